@@ -1,0 +1,66 @@
+"""Where models and inputs go. The CUDA tests need only torch, pandas and pytest."""
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.models import cnn, images
+from workbench.engine.devices import best_device
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def devices(model):
+    return {tensor.device.type for tensor in model.state_dict().values()}
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "expected"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
+)
+def test_cuda_comes_before_mps_before_the_cpu(monkeypatch, cuda, mps, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    assert best_device().type == expected
+
+
+def test_a_built_model_goes_to_the_best_device_and_a_brought_one_stays(monkeypatch):
+    monkeypatch.setattr("workbench.api.workbench.best_device", lambda: torch.device("meta"))
+    built = wb.Workbench(wb.table(cnn()), images())
+    empty = wb.Workbench([(0, "sequential")])
+
+    built.insert("linear", "10, 2")
+    empty.insert("linear", "10, 2")
+
+    assert devices(built.model) == devices(empty.model) == {"meta"}
+    assert built.shapes.at["", "output"] == (5, 2)
+    assert devices(wb.Workbench(cnn()).model) == {"cpu"}
+
+
+@needs_cuda
+def test_edits_and_undo_follow_a_move():
+    bench = wb.Workbench(wb.table(cnn()), images())
+    assert devices(bench.model) == {"cuda"}
+    bench.remove("features.1")
+    bench.set("head", out_features=3)
+    assert devices(bench.model) == {"cuda"}
+    assert bench.problems.empty
+
+    bench.to("cpu")
+    bench.undo()
+    bench.undo()
+
+    assert devices(bench.model) == {"cpu"}
+    assert bench.problems.empty
+
+
+@needs_cuda
+def test_a_capture_on_cuda_agrees_with_the_cpu_and_leaves_the_generator():
+    model, labels = cnn().double(), torch.arange(5)
+    expected = wb.capture(model, images(), target=labels)
+    state = torch.cuda.get_rng_state()
+
+    capture = wb.capture(model.cuda(), images(), target=labels)
+    wb.capture(model.append(torch.nn.Dropout()), images()).frame()
+
+    torch.testing.assert_close(capture.gradients, expected.gradients, check_device=False)
+    assert torch.equal(state, torch.cuda.get_rng_state())

@@ -1,0 +1,130 @@
+"""Modules that are no kind keep their class and their forward."""
+
+import sys
+import threading
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import workbench as wb
+from tests.models import Block, assert_same_state, mlp
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18",
+        "mobilenet_v3_small",
+        "efficientnet_b0",
+        "densenet121",
+        "shufflenet_v2_x0_5",
+        "swin_t",
+    ],
+)
+def test_torchvision_models_come_back_bit_for_bit(name):
+    model, x = torchvision.models.get_model(name).eval(), torch.randn(1, 3, 64, 64)
+    built = wb.build(wb.table(model))
+    assert type(built) is type(model)
+    assert_same_state(built, model)
+    assert torch.equal(built(x), model(x))
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)
+
+
+class Recurrent(nn.GRU):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Block,
+        pruned,
+        lambda: parametrizations.spectral_norm(nn.Linear(4, 4)),
+        lambda: nn.TransformerEncoderLayer(4, 2, 8),
+        lambda: Recurrent(4, 4),
+        lambda: torch.fx.symbolic_trace(Block()),
+        lambda: nn.Sequential(torch.compile(Block(), backend="eager")),
+    ],
+)
+def test_a_copy_computes_the_same_and_is_independent(make):
+    model, x = make().eval(), torch.randn(3, 4)
+    expected = model(x)
+
+    built = wb.build(wb.table(model))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+
+    torch.testing.assert_close(built(x), expected, rtol=0, atol=0)
+
+
+def test_attributes_point_into_the_copy():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 2)
+            self.steps = [self.layer]
+            self.run = self.forward
+            self.lock = threading.Lock()
+            self.register_parameter("absent", None)
+
+    model = Odd()
+    built = wb.build(wb.table(model))
+    assert built.steps[0] is built.layer is not model.layer
+    assert built.run.__self__ is built
+    assert built.lock is model.lock
+    assert built._parameters == {"absent": None}
+
+
+def test_editing_an_attribute_or_a_child_changes_what_forward_computes():
+    model, x = Block(), torch.randn(3, 4)
+    table = wb.table(model)
+    assert table.loc["", ["module", "options"]].tolist() == ["tests.models.Block", {"scale": 0.5}]
+    table.at["", "options"]["scale"] = 2.0
+    table.loc["act", "module"] = "tanh"
+
+    expected = torch.tanh(x + 2.0 * model.gain * torch.tanh(model.inner(x)))
+
+    assert torch.equal(wb.build(table)(x), expected)
+    assert model.scale == 0.5
+
+
+def test_a_definition_alone_cannot_make_a_foreign_rows_tensors():
+    with pytest.raises(wb.TableError, match="cannot make its own gain"):
+        wb.build(wb.table(Block(), state=False))
+
+
+def test_a_class_named_in_text_needs_trust(tmp_path, monkeypatch):
+    (tmp_path / "my_layers.py").write_text("from tests.models import Block")
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = [(0, "my_layers.Block", "", "3, scale=0.1")]
+
+    with pytest.raises(wb.TableError, match=r"trust=\['my_layers'\]"):
+        wb.build(spec)
+    assert "my_layers" not in sys.modules
+    built = wb.build(spec, trust=["my_layers"])
+
+    assert (built.inner.in_features, built.scale) == (3, 0.1)
+
+
+@pytest.mark.parametrize("name", ["torch.os.system", "torch.nn.functional.relu", "builtins.eval"])
+def test_no_package_is_safe_by_its_name(name):
+    with pytest.raises(wb.TableError, match="trust="):
+        wb.build([(0, name)])
+
+
+def test_torchs_own_layers_need_no_trust():
+    built = wb.build([(0, "MultiheadAttention", "", "8, 2, batch_first=True")])
+    assert (type(built), built.num_heads, built.batch_first) == (nn.MultiheadAttention, 2, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_with_the_reason():
+    with pytest.raises(wb.TableError, match="TorchScript"):
+        wb.Workbench(torch.jit.script(mlp()))

@@ -1,0 +1,1 @@
+"""What the user holds: the functions, the Workbench with its history, and captures."""

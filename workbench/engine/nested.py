@@ -1,0 +1,50 @@
+"""Tensors inside the containers that models take and return."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of `value` with `function` applied to each tensor. All else is passed over."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, PackedSequence):
+        # Its other tensors are bookkeeping, and `_make` skips checks that only a tensor passes.
+        return PackedSequence._make((map_tensors(function, value.data), *value[1:]))
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapping[key] = map_tensors(function, item)
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = map_tensors(function, getattr(value, field.name, None))
+            object.__setattr__(record, field.name, item)
+        return record
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, value)
+    return found
+
+
+def shape_of(value: Any) -> Any:
+    """A tensor's shape as a tuple; for several tensors, a tuple of those. None if there is none."""
+    shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(value) if not tensor.is_nested)
+    return shapes[0] if len(shapes) == 1 else shapes or None

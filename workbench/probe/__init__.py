@@ -1,0 +1,1 @@
+"""Looks inside a running model: one forward and backward pass, its loss, and statistics."""

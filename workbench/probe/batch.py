@@ -1,0 +1,174 @@
+"""One forward and backward pass, with every row's output and its gradient."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.engine.calls import Call, CallTracker
+from workbench.engine.devices import call_arguments, follow, model_placement
+from workbench.engine.mismatch import explain
+from workbench.engine.nested import map_tensors, shape_of, tensors_in
+from workbench.engine.read import read, unwrap
+from workbench.engine.sandbox import sandbox
+from workbench.probe.losses import Loss, compute_loss, require_loss
+from workbench.probe.stats import Summary, summarise
+from workbench.rows.errors import TableError, first_line
+from workbench.rows.row import walk
+
+
+@dataclass(frozen=True)
+class Record:
+    """A value, and its gradient in the same structure, with None where no gradient arrived."""
+
+    value: Any
+    gradient: Any
+
+
+@dataclass(frozen=True)
+class Pass:
+    # By row, in the order in which rows first returned; one record for each call.
+    calls: dict[str, list[Record]]
+    # By parameter path. A tied parameter stands once.
+    weights: dict[str, Record]
+    input: Record
+    loss: float
+    objective: str
+    # What the table's module column said of each row.
+    modules: dict[str, str]
+
+    @cached_property
+    def summaries(self) -> dict[tuple[str, int, str], Summary]:
+        """By path, call and what: activation, gradient, weight or weight_gradient."""
+        values = {}
+        for path, calls in self.calls.items():
+            for call, record in enumerate(calls):
+                # Masks and indices beside an activation would only blur its figures.
+                floats = [t for t in tensors_in(record.value) if t.is_floating_point()]
+                values[path, call, "activation"] = floats or tensors_in(record.value)
+                values[path, call, "gradient"] = tensors_in(record.gradient)
+        for path, record in self.weights.items():
+            values[path, 0, "weight"] = [record.value]
+            values[path, 0, "weight_gradient"] = tensors_in(record.gradient)
+        return {key: summarise(tensors) for key, tensors in values.items() if tensors}
+
+
+def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Pass:
+    modules = {path: row.module for path, _, row in walk(read(model))}
+    model = unwrap(model)
+    require_loss(loss)
+    if model_placement(model).device == torch.device("meta"):
+        raise TableError("The model is on the meta device, so it has shapes but no values.")
+    taps: dict[str, list[_Taps]] = defaultdict(list)
+    owners = [model, loss] if isinstance(loss, nn.Module) else [model]
+
+    with sandbox(*owners, copy_parameters=True), torch.enable_grad():
+        args, kwargs = map_tensors(_differentiable, call_arguments(example, model))
+        source = _Taps(args[0] if len(args) == 1 else args or kwargs)
+        tracker = CallTracker(model, lambda call, output: taps[call.path].append(_Taps(output)))
+        try:
+            output = tracker.run(args, kwargs)
+        except Exception as error:
+            failed = tracker.stack[-1] if tracker.stack else Call("", model, shape_of(args))
+            raise TableError(explain(error, failed), row=failed.path) from error
+        value, objective = compute_loss(output, follow(target, model), loss)
+        _backward(value, {id(parameter) for parameter in model.parameters()})
+        weights = {
+            path: Record(parameter.detach(), parameter.grad)
+            for path, parameter in model.named_parameters()
+            if not nn.parameter.is_lazy(parameter)
+        }
+    calls = {path: [tap.record() for tap in row] for path, row in taps.items()}
+    return Pass(calls, weights, source.record(), value.item(), objective, modules)
+
+
+def _differentiable(tensor: Tensor) -> Tensor:
+    # The clone is no leaf, so a first row may change it in place.
+    return tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor
+
+
+def _backward(loss: Tensor, own: set[int]) -> None:
+    """Fill in the `.grad` of the parameters whose ids are `own`, and of no other tensor.
+
+    `backward(inputs=...)` would do that, but reentrant checkpoints refuse it.
+    """
+    if not loss.requires_grad:
+        return
+    before = [(leaf, leaf.grad) for leaf in _leaves(loss) if id(leaf) not in own]
+    for leaf, _ in before:
+        leaf.grad = None
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        raise TableError(f"The backward pass fails: {first_line(error)}") from error
+    finally:
+        for leaf, gradient in before:
+            leaf.grad = gradient
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
+    while pending and (node := pending.pop()):
+        if (leaf := getattr(node, "variable", None)) is not None:
+            yield leaf
+        following = {step for step, _ in node.next_functions} - seen
+        seen |= following
+        pending += following
+
+
+class _Taps:
+    """The tensors in a value as they are now, and their gradients once those arrive."""
+
+    def __init__(self, value: Any) -> None:
+        self._taps: list[_Tap] = []
+        self._value = map_tensors(self._tap, value)
+
+    def _tap(self, tensor: Tensor) -> Tensor:
+        self._taps.append(_Tap(tensor))
+        # `detach` shares storage, so a later in-place ReLU would overwrite the record.
+        return tensor.detach().clone()
+
+    def record(self) -> Record:
+        gradients = (tap.gradient() for tap in self._taps)
+        return Record(self._value, map_tensors(lambda _: next(gradients), self._value))
+
+
+class _Tap:
+    """Catches one tensor's gradient.
+
+    An in-place operation on a view, such as a linear layer's output for 3-d input, rewrites the
+    view's history, and its hooks miss what flows that way. Its base's hooks see all of it.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._direct: list[Tensor] = []
+        self._of_base: list[Tensor] = []
+        self._view: Tensor | None = None
+        if not tensor.requires_grad:
+            return
+        _catch(tensor, self._direct)
+        base = tensor._base
+        if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:
+            _catch(base, self._of_base)
+            self._view, self._version = tensor.detach(), tensor._version
+            self._base_layout = base.shape, base.stride(), base.storage_offset()
+
+    def gradient(self) -> Tensor | None:
+        view = self._view
+        if view is not None and view._version != self._version and self._of_base:
+            shape, stride, offset = self._base_layout
+            laid_out = view.new_empty_strided(shape, stride).copy_(self._of_base[0])
+            return laid_out.as_strided(view.shape, view.stride(), view.storage_offset() - offset)
+        return self._direct[0] if self._direct else None
+
+
+def _catch(tensor: Tensor, into: list[Tensor]) -> None:
+    def hook(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            into.append(gradient.detach())
+
+    tensor.register_hook(hook)

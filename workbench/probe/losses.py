@@ -1,0 +1,115 @@
+"""The loss whose gradients a captured pass shows."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from workbench.engine.nested import tensors_in
+from workbench.rows.errors import TableError, first_line, suggest
+from workbench.rows.options import format_shape
+
+Loss = str | Callable[..., Tensor]
+
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "ce": F.cross_entropy,
+    "nll": F.nll_loss,
+    "mse": F.mse_loss,
+    "l1": F.l1_loss,
+    "huber": F.huber_loss,
+    "bce": F.binary_cross_entropy,
+    "bcelogits": F.binary_cross_entropy_with_logits,
+}
+
+
+def require_loss(loss: Loss | None) -> None:
+    if isinstance(loss, str) and loss.lower() not in LOSSES:
+        listing = f"The short names are {', '.join(LOSSES)}."
+        raise TableError(f"There is no loss {loss!r}{suggest(loss, LOSSES, listing)}")
+
+
+def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, str]:
+    """A scalar to differentiate, and what to call it."""
+    if loss is None and target is None:
+        return _without_target(output)
+    if loss is None:
+        real = isinstance(target, Tensor) and target.is_floating_point()
+        # With a single output unit there are no classes to choose between.
+        single = _prediction(output).shape == getattr(target, "shape", None)
+        loss = "mse" if real or single else "ce"
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
+        raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
+    try:
+        value = _apply(loss, output, target)
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+        given = [format_shape(tensor.shape) for tensor in tensors_in((_prediction(output), target))]
+        cause = f"The loss {name} fails on {' and '.join(given)}: {first_line(error)}"
+        raise TableError(cause) from error
+    if not isinstance(value, Tensor):
+        raise TableError(f"The loss {name} must return a tensor, not a {type(value).__name__}.")
+    return value.mean(), f"{name} loss"
+
+
+def _apply(loss: Loss, output: Any, target: Any) -> Any:
+    if not isinstance(loss, str):
+        if _is_torch_loss(loss):
+            output = _prediction(output)
+        return (
+            loss(output) if target is None and _takes_one_argument(loss) else loss(output, target)
+        )
+    prediction, name = _prediction(output), loss.lower()
+    if name in ("ce", "nll") and not target.is_floating_point():
+        target = target.long()
+        # Sequence models put the classes last, where torch's losses want them second.
+        if prediction.ndim > 2 and prediction.shape[:-1] == target.shape:
+            prediction, target = prediction.flatten(0, -2), target.flatten()
+    elif name not in ("ce", "nll"):
+        # A column against a flat target would broadcast to a square, and so be quietly wrong.
+        if prediction.squeeze().shape != target.squeeze().shape:
+            raise ValueError("they must have the same shape.")
+        target = target.to(prediction.dtype).reshape(prediction.shape)
+    return LOSSES[name](prediction, target)
+
+
+def _is_torch_loss(loss: Callable[..., Tensor]) -> bool:
+    return str(getattr(loss, "__module__", "")).startswith("torch.nn.")
+
+
+def _takes_one_argument(loss: Callable[..., Tensor]) -> bool:
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # Built-ins such as torch.sum have no signature.
+        pass
+    return True
+
+
+def _floats(output: Any) -> list[Tensor]:
+    found = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    if not found:
+        raise TableError("The model returns no floating-point tensor, so it has no gradients.")
+    return found
+
+
+def _prediction(output: Any) -> Tensor:
+    """The main one of a model's outputs: the first that is not already a loss."""
+    floats = _floats(output)
+    return next((tensor for tensor in floats if tensor.ndim), floats[0])
+
+
+def _without_target(output: Any) -> tuple[Tensor, str]:
+    own = output.get("loss") if isinstance(output, Mapping) else output
+    if isinstance(own, Tensor) and own.ndim == 0 and own.is_floating_point():
+        return own, "the model's own loss"
+    # A plain sum is constant after a softmax or a norm, and would show no gradient at all.
+    generator = torch.Generator().manual_seed(0)
+    total = torch.zeros(())
+    for tensor in _floats(output):
+        weights = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)
+        total = total + (tensor * weights).sum() / max(tensor.numel(), 1) ** 0.5
+    return total, "a fixed random weighting of the outputs"

@@ -1,0 +1,100 @@
+"""Figures that describe a tensor. Non-finite values are counted apart and spoil nothing else."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SAMPLE_SIZE = 1 << 15
+QUANTILES = (0.005, 0.25, 0.5, 0.75, 0.995)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Exact figures over the finite values, and the shape of a sample of them."""
+
+    count: int
+    nonfinite: int
+    mean: float = math.nan
+    std: float = math.nan
+    min: float = math.nan
+    max: float = math.nan
+    norm: float = math.nan
+    zeros: float = math.nan
+    quantiles: tuple[float, ...] = ()
+    sample: Tensor | None = None
+
+    @property
+    def rms(self) -> float:
+        """The typical size of a value: unlike the norm, it compares across rows of any width."""
+        return self.norm / math.sqrt(max(self.count - self.nonfinite, 1))
+
+    def histogram(self, bins: int) -> tuple[list[float], list[float]]:
+        """Bin centres and shares. The bins span the bulk, and the end ones take the outliers."""
+        if self.sample is None:
+            return [], []
+        low, high = self.quantiles[0], self.quantiles[-1]
+        if low == high:
+            low, high = self.min, self.max
+        if low == high:
+            low, high = low - max(abs(low), 1.0), high + max(abs(high), 1.0)
+        width = (high - low) / bins
+        slots = ((self.sample - low) / width).clamp(0, bins - 1).long()
+        shares = torch.bincount(slots, minlength=bins) / len(self.sample)
+        return [low + (slot + 0.5) * width for slot in range(bins)], shares.tolist()
+
+
+def summarise(tensors: Sequence[Tensor]) -> Summary:
+    """One summary of all the values in `tensors`."""
+    parts = [_values(tensor) for tensor in tensors]
+    values = parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+    count = len(values)
+    if not count:
+        return Summary(0, 0)
+    low, high = (extreme.item() for extreme in torch.aminmax(values))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        values = values[values.isfinite()]
+        if not len(values):
+            return Summary(count, count)
+        low, high = (extreme.item() for extreme in torch.aminmax(values))
+    # Squares of the very values that matter, exploding and vanishing ones, leave float32's range.
+    scale = max(abs(low), abs(high)) or 1.0
+    if not 1e-12 < scale < 1e12:
+        values = values.cpu().double()
+    std, mean = (moment.item() for moment in torch.std_mean(values, correction=0))
+    size = len(values)
+    sample = _sample(values).cpu().double()
+    return Summary(
+        count=count,
+        nonfinite=count - size,
+        mean=mean,
+        std=std * math.sqrt(size / max(size - 1, 1)),
+        min=low,
+        max=high,
+        norm=math.hypot(std, mean) * math.sqrt(size),
+        zeros=(size - torch.count_nonzero(values).item()) / count,
+        quantiles=tuple(sample.quantile(sample.new_tensor(QUANTILES)).tolist()),
+        sample=sample,
+    )
+
+
+def _values(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_complex():
+        tensor = tensor.abs()
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).flatten()
+
+
+def _sample(values: Tensor) -> Tensor:
+    if len(values) <= SAMPLE_SIZE:
+        return values
+    # A stride would keep hitting the same channels, and the global generator is the user's.
+    generator = torch.Generator().manual_seed(0)
+    picks = torch.randint(len(values), (SAMPLE_SIZE,), generator=generator, device="cpu")
+    return values[picks.to(values.device)]

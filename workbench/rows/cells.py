@@ -1,0 +1,38 @@
+"""The dicts in a table's cells. They print briefly and remember where their row came from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from workbench.rows.options import format_options, format_size
+from workbench.rows.row import Origin
+
+
+class Cell(dict[str, Any]):
+    def __init__(self, items: Mapping[str, Any], origin: Origin | None = None) -> None:
+        super().__init__(items)
+        self.origin = origin
+        # pandas expands every mapping in a cell, tensor data and all, but prints whatever has a
+        # `__next__` by its str. On the instance, the attribute does not make the cell an iterator.
+        self.__next__ = None
+
+
+class Options(Cell):
+    def __str__(self) -> str:
+        return format_options(self)
+
+
+class Tensors(Cell):
+    def __repr__(self) -> str:
+        return ", ".join(f"{name} {format_size(tensor)}" for name, tensor in self.items())
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Mapping)
+            and self.keys() == other.keys()
+            and all(t is other[name] or torch.equal(t, other[name]) for name, t in self.items())
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other

@@ -1,0 +1,114 @@
+"""Edits as pure functions: each takes a tree of named rows and returns a new one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from workbench.rows.errors import TableError
+from workbench.rows.row import Row, find, is_position, is_within, join, parent_path
+
+
+@dataclass(frozen=True)
+class Place:
+    """A gap among the children of the row at `parent`."""
+
+    parent: str
+    position: int
+
+
+def place(
+    root: Row, *, before: str | None = None, after: str | None = None, into: str | None = None
+) -> Place:
+    """The gap that `before`, `after` or `into` names; the end of the root where none does."""
+    given = [path for path in (before, after, into) if path is not None]
+    if len(given) > 1:
+        raise TableError("Give only one of before=, after= and into=.")
+    anchor = given[0] if given else ""
+    if before is None and after is None:
+        return Place(anchor, len(find(root, anchor).children))
+    beside = place_of(root, anchor, "Nothing can stand beside it; use into=''.")
+    return Place(beside.parent, beside.position + (after is not None))
+
+
+def place_of(root: Row, path: str, if_root: str) -> Place:
+    row = find(root, path)
+    if not path:
+        raise TableError(if_root, row="")
+    return Place(parent_path(path), find(root, parent_path(path)).children.index(row))
+
+
+def put(root: Row, path: str, row: Row) -> Row:
+    """The tree with `row` in place of the one at `path`."""
+    if not path:
+        return row
+    parent, old = find(root, parent_path(path)), find(root, path)
+    children = tuple(row if child is old else child for child in parent.children)
+    return put(root, parent_path(path), replace(parent, children=children))
+
+
+def rename(root: Row, path: str, name: str) -> Row:
+    row = find(root, path)
+    if path and name != row.name:
+        _require_free(find(root, parent_path(path)), name, path)
+    return put(root, path, replace(row, name=name))
+
+
+def insert(root: Row, row: Row, where: Place) -> Row:
+    _require_free(find(root, where.parent), row.name, join(where.parent, row.name))
+    return _rearrange(root, adding=(row, where))
+
+
+def remove(root: Row, path: str) -> Row:
+    return _rearrange(root, removing=place_of(root, path, "It cannot be removed, only replaced."))
+
+
+def move(root: Row, path: str, where: Place) -> Row:
+    source = place_of(root, path, "It cannot be moved.")
+    if is_within(where.parent, path):
+        raise TableError("It cannot be moved into itself.", row=path)
+    row = find(root, path)
+    if where.parent != source.parent and not is_position(row.name):
+        _require_free(find(root, where.parent), row.name, path)
+    name = "" if is_position(row.name) else row.name
+    return _rearrange(root, removing=source, adding=(replace(row, name=name), where))
+
+
+def as_copy(row: Row) -> Row:
+    return replace(row, is_copy=True, children=tuple(map(as_copy, row.children)))
+
+
+def free_name(name: str, siblings: Sequence[Row]) -> str:
+    """A name for a copy: the same if it is free, else `name_2`. A position gives no name."""
+    if not name or is_position(name):
+        return ""
+    taken = {sibling.name for sibling in siblings}
+    candidates = (f"{name}_{number}" if number > 1 else name for number in count(1))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def _require_free(parent: Row, name: str, path: str) -> None:
+    if any(child.name == name for child in parent.children):
+        raise TableError(f"A sibling is already named {name!r}.", row=path, column="name")
+
+
+def _rearrange(
+    root: Row, removing: Place | None = None, adding: tuple[Row, Place] | None = None
+) -> Row:
+    """Take a row out and put one in, in one pass, as either shifts the paths of the other."""
+    parents = [where.parent for where in (removing, adding[1] if adding else None) if where]
+
+    def visit(row: Row, path: str) -> Row:
+        if not any(is_within(parent, path) for parent in parents):
+            return row
+        children: list[Row | None] = []
+        for position, child in enumerate(row.children):
+            visited = visit(child, join(path, child.name))
+            # As in torch's own `insert` and `del`, children named by position are renumbered.
+            if path in parents and child.name == str(position):
+                visited = replace(visited, name="")
+            children.append(None if Place(path, position) == removing else visited)
+        if adding and adding[1].parent == path:
+            children.insert(adding[1].position, adding[0])
+        return replace(row, children=tuple(child for child in children if child))
+
+    return visit(root, "")

@@ -1,0 +1,59 @@
+"""The one error that bad tables and edits raise."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class TableError(ValueError):
+    """A table or an edit that cannot be built. Nothing has changed when it is raised.
+
+    `row` is the path of the row at fault (or its position, before it has a path), `column` the
+    cell, and `cause` the message without the row.
+    """
+
+    def __init__(
+        self, cause: str, *, row: str | int | None = None, column: str | None = None
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.row = row
+        self.column = column
+
+    def __str__(self) -> str:
+        if self.row is None:
+            return self.cause
+        where = describe_row(self.row)
+        return f"{where[0].upper()}{where[1:]}: {self.cause}"
+
+
+def describe_row(row: str | int) -> str:
+    if isinstance(row, int):
+        return f"the row at position {row}"
+    return f'row "{row}"' if row else "the root row"
+
+
+@contextmanager
+def blame(row: str | int | None = None, column: str | None = None) -> Iterator[None]:
+    """Give a TableError raised inside its row and column, unless it already knows them."""
+    try:
+        yield
+    except TableError as error:
+        if error.row is None:
+            error.row = row
+        error.column = error.column or column
+        raise
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float = 0.6) -> str:
+    """The end of a sentence about an unknown word: the nearest known one, or `otherwise`."""
+    spellings = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), spellings, n=1, cutoff=cutoff)
+    if nearest:
+        return f"; did you mean {spellings[nearest[0]]!r}?"
+    return f". {otherwise}".rstrip()
+
+
+def first_line(error: BaseException) -> str:
+    """Torch appends signatures and stack frames to its messages; a cell has room for one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,143 @@
+"""Option text: `16, 32, kernel_size=3`. It is parsed and printed, never evaluated."""
+
+import ast
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from workbench.rows.errors import TableError
+
+Parsed = tuple[tuple[Any, ...], dict[str, Any]]
+
+_WORDS = {
+    "true": True,
+    "false": False,
+    "none": None,
+    "null": None,
+    "inf": math.inf,
+    "infinity": math.inf,
+    "nan": math.nan,
+}
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# Python's parser rejects keys such as `in`, `lambda` and `@frozen`, so keys are lifted out first.
+_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<![\w.])(@?[^\W\d]\w*)\s*=(?!=)")
+_CURLY_QUOTES = str.maketrans("‘’“”", "''\"\"")
+_EXAMPLE = "Options look like: 16, 32, kernel_size=3, padding='same'"
+
+
+def parse_options(text: str) -> Parsed:
+    """Positional and named options from call-style text, or from a Python or JSON dict."""
+    source = text.strip()
+    if not re.search("['\"]", source):
+        source = source.translate(_CURLY_QUOTES)  # Spreadsheets curl quotes as they are typed.
+    keys: list[str] = []
+
+    def lift(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        keys.append(match[1])
+        return f"_{len(keys)}="
+
+    code = f"f({_STRING_OR_KEY.sub(lift, source)}\n)"
+    try:
+        call = ast.parse(code, mode="eval").body
+        if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+            raise SyntaxError("unmatched ')'")
+        args = tuple(_literal(node) for node in call.args)
+        values = [_literal(keyword.value) for keyword in call.keywords]
+        if len(values) != len(keys):
+            raise SyntaxError("invalid syntax")
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        cause = str(getattr(error, "msg", error)).partition(". ")[0].rstrip(".?")
+        raise TableError(f"Cannot read {_brief(text)}: {cause}. {_EXAMPLE}") from None
+    if source.startswith("{") and len(args) == 1 and not keys:
+        return (), named_options(args[0])
+    for position, key in enumerate(keys):
+        if key in keys[:position]:
+            raise TableError(f"The option {key!r} is given twice.")
+    return args, dict(zip(keys, values, strict=True))
+
+
+def parse_value(text: str) -> Any:
+    """One option's value. Several values make a tuple, so `3, 5` needs no brackets."""
+    args, named = parse_options(f"({text}\n)")
+    if named or len(args) != 1:
+        raise TableError(f"Cannot read {_brief(text)} as one value.")
+    return args[0]
+
+
+def named_options(options: Mapping[Any, Any]) -> dict[str, Any]:
+    for key in options:
+        if not isinstance(key, str):
+            raise TableError(f"An option's name must be text, not {key!r}.")
+    return dict(options)
+
+
+def _literal(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Constant(value=bool() | int() | float() | str() | None as value):
+            return value
+        case ast.Name(id=word):
+            return _WORDS.get(word.lower(), word)
+        case ast.Attribute(value=ast.Name(id="torch"), attr=name) if name in _DTYPES:
+            return _DTYPES[name]
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return -_literal(operand)
+        case ast.Tuple(elts=items):
+            return tuple(map(_literal, items))
+        case ast.List(elts=items):
+            return list(map(_literal, items))
+        case ast.Dict(keys=keys, values=values):
+            return dict(zip(map(_literal, keys), map(_literal, values), strict=True))
+    raise ValueError("only plain values are allowed, with no calls or arithmetic")
+
+
+def _brief(text: str) -> str:
+    return repr(text if len(text) <= 60 else f"{text[:60]}…")
+
+
+def is_literal(value: Any, depth: int = 8) -> bool:
+    """Whether a value survives being printed and parsed."""
+    if type(value) in (list, tuple, dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth > 0 and all(is_literal(item, depth - 1) for item in items)
+    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that is safe for any attribute: literals by value, all else by identity."""
+    return a is b or (is_literal(a) and is_literal(b) and repr(a) == repr(b))
+
+
+def format_value(value: Any) -> str:
+    if is_literal(value):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return f"<tensor {format_size(value)}>"
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def format_options(options: Mapping[str, Any], positional: tuple[str, ...] = ()) -> str:
+    """Option text, with the `positional` keys first and unnamed."""
+    unnamed = [format_value(options[key]) for key in positional]
+    named = [f"{k}={format_value(v)}" for k, v in options.items() if k not in positional]
+    return ", ".join(unnamed + named)
+
+
+def format_shape(shape: Any) -> str:
+    """`8×3×32×32`, or the same for each part of a nested shape."""
+    if shape is None:
+        return "None"
+    if isinstance(shape, Mapping):
+        return ", ".join(f"{key} {format_shape(part)}" for key, part in shape.items())
+    if all(isinstance(size, int) for size in shape):
+        return "×".join(map(str, shape)) or "scalar"
+    return f"({', '.join(map(format_shape, shape))})"
+
+
+def format_size(tensor: torch.Tensor) -> str:
+    return "uninitialised" if torch.nn.parameter.is_lazy(tensor) else format_shape(tensor.shape)

@@ -1,0 +1,127 @@
+"""A table as an immutable tree of rows."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.rows.errors import TableError, suggest
+
+SHARED = "shared"
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What a row said when it was read from a live module.
+
+    It travels in the row's cells, so it survives `drop`, `concat` and reordering. It tells which
+    module an edited row came from and which cells were edited, and gives a foreign row its class.
+    """
+
+    module: str
+    cls: type[nn.Module]
+    options: Mapping[str, Any]
+    # The tensors' ids and a weak reference, so that a definition keeps no weights alive.
+    tensor_ids: Mapping[str, int]
+    source: weakref.ref[nn.Module] | None
+
+    @property
+    def live(self) -> nn.Module | None:
+        return self.source() if self.source else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, (self.module, self.cls, self.options, self.tensor_ids, None)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One module and, through `children`, all below it."""
+
+    module: str
+    name: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # Options given by position, until the engine binds them to their names.
+    args: tuple[Any, ...] = ()
+    # None where the table has no such column; empty asks for fresh tensors.
+    parms: Mapping[str, Tensor] | None = None
+    buffers: Mapping[str, Tensor] | None = None
+    children: tuple[Row, ...] = ()
+    origin: Origin | None = None
+    # A copy never stands for the module that it came from, even if that has no other row.
+    is_copy: bool = False
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {**(self.parms or {}), **(self.buffers or {})}
+
+    @property
+    def live(self) -> nn.Module | None:
+        return self.origin.live if self.origin else None
+
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """The options without the reserved `@` ones."""
+        return {key: value for key, value in self.options.items() if not key.startswith("@")}
+
+
+def join(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
+
+
+def parent_path(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def ancestors(path: str) -> Iterator[str]:
+    while path:
+        path = parent_path(path)
+        yield path
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
+
+
+def walk(row: Row, path: str = "", depth: int = 0) -> Iterator[tuple[str, int, Row]]:
+    """Every row with its path and depth, parents first."""
+    yield path, depth, row
+    for position, child in enumerate(row.children):
+        yield from walk(child, join(path, child.name or str(position)), depth + 1)
+
+
+def find(root: Row, path: str) -> Row:
+    if not isinstance(path, str):
+        raise TableError(f"A row is named by its path as text, such as {str(path)!r}.")
+    row = root
+    for name in path.split(".") if path else ():
+        child = next((child for child in row.children if child.name == name), None)
+        if child is None:
+            paths = (known for known, _, _ in walk(root))
+            hint = suggest(path, paths, "The paths are the table's index.")
+            raise TableError(f"There is no row {path!r}{hint}")
+        row = child
+    return row
+
+
+def is_position(name: str) -> bool:
+    """Whether a name is one that a container could have given by itself: `1`, but not `01`."""
+    return name.isdecimal() and name == str(int(name))
+
+
+def child_names(children: Sequence[Row]) -> list[str]:
+    """Siblings' final names. Positions are renumbered only where an edit made them collide."""
+    names = [child.name or str(position) for position, child in enumerate(children)]
+    if len(set(names)) == len(names):
+        return names
+    typed = Counter(
+        child.name for child in children if not (child.origin and is_position(child.name))
+    )
+    for name, count in typed.items():
+        if name and count > 1:
+            raise TableError(f"{count} of its children are named {name!r}.", column="name")
+    return [str(position) if is_position(name) else name for position, name in enumerate(names)]

@@ -1,0 +1,1 @@
+"""Data, in the forms that users hold it."""
