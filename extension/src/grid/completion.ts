@@ -1,0 +1,60 @@
+/** Completion of kinds and option names, as pure functions of the text before the caret. */
+import type { Kind } from "./protocol";
+
+export interface Completion {
+  label: string;
+  detail: string;
+  /** What replaces the text from `start` to the caret. */
+  insert: string;
+  start: number;
+  /** Whether Enter takes it without the user having chosen it. */
+  obvious: boolean;
+}
+
+export type Completer = (beforeCaret: string, whole: string) => Completion[];
+
+/** Kinds whose name or class name holds the text: exact first, then by prefix, then the rest. */
+export function completeKinds(kinds: Kind[], text: string): Completion[] {
+  const typed = text.trimStart().toLowerCase();
+  const rank = ({ name, detail }: Kind): number => {
+    const spellings = [name, detail.toLowerCase()];
+    if (spellings.includes(typed)) return 0;
+    if (name.startsWith(typed)) return 1;
+    if (spellings.some((spelling) => spelling.startsWith(typed))) return 2;
+    return spellings.some((spelling) => spelling.includes(typed)) ? 3 : Infinity;
+  };
+  return kinds
+    .filter((kind) => rank(kind) < Infinity)
+    .sort((a, b) => rank(a) - rank(b))
+    .map((kind) => ({
+      label: kind.name,
+      detail: kind.detail,
+      insert: kind.name,
+      start: 0,
+      obvious: typed !== "" && rank(kind) < 3,
+    }));
+}
+
+/** The options that are not yet given, where the caret is at the start of one. */
+export function completeOptions(names: string[], beforeCaret: string, whole: string): Completion[] {
+  // Commas inside quotes and brackets do not start an option.
+  const flat = beforeCaret.replace(/'[^']*'|"[^"]*"|\([^()]*\)|\[[^[\]]*\]/g, "0");
+  const word = /(?:^|,)\s*([A-Za-z_]\w*)?$/.exec(flat);
+  if (!word || /['"([{]/.test(flat)) return [];
+  const typed = word[1] ?? "";
+  const given = new Set([...whole.matchAll(/(\w+)\s*=/g)].map((match) => match[1]));
+  const positional = flat
+    .split(",")
+    .slice(0, -1)
+    .filter((part) => !part.includes("=")).length;
+  return names
+    .slice(positional)
+    .filter((name) => name.startsWith(typed.toLowerCase()) && !given.has(name))
+    .map((name) => ({
+      label: name,
+      detail: "",
+      insert: `${name}=`,
+      start: beforeCaret.length - typed.length,
+      obvious: false,
+    }));
+}

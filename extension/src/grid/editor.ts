@@ -1,0 +1,142 @@
+/**
+ * The text box that opens over a cell, with its completions and the reason for a refusal.
+ * It lies outside AG Grid's rows, so that a patch from the kernel never disturbs the typing.
+ */
+import { element } from "../dom";
+import type { Completer, Completion } from "./completion";
+
+export type Outcome = { how: "enter" | "blur"; text: string } | { how: "cancel" };
+
+export interface EditorOptions {
+  label: string;
+  text: string;
+  selectAll: boolean;
+  message?: string;
+  minWidth: number;
+  complete: Completer;
+  done: (outcome: Outcome) => void;
+}
+
+export class Editor {
+  private readonly input = element("input");
+  private readonly list = element("ul", "wb-completions");
+  private readonly node: HTMLElement;
+  private completions: Completion[] = [];
+  private chosen = -1;
+  private closed = false;
+
+  constructor(
+    private readonly host: HTMLElement,
+    private readonly options: EditorOptions,
+  ) {
+    const { input, list } = this;
+    const message = element("div", "wb-editor-message", options.message ?? "");
+    message.role = "alert";
+    this.node = host.appendChild(element("div", "wb-editor", input, message, list));
+    list.id = `wb-completions-${Math.random().toString(36).slice(2)}`;
+    list.role = "listbox";
+    Object.assign(input, { role: "combobox", ariaLabel: options.label, spellcheck: false });
+    input.ariaInvalid = String(!!options.message);
+    input.setAttribute("aria-controls", list.id);
+    input.value = options.text;
+    input.addEventListener("input", () => this.suggest());
+    input.addEventListener("pointerdown", () => this.offer([]));
+    input.addEventListener("keydown", (event) => this.keydown(event));
+    input.addEventListener("blur", () => {
+      // Switching to another window, say to look an option up, is no commit.
+      if (document.hasFocus()) this.close({ how: "blur", text: input.value });
+    });
+    list.addEventListener("mousedown", (event) => event.preventDefault());
+  }
+
+  /** Lay the editor over a cell. */
+  cover(cell: DOMRect): void {
+    const host = this.host.getBoundingClientRect();
+    const left = Math.max(cell.left - host.left, 0);
+    const width = Math.min(Math.max(cell.width, this.options.minWidth), host.width - left);
+    const top = cell.top - host.top;
+    Object.assign(this.node.style, { left: `${left}px`, top: `${top}px`, width: `${width}px` });
+  }
+
+  focus(): void {
+    this.input.focus({ preventScroll: true });
+    if (this.options.selectAll) this.input.select();
+    if (!this.options.selectAll || !this.input.value) this.suggest();
+  }
+
+  close(outcome: Outcome): void {
+    if (this.closed) return;
+    this.closed = true;
+    this.options.done(outcome);
+    this.node.remove();
+  }
+
+  private keydown(event: KeyboardEvent): void {
+    if (event.isComposing) return;
+    const count = this.completions.length;
+    const chosen = this.completions[this.chosen];
+    if (event.key === "Escape") {
+      this.close({ how: "cancel" });
+    } else if (event.key === "Enter") {
+      this.take(chosen);
+    } else if (event.key === "Tab") {
+      const completion = chosen ?? this.completions[0];
+      if (completion && this.completed(completion) !== this.input.value) this.accept(completion);
+      else this.close({ how: "enter", text: this.input.value });
+    } else if (event.key === "ArrowDown" && count) {
+      this.choose((this.chosen + 1) % count);
+    } else if (event.key === "ArrowUp" && count) {
+      this.choose((Math.max(this.chosen, 0) + count - 1) % count);
+    } else {
+      // Completions belong to where the caret was.
+      if (/^(Arrow|Home|End)/.test(event.key)) this.offer([]);
+      return;
+    }
+    event.preventDefault();
+  }
+
+  /** Accept a completion and commit, unless it is an option's name, which wants its value. */
+  private take(completion: Completion | undefined): void {
+    if (completion) this.accept(completion);
+    if (!completion?.insert.endsWith("=")) this.close({ how: "enter", text: this.input.value });
+  }
+
+  private get caret(): number {
+    return this.input.selectionStart ?? this.input.value.length;
+  }
+
+  private completed({ start, insert }: Completion): string {
+    return this.input.value.slice(0, start) + insert + this.input.value.slice(this.caret);
+  }
+
+  private accept({ start, insert }: Completion): void {
+    this.input.setRangeText(insert, start, this.caret, "end");
+    this.suggest();
+  }
+
+  private suggest(): void {
+    const { value } = this.input;
+    this.offer(this.options.complete(value.slice(0, this.caret), value));
+  }
+
+  private offer(completions: Completion[]): void {
+    this.completions = completions;
+    const items = this.completions.map((completion, index) => {
+      const item = element("li", "", completion.label, element("span", "", completion.detail));
+      Object.assign(item, { role: "option", id: `${this.list.id}-${index}` });
+      item.addEventListener("click", () => this.take(completion));
+      return item;
+    });
+    this.list.replaceChildren(...items);
+    this.input.ariaExpanded = String(items.length > 0);
+    this.choose(this.completions[0]?.obvious ? 0 : -1);
+  }
+
+  private choose(index: number): void {
+    this.chosen = index;
+    [...this.list.children].forEach((item, at) => (item.ariaSelected = String(at === index)));
+    const item = this.list.children[index];
+    item?.scrollIntoView({ block: "nearest" });
+    this.input.setAttribute("aria-activedescendant", item?.id ?? "");
+  }
+}

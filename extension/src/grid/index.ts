@@ -1,0 +1,56 @@
+/** The grid widget's entry point: it wires the view to the kernel. */
+import type { RenderProps } from "@anywidget/types";
+
+import { listen } from "../listen";
+import { bindClipboard } from "./clipboard";
+import { Editing } from "./editing";
+import { Kernel } from "./kernel";
+import { bindKeys } from "./keys";
+import { isEditable, type KernelMessage, type Traits } from "./protocol";
+import { GridView, type ViewEvents } from "./view";
+
+function render({ model, el, signal }: RenderProps<Traits>): void {
+  const kernel = new Kernel(model);
+  const events: ViewEvents = {
+    selected: (keys) => kernel.select(keys),
+    opened: (key, column) => isEditable(column) && editing.begin(key, column),
+    dropped: (keys, place) => void kernel.perform("move", { keys, ...place }),
+    scrolled: () => editing.follow(),
+  };
+  const view = new GridView(el, events, signal);
+  const editing = new Editing(view, kernel, () => model.get("kinds"));
+
+  function receive(message: KernelMessage): void {
+    switch (message.type) {
+      case "rows":
+        view.tree.patch(message.changed, message.order);
+        view.draw();
+        return editing.follow();
+      case "select":
+        return view.showSelection(message.keys);
+      case "reply":
+        return kernel.replied(message.id, message.refusal);
+      case "add":
+        // Every view hears this; it is meant for the one whose button was pressed.
+        if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) editing.addRow();
+    }
+  }
+
+  function filter(): void {
+    view.tree.filter = model.get("filter");
+    if (view.tree.root) view.draw();
+  }
+
+  listen(model, "msg:custom", receive, signal);
+  listen(model, "change:filter", filter, signal);
+  bindKeys(view, editing, kernel, signal);
+  bindClipboard(view, kernel, signal);
+  // A toolbar button acts on the selection that the kernel knows.
+  view.root.addEventListener("focusout", (event) => {
+    if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flush();
+  });
+  filter();
+  kernel.hello();
+}
+
+export default { render };

@@ -1,0 +1,147 @@
+/** The rows as this view shows them: folded, filtered, and with text that is not yet the model's. */
+import type { Cells, Column, Place, Row } from "./protocol";
+
+/** The key of a row that is being typed, which the kernel has not heard of. */
+export const NEW_ROW = "new";
+
+/** Typed text that is on its way to the kernel, or that the kernel refused. */
+export interface Draft {
+  cells: Cells;
+  refusal?: { column: Column; message: string };
+}
+
+export interface Line {
+  row: Row;
+  fold: "open" | "closed" | null;
+  draft?: Draft;
+}
+
+export class Tree {
+  readonly drafts = new Map<string, Draft>();
+  filter = "";
+  lines: Line[] = [];
+  rows: Row[] = [];
+  private byKey = new Map<string, Row>();
+  private readonly parents = new Map<string, Row>();
+  private readonly folded = new Set<string>();
+  private adding: Place | null = null;
+
+  get root(): Row | undefined {
+    return this.rows[0];
+  }
+
+  get newRowPlace(): Place | null {
+    return this.adding;
+  }
+
+  patch(changed: Row[], order: string[] | null): void {
+    const known = this.byKey;
+    for (const row of changed) known.set(row.key, row);
+    this.rows = (order ?? this.rows.map((row) => row.key)).flatMap((key) => known.get(key) ?? []);
+    this.byKey = new Map(this.rows.map((row) => [row.key, row]));
+    this.parents.clear();
+    const branch: Row[] = [];
+    for (const row of this.rows) {
+      const parent = branch[row.depth - 1];
+      if (parent) this.parents.set(row.key, parent);
+      branch[row.depth] = row;
+    }
+    for (const row of changed) if (row.problem) this.reveal(row.key);
+  }
+
+  /** Work `lines` out again. */
+  refresh(): void {
+    const shown = this.filter.trim() ? this.matching() : null;
+    const withChildren = new Set(this.parents.values());
+    this.lines = [];
+    let hiddenBelow = Infinity;
+    for (const row of this.rows) {
+      if (shown ? !shown.has(row) : row.depth > hiddenBelow) continue;
+      const closed = !shown && this.folded.has(row.key);
+      hiddenBelow = closed ? row.depth : Infinity;
+      const fold = withChildren.has(row) ? (closed ? "closed" : "open") : null;
+      this.lines.push({ row, fold, draft: this.drafts.get(row.key) });
+    }
+    if (this.adding) this.showNewRow(this.adding);
+  }
+
+  indexOf(key: string | undefined): number {
+    return this.lines.findIndex((line) => line.row.key === key);
+  }
+
+  line(key: string | undefined): Line | undefined {
+    return this.lines[this.indexOf(key)];
+  }
+
+  toggle(key: string): void {
+    if (!this.folded.delete(key)) this.folded.add(key);
+  }
+
+  reveal(key: string): void {
+    for (const ancestor of this.ancestors(key)) this.folded.delete(ancestor.key);
+  }
+
+  /** The given rows and all below them, in table order. */
+  subtrees(keys: string[]): Row[] {
+    const chosen = new Set(keys);
+    return this.rows.filter((row) =>
+      [row, ...this.ancestors(row.key)].some(({ key }) => chosen.has(key)),
+    );
+  }
+
+  /** The gap that shows right below a row: inside it if it is open, else after it. */
+  placeBelow(key: string | undefined): Place {
+    const line = this.line(key);
+    if (!line || line.row.key === NEW_ROW) return { where: "into", anchor: this.root?.key ?? "" };
+    const { row, fold } = line;
+    const first = this.rows[this.rows.indexOf(row) + 1];
+    if (fold === "open" && first) return { where: "before", anchor: first.key };
+    const inside = row.depth === 0 || (row.container && !fold);
+    return { where: inside ? "into" : "after", anchor: row.key };
+  }
+
+  beginNewRow(place: Place): void {
+    this.adding = place;
+    this.drafts.set(NEW_ROW, { cells: {} });
+  }
+
+  discardDraft(key: string): void {
+    this.drafts.delete(key);
+    if (key === NEW_ROW) this.adding = null;
+  }
+
+  private *ancestors(key: string): Generator<Row> {
+    for (let row = this.parents.get(key); row; row = this.parents.get(row.key)) yield row;
+  }
+
+  /** The rows that hold every word of the filter, and their ancestors. */
+  private matching(): Set<Row> {
+    const words = this.filter.toLowerCase().trim().split(/\s+/);
+    const shown = new Set<Row>();
+    for (const row of this.rows) {
+      const text = `${row.path} ${row.label} ${row.options}`.toLowerCase();
+      if (words.every((word) => text.includes(word))) {
+        for (const part of [row, ...this.ancestors(row.key)]) shown.add(part);
+      }
+    }
+    return shown;
+  }
+
+  private showNewRow({ where, anchor }: Place): void {
+    let index = Math.max(this.indexOf(anchor), 0);
+    const level = this.byKey.get(anchor)?.depth ?? 0;
+    if (where !== "before") {
+      do index++;
+      while ((this.lines[index]?.row.depth ?? -1) > level);
+    }
+    const blank = { path: "", module: "", label: "", name: "", options: "", optionNames: [] };
+    const depth = where === "into" ? level + 1 : level;
+    const row = { ...blank, key: NEW_ROW, depth, foreign: false, container: false };
+    this.lines.splice(index, 0, { row, fold: null, draft: this.drafts.get(NEW_ROW) });
+  }
+}
+
+/** What a cell's editor starts with. */
+export function cellText({ row, draft }: Line, column: Column): string {
+  return draft?.cells[column] ?? String(row[column]);
+}

@@ -1,0 +1,55 @@
+/** Column widths that fit the text, so that the options get all the room that is left. */
+import { INDENT } from "./columns";
+import type { Row } from "./protocol";
+
+const PADDING = 11;
+const LEAST_FOR_OPTIONS = 90;
+
+interface Fit {
+  text?: (row: Row) => string | undefined;
+  beside?: (row: Row) => number;
+  /** The most of the grid's width that the column takes, unless its header needs more. */
+  share: number;
+}
+
+const FITS: Record<string, Fit> = {
+  depth: { text: (row) => String(row.depth), beside: () => 16, share: 0.1 },
+  module: {
+    text: (row) => row.label,
+    // The fold mark, and a little more for the bold type of a foreign row.
+    beside: (row) => row.depth * INDENT + 13 + (row.foreign ? row.label.length : 0),
+    share: 0.2,
+  },
+  name: { text: (row) => row.name, share: 0.11 },
+  parms: { text: (row) => row.parms?.text, share: 0.1 },
+  buffers: { text: (row) => row.buffers?.text, share: 0.1 },
+  output: { text: (row) => row.output?.text, share: 0.15 },
+  activation: { beside: () => 110, share: 0.08 },
+  gradient: { beside: () => 110, share: 0.08 },
+};
+
+/** `chosen` holds the widths that the user has dragged columns to. */
+export function fittedWidths(
+  rows: Row[],
+  room: number,
+  font: string,
+  chosen: Map<string, number>,
+): { key: string; newWidth: number }[] {
+  const context = document.createElement("canvas").getContext("2d");
+  if (!context || room <= 0) return [];
+  context.font = font;
+  const known = new Map<string, number>();
+  const measure = (text = ""): number => {
+    if (!known.has(text)) known.set(text, context.measureText(text).width);
+    return known.get(text) ?? 0;
+  };
+  const widths = Object.entries(FITS).map(([key, { text, beside, share }]) => {
+    const needs = (row: Row) => measure(text?.(row)) + (beside?.(row) ?? 0);
+    const widest = rows.reduce((most, row) => Math.max(most, needs(row)), 0);
+    const fitted = Math.max(Math.min(widest, room * share), measure(key) - 2);
+    return { key, newWidth: chosen.get(key) ?? Math.ceil(fitted) + PADDING };
+  });
+  const left = widths.reduce((rest, { newWidth }) => rest - newWidth, room);
+  const options = chosen.get("options") ?? Math.max(left, LEAST_FOR_OPTIONS);
+  return [...widths, { key: "options", newWidth: options }];
+}

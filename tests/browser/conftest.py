@@ -1,0 +1,101 @@
+"""A real JupyterLab on loopback, and a headless Chromium to drive it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+SETTINGS = {
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # Cells out of view stay in the page, so that a test can find them.
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must run the browser tests, but {reason}.")
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        unavailable("Playwright is not installed")
+    with sync_playwright() as playwright:
+        names = [
+            "chromium",
+            "chromium-browser",
+            "google-chrome",
+            playwright.chromium.executable_path,
+        ]
+        names = [os.environ["CHROMIUM"]] if "CHROMIUM" in os.environ else names
+        path = next(filter(None, map(shutil.which, names)), None)
+        if path is None:
+            unavailable("no Chromium was found on PATH or in $CHROMIUM")
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="session")
+def server(browser, tmp_path_factory):
+    home = tmp_path_factory.mktemp("jupyter")
+    root = shutil.copytree(NOTEBOOKS, home / "root")
+    for plugin, values in SETTINGS.items():
+        file = home / "settings" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values))
+    folders = {
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_DATA_DIR": "data",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "IPYTHONDIR": "ipython",
+    }
+    environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    command = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        "--expose-app-in-browser",
+    ]
+    command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
+    with (home / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
+    try:
+        # The server writes this page once it listens.
+        deadline = time.monotonic() + 90
+        while not list(home.glob("runtime/jpserver-*-open.html")):
+            assert process.poll() is None, (home / "log").read_text()
+            assert time.monotonic() < deadline, "JupyterLab did not start."
+            time.sleep(0.2)
+        yield json.loads(next(home.glob("runtime/jpserver-*.json")).read_text())
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@pytest.fixture(scope="module")
+def lab(browser, server):
+    from tests.browser.lab import Lab
+
+    context = browser.new_context(
+        viewport={"width": 1400, "height": 1000}, permissions=["clipboard-read", "clipboard-write"]
+    )
+    lab = Lab(context.new_page(), server)
+    yield lab
+    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    context.close()
+    assert lab.outside_requests == []

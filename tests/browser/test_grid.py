@@ -1,0 +1,283 @@
+"""Every gesture in the grid, checked against the model in the kernel."""
+
+import pytest
+from playwright.sync_api import expect
+
+SOURCE = """
+import torch, workbench as wb
+if "bench" in globals():
+    bench.close()
+bench = wb.Workbench([
+    (0, "sequential"),
+    (1, "sequential", "body"),
+    (2, "conv2d", "conv", "1, 4, 3"),
+    (2, "relu", "act"),
+    (1, "flatten", "flat"),
+    (1, "linear", "head", "144, 10"),
+], torch.randn(2, 1, 8, 8))
+bench
+"""
+NAMES = ["", "body", "conv", "act", "flat", "head"]
+
+
+@pytest.fixture(scope="module")
+def notebook(lab):
+    lab.open_new(SOURCE)
+
+
+@pytest.fixture
+def bench(lab, notebook):
+    lab.run_cells(0)
+    bench = lab.bench()
+    bench.expect_column("name", NAMES)
+    return bench
+
+
+def paths(lab):
+    return lab.python("list(bench.table.index[1:])")
+
+
+def test_one_enter_completes_a_kind_and_commits(lab, bench):
+    bench.cell("act", "module").click()
+    bench.keyboard.type("leak")
+    expect(bench.screen.get_by_role("option", name="leakyrelu")).to_be_visible()
+    bench.press("Enter")
+
+    expect(bench.status).to_contain_text("with leakyrelu")
+    assert lab.python("repr(bench.model.body.act)") == "LeakyReLU(negative_slope=0.01)"
+
+
+def test_tab_completes_an_option_and_leaving_one_out_resets_it(lab, bench):
+    bench.cell("conv", "options").dblclick()
+    bench.keyboard.type(", bi")
+    bench.press("Tab")
+    bench.keyboard.type("False\n")
+    expect(bench.cell("conv", "parms")).to_have_text("36")
+    assert lab.python("bench.model.body.conv.bias is None")
+
+    bench.type("conv", "options", "1, 4, 3")
+    expect(bench.cell("conv", "parms")).to_have_text("40")
+
+
+def test_a_refused_edit_keeps_its_text_for_mending(lab, bench):
+    bench.type("conv", "options", "1, 4, kernal_size=5")
+
+    expect(bench.screen.locator(".wb-editor")).to_contain_text(
+        "conv2d has no option 'kernal_size'; did you mean 'kernel_size'?"
+    )
+    expect(bench.editor).to_have_value("1, 4, kernal_size=5")
+    expect(bench.editor).to_be_focused()
+    assert lab.python("bench.model.body.conv.kernel_size") == (3, 3)
+
+    bench.cell("", "output").click()
+    expect(bench.cell("conv", "options")).to_have_text("1, 4, kernal_size=5")
+    bench.cell("conv", "options").dblclick()
+    bench.editor.fill("1, 4, kernel_size=5")
+    bench.press("Enter")
+
+    expect(bench.row("head")).to_contain_text("expects 2×144")
+    expect(bench.row("head")).to_contain_text("gives it 2×64")
+    expect(bench.screen.locator(".wb-problem")).to_have_count(1)
+
+
+def test_escape_gives_a_refused_edit_up(bench):
+    bench.type("flat", "name", "head")
+    expect(bench.screen.locator(".wb-editor")).to_contain_text("already named")
+    bench.press("Escape")
+    bench.expect_column("name", NAMES)
+
+
+def test_a_new_row_that_needs_options_asks_for_them_and_is_one_undo_step(lab, bench):
+    bench.cell("head", "module").click()
+    bench.screen.get_by_role("button", name="Row").click()
+    expect(bench.editor).to_be_focused()
+    bench.keyboard.type("linear\n")
+    expect(bench.screen.locator(".wb-editor")).to_contain_text("needs in_features, out_features")
+    bench.keyboard.type("10, 3\n")
+
+    expect(bench.cell("3", "output")).to_have_text("2×3")
+    assert lab.python("bench.model[3].out_features") == 3
+    bench.press("Control+z")
+    bench.expect_column("name", NAMES)
+    bench.press("Control+Shift+z")
+    bench.expect_column("name", [*NAMES, "3"])
+
+
+def test_the_row_verbs_by_keyboard_alone(lab, bench):
+    bench.screen.locator(".wb-filter input").focus()
+    bench.press("Tab", *["ArrowDown"] * 4, "Alt+ArrowRight")
+    bench.expect_column("depth", list("012221"))
+    bench.press("Alt+ArrowUp")
+    bench.expect_column("name", ["", "body", "conv", "flat", "act", "head"])
+    bench.press("Alt+ArrowLeft")
+    bench.expect_column("name", NAMES)
+    bench.press("Control+d")
+    bench.expect_column("name", [*NAMES[:5], "flat_2", "head"])
+    bench.press("Shift+ArrowUp", "Delete")
+    bench.expect_column("name", ["", "body", "conv", "act", "head"])
+    bench.press("ArrowUp", "Insert")
+    bench.keyboard.type("Flatten(start_dim=1)\n")
+    bench.expect_column("name", ["", "body", "conv", "act", "2", "head"])
+    bench.press("Control+Enter")
+
+    expect(bench.status).to_contain_text("Ran one batch")
+    assert paths(lab) == ["body", "body.conv", "body.act", "body.2", "head"]
+
+
+def test_keys_typed_ahead_of_the_kernel_all_arrive(lab, bench):
+    bench.cell("conv", "name").click()
+    bench.keyboard.type("first\n")
+    bench.press("ArrowDown")
+    bench.keyboard.type("second\n")
+    bench.press("ArrowLeft")
+    bench.keyboard.type("tanh\n")
+    expect(bench.status).to_contain_text("with tanh")
+    assert paths(lab)[1:3] == ["body.first", "body.second"]
+    assert lab.python("repr(bench.model.body.second)") == "Tanh()"
+
+
+def test_typing_a_depth_and_the_toolbar_move_a_row(lab, bench):
+    bench.type("flat", "depth", "2")
+    expect(bench.status).to_contain_text("Moved")
+    assert "body.flat" in paths(lab)
+    bench.screen.locator(".wb-outdent").click()
+    bench.expect_column("depth", list("012211"))
+    bench.type("head", "depth", "2")
+    expect(bench.screen.locator(".wb-editor")).to_contain_text("flatten cannot hold other rows")
+
+
+def test_dragging_a_row(lab, bench):
+    mouse = lab.page.mouse
+    bench.row("flat").locator(".ag-drag-handle").hover()
+    box = bench.cell("act", "name").bounding_box()
+    mouse.down()
+    mouse.move(box["x"], box["y"] + 4, steps=8)
+    mouse.up()
+
+    bench.expect_column("name", ["", "body", "conv", "flat", "act", "head"])
+    assert "body.flat" in paths(lab)
+
+
+def test_copy_gives_spreadsheet_text_and_paste_keeps_the_weights(lab, bench):
+    bench.cell("body", "name").click()
+    bench.press("Control+c")
+    text = lab.page.evaluate("navigator.clipboard.readText()")
+    assert text == "1\tsequential\tbody\t\n2\tconv2d\tconv\t1, 4, 3\n2\trelu\tact\t\n"
+
+    bench.cell("head", "name").click()
+    bench.press("Control+v")
+
+    bench.expect_column("name", [*NAMES, "body_2", "conv", "act"])
+    assert lab.python("torch.equal(bench.model.body_2.conv.weight, bench.model.body.conv.weight)")
+
+
+def test_a_whole_table_goes_to_a_spreadsheet_and_back(lab, bench):
+    lab.python(run="weight = bench.model.head.weight")
+    bench.cell("act", "name").click()
+    bench.press("Control+a", "Control+c")
+    text = lab.page.evaluate("navigator.clipboard.readText()")
+    edited = text.replace("relu", "GELU").replace("\n", "\r\n")
+    lab.page.evaluate("text => navigator.clipboard.writeText(text)", edited)
+
+    bench.press("Control+v")
+
+    expect(bench.cell("act", "module")).to_have_text("gelu")
+    assert lab.python("bench.model.head.weight is weight")
+
+
+def test_folding_and_filtering(bench):
+    bench.row("body").locator(".wb-twisty").click()
+    bench.expect_column("name", ["", "body", "flat", "head"])
+    bench.press(" ")
+    bench.expect_column("name", NAMES)
+    bench.press("Control+f")
+    bench.keyboard.type("RELU")
+    bench.expect_column("name", ["", "body", "act"])
+
+
+def test_no_key_reaches_the_notebook_but_save_does(lab, bench):
+    count = lab.page.locator(".jp-Cell").count()
+    bench.cell("act", "output").click()
+    bench.press(*"baddmxz", "Shift+Enter", "Escape", "b")
+    bench.screen.get_by_role("button", name="Run batch").focus()
+    bench.press(*"baddmx")
+    bench.cell("act", "name").click()
+    bench.press(*"badd", "Enter", "Control+s")
+
+    expect(bench.status).to_contain_text("'badd'")
+    expect(lab.page.locator(".jp-CodeCell")).to_have_count(count)
+    assert lab.page.evaluate("jupyterapp.shell.currentWidget.model.cells.length") == count
+    lab.page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
+
+
+def test_a_python_call_changes_the_grid(lab, bench):
+    lab.python(run="bench.insert('softmax', 'dim=1', name='out')")
+    bench.expect_column("name", [*NAMES, "out"])
+    expect(bench.cell("out", "options")).to_have_text("dim=1")
+
+
+def test_the_form_edits_the_selected_row(lab, bench):
+    bench.cell("conv", "name").click()
+    bench.inspector.get_by_label("stride").fill("x")
+    bench.press("Enter")
+    expect(bench.inspector).to_contain_text("stride must be a whole number")
+    bench.inspector.get_by_label("stride").fill("1, 2")
+    bench.press("Enter")
+    bench.inspector.get_by_label("padding_mode").select_option("reflect")
+    bench.inspector.get_by_label("bias").uncheck()
+
+    expect(bench.cell("conv", "options")).to_have_text(
+        "1, 4, 3, stride=(1, 2), bias=False, padding_mode='reflect'"
+    )
+
+
+def test_the_chart_and_the_grid_select_each_other(lab, bench):
+    bench.run_batch()
+    point = bench.overview.locator(".scatterlayer .point").nth(1)
+    point.scroll_into_view_if_needed()
+    box = point.bounding_box()
+    lab.page.mouse.click(box["x"] + 3, box["y"] + 3, delay=150)
+
+    expect(bench.row("act")).to_have_attribute("aria-selected", "true")
+    expect(bench.inspector.locator(".wb-title")).to_contain_text("body.act")
+    expect(bench.overview.locator(".shapelayer path")).to_have_count(1)
+
+
+def test_names_stay_text(lab, bench):
+    name = "=<img src=x onerror=alert(1)>$a$"
+    bench.type("head", "name", name)
+    bench.run_batch()
+
+    expect(bench.cell(name, "name")).to_be_visible()
+    expect(bench.inspector.locator(".wb-title b")).to_have_text(name)
+    expect(bench.overview.locator(".xtick", has_text="alert(1)>$a$")).to_be_visible()
+    expect(bench.screen.locator("img")).to_have_count(0)
+    bench.cell(name, "name").click()
+    bench.press("Control+c")
+    assert f"\t'{name}\t" in lab.page.evaluate("navigator.clipboard.readText()")
+
+
+def test_it_follows_the_theme(lab, bench):
+    bench.run_batch()
+    for theme, background, text in [
+        ("Dark", "rgb(33, 33, 33)", "rgba(255, 255, 255, 0.87)"),
+        ("Light", "rgb(255, 255, 255)", "rgba(0, 0, 0, 0.87)"),
+    ]:
+        lab.theme(theme)
+        expect(bench.screen.locator(".ag-root-wrapper")).to_have_css("background-color", background)
+        expect(bench.overview.locator(".xtick text").first).to_have_css("fill", text)
+
+
+def test_it_survives_a_page_reload(lab, bench):
+    bench.type("act", "module", "tanh")
+    bench.run_batch()
+    lab.command("docmanager:save")
+
+    lab.page.reload()
+
+    lab.page.wait_for_selector(".wb-screen .ag-row")
+    expect(bench.cell("act", "module")).to_have_text("tanh")
+    expect(bench.overview.locator(".scatterlayer .trace").first.locator(".point")).to_have_count(6)
+    bench.type("act", "module", "silu")
+    expect(bench.status).to_contain_text("with silu")
+    assert lab.python("repr(bench.model.body.act)") == "SiLU()"

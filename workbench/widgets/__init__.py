@@ -1,0 +1,1 @@
+"""The screen: ipywidgets, messages to the grid, and plotly figures."""

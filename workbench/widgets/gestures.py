@@ -1,0 +1,220 @@
+"""Turns what the user does in the grid into the Workbench's verbs.
+
+The grid names rows by key, which stays good while earlier gestures are still on their way.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from workbench.api.session import Session, row_keys
+from workbench.catalog.registry import KINDS, kind_named
+from workbench.engine.resolve import carried_options
+from workbench.rows import edits
+from workbench.rows.clipboard import parse_rows
+from workbench.rows.errors import TableError, blame
+from workbench.rows.frame import parse_depth
+from workbench.rows.options import format_options, parse_options, same
+from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path
+
+if TYPE_CHECKING:
+    from workbench.api.workbench import Workbench
+
+Cells = Mapping[str, str]
+# A kind, perhaps with its options: `linear`, `linear 4, 3`, or `Linear(4, 3)` as torch prints it.
+_MODULE_CELL = re.compile(r"([^\s(]*)\s*(?:\((.*)\)|(.+))?", re.DOTALL)
+
+
+class Gestures:
+    """Each gesture is one undo step, and returns the keys of the rows to select afterwards."""
+
+    def __init__(self, bench: "Workbench", session: Session) -> None:
+        self._bench = bench
+        self._session = session
+        self._copied: tuple[list[str], list[Row]] = ([], [])
+
+    def perform(self, name: str, arguments: Mapping[str, Any]) -> list[str]:
+        gestures: dict[str, Callable[..., list[str]]] = {
+            "edit": self._edit,
+            "add": self._add,
+            "remove": self._remove,
+            "duplicate": self._duplicate,
+            "move": self._move,
+            "shift": self._shift,
+            "indent": self._indent,
+            "outdent": self._outdent,
+            "copy": self._copy,
+            "paste": self._paste,
+        }
+        with self._session.one_step():
+            return gestures[name](**arguments)
+
+    def suggested_options(self, key: str | None, cells: Cells) -> str:
+        """The text to start from when a newly typed module turns out to need options."""
+        module, inline = _split_module(cells.get("module", ""))
+        kind = kind_named(module)
+        if inline is not None or kind is None:
+            return inline or ""
+        return format_options(self._carried(self._row(key), module) if key else {})
+
+    def _edit(self, key: str, cells: Cells) -> list[str]:
+        path, row = self._path(key), self._row(key)
+        module, inline = _split_module(cells.get("module", row.module))
+        options = cells.get("options", inline)
+        kind = kind_named(module)
+        if (kind.name if kind else module) != row.module:
+            self._bench.replace(
+                path, module, self._carried(row, module) if options is None else options
+            )
+            key = self._key(path)
+        elif options is not None:
+            with blame(path, "options"):
+                changes = _changes(row, options)
+            self._bench.set(path, **changes)
+        if "name" in cells:
+            self._bench.rename(path, cells["name"])
+        if "depth" in cells:
+            levels = parse_depth(cells["depth"]) - (path.count(".") + 1 if path else 0)
+            with blame(path, "depth"):
+                for _ in range(abs(levels)):
+                    (self._indent if levels > 0 else self._outdent)([key])
+        return [key]
+
+    def _add(self, where: str, anchor: str, cells: Cells) -> list[str]:
+        module, inline = _split_module(cells.get("module", ""))
+        return [self._insert(where, anchor, module, cells.get("options", inline))]
+
+    def _remove(self, keys: list[str]) -> list[str]:
+        tops = self._tops(keys)
+        order = list(row_keys(self._session.rows()).values())
+        # Backwards, because the key of a shared row counts the appearances before it.
+        for key in reversed(tops):
+            self._bench.remove(self._path(key))
+        left = list(row_keys(self._session.rows()).values())
+        return [left[min(order.index(tops[0]), len(left) - 1)]]
+
+    def _duplicate(self, keys: list[str]) -> list[str]:
+        tops = self._tops(keys)
+        return self._insert_all("after", tops[-1], [self._row(key) for key in tops])
+
+    def _move(self, keys: list[str], where: str, anchor: str) -> list[str]:
+        tops = self._tops(keys)
+        for key in reversed(tops) if where == "after" else tops:
+            if key != anchor or where == "into":
+                self._bench.move(self._path(key), **{where: self._path(anchor)})
+        return tops
+
+    def _shift(self, keys: list[str], by: int) -> list[str]:
+        tops = self._tops(keys)
+        neighbour = self._sibling(tops[0] if by < 0 else tops[-1], by)
+        if neighbour is None:
+            return keys
+        return self._move(tops, "before" if by < 0 else "after", self._key(neighbour))
+
+    def _indent(self, keys: list[str]) -> list[str]:
+        for key in self._tops(keys):
+            above = self._sibling(key, -1)
+            if above is None:
+                cause = "There is no row above it at the same depth to go into."
+                raise TableError(cause, row=self._path(key))
+            self._bench.move(self._path(key), into=above)
+        return keys
+
+    def _outdent(self, keys: list[str]) -> list[str]:
+        for key in reversed(self._tops(keys)):
+            path = self._path(key)
+            if "." not in path:
+                raise TableError("Only the root can have depth 0.", row=path)
+            self._bench.move(path, after=parent_path(path))
+        return keys
+
+    def _copy(self, keys: list[str], text: str) -> list[str]:
+        self._copied = text.split(), [self._row(key) for key in self._tops(keys)]
+        return []
+
+    def _paste(self, where: str, anchor: str, text: str, onto_root: bool) -> list[str]:
+        depth, rows = parse_rows(text)
+        if onto_root and depth == 0 and len(rows) == 1:
+            self._session.apply(rows[0], "Applied the pasted table.")
+            return [self._key("")]
+        # Text has no room for weights or a foreign row's attributes; rows copied here keep both.
+        if text.split() == self._copied[0]:
+            rows = self._copied[1]
+        return self._insert_all(where, anchor, rows)
+
+    def _insert_all(self, where: str, anchor: str, rows: list[Row]) -> list[str]:
+        keys = []
+        for row in rows:
+            anchor, where = self._insert(where, anchor, row), "after"
+            keys.append(anchor)
+        return keys
+
+    def _insert(
+        self, where: str, anchor: str, module: str | Row, options: str | None = None
+    ) -> str:
+        target: dict[str, Any] = {where: self._path(anchor)}
+        place = edits.place(self._session.rows(), **target)
+        self._bench.insert(module, options, **target)
+        added = find(self._session.rows(), place.parent).children[place.position]
+        return self._key(join(place.parent, added.name))
+
+    def _carried(self, row: Row, module: str) -> dict[str, Any]:
+        return carried_options(row.plain_options if row.module in KINDS else {}, kind_named(module))
+
+    def _sibling(self, key: str, offset: int) -> str | None:
+        rows = self._session.rows()
+        place = edits.place_of(rows, self._path(key), "It cannot be moved.")
+        siblings = find(rows, place.parent).children
+        position = place.position + offset
+        return (
+            join(place.parent, siblings[position].name) if 0 <= position < len(siblings) else None
+        )
+
+    def _tops(self, keys: list[str]) -> list[str]:
+        """The keys in table order, without those whose ancestor is among them."""
+        chosen = set(keys)
+
+        def tops() -> Iterator[str]:
+            last = None
+            for path, key in row_keys(self._session.rows()).items():
+                if key in chosen and (last is None or not is_within(path, last)):
+                    last = path
+                    yield key
+
+        if found := list(tops()):
+            return found
+        raise TableError("Select a row first.")
+
+    def _path(self, key: str) -> str:
+        for path, known in row_keys(self._session.rows()).items():
+            if known == key:
+                return path
+        raise TableError("That row is no longer in the model.")
+
+    def _key(self, path: str) -> str:
+        return row_keys(self._session.rows())[path]
+
+    def _row(self, key: str) -> Row:
+        return find(self._session.rows(), self._path(key))
+
+
+def _split_module(text: str) -> tuple[str, str | None]:
+    match = _MODULE_CELL.fullmatch(text.strip())
+    assert match
+    if not match[1]:
+        raise TableError("Type a kind, such as linear or conv2d.", column="module")
+    return match[1], match[2] or match[3]
+
+
+def _changes(row: Row, text: str) -> dict[str, Any]:
+    """What to set for `text`. What it leaves out is reset on a kind, and stays on a foreign row."""
+    args, named = parse_options(text)
+    if kind := KINDS.get(row.module):
+        current = row.plain_options
+        left_out = {name: kind.defaults.get(name) for name in current}
+        named = left_out | kind.bind(args, named, current)
+    elif row.module == SHARED and args:
+        return {"path": args[0]}
+    elif args:
+        raise TableError("A foreign row's options are its attributes, so each needs its name.")
+    return {k: v for k, v in named.items() if k not in row.options or not same(v, row.options[k])}

@@ -1,0 +1,143 @@
+"""What the grid shows of each row, as plain data. Every cell without a figure says why."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from workbench.api.labels import describe, typeable_options
+from workbench.api.session import Snapshot, row_keys
+from workbench.catalog.registry import KINDS
+from workbench.probe.stats import Summary
+from workbench.rows.options import format_shape
+from workbench.rows.row import SHARED, Row, walk
+from workbench.widgets.charts import bar_heights
+
+_BINS = 16
+# The gradient bar is empty at this many powers of ten below the largest gradient.
+_DECADES = 6
+
+Figure = dict[str, Any]
+
+
+def records(
+    root: Row, shapes: pd.DataFrame, snapshot: Snapshot | None, *, has_example: bool
+) -> list[dict[str, Any]]:
+    keys = row_keys(root)
+    if not has_example:
+        no_shape = _why("no example", "Give the Workbench an example to see shapes.")
+    elif shapes["problem"].notna().any():
+        no_shape = _why("stopped", "The pass stops at the marked row, before this one returns.")
+    else:
+        no_shape = _why("not called", "The forward pass never calls this row itself.")
+    figures = _Figures(snapshot)
+    result = []
+    for (path, depth, row), found in zip(walk(root), shapes.to_dict("records"), strict=True):
+        label, kind = describe(row), KINDS.get(row.module)
+        frozen = row.options.get("@frozen", ())
+        result.append(
+            {
+                "key": keys[path],
+                "path": path,
+                "depth": depth,
+                "module": row.module,
+                "label": label.module,
+                "name": row.name,
+                "options": label.options,
+                "optionNames": [] if kind else list(typeable_options(row)),
+                "foreign": not kind and row.module != SHARED,
+                "container": bool(row.children or (kind and kind.container)),
+                "parms": {
+                    "text": "❄ " * bool(frozen) + _count(row.parms),
+                    "hint": label.parms + f"\nFrozen: {', '.join(frozen)}" * bool(frozen),
+                },
+                "buffers": {"text": _count(row.buffers), "hint": label.buffers},
+                "output": _output(found) or no_shape,
+                "problem": found["problem"],
+                "activation": figures.activation(keys[path]),
+                "gradient": figures.gradient(keys[path]),
+                "stale": bool(snapshot and snapshot.stale),
+            }
+        )
+    return result
+
+
+def brief_count(number: float) -> str:
+    """`9,408`, `11.7 M`."""
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
+        if number >= size:
+            return f"{number / size:.3g} {suffix}"
+    return f"{number:,.0f}"
+
+
+def _count(tensors: Mapping[str, Tensor] | None) -> str:
+    if not tensors:
+        return ""
+    if any(map(is_lazy, tensors.values())):
+        return "lazy"
+    return brief_count(sum(tensor.numel() for tensor in tensors.values()))
+
+
+def _why(text: str, hint: str) -> Figure:
+    return {"text": text, "hint": hint, "absent": True}
+
+
+def _output(found: Mapping[Any, Any]) -> Figure | None:
+    if found["problem"]:
+        return {"text": "⚠ fails", "hint": found["problem"], "alarm": True}
+    if found["output"] is None:
+        return None
+    output = format_shape(found["output"])
+    cost = f"{brief_count(found['flops'])} FLOP, {brief_count(found['memory'])} bytes"
+    return {"text": output, "hint": f"{format_shape(found['input'])} → {output}\n{cost}"}
+
+
+class _Figures:
+    def __init__(self, snapshot: Snapshot | None) -> None:
+        self._snapshot = snapshot
+        self._summaries = snapshot.result.summaries if snapshot else {}
+        sizes = [s.rms for (_, _, what), s in self._summaries.items() if what == "gradient"]
+        self._largest = max((size for size in sizes if size > 0), default=1.0)
+
+    def activation(self, key: str) -> Figure:
+        summary = self._find(key, "activation")
+        if not isinstance(summary, Summary):
+            return summary
+        bars = bar_heights(summary.histogram(_BINS)[1])
+        return {"text": "", "hint": _hint(summary), "bars": bars}
+
+    def gradient(self, key: str) -> Figure:
+        summary = self._find(key, "gradient")
+        if not isinstance(summary, Summary):
+            return summary
+        size = summary.rms
+        level = max(0.0, 1 + math.log10(size / self._largest) / _DECADES) if size > 0 else 0.0
+        return {
+            "text": f"{size:.1e}".replace("e-0", "e-").replace("e+0", "e") if size else "0",
+            "hint": f"Root mean square {size:.3g}\n{_hint(summary)}",
+            "level": round(level, 2),
+        }
+
+    def _find(self, key: str, what: str) -> Summary | Figure:
+        if self._snapshot is None or key not in self._snapshot.paths:
+            return _why("not run", "Press Run batch.")
+        path = self._snapshot.paths[key]
+        if path not in self._snapshot.result.calls:
+            return _why("not called", "The forward pass never calls this row itself.")
+        summary = self._summaries.get((path, 0, what))
+        if summary is None or not summary.count:
+            return _why("none", f"This row has no {what}: no tensor here leads to the loss.")
+        if summary.nonfinite:
+            hint = f"{summary.nonfinite:,} of {summary.count:,} values are NaN or infinite."
+            return {"text": "⚠ NaN/inf", "hint": hint, "alarm": True}
+        return summary
+
+
+def _hint(summary: Summary) -> str:
+    return (
+        f"mean {summary.mean:.3g}, std {summary.std:.3g}\n"
+        f"{summary.min:.3g} to {summary.max:.3g}, {summary.zeros:.0%} zeros"
+    )
