@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Installing builds the front end, so a change to it is a reason to install again.
+SOURCES := pyproject.toml extension/package-lock.json extension/bundle.mjs \
+	$(shell find extension/src -type f)
+# The virtual environment has a Node of its own.
+NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
+
+.PHONY: lab test check format wheel screenshot
+
+lab: .venv/.tour
+	$(BIN)/jupyter lab notebooks/tour.ipynb --ServerApp.root_dir=. $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+check: .venv/.dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(NPM) run check
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(NPM) run format
+
+wheel: | $(BIN)/pip
+	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+
+screenshot: .venv/.dev
+	$(BIN)/pytest docs/screenshot.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.tour: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install --editable ".[tour]"
+	touch $@
+
+.venv/.dev: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@ .venv/.tour
