@@ -142,6 +142,24 @@ def test_the_default_loss_suits_the_target():
     assert wb.capture(language, tokens, target=tokens).loss == pytest.approx(expected)
 
 
+def test_one_output_for_each_label_is_a_binary_choice():
+    logits, x = nn.Linear(4, 1), torch.randn(3, 4)
+    expected = F.binary_cross_entropy_with_logits(logits(x)[:, 0], torch.tensor([0.0, 1, 1])).item()
+    for model in (logits, nn.Sequential(logits, nn.Sigmoid(), nn.Flatten(0))):
+        assert wb.capture(model, x, target=[0, 1, 1]).loss == pytest.approx(expected)
+
+
+def test_complex_outputs_and_derivatives_inside_forward():
+    class Field(nn.Linear):
+        def forward(self, x):
+            (force,) = torch.autograd.grad(super().forward(x).tanh().sum(), x, create_graph=True)
+            return torch.fft.fft(force)
+
+    bench = wb.Workbench(Field(4, 1), torch.randn(3, 4))
+    assert bench.shapes.at["", "output"] == (3, 4)
+    assert bench.run_batch().weight_gradients["weight"].abs().sum() > 0
+
+
 def test_without_a_target_gradients_still_pass_a_softmax():
     capture = wb.capture(nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)), torch.randn(5, 4))
     assert capture.gradients["0"].abs().mean() > 1e-3

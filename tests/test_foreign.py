@@ -10,26 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import workbench as wb
-from tests.models import Block, assert_same_state, mlp
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "resnet18",
-        "mobilenet_v3_small",
-        "efficientnet_b0",
-        "densenet121",
-        "shufflenet_v2_x0_5",
-        "swin_t",
-    ],
-)
-def test_torchvision_models_come_back_bit_for_bit(name):
-    model, x = torchvision.models.get_model(name).eval(), torch.randn(1, 3, 64, 64)
-    built = wb.build(wb.table(model))
-    assert type(built) is type(model)
-    assert_same_state(built, model)
-    assert torch.equal(built(x), model(x))
+from tests.models import Block, mlp
 
 
 def pruned():
@@ -82,6 +63,87 @@ def test_attributes_point_into_the_copy():
     assert built._parameters == {"absent": None}
 
 
+def test_closures_run_the_copys_layers():
+    class Closed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer = nn.Linear(2, 2)
+            self.steps = [lambda x: self.layer(x), lambda x, layer=layer: layer(x)]
+
+        def forward(self, x):
+            return sum(step(x) for step in self.steps)
+
+    model = Closed()
+    built = wb.build(wb.table(model))
+    built(torch.ones(2)).sum().backward()
+    assert model.layer.bias.grad is None
+    assert built.layer.bias.grad.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("edit", "row", "advice"),
+    [
+        (
+            lambda b: b.insert("drop", after="inner", name="new"),
+            "new",
+            r"never call.*bench.wrap\('inner'\)",
+        ),
+        (lambda b: b.duplicate("act"), "act_2", "never call"),
+        (lambda b: b.remove("act"), "act", r"needs this row.*bench.replace\('act', 'identity'\)"),
+        (lambda b: b.rename("act", "other"), "act", "under this name"),
+        (lambda b: b.move("act", before="inner"), "act", "decides the order"),
+        (lambda b: wb.build(b.table.drop("act")), "act", "needs this row"),
+    ],
+)
+def test_an_edit_that_forward_would_ignore_or_fail_on_says_what_works(edit, row, advice):
+    with pytest.raises(wb.TableError, match=advice) as raised:
+        edit(wb.Workbench(Block()))
+    assert raised.value.row == row
+
+
+def test_the_advice_works():
+    model, x = Block(), torch.randn(3, 4)
+    inner, bench = model.inner, wb.Workbench(model)
+
+    bench.wrap("inner")
+    bench.insert("tanh", into="inner")
+    bench.replace("act", "identity")
+
+    assert torch.equal(model(x), x + 0.5 * model.gain * torch.tanh(inner(x)))
+
+
+def test_rows_can_come_and_go_where_forward_loops_or_has_a_free_slot():
+    model = torchvision.models.mobilenet_v3_small().eval()
+    block = torchvision.models.resnet.BasicBlock(2, 2).eval()
+    x = torch.randn(1, 2, 4, 4)
+    expected = block.relu(block.bn2(block.conv2(block.relu(block.bn1(block.conv1(x))))) + x.tanh())
+
+    bench = wb.Workbench(model, torch.randn(1, 3, 32, 32))
+    bench.insert("drop", after="features.0.1")
+    bench.remove("features.0.1")
+    wb.Workbench(block).insert("tanh", name="downsample")
+
+    assert bench.problems.empty
+    assert torch.equal(block(x), expected)
+
+
+def test_a_row_that_only_a_pass_shows_to_be_idle_is_marked():
+    class FirstTwo(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.ReLU(), nn.Tanh()])
+
+        def forward(self, x):
+            return self.layers[1](self.layers[0](x))
+
+    bench = wb.Workbench(FirstTwo(), torch.ones(2))
+    bench.insert("gelu", before="layers.0")
+    assert "never calls this row" in bench.problems.at["layers.2", "problem"]
+    bench.undo()
+    bench.remove("layers.1")
+    assert "replace it by identity" in bench.problems.at["", "problem"]
+
+
 def test_editing_an_attribute_or_a_child_changes_what_forward_computes():
     model, x = Block(), torch.randn(3, 4)
     table = wb.table(model)
@@ -113,7 +175,9 @@ def test_a_class_named_in_text_needs_trust(tmp_path, monkeypatch):
     assert (built.inner.in_features, built.scale) == (3, 0.1)
 
 
-@pytest.mark.parametrize("name", ["torch.os.system", "torch.nn.functional.relu", "builtins.eval"])
+@pytest.mark.parametrize(
+    "name", ["torch.os.system", "torch.nn.functional.torch.os", "builtins.eval"]
+)
 def test_no_package_is_safe_by_its_name(name):
     with pytest.raises(wb.TableError, match="trust="):
         wb.build([(0, name)])

@@ -1,65 +1,186 @@
-"""Every registered kind, against plain PyTorch and against ktorch's catalogue."""
+"""Every registered kind, against plain PyTorch, finite differences and ktorch's catalogue."""
 
 import json
 import pkgutil
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 
 import workbench as wb
 from tests.models import assert_same_state
+from tests.references import REFERENCES
 from workbench.catalog.registry import KINDS
 from workbench.engine.nested import tensors_in
 
-KTORCH = json.loads((Path(__file__).parent / "data" / "ktorch_kinds.json").read_text())
-LAYERS = [name for name, kind in KINDS.items() if not kind.container]
+ROOT = Path(__file__).parents[1]
+KTORCH = json.loads((ROOT / "tests" / "data" / "ktorch_kinds.json").read_text())
+VECTORS = json.loads((ROOT / "tests" / "data" / "unary_vectors.json").read_text())
+BUILT_IN = [name for name, kind in KINDS.items() if kind.family != "custom"]
+RUNNABLE = [name for name in BUILT_IN if KINDS[name].inputs]
+
+wb.register(lambda module, x: x * x, name="square")
 
 
-def example_input(kind):
-    return (torch.rand(kind.input_shape) * 4 - 2 * kind.input_dtype.is_floating_point).to(
-        kind.input_dtype
+def example(name, **settings):
+    kind = KINDS[name]
+    return wb.build([(0, name, "", dict(kind.example)), *kind.example_children], **settings)
+
+
+def example_inputs(name, dtype=torch.float32):
+    kind = KINDS[name]
+    # Logarithms and roots need positive inputs, and the tangent stays clear of its poles.
+    low = 0.3 if kind.family == "elementwise" else -1
+    return [
+        torch.randint(2, shape)
+        if index in kind.index_inputs
+        else torch.empty(shape, dtype=dtype).uniform_(low, 1)
+        for index, shape in enumerate(kind.inputs)
+    ]
+
+
+def seeded(function, *inputs):
+    torch.manual_seed(1)
+    return function(*inputs)
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_a_kind_computes_what_plain_pytorch_does(name):
+    kind, inputs = KINDS[name], example_inputs(name)
+    built = seeded(example, name).eval()
+
+    if name in REFERENCES:
+        expected = seeded(REFERENCES[name], built, *inputs)
+    else:
+        reference = seeded(lambda: pkgutil.resolve_name(kind.torch_name)(**kind.example)).eval()
+        assert repr(built) == repr(reference)
+        expected = seeded(reference, *inputs)
+
+    torch.testing.assert_close(seeded(built, *inputs), expected)
+
+
+@pytest.mark.parametrize("through", ["table", "all options", ".csv", ".safetensors"])
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_round_trip(name, through, tmp_path):
+    original = seeded(example, name)
+    table = wb.table(original, defaults=through == "all options")
+    if through.startswith("."):
+        wb.save(original, tmp_path / f"model{through}")
+        table = wb.load(tmp_path / f"model{through}")
+
+    rebuilt = seeded(wb.build, table)
+
+    assert wb.table(rebuilt).loc["", ["module", "options"]].tolist() == [name, KINDS[name].example]
+    assert wb.table(rebuilt, state=False).equals(wb.table(original, state=False))
+    assert list(map(type, rebuilt.modules())) == list(map(type, original.modules()))
+    if inputs := example_inputs(name):
+        outputs = [seeded(model.eval(), *inputs) for model in (rebuilt, original)]
+        torch.testing.assert_close(*outputs, rtol=0, atol=0)
+    assert_same_state(rebuilt, original)
+
+
+@pytest.mark.parametrize("name", [name for name in RUNNABLE if name != "onehot"])
+def test_gradients_agree_with_finite_differences(name):
+    module, inputs = example(name, dtype=torch.float64).eval(), example_inputs(name, torch.float64)
+    module(*inputs)  # A lazy module makes its parameters.
+    names = [name for name, _ in module.named_parameters()]
+
+    def run(*tensors):
+        parameters = dict(zip(names, tensors[len(inputs) :], strict=True))
+        return tuple(
+            tensors_in(seeded(functional_call, module, parameters, tensors[: len(inputs)]))
+        )
+
+    tensors = [t.requires_grad_(t.is_floating_point()) for t in (*inputs, *module.parameters())]
+    assert torch.autograd.gradcheck(run, tensors, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_screen_shows_every_kind(name):
+    inputs = tuple(example_inputs(name)) or None
+    bench = wb.Workbench(example(name), inputs)
+    bench._repr_mimebundle_()
+    screen = bench._screen
+    if inputs and name != "onehot":
+        bench.run_batch()
+    root = next(iter(screen._grid._records.values()))
+    screen._select([root["key"]])
+
+    assert bench.problems.empty
+    assert (
+        screen._command("edit", {"key": root["key"], "cells": {"options": root["options"]}}) == []
     )
+    assert "nothing to undo" in repr(bench.undo())
+    assert [
+        control.description for control in screen._inspector._form.widget.children[:-1]
+    ] == list(KINDS[name].options)
+    bench.close()
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_kind_builds_what_torch_builds(name):
-    kind = KINDS[name]
-    torch.manual_seed(3)
-    reference = kind.cls(**kind.example)
-    torch.manual_seed(3)
-
-    built = wb.build([(0, name, "", dict(kind.example))])
-
-    assert type(built) is kind.cls
-    assert repr(built) == repr(reference)
-    assert_same_state(built, reference)
-
-
-@pytest.mark.parametrize("defaults", [False, True])
-@pytest.mark.parametrize("name", LAYERS)
-def test_round_trip_keeps_options_and_outputs(name, defaults):
-    kind = KINDS[name]
-    original, x = kind.cls(**kind.example).eval(), example_input(kind)
-
-    rebuilt = wb.build(wb.table(original, defaults=defaults))
-
-    assert wb.table(rebuilt).at["", "options"] == {**kind.example, "@training": False}
-    torch.testing.assert_close(rebuilt(x), original(x), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("name", [name for name in LAYERS if name in KTORCH])
-def test_ktorch_names_and_keys_mean_the_same(name):
+@pytest.mark.parametrize("keys", ["example", "example_ktorch"])
+@pytest.mark.parametrize("name", KTORCH)
+def test_ktorchs_catalogue(name, keys):
     facts = KTORCH[name]
-    built = wb.build([(0, name, "", facts["example_ktorch"])]).eval()
+    built = wb.build([(0, name, "", facts[keys]), *facts.get("example_children", [])]).eval()
     inputs = [torch.ones(i["shape"], dtype=getattr(torch, i["dtype"])) for i in facts["inputs"]]
 
-    assert type(built) is pkgutil.resolve_name(facts["torch"])
-    assert [list(t.shape) for t in tensors_in(built(*inputs))] == facts["outputs"]
+    assert wb.table(built).at["", "module"] == name
+    assert KINDS[name].torch_name == (facts["torch"] or "")
+    if inputs:
+        assert [list(t.shape) for t in tensors_in(built(*inputs))] == facts["outputs"]
+    kind = KINDS[name]
     for option in facts["options"]:
-        if option["torch"] in KINDS[name].options:
-            assert KINDS[name].option_name(option["ktorch"]) == option["torch"]
+        if option["torch"] in kind.options:
+            assert kind.option_name(option["ktorch"]) == option["torch"]
+        else:
+            assert option["ktorch"] in ("weight", "freeze", "divisor", "parms", "buffers")
+    assert set(facts.get("torch_only", ())) <= set(kind.options)
+
+
+@pytest.mark.parametrize("name", KTORCH)
+def test_ktorchs_defaults_can_be_spelled_out(name):
+    facts = KTORCH[name]
+    defaults = {o["ktorch"]: o["default"] for o in facts["options"] if "default" in o}
+    children = facts.get("example_children", [])
+    full = wb.build([(0, name, "", defaults | facts["example_ktorch"]), *children])
+    brief = wb.build([(0, name, "", facts["example_ktorch"]), *children])
+    assert wb.table(full, state=False).equals(wb.table(brief, state=False))
+
+
+@pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["module"])
+def test_elementwise_vectors(vector):
+    x, y, dy, dx = (
+        torch.tensor(vector[key], dtype=torch.float64)
+        for key in ("input", "output", "grad_output", "grad_input")
+    )
+    output = wb.build([(0, vector["module"], "", vector["options"])])(x.requires_grad_())
+    output.backward(dy)
+    torch.testing.assert_close((output, x.grad), (y, dx), rtol=1e-12, atol=1e-12)
+
+
+def test_every_layer_of_torch_is_a_kind():
+    classes = {
+        cls
+        for cls in vars(nn.modules).values()
+        if isinstance(cls, type) and issubclass(cls, nn.Module)
+    }
+    others = {
+        cls.__name__
+        for cls in classes - {kind.cls for kind in KINDS.values()}
+        if "Loss" not in cls.__name__
+    }
+    assert others <= {"Module", "Container", "ParameterList", "RNNBase", "RNNCellBase"}
+
+
+def test_the_reference_page_lists_every_kind_as_it_is():
+    page = (ROOT / "docs" / "kinds.md").read_text(encoding="utf-8")
+    generated = runpy.run_path(ROOT / "docs" / "kinds.py")["page"]()
+    if f"torch {torch.__version__.rpartition('.')[0]}" in page:
+        assert page == generated, "Run `make reference`."
+    assert all(f"| `{name}` |" in page for name in BUILT_IN)
 
 
 @pytest.mark.parametrize(
@@ -80,11 +201,19 @@ def test_ktorch_names_and_keys_mean_the_same(name):
         nn.Upsample(size=(4, 4), mode="bilinear", align_corners=True),
         nn.LeakyReLU(True),
         nn.ReLU(0.2),
+        nn.ZeroPad2d((1, 1)),
+        nn.FractionalMaxPool2d(2, output_ratio=0.5, _random_samples=torch.rand(1, 1, 2)),
+        nn.MultiheadAttention(4, 2, bias=False, add_bias_kv=True, kdim=3, batch_first=True),
+        nn.TransformerEncoderLayer(4, 2, 6, 0.0, nn.SiLU(), 1e-3, True, True, False),
+        nn.TransformerDecoderLayer(4, 2, 6, activation=torch.tanh),
+        nn.Transformer(4, 2, 1, 2, 6, 0.2, "gelu", batch_first=True),
+        nn.Transformer(4, 2, 1, 1, 6, custom_encoder=nn.Identity(), batch_first=True),
     ],
-    ids=repr,
+    ids=lambda module: type(module).__name__,
 )
 def test_unusual_options_survive(module):
     rebuilt = wb.build(wb.table(module))
+    assert "." not in wb.table(module).at["", "module"]
     assert repr(rebuilt) == repr(module)
     assert_same_state(rebuilt, module)
 

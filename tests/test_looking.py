@@ -1,6 +1,7 @@
 """Looking changes nothing: no weights, buffers, gradients, modes, random state or hooks."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ class Restless(nn.Module):
     def __init__(self, fails):
         super().__init__()
         self.fails, self.calls, self.log, self.total = fails, 0, [], torch.zeros(1)
+        self.config = SimpleNamespace(step=0, seen=[])
         self.embed = nn.Embedding(5, 4, max_norm=0.1)
         self.layers = nn.Sequential(
             nn.ReLU(inplace=True),
@@ -35,6 +37,8 @@ class Restless(nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        self.config.step += 1
+        self.config.seen.append(1)
         self.log.append(x)
         self.total += 1
         self.cache = x
@@ -56,6 +60,7 @@ def test_nothing_differs_afterwards(look, fails):
 
     assert fingerprint(model) == before
     assert (model.calls, model.log, model.total.item()) == (0, [], 0)
+    assert model.config == SimpleNamespace(step=0, seen=[])
     assert torch.equal(x, original)
     assert torch.equal(state, torch.get_rng_state())
 

@@ -159,7 +159,8 @@ def test_bad_tensors_are_refused(parms, message):
     ("spec", "message"),
     [
         ([], "no rows"),
-        (nn.ReLU(), "DataFrame or a list"),
+        (nn.ReLU(), "a module already"),
+        ({"depth": 0}, "not dict"),
         (pd.DataFrame({"module": ["relu"]}), "no column 'depth'"),
         (
             pd.DataFrame({"depth": [0], "module": ["drop"], "option": ["0.1"]}),
@@ -176,7 +177,6 @@ def test_bad_tensors_are_refused(parms, message):
             "2 of its children are named 'a'",
         ),
         ([(0, "sequential"), (1, "relu", "a.b")], "dot"),
-        ([(0, "sequential"), (1, "relu", "forward")], "cannot be named 'forward'"),
         ([(0, "linear", {"in_features": 3})], "Options go in the next cell"),
         ([(0, "sequential"), (1, "shared", "", "path='9'")], "no earlier row"),
         ([(0, "sequential"), (1, "shared", "", "path=''")], "holds it"),

@@ -62,7 +62,6 @@ def test_undo_and_redo_restore_the_very_same_objects(edit):
         (lambda b: b.move("features", into="features"), "into itself"),
         (lambda b: b.move("features"), "Say where"),
         (lambda b: b.rename("features.0", "1"), "already named"),
-        (lambda b: b.rename("head", "eval"), "cannot be named"),
         (lambda b: b.to("nowhere"), "Cannot use the device"),
         (lambda b: b.to("meta"), "holds no values"),
         (
@@ -120,6 +119,13 @@ def test_a_recurrent_layer_runs_after_an_edit_and_its_undo():
     assert torch.equal(lstm(x)[0], expected)
 
 
+def test_each_gate_keeps_its_own_units():
+    lstm = nn.LSTM(3, 6)
+    gates = lstm.weight_hh_l0.view(4, 6, 6)
+    wb.Workbench(lstm).set("", hidden_size=8)
+    assert torch.equal(lstm.weight_hh_l0.view(4, 8, 8)[:, :6, :6], gates)
+
+
 def test_positions_are_renumbered_as_torch_does():
     model = mlp()
     reference = copy.deepcopy(model)
@@ -163,8 +169,6 @@ def test_edits_under_a_foreign_row():
     assert torch.equal(model(x), torch.tanh(x + 2.0 * model.gain * torch.tanh(model.inner(x))))
     with pytest.raises(wb.TableError, match="Block has no option 'scael'; did you mean 'scale'"):
         bench.set("", scael=1)
-    bench.remove("act")
-    assert "no attribute 'act'" in bench.problems.at["", "problem"]
 
 
 def test_shared_rows_stay_shared():

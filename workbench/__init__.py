@@ -1,9 +1,25 @@
 """See, edit and debug any PyTorch model as a table."""
 
+from workbench import functional
 from workbench.api.capture import Capture
-from workbench.api.functions import build, capture, kinds, shapes, table
+from workbench.api.files import load, save
+from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
 from workbench.api.workbench import Workbench
 from workbench.rows.errors import TableError
 
-__all__ = ["Capture", "TableError", "Workbench", "build", "capture", "kinds", "shapes", "table"]
+__all__ = [
+    "Capture",
+    "TableError",
+    "Workbench",
+    "build",
+    "capture",
+    "extend",
+    "functional",
+    "kinds",
+    "load",
+    "register",
+    "save",
+    "shapes",
+    "table",
+]
 __version__ = "0.1.0"

@@ -1,25 +1,34 @@
 """The functions that turn models into tables and back, and look at either."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import pandas as pd
 import torch
 from torch import nn
 
 from workbench.api.capture import Capture
+from workbench.api.report import Report
+from workbench.catalog.custom import register_class
+from workbench.catalog.holders import CALLBACKS
 from workbench.catalog.registry import KINDS, kind_named, unknown_kind
 from workbench.engine import shapes as shape_pass
-from workbench.engine.build import Builder
-from workbench.engine.classes import Trust
-from workbench.engine.devices import Device, Placement, usable_device
-from workbench.engine.read import read, unwrap
-from workbench.engine.resolve import resolve
+from workbench.engine.build import Builder, prepare
+from workbench.engine.change import perform
+from workbench.engine.devices import Device, Placement, model_placement, usable_device
+from workbench.engine.edit import plan_edit
+from workbench.engine.read import as_definition, read, unwrap
+from workbench.engine.spec import Spec, from_spec, placed_rows
+from workbench.engine.trust import Trust
 from workbench.probe.batch import run_batch
 from workbench.probe.losses import Loss
+from workbench.rows import edits
 from workbench.rows.cells import Options
 from workbench.rows.errors import TableError
-from workbench.rows.frame import Spec, from_spec, to_frame
+from workbench.rows.frame import nest, to_frame
+from workbench.rows.row import Row
+
+Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
 def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd.DataFrame:
@@ -31,7 +40,8 @@ def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd
     >>> table(nn.Linear(4, 3)).at["", "options"]
     {'in_features': 4, 'out_features': 3}
     """
-    return to_frame(read(model, defaults=defaults), state=state)
+    rows = read(model, defaults=defaults)
+    return to_frame(rows if state else as_definition(rows), state=state)
 
 
 def build(
@@ -42,7 +52,7 @@ def build(
     strict: bool = True,
     trust: Collection[str] = (),
 ) -> nn.Module:
-    """Build a DataFrame, or a list of rows `(depth, module[, name[, options]])`, into a module.
+    """Build a DataFrame, a list of rows `(depth, module[, name[, options]])` or a nested tree.
 
     Tensors are copied, and stay on their device unless `device` is given. One that does not fit
     its row's options is an error, or with `strict=False` is resized. `trust` lists the packages
@@ -54,7 +64,80 @@ def build(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TableError(f"dtype must be a floating-point dtype like torch.float16, not {dtype!r}.")
     placement = Placement(None if device is None else usable_device(device), dtype)
-    return Builder(Trust(trust), placement, strict=strict).build(resolve(from_spec(spec)))
+    rows, decoder = prepare(from_spec(spec), Trust.of(trust))
+    return Builder(decoder, placement, strict=strict).build(rows)
+
+
+def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None) -> Report:
+    """Append a spec, a tree, rows or a module to a model's last branch, in place.
+
+    It goes at `depth`, or by default into the branch's deepest container. Rows that start below
+    depth 0 go at their own depths. A module is added itself; all else is built.
+
+    >>> model = nn.Sequential(nn.Linear(4, 3))
+    >>> extend(model, ("relu", "act"))
+    Appended relu.
+    """
+    current = rows = read(model)
+    flat = placed_rows(spec)
+    if flat[0].depth == 0:
+        start = depth or _deepest_container(current) + 1
+        if start < 1:
+            raise TableError(f"depth counts from 1, not {depth}.")
+        additions = [(start, row) for row in nest(flat)]
+    else:
+        # Each row that is shallower than all before it starts a tree of its own.
+        tops = [
+            i for i, placed in enumerate(flat) if all(placed.depth <= p.depth for p in flat[:i])
+        ]
+        spans = zip(tops, [*tops[1:], None], strict=True)
+        additions = [(flat[first].depth, nest(flat[first:last])[0]) for first, last in spans]
+    guests = [read(spec)] if isinstance(spec, nn.Module) else []
+    for level, row in additions:
+        rows = edits.append(rows, row if guests else edits.as_copy(row), level)
+    plan = plan_edit(current, rows, Trust(), model_placement(model), refill=True, guests=guests)
+    perform(plan.writes)
+    return Report(f"Appended {', '.join(row.module for _, row in additions)}.", fresh=plan.fresh)
+
+
+def _deepest_container(root: Row) -> int:
+    """The depth of the last of the containers that lead down the model's last branch."""
+    depth, row, deepest = 0, root, 0
+    while not ((kind := KINDS.get(row.module)) and kind.implied):
+        if kind and kind.container:
+            deepest = depth
+        if not row.children or (depth and not kind):
+            break
+        depth, row = depth + 1, row.children[-1]
+    return deepest
+
+
+def register(class_or_function: Registered, *, name: str | None = None) -> Registered:
+    """Make a module class a kind, or a function available to `callback` rows. Also a decorator.
+
+    The name defaults to the function's, or the class's in lower case.
+
+    >>> @register
+    ... def double(module, x):
+    ...     return 2 * x
+    >>> build(("callback", {"fn": "double"}))(torch.ones(1))
+    tensor([2.])
+    """
+    target: Any = class_or_function
+    is_class = isinstance(target, type)
+    if isinstance(target, nn.Module) or not (
+        issubclass(target, nn.Module) if is_class else callable(target)
+    ):
+        raise TableError(f"Register a subclass of nn.Module or a function, not {target!r}.")
+    own_name = getattr(target, "__name__", "")
+    name = name or (own_name.lower() if is_class else own_name)
+    if not name.isidentifier():
+        raise TableError(f"{name!r} cannot serve as its name. Pass a plain word as name=.")
+    if is_class:
+        register_class(target, name)
+    else:
+        CALLBACKS[name] = target
+    return class_or_function
 
 
 def kinds(name: str | None = None) -> pd.DataFrame:
@@ -67,7 +150,7 @@ def kinds(name: str | None = None) -> pd.DataFrame:
         catalogue = {
             kind.name: {
                 "family": kind.family,
-                "torch": f"torch.nn.{kind.cls.__name__}",
+                "torch": kind.torch_name,
                 "options": list(kind.options),
                 "defaults": Options(kind.defaults),
                 "example": Options(kind.example),
@@ -84,7 +167,7 @@ def kinds(name: str | None = None) -> pd.DataFrame:
     ]
     index = pd.Index(list(kind.options), name="option")
     frame = pd.DataFrame(rows, index, ["required", "default", "example"], dtype=object)
-    return frame.astype({"required": bool}).rename_axis(columns=f"torch.nn.{kind.cls.__name__}")
+    return frame.astype({"required": bool}).rename_axis(columns=kind.torch_name or kind.name)
 
 
 def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:

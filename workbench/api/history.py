@@ -44,7 +44,7 @@ class Step:
             for key, value in held.items():
                 if isinstance(value, nn.Parameter):
                     value.data = moved.move(value.data)
-                elif isinstance(value, Tensor):
+                elif isinstance(value, Tensor) and moved != Placement():
                     held[key] = moved.move(value)
                 elif isinstance(value, nn.Module) and value not in present:
                     value.to(device=moved.device, dtype=moved.dtype)

@@ -1,8 +1,10 @@
 """A row's cells as the short text that people read and type."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
+from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
 from workbench.rows.cells import Tensors
 from workbench.rows.options import format_options, is_literal
@@ -23,9 +25,23 @@ def describe(row: Row) -> Label:
     kind = KINDS.get(row.module)
     return Label(
         module=short_name(row.module),
-        options=format_options(typeable_options(row), kind.required if kind else ()),
+        options=format_options(typeable_options(row), _unnamed(kind, row) if kind else ()),
         parms=repr(Tensors(row.parms or {})),
         buffers=repr(Tensors(row.buffers or {})),
+    )
+
+
+def _unnamed(kind: Kind, row: Row) -> tuple[str, ...]:
+    """The leading options that read well without their names: the required sizes."""
+    return tuple(
+        takewhile(
+            lambda name: (
+                name in kind.required
+                and kind.options[name].positional
+                and not isinstance(row.options[name], dict)
+            ),
+            kind.options,
+        )
     )
 
 

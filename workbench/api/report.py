@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workbench.rows.row import Row, join, walk
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -35,6 +37,24 @@ def combine(reports: Sequence[Report]) -> Report:
         for fate in ("resized", "fresh", "dropped", "untied")
     )
     return Report(" ".join(summaries), *fates)
+
+
+def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The tensors that an edit dropped, and the ties that it cut, by their old paths."""
+    now = {id(row.live): row for _, _, row in walk(after) if row.tensors}
+    kept = {id(tensor) for row in now.values() for tensor in row.tensors.values()}
+    first_owner: dict[int, tuple[Row | None, str]] = {}
+    dropped, untied = [], []
+    for path, _, row in walk(before):
+        successor = now.get(id(row.live))
+        for name, tensor in row.tensors.items():
+            new = successor.tensors.get(name) if successor else None
+            if new is None and id(tensor) not in kept:
+                dropped.append(join(path, name))
+            owner, key = first_owner.setdefault(id(tensor), (successor, name))
+            if new is not None and owner and owner.tensors.get(key, new) is not new:
+                untied.append(join(path, name))
+    return tuple(dropped), tuple(untied)
 
 
 def _few(paths: Sequence[str]) -> str:

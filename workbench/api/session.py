@@ -9,19 +9,20 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.api.additions import Additions
 from workbench.api.history import History, Setting, Step
-from workbench.api.report import Report, combine
+from workbench.api.keys import Keys
+from workbench.api.report import Report, combine, losses
 from workbench.engine.change import Swap, Write, perform
-from workbench.engine.classes import Trust
 from workbench.engine.devices import Device, Placement, model_placement, usable_device
-from workbench.engine.edit import Editor
+from workbench.engine.edit import plan_edit
 from workbench.engine.read import read, unwrap
-from workbench.engine.resolve import resolve
 from workbench.engine.shapes import shapes
+from workbench.engine.trust import Trust
 from workbench.probe.batch import Pass, run_batch
 from workbench.probe.losses import Loss
 from workbench.rows.errors import TableError, first_line
-from workbench.rows.row import Row, join, walk
+from workbench.rows.row import Row
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A pass, with the path that each module had at the time, by the module's id."""
+    """A pass, with the path that each row had at the time, by the row's key."""
 
     result: Pass
     paths: dict[str, str]
@@ -55,6 +56,8 @@ class Session:
         # A dict, so that replacing the root is one more write.
         self._root: dict[str, Any] = {"model": model}
         self._home = home
+        self._additions = Additions()
+        self.keys = Keys()
         self._reports: list[Report] = []
         self._undo_writes: list[Write] | None = None
 
@@ -73,33 +76,37 @@ class Session:
         """Read afresh each time, since the user's own code may have changed the model."""
         return read(self.model)
 
+    def row_keys(self) -> dict[str, str]:
+        return self.keys.of(self.rows())
+
     def shapes(self) -> pd.DataFrame:
-        return shapes(unwrap(self.model), self.example)
+        return self._additions.mark(shapes(unwrap(self.model), self.example), self.model)
 
     def run_batch(self) -> Pass:
         if self.batch.example is None:
             raise TableError("There is no batch to run. Give the Workbench an example or data=.")
         self.snapshot = None  # The last pass may hold as much memory as the next one needs.
         result = run_batch(self.model, self.batch.example, self.batch.target, self.batch.loss)
-        self.snapshot = Snapshot(result, {key: path for path, key in row_keys(self.rows()).items()})
+        self.snapshot = Snapshot(result, {key: path for path, key in self.row_keys().items()})
         self._notify(None)
         return result
 
-    def apply(self, rows: Row, summary: str) -> Report:
-        """Make the model match `rows`."""
+    def apply(self, rows: Row, summary: str, *, refill: bool = False) -> Report:
+        """Make the model match `rows`. With `refill`, implied rows that they lack are made anew."""
         before = self.rows()
-        editor = Editor(before, self.trust, self.placement)
-        root = editor.build(resolve(rows))
-        writes = editor.writes
-        if root is not unwrap(self.model):
-            writes.append(Swap(self._root, {"model": root}))
+        plan = plan_edit(before, rows, self.trust, self.placement, refill=refill)
+        writes = plan.writes
+        if plan.root is not unwrap(self.model):
+            writes.append(Swap(self._root, {"model": plan.root}))
         if not writes:
             return Report("Nothing changed.")
         with self.one_step():
             assert self._undo_writes is not None
             self._undo_writes[:0] = perform(writes)
-            dropped, untied = _losses(before, self.rows())
-            report = Report(summary, tuple(editor.resized), tuple(editor.fresh), dropped, untied)
+            after = self.rows()
+            self._additions.note(before, after)
+            self.keys.hand_on(before, after)
+            report = Report(summary, plan.resized, plan.fresh, *losses(before, after))
             self._reports.append(report)
         return report
 
@@ -158,31 +165,3 @@ class Session:
     def _notify(self, report: Report | None) -> None:
         for listener in self.listeners:
             listener(report)
-
-
-def row_keys(root: Row) -> dict[str, str]:
-    """For each path, a key that stays with the row when it is renamed, renumbered or moved."""
-    appearances: dict[int, int] = {}
-    keys = {}
-    for path, _, row in walk(root):
-        appearances[id(row.live)] = count = appearances.get(id(row.live), 0) + 1
-        keys[path] = f"{id(row.live):x}-{count}"
-    return keys
-
-
-def _losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The tensors that an edit dropped, and the ties that it cut, by their old paths."""
-    now = {id(row.live): row for _, _, row in walk(after) if row.tensors}
-    kept = {id(tensor) for row in now.values() for tensor in row.tensors.values()}
-    first_owner: dict[int, tuple[Row | None, str]] = {}
-    dropped, untied = [], []
-    for path, _, row in walk(before):
-        successor = now.get(id(row.live))
-        for name, tensor in row.tensors.items():
-            new = successor.tensors.get(name) if successor else None
-            if new is None and id(tensor) not in kept:
-                dropped.append(join(path, name))
-            owner, key = first_owner.setdefault(id(tensor), (successor, name))
-            if new is not None and owner and owner.tensors.get(key, new) is not new:
-                untied.append(join(path, name))
-    return tuple(dropped), tuple(untied)

@@ -1,5 +1,6 @@
 """The Workbench: a live model, the verbs that edit it, and its display."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,17 +10,19 @@ from torch import nn
 
 from workbench.api.capture import Capture
 from workbench.api.display import html_table, text_table, widgets_can_run
+from workbench.api.files import PathLike, load
 from workbench.api.functions import build
 from workbench.api.report import Report
 from workbench.api.session import Batch, Session
 from workbench.catalog.registry import KINDS, kind_named, kind_of
-from workbench.engine.classes import Trust
 from workbench.engine.devices import Device, Placement, best_device
-from workbench.engine.read import class_name, read
+from workbench.engine.forwards import names_its_children
+from workbench.engine.spec import Spec, from_spec, placed_rows
+from workbench.engine.trust import Trust, class_name
 from workbench.probe.losses import Loss, require_loss
 from workbench.rows import edits
 from workbench.rows.errors import TableError, blame, describe_row, suggest
-from workbench.rows.frame import Spec, flat_rows, from_spec, nest, read_options, records, to_frame
+from workbench.rows.frame import nest, read_options, to_frame
 from workbench.rows.options import format_options
 from workbench.rows.row import SHARED, Row, find, join, parent_path
 from workbench.training.data import first_batch
@@ -34,9 +37,9 @@ Source = str | type[nn.Module] | nn.Module | Spec | Row
 class Workbench:
     """Edit a model as a table, and see what flows through it.
 
-    A module is edited in place and stays on its device. A table is built first, on CUDA if there
-    is one, else MPS, else the CPU. `example` is one batch of input; `target` and `loss` say whose
-    gradients to show. `data` supplies both the example and the target where they are left out.
+    A module is edited in place and stays on its device. A table or a file is built first, on CUDA
+    if there is one, else MPS, else the CPU. `example` is one batch of input; `target` and `loss`
+    say whose gradients to show. `data` supplies the example and the target where they are left out.
 
     Each verb is one undo step and returns a report. One that is refused raises `TableError` and
     changes nothing.
@@ -50,7 +53,7 @@ class Workbench:
 
     def __init__(
         self,
-        model: nn.Module | Spec,
+        model: nn.Module | Spec | PathLike,
         example: Any = None,
         *,
         target: Any = None,
@@ -66,10 +69,12 @@ class Workbench:
         if example is None:
             example = batch.example
         home = Placement()
+        if isinstance(model, os.PathLike) or (isinstance(model, str) and not kind_named(model)):
+            model = load(model, trust=trust)
         if not isinstance(model, nn.Module):
             home = Placement(best_device())
             model = build(model, device=home.device, trust=trust)
-        self._session = Session(model, example, batch, Trust(trust), home)
+        self._session = Session(model, example, batch, Trust.of(trust), home)
         self._screen: Screen | None = None
 
     @property
@@ -84,7 +89,7 @@ class Workbench:
 
     @table.setter
     def table(self, spec: Spec) -> None:
-        self._session.apply(from_spec(spec), "Applied an edited table.")
+        self._session.apply(from_spec(spec), "Applied an edited table.", refill=True)
 
     @property
     def shapes(self) -> pd.DataFrame:
@@ -150,6 +155,17 @@ class Workbench:
         """Insert a copy of a row, with its children and weights, right after it."""
         return self.insert(find(self._session.rows(), path), after=path)
 
+    def wrap(self, path: str, module: str = "sequential") -> Report:
+        """Put a row inside a new container, which takes its place and name.
+
+        This is how to add rows where a foreign `forward` calls only the children that it knows.
+        """
+        rows = self._session.rows()
+        row = find(rows, path)
+        wrapper = Row(module, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
+        summary = f"Wrapped {describe_row(path)} in a {module}."
+        return self._session.apply(edits.put(rows, path, _in_mode_of(row, wrapper)), summary)
+
     def remove(self, path: str) -> Report:
         """Take a row out, with all below it."""
         rows = edits.remove(self._session.rows(), path)
@@ -168,7 +184,19 @@ class Workbench:
             raise TableError("Say where to move it, with before=, after= or into=.", row=path)
         rows = self._session.rows()
         where = edits.place(rows, before=before, after=after, into=into)
-        return self._session.apply(edits.move(rows, path, where), f"Moved {describe_row(path)}.")
+        moved, parent = edits.move(rows, path, where), find(rows, where.parent)
+        names = [child.name for child in parent.children]
+        if (
+            where.parent == parent_path(path)
+            and not _is_container(parent)
+            and parent.cls
+            and names_its_children(parent.cls, names)
+        ):
+            cause = (
+                f"{parent.cls.__name__}.forward decides the order, so moving it changes nothing."
+            )
+            raise TableError(cause, row=path)
+        return self._session.apply(moved, f"Moved {describe_row(path)}.")
 
     def rename(self, path: str, name: str) -> Report:
         """Give a row another name in its parent. An empty name means its position."""
@@ -225,10 +253,8 @@ class Workbench:
             return Row(source.strip(), options=named, args=args, parms={}, buffers={})
         if options is not None:
             raise TableError("A module or a table brings its own options.")
-        if isinstance(source, nn.Module):
-            source = _without_mode(read(source))
-        elif not isinstance(source, Row):
-            source, *others = nest(flat_rows(records(source)))
+        if not isinstance(source, Row):
+            source, *others = nest(placed_rows(source))
             if others:
                 raise TableError("The table has several top rows. Put them under a sequential.")
         return edits.as_copy(source)
@@ -237,8 +263,13 @@ class Workbench:
 def _option_name(row: Row, key: str) -> str:
     if key.startswith("@") or row.module == SHARED:
         return key
-    if row.module in KINDS:
-        return KINDS[row.module].option_name(key)
+    if kind := KINDS.get(row.module):
+        try:
+            return kind.option_name(key)
+        except TableError:
+            if not kind.to_columns:  # Options that hold tensors are not in the signature.
+                raise
+            return key
     if key not in row.options:
         name = row.module.rpartition(".")[2]
         hint = suggest(key, row.plain_options, "Its options are the attributes that it has.")
@@ -246,9 +277,8 @@ def _option_name(row: Row, key: str) -> str:
     return key
 
 
-def _without_mode(row: Row) -> Row:
-    """A module that is brought in takes its new parent's mode."""
-    return replace(row, options={k: v for k, v in row.options.items() if k != "@training"})
+def _is_container(row: Row) -> bool:
+    return row.module in KINDS and KINDS[row.module].container
 
 
 def _in_mode_of(old: Row, new: Row) -> Row:

@@ -2,12 +2,22 @@
 
 from workbench.catalog import (  # noqa: F401
     activation,
+    attention,
+    branching,
     containers,
     convolution,
+    data,
     dropout,
+    elementwise,
+    embedding,
+    holders,
+    join,
     linear,
     normalization,
+    padding,
     pooling,
     recurrent,
+    resize,
     shape,
+    transformer,
 )

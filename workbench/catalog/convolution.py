@@ -1,16 +1,31 @@
+from typing import Any
+
 from torch import nn
 
+from workbench.catalog.option import plain
 from workbench.catalog.registry import has_bias, register
 
 for axes in (1, 2, 3):
     for name in (f"Conv{axes}d", f"ConvTranspose{axes}d"):
+        example = {"out_channels": 4, "kernel_size": 3}
+        facts: dict[str, Any] = {
+            "inputs": [(2, 3, *[5] * axes)],
+            "read": {"bias": has_bias},
+            "axes": axes,
+        }
         register(
             name.lower(),
             getattr(nn, name),
             "convolution",
-            example={"in_channels": 3, "out_channels": 4, "kernel_size": 3},
-            input_shape=(2, 3, *[6] * axes),
-            read={"bias": has_bias},
-            axes=axes,
+            example={"in_channels": 3, **example},
             reads=("in_channels", -1 - axes),
+            **facts,
+        )
+        register(
+            f"lazy{name.lower()}",
+            getattr(nn, f"Lazy{name}"),
+            "convolution",
+            example=example,
+            convert={"dilation": plain},  # Some of torch's annotations leave the tuple out.
+            **facts,
         )

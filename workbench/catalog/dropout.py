@@ -1,14 +1,30 @@
-from torch import nn
+from torch import Tensor, nn
 
+from workbench.catalog.layer import Layer
 from workbench.catalog.registry import register
 
-register("drop", nn.Dropout, "dropout", example={"p": 0.2})
 
+class DropPath(Layer):
+    """In training, zeroes each whole sample with probability `p` and scales up the others."""
+
+    def __init__(self, p: float = 0.0) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise ValueError(f"p must be between 0 and 1, but is {p}")
+        self.p = p
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        return x * nn.functional.dropout(x.new_ones((len(x), *[1] * (x.ndim - 1))), self.p)
+
+
+_EXAMPLE = {"p": 0.2}
+
+register("drop", nn.Dropout, "dropout", example=_EXAMPLE)
 for axes in (1, 2, 3):
-    register(
-        f"drop{axes}d",
-        getattr(nn, f"Dropout{axes}d"),
-        "dropout",
-        example={"p": 0.2},
-        input_shape=(2, 3, *[4] * axes),
-    )
+    cls = getattr(nn, f"Dropout{axes}d")
+    register(f"drop{axes}d", cls, "dropout", example=_EXAMPLE, inputs=[(2, 3, *[2] * axes)])
+register("adrop", nn.AlphaDropout, "dropout", example=_EXAMPLE)
+register("fadrop", nn.FeatureAlphaDropout, "dropout", example=_EXAMPLE, inputs=[(2, 3, 2, 2)])
+register("droppath", DropPath, "dropout", example=_EXAMPLE)

@@ -1,5 +1,5 @@
-import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from workbench.catalog.registry import has_bias, register
 
@@ -10,11 +10,16 @@ register(
     example={"in_features": 4, "out_features": 3},
     read={"bias": has_bias},
     reads=("in_features", -1),
+    variants=(NonDynamicallyQuantizableLinear,),  # Attention's `out_proj`.
 )
 register(
-    "embed",
-    nn.Embedding,
-    "embedding",
-    example={"num_embeddings": 10, "embedding_dim": 4},
-    input_dtype=torch.int64,
+    "lazylinear", nn.LazyLinear, "linear", example={"out_features": 3}, read={"bias": has_bias}
+)
+register(
+    "bilinear",
+    nn.Bilinear,
+    "linear",
+    example={"in1_features": 4, "in2_features": 5, "out_features": 3},
+    inputs=[(2, 4), (2, 5)],
+    read={"bias": has_bias},
 )

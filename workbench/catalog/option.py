@@ -14,53 +14,20 @@ from workbench.rows.options import format_value
 
 REQUIRED = inspect.Parameter.empty
 
-# A ktorch key means the first of these that the kind has.
-KTORCH_KEYS: dict[str, tuple[str, ...]] = {
-    "affine": ("elementwise_affine",),
-    "align": ("align_corners",),
-    "batchfirst": ("batch_first",),
-    "bi": ("bidirectional",),
-    "ceiling": ("ceil_mode",),
-    "channels": ("num_channels",),
-    "cols": ("embedding_dim",),
-    "countpad": ("count_include_pad",),
-    "dilate": ("dilation",),
-    "divisor": ("divisor_override",),
-    "end": ("end_dim",),
-    "fn": ("nonlinearity",),
-    "groups": ("num_groups",),
-    "hidden": ("hidden_size",),
-    "in": ("in_features", "in_channels", "num_features", "input_size", "num_parameters"),
-    "layers": ("num_layers",),
-    "maxnorm": ("max_norm",),
-    "out": ("out_features", "out_channels"),
-    "outpad": ("output_padding",),
-    "p": ("norm_type",),
-    "pad": ("padding",),
-    "padindex": ("padding_idx",),
-    "padmode": ("padding_mode",),
-    "rows": ("num_embeddings",),
-    "scale": ("scale_factor", "scale_grad_by_freq"),
-    "shape": ("normalized_shape",),
-    "size": ("kernel_size", "output_size"),
-    "slope": ("negative_slope",),
-    "start": ("start_dim",),
-    "track": ("track_running_stats",),
-}
-
 _NOUNS: dict[type, str] = {
     bool: "True or False",
     int: "a whole number",
     float: "a number",
     str: "text",
     tuple: "several of them",
+    torch.dtype: "a dtype such as torch.float32",
 }
 
 
 def plain(value: Any) -> Any:
-    """One spelling for a value: Python numbers for NumPy's, and tuples for lists."""
-    if isinstance(value, np.generic):
-        return value.item()
+    """One spelling for a value: Python numbers for NumPy's and torch's, and tuples for lists."""
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        return plain(value.tolist())
     if isinstance(value, list | tuple):
         return tuple(map(plain, value))
     return value
@@ -79,6 +46,8 @@ class Option:
         parts = list(_parts(parameter.annotation))
         words = choices or tuple(part for part in parts if isinstance(part, str))
         types = {part for part in parts if part in _NOUNS}
+        if parameter.annotation is parameter.empty and parameter.default in (REQUIRED, None):
+            types = {int}  # Torch leaves only sizes bare.
         if not types and not words and type(parameter.default) in _NOUNS:
             types = {type(parameter.default)}
         positional = parameter.kind is not parameter.KEYWORD_ONLY
@@ -97,8 +66,9 @@ class Option:
         """
         if not (self.types or self.choices) or (value is None and self.default is not REQUIRED):
             return value
-        if isinstance(value, str) and value.lower() in self.choices:
-            return value.lower()
+        for choice in self.choices:
+            if isinstance(value, str) and value.lower() in (choice, choice.replace("-", "")):
+                return choice
         if isinstance(value, tuple) and tuple in self.types:
             if axes and len(value) != axes:
                 raise TableError(f"{self.name} takes one value or {axes}, not {len(value)}.")
@@ -108,6 +78,8 @@ class Option:
     def _scalar(self, value: Any) -> Any:
         if type(value) in self.types - {tuple} or (type(value) is int and float in self.types):
             return value
+        if isinstance(value, str) and isinstance(dtype := vars(torch).get(value), torch.dtype):
+            return self._scalar(dtype)
         if type(value) is int and value in (0, 1) and bool in self.types:
             return bool(value)
         # Spreadsheets and pandas turn whole numbers into floats.

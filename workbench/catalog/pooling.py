@@ -1,24 +1,40 @@
+from typing import Any
+
 from torch import nn
 
 from workbench.catalog.registry import register
 
+
+def _pool(name: str, cls: str, axes: int, example: dict[str, Any], **facts: Any) -> None:
+    facts.setdefault("inputs", [(2, 3, *[4] * axes)])
+    register(
+        f"{name}{axes}d",
+        getattr(nn, f"{cls}{axes}d"),
+        "pooling",
+        example=example,
+        axes=axes,
+        **facts,
+    )
+
+
+_WINDOW = {"kernel_size": 2}
+_STRIDE = {"stride": "kernel_size"}
+
 for axes in (1, 2, 3):
-    shape = (2, 3, *[6] * axes)
     for how in ("Max", "Avg"):
-        register(
-            f"{how.lower()}pool{axes}d",
-            getattr(nn, f"{how}Pool{axes}d"),
-            "pooling",
-            example={"kernel_size": 2},
-            input_shape=shape,
-            axes=axes,
-            follows={"stride": "kernel_size"},
-        )
-        register(
-            f"adapt{how.lower()}{axes}d",
-            getattr(nn, f"Adaptive{how}Pool{axes}d"),
-            "pooling",
-            example={"output_size": 2},
-            input_shape=shape,
-            axes=axes,
-        )
+        _pool(f"{how.lower()}pool", f"{how}Pool", axes, _WINDOW, follows=_STRIDE)
+        _pool(f"adapt{how.lower()}", f"Adaptive{how}Pool", axes, {"output_size": 2})
+    _pool("lppool", "LPPool", axes, {"norm_type": 2.0, **_WINDOW})
+    pooled = (2, 3, *[1] * axes)
+    _pool(
+        "maxunpool",
+        "MaxUnpool",
+        axes,
+        _WINDOW,
+        follows=_STRIDE,
+        inputs=[pooled] * 2,
+        index_inputs=(1,),
+    )
+
+for axes in (2, 3):
+    _pool("fmaxpool", "FractionalMaxPool", axes, {**_WINDOW, "output_size": 2})

@@ -42,13 +42,30 @@ def _lstm(
 ) -> None: ...
 
 
+def _gates(cls: type) -> dict[str, int]:
+    count = {"LSTM": 4, "GRU": 3}.get(cls.__name__.removesuffix("Cell"), 1)
+    return dict.fromkeys(("weight_ih", "weight_hh", "bias"), count)
+
+
 for cls, signature in {nn.RNN: _rnn, nn.GRU: _gru, nn.LSTM: _lstm}.items():
     register(
         cls.__name__.lower(),
         cls,
         "recurrent",
         example={"input_size": 4, "hidden_size": 3},
-        input_shape=(5, 2, 4),
+        inputs=[(5, 2, 4)],
         signature=signature,
+        stacked=_gates(cls),
+        reads=("input_size", -1),
+    )
+
+for cell in (nn.RNNCell, nn.GRUCell, nn.LSTMCell):
+    register(
+        cell.__name__.lower(),
+        cell,
+        "recurrent",
+        example={"input_size": 4, "hidden_size": 3},
+        stacked=_gates(cell),
+        choices={"nonlinearity": ("tanh", "relu")},
         reads=("input_size", -1),
     )

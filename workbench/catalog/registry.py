@@ -13,11 +13,15 @@ _BY_SPELLING: dict[str, Kind] = {}
 
 
 def register(name: str, cls: type[nn.Module], family: str, **facts: Any) -> None:
-    """Add a kind. `facts` are the other fields of `Kind`."""
-    kind = KINDS[name] = _BY_CLASS[cls] = Kind(name, cls, family, **facts)
-    for prefix in ("", "nn.", "torch.nn.", f"{cls.__module__}."):
+    """Add a kind, or replace the one of that name. `facts` are the other fields of `Kind`."""
+    if old := KINDS.get(name):
+        for index in (_BY_CLASS, _BY_SPELLING):
+            for key in [key for key, kind in index.items() if kind is old]:
+                del index[key]  # type: ignore[arg-type]
+    kind = KINDS[name] = _BY_SPELLING[name.lower()] = Kind(name, cls, family, **facts)
+    _BY_CLASS.update(dict.fromkeys((cls, *kind.variants), kind))
+    for prefix in ("", "nn.", "torch.nn."):
         _BY_SPELLING.setdefault(f"{prefix}{cls.__name__}".lower(), kind)
-    _BY_SPELLING[name] = kind
 
 
 def kind_of(cls: type) -> Kind | None:
@@ -31,13 +35,16 @@ def kind_named(name: str) -> Kind | None:
 
 
 def unknown_kind(name: str) -> TableError:
-    spellings = [
-        *KINDS,
-        *(kind.cls.__name__ for kind in KINDS.values() if kind.name != kind.cls.__name__.lower()),
-    ]
-    hint = suggest(name, spellings, "wb.kinds() lists them.")
-    return TableError(f"There is no kind {name!r}{hint}", column="module")
+    classes = (kind.cls.__name__ for kind in KINDS.values())
+    otherwise = "wb.kinds() lists them, and wb.register adds your own."
+    return TableError(
+        f"There is no kind {name!r}{suggest(name, [*classes, *KINDS], otherwise)}", column="module"
+    )
 
 
 def has_bias(module: nn.Module) -> bool:
     return getattr(module, "bias", None) is not None
+
+
+def no_options() -> None:
+    """The signature of a container whose constructor takes its children, which are rows."""

@@ -1,17 +1,127 @@
-from torch import nn
+"""Kinds that rearrange a tensor. Sizes and axes include the batch axis."""
 
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.catalog.layer import Layer
 from workbench.catalog.registry import register
 
+Sizes = int | tuple[int, ...]
+
+
+def _several(sizes: Sizes) -> tuple[int, ...]:
+    return (sizes,) if isinstance(sizes, int) else tuple(sizes)
+
+
+class Reshape(Layer):
+    def __init__(self, shape: Sizes) -> None:
+        super().__init__()
+        self.shape = _several(shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(self.shape)
+
+
+class Expand(Layer):
+    def __init__(self, size: Sizes) -> None:
+        super().__init__()
+        self.size = _several(size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.expand(self.size)
+
+
+class Permute(Layer):
+    def __init__(self, dims: Sizes) -> None:
+        super().__init__()
+        self.dims = _several(dims)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.dims)
+
+
+class Transpose(Layer):
+    def __init__(self, dim0: int = -2, dim1: int = -1) -> None:
+        super().__init__()
+        self.dim0, self.dim1 = dim0, dim1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.transpose(self.dim0, self.dim1)
+
+
+class Squeeze(Layer):
+    def __init__(self, dim: Sizes | None = None, inplace: bool = False) -> None:
+        super().__init__()
+        self.dim, self.inplace = dim, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        squeeze = x.squeeze_ if self.inplace else x.squeeze
+        return squeeze() if self.dim is None else squeeze(self.dim)
+
+
+class Unsqueeze(Layer):
+    def __init__(self, dim: int, inplace: bool = False) -> None:
+        super().__init__()
+        self.dim, self.inplace = dim, inplace
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unsqueeze_(self.dim) if self.inplace else x.unsqueeze(self.dim)
+
+
+class Select(Layer):
+    def __init__(self, dim: int, index: int) -> None:
+        super().__init__()
+        self.dim, self.index = dim, index
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.select(self.dim, self.index)
+
+
+class IndexSelect(Layer):
+    ind: Tensor
+
+    def __init__(self, dim: int, index: Sizes) -> None:
+        super().__init__()
+        self.dim, self.index = dim, index
+        self.register_buffer("ind", torch.tensor(index, dtype=torch.int64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.index_select(self.dim, self.ind)
+
+
+def _function(cls: type[nn.Module], function: str, example: dict[str, Any], **facts: Any) -> None:
+    name = cls.__name__.lower()
+    register(name, cls, "shape", equivalent=function, example=example, inputs=[(2, 1, 4)], **facts)
+
+
+_function(Reshape, "torch.reshape", {"shape": (-1, 2, 2)})
+_function(Expand, "torch.Tensor.expand", {"size": (-1, 3, -1)})
+_function(Permute, "torch.permute", {"dims": (0, 2, 1)})
+_function(Transpose, "torch.transpose", {"dim0": 0, "dim1": 2})
+_function(Squeeze, "torch.squeeze", {"dim": 1})
+_function(Unsqueeze, "torch.unsqueeze", {"dim": 1})
+_function(Select, "torch.select", {"dim": 2, "index": -1})
+_function(
+    IndexSelect,
+    "torch.index_select",
+    {"dim": 2, "index": (0, 2)},
+    read={"index": lambda module: module.index if module.ind.is_meta else module.ind},
+    constant_buffers=True,
+)
+
+_IMAGE = [(2, 4, 3, 3)]
 register("identity", nn.Identity, "shape")
-register("flatten", nn.Flatten, "shape", input_shape=(2, 3, 4))
+register("flatten", nn.Flatten, "shape", inputs=_IMAGE)
 register("unflatten", nn.Unflatten, "shape", example={"dim": 1, "unflattened_size": (2, 2)})
+register("channelshuffle", nn.ChannelShuffle, "shape", example={"groups": 2}, inputs=_IMAGE)
+register("unfold", nn.Unfold, "shape", example={"kernel_size": 2}, inputs=_IMAGE, axes=2)
 register(
-    "upsample",
-    nn.Upsample,
-    "resize",
-    example={"scale_factor": 2.0},
-    input_shape=(2, 3, 4, 4),
-    choices={
-        "mode": ("nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear", "area")
-    },
+    "fold",
+    nn.Fold,
+    "shape",
+    example={"output_size": 3, "kernel_size": 2},
+    inputs=[(2, 8, 4)],
+    axes=2,
 )

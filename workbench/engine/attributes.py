@@ -3,9 +3,11 @@
 import copy
 import weakref
 from collections.abc import Mapping, MutableMapping
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Memo = MutableMapping[int, Any]
 
@@ -32,6 +34,52 @@ def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
         memo[id(value)] = value.detach().clone()
     elif isinstance(value, weakref.ref) and id(value()) in memo:
         memo[id(value)] = weakref.ref(memo[id(value())])
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, FunctionType) and _reaches_model(value, memo, set()):
+        _rebound(value, memo)
+    else:
+        for item in _contents(value):
             _prepare(item, memo, seen)
+
+
+def _contents(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+        return [*cells, *(value.__defaults__ or ())]
+    return []
+
+
+def _reaches_model(value: Any, memo: Memo, seen: set[int]) -> bool:
+    if isinstance(value, MethodType):
+        value = value.__self__
+    if isinstance(value, nn.Module | Tensor):
+        return memo.get(id(value), value) is not value
+    if id(value) in seen:
+        return False
+    seen.add(id(value))
+    return any(_reaches_model(item, memo, seen) for item in _contents(value))
+
+
+def _rebound(function: FunctionType, memo: Memo) -> FunctionType:
+    """A copy of a closure such as `lambda x: self.fc(x)` that runs the copy's layers."""
+    cells = tuple(CellType() for _ in function.__closure__ or ())
+    rebound = memo[id(function)] = FunctionType(
+        function.__code__, function.__globals__, closure=cells
+    )
+
+    def follow(value: Any) -> Any:
+        # What is no part of the model, such as a list that a hook fills, stays the user's own.
+        return (
+            copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo, set()) else value
+        )
+
+    originals = function.__closure__ or ()
+    for cell, original in zip(cells, originals, strict=True):
+        if original != CellType():
+            cell.cell_contents = follow(original.cell_contents)
+    rebound.__defaults__ = function.__defaults__ and tuple(map(follow, function.__defaults__))
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound

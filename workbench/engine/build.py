@@ -1,49 +1,68 @@
-"""Builds resolved rows into a new module."""
+"""Builds rows into a new module."""
 
+from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from workbench.catalog.chain import AnyNames
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
-from workbench.engine import weights
+from workbench.catalog.slots import Slotted
+from workbench.engine import runtime, weights
 from workbench.engine.attributes import Memo, copy_attributes
-from workbench.engine.classes import Trust
+from workbench.engine.decode import Decoder, require_trust
 from workbench.engine.devices import Placement, placement_of
+from workbench.engine.fresh import Owners
+from workbench.engine.implied import require_agreement
+from workbench.engine.nested import is_real_or_complex
 from workbench.engine.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES
+from workbench.engine.resolve import Resolver
+from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line, suggest
 from workbench.rows.row import SHARED, Row, ancestors, join, walk
 
 
-class Builder:
-    """Makes one model. Tensors are copied to `placement`, or stay where they are."""
+def prepare(
+    root: Row, trust: Trust, stored: Mapping[str, Tensor] | None = None, *, refill: bool = True
+) -> tuple[Row, Decoder]:
+    """Resolved rows that ask for no more trust than they have, and the decoder of their text."""
+    decoder = Decoder(root, replace(trust, classes=dict(trust.classes)), stored)
+    root = Resolver(decoder, refill=refill).resolve(root)
+    require_trust(root, decoder.trust)
+    return root, decoder
 
-    def __init__(self, trust: Trust, placement: Placement, *, strict: bool) -> None:
-        self._trust = trust
+
+class Builder:
+    """Makes one model from prepared rows. Tensors go to `placement`, or stay where they are."""
+
+    def __init__(
+        self, decoder: Decoder, placement: Placement, *, strict: bool, copy: bool = True
+    ) -> None:
+        self._decoder = decoder
+        self._decoder.part = self._part
         self._placement = placement
         self._strict = strict
+        self._copy = copy
         # Fresh tensors go where the last tensors before them are.
         self._nearby = Placement()
+        self._owners = Owners()
         self._modules: dict[str, nn.Module] = {}
+        self._tensors: dict[str, Tensor] = {}
         self._memo: Memo = {}
-        self._uncopied: list[tuple[nn.Module, Row, dict[str, Any]]] = []
+        self._unfinished: list[tuple[str, Row, nn.Module, dict[str, Any]]] = []
         self.resized: list[str] = []
         self.fresh: list[str] = []
 
     def build(self, root: Row) -> nn.Module:
         self._nearby = placement_of(t for _, _, row in walk(root) for t in row.tensors.values())
         model = self._subtree(root, "", parent_training=True)
-        self._copy_attributes()
+        self._finish()
         return model
-
-    def _copy_attributes(self) -> None:
-        """Attributes may refer to any module or tensor, so they wait until all of those exist."""
-        for module, row, attributes in self._uncopied:
-            self._remember(row, module)
-            vars(module).update(copy_attributes(attributes, self._memo))
-        self._uncopied.clear()
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
         with blame(path):
@@ -66,11 +85,9 @@ class Builder:
         module, attributes = self._make(row, path)
         for part in module.modules():
             part.training = training
-        hooks = row.options.get("@hooks", {})
-        attributes |= {key: hooks[key] for key in HOOK_ATTRIBUTES if key in hooks}
         if row.name and not path:
             attributes[ROOT_NAME] = row.name
-        self._uncopied.append((module, row, attributes))
+        self._unfinished.append((path, row, module, attributes))
         self._remember(row, module)
         return module
 
@@ -79,56 +96,100 @@ class Builder:
             self._memo[id(row.live)] = module
 
     def _adopt(self, module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
-        require_free_names(module, row, children)
+        kind = KINDS.get(row.module)
+        require_free_names(type(module), vars(module), row, children)
+        for name in children:
+            vars(module).pop(name, None)
+        if kind:
+            module._modules.clear()
         module._modules.update(children)
+        if kind and kind.derive:
+            vars(module).update(kind.derive(children, module._parameters))
+        if kind and kind.implied:
+            require_agreement(kind, row, module)
+        if self._strict and isinstance(module, Slotted):
+            module.filled()
+
+    def _finish(self) -> None:
+        """Attributes may refer to any module or tensor, so they wait until all of those exist."""
+        for path, row, module, attributes in self._unfinished:
+            with blame(path):
+                self._remember(row, module)
+                wanted = {k: v for k, v in attributes.items() if module._modules.get(k) is None}
+                vars(module).update(self._values(wanted, row))
+                _add_hooks(module, self._values(row.options.get("@hooks", {}), row))
+                if row.module not in KINDS and row.is_restored:
+                    runtime.revive(module)
+        self._unfinished.clear()
+
+    def _values(self, values: Mapping[str, Any], row: Row) -> dict[str, Any]:
+        if row.cls is None:
+            return {name: self._decoder.decode(value, row) for name, value in values.items()}
+        return copy_attributes(values, self._memo)
 
     def _make(self, row: Row, path: str) -> tuple[nn.Module, dict[str, Any]]:
         """A module with its tensors, and the attributes that it is still to be given."""
         if kind := KINDS.get(row.module):
             return self._make_kind(kind, row, path), dict(row.options.get("@attributes", {}))
-        cls = row.origin.cls if row.origin else self._trust.find(row.module)
-        if row.origin or row.children or row.tensors:
-            return self._restore(cls, row), row.plain_options
+        cls = row.cls or self._decoder.trust.for_row(row).find_class(row.module)
+        if row.is_restored:
+            return self._restore(cls, row, path), row.plain_options
         return self._construct(cls, row, path), {}
 
     def _make_kind(self, kind: Kind, row: Row, path: str) -> nn.Module:
-        module = weights.blank(kind, row)
+        module = kind.blank(row.plain_options)
+        if kind.implied:
+            self._owners.add(path, kind, row, module)
         fit = weights.fit(kind, row, module, strict=self._strict)
         home = self._placement.over(self._nearby)
         if (fit.missing or fit.misfits) and home.device != torch.device("meta"):
-            module = kind.construct(row.plain_options)
+            module = self._owners.construct(path, kind, row, module)
+        if kind.variants:
+            module.__class__ = self._class_of(kind, row, path)
         for name, made in weights.own_tensors(module).items():
             if name in row.options.get("@attributes", {}):
                 delattr(module, name)
             elif name in fit.misfits:
                 self.resized.append(join(path, name))
-                self._store(
-                    module, row, name, weights.resized(fit.misfits[name], home.move(made.detach()))
-                )
+                resized = weights.resized(fit.misfits[name], home.move(made), kind.blocks(name))
+                self._store(module, row, path, name, resized)
             elif name in fit.missing:
                 tied = self._tied(row, name, None)
                 self.fresh += [join(path, name)] * (tied is None)
-                self._store(module, row, name, home.move(made.detach()) if tied is None else tied)
-        self._store_given(module, row, fit.given)
+                self._store(module, row, path, name, home.move(made) if tied is None else tied)
+        self._store_given(module, row, path, fit.given)
         return module
 
-    def _restore(self, cls: type[nn.Module], row: Row) -> nn.Module:
+    def _class_of(self, kind: Kind, row: Row, path: str) -> type[nn.Module]:
+        if kind.choose_class:
+            return kind.choose_class(row)
+        part = self._owners.find(path, lambda part: type(part) in kind.variants, real=False)
+        return row.cls or (kind.cls if part is None else type(part))
+
+    def _restore(self, cls: type[nn.Module], row: Row, path: str) -> nn.Module:
         """A foreign module, from its attributes and without its constructor."""
         if row.args:
             cause = f"The options of {cls.__name__} are its attributes, so each needs its name."
             raise TableError(cause, column="options")
+        if weights.lost_tensors(row):
+            made = self._owners.find(path, lambda part: type(part) is cls, real=True)
+            if made is not None:
+                home = self._placement.over(self._nearby)
+                tensors = {name: home.move(t) for name, t in weights.own_tensors(made).items()}
+                parms = {name: tensors.pop(name) for name in made._parameters if name in tensors}
+                row = replace(row, parms=parms, buffers=tensors)
         weights.require_tensors(row)
-        module = object.__new__(cls)
-        vars(module).update(vars(nn.Module()))
-        self._store_given(module, row, row.tensors)
+        module = runtime.instantiate(cls)
+        self._store_given(module, row, path, row.tensors)
         for name, column in row.options.get("@none", {}).items():
-            vars(module)[STORES.get(column, "_modules")].setdefault(name, None)
+            vars(module)[STORES.get(str(column), "_modules")].setdefault(name, None)
         return module
 
     def _construct(self, cls: type[nn.Module], row: Row, path: str) -> nn.Module:
         """A class that the user has newly typed: its options are the constructor's arguments."""
+        args, named = self._decoder.decode((row.args, row.plain_options), row)
         try:
-            module = cls(*row.args, **row.plain_options)
+            module = cls(*args, **named)
         except Exception as error:
             cause = f"{cls.__name__} cannot be built: {first_line(error)}"
             raise TableError(cause, column="options") from error
@@ -136,18 +197,18 @@ class Builder:
         self.fresh += [join(path, name) for name, _ in module.named_parameters()]
         return module.to(device=home.device, dtype=home.dtype)
 
-    def _store_given(self, module: nn.Module, row: Row, given: Mapping[str, Tensor]) -> None:
+    def _store_given(
+        self, module: nn.Module, row: Row, path: str, given: Mapping[str, Tensor]
+    ) -> None:
         for name, tensor in given.items():
             tied = self._tied(row, name, tensor)
-            stored = self._store(
-                module, row, name, self._carry(row, name) if tied is None else tied
-            )
-            self._memo[id(tensor)] = stored
+            carried = self._carry(row, name) if tied is None else tied
+            self._memo[id(tensor)] = self._store(module, row, path, name, carried)
 
     def _carry(self, row: Row, name: str) -> Tensor:
-        return self._placement.copy(row.tensors[name])
+        return self._placement.move(row.tensors[name], copy=self._copy)
 
-    def _store(self, module: nn.Module, row: Row, name: str, tensor: Tensor) -> Tensor:
+    def _store(self, module: nn.Module, row: Row, path: str, name: str, tensor: Tensor) -> Tensor:
         if name in (row.parms or {}) or name in module._parameters:
             if not isinstance(tensor, nn.Parameter):
                 tensor = nn.Parameter(tensor, requires_grad=is_trainable(row, name, tensor))
@@ -159,7 +220,15 @@ class Builder:
             module._buffers[name] = tensor
             if name in row.options.get("@nonpersistent", ()):
                 module._non_persistent_buffers_set.add(name)
+        self._tensors[join(path, name)] = tensor
         return tensor
+
+    def _part(self, path: str, tensor: str | None) -> Any:
+        """An earlier row's module, or one of its tensors."""
+        if tensor is None:
+            return self._modules[path]
+        stored = self._tensors.get(join(path, tensor))
+        return weights.own_tensors(self._modules[path])[tensor] if stored is None else stored
 
     def _tied(self, row: Row, name: str, tensor: Tensor | None) -> Tensor | None:
         """The earlier tensor that `@tied` says this one is, if there is one."""
@@ -167,17 +236,16 @@ class Builder:
         if target is None:
             return None
         # Paths shift when rows move, so a tie that was read from a model goes by identity.
-        if (
-            tensor is not None
-            and row.origin
-            and row.origin.options.get("@tied", {}).get(name) == target
-        ):
+        as_read = row.cls and row.origin and row.origin.options.get("@tied", {}).get(name) == target
+        if tensor is not None and as_read:
             tied: Tensor | None = self._memo.get(id(tensor))
             return tied
         path, _, key = str(target).rpartition(".")
-        found = weights.own_tensors(self._modules[path]).get(key) if path in self._modules else None
-        if found is None:
-            raise TableError(f"@tied names {target!r}, which no earlier row has.", column="options")
+        try:
+            found: Tensor = self._part(path, key)
+        except KeyError:
+            cause = f"@tied names {target!r}, which no earlier row has."
+            raise TableError(cause, column="options") from None
         return found
 
     def _shared(self, row: Row) -> nn.Module:
@@ -186,22 +254,43 @@ class Builder:
             module: nn.Module = self._memo[id(row.live)]
             return module
         if target not in self._modules:
-            hint = suggest(target, self._modules)
-            raise TableError(
-                f"It shares {target!r}, which is no earlier row{hint}", column="options"
-            )
+            cause = f"It shares {target!r}, which is no earlier row{suggest(target, self._modules)}"
+            raise TableError(cause, column="options")
         return self._modules[target]
 
 
 def is_trainable(row: Row, name: str, tensor: Tensor) -> bool:
-    differentiable = tensor.is_floating_point() or tensor.is_complex()
-    return differentiable and name not in row.options.get("@frozen", ())
+    return is_real_or_complex(tensor) and name not in row.options.get("@frozen", ())
 
 
-def require_free_names(module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
-    known = row.live._modules if row.live is not None else {}
+def require_free_names(
+    cls: type[nn.Module], attributes: Mapping[str, Any], row: Row, children: Mapping[str, Any]
+) -> None:
+    """An attribute that is None is a free slot, such as a ResNet block's `downsample`."""
+    if issubclass(cls, AnyNames):
+        return
+    known = row.origin.children if row.origin else ()
+    options = {} if row.module in KINDS else row.options
     for name in children:
-        taken = hasattr(type(module), name) or name in vars(module) or name in row.tensors
-        if (taken or name in row.plain_options) and name not in known:
-            cause = f"A child cannot be named {name!r}: {type(module).__name__} uses that name."
+        taken = attributes.get(name) is not None or options.get(name) is not None
+        # A file's rows may shadow what their class says, as its constructor made them do.
+        shadows = hasattr(cls, name) and (row.module in KINDS or row.origin is not None)
+        if (taken or shadows or name in row.tensors) and name not in known:
+            cause = f"A child cannot be named {name!r}: {cls.__name__} uses that name."
             raise TableError(cause, column="name")
+
+
+def _add_hooks(module: nn.Module, hooks: Mapping[str, Any]) -> None:
+    for name, store in hooks.items():
+        if name not in HOOK_ATTRIBUTES:
+            raise TableError(f"A module keeps no hooks under {name!r}.", column="options")
+        if not isinstance(store, dict):
+            vars(module)[name] = store
+            continue
+        # A hook that is registered later must not get the id of one from another process.
+        RemovableHandle.next_id = max(RemovableHandle.next_id, max(store, default=0) + 1)
+        # Handles refer to the very dict, so the one that has any takes in the other's hooks.
+        if vars(module)[name] or not isinstance(store, OrderedDict):
+            vars(module)[name].update(store)
+        else:
+            vars(module)[name] = store

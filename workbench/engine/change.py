@@ -59,7 +59,18 @@ class Freeze:
         self._parameter.requires_grad_(not self._parameter.requires_grad)
 
 
-Write = Swap | Freeze
+class Retype:
+    """Changes a module's class, to another of the same kind."""
+
+    def __init__(self, module: nn.Module, cls: type[nn.Module]) -> None:
+        self._module = module
+        self._cls = cls
+
+    def __call__(self) -> None:
+        self._module.__class__, self._cls = self._cls, type(self._module)
+
+
+Write = Swap | Freeze | Retype
 
 
 def perform(writes: Sequence[Write]) -> list[Write]:

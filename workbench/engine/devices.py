@@ -1,6 +1,8 @@
 """Where a model's tensors live, and making its inputs follow them."""
 
+import copy
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, cast
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from workbench.engine.nested import map_tensors
+from workbench.engine.nested import map_tensors, tensors_in
 from workbench.rows.errors import TableError, first_line
 
 Device = torch.device | str | int
@@ -25,16 +27,13 @@ class Placement:
     dtype: torch.dtype | None = None
 
     def move(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
-        dtype = self.dtype if tensor.is_floating_point() else None
-        return tensor.to(device=self.device, dtype=dtype, copy=copy)
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        """A detached copy here. That of an uninitialised tensor is uninitialised too."""
+        """The tensor here, detached. An uninitialised one gives another."""
         if is_lazy(tensor):
-            empty = self.move(tensor.data)
+            empty = self.move(torch.empty(0, device=tensor.device, dtype=tensor.dtype))
             lazy: Any = type(tensor)
             return cast(Tensor, lazy(tensor.requires_grad, empty.device, empty.dtype))
-        return self.move(tensor.detach(), copy=True)
+        dtype = self.dtype if tensor.is_floating_point() else None
+        return tensor.detach().to(device=self.device, dtype=dtype, copy=copy)
 
     def over(self, other: "Placement") -> "Placement":
         return Placement(self.device or other.device, self.dtype or other.dtype)
@@ -83,10 +82,13 @@ def follow(value: Any, model: nn.Module) -> Any:
     def bring(tensor: Tensor) -> Tensor:
         # A model in mixed precision knows which of its dtypes it wants.
         place = Placement(home.device) if tensor.dtype in dtypes else home
-        return place.copy(tensor)
+        return place.move(tensor, copy=True)
 
     if isinstance(value, PackedSequence):  # Its indices must move too, and its sizes must not.
         value = cast(Any, value).to(device=home.device)
+    if hasattr(value, "__dict__") and not callable(value) and not tensors_in(value):
+        with suppress(TypeError, RuntimeError):  # A pass would fill a cache that it is given.
+            return copy.deepcopy(value)
     return map_tensors(bring, _from_numpy(value))
 
 

@@ -1,58 +1,93 @@
 """Plans the writes that turn a live model into new rows, touching only the rows that changed."""
 
 from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from workbench.engine.build import Builder, is_trainable, require_free_names
-from workbench.engine.change import ChildSwap, Freeze, Swap, Write
-from workbench.engine.classes import Trust
+from workbench.catalog.registry import KINDS
+from workbench.engine.build import Builder, is_trainable, prepare, require_free_names
+from workbench.engine.change import ChildSwap, Freeze, Retype, Swap, Write
+from workbench.engine.decode import Decoder
 from workbench.engine.devices import Placement, placement_of
 from workbench.engine.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
-from workbench.rows.options import same
+from workbench.engine.trust import Trust
+from workbench.rows.options import same, same_options
 from workbench.rows.row import SHARED, Row, walk
 
 
-class Editor(Builder):
+@dataclass(frozen=True)
+class Plan:
+    """Until the writes are performed, the live model is as it was."""
+
+    root: nn.Module
+    writes: list[Write]
+    resized: tuple[str, ...]
+    fresh: tuple[str, ...]
+
+
+def plan_edit(
+    current: Row,
+    wanted: Row,
+    trust: Trust,
+    home: Placement,
+    *,
+    refill: bool = False,
+    strict: bool = False,
+    guests: Sequence[Row] = (),
+    stored: Mapping[str, Tensor] | None = None,
+) -> Plan:
+    """`guests` are modules from outside the model that `wanted` takes in themselves, uncopied."""
+    classes = {row.module: row.cls for _, _, row in walk(current) if row.cls}
+    trust = replace(trust, classes=classes | trust.classes)
+    rows, decoder = prepare(wanted, trust, stored, refill=refill)
+    editor = _Editor(current, guests, decoder, home, strict)
+    return Plan(editor.build(rows), editor.writes, tuple(editor.resized), tuple(editor.fresh))
+
+
+class _Editor(Builder):
     """A builder that reuses the modules of `current`, and notes how they must change in `writes`.
 
     Modules keep their identity when their options change, so the user's references to them and
-    their hooks stay good. Until the writes are performed, the live model is as it was.
+    their hooks stay good.
     """
 
-    def __init__(self, current: Row, trust: Trust, home: Placement) -> None:
-        rows = {path: row for path, _, row in walk(current) if row.module != SHARED}
-        classes = {row.module: row.origin.cls for row in rows.values() if row.origin}
-        super().__init__(replace(trust, classes={**classes, **trust.classes}), home, strict=False)
-        self._by_path = rows
-        self._unclaimed = {id(row.live): row for row in rows.values()}
+    def __init__(
+        self, current: Row, guests: Sequence[Row], decoder: Decoder, home: Placement, strict: bool
+    ) -> None:
+        super().__init__(decoder, home, strict=strict)
+        self._by_path = {path: row for path, _, row in walk(current) if row.module != SHARED}
+        rows = [
+            row for tree in (*guests, current) for _, _, row in walk(tree) if row.module != SHARED
+        ]
+        self._unclaimed = {id(row.live): row for row in rows}
         self._existing = frozenset(self._unclaimed)
         self._reused: dict[Row, Row] = {}
+        # By live module: the attributes and the parameters that it is to have.
+        self._planned: dict[int, tuple[dict[str, Any], Mapping[str, Any]]] = {}
         self._settled: set[int] = set()
         # What a new row refers to outside itself is the live model's, not a thing to copy.
-        for row in rows.values():
+        for row in rows:
             self._memo.update((id(part), part) for part in (row.live, *row.tensors.values()))
         self.writes: list[Write] = []
 
     def build(self, root: Row) -> nn.Module:
-        rows = [
-            (path, row) for path, _, row in walk(root) if row.module != SHARED and not row.is_copy
-        ]
+        rows = [(path, row) for path, _, row in walk(root) if not row.is_copy]
         for _, row in rows:
             self._claim(row, row.live)
-        # A definition typed from scratch has no origins, so its rows are known by their paths.
+        # Rows that were typed, or read from a file, are known by their paths.
         for path, row in rows:
-            known = self._by_path.get(path)
-            if known and known.module == row.module and not row.origin and row.parms is None:
-                self._claim(row, known.live)
+            if path in self._by_path and row.cls is None and (row.parms is None or row.tensors):
+                self._claim(row, self._by_path[path].live)
         return super().build(root)
 
     def _claim(self, row: Row, live: nn.Module | None) -> None:
         """Only the first row that came from a module is that module. Later ones are copies."""
-        if id(live) in self._unclaimed:
+        known = self._unclaimed.get(id(live))
+        if known and known.module == row.module:
             self._reused[row] = self._unclaimed.pop(id(live))
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
@@ -61,7 +96,7 @@ class Editor(Builder):
         # A copy stands in for its original within itself, but not for the rest of the model.
         outside, self._memo = self._memo, ChainMap({}, self._memo)
         module = super()._subtree(row, path, parent_training)
-        self._copy_attributes()
+        self._finish()
         self._memo = outside
         return module
 
@@ -72,18 +107,44 @@ class Editor(Builder):
         live = before.live
         assert live is not None
         self._placement = placement_of(before.tensors.values()).over(self._placement)
-        row = _completed(row, before)
+        self._modules[path] = live
+        row = self._completed(row, before)
         self._reused[row] = before
-        attributes = vars(live) | {"training": training}
+        attributes, parameters = dict(vars(live)), live._parameters
         if not _same_module(row, before):
-            attributes = self._redone(row, path, live) | {"training": training}
+            attributes, parameters = self._redone(row, path, live)
+        attributes["training"] = training
         attributes.pop(ROOT_NAME, None)
         if row.name and not path:
             attributes[ROOT_NAME] = row.name
-        self._write(Swap(vars(live), _unless_same(attributes, vars(live))))
+        self._planned[id(live)] = attributes, parameters
         return live
 
-    def _redone(self, row: Row, path: str, live: nn.Module) -> dict[str, Any]:
+    def _completed(self, row: Row, before: Row) -> Row:
+        """The row, with what it leaves unsaid taken from the module that it stands for."""
+        # Hooks stay with the module, and pruning's hook is no use without its attribute.
+        kept = {key: before.options[key] for key in ("@attributes",) if key in before.options}
+        options = {k: v for k, v in row.options.items() if k not in ("@hooks", "@tensors")}
+        if row.cls is None:
+            # Typed text cannot be expected to repeat a foreign row's attributes, or reserved ones.
+            foreign = row.module not in KINDS
+            kept = {
+                k: v
+                for k, v in before.options.items()
+                if (foreign and k[0] != "@") or (k[0] == "@" and row.parms is None)
+            } | kept
+            options = self._values(options, row)
+        return replace(
+            row,
+            options=kept | options,
+            parms=before.parms if row.parms is None else row.parms,
+            buffers=before.buffers if row.buffers is None else row.buffers,
+            origin=before.origin,
+        )
+
+    def _redone(
+        self, row: Row, path: str, live: nn.Module
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Make the row anew around the tensors that stay, and move all that into `live`."""
         draft, added = self._make(row, path)
         self._write(Swap(live._parameters, draft._parameters))
@@ -94,16 +155,26 @@ class Editor(Builder):
             self._settled.add(id(parameter))
             if parameter.requires_grad != is_trainable(row, name, parameter):
                 self.writes.append(Freeze(parameter))
-        base = {key: value for key, value in vars(live).items() if key in BASE_ATTRIBUTES}
+        staying = {
+            key: value
+            for key, value in vars(live).items()
+            if key in BASE_ATTRIBUTES or isinstance(value, RemovableHandle)
+        }
         if draft._non_persistent_buffers_set != live._non_persistent_buffers_set:
-            del base["_non_persistent_buffers_set"]
-        return vars(draft) | added | base
+            del staying["_non_persistent_buffers_set"]
+        return vars(draft) | added | staying, draft._parameters
+
+    def _part(self, path: str, tensor: str | None) -> Any:
+        # An attribute of a reused row may refer to a row that has not had its turn yet.
+        if path not in self._modules and path in self._by_path:
+            later = self._by_path[path]
+            return later.live if tensor is None else later.tensors[tensor]
+        return super()._part(path, tensor)
 
     def _carry(self, row: Row, name: str) -> Tensor:
         tensor, before = row.tensors[name], self._reused.get(row)
-        return (
-            tensor if before and before.tensors.get(name) is tensor else super()._carry(row, name)
-        )
+        is_own = before is not None and before.tensors.get(name) is tensor
+        return tensor if is_own else super()._carry(row, name)
 
     def _shared(self, row: Row) -> nn.Module:
         target = row.options["path"]
@@ -115,39 +186,28 @@ class Editor(Builder):
     def _adopt(self, module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
         if row not in self._reused:
             super()._adopt(module, row, children)
-        elif list(children.items()) != list(children_of(module).items()):
-            require_free_names(module, row, children)
+            return
+        attributes, parameters = self._planned.pop(id(module))
+        kind, cls = KINDS.get(row.module), type(module)
+        row = replace(row, origin=self._reused[row].origin)
+        if kind and kind.choose_class and (cls := kind.choose_class(row)) is not type(module):
+            self.writes.append(Retype(module, cls))
+        if list(children.items()) != list(children_of(module).items()):
+            require_free_names(cls, attributes, row, children)
+            attributes = {k: v for k, v in attributes.items() if k not in children or v is not None}
             slots = module._modules
             compiled = {id(unwrap(slot)): slot for slot in slots.values() if slot is not None}
             wanted: dict[str, nn.Module | None]
             wanted = {name: compiled.get(id(child), child) for name, child in children.items()}
             empty = {name: None for name in slots if slots[name] is None and name not in wanted}
             self._write(ChildSwap(module, wanted | empty))
+        if kind and kind.derive:
+            attributes |= kind.derive(children, parameters)
+        self._write(Swap(vars(module), _unless_same(attributes, vars(module))))
 
     def _write(self, swap: Swap) -> None:
         if swap:
             self.writes.append(swap)
-
-
-def _completed(row: Row, before: Row) -> Row:
-    """The row, with what it leaves unsaid taken from the module that it stands for."""
-    # Hooks stay with the module, and pruning's hook is no use without its attribute.
-    staying = {
-        key: before.options[key] for key in ("@hooks", "@attributes") if key in before.options
-    }
-    return replace(
-        row,
-        options={**staying, **row.options} if row.origin else {**_unsaid(before), **row.options},
-        parms=before.parms if row.parms is None else row.parms,
-        buffers=before.buffers if row.buffers is None else row.buffers,
-        origin=before.origin,
-    )
-
-
-def _unsaid(row: Row) -> dict[str, Any]:
-    """What a typed definition cannot be expected to repeat."""
-    foreign = "." in row.module
-    return {key: value for key, value in row.options.items() if foreign or key.startswith("@")}
 
 
 def _same_module(row: Row, before: Row) -> bool:
@@ -155,8 +215,7 @@ def _same_module(row: Row, before: Row) -> bool:
         options = {k: v for k, v in row.options.items() if k not in ("@training", "@hooks")}
         return options | {f"@tensor {name}": tensor for name, tensor in row.tensors.items()}
 
-    new, old = facts(row), facts(before)
-    return not row.args and new.keys() == old.keys() and all(same(new[k], old[k]) for k in new)
+    return not row.args and same_options(facts(row), facts(before))
 
 
 def _unless_same(wanted: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def explain(error: Exception, call: Call, source: str | None = None, operation: 
         if (
             -len(shape) <= axis < len(shape)
             and shape[axis] != size
-            and _rank_fits(kind.input_shape, call)
+            and _rank_fits(kind.inputs[0], call)
         ):
             expected = list(shape)
             expected[axis] = size
@@ -30,14 +30,17 @@ def explain(error: Exception, call: Call, source: str | None = None, operation: 
                 f"{format_shape(shape)}. To match them, set {option}={shape[axis]}."
             )
     given = "" if shape is None else f" on input {format_shape(shape)}"
-    return f"It fails{given}{operation}: {first_line(error)}"
+    cause = f"It fails{given}{operation}: {first_line(error).rstrip('.')}."
+    if kind is None and isinstance(error, AttributeError | LookupError):
+        cause += " If its forward needs a row that was removed, undo and replace it by identity."
+    return cause
 
 
 def _is_one_shape(shape: Any) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
 
 
-def _rank_fits(usual: tuple[int, ...] | None, call: Call) -> bool:
+def _rank_fits(usual: tuple[int, ...], call: Call) -> bool:
     """With the wrong number of axes, matching one size would cure nothing."""
     any_rank = isinstance(call.module, nn.Linear | nn.GroupNorm | nn.BatchNorm1d)
-    return any_rank or usual is None or len(call.input) == len(usual)
+    return any_rank or len(call.input) == len(usual)

@@ -48,3 +48,12 @@ def shape_of(value: Any) -> Any:
     """A tensor's shape as a tuple; for several tensors, a tuple of those. None if there is none."""
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(value) if not tensor.is_nested)
     return shapes[0] if len(shapes) == 1 else shapes or None
+
+
+def differentiable(tensor: Tensor) -> Tensor:
+    # The clone is no leaf, so a first row may change it in place.
+    return tensor.requires_grad_().clone() if is_real_or_complex(tensor) else tensor
+
+
+def is_real_or_complex(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -2,13 +2,17 @@
 
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.catalog.kind import Kind
-from workbench.catalog.registry import kind_of
+from workbench.catalog.custom import ARGUMENTS
+from workbench.catalog.kind import Kind, Unreadable
+from workbench.catalog.registry import KINDS, kind_of
+from workbench.engine.runtime import is_remade, lasting_class
+from workbench.engine.trust import class_name
 from workbench.rows.errors import TableError
 from workbench.rows.row import SHARED, Origin, Row, join
 
@@ -31,15 +35,19 @@ def children_of(module: nn.Module) -> dict[str, nn.Module]:
     return {name: unwrap(child) for name, child in module._modules.items() if child is not None}
 
 
-def class_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
 def read(model: nn.Module, *, defaults: bool = False) -> Row:
     if not isinstance(model, nn.Module):
         raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     model = unwrap(model)
     return _Reader(defaults).row(model, "", vars(model).get(ROOT_NAME, ""), parent_training=True)
+
+
+def as_definition(row: Row) -> Row:
+    """The tree with the tensors that define a kind, such as a parmdict's, among its options."""
+    kind = KINDS.get(row.module)
+    if kind and kind.to_options:
+        row = replace(row, options=kind.to_options(row) | dict(row.options))
+    return replace(row, children=tuple(map(as_definition, row.children)))
 
 
 class _Reader:
@@ -51,40 +59,49 @@ class _Reader:
         if isinstance(module, torch.jit.ScriptModule):
             cause = "TorchScript modules cannot be read or edited. Use the model before scripting."
             raise TableError(cause, row=path)
+        cls, source = lasting_class(module), weakref.ref(module)
         if id(module) in self._first_seen:
-            options: dict[str, Any] = {"path": self._first_seen[id(module)]}
-            origin = Origin(SHARED, type(module), options, {}, weakref.ref(module))
-            return Row(SHARED, name, options, parms={}, buffers={}, origin=origin)
+            target = {"path": self._first_seen[id(module)]}
+            origin = Origin(SHARED, cls, target, (), {}, source)
+            return Row(SHARED, name, target, parms={}, buffers={}, origin=origin)
         self._first_seen[id(module)] = path
 
         kind = kind_of(type(module))
+        try:
+            label, options = (
+                (kind.name, self._kind_options(module, kind)) if kind else _foreign(module)
+            )
+        except Unreadable:
+            label, options = _foreign(module)
         parms, buffers = _present(module._parameters), _present(module._buffers)
-        options = self._kind_options(module, kind) if kind else _foreign_options(module)
         options |= self._facts(module, path, parms, buffers)
+        if hooks := _hooks(module, remade=label in KINDS or cls is not type(module)):
+            options["@hooks"] = hooks
         if module.training != parent_training:
             options["@training"] = module.training
+        parts = children_of(module)
         children = tuple(
-            self.row(child, join(path, key), key, module.training)
-            for key, child in children_of(module).items()
+            self.row(parts[key], join(path, key), key, module.training) for key in parts
         )
-        label = kind.name if kind else class_name(type(module))
         tensor_ids = {key: id(tensor) for key, tensor in (parms | buffers).items()}
-        origin = Origin(label, type(module), options, tensor_ids, weakref.ref(module))
+        origin = Origin(label, cls, options, tuple(parts), tensor_ids, source)
         return Row(label, name, options, (), parms, buffers, children, origin)
 
     def _kind_options(self, module: nn.Module, kind: Kind) -> dict[str, Any]:
         options = kind.read_options(module, defaults=self._defaults)
-        added = {k: v for k, v in _attributes(module).items() if k not in kind.own_attributes}
-        if added:
+        if added := kind.added_attributes(_attributes(module), options):
             options["@attributes"] = added
-        if module._modules and not kind.container:
+        if module._modules and not (kind.container or kind.implied):
             options["@children"] = True
+        derived = kind.derive(module._modules, module._parameters) if kind.derive else {}
+        if any(vars(module).get(name) != value for name, value in derived.items()):
+            raise Unreadable
         return options
 
     def _facts(
         self, module: nn.Module, path: str, parms: dict[str, Tensor], buffers: dict[str, Tensor]
     ) -> dict[str, Any]:
-        """The rarer facts about a module, as reserved options."""
+        """The rarer facts about a module's tensors, as reserved options."""
         tied = {}
         for name, tensor in (parms | buffers).items():
             first = self._first_seen.setdefault(id(tensor), join(path, name))
@@ -94,7 +111,6 @@ class _Reader:
             "@tied": tied,
             "@frozen": [name for name, parm in parms.items() if not parm.requires_grad],
             "@nonpersistent": sorted(module._non_persistent_buffers_set),
-            "@hooks": {key: hooks for key in HOOK_ATTRIBUTES if (hooks := vars(module).get(key))},
         }
         return {key: value for key, value in facts.items() if value}
 
@@ -104,10 +120,26 @@ def _present(store: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {k: v for k, v in vars(module).items() if k not in BASE_ATTRIBUTES and k != ROOT_NAME}
+    hidden = (ROOT_NAME, ARGUMENTS)
+    return {k: v for k, v in vars(module).items() if k not in BASE_ATTRIBUTES and k not in hidden}
 
 
-def _foreign_options(module: nn.Module) -> dict[str, Any]:
+def _hooks(module: nn.Module, *, remade: bool) -> dict[str, Any]:
+    """By the attribute that holds them. With `remade`, without those that building adds again."""
+    stores = {name: vars(module).get(name) for name in HOOK_ATTRIBUTES}
+    stores = {name: store for name, store in stores.items() if store not in (None, {})}
+    dicts = [store for store in stores.values() if isinstance(store, dict)]
+    if own := {key for store in dicts for key, hook in store.items() if remade and is_remade(hook)}:
+        stores = {
+            name: {key: store[key] for key in store if key not in own}
+            if isinstance(store, dict)
+            else store
+            for name, store in stores.items()
+        }
+    return {name: store for name, store in stores.items() if store != {}}
+
+
+def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
     options = _attributes(module)
     empty_slots = {
         name: column
@@ -115,4 +147,6 @@ def _foreign_options(module: nn.Module) -> dict[str, Any]:
         for name, value in vars(module)[store].items()
         if value is None
     }
-    return options | {"@none": empty_slots} if empty_slots else options
+    return class_name(lasting_class(module)), options | (
+        {"@none": empty_slots} if empty_slots else {}
+    )

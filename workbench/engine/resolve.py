@@ -7,10 +7,16 @@ from typing import Any
 from torch import nn
 
 from workbench.catalog.kind import Kind
-from workbench.catalog.registry import kind_named
+from workbench.catalog.registry import KINDS, kind_named
+from workbench.catalog.slots import Slotted
+from workbench.engine import implied
+from workbench.engine.decode import Decoder
+from workbench.engine.forwards import require_usable
 from workbench.rows.errors import TableError, blame, suggest
 from workbench.rows.options import same
-from workbench.rows.row import SHARED, Row, child_names, join
+from workbench.rows.row import SHARED, Row, child_names, join, walk
+
+FORMAT = 1
 
 _RESERVED: dict[str, tuple[type, ...]] = {
     "@training": (bool,),
@@ -21,24 +27,68 @@ _RESERVED: dict[str, tuple[type, ...]] = {
     "@hooks": (dict,),
     "@none": (dict,),
     "@children": (bool,),
+    "@tensors": (list, tuple),
+    "@format": (int,),
 }
 
 
-def resolve(row: Row, path: str = "") -> Row:
-    with blame(path):
+class Resolver:
+    """With `refill`, implied rows that were taken out are made anew. Without, that is refused."""
+
+    def __init__(self, decoder: Decoder, *, refill: bool = True) -> None:
+        self._decoder = decoder
+        self._refill = refill
+
+    def resolve(self, row: Row, path: str = "") -> Row:
+        with blame(path):
+            row = self._own_cells(row)
+            kind = KINDS.get(row.module)
+            owns = bool(kind and kind.implied)
+            row = replace(row, children=_named_children(row, kind))
+            if row.origin and row.cls and (owns or (not kind and row.module != SHARED)):
+                before, now = row.origin.children, [child.name for child in row.children]
+                if set(before) != set(now):
+                    require_usable(row.cls, path, before, now, removals=not (owns and self._refill))
+            if kind and owns and not implied.is_settled(row):
+                row = self._with_implied_rows(kind, row, path)
+        children = (self.resolve(child, join(path, child.name)) for child in row.children)
+        return replace(row, children=tuple(children))
+
+    def _with_implied_rows(self, kind: Kind, row: Row, path: str) -> Row:
+        made = implied.blueprint(kind, row.plain_options)
+        # A class that the kind itself makes is one that the user's own code handed over.
+        parts = (part for child in made for _, _, part in walk(child))
+        self._decoder.trust.classes.update((part.module, part.cls) for part in parts if part.cls)
+        listed = tuple(self._bound(child, join(path, child.name)) for child in row.children)
+        return replace(row, children=implied.complete(kind, replace(row, children=listed), made))
+
+    def _bound(self, row: Row, path: str) -> Row:
+        """The subtree with names and named options, which can be compared with a blueprint's."""
+        with blame(path):
+            row = self._own_cells(row)
+            children = _named_children(row, KINDS.get(row.module))
+        return replace(row, children=tuple(self._bound(c, join(path, c.name)) for c in children))
+
+    def _own_cells(self, row: Row) -> Row:
         kind = kind_named(row.module)
         module = kind.name if kind else SHARED if row.module.lower() == SHARED else row.module
         row = replace(row, module=module)
         if row.origin and row.origin.module != module:
             row = _without_old_module(row, kind)
         with blame(column="options"):
-            row = _with_bound_options(row, kind)
-        names = _names(row, kind)
-    children = (
-        resolve(replace(child, name=name), join(path, name))
-        for child, name in zip(row.children, names, strict=True)
-    )
-    return replace(row, children=tuple(children))
+            if isinstance(args := row.options.get("@args"), list | tuple):
+                others = {key: value for key, value in row.options.items() if key != "@args"}
+                row = replace(row, options=others, args=tuple(args))
+            if kind and kind.to_columns:
+                row = kind.to_columns(row)
+            reserved = _reserved_options(row)
+            if kind:
+                args, named = self._decoder.decode((row.args, row.plain_options), row)
+                options = kind.bind(args, named, row.origin.options if row.origin else {})
+                return replace(row, options=options | reserved, args=())
+            if module == SHARED:
+                return replace(row, options={"path": _shared_path(row)}, args=())
+        return replace(row, options=row.plain_options | reserved)
 
 
 def carried_options(options: Mapping[str, Any], kind: Kind | None) -> dict[str, Any]:
@@ -63,41 +113,68 @@ def _without_old_module(row: Row, kind: Kind | None) -> Row:
     )
 
 
-def _with_bound_options(row: Row, kind: Kind | None) -> Row:
-    plain = row.plain_options
-    reserved = {key: value for key, value in row.options.items() if key not in plain}
+def _reserved_options(row: Row) -> dict[str, Any]:
+    reserved = {key: value for key, value in row.options.items() if key.startswith("@")}
     for key, value in reserved.items():
         if key not in _RESERVED:
             raise TableError(f"There is no reserved option {key!r}{suggest(key, _RESERVED)}")
-        if not isinstance(value, _RESERVED[key]):
+        names = value if isinstance(value, list | tuple | dict) else ()
+        if not isinstance(value, _RESERVED[key]) or not all(isinstance(n, str) for n in names):
             raise TableError(f"{key} must be a {_RESERVED[key][0].__name__}, not {value!r}.")
-    if kind:
-        options = kind.bind(row.args, plain, row.origin.options if row.origin else {})
-        return replace(row, options=options | reserved, args=())
-    if row.module == SHARED:
-        paths = [*row.args, *plain.values()]
-        if len(paths) != 1 or plain.keys() - {"path"} or isinstance(paths[0], list | tuple | dict):
-            cause = (
-                "A shared row takes one option, such as path='encoder.0'. Edit that row instead."
-            )
-            raise TableError(cause)
-        return replace(row, options={"path": str(paths[0])}, args=())
-    return row
+    require_format(reserved.pop("@format", FORMAT))
+    return reserved
 
 
-def _names(row: Row, kind: Kind | None) -> list[str]:
+def require_format(version: Any) -> None:
+    if version != FORMAT:
+        cause = (
+            f"It is in format {version!r}, and this Workbench reads format {FORMAT}. Upgrade it."
+        )
+        raise TableError(cause)
+
+
+def _shared_path(row: Row) -> str:
+    paths = [*row.args, *row.plain_options.values()]
+    if (
+        len(paths) != 1
+        or row.plain_options.keys() - {"path"}
+        or not isinstance(paths[0], str | int)
+    ):
+        raise TableError("A shared row has one option, such as path='encoder.0'. Edit that row.")
+    return str(paths[0])
+
+
+def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
     if not row.children:
-        return []
-    if row.module == SHARED or (kind and not (kind.container or row.options.get("@children"))):
+        return ()
+    holds = not kind or kind.container or kind.implied or row.options.get("@children")
+    if row.module == SHARED or not holds:
         first = row.children[0]
         raise TableError(
             f"{row.module} cannot hold other rows, but {first.name or first.module!r} is one level "
             "below it. To group rows, put them under a sequential.",
             column="depth",
         )
-    if issubclass(kind.cls if kind else row.origin.cls if row.origin else object, nn.ModuleList):
-        return [str(position) for position in range(len(row.children))]
-    for child in row.children:
-        if "." in child.name:
-            raise TableError(f"A child's name cannot hold a dot: {child.name!r}.", column="name")
-    return child_names(row.children)
+    cls = kind.cls if kind else row.cls or nn.Module
+    if issubclass(cls, nn.ModuleList):
+        names = [str(position) for position in range(len(row.children))]
+    else:
+        names = child_names(row.children, _default_names(row, kind))
+    if dotted := [name for name in names if "." in name]:
+        raise TableError(f"A child's name cannot hold a dot: {dotted[0]!r}.", column="name")
+    return tuple(replace(child, name=n) for child, n in zip(row.children, names, strict=True))
+
+
+def _default_names(row: Row, kind: Kind | None) -> list[str]:
+    """What unnamed children are called, where that is not their position."""
+    if kind and issubclass(kind.cls, Slotted):
+        kinds = [kind_named(child.module) for child in row.children]
+        classes: list[type] = [
+            k.cls if k else c.cls or nn.Module for k, c in zip(kinds, row.children, strict=True)
+        ]
+        slots = kind.cls.assign(tuple(zip((c.name for c in row.children), classes, strict=True)))
+        return list(map(kind.cls.default_name, slots, classes))
+    if kind and kind.implied and not row.origin and not all(c.name for c in row.children):
+        made = [child.name for child in implied.blueprint(kind, row.plain_options)]
+        return [*made, *map(str, range(len(made), len(row.children)))][: len(row.children)]
+    return []

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.engine.devices import Placement
+from workbench.rows.options import is_literal
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -38,8 +39,7 @@ def sandbox(*models: nn.Module, copy_parameters: bool) -> Iterator[None]:
         containers = {
             id(container): container
             for module in modules
-            for container in (vars(module), *vars(module).values())
-            if type(container) in _CONTAINERS
+            for container in _containers(vars(module), depth=3)
         }
         saved = [(container, container.copy()) for container in containers.values()]
         stack.callback(_restore, saved, [(module, type(module)) for module in modules])
@@ -51,9 +51,21 @@ def sandbox(*models: nn.Module, copy_parameters: bool) -> Iterator[None]:
         yield
 
 
+def _containers(value: Any, depth: int) -> Iterator[Any]:
+    """The mutable containers in a value, and the attributes of plain records such as a config."""
+    if hasattr(value, "__dict__") and type(value) not in _CONTAINERS:
+        # A logger, a lock or a trainer has a life of its own, which must not be wound back.
+        is_record = not callable(value) and all(map(is_literal, vars(value).values()))
+        value = vars(value) if is_record and not isinstance(value, Tensor) else None
+    if depth and type(value) in _CONTAINERS:
+        yield value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _containers(item, depth - 1)
+
+
 def _stand_in(tensor: Tensor, copy_parameters: bool) -> Tensor:
     if is_lazy(tensor):
-        return Placement().copy(tensor)
+        return Placement().move(tensor)
     if not isinstance(tensor, nn.Parameter):
         return tensor.detach().clone().requires_grad_(tensor.is_leaf and tensor.requires_grad)
     data = tensor.detach()

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import flop_registry
 from workbench.engine.calls import Call, CallTracker, module_paths
 from workbench.engine.devices import call_arguments
 from workbench.engine.mismatch import explain
-from workbench.engine.nested import shape_of, tensors_in
+from workbench.engine.nested import differentiable, map_tensors, shape_of, tensors_in
 from workbench.engine.sandbox import sandbox
 from workbench.rows.options import format_shape
 from workbench.rows.row import parent_path
@@ -32,6 +32,14 @@ _FLOPS = flop_registry | {
 
 def shapes(model: nn.Module, example: Any) -> pd.DataFrame:
     """By path: input, output, parameters, flops, memory, problem. No example, no shapes."""
+    frame = _one_pass(model, example, gradients=False)
+    # Some models, such as force fields, take derivatives inside their own forward.
+    if any("require grad" in problem for problem in frame["problem"].dropna()):
+        return _one_pass(model, example, gradients=True)
+    return frame
+
+
+def _one_pass(model: nn.Module, example: Any, *, gradients: bool) -> pd.DataFrame:
     rows = module_paths(model)
     inputs: dict[str, Any] = {}
     outputs: dict[str, Any] = {}
@@ -50,9 +58,15 @@ def shapes(model: nn.Module, example: Any) -> pd.DataFrame:
     def count(operations: int) -> None:
         flops[tracker.stack[-1].path if tracker.stack else ""] += operations
 
-    with sandbox(model, copy_parameters=False), torch.no_grad(), _no_fused_transformers():
+    with (
+        sandbox(model, copy_parameters=False),
+        torch.enable_grad() if gradients else torch.no_grad(),
+        _no_fused_transformers(),
+    ):
         if example is not None:
             args, kwargs = call_arguments(example, model)
+            if gradients:
+                args, kwargs = map_tensors(differentiable, (args, kwargs))
             tracker = CallTracker(model, record)
             for _, module in rows:
                 if isinstance(module, _BatchNorm):

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from workbench.catalog.kind import Kind
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_size
-from workbench.rows.row import Row
+from workbench.rows.row import Row, plain
 
 
 @dataclass
@@ -26,31 +26,29 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in stored.items() if tensor is not None}
 
 
-def blank(kind: Kind, row: Row) -> nn.Module:
-    """The row's module with the right shapes but no data: no memory, and no random draws."""
-    with torch.device("meta"):
-        return kind.construct(row.plain_options)
-
-
 def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
     """Match the row's tensors with those of its blank `module`."""
     wanted, given = own_tensors(module), row.tensors
     result = Fit()
     # Tensors that come and go with an edit of the options, as a bias does, are no misfits.
     usual = wanted
-    if row.origin and wanted.keys() != given.keys():
-        usual = own_tensors(blank(kind, Row(kind.name, options=row.origin.options)))
+    if row.origin and row.has_new_options and wanted.keys() != given.keys():
+        usual = own_tensors(kind.blank(plain(row.origin.options)))
     require_tensors(row, can_make=usual)
 
     for name, model in wanted.items():
         column = "parms" if name in module._parameters else "buffers"
         computed = row.options.get("@attributes", {}).get(name)
-        if isinstance(computed, Tensor):
-            if computed.shape != model.shape:
+        if computed is not None:
+            if isinstance(computed, Tensor) and computed.shape != model.shape:
                 cause = f"Its {name} is computed by a hook, such as pruning's. Remove that first."
                 raise TableError(cause, column="options")
+        elif name in given and is_lazy(model):
+            result.given[name] = given[name]
+        elif kind.constant_buffers and row.has_new_options:
+            result.missing.append(name)
         elif name not in given:
-            if strict and getattr(row, column) and name in usual:
+            if strict and getattr(row, column) and name in usual and not is_lazy(model):
                 raise _misfit(f"Its {column} lack {name!r}.", column)
             result.missing.append(name)
         elif given[name].is_floating_point() != model.is_floating_point() and (
@@ -67,18 +65,24 @@ def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
             result.misfits[name] = given[name]
 
     for name in (name for name in given if name not in wanted and name not in usual):
-        if not hasattr(module, name):
+        if name.startswith("_") or not hasattr(module, name):
             result.given[name] = given[name]
         elif strict:
             raise _misfit(f"Its options leave no place for the tensor {name!r}.", "parms")
     return result
 
 
+def lost_tensors(row: Row) -> list[str]:
+    """The tensors that a row had, if it now comes without any."""
+    had = [*(row.origin.tensor_ids if row.origin else ()), *row.options.get("@tensors", ())]
+    return [] if row.tensors else list(dict.fromkeys(had))
+
+
 def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
-    """Refuse a row that had tensors which nothing can make again, and now comes without any."""
-    had = row.origin.tensor_ids if row.origin and not row.tensors else ()
-    if lost := [name for name in had if name not in can_make]:
-        cause = f"It cannot make its own {', '.join(lost)} afresh. Keep its parms and buffers."
+    if lost := [name for name in lost_tensors(row) if name not in can_make]:
+        cause = (
+            f"It cannot make its own {', '.join(lost)} afresh, so a definition alone will not do."
+        )
         raise TableError(cause, column="parms")
 
 
@@ -87,9 +91,16 @@ def _misfit(cause: str, column: str) -> TableError:
     return TableError(f"{cause} {fix}", column=column)
 
 
-def resized(old: Tensor, fresh: Tensor) -> Tensor:
-    """`fresh`, with the old values where they overlap: the first units, and a kernel's centre."""
+def resized(old: Tensor, fresh: Tensor, blocks: int = 1) -> Tensor:
+    """`fresh`, with the old values where they overlap: the first units, and a kernel's centre.
+
+    Each of `blocks`, such as an LSTM's gates, keeps its own first units.
+    """
     if old.ndim != fresh.ndim or old.is_meta:
+        return fresh
+    if blocks > 1:
+        for pair in zip(old.chunk(blocks), fresh.chunk(blocks), strict=False):
+            resized(*pair)
         return fresh
     source, target = old.detach(), fresh
     for axis, (was, now) in enumerate(zip(old.shape, fresh.shape, strict=True)):

@@ -4,15 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Number
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.devices import call_arguments, follow, model_placement
 from workbench.engine.mismatch import explain
-from workbench.engine.nested import map_tensors, shape_of, tensors_in
+from workbench.engine.nested import differentiable, map_tensors, shape_of, tensors_in
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
 from workbench.probe.losses import Loss, compute_loss, require_loss
@@ -67,7 +70,7 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
     owners = [model, loss] if isinstance(loss, nn.Module) else [model]
 
     with sandbox(*owners, copy_parameters=True), torch.enable_grad():
-        args, kwargs = map_tensors(_differentiable, call_arguments(example, model))
+        args, kwargs = map_tensors(differentiable, call_arguments(example, model))
         source = _Taps(args[0] if len(args) == 1 else args or kwargs)
         tracker = CallTracker(model, lambda call, output: taps[call.path].append(_Taps(output)))
         try:
@@ -75,7 +78,7 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         except Exception as error:
             failed = tracker.stack[-1] if tracker.stack else Call("", model, shape_of(args))
             raise TableError(explain(error, failed), row=failed.path) from error
-        value, objective = compute_loss(output, follow(target, model), loss)
+        value, objective = compute_loss(output, follow(_as_array(target), model), loss)
         _backward(value, {id(parameter) for parameter in model.parameters()})
         weights = {
             path: Record(parameter.detach(), parameter.grad)
@@ -84,11 +87,6 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         }
     calls = {path: [tap.record() for tap in row] for path, row in taps.items()}
     return Pass(calls, weights, source.record(), value.item(), objective, modules)
-
-
-def _differentiable(tensor: Tensor) -> Tensor:
-    # The clone is no leaf, so a first row may change it in place.
-    return tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor
 
 
 def _backward(loss: Tensor, own: set[int]) -> None:
@@ -172,3 +170,9 @@ def _catch(tensor: Tensor, into: list[Tensor]) -> None:
             into.append(gradient.detach())
 
     tensor.register_hook(hook)
+
+
+def _as_array(target: Any) -> Any:
+    """Labels are often a list or a column of a DataFrame."""
+    numbers = isinstance(target, list) and all(isinstance(item, Number) for item in target)
+    return np.asarray(target) if numbers or isinstance(target, pd.Series) else target

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workbench.engine.nested import tensors_in
+from workbench.engine.nested import is_real_or_complex, tensors_in
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_shape
 
@@ -36,22 +36,40 @@ def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, s
     if loss is None and target is None:
         return _without_target(output)
     if loss is None:
-        real = isinstance(target, Tensor) and target.is_floating_point()
-        # With a single output unit there are no classes to choose between.
-        single = _prediction(output).shape == getattr(target, "shape", None)
-        loss = "mse" if real or single else "ce"
+        loss = _usual_loss(_prediction(output), target)
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
     try:
         value = _apply(loss, output, target)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        given = [format_shape(tensor.shape) for tensor in tensors_in((_prediction(output), target))]
+        given = [format_shape(t.shape) for t in (*tensors_in(output)[:1], *tensors_in(target)[:1])]
         cause = f"The loss {name} fails on {' and '.join(given)}: {first_line(error)}"
         raise TableError(cause) from error
     if not isinstance(value, Tensor):
         raise TableError(f"The loss {name} must return a tensor, not a {type(value).__name__}.")
     return value.mean(), f"{name} loss"
+
+
+def _usual_loss(prediction: Tensor, target: Any) -> str:
+    if not isinstance(target, Tensor):
+        raise TableError(f"A target that is a {type(target).__name__} needs a function as loss=.")
+    if target.is_floating_point():
+        return "mse"
+    if prediction.numel() != target.numel():
+        return "ce"
+    # One output for each label leaves no classes to choose between.
+    if not ((target == 0) | (target == 1)).all():
+        return "mse"
+    return "bce" if _is_squashed(prediction) else "bcelogits"
+
+
+def _is_squashed(prediction: Tensor) -> bool:
+    """Whether a sigmoid made it, perhaps before some reshaping."""
+    node = prediction.grad_fn
+    while node and node.name().startswith(("View", "Squeeze", "Reshape", "Select", "Clone")):
+        node = node.next_functions[0][0]
+    return bool(node and node.name().startswith("Sigmoid"))
 
 
 def _apply(loss: Loss, output: Any, target: Any) -> Any:
@@ -90,9 +108,12 @@ def _takes_one_argument(loss: Callable[..., Tensor]) -> bool:
 
 
 def _floats(output: Any) -> list[Tensor]:
-    found = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    tensors = filter(is_real_or_complex, tensors_in(output))
+    found = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
     if not found:
-        raise TableError("The model returns no floating-point tensor, so it has no gradients.")
+        raise TableError(
+            "The model returns no floating-point tensor. Pass a function of its output as loss=."
+        )
     return found
 
 

@@ -17,6 +17,9 @@ class Cell(dict[str, Any]):
         # `__next__` by its str. On the instance, the attribute does not make the cell an iterator.
         self.__next__ = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self), self.origin)
+
 
 class Options(Cell):
     def __str__(self) -> str:
@@ -24,6 +27,11 @@ class Options(Cell):
 
 
 class Tensors(Cell):
+    def __init__(self, items: Mapping[str, Any], origin: Origin | None = None) -> None:
+        super().__init__(items, origin)
+        # A table with state keeps its modules alive, since attributes may refer to them weakly.
+        self._module = origin.live if origin else None
+
     def __repr__(self) -> str:
         return ", ".join(f"{name} {format_size(tensor)}" for name, tensor in self.items())
 

@@ -73,6 +73,17 @@ def move(root: Row, path: str, where: Place) -> Row:
     return _rearrange(root, removing=source, adding=(replace(row, name=name), where))
 
 
+def append(root: Row, row: Row, depth: int) -> Row:
+    """Add a row at `depth`, under the last row that is one level up."""
+    if depth == 1:
+        return replace(root, children=(*root.children, row))
+    if not root.children:
+        raise TableError(
+            "The model's last branch is not deep enough for that depth.", column="depth"
+        )
+    return replace(root, children=(*root.children[:-1], append(root.children[-1], row, depth - 1)))
+
+
 def as_copy(row: Row) -> Row:
     return replace(row, is_copy=True, children=tuple(map(as_copy, row.children)))
 

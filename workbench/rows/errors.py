@@ -9,7 +9,7 @@ class TableError(ValueError):
     """A table or an edit that cannot be built. Nothing has changed when it is raised.
 
     `row` is the path of the row at fault (or its position, before it has a path), `column` the
-    cell, and `cause` the message without the row.
+    cell, `file` the file that was being read, and `cause` the message without the place.
     """
 
     def __init__(
@@ -19,15 +19,24 @@ class TableError(ValueError):
         self.cause = cause
         self.row = row
         self.column = column
+        self.file: str | None = None
 
     def __str__(self) -> str:
         if self.row is None:
-            return self.cause
+            return f"{self.file}: {self.cause}" if self.file else self.cause
         where = describe_row(self.row)
+        if self.file:
+            return f"{self.file}, {where}: {self.cause}"
         return f"{where[0].upper()}{where[1:]}: {self.cause}"
 
 
+class Line(int):
+    """A row's place in a file, counting from 1."""
+
+
 def describe_row(row: str | int) -> str:
+    if isinstance(row, Line):
+        return f"line {int(row)}"
     if isinstance(row, int):
         return f"the row at position {row}"
     return f'row "{row}"' if row else "the root row"

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,13 @@ from workbench.rows.row import Row, walk
 DEFINITION = ("depth", "module", "name", "options")
 COLUMNS = (*DEFINITION, "parms", "buffers")
 
-Spec = pd.DataFrame | Sequence[Sequence[Any]]
+
+class Placed(NamedTuple):
+    """A row without its children, its depth, and the position or line to name in an error."""
+
+    place: int
+    depth: int
+    row: Row
 
 
 def to_frame(root: Row, *, state: bool = True) -> pd.DataFrame:
@@ -42,35 +48,34 @@ def to_frame(root: Row, *, state: bool = True) -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.Index(paths, name="path"))
 
 
-def from_spec(spec: Spec) -> Row:
+def tree(flat: Sequence[Placed]) -> Row:
     """The tree of a whole table, which has one root at depth 0."""
-    flat = flat_rows(records(spec))
-    for position, (depth, _) in enumerate(flat):
-        if (depth == 0) != (position == 0):
+    for index, (place, depth, _) in enumerate(flat):
+        if (depth == 0) != (index == 0):
             cause = (
                 "Only the first row may have depth 0. To chain models, put them under a sequential."
-                if position
+                if index
                 else f"The first row is the root, so its depth must be 0, not {depth}."
             )
-            raise TableError(cause, row=position, column="depth")
+            raise TableError(cause, row=place, column="depth")
     return nest(flat)[0]
 
 
-def nest(flat: Sequence[tuple[int, Row]]) -> list[Row]:
+def nest(flat: Sequence[Placed]) -> list[Row]:
     """Trees from rows with depths. The first row's depth is the top level."""
-    top = flat[0][0]
+    top = flat[0].depth
     levels: list[list[Row]] = [[]]
 
     def close_below(level: int) -> None:
         while len(levels) > level + 1:
-            children = tuple(levels.pop())
-            levels[-1][-1] = replace(levels[-1][-1], children=children)
+            children, parent = levels.pop(), levels[-1][-1]
+            levels[-1][-1] = replace(parent, children=(*parent.children, *children))
 
     previous = top
-    for position, (depth, row) in enumerate(flat):
+    for place, depth, row in flat:
         if not top <= depth <= previous + 1:
             cause = f"Its depth is {depth}, but here it can only be {top} to {previous + 1}."
-            raise TableError(cause, row=position, column="depth")
+            raise TableError(cause, row=place, column="depth")
         if depth > previous:
             levels.append([])
         close_below(depth - top)
@@ -80,44 +85,35 @@ def nest(flat: Sequence[tuple[int, Row]]) -> list[Row]:
     return levels[0]
 
 
-def records(spec: Spec) -> list[dict[str, Any]]:
-    if isinstance(spec, pd.DataFrame):
-        return _frame_records(spec)
-    if not isinstance(spec, list | tuple):
-        raise TableError(
-            "A table is a DataFrame or a list of rows (depth, module[, name[, options]]), "
-            f"not a {type(spec).__name__}."
-        )
-    for position, cells in enumerate(spec):
-        if not (isinstance(cells, list | tuple) and 2 <= len(cells) <= len(COLUMNS)):
-            raise TableError("A row is (depth, module[, name[, options]]).", row=position)
-    return [dict(zip(COLUMNS, cells, strict=False)) for cells in spec]
+def from_frame(frame: pd.DataFrame) -> list[Placed]:
+    headers = column_names(frame.columns)
+    rows = frame.itertuples(index=False, name=None)
+    return flat_rows(enumerate(dict(zip(headers, cells, strict=True)) for cells in rows))
 
 
-def _frame_records(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    headers = [str(header).strip().lower() for header in frame.columns]
+def column_names(header: Iterable[Any]) -> list[str]:
+    headers = [str(name).strip().lower() for name in header]
     for column in COLUMNS:
         if headers.count(column) > 1:
             raise TableError(f"The table has {headers.count(column)} columns named {column!r}.")
     for column in ("depth", "module"):
         if column not in headers:
-            raise TableError(f"The table has no column {column!r}; it has {list(frame.columns)}.")
+            raise TableError(f"The table has no column {column!r}; it has {headers}.")
     # Other columns are the user's own business, unless one is a slip for a column that is missing.
     missing = [column for column in COLUMNS if column not in headers]
-    for header in headers:
-        if header not in COLUMNS and (hint := suggest(header, missing, cutoff=0.85)) != ".":
-            raise TableError(f"The table has an unknown column {header!r}{hint}")
-    rows = frame.itertuples(index=False, name=None)
-    return [dict(zip(headers, cells, strict=True)) for cells in rows]
+    for name in headers:
+        if name not in COLUMNS and (hint := suggest(name, missing, cutoff=0.85)) != ".":
+            raise TableError(f"The table has an unknown column {name!r}{hint}")
+    return headers
 
 
-def flat_rows(table: Iterable[Mapping[str, Any]]) -> list[tuple[int, Row]]:
-    """Each record as a depth and a childless row. Empty records are passed over."""
+def flat_rows(table: Iterable[tuple[int, Mapping[str, Any]]]) -> list[Placed]:
+    """Rows from numbered records of cells. Empty records are passed over."""
     flat = []
-    for position, cells in enumerate(table):
+    for place, cells in table:
         if not all(_is_empty(cells.get(column)) for column in DEFINITION):
-            with blame(position):
-                flat.append((parse_depth(cells.get("depth")), _row(cells)))
+            with blame(place):
+                flat.append(Placed(place, parse_depth(cells.get("depth")), _row(cells)))
     if not flat:
         raise TableError("The table has no rows.")
     return flat
@@ -131,14 +127,16 @@ def _row(cells: Mapping[str, Any]) -> Row:
     with blame(column="options"):
         args, options = read_options(cells.get("options"))
     origins = (cell.origin for cell in cells.values() if isinstance(cell, Cell))
+    origin = next(origins, None)
+    name = cells.get("name")
     return Row(
         module=module.strip(),
-        name=_name(cells.get("name")),
+        name=name if origin and isinstance(name, str) else _name(name),
         options=options,
         args=args,
         parms=_tensors(cells, "parms"),
         buffers=_tensors(cells, "buffers"),
-        origin=next(origins, None),
+        origin=origin,
     )
 
 
@@ -150,7 +148,7 @@ def _is_empty(cell: Any) -> bool:
 
 def parse_depth(cell: Any) -> int:
     try:
-        depth = float(cell)
+        depth = float(cell.replace(",", ".") if isinstance(cell, str) else cell)
     except (TypeError, ValueError):
         depth = -1.0
     if depth < 0 or not depth.is_integer():
@@ -182,6 +180,14 @@ def read_options(cell: Any) -> Parsed:
     if isinstance(cell, Real):
         return (cell,), {}
     raise TableError(f"Options are a dict, a list or text, not a {type(cell).__name__}.")
+
+
+def split_spec(spec: Sequence[Any]) -> tuple[str, str, tuple[Any, ...], dict[str, Any]]:
+    """The parts of ktorch's `(kind, optional name, positional values…, optional dict)`."""
+    module, *rest = spec
+    name = rest.pop(0) if rest and isinstance(rest[0], str) else ""
+    named = named_options(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
+    return module.strip(), name, tuple(rest), named
 
 
 def _tensors(cells: Mapping[str, Any], column: str) -> dict[str, torch.Tensor] | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from workbench.rows.errors import TableError
+from workbench.rows.names import importable_name
 
 Parsed = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -100,7 +101,7 @@ def _brief(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:60]}…")
 
 
-def is_literal(value: Any, depth: int = 8) -> bool:
+def is_literal(value: Any, depth: int = 50) -> bool:
     """Whether a value survives being printed and parsed."""
     if type(value) in (list, tuple, dict):
         items = [*value, *value.values()] if isinstance(value, dict) else value
@@ -113,19 +114,31 @@ def same(a: Any, b: Any) -> bool:
     return a is b or (is_literal(a) and is_literal(b) and repr(a) == repr(b))
 
 
+def same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    return a.keys() == b.keys() and all(same(value, b[key]) for key, value in a.items())
+
+
 def format_value(value: Any) -> str:
     if is_literal(value):
         return repr(value)
     if isinstance(value, torch.Tensor):
         return f"<tensor {format_size(value)}>"
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    if name := importable_name(value):
+        return repr({"@name": name})
+    return f"<{type(value).__name__}>"
 
 
 def format_options(options: Mapping[str, Any], positional: tuple[str, ...] = ()) -> str:
     """Option text, with the `positional` keys first and unnamed."""
+    if not all(key.removeprefix("@").isidentifier() for key in options):
+        return format_dict(options)
     unnamed = [format_value(options[key]) for key in positional]
     named = [f"{k}={format_value(v)}" for k, v in options.items() if k not in positional]
     return ", ".join(unnamed + named)
+
+
+def format_dict(options: Mapping[str, Any]) -> str:
+    return f"{{{', '.join(f'{key!r}: {format_value(value)}' for key, value in options.items())}}}"
 
 
 def format_shape(shape: Any) -> str:

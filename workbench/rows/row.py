@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.rows.errors import TableError, suggest
+from workbench.rows.options import same_options
 
 SHARED = "shared"
 
@@ -24,18 +25,22 @@ class Origin:
     """
 
     module: str
-    cls: type[nn.Module]
+    # None for a row that was read from a file. Its names are still text, looked up under `trust`.
+    cls: type[nn.Module] | None
     options: Mapping[str, Any]
+    children: tuple[str, ...]
     # The tensors' ids and a weak reference, so that a definition keeps no weights alive.
     tensor_ids: Mapping[str, int]
-    source: weakref.ref[nn.Module] | None
+    source: weakref.ref[nn.Module] | None = None
+    trust: tuple[str, ...] = ()
 
     @property
     def live(self) -> nn.Module | None:
         return self.source() if self.source else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (self.module, self.cls, self.options, self.tensor_ids, None)
+        facts = self.module, self.cls, self.options, self.children, self.tensor_ids
+        return Origin, (*facts, None, self.trust)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +69,30 @@ class Row:
         return self.origin.live if self.origin else None
 
     @property
+    def cls(self) -> type[nn.Module] | None:
+        """The class that the row was read from, or None if all that it says is text."""
+        return self.origin.cls if self.origin else None
+
+    @property
     def plain_options(self) -> dict[str, Any]:
-        """The options without the reserved `@` ones."""
-        return {key: value for key, value in self.options.items() if not key.startswith("@")}
+        return plain(self.options)
+
+    @property
+    def has_new_options(self) -> bool:
+        """Whether the options were edited since the row was read."""
+        return bool(
+            self.origin and not same_options(self.plain_options, plain(self.origin.options))
+        )
+
+    @property
+    def is_restored(self) -> bool:
+        """For a foreign row: whether its options are attributes, not constructor arguments."""
+        return bool(self.cls or self.children or self.tensors or "@tensors" in self.options)
+
+
+def plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options without the reserved `@` ones."""
+    return {key: value for key, value in options.items() if not key.startswith("@")}
 
 
 def join(parent: str, name: str) -> str:
@@ -113,9 +139,10 @@ def is_position(name: str) -> bool:
     return name.isdecimal() and name == str(int(name))
 
 
-def child_names(children: Sequence[Row]) -> list[str]:
+def child_names(children: Sequence[Row], defaults: Sequence[str] = ()) -> list[str]:
     """Siblings' final names. Positions are renumbered only where an edit made them collide."""
-    names = [child.name or str(position) for position, child in enumerate(children)]
+    defaults = defaults or [str(position) for position in range(len(children))]
+    names = [child.name or default for child, default in zip(children, defaults, strict=True)]
     if len(set(names)) == len(names):
         return names
     typed = Counter(

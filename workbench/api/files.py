@@ -1,0 +1,110 @@
+"""Saving and loading, by a file's suffix."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import nn
+
+from workbench.engine.build import Builder, prepare
+from workbench.engine.decode import Decoder
+from workbench.engine.devices import Placement
+from workbench.engine.read import as_definition, read
+from workbench.engine.resolve import Resolver
+from workbench.engine.spec import Spec, from_spec
+from workbench.engine.trust import Trust
+from workbench.files import definition, state
+from workbench.files.atomic import replacing
+from workbench.files.into import apply
+from workbench.rows.errors import TableError
+from workbench.rows.frame import to_frame
+from workbench.rows.row import Origin, Row
+
+PathLike = str | os.PathLike[str]
+
+
+def save(model_or_table: nn.Module | Spec, path: PathLike) -> None:
+    """Write a definition (.csv, .tsv, .xlsx) or the whole state (.safetensors).
+
+    The file is replaced all at once. What cannot be stored, such as a lambda, is refused.
+    """
+    file, suffix = _by_suffix(path)
+    if isinstance(model_or_table, nn.Module):
+        root = read(model_or_table)
+    elif suffix == state.SUFFIX:
+        rows, decoder = prepare(from_spec(model_or_table), Trust())
+        # The name keeps the model alive while its rows are written.
+        model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+        root = read(model)
+    else:
+        rows = from_spec(model_or_table)
+        root = Resolver(Decoder(rows, Trust())).resolve(rows)
+    with replacing(file) as draft:
+        if suffix == state.SUFFIX:
+            state.write(root, draft)
+        else:
+            definition.write(root, draft, suffix)
+
+
+def load(
+    path: PathLike, *, trust: Collection[str] = (), into: nn.Module | None = None
+) -> pd.DataFrame:
+    """Read a file as a table, which builds without naming the trust again.
+
+    No code runs unless `trust` lists packages, which means trusting the file's author completely.
+    With `into`, the file is applied to that model in place, and its table is returned.
+    """
+    file, suffix = _by_suffix(path)
+    trusted = Trust.of(trust)
+    file.open("rb").close()  # A missing or unreadable file gets Python's own error.
+    with _blame_file(file):
+        rows, stored = (
+            state.read(file) if suffix == state.SUFFIX else (definition.read(file, suffix), {})
+        )
+        if into is not None:
+            apply(rows, into, trusted, stored)
+            return to_frame(read(into))
+        rows, decoder = prepare(rows, trusted, stored)
+        if suffix == state.SUFFIX:
+            model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+            return to_frame(read(model))
+        # Building without values finds what is wrong now, while the file can still be named.
+        with torch.random.fork_rng(devices=[]):
+            Builder(decoder, Placement(torch.device("meta")), strict=True).build(_trial(rows))
+    return to_frame(as_definition(_from_file(rows, trusted)), state=False)
+
+
+def _by_suffix(path: PathLike) -> tuple[Path, str]:
+    file = Path(path).expanduser()
+    if file.suffix.lower() not in (known := (*definition.SUFFIXES, state.SUFFIX)):
+        with _blame_file(file):
+            raise TableError(f"A model file's name ends in one of {', '.join(known)}.")
+    return file, file.suffix.lower()
+
+
+@contextmanager
+def _blame_file(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except TableError as error:
+        error.file = str(file)
+        raise
+
+
+def _trial(row: Row) -> Row:
+    """A definition that lacks a foreign row's tensors can still be read, and applied with into=."""
+    options = {**row.options, "@tensors": []} if "@tensors" in row.options else row.options
+    return replace(row, options=options, children=tuple(map(_trial, row.children)))
+
+
+def _from_file(row: Row, trust: Trust) -> Row:
+    """Gives each row an origin, which carries the trust and shows later edits for what they are."""
+    if row.args:  # Only a foreign class's own signature could name them.
+        row = replace(row, options={"@args": row.args, **row.options}, args=())
+    names = tuple(child.name for child in row.children)
+    origin = row.origin or Origin(row.module, None, row.options, names, {}, trust=trust.packages)
+    return replace(row, origin=origin, children=tuple(_from_file(c, trust) for c in row.children))

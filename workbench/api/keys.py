@@ -1,0 +1,44 @@
+"""Keys for rows. A path changes when its row moves; a key stays, so a slow message still fits."""
+
+from collections import Counter
+from itertools import count
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from workbench.rows.row import Row, walk
+
+
+class Keys:
+    def __init__(self) -> None:
+        self._keys: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._numbers = count()
+
+    def of(self, root: Row) -> dict[str, str]:
+        """By path. A shared module's later rows have its key with their number."""
+        seen: Counter[str] = Counter()
+        keys = {}
+        for path, _, row in walk(root):
+            assert row.live is not None
+            if row.live not in self._keys:
+                self._keys[row.live] = f"k{next(self._numbers)}"
+            key = self._keys[row.live]
+            keys[path] = f"{key}-{seen[key]}" if seen[key] else key
+            seen[key] += 1
+        return keys
+
+    def give(self, row: Row, key: str) -> None:
+        """The grid chooses the key of a row that it adds, so that it can go on without waiting."""
+        assert row.live is not None
+        self._keys[row.live] = key
+
+    def hand_on(self, before: Row, after: Row) -> None:
+        """A module that replaced another takes its key."""
+        old = {path: row.live for path, _, row in walk(before)}
+        present = {row.live for _, _, row in walk(after)}
+        for path, _, row in walk(after):
+            gone = old.get(path)
+            if gone is None or gone in present or row.live is None:
+                continue
+            if gone in self._keys and row.live not in self._keys:
+                self.give(row, self._keys[gone])

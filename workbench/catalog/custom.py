@@ -1,0 +1,56 @@
+"""Kinds that users register."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from workbench.catalog.kind import Unreadable
+from workbench.catalog.registry import KINDS, kind_named, kind_of, register
+from workbench.rows.errors import TableError
+from workbench.rows.options import same
+from workbench.rows.row import SHARED
+
+FAMILY = "custom"
+# Many constructors use an argument without keeping it, so what they were given is noted here.
+ARGUMENTS = "_workbench_arguments"
+
+
+def register_class(cls: type[nn.Module], name: str) -> None:
+    same_name = kind_named(name)
+    if name.lower() == SHARED or (same_name and same_name.family != FAMILY):
+        raise TableError(f"{name!r} is a built-in kind. Choose another with name=.")
+    if (known := kind_of(cls)) and known is not same_name:
+        raise TableError(f"{cls.__name__} is already the kind {known.name!r}.")
+    name = same_name.name if same_name and same_name.name.lower() == name.lower() else name
+    names = inspect.signature(cls).parameters
+    register(
+        name,
+        cls,
+        FAMILY,
+        inputs=(),
+        implied=True,
+        unchecked=True,
+        make=partial(_make, cls, name),
+        read={option: partial(_read, option) for option in names},
+    )
+
+
+def _make(cls: type[nn.Module], name: str, /, **options: Any) -> nn.Module:
+    module = cls(**options)
+    # Beside each argument, the attribute that came of it, to tell if that is changed later.
+    given = KINDS[name].defaults | options
+    vars(module)[ARGUMENTS] = {k: (v, vars(module).get(k)) for k, v in given.items()}
+    return module
+
+
+def _read(option: str, module: nn.Module) -> Any:
+    attributes = vars(module)
+    if option in attributes.get(ARGUMENTS, {}):
+        given, kept = attributes[ARGUMENTS][option]
+        if same(kept, attributes.get(option)):
+            return given
+    if option not in attributes:
+        raise Unreadable
+    return attributes[option]

@@ -1,0 +1,13 @@
+"""The base of the layers that torch has only as functions, or not at all."""
+
+import inspect
+
+from torch import nn
+
+
+class Layer(nn.Module):
+    """Prints the constructor's arguments, which it keeps as attributes."""
+
+    def extra_repr(self) -> str:
+        names = inspect.signature(type(self)).parameters
+        return ", ".join(f"{name}={vars(self)[name]!r}" for name in names if name in vars(self))

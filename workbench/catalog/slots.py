@@ -1,0 +1,57 @@
+"""The base of containers whose children each have a role."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import ClassVar
+
+from torch import nn
+
+from workbench.catalog.chain import Container
+from workbench.rows.errors import TableError
+
+Children = tuple[tuple[str, type], ...]
+
+
+class Slotted(Container):
+    """A child that is named after a slot fills it. The others' order and class decide theirs."""
+
+    SLOTS: ClassVar[tuple[str, ...]]
+    REQUIRED: ClassVar[tuple[str, ...]] = ()
+    # Other names for slots.
+    ALIASES: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def usual_slots(cls, classes: Sequence[type]) -> Sequence[str]:
+        return cls.SLOTS
+
+    @classmethod
+    def default_name(cls, slot: str, child: type) -> str:
+        return slot
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def assign(cls, children: Children) -> tuple[str, ...]:
+        """The slot of each child, given its name and class."""
+        if len(children) > len(cls.SLOTS):
+            most = f"at most {len(cls.SLOTS)} rows ({', '.join(cls.SLOTS)})"
+            cause = f"It holds {most}, not {len(children)}. Group layers under a sequential."
+            raise TableError(cause, column="depth")
+        named = [cls.ALIASES.get(name, name) for name, _ in children]
+        slots = [s if s in cls.SLOTS and s not in named[:i] else "" for i, s in enumerate(named)]
+        usual = cls.usual_slots([child for _, child in children])
+        for position, slot in enumerate(slots):
+            free = (s for s in (usual[position], *cls.SLOTS) if s not in slots)
+            slots[position] = slot or next(free)
+        return tuple(slots)
+
+    def filled(self) -> list[nn.Module | None]:
+        """The child in each slot, in the order of `SLOTS`."""
+        children: Children = tuple((name, type(child)) for name, child in self._modules.items())
+        found = dict(zip(self.assign(children), self._modules.values(), strict=True))
+        if missing := [slot for slot in self.REQUIRED if slot not in found]:
+            raise TableError(f"It needs a row below it as its {missing[0]}.", column="depth")
+        return [found.get(slot) for slot in self.SLOTS]
+
+
+def is_chain(cls: type) -> bool:
+    return issubclass(cls, nn.Sequential)

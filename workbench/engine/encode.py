@@ -1,0 +1,191 @@
+"""Turns options into plain values that can be written as text. `decode` is the way back.
+
+What is no literal becomes a dict whose first key is a tag, such as `{'@name': 'torch.tanh'}`.
+"""
+
+import copyreg
+import enum
+import inspect
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from workbench.catalog.registry import KINDS
+from workbench.engine.decode import SIMPLE, definitions
+from workbench.rows.errors import TableError, blame
+from workbench.rows.names import importable_name
+from workbench.rows.options import is_literal
+from workbench.rows.row import SHARED, Row, join, walk
+
+_SCALARS = (type(None), bool, int, float, str, torch.dtype)
+_TAGS = {cls: (tag, parts) for tag, (cls, parts, _) in SIMPLE.items()}
+
+
+def encode(root: Row, store: Callable[[Tensor], dict[str, Any]]) -> Row:
+    """The tree with only plain values as options. `store` says how to find a loose tensor again."""
+    # A first pass finds the objects that several places share, since only those need an id.
+    survey = _Encoder(root, lambda tensor: {}, shared=set())
+    survey.row(root, "")
+    return _Encoder(root, store, survey.repeated).row(root, "")
+
+
+class _Encoder:
+    def __init__(
+        self, root: Row, store: Callable[[Tensor], dict[str, Any]], shared: set[int]
+    ) -> None:
+        self._store = store
+        self._shared = shared
+        self._next_id = max(definitions(root), default=0) + 1
+        # Each entry keeps its object alive, so that no other can take its id().
+        self._seen: dict[int, tuple[Any, int]] = {}
+        self.repeated: set[int] = set()
+        self._parts: dict[int, dict[str, Any]] = {}
+        for path, _, row in walk(root):
+            if row.live is not None:
+                self._parts.setdefault(id(row.live), {"@row": path})
+            for name, tensor in row.tensors.items():
+                self._parts.setdefault(id(tensor), {"@row": path, "tensor": name})
+
+    def row(self, row: Row, path: str) -> Row:
+        with blame(path):
+            options = {name: self._option(row, name, value) for name, value in row.options.items()}
+            module = row.module
+            if row.cls and module not in KINDS and module != SHARED:
+                module = self._name(row.cls, "Its class")
+                # Tells a row that is restored from one whose constructor is to be called.
+                if row.origin and (row.origin.tensor_ids or not row.children):
+                    options["@tensors"] = list(row.origin.tensor_ids)
+        children = tuple(self.row(child, join(path, child.name)) for child in row.children)
+        return replace(row, module=module, options=options, children=children)
+
+    def _option(self, row: Row, name: str, value: Any) -> Any:
+        if is_literal(value) and (
+            row.cls is None or (name.startswith("@") and name != "@attributes")
+        ):
+            return value
+        try:
+            return self._value(value)
+        except _Unstorable as error:
+            what = "A hook" if name == "@hooks" else f"Its {name}"
+            fix = "Use a class or function that is defined at the top of a module, or remove it."
+            raise TableError(f"{what} holds {error}, which cannot be stored. {fix}") from None
+
+    def _name(self, cls: type, what: str) -> str:
+        if name := importable_name(cls):
+            return name
+        raise TableError(
+            f"{what} {cls.__qualname__} cannot be stored. Define it at the top of a module."
+        )
+
+    def _value(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if type(value) is tuple:
+            return tuple(map(self._value, value))
+        if id(value) in self._parts:
+            return self._parts[id(value)]
+        if isinstance(value, enum.Enum):
+            return {"@enum": self._named(type(value)), "value": self._value(value.value)}
+        if name := importable_name(value):
+            return {"@name": name}
+        if isinstance(value, fx.Node):
+            return {"@node": value.name}
+        if id(value) in self._seen:
+            self.repeated.add(id(value))
+            return {"@same": self._seen[id(value)][1]}
+        is_shared, number = id(value) in self._shared, self._next_id
+        self._seen[id(value)] = value, number
+        self._next_id += is_shared
+        if not is_shared and type(value) is list:
+            return list(map(self._value, value))
+        if not is_shared and type(value) is dict and all(map(_is_plain_key, value)):
+            return {key: self._value(item) for key, item in value.items()}
+        return self._tagged(value) | ({"id": number} if is_shared else {})
+
+    def _tagged(self, value: Any) -> dict[str, Any]:
+        cls = type(value)
+        if cls in (list, fx.immutable_collections.immutable_list):
+            return {"@list": self._items(value)}
+        if cls in (dict, OrderedDict, fx.immutable_collections.immutable_dict):
+            return {"@ordered" if cls is OrderedDict else "@dict": self._items(value.items())}
+        if cls in _TAGS:
+            tag, parts = _TAGS[cls]
+            return {tag: self._items(parts(value))}
+        if isinstance(value, Tensor):
+            if cls not in (Tensor, nn.Parameter):
+                raise _Unstorable(f"a {cls.__name__}")
+            return self._store(value) | (
+                {"parameter": value.requires_grad} if cls is nn.Parameter else {}
+            )
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            shape = value.shape if isinstance(value, np.ndarray) else None
+            return {"@array": value.ravel().tolist(), "dtype": value.dtype.name, "shape": shape}
+        if cls is weakref.ref:
+            return {"@weakref": self._value(value())}
+        if cls is partial:
+            return {"@partial": self._items((value.func, value.args, dict(value.keywords)))}
+        if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:
+            return {"@method": value.__name__, "of": self._value(value.__self__)}
+        if cls is fx.Graph and type(value._codegen) is fx.graph.CodeGen:
+            nodes = ((n.op, n.target, n.args, n.kwargs, n.name) for n in value.nodes)
+            return {"@graph": self._items(nodes)}
+        return self._object(value)
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        """An instance, as `copy` would take it apart, provided that its class alone remakes it."""
+        if inspect.isroutine(value) or isinstance(value, type):
+            raise _Unstorable(_describe(value))
+        try:
+            recipe: tuple[Any, ...] = (*value.__reduce_ex__(4), None, None, None)
+        except (TypeError, RuntimeError, NotImplementedError):
+            raise _Unstorable(f"a {type(value).__name__}") from None
+        make, args, state, items, pairs = recipe[:5]
+        constructs = make is not copyreg.__newobj__  # type: ignore[attr-defined]
+        if constructs and make is not type(value):
+            # It asks for a function of its own, but a plain Python object is its attributes.
+            cls: Any = type(value)
+            if cls.__new__ is not object.__new__ or not hasattr(value, "__dict__"):
+                raise _Unstorable(f"a {type(value).__name__}")
+            return {"@object": self._named(type(value)), "vars": self._value(dict(vars(value)))}
+        parts = {
+            "args": args if constructs else args[1:],
+            "state": dict(state) if type(state) is dict else state,
+            "items": list(items or ()),
+            "pairs": list(pairs or ()),
+        }
+        encoded = {key: self._value(part) for key, part in parts.items() if not _is_empty(part)}
+        return {"@object": self._named(type(value)), **encoded} | (
+            {"init": True} if constructs else {}
+        )
+
+    def _named(self, cls: type) -> str:
+        if name := importable_name(cls):
+            return name
+        raise _Unstorable(_describe(cls))
+
+    def _items(self, items: Any) -> list[Any]:
+        return [self._value(item) for item in items]
+
+
+class _Unstorable(Exception):
+    pass
+
+
+def _describe(value: Any) -> str:
+    name = getattr(value, "__qualname__", type(value).__name__)
+    return "a lambda" if name.endswith("<lambda>") else name
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) is int or (type(key) is str and not key.startswith("@"))
+
+
+def _is_empty(part: Any) -> bool:
+    return part is None or (type(part) in (tuple, list, dict) and not part)

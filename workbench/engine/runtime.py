@@ -1,0 +1,49 @@
+"""Modules whose class torch makes at run time: parametrized ones, and fx graph modules."""
+
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn.utils import parametrizations, parametrize
+
+
+def lasting_class(module: nn.Module) -> type[nn.Module]:
+    """The class that exists in any process. A copy gets a run-time class of its own from it."""
+    cls: type[nn.Module] = parametrize.type_before_parametrizations(module)
+    while cls.__qualname__.endswith("GraphModuleImpl"):
+        cls = cls.__bases__[0]
+    return cls
+
+
+def instantiate(cls: type[nn.Module]) -> nn.Module:
+    """An empty module of this class, without calling its constructor."""
+    module = cls.__new__(cls) if issubclass(cls, fx.GraphModule) else object.__new__(cls)
+    vars(module).update(vars(nn.Module()))
+    return module
+
+
+def revive(module: nn.Module) -> None:
+    """Give a module its run-time class again, once it has its attributes and children."""
+    if isinstance(module, fx.GraphModule):
+        module.graph = module._graph
+    chains = module._modules.get("parametrizations")
+    if isinstance(chains, nn.ModuleDict) and parametrize.is_parametrized(module):
+        parametrize._inject_new_class(module)
+        for name, chain in chains.items():
+            parametrize._inject_property(module, name)
+            if any(type(part) is parametrizations._WeightNorm for part in chain.children()):
+                _accept_old_weight_norm_keys(module, name)
+
+
+def is_remade(hook: Any) -> bool:
+    """Whether torch itself adds this hook again: to a lazy module, or with weight norm."""
+    name = getattr(getattr(hook, "hook", hook), "__qualname__", "")
+    return name.startswith(("LazyModuleMixin.", "weight_norm.<locals>."))
+
+
+def _accept_old_weight_norm_keys(module: nn.Module, name: str) -> None:
+    """Torch's hook for that is a closure, which only `weight_norm` can make."""
+    donor = nn.Module()
+    donor.register_parameter(name, nn.Parameter(torch.ones(1, 1)))
+    parametrizations.weight_norm(donor, name)
+    module._load_state_dict_pre_hooks.update(donor._load_state_dict_pre_hooks)

@@ -1,0 +1,84 @@
+"""Every form in which a model can be given, as rows: tables, and ktorch's specs and trees."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from workbench.catalog.registry import kind_named
+from workbench.engine.read import read
+from workbench.rows.errors import TableError, blame
+from workbench.rows.frame import (
+    COLUMNS,
+    Placed,
+    flat_rows,
+    from_frame,
+    parse_depth,
+    split_spec,
+    tree,
+)
+from workbench.rows.row import Row
+
+Spec = pd.DataFrame | Sequence[Any] | str
+
+
+def from_spec(spec: Spec) -> Row:
+    if isinstance(spec, nn.Module):
+        raise TableError("That is a module already. For a copy, use wb.build(wb.table(model)).")
+    return tree(placed_rows(spec))
+
+
+def placed_rows(spec: Spec | nn.Module) -> list[Placed]:
+    """The rows with their depths. A spec, a tree or a module is one row, at depth 0."""
+    if isinstance(spec, pd.DataFrame):
+        return from_frame(spec)
+    if _has_depth(spec):
+        spec = [spec]
+    if not (isinstance(spec, list | tuple) and (not spec or _has_depth(spec[0]))):
+        return [Placed(0, 0, _tree(spec))]
+    flat = []
+    for position, cells in enumerate(spec):
+        with blame(position):
+            if not (isinstance(cells, list | tuple) and 2 <= len(cells) <= len(COLUMNS)):
+                raise TableError("A row is (depth, module[, name[, options]]), or (depth, spec).")
+            if len(cells) == 2 and isinstance(cells[1], list | tuple | nn.Module):
+                flat.append(Placed(position, parse_depth(cells[0]), _tree(cells[1])))
+            else:
+                flat += flat_rows([(position, dict(zip(COLUMNS, cells, strict=False)))])
+    return flat or flat_rows([])
+
+
+def _has_depth(cells: Any) -> bool:
+    first = cells[0] if isinstance(cells, list | tuple) and cells else None
+    return isinstance(first, Real) or (isinstance(first, str) and first.strip().isdecimal())
+
+
+def _tree(value: Any) -> Row:
+    if isinstance(value, nn.Module):
+        row = read(value)  # It takes its new parent's mode.
+        return replace(row, options={k: v for k, v in row.options.items() if k != "@training"})
+    if isinstance(value, str):
+        value = (value,)
+    if not (isinstance(value, list | tuple) and value):
+        raise TableError(
+            "A model is a DataFrame, a list of rows (depth, module[, name[, options]]), or a tree "
+            f"[spec, child, …]; not {type(value).__name__}."
+        )
+    if isinstance(value[0], str) and not _is_tree(value):
+        module, name, args, options = split_spec(value)
+        return Row(module, name, options, args)
+    parent = _tree(value[0])
+    return replace(parent, children=(*parent.children, *map(_tree, value[1:])))
+
+
+def _is_tree(value: Sequence[Any]) -> bool:
+    """Whether what follows a bare kind is its children, and not its name and options."""
+    kind, rest = kind_named(value[0]), value[1:]
+    if not (kind and kind.container):
+        return False
+    if any(isinstance(item, list | tuple | nn.Module) for item in rest):
+        return not kind.required
+    return isinstance(value, list) and all(isinstance(i, str) and kind_named(i) for i in rest)

@@ -1,0 +1,135 @@
+"""A definition as a file that a person can edit and git can diff: CSV, TSV or XLSX."""
+
+import csv
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from workbench.catalog.registry import KINDS
+from workbench.engine.encode import encode
+from workbench.engine.read import as_definition
+from workbench.engine.resolve import FORMAT
+from workbench.engine.weights import own_tensors
+from workbench.rows import sheet
+from workbench.rows.errors import TableError, first_line
+from workbench.rows.frame import DEFINITION, tree
+from workbench.rows.options import format_dict, format_options
+from workbench.rows.row import Row, plain, walk
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+SUFFIXES = (*DELIMITERS, ".xlsx")
+
+_MAX_INLINE_VALUES = 10_000
+_MAX_XLSX_CELL = 32_767
+_REQUIRED = {"depth", "module"}
+
+# The default refuses a cell of over 128 kB, which a config with its class labels can be.
+csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
+
+
+def write(root: Row, path: Path, suffix: str) -> None:
+    lines: dict[str, list[Any]] = {}
+    for row_path, depth, row in walk(encode(as_definition(root), _inline)):
+        options = {**row.options, **_added_tensors(row), **({} if depth else {"@format": FORMAT})}
+        lines[row_path] = [depth, row.module, row.name, _option_text(row.args, options)]
+    if suffix == ".xlsx":
+        _write_workbook(lines, path)
+        return
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=DELIMITERS[suffix], lineterminator="\n")
+        writer.writerow(DEFINITION)
+        writer.writerows([depth, *map(sheet.escape, cells)] for depth, *cells in lines.values())
+
+
+def read(path: Path, suffix: str) -> Row:
+    if suffix == ".xlsx":
+        candidates = [(lines, False) for lines in _read_workbook(path)]
+    else:
+        candidates = _read_text(path)
+    for lines, split_at_commas in candidates:
+        if (header := sheet.find_header(lines, _REQUIRED)) is not None:
+            return tree(sheet.read_below(lines, header, split_at_commas=split_at_commas))
+    raise TableError("It has no header line that names the columns depth and module.")
+
+
+def _inline(tensor: Tensor) -> dict[str, Any]:
+    if tensor.numel() > _MAX_INLINE_VALUES or tensor.is_meta or tensor.is_complex():
+        raise TableError("One of its attributes is a tensor that needs a .safetensors file.")
+    values = tensor.detach().to_dense().flatten().tolist()
+    return {"@tensor": values, "dtype": tensor.dtype, "shape": tuple(tensor.shape)}
+
+
+def _added_tensors(row: Row) -> dict[str, list[str]]:
+    """Names the tensors that someone added to a kind, so that none goes missing unnoticed."""
+    kind = KINDS.get(row.module)
+    if (
+        not (kind and row.origin and row.origin.tensor_ids)
+        or kind.to_options
+        or row.has_new_options
+    ):
+        return {}
+    made = own_tensors(kind.blank(plain(row.origin.options)))
+    added = [name for name in row.origin.tensor_ids if name not in made]
+    return {"@tensors": added} if added else {}
+
+
+def _option_text(args: tuple[Any, ...], options: dict[str, Any]) -> str:
+    """Text that starts with nothing which a spreadsheet would take for a formula."""
+    if not args and next(iter(options), "").startswith("@"):
+        return format_dict(options)
+    positional = [f"({arg!r})" if repr(arg).startswith("-") else repr(arg) for arg in args]
+    return ", ".join(filter(None, [*positional, format_options(options)]))
+
+
+def _read_text(path: Path) -> list[tuple[sheet.Lines, bool]]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8 full of these.
+        raise TableError('It is not UTF-8 text. Save it as UTF-8; in Excel, as "CSV UTF-8".')
+    # The header says what separates the cells. A title above it may hold anything, even a quote.
+    lines = text.splitlines(keepends=True)
+    for number, line in enumerate(lines):
+        for delimiter in ",;\t|":
+            cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
+            if sheet.find_header([cells], _REQUIRED) is not None:
+                body = "\n" * number + "".join(lines[number:])
+                return [(sheet.split(body, delimiter), delimiter == ",")]
+    return []
+
+
+def _write_workbook(lines: dict[str, list[Any]], path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    workbook = Workbook()
+    page = workbook.worksheets[0]
+    page.title, page.freeze_panes = "model", "A2"
+    page.append(DEFINITION)
+    for number, (row_path, (depth, *texts)) in enumerate(lines.items(), 2):
+        page.cell(number, 1, depth)
+        for column, text in enumerate(texts, 2):
+            if len(text) > _MAX_XLSX_CELL or ILLEGAL_CHARACTERS_RE.search(text):
+                raise TableError("It has text that no XLSX cell can hold. Use .csv.", row=row_path)
+            # The text format keeps a name such as 01 as it is when someone types it.
+            page.cell(number, column, sheet.escape(text) or None).number_format = "@"
+    for letter, width in zip("ABCD", (7, 24, 18, 90), strict=True):
+        page.column_dimensions[letter].width = width
+    workbook.save(path)
+
+
+def _read_workbook(path: Path) -> list[sheet.Lines]:
+    from openpyxl import load_workbook
+
+    try:
+        with path.open("rb") as file:
+            pages = load_workbook(file, data_only=True).worksheets
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError, OSError) as error:
+        raise TableError(f"It is no XLSX workbook, or is cut off: {first_line(error)}") from error
+    return [
+        [["" if cell is None else str(cell) for cell in line] for line in page.values]
+        for page in pages
+    ]

@@ -1,0 +1,104 @@
+"""Applies a file's rows to a model that the user has constructed."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.catalog.registry import kind_named
+from workbench.engine.change import perform
+from workbench.engine.decode import definitions, untrusted
+from workbench.engine.devices import model_placement
+from workbench.engine.edit import plan_edit
+from workbench.engine.read import read
+from workbench.engine.trust import Trust
+from workbench.rows.errors import TableError
+from workbench.rows.names import importable_name
+from workbench.rows.row import Row, join, walk
+
+
+def apply(rows: Row, model: nn.Module, trust: Trust, stored: Mapping[str, Tensor]) -> None:
+    """Rows at the same path and of the same class stay the model's own modules."""
+    current = read(model)
+    matcher = _Matcher(current, trust)
+    wanted = matcher.match(rows, "")
+    if wanted.is_copy:
+        raise TableError(f"It holds a {rows.module}, but into= is a {current.module}.", row="")
+    home = model_placement(model)
+    if home.device == torch.device("meta"):
+        home = replace(home, device=None)
+    plan = plan_edit(current, wanted, trust, home, refill=True, strict=True, stored=stored)
+    perform(plan.writes)
+    with torch.no_grad():
+        for target, source in matcher.copies.values():
+            target.copy_(source)
+
+
+class _Matcher:
+    def __init__(self, current: Row, trust: Trust) -> None:
+        self._live = {path: row for path, _, row in walk(current)}
+        classes = {row.module: row.cls for row in self._live.values() if row.cls}
+        self._trust = replace(trust, classes=classes)
+        # By id, what now stands for each shared value that was left out.
+        self._stand_ins: dict[int, Any] = {}
+        # By the target's id: a tensor of the model, and the values that go into it.
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def match(self, row: Row, path: str) -> Row:
+        row = replace(row, options=self._substituted(dict(row.options)))
+        live = self._live.get(path)
+        if live and _is_same(row, live):
+            # Empty cells would ask for a fresh module.
+            parms, buffers = (
+                self._in_place(cell or {}, live) if row.tensors else None
+                for cell in (row.parms, row.buffers)
+            )
+            row = replace(row, module=live.module, parms=parms, buffers=buffers)
+            row = replace(row, options=self._trusted_options(row, live))
+        else:
+            row = replace(row, is_copy=True)
+        named = ((child, child.name or str(at)) for at, child in enumerate(row.children))
+        return replace(row, children=tuple(self.match(c, join(path, name)) for c, name in named))
+
+    def _trusted_options(self, row: Row, live: Row) -> dict[str, Any]:
+        """What would take more trust, such as a config, is left as the constructor made it."""
+        # The mark says that these are attributes, even on a row without children or tensors.
+        mark: dict[str, Any] = {"@tensors": []}
+        options = mark | dict(row.options)
+        for name in row.options.keys() & live.options.keys():
+            alone = replace(row, options=mark | {name: options[name]}, children=())
+            if any(untrusted(alone, self._trust)):
+                left_out = options.pop(name)
+                for number, value in definitions(alone).items():
+                    self._stand_ins[number] = live.options[name] if value is left_out else value
+        return options
+
+    def _substituted(self, value: Any) -> Any:
+        if type(value) is not dict:
+            is_sequence = type(value) in (list, tuple)
+            return type(value)(map(self._substituted, value)) if is_sequence else value
+        if isinstance(number := value.get("@same"), int):
+            return self._stand_ins.get(number, value)
+        return {key: self._substituted(item) for key, item in value.items()}
+
+    def _in_place(self, given: Mapping[str, Tensor], live: Row) -> dict[str, Tensor]:
+        """As `load_state_dict` does, so that an optimiser goes on working."""
+        tensors = dict(given)
+        for name, tensor in given.items():
+            target = live.tensors.get(name)
+            if target is None or is_lazy(target) or target.is_meta or target.shape != tensor.shape:
+                continue
+            # Two of the file's tensors cannot go into one that the model has tied.
+            if self.copies.setdefault(id(target), (target, tensor))[1] is tensor:
+                tensors[name] = target
+        return tensors
+
+
+def _is_same(row: Row, live: Row) -> bool:
+    kind = kind_named(row.module)
+    same_class = (kind.name if kind else row.module) in (live.module, importable_name(live.cls))
+    # A module keeps its own hooks, so it cannot stand for a row that has others, as if pruned.
+    return same_class and ("@hooks" in live.options or "@hooks" not in row.options)

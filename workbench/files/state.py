@@ -1,0 +1,166 @@
+"""The whole state as a safetensors file, with the table as JSON in its metadata."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save, save_file
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.catalog.registry import KINDS
+from workbench.engine.encode import encode
+from workbench.engine.resolve import FORMAT, require_format
+from workbench.rows.errors import TableError, blame, first_line
+from workbench.rows.frame import flat_rows, tree
+from workbench.rows.options import format_options, format_shape
+from workbench.rows.row import Row, join, walk
+
+SUFFIX = ".safetensors"
+
+_METADATA_KEY = "workbench"
+# Starts the key of each tensor that is not in the model's `state_dict`.
+_EXTRA = "@extra."
+
+
+def write(root: Row, path: Path) -> None:
+    store = _Store()
+    keys = {}
+    # Tensors in the `state_dict` come first, so that one which is tied gets its key from there.
+    for persistent in (True, False):
+        for row_path, _, row in walk(root):
+            with blame(row_path):
+                for name, tensor in row.tensors.items():
+                    wanted = persistent != (name in row.options.get("@nonpersistent", ()))
+                    if wanted and not (is_lazy(tensor) and row.module in KINDS):
+                        key = ("" if persistent else _EXTRA) + join(row_path, name)
+                        keys[row_path, name] = store.add(tensor, key)
+    encoded = encode(root, lambda t: {"@stored": store.add(t, f"{_EXTRA}@{len(store.tensors)}")})
+    rows = [
+        {
+            "depth": depth,
+            "module": row.module,
+            "name": row.name,
+            "options": format_options(row.options),
+            "parms": {n: keys[at, n] for n in row.parms or {} if (at, n) in keys},
+            "buffers": {n: keys[at, n] for n in row.buffers or {} if (at, n) in keys},
+        }
+        for at, depth, row in walk(encoded)
+    ]
+    table = {"format": FORMAT, "rows": rows, "tensors": store.layouts}
+    try:
+        save_file(store.tensors, path, {"format": "pt", _METADATA_KEY: json.dumps(table)})
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+
+
+class _Store:
+    """Tensors as safetensors wants them: each once, dense, and with memory of its own."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self.layouts: dict[str, dict[str, Any]] = {}
+        self._keys: dict[int, tuple[str, Tensor]] = {}
+        self._storages: set[int] = set()
+        self._dtypes: set[torch.dtype] = set()
+
+    def add(self, tensor: Tensor, key: str) -> str:
+        if id(tensor) in self._keys:
+            return self._keys[id(tensor)][0]
+        self._require_storable(tensor, key)
+        self._keys[id(tensor)] = key, tensor
+        data = tensor.detach().cpu().contiguous()
+        if data.untyped_storage().data_ptr() in self._storages:
+            data = data.clone()
+        self._storages.add(data.untyped_storage().data_ptr())
+        self.tensors[key] = data
+        self.layouts[key] = {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
+        # Strides choose the kernels, and so the last bits of the results. A copy's are dense.
+        if (stride := torch.empty_like(tensor, device="meta").stride()) != torch.empty(
+            tensor.shape, device="meta"
+        ).stride():
+            self.layouts[key]["stride"] = list(stride)
+        return key
+
+    def _require_storable(self, tensor: Tensor, key: str) -> None:
+        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if is_lazy(tensor) or tensor.is_meta:
+            raise TableError(f"{key} has no values yet, so it cannot be stored.")
+        if not plain or tensor.is_quantized:
+            raise TableError(f"{key} is no plain, dense tensor, so it cannot be stored.")
+        if tensor.dtype not in self._dtypes:
+            try:
+                save({"probe": torch.zeros(1, dtype=tensor.dtype)})
+            except (KeyError, SafetensorError):
+                raise TableError(f"{key} is {tensor.dtype}, which safetensors lacks.") from None
+            self._dtypes.add(tensor.dtype)
+
+
+def read(path: Path) -> tuple[Row, dict[str, Tensor]]:
+    """The rows, and the tensors by key, which options may refer to."""
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_METADATA_KEY)
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise TableError(f"It is no safetensors file, or is cut off: {first_line(error)}") from None
+    if text is None:
+        raise TableError(
+            "It has tensors but no table, so wb.save did not write it. "
+            "Use model.load_state_dict(safetensors.torch.load_file(path))."
+        )
+    try:
+        table = json.loads(text)
+        require_format(table["format"])
+        return _rows(table, tensors), tensors
+    except TableError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        cause = f"The table in its metadata is damaged: {type(error).__name__}: {first_line(error)}"
+        raise TableError(cause) from error
+
+
+def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
+    records, layouts = table["rows"], table["tensors"]
+    cells = [{**record, "parms": None, "buffers": None} for record in records]
+    flat = [
+        p._replace(row=replace(p.row, name=records[p.place]["name"]))
+        for p in flat_rows(enumerate(cells))
+    ]
+    paths = [path for path, _, _ in walk(tree(flat))]
+    owners = {
+        key: path
+        for path, record in zip(reversed(paths), reversed(records), strict=True)
+        for key in (*record["parms"].values(), *record["buffers"].values())
+    }
+    if strays := sorted(tensors.keys() - layouts.keys()):
+        raise TableError(f"It has a tensor {strays[0]!r} that belongs to no row.")
+    for key, layout in layouts.items():
+        with blame(owners.get(key)):
+            tensors[key] = _checked(key, tensors.get(key), layout)
+
+    def filled(row: Row, record: dict[str, Any]) -> Row:
+        parms, buffers = (
+            {n: tensors[k] for n, k in record[c].items()} for c in ("parms", "buffers")
+        )
+        return replace(row, parms=parms, buffers=buffers)
+
+    return tree([p._replace(row=filled(p.row, records[p.place])) for p in flat])
+
+
+def _checked(key: str, tensor: Tensor | None, layout: dict[str, Any]) -> Tensor:
+    if tensor is None:
+        raise TableError(f"Its tensor {key!r} is missing from the file.")
+    found = f"{format_shape(tensor.shape)} {tensor.dtype}"
+    if found != (listed := f"{format_shape(layout['shape'])} {layout['dtype']}"):
+        raise TableError(f"Its tensor {key!r} is {found}, but the table says {listed}.")
+    if "stride" not in layout:
+        return tensor
+    # Only the order of the strides is taken, so that no file can ask for more memory than it has.
+    order = sorted(
+        range(tensor.ndim), key=lambda axis: (-layout["stride"][axis], tensor.shape[axis] == 1)
+    )
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
