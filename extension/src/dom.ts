@@ -9,3 +9,8 @@ export function element<Tag extends keyof HTMLElementTagNameMap>(
   node.append(...content);
   return node;
 }
+
+/** `crypto.randomUUID` is missing where JupyterLab is served over plain HTTP. */
+export function randomId(): string {
+  return `r${Math.random().toString(36).slice(2)}`;
+}

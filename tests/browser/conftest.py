@@ -13,8 +13,6 @@ import pytest
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    # Cells out of view stay in the page, so that a test can find them.
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 
 

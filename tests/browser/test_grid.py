@@ -77,7 +77,7 @@ def test_a_refused_edit_keeps_its_text_for_mending(lab, bench):
 
     expect(bench.row("head")).to_contain_text("expects 2×144")
     expect(bench.row("head")).to_contain_text("gives it 2×64")
-    expect(bench.screen.locator(".wb-problem")).to_have_count(1)
+    expect(bench.screen.locator(".ag-row.wb-problem")).to_have_count(1)
 
 
 def test_escape_gives_a_refused_edit_up(bench):
@@ -134,6 +134,75 @@ def test_keys_typed_ahead_of_the_kernel_all_arrive(lab, bench):
     expect(bench.status).to_contain_text("with tanh")
     assert paths(lab)[1:3] == ["body.first", "body.second"]
     assert lab.python("repr(bench.model.body.second)") == "Tanh()"
+
+
+def test_rows_added_while_the_kernel_is_busy_arrive_in_order(lab, bench):
+    bench.cell("head", "module").click()
+    lab.page.evaluate(
+        "void jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        ".requestExecute({ code: 'import time; time.sleep(3)' })"
+    )
+    for kind in ("relu", "tanh"):
+        bench.press("Insert")
+        bench.keyboard.type(f"{kind}\n")
+    bench.press("ArrowRight")
+    bench.keyboard.type("last\n")
+
+    expect(bench.status).to_contain_text("'last'")
+    bench.expect_column("name", [*NAMES, "3", "last"])
+    assert lab.python("list(bench.table.module[-3:])") == ["linear", "relu", "tanh"]
+
+
+def test_clicking_another_row_commits_and_selects_that_row(lab, bench):
+    bench.cell("act", "module").click()
+    bench.keyboard.type("gelu")
+    bench.cell("head", "name").click()
+    expect(bench.status).to_contain_text("with gelu")
+    bench.press("Delete")
+    bench.expect_column("name", NAMES[:-1])
+
+    bench.screen.locator(".wb-undo").click()
+    bench.expect_column("name", NAMES)
+    bench.press("Control+z")
+    expect(bench.cell("act", "module")).to_have_text("relu")
+
+
+def test_delete_never_hits_a_row_that_is_out_of_sight(lab, bench):
+    bench.cell("head", "name").click()
+    bench.press("Control+f")
+    bench.keyboard.type("relu")
+    bench.expect_column("name", ["", "body", "act"])
+    bench.press("Enter", "Control+End", "Delete")
+
+    expect(bench.status).to_contain_text('Removed row "body.act"')
+    bench.press("Control+z")
+    bench.expect_column("name", ["", "body", "act"])
+
+
+def test_a_problem_out_of_view_is_announced_and_one_click_away(lab, bench):
+    lab.python(run="for _ in range(40): bench.insert('relu', before='head')")
+    lab.python(run="bench.set('head', in_features=9)")
+    expect(bench.status).to_contain_text('problem at row "head"')
+    bench.screen.get_by_role("button", name="Problem").click()
+    expect(bench.row("head")).to_contain_text("expects 2×9")
+    expect(bench.row("head")).to_have_attribute("aria-selected", "true")
+
+
+def test_completion_suits_the_input_and_text_pastes_into_a_cell(lab, bench):
+    bench.type("act", "module", "maxp")
+    expect(bench.screen.locator(".wb-editor")).to_contain_text("maxpool2d needs kernel_size")
+    bench.press("Escape")
+    lab.page.evaluate("navigator.clipboard.writeText('1, 4, 3, bias=False')")
+    bench.cell("conv", "options").click()
+    bench.press("Control+v", "Enter")
+    expect(bench.cell("conv", "parms")).to_have_text("36")
+
+
+def test_wrapping_rows_in_a_sequential(lab, bench):
+    bench.cell("flat", "name").click()
+    bench.press("Shift+ArrowDown", "Control+g")
+    bench.expect_column("depth", list("0122122"))
+    assert paths(lab)[-3:] == ["flat", "flat.0", "flat.head"]
 
 
 def test_typing_a_depth_and_the_toolbar_move_a_row(lab, bench):
@@ -201,6 +270,13 @@ def test_no_key_reaches_the_notebook_but_save_does(lab, bench):
     bench.press(*"baddmxz", "Shift+Enter", "Escape", "b")
     bench.screen.get_by_role("button", name="Run batch").focus()
     bench.press(*"baddmx")
+    for place in (bench.status, bench.overview, bench.screen.locator(".ag-header")):
+        bench.cell("act", "output").click()
+        place.click()
+        bench.press(*"bbadd")
+    bench.cell("act", "output").click()
+    bench.screen.locator(".wb-grid").click(position={"x": 200, "y": 220})
+    bench.press(*"bdd")
     bench.cell("act", "name").click()
     bench.press(*"badd", "Enter", "Control+s")
 

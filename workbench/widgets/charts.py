@@ -143,7 +143,6 @@ def _flag(figure: go.Figure, result: Pass, name: str, height: float, paths: list
 
 def _over_rows(result: Pass, yaxis: dict[str, Any]) -> go.Figure:
     paths = list(result.calls)
-    every = -(-len(paths) // 24)  # As many labels as fit a notebook column.
     labels = [_label(result, path) for path in paths]
     named = [
         path if path.strip("0123456789") else f"{path} {short_name(result.modules[path])}"
@@ -163,11 +162,11 @@ def _over_rows(result: Pass, yaxis: dict[str, Any]) -> go.Figure:
             "categoryorder": "array",
             "categoryarray": labels,
             "range": [-0.5, len(labels) - 0.5],
-            "tickvals": labels[::every],
-            "ticktext": ticks[::every],
+            "tickvals": labels,
+            "ticktext": ticks,
             "automargin": True,
             "showgrid": False,
         },
-        "yaxis": {"hoverformat": ".3g", "automargin": True, **yaxis},
+        "yaxis": {"hoverformat": ".3g", "automargin": True, "nticks": 6, **yaxis},
     }
     return go.Figure(layout=layout)

@@ -7,20 +7,22 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from workbench.api.session import Session, row_keys
+from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_named
 from workbench.engine.resolve import carried_options
 from workbench.rows import edits
-from workbench.rows.clipboard import parse_rows
 from workbench.rows.errors import TableError, blame
 from workbench.rows.frame import parse_depth
 from workbench.rows.options import format_options, parse_options, same
 from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path
+from workbench.rows.sheet import parse_clipboard
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
 
 Cells = Mapping[str, str]
+
+_GONE = "That row is not in the model."
 # A kind, perhaps with its options: `linear`, `linear 4, 3`, or `Linear(4, 3)` as torch prints it.
 _MODULE_CELL = re.compile(r"([^\s(]*)\s*(?:\((.*)\)|(.+))?", re.DOTALL)
 
@@ -36,9 +38,9 @@ class Gestures:
     def perform(self, name: str, arguments: Mapping[str, Any]) -> list[str]:
         gestures: dict[str, Callable[..., list[str]]] = {
             "edit": self._edit,
-            "add": self._add,
             "remove": self._remove,
             "duplicate": self._duplicate,
+            "wrap": self._wrap,
             "move": self._move,
             "shift": self._shift,
             "indent": self._indent,
@@ -49,24 +51,31 @@ class Gestures:
         with self._session.one_step():
             return gestures[name](**arguments)
 
-    def suggested_options(self, key: str | None, cells: Cells) -> str:
+    def suggested_options(self, key: str, cells: Cells) -> str:
         """The text to start from when a newly typed module turns out to need options."""
         module, inline = _split_module(cells.get("module", ""))
         kind = kind_named(module)
         if inline is not None or kind is None:
             return inline or ""
-        return format_options(self._carried(self._row(key), module) if key else {})
+        return format_options(self._carried(self._row(key), module) if self._exists(key) else {})
 
-    def _edit(self, key: str, cells: Cells) -> list[str]:
+    def _edit(self, key: str, cells: Cells, place: Cells | None = None) -> list[str]:
+        """With a `place`, a row that is not there yet is added."""
+        if place and not self._exists(key):
+            module, inline = _split_module(cells.get("module", ""))
+            added = self._insert(
+                place["where"], place["anchor"], module, cells.get("options", inline)
+            )
+            self._session.keys.give(self._row(added), key)
+            cells = {column: cells[column] for column in ("name", "depth") if column in cells}
         path, row = self._path(key), self._row(key)
         module, inline = _split_module(cells.get("module", row.module))
         options = cells.get("options", inline)
         kind = kind_named(module)
         if (kind.name if kind else module) != row.module:
-            self._bench.replace(
-                path, module, self._carried(row, module) if options is None else options
-            )
-            key = self._key(path)
+            carried = self._carried(row, module)
+            self._bench.replace(path, module, carried if options is None else options)
+            key = self._key(path)  # The same, unless the old module lives on in a shared row.
         elif options is not None:
             with blame(path, "options"):
                 changes = _changes(row, options)
@@ -78,24 +87,26 @@ class Gestures:
             with blame(path, "depth"):
                 for _ in range(abs(levels)):
                     (self._indent if levels > 0 else self._outdent)([key])
-        return [key]
-
-    def _add(self, where: str, anchor: str, cells: Cells) -> list[str]:
-        module, inline = _split_module(cells.get("module", ""))
-        return [self._insert(where, anchor, module, cells.get("options", inline))]
+        return []  # A click on another row commits an edit too, and that row stays selected.
 
     def _remove(self, keys: list[str]) -> list[str]:
         tops = self._tops(keys)
-        order = list(row_keys(self._session.rows()).values())
+        order = list(self._session.row_keys().values())
         # Backwards, because the key of a shared row counts the appearances before it.
         for key in reversed(tops):
             self._bench.remove(self._path(key))
-        left = list(row_keys(self._session.rows()).values())
+        left = list(self._session.row_keys().values())
         return [left[min(order.index(tops[0]), len(left) - 1)]]
 
     def _duplicate(self, keys: list[str]) -> list[str]:
         tops = self._tops(keys)
         return self._insert_all("after", tops[-1], [self._row(key) for key in tops])
+
+    def _wrap(self, keys: list[str]) -> list[str]:
+        first, *others = self._tops(keys)
+        self._bench.wrap(self._path(first))
+        wrapper = self._key(parent_path(self._path(first)))
+        return [first, *self._move(others, "into", wrapper)] if others else [first]
 
     def _move(self, keys: list[str], where: str, anchor: str) -> list[str]:
         tops = self._tops(keys)
@@ -133,9 +144,9 @@ class Gestures:
         return []
 
     def _paste(self, where: str, anchor: str, text: str, onto_root: bool) -> list[str]:
-        depth, rows = parse_rows(text)
+        depth, rows = parse_clipboard(text)
         if onto_root and depth == 0 and len(rows) == 1:
-            self._session.apply(rows[0], "Applied the pasted table.")
+            self._session.apply(rows[0], "Applied the pasted table.", refill=True)
             return [self._key("")]
         # Text has no room for weights or a foreign row's attributes; rows copied here keep both.
         if text.split() == self._copied[0]:
@@ -176,23 +187,26 @@ class Gestures:
 
         def tops() -> Iterator[str]:
             last = None
-            for path, key in row_keys(self._session.rows()).items():
+            for path, key in self._session.row_keys().items():
                 if key in chosen and (last is None or not is_within(path, last)):
                     last = path
                     yield key
 
         if found := list(tops()):
             return found
-        raise TableError("Select a row first.")
+        raise TableError(_GONE if keys else "Select a row first.")
+
+    def _exists(self, key: str) -> bool:
+        return key in self._session.row_keys().values()
 
     def _path(self, key: str) -> str:
-        for path, known in row_keys(self._session.rows()).items():
+        for path, known in self._session.row_keys().items():
             if known == key:
                 return path
-        raise TableError("That row is no longer in the model.")
+        raise TableError(_GONE)
 
     def _key(self, path: str) -> str:
-        return row_keys(self._session.rows())[path]
+        return self._session.row_keys()[path]
 
     def _row(self, key: str) -> Row:
         return find(self._session.rows(), self._path(key))
@@ -209,7 +223,10 @@ def _split_module(text: str) -> tuple[str, str | None]:
 def _changes(row: Row, text: str) -> dict[str, Any]:
     """What to set for `text`. What it leaves out is reset on a kind, and stays on a foreign row."""
     args, named = parse_options(text)
-    if kind := KINDS.get(row.module):
+    kind = KINDS.get(row.module)
+    if kind and kind.to_columns and not kind.options:
+        return named  # A parmdict's options are tensors, under any names.
+    if kind:
         current = row.plain_options
         left_out = {name: kind.defaults.get(name) for name in current}
         named = left_out | kind.bind(args, named, current)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.api.labels import describe, typeable_options
-from workbench.api.session import Snapshot, row_keys
+from workbench.api.session import Snapshot
 from workbench.catalog.registry import KINDS
 from workbench.probe.stats import Summary
 from workbench.rows.options import format_shape
@@ -22,14 +22,20 @@ _DECADES = 6
 
 Figure = dict[str, Any]
 
+_HOLDER = {"text": "no forward", "hint": "This row only holds others.", "absent": True}
+
 
 def records(
-    root: Row, shapes: pd.DataFrame, snapshot: Snapshot | None, *, has_example: bool
+    root: Row,
+    keys: Mapping[str, str],
+    shapes: pd.DataFrame,
+    snapshot: Snapshot | None,
+    *,
+    has_example: bool,
 ) -> list[dict[str, Any]]:
-    keys = row_keys(root)
     if not has_example:
         no_shape = _why("no example", "Give the Workbench an example to see shapes.")
-    elif shapes["problem"].notna().any():
+    elif shapes["problem"].notna().any() and shapes.at["", "output"] is None:
         no_shape = _why("stopped", "The pass stops at the marked row, before this one returns.")
     else:
         no_shape = _why("not called", "The forward pass never calls this row itself.")
@@ -37,6 +43,7 @@ def records(
     result = []
     for (path, depth, row), found in zip(walk(root), shapes.to_dict("records"), strict=True):
         label, kind = describe(row), KINDS.get(row.module)
+        holder = getattr(row.cls, "forward", None) is nn.Module.forward
         frozen = row.options.get("@frozen", ())
         result.append(
             {
@@ -55,10 +62,11 @@ def records(
                     "hint": label.parms + f"\nFrozen: {', '.join(frozen)}" * bool(frozen),
                 },
                 "buffers": {"text": _count(row.buffers), "hint": label.buffers},
-                "output": _output(found) or no_shape,
+                "output": _output(found) or (_HOLDER if holder else no_shape),
+                "rank": len(shape) if (shape := found["input"]) else 0,
                 "problem": found["problem"],
-                "activation": figures.activation(keys[path]),
-                "gradient": figures.gradient(keys[path]),
+                "activation": _HOLDER if holder else figures.activation(keys[path]),
+                "gradient": _HOLDER if holder else figures.gradient(keys[path]),
                 "stale": bool(snapshot and snapshot.stale),
             }
         )
@@ -87,7 +95,7 @@ def _why(text: str, hint: str) -> Figure:
 
 def _output(found: Mapping[Any, Any]) -> Figure | None:
     if found["problem"]:
-        return {"text": "⚠ fails", "hint": found["problem"], "alarm": True}
+        return {"text": "⚠ problem", "hint": found["problem"], "alarm": True}
     if found["output"] is None:
         return None
     output = format_shape(found["output"])

@@ -9,8 +9,8 @@ import ipywidgets as widgets
 import pandas as pd
 
 from workbench.api.report import Report
-from workbench.api.session import Session, row_keys
-from workbench.rows.errors import TableError, first_line
+from workbench.api.session import Session
+from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.row import find
 from workbench.widgets import charts
 from workbench.widgets.gestures import Gestures
@@ -33,6 +33,7 @@ class Screen:
         self._gestures = Gestures(bench, session)
         self._keys: dict[str, str] = {}
         self._selected: list[str] = []
+        self._problem: str | None = None
 
         self._grid = Grid().add_class("wb-grid-area")
         self._toolbar = Toolbar(self._command)
@@ -65,7 +66,9 @@ class Screen:
 
     def _changed(self, report: Report | None) -> None:
         self._refresh(self._session.shapes())
-        if report:
+        if report and self._problem is not None:
+            self._say(f"{report} There is a problem at {describe_row(self._problem)}.", alarm=True)
+        elif report:
             self._say(repr(report))
         elif snapshot := self._session.snapshot:
             result = snapshot.result
@@ -73,16 +76,15 @@ class Screen:
 
     def _refresh(self, shapes: pd.DataFrame) -> None:
         session, rows = self._session, self._session.rows()
-        path = self._selected_path()
-        self._keys = row_keys(rows)
-        # A row that was replaced has a new key, and stays selected.
-        if path in self._keys and self._selected_path() is None:
-            self._selected = [self._keys[path]]
+        self._keys = session.keys.of(rows)
+        self._problem = next(iter(shapes["problem"].dropna().index), None)
         has_example = session.example is not None
-        self._grid.show(records(rows, shapes, session.snapshot, has_example=has_example))
+        self._grid.show(
+            records(rows, self._keys, shapes, session.snapshot, has_example=has_example)
+        )
         self._toolbar.show(session, shapes)
         self._show_chart()
-        self._select(self._selected)
+        self._show_selected()
 
     def _show_chart(self) -> None:
         snapshot = self._session.snapshot
@@ -92,11 +94,14 @@ class Screen:
             note = "From before the last edit. Press Run batch again." * snapshot.stale
             self._chart.show([_CHARTS[self._tabs.value](snapshot.result)], note)
 
-    def _select(self, keys: list[str], *, tell_grid: bool = True) -> None:
-        present = set(self._keys.values())
-        self._selected = [key for key in keys if key in present]
-        if tell_grid:
-            self._grid.send({"type": "select", "keys": self._selected})
+    def _select(self, keys: list[str], source: str | None = None) -> None:
+        """All views share one selection. The `source` view knows of it, and may have moved on."""
+        self._grid.send({"type": "select", "keys": keys, "source": source})
+        if keys != self._selected:
+            self._selected = keys
+            self._show_selected()
+
+    def _show_selected(self) -> None:
         path, snapshot = self._selected_path(), self._session.snapshot
         if path is None:
             self._chart.marked = None
@@ -119,34 +124,43 @@ class Screen:
 
     def _from_grid(self, message: Mapping[str, Any]) -> None:
         # The user's own code may have rearranged the model since the grid last heard of it.
-        if row_keys(self._session.rows()) != self._keys:
+        if self._session.row_keys() != self._keys:
             self._refresh(self._session.shapes())
         if message["type"] == "hello":
             self._grid.resend()
-            self._grid.send({"type": "select", "keys": self._selected})
+            self._select(self._selected)
         elif message["type"] == "select":
-            self._select(message["keys"], tell_grid=False)
+            self._select(message["keys"], message["view"])
         else:
             arguments = message["arguments"]
-            error = self._command(message["name"], arguments)
-            refusal = error and self._refusal(error, arguments)
-            self._grid.send({"type": "reply", "id": message["id"], "refusal": refusal})
+            outcome = self._command(message["name"], arguments, message["view"])
+            reply = {"type": "reply", "id": message["id"], "keys": [], "refusal": None}
+            if isinstance(outcome, TableError):
+                self._grid.send(reply | {"refusal": self._refusal(outcome, arguments)})
+            else:
+                self._grid.send(reply | {"keys": outcome})
 
-    def _command(self, name: str, arguments: Mapping[str, Any] | None = None) -> TableError | None:
-        """Carry out a gesture or, without `arguments`, a button's command on the selection."""
+    def _command(
+        self, name: str, arguments: Mapping[str, Any] | None = None, view: str | None = None
+    ) -> list[str] | TableError:
+        """Carry out a gesture or, without `arguments`, a button's command on the selection.
+
+        Returns the keys of the rows that it selects, or its refusal.
+        """
         direct: dict[str, Callable[..., object]] = {
             "undo": self._bench.undo,
             "redo": self._bench.redo,
             "run": self._run_batch,
             "device": self._bench.to,
+            "add": lambda: self._grid.send({"type": "add"}),
+            "problem": lambda: self._select([self._keys[self._problem or ""]]),
         }
         try:
             if name in direct:
                 direct[name](**arguments or {})
-            elif name == "add" and arguments is None:
-                self._grid.send({"type": "add"})
             elif keys := self._gestures.perform(name, arguments or {"keys": self._selected}):
-                self._select(keys)
+                self._select(keys, view)
+                return keys
         except Exception as error:  # A handler's exception would otherwise go unseen.
             if not isinstance(error, TableError):
                 logging.getLogger(__name__).exception("The %s command failed.", name)
@@ -154,7 +168,7 @@ class Screen:
             self._say(str(error), alarm=True)
             self._toolbar.show_device(self._session)
             return error
-        return None
+        return []
 
     def _run_batch(self) -> None:
         self._say("Running one batch…")
@@ -164,7 +178,7 @@ class Screen:
         cells = arguments.get("cells", {})
         refusal = {"message": error.cause, "column": error.column}
         if error.column == "options" and "module" in cells and "options" not in cells:
-            refusal["options"] = self._gestures.suggested_options(arguments.get("key"), cells)
+            refusal["options"] = self._gestures.suggested_options(arguments["key"], cells)
         return refusal
 
     def _say(self, message: str, *, alarm: bool = False) -> None:

@@ -19,6 +19,7 @@ _BUTTONS = (
     ("indent", "indent", "", "Indent (Alt+Right)"),
     ("remove", "trash", "", "Delete (Delete)"),
     ("run", "play", "Run batch", "One forward and backward pass (Ctrl+Enter)"),
+    ("problem", "exclamation-triangle", "Problem", ""),
 )
 
 
@@ -40,8 +41,13 @@ class Toolbar:
         self.widget = widgets.HBox(parts).add_class("wb-toolbar")
 
     def show(self, session: Session, shapes: pd.DataFrame) -> None:
-        self._buttons["undo"].disabled = not session.history.undoable
-        self._buttons["redo"].disabled = not session.history.redoable
+        _set_class(self._buttons["undo"], "wb-idle", not session.history.undoable)
+        _set_class(self._buttons["redo"], "wb-idle", not session.history.redoable)
+        problems = shapes["problem"].dropna()
+        _set_class(self._buttons["problem"], "wb-hidden", problems.empty)
+        self._buttons["problem"].tooltip = "".join(
+            f"{p}: {text}" for p, text in problems[:1].items()
+        )
         self.show_device(session)
         root = shapes.iloc[0]
         totals = [f"{brief_count(root['parameters'])} parameters"]
@@ -61,3 +67,8 @@ class Toolbar:
     def _device_chosen(self, change: dict[str, str]) -> None:
         if not self._filling:
             self._command("device", {"device": change["new"]})
+
+
+def _set_class(button: widgets.Button, name: str, on: bool) -> None:
+    """Undo is dimmed by a class, since a button that is disabled drops the keyboard's focus."""
+    (button.add_class if on else button.remove_class)(name)

@@ -24,7 +24,12 @@ class Grid(anywidget.AnyWidget):
 
     def __init__(self) -> None:
         kinds = [
-            {"name": kind.name, "detail": kind.cls.__name__, "options": list(kind.options)}
+            {
+                "name": kind.name,
+                "detail": kind.cls.__name__,
+                "options": list(kind.options),
+                "rank": len(kind.inputs[0]) if kind.inputs else 0,
+            }
             for kind in KINDS.values()
         ]
         super().__init__(kinds=sorted(kinds, key=lambda kind: str(kind["name"])))

@@ -1,6 +1,6 @@
 /** Draws the plotly figures that the kernel sends. Their colours follow the theme through CSS. */
 import type { RenderProps } from "@anywidget/types";
-import type { Data, Layout, PlotlyHTMLElement, Shape } from "plotly.js";
+import type { Data, Layout, LayoutAxis, PlotlyHTMLElement, Shape } from "plotly.js";
 import Plotly from "plotly.js-cartesian-dist-min";
 
 import { element } from "../dom";
@@ -18,6 +18,7 @@ interface Figure {
   layout: Partial<Layout>;
 }
 
+const LABEL_ROOM = 34;
 const CLEAR = "rgba(0,0,0,0)";
 
 function highlight(figure: Figure, path: string | null): Partial<Shape>[] {
@@ -31,6 +32,15 @@ function highlight(figure: Figure, path: string | null): Partial<Shape>[] {
     }
   }
   return [];
+}
+
+/** The axis with no more of its labels than fit. */
+function thinned(axis: Partial<LayoutAxis> = {}, width: number): Partial<LayoutAxis> {
+  const { tickvals, ticktext } = axis;
+  if (!tickvals || !ticktext) return axis;
+  const every = Math.ceil((tickvals.length * LABEL_ROOM) / width);
+  const kept = (_: unknown, index: number) => index % every === 0;
+  return { ...axis, tickvals: tickvals.filter(kept), ticktext: ticktext.filter(kept) };
 }
 
 function render({ model, el, signal }: RenderProps<Traits>): void {
@@ -52,6 +62,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     const plot = (plots[index] ??= root.appendChild(element("div")));
     const layout = {
       ...figure.layout,
+      xaxis: thinned(figure.layout.xaxis, root.clientWidth),
       width: root.clientWidth,
       paper_bgcolor: CLEAR,
       plot_bgcolor: CLEAR,

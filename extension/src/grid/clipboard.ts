@@ -1,4 +1,5 @@
 /** Copy, cut and paste of rows, as the tab-separated text that spreadsheets use. */
+import type { Editing } from "./editing";
 import type { Kernel } from "./kernel";
 import { EDITABLE, type Row } from "./protocol";
 import type { GridView } from "./view";
@@ -15,7 +16,12 @@ function asText(rows: Row[]): string {
   return lines.map((line) => `${line.join("\t")}\n`).join("");
 }
 
-export function bindClipboard(view: GridView, kernel: Kernel, signal: AbortSignal): void {
+export function bindClipboard(
+  view: GridView,
+  editing: Editing,
+  kernel: Kernel,
+  signal: AbortSignal,
+): void {
   function handle(event: ClipboardEvent): void {
     const { tree, selected: keys } = view;
     if (!view.hasFocus || !event.clipboardData || !keys.length) return;
@@ -23,6 +29,10 @@ export function bindClipboard(view: GridView, kernel: Kernel, signal: AbortSigna
     event.stopPropagation();
     if (event.type === "paste") {
       const text = event.clipboardData.getData("text/plain");
+      const { column, active } = view;
+      if (active && (column === "options" || column === "name") && !/[\t\n]/.test(text.trim())) {
+        return editing.begin(active, column, text.trim());
+      }
       const onto_root = keys.includes(tree.root?.key ?? "");
       const last = tree.lines.findLast((line) => keys.includes(line.row.key));
       void kernel.perform("paste", { ...tree.placeBelow(last?.row.key), text, onto_root });

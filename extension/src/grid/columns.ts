@@ -3,7 +3,7 @@ import type { ColDef, ICellRendererParams } from "ag-grid-community";
 
 import { element } from "../dom";
 import type { Column, Figure } from "./protocol";
-import { cellText, type Line, NEW_ROW } from "./tree";
+import { cellText, type Line } from "./tree";
 
 export const ROW_HEIGHT = 24;
 const MESSAGE_HEIGHT = 34;
@@ -95,7 +95,7 @@ const COUNT = { cellClass: "wb-count", headerClass: "wb-count" };
 
 export const COLUMNS: ColDef<Line>[] = [
   column("depth", depthCell, {
-    rowDrag: ({ data }) => !!data && data.row.depth > 0 && data.row.key !== NEW_ROW,
+    rowDrag: ({ data }) => !!data && data.row.depth > 0 && !data.place,
   }),
   column("module", moduleCell),
   column("name", (line) => textCell(line, "name")),

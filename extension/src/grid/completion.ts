@@ -14,7 +14,7 @@ export interface Completion {
 export type Completer = (beforeCaret: string, whole: string) => Completion[];
 
 /** Kinds whose name or class name holds the text: exact first, then by prefix, then the rest. */
-export function completeKinds(kinds: Kind[], text: string): Completion[] {
+export function completeKinds(kinds: Kind[], text: string, axes: number): Completion[] {
   const typed = text.trimStart().toLowerCase();
   const rank = ({ name, detail }: Kind): number => {
     const spellings = [name, detail.toLowerCase()];
@@ -23,9 +23,11 @@ export function completeKinds(kinds: Kind[], text: string): Completion[] {
     if (spellings.some((spelling) => spelling.startsWith(typed))) return 2;
     return spellings.some((spelling) => spelling.includes(typed)) ? 3 : Infinity;
   };
+  // Of conv1d, conv2d and conv3d, the one that suits the row's input comes first.
+  const misfit = (kind: Kind) => Number(/\dd$/.test(kind.name) && kind.rank !== axes);
   return kinds
     .filter((kind) => rank(kind) < Infinity)
-    .sort((a, b) => rank(a) - rank(b))
+    .sort((a, b) => rank(a) - rank(b) || misfit(a) - misfit(b))
     .map((kind) => ({
       label: kind.name,
       detail: kind.detail,

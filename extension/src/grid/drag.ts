@@ -2,13 +2,13 @@
 import type { GridOptions, RowDragEvent } from "ag-grid-community";
 
 import type { Place } from "./protocol";
-import { type Line, NEW_ROW, type Tree } from "./tree";
+import { type Line, type Tree } from "./tree";
 
 type Side = "above" | "inside" | "below";
 
 function side({ overNode, y }: RowDragEvent<Line>): Side | null {
   const row = overNode?.data?.row;
-  if (!row || row.key === NEW_ROW) return null;
+  if (!row || overNode.data?.place) return null;
   const fraction = (y - (overNode.rowTop ?? 0)) / (overNode.rowHeight ?? 1);
   if (row.container && fraction > 0.25 && fraction < 0.75) return "inside";
   return fraction < 0.5 && row.depth > 0 ? "above" : "below";

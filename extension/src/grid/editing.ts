@@ -3,7 +3,7 @@ import { type Completer, completeKinds, completeOptions } from "./completion";
 import { Editor, type Outcome } from "./editor";
 import type { Kernel } from "./kernel";
 import { type Cells, type Column, isEditable, type Kind } from "./protocol";
-import { cellText, type Line, NEW_ROW } from "./tree";
+import { cellText, type Line } from "./tree";
 import type { GridView } from "./view";
 
 const MIN_WIDTH = { depth: 220, module: 260, name: 220, options: 380 };
@@ -53,11 +53,11 @@ export class Editing {
   }
 
   addRow(): void {
-    const { tree } = this.view;
-    if (tree.newRowPlace) return;
-    tree.beginNewRow(tree.placeBelow(this.view.active));
-    this.view.draw();
-    this.begin(NEW_ROW, "module");
+    const { view } = this;
+    const key = view.tree.beginNewRow(view.tree.placeBelow(view.active));
+    view.draw();
+    view.moveTo(key);
+    this.begin(key, "module");
   }
 
   discard(key: string): void {
@@ -67,7 +67,8 @@ export class Editing {
 
   private completer({ row, draft }: Line, column: Column): Completer {
     if (column === "module")
-      return (before, whole) => (before === whole ? completeKinds(this.kinds(), whole) : []);
+      return (before, whole) =>
+        before === whole ? completeKinds(this.kinds(), whole, row.rank ?? 0) : [];
     if (column !== "options") return () => [];
     const module = (draft?.cells.module ?? row.module).toLowerCase().split(/[\s(]/)[0];
     const kind = this.kinds().find((k) => k.name === module || k.detail.toLowerCase() === module);
@@ -77,25 +78,26 @@ export class Editing {
   private finish(key: string, column: Column, outcome: Outcome): void {
     this.editor = this.place = null;
     const line = this.view.tree.line(key);
-    const untouched = !line || outcome.how === "cancel" || outcome.text === cellText(line, column);
-    const retry = outcome.how === "enter" && !!line?.draft?.refusal;
-    if (outcome.how !== "cancel" && (!untouched || retry)) {
-      void this.commit(key, column, { ...line?.draft?.cells, [column]: outcome.text });
-    } else if (outcome.how === "cancel" || !line?.draft?.refusal) {
+    const position = this.view.tree.indexOf(key);
+    const refused = !!line?.draft?.refusal;
+    if (
+      line &&
+      outcome.how !== "cancel" &&
+      (outcome.text !== cellText(line, column) || (refused && outcome.how === "enter"))
+    ) {
+      void this.commit(line, column, { ...line.draft?.cells, [column]: outcome.text });
+    } else if (line?.draft ? refused && outcome.how === "cancel" : line?.place) {
       this.discard(key);
     }
-    if (outcome.how !== "blur") this.view.focus();
+    if (outcome.how !== "blur") this.view.focus(position - 1);
   }
 
-  private async commit(key: string, column: Column, cells: Cells): Promise<void> {
+  private async commit({ row: { key }, place }: Line, column: Column, cells: Cells): Promise<void> {
     const { tree } = this.view;
     const draft = { cells };
     tree.drafts.set(key, draft);
     this.view.draw();
-    const place = key === NEW_ROW && tree.newRowPlace;
-    const refusal = await (place
-      ? this.kernel.perform("add", { ...place, cells })
-      : this.kernel.perform("edit", { key, cells }));
+    const refusal = await this.kernel.perform("edit", { key, cells, place });
     if (tree.drafts.get(key) !== draft) return;
     if (!refusal) return this.discard(key);
 
@@ -104,7 +106,6 @@ export class Editing {
     tree.drafts.set(key, { cells, refusal: { column: blamed, message: refusal.message } });
     this.view.draw();
     // If the user has moved on, the cell stays marked until they come back to it.
-    if (this.view.hasFocus && (key === NEW_ROW || key === this.view.active))
-      this.begin(key, blamed);
+    if (this.view.hasFocus && key === this.view.active) this.begin(key, blamed);
   }
 }

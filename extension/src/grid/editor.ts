@@ -2,7 +2,7 @@
  * The text box that opens over a cell, with its completions and the reason for a refusal.
  * It lies outside AG Grid's rows, so that a patch from the kernel never disturbs the typing.
  */
-import { element } from "../dom";
+import { element, randomId } from "../dom";
 import type { Completer, Completion } from "./completion";
 
 export type Outcome = { how: "enter" | "blur"; text: string } | { how: "cancel" };
@@ -33,7 +33,7 @@ export class Editor {
     const message = element("div", "wb-editor-message", options.message ?? "");
     message.role = "alert";
     this.node = host.appendChild(element("div", "wb-editor", input, message, list));
-    list.id = `wb-completions-${Math.random().toString(36).slice(2)}`;
+    list.id = randomId();
     list.role = "listbox";
     Object.assign(input, { role: "combobox", ariaLabel: options.label, spellcheck: false });
     input.ariaInvalid = String(!!options.message);
@@ -49,12 +49,12 @@ export class Editor {
     list.addEventListener("mousedown", (event) => event.preventDefault());
   }
 
-  /** Lay the editor over a cell. */
+  /** Lay the editor over a cell or, if that has scrolled away, at the nearest edge. */
   cover(cell: DOMRect): void {
     const host = this.host.getBoundingClientRect();
     const left = Math.max(cell.left - host.left, 0);
     const width = Math.min(Math.max(cell.width, this.options.minWidth), host.width - left);
-    const top = cell.top - host.top;
+    const top = Math.min(Math.max(cell.top - host.top, 0), host.height - this.input.offsetHeight);
     Object.assign(this.node.style, { left: `${left}px`, top: `${top}px`, width: `${width}px` });
   }
 

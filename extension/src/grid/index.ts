@@ -10,9 +10,15 @@ import { isEditable, type KernelMessage, type Traits } from "./protocol";
 import { GridView, type ViewEvents } from "./view";
 
 function render({ model, el, signal }: RenderProps<Traits>): void {
-  const kernel = new Kernel(model);
+  const kernel = new Kernel(model, {
+    busy: (busy) => (view.root.ariaBusy = String(busy)),
+    selected: (keys) => {
+      view.showSelection(keys);
+      kernel.select(view.selected, false);
+    },
+  });
   const events: ViewEvents = {
-    selected: (keys) => kernel.select(keys),
+    selected: (keys, byUser) => kernel.select(keys, byUser),
     opened: (key, column) => isEditable(column) && editing.begin(key, column),
     dropped: (keys, place) => void kernel.perform("move", { keys, ...place }),
     scrolled: () => editing.follow(),
@@ -27,9 +33,10 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
         view.draw();
         return editing.follow();
       case "select":
-        return view.showSelection(message.keys);
+        if (message.source !== kernel.view) view.showSelection(message.keys);
+        return;
       case "reply":
-        return kernel.replied(message.id, message.refusal);
+        return kernel.replied(message.id, message);
       case "add":
         // Every view hears this; it is meant for the one whose button was pressed.
         if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) editing.addRow();
@@ -44,7 +51,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
   listen(model, "msg:custom", receive, signal);
   listen(model, "change:filter", filter, signal);
   bindKeys(view, editing, kernel, signal);
-  bindClipboard(view, kernel, signal);
+  bindClipboard(view, editing, kernel, signal);
   // A toolbar button acts on the selection that the kernel knows.
   view.root.addEventListener("focusout", (event) => {
     if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flush();

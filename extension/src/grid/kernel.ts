@@ -1,16 +1,30 @@
 import type { AnyModel } from "@anywidget/types";
 
-import type { Gestures, Refusal, Traits } from "./protocol";
+import { randomId } from "../dom";
+import type { Gestures, Refusal, Reply, Traits } from "./protocol";
 
 const SELECTION_DELAY_MS = 100;
 
+export interface KernelEvents {
+  /** Whether any gesture is waiting for its answer. */
+  busy(busy: boolean): void;
+  /** A gesture wants these rows selected, and the user has not moved on since making it. */
+  selected(keys: string[]): void;
+}
+
 /** One view's line to the kernel. */
 export class Kernel {
-  private readonly waiting = new Map<string, (refusal: Refusal | null) => void>();
+  /** Messages go to every view, so each says which one it is for, or from. */
+  readonly view = randomId();
+  private readonly waiting = new Map<string, (reply: Reply) => void>();
   private selection: string[] | null = null;
   private timer = 0;
+  private moves = 0;
 
-  constructor(private readonly model: AnyModel<Traits>) {}
+  constructor(
+    private readonly model: AnyModel<Traits>,
+    private readonly events: KernelEvents,
+  ) {}
 
   /** Ask for all rows. This is also what fills the grid after a page reload. */
   hello(): void {
@@ -18,28 +32,35 @@ export class Kernel {
   }
 
   /** Resolves once the kernel has carried the gesture out, or with its reason for refusing. */
-  perform<Name extends keyof Gestures>(name: Name, args: Gestures[Name]): Promise<Refusal | null> {
+  async perform<Name extends keyof Gestures>(
+    name: Name,
+    args: Gestures[Name],
+  ): Promise<Refusal | null> {
     this.flush();
-    // Replies go to every view, so the id must differ between views too.
-    const id = Math.random().toString(36).slice(2);
-    this.model.send({ type: "gesture", id, name, arguments: args });
-    return new Promise((resolve) => this.waiting.set(id, resolve));
+    const [id, moves] = [randomId(), this.moves];
+    this.model.send({ type: "gesture", view: this.view, id, name, arguments: args });
+    this.events.busy(true);
+    const { keys, refusal } = await new Promise<Reply>((resolve) => this.waiting.set(id, resolve));
+    this.waiting.delete(id);
+    this.events.busy(this.waiting.size > 0);
+    if (keys.length && moves === this.moves) this.events.selected(keys);
+    return refusal;
   }
 
-  replied(id: string, refusal: Refusal | null): void {
-    this.waiting.get(id)?.(refusal);
-    this.waiting.delete(id);
+  replied(id: string, reply: Reply): void {
+    this.waiting.get(id)?.(reply);
   }
 
   /** Held back briefly, so that a held arrow key does not have every row's charts drawn. */
-  select(keys: string[]): void {
+  select(keys: string[], byUser: boolean): void {
+    this.moves += Number(byUser);
     this.selection = keys;
     clearTimeout(this.timer);
     this.timer = setTimeout(() => this.flush(), SELECTION_DELAY_MS);
   }
 
   flush(): void {
-    if (this.selection) this.model.send({ type: "select", keys: this.selection });
+    if (this.selection) this.model.send({ type: "select", view: this.view, keys: this.selection });
     this.selection = null;
   }
 }

@@ -1,10 +1,28 @@
-/** The keyboard. AG Grid moves the focus; everything else is here. */
+/** The keyboard. */
 import type { Editing } from "./editing";
 import type { Kernel } from "./kernel";
 import { isEditable } from "./protocol";
 import type { GridView } from "./view";
 
 const SCREEN = ".wb-screen";
+
+/** Rows and columns to move by. */
+const STEPS: Record<string, [number, number]> = {
+  ArrowUp: [-1, 0],
+  ArrowDown: [1, 0],
+  ArrowLeft: [0, -1],
+  ArrowRight: [0, 1],
+  PageUp: [-12, 0],
+  PageDown: [12, 0],
+  Home: [0, -Infinity],
+  End: [0, Infinity],
+  "Mod+Home": [-Infinity, 0],
+  "Mod+End": [Infinity, 0],
+  "Mod+ArrowUp": [-Infinity, 0],
+  "Mod+ArrowDown": [Infinity, 0],
+  "Mod+ArrowLeft": [0, -Infinity],
+  "Mod+ArrowRight": [0, Infinity],
+};
 
 function chord(event: KeyboardEvent): string {
   const modifiers = [
@@ -27,32 +45,40 @@ export function bindKeys(
   signal: AbortSignal,
 ): void {
   const filterBox = () => view.root.closest(SCREEN)?.querySelector<HTMLElement>(".wb-filter input");
-  const onRows = (name: "remove" | "duplicate" | "indent" | "outdent") => () =>
+  const onRows = (name: "remove" | "duplicate" | "wrap" | "indent" | "outdent") => () =>
     kernel.perform(name, { keys: view.selected });
   const edit = (typed?: string) => {
-    const cell = view.focusedCell;
-    if (cell && isEditable(cell.column)) editing.begin(cell.key, cell.column, typed);
+    if (view.active && isEditable(view.column)) editing.begin(view.active, view.column, typed);
+  };
+  const refused = () => view.selected.filter((key) => view.tree.drafts.get(key)?.refusal);
+  const remove = () => {
+    const unborn = refused().filter((key) => view.tree.line(key)?.place);
+    return unborn.length ? unborn.forEach((key) => editing.discard(key)) : onRows("remove")();
+  };
+  const history: Record<string, () => unknown> = {
+    "Mod+z": () => kernel.perform("undo", {}),
+    "Mod+Shift+z": () => kernel.perform("redo", {}),
+    "Mod+y": () => kernel.perform("redo", {}),
   };
   const bindings: Record<string, () => unknown> = {
     Enter: () => edit(),
     F2: () => edit(),
     Backspace: () => edit(""),
-    Escape: () => view.focusedCell && editing.discard(view.focusedCell.key),
+    Escape: () => refused().forEach((key) => editing.discard(key)),
     " ": () => view.active && view.toggle(view.active),
     Insert: () => editing.addRow(),
     "Alt+Enter": () => editing.addRow(),
-    Delete: onRows("remove"),
-    "Mod+Backspace": onRows("remove"),
+    Delete: remove,
+    "Mod+Backspace": remove,
     "Mod+d": onRows("duplicate"),
+    "Mod+g": onRows("wrap"),
     "Alt+ArrowRight": onRows("indent"),
     "Alt+ArrowLeft": onRows("outdent"),
     "Alt+ArrowUp": () => kernel.perform("shift", { keys: view.selected, by: -1 }),
     "Alt+ArrowDown": () => kernel.perform("shift", { keys: view.selected, by: 1 }),
     "Mod+a": () => view.selectAll(),
     "Mod+f": () => filterBox()?.focus(),
-    "Mod+z": () => kernel.perform("undo", {}),
-    "Mod+Shift+z": () => kernel.perform("redo", {}),
-    "Mod+y": () => kernel.perform("redo", {}),
+    ...history,
     "Mod+Enter": () => kernel.perform("run", {}),
   };
 
@@ -60,26 +86,44 @@ export function bindKeys(
     if (editing.isOpen) return;
     // AltGr, which types characters on many keyboards, reports itself as Ctrl and Alt together.
     const types = event.key.length === 1 && !event.metaKey && event.ctrlKey === event.altKey;
-    const action = bindings[chord(event)] ?? (types ? () => edit(event.key) : undefined);
-    if (!action) return;
-    event.preventDefault();
-    event.stopPropagation();
-    action();
+    const step = STEPS[chord(event).replace("Shift+", "")];
+    const action = step ? () => view.step(...step, event.shiftKey) : bindings[chord(event)];
+    run(event, action ?? (types ? () => edit(event.key) : undefined));
   }
 
-  function inScreen(event: Event): void {
-    shield(event);
-    const leavesFilter = ["Enter", "Escape", "ArrowDown"].includes((event as KeyboardEvent).key);
-    if (leavesFilter && event.target === filterBox()) view.focus();
+  /** Keys pressed on the toolbar, the form and the charts. */
+  function besideGrid(event: KeyboardEvent): void {
+    if (event.target === filterBox()) {
+      if (["Enter", "Escape", "ArrowDown"].includes(event.key)) run(event, () => view.focus());
+    } else if (!(event.target as Element).matches("input[type=text], .wb-grid *")) {
+      run(event, history[chord(event)]);
+    }
+  }
+
+  function afterClick(event: MouseEvent): void {
+    const byMouse = event.detail > 0;
+    if (byMouse && (event.target as Element).closest(".wb-toolbar button")) view.focus();
+  }
+
+  /** The grid is not yet inside the screen when it is first drawn. Adding a listener again is idle. */
+  function adoptScreen(): void {
+    const screen = view.root.closest<HTMLElement>(SCREEN);
+    if (!screen) return;
+    screen.tabIndex = -1; // A click anywhere on it then keeps the keys from the notebook.
+    screen.addEventListener("keydown", besideGrid, { capture: true, signal });
+    screen.addEventListener("keydown", shield, { signal });
+    screen.addEventListener("click", afterClick, { signal });
   }
 
   view.root.addEventListener("keydown", inGrid, { capture: true, signal });
-  view.root.addEventListener("keydown", shield, { signal });
-  // The toolbar and the form need the shield too, but the grid is not yet among them when it is
-  // first drawn. Adding the same listener again does nothing.
-  document.addEventListener(
-    "focusin",
-    () => view.root.closest(SCREEN)?.addEventListener("keydown", inScreen, { signal }),
-    { capture: true, signal },
-  );
+  for (const type of ["focusin", "pointerdown"]) {
+    document.addEventListener(type, adoptScreen, { capture: true, signal });
+  }
+}
+
+function run(event: KeyboardEvent, action: (() => unknown) | undefined): void {
+  if (!action) return;
+  event.preventDefault();
+  event.stopPropagation();
+  action();
 }

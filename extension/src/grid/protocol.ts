@@ -38,6 +38,8 @@ export interface Row {
   output?: Figure;
   activation?: Figure;
   gradient?: Figure;
+  /** How many axes its input has. */
+  rank?: number;
   problem?: string | null;
   /** Whether the model was edited after the activation and gradient were measured. */
   stale?: boolean;
@@ -47,6 +49,8 @@ export interface Kind {
   name: string;
   detail: string;
   options: string[];
+  /** How many axes its usual input has. */
+  rank: number;
 }
 
 export interface Place {
@@ -55,10 +59,11 @@ export interface Place {
 }
 
 export interface Gestures {
-  edit: { key: string; cells: Cells };
-  add: Place & { cells: Cells };
+  /** With a `place`, a row that the model does not have yet is added there under this key. */
+  edit: { key: string; cells: Cells; place?: Place };
   remove: { keys: string[] };
   duplicate: { keys: string[] };
+  wrap: { keys: string[] };
   indent: { keys: string[] };
   outdent: { keys: string[] };
   shift: { keys: string[]; by: -1 | 1 };
@@ -77,10 +82,16 @@ export interface Refusal {
   options?: string;
 }
 
+export interface Reply {
+  /** The rows to select now. */
+  keys: string[];
+  refusal: Refusal | null;
+}
+
 export type KernelMessage =
   | { type: "rows"; changed: Row[]; order: string[] | null }
-  | { type: "select"; keys: string[] }
-  | { type: "reply"; id: string; refusal: Refusal | null }
+  | { type: "select"; keys: string[]; source: string | null }
+  | ({ type: "reply"; id: string } & Reply)
   | { type: "add" };
 
 export interface Traits {

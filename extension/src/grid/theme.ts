@@ -20,6 +20,8 @@ export const THEME = themeQuartz.withParams({
   headerTextColor: "var(--wb-muted)",
   iconSize: 12,
   rowBorder: false,
+  rowHoverColor: "rgba(128, 128, 128, 0.08)",
+  selectedRowBackgroundColor: "color-mix(in srgb, var(--wb-accent) 22%, transparent)",
   rowHeight: ROW_HEIGHT,
   wrapperBorder: false,
   wrapperBorderRadius: 0,

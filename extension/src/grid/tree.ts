@@ -1,8 +1,6 @@
 /** The rows as this view shows them: folded, filtered, and with text that is not yet the model's. */
+import { randomId } from "../dom";
 import type { Cells, Column, Place, Row } from "./protocol";
-
-/** The key of a row that is being typed, which the kernel has not heard of. */
-export const NEW_ROW = "new";
 
 /** Typed text that is on its way to the kernel, or that the kernel refused. */
 export interface Draft {
@@ -14,6 +12,8 @@ export interface Line {
   row: Row;
   fold: "open" | "closed" | null;
   draft?: Draft;
+  /** Where a row that the model does not have yet is to go. */
+  place?: Place;
 }
 
 export class Tree {
@@ -24,14 +24,10 @@ export class Tree {
   private byKey = new Map<string, Row>();
   private readonly parents = new Map<string, Row>();
   private readonly folded = new Set<string>();
-  private adding: Place | null = null;
+  private readonly newRows = new Map<string, Place>();
 
   get root(): Row | undefined {
     return this.rows[0];
-  }
-
-  get newRowPlace(): Place | null {
-    return this.adding;
   }
 
   patch(changed: Row[], order: string[] | null): void {
@@ -39,6 +35,7 @@ export class Tree {
     for (const row of changed) known.set(row.key, row);
     this.rows = (order ?? this.rows.map((row) => row.key)).flatMap((key) => known.get(key) ?? []);
     this.byKey = new Map(this.rows.map((row) => [row.key, row]));
+    for (const row of changed) this.newRows.delete(row.key);
     this.parents.clear();
     const branch: Row[] = [];
     for (const row of this.rows) {
@@ -62,7 +59,7 @@ export class Tree {
       const fold = withChildren.has(row) ? (closed ? "closed" : "open") : null;
       this.lines.push({ row, fold, draft: this.drafts.get(row.key) });
     }
-    if (this.adding) this.showNewRow(this.adding);
+    for (const [key, place] of this.newRows) this.showNewRow(key, place);
   }
 
   indexOf(key: string | undefined): number {
@@ -92,7 +89,8 @@ export class Tree {
   /** The gap that shows right below a row: inside it if it is open, else after it. */
   placeBelow(key: string | undefined): Place {
     const line = this.line(key);
-    if (!line || line.row.key === NEW_ROW) return { where: "into", anchor: this.root?.key ?? "" };
+    if (!line) return { where: "into", anchor: this.root?.key ?? "" };
+    if (line.place && line.draft?.refusal) return line.place;
     const { row, fold } = line;
     const first = this.rows[this.rows.indexOf(row) + 1];
     if (fold === "open" && first) return { where: "before", anchor: first.key };
@@ -100,14 +98,16 @@ export class Tree {
     return { where: inside ? "into" : "after", anchor: row.key };
   }
 
-  beginNewRow(place: Place): void {
-    this.adding = place;
-    this.drafts.set(NEW_ROW, { cells: {} });
+  /** Returns the new row's key, which the kernel takes over. */
+  beginNewRow(place: Place): string {
+    const key = randomId();
+    this.newRows.set(key, place);
+    return key;
   }
 
   discardDraft(key: string): void {
     this.drafts.delete(key);
-    if (key === NEW_ROW) this.adding = null;
+    this.newRows.delete(key);
   }
 
   private *ancestors(key: string): Generator<Row> {
@@ -127,17 +127,25 @@ export class Tree {
     return shown;
   }
 
-  private showNewRow({ where, anchor }: Place): void {
+  private showNewRow(key: string, place: Place): void {
+    const { where, anchor } = place;
     let index = Math.max(this.indexOf(anchor), 0);
-    const level = this.byKey.get(anchor)?.depth ?? 0;
+    const level = this.lines[index]?.row.depth ?? 0;
     if (where !== "before") {
       do index++;
       while ((this.lines[index]?.row.depth ?? -1) > level);
     }
     const blank = { path: "", module: "", label: "", name: "", options: "", optionNames: [] };
     const depth = where === "into" ? level + 1 : level;
-    const row = { ...blank, key: NEW_ROW, depth, foreign: false, container: false };
-    this.lines.splice(index, 0, { row, fold: null, draft: this.drafts.get(NEW_ROW) });
+    const row = {
+      ...blank,
+      key,
+      depth,
+      rank: this.lines[index]?.row.rank,
+      foreign: false,
+      container: false,
+    };
+    this.lines.splice(index, 0, { row, fold: null, draft: this.drafts.get(key), place });
   }
 }
 

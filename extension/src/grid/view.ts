@@ -19,7 +19,7 @@ import { COLUMNS, ROW_HEIGHT, rowHeight } from "./columns";
 import { dragOptions } from "./drag";
 import type { Place } from "./protocol";
 import { THEME } from "./theme";
-import { type Line, NEW_ROW, Tree } from "./tree";
+import { type Line, Tree } from "./tree";
 import { fittedWidths } from "./widths";
 
 const MODULES = [
@@ -38,7 +38,7 @@ const SCROLLBAR = 16;
 const ROWS_IN_VIEW = { least: 9, most: 16 };
 
 export interface ViewEvents {
-  selected(keys: string[]): void;
+  selected(keys: string[], byUser: boolean): void;
   opened(key: string, column: string): void;
   dropped(keys: string[], place: Place): void;
   scrolled(): void;
@@ -52,11 +52,9 @@ export class GridView {
   private readonly body = element("div", "wb-grid-body");
   private readonly api: GridApi<Line>;
   private readonly chosenWidths = new Map<string, number>();
-  private column = "module";
+  column = "module";
   /** Where a selection that is extended with Shift began. */
   private anchor: string | undefined;
-  /** The key press or click that is moving the focus. */
-  private cause: KeyboardEvent | MouseEvent | null = null;
 
   constructor(
     host: HTMLElement,
@@ -102,11 +100,11 @@ export class GridView {
       { modules: MODULES },
     );
     this.resize();
-    for (const type of ["keydown", "mousedown"] as const) {
-      this.body.addEventListener(type, (event) => (this.cause = event), { capture: true, signal });
-    }
-    // AG Grid's own event for this comes a moment later, too late for the next key.
-    this.body.addEventListener("focusin", () => this.focusMoved(), { signal });
+    this.body.tabIndex = -1; // It keeps the focus while no row is shown.
+    this.body.addEventListener("mousedown", (event) => this.pressed(event), {
+      capture: true,
+      signal,
+    });
     signal.addEventListener("abort", () => this.api.destroy());
   }
 
@@ -118,22 +116,19 @@ export class GridView {
     return this.body.contains(document.activeElement);
   }
 
-  get focusedCell(): { key: string; column: string } | null {
-    const cell = this.hasFocus ? document.activeElement?.closest("[col-id]") : null;
-    const key = cell?.closest("[row-id]")?.getAttribute("row-id");
-    const column = cell?.getAttribute("col-id");
-    return key && column ? { key, column } : null;
-  }
-
   draw(): void {
     const [hadFocus, position] = [this.hasFocus, this.tree.indexOf(this.active)];
-    this.cause = null;
     this.tree.refresh();
     this.api.setGridOption("rowData", this.tree.lines);
     this.api.resetRowHeights();
     this.api.flushAllAnimationFrames();
     this.resize();
-    this.markSelection();
+    // A key must never act on a row that cannot be seen.
+    const shown = new Set(this.tree.lines.map(({ row }) => row.key));
+    this.select(
+      this.selected.filter((key) => shown.has(key)),
+      false,
+    );
     if (hadFocus) this.focus(position);
   }
 
@@ -153,27 +148,50 @@ export class GridView {
   }
 
   selectAll(): void {
-    const others = this.tree.lines.map(({ row }) => row.key);
-    this.select([...this.selected.slice(0, 1), ...others]);
+    this.select([...this.selected.slice(0, 1), ...this.tree.lines.map(({ row }) => row.key)], true);
   }
 
-  /** Focus the active row or, if that is gone, the row at `fallback`. */
+  /** Make a row the active one. With `extend`, select all from where that began. */
+  moveTo(key: string, extend = false): void {
+    const [from, to] = [this.tree.indexOf(this.anchor), this.tree.indexOf(key)];
+    if (!extend || from < 0) this.anchor = key;
+    const range =
+      extend && from >= 0 ? this.tree.lines.slice(Math.min(from, to), Math.max(from, to) + 1) : [];
+    this.select([key, ...range.map(({ row }) => row.key)], true);
+  }
+
+  /** Move the focus by some rows and columns, stopping at the edges. */
+  step(rows: number, columns: number, extend: boolean): void {
+    const within = <T>(items: T[], at: number) =>
+      items[Math.min(Math.max(at, 0), items.length - 1)];
+    const ids = COLUMNS.map(({ colId }) => colId);
+    this.column = within(ids, ids.indexOf(this.column) + columns) ?? this.column;
+    const line = within(this.tree.lines, this.tree.indexOf(this.active) + rows);
+    if (line && rows) this.moveTo(line.row.key, extend);
+    this.focus();
+  }
+
+  /** Focus the active row or, if there is none, the row at `fallback`. */
   focus(fallback = 0): boolean {
-    const found = this.tree.indexOf(this.active);
-    const index = found >= 0 ? found : Math.min(Math.max(fallback, 0), this.tree.lines.length - 1);
-    if (index < 0) return false;
-    this.cause = null;
-    this.api.ensureIndexVisible(index);
-    this.api.setFocusedCell(index, this.column);
-    const key = this.tree.lines[index]?.row.key;
-    if (!this.selected.length && key && key !== NEW_ROW) this.select([key]);
+    const { lines } = this.tree;
+    const line = this.tree.line(this.active) ?? lines[Math.max(fallback, 0)] ?? lines.at(-1);
+    if (!line) {
+      this.body.focus({ preventScroll: true });
+      return true;
+    }
+    if (!this.active) this.select([(this.anchor = line.row.key)], false);
+    this.showCell(line.row.key, this.column);
+    this.api.setFocusedCell(lines.indexOf(line), this.column);
     return true;
   }
 
   showCell(key: string, column: string): void {
     this.column = column;
     const index = this.tree.indexOf(key);
-    if (index >= 0) this.api.ensureIndexVisible(index);
+    if (index < 0) return;
+    this.api.ensureIndexVisible(index);
+    this.api.ensureColumnVisible(column);
+    this.api.flushAllAnimationFrames();
   }
 
   cellBox(key: string, column: string): DOMRect | undefined {
@@ -181,38 +199,35 @@ export class GridView {
     return this.body.querySelector(selector)?.getBoundingClientRect();
   }
 
-  private focusMoved(): void {
-    const [cell, cause] = [this.focusedCell, this.cause];
-    if (!cell || !cause) return;
-    const { key } = cell;
-    this.column = cell.column;
-    if (key === NEW_ROW) return;
-    const byMouse = cause instanceof MouseEvent;
-    const onHandle = byMouse && (cause.target as Element).closest(".ag-drag-handle");
-    if (cause.shiftKey && this.tree.indexOf(this.anchor) >= 0) {
-      const ends = [this.tree.indexOf(this.anchor), this.tree.indexOf(key)];
-      const range = this.tree.lines.slice(Math.min(...ends), Math.max(...ends) + 1);
-      return this.select([key, ...range.map(({ row }) => row.key)]);
+  private pressed(event: MouseEvent): void {
+    const target = event.target as Element;
+    const key = target.closest("[row-id]")?.getAttribute("row-id");
+    if (key) {
+      this.column = target.closest("[col-id]")?.getAttribute("col-id") ?? this.column;
+      const others = this.selected.filter((other) => other !== key);
+      const wasSelected = others.length < this.selected.length;
+      if (event.ctrlKey || event.metaKey) {
+        this.select(wasSelected && others.length ? others : [key, ...others], true);
+      } else if (!(wasSelected && target.closest(".ag-drag-handle"))) {
+        this.moveTo(key, event.shiftKey);
+      }
     }
-    this.anchor = key;
-    const adds = byMouse && (cause.ctrlKey || cause.metaKey);
-    this.select(
-      adds || (onHandle && this.selected.includes(key)) ? [key, ...this.selected] : [key],
-    );
+    // A press beside the cells, or on one that is redrawn under it, would focus the notebook.
+    setTimeout(() => {
+      if (this.root.contains(document.activeElement)) return;
+      if (key) this.focus();
+      else this.body.focus({ preventScroll: true });
+    });
   }
 
-  private select(keys: string[]): void {
-    const unique = [...new Set(keys)].filter((key) => key !== NEW_ROW);
-    if (unique.join() === this.selected.join()) return;
+  private select(keys: string[], byUser: boolean): void {
+    const unique = [...new Set(keys)];
+    const changed = unique.join() !== this.selected.join();
     this.selected = unique;
-    this.markSelection();
-    this.events.selected(unique);
-  }
-
-  private markSelection(): void {
     this.api.deselectAll();
-    const nodes = this.selected.flatMap((key) => this.api.getRowNode(key) ?? []);
+    const nodes = unique.flatMap((key) => this.api.getRowNode(key) ?? []);
     this.api.setNodesSelected({ nodes, newValue: true });
+    if (changed) this.events.selected(unique, byUser);
   }
 
   private resize(): void {

@@ -3,7 +3,8 @@ import { INDENT } from "./columns";
 import type { Row } from "./protocol";
 
 const PADDING = 11;
-const LEAST_FOR_OPTIONS = 90;
+const LEAST_FOR_OPTIONS = 80;
+const YIELDING = ["name", "module"];
 
 interface Fit {
   text?: (row: Row) => string | undefined;
@@ -49,7 +50,13 @@ export function fittedWidths(
     const fitted = Math.max(Math.min(widest, room * share), measure(key) - 2);
     return { key, newWidth: chosen.get(key) ?? Math.ceil(fitted) + PADDING };
   });
-  const left = widths.reduce((rest, { newWidth }) => rest - newWidth, room);
+  let left = widths.reduce((rest, { newWidth }) => rest - newWidth, room);
+  // Where room is short, the module and the name give way before any figure is pushed out of view.
+  for (const width of widths.filter(({ key }) => YIELDING.includes(key) && !chosen.has(key))) {
+    const cut = Math.min(Math.max(LEAST_FOR_OPTIONS - left, 0), Math.floor(width.newWidth / 4));
+    width.newWidth -= cut;
+    left += cut;
+  }
   const options = chosen.get("options") ?? Math.max(left, LEAST_FOR_OPTIONS);
   return [...widths, { key: "options", newWidth: options }];
 }
