@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Installing builds the front end, so a change to it is a reason to install again.
-SOURCES := pyproject.toml extension/package-lock.json extension/bundle.mjs \
+SOURCES := pyproject.toml extension/package.json extension/bundle.mjs \
 	$(shell find extension/src -type f)
 # The virtual environment has a Node of its own.
 NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
 
-.PHONY: lab test check format wheel screenshot
+.PHONY: lab test check format wheel screenshot reference
 
 lab: .venv/.tour
-	$(BIN)/jupyter lab notebooks/tour.ipynb --ServerApp.root_dir=. $(ARGS)
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
@@ -30,6 +30,9 @@ wheel: | $(BIN)/pip
 
 screenshot: .venv/.dev
 	$(BIN)/pytest docs/screenshot.py
+
+reference: .venv/.dev
+	$(BIN)/python docs/kinds.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
