@@ -50,6 +50,7 @@ def test_the_engine_needs_no_widget_library():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["plotly", "ipywidgets", "anywidget", "IPython", "traitlets"]))
+sys.modules.update(dict.fromkeys(["safetensors", "openpyxl"]))
 import torch, workbench as wb
 bench = wb.Workbench([(0, "linear", "", "4, 3")], torch.ones(2, 4))
 bench.set("", out_features=5)

@@ -101,6 +101,27 @@ def test_an_edit_that_forward_would_ignore_or_fail_on_says_what_works(edit, row,
     assert raised.value.row == row
 
 
+@pytest.mark.parametrize("how", ["bench", "pandas"])
+def test_a_replaced_child_runs_however_forward_reaches_it(how):
+    class Indirect(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = act = nn.ReLU()
+            self.steps = [act, act.forward, lambda x: act(x)]
+
+        def forward(self, x):
+            return sum(step(x) for step in self.steps)
+
+    bench, x = wb.Workbench(Indirect()), torch.randn(5)
+    if how == "bench":
+        bench.replace("act", "tanh")
+    edited = bench.model if how == "bench" else wb.build(bench.table.replace("relu", "tanh"))
+
+    torch.testing.assert_close(edited(x), 3 * x.tanh())
+    bench.undo()
+    torch.testing.assert_close(bench.model(x), 3 * x.relu())
+
+
 def test_the_advice_works():
     model, x = Block(), torch.randn(3, 4)
     inner, bench = model.inner, wb.Workbench(model)

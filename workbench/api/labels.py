@@ -22,27 +22,23 @@ class Label:
 
 
 def describe(row: Row) -> Label:
-    kind = KINDS.get(row.module)
+    kind, options = KINDS.get(row.module), typeable_options(row)
     return Label(
         module=short_name(row.module),
-        options=format_options(typeable_options(row), _unnamed(kind, row) if kind else ()),
+        options=format_options(options, _unnamed(kind, options) if kind else ()),
         parms=repr(Tensors(row.parms or {})),
         buffers=repr(Tensors(row.buffers or {})),
     )
 
 
-def _unnamed(kind: Kind, row: Row) -> tuple[str, ...]:
+def _unnamed(kind: Kind, options: dict[str, Any]) -> tuple[str, ...]:
     """The leading options that read well without their names: the required sizes."""
-    return tuple(
-        takewhile(
-            lambda name: (
-                name in kind.required
-                and kind.options[name].positional
-                and not isinstance(row.options[name], dict)
-            ),
-            kind.options,
-        )
-    )
+
+    def is_size(name: str) -> bool:
+        is_plain = name in options and not isinstance(options[name], dict)
+        return is_plain and name in kind.required and kind.options[name].positional
+
+    return tuple(takewhile(is_size, kind.options))
 
 
 def short_name(module: str) -> str:
@@ -51,9 +47,9 @@ def short_name(module: str) -> str:
 
 
 def typeable_options(row: Row) -> dict[str, Any]:
-    """The options that belong in a text cell. A foreign row's others stay as they are, unseen."""
+    """The options that belong in a text cell. The others stay as they are, unseen."""
     if row.module in KINDS:
-        return row.plain_options
+        return {key: value for key, value in row.plain_options.items() if is_literal(value)}
     return {
         key: value
         for key, value in row.plain_options.items()

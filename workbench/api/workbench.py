@@ -16,7 +16,7 @@ from workbench.api.report import Report
 from workbench.api.session import Batch, Session
 from workbench.catalog.registry import KINDS, kind_named, kind_of
 from workbench.engine.devices import Device, Placement, best_device
-from workbench.engine.forwards import names_its_children
+from workbench.engine.forwards import require_order_matters
 from workbench.engine.spec import Spec, from_spec, placed_rows
 from workbench.engine.trust import Trust, class_name
 from workbench.probe.losses import Loss, require_loss
@@ -184,18 +184,9 @@ class Workbench:
             raise TableError("Say where to move it, with before=, after= or into=.", row=path)
         rows = self._session.rows()
         where = edits.place(rows, before=before, after=after, into=into)
-        moved, parent = edits.move(rows, path, where), find(rows, where.parent)
-        names = [child.name for child in parent.children]
-        if (
-            where.parent == parent_path(path)
-            and not _is_container(parent)
-            and parent.cls
-            and names_its_children(parent.cls, names)
-        ):
-            cause = (
-                f"{parent.cls.__name__}.forward decides the order, so moving it changes nothing."
-            )
-            raise TableError(cause, row=path)
+        moved = edits.move(rows, path, where)
+        if where.parent == parent_path(path):
+            require_order_matters(find(rows, where.parent), path)
         return self._session.apply(moved, f"Moved {describe_row(path)}.")
 
     def rename(self, path: str, name: str) -> Report:
@@ -275,10 +266,6 @@ def _option_name(row: Row, key: str) -> str:
         hint = suggest(key, row.plain_options, "Its options are the attributes that it has.")
         raise TableError(f"{name} has no option {key!r}{hint}")
     return key
-
-
-def _is_container(row: Row) -> bool:
-    return row.module in KINDS and KINDS[row.module].container
 
 
 def _in_mode_of(old: Row, new: Row) -> Row:

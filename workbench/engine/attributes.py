@@ -25,6 +25,11 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
     return copies
 
 
+def redirect(value: Any, memo: Memo) -> Any:
+    """A copy of the value if it refers to something that `memo` replaces, else the value."""
+    return copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo, set()) else value
+
+
 def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
     """Put into the memo what `deepcopy` would get wrong."""
     if id(value) in memo or id(value) in seen:
@@ -34,6 +39,10 @@ def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
         memo[id(value)] = value.detach().clone()
     elif isinstance(value, weakref.ref) and id(value()) in memo:
         memo[id(value)] = weakref.ref(memo[id(value())])
+    elif isinstance(value, MethodType) and isinstance(memo.get(id(value.__self__)), nn.Module):
+        owner = memo[id(value.__self__)]
+        if not isinstance(owner, type(value.__self__)) and hasattr(owner, value.__name__):
+            memo[id(value)] = getattr(owner, value.__name__)  # Another class took the row.
     elif isinstance(value, FunctionType) and _reaches_model(value, memo, set()):
         _rebound(value, memo)
     else:
@@ -47,9 +56,12 @@ def _contents(value: Any) -> list[Any]:
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-        return [*cells, *(value.__defaults__ or ())]
+        return [*closed_over(value), *(value.__defaults__ or ())]
     return []
+
+
+def closed_over(function: FunctionType) -> list[Any]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
 
 
 def _reaches_model(value: Any, memo: Memo, seen: set[int]) -> bool:
@@ -69,13 +81,8 @@ def _rebound(function: FunctionType, memo: Memo) -> FunctionType:
     rebound = memo[id(function)] = FunctionType(
         function.__code__, function.__globals__, closure=cells
     )
-
-    def follow(value: Any) -> Any:
-        # What is no part of the model, such as a list that a hook fills, stays the user's own.
-        return (
-            copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo, set()) else value
-        )
-
+    # What is no part of the model, such as a list that a hook fills, stays the user's own.
+    follow = partial(redirect, memo=memo)
     originals = function.__closure__ or ()
     for cell, original in zip(cells, originals, strict=True):
         if original != CellType():

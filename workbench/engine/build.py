@@ -92,8 +92,8 @@ class Builder:
         return module
 
     def _remember(self, row: Row, module: nn.Module) -> None:
-        if row.live is not None:
-            self._memo[id(row.live)] = module
+        if (original := row.replaces if row.live is None else row.live) is not None:
+            self._memo[id(original)] = module
 
     def _adopt(self, module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
         kind = KINDS.get(row.module)

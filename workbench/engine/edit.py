@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.registry import KINDS
+from workbench.engine.attributes import redirect
 from workbench.engine.build import Builder, is_trainable, prepare, require_free_names
 from workbench.engine.change import ChildSwap, Freeze, Retype, Swap, Write
 from workbench.engine.decode import Decoder
@@ -68,6 +69,7 @@ class _Editor(Builder):
         self._reused: dict[Row, Row] = {}
         # By live module: the attributes and the parameters that it is to have.
         self._planned: dict[int, tuple[dict[str, Any], Mapping[str, Any]]] = {}
+        self._replaced: dict[int, nn.Module] = {}
         self._settled: set[int] = set()
         # What a new row refers to outside itself is the live model's, not a thing to copy.
         for row in rows:
@@ -98,6 +100,10 @@ class _Editor(Builder):
         module = super()._subtree(row, path, parent_training)
         self._finish()
         self._memo = outside
+        if (old := self._by_path.get(path)) and row.module != SHARED:
+            is_wrapped = any(part is old.live for part in module.modules())
+            if is_wrapped or id(old.live) in self._unclaimed:
+                self._replaced[id(old.live)] = module
         return module
 
     def _module(self, row: Row, path: str, training: bool) -> nn.Module:
@@ -188,6 +194,11 @@ class _Editor(Builder):
             super()._adopt(module, row, children)
             return
         attributes, parameters = self._planned.pop(id(module))
+        if self._replaced:  # Its forward may reach a child through a plain list, or a closure.
+            memo = ChainMap[int, Any]({}, self._replaced, self._memo)
+            attributes |= {
+                k: redirect(v, memo) for k, v in attributes.items() if k not in BASE_ATTRIBUTES
+            }
         kind, cls = KINDS.get(row.module), type(module)
         row = replace(row, origin=self._reused[row].origin)
         if kind and kind.choose_class and (cls := kind.choose_class(row)) is not type(module):

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from workbench.catalog.registry import KINDS
+from workbench.engine.attributes import closed_over
 from workbench.rows.errors import TableError
-from workbench.rows.row import join
+from workbench.rows.row import Row, join
 
 # With these, code reaches children that it does not name.
 _LOOPS = frozenset({"children", "named_children", "modules", "named_modules", "_modules"})
@@ -30,7 +32,7 @@ def require_usable(
                 f"replace it by identity: bench.replace({join(path, name)!r}, 'identity').",
                 row=join(path, name),
             )
-    for position, name in enumerate(now if names_its_children(cls, before) else ()):
+    for position, name in enumerate(now if _names_its_children(cls, before) else ()):
         if name not in before and name not in words:
             neighbour = next((n for n in (*now[:position][::-1], *now) if n in before), None)
             raise TableError(
@@ -40,6 +42,15 @@ def require_usable(
             )
 
 
+def require_order_matters(parent: Row, path: str) -> None:
+    """Refuse to move the row at `path` among siblings that `forward` calls by name."""
+    is_container = parent.module in KINDS and KINDS[parent.module].container
+    names = [child.name for child in parent.children]
+    if parent.cls and not is_container and _names_its_children(parent.cls, names):
+        cause = f"{parent.cls.__name__}.forward decides the order, so moving it changes nothing."
+        raise TableError(cause, row=path)
+
+
 def wrap_advice(path: str) -> str:
     return (
         "Wrap a row that it does call in a sequential, and add the new one there: "
@@ -47,7 +58,7 @@ def wrap_advice(path: str) -> str:
     )
 
 
-def names_its_children(cls: type, children: Collection[str]) -> bool:
+def _names_its_children(cls: type, children: Collection[str]) -> bool:
     """Whether `forward` calls children by name alone, so that their order means nothing."""
     words = _words(cls)
     if not words or words & _LOOPS:
@@ -87,6 +98,6 @@ def _code_of(member: Any, seen: set[int]) -> Iterator[CodeType]:
     elif hasattr(member, "__wrapped__"):
         inner = [member.__wrapped__]
     elif inspect.isfunction(member):
-        inner = [member.__code__, *inspect.getclosurevars(member).nonlocals.values()]
+        inner = [member.__code__, *closed_over(member)]
     for part in inner:
         yield from _code_of(part, seen)

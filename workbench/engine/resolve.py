@@ -110,6 +110,7 @@ def _without_old_module(row: Row, kind: Kind | None) -> Row:
         parms={k: t for k, t in (row.parms or {}).items() if id(t) not in old_ids},
         buffers={k: t for k, t in (row.buffers or {}).items() if id(t) not in old_ids},
         origin=None,
+        replaces=origin.live if origin.module != SHARED else None,
     )
 
 

@@ -1,4 +1,7 @@
-"""The whole state as a safetensors file, with the table as JSON in its metadata."""
+"""The whole state as a safetensors file, with the table as JSON in its metadata.
+
+safetensors is imported on use, so that the engine runs where only torch and pandas are.
+"""
 
 import json
 from dataclasses import replace
@@ -6,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save, save_file
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -27,6 +28,9 @@ _EXTRA = "@extra."
 
 
 def write(root: Row, path: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
     store = _Store()
     keys = {}
     # Tensors in the `state_dict` come first, so that one which is tied gets its key from there.
@@ -86,6 +90,9 @@ class _Store:
         return key
 
     def _require_storable(self, tensor: Tensor, key: str) -> None:
+        from safetensors import SafetensorError
+        from safetensors.torch import save
+
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if is_lazy(tensor) or tensor.is_meta:
             raise TableError(f"{key} has no values yet, so it cannot be stored.")
@@ -101,6 +108,8 @@ class _Store:
 
 def read(path: Path) -> tuple[Row, dict[str, Tensor]]:
     """The rows, and the tensors by key, which options may refer to."""
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_METADATA_KEY)

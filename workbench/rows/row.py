@@ -59,6 +59,8 @@ class Row:
     origin: Origin | None = None
     # A copy never stands for the module that it came from, even if that has no other row.
     is_copy: bool = False
+    # The module that the row was read from, before its module cell was changed.
+    replaces: nn.Module | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from workbench.api.labels import typeable_options
 from workbench.catalog.option import Option
 from workbench.catalog.registry import KINDS
 from workbench.rows.errors import TableError
-from workbench.rows.options import format_value, parse_value
+from workbench.rows.options import format_value, is_literal, parse_value
 from workbench.rows.row import Row
 from workbench.widgets.views import close_all
 
@@ -29,7 +29,8 @@ class Form:
         kind = KINDS.get(row.module) if row else None
         values = typeable_options(row) if row else {}
         if kind and row and row.live is not None:
-            values = kind.read_options(row.live, defaults=True)
+            options = kind.read_options(row.live, defaults=True)
+            values = {name: value for name, value in options.items() if is_literal(value)}
         self._defaults = kind.defaults if kind else {}
         self._filling = True
         controls = [

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from workbench.api.labels import typeable_options
 from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_named
 from workbench.engine.resolve import carried_options
@@ -227,9 +228,10 @@ def _changes(row: Row, text: str) -> dict[str, Any]:
     if kind and kind.to_columns and not kind.options:
         return named  # A parmdict's options are tensors, under any names.
     if kind:
-        current = row.plain_options
-        left_out = {name: kind.defaults.get(name) for name in current}
-        named = left_out | kind.bind(args, named, current)
+        current, shown = row.plain_options, typeable_options(row)
+        unseen = {k: v for k, v in current.items() if k not in shown and k in kind.required}
+        left_out = {name: kind.defaults.get(name) for name in shown}
+        named = left_out | kind.bind(args, unseen | named, current)
     elif row.module == SHARED and args:
         return {"path": args[0]}
     elif args:

@@ -23,19 +23,19 @@ class Grid(anywidget.AnyWidget):
     filter = traitlets.Unicode().tag(sync=True)
 
     def __init__(self) -> None:
-        kinds = [
+        super().__init__()
+        self._records: dict[str, dict[str, Any]] = {}
+
+    def show(self, records: Sequence[dict[str, Any]]) -> None:
+        self.kinds = [
             {
                 "name": kind.name,
                 "detail": kind.cls.__name__,
                 "options": list(kind.options),
                 "rank": len(kind.inputs[0]) if kind.inputs else 0,
             }
-            for kind in KINDS.values()
+            for _, kind in sorted(KINDS.items())
         ]
-        super().__init__(kinds=sorted(kinds, key=lambda kind: str(kind["name"])))
-        self._records: dict[str, dict[str, Any]] = {}
-
-    def show(self, records: Sequence[dict[str, Any]]) -> None:
         old, self._records = self._records, {record["key"]: record for record in records}
         changed = [record for record in records if old.get(record["key"]) != record]
         order = None if list(old) == list(self._records) else list(self._records)
