@@ -83,6 +83,7 @@ def test_a_container_may_be_incomplete_while_it_is_being_edited():
 @pytest.mark.parametrize("pair", [("train", "eval"), ("training", "forward"), ("in", "01")])
 def test_any_name_stays_as_typed(container, pair):
     model = wb.build([container, ("linear", pair[0], 2, 2), ("tanh", pair[1])])
+    assert model.training is True
     other = pickle.loads(pickle.dumps(copy.deepcopy(model))).eval()
     other.load_state_dict(model.state_dict())
 
@@ -329,3 +330,34 @@ def test_an_owner_whose_rows_no_options_describe_is_kept_as_a_foreign_row():
     bench.insert("tanh", into="linear1")
     assert bench.table.at["", "module"].endswith(".TransformerEncoderLayer")
     assert torch.equal(wb.build(bench.table)(x), layer(x))
+
+
+def test_an_edit_never_changes_another_rows_role_in_passing():
+    residual = wb.Workbench(["residual", "tanh", ("relu", "act")])
+    with pytest.raises(wb.TableError, match="from its fn into its q2"):
+        residual.wrap("act")
+    with pytest.raises(wb.TableError, match="from its eval into its train"):
+        wb.Workbench(["transform", ("drop", "noisy"), ("tanh", "plain")]).remove("noisy")
+    residual.rename("act", "fn")
+    residual.wrap("fn")
+    assert residual.model(-torch.ones(1)) == 0
+
+
+def test_rows_in_place_of_dropout_run_despite_fused_kernels():
+    attention, x = wb.build(("selfattention", 4, 2, {"causal": True})), torch.randn(2, 3, 4)
+    layer = nn.TransformerEncoderLayer(**LAYER, batch_first=True).eval()
+    expected = 2 * (attention(x) - attention.out.bias) + attention.out.bias
+
+    wb.Workbench(attention).replace("drop", "scale", 2)
+    wb.Workbench(layer).replace("dropout1", "scale", 0)
+
+    torch.testing.assert_close(attention(x), expected)
+    with_gradients = layer(x)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), with_gradients)
+
+
+def test_a_mask_passes_through_a_users_own_sequential():
+    model = wb.build(["seqlist", nn.Sequential(wb.build(("selfattention", 4, 2)))])
+    x, mask = torch.randn(2, 3, 4), causal_mask(3)
+    torch.testing.assert_close(model(x, mask), self_attention(model[0][0], x, mask))

@@ -37,9 +37,9 @@ def test_a_csv_is_plain_and_stable(tmp_path):
     wb.save(load_text(tmp_path, CLEAN), tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_bytes().decode().splitlines(keepends=True) == [
         "depth,module,name,options\n",
-        "0,sequential,,{'@format': 1}\n",
+        "0,sequential,,\"{'@format': 1}\"\n",
         '1,linear,01,"in_features=4, out_features=3"\n',
-        "1,drop,NA,p=0.25\n",
+        '1,drop,NA,"p=0.25"\n',
     ]
 
 
@@ -166,7 +166,7 @@ def test_names_survive_and_no_cell_is_a_formula(suffix, tmp_path):
         (CLEAN.replace("drop", "dorp"), "row \"NA\": There is no kind 'dorp'; did you mean 'drop'"),
         (CLEAN.replace("0.25", "7"), 'row "NA": .*between 0 and 1'),
         ("depth,module,options,name\n0,linear,4, 3,fc\n", "line 2: .*quotes around the options"),
-        ("depth;module;options\n0;drop;0,25\n", "root row"),
+        ("depth;module;options\n0;drop;0,1\n", "inplace must be True or False"),
         ("depth,module,options\n0,relu,{'@format': 2}\n", "format 2.*Upgrade"),
     ],
 )
@@ -182,9 +182,12 @@ def test_an_owner_that_disagrees_with_its_listed_rows_is_ambiguous_in_text(tmp_p
     with pytest.raises(wb.TableError, match=r"has dim_feedforward=8, but the rows below.*=6"):
         load_text(tmp_path, edited)
 
-    table = wb.load(tmp_path / "m.csv")
-    table.at["", "options"]["dim_feedforward"] = 8
-    one_row = load_text(tmp_path, text.replace("dropout1,p=0.1", "dropout1,p=0.3"))
+    with pytest.raises(wb.TableError, match="has nhead=4"):
+        load_text(tmp_path, text.replace("nhead=2", "nhead=4").replace('1,"p=0.1', '1,"p=0.3'))
+
+    table = load_text(tmp_path, text)
+    table.at["", "options"] = "4, 2, 8"
+    one_row = load_text(tmp_path, text.replace('dropout1,"p=0.1', 'dropout1,"p=0.3'))
 
     assert wb.build(table).linear2.in_features == 8
     assert (
@@ -240,6 +243,45 @@ def test_a_cut_off_file(suffix, share, tmp_path):
         wb.load(path)
 
 
+def test_a_csv_that_is_cut_off_inside_a_line(tmp_path):
+    wb.save(cnn(), tmp_path / "m.csv")
+    text = (tmp_path / "m.csv").read_text()
+    for end in range(text.index("1,sequential") + 1, len(text)):
+        # After a line's last comma, or at its end, a cut looks just like deleted rows.
+        last_line = text[:end].rpartition("\n")[2]
+        if (
+            last_line
+            and text[end] != "\n"
+            and not (last_line.count(",") == 3 and last_line[-1] == ",")
+        ):
+            with pytest.raises(wb.TableError, match="cut off"):
+                load_text(tmp_path, text[:end])
+
+
+def test_a_formula_that_was_never_computed_is_refused(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["depth", "module", "options"])
+    workbook.active.append([0, "drop", "=0.1*2"])
+    workbook.save(tmp_path / "m.xlsx")
+    with pytest.raises(wb.TableError, match=r"line 2: Cannot read '=0"):
+        wb.load(tmp_path / "m.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda lines: [*lines, "1,drop,extra,"], "never call"),
+        (lambda lines: lines[:-1], "needs this row"),
+    ],
+)
+def test_a_file_is_checked_against_a_foreign_forward(edit, message, tmp_path):
+    path = tmp_path / "m.csv"
+    wb.save(Tied(), path)
+    path.write_text("\n".join(edit(path.read_text().splitlines())))
+    with pytest.raises(wb.TableError, match=message):
+        wb.load(path, trust=["tests"])
+
+
 def test_other_files_get_a_clear_error(tmp_path):
     save_file({"w": torch.ones(1)}, tmp_path / "plain.safetensors")
     with pytest.raises(wb.TableError, match="no table"):
@@ -250,7 +292,7 @@ def test_other_files_get_a_clear_error(tmp_path):
         wb.load(tmp_path / "absent.safetensors")
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".safetensors"])
+@pytest.mark.parametrize("suffix", [".csv", ".safetensors", ".xlsx"])
 @given(data=st.data())
 def test_a_mangled_file_gives_a_table_or_a_table_error(suffix, data, tmp_path_factory):
     content = bytearray((DATA / f"format_1{suffix}").read_bytes())

@@ -122,6 +122,26 @@ def test_a_replaced_child_runs_however_forward_reaches_it(how):
     torch.testing.assert_close(bench.model(x), 3 * x.relu())
 
 
+def test_a_child_that_an_attribute_refers_to_stays_where_it_is():
+    layers = nn.Sequential(nn.Tanh(), nn.ReLU(), nn.Sigmoid())
+    by_name = torchvision.models._utils.IntermediateLayerGetter(layers, {"2": "out"})
+    by_identity = Block()
+    by_identity.spare = nn.ReLU()
+    by_identity.order = [by_identity.spare]
+
+    with pytest.raises(wb.TableError, match="return_layers refers to this row"):
+        wb.Workbench(by_name).insert("identity", after="0")
+    with pytest.raises(wb.TableError, match="order refers to this row"):
+        wb.Workbench(by_identity).remove("spare")
+    assert "Replaced" in repr(wb.Workbench(by_name).replace("2", "gelu"))
+
+
+def test_dropped_hooks_are_reported():
+    model = mlp()
+    model[1].register_forward_hook(print)
+    assert wb.Workbench(model).replace("1", "gelu").dropped == ("the hooks of 1",)
+
+
 def test_the_advice_works():
     model, x = Block(), torch.randn(3, 4)
     inner, bench = model.inner, wb.Workbench(model)

@@ -39,6 +39,19 @@ def test_a_module_in_a_tree_is_copied():
     assert_same_state(built[0], block)
 
 
+def test_a_module_that_a_tree_holds_twice_is_shared():
+    layer, model = nn.Linear(2, 2), nn.Sequential()
+    built = wb.build(["sequential", layer, "relu", layer])
+    wb.extend(model, [(1, layer), (1, layer)])
+    assert built[0] is built[2] is not layer
+    assert model[0] is model[1] is layer
+
+
+def test_a_slip_in_a_tree_is_no_name():
+    with pytest.raises(wb.TableError, match="did you mean 'relu'"):
+        wb.build(["sequential", "rleu"])
+
+
 @pytest.mark.parametrize(
     ("spec", "depth", "added"),
     [
@@ -104,6 +117,25 @@ def test_a_registered_kind_is_constructed_again_when_an_option_changes():
     wb.Workbench(model).set("", scale=100.0)
     assert model.scale == 0.1
     assert model.block.inner.weight is weight
+
+
+class Shuffle(nn.Module):
+    def __init__(self, size, inner=None, **settings):
+        super().__init__()
+        self.order = torch.randperm(size)
+        self.inner = inner or nn.Linear(size, size, **settings)
+
+    def forward(self, x):
+        return self.inner(x[..., self.order])
+
+
+@pytest.mark.parametrize("options", [{"bias": False}, {"inner": nn.Linear(9, 9)}])
+def test_a_registered_kind_with_random_attributes_kwargs_or_a_module(options, tmp_path):
+    wb.register(Shuffle)
+    model, x = wb.build(("shuffle", 9, options)), torch.randn(9)
+    wb.save(model, tmp_path / "m.safetensors")
+    for table in (wb.table(model), wb.load(tmp_path / "m.safetensors")):
+        assert torch.equal(wb.build(table)(x), model(x))
 
 
 def test_an_instance_whose_arguments_are_unknown_stays_foreign_and_exact():

@@ -103,12 +103,15 @@ def test_the_bench_runs_it(zoo, name):
 
 
 def test_a_definition_of_a_foreign_model_builds_unless_it_had_tensors_of_its_own(zoo, tmp_path):
-    for name in ("mobilenet_v3", "llama"):
+    for name in ("mobilenet_v3", "llama", "bert"):
         wb.save(zoo[name][0], tmp_path / f"{name}.csv")
 
     built = wb.build(wb.load(tmp_path / "mobilenet_v3.csv", trust=["torchvision"]))
     table = wb.load(tmp_path / "llama.csv", trust=["transformers"])
 
+    assert len(wb.load(tmp_path / "bert.csv", trust=["transformers"])) == len(
+        wb.table(zoo["bert"][0])
+    )
     assert repr(built) == repr(zoo["mobilenet_v3"][0])
     with pytest.raises(wb.TableError, match="cannot make its own weight"):
         wb.build(table)
@@ -127,6 +130,32 @@ def test_into_keeps_what_the_constructor_set_up(zoo, folder):
     wb.load(folder / "gpt2.safetensors", into=model, trust=["transformers"])
     assert len(model(**inputs, output_hidden_states=True).hidden_states) == 3
     assert model.lm_head.weight is model.transformer.wte.weight
+
+
+def test_into_with_trust_leaves_hooks_wired(zoo, folder):
+    model, inputs, _ = zoo["hooked"]
+    other = ZOO["hooked"]()[0]
+    wb.load(folder / "hooked.safetensors", into=other, trust=["timm"])
+    torch.testing.assert_close(outputs(other, inputs), outputs(model, inputs), rtol=0, atol=0)
+
+
+def test_the_advice_works_on_layers_that_take_keywords():
+    model, inputs, _ = ZOO["llama"]()
+    bench, expected = wb.Workbench(model.eval(), inputs), model(**inputs).logits
+
+    bench.wrap("model.layers.1")
+    bench.insert("identity", into="model.layers.1")
+    assert torch.equal(model(**inputs).logits, expected)
+    bench.replace("model.layers.1", "passthrough")
+
+    assert bench.problems.empty
+    assert not torch.equal(model(**inputs).logits, expected)
+
+
+def test_an_optional_child_can_be_removed():
+    model, inputs, _ = ZOO["googlenet"]()
+    wb.Workbench(model.train()).remove("aux1")
+    assert model(inputs["x"].repeat(2, 1, 1, 1)).aux_logits1 is None
 
 
 def test_looking_leaves_a_given_cache_empty(zoo):

@@ -82,6 +82,7 @@ ZOO = {
         conv_dim=(8,) * 7,
         **TINY,
     ),
+    "hooked": from_timm("test_efficientnet", features_only=True, feature_location="expansion"),
     "pretrained": from_timm("resnet18.a1_in1k", pretrained=True),
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -97,14 +98,20 @@ def _blame_file(file: Path) -> Iterator[None]:
 
 def _trial(row: Row) -> Row:
     """A definition that lacks a foreign row's tensors can still be read, and applied with into=."""
-    options = {**row.options, "@tensors": []} if "@tensors" in row.options else row.options
+    options: dict[str, Any] = {
+        k: [] if k == "@tensors" else v for k, v in row.options.items() if k != "@tied"
+    }
     return replace(row, options=options, children=tuple(map(_trial, row.children)))
 
 
-def _from_file(row: Row, trust: Trust) -> Row:
+def _from_file(row: Row, trust: Trust, parent: Origin | None = None) -> Row:
     """Gives each row an origin, which carries the trust and shows later edits for what they are."""
     if row.args:  # Only a foreign class's own signature could name them.
         row = replace(row, options={"@args": row.args, **row.options}, args=())
     names = tuple(child.name for child in row.children)
-    origin = row.origin or Origin(row.module, None, row.options, names, {}, trust=trust.packages)
-    return replace(row, origin=origin, children=tuple(_from_file(c, trust) for c in row.children))
+    origin = row.origin or Origin(
+        row.module, None, row.options, names, {}, trust=trust.packages, parent=parent
+    )
+    return replace(
+        row, origin=origin, children=tuple(_from_file(c, trust, origin) for c in row.children)
+    )

@@ -79,7 +79,8 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
     Appended relu.
     """
     current = rows = read(model)
-    flat = placed_rows(spec)
+    modules: list[nn.Module] = []
+    flat = placed_rows(spec, modules)
     if flat[0].depth == 0:
         start = depth or _deepest_container(current) + 1
         if start < 1:
@@ -92,9 +93,11 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
         ]
         spans = zip(tops, [*tops[1:], None], strict=True)
         additions = [(flat[first].depth, nest(flat[first:last])[0]) for first, last in spans]
-    guests = [read(spec)] if isinstance(spec, nn.Module) else []
+    guests = list(map(read, modules))
     for level, row in additions:
-        rows = edits.append(rows, row if guests else edits.as_copy(row), level)
+        rows = edits.append(
+            rows, edits.as_copy(row) if isinstance(spec, pd.DataFrame) else row, level
+        )
     plan = plan_edit(current, rows, Trust(), model_placement(model), refill=True, guests=guests)
     perform(plan.writes)
     return Report(f"Appended {', '.join(row.module for _, row in additions)}.", fresh=plan.fresh)

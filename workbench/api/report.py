@@ -40,13 +40,16 @@ def combine(reports: Sequence[Report]) -> Report:
 
 
 def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The tensors that an edit dropped, and the ties that it cut, by their old paths."""
+    """The tensors and hooks that an edit dropped, and the ties that it cut, by their old paths."""
     now = {id(row.live): row for _, _, row in walk(after) if row.tensors}
+    present = {id(row.live) for _, _, row in walk(after)}
     kept = {id(tensor) for row in now.values() for tensor in row.tensors.values()}
     first_owner: dict[int, tuple[Row | None, str]] = {}
     dropped, untied = [], []
     for path, _, row in walk(before):
         successor = now.get(id(row.live))
+        if "@hooks" in row.options and id(row.live) not in present:
+            dropped.append(f"the hooks of {path or 'the root'}")
         for name, tensor in row.tensors.items():
             new = successor.tensors.get(name) if successor else None
             if new is None and id(tensor) not in kept:

@@ -1,5 +1,6 @@
 """The Workbench: a live model, the verbs that edit it, and its display."""
 
+import inspect
 import os
 from collections.abc import Collection
 from dataclasses import replace
@@ -155,13 +156,16 @@ class Workbench:
         """Insert a copy of a row, with its children and weights, right after it."""
         return self.insert(find(self._session.rows(), path), after=path)
 
-    def wrap(self, path: str, module: str = "sequential") -> Report:
+    def wrap(self, path: str, module: str | None = None) -> Report:
         """Put a row inside a new container, which takes its place and name.
 
         This is how to add rows where a foreign `forward` calls only the children that it knows.
+        The default is a sequential, or a seqnest if the row's module takes more than one input.
         """
         rows = self._session.rows()
         row = find(rows, path)
+        several = row.live is not None and len(inspect.signature(row.live.forward).parameters) > 1
+        module = module or ("seqnest" if several and row.module not in KINDS else "sequential")
         wrapper = Row(module, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
         summary = f"Wrapped {describe_row(path)} in a {module}."
         return self._session.apply(edits.put(rows, path, _in_mode_of(row, wrapper)), summary)

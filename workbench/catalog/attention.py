@@ -3,6 +3,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from workbench.catalog.layer import Layer
 from workbench.catalog.registry import register
@@ -37,10 +38,14 @@ class SelfAttention(Layer):
         q, k, v = projected.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
         if mask is not None:
             mask = self._additive(mask[..., :length, :length], q)
-        # The fused kernel drops attention weights itself, so the child only holds the rate.
-        rate = getattr(self.drop, "p", 0.0) if self.drop.training else 0.0
-        causal = self.causal and mask is None
-        heads = nn.functional.scaled_dot_product_attention(q, k, v, mask, rate, is_causal=causal)
+        if type(self.drop) in (nn.Dropout, nn.Identity):
+            # The fused kernel drops attention weights itself, so the child only holds the rate.
+            rate = getattr(self.drop, "p", 0.0) * self.drop.training
+            causal = self.causal and mask is None
+            heads = F.scaled_dot_product_attention(q, k, v, mask, rate, is_causal=causal)
+        else:
+            mask = self._additive(q.new_zeros(1), q) if mask is None else mask
+            heads = self.drop(torch.softmax(q @ k.mT / math.sqrt(q.shape[-1]) + mask, -1)) @ v
         return self.out(heads.transpose(-3, -2).flatten(-2))
 
     def _additive(self, mask: Tensor, q: Tensor) -> Tensor:

@@ -73,6 +73,7 @@ class Recur(Slotted):
 
     SLOTS = ("in", "cell", "out")
     REQUIRED = ("cell",)
+    ALIASES: ClassVar = dict.fromkeys(("lstm", "gru", "rnn"), "cell")
 
     def __init__(self, detach: bool = True) -> None:
         super().__init__()
@@ -95,8 +96,8 @@ class Recur(Slotted):
     def forward(self, x: Any, h: Any = None, c: Tensor | None = None) -> list[Any]:
         before, cell, after = self.filled()
         assert cell is not None
-        if isinstance(cell, nn.LSTM):
-            h = _lstm_state(cell, h, c)
+        if lstm := next((m for m in cell.modules() if isinstance(m, nn.LSTM)), None):
+            h = _lstm_state(lstm, h, c)
         elif c is not None:
             raise RuntimeError("Only an lstm takes a cell state c.")
         y, state = cell(run(before, x), h)

@@ -60,12 +60,15 @@ def run(part: nn.Module | None, x: Any, *extras: Any) -> Any:
     """`part` on `x`, with as many of `extras` as it takes. An absent or empty part is identity."""
     if part is None or (isinstance(part, Chain) and not len(part)):
         return x
-    return part(x, *extras[: inputs_of(part) - 1]) if extras else part(x)
+    extras = extras[: inputs_of(part) - 1] if extras else ()
+    if extras and type(part) is nn.Sequential:  # A user's own, whose forward takes one input.
+        return Chain.forward(part, x, *extras)  # type: ignore[arg-type]
+    return part(x, *extras)
 
 
 def inputs_of(module: nn.Module) -> int:
     """How many inputs a module can be given."""
-    if isinstance(module, Chain):
+    if isinstance(module, Chain) or type(module) is nn.Sequential:
         return inputs_of(module[0]) if len(module) else 1
     return int(vars(module).get("max_inputs", 0)) or inputs_of_class(type(module))
 

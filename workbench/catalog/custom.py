@@ -25,6 +25,8 @@ def register_class(cls: type[nn.Module], name: str) -> None:
         raise TableError(f"{cls.__name__} is already the kind {known.name!r}.")
     name = same_name.name if same_name and same_name.name.lower() == name.lower() else name
     names = inspect.signature(cls).parameters
+    takes_more = any(parameter.kind is parameter.VAR_KEYWORD for parameter in names.values())
+    takes_more &= cls.__init__ is not nn.Module.__init__
     register(
         name,
         cls,
@@ -34,6 +36,7 @@ def register_class(cls: type[nn.Module], name: str) -> None:
         unchecked=True,
         make=partial(_make, cls, name),
         read={option: partial(_read, option) for option in names},
+        read_more=partial(_read_more, set(names)) if takes_more else None,
     )
 
 
@@ -47,10 +50,16 @@ def _make(cls: type[nn.Module], name: str, /, **options: Any) -> nn.Module:
 
 def _read(option: str, module: nn.Module) -> Any:
     attributes = vars(module)
-    if option in attributes.get(ARGUMENTS, {}):
-        given, kept = attributes[ARGUMENTS][option]
-        if same(kept, attributes.get(option)):
-            return given
-    if option not in attributes:
+    value, kept = attributes.get(ARGUMENTS, {}).get(option, (..., ...))
+    if not same(kept, attributes.get(option)):
+        value = attributes.get(option, ...)
+    # A module that was an argument is a row now, and cannot be an option too.
+    if value is ... or isinstance(value, nn.Module):
         raise Unreadable
-    return attributes[option]
+    return value
+
+
+def _read_more(named: set[str], module: nn.Module) -> dict[str, Any]:
+    if ARGUMENTS not in vars(module):
+        raise Unreadable
+    return {name: _read(name, module) for name in vars(module)[ARGUMENTS] if name not in named}

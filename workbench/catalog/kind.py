@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -56,6 +57,8 @@ class Kind:
     reads: tuple[str, int] | None = None
     # For tensors whose first axis is several blocks, such as gates: how many, by the name's start.
     stacked: Mapping[str, int] = field(default_factory=dict)
+    # Reads the options that a constructor with `**kwargs` took beyond those that it names.
+    read_more: Callable[[Any], dict[str, Any]] | None = None
     # Whether option values are taken as they come, as for a user's own class.
     unchecked: bool = False
 
@@ -118,11 +121,10 @@ class Kind:
         made = self._made_attributes[key]
         added = {k: v for k, v in attributes.items() if k not in made and k not in self.options}
         if self.unchecked:
-            added |= {
-                k: v
-                for k, v in attributes.items()
-                if made.get(k, ...) is not ... and not same(v, made[k])
-            }
+            # A user's constructor may draw values at random, and their code may change them later.
+            plain_values = {k: v for k, v in attributes.items() if made.get(k, ...) is not ...}
+            added |= {k: v for k, v in plain_values.items() if not same(v, made[k])}
+            added |= {k: v for k, v in attributes.items() if k not in options and _holds_array(v)}
             if added.keys() & self.options.keys():  # As after `self.scale = scale ** -0.5`.
                 raise Unreadable
         return added
@@ -143,6 +145,7 @@ class Kind:
             if value is REQUIRED:
                 raise Unreadable
             options[name] = self._spell(name, value)
+        options |= self.read_more(module) if self.read_more else {}
         if defaults:
             return options
         usual = self.defaults | {name: options[other] for name, other in self.follows.items()}
@@ -159,6 +162,8 @@ class Kind:
         for name in (key, key.lower(), *KTORCH_KEYS.get(key.lower(), ())):
             if name in self.options:
                 return name
+        if self.read_more:
+            return key
         listing = f"Its options are {', '.join(self.options)}." if self.options else "It has none."
         raise TableError(f"{self.name} has no option {key!r}{suggest(key, self.options, listing)}")
 
@@ -173,6 +178,10 @@ class Kind:
             takes = f"at most {len(slots)} ({', '.join(slots)})" if slots else "none"
             raise TableError(f"{self.name} was given {len(args)} options, but takes {takes}.")
         given = dict(zip(slots, args, strict=False))
+        for name, value in given.items():
+            # `0,1` with a decimal comma must not pass for `p=0, inplace=True`.
+            if self.options[name].types == {bool} and type(value) is int and not self.unchecked:
+                raise TableError(f"{name} must be True or False, not {value}.")
         for key, value in named.items():
             if value is None and key == "divisor" and "divisor_override" not in self.options:
                 continue  # ktorch reports this for avgpool1d too.
@@ -215,3 +224,9 @@ class Kind:
 
 def _equal(a: Any, b: Any) -> bool:
     return a is b or (is_literal(a) and is_literal(b) and bool(a == b))
+
+
+def _holds_array(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_array, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.Tensor | np.ndarray)

@@ -15,6 +15,13 @@ def _several(sizes: Sizes) -> tuple[int, ...]:
     return (sizes,) if isinstance(sizes, int) else tuple(sizes)
 
 
+class PassThrough(Layer):
+    """An identity that returns its first input, and ignores any others."""
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        return next(iter((*inputs, *named.values())))
+
+
 class Reshape(Layer):
     def __init__(self, shape: Sizes) -> None:
         super().__init__()
@@ -113,6 +120,7 @@ _function(
 
 _IMAGE = [(2, 4, 3, 3)]
 register("identity", nn.Identity, "shape")
+register("passthrough", PassThrough, "shape")
 register("flatten", nn.Flatten, "shape", inputs=_IMAGE)
 register("unflatten", nn.Unflatten, "shape", example={"dim": 1, "unflattened_size": (2, 2)})
 register("channelshuffle", nn.ChannelShuffle, "shape", example={"groups": 2}, inputs=_IMAGE)

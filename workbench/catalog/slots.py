@@ -44,10 +44,25 @@ class Slotted(Container):
             slots[position] = slot or next(free)
         return tuple(slots)
 
+    def _children(self) -> Children:
+        return tuple((name, type(child)) for name, child in self._modules.items())
+
+    def require_same_roles(self, children: Children) -> None:
+        """Refuse an edit that would, in passing, put a child into another slot."""
+        old, new = (
+            {name: slot for (name, _), slot in zip(c, self.assign(c), strict=True)}
+            for c in (self._children(), children)
+        )
+        if [name for name in old if name in new] != [name for name in new if name in old]:
+            return  # They were reordered on purpose.
+        for name, slot in old.items():
+            if new.get(name, slot) != slot:
+                cause = f"That would turn {name!r} from its {slot} into its {new[name]}."
+                raise TableError(f"{cause} To keep its role, first rename it to {slot!r}.")
+
     def filled(self) -> list[nn.Module | None]:
         """The child in each slot, in the order of `SLOTS`."""
-        children: Children = tuple((name, type(child)) for name, child in self._modules.items())
-        found = dict(zip(self.assign(children), self._modules.values(), strict=True))
+        found = dict(zip(self.assign(self._children()), self._modules.values(), strict=True))
         if missing := [slot for slot in self.REQUIRED if slot not in found]:
             raise TableError(f"It needs a row below it as its {missing[0]}.", column="depth")
         return [found.get(slot) for slot in self.SLOTS]

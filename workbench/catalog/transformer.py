@@ -15,6 +15,12 @@ from workbench.catalog.registry import KINDS, has_bias, register
 _ANY = Nested()
 _NORM = Nested("layernorm")
 _WORDS = {"relu": F.relu, "gelu": F.gelu}
+_FUSED_PARTS: dict[str, tuple[type, ...]] = {
+    "self_attn": (nn.MultiheadAttention,),
+    **dict.fromkeys(("linear1", "linear2"), (nn.Linear,)),
+    **dict.fromkeys(("norm1", "norm2"), (nn.LayerNorm,)),
+    **dict.fromkeys(("dropout", "dropout1", "dropout2"), (nn.Dropout, nn.Identity)),
+}
 
 
 def _signature(cls: type[nn.Module], **defaults: Any) -> Callable[..., None]:
@@ -56,7 +62,9 @@ def _make(cls: type[nn.Module], nested: Mapping[str, Nested], **options: Any) ->
 
 
 def _fast_path(children: Mapping[str, Any], parms: Mapping[str, Any]) -> dict[str, Any]:
-    """In eval mode torch's fused kernel goes by this flag, and never calls the child."""
+    """In eval mode torch's fused kernel goes by this flag, and calls none of the children."""
+    if any(type(children.get(name)) not in classes for name, classes in _FUSED_PARTS.items()):
+        return {"activation_relu_or_gelu": 0}
     if "activation" not in children:
         return {}
     return {

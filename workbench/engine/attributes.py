@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -17,11 +18,16 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
     copies = {}
     for name, value in attributes.items():
         _prepare(value, memo, set())
+        # A copy that fails must leave no half-made object behind.
+        attempt = ChainMap({}, memo)
         try:
-            copies[name] = copy.deepcopy(value, memo)  # type: ignore[arg-type]
+            copies[name] = copy.deepcopy(value, attempt)  # type: ignore[arg-type]
         except TypeError:  # Locks, open files and Python modules exist only once.
-            memo.pop(id(value), None)
             copies[name] = value
+        else:
+            memo.update(attempt.maps[0])
+            # It keeps deepcopy's temporaries alive, so that nothing else can take their ids.
+            memo[id(attempt.maps)] = attempt
     return copies
 
 
@@ -62,6 +68,10 @@ def _contents(value: Any) -> list[Any]:
 
 def closed_over(function: FunctionType) -> list[Any]:
     return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+
+
+def reaches(value: Any, module: nn.Module) -> bool:
+    return _reaches_model(value, {id(module): None}, set())
 
 
 def _reaches_model(value: Any, memo: Memo, seen: set[int]) -> bool:

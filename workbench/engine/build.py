@@ -17,10 +17,11 @@ from workbench.engine import runtime, weights
 from workbench.engine.attributes import Memo, copy_attributes
 from workbench.engine.decode import Decoder, require_trust
 from workbench.engine.devices import Placement, placement_of
+from workbench.engine.forwards import require_usable
 from workbench.engine.fresh import Owners
 from workbench.engine.implied import require_agreement
 from workbench.engine.nested import is_real_or_complex
-from workbench.engine.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES
+from workbench.engine.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES, empty_hook_stores
 from workbench.engine.resolve import Resolver
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line, suggest
@@ -34,6 +35,11 @@ def prepare(
     decoder = Decoder(root, replace(trust, classes=dict(trust.classes)), stored)
     root = Resolver(decoder, refill=refill).resolve(root)
     require_trust(root, decoder.trust)
+    for path, _, row in walk(root):
+        if before := row.options.get("@named"):
+            with blame(path):
+                cls = decoder.trust.for_row(row).find_class(row.module)
+                require_usable(cls, path, before, row.children)
     return root, decoder
 
 
@@ -94,12 +100,14 @@ class Builder:
     def _remember(self, row: Row, module: nn.Module) -> None:
         if (original := row.replaces if row.live is None else row.live) is not None:
             self._memo[id(original)] = module
+            for name, store in empty_hook_stores(original).items():
+                self._memo[id(store)] = vars(module)[name]
 
     def _adopt(self, module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
         kind = KINDS.get(row.module)
         require_free_names(type(module), vars(module), row, children)
-        for name in children:
-            vars(module).pop(name, None)
+        for name in children.keys() & {k for k, value in vars(module).items() if value is None}:
+            del vars(module)[name]
         if kind:
             module._modules.clear()
         module._modules.update(children)
@@ -130,7 +138,10 @@ class Builder:
     def _make(self, row: Row, path: str) -> tuple[nn.Module, dict[str, Any]]:
         """A module with its tensors, and the attributes that it is still to be given."""
         if kind := KINDS.get(row.module):
-            return self._make_kind(kind, row, path), dict(row.options.get("@attributes", {}))
+            module, added = self._make_kind(kind, row, path), row.options.get("@attributes", {})
+            # What a user's constructor derives from its options is stale once those are edited.
+            stale = vars(module) if kind.unchecked and row.has_new_options else ()
+            return module, {name: value for name, value in added.items() if name not in stale}
         cls = row.cls or self._decoder.trust.for_row(row).find_class(row.module)
         if row.is_restored:
             return self._restore(cls, row, path), row.plain_options

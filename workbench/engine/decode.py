@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS, unknown_kind
-from workbench.engine.read import BASE_ATTRIBUTES
+from workbench.engine.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line
 from workbench.rows.row import SHARED, Row, walk
@@ -42,16 +42,16 @@ def _tag(value: Any) -> str | None:
     return key if isinstance(key, str) and key.startswith("@") else None
 
 
-def _tagged_in(value: Any) -> Iterator[dict[str, Any]]:
+def tagged_in(value: Any) -> Iterator[dict[str, Any]]:
     if _tag(value):
         yield value
     if type(value) in (list, tuple, dict):
         for item in value.values() if type(value) is dict else value:
-            yield from _tagged_in(item)
+            yield from tagged_in(item)
 
 
 def _tagged_options(row: Row) -> Iterator[dict[str, Any]]:
-    return _tagged_in([*row.args, *row.options.values()] if row.cls is None else [])
+    return tagged_in([*row.args, *row.options.values()] if row.cls is None else [])
 
 
 def definitions(root: Row) -> dict[int, dict[str, Any]]:
@@ -66,7 +66,8 @@ def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
         return
     trust = trust.for_row(row)
     foreign = row.module not in KINDS and row.module != SHARED
-    if foreign and "." not in row.module and trust.known(row.module) is None:
+    is_dotted = "." in row.module and all(row.module.split("."))
+    if foreign and not is_dotted and trust.known(row.module) is None:
         raise unknown_kind(row.module)
     names = [row.module] * foreign
     code = ["a hook"] * bool(row.options.get("@hooks"))
@@ -153,6 +154,8 @@ class Decoder:
                 return next(
                     member for member in members if member.value == self._value(value["value"])
                 )
+            case "@row" if self.part and value.get("hooks") in HOOK_ATTRIBUTES:
+                return vars(self.part(content, None))[value["hooks"]]
             case "@row" if self.part:
                 return self.part(content, value.get("tensor"))
             case "@list":

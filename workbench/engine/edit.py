@@ -130,7 +130,9 @@ class _Editor(Builder):
         """The row, with what it leaves unsaid taken from the module that it stands for."""
         # Hooks stay with the module, and pruning's hook is no use without its attribute.
         kept = {key: before.options[key] for key in ("@attributes",) if key in before.options}
-        options = {k: v for k, v in row.options.items() if k not in ("@hooks", "@tensors")}
+        options = {
+            k: v for k, v in row.options.items() if k not in ("@hooks", "@tensors", "@named")
+        }
         if row.cls is None:
             # Typed text cannot be expected to repeat a foreign row's attributes, or reserved ones.
             foreign = row.module not in KINDS

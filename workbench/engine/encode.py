@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS
 from workbench.engine.decode import SIMPLE, definitions
+from workbench.engine.read import empty_hook_stores
 from workbench.rows.errors import TableError, blame
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
@@ -50,6 +51,8 @@ class _Encoder:
         for path, _, row in walk(root):
             if row.live is not None:
                 self._parts.setdefault(id(row.live), {"@row": path})
+                for name, hooks in empty_hook_stores(row.live).items():
+                    self._parts.setdefault(id(hooks), {"@row": path, "hooks": name})
             for name, tensor in row.tensors.items():
                 self._parts.setdefault(id(tensor), {"@row": path, "tensor": name})
 

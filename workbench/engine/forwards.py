@@ -1,15 +1,18 @@
 """Tells from a class's code which children its `forward` can reach, without running it."""
 
+import dis
 import inspect
 from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
 from torch import nn
 
 from workbench.catalog.registry import KINDS
-from workbench.engine.attributes import closed_over
+from workbench.engine.attributes import closed_over, reaches
+from workbench.engine.read import children_of
 from workbench.rows.errors import TableError
 from workbench.rows.row import Row, join
 
@@ -19,20 +22,16 @@ _LOOKUPS = frozenset({"getattr", "get_submodule"})
 
 
 def require_usable(
-    cls: type, path: str, before: Collection[str], now: Sequence[str], *, removals: bool
+    cls: type, path: str, before: Collection[str], children: Sequence[Row], *, removals: bool = True
 ) -> None:
     """Refuse a change of children that the class's own `forward` would ignore, or fail on."""
-    words = _words(cls)
-    if not words:
-        return
+    words, now = _words(cls), [child.name for child in children]
     for name in before if removals else ():
         if name not in now and name in words:
-            raise TableError(
-                f"{cls.__name__}.forward needs this row, under this name. To make it do nothing, "
-                f"replace it by identity: bench.replace({join(path, name)!r}, 'identity').",
-                row=join(path, name),
+            raise _needed(
+                f"{cls.__name__}.forward needs this row, under this name.", join(path, name)
             )
-    for position, name in enumerate(now if _names_its_children(cls, before) else ()):
+    for position, name in enumerate(now if names_its_children(cls, before) else ()):
         if name not in before and name not in words:
             neighbour = next((n for n in (*now[:position][::-1], *now) if n in before), None)
             raise TableError(
@@ -42,11 +41,48 @@ def require_usable(
             )
 
 
+def _needed(cause: str, path: str) -> TableError:
+    return TableError(
+        f"{cause} To make it do nothing, replace it by identity: bench.replace({path!r}, "
+        "'identity'). If it is given more than one input, replace it by passthrough.",
+        row=path,
+    )
+
+
+def require_unreferenced(row: Row, path: str) -> None:
+    """Refuse to take a child away, or from its name, while an attribute of `row` refers to it."""
+    assert row.live is not None
+    old = children_of(row.live)
+    now = {child.name: child.live for child in row.children}
+    for name, module in old.items():
+        if now.get(name) is module:
+            continue
+        stays = any(module is other for other in now.values())
+        is_replaced = name in now and not stays and not any(now[name] is o for o in old.values())
+        for key, value in row.plain_options.items() if not is_replaced else ():
+            if _names(value, name) or (not stays and reaches(value, module)):
+                owner = type(row.live).__name__
+                raise _needed(f"{owner}.{key} refers to this row.", join(path, name))
+
+
+def _names(value: Any, name: str) -> bool:
+    """Whether a collection holds the name, as a feature extractor's list of layers does."""
+    return isinstance(value, list | tuple | set | dict) and any(
+        type(item) is str and item == name for item in value
+    )
+
+
+def optional_children(cls: type) -> set[str]:
+    """The attributes that `forward` compares with None."""
+    steps = (pair for code in _reachable(cls) for pair in pairwise(dis.get_instructions(code)))
+    return {a.argval for a, b in steps if a.opname == "LOAD_ATTR" and b.opname.endswith("_NONE")}
+
+
 def require_order_matters(parent: Row, path: str) -> None:
     """Refuse to move the row at `path` among siblings that `forward` calls by name."""
     is_container = parent.module in KINDS and KINDS[parent.module].container
     names = [child.name for child in parent.children]
-    if parent.cls and not is_container and _names_its_children(parent.cls, names):
+    if parent.cls and not is_container and names_its_children(parent.cls, names):
         cause = f"{parent.cls.__name__}.forward decides the order, so moving it changes nothing."
         raise TableError(cause, row=path)
 
@@ -58,7 +94,7 @@ def wrap_advice(path: str) -> str:
     )
 
 
-def _names_its_children(cls: type, children: Collection[str]) -> bool:
+def names_its_children(cls: type, children: Collection[str]) -> bool:
     """Whether `forward` calls children by name alone, so that their order means nothing."""
     words = _words(cls)
     if not words or words & _LOOPS:
@@ -71,17 +107,23 @@ def _names_its_children(cls: type, children: Collection[str]) -> bool:
 
 @lru_cache(maxsize=256)
 def _words(cls: type) -> frozenset[str]:
-    """The names and strings in `forward`, and in the methods that it leads to."""
+    return frozenset(word for code in _reachable(cls) for word in _words_in(code))
+
+
+def _words_in(code: CodeType) -> set[str]:
+    return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
+
+
+def _reachable(cls: type) -> Iterator[CodeType]:
+    """The code of `forward`, and of the methods that it leads to."""
     owners = [base for base in cls.__mro__ if base not in (nn.Module, object)]
-    words: set[str] = set()
     pending, followed = {"forward", "__call__"}, {"__init__"}
     while pending:
         followed.add(name := pending.pop())
         for member in (vars(owner).get(name) for owner in owners):
             for code in _code_of(member, set()):
-                words.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-        pending |= words - followed
-    return frozenset(words)
+                yield code
+                pending |= _words_in(code) - followed
 
 
 def _code_of(member: Any, seen: set[int]) -> Iterator[CodeType]:

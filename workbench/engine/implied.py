@@ -10,7 +10,7 @@ from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS
 from workbench.engine.read import read
 from workbench.rows.errors import TableError
-from workbench.rows.options import format_options, same
+from workbench.rows.options import format_options, format_value, same
 from workbench.rows.row import Row, plain, walk
 
 
@@ -81,19 +81,35 @@ def require_agreement(kind: Kind, row: Row, module: nn.Module) -> None:
     try:
         asked = kind.read_options(kind.blank(row.plain_options), defaults=True)
         found = kind.read_options(module, defaults=True)
-        differing = [name for name in asked if not same(asked[name], found[name])]
-        if not differing or _outline(kind.blank(found)) != _outline(module):
-            return
-    except (Unreadable, TableError):
+    except Unreadable:
         return
-    says, has = (format_options({name: o[name] for name in differing}) for o in (asked, found))
-    raise TableError(
-        f"It has {says}, but the rows below it are those of {has}. "
-        "Make them agree, or delete the rows below to have them made anew.",
-        column="options",
-    )
+    for name in (name for name in asked if not same(asked[name], found[name])):
+        if _all_rows_say(kind, asked, asked | {name: found[name]}, module):
+            says, has = (format_options({name: options[name]}) for options in (asked, found))
+            raise TableError(
+                f"It has {says}, but the rows below it are those of {has}. "
+                "Make them agree, or delete the rows below to have them made anew.",
+                column="options",
+            )
 
 
-def _outline(module: nn.Module) -> list[tuple[str, str, str]]:
-    rows = walk(read(module))
-    return [(path, row.module, format_options(row.plain_options)) for path, _, row in rows]
+def _all_rows_say(
+    kind: Kind, asked: Mapping[str, Any], other: Mapping[str, Any], module: nn.Module
+) -> bool:
+    """Whether `module` sides with `other` wherever that makes other rows than `asked` does."""
+    try:
+        one, two, actual = (
+            _outline(kind.blank(asked)),
+            _outline(kind.blank(other)),
+            _outline(module),
+        )
+    except TableError:
+        return True  # The two do not even fit together.
+    return all(actual.get(key) == two.get(key) for key in one | two if one.get(key) != two.get(key))
+
+
+def _outline(module: nn.Module) -> dict[tuple[str, str], str]:
+    """Each option of each row below the module, as text."""
+    _, *rows = walk(read(module, defaults=True))
+    cells = ((path, {"": row.module, **row.plain_options}) for path, _, row in rows)
+    return {(path, name): format_value(v) for path, options in cells for name, v in options.items()}

@@ -35,6 +35,11 @@ def children_of(module: nn.Module) -> dict[str, nn.Module]:
     return {name: unwrap(child) for name, child in module._modules.items() if child is not None}
 
 
+def empty_hook_stores(module: nn.Module) -> dict[str, Any]:
+    """A hook's handle refers to these too, weakly, so a copy of it needs the copy's own."""
+    return {name: store for name in HOOK_ATTRIBUTES if (store := vars(module).get(name)) == {}}
+
+
 def read(model: nn.Module, *, defaults: bool = False) -> Row:
     if not isinstance(model, nn.Module):
         raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
@@ -55,7 +60,14 @@ class _Reader:
         self._defaults = defaults
         self._first_seen: dict[int, str] = {}
 
-    def row(self, module: nn.Module, path: str, name: str, parent_training: bool) -> Row:
+    def row(
+        self,
+        module: nn.Module,
+        path: str,
+        name: str,
+        parent_training: bool,
+        parent: Origin | None = None,
+    ) -> Row:
         if isinstance(module, torch.jit.ScriptModule):
             cause = "TorchScript modules cannot be read or edited. Use the model before scripting."
             raise TableError(cause, row=path)
@@ -80,11 +92,11 @@ class _Reader:
         if module.training != parent_training:
             options["@training"] = module.training
         parts = children_of(module)
-        children = tuple(
-            self.row(parts[key], join(path, key), key, module.training) for key in parts
-        )
         tensor_ids = {key: id(tensor) for key, tensor in (parms | buffers).items()}
-        origin = Origin(label, cls, options, tuple(parts), tensor_ids, source)
+        origin = Origin(label, cls, options, tuple(parts), tensor_ids, source, parent=parent)
+        children = tuple(
+            self.row(parts[key], join(path, key), key, module.training, origin) for key in parts
+        )
         return Row(label, name, options, (), parms, buffers, children, origin)
 
     def _kind_options(self, module: nn.Module, kind: Kind) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from torch import nn
 
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS, kind_named
-from workbench.catalog.slots import Slotted
+from workbench.catalog.slots import Children, Slotted
 from workbench.engine import implied
 from workbench.engine.decode import Decoder
-from workbench.engine.forwards import require_usable
+from workbench.engine.forwards import optional_children, require_unreferenced, require_usable
 from workbench.rows.errors import TableError, blame, suggest
 from workbench.rows.options import same
 from workbench.rows.row import SHARED, Row, child_names, join, walk
@@ -28,6 +28,7 @@ _RESERVED: dict[str, tuple[type, ...]] = {
     "@none": (dict,),
     "@children": (bool,),
     "@tensors": (list, tuple),
+    "@named": (list, tuple),
     "@format": (int,),
 }
 
@@ -46,13 +47,27 @@ class Resolver:
             owns = bool(kind and kind.implied)
             row = replace(row, children=_named_children(row, kind))
             if row.origin and row.cls and (owns or (not kind and row.module != SHARED)):
-                before, now = row.origin.children, [child.name for child in row.children]
-                if set(before) != set(now):
-                    require_usable(row.cls, path, before, now, removals=not (owns and self._refill))
+                row = self._with_usable_children(row, path, owns=owns)
+            if isinstance(row.live, Slotted) and row.module != SHARED:
+                row.live.require_same_roles(_slot_facts(row))
             if kind and owns and not implied.is_settled(row):
                 row = self._with_implied_rows(kind, row, path)
         children = (self.resolve(child, join(path, child.name)) for child in row.children)
         return replace(row, children=tuple(children))
+
+    def _with_usable_children(self, row: Row, path: str, *, owns: bool) -> Row:
+        assert row.origin
+        assert row.cls
+        before, now = row.origin.children, {child.name for child in row.children}
+        if not owns and row.live is not None:
+            require_unreferenced(row, path)
+        if set(before) == now:
+            return row
+        # A child that `forward` can do without leaves None in its place.
+        emptied = set() if owns else (set(before) - now) & optional_children(row.cls)
+        needed = [name for name in before if name not in emptied]
+        require_usable(row.cls, path, needed, row.children, removals=not (owns and self._refill))
+        return replace(row, options={**row.options, **dict.fromkeys(emptied)})
 
     def _with_implied_rows(self, kind: Kind, row: Row, path: str) -> Row:
         made = implied.blueprint(kind, row.plain_options)
@@ -73,6 +88,10 @@ class Resolver:
         kind = kind_named(row.module)
         module = kind.name if kind else SHARED if row.module.lower() == SHARED else row.module
         row = replace(row, module=module)
+        # In a definition, only the options cell knows its origin, and that may have been replaced.
+        above = row.children[0].origin if row.children and not row.origin else None
+        if kind and kind.implied and above and above.parent and above.parent.module == module:
+            row = replace(row, origin=above.parent)
         if row.origin and row.origin.module != module:
             row = _without_old_module(row, kind)
         with blame(column="options"):
@@ -169,13 +188,17 @@ def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
 def _default_names(row: Row, kind: Kind | None) -> list[str]:
     """What unnamed children are called, where that is not their position."""
     if kind and issubclass(kind.cls, Slotted):
-        kinds = [kind_named(child.module) for child in row.children]
-        classes: list[type] = [
-            k.cls if k else c.cls or nn.Module for k, c in zip(kinds, row.children, strict=True)
-        ]
-        slots = kind.cls.assign(tuple(zip((c.name for c in row.children), classes, strict=True)))
-        return list(map(kind.cls.default_name, slots, classes))
+        facts = _slot_facts(row)
+        return list(map(kind.cls.default_name, kind.cls.assign(facts), (cls for _, cls in facts)))
     if kind and kind.implied and not row.origin and not all(c.name for c in row.children):
         made = [child.name for child in implied.blueprint(kind, row.plain_options)]
         return [*made, *map(str, range(len(made), len(row.children)))][: len(row.children)]
     return []
+
+
+def _slot_facts(row: Row) -> Children:
+    kinds = (kind_named(child.module) for child in row.children)
+    pairs = zip(kinds, row.children, strict=True)
+    return tuple(
+        (child.name, kind.cls if kind else child.cls or nn.Module) for kind, child in pairs
+    )

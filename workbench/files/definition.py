@@ -1,7 +1,6 @@
 """A definition as a file that a person can edit and git can diff: CSV, TSV or XLSX."""
 
 import csv
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,12 @@ from torch import Tensor
 
 from workbench.catalog.registry import KINDS
 from workbench.engine.encode import encode
+from workbench.engine.forwards import names_its_children
 from workbench.engine.read import as_definition
 from workbench.engine.resolve import FORMAT
 from workbench.engine.weights import own_tensors
 from workbench.rows import sheet
-from workbench.rows.errors import TableError, first_line
+from workbench.rows.errors import Line, TableError, first_line
 from workbench.rows.frame import DEFINITION, tree
 from workbench.rows.options import format_dict, format_options
 from workbench.rows.row import Row, plain, walk
@@ -32,15 +32,28 @@ csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
 def write(root: Row, path: Path, suffix: str) -> None:
     lines: dict[str, list[Any]] = {}
     for row_path, depth, row in walk(encode(as_definition(root), _inline)):
-        options = {**row.options, **_added_tensors(row), **({} if depth else {"@format": FORMAT})}
+        options = {
+            **row.options,
+            **_added_tensors(row),
+            **_named_children(row),
+            **({} if depth else {"@format": FORMAT}),
+        }
         lines[row_path] = [depth, row.module, row.name, _option_text(row.args, options)]
     if suffix == ".xlsx":
         _write_workbook(lines, path)
         return
+    # Options always stand in quotes, so that a file which is cut off inside them shows it.
+    delimiter = DELIMITERS[suffix]
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=DELIMITERS[suffix], lineterminator="\n")
-        writer.writerow(DEFINITION)
-        writer.writerows([depth, *map(sheet.escape, cells)] for depth, *cells in lines.values())
+        file.write(delimiter.join(DEFINITION) + "\n")
+        for depth, module, name, options in lines.values():
+            cells = [str(depth), *(_quoted(sheet.escape(c), delimiter) for c in (module, name))]
+            file.write(delimiter.join([*cells, _quoted(options, delimiter, always=True)]) + "\n")
+
+
+def _quoted(cell: str, delimiter: str, *, always: bool = False) -> str:
+    needed = cell and (always or any(mark in cell for mark in f'{delimiter}"\r\n'))
+    return '"' + cell.replace('"', '""') + '"' if needed else cell
 
 
 def read(path: Path, suffix: str) -> Row:
@@ -75,6 +88,13 @@ def _added_tensors(row: Row) -> dict[str, list[str]]:
     return {"@tensors": added} if added else {}
 
 
+def _named_children(row: Row) -> dict[str, list[str]]:
+    """Lets an edit of the file be checked against a `forward` that calls its children by name."""
+    names = [child.name for child in row.children]
+    is_named = names and row.cls and row.module not in KINDS and names_its_children(row.cls, names)
+    return {"@named": names} if is_named else {}
+
+
 def _option_text(args: tuple[Any, ...], options: dict[str, Any]) -> str:
     """Text that starts with nothing which a spreadsheet would take for a formula."""
     if not args and next(iter(options), "").startswith("@"):
@@ -97,7 +117,11 @@ def _read_text(path: Path) -> list[tuple[sheet.Lines, bool]]:
             cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
             if sheet.find_header([cells], _REQUIRED) is not None:
                 body = "\n" * number + "".join(lines[number:])
-                return [(sheet.split(body, delimiter), delimiter == ",")]
+                table = sheet.split(body, delimiter)
+                # What `write` wrote ends in a line break, or at least in a whole line.
+                if "@format" in body and body[-1] not in "\r\n" and len(table[-1]) < len(cells):
+                    raise TableError("The file is cut off here.", row=Line(len(table)))
+                return [(table, delimiter == ",")]
     return []
 
 
@@ -126,10 +150,14 @@ def _read_workbook(path: Path) -> list[sheet.Lines]:
 
     try:
         with path.open("rb") as file:
-            pages = load_workbook(file, data_only=True).worksheets
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, TypeError, OSError) as error:
+            results, formulas = (load_workbook(file, data_only=only) for only in (True, False))
+    except Exception as error:  # A damaged archive fails in zlib, zipfile, XML or openpyxl.
         raise TableError(f"It is no XLSX workbook, or is cut off: {first_line(error)}") from error
+    # A formula that no spreadsheet has computed stands as its text, and is refused as that.
     return [
-        [["" if cell is None else str(cell) for cell in line] for line in page.values]
-        for page in pages
+        [
+            [next((str(v) for v in pair if v is not None), "") for pair in zip(*lines, strict=True)]
+            for lines in zip(computed.values, typed.values, strict=True)
+        ]
+        for computed, typed in zip(results.worksheets, formulas.worksheets, strict=True)
     ]

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_named
 from workbench.engine.change import perform
-from workbench.engine.decode import definitions, untrusted
+from workbench.engine.decode import definitions, tagged_in, untrusted
 from workbench.engine.devices import model_placement
 from workbench.engine.edit import plan_edit
 from workbench.engine.read import read
@@ -48,7 +48,6 @@ class _Matcher:
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def match(self, row: Row, path: str) -> Row:
-        row = replace(row, options=self._substituted(dict(row.options)))
         live = self._live.get(path)
         if live and _is_same(row, live):
             # Empty cells would ask for a fresh module.
@@ -57,23 +56,25 @@ class _Matcher:
                 for cell in (row.parms, row.buffers)
             )
             row = replace(row, module=live.module, parms=parms, buffers=buffers)
-            row = replace(row, options=self._trusted_options(row, live))
+            row = replace(row, options=self._own_options(row, live))
         else:
-            row = replace(row, is_copy=True)
+            row = replace(row, options=self._substituted(dict(row.options)), is_copy=True)
         named = ((child, child.name or str(at)) for at, child in enumerate(row.children))
         return replace(row, children=tuple(self.match(c, join(path, name)) for c, name in named))
 
-    def _trusted_options(self, row: Row, live: Row) -> dict[str, Any]:
-        """What would take more trust, such as a config, is left as the constructor made it."""
+    def _own_options(self, row: Row, live: Row) -> dict[str, Any]:
+        """The row's options, less those that are left as the constructor made them."""
         # The mark says that these are attributes, even on a row without children or tensors.
         mark: dict[str, Any] = {"@tensors": []}
-        options = mark | dict(row.options)
-        for name in row.options.keys() & live.options.keys():
-            alone = replace(row, options=mark | {name: options[name]}, children=())
-            if any(untrusted(alone, self._trust)):
-                left_out = options.pop(name)
-                for number, value in definitions(alone).items():
-                    self._stand_ins[number] = live.options[name] if value is left_out else value
+        options = dict(mark)
+        for name, given in row.options.items():
+            value = self._substituted(given)
+            alone = replace(row, options=mark | {name: value}, children=())
+            if name in live.options and (_is_wired(value) or any(untrusted(alone, self._trust))):
+                for number, shared in definitions(alone).items():
+                    self._stand_ins[number] = live.options[name] if shared is value else shared
+            else:
+                options[name] = value
         return options
 
     def _substituted(self, value: Any) -> Any:
@@ -95,6 +96,11 @@ class _Matcher:
             if self.copies.setdefault(id(target), (target, tensor))[1] is tensor:
                 tensors[name] = target
         return tensors
+
+
+def _is_wired(value: Any) -> bool:
+    """Whether a copy of the value would be cut off from the model's own hooks or forward."""
+    return any(part.keys() & {"@method", "@graph", "hooks"} for part in tagged_in(value))
 
 
 def _is_same(row: Row, live: Row) -> bool:

@@ -17,6 +17,9 @@ def importable_name(value: Any) -> str | None:
         return f"torch.ops.{value}"
     if not callable(value) or isinstance(value, torch.nn.Module):
         return None
+    if isinstance(cls := getattr(value, "__self__", None), type):  # Such as a Function's `apply`.
+        name = importable_name(cls)
+        return name and f"{name}.{value.__name__}"
     owner = getattr(value, "__objclass__", None)  # Methods of torch.Tensor have no module.
     module = sys.modules.get(getattr(value, "__module__", None) or getattr(owner, "__module__", ""))
     if module is None:
@@ -25,8 +28,7 @@ def importable_name(value: Any) -> str | None:
         found: Any = module
         for key in name.split("."):
             found = getattr(found, key, None)
-        # A class's bound method is a new object each time.
-        if found is value or (inspect.ismethod(found) and found == value):
+        if found is value:
             return f"{module.__name__}.{name}"
     # A class that a function made may still be the type of one of its module's globals.
     for name, known in vars(module).items():

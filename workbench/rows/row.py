@@ -33,6 +33,7 @@ class Origin:
     tensor_ids: Mapping[str, int]
     source: weakref.ref[nn.Module] | None = None
     trust: tuple[str, ...] = ()
+    parent: Origin | None = None
 
     @property
     def live(self) -> nn.Module | None:
@@ -40,7 +41,7 @@ class Origin:
 
     def __reduce__(self) -> tuple[Any, ...]:
         facts = self.module, self.cls, self.options, self.children, self.tensor_ids
-        return Origin, (*facts, None, self.trust)
+        return Origin, (*facts, None, self.trust, self.parent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,8 @@ class Row:
     @property
     def is_restored(self) -> bool:
         """For a foreign row: whether its options are attributes, not constructor arguments."""
-        return bool(self.cls or self.children or self.tensors or "@tensors" in self.options)
+        marked = self.options.keys() & {"@tensors", "@named"}
+        return bool(self.cls or self.children or self.tensors or marked)
 
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:

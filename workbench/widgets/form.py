@@ -34,7 +34,7 @@ class Form:
         self._defaults = kind.defaults if kind else {}
         self._filling = True
         controls = [
-            self._control(name, value, kind.options[name] if kind else None)
+            self._control(name, value, kind.options.get(name) if kind else None)
             for name, value in values.items()
         ]
         self._filling = False
