@@ -74,3 +74,15 @@ def test_the_tour_runs_learns_and_exports_as_readable_tables():
     assert after >= 93
     assert html.count("BasicBlock</td>") == 8
     assert "widget-view" not in html
+
+
+def test_the_toolbars_device_menu_moves_the_model_or_says_why_not(monkeypatch):
+    monkeypatch.setattr("workbench.widgets.toolbar.available_devices", lambda: ["cpu", "meta"])
+    bench = wb.Workbench(cnn(), images())
+    bench._repr_mimebundle_()
+    menu = bench._screen._toolbar._device
+
+    menu.value = "meta"
+
+    assert "holds no values" in bench._screen._status.value
+    assert menu.value == "cpu"

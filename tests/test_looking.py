@@ -87,3 +87,15 @@ def test_tensors_that_a_loss_closes_over_get_no_gradient():
     temperature = torch.ones(1, requires_grad=True)
     wb.capture(nn.Linear(2, 2), torch.ones(1, 2), loss=lambda output: output / temperature)
     assert temperature.grad is None
+
+
+def test_a_cache_that_is_given_as_an_input_stays_empty():
+    class Decoder(nn.Module):
+        def forward(self, x, cache):
+            cache.keys.append(x)
+            return x
+
+    cache = SimpleNamespace(keys=[])
+    assert wb.shapes(Decoder(), (torch.ones(1), cache)).at["", "output"] == (1,)
+    wb.capture(Decoder(), {"x": torch.ones(1), "cache": cache})
+    assert cache.keys == []

@@ -156,12 +156,3 @@ def test_an_optional_child_can_be_removed():
     model, inputs, _ = ZOO["googlenet"]()
     wb.Workbench(model.train()).remove("aux1")
     assert model(inputs["x"].repeat(2, 1, 1, 1)).aux_logits1 is None
-
-
-def test_looking_leaves_a_given_cache_empty(zoo):
-    from transformers import DynamicCache
-
-    model, inputs, _ = zoo["gpt2"]
-    cache = DynamicCache()
-    assert wb.shapes(model, inputs | {"past_key_values": cache}).problem.isna().all()
-    assert cache.get_seq_length() == 0
