@@ -58,8 +58,9 @@ def require_unreferenced(row: Row, path: str) -> None:
         if now.get(name) is module:
             continue
         stays = any(module is other for other in now.values())
-        is_replaced = name in now and not stays and not any(now[name] is o for o in old.values())
-        for key, value in row.plain_options.items() if not is_replaced else ():
+        if name in now and not stays and not any(now[name] is other for other in old.values()):
+            continue  # It was replaced, and references follow the new module.
+        for key, value in row.plain_options.items():
             if _names(value, name) or (not stays and reaches(value, module)):
                 owner = type(row.live).__name__
                 raise _needed(f"{owner}.{key} refers to this row.", join(path, name))
@@ -97,12 +98,10 @@ def wrap_advice(path: str) -> str:
 def names_its_children(cls: type, children: Collection[str]) -> bool:
     """Whether `forward` calls children by name alone, so that their order means nothing."""
     words = _words(cls)
-    if not words or words & _LOOPS:
+    is_container = issubclass(cls, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+    if is_container or not words or words & _LOOPS:
         return False
-    all_named = all(name in words for name in children)
-    if issubclass(cls, nn.Sequential | nn.ModuleList | nn.ModuleDict):
-        return False
-    return all_named or not words & _LOOKUPS
+    return all(name in words for name in children) or not words & _LOOKUPS
 
 
 @lru_cache(maxsize=256)
