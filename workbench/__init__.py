@@ -2,7 +2,7 @@
 
 from workbench import functional
 from workbench.api.capture import Capture
-from workbench.api.files import load, save
+from workbench.api.files import load, save, to_python
 from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
 from workbench.api.workbench import Workbench
 from workbench.rows.errors import TableError
@@ -21,5 +21,6 @@ __all__ = [
     "save",
     "shapes",
     "table",
+    "to_python",
 ]
 __version__ = "0.1.0"

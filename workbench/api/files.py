@@ -21,6 +21,7 @@ from workbench.engine.trust import Trust
 from workbench.files import definition, state
 from workbench.files.atomic import replacing
 from workbench.files.into import apply
+from workbench.files.python.source import source
 from workbench.rows.errors import TableError
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
@@ -77,6 +78,26 @@ def load(
         with torch.random.fork_rng(devices=[]):
             Builder(decoder, Placement(torch.device("meta")), strict=True).build(_trial(rows))
     return to_frame(as_definition(_from_file(rows, trusted)), state=False)
+
+
+def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) -> str:
+    """PyTorch source that defines `build()`, and does not import workbench.
+
+    What `build()` returns has fresh weights, and loads the model's `state_dict`. `trust` lists the
+    packages that may be imported for classes named in text.
+
+    >>> print(to_python([(0, "sequential"), (1, "linear", "", "4, 3"), (1, "relu")]), end="")
+    from torch import nn
+    <BLANKLINE>
+    <BLANKLINE>
+    def build():
+        return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
+    """
+    with torch.random.fork_rng(devices=[]):
+        if isinstance(model_or_table, nn.Module):
+            return source(model_or_table)
+        rows, decoder = prepare(from_spec(model_or_table), Trust.of(trust))
+        return source(Builder(decoder, Placement(), strict=True, copy=False).build(rows))
 
 
 def _by_suffix(path: PathLike) -> tuple[Path, str]:

@@ -1,0 +1,54 @@
+"""Whether what a constructor has just made will do for what the live module holds."""
+
+import inspect
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from workbench.engine.attributes import closed_over
+from workbench.rows.options import is_literal, same
+
+_DEEPEST = 12
+
+
+def alike(made: Any, live: Any, stands_for: Mapping[int, Any], depth: int = 0) -> bool:
+    """`stands_for` has the live module or tensor for the id of each made one that is kept."""
+    if isinstance(made, nn.Module | Tensor):
+        # Values of a loose tensor may have been drawn at random, so they are always written.
+        return made is live or stands_for.get(id(made)) is live
+    if same(made, live) or depth > _DEEPEST:
+        return True
+    if type(made) is not type(live) or is_literal(made) or isinstance(made, type | np.ndarray):
+        return False
+    if inspect.isfunction(made) and made.__code__ is not live.__code__:
+        return False
+    ours, theirs = _parts(made), _parts(live)
+    if ours is None or theirs is None:
+        # What cannot be compared, such as a lock, stays as the constructor makes it.
+        by_identity = inspect.getattr_static(type(made), "__eq__") is vars(object)["__eq__"]
+        return not callable(made) if by_identity else bool(made == live)
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(alike(*pair, stands_for, depth + 1) for pair in pairs)
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if isinstance(value, RemovableHandle):
+        return []
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.isfunction(value):
+        return [*closed_over(value), value.__defaults__]
+    return [vars(value)] if hasattr(value, "__dict__") else None

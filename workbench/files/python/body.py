@@ -1,0 +1,164 @@
+"""The statements of the function that is being written, and the way to each of its modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from workbench.catalog.chain import AnyNames
+from workbench.engine.read import children_of
+from workbench.files.python.names import Names
+from workbench.files.python.syntax import (
+    WIDTH,
+    Expr,
+    assignment,
+    call,
+    flat,
+    is_name,
+    mapping,
+    quote,
+    render,
+    width,
+)
+from workbench.rows.row import join
+
+# Two such places and an equals sign fit on a line.
+_LONGEST_PLACE = 40
+_LONGEST_CALL = 76
+
+
+class Body:
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.statements: list[str] = []
+        self._functions: dict[str, str] = {}
+        # By the id of a module: its first path, its first parent and name there, and its code.
+        self.paths: dict[int, str] = {}
+        self._parents: dict[int, tuple[nn.Module, str]] = {}
+        self._places: dict[int, str] = {}
+        self.shared = set[int]()
+        self.modules: list[nn.Module] = []
+
+    def survey(self, module: nn.Module, path: str) -> None:
+        self.paths[id(module)] = path
+        self.modules.append(module)
+        for name, child in children_of(module).items():
+            if id(child) in self.paths:
+                self.shared.add(id(child))
+            else:
+                self._parents[id(child)] = module, name
+                self.survey(child, join(path, name))
+
+    def do(self, expr: Expr) -> None:
+        self.statements.append(render(expr, depth=1))
+
+    def bind(self, hint: str, expr: Expr) -> str:
+        variable = self.names.fresh(hint)
+        self.statements.append(assignment(variable, expr, depth=1))
+        return variable
+
+    def bind_module(self, module: nn.Module, hint: str, expr: Expr) -> str:
+        self._places[id(module)] = self.bind(hint, expr)
+        return self._places[id(module)]
+
+    def parent(self, module: nn.Module) -> nn.Module | None:
+        return self._parents[id(module)][0] if id(module) in self._parents else None
+
+    def variable(self, module: nn.Module) -> str | None:
+        return self._places.get(id(module))
+
+    def function(self, hint: str, expr: Expr) -> Expr:
+        """A call of a local function that returns `expr`. Blocks that are alike share one."""
+        key = flat(expr)
+        if key not in self._functions:
+            name = self._functions[key] = self.names.fresh(hint)
+            self.statements.append(f"\n    def {name}():\n{render(expr, 'return ', depth=2)}\n")
+        return call(self._functions[key])
+
+    def place(self, module: nn.Module) -> str:
+        """Short code for a module that has been made."""
+        if variable := self.variable(module):
+            return variable
+        parent, name = self._parents[id(module)]
+        path = self.paths[id(module)]
+        if step := _step(parent, name):
+            return self._extend(parent, step)
+        lookup = "_modules.get" if _is_hidden(parent, name) else "get_submodule"
+        return self.bind_module(module, path, call(f"{self.place(parent)}.{lookup}", [quote(name)]))
+
+    def _extend(self, module: nn.Module, step: str, longest: int = _LONGEST_PLACE) -> str:
+        place = self.place(module)
+        if width(place + step) > longest and not is_name(place):
+            place = self.bind_module(module, self.paths[id(module)], place)
+        return place + step
+
+    def tensor(self, module: nn.Module, name: str) -> str:
+        if _is_plain(module, name):
+            return self._extend(module, f".{name}")
+        store = "_parameters" if name in module._parameters else "_buffers"
+        return self.bind(name, self.method(module, f"{store}.get", [quote(name)]))
+
+    def method(self, module: nn.Module, name: str, args: list[Expr], **named: Expr) -> Expr:
+        return call(self._extend(module, f".{name}", _LONGEST_CALL), args, named)
+
+    def assign(self, module: nn.Module, name: str, value: Expr) -> None:
+        self.statements.append(assignment(self._extend(module, f".{name}"), value, depth=1))
+
+    def set(self, module: nn.Module, name: str, value: Expr) -> None:
+        """Set a child, a tensor or an attribute, whichever the live module has by this name."""
+        is_child = name in module._modules
+        if step := _step(module, name) if is_child else f".{name}" * _is_plain(module, name):
+            # A statement that fits on one line has room for a longer target.
+            longest = max(_LONGEST_PLACE, WIDTH - width(f"     = {flat(value)}"))
+            self.statements.append(assignment(self._extend(module, step, longest), value, depth=1))
+        elif is_child:
+            self.do(self.method(module, "add_module", [quote(name), value]))
+        elif name in module._parameters:
+            self.do(self.method(module, "register_parameter", [quote(name), value]))
+        else:
+            self.do(call("setattr", [self.place(module), quote(name), value]))
+
+    def set_attribute(self, module: nn.Module, name: str, value: Expr, *, bare: bool) -> None:
+        """With `bare`, past `__setattr__`, which would register a module or a parameter."""
+        usual: tuple[Callable[..., Any], ...] = (nn.Module.__setattr__, AnyNames.__setattr__)
+        is_stored = name in module._modules or name in module._parameters
+        if (
+            bare
+            or is_stored
+            or not _is_plain(module, name)
+            or type(module).__setattr__ not in usual
+        ):
+            self.do(call(f"vars({self.place(module)}).update", [mapping([(quote(name), value)])]))
+        else:
+            self.set(module, name, value)
+
+    def delete(self, module: nn.Module, name: str) -> None:
+        if _is_plain(module, name):
+            self.statements.append(f"    del {self._extend(module, f'.{name}')}")
+        else:
+            self.do(call("delattr", [self.place(module), quote(name)]))
+
+    def text(self) -> str:
+        return "\n".join(self.statements).replace("\n\n\n", "\n\n").strip("\n")
+
+
+def _is_plain(module: nn.Module, name: str) -> bool:
+    return is_name(name) and width(name) < _LONGEST_PLACE and not hasattr(type(module), name)
+
+
+def _is_hidden(module: nn.Module, name: str) -> bool:
+    return hasattr(type(module), name) or name in vars(module)
+
+
+def _step(parent: nn.Module, name: str) -> str:
+    """`.name` or `[0]`, where one of them leads to the child."""
+    if _is_plain(parent, name) and not _is_hidden(parent, name):
+        return f".{name}"
+    by_position = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
+    if getattr(type(parent), "__getitem__", None) in by_position and is_numbered(parent):
+        return f"[{name}]"
+    return ""
+
+
+def is_numbered(module: nn.Module) -> bool:
+    return list(children_of(module)) == list(map(str, range(len(module._modules))))

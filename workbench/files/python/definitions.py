@@ -1,0 +1,131 @@
+"""Copies classes and functions out of our own source, with all that they need and no more."""
+
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from torch import nn
+
+from workbench.files.python import helpers
+from workbench.files.python.names import Import
+from workbench.files.python.reflow import reflow
+
+# Generated source has no table to blame, and no registry to ask.
+_REWRITES = {
+    r"\bTableError\(": "ValueError(",
+    r', column="\w+"\)': ")",
+    r"registered_name\(self\.fn\)": "self.fn",
+    r"  # type: ignore\[[\w, -]+\]": "",
+}
+# The writer defines this itself, with the functions that the model uses.
+CALLBACKS = "CALLBACKS"
+# What torch or a user's callback may call, though no copied code does.
+_ALWAYS_KEPT = {*dir(nn.Module), *dir(nn.Sequential), "parts"}
+
+# A module's name, and a name in it.
+Key = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Definitions:
+    names: set[str]
+    imports: set[Import]
+    blocks: list[str]
+
+
+@dataclass(frozen=True)
+class _File:
+    lines: list[str]
+    statements: dict[str, ast.stmt]
+    imports: dict[str, Import]
+
+
+def is_ours(module: str | None) -> bool:
+    return str(module).partition(".")[0] == "workbench"
+
+
+def can_copy(module: str, name: str) -> bool:
+    is_portable = module.startswith("workbench.catalog.") or module == helpers.__name__
+    return is_portable and name in _file(module).statements
+
+
+def definitions(wanted: Iterable[Key]) -> Definitions:
+    """Those wanted, after all that they use. Methods that only the editor calls are left out."""
+    wanted, methods = list(wanted), set(_ALWAYS_KEPT)
+    while True:
+        found: dict[Key, str] = {}
+        imports: set[Import] = set()
+        for key in wanted:
+            _collect(key, methods, found, imports, set())
+        nodes = (node for text in found.values() for node in ast.walk(ast.parse(text)))
+        called = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        if called <= methods:
+            return Definitions({name for _, name in found}, imports, [*map(reflow, found.values())])
+        methods |= called
+
+
+def _collect(
+    key: Key, methods: set[str], found: dict[Key, str], imports: set[Import], open_: set[Key]
+) -> None:
+    module, name = key
+    file = _file(module)
+    if name == CALLBACKS or key in found or key in open_:
+        return
+    if needed := file.imports.get(name):
+        if is_ours(needed.module):
+            _collect((needed.module, needed.member), methods, found, imports, open_)
+        else:
+            imports.add(needed)
+    elif statement := file.statements.get(name):
+        text = _text(file, statement, methods)
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Name):
+                _collect((module, node.id), methods, found, imports, open_ | {key})
+        found[key] = text
+
+
+def _text(file: _File, statement: ast.stmt, methods: set[str]) -> str:
+    kept = set(_span(statement))
+    for part in statement.body if isinstance(statement, ast.ClassDef) else ():
+        if isinstance(part, ast.FunctionDef) and part.name not in methods:
+            lines = _span(part)
+            kept -= {lines.start - 1, *lines}  # With the blank line above it.
+    return "\n".join(file.lines[number] for number in sorted(kept))
+
+
+def _span(node: ast.stmt) -> range:
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    return range(first - 1, node.end_lineno or first)
+
+
+@cache
+def _file(module: str) -> _File:
+    text = inspect.getsource(sys.modules[module])
+    for pattern, replacement in _REWRITES.items():
+        text = re.sub(pattern, replacement, text)
+    body = ast.parse(text).body
+    statements = {name: statement for statement in body for name in _defined(statement)}
+    imports = {
+        alias.asname or alias.name: Import(statement.module or "", alias.name, alias.asname or "")
+        if isinstance(statement, ast.ImportFrom)
+        else Import(alias.name, "", alias.asname or "")
+        for statement in body
+        if isinstance(statement, ast.Import | ast.ImportFrom)
+        for alias in statement.names
+    }
+    return _File(text.split("\n"), statements, imports)
+
+
+def _defined(statement: ast.stmt) -> Iterator[str]:
+    match statement:
+        case (
+            ast.ClassDef(name=name)
+            | ast.FunctionDef(name=name)
+            | ast.Assign(targets=[ast.Name(id=name)])
+            | ast.AnnAssign(target=ast.Name(id=name))
+        ):
+            yield name

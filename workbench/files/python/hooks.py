@@ -1,0 +1,85 @@
+"""The calls that register a module's hooks again."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from workbench.engine.runtime import is_remade
+from workbench.files.python.alike import alike
+from workbench.files.python.body import Body
+from workbench.files.python.definitions import is_ours
+from workbench.files.python.syntax import Expr, mapping
+from workbench.files.python.values import Values, holder
+from workbench.files.python.wrappers import is_wrapper_hook
+
+_METHODS = {
+    "_forward_pre_hooks": "register_forward_pre_hook",
+    "_forward_hooks": "register_forward_hook",
+    "_backward_pre_hooks": "register_full_backward_pre_hook",
+    "_backward_hooks": "register_full_backward_hook",
+    "_state_dict_pre_hooks": "register_state_dict_pre_hook",
+    "_state_dict_hooks": "register_state_dict_post_hook",
+    "_load_state_dict_pre_hooks": "register_load_state_dict_pre_hook",
+    "_load_state_dict_post_hooks": "register_load_state_dict_post_hook",
+}
+# The end of the name of the store that lists the hooks with a flag, and the flag's keyword.
+_FLAGS = {"with_kwargs": "with_kwargs", "always_called": "always_call"}
+
+
+@dataclass(frozen=True)
+class _Hook:
+    id: int
+    method: str
+    function: Any
+    flags: tuple[str, ...]
+
+
+def add_hooks(
+    module: nn.Module, made: nn.Module, stands_for: Mapping[int, Any], body: Body, values: Values
+) -> None:
+    """Register those hooks of the live module that its constructor has not."""
+    for store in _METHODS:
+        hooks, present = list(_hooks(module, store)), [h.function for h in _hooks(made, store)]
+        if alike(present, [hook.function for hook in hooks[: len(present)]], stands_for):
+            hooks = hooks[len(present) :]
+        else:
+            body.do(body.method(module, f"{store}.clear", []))
+        for hook in hooks:
+            with holder("A hook is"):
+                function = values.write(hook.function, "hook")
+            handle = values.survey.handles.get(hook.id)
+            if handle is None:
+                flags: dict[str, Expr] = {_FLAGS[flag]: "True" for flag in hook.flags}
+                body.do(body.method(module, hook.method, [function], **flags))
+                continue
+            # The model keeps its handle, often inside the hook, so that had to be made first.
+            key = f"{values.write(handle)}.id"
+            entries = {store: function} | {f"{store}_{flag}": "True" for flag in hook.flags}
+            for name, value in entries.items():
+                body.do(body.method(module, f"{name}.update", [mapping([(key, value)])]))
+
+
+def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
+    """Without our own, which only watch, and those that come back with a parametrization."""
+    for key, hook in vars(module).get(store, {}).items():
+        if is_wrapper_hook(hook) or _is_watching(hook) or _is_from_weight_norm(hook):
+            continue
+        method = _METHODS[store]
+        if store == "_backward_hooks" and not module._is_full_backward_hook:
+            method = "register_backward_hook"
+        elif store == "_state_dict_hooks" and not getattr(hook, "_from_public_api", False):
+            method = "_register_state_dict_hook"
+        elif store == "_load_state_dict_pre_hooks":
+            method, hook = method if hook.with_module else f"_{method}", hook.hook
+        flags = (flag for flag in _FLAGS if key in vars(module).get(f"{store}_{flag}", ()))
+        yield _Hook(key, method, hook, tuple(flags))
+
+
+def _is_watching(hook: Any) -> bool:
+    return is_ours(getattr(getattr(hook, "func", hook), "__module__", None))
+
+
+def _is_from_weight_norm(hook: Any) -> bool:
+    return is_remade(hook) and not hasattr(getattr(hook, "hook", hook), "__self__")

@@ -1,0 +1,88 @@
+"""A live module as Python source: a whole file, or a fragment for a longer script."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from workbench.catalog.holders import CALLBACKS as REGISTERED
+from workbench.engine.read import unwrap
+from workbench.files.python.body import Body
+from workbench.files.python.definitions import CALLBACKS, definitions
+from workbench.files.python.modules import Writer
+from workbench.files.python.names import Import, Names, import_lines
+from workbench.files.python.syntax import Expr, assignment, call, mapping, quote, render
+from workbench.files.python.values import Survey, Values, holder
+from workbench.rows.errors import blame
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """`expression` makes the module, once the imports and then the definitions have run."""
+
+    imports: frozenset[Import]
+    definitions: tuple[str, ...]
+    expression: Expr
+
+
+def source(model: nn.Module) -> str:
+    """A file that defines `build()`, and does not import workbench."""
+    whole = fragment(model, function="build", inline=False)
+    return file_text(whole.imports, whole.definitions)
+
+
+def file_text(imports: Iterable[Import], blocks: Iterable[str]) -> str:
+    """Imports and top-level blocks, with the blank lines that formatters want between them."""
+    text, after_definition = import_lines(imports), False
+    for block in blocks:
+        is_definition = block.startswith(("def ", "class ", "@"))
+        text += "\n" * (3 if is_definition or after_definition else 2) + block
+        after_definition = is_definition
+    return text.lstrip("\n") + "\n"
+
+
+def fragment(
+    module: nn.Module,
+    *,
+    function: str = "build",
+    import_kinds: bool = False,
+    inline: bool = True,
+    taken: Collection[str] = (),
+    imported: Collection[Import] = (),
+) -> Fragment:
+    """Code that makes a module like this one, with fresh weights, on the CPU.
+
+    If that takes statements, or without `inline`, the last definition is a function named
+    `function`, which the expression calls. With `import_kinds`, our own kinds are imported from
+    workbench instead of written out. The code binds no name in `taken`, and agrees with the
+    imports that the script already has, `imported`.
+    """
+    survey = Survey()
+    # A first pass finds the objects that several places share, and the definitions that are needed.
+    for _ in range(2):
+        copied = definitions(survey.wanted)
+        reserved = {function, CALLBACKS, *taken, *copied.names}
+        names = Names(reserved, [*imported, *copied.imports])
+        body = Body(names)
+        body.survey(unwrap(module), "")
+        values = Values(names, body, survey, import_kinds=import_kinds)
+        writer = Writer(body, values)
+        with torch.random.fork_rng(devices=[]):
+            result = writer.write(module)
+        table = [] if import_kinds else _callback_table(writer.callbacks, values)
+        survey.is_complete = True
+    blocks = [*table, *copied.blocks]
+    if body.statements or not inline:
+        body.statements.append(render(result, "return ", depth=1))
+        blocks.append(f"def {function}():\n{body.text()}")
+        result = call(function)
+    return Fragment(frozenset(names.imports), tuple(blocks), result)
+
+
+def _callback_table(paths: dict[str, str], values: Values) -> list[str]:
+    functions = []
+    for name, path in paths.items():
+        with blame(path), holder("Its function is"):
+            functions.append((quote(name), values.name(REGISTERED[name])))
+    return [assignment(CALLBACKS, mapping(functions))] if functions else []

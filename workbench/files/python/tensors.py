@@ -1,0 +1,110 @@
+"""Code for a tensor: with its values, or only its shape where the state_dict brings those."""
+
+import base64
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.catalog.registry import kind_of
+from workbench.engine.nested import is_real_or_complex
+from workbench.engine.weights import own_tensors
+from workbench.files.python import helpers
+from workbench.files.python.syntax import Expr, call, literal, quote
+
+_MOST_LISTED = 32
+_MOST_PACKED = 2**22
+_LINE = 52
+
+Write = Callable[[Any], Expr]
+
+
+class Unwritable(Exception):
+    """What a value is, and the cure."""
+
+    def __init__(self, what: str, cure: str) -> None:
+        super().__init__(what, cure)
+        self.what, self.cure = what, cure
+
+
+def stored(module: nn.Module, key: str, name: Callable[[Any], str], write: Write) -> Expr:
+    """A module's parameter or buffer."""
+    tensor, is_saved = own_tensors(module)[key], key not in module._non_persistent_buffers_set
+    if is_lazy(tensor):
+        return call(name(type(tensor)))
+    # A definition lists the tensors of a parmdict or a callback, so its source does too.
+    kind = kind_of(type(module))
+    is_listed = kind and kind.to_options and tensor.numel() <= _MOST_LISTED and not tensor.is_meta
+    data = (_placeholder if is_saved and not is_listed else with_values)(tensor, name, write)
+    if key in module._parameters:
+        can_train = is_real_or_complex(tensor)
+        return call(name(nn.Parameter), [data], {} if can_train else {"requires_grad": "False"})
+    return call(name(nn.Buffer), [data], {} if is_saved else {"persistent": "False"})
+
+
+def _placeholder(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Expr:
+    """Zeros, unless all values are one number: a scale that starts at 1 should stay so."""
+    _require_plain(tensor)
+    constant = None if tensor.is_meta else _constant(tensor.detach())
+    return _filled(tensor, constant or 0, name, write)
+
+
+def with_values(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Expr:
+    _require_plain(tensor)
+    if tensor.is_meta:
+        raise Unwritable("a tensor without values", "Move the model off the meta device.")
+    tensor = tensor.detach()
+    if tensor.numel() != 1 and (constant := _constant(tensor)) is not None:
+        return _filled(tensor, constant, name, write)
+    shape, count = tuple(tensor.shape), tensor.numel()
+    is_whole = tensor.dtype == torch.int64 and count > 2
+    if is_whole and torch.equal(tensor.flatten().cpu(), torch.arange(count)):
+        numbers = call(name(torch.arange), [str(count)])
+        return numbers if tensor.ndim == 1 else call(name(torch.reshape), [numbers, literal(shape)])
+    if count <= _MOST_LISTED:
+        is_implied = tensor.dtype in (torch.float32, torch.int64, torch.bool)
+        dtype = {} if is_implied else {"dtype": write(tensor.dtype)}
+        return call(name(torch.tensor), [write(_shortest(tensor))], dtype)
+    data = tensor.cpu().resolve_conj().contiguous().flatten().view(torch.uint8)
+    packed = zlib.compress(data.numpy().tobytes())
+    if len(packed) > _MOST_PACKED:
+        cure = "Make it a persistent buffer, so that the state_dict holds it."
+        raise Unwritable(f"a tensor of {count:,} values", cure)
+    text = base64.b64encode(packed).decode()
+    lines = [quote(text[start : start + _LINE]) for start in range(0, len(text), _LINE)]
+    return call(name(helpers.unpack), [literal(shape), write(tensor.dtype), *lines])
+
+
+def _require_plain(tensor: Tensor) -> None:
+    if type(tensor) not in (Tensor, nn.Parameter):
+        raise Unwritable(f"a {type(tensor).__name__}", "Use a plain tensor.")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise Unwritable("a sparse, nested or quantized tensor", "Use a plain tensor.")
+
+
+def _constant(tensor: Tensor) -> Any:
+    if not tensor.numel():
+        return 0
+    first, last = tensor[(0,) * tensor.ndim], tensor[(-1,) * tensor.ndim]
+    is_constant = first.item() == last.item() and torch.equal(tensor, first.expand_as(tensor))
+    return _shortest(first) if is_constant else None
+
+
+def _shortest(tensor: Tensor) -> Any:
+    """Its values, with 0.4 for the float32 that Python would print as 0.4000000059604645."""
+    if tensor.dtype == torch.float32:
+        short = tensor.cpu().numpy().astype(str).astype(float).tolist()
+        if torch.equal(torch.tensor(short, dtype=torch.float32), tensor.cpu()):
+            return short
+    return tensor.tolist()
+
+
+def _filled(tensor: Tensor, value: Any, name: Callable[[Any], str], write: Write) -> Expr:
+    dtype = {} if tensor.dtype == torch.float32 else {"dtype": write(tensor.dtype)}
+    if value not in (0, 1):
+        return call(name(torch.full), [literal(tuple(tensor.shape)), write(value)], dtype)
+    sizes = [str(size) for size in tensor.shape] or ["()"]
+    return call(name(torch.ones if value else torch.zeros), sizes, dtype)

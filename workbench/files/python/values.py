@@ -1,0 +1,299 @@
+"""Code for whatever an attribute, an option or a hook holds."""
+
+import copyreg
+import enum
+import inspect
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.hooks import RemovableHandle
+
+from workbench.engine.weights import own_tensors
+from workbench.files.python import helpers, tensors
+from workbench.files.python.body import Body
+from workbench.files.python.definitions import Key, can_copy, is_ours
+from workbench.files.python.names import TORCH, Names
+from workbench.files.python.syntax import (
+    Expr,
+    call,
+    height,
+    is_name,
+    literal,
+    mapping,
+    quote,
+    sequence,
+)
+from workbench.files.python.tensors import Unwritable
+from workbench.rows.errors import TableError
+
+_DEEPEST = 8
+_NAME_IT = "Use a class or function that is defined at the top of a module, or remove it."
+_SCALARS = (type(None), bool, int, float, str)
+# These are made by calling their class.
+_ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    torch.Size: lambda size: (list(size),),
+    torch.device: lambda device: (str(device),),
+    slice: lambda s: (s.start, s.stop, s.step),
+    range: lambda r: (r.start, r.stop, r.step),
+    complex: lambda c: (c.real, c.imag),
+    frozenset: lambda items: (sorted(items, key=repr),),
+}
+
+
+class TooEarly(Exception):
+    """The value refers to a part of the model, so it must wait until that has been made."""
+
+
+@dataclass
+class Survey:
+    """What a first pass finds out, and the second needs from its start."""
+
+    # Objects by id. Each entry keeps its object alive, so that no other can take the id.
+    repeated: dict[int, Any] = field(default_factory=dict)
+    circular: dict[int, Any] = field(default_factory=dict)
+    handles: dict[int, RemovableHandle] = field(default_factory=dict)
+    wanted: dict[Key, None] = field(default_factory=dict)
+    is_complete: bool = False
+
+
+@contextmanager
+def holder(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unwritable as error:
+        cause = f"{what} {error.what}, which cannot be written as source. {error.cure}"
+        raise TableError(cause) from None
+
+
+class Values:
+    def __init__(self, names: Names, body: Body, survey: Survey, *, import_kinds: bool) -> None:
+        self._names, self._body, self.survey = names, body, survey
+        self._import_kinds = import_kinds
+        self._owners: dict[int, tuple[nn.Module, str]] = {}
+        for module in body.modules:
+            for name, tensor in own_tensors(module).items():
+                self._owners.setdefault(id(tensor), (module, name))
+        self._seen: dict[int, Any] = {}
+        self._open: set[int] = set()
+        self.variables: dict[int, str] = {}
+        self.model_exists = False
+        # Makes a module that an attribute holds, but that is no child of any.
+        self.outsider: Callable[[nn.Module], Expr] | None = None
+
+    def name(self, value: Any) -> str:
+        """A class or function. Our own are copied into the source."""
+        if name := self._name(value):
+            return name
+        name = getattr(value, "__qualname__", type(value).__name__)
+        raise Unwritable("a lambda" if name.endswith("<lambda>") else name, _NAME_IT)
+
+    def _name(self, value: Any) -> str | None:
+        is_defined = isinstance(value, type) or inspect.isroutine(value)
+        if not (is_defined and is_ours(home := getattr(value, "__module__", None) or "")):
+            return self._names.of(value)
+        if self._import_kinds and home != helpers.__name__:
+            return self._names.of(value)
+        if not can_copy(home, value.__qualname__):
+            return None
+        self.survey.wanted[home, value.__name__] = None
+        return str(value.__name__)
+
+    def is_copied(self, value: Any) -> bool:
+        return (value.__module__, value.__name__) in self.survey.wanted
+
+    def stored(self, module: nn.Module, name: str) -> Expr:
+        with holder(f"Its {name} is"):
+            return tensors.stored(module, name, self.name, self.write)
+
+    def write(self, value: Any, hint: str = "value") -> Expr:
+        if type(value) in _SCALARS:
+            return literal(value)
+        if id(value) in self.variables:
+            return self.variables[id(value)]
+        if (simple := self._simple(value, hint)) is not None:
+            return simple
+        if id(value) in self._open:
+            if self.survey.is_complete:
+                raise Unwritable(f"a {type(value).__name__} that holds itself", "Remove it.")
+            self.survey.circular[id(value)] = value
+            return "None"  # Only the first pass gets here.
+        if id(value) in self._seen:
+            self.survey.repeated[id(value)] = value
+        self._open.add(id(value))
+        try:
+            expr = self._mutable(value, hint)
+        finally:
+            self._open.remove(id(value))
+        self._seen[id(value)] = value
+        is_bound = id(value) in self.variables
+        if not is_bound and (id(value) in self.survey.repeated or height(expr) > _DEEPEST):
+            return self._bind(value, hint, expr)
+        return expr
+
+    def _bind(self, value: Any, hint: str, expr: Expr) -> str:
+        self._seen[id(value)] = value
+        self.variables[id(value)] = self._body.bind(hint, expr)
+        return self.variables[id(value)]
+
+    def _all(self, values: Any, hint: str = "value") -> list[Expr]:
+        return [self.write(value, hint) for value in values]
+
+    def _named(self, values: dict[str, Any]) -> dict[str, Expr]:
+        return {key: self.write(value, key) for key, value in values.items()}
+
+    def _simple(self, value: Any, hint: str) -> Expr | None:
+        """What has a name or cannot change, so that it need not be made only once."""
+        cls = type(value)
+        if isinstance(value, nn.Module) or id(value) in self._owners:
+            return self._part(value)
+        if cls is tuple:
+            return sequence(self._all(value, hint), "()")
+        if cls is torch.dtype:
+            return f"{self._names.use(TORCH)}.{str(value).partition('.')[2]}"
+        if cls is bytes:
+            return call("bytes.fromhex", [quote(value.hex())])
+        if value is ...:
+            return "..."
+        if cls in _ARGUMENTS:
+            return call(self.name(cls), self._all(_ARGUMENTS[cls](value)))
+        if isinstance(value, enum.Enum):
+            if is_name(value.name):
+                return f"{self.name(cls)}.{value.name}"
+            return call(self.name(cls), [self.write(value.value)])
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            return call(self.name(cls), [self.write(value.item())])
+        if cls is weakref.ref:
+            return call(f"{self.name(weakref)}.ref", [self.write(value())])
+        if name := self._name(value):
+            return name
+        if inspect.ismethod(value) and is_name(value.__name__):
+            return self._method(value)
+        if inspect.isroutine(value) or isinstance(value, type):
+            return self.name(value)
+        return None
+
+    def _part(self, value: Any) -> Expr:
+        if not self.model_exists:
+            raise TooEarly
+        if id(value) in self._owners:
+            return self._body.tensor(*self._owners[id(value)])
+        if id(value) in self._body.paths:
+            return self._body.place(value)
+        if value.state_dict() or not self.outsider:
+            what = f"a {type(value).__name__} whose weights are not in the state_dict"
+            raise Unwritable(what, "Make it a child, or put it in an nn.ModuleList.")
+        return self.outsider(value)
+
+    def _method(self, method: Any) -> Expr:
+        target, name = method.__self__, method.__name__
+        owner = self.write(target, type(target).__name__)
+        is_replaced = name in getattr(target, "__dict__", ())
+        if is_replaced or getattr(type(target), name, None) is not method.__func__:
+            return call(f"{self.name(method.__func__)}.__get__", [owner])
+        if not isinstance(owner, str):
+            owner = self._bind(target, type(target).__name__, owner)
+        return f"{owner}.{name}"
+
+    def _mutable(self, value: Any, hint: str) -> Expr:
+        cls = type(value)
+        if isinstance(value, Tensor):
+            data = tensors.with_values(value, self.name, self.write)
+            trains = {} if value.requires_grad else {"requires_grad": "False"}
+            return call(self.name(cls), [data], trains) if cls is nn.Parameter else data
+        if cls is np.ndarray and value.dtype.kind in "biufc":
+            data = tensors.with_values(torch.from_numpy(value.copy()), self.name, self.write)
+            return call(f"{self.name(Tensor)}.numpy", [data])
+        if cls is partial:
+            args = self._all((value.func, *value.args))
+            return call(self.name(cls), args, self._named(value.keywords))
+        if cls is set:
+            return sequence(self._all(sorted(value, key=repr)), "{}") if value else "set()"
+        if cls is RemovableHandle:
+            return self._handle(value)
+        if cls is fx.Graph:
+            return self._graph(value)
+        if id(value) not in self.survey.circular:
+            if cls in (list, fx.immutable_collections.immutable_list):
+                return sequence(self._all(value, hint))
+            if cls in (dict, fx.immutable_collections.immutable_dict):
+                return self._pairs(value.items())
+            if cls is OrderedDict and not vars(value):
+                return call(self.name(cls), [self._pairs(value.items())] if value else [])
+        return self._object(value, hint)
+
+    def _handle(self, handle: RemovableHandle) -> Expr:
+        """That of a forward hook removes it from the new model. Any other does nothing."""
+        for module in self._body.modules:
+            for store in ("_forward_hooks", "_forward_pre_hooks"):
+                if handle.id in vars(module)[store]:
+                    hooks = f"{self._part(module)}.{store}"
+                    self.survey.handles[handle.id] = handle
+                    return self._bind(handle, "handle", call(self.name(type(handle)), [hooks]))
+        return call(self.name(type(handle)), [call(self.name(OrderedDict))])
+
+    def _pairs(self, pairs: Any) -> Expr:
+        return mapping((self.write(key), self.write(item, str(key))) for key, item in pairs)
+
+    def _object(self, value: Any, hint: str) -> Expr:
+        """An instance, put together as `copy` would."""
+        cls = type(value)
+        recipe: tuple[Any, ...] = ()
+        with suppress(TypeError, RuntimeError):
+            recipe = (*value.__reduce_ex__(4), None, None, None)
+        if not recipe or not callable(recipe[0]):
+            raise Unwritable(f"a {cls.__name__}", "Remove it, and set it again after building.")
+        make, args, state, items, pairs = recipe[:5]
+        items, pairs = list(items or ()), list(pairs or ())
+        is_new = make is copyreg.__newobj__  # type: ignore[attr-defined]
+        is_record = type(state) is dict and not hasattr(value, "__setstate__")
+        is_whole = not (items or pairs or id(value) in self.survey.circular)
+        if is_new and len(args) == 1 and is_whole and (state is None or is_record):
+            return call(self.name(helpers.instance), [self.name(cls)], self._named(state or {}))
+        if cls in (list, dict):
+            made = literal(cls())
+        elif is_new and hasattr(cls, "_fields"):
+            made = call(self.name(cls), self._all(args[1:]))
+        else:
+            made = call(f"{self.name(cls)}.__new__" if is_new else self.name(make), self._all(args))
+        if state is None and is_whole:
+            return made
+        if not self.model_exists:  # It takes statements, which could not be taken back.
+            raise TooEarly
+        variable = self._bind(value, hint, made)
+        self._fill(variable, value, state)
+        if items:
+            self._body.do(call(f"{variable}.extend", [sequence(self._all(items))]))
+        if pairs:
+            self._body.do(call(f"{variable}.update", [self._pairs(pairs)]))
+        return variable
+
+    def _fill(self, variable: str, value: Any, state: Any) -> None:
+        if state is not None and hasattr(value, "__setstate__"):
+            self._body.do(call(f"{variable}.__setstate__", [self.write(state, "state")]))
+            return
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        if attributes:
+            self._body.do(call(f"vars({variable}).update", [], self._named(attributes)))
+        for name, item in slots.items():
+            self._body.do(call("object.__setattr__", [variable, quote(name), self.write(item)]))
+
+    def _graph(self, graph: fx.Graph) -> Expr:
+        if type(graph._codegen) is not fx.graph.CodeGen:
+            raise Unwritable("an exported graph", "Use the model before exporting.")
+        variable = self._bind(graph, "graph", call(self.name(fx.Graph)))
+        for node in graph.nodes:
+            parts = node.op, node.target, node.args, dict(node.kwargs)
+            made = call(f"{variable}.create_node", self._all(parts if node.kwargs else parts[:3]))
+            if node.users:
+                self._bind(node, node.name, made)
+            else:
+                self._body.do(made)
+        return variable
