@@ -55,8 +55,8 @@ def fragment(
 
     If that takes statements, or without `inline`, the last definition is a function named
     `function`, which the expression calls. With `import_kinds`, our own kinds are imported from
-    workbench instead of written out. The code binds no name in `taken`, and agrees with the
-    imports that the script already has, `imported`.
+    workbench instead of written out. New imports avoid the names in `taken`, and agree with those
+    that the script already has, `imported`. A helper's text is the same in every fragment.
     """
     survey = Survey()
     # A first pass finds the objects that several places share, and the definitions that are needed.
