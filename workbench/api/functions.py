@@ -19,6 +19,7 @@ from workbench.engine.devices import Device, Placement, model_placement, usable_
 from workbench.engine.edit import plan_edit
 from workbench.engine.read import as_definition, read, unwrap
 from workbench.engine.spec import Spec, from_spec, placed_rows
+from workbench.engine.trace import trace
 from workbench.engine.trust import Trust
 from workbench.probe.batch import run_batch
 from workbench.probe.losses import Loss
@@ -183,7 +184,7 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
     """
     with torch.random.fork_rng(devices=[]):
         model = model_or_table if isinstance(model_or_table, nn.Module) else build(model_or_table)
-    return shape_pass.shapes(unwrap(model), example)
+    return shape_pass.shapes(trace(unwrap(model), example))
 
 
 def capture(

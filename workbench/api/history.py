@@ -1,15 +1,19 @@
 """The undo and redo stacks."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Self
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from workbench.engine.change import Write, holdings
+from workbench.api.script import Line
+from workbench.engine.change import Swap, Write
 from workbench.engine.devices import Placement, model_placement
 
 MAX_STEPS = 100
+MAX_BYTES = 2**31
 
 
 @dataclass(frozen=True)
@@ -24,13 +28,20 @@ class Setting:
         return cls(model_placement(model), model.training)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Step:
     """The writes that take one edit back, or make it again, and the model's setting back then."""
 
     summary: str
-    writes: list[Write]
-    setting: Setting
+    lines: list[Line]
+    writes: list[Write] = field(init=False)
+    setting: Setting = field(init=False)
+    size: int = field(init=False)
+
+    def hold(self, writes: list[Write], model: nn.Module) -> Self:
+        self.writes, self.setting = writes, Setting.of(model)
+        self.size = sum(t.nbytes for t in set(_displaced(writes, model)) if _takes_memory(t))
+        return self
 
     def catch_up(self, model: nn.Module) -> None:
         """Do to what this step holds whatever was done to the whole model in the meantime."""
@@ -40,7 +51,7 @@ class Step:
             now.dtype if now.dtype != then.dtype else None,
         )
         present = set(model.modules())
-        for held in holdings(self.writes):
+        for held in (write.values for write in self.writes if isinstance(write, Swap)):
             for key, value in held.items():
                 if isinstance(value, nn.Parameter):
                     value.data = moved.move(value.data)
@@ -53,11 +64,46 @@ class Step:
                             part.training = model.training
 
 
+def _displaced(writes: list[Write], model: nn.Module) -> Iterator[Tensor]:
+    held = [value for write in writes for value in write.held()]
+    tensors = {value for value in held if isinstance(value, Tensor)}
+    if modules := [value for value in held if isinstance(value, nn.Module)]:
+        tensors.update(t for module in modules for t in (*module.parameters(), *module.buffers()))
+        # A row that only moved is held too, and costs nothing.
+        tensors -= {*model.parameters(), *model.buffers()}
+    yield from tensors
+    yield from (t.grad for t in tensors if isinstance(t, nn.Parameter) and t.grad is not None)
+
+
+def _takes_memory(tensor: Tensor) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta or tensor.is_sparse)
+
+
 class History:
-    def __init__(self) -> None:
-        self.undoable: deque[Step] = deque(maxlen=MAX_STEPS)
+    def __init__(self, limit: int) -> None:
+        self.undoable: deque[Step] = deque()
         self.redoable: deque[Step] = deque()
+        self._limit = limit
+        # The script of the edits that can no longer be undone.
+        self._settled: list[Line] = []
+
+    @property
+    def lines(self) -> list[Line]:
+        return [*self._settled, *(line for step in self.undoable for line in step.lines)]
 
     def record(self, step: Step) -> None:
         self.undoable.append(step)
         self.redoable.clear()
+        self.trim(step)
+
+    def trim(self, latest: Step) -> None:
+        """Forget the furthest steps until the rest fit. The latest stays, however large it is."""
+        for stack in (self.redoable, self.undoable):
+            while stack and stack[0] is not latest and self._is_over():
+                gone = stack.popleft()
+                self._settled += gone.lines if stack is self.undoable else ()
+                gone.writes = []  # Its report may outlive it.
+
+    def _is_over(self) -> bool:
+        steps = [*self.undoable, *self.redoable]
+        return len(steps) > MAX_STEPS or sum(step.size for step in steps) > self._limit

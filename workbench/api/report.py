@@ -1,42 +1,66 @@
 """What an edit says about itself."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from workbench.probe.drift import Drift
+from workbench.rows.errors import TableError
+from workbench.rows.options import format_options
 from workbench.rows.row import Row, join, walk
+
+_FATES = {
+    "resized": "Resized",
+    "fresh": "Made afresh",
+    "dropped": "Dropped",
+    "untied": "No longer tied",
+}
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """An edit in words, and the tensors that it did not simply keep, by path."""
+    """An edit in words, and what became of the model's tensors, by path."""
 
     summary: str
     resized: tuple[str, ...] = ()
     fresh: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     untied: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+    # By row: the options that changed because they are tied to the edited one.
+    followed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    notes: tuple[str, ...] = ()
+    measure: Callable[[], Drift] | None = field(default=None, compare=False)
+
+    def drift(self) -> Drift:
+        """How far the edit moved the outputs on the example. This takes two real passes."""
+        if self.measure is None:
+            raise TableError("This report is of no edit, so there is nothing to compare.")
+        return self.measure()
 
     def __repr__(self) -> str:
-        fates = {
-            "Resized": self.resized,
-            "Made afresh": self.fresh,
-            "Dropped": self.dropped,
-            "No longer tied": self.untied,
-        }
-        details = (f"{fate}: {_few(paths)}." for fate, paths in fates.items() if paths)
-        return " ".join([self.summary, *details])
+        rows = [f"{path or 'root'} ({format_options(o)})" for path, o in self.followed.items()]
+        lists = {"Followed": rows} | {word: getattr(self, fate) for fate, word in _FATES.items()}
+        details = [f"{word}: {_few(items)}." for word, items in lists.items() if items]
+        if self.kept and (self.resized or self.fresh):
+            many = f"the other {len(self.kept)} tensors"
+            details.append(f"Kept: {_few(self.kept) if len(self.kept) < 3 else many}.")
+        return " ".join([self.summary, *details, *self.notes])
 
 
 def combine(reports: Sequence[Report]) -> Report:
     """One report for several edits that were made as one."""
-    summaries = [report.summary for report in reports]
+    summaries = [report.summary for report in reports if report.summary] or ["Nothing changed."]
     if len(summaries) > 3:
         summaries = [summaries[0], f"And {len(summaries) - 1} more edits."]
-    fates = (
-        tuple(path for report in reports for path in getattr(report, fate))
-        for fate in ("resized", "fresh", "dropped", "untied")
-    )
-    return Report(" ".join(summaries), *fates)
+    lists: dict[str, Any] = {
+        name: tuple(dict.fromkeys(item for report in reports for item in getattr(report, name)))
+        for name in (*_FATES, "notes")
+    }
+    followed: dict[str, dict[str, Any]] = {}
+    for path, options in (item for report in reports for item in report.followed.items()):
+        followed.setdefault(path, {}).update(options)
+    return Report(" ".join(summaries), followed=followed, **lists)
 
 
 def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -1,28 +1,39 @@
 """The state behind a Workbench, shared by its verbs and its screen. All edits pass here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from workbench.api.additions import Additions
-from workbench.api.history import History, Setting, Step
+from workbench.api.history import History, Step
 from workbench.api.keys import Keys
+from workbench.api.looks import Looks
 from workbench.api.report import Report, combine, losses
+from workbench.api.script import Line
+from workbench.engine.calls import module_paths
 from workbench.engine.change import Swap, Write, perform
 from workbench.engine.devices import Device, Placement, model_placement, usable_device
-from workbench.engine.edit import plan_edit
+from workbench.engine.edit import Plan, plan_edit
+from workbench.engine.infer import with_input_sizes
+from workbench.engine.optimizer import Relayout, Slots, regroup, slots
 from workbench.engine.read import read, unwrap
+from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
+from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust
+from workbench.engine.weights import own_tensors
 from workbench.probe.batch import Pass, run_batch
+from workbench.probe.drift import Drift, drift, outputs
 from workbench.probe.losses import Loss
 from workbench.rows.errors import TableError, first_line
-from workbench.rows.row import Row
+from workbench.rows.row import Row, find, join
 
 
 @dataclass(frozen=True)
@@ -41,15 +52,36 @@ class Snapshot:
     stale: bool = False
 
 
+@dataclass
+class Edit:
+    """An undo step while it is being made."""
+
+    undo: list[Write] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+    # What the optimiser last heard of.
+    slots: Slots = field(default_factory=dict)
+    report: Report = Report("Nothing changed.")  # noqa: RUF009
+
+
 class Session:
     def __init__(
-        self, model: nn.Module, example: Any, batch: Batch, trust: Trust, home: Placement
+        self,
+        model: nn.Module,
+        example: Any,
+        batch: Batch,
+        trust: Trust,
+        home: Placement,
+        optimizer: Optimizer | None,
+        history: History,
     ) -> None:
         read(model)  # What cannot be a table is refused now, not when it is first shown.
         self.example = example
         self.batch = batch
         self.trust = trust
-        self.history = History()
+        self.optimizer = optimizer
+        self.history = history
+        self.looks = Looks(example)
         self.snapshot: Snapshot | None = None
         # Called with the report after each change, and with None after a batch.
         self.listeners: list[Callable[[Report | None], None]] = []
@@ -58,8 +90,7 @@ class Session:
         self._home = home
         self._additions = Additions()
         self.keys = Keys()
-        self._reports: list[Report] = []
-        self._undo_writes: list[Write] | None = None
+        self._edit: Edit | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -76,11 +107,20 @@ class Session:
         """Read afresh each time, since the user's own code may have changed the model."""
         return read(self.model)
 
+    def row(self, path: str) -> Row:
+        """One row's module and plain options, without reading the rest of the model."""
+        first_paths = {module: row for row, module in reversed(module_paths(unwrap(self.model)))}
+        module = next((module for module, row in first_paths.items() if row == path), None)
+        return find(self.rows(), path) if module is None else read(module)
+
     def row_keys(self) -> dict[str, str]:
         return self.keys.of(self.rows())
 
+    def trace(self) -> Trace:
+        return self.looks.recent(unwrap(self.model))
+
     def shapes(self) -> pd.DataFrame:
-        return self._additions.mark(shapes(unwrap(self.model), self.example), self.model)
+        return self._additions.mark(shapes(self.looks.fresh(unwrap(self.model))), self.model)
 
     def run_batch(self) -> Pass:
         if self.batch.example is None:
@@ -94,41 +134,112 @@ class Session:
     def apply(self, rows: Row, summary: str, *, refill: bool = False) -> Report:
         """Make the model match `rows`. With `refill`, implied rows that they lack are made anew."""
         before = self.rows()
-        plan = plan_edit(before, rows, self.trust, self.placement, refill=refill)
-        writes = plan.writes
-        if plan.root is not unwrap(self.model):
-            writes.append(Swap(self._root, {"model": plan.root}))
-        if not writes:
+        if self.example is not None:
+            rows = with_input_sizes(rows, partial(self._rehearse, before, refill))
+        plan = self._plan(before, rows, refill)
+        if not plan.writes:
             return Report("Nothing changed.")
         with self.one_step():
-            assert self._undo_writes is not None
-            self._undo_writes[:0] = perform(writes)
+            self.adopt(perform(plan.writes), Report(summary, plan.resized, plan.fresh))
             after = self.rows()
             self._additions.note(before, after)
             self.keys.hand_on(before, after)
-            report = Report(summary, plan.resized, plan.fresh, *losses(before, after))
-            self._reports.append(report)
-        return report
+            self.tell(Report("", (), (), *losses(before, after)))
+        return Report(summary, plan.resized, plan.fresh)
+
+    def _plan(self, before: Row, rows: Row, refill: bool) -> Plan:
+        plan = plan_edit(before, rows, self.trust, self.placement, refill=refill)
+        if plan.root is not unwrap(self.model):
+            plan.writes.append(Swap(self._root, {"model": plan.root}))
+        return plan
+
+    def _rehearse(self, before: Row, refill: bool, rows: Row) -> Trace:
+        """A pass of the model as it would be."""
+        rewind = self._random_state()
+        undo = perform(self._plan(before, rows, refill).writes)
+        try:
+            return trace(unwrap(self.model), self.example)
+        finally:
+            perform(undo)
+            rewind()
+
+    def _random_state(self) -> Callable[[], None]:
+        return random_state(filter(None, [self.placement.device]))
+
+    def adopt(
+        self,
+        undo: list[Write],
+        report: Report,
+        relayouts: Mapping[Tensor, Relayout] | None = None,
+        **special: Collection[Tensor],
+    ) -> None:
+        """Add writes that have been made to the step under way, and let the optimiser follow."""
+        edit = self._edit
+        assert edit is not None
+        edit.undo[:0] = undo
+        edit.reports.append(report)
+        if self.optimizer:
+            before, edit.slots = edit.slots, slots(unwrap(self.model))
+            if write := regroup(self.optimizer, before, edit.slots, relayouts or {}, **special):
+                edit.undo[:0] = perform([write])
+
+    def tell(self, report: Report) -> None:
+        assert self._edit is not None
+        self._edit.reports.append(report)
 
     @contextmanager
-    def one_step(self) -> Iterator[None]:
-        """The edits inside are undone together, and all taken back if one of them is refused."""
-        if self._undo_writes is not None:
-            yield
-            return
-        self._undo_writes, self._reports = [], []
-        writes = self._undo_writes
+    def one_step(self, line: Line | None = None) -> Iterator[Edit]:
+        """The edits inside are undone together, and all taken back if one of them is refused.
+
+        `line` is the call that makes them again.
+        """
+        outer = self._edit
+        edit = self._edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
+        rewind = self._random_state()
         try:
-            yield
+            yield edit
         except BaseException:
-            perform(writes)
+            perform(edit.undo)
+            rewind()
             raise
         finally:
-            self._undo_writes = None
-        if writes:
-            report = combine(self._reports)
-            self.history.record(Step(report.summary, writes, Setting.of(self.model)))
-            self._changed(report)
+            self._edit = outer
+        if not edit.undo:
+            return
+        lines = [line] if line else edit.lines
+        edit.report = combine(edit.reports)
+        if outer:
+            outer.undo[:0], outer.slots = edit.undo, edit.slots
+            outer.reports += edit.reports
+            outer.lines += lines
+        else:
+            step = Step(edit.report.summary, lines).hold(edit.undo, self.model)
+            self.history.record(step)
+            kept = self._tensor_paths(leave_out={*edit.report.resized, *edit.report.fresh})
+            edit.report = replace(edit.report, kept=kept, measure=partial(self._drift, step))
+            self._changed(edit.report)
+
+    def _tensor_paths(self, leave_out: Collection[str]) -> tuple[str, ...]:
+        rows = module_paths(unwrap(self.model))
+        paths = (join(path, name) for path, module in rows for name in own_tensors(module))
+        return tuple(path for path in paths if path not in leave_out)
+
+    def _drift(self, step: Step) -> Drift:
+        """Goes back to just after the step and just before it, and returns."""
+        steps = list(self.history.undoable)
+        if self.example is None:
+            raise TableError("There are no outputs to compare. Give the Workbench an example.")
+        if step not in steps:
+            raise TableError("That edit has been undone, or has left the history.")
+        redo: list[Write] = []
+        try:
+            for later in reversed(steps[steps.index(step) :]):
+                after = outputs(unwrap(self.model), self.example) if later is step else []
+                later.catch_up(self.model)
+                redo[:0] = perform(later.writes)
+            return drift(outputs(unwrap(self.model), self.example), after)
+        finally:
+            perform(redo)
 
     def travel(self, *, back: bool) -> Report:
         stacks = self.history.undoable, self.history.redoable
@@ -138,8 +249,8 @@ class Session:
         step = source[-1]
         step.catch_up(self.model)
         writes = perform(step.writes)
-        source.pop()
-        destination.append(Step(step.summary, writes, Setting.of(self.model)))
+        destination.append(source.pop().hold(writes, self.model))
+        self.history.trim(step)
         return self._changed(Report(f"{'Undone' if back else 'Redone'}: {step.summary}"))
 
     def move_to(self, device: Device) -> Report:

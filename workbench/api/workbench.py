@@ -1,38 +1,39 @@
 """The Workbench: a live model, the verbs that edit it, and its display."""
 
-import inspect
 import os
-from collections.abc import Collection
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 from torch import nn
+from torch.optim import Optimizer
 
+from workbench.api import verbs
 from workbench.api.capture import Capture
 from workbench.api.display import html_table, text_table, widgets_can_run
 from workbench.api.files import PathLike, load
-from workbench.api.functions import build
+from workbench.api.history import MAX_BYTES, History
 from workbench.api.report import Report
+from workbench.api.script import Script, source_of
 from workbench.api.session import Batch, Session
-from workbench.catalog.registry import KINDS, kind_named, kind_of
+from workbench.api.surgery import set_options
+from workbench.api.verbs import Source
+from workbench.catalog.registry import kind_named
 from workbench.engine.devices import Device, Placement, best_device
-from workbench.engine.forwards import require_order_matters
-from workbench.engine.spec import Spec, from_spec, placed_rows
-from workbench.engine.trust import Trust, class_name
+from workbench.engine.initialise import DEFAULT, scheme_name
+from workbench.engine.spec import Spec, from_spec
+from workbench.engine.trust import Trust
 from workbench.probe.losses import Loss, require_loss
-from workbench.rows import edits
-from workbench.rows.errors import TableError, blame, describe_row, suggest
-from workbench.rows.frame import nest, read_options, to_frame
-from workbench.rows.options import format_options
-from workbench.rows.row import SHARED, Row, find, join, parent_path
+from workbench.rows.errors import TableError
+from workbench.rows.frame import to_frame
+from workbench.rows.row import Row, find
 from workbench.training.data import first_batch
 
 if TYPE_CHECKING:
     from workbench.widgets.screen import Screen
 
-# What a new row can be made from.
-Source = str | type[nn.Module] | nn.Module | Spec | Row
+# One row's path, or those of several, such as a part of the table's index.
+Paths = str | Iterable[str]
 
 
 class Workbench:
@@ -41,6 +42,7 @@ class Workbench:
     A module is edited in place and stays on its device. A table or a file is built first, on CUDA
     if there is one, else MPS, else the CPU. `example` is one batch of input; `target` and `loss`
     say whose gradients to show. `data` supplies the example and the target where they are left out.
+    An `optimizer` is kept in step with the edits. Undo holds at most `history_bytes` of tensors.
 
     Each verb is one undo step and returns a report. One that is refused raises `TableError` and
     changes nothing.
@@ -61,9 +63,13 @@ class Workbench:
         data: Any = None,
         target_column: str | None = None,
         loss: Loss | None = None,
+        optimizer: Optimizer | None = None,
         trust: Collection[str] = (),
+        history_bytes: int = MAX_BYTES,
     ) -> None:
         require_loss(loss)
+        if not isinstance(optimizer, Optimizer | None):
+            raise TableError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
         batch = Batch(example, target, loss)
         if data is not None and target is None:
             batch = Batch(*first_batch(data, target_column), loss)
@@ -74,8 +80,11 @@ class Workbench:
             model = load(model, trust=trust)
         if not isinstance(model, nn.Module):
             home = Placement(best_device())
-            model = build(model, device=home.device, trust=trust)
-        self._session = Session(model, example, batch, Trust.of(trust), home)
+            model = verbs.build_for(model, example, Trust.of(trust), home)
+        self._session = Session(
+            model, example, batch, Trust.of(trust), home, optimizer, History(history_bytes)
+        )
+        self._script = Script(lambda: self.model)
         self._screen: Screen | None = None
 
     @property
@@ -90,7 +99,11 @@ class Workbench:
 
     @table.setter
     def table(self, spec: Spec) -> None:
-        self._session.apply(from_spec(spec), "Applied an edited table.", refill=True)
+        self._assign(from_spec(spec), "Applied an edited table.")
+
+    def _assign(self, rows: Row, summary: str) -> None:
+        with self._session.one_step(self._script.assignment(rows)):
+            self._session.apply(rows, summary, refill=True)
 
     @property
     def shapes(self) -> pd.DataFrame:
@@ -102,31 +115,29 @@ class Workbench:
         """The rows of `shapes` that have a problem. It is empty if the example runs through."""
         return self.shapes.dropna(subset="problem")[["input", "problem"]]
 
-    def set(self, path: str, /, *, follow: bool = True, **options: Any) -> Report:
-        """Change some of a row's options. Tensors that still fit are kept, and others resized.
+    def set(self, path: Paths, /, *, follow: bool = True, **options: Any) -> Report:
+        """Change some of a row's options, or those of several rows. Weights are kept.
 
-        Only this row changes, whatever `follow` says: a size that is tied to the edited one and
-        no longer matches it shows up in `problems`.
+        A width takes along every size that the example's pass ties to it. With `follow=False` the
+        one row changes, and a size that no longer matches shows up in `problems`.
         """
-        rows = self._session.rows()
-        row = find(rows, path)
-        with blame(path, "options"):
-            changes = {_option_name(row, key): value for key, value in options.items()}
-        edited = replace(row, options={**row.options, **changes})
-        summary = f"Set {format_options(changes)} on {describe_row(path)}."
-        return self._session.apply(edits.put(rows, path, edited), summary)
+        paths = _listed(path)
+        line = self._script.call("set", paths, **{} if follow else {"follow": False}, **options)
+        with self._session.one_step(line) as edit:
+            for each in paths:
+                set_options(self._session, each, options, follow=follow)
+        return edit.report
 
-    def replace(self, path: str, module: Source, options: Any = None) -> Report:
-        """Put another module in a row's place. A container takes over the old row's children."""
-        rows = self._session.rows()
-        old = find(rows, path)
-        with blame(path):
-            new = replace(self._new_row(module, options), name=old.name)
-        kind = kind_named(new.module)
-        if kind and kind.container and not new.children and not new.origin:
-            new = replace(new, children=old.children)
-        summary = f"Replaced {describe_row(path)} with {kind.name if kind else new.module}."
-        return self._session.apply(edits.put(rows, path, _in_mode_of(old, new)), summary)
+    def replace(self, path: Paths, module: Source, options: Any = None) -> Report:
+        """Put another module in a row's place. A container takes over the old row's children.
+
+        An input size that `options` leaves out is taken from what reaches the row.
+        """
+        paths = _listed(path)
+        with self._session.one_step(self._script.call("replace", paths, module, options)) as edit:
+            for each in paths:
+                verbs.replace_row(self._session, each, module, options)
+        return edit.report
 
     def insert(
         self,
@@ -140,21 +151,23 @@ class Workbench:
     ) -> Report:
         """Add a row before or after another, or at the end of a container: by default, the root.
 
-        `module` is a kind, a class, or a module or table, which is copied with its weights.
+        `module` is a kind, a class, or a module or table, which is copied with its weights. An
+        input size that `options` leaves out is taken from what reaches the row.
         """
-        rows = self._session.rows()
-        where = edits.place(rows, before=before, after=after, into=into)
-        with blame(join(where.parent, name or str(where.position))):
-            row = self._new_row(module, options)
-        free = edits.free_name(row.name, find(rows, where.parent).children)
-        row = replace(row, name=free if name is None else str(name))
-        path = join(where.parent, row.name or str(where.position))
-        summary = f"Inserted {row.module} as {describe_row(path)}."
-        return self._session.apply(edits.insert(rows, row, where), summary)
+        place = _place(before, after, into)
+        if isinstance(module, Row) and name is None:
+            name = verbs.name_for(self._session, module, place) or None
+        named = {} if name is None else {"name": name}
+        line = self._script.call("insert", module, options, **named, **place)
+        with self._session.one_step(line) as edit:
+            verbs.insert_row(self._session, module, options, name, place)
+        return edit.report
 
     def duplicate(self, path: str) -> Report:
         """Insert a copy of a row, with its children and weights, right after it."""
-        return self.insert(find(self._session.rows(), path), after=path)
+        with self._session.one_step(self._script.call("duplicate", path)) as edit:
+            self.insert(find(self._session.rows(), path), after=path)
+        return edit.report
 
     def wrap(self, path: str, module: str | None = None) -> Report:
         """Put a row inside a new container, which takes its place and name.
@@ -162,18 +175,16 @@ class Workbench:
         This is how to add rows where a foreign `forward` calls only the children that it knows.
         The default is a sequential, or a seqnest if the row's module takes more than one input.
         """
-        rows = self._session.rows()
-        row = find(rows, path)
-        several = row.live is not None and len(inspect.signature(row.live.forward).parameters) > 1
-        module = module or ("seqnest" if several and row.module not in KINDS else "sequential")
-        wrapper = Row(module, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
-        summary = f"Wrapped {describe_row(path)} in a {module}."
-        return self._session.apply(edits.put(rows, path, _in_mode_of(row, wrapper)), summary)
+        with self._session.one_step(self._script.call("wrap", path, module)) as edit:
+            verbs.wrap_row(self._session, path, module)
+        return edit.report
 
-    def remove(self, path: str) -> Report:
-        """Take a row out, with all below it."""
-        rows = edits.remove(self._session.rows(), path)
-        return self._session.apply(rows, f"Removed {describe_row(path)}.")
+    def remove(self, path: Paths) -> Report:
+        """Take a row out, or several, with all below."""
+        paths = _listed(path)
+        with self._session.one_step(self._script.call("remove", paths)) as edit:
+            verbs.remove_rows(self._session, paths)
+        return edit.report
 
     def move(
         self,
@@ -184,23 +195,48 @@ class Workbench:
         into: str | None = None,
     ) -> Report:
         """Move a row, with all below it, before or after another, or to the end of a container."""
-        if before is None and after is None and into is None:
-            raise TableError("Say where to move it, with before=, after= or into=.", row=path)
-        rows = self._session.rows()
-        where = edits.place(rows, before=before, after=after, into=into)
-        moved = edits.move(rows, path, where)
-        if where.parent == parent_path(path):
-            require_order_matters(find(rows, where.parent), path)
-        return self._session.apply(moved, f"Moved {describe_row(path)}.")
+        place = _place(before, after, into)
+        with self._session.one_step(self._script.call("move", path, **place)) as edit:
+            verbs.move_row(self._session, path, place)
+        return edit.report
 
     def rename(self, path: str, name: str) -> Report:
         """Give a row another name in its parent. An empty name means its position."""
-        rows, name = self._session.rows(), str(name).strip()
-        renamed = edits.rename(rows, path, name)
-        if path and name and isinstance(find(rows, parent_path(path)).live, nn.ModuleList):
-            cause = "A modulelist names its children by position. Use a moduledict for names."
-            raise TableError(cause, row=path, column="name")
-        return self._session.apply(renamed, f"Renamed {describe_row(path)} to {name!r}.")
+        with self._session.one_step(self._script.call("rename", path, str(name))) as edit:
+            verbs.rename_row(self._session, path, str(name).strip())
+        return edit.report
+
+    def freeze(self, path: Paths) -> Report:
+        """Stop the parameters in a row, and below it, from training."""
+        return self._set_trainable("freeze", _listed(path))
+
+    def unfreeze(self, path: Paths) -> Report:
+        """Let them train again. Those that the bench's optimiser lacks join it."""
+        return self._set_trainable("unfreeze", _listed(path))
+
+    def _set_trainable(self, verb: str, paths: list[str]) -> Report:
+        with self._session.one_step(self._script.call(verb, paths)) as edit:
+            for path in paths:
+                verbs.set_trainable(self._session, path, verb == "unfreeze")
+        return edit.report
+
+    def init(
+        self, path: Paths, scheme: str | Callable[..., Any] = DEFAULT, **settings: Any
+    ) -> Report:
+        """Give a row, and all below it, new weights by one of `torch.nn.init`'s schemes.
+
+        `settings` go to the scheme, as in `init("fc", "normal", std=0.02)`. Biases become zero.
+        The scheme "default" does what each layer's constructor does.
+        """
+        paths, scheme = _listed(path), scheme_name(scheme)
+        with self._session.one_step(self._script.call("init", paths, scheme, **settings)) as edit:
+            for each in paths:
+                verbs.initialise(self._session, each, scheme, settings)
+        return edit.report
+
+    def script(self) -> str:
+        """The edits so far, less those that were undone, as Python calls on `bench`."""
+        return source_of(self._session.history.lines)
 
     def undo(self) -> Report:
         """Take the last edit back, with the very tensors that it displaced."""
@@ -236,43 +272,12 @@ class Workbench:
         self._screen = self._screen or Screen(self, self._session)
         return self._screen.show(shapes) | bundle
 
-    def _new_row(self, source: Source, options: Any) -> Row:
-        if isinstance(source, type) and issubclass(source, nn.Module):
-            kind = kind_of(source)
-            # A class that the user's own code hands over needs no trust.
-            self._session.trust.classes[class_name(source)] = source
-            source = kind.name if kind else class_name(source)
-        if isinstance(source, str):
-            with blame(column="options"):
-                args, named = read_options(options)
-            return Row(source.strip(), options=named, args=args, parms={}, buffers={})
-        if options is not None:
-            raise TableError("A module or a table brings its own options.")
-        if not isinstance(source, Row):
-            source, *others = nest(placed_rows(source))
-            if others:
-                raise TableError("The table has several top rows. Put them under a sequential.")
-        return edits.as_copy(source)
+
+def _listed(paths: Paths) -> list[str]:
+    several = isinstance(paths, Iterable) and not isinstance(paths, str)
+    return list(dict.fromkeys(paths)) if several else [cast(str, paths)]
 
 
-def _option_name(row: Row, key: str) -> str:
-    if key.startswith("@") or row.module == SHARED:
-        return key
-    if kind := KINDS.get(row.module):
-        try:
-            return kind.option_name(key)
-        except TableError:
-            if not kind.to_columns:  # Options that hold tensors are not in the signature.
-                raise
-            return key
-    if key not in row.options:
-        name = row.module.rpartition(".")[2]
-        hint = suggest(key, row.plain_options, "Its options are the attributes that it has.")
-        raise TableError(f"{name} has no option {key!r}{hint}")
-    return key
-
-
-def _in_mode_of(old: Row, new: Row) -> Row:
-    if "@training" not in old.options or new.module == SHARED:
-        return new
-    return replace(new, options={"@training": old.options["@training"], **new.options})
+def _place(before: str | None, after: str | None, into: str | None) -> dict[str, str]:
+    given = {"before": before, "after": after, "into": into}
+    return {name: path for name, path in given.items() if path is not None}

@@ -68,6 +68,7 @@ register(
         "add_bias_kv": lambda module: module.bias_k is not None,
     },
     stacked={"in_proj": 3},
+    reads=("embed_dim", -1),
     follows={"kdim": "embed_dim", "vdim": "embed_dim"},
 )
 register(

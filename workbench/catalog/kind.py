@@ -16,7 +16,7 @@ from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row
 
-_SPATIAL = ("kernel_size", "stride", "padding", "dilation", "output_padding", "output_size")
+SPATIAL = ("kernel_size", "stride", "padding", "dilation", "output_padding", "output_size")
 
 
 class Unreadable(Exception):
@@ -153,7 +153,7 @@ class Kind:
 
     def _spell(self, name: str, value: Any) -> Any:
         value = value if self.unchecked else plain(value)
-        if self.axes and name in _SPATIAL and isinstance(value, tuple) and len(value) == self.axes:
+        if self.axes and name in SPATIAL and isinstance(value, tuple) and len(value) == self.axes:
             return value[0] if len(set(value)) == 1 and value[0] is not None else value
         return value
 
@@ -192,9 +192,12 @@ class Kind:
         if missing := [name for name in self.required if name not in given]:
             example = format_options(self.example, self.required) if self.example else "…"
             raise TableError(f"{self.name} needs {', '.join(missing)}. For example: {example}")
+        return self.checked(given, accepted)
+
+    def checked(self, options: Mapping[str, Any], accepted: Mapping[str, Any]) -> dict[str, Any]:
         return {
             name: value if same(value, accepted.get(name, ...)) else self._check(name, value)
-            for name, value in given.items()
+            for name, value in options.items()
         }
 
     def _check(self, name: str, value: Any) -> Any:
@@ -202,7 +205,7 @@ class Kind:
             return self.convert[name](value)
         if self.unchecked:
             return value
-        return self.options[name].check(self._spell(name, value), self.axes * (name in _SPATIAL))
+        return self.options[name].check(self._spell(name, value), self.axes * (name in SPATIAL))
 
     def construct(self, options: Mapping[str, Any]) -> nn.Module:
         try:

@@ -34,9 +34,9 @@ for axes in (1, 2, 3):
         _norm(name.lower(), getattr(nn, name), _FEATURES, inputs=inputs, reads=("num_features", 1))
         _norm(f"lazy{name.lower()}", getattr(nn, f"Lazy{name}"), {}, inputs=inputs)
 
-_norm("syncbatchnorm", nn.SyncBatchNorm, _FEATURES, inputs=[(2, 3)])
-_norm("layernorm", nn.LayerNorm, {"normalized_shape": (4,)})
-_norm("rmsnorm", nn.RMSNorm, {"normalized_shape": (4,)})
+_norm("syncbatchnorm", nn.SyncBatchNorm, _FEATURES, inputs=[(2, 3)], reads=("num_features", 1))
+_norm("layernorm", nn.LayerNorm, {"normalized_shape": (4,)}, reads=("normalized_shape", -1))
+_norm("rmsnorm", nn.RMSNorm, {"normalized_shape": (4,)}, reads=("normalized_shape", -1))
 _norm(
     "groupnorm",
     nn.GroupNorm,

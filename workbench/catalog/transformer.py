@@ -98,6 +98,7 @@ def _register_side(side: str, inputs: list[tuple[int, ...]]) -> None:
         signature=_signature(layer, activation="relu"),
         make=partial(_make, layer, {}),
         read=_LAYER_OPTIONS,
+        reads=("d_model", -1),
         convert={"activation": _convert_activation},
         derive=_fast_path if side == "encoder" else None,
     )

@@ -162,7 +162,7 @@ class Builder:
                 delattr(module, name)
             elif name in fit.misfits:
                 self.resized.append(join(path, name))
-                resized = weights.resized(fit.misfits[name], home.move(made), kind.blocks(name))
+                resized = weights.carried(kind, name, fit.misfits[name], home.move(made))
                 self._store(module, row, path, name, resized)
             elif name in fit.missing:
                 tied = self._tied(row, name, None)

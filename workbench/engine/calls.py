@@ -1,10 +1,12 @@
 """Follows a forward pass from row to row."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from workbench.engine.nested import shape_of
@@ -36,45 +38,55 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 class CallTracker:
-    """Hooks every module of a model. Use it in a sandbox, which takes the hooks away again."""
+    """Wraps every module of a model. Use it in a sandbox, which takes the wrappers away again."""
 
-    def __init__(self, model: nn.Module, on_output: Callable[[Call, Any], None]) -> None:
+    def __init__(
+        self, rows: Sequence[tuple[str, nn.Module]], on_output: Callable[[Call, Any], None]
+    ) -> None:
         # The calls under way. After an error, the last one is where it arose.
         self.stack: list[Call] = []
-        self._model = model
+        self._model = rows[0][1]
         self._on_output = on_output
         self._running = False
         self._paths: dict[int, list[str]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
-        for path, module in module_paths(model):
-            if id(module) not in self._paths:
-                module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True)
-                module.register_forward_hook(self._leave)
+        for path, module in rows:
+            # `Module.compile`'s slot. A pair of hooks on each module would cost twice the time.
+            vars(module)["_compiled_call_impl"] = partial(self._call, module)
             self._paths[id(module)].append(path)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One forward pass. Later calls, such as a checkpoint's recomputation, are not reported."""
+        # Without gradients, torch runs an attention layer as one operation that hides its rows.
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
         self._running = True
         try:
             return self._model(*args, **kwargs)
         finally:
             self._running = False
+            torch.backends.mha.set_fastpath_enabled(fused)
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._running:
-            self.stack.append(Call(self._path_of(module), module, shape_of((args, kwargs))))
+    def failed(self, example: Any) -> Call:
+        """The call in which the pass raised an error."""
+        return self.stack[-1] if self.stack else Call("", self._model, shape_of(example))
 
-    def _leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        # Calls above this one ended in an error that the model itself caught.
-        while self._running and self.stack:
-            call = self.stack.pop()
-            if call.module is module:
-                self._on_output(call, output)
-                return
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._running:
+            return module._call_impl(*args, **kwargs)
+        depth = len(self.stack)
+        call = Call(self._path_of(module), module, shape_of((*args, *kwargs.values())))
+        self.stack.append(call)
+        output = module._call_impl(*args, **kwargs)
+        del self.stack[depth:]  # With any calls that ended in an error which the model caught.
+        self._on_output(call, output)
+        return output
 
     def _path_of(self, module: nn.Module) -> str:
         """A shared module's calls go in turn to its rows below the row that is calling."""
         paths = self._paths[id(module)]
+        if len(paths) == 1:
+            return paths[0]
         caller = self.stack[-1].path if self.stack else ""
         path = min(
             [p for p in paths if is_within(p, caller)] or paths, key=self._counts.__getitem__

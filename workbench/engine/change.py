@@ -1,38 +1,53 @@
 """An edit to live modules as a list of reversible writes. It holds only what it displaced."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.rows.errors import TableError
 
 _ABSENT = object()
 
 
-class Swap:
-    """Makes a dict hold `wanted`, in its order. Calling it again puts everything back."""
+class Write(ABC):
+    """Calling it makes a change, and calling it again takes that back."""
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+    def held(self) -> Iterable[Any]:
+        """The displaced values that it keeps alive."""
+        return ()
+
+
+class Swap(Write):
+    """Makes a dict hold `wanted`, in its order."""
 
     def __init__(self, target: dict[str, Any], wanted: Mapping[str, Any]) -> None:
         self._target = target
         self._order = list(wanted)
-        self.held = {
+        self.values = {
             key: wanted.get(key, _ABSENT)
             for key in (*target, *wanted)
             if wanted.get(key, _ABSENT) is not target.get(key, _ABSENT)
         }
 
     def __bool__(self) -> bool:
-        return bool(self.held) or self._order != list(self._target)
+        return bool(self.values) or self._order != list(self._target)
 
     def __call__(self) -> None:
         current = dict(self._target)
-        merged = current | self.held
+        merged = current | self.values
         keys = [*self._order, *merged]
-        self.held = {key: current.get(key, _ABSENT) for key in self.held}
+        self.values = {key: current.get(key, _ABSENT) for key in self.values}
         self._order = list(current)
         self._target.clear()
         self._target.update((k, merged[k]) for k in keys if merged.get(k, _ABSENT) is not _ABSENT)
+
+    def held(self) -> Iterable[Any]:
+        return self.values.values()
 
 
 class ChildSwap(Swap):
@@ -49,17 +64,40 @@ class ChildSwap(Swap):
         self._left = list(self._target.items())
 
 
-class Freeze:
-    """Turns a parameter's `requires_grad` over."""
+class Freeze(Write):
+    """Turns a parameter's `requires_grad` over. A gradient left on it would go on being applied."""
 
     def __init__(self, parameter: nn.Parameter) -> None:
         self._parameter = parameter
+        self._trainable = not parameter.requires_grad
+        self._gradient: Tensor | None = None
 
     def __call__(self) -> None:
-        self._parameter.requires_grad_(not self._parameter.requires_grad)
+        parameter, gradient = self._parameter, self._gradient
+        parameter.requires_grad_(self._trainable)
+        self._trainable, self._gradient = not self._trainable, parameter.grad
+        parameter.grad = None if gradient is None else gradient.to(parameter)
+
+    def held(self) -> Iterable[Any]:
+        return [self._gradient]
 
 
-class Retype:
+class Refill(Write):
+    """Gives a tensor other values, in place."""
+
+    def __init__(self, tensor: Tensor, values: Tensor) -> None:
+        self._tensor, self._values = tensor, values
+
+    def __call__(self) -> None:
+        old = self._tensor.detach().clone()
+        self._tensor.detach().copy_(self._values)
+        self._values = old
+
+    def held(self) -> Iterable[Any]:
+        return [self._values]
+
+
+class Retype(Write):
     """Changes a module's class, to another of the same kind."""
 
     def __init__(self, module: nn.Module, cls: type[nn.Module]) -> None:
@@ -68,9 +106,6 @@ class Retype:
 
     def __call__(self) -> None:
         self._module.__class__, self._cls = self._cls, type(self._module)
-
-
-Write = Swap | Freeze | Retype
 
 
 def perform(writes: Sequence[Write]) -> list[Write]:
@@ -85,8 +120,3 @@ def perform(writes: Sequence[Write]) -> list[Write]:
             write()
         raise
     return done[::-1]
-
-
-def holdings(writes: Sequence[Write]) -> Iterator[dict[str, Any]]:
-    """The displaced values that performing the writes would put back."""
-    return (write.held for write in writes if isinstance(write, Swap))

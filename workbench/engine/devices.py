@@ -77,11 +77,11 @@ def usable_device(device: Device) -> torch.device:
 def follow(value: Any, model: nn.Module) -> Any:
     """A detached copy of a batch on the model's device, with floats in the model's dtype."""
     home = model_placement(model)
-    dtypes = {parameter.dtype for parameter in model.parameters()}
 
     def bring(tensor: Tensor) -> Tensor:
         # A model in mixed precision knows which of its dtypes it wants.
-        place = Placement(home.device) if tensor.dtype in dtypes else home
+        is_usual = any(parameter.dtype == tensor.dtype for parameter in model.parameters())
+        place = Placement(home.device) if is_usual else home
         return place.move(tensor, copy=True)
 
     if isinstance(value, PackedSequence):  # Its indices must move too, and its sizes must not.
@@ -94,6 +94,13 @@ def follow(value: Any, model: nn.Module) -> Any:
 
 def _from_numpy(value: Any) -> Any:
     return torch.tensor(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def as_tensors(example: Any) -> Any:
+    """The example with tensors for those of its inputs that are arrays."""
+    if isinstance(example, Mapping):
+        return {name: _from_numpy(value) for name, value in example.items()}
+    return tuple(map(_from_numpy, example)) if type(example) is tuple else _from_numpy(example)
 
 
 def call_arguments(example: Any, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -104,6 +104,11 @@ def names_its_children(cls: type, children: Collection[str]) -> bool:
     return all(name in words for name in children) or not words & _LOOKUPS
 
 
+def mentions(cls: type, name: str) -> bool:
+    """Whether `forward`, or a method that it leads to, uses an attribute of this name."""
+    return name in _words(cls)
+
+
 @lru_cache(maxsize=256)
 def _words(cls: type) -> frozenset[str]:
     return frozenset(word for code in _reachable(cls) for word in _words_in(code))

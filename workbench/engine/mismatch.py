@@ -1,37 +1,53 @@
 """Puts a failed forward pass into words: the row, both shapes, and the fix where it is plain."""
 
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from workbench.catalog.kind import Kind
 from workbench.catalog.registry import kind_of
 from workbench.engine.calls import Call
 from workbench.rows.errors import describe_row, first_line
 from workbench.rows.options import format_shape
 
 
+class SizeFix(NamedTuple):
+    """The option that disagrees with an axis of the row's input, and the two sizes."""
+
+    option: str
+    axis: int
+    has: int
+    needs: int
+
+
+def size_fix(call: Call) -> SizeFix | None:
+    kind, shape = kind_of(type(call.module)), call.input
+    if not (kind and kind.reads and _is_one_shape(shape) and _rank_fits(kind, call)):
+        return None
+    option, axis = kind.reads
+    size = kind.read.get(option, attrgetter(option))(call.module)
+    if isinstance(size, tuple) and len(size) == 1:  # A norm's shape.
+        size = size[0]
+    if isinstance(size, int) and -len(shape) <= axis < len(shape) and shape[axis] != size:
+        return SizeFix(option, axis, size, shape[axis])
+    return None
+
+
 def explain(error: Exception, call: Call, source: str | None = None, operation: str = "") -> str:
     """Why `call` failed. `source` is the row that fed it, and `operation` what torch was doing."""
     shape = call.input
-    kind = kind_of(type(call.module))
-    if kind and kind.reads and _is_one_shape(shape):
-        option, axis = kind.reads
-        size = getattr(call.module, option)
-        if (
-            -len(shape) <= axis < len(shape)
-            and shape[axis] != size
-            and _rank_fits(kind.inputs[0], call)
-        ):
-            expected = list(shape)
-            expected[axis] = size
-            giver = "it gets" if source is None else f"{describe_row(source)} gives it"
-            return (
-                f"It expects {format_shape(expected)} ({option}={size}), but {giver} "
-                f"{format_shape(shape)}. To match them, set {option}={shape[axis]}."
-            )
+    if fix := size_fix(call):
+        expected = list(shape)
+        expected[fix.axis] = fix.has
+        giver = "it gets" if source is None else f"{describe_row(source)} gives it"
+        return (
+            f"It expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
+            f"{format_shape(shape)}. To match them, set {fix.option}={fix.needs}."
+        )
     given = "" if shape is None else f" on input {format_shape(shape)}"
     cause = f"It fails{given}{operation}: {first_line(error).rstrip('.')}."
-    if kind is None and isinstance(error, AttributeError | LookupError):
+    if kind_of(type(call.module)) is None and isinstance(error, AttributeError | LookupError):
         cause += " If its forward needs a row that was removed, undo and replace it by identity."
     return cause
 
@@ -40,7 +56,9 @@ def _is_one_shape(shape: Any) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
 
 
-def _rank_fits(usual: tuple[int, ...], call: Call) -> bool:
+def _rank_fits(kind: Kind, call: Call) -> bool:
     """With the wrong number of axes, matching one size would cure nothing."""
-    any_rank = isinstance(call.module, nn.Linear | nn.GroupNorm | nn.BatchNorm1d)
-    return any_rank or len(call.input) == len(usual)
+    any_rank = (
+        nn.Linear | nn.GroupNorm | nn.BatchNorm1d | nn.SyncBatchNorm | nn.LayerNorm | nn.RMSNorm
+    )
+    return isinstance(call.module, any_rank) or len(call.input) == len(kind.inputs[0])

@@ -34,7 +34,14 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     found: list[Tensor] = []
+    if type(value) in (tuple, list):  # The usual case, without the cost of copying it.
+        for item in value:
+            if item is not None and type(item) not in (int, float, bool):
+                found += tensors_in(item)
+        return found
 
     def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)

@@ -91,7 +91,15 @@ def _misfit(cause: str, column: str) -> TableError:
     return TableError(f"{cause} {fix}", column=column)
 
 
-def resized(old: Tensor, fresh: Tensor, blocks: int = 1) -> Tensor:
+def carried(kind: Kind, name: str, old: Tensor, fresh: Tensor) -> Tensor:
+    """`resized`, with zero weights on new inputs, so that what the row computes stays."""
+    axis = 0 if "transpose" in kind.name else 1
+    if kind.reads and old.ndim == fresh.ndim > 1 and "norm" not in kind.name:
+        fresh.transpose(0, axis)[old.shape[axis] :] = 0
+    return resized(old, fresh, kind.blocks(name))
+
+
+def resized(old: Tensor, fresh: Tensor, blocks: int = 1, *, border: float = 0) -> Tensor:
     """`fresh`, with the old values where they overlap: the first units, and a kernel's centre.
 
     Each of `blocks`, such as an LSTM's gates, keeps its own first units.
@@ -100,7 +108,7 @@ def resized(old: Tensor, fresh: Tensor, blocks: int = 1) -> Tensor:
         return fresh
     if blocks > 1:
         for pair in zip(old.chunk(blocks), fresh.chunk(blocks), strict=False):
-            resized(*pair)
+            resized(*pair, border=border)
         return fresh
     source, target = old.detach(), fresh
     for axis, (was, now) in enumerate(zip(old.shape, fresh.shape, strict=True)):
@@ -109,7 +117,7 @@ def resized(old: Tensor, fresh: Tensor, blocks: int = 1) -> Tensor:
         source = source.narrow(axis, is_kernel * (was - size) // 2, size)
         if is_kernel and now > was:
             # A zero border leaves what the old filters compute as it was.
-            target.zero_()
+            target.fill_(border)
         target = target.narrow(axis, is_kernel * (now - size) // 2, size)
     target.copy_(source)
     return fresh

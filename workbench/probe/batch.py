@@ -12,10 +12,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from workbench.engine.calls import Call, CallTracker
+from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments, follow, model_placement
 from workbench.engine.mismatch import explain
-from workbench.engine.nested import differentiable, map_tensors, shape_of, tensors_in
+from workbench.engine.nested import differentiable, map_tensors, tensors_in
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
 from workbench.probe.losses import Loss, compute_loss, require_loss
@@ -69,14 +69,19 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
     taps: dict[str, list[_Taps]] = defaultdict(list)
     owners = [model, loss] if isinstance(loss, nn.Module) else [model]
 
-    with sandbox(*owners, copy_parameters=True), torch.enable_grad():
+    with (
+        sandbox([part for owner in owners for part in owner.modules()], "copy"),
+        torch.enable_grad(),
+    ):
         args, kwargs = map_tensors(differentiable, call_arguments(example, model))
         source = _Taps(args[0] if len(args) == 1 else args or kwargs)
-        tracker = CallTracker(model, lambda call, output: taps[call.path].append(_Taps(output)))
+        tracker = CallTracker(
+            module_paths(model), lambda call, output: taps[call.path].append(_Taps(output))
+        )
         try:
             output = tracker.run(args, kwargs)
         except Exception as error:
-            failed = tracker.stack[-1] if tracker.stack else Call("", model, shape_of(args))
+            failed = tracker.failed(args)
             raise TableError(explain(error, failed), row=failed.path) from error
         value, objective = compute_loss(output, follow(_as_array(target), model), loss)
         _backward(value, {id(parameter) for parameter in model.parameters()})

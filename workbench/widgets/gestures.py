@@ -147,7 +147,7 @@ class Gestures:
     def _paste(self, where: str, anchor: str, text: str, onto_root: bool) -> list[str]:
         depth, rows = parse_clipboard(text)
         if onto_root and depth == 0 and len(rows) == 1:
-            self._session.apply(rows[0], "Applied the pasted table.", refill=True)
+            self._bench._assign(rows[0], "Applied the pasted table.")
             return [self._key("")]
         # Text has no room for weights or a foreign row's attributes; rows copied here keep both.
         if text.split() == self._copied[0]:

@@ -1,0 +1,68 @@
+"""Remembers a pass for as long as the model stays as it was."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.engine.contents import Contents
+from workbench.engine.trace import Trace, trace
+
+
+class Stamp:
+    """Tells whether any code has changed a model since."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self.model = modules[0]
+        self._contents = Contents(modules)
+        stores = (store for m in modules for store in (m._parameters, m._buffers) if store)
+        tensors = (t for store in stores for t in store.values() if t is not None)
+        self._tensors: list[Tensor] = [tensor for tensor in tensors if not is_lazy(tensor)]
+        self._forms, self._versions = self._read_forms(), self._read_versions()
+
+    def has_same_rows(self) -> bool:
+        return self._contents.is_current() and self._read_forms() == self._forms
+
+    def has_same_values(self) -> bool:
+        return self._read_versions() == self._versions
+
+    def _read_forms(self) -> list[Any]:
+        return [(t.shape, t.dtype, t.device, t.requires_grad) for t in self._tensors]
+
+    def _read_versions(self) -> list[int]:
+        return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
+
+
+class Looks:
+    def __init__(self, example: Any) -> None:
+        self._example = example
+        # The last two, so that an edit after an undo finds its pass too.
+        self._recent: list[tuple[Stamp, Trace]] = []
+        self._is_unseen = False
+
+    def fresh(self, model: nn.Module) -> Trace:
+        """A new pass, unless the edit that was just made has checked itself with one."""
+        is_unseen, self._is_unseen = self._is_unseen, False
+        found = self._find(model) if is_unseen else None
+        return found or self._add(trace(model, self._example))
+
+    def recent(self, model: nn.Module) -> Trace:
+        """Any pass of the model as it is. This misses what no module holds, such as a global."""
+        return self._find(model) or self._add(trace(model, self._example))
+
+    def offer(self, made: Trace) -> None:
+        self._add(made)
+        self._is_unseen = True
+
+    def _find(self, model: nn.Module) -> Trace | None:
+        for stamp, found in self._recent:
+            is_same = stamp.model is model and stamp.has_same_rows()
+            if is_same and (found.way == "fake" or stamp.has_same_values()):
+                self._recent.sort(key=lambda pair: pair[1] is not found)
+                return found
+        return None
+
+    def _add(self, made: Trace) -> Trace:
+        self._recent = [(Stamp([module for _, module in made.rows]), made), *self._recent[:1]]
+        return made

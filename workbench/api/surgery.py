@@ -1,0 +1,158 @@
+"""Sets a row's options, with the widths that follow from them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from workbench.api.report import Report
+from workbench.api.session import Session
+from workbench.catalog.registry import KINDS, kind_of
+from workbench.engine.read import read
+from workbench.engine.trace import Trace
+from workbench.engine.widths.demands import demands_of, may_be_width, ties_of
+from workbench.engine.widths.follow import Follower, Surgery
+from workbench.engine.widths.options import Setting, as_sizes
+from workbench.engine.widths.solve import Conflict
+from workbench.engine.widths.ties import Ties
+from workbench.rows import edits
+from workbench.rows.errors import TableError, blame, describe_row, suggest
+from workbench.rows.options import format_options, is_literal, same
+from workbench.rows.row import SHARED, Row, find, join
+
+_NO_EXAMPLE = "Without an example, no other sizes follow."
+
+
+def set_options(session: Session, path: str, options: Mapping[str, Any], *, follow: bool) -> None:
+    row = session.row(path)
+    with blame(path, "options"):
+        changes = {_option_name(row, key): value for key, value in options.items()}
+        summary = f"Set {format_options(changes)} on {describe_row(path)}."
+        if kind := KINDS.get(row.module):
+            # A size from NumPy or a spreadsheet is a size too.
+            plainly = {
+                n: v for n, v in changes.items() if n in kind.options and n not in kind.convert
+            }
+            changes |= kind.checked(plainly, row.options)
+    widths = {name: v for name, v in changes.items() if may_be_width(name, v) and name[0] != "@"}
+    if not (follow and widths) or row.module == SHARED:
+        _set_alone(session, path, changes, summary)
+    elif session.example is None:
+        if _set_alone(session, path, changes, summary).resized:
+            session.tell(Report("", notes=(_NO_EXAMPLE,)))
+    else:
+        _set_and_follow(session, path, row, changes, list(widths), summary)
+
+
+def _option_name(row: Row, key: str) -> str:
+    if key.startswith("@") or row.module == SHARED:
+        return key
+    if kind := KINDS.get(row.module):
+        try:
+            return kind.option_name(key)
+        except TableError:
+            if not kind.to_columns:  # Options that hold tensors are not in the signature.
+                raise
+            return key
+    if key not in row.options:
+        name = row.module.rpartition(".")[2]
+        hint = suggest(key, row.plain_options, "Its options are the attributes that it has.")
+        raise TableError(f"{name} has no option {key!r}{hint}")
+    return key
+
+
+def _set_alone(session: Session, path: str, changes: Mapping[str, Any], summary: str) -> Report:
+    rows = session.rows()
+    row = find(rows, path)
+    edited = replace(row, options={**row.options, **changes})
+    return session.apply(edits.put(rows, path, edited), summary)
+
+
+def _set_and_follow(
+    session: Session,
+    path: str,
+    row: Row,
+    changes: Mapping[str, Any],
+    widths: list[str],
+    summary: str,
+) -> None:
+    followed, module = [], row.live
+    assert module is not None
+    for option in widths:
+        try:
+            if not _has(row, option, changes[option]) and _follow(
+                session, path, changes, option, summary
+            ):
+                followed.append(option)
+                row, summary = read(module), ""
+        except Conflict as conflict:
+            raise _refusal(path, {option: changes[option]}, conflict) from None
+    if followed and row.module in KINDS:
+        with blame(
+            path
+        ):  # What its constructor would refuse, such as a padding index past the end.
+            KINDS[row.module].blank(row.plain_options)
+    left = {name: value for name, value in changes.items() if not _has(row, name, value)}
+    if clash := [name for name in followed if name in left]:
+        cause = f"{clash[0]} is tied to {followed[-1]}, so they cannot have those two sizes."
+        raise TableError(cause, row=path, column="options")
+    if left:
+        _set_alone(session, path, left, summary)
+
+
+def _has(row: Row, option: str, value: Any) -> bool:
+    kind = KINDS.get(row.module)
+    now = row.options.get(option, kind.defaults.get(option, ...) if kind else ...)
+    return same(now, value) or as_sizes(now) == as_sizes(value) != ()
+
+
+def _follow(
+    session: Session, path: str, changes: Mapping[str, Any], option: str, summary: str
+) -> bool:
+    """Whether the option is a width that the pass shows, and has been set."""
+    before = session.trace()
+    ties, given = ties_of(before, session.example), {option: changes[option]}
+    follower = Follower(ties, session.example, {path: given})
+    surgery: Surgery | None = None
+    if demands := demands_of(ties, path, changes, option):
+        surgery = follower.follow(demands)
+    elif kind_of(type(module := ties.modules[path])) is None:
+        plainly = (item for item in changes.items() if is_literal(item[1]) and item[0][0] != "@")
+        surgery = follower.follow_attributes(
+            [Setting(path, vars(module), *item) for item in plainly]
+        )
+    if surgery is None:
+        return False
+    relayouts = {r.old: partial(surgery.carrier.follow, r) for r in surgery.resizes}
+    session.adopt(surgery.undo, _report(summary, path, ties, before, surgery), relayouts)
+    session.looks.offer(surgery.traces[0])
+    return True
+
+
+def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableError:
+    pin = conflict.pin
+    what = format_options(change) + ("" if pin.path == path else f" on {describe_row(path)}")
+    advice = "To change that row alone, pass follow=False."
+    return TableError(f"It rules out {what}: {pin.cause}. {advice}", row=pin.path, column="options")
+
+
+def _report(summary: str, path: str, ties: Ties, before: Trace, surgery: Surgery) -> Report:
+    order = {row: at for at, row in enumerate(ties.modules)}
+    followed: dict[str, dict[str, Any]] = defaultdict(dict)
+    for row, _, name, value in sorted(surgery.settings, key=lambda setting: order[setting.path]):
+        if not name.startswith("_") and not (row == path and f"{name}=" in summary):
+            followed[row][name] = value
+    holders = [holder for resize in surgery.resizes for holder in ties.holders[id(resize.old)]]
+    resized = [join(h.path, h.name) for h in sorted(holders, key=lambda h: order[h.path])]
+    carrier, notes = surgery.carrier, []
+    if carrier.choice.scrambled:
+        where = describe_row(carrier.choice.scrambled[0])
+        notes.append(f"Not all units keep their route through {where}, so the outputs move.")
+    elif carrier.grows and carrier.blending:
+        where = describe_row(carrier.blending[0])
+        notes.append(f"The new units count in {where} from the start, so the outputs move.")
+    if before.failure:
+        where = describe_row(before.failure.call.path)
+        notes.append(f"Sizes followed only as far as {where}, where the example failed.")
+    return Report(summary, tuple(resized), followed=dict(followed), notes=tuple(notes))

@@ -1,0 +1,169 @@
+"""What the Workbench's verbs do to a session, within an undo step."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from workbench.api.report import Report
+from workbench.api.session import Session
+from workbench.catalog.registry import KINDS, kind_named, kind_of
+from workbench.engine.build import Builder, prepare
+from workbench.engine.change import Freeze, Refill, perform
+from workbench.engine.devices import Placement
+from workbench.engine.forwards import require_order_matters
+from workbench.engine.infer import with_input_sizes
+from workbench.engine.initialise import initial_values
+from workbench.engine.nested import is_real_or_complex
+from workbench.engine.sandbox import random_state
+from workbench.engine.spec import Spec, from_spec, placed_rows
+from workbench.engine.trace import Trace, trace
+from workbench.engine.trust import Trust, class_name
+from workbench.rows import edits
+from workbench.rows.errors import TableError, blame, describe_row
+from workbench.rows.frame import nest, read_options
+from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path, walk
+
+# What a new row can be made from.
+Source = str | type[nn.Module] | nn.Module | Spec | Row
+
+
+def build_for(spec: Spec, example: Any, trust: Trust, home: Placement) -> nn.Module:
+    """`wb.build`, with the input sizes that the spec leaves out taken from the example."""
+
+    def build(root: Row) -> nn.Module:
+        rows, decoder = prepare(root, trust)
+        return Builder(decoder, home, strict=True).build(rows)
+
+    def rehearse(root: Row) -> Trace:
+        rewind = random_state(filter(None, [home.device]))
+        model = build(root)
+        rewind()
+        return trace(model, example)
+
+    root = from_spec(spec)
+    return build(root if example is None else with_input_sizes(root, rehearse))
+
+
+def replace_row(session: Session, path: str, module: Source, options: Any) -> None:
+    rows = session.rows()
+    old = find(rows, path)
+    with blame(path):
+        new = replace(_new_row(session, module, options), name=old.name)
+    kind = kind_named(new.module)
+    if kind and kind.container and not new.children and not new.origin:
+        new = replace(new, children=old.children)
+    summary = f"Replaced {describe_row(path)} with {kind.name if kind else new.module}."
+    session.apply(edits.put(rows, path, _in_mode_of(old, new)), summary)
+
+
+def name_for(session: Session, row: Row, place: Mapping[str, str]) -> str:
+    """What a copy of the row is called there."""
+    rows = session.rows()
+    return edits.free_name(row.name, find(rows, edits.place(rows, **place).parent).children)
+
+
+def insert_row(
+    session: Session, module: Source, options: Any, name: str | None, place: Mapping[str, str]
+) -> None:
+    rows = session.rows()
+    where = edits.place(rows, **place)
+    with blame(join(where.parent, name or str(where.position))):
+        row = _new_row(session, module, options)
+    free = edits.free_name(row.name, find(rows, where.parent).children)
+    row = replace(row, name=free if name is None else str(name))
+    path = join(where.parent, row.name or str(where.position))
+    session.apply(edits.insert(rows, row, where), f"Inserted {row.module} as {describe_row(path)}.")
+
+
+def wrap_row(session: Session, path: str, module: str | None) -> None:
+    rows = session.rows()
+    row = find(rows, path)
+    several = row.live is not None and len(inspect.signature(row.live.forward).parameters) > 1
+    module = module or ("seqnest" if several and row.module not in KINDS else "sequential")
+    wrapper = Row(module, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
+    summary = f"Wrapped {describe_row(path)} in a {module}."
+    session.apply(edits.put(rows, path, _in_mode_of(row, wrapper)), summary)
+
+
+def remove_rows(session: Session, paths: Sequence[str]) -> None:
+    rows = session.rows()
+    for path in paths:
+        find(rows, path)
+    tops = {p for p in paths if not any(is_within(p, other) for other in paths if other != p)}
+    # From the last, since taking a row out renumbers those after it.
+    for path in reversed([path for path, _, _ in walk(rows) if path in tops]):
+        session.apply(edits.remove(session.rows(), path), f"Removed {describe_row(path)}.")
+
+
+def move_row(session: Session, path: str, place: Mapping[str, str]) -> None:
+    if not place:
+        raise TableError("Say where to move it, with before=, after= or into=.", row=path)
+    rows = session.rows()
+    where = edits.place(rows, **place)
+    moved = edits.move(rows, path, where)
+    if where.parent == parent_path(path):
+        require_order_matters(find(rows, where.parent), path)
+    session.apply(moved, f"Moved {describe_row(path)}.")
+
+
+def rename_row(session: Session, path: str, name: str) -> None:
+    rows = session.rows()
+    renamed = edits.rename(rows, path, name)
+    if path and name and isinstance(find(rows, parent_path(path)).live, nn.ModuleList):
+        cause = "A modulelist names its children by position. Use a moduledict for names."
+        raise TableError(cause, row=path, column="name")
+    session.apply(renamed, f"Renamed {describe_row(path)} to {name!r}.")
+
+
+def set_trainable(session: Session, path: str, trainable: bool) -> None:
+    parameters = [
+        parameter
+        for parameter in _module(session, path).parameters()
+        if parameter.requires_grad != trainable and is_real_or_complex(parameter)
+    ]
+    if parameters:
+        report = Report(f"{'Unfroze' if trainable else 'Froze'} {describe_row(path)}.")
+        undo = perform([Freeze(parameter) for parameter in parameters])
+        session.adopt(undo, report, joining=parameters if trainable else ())
+
+
+def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, Any]) -> None:
+    values = initial_values(_module(session, path), path, scheme, settings)
+    undo = perform([Refill(tensor, new) for tensor, (_, new) in values.items()])
+    fresh = tuple(name for name, _ in values.values())
+    report = Report(f"Initialised {describe_row(path)} by {scheme}.", fresh=fresh)
+    session.adopt(undo, report, restarted=values)
+
+
+def _module(session: Session, path: str) -> nn.Module:
+    module = session.row(path).live
+    assert module is not None
+    return module
+
+
+def _new_row(session: Session, source: Source, options: Any) -> Row:
+    if isinstance(source, type) and issubclass(source, nn.Module):
+        kind = kind_of(source)
+        # A class that the user's own code hands over needs no trust.
+        session.trust.classes[class_name(source)] = source
+        source = kind.name if kind else class_name(source)
+    if isinstance(source, str):
+        with blame(column="options"):
+            args, named = read_options(options)
+        return Row(source.strip(), options=named, args=args, parms={}, buffers={})
+    if options is not None:
+        raise TableError("A module or a table brings its own options.")
+    if not isinstance(source, Row):
+        source, *others = nest(placed_rows(source))
+        if others:
+            raise TableError("The table has several top rows. Put them under a sequential.")
+    return edits.as_copy(source)
+
+
+def _in_mode_of(old: Row, new: Row) -> Row:
+    if "@training" not in old.options or new.module == SHARED:
+        return new
+    return replace(new, options={"@training": old.options["@training"], **new.options})

@@ -1,0 +1,270 @@
+"""Records the operations of a pass, and runs them on fake tensors or on real ones."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.engine.fake import Fake, Form, NeedsValues, Outcome, Quiet, aten, outcome
+from workbench.engine.nested import is_real_or_complex, tensors_in
+
+# Masks and positions depend on no weight, and forwards branch on them. Up to this many elements
+# they are computed for real.
+MAX_CONSTANT = 2**24
+_CPU = torch.device("cpu")
+# How `parameter.data = ...` announces itself.
+_SET_DATA = aten._has_compatible_shallow_copy_type.default
+
+
+class Value:
+    """A tensor as one operation left it. `source` is the tensor, if it predates the pass."""
+
+    __slots__ = ("form", "is_known", "ref", "source")
+
+    def __init__(self, tensor: Tensor, form: Form, is_known: bool, source: Tensor | None) -> None:
+        self.ref, self.form, self.is_known = weakref.ref(tensor), form, is_known
+        self.source = source
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.form.shape
+
+
+@dataclass(slots=True)
+class Op:
+    """One call of an aten operation, with Values for tensors. One that failed has no `outputs`."""
+
+    func: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    operands: list[Value]
+    path: str
+    outputs: list[Value] | None = None
+    flops: int = 0
+
+    @property
+    def name(self) -> str:
+        return _name(self.func)
+
+    def arg(self, name: str, missing: Any = None) -> Any:
+        """An argument, by its name in the operation's schema."""
+        position, default = _schema(self.func).get(name, (math.inf, missing))
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+@cache
+def _name(func: Any) -> str:
+    return str(func.__name__).partition(".")[0].strip("_")
+
+
+@cache
+def _schema(func: Any) -> dict[str, tuple[Any, Any]]:
+    arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+    return {arg.name: (position, arg.default_value) for position, arg in enumerate(arguments)}
+
+
+class Recorder(Quiet):
+    """`where` gives the path of the running row, and `originals` what stand-ins stand for."""
+
+    def __init__(self, where: Callable[[], str], originals: Mapping[int, Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ops: list[Op] = []
+        self._where = where
+        self._originals = originals
+        self._values: dict[int, Value] = {}
+        # Whether no tensor so far was sparse, quantised or of a subclass.
+        self._is_plain = True
+
+    def value(self, tensor: Tensor) -> Value:
+        found = self._values.get(id(tensor))
+        if found is None or found.ref() is not tensor:
+            source = self._originals.get(id(tensor), tensor)
+            found = Value(tensor, Form.of(tensor), self._is_known(tensor), source)
+            self._values[id(tensor)] = found
+        return found
+
+    def given(self, tensor: Tensor) -> Value:
+        """Take note of an input. Whole numbers, such as tokens and masks, keep their values."""
+        value = self._values[id(tensor)] = Value(tensor, Form.of(tensor), False, tensor)
+        value.is_known = not (is_real_or_complex(tensor) or tensor.is_meta)
+        self._is_plain &= _is_plain(tensor)
+        return value
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        self._is_plain &= _is_plain(tensor)
+        return type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= MAX_CONSTANT
+
+    def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = Op(func, [], {}, [], self._where())
+        self.ops.append(op)
+        frozen = self._freeze(args, op.args, op.operands)
+        named: tuple[Any, ...] = ()
+        if kwargs:
+            values: list[Any] = []
+            named = tuple(
+                zip(kwargs, self._freeze(kwargs.values(), values, op.operands), strict=True)
+            )
+            op.kwargs = dict(zip(kwargs, values, strict=True))
+        result = self._run(op, args, kwargs or {}, (frozen, named))
+        op.outputs = [self._made(tensor) for tensor in tensors_in(result)]
+        return result
+
+    def _made(self, tensor: Tensor) -> Value:
+        before = self._values.get(id(tensor))
+        if before is not None and before.source is not None and before.ref() is tensor:
+            return before  # A model's tensor stays itself through `to` and writes in place.
+        value = Value(tensor, Form.of(tensor), type(tensor) is not Fake, None)
+        self._values[id(tensor)] = value
+        return value
+
+    def _freeze(self, args: Iterable[Any], into: list[Any], operands: list[Value]) -> Any:
+        """The arguments as `outcome` takes them. `into` gets them with Values for tensors."""
+        frozen: list[Any] = []
+        for arg in args:
+            if isinstance(arg, Tensor):
+                arg = self.value(arg)
+                operands.append(arg)
+                frozen.append(arg.form)
+            elif type(arg) is list:
+                items: list[Any] = []
+                frozen.append(self._freeze(arg, items, operands))
+                arg = items
+            else:
+                frozen.append((type(arg), arg))
+            into.append(arg)
+        return tuple(frozen)
+
+
+class FakeRecorder(Recorder):
+    """Computes nothing that depends on a parameter or a float input, and changes no old tensor."""
+
+    def __init__(self, where: Callable[[], str]) -> None:
+        super().__init__(where, {})
+        self._copies: dict[int, Tensor] = {}
+        # Real tensors that a fake one was written into, by their storage.
+        self._spoilt: dict[int, Tensor] = {}
+
+    def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
+        func = op.func
+        if func is aten.lift_fresh.default:  # `torch.tensor`: a constant of the forward's own.
+            op.operands.clear()
+            del self._values[id(args[0])]
+            return args[0]
+        if type(func) is not torch._ops.OpOverload or func is _SET_DATA or not self._is_plain:
+            raise NeedsValues
+        if all(map(self._has_values, op.operands)) and not _is_large(func, key):
+            real = {name: self._real(value) for name, value in kwargs.items()}
+            return func(*map(self._real, args), **real)
+        if (
+            op.name in ("item", "is_nonzero")
+            and type(args[0]) is nn.Parameter
+            and not args[0].is_meta
+        ):
+            return func(*args)
+        if func is aten.embedding.default and self._has_values(op.args[1]):
+            _require_rows(args[0], self._real(args[1]))
+        found = outcome(func, *key)
+        op.flops = found.flops
+        device = _device(op, args)
+        if func._schema.is_mutable and isinstance(op.args[0], Value) and op.args[0].is_known:
+            written = self._real(args[0])
+            self._spoilt[_storage(written)] = written
+        if found.is_operand and args[0].device == device:
+            return args[0]
+        return _fakes(found.result, device)
+
+    def _has_values(self, value: Value) -> bool:
+        if not (value.is_known and self._spoilt):
+            return value.is_known
+        return _storage(self._real(value.ref())) not in self._spoilt
+
+    def _real(self, arg: Any) -> Any:
+        """An argument to compute with: an older tensor's copy, and the CPU for the meta device."""
+        if isinstance(arg, Tensor) and self.value(arg).source is not None:
+            if id(arg) not in self._copies:
+                self._copies[id(arg)] = arg.clone()
+            return self._copies[id(arg)]
+        if isinstance(arg, torch.device) and arg.type == "meta":
+            return _CPU
+        return list(map(self._real, arg)) if type(arg) is list else arg
+
+
+class RealRecorder(Recorder):
+    """Runs each operation, and afterwards undoes any writes to the model's parameters."""
+
+    def __init__(
+        self, where: Callable[[], str], originals: Mapping[int, Tensor], model: nn.Module
+    ) -> None:
+        super().__init__(where, originals)
+        self._guarded = {_storage(p) for p in model.parameters() if not is_lazy(p)} - {0}
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
+        if getattr(op.func, "_schema", None) and op.func._schema.is_mutable:
+            for tensor in tensors_in((args, kwargs)):
+                if _storage(tensor) in self._guarded:
+                    self._overwritten.append((tensor, tensor.clone()))
+        if op.func is _SET_DATA:
+            self._values.pop(id(args[0]), None)
+        result = op.func(*args, **kwargs)
+        if len(op.operands) > 1 and (found := _outcome_if_any(op.func, key)):
+            op.flops = found.flops
+        return result
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        for tensor, before in reversed(self._overwritten):
+            if not torch.equal(tensor, before):
+                tensor.data.copy_(before)
+
+
+def _outcome_if_any(func: Any, key: tuple[Any, Any]) -> Outcome | None:
+    with suppress(Exception):
+        return outcome(func, *key)
+    return None
+
+
+def _is_large(func: Any, key: tuple[Any, Any]) -> bool:
+    found = _outcome_if_any(func, key)
+    form = found.result if found else None
+    return isinstance(form, Form) and math.prod(form.shape) > MAX_CONSTANT
+
+
+def _require_rows(weight: Tensor, indices: Tensor) -> None:
+    if indices.numel() and (largest := int(indices.max())) >= len(weight):
+        raise IndexError(f"index {largest} is out of range for {len(weight)} embeddings")
+
+
+def _device(op: Op, args: Any) -> torch.device:
+    device: torch.device | None = op.arg("device")
+    if device is None:
+        devices = (arg.device for arg in tensors_in(args) if not arg.is_cpu)
+        device = next(devices, _CPU)
+    return _CPU if device.type == "meta" else device
+
+
+def _fakes(result: Any, device: torch.device) -> Any:
+    if isinstance(result, Form):
+        return Fake(result, device)
+    if isinstance(result, list | tuple):
+        return type(result)(_fakes(item, device) for item in result)
+    return result
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and type(tensor) in (Tensor, nn.Parameter)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if _is_plain(tensor) else 0

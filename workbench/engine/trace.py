@@ -1,0 +1,194 @@
+"""One forward pass, as the rows that it calls and the operations that they run."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from workbench.engine.calls import Call, CallTracker, module_paths
+from workbench.engine.devices import as_tensors, call_arguments
+from workbench.engine.fake import NeedsValues
+from workbench.engine.mismatch import explain, size_fix
+from workbench.engine.nested import differentiable, map_tensors, shape_of, tensors_in
+from workbench.engine.recorder import FakeRecorder, Op, RealRecorder, Value
+from workbench.engine.sandbox import sandbox
+from workbench.rows.errors import TableError, describe_row, first_line
+from workbench.rows.options import format_shape
+
+Way = Literal["fake", "real", "gradients"]
+
+# These fail on the meta device only where they fail on any. Rarer ones may ask more of it.
+_PLAIN_OPS = (
+    *(
+        "linear",
+        "conv",
+        "matmul",
+        "addmm",
+        "bmm",
+        "embedding",
+        "batch_norm",
+        "layer_norm",
+        "group_norm",
+    ),
+    *(
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "cat",
+        "stack",
+        "view",
+        "reshape",
+        "permute",
+        "max_pool",
+        "avg_pool",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    call: Call
+    error: Exception
+    # The operation that raised it, unless the forward's own code did.
+    op: Op | None
+    # The row whose output the failed one got, if that is plain.
+    source: str | None
+
+    def describe(self) -> str:
+        operation = ""
+        if self.op and len(self.op.operands) > 1:
+            operands = [format_shape(value.shape) for value in self.op.operands[:3]]
+            operation = f", at {self.op.name} of {' and '.join(operands)}"
+        return explain(self.error, self.call, self.source, operation)
+
+
+@dataclass
+class Trace:
+    rows: Sequence[tuple[str, nn.Module]]
+    way: Way
+    training: bool | None = None
+    ops: list[Op] = field(default_factory=list)
+    # By path, at the row's first call.
+    inputs: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    memory: Counter[str] = field(default_factory=Counter)
+    given: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    failure: Failure | None = None
+    # Why the pass had to be a real one.
+    note: str = ""
+    # How many operations ran before the first that may depend on the data.
+    certain: int = sys.maxsize
+    # The sizes that a real pass gave the parameters of lazy rows.
+    lazy_sizes: dict[int, int] = field(default_factory=dict)
+
+
+def trace(model: nn.Module, example: Any) -> Trace:
+    """A pass on fake tensors or, where that cannot tell, a real one. The model does not change."""
+    rows = module_paths(model)
+    if example is None:
+        return Trace(rows, "fake")
+    certain = 0
+    lazy = (path for path, module in rows if _is_lazy(module))
+    if (path := next(lazy, None)) is not None:
+        reason = "is lazy"
+    else:
+        found = one_pass(rows, example, "fake")
+        if found.failure is None or _is_certain(found.failure):
+            return found
+        path, error = found.failure.call.path, found.failure.error
+        certain, reason = len(found.ops) - 1, "depends on its data"
+        if not isinstance(error, NeedsValues):
+            reason = f"does not run on fake tensors ({first_line(error).rstrip('.')})"
+    found = one_pass(rows, example, "real")
+    # Some models, such as force fields, take derivatives inside their own forward.
+    if found.failure and "require grad" in str(found.failure.error):
+        found = one_pass(rows, example, "gradients")
+    found.certain = certain
+    if found.failure is None or len(found.ops) > certain + 1:
+        found.note = f"Shapes come from a real pass, as {describe_row(path)} {reason}."
+    return found
+
+
+def again(before: Trace, example: Any) -> Trace:
+    """The same sort of pass, after an edit that left the rows where they were."""
+    found = one_pass(before.rows, example, before.way, training=before.training)
+    found.note, found.certain = before.note, before.certain
+    return found
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _is_certain(failure: Failure) -> bool:
+    """Whether real tensors would fail too."""
+    if isinstance(failure.error, NeedsValues):
+        return False
+    return (failure.op is not None and failure.op.name.startswith(_PLAIN_OPS)) or size_fix(
+        failure.call
+    ) is not None
+
+
+def one_pass(
+    rows: Sequence[tuple[str, nn.Module]], example: Any, way: Way, *, training: bool | None = None
+) -> Trace:
+    """`training` puts all rows into that mode for the pass."""
+    model, found, example = rows[0][1], Trace(rows, way, training), as_tensors(example)
+    source: str | None = None
+
+    def record(call: Call, output: Any) -> None:
+        nonlocal source
+        tensors, source = tensors_in(output), call.path
+        if source not in found.outputs:
+            found.inputs[source], found.outputs[source] = call.input, shape_of(tensors)
+        found.memory[source] += sum(t.numel() * t.element_size() for t in tensors)
+
+    def where() -> str:
+        return tracker.stack[-1].path if tracker.stack else ""
+
+    with ExitStack() as stack:
+        modules = [module for _, module in rows]
+        originals = stack.enter_context(sandbox(modules, "keep" if way == "fake" else "share"))
+        stack.enter_context(torch.set_grad_enabled(way == "gradients"))
+        if way != "gradients":
+            # Below autograd, linear, reshape and attention arrive whole. Inference mode would do
+            # that too, but leave tensors in a forward's caches that no training could use.
+            stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+        for module in modules:
+            if isinstance(module, _BatchNorm):
+                vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
+            elif training is not None:
+                vars(module)["training"] = training
+        tracker = CallTracker(rows, record)
+        recorder = FakeRecorder(where) if way == "fake" else RealRecorder(where, originals, model)
+        found.given = list(map(recorder.given, tensors_in(example)))
+        try:
+            with recorder:
+                args, kwargs = call_arguments(example, model)
+                if way == "gradients":
+                    args, kwargs = map_tensors(differentiable, (args, kwargs))
+                output = tracker.run(args, kwargs)
+            found.results = list(map(recorder.value, tensors_in(output)))
+        except Exception as error:
+            if isinstance(error, TableError) and not tracker.stack:
+                raise
+            call = tracker.failed(example)
+            found.inputs |= {call.path: call.input for call in tracker.stack}
+            op = recorder.ops[-1] if recorder.ops and recorder.ops[-1].outputs is None else None
+            fed = source is not None and found.outputs[source] == call.input
+            # The traceback would keep a real pass's activations alive.
+            found.failure = Failure(call, error.with_traceback(None), op, source if fed else None)
+        found.ops = recorder.ops
+        if way != "fake":
+            sized = (p for p in model.parameters() if not nn.parameter.is_lazy(p))
+            found.lazy_sizes = {id(originals.get(id(p), p)): p.numel() for p in sized}
+    return found

@@ -1,0 +1,266 @@
+"""Rules for the operations that have weights, or that sum over units."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from workbench.engine.recorder import Op, Value
+from workbench.engine.widths.graph import ONE, Axes, Axis, Graph, Role
+from workbench.engine.widths.rules import broadcast, rule, shape
+
+
+def add_matrix(graph: Graph, weight: Value, reads: Axis) -> Axis:
+    """Tie a matrix to the axis that it reads, and give the one that it writes."""
+    writes, own = graph[weight]
+    graph.tie(reads, own)
+    graph.roles += [(own, Role.READS), (writes, Role.WRITES)]
+    return writes
+
+
+def add_per_unit(graph: Graph, axes: Axes, **tensors: Value | None) -> None:
+    """Each keyword is the name of a role."""
+    for role, value in tensors.items():
+        for axis, own in zip(reversed(axes), reversed(graph[value] if value else ()), strict=False):
+            graph.tie(axis, own)
+            graph.roles.append((own, Role[role.upper()]))
+
+
+@rule("linear")
+def _linear(graph: Graph, op: Op) -> list[Axes] | None:
+    (*batch, features), weight = graph[op.args[0]], op.args[1]
+    if len(weight.shape) != 2:
+        return None
+    out = add_matrix(graph, weight, features)
+    add_per_unit(graph, (out,), bias=op.arg("bias"))
+    graph.name(weight, in_features=graph[weight][1], out_features=out)
+    return [(*batch, out)]
+
+
+@rule("bilinear")
+def _bilinear(graph: Graph, op: Op) -> list[Axes]:
+    one, other, (out, first, second) = (graph[value] for value in op.args[:3])
+    graph.tie(one[-1], first)
+    graph.tie(other[-1], second)
+    graph.roles += [(first, Role.READS), (second, Role.READS), (out, Role.WRITES)]
+    add_per_unit(graph, (out,), bias=op.arg("bias"))
+    graph.name(op.args[2], in1_features=first, in2_features=second, out_features=out)
+    return [(*broadcast(graph, shape(op)[:-1], [one[:-1], other[:-1]]), out)]
+
+
+@rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
+def _convolution(graph: Graph, op: Op) -> list[Axes]:
+    axes, weight = graph[op.args[0]], op.args[1]
+    whole, share, *kernel = graph[weight]
+    at = len(axes) - len(kernel) - 1
+    is_transposed = "transpose" in op.name or op.arg("transposed", False)
+    groups = graph.new(op.arg("groups"))
+    # The weight's first axis has all channels of one side, and its second one group's of the other.
+    other = share
+    if graph.sizes[groups] > 1:
+        other = graph.new(graph.sizes[groups] * graph.sizes[share], share)
+        each = graph.new(graph.sizes[whole] // graph.sizes[groups])
+        for side, part in ((other, share), (whole, each)):
+            takers = (groups, part) if graph.sizes[part] == 1 else (part, groups)
+            graph.product(side, (groups, part), takers)
+    (reads, writes), roles = (other, whole), (Role.READS, Role.WRITES)
+    if is_transposed:
+        (reads, writes), roles = (whole, other), (Role.WRITES, Role.READS)
+    # New groups of a transposed convolution write new channels too, so they need weights.
+    if is_transposed and graph.sizes[share] == 1 < graph.sizes[groups]:
+        roles = Role.WRITES, Role.WRITES
+    graph.tie(axes[at], reads)
+    graph.roles += [(share, roles[0]), (whole, roles[1])]
+    add_per_unit(graph, (writes,), bias=op.arg("bias"))
+    graph.name(weight, in_channels=reads, out_channels=writes, groups=groups)
+    return [(*axes[:at], writes, *_picture(graph, axes[at + 1 :], shape(op)[at + 1 :]))]
+
+
+def _picture(graph: Graph, axes: Axes, sizes: Sequence[int]) -> Axes:
+    """The axes that a window slides along. One that keeps its size may still be a width."""
+    graph.blend(axes)
+    result = tuple(
+        axis if graph.sizes[axis] == size else graph.free(size)
+        for axis, size in zip(axes, sizes, strict=True)
+    )
+    if result != axes:
+        graph.pin({*axes} ^ {*result}, "it slides a window along that axis")
+    return result
+
+
+@rule(
+    " ".join(
+        [
+            f"{kind}{rank}d"
+            for rank in "123"
+            for kind in ("avg_pool", "max_pool", "upsample_nearest")
+        ]
+        + [f"{kind}{rank}d" for rank in "123" for kind in ("upsample_nearest_exact", "max_unpool")]
+        + [f"max_pool{rank}d_with_indices" for rank in "123"]
+        + ["upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"]
+        + ["upsample_bilinear2d_aa upsample_bicubic2d_aa"]
+    )
+)
+def _resampling(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    axes, rank = graph[op.operands[0]], _rank(op)
+    return [(*axes[:-rank], *_picture(graph, axes[-rank:], shape(op)[-rank:]))] * len(op.outputs)
+
+
+@rule(" ".join(f"adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in "123"))
+def _adaptive_pooling(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    axes, rank = graph[op.operands[0]], _rank(op)
+    graph.blend(axes[-rank:])
+    picture = tuple(map(graph.free, shape(op)[-rank:]))
+    graph.pin(picture, "it is the size that the row pools to")
+    return [(*axes[:-rank], *picture)] * len(op.outputs)
+
+
+def _rank(op: Op) -> int:
+    return int(re.findall(r"(\d)d", op.name)[0])
+
+
+@rule("grid_sampler grid_sampler_2d")
+def _grid_sample(graph: Graph, op: Op) -> list[Axes]:
+    axes, grid = (graph[value] for value in op.operands)
+    graph.pin([grid[-1]], "it is the number of coordinates")
+    return [(*axes[:2], *grid[1:-1])]
+
+
+@rule("im2col")
+def _unfold(graph: Graph, op: Op) -> list[Axes]:
+    *batch, channels, _, _ = graph[op.operands[0]]
+    values, places = graph.new(shape(op)[-2], channels), graph.free(shape(op)[-1])
+    window = graph.free(graph.sizes[values] // graph.sizes[channels])
+    graph.product(values, (channels, window), (channels,))
+    return [(*batch, values, places)]
+
+
+@rule("roi_align roi_pool")
+def _regions(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    boxes, _, *picture = map(graph.free, shape(op))
+    return [(boxes, graph[op.operands[0]][1], *picture)] * len(op.outputs)
+
+
+@rule("batch_norm instance_norm group_norm")
+def _channel_norm(graph: Graph, op: Op) -> list[Axes]:
+    axes, weight = graph[op.args[0]], op.arg("weight")
+    mean, variance = op.arg("running_mean"), op.arg("running_var")
+    add_per_unit(graph, axes[1:2], gain=weight, bias=op.arg("bias"), mean=mean, variance=variance)
+    if op.name == "group_norm":
+        groups = graph.free(op.arg("num_groups"))
+        each = graph.new(graph.sizes[axes[1]] // graph.sizes[groups])
+        graph.product(
+            axes[1], (groups, each), (groups, each) if graph.sizes[each] == 1 else (each, groups)
+        )
+        graph.blend([each])
+        graph.name(weight, num_channels=axes[1], num_groups=groups)
+    else:
+        if op.arg("training", True):  # As where a weight is standardised.
+            graph.blend((axes[0], *axes[2:]))
+        graph.name(weight or mean, num_features=axes[1])
+    return [axes]
+
+
+@rule("layer_norm rms_norm")
+def _layer_norm(graph: Graph, op: Op) -> list[Axes]:
+    axes = graph[op.args[0]]
+    last = axes[-len(op.arg("normalized_shape")) :]
+    add_per_unit(graph, last, gain=op.arg("weight"), bias=op.arg("bias"))
+    graph.blend(last)
+    graph.name(op.arg("weight"), normalized_shape=last)
+    return [axes]
+
+
+@rule("prelu")
+def _prelu(graph: Graph, op: Op) -> list[Axes]:
+    axes, slopes = graph[op.args[0]], graph[op.args[1]]
+    if slopes and graph.sizes[slopes[0]] > 1:
+        graph.tie(axes[1], slopes[0])
+        graph.name(op.args[1], num_parameters=slopes[0])
+    return [axes]
+
+
+@rule("embedding embedding_bag")
+def _embedding(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    rows, features = graph[op.args[0]]
+    graph.roles += [(rows, Role.NUMBERED), (features, Role.WRITES)]
+    graph.name(op.args[0], num_embeddings=rows, embedding_dim=features)
+    if op.name == "embedding":
+        return [(*graph[op.args[1]], features)]
+    bookkeeping = [tuple(map(graph.free, value.shape)) for value in op.outputs[1:]]
+    return [(graph.free(shape(op)[0]), features), *bookkeeping]
+
+
+@rule("matmul mm bmm mv dot addmm baddbmm")
+def _matmul(graph: Graph, op: Op) -> list[Axes]:
+    *added, left, right = op.operands
+    one, other = graph[left], graph[right]
+    rows, columns = one[-2:-1], other[-1:] if len(other) > 1 else ()
+    _contract(graph, [(left, one[-1], rows), (right, other[-2:][0], columns)])
+    batch = shape(op)[: len(shape(op)) - len(rows) - len(columns)]
+    axes = (*broadcast(graph, batch, [one[:-2], other[:-2]]), *rows, *columns)
+    if added and added[0] in graph.activations:
+        return [broadcast(graph, shape(op), [axes, graph[added[0]]])]
+    add_per_unit(graph, axes, bias=added[0] if added else None)
+    return [axes]
+
+
+def _contract(graph: Graph, factors: Sequence[tuple[Value, Axis, Axes]]) -> None:
+    """Each factor comes with the axis that is summed over, and those that only it has."""
+    for _, axis, _ in factors:
+        graph.tie(factors[0][1], axis)
+    weights = [factor for factor in factors if factor[0] not in graph.activations]
+    if weights:
+        graph.roles.append((weights[-1][1], Role.READS))
+        graph.roles += [(axis, Role.WRITES) for _, axis, _ in weights[:-1]]
+        graph.roles += [(axis, Role.WRITES) for _, _, own in weights for axis in own]
+    else:
+        graph.meetings.append((factors[0][1], factors[-1][1], graph.path))
+
+
+@rule("einsum")
+def _einsum(graph: Graph, op: Op) -> list[Axes]:
+    inputs, arrow, output = op.args[0].replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." * ("..." in inputs) + "".join(
+            sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
+        )
+    uses: dict[str, list[tuple[Value, Axis]]] = defaultdict(list)
+    for term, value in zip(inputs.split(","), op.operands, strict=True):
+        for label, axis in zip(_labels(term, len(value.shape)), graph[value], strict=True):
+            uses[label].append((value, axis))
+    labels = _labels(output, len(shape(op)))
+    for label in uses.keys() - labels:
+        own = [use[0] for kept in labels if len(use := uses[kept]) == 1]
+        if len(uses[label]) == 1:
+            graph.blend([uses[label][0][1]])
+        else:
+            _contract(graph, [(v, a, tuple(b for w, b in own if w is v)) for v, a in uses[label]])
+    pairs = zip(labels, shape(op), strict=True)
+    return [tuple(graph.joined(size, [axis for _, axis in uses[label]]) for label, size in pairs)]
+
+
+def _labels(term: str, rank: int) -> list[str]:
+    """One for each axis. Those of an ellipsis are numbered from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *map(str, range(rank - len(before) - len(after), 0, -1)), *after]
+
+
+@rule("scaled_dot_product_attention")
+def _attention(graph: Graph, op: Op) -> list[Axes]:
+    query, key, value = (graph[operand] for operand in op.args[:3])
+    for pair in zip(reversed(key[:-1]), reversed(value[:-1]), strict=False):
+        graph.tie(*pair)
+    graph.tie(query[-1], key[-1])
+    graph.meetings.append((query[-1], key[-1], graph.path))
+    graph.blend([key[-2], query[-1] if op.arg("scale") is None else ONE])
+    if op.arg("enable_gqa") and graph.sizes[query[-3]] > graph.sizes[key[-3]]:
+        each = graph.new(graph.sizes[query[-3]] // graph.sizes[key[-3]])
+        graph.product(query[-3], (key[-3], each), (each, key[-3]))
+    sides = [(*query[:-1], ONE), (*key[:-2], ONE, key[-2])]
+    sides += [graph[mask] for mask in op.operands[3:]]
+    scores = broadcast(graph, (*shape(op)[:-1], graph.sizes[key[-2]]), sides)
+    return [(*scores[:-1], value[-1])]

@@ -1,0 +1,87 @@
+"""A model's graph of ties, with the rows that hold its tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.engine.trace import Trace
+from workbench.engine.widths import layers, layouts, recurrent, slices  # noqa: F401
+from workbench.engine.widths.graph import Axes, Axis, Graph, Pin
+from workbench.engine.widths.rules import add_operation
+
+Sizes = Mapping[Axis, int]
+
+
+class Holder(NamedTuple):
+    path: str
+    module: nn.Module
+    store: dict[str, Any]
+    name: str
+
+
+class Ties(Graph):
+    """The ties that passes of one model show, in one mode or both."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.traces: list[Trace] = []
+        self.modules = dict(trace.rows)
+        self.holders: dict[int, list[Holder]] = defaultdict(list)
+        for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
+            for store in (module._parameters, module._buffers, vars(module)):
+                for name, value in store.items():
+                    if type(value) not in (dict, int, bool) and isinstance(value, Tensor):
+                        self.holders[id(value)].append(Holder(path, module, store, name))
+        self.add(trace)
+
+    def add(self, trace: Trace) -> None:
+        self.traces.append(trace)
+        self.activations.update(trace.given)
+        for op in trace.ops:
+            add_operation(self, op)
+        for value in trace.given:
+            self.pins += [(axis, Pin("", "it is a size of the example")) for axis in self[value]]
+        for key, (_, axes) in self.tensors.items():
+            if key not in self.holders:
+                cause = "it uses a tensor of that size which no row holds"
+                self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
+
+    def unused(self) -> Iterator[Tensor]:
+        for key, (holder, *_) in self.holders.items():
+            if key not in self.tensors and not is_lazy(tensor := holder.store[holder.name]):
+                yield tensor
+
+    def tie_unused(self) -> None:
+        """A tensor that no operation used goes with its row's others, as a bias that is skipped."""
+        for tensor in [tensor for tensor in self.unused() if tensor.ndim]:
+            module = self.holders[id(tensor)][0].module
+            used = [
+                self.tensors[id(t)] for t in module._parameters.values() if id(t) in self.tensors
+            ]
+            for other, axes in used:
+                if not is_lazy(other) and tensor.shape in (other.shape, other.shape[:1]):
+                    for pair in zip(axes, self.of_tensor(tensor, tensor.shape), strict=False):
+                        self.tie(*pair)
+                    break
+
+    def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
+        """The sizes of the axes after an edit."""
+        return tuple(sizes.get(self.root(axis), self.sizes[axis]) for axis in axes)
+
+    def changed_tensors(self, sizes: Sizes) -> list[tuple[Tensor, Axes]]:
+        return [
+            (tensor, axes)
+            for tensor, axes in self.tensors.values()
+            if not sizes.keys().isdisjoint(map(self.root, axes)) and not is_lazy(tensor)
+        ]
+
+    def moves(self, sizes: Sizes) -> dict[int, list[int]]:
+        """For each old size that changes somewhere, what it becomes."""
+        found: dict[int, list[int]] = defaultdict(list)
+        for axis, size in sizes.items():
+            if size not in found[self.sizes[axis]]:
+                found[self.sizes[axis]].append(size)
+        return dict(found)

@@ -1,0 +1,69 @@
+"""Compares a pass after an edit with what the ties predicted.
+
+A trace cannot tell a number in the code from `x.shape[1]`. Only running again shows which it was.
+"""
+
+from typing import NamedTuple
+
+from workbench.engine.recorder import Op
+from workbench.engine.trace import Trace
+from workbench.engine.widths.graph import Axis
+from workbench.engine.widths.layouts import asked_sizes
+from workbench.engine.widths.ties import Sizes, Ties
+from workbench.rows.options import format_shape
+
+
+class Gap(NamedTuple):
+    """The first place where a pass goes another way."""
+
+    # How far the edit got: the number of the pass, the operations that agreed, and all that ran.
+    progress: tuple[int, int, int]
+    path: str
+    # The sizes that the forward insisted on, by class.
+    found: dict[Axis, int]
+    cause: str
+    # Where the pass first took another branch, if that was before it failed.
+    fork: str | None = None
+
+
+def first_gap(ties: Ties, sizes: Sizes, number: int, after: Trace) -> Gap | None:
+    """`number` says which of the ties' passes `after` repeats."""
+    before = ties.traces[number]
+    # Only this operation comes and goes with the strides.
+    old, new = ([op for op in t.ops if op.name != "contiguous"] for t in (before, after))
+    ran = len(new) - bool(after.failure and after.failure.op)
+    agreed, fork = ran, None
+    for position, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was.func is not now.func or was.path != now.path or was.outputs is None:
+            agreed, fork = position, now.path
+            break
+        found = _surprises(ties, sizes, was, now)
+        is_uneven = now.outputs is not None and len(now.outputs) != len(was.outputs)
+        if position >= before.certain and now.outputs is not None:
+            found, is_uneven = {a: size for a, size in found.items() if a in sizes}, False
+        if found or is_uneven:
+            cause = f"its {now.name} would give other sizes"
+            return Gap((number, position, position), now.path, found, cause)
+    progress = number, agreed, ran
+    if after.failure and not (before.failure and len(new) >= len(old)):
+        cause = after.failure.describe().partition(" To match")[0].rstrip(".")
+        return Gap(progress, after.failure.call.path, {}, cause.replace("It ", "it then ", 1), fork)
+    for was_result, result in zip(before.results, after.results, strict=False):
+        if before.way == "fake" and result.shape != ties.shape(ties[was_result], sizes):
+            return Gap(progress, "", {}, f"it would then return {format_shape(result.shape)}", fork)
+    return None
+
+
+def _surprises(ties: Ties, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
+    assert was.outputs is not None
+    asked = asked_sizes(now)
+    shapes = [asked] if asked else [value.shape for value in now.outputs or ()]
+    found: dict[Axis, int] = {}
+    for value, shape in zip(was.outputs, shapes, strict=False):
+        axes = ties[value]
+        if len(axes) == len(shape):
+            for axis, size in zip(axes, shape, strict=True):
+                root = ties.root(axis)
+                if size not in (-1, sizes.get(root, ties.sizes[root])):
+                    found.setdefault(root, size)
+    return found
