@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.handwritten import CASES
 from tests.models import cnn, images
 from workbench.engine.devices import best_device
+from workbench.engine.nested import tensors_in
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -64,3 +66,23 @@ def test_a_capture_on_cuda_agrees_with_the_cpu_and_leaves_the_generator():
 
     torch.testing.assert_close(capture.gradients, expected.gradients, check_device=False)
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", CASES)
+def test_a_width_follows_on_cuda_with_its_optimiser(name):
+    make, inputs, option, _ = CASES[name]
+    option, old, new = (option, 8, 12) if isinstance(option, str) else option
+    model, x = make().cuda(), inputs().cuda()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    bench = wb.Workbench(model, x, optimizer=optimizer)
+
+    for width in (new, old):
+        optimizer.zero_grad()
+        sum(output.sum() for output in tensors_in(model(x))).backward()
+        optimizer.step()
+        drift = bench.set("a", **{option: width}).drift()
+        assert width == old or drift.relative < 1e-2  # Convolutions default to TF32.
+
+    assert devices(model) == {"cuda"}
+    assert bench.problems.empty

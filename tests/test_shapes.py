@@ -1,3 +1,6 @@
+import functools
+from collections import defaultdict
+
 import pytest
 import torch
 import torchvision
@@ -5,6 +8,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
+from tests.handwritten import Net
 from tests.models import Block, Tied, cnn, images
 
 
@@ -87,3 +91,114 @@ def test_a_batch_of_one_and_a_meta_model():
 def test_a_size_is_no_example():
     with pytest.raises(wb.TableError, match=r"torch\.randn"):
         wb.shapes(cnn(), (5, 1, 8, 8))
+
+
+def test_nothing_is_computed():
+    model = torchvision.models.resnet18()
+    huge = torch.ones(1).expand(100_000, 3, 2048, 2048)  # Five terabytes, if it were real.
+    shapes = wb.shapes(model, huge)
+    assert shapes.at["conv1", "memory"] == 100_000 * 64 * 1024 * 1024 * 4
+    assert "note" not in shapes.attrs
+
+
+def test_a_forward_that_depends_on_its_data_gets_a_real_pass_and_says_so():
+    model = nn.Sequential(Net(lambda m, x: m.a(x[x[:, 0] > 0]), a=nn.Linear(2, 3)))
+    shapes = wb.shapes(model, torch.tensor([[1.0, 0], [-1, 0], [2, 0]]))
+    assert (shapes.at["", "output"], shapes.at["", "flops"]) == ((2, 3), 24)
+    assert shapes.attrs["note"] == 'Shapes come from a real pass, as row "0" depends on its data.'
+
+
+def test_masks_and_cached_constants_are_real_and_fit_for_training():
+    @functools.cache
+    def positions(length):
+        return torch.arange(length).float()
+
+    def forward(m, x, mask):
+        padded = torch.zeros(len(x), 3)
+        padded[:, :2] = x
+        return m.a(padded[:, : int(mask.sum())]) * positions(3)
+
+    model, example = Net(forward, a=nn.Linear(2, 3)), (torch.ones(4, 2), torch.tensor([1, 1, 0]))
+    shapes = wb.shapes(model, example)
+    assert (shapes.at["", "output"], shapes.attrs) == ((4, 3), {})
+    model(*example).sum().backward()
+    assert model.a.bias.grad.tolist() == [0, 4, 8]
+
+
+def test_a_constant_that_a_fake_tensor_was_written_into_is_no_longer_known():
+    def forward(m, x):
+        flags = torch.zeros(2)
+        flags[0] = x.sum()
+        return x[: int(flags.sum())]
+
+    assert wb.shapes(Net(forward), torch.ones(3)).at["", "output"] == (3,)
+
+
+def test_hooks_collect_no_fake_tensors():
+    model, seen, last = cnn(), defaultdict(list), None
+
+    def collect(module, args, output):
+        nonlocal last
+        last = output
+        seen["features"].append(output)
+
+    model.features.register_forward_hook(collect)
+    model.head.register_forward_hook(lambda module, args, output: output[:, :3])
+    assert wb.shapes(model, images()).at["", "output"] == (5, 3)
+    assert (seen, last) == ({}, None)
+
+
+def test_recurrent_layers_cost_what_their_steps_cost():
+    shapes = wb.shapes(nn.LSTM(4, 3, bidirectional=True), torch.ones(1000, 2, 4))
+    assert shapes.at["", "flops"] == 2 * 1000 * 2 * 2 * (4 * 3) * (4 + 3)
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "cause"),
+    [
+        (nn.Embedding(3, 2), torch.tensor([3]), "out of range"),
+        (nn.Linear(2, 2), torch.ones(1, 2).long(), "dtype"),
+    ],
+)
+def test_faults_that_shapes_alone_would_miss(model, example, cause):
+    assert cause in wb.shapes(model, example).at["", "problem"]
+
+
+def test_branches_that_do_not_add_up_name_the_row_to_change():
+    model = torchvision.models.resnet18()
+    bench = wb.Workbench(model, torch.ones(1, 3, 32, 32))
+    bench.set("layer1.1.conv2", out_channels=80, follow=False)
+    bench.set("layer1.1.bn2", num_features=80)
+    assert bench.problems.at["layer1.1", "problem"].endswith(
+        'To match them, set out_channels=64 on row "layer1.1.conv2".'
+    )
+    bench.set("layer1.1.conv2", out_channels=64)
+    assert bench.problems.empty
+
+
+def test_a_new_row_takes_its_input_size_from_what_reaches_it():
+    model = cnn()
+    bench = wb.Workbench(model, images())
+    bench.insert("conv2d", "out_channels=4, kernel_size=1", into="features")
+    bench.insert("groupnorm", "2", into="features")
+    bench.replace("head", "linear", "out_features=6")
+    bench.insert([(0, "sequential"), (1, "layernorm"), (1, "lstm", "", "hidden_size=2")])
+
+    assert (model.features[3].in_channels, model.features[4].num_channels) == (4, 4)
+    assert (model.head.in_features, model[3][0].normalized_shape) == (144, (6,))
+    assert model(images())[0].shape == (5, 2)
+    for _ in range(4):
+        bench.undo()
+    assert repr(model) == repr(cnn())
+
+
+def test_a_spec_may_leave_out_every_input_size_if_there_is_an_example():
+    spec = [
+        (0, "sequential"),
+        (1, "flatten"),
+        (1, "linear", "a", "out_features=3"),
+        (1, "batchnorm1d"),
+    ]
+    assert wb.Workbench(spec, images()).model[2].num_features == 3
+    with pytest.raises(wb.TableError, match="needs in_features"):
+        wb.Workbench(spec)

@@ -1,24 +1,28 @@
 """Remembers a pass for as long as the model stays as it was."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from workbench.engine.contents import Contents
 from workbench.engine.trace import Trace, trace
+
+_LAZY = (UninitializedBuffer, UninitializedParameter)
+_FACTS = [attrgetter(name) for name in ("shape", "dtype", "device", "requires_grad")]
 
 
 class Stamp:
     """Tells whether any code has changed a model since."""
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
+    def __init__(self, modules: Sequence[nn.Module], contents: Contents | None = None) -> None:
         self.model = modules[0]
-        self._contents = Contents(modules)
+        self._contents = contents or Contents(modules)
         stores = (store for m in modules for store in (m._parameters, m._buffers) if store)
         tensors = (t for store in stores for t in store.values() if t is not None)
-        self._tensors: list[Tensor] = [tensor for tensor in tensors if not is_lazy(tensor)]
+        self._tensors = [t for t in tensors if type(t) not in _LAZY]
         self._forms, self._versions = self._read_forms(), self._read_versions()
 
     def has_same_rows(self) -> bool:
@@ -28,7 +32,7 @@ class Stamp:
         return self._read_versions() == self._versions
 
     def _read_forms(self) -> list[Any]:
-        return [(t.shape, t.dtype, t.device, t.requires_grad) for t in self._tensors]
+        return [list(map(fact, self._tensors)) for fact in _FACTS]
 
     def _read_versions(self) -> list[int]:
         return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
@@ -64,5 +68,8 @@ class Looks:
         return None
 
     def _add(self, made: Trace) -> Trace:
-        self._recent = [(Stamp([module for _, module in made.rows]), made), *self._recent[:1]]
+        self._recent = [
+            (Stamp([module for _, module in made.rows], made.contents), made),
+            *self._recent[:1],
+        ]
         return made

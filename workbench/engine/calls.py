@@ -2,9 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,8 +13,7 @@ from workbench.engine.read import children_of
 from workbench.rows.row import is_within, join
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     path: str
     module: nn.Module
     input: Any
@@ -30,7 +28,7 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
         found.append((path, module))
         if id(module) not in seen:
             seen.add(id(module))
-            for name, child in children_of(module).items():
+            for name, child in children_of(module).items() if module._modules else ():
                 visit(join(path, name), child)
 
     visit("", model)
@@ -41,12 +39,16 @@ class CallTracker:
     """Wraps every module of a model. Use it in a sandbox, which takes the wrappers away again."""
 
     def __init__(
-        self, rows: Sequence[tuple[str, nn.Module]], on_output: Callable[[Call, Any], None]
+        self,
+        rows: Sequence[tuple[str, nn.Module]],
+        on_output: Callable[[Call, Any], None],
+        on_input: Callable[..., Any] | None = None,
     ) -> None:
+        """Where `on_input` gives something, that is the output, and the module does not run."""
         # The calls under way. After an error, the last one is where it arose.
         self.stack: list[Call] = []
         self._model = rows[0][1]
-        self._on_output = on_output
+        self._on_output, self._on_input = on_output, on_input
         self._running = False
         self._paths: dict[int, list[str]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
@@ -76,6 +78,8 @@ class CallTracker:
             return module._call_impl(*args, **kwargs)
         depth = len(self.stack)
         call = Call(self._path_of(module), module, shape_of((*args, *kwargs.values())))
+        if self._on_input and (known := self._on_input(call, args, kwargs)) is not None:
+            return known
         self.stack.append(call)
         output = module._call_impl(*args, **kwargs)
         del self.stack[depth:]  # With any calls that ended in an error which the model caught.

@@ -15,6 +15,7 @@ from workbench.rows.options import is_literal
 
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _ATOMS = frozenset({bool, int, float, str, tuple, type(None)})
+_STORES = [name for name, value in vars(nn.Module()).items() if type(value) in _CONTAINERS]
 
 
 class Contents:
@@ -24,11 +25,10 @@ class Contents:
         self._classes = [(module, type(module)) for module in modules]
         found = list(others)
         for module, _ in self._classes:
-            found.append(vars(module))
-            for name, value in vars(module).items():
-                if type(value) in _CONTAINERS and name in BASE_ATTRIBUTES:
-                    found.append(value)
-                elif type(value) not in _ATOMS:
+            found.append(attributes := vars(module))
+            found += map(attributes.get, _STORES)
+            for name in attributes.keys() - BASE_ATTRIBUTES:
+                if type(value := attributes[name]) not in _ATOMS:
                     found += containers(value, depth=2)
         # Most are hook dicts with nothing in them.
         self._empty = [container for container in found if not container]

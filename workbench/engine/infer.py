@@ -18,15 +18,12 @@ def with_input_sizes(root: Row, run: Callable[[Row], Trace]) -> Row:
     while open_rows := [row for _, _, row in walk(root) if _open_kind(row)]:
         probes = dict(zip(open_rows, map(_probe, open_rows, count()), strict=False))
         trace = run(_swapped(root, probes))
-        modules = dict(trace.rows)
         # In the order of the pass: until a row has its size, what comes after it is not known.
-        path = next((path for path in trace.inputs if _MARK in vars(modules[path])), None)
-        if path is None or not (shape := trace.inputs[path]):
+        call = next((span.call for span in trace.spans if _MARK in vars(span.call.module)), None)
+        if call is None or not call.input:
             break
-        row, shape = (
-            open_rows[vars(modules[path])[_MARK]],
-            shape[0] if isinstance(shape[0], tuple) else shape,
-        )
+        row = open_rows[vars(call.module)[_MARK]]
+        shape = call.input[0] if isinstance(call.input[0], tuple) else call.input
         kind = _open_kind(row)
         assert kind
         assert kind.reads

@@ -53,6 +53,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def shape_of(value: Any) -> Any:
     """A tensor's shape as a tuple; for several tensors, a tuple of those. None if there is none."""
+    if type(value) in (tuple, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, Tensor) and not value.is_nested:  # The usual case, and twice for each row.
+        return tuple(value.shape)
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(value) if not tensor.is_nested)
     return shapes[0] if len(shapes) == 1 else shapes or None
 

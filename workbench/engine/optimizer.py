@@ -90,42 +90,61 @@ def regroup(
     joining: Collection[Tensor] = (),
 ) -> Regroup:
     """What the optimiser must do about an edit. `restarted` parameters lose their state."""
-    groups: list[list[Tensor]] = [list(group["params"]) for group in optimizer.param_groups]
-    homes = {p: number for number, group in enumerate(groups) for p in group}
+    groups = _Groups(optimizer)
     old, new = (set[Tensor](p for _, p in side.values()) for side in (before, after))
     gone, by_path, joining = old - new, dict(before.values()), set(joining)
-    leaving = (gone | set(restarted)) & homes.keys()
+    leaving = (gone | set(restarted)) & groups.homes.keys()
     coming: dict[Tensor, tuple[str, dict[str, Any]]] = {}
-    # Weights and biases are often in different groups, so a new one joins the last of its sort.
-    last = {p.ndim > 1: p for p in reversed(homes)}
-    for (module, name), (path, parameter) in after.items():
-        former = before.get((module, name), (path, by_path.get(path)))[1]
-        state, beside = None, last.get(parameter.ndim > 1, next(iter(homes), None))
-        if parameter in coming or parameter in homes:
-            beside = parameter if parameter in leaving and parameter not in coming else None
-        elif parameter in old:
-            beside = beside if parameter in joining else None
-        elif (
-            former is not None and former in gone and (former in homes or (module, name) in before)
-        ):
-            beside = former if former in homes else None  # One that was left out stays out.
-            if (module, name) in before and former in homes and former.shape != parameter.shape:
-                relayout = relayouts.get(former) or partial(_overlap, module, name, former)
-                state = _carried(optimizer, homes[former], former, relayout)
-        if beside is not None:
+    for slot, (path, parameter) in after.items():
+        former = before[slot][1] if slot in before else by_path.get(path)
+        is_heir = parameter not in old and former is not None and former in gone
+        state = None
+        if parameter in groups.homes:
+            is_coming = parameter in leaving and parameter not in coming
+        elif is_heir and former in groups.homes:
+            assert former is not None
+            is_coming = True
+            groups.add(parameter, beside=former)
+            if slot in before and former.shape != parameter.shape:
+                relayout = relayouts.get(former) or partial(_overlap, *slot, former)
+                state = _carried(optimizer, groups.homes[former], former, relayout)
+        else:
+            # A resized parameter that the user had left out stays out.
+            is_new = parameter not in old and not (is_heir and slot in before)
+            if is_coming := is_new or parameter in joining:
+                groups.add(parameter)
+        if is_coming:
             coming[parameter] = path, state or _fresh_state(optimizer, parameter)
-        if beside is not None and beside is not parameter:
-            homes[parameter], group = homes[beside], groups[homes[beside]]
-            group.insert([p is beside for p in group].index(True) + 1, parameter)
-        if parameter in homes:
-            last[parameter.ndim > 1] = parameter
+        groups.note(parameter)
     members = [
         _Member(parameter, number, at, *coming[parameter])
-        for number, group in enumerate(groups)
+        for number, group in enumerate(groups.lists)
         for at, parameter in enumerate(p for p in group if p in coming or p not in leaving)
         if parameter in coming
     ]
     return Regroup(optimizer, leaving, members)
+
+
+class _Groups:
+    """The optimiser's lists as they are to be, in the order that a new optimiser would have."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.lists: list[list[Tensor]] = [list(group["params"]) for group in optimizer.param_groups]
+        self.homes = {p: number for number, group in enumerate(self.lists) for p in group}
+        # Weights and biases are often in different groups, so a new one joins the last of its sort.
+        self._sorts = {p.ndim > 1: number for p, number in reversed(self.homes.items())}
+        self._latest: dict[int, Tensor] = {}
+
+    def note(self, parameter: Tensor) -> None:
+        """Call this for each of the model's parameters in turn."""
+        if (number := self.homes.get(parameter)) is not None:
+            self._sorts[parameter.ndim > 1], self._latest[number] = number, parameter
+
+    def add(self, parameter: Tensor, beside: Tensor | None = None) -> None:
+        number = self._sorts.get(parameter.ndim > 1, 0) if beside is None else self.homes[beside]
+        after, group = self._latest.get(number) if beside is None else beside, self.lists[number]
+        group.insert(next((at for at, p in enumerate(group, 1) if p is after), 0), parameter)
+        self.homes[parameter] = number
 
 
 def _fresh_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:

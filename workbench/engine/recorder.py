@@ -1,12 +1,13 @@
 """Records the operations of a pass, and runs them on fake tensors or on real ones."""
 
 import math
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,15 +27,27 @@ _SET_DATA = aten._has_compatible_shallow_copy_type.default
 class Value:
     """A tensor as one operation left it. `source` is the tensor, if it predates the pass."""
 
-    __slots__ = ("form", "is_known", "ref", "source")
+    __slots__ = ("form", "is_known", "ref", "shape", "source")
 
     def __init__(self, tensor: Tensor, form: Form, is_known: bool, source: Tensor | None) -> None:
-        self.ref, self.form, self.is_known = weakref.ref(tensor), form, is_known
-        self.source = source
+        self.ref, self.form, self.shape = weakref.ref(tensor), form, form.shape
+        self.is_known, self.source = is_known, source
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.form.shape
+
+class Signature(NamedTuple):
+    name: str
+    # By name: each argument's position and default.
+    arguments: dict[str, tuple[int, Any]]
+    is_mutable: bool
+
+
+@cache
+def _signature(func: Any) -> Signature:
+    name = str(func.__name__).partition(".")[0].strip("_")
+    if not isinstance(func, torch._ops.OpOverload):
+        return Signature(name, {}, False)
+    arguments = {arg.name: (at, arg.default_value) for at, arg in enumerate(func._schema.arguments)}
+    return Signature(name, arguments, func._schema.is_mutable)
 
 
 @dataclass(slots=True)
@@ -42,6 +55,7 @@ class Op:
     """One call of an aten operation, with Values for tensors. One that failed has no `outputs`."""
 
     func: Any
+    signature: Signature
     args: list[Any]
     kwargs: dict[str, Any]
     operands: list[Value]
@@ -51,23 +65,12 @@ class Op:
 
     @property
     def name(self) -> str:
-        return _name(self.func)
+        return self.signature.name
 
     def arg(self, name: str, missing: Any = None) -> Any:
         """An argument, by its name in the operation's schema."""
-        position, default = _schema(self.func).get(name, (math.inf, missing))
+        position, default = self.signature.arguments.get(name, (sys.maxsize, missing))
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
-
-
-@cache
-def _name(func: Any) -> str:
-    return str(func.__name__).partition(".")[0].strip("_")
-
-
-@cache
-def _schema(func: Any) -> dict[str, tuple[Any, Any]]:
-    arguments = func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
-    return {arg.name: (position, arg.default_value) for position, arg in enumerate(arguments)}
 
 
 class Recorder(Quiet):
@@ -90,6 +93,9 @@ class Recorder(Quiet):
             self._values[id(tensor)] = found
         return found
 
+    def bind(self, tensor: Tensor, value: Value) -> None:
+        value.ref, self._values[id(tensor)] = weakref.ref(tensor), value
+
     def given(self, tensor: Tensor) -> Value:
         """Take note of an input. Whole numbers, such as tokens and masks, keep their values."""
         value = self._values[id(tensor)] = Value(tensor, Form.of(tensor), False, tensor)
@@ -105,7 +111,7 @@ class Recorder(Quiet):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = Op(func, [], {}, [], self._where())
+        op = Op(func, _signature(func), [], {}, [], self._where())
         self.ops.append(op)
         frozen = self._freeze(args, op.args, op.operands)
         named: tuple[Any, ...] = ()
@@ -116,7 +122,8 @@ class Recorder(Quiet):
             )
             op.kwargs = dict(zip(kwargs, values, strict=True))
         result = self._run(op, args, kwargs or {}, (frozen, named))
-        op.outputs = [self._made(tensor) for tensor in tensors_in(result)]
+        if op.outputs is None:
+            op.outputs = [self._made(tensor) for tensor in tensors_in(result)]
         return result
 
     def _made(self, tensor: Tensor) -> Value:
@@ -131,16 +138,19 @@ class Recorder(Quiet):
         """The arguments as `outcome` takes them. `into` gets them with Values for tensors."""
         frozen: list[Any] = []
         for arg in args:
-            if isinstance(arg, Tensor):
-                arg = self.value(arg)
-                operands.append(arg)
-                frozen.append(arg.form)
-            elif type(arg) is list:
+            cls = type(arg)
+            if cls is list and arg and type(arg[0]) is int:
+                frozen.append((list, tuple(arg)))
+            elif cls is list:
                 items: list[Any] = []
                 frozen.append(self._freeze(arg, items, operands))
                 arg = items
+            elif issubclass(cls, Tensor):
+                arg = self.value(arg)
+                operands.append(arg)
+                frozen.append(arg.form)
             else:
-                frozen.append((type(arg), arg))
+                frozen.append((cls, arg))
             into.append(arg)
         return tuple(frozen)
 
@@ -148,8 +158,9 @@ class Recorder(Quiet):
 class FakeRecorder(Recorder):
     """Computes nothing that depends on a parameter or a float input, and changes no old tensor."""
 
-    def __init__(self, where: Callable[[], str]) -> None:
+    def __init__(self, where: Callable[[], str], earlier: Sequence[Op] = ()) -> None:
         super().__init__(where, {})
+        self._earlier = earlier
         self._copies: dict[int, Tensor] = {}
         # Real tensors that a fake one was written into, by their storage.
         self._spoilt: dict[int, Tensor] = {}
@@ -162,7 +173,8 @@ class FakeRecorder(Recorder):
             return args[0]
         if type(func) is not torch._ops.OpOverload or func is _SET_DATA or not self._is_plain:
             raise NeedsValues
-        if all(map(self._has_values, op.operands)) and not _is_large(func, key):
+        is_known = not op.operands or op.operands[0].is_known
+        if is_known and all(map(self._has_values, op.operands)) and not _is_large(func, key):
             real = {name: self._real(value) for name, value in kwargs.items()}
             return func(*map(self._real, args), **real)
         if (
@@ -175,13 +187,28 @@ class FakeRecorder(Recorder):
             _require_rows(args[0], self._real(args[1]))
         found = outcome(func, *key)
         op.flops = found.flops
-        device = _device(op, args)
-        if func._schema.is_mutable and isinstance(op.args[0], Value) and op.args[0].is_known:
+        device = _device(op)
+        if op.signature.is_mutable and isinstance(op.args[0], Value) and op.args[0].is_known:
             written = self._real(args[0])
             self._spoilt[_storage(written)] = written
-        if found.is_operand and args[0].device == device:
+        is_itself = found.is_operand and args[0].device == device
+        if is_itself and type(args[0]) is not Fake:
             return args[0]
-        return _fakes(found.result, device)
+        if type(found.result) is not Form:
+            return _fakes(found.result, device)
+        fake = args[0] if is_itself else Fake(found.result, device)
+        op.outputs = [self._as_before(found.result) or Value(fake, found.result, False, None)]
+        self.bind(fake, op.outputs[0])
+        return fake
+
+    def _as_before(self, form: Form) -> Value | None:
+        """The earlier pass's value for this operation, so that what came of it can be copied."""
+        at = len(self.ops) - 1
+        if at < len(self._earlier) and self._earlier[at].func is self.ops[at].func:
+            for value in self._earlier[at].outputs or ():
+                if value.form == form and not value.is_known and value.source is None:
+                    return value
+        return None
 
     def _has_values(self, value: Value) -> bool:
         if not (value.is_known and self._spoilt):
@@ -210,7 +237,7 @@ class RealRecorder(Recorder):
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
-        if getattr(op.func, "_schema", None) and op.func._schema.is_mutable:
+        if op.signature.is_mutable:
             for tensor in tensors_in((args, kwargs)):
                 if _storage(tensor) in self._guarded:
                     self._overwritten.append((tensor, tensor.clone()))
@@ -245,11 +272,13 @@ def _require_rows(weight: Tensor, indices: Tensor) -> None:
         raise IndexError(f"index {largest} is out of range for {len(weight)} embeddings")
 
 
-def _device(op: Op, args: Any) -> torch.device:
+def _device(op: Op) -> torch.device:
     device: torch.device | None = op.arg("device")
     if device is None:
-        devices = (arg.device for arg in tensors_in(args) if not arg.is_cpu)
-        device = next(devices, _CPU)
+        for value in op.operands:  # A number on the CPU may meet a tensor from elsewhere.
+            if (tensor := value.ref()) is not None and not tensor.is_cpu:
+                return _CPU if tensor.is_meta else tensor.device
+        return _CPU
     return _CPU if device.type == "meta" else device
 
 

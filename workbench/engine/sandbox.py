@@ -12,10 +12,12 @@ from torch.nn.parameter import is_lazy
 from workbench.engine.contents import Contents, HookState
 from workbench.engine.devices import Placement
 
+Tensors = Literal["keep", "share", "copy"]
+
 
 @contextmanager
 def sandbox(
-    modules: Sequence[nn.Module], tensors: Literal["keep", "share", "copy"]
+    modules: Sequence[nn.Module], tensors: Tensors, contents: Contents | None = None
 ) -> Iterator[dict[int, Tensor]]:
     """Undo all that happens to the modules. Gives the model's tensors by their stand-ins' ids.
 
@@ -35,7 +37,7 @@ def sandbox(
 
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        contents = Contents(modules)
+        contents = contents or Contents(modules)
         stack.callback(contents.restore)
         if tensors == "keep":  # What a hook would collect from fake tensors is of no use.
             hooks = HookState(modules)

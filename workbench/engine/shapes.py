@@ -24,20 +24,26 @@ def shapes(trace: Trace) -> pd.DataFrame:
         flops[op.path] += op.flops
     for path in reversed(paths[1:]):
         flops[parent_path(path)] += flops[path]
+    memory: Counter[str] = Counter()
+    for span in trace.spans:
+        memory[span.call.path] += span.memory
+    firsts = {span.call.path: span for span in reversed(trace.spans)}
     index = pd.Index(paths, name="path")
 
     def column(values: Mapping[str, Any]) -> "pd.Series[Any]":
-        return pd.Series(np.fromiter(map(values.get, paths), object), index, dtype=object)
+        return pd.Series(
+            np.fromiter(map(values.get, paths), object), index, dtype=object, copy=False
+        )
 
     columns = {
-        "input": column(trace.inputs),
-        "output": column(trace.outputs),
+        "input": column({path: span.call.input for path, span in firsts.items()}),
+        "output": column({path: span.output for path, span in firsts.items()}),
         "parameters": np.array(_parameter_counts(trace)),
         "flops": np.array([flops[path] for path in paths]),
-        "memory": np.array([trace.memory[path] for path in paths]),
+        "memory": np.array([memory[path] for path in paths]),
         "problem": column(_problems(trace)),
     }
-    frame = pd.DataFrame(columns, index)
+    frame = pd.DataFrame(columns, index, copy=False)
     if trace.note:
         frame.attrs["note"] = trace.note
     return frame
@@ -63,7 +69,7 @@ def _parameter_counts(trace: Trace) -> list[int]:
                 for p in module._parameters.values()
                 if p is not None
             }
-            for child in children_of(module).values():
+            for child in children_of(module).values() if module._modules else ():
                 own.update(below(child))
         return sizes[id(module)]
 

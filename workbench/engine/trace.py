@@ -1,8 +1,7 @@
 """One forward pass, as the rows that it calls and the operations that they run."""
 
 import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,12 +12,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from workbench.engine.calls import Call, CallTracker, module_paths
+from workbench.engine.contents import Contents
 from workbench.engine.devices import as_tensors, call_arguments
 from workbench.engine.fake import NeedsValues
 from workbench.engine.mismatch import explain, size_fix
-from workbench.engine.nested import differentiable, map_tensors, shape_of, tensors_in
+from workbench.engine.nested import differentiable, map_tensors, tensors_in
 from workbench.engine.recorder import FakeRecorder, Op, RealRecorder, Value
-from workbench.engine.sandbox import sandbox
+from workbench.engine.sandbox import Tensors, sandbox
+from workbench.engine.spans import Earlier, Span, Spans
 from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.options import format_shape
 
@@ -76,15 +77,14 @@ class Trace:
     way: Way
     training: bool | None = None
     ops: list[Op] = field(default_factory=list)
-    # By path, at the row's first call.
-    inputs: dict[str, Any] = field(default_factory=dict)
-    outputs: dict[str, Any] = field(default_factory=dict)
-    memory: Counter[str] = field(default_factory=Counter)
+    spans: list[Span] = field(default_factory=list)
     given: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     failure: Failure | None = None
     # Why the pass had to be a real one.
     note: str = ""
+    # What the modules held, before the pass and after it.
+    contents: Contents | None = None
     # How many operations ran before the first that may depend on the data.
     certain: int = sys.maxsize
     # The sizes that a real pass gave the parameters of lazy rows.
@@ -118,9 +118,13 @@ def trace(model: nn.Module, example: Any) -> Trace:
     return found
 
 
-def again(before: Trace, example: Any) -> Trace:
-    """The same sort of pass, after an edit that left the rows where they were."""
-    found = one_pass(before.rows, example, before.way, training=before.training)
+def again(before: Trace, example: Any, touched: Collection[str] | None = None) -> Trace:
+    """The same sort of pass, after an edit that left the rows where they were.
+
+    Given the rows that the edit `touched`, others run only if other shapes reach them.
+    """
+    earlier = None if touched is None else Earlier(before.spans, before.ops, touched)
+    found = one_pass(before.rows, example, before.way, training=before.training, earlier=earlier)
     found.note, found.certain = before.note, before.certain
     return found
 
@@ -139,25 +143,24 @@ def _is_certain(failure: Failure) -> bool:
 
 
 def one_pass(
-    rows: Sequence[tuple[str, nn.Module]], example: Any, way: Way, *, training: bool | None = None
+    rows: Sequence[tuple[str, nn.Module]],
+    example: Any,
+    way: Way,
+    *,
+    training: bool | None = None,
+    earlier: Earlier | None = None,
 ) -> Trace:
     """`training` puts all rows into that mode for the pass."""
     model, found, example = rows[0][1], Trace(rows, way, training), as_tensors(example)
-    source: str | None = None
-
-    def record(call: Call, output: Any) -> None:
-        nonlocal source
-        tensors, source = tensors_in(output), call.path
-        if source not in found.outputs:
-            found.inputs[source], found.outputs[source] = call.input, shape_of(tensors)
-        found.memory[source] += sum(t.numel() * t.element_size() for t in tensors)
 
     def where() -> str:
         return tracker.stack[-1].path if tracker.stack else ""
 
     with ExitStack() as stack:
         modules = [module for _, module in rows]
-        originals = stack.enter_context(sandbox(modules, "keep" if way == "fake" else "share"))
+        found.contents = Contents(modules)
+        tensors: Tensors = "keep" if way == "fake" else "share"
+        originals = stack.enter_context(sandbox(modules, tensors, found.contents))
         stack.enter_context(torch.set_grad_enabled(way == "gradients"))
         if way != "gradients":
             # Below autograd, linear, reshape and attention arrive whole. Inference mode would do
@@ -168,8 +171,13 @@ def one_pass(
                 vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
             elif training is not None:
                 vars(module)["training"] = training
-        tracker = CallTracker(rows, record)
-        recorder = FakeRecorder(where) if way == "fake" else RealRecorder(where, originals, model)
+        recorder = (
+            FakeRecorder(where, earlier.ops if earlier else ())
+            if way == "fake"
+            else RealRecorder(where, originals, model)
+        )
+        spans = Spans(recorder, earlier)
+        tracker = CallTracker(rows, spans.leave, spans.enter)
         found.given = list(map(recorder.given, tensors_in(example)))
         try:
             with recorder:
@@ -182,12 +190,12 @@ def one_pass(
             if isinstance(error, TableError) and not tracker.stack:
                 raise
             call = tracker.failed(example)
-            found.inputs |= {call.path: call.input for call in tracker.stack}
             op = recorder.ops[-1] if recorder.ops and recorder.ops[-1].outputs is None else None
-            fed = source is not None and found.outputs[source] == call.input
+            last = spans.last_returned
+            source = last.call.path if last and last.output == call.input else None
             # The traceback would keep a real pass's activations alive.
-            found.failure = Failure(call, error.with_traceback(None), op, source if fed else None)
-        found.ops = recorder.ops
+            found.failure = Failure(call, error.with_traceback(None), op, source)
+        found.ops, found.spans = recorder.ops, spans.found
         if way != "fake":
             sized = (p for p in model.parameters() if not nn.parameter.is_lazy(p))
             found.lazy_sizes = {id(originals.get(id(p), p)): p.numel() for p in sized}

@@ -91,7 +91,10 @@ class Carrier:
     def fill(self, resize: Resize) -> None:
         if not resize.new.is_meta:
             values = self._moved(resize.old.detach(), resize, partial(self._filler, resize))
-            resize.new.detach().copy_(values)
+            if values.stride() == resize.new.stride():
+                resize.new.data = values
+            else:
+                resize.new.detach().copy_(values)
 
     def follow(self, resize: Resize, state: Tensor, value: float) -> Tensor:
         """A tensor laid out like the old one, such as its momentum, with `value` for new units."""

@@ -1,6 +1,6 @@
 """Changes a width and all that is tied to it: solve, try, learn from the trial, and solve again."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from workbench.engine.widths.solve import CONTRADICTION, Conflict, Solver
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.engine.widths.units import Units
 from workbench.engine.widths.verify import Gap, first_gap
-from workbench.rows.row import is_within
+from workbench.rows.row import ancestors, is_within
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ class Follower:
             if more:
                 demands = demands | more | dict(asked)
                 continue
-            result = self._try(sizes, [*descriptions(ties, sizes), *settings, *named, *fixed])
+            result = self._try(
+                sizes, [*descriptions(ties, sizes), *settings, *named, *fixed], is_open=bool(fixed)
+            )
             if isinstance(result, Surgery):
                 return result
             if not result.found or ONE in result.found:
@@ -93,13 +95,14 @@ class Follower:
         raise Conflict(CONTRADICTION)
 
     def _solve(self, solver: Solver, demands: Sizes) -> Sizes:
-        """Equal parts stay equal, unless only unequal ones keep every unit on its route."""
-        sizes = solver.solve(demands, evenly=True)
-        if any(r.even and self._ties.root(r.whole) in sizes for r in self._ties.relations):
-            with suppress(Conflict):
-                other = solver.solve(demands, evenly=False)
-                if other != sizes and self._scrambles(sizes) and not self._scrambles(other):
-                    return other
+        """The likeliest sizes, unless only others keep every unit on its route."""
+        sizes = solver.solve(demands)
+        sums = (r for r in self._ties.relations if not r.is_product)
+        if any(self._ties.root(r.whole) in sizes for r in sums) and self._scrambles(sizes):
+            for evenly in (True, False):
+                with suppress(Conflict):
+                    if not self._scrambles(other := solver.solve(demands, evenly=evenly)):
+                        return other
         return sizes
 
     def _scrambles(self, sizes: Sizes) -> bool:
@@ -115,7 +118,7 @@ class Follower:
                 return {axis: moves[ties.sizes[axis]][0]}
         return {}
 
-    def _try(self, sizes: Sizes, settings: list[Setting]) -> Surgery | Gap:
+    def _try(self, sizes: Sizes, settings: list[Setting], *, is_open: bool) -> Surgery | Gap:
         """Make the edit, and keep it if the model then runs as predicted."""
         ties, resizes = self._ties, blank_tensors(self._ties, sizes)
         carrier = None if ties.traces[0].way == "fake" else self._fill(sizes, resizes)
@@ -128,7 +131,9 @@ class Follower:
         settings = [*known, *settings]
         undo = perform(_swaps([*tensors, *settings]))
         try:
-            traces, gap = self._check(sizes)
+            # A stored size may be read from anywhere, so with one of those all rows run.
+            quick = None if known or is_open else self._check_quickly(sizes, resizes, settings)
+            traces, gap = (quick, None) if quick else self._check(sizes)
             while gap and (cure := self._cure(sizes, gap, settings)):
                 found, writes, traces, gap = cure
                 undo[:0], settings, known = writes, settings + found, known + found
@@ -148,6 +153,26 @@ class Follower:
         for resize in resizes:
             carrier.fill(resize)
         return carrier
+
+    def _check_quickly(
+        self, sizes: Sizes, resizes: Sequence[Resize], settings: Sequence[Setting]
+    ) -> list[Trace] | None:
+        """Run only the rows that the edit can have touched. Any surprise calls for a full check."""
+        ties, before = self._ties, self._ties.traces[0]
+        if len(ties.traces) > 1 or before.way != "fake" or before.failure:
+            return None
+        replaced, counts = {id(resize.old) for resize in resizes}, Counter(ties.modules.values())
+        rows = {op.path for op in before.ops for v in op.operands if id(v.source) in replaced}
+        rows.update(setting.path for setting in settings)
+        # Hooks may have effects elsewhere, and a shared module's rows take turns.
+        rows.update(
+            p for p, m in before.rows if m._forward_hooks or m._forward_pre_hooks or counts[m] > 1
+        )
+        after = again(before, self._example, rows.union(*map(ancestors, rows)))
+        is_alike = [(op.func, op.path) for op in after.ops] == [
+            (op.func, op.path) for op in before.ops
+        ]
+        return [after] if is_alike and first_gap(ties, sizes, 0, after) is None else None
 
     def _check(self, sizes: Sizes) -> tuple[list[Trace], Gap | None]:
         traces = []

@@ -72,6 +72,8 @@ def _added(scores: list[Scores]) -> Scores:
 
 
 def _squares(tensor: Tensor, dim: int) -> Scores:
-    others = [other for other in range(tensor.ndim) if other != dim]
-    squares = tensor.detach().abs().float().square_()
-    return (squares.sum(others) if others else squares).cpu().double().numpy()
+    values = tensor.detach() if tensor.itemsize > 2 else tensor.detach().float()
+    squares = (values * values.conj()).real
+    # In two steps, which is several times faster than summing over both sides at once.
+    squares = squares.reshape(-1, *tensor.shape[dim:]).sum(0).reshape(tensor.shape[dim], -1).sum(1)
+    return squares.cpu().double().numpy()

@@ -8,6 +8,8 @@ from workbench.engine.recorder import Op, Value
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph, Role
 from workbench.engine.widths.rules import broadcast, rule, shape
 
+_ROLES = {role.name.lower(): role for role in Role}
+
 
 def add_matrix(graph: Graph, weight: Value, reads: Axis) -> Axis:
     """Tie a matrix to the axis that it reads, and give the one that it writes."""
@@ -20,9 +22,10 @@ def add_matrix(graph: Graph, weight: Value, reads: Axis) -> Axis:
 def add_per_unit(graph: Graph, axes: Axes, **tensors: Value | None) -> None:
     """Each keyword is the name of a role."""
     for role, value in tensors.items():
-        for axis, own in zip(reversed(axes), reversed(graph[value] if value else ()), strict=False):
-            graph.tie(axis, own)
-            graph.roles.append((own, Role[role.upper()]))
+        if value is not None:
+            for axis, own in zip(axes[::-1], graph[value][::-1], strict=False):
+                graph.tie(axis, own)
+                graph.roles.append((own, _ROLES[role]))
 
 
 @rule("linear")
@@ -219,6 +222,14 @@ def _contract(graph: Graph, factors: Sequence[tuple[Value, Axis, Axes]]) -> None
         graph.roles += [(axis, Role.WRITES) for _, _, own in weights for axis in own]
     else:
         graph.meetings.append((factors[0][1], factors[-1][1], graph.path))
+
+
+@rule("grouped_mm")
+def _experts(graph: Graph, op: Op) -> list[Axes]:
+    left, right = op.args[:2]
+    (tokens, features), (_, reads, writes) = graph[left], graph[right]
+    _contract(graph, [(left, features, ()), (right, reads, (writes,))])
+    return [(tokens, writes)]
 
 
 @rule("einsum")

@@ -124,8 +124,8 @@ def _groups(
                     one, i = one * before[i], i + 1
                 else:
                     other, j = other * after[j], j + 1
-            if j == flexible and after[j] == 1 and before[i : i + 1] != [1]:
-                j += 1  # The one head of `view(batch, time, size, -1)` may become several.
+            if j == flexible == len(after) - 1 and i == len(before):
+                j += 1  # A last -1 that came out as 1 may become more.
         yield range(start[0], i), range(start[1], j)
 
 

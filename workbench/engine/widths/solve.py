@@ -48,12 +48,13 @@ class Solver:
                 self._touching[axis].add(number)
         self.pins = {root(axis): pin for axis, pin in reversed(graph.pins)}
         self._obstacle: Pin | None = None
-        self._grows = self._evenly = True
+        self._grows = True
+        self._evenly: bool | None = None
 
-    def solve(self, demands: Mapping[Axis, int], *, evenly: bool) -> dict[Axis, int]:
+    def solve(self, demands: Mapping[Axis, int], *, evenly: bool | None = None) -> dict[Axis, int]:
         """The new sizes of the classes that change, by their roots.
 
-        With `evenly`, parts that are likely to stay equal are tried that way first.
+        `evenly` says whether equal parts would rather stay equal. By default each relation knows.
         """
         old, self._evenly = self._graph.sizes, evenly
         changes = {axis: size for axis, size in demands.items() if size != old[axis]}
@@ -94,9 +95,11 @@ class Solver:
             repair = {a: n for a, n in repair.items() if n != self._size(a, attempt.sizes)}
             if not all(self._is_open(a, n, number, attempt) for a, n in repair.items()):
                 continue
+            if not self._holds(relation, sizes := attempt.sizes | repair):
+                continue
             if pins := [self.pins[axis] for axis in repair if axis in self.pins]:
                 self._obstacle = self._obstacle or pins[0]
-            elif self._holds(relation, sizes := attempt.sizes | repair):
+            else:
                 is_repaired = True
                 touched = attempt.unchecked.union(*(self._touching[axis] for axis in repair))
                 yield _Attempt(sizes, attempt.setters | dict.fromkeys(repair, number), touched)
@@ -116,7 +119,7 @@ class Solver:
             moved = [new[part] for part in relation.parts if part in new]
             each = whole // count if relation.whole in new and not moved else max(moved, default=0)
             even = [{**dict.fromkeys(relation.parts, each), relation.whole: each * count}]
-        if relation.even and (self._evenly or not relation.takers):
+        if relation.even if self._evenly is None else self._evenly:
             yield from even
             even = []
         if relation.takers or relation.is_product:

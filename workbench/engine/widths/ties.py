@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.engine.read import BASE_ATTRIBUTES
 from workbench.engine.trace import Trace
 from workbench.engine.widths import layers, layouts, recurrent, slices  # noqa: F401
 from workbench.engine.widths.graph import Axes, Axis, Graph, Pin
@@ -28,12 +29,18 @@ class Ties(Graph):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.traces: list[Trace] = []
+        self._changed: tuple[Sizes, list[tuple[Tensor, Axes]]] = {}, []
         self.modules = dict(trace.rows)
         self.holders: dict[int, list[Holder]] = defaultdict(list)
         for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
-            for store in (module._parameters, module._buffers, vars(module)):
-                for name, value in store.items():
-                    if type(value) not in (dict, int, bool) and isinstance(value, Tensor):
+            attributes = vars(module)
+            for store, names in (
+                (module._parameters, module._parameters),
+                (module._buffers, module._buffers),
+                (attributes, sorted(attributes.keys() - BASE_ATTRIBUTES)),
+            ):
+                for name in names:
+                    if issubclass(type(value := store[name]), Tensor):
                         self.holders[id(value)].append(Holder(path, module, store, name))
         self.add(trace)
 
@@ -72,11 +79,11 @@ class Ties(Graph):
         return tuple(sizes.get(self.root(axis), self.sizes[axis]) for axis in axes)
 
     def changed_tensors(self, sizes: Sizes) -> list[tuple[Tensor, Axes]]:
-        return [
-            (tensor, axes)
-            for tensor, axes in self.tensors.values()
-            if not sizes.keys().isdisjoint(map(self.root, axes)) and not is_lazy(tensor)
-        ]
+        if self._changed[0] is not sizes:
+            changed = {axis for axis in range(len(self.sizes)) if self.root(axis) in sizes}
+            tensors = (pair for pair in self.tensors.values() if not changed.isdisjoint(pair[1]))
+            self._changed = sizes, [pair for pair in tensors if not is_lazy(pair[0])]
+        return self._changed[1]
 
     def moves(self, sizes: Sizes) -> dict[int, list[int]]:
         """For each old size that changes somewhere, what it becomes."""

@@ -34,6 +34,8 @@ def first_gap(ties: Ties, sizes: Sizes, number: int, after: Trace) -> Gap | None
     ran = len(new) - bool(after.failure and after.failure.op)
     agreed, fork = ran, None
     for position, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was is now:
+            continue
         if was.func is not now.func or was.path != now.path or was.outputs is None:
             agreed, fork = position, now.path
             break
