@@ -1,4 +1,4 @@
-"""The notebooks whose models are defined wholly as tables run, and their models learn."""
+"""The notebooks other than the tour run, and their models learn."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
     ("name", "label", "low", "high"),
     [
         ("residual_cnn", "Held-out accuracy", 0.9, 1),
+        ("surgery", "Held-out accuracy", 0.85, 1),
         ("lstm", "the last value", 0, 0.2),
         ("gpt", "that are right", 0.95, 1),
         ("nbeats", "the last value", 0, 0.1),

@@ -17,11 +17,12 @@ X = torch.randn(16, 4, generator=torch.Generator().manual_seed(1))
 def train(model, optimizer, steps=3, x=X):
     def closure():
         optimizer.zero_grad()
-        loss = (model(x) - 1).square().mean()
+        loss = (model(x) - x.flatten(1)[:, :1].mul(9).sin()).square().mean()
         loss.backward()
         return loss
 
-    return [optimizer.step(closure).item() for _ in range(steps)]
+    for _ in range(steps):
+        optimizer.step(closure)
 
 
 def members(optimizer):
@@ -87,8 +88,9 @@ def test_an_optimiser_goes_on_through_every_sort_of_edit(cls):
         edit()
         assert members(optimizer) == [list(map(id, model.parameters()))]
         assert set(optimizer.state) <= set(model.parameters())
-        first, *_, last = train(model, optimizer)
-        assert last < first or first < 1e-3
+        before = copy.deepcopy(model)
+        train(model, optimizer)
+        assert not any(map(torch.equal, model.parameters(), before.parameters()))
     cls(model.parameters()).load_state_dict(optimizer.state_dict())
 
 

@@ -179,7 +179,7 @@ REFUSALS = {
     "heads": (lambda m, x: m.b(m.a(x).view(5, 4, 2).flatten(1)), "1", "fixes that size at [42]"),
     "an unknown operation": (lambda m, x: m.b(torch.fft.fft(m.a(x)).real), "1", "through its fft"),
     "a tensor from outside": (lambda m, x: m.b(m.a(x) * TABLE), "1", "no row holds"),
-    "the example": (lambda m, x: m.b(m.a(x) + x), "", "a size of the example"),
+    "the example": (lambda m, x: m.b(m.a(x) + x), "", "comes from the example"),
     "an assertion": (lambda m, x: [m.b(h := m.a(x)), 1 / (h.shape[1] == 8)][0], "1", "by zero"),
 }
 

@@ -115,7 +115,7 @@ def _adaptive_pooling(graph: Graph, op: Op) -> list[Axes]:
     axes, rank = graph[op.operands[0]], _rank(op)
     graph.blend(axes[-rank:])
     picture = tuple(map(graph.free, shape(op)[-rank:]))
-    graph.pin(picture, "it is the size that the row pools to")
+    graph.pin(picture, "that size is the size that the row pools to")
     return [(*axes[:-rank], *picture)] * len(op.outputs)
 
 
@@ -126,7 +126,7 @@ def _rank(op: Op) -> int:
 @rule("grid_sampler grid_sampler_2d")
 def _grid_sample(graph: Graph, op: Op) -> list[Axes]:
     axes, grid = (graph[value] for value in op.operands)
-    graph.pin([grid[-1]], "it is the number of coordinates")
+    graph.pin([grid[-1]], "that size is the number of coordinates")
     return [(*axes[:2], *grid[1:-1])]
 
 

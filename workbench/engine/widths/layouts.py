@@ -183,7 +183,7 @@ def _pixel_shuffle(graph: Graph, op: Op) -> list[Axes]:
     after, *picture = (graph.new(size, before) for size in shape(op)[-3:])
     few, many = sorted((before, after), key=graph.sizes.__getitem__)
     graph.product(many, (few, graph.free(graph.sizes[many] // graph.sizes[few])), (few,))
-    graph.pin((height, width, *picture), "it is a side of the picture that the row shuffles")
+    graph.pin((height, width, *picture), "that size is a side of the picture that the row shuffles")
     return [(*batch, after, *picture)]
 
 

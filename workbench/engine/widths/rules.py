@@ -146,5 +146,5 @@ def _reduction(graph: Graph, op: Op) -> Sequence[Axes] | None:
 @rule("one_hot")
 def _one_hot(graph: Graph, op: Op) -> list[Axes]:
     classes = graph.new(shape(op)[-1])
-    graph.pin([classes], "it is the number of classes")
+    graph.pin([classes], "that size is the number of classes")
     return [(*graph[op.operands[0]], classes)]

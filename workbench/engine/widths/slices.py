@@ -26,7 +26,7 @@ def _stack(graph: Graph, op: Op) -> list[Axes]:
     at = op.arg("dim") % len(shape(op))
     axes = broadcast(graph, op.operands[0].shape, [graph[value] for value in op.operands])
     count = graph.new(len(op.operands))
-    graph.pin([count], "it is the number of tensors that the row stacks")
+    graph.pin([count], "that size is the number of tensors that the row stacks")
     return [(*axes[:at], count, *axes[at:])]
 
 
@@ -53,7 +53,7 @@ def _glu(graph: Graph, op: Op) -> list[Axes]:
 @rule("unbind")
 def _unbind(graph: Graph, op: Op) -> list[Axes]:
     axes, at = operand(graph, op)
-    graph.pin([axes[at]], "it is the number of tensors that the row unpacks")
+    graph.pin([axes[at]], "that size is the number of tensors that the row unpacks")
     return [put(axes, at)] * graph.sizes[axes[at]]
 
 

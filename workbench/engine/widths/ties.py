@@ -50,7 +50,9 @@ class Ties(Graph):
         for op in trace.ops:
             add_operation(self, op)
         for value in trace.given:
-            self.pins += [(axis, Pin("", "it is a size of the example")) for axis in self[value]]
+            self.pins += [
+                (axis, Pin("", "that size comes from the example")) for axis in self[value]
+            ]
         for key, (_, axes) in self.tensors.items():
             if key not in self.holders:
                 cause = "it uses a tensor of that size which no row holds"
