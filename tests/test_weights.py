@@ -14,10 +14,12 @@ from tests.models import Block, Tied, assert_same_state, cnn, fingerprint, image
 X = torch.randn(16, 4, generator=torch.Generator().manual_seed(1))
 
 
-def train(model, optimizer, steps=3, x=X):
+def train(model, optimizer, steps=3, x=X, seed=0):
+    target = torch.randn(len(x), 1, generator=torch.Generator().manual_seed(seed))
+
     def closure():
         optimizer.zero_grad()
-        loss = (model(x) - x.flatten(1)[:, :1].mul(9).sin()).square().mean()
+        loss = (model(x) - target).square().mean()
         loss.backward()
         return loss
 
@@ -89,7 +91,7 @@ def test_an_optimiser_goes_on_through_every_sort_of_edit(cls):
         assert members(optimizer) == [list(map(id, model.parameters()))]
         assert set(optimizer.state) <= set(model.parameters())
         before = copy.deepcopy(model)
-        train(model, optimizer)
+        train(model, optimizer, seed=1)
         assert not any(map(torch.equal, model.parameters(), before.parameters()))
     cls(model.parameters()).load_state_dict(optimizer.state_dict())
 

@@ -259,3 +259,21 @@ def test_edits_in_a_row_see_what_other_code_did_in_between():
     assert list(bench.shapes.index) == ["", "0", "1", "2"]
     model.insert(1, nn.PReLU(9))
     assert list(bench.set("0", out_features=4).followed) == ["1", "2", "3"]
+
+
+def test_a_scale_that_is_worked_out_from_the_width_is_reported():
+    model = Net(
+        lambda m, x: m.b((h := m.a(x)) / h.shape[1] ** 0.5), a=nn.Linear(6, 8), b=nn.Linear(8, 2)
+    )
+    report = wb.Workbench(model, rows()).set("a", out_features=32)
+    assert report.notes == ("A number in the root row depends on this width, so the outputs move.",)
+
+
+def test_a_head_that_only_training_reaches_follows_past_a_look_at_the_data():
+    def forward(m, x):
+        hidden = m.a(x)
+        return m.aux(hidden) if m.training and hidden.isfinite().all() else hidden
+
+    model = Net(forward, a=nn.Linear(6, 8), aux=nn.Linear(8, 2)).eval()
+    wb.Workbench(model, rows()).set("a", out_features=5)
+    assert model.train()(rows()).shape == (5, 2)

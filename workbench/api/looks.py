@@ -1,6 +1,7 @@
 """Remembers a pass for as long as the model stays as it was."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -38,11 +39,19 @@ class Stamp:
         return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
 
 
+@dataclass
+class _Look:
+    stamp: Stamp
+    trace: Trace
+    # The edits since it was last of use.
+    age: int = 0
+
+
 class Looks:
     def __init__(self, example: Any) -> None:
         self._example = example
         # The last two, so that an edit after an undo finds its pass too.
-        self._recent: list[tuple[Stamp, Trace]] = []
+        self._recent: list[_Look] = []
         self._is_unseen = False
 
     def fresh(self, model: nn.Module) -> Trace:
@@ -59,17 +68,22 @@ class Looks:
         self._add(made)
         self._is_unseen = True
 
+    def note_edit(self) -> None:
+        """A pass keeps its model's tensors alive, which only the history may do for long."""
+        self._recent = [look for look in self._recent if look.age == 0]
+        for look in self._recent:
+            look.age += 1
+
     def _find(self, model: nn.Module) -> Trace | None:
-        for stamp, found in self._recent:
-            is_same = stamp.model is model and stamp.has_same_rows()
-            if is_same and (found.way == "fake" or stamp.has_same_values()):
-                self._recent.sort(key=lambda pair: pair[1] is not found)
-                return found
+        for look in self._recent:
+            is_same = look.stamp.model is model and look.stamp.has_same_rows()
+            if is_same and (look.trace.way == "fake" or look.stamp.has_same_values()):
+                self._recent.sort(key=lambda other: other is not look)
+                look.age = 0
+                return look.trace
         return None
 
     def _add(self, made: Trace) -> Trace:
-        self._recent = [
-            (Stamp([module for _, module in made.rows], made.contents), made),
-            *self._recent[:1],
-        ]
+        stamp = Stamp([module for _, module in made.rows], made.contents)
+        self._recent = [_Look(stamp, made), *self._recent[:1]]
         return made

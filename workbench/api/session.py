@@ -215,6 +215,7 @@ class Session:
         else:
             step = Step(edit.report.summary, lines).hold(edit.undo, self.model)
             self.history.record(step)
+            self.looks.note_edit()
             kept = self._tensor_paths(leave_out={*edit.report.resized, *edit.report.fresh})
             edit.report = replace(edit.report, kept=kept, measure=partial(self._drift, step))
             self._changed(edit.report)

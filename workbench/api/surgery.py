@@ -1,7 +1,7 @@
 """Sets a row's options, with the widths that follow from them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,13 @@ from workbench.api.report import Report
 from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.engine.read import read
-from workbench.engine.trace import Trace
 from workbench.engine.widths.demands import demands_of, may_be_width, ties_of
-from workbench.engine.widths.follow import Follower, Surgery
+from workbench.engine.widths.follow import Follower
 from workbench.engine.widths.options import Setting, as_sizes
 from workbench.engine.widths.solve import Conflict
 from workbench.engine.widths.ties import Ties
+from workbench.engine.widths.trial import Surgery
+from workbench.engine.widths.verify import rescaled
 from workbench.rows import edits
 from workbench.rows.errors import TableError, blame, describe_row, suggest
 from workbench.rows.options import format_options, is_literal, same
@@ -80,18 +81,14 @@ def _set_and_follow(
     followed, module = [], row.live
     assert module is not None
     for option in widths:
-        try:
-            if not _has(row, option, changes[option]) and _follow(
-                session, path, changes, option, summary
-            ):
-                followed.append(option)
-                row, summary = read(module), ""
-        except Conflict as conflict:
-            raise _refusal(path, {option: changes[option]}, conflict) from None
+        if not _has(row, option, changes[option]) and _follow(
+            session, path, changes, option, summary
+        ):
+            followed.append(option)
+            row, summary = read(module), ""
     if followed and row.module in KINDS:
-        with blame(
-            path
-        ):  # What its constructor would refuse, such as a padding index past the end.
+        # What its constructor would refuse, such as a padding index past the end.
+        with blame(path):
             KINDS[row.module].blank(row.plain_options)
     left = {name: value for name, value in changes.items() if not _has(row, name, value)}
     if clash := [name for name in followed if name in left]:
@@ -111,21 +108,22 @@ def _follow(
     session: Session, path: str, changes: Mapping[str, Any], option: str, summary: str
 ) -> bool:
     """Whether the option is a width that the pass shows, and has been set."""
-    before = session.trace()
-    ties, given = ties_of(before, session.example), {option: changes[option]}
+    ties, given = ties_of(session.trace(), session.example), {option: changes[option]}
     follower = Follower(ties, session.example, {path: given})
     surgery: Surgery | None = None
-    if demands := demands_of(ties, path, changes, option):
-        surgery = follower.follow(demands)
-    elif kind_of(type(module := ties.modules[path])) is None:
-        plainly = (item for item in changes.items() if is_literal(item[1]) and item[0][0] != "@")
-        surgery = follower.follow_attributes(
-            [Setting(path, vars(module), *item) for item in plainly]
-        )
+    try:
+        if demands := demands_of(ties, path, changes, option):
+            surgery = follower.follow(demands)
+        elif kind_of(type(module := ties.modules[path])) is None:
+            plainly = {k: v for k, v in changes.items() if is_literal(v) and k[0] != "@"}
+            settings = [Setting(path, vars(module), *item) for item in plainly.items()]
+            surgery = follower.follow_attributes(settings)
+    except Conflict as conflict:
+        raise _refusal(path, given, conflict) from None
     if surgery is None:
         return False
     relayouts = {r.old: partial(surgery.carrier.follow, r) for r in surgery.resizes}
-    session.adopt(surgery.undo, _report(summary, path, ties, before, surgery), relayouts)
+    session.adopt(surgery.undo, _report(summary, path, changes, ties, surgery), relayouts)
     session.looks.offer(surgery.traces[0])
     return True
 
@@ -137,22 +135,29 @@ def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableE
     return TableError(f"It rules out {what}: {pin.cause}. {advice}", row=pin.path, column="options")
 
 
-def _report(summary: str, path: str, ties: Ties, before: Trace, surgery: Surgery) -> Report:
+def _report(
+    summary: str, path: str, changes: Mapping[str, Any], ties: Ties, surgery: Surgery
+) -> Report:
     order = {row: at for at, row in enumerate(ties.modules)}
     followed: dict[str, dict[str, Any]] = defaultdict(dict)
     for row, _, name, value in sorted(surgery.settings, key=lambda setting: order[setting.path]):
-        if not name.startswith("_") and not (row == path and f"{name}=" in summary):
+        if not name.startswith("_") and not (row == path and name in changes):
             followed[row][name] = value
     holders = [holder for resize in surgery.resizes for holder in ties.holders[id(resize.old)]]
     resized = [join(h.path, h.name) for h in sorted(holders, key=lambda h: order[h.path])]
-    carrier, notes = surgery.carrier, []
+    return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(ties, surgery),))
+
+
+def _notes(ties: Ties, surgery: Surgery) -> Iterator[str]:
+    carrier, before = surgery.carrier, ties.traces[0]
     if carrier.choice.scrambled:
         where = describe_row(carrier.choice.scrambled[0])
-        notes.append(f"Not all units keep their route through {where}, so the outputs move.")
+        yield f"Not all units keep their route through {where}, so the outputs move."
     elif carrier.grows and carrier.blending:
         where = describe_row(carrier.blending[0])
-        notes.append(f"The new units count in {where} from the start, so the outputs move.")
+        yield f"The new units count in {where} from the start, so the outputs move."
+    elif (path := rescaled(before, surgery.traces[0])) is not None:
+        yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
     if before.failure:
         where = describe_row(before.failure.call.path)
-        notes.append(f"Sizes followed only as far as {where}, where the example failed.")
-    return Report(summary, tuple(resized), followed=dict(followed), notes=tuple(notes))
+        yield f"Sizes followed only as far as {where}, where the example failed."

@@ -1,13 +1,10 @@
 """Records the operations of a pass, and runs them on fake tensors or on real ones."""
 
 import math
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.engine.fake import Fake, Form, NeedsValues, Outcome, Quiet, aten, outcome
 from workbench.engine.nested import is_real_or_complex, tensors_in
+from workbench.engine.ops import Op, Value, signature_of
 
 # Masks and positions depend on no weight, and forwards branch on them. Up to this many elements
 # they are computed for real.
@@ -22,55 +20,6 @@ MAX_CONSTANT = 2**24
 _CPU = torch.device("cpu")
 # How `parameter.data = ...` announces itself.
 _SET_DATA = aten._has_compatible_shallow_copy_type.default
-
-
-class Value:
-    """A tensor as one operation left it. `source` is the tensor, if it predates the pass."""
-
-    __slots__ = ("form", "is_known", "ref", "shape", "source")
-
-    def __init__(self, tensor: Tensor, form: Form, is_known: bool, source: Tensor | None) -> None:
-        self.ref, self.form, self.shape = weakref.ref(tensor), form, form.shape
-        self.is_known, self.source = is_known, source
-
-
-class Signature(NamedTuple):
-    name: str
-    # By name: each argument's position and default.
-    arguments: dict[str, tuple[int, Any]]
-    is_mutable: bool
-
-
-@cache
-def _signature(func: Any) -> Signature:
-    name = str(func.__name__).partition(".")[0].strip("_")
-    if not isinstance(func, torch._ops.OpOverload):
-        return Signature(name, {}, False)
-    arguments = {arg.name: (at, arg.default_value) for at, arg in enumerate(func._schema.arguments)}
-    return Signature(name, arguments, func._schema.is_mutable)
-
-
-@dataclass(slots=True)
-class Op:
-    """One call of an aten operation, with Values for tensors. One that failed has no `outputs`."""
-
-    func: Any
-    signature: Signature
-    args: list[Any]
-    kwargs: dict[str, Any]
-    operands: list[Value]
-    path: str
-    outputs: list[Value] | None = None
-    flops: int = 0
-
-    @property
-    def name(self) -> str:
-        return self.signature.name
-
-    def arg(self, name: str, missing: Any = None) -> Any:
-        """An argument, by its name in the operation's schema."""
-        position, default = self.signature.arguments.get(name, (sys.maxsize, missing))
-        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
 class Recorder(Quiet):
@@ -111,7 +60,7 @@ class Recorder(Quiet):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = Op(func, _signature(func), [], {}, [], self._where())
+        op = Op(func, signature_of(func), [], {}, [], self._where())
         self.ops.append(op)
         frozen = self._freeze(args, op.args, op.operands)
         named: tuple[Any, ...] = ()

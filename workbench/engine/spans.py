@@ -9,7 +9,8 @@ import torch
 from workbench.engine.calls import Call
 from workbench.engine.fake import Fake
 from workbench.engine.nested import shape_of, tensors_in
-from workbench.engine.recorder import Op, Recorder, Value
+from workbench.engine.ops import Op, Value
+from workbench.engine.recorder import Recorder
 
 
 @dataclass(slots=True)

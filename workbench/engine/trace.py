@@ -17,7 +17,8 @@ from workbench.engine.devices import as_tensors, call_arguments
 from workbench.engine.fake import NeedsValues
 from workbench.engine.mismatch import explain, size_fix
 from workbench.engine.nested import differentiable, map_tensors, tensors_in
-from workbench.engine.recorder import FakeRecorder, Op, RealRecorder, Value
+from workbench.engine.ops import Op, Value
+from workbench.engine.recorder import FakeRecorder, RealRecorder
 from workbench.engine.sandbox import Tensors, sandbox
 from workbench.engine.spans import Earlier, Span, Spans
 from workbench.rows.errors import TableError, describe_row, first_line
@@ -91,7 +92,7 @@ class Trace:
     lazy_sizes: dict[int, int] = field(default_factory=dict)
 
 
-def trace(model: nn.Module, example: Any) -> Trace:
+def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Trace:
     """A pass on fake tensors or, where that cannot tell, a real one. The model does not change."""
     rows = module_paths(model)
     if example is None:
@@ -101,17 +102,17 @@ def trace(model: nn.Module, example: Any) -> Trace:
     if (path := next(lazy, None)) is not None:
         reason = "is lazy"
     else:
-        found = one_pass(rows, example, "fake")
+        found = one_pass(rows, example, "fake", training=training)
         if found.failure is None or _is_certain(found.failure):
             return found
         path, error = found.failure.call.path, found.failure.error
         certain, reason = len(found.ops) - 1, "depends on its data"
         if not isinstance(error, NeedsValues):
             reason = f"does not run on fake tensors ({first_line(error).rstrip('.')})"
-    found = one_pass(rows, example, "real")
+    found = one_pass(rows, example, "real", training=training)
     # Some models, such as force fields, take derivatives inside their own forward.
     if found.failure and "require grad" in str(found.failure.error):
-        found = one_pass(rows, example, "gradients")
+        found = one_pass(rows, example, "gradients", training=training)
     found.certain = certain
     if found.failure is None or len(found.ops) > certain + 1:
         found.note = f"Shapes come from a real pass, as {describe_row(path)} {reason}."

@@ -9,7 +9,8 @@ from workbench.catalog.kind import SPATIAL, Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.engine.forwards import mentions
 from workbench.engine.mismatch import size_fix
-from workbench.engine.trace import Trace, one_pass
+from workbench.engine.trace import Trace
+from workbench.engine.trace import trace as take_trace
 from workbench.engine.widths.graph import Axis
 from workbench.engine.widths.options import as_sizes, stated_axes, stating, tensors_of
 from workbench.engine.widths.ties import Ties
@@ -31,7 +32,7 @@ def ties_of(trace: Trace, example: Any) -> Ties:
     if any(mentions(cls, "training") for cls in own_code) or any(
         isinstance(tensor, nn.Parameter) for tensor in ties.unused()
     ):
-        ties.add(one_pass(trace.rows, example, trace.way, training=not model.training))
+        ties.add(take_trace(model, example, training=not model.training))
     ties.tie_unused()
     return ties
 

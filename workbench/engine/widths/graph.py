@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from workbench.engine.recorder import Value
+from workbench.engine.ops import Value
 
 Axis = int
 Axes = tuple[Axis, ...]

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.engine.recorder import Op, Value
+from workbench.engine.ops import Op, Value
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph, Role
 from workbench.engine.widths.rules import broadcast, rule, shape
 

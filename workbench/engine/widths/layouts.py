@@ -7,7 +7,7 @@ from operator import mul
 
 import torch
 
-from workbench.engine.recorder import Op
+from workbench.engine.ops import Op
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
 from workbench.engine.widths.rules import broadcast, operand, positions, put, rule, shape
 

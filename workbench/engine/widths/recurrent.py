@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from workbench.engine.recorder import Op, Value
+from workbench.engine.ops import Op, Value
 from workbench.engine.widths.graph import Axes, Axis, Graph
 from workbench.engine.widths.layers import add_matrix, add_per_unit
 from workbench.engine.widths.rules import rule, shape

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench.engine.recorder import Op
+from workbench.engine.ops import Op
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
 
 # Gives the axes of each output, or None where the operation is used in a way that it cannot follow.

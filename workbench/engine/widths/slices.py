@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.engine.recorder import Op
+from workbench.engine.ops import Op
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
 from workbench.engine.widths.rules import broadcast, operand, put, rule, shape
 

@@ -5,7 +5,7 @@ A trace cannot tell a number in the code from `x.shape[1]`. Only running again s
 
 from typing import NamedTuple
 
-from workbench.engine.recorder import Op
+from workbench.engine.ops import Op
 from workbench.engine.trace import Trace
 from workbench.engine.widths.graph import Axis
 from workbench.engine.widths.layouts import asked_sizes
@@ -29,8 +29,7 @@ class Gap(NamedTuple):
 def first_gap(ties: Ties, sizes: Sizes, number: int, after: Trace) -> Gap | None:
     """`number` says which of the ties' passes `after` repeats."""
     before = ties.traces[number]
-    # Only this operation comes and goes with the strides.
-    old, new = ([op for op in t.ops if op.name != "contiguous"] for t in (before, after))
+    old, new = _steps(before), _steps(after)
     ran = len(new) - bool(after.failure and after.failure.op)
     agreed, fork = ran, None
     for position, (was, now) in enumerate(zip(old, new, strict=False)):
@@ -69,3 +68,23 @@ def _surprises(ties: Ties, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
                 if size not in (-1, sizes.get(root, ties.sizes[root])):
                     found.setdefault(root, size)
     return found
+
+
+def rescaled(before: Trace, after: Trace) -> str | None:
+    """The first row that now computes with another number, as in `x / x.shape[-1] ** 0.5`."""
+    for was, now in zip(_steps(before), _steps(after), strict=False):
+        if was.func is not now.func:
+            break
+        if was is not now and _numbers(was) != _numbers(now):
+            return now.path
+    return None
+
+
+def _numbers(op: Op) -> list[float]:
+    types = (int, float) if op.name in ("mul", "div", "add", "sub", "pow") else (float,)
+    return [arg for arg in (*op.args, *op.kwargs.values()) if type(arg) in types]
+
+
+def _steps(trace: Trace) -> list[Op]:
+    """Only `contiguous` comes and goes with the strides."""
+    return [op for op in trace.ops if op.name != "contiguous"]

@@ -1,0 +1,143 @@
+"""Tries an edit on the model, and changes the stored sizes that its forwards turn out to use."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.engine.change import Swap, Write, perform
+from workbench.engine.trace import Trace, again
+from workbench.engine.widths.carry import Carrier, Resize, blank_tensors
+from workbench.engine.widths.options import (
+    Setting,
+    stored_sizes,
+)
+from workbench.engine.widths.ties import Sizes, Ties
+from workbench.engine.widths.verify import Gap, first_gap
+from workbench.rows.row import ancestors
+
+
+@dataclass(frozen=True)
+class Surgery:
+    """An edit that has been made and checked."""
+
+    undo: list[Write]
+    resizes: list[Resize]
+    settings: list[Setting]
+    carrier: Carrier
+    # Passes of the edited model.
+    traces: list[Trace]
+
+
+class Trials:
+    def __init__(self, ties: Ties, example: Any) -> None:
+        self._ties, self._example = ties, example
+        # The stored sizes that earlier trials have shown the forwards to go by.
+        self._stored: list[Setting] = []
+
+    def run(self, sizes: Sizes, settings: list[Setting], *, is_open: bool) -> Surgery | Gap:
+        """Make the edit, and keep it if the model then runs as predicted.
+
+        A stored size may be read from anywhere. `is_open` says that `settings` may hold one.
+        """
+        ties, resizes = self._ties, blank_tensors(self._ties, sizes)
+        # Only a real pass needs the values before the edit is known to stand.
+        carrier = None if all(t.way == "fake" for t in ties.traces) else self._fill(sizes, resizes)
+        known = [s for s in self._stored if _is_among(s, stored_sizes(ties, sizes, [s.path]))]
+        tensors = [
+            Setting(holder.path, holder.store, holder.name, resize.new)
+            for resize in resizes
+            for holder in ties.holders[id(resize.old)]
+        ]
+        settings = [*known, *settings]
+        undo = perform(swaps([*tensors, *settings]))
+        try:
+            quick = None if known or is_open else self._check_quickly(sizes, resizes, settings)
+            traces, gap = (quick, None) if quick else self._check(sizes)
+            while gap and (cure := self._cure(sizes, gap, settings)):
+                found, writes, traces, gap = cure
+                undo[:0], settings, known = writes, settings + found, known + found
+            self._stored = known
+            if gap is None:
+                return Surgery(
+                    undo, resizes, settings, carrier or self._fill(sizes, resizes), traces
+                )
+        except BaseException:
+            perform(undo)
+            raise
+        perform(undo)
+        return gap
+
+    def _fill(self, sizes: Sizes, resizes: Sequence[Resize]) -> Carrier:
+        carrier = Carrier(self._ties, sizes)
+        for resize in resizes:
+            carrier.fill(resize)
+        return carrier
+
+    def _check_quickly(
+        self, sizes: Sizes, resizes: Sequence[Resize], settings: Sequence[Setting]
+    ) -> list[Trace] | None:
+        """Run only the rows that the edit can have touched. Any surprise calls for a full check."""
+        ties, before = self._ties, self._ties.traces[0]
+        if len(ties.traces) > 1 or before.way != "fake" or before.failure:
+            return None
+        replaced, counts = {id(resize.old) for resize in resizes}, Counter(ties.modules.values())
+        rows = {op.path for op in before.ops for v in op.operands if id(v.source) in replaced}
+        rows.update(setting.path for setting in settings)
+        # Hooks may have effects elsewhere, and a shared module's rows take turns.
+        rows.update(
+            p for p, m in before.rows if m._forward_hooks or m._forward_pre_hooks or counts[m] > 1
+        )
+        after = again(before, self._example, rows.union(*map(ancestors, rows)))
+        old, new = ([(op.func, op.path) for op in trace.ops] for trace in (before, after))
+        return [after] if old == new and first_gap(ties, sizes, 0, after) is None else None
+
+    def _check(self, sizes: Sizes) -> tuple[list[Trace], Gap | None]:
+        traces = []
+        for number, before in enumerate(self._ties.traces):
+            traces.append(again(before, self._example))
+            if gap := first_gap(self._ties, sizes, number, traces[-1]):
+                return traces, gap
+        return traces, None
+
+    def _cure(
+        self, sizes: Sizes, gap: Gap, made: Sequence[Setting]
+    ) -> tuple[list[Setting], list[Write], list[Trace], Gap | None] | None:
+        """Change the stored size that gets the pass further, if there is one."""
+        for settings in self._guesses(sizes, gap, made):
+            undo = perform(swaps(settings))
+            try:
+                traces, later = self._check(sizes)
+            except BaseException:
+                perform(undo)
+                raise
+            if later is None or later.progress > gap.progress:
+                return settings, undo, traces, later
+            perform(undo)
+        return None
+
+    def _guesses(self, sizes: Sizes, gap: Gap, made: Sequence[Setting]) -> Iterator[list[Setting]]:
+        if any(size != self._ties.sizes[axis] for axis, size in gap.found.items()):
+            return  # The forward worked this size out, and the solver has yet to hear of it.
+        taken = {(id(setting.store), setting.name) for setting in made}
+        rows = [gap.path] if gap.fork is None else [gap.fork, gap.path]
+        found = [
+            s for s in stored_sizes(self._ties, sizes, rows) if (id(s.store), s.name) not in taken
+        ]
+        # Layers are mostly alike, so what cured the last one is likely to cure this.
+        cures = {setting.name for setting in made}
+        yield from ([setting] for setting in sorted(found, key=lambda s: s.name not in cures))
+        if len(together := [s for s in found if s.path == gap.path]) > 1:
+            yield together
+
+
+def _is_among(setting: Setting, others: Iterable[Setting]) -> bool:
+    return any(other.store is setting.store and other[2:] == setting[2:] for other in others)
+
+
+def swaps(settings: Iterable[Setting]) -> list[Write]:
+    changes: dict[int, dict[str, Any]] = defaultdict(dict)
+    stores = {}
+    for _, store, name, value in settings:
+        stores[id(store)], changes[id(store)][name] = store, value
+    return [Swap(store, store | changes[key]) for key, store in stores.items()]
