@@ -13,6 +13,8 @@ from workbench.engine.widths.graph import Axes, Axis, Role
 from workbench.engine.widths.importance import worth
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.engine.widths.units import Choice, Indices, Units
+from workbench.rows.errors import TableError
+from workbench.rows.options import format_shape
 
 _MATRIX_ROLES = {Role.READS, Role.WRITES, Role.MEETS, Role.NUMBERED}
 # Whatever reads a new unit starts at zero, so the outputs stay. A norm starts as the identity.
@@ -42,9 +44,13 @@ def blank_tensors(ties: Ties, sizes: Sizes) -> list[Resize]:
     for old, axes in ties.changed_tensors(sizes):
         is_permuted = old.ndim == 4 and not old.is_contiguous() and old.stride(1) == 1
         layout = torch.channels_last if is_permuted else torch.contiguous_format
-        new = torch.empty(
-            ties.shape(axes, sizes), dtype=old.dtype, device=old.device, memory_format=layout
-        )
+        shape = ties.shape(axes, sizes)
+        try:
+            new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
+        except RuntimeError as error:
+            holder = ties.holders[id(old)][0]
+            cause = f"There is no room for a {holder.name} of {format_shape(shape)}."
+            raise TableError(cause, row=holder.path, column="options") from error
         # A parameter is a new one, as `old.data = ...` would break a backward that is pending.
         new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new.zero_()
         vars(new).update(vars(old))

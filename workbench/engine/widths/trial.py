@@ -54,7 +54,7 @@ class Trials:
         try:
             quick = None if known or is_open else self._check_quickly(sizes, resizes, settings)
             traces, gap = (quick, None) if quick else self._check(sizes)
-            while gap and (cure := self._cure(sizes, gap, settings)):
+            while gap and (cure := self._cure(sizes, gap, settings, known)):
                 found, writes, traces, gap = cure
                 undo[:0], settings, known = writes, settings + found, known + found
             self._stored = known
@@ -101,20 +101,33 @@ class Trials:
         return traces, None
 
     def _cure(
-        self, sizes: Sizes, gap: Gap, made: Sequence[Setting]
+        self, sizes: Sizes, gap: Gap, made: Sequence[Setting], cures: Sequence[Setting]
     ) -> tuple[list[Setting], list[Write], list[Trace], Gap | None] | None:
         """Change the stored size that gets the pass further, if there is one."""
-        for settings in self._guesses(sizes, gap, made):
+        # Once two layers have needed the same cure, it is worth trying on all the others at once.
+        is_repeated = len(cures) == len({cure.name for cure in cures}) * 2
+        alike = self._alike(sizes, cures) if is_repeated else []
+        for settings in filter(None, [alike, *self._guesses(sizes, gap, made)]):
             undo = perform(swaps(settings))
             try:
                 traces, later = self._check(sizes)
             except BaseException:
                 perform(undo)
                 raise
-            if later is None or later.progress > gap.progress:
+            if later is None or (later.progress > gap.progress and settings is not alike):
                 return settings, undo, traces, later
             perform(undo)
         return None
+
+    def _alike(self, sizes: Sizes, cures: Sequence[Setting]) -> list[Setting]:
+        """The same changes in the other rows of the same classes that have resized tensors."""
+        ties = self._ties
+        wanted = {(type(ties.modules[cure.path]), cure.name, repr(cure.value)) for cure in cures}
+        owners = {
+            h.path for tensor, _ in ties.changed_tensors(sizes) for h in ties.holders[id(tensor)]
+        }
+        found = stored_sizes(ties, sizes, sorted(owners))
+        return [s for s in found if (type(ties.modules[s.path]), s.name, repr(s.value)) in wanted]
 
     def _guesses(self, sizes: Sizes, gap: Gap, made: Sequence[Setting]) -> Iterator[list[Setting]]:
         if any(size != self._ties.sizes[axis] for axis, size in gap.found.items()):
