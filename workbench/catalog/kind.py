@@ -191,6 +191,9 @@ class Kind:
             given[name] = value
         if missing := [name for name in self.required if name not in given]:
             example = format_options(self.example, self.required) if self.example else "…"
+            if self.reads and self.reads[0] in named and set(missing) <= self.example.keys():
+                # The input size may have been inferred, so the example must not ask for it.
+                example = format_options({name: self.example[name] for name in missing})
             raise TableError(f"{self.name} needs {', '.join(missing)}. For example: {example}")
         return self.checked(given, accepted)
 
