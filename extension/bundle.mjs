@@ -8,6 +8,7 @@ await build({
   entryPoints: {
     grid: "src/grid/index.ts",
     charts: "src/charts/index.ts",
+    code: "src/code/index.ts",
     screen: "src/screen.css",
   },
   outdir,

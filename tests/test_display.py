@@ -84,5 +84,5 @@ def test_the_toolbars_device_menu_moves_the_model_or_says_why_not(monkeypatch):
 
     menu.value = "meta"
 
-    assert "holds no values" in bench._screen._status.value
+    assert "holds no values" in bench._screen._status._text.value
     assert menu.value == "cpu"

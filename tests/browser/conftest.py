@@ -15,6 +15,32 @@ SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
 }
 
+SHARED = "shared.ipynb"
+SOURCE = """
+import torch, workbench as wb
+bench = wb.Workbench([
+    (0, "sequential"),
+    (1, "sequential", "body"),
+    (2, "conv2d", "conv", "1, 4, 3"),
+    (2, "relu", "act"),
+    (1, "flatten", "flat"),
+    (1, "linear", "head", "144, 10"),
+], torch.randn(2, 1, 8, 8))
+"""
+NAMES = ["", "body", "conv", "act", "flat", "head"]
+RESET = """
+screen, session = bench._screen, bench._session
+session.listeners.clear()
+while session.history.undoable:
+    bench.undo()
+session.listeners.append(screen._changed)
+session.snapshot = None
+screen._toolbar.filter.value, screen._toolbar.figures.value = "", "shapes"
+screen._select([])
+screen._refresh(bench.shapes)
+screen._status.say("")
+"""
+
 
 def unavailable(reason):
     if os.environ.get("CI"):
@@ -85,7 +111,7 @@ def server(browser, tmp_path_factory):
         process.wait(60)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def lab(browser, server):
     from tests.browser.lab import Lab
 
@@ -97,3 +123,17 @@ def lab(browser, server):
     lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     context.close()
     assert lab.outside_requests == []
+
+
+@pytest.fixture
+def bench(lab):
+    """A new view of one shared screen, with all edits undone. A new screen would take seconds."""
+    if not lab.page.url.endswith(SHARED):
+        lab.open_new(SOURCE, "bench", name=SHARED)
+        lab.run_cells(0)
+    else:
+        lab.python(run=RESET)
+    lab.run_cells(1)
+    bench = lab.bench()
+    bench.expect_column("name", NAMES)
+    return bench

@@ -9,9 +9,9 @@ from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
 
-_PYTHON = """async ([code, expression]) => {
+_PYTHON = """async ([code, expression, silent]) => {
     const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
-    const request = { code, silent: true, user_expressions: { value: expression } };
+    const request = { code, silent, user_expressions: { value: expression } };
     return (await kernel.requestExecute(request).done).content;
 }"""
 
@@ -39,8 +39,7 @@ class Lab:
         self.visit(path)
         self.wait_for_kernel()
 
-    def open_new(self, *sources):
-        name = f"{uuid.uuid4().hex}.ipynb"
+    def open_new(self, *sources, name):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, Path(self.server["root_dir"]) / name)
@@ -61,9 +60,9 @@ class Lab:
             self.page.evaluate(script, position)
             self.command("notebook:run-cell")
 
-    def python(self, expression="None", *, run=""):
+    def python(self, expression="None", *, run="", as_cell=False):
         """Run code in the notebook's kernel, then return the literal that an expression gives."""
-        reply = self.page.evaluate(_PYTHON, [run, expression])
+        reply = self.page.evaluate(_PYTHON, [run, expression, not as_cell])
         assert reply["status"] == "ok", reply
         value = reply["user_expressions"]["value"]
         assert value["status"] == "ok", value
@@ -116,6 +115,9 @@ class Bench:
             cell = self.screen.locator(f'[row-index="{index}"] [col-id="{column}"] .wb-text')
             expect(cell).to_have_text(text)
 
+    def click(self, button):
+        self.screen.get_by_role("button", name=button).click()
+
     def run_batch(self):
-        self.screen.get_by_role("button", name="Run batch").click()
+        self.click("Run batch")
         expect(self.status).to_contain_text("Ran one batch")

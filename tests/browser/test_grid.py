@@ -1,36 +1,8 @@
 """Every gesture in the grid, checked against the model in the kernel."""
 
-import pytest
 from playwright.sync_api import expect
 
-SOURCE = """
-import torch, workbench as wb
-if "bench" in globals():
-    bench.close()
-bench = wb.Workbench([
-    (0, "sequential"),
-    (1, "sequential", "body"),
-    (2, "conv2d", "conv", "1, 4, 3"),
-    (2, "relu", "act"),
-    (1, "flatten", "flat"),
-    (1, "linear", "head", "144, 10"),
-], torch.randn(2, 1, 8, 8))
-bench
-"""
-NAMES = ["", "body", "conv", "act", "flat", "head"]
-
-
-@pytest.fixture(scope="module")
-def notebook(lab):
-    lab.open_new(SOURCE)
-
-
-@pytest.fixture
-def bench(lab, notebook):
-    lab.run_cells(0)
-    bench = lab.bench()
-    bench.expect_column("name", NAMES)
-    return bench
+from tests.browser.conftest import NAMES
 
 
 def paths(lab):
@@ -89,11 +61,12 @@ def test_escape_gives_a_refused_edit_up(bench):
 
 def test_a_new_row_that_needs_options_asks_for_them_and_is_one_undo_step(lab, bench):
     bench.cell("head", "module").click()
-    bench.screen.get_by_role("button", name="Row").click()
+    bench.click("Row")
     expect(bench.editor).to_be_focused()
     bench.keyboard.type("linear\n")
-    expect(bench.screen.locator(".wb-editor")).to_contain_text("needs in_features, out_features")
-    bench.keyboard.type("10, 3\n")
+    expect(bench.screen.locator(".wb-editor")).to_contain_text("linear needs out_features.")
+    expect(bench.screen.locator(".wb-editor")).not_to_contain_text("in_features")
+    bench.keyboard.type("out_features=3\n")
 
     expect(bench.cell("3", "output")).to_have_text("2×3")
     assert lab.python("bench.model[3].out_features") == 3
@@ -104,7 +77,7 @@ def test_a_new_row_that_needs_options_asks_for_them_and_is_one_undo_step(lab, be
 
 
 def test_the_row_verbs_by_keyboard_alone(lab, bench):
-    bench.screen.locator(".wb-filter input").focus()
+    bench.screen.get_by_role("button", name="Gradients").focus()
     bench.press("Tab", *["ArrowDown"] * 4, "Alt+ArrowRight")
     bench.expect_column("depth", list("012221"))
     bench.press("Alt+ArrowUp")
@@ -180,10 +153,10 @@ def test_delete_never_hits_a_row_that_is_out_of_sight(lab, bench):
 
 
 def test_a_problem_out_of_view_is_announced_and_one_click_away(lab, bench):
-    lab.python(run="for _ in range(40): bench.insert('relu', before='head')")
-    lab.python(run="bench.set('head', in_features=9)")
+    lab.python(run="bench.insert([(0, 'sequential')] + [(1, 'relu')] * 40, before='head')")
+    lab.python(run="bench.set('head', in_features=9, follow=False)")
     expect(bench.status).to_contain_text('problem at row "head"')
-    bench.screen.get_by_role("button", name="Problem").click()
+    bench.click("Problem")
     expect(bench.row("head")).to_contain_text("expects 2×9")
     expect(bench.row("head")).to_have_attribute("aria-selected", "true")
 
@@ -284,12 +257,6 @@ def test_no_key_reaches_the_notebook_but_save_does(lab, bench):
     expect(lab.page.locator(".jp-CodeCell")).to_have_count(count)
     assert lab.page.evaluate("jupyterapp.shell.currentWidget.model.cells.length") == count
     lab.page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
-
-
-def test_a_python_call_changes_the_grid(lab, bench):
-    lab.python(run="bench.insert('softmax', 'dim=1', name='out')")
-    bench.expect_column("name", [*NAMES, "out"])
-    expect(bench.cell("out", "options")).to_have_text("dim=1")
 
 
 def test_the_form_edits_the_selected_row(lab, bench):

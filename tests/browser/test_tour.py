@@ -16,7 +16,7 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
     expect(bench.status).to_contain_text('Replaced row "features.act1" with relu')
     assert lab.python("type(bench.model.features.act1).__name__") == "ReLU"
     assert lab.python("bench.model.head.weight is weight and torch.equal(weight, values)")
-    expect(bench.overview).to_contain_text("From before the last edit")
+    expect(bench.overview).to_contain_text("From before the last change")
 
     bench.run_batch()
 
@@ -55,3 +55,14 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
         resnet.cell("maxpool", "depth").scroll_into_view_if_needed()
         expect(last_column).to_be_in_viewport(ratio=0.99)
         assert last_column.bounding_box()["x"] < resnet.inspector.bounding_box()["x"]
+
+    resnet.screen.evaluate("screen => screen.style.width = '900px'")
+    resnet.click("Shapes")
+    headers = resnet.screen.locator(".ag-header-cell")
+    expect(resnet.cell("maxpool", "input")).to_have_text("8×64×32×32")
+    expect(headers).to_have_count(10)
+    expect(resnet.cell("maxpool", "memory")).to_be_in_viewport(ratio=0.99)
+    assert resnet.cell("maxpool", "options").bounding_box()["width"] > 140
+    resnet.screen.evaluate("screen => screen.style.width = '1500px'")
+    expect(headers).to_have_count(12)
+    expect(resnet.screen.get_by_role("button", name="Shapes")).to_be_hidden()

@@ -1,6 +1,6 @@
 """The options of one row, as a form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
@@ -12,20 +12,32 @@ from workbench.catalog.registry import KINDS
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_value, is_literal, parse_value
 from workbench.rows.row import Row
-from workbench.widgets.views import close_all
+from workbench.widgets.refusals import Refusal, alone_label
+from workbench.widgets.views import button, close_all, set_class
+
+# Carries out a command on the selected rows, and returns its refusal if there is one.
+Command = Callable[..., Refusal | None]
 
 
 class Form:
-    def __init__(self, set_option: Callable[[str, Any], object]) -> None:
-        self._set_option = set_option
+    def __init__(self, command: Command) -> None:
+        self._command = command
+        self._path: str | None = None
+        self._refused: dict[str, Any] = {}
         self._defaults: dict[str, Any] = {}
         self._filling = False
         # Controls are reused from row to row, so one that has the focus keeps it over an edit.
         self._controls: dict[tuple[str, tuple[str, ...] | type], widgets.Widget] = {}
         self._error = widgets.HTML().add_class("wb-form-error")
+        tooltip = "Set it, and leave the sizes that are tied to it as they are"
+        self._alone = button("alone", lambda _: self._set(self._refused, False), "", tooltip)
+        self._alone.add_class("wb-offer")
         self.widget = widgets.VBox().add_class("wb-form")
 
-    def show(self, row: Row | None) -> None:
+    def show(self, row: Row | None, paths: Sequence[str] = ()) -> None:
+        """`row` is at the first of `paths`, all of which an edit is for."""
+        self._path = paths[0] if paths else None
+        self._alone.description = alone_label(len(paths))
         kind = KINDS.get(row.module) if row else None
         values = typeable_options(row) if row else {}
         if kind and row and row.live is not None:
@@ -38,11 +50,11 @@ class Form:
             for name, value in values.items()
         ]
         self._filling = False
-        self._error.value = ""
-        self.widget.children = [*controls, self._error]
+        self._show_refusal(None)
+        self.widget.children = [*controls, self._error, self._alone]
 
     def close(self) -> None:
-        for widget in (*self._controls.values(), self._error):
+        for widget in (*self._controls.values(), self._error, self._alone):
             close_all(widget)
 
     def _control(self, name: str, value: Any, option: Option | None) -> widgets.Widget:
@@ -70,7 +82,15 @@ class Form:
         try:
             if isinstance(control, widgets.Text):
                 value = parse_value(value) if value.strip() else self._defaults.get(name)
-            self._error.value = ""
-            self._set_option(name, value)
         except TableError as error:
-            self._error.value = escape(error.cause)
+            self._show_refusal(Refusal.of(error))
+        else:
+            self._set({name: value}, True)
+
+    def _set(self, options: dict[str, Any], follow: bool) -> None:
+        self._refused = options
+        self._show_refusal(self._command("set", options=options, follow=follow))
+
+    def _show_refusal(self, refusal: Refusal | None) -> None:
+        self._error.value = escape(refusal.beside(self._path)) if refusal else ""
+        set_class(self._alone, "wb-hidden", not (refusal and refusal.is_tied))

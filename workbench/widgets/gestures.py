@@ -3,29 +3,25 @@
 The grid names rows by key, which stays good while earlier gestures are still on their way.
 """
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workbench.api.labels import typeable_options
 from workbench.api.session import Session
-from workbench.catalog.registry import KINDS, kind_named
-from workbench.engine.resolve import carried_options
+from workbench.catalog.registry import kind_named
+from workbench.engine.widths.demands import Fix, find_fix
 from workbench.rows import edits
 from workbench.rows.errors import TableError, blame
 from workbench.rows.frame import parse_depth
-from workbench.rows.options import format_options, parse_options, same
-from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path
+from workbench.rows.options import format_options
+from workbench.rows.row import Row, find, is_within, join, parent_path, walk
 from workbench.rows.sheet import parse_clipboard
+from workbench.widgets.cells import Cells, carried, split_module, type_module, type_options
+from workbench.widgets.records import has_parameters
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
 
-Cells = Mapping[str, str]
-
 _GONE = "That row is not in the model."
-# A kind, perhaps with its options: `linear`, `linear 4, 3`, or `Linear(4, 3)` as torch prints it.
-_MODULE_CELL = re.compile(r"([^\s(]*)\s*(?:\((.*)\)|(.+))?", re.DOTALL)
 
 
 class Gestures:
@@ -39,6 +35,11 @@ class Gestures:
     def perform(self, name: str, arguments: Mapping[str, Any]) -> list[str]:
         gestures: dict[str, Callable[..., list[str]]] = {
             "edit": self._edit,
+            "set": self._set,
+            "fix": self._fix,
+            "freeze": lambda keys: self._on_weights(self._bench.freeze, keys),
+            "unfreeze": lambda keys: self._on_weights(self._bench.unfreeze, keys),
+            "init": lambda keys, scheme: self._on_weights(self._bench.init, keys, scheme),
             "remove": self._remove,
             "duplicate": self._duplicate,
             "wrap": self._wrap,
@@ -54,33 +55,38 @@ class Gestures:
 
     def suggested_options(self, key: str, cells: Cells) -> str:
         """The text to start from when a newly typed module turns out to need options."""
-        module, inline = _split_module(cells.get("module", ""))
+        module, inline = split_module(cells.get("module", ""))
         kind = kind_named(module)
         if inline is not None or kind is None:
             return inline or ""
-        return format_options(self._carried(self._row(key), module) if self._exists(key) else {})
+        return format_options(carried(self._row(key), module) if self._exists(key) else {})
 
-    def _edit(self, key: str, cells: Cells, place: Cells | None = None) -> list[str]:
-        """With a `place`, a row that is not there yet is added."""
+    def _edit(
+        self,
+        key: str,
+        cells: Cells,
+        place: Cells | None = None,
+        others: Sequence[str] = (),
+        follow: bool = True,
+    ) -> list[str]:
+        """With a `place`, a row that is not there yet is added.
+
+        The `others` take the module and the options too.
+        """
         if place and not self._exists(key):
-            module, inline = _split_module(cells.get("module", ""))
+            module, inline = split_module(cells.get("module", ""))
             added = self._insert(
                 place["where"], place["anchor"], module, cells.get("options", inline)
             )
             self._session.keys.give(self._row(added), key)
             cells = {column: cells[column] for column in ("name", "depth") if column in cells}
-        path, row = self._path(key), self._row(key)
-        module, inline = _split_module(cells.get("module", row.module))
-        options = cells.get("options", inline)
-        kind = kind_named(module)
-        if (kind.name if kind else module) != row.module:
-            carried = self._carried(row, module)
-            self._bench.replace(path, module, carried if options is None else options)
-            key = self._key(path)  # The same, unless the old module lives on in a shared row.
-        elif options is not None:
-            with blame(path, "options"):
-                changes = _changes(row, options)
-            self._bench.set(path, **changes)
+        path, rows = self._path(key), self._rows([key, *others])
+        if "module" in cells:
+            type_module(self._bench, rows, cells, follow)
+            # The same, unless the old module lives on in a shared row.
+            key = self._session.row_keys().get(path, key)
+        elif "options" in cells:
+            type_options(self._bench, list(rows), (path, rows[path]), cells["options"], follow)
         if "name" in cells:
             self._bench.rename(path, cells["name"])
         if "depth" in cells:
@@ -89,6 +95,35 @@ class Gestures:
                 for _ in range(abs(levels)):
                     (self._indent if levels > 0 else self._outdent)([key])
         return []  # A click on another row commits an edit too, and that row stays selected.
+
+    def _set(self, keys: list[str], options: Mapping[str, Any], follow: bool) -> list[str]:
+        self._bench.set(list(self._rows(keys)), follow=follow, **options)
+        return []
+
+    def _fix(self) -> list[str]:
+        """Mend the mismatch, and those after it between the same sizes: a norm, the next layer."""
+        fix = find_fix(self._session.trace())
+        if fix is None:
+            raise TableError("There is no mismatch that one size would mend.")
+        sizes, made = (fix.old, fix.new), set[Fix]()
+        while fix and (fix.old, fix.new) == sizes and fix not in made:
+            change: dict[str, Any] = {fix.option: fix.new}
+            try:
+                self._bench.set(fix.path, **change)
+            except TableError:
+                if not made:
+                    raise
+                break  # That row is marked next, and its own fix says why it cannot be made.
+            made.add(fix)
+            fix = find_fix(self._session.trace())
+        return []
+
+    def _on_weights(self, verb: Callable[..., object], keys: list[str], *more: str) -> list[str]:
+        """A range of rows takes in some without weights, which are no reason to refuse."""
+        rows = self._rows(self._tops(keys))
+        weighty = [path for path, row in rows.items() if has_parameters(row)]
+        verb(weighty or list(rows), *more)
+        return []
 
     def _remove(self, keys: list[str]) -> list[str]:
         tops = self._tops(keys)
@@ -170,9 +205,6 @@ class Gestures:
         added = find(self._session.rows(), place.parent).children[place.position]
         return self._key(join(place.parent, added.name))
 
-    def _carried(self, row: Row, module: str) -> dict[str, Any]:
-        return carried_options(row.plain_options if row.module in KINDS else {}, kind_named(module))
-
     def _sibling(self, key: str, offset: int) -> str | None:
         rows = self._session.rows()
         place = edits.place_of(rows, self._path(key), "It cannot be moved.")
@@ -212,28 +244,8 @@ class Gestures:
     def _row(self, key: str) -> Row:
         return find(self._session.rows(), self._path(key))
 
-
-def _split_module(text: str) -> tuple[str, str | None]:
-    match = _MODULE_CELL.fullmatch(text.strip())
-    assert match
-    if not match[1]:
-        raise TableError("Type a kind, such as linear or conv2d.", column="module")
-    return match[1], match[2] or match[3]
-
-
-def _changes(row: Row, text: str) -> dict[str, Any]:
-    """What to set for `text`. What it leaves out is reset on a kind, and stays on a foreign row."""
-    args, named = parse_options(text)
-    kind = KINDS.get(row.module)
-    if kind and kind.to_columns and not kind.options:
-        return named  # A parmdict's options are tensors, under any names.
-    if kind:
-        current, shown = row.plain_options, typeable_options(row)
-        unseen = {k: v for k, v in current.items() if k not in shown and k in kind.required}
-        left_out = {name: kind.defaults.get(name) for name in shown}
-        named = left_out | kind.bind(args, unseen | named, current)
-    elif row.module == SHARED and args:
-        return {"path": args[0]}
-    elif args:
-        raise TableError("A foreign row's options are its attributes, so each needs its name.")
-    return {k: v for k, v in named.items() if k not in row.options or not same(v, row.options[k])}
+    def _rows(self, keys: Sequence[str]) -> dict[str, Row]:
+        """By path, in table order."""
+        root, chosen = self._session.rows(), set(keys)
+        known = self._session.keys.of(root)
+        return {path: row for path, _, row in walk(root) if known[path] in chosen}

@@ -1,40 +1,59 @@
 """The panel for the selected row: its options, histograms and pictures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from html import escape
-from typing import Any
 
 import ipywidgets as widgets
 from plotly.graph_objects import Figure
 from torch.nn.parameter import is_lazy
 
+from workbench.engine.initialise import SCHEMES
 from workbench.engine.nested import tensors_in
 from workbench.probe.batch import Pass
 from workbench.probe.stats import summarise
 from workbench.rows.row import Row, join
 from workbench.widgets import pictures
 from workbench.widgets.charts import BLUE, GREEN, ORANGE, histogram
-from workbench.widgets.form import Form
-from workbench.widgets.views import Chart
+from workbench.widgets.form import Command, Form
+from workbench.widgets.records import has_parameters
+from workbench.widgets.views import Chart, button, set_class
+
+# These two need a setting, which only `bench.init` takes.
+_SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")]
 
 
 class Inspector:
-    def __init__(self, set_option: Callable[[str, Any], object]) -> None:
+    def __init__(self, command: Command) -> None:
         self._title = widgets.HTML().add_class("wb-title")
-        self._form = Form(set_option)
+        self._form = Form(command)
+        # Choosing a scheme does not apply it, since arrow keys choose each one on their way.
+        scheme = widgets.Dropdown(options=_SCHEMES, tooltip="The scheme for new weights")
+        below = "the selected rows and all below them"
+        actions = [
+            button("freeze", command, "Freeze", f"Stop training {below}"),
+            button("unfreeze", command, "Unfreeze", f"Train {below} again"),
+            scheme,
+            button("init", lambda n: command(n, scheme=scheme.value), "Init", f"Renew {below}"),
+        ]
+        self._weights = widgets.Box(actions).add_class("wb-weights")
         self._chart = Chart()
-        parts = [self._title, self._form.widget, self._chart]
+        parts = [self._title, self._weights, self._form.widget, self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-inspector")
         self.clear()
 
     def clear(self) -> None:
         self._title.value = ""
+        set_class(self._weights, "wb-hidden", True)
         self._form.show(None)
         self._chart.show([], "Select a row to see its options, histograms and pictures.")
 
-    def show(self, path: str, row: Row, result: Pass | None) -> None:
-        self._title.value = f"<b>{escape(path or 'root')}</b> <span>{escape(row.module)}</span>"
-        self._form.show(row)
+    def show(self, rows: Mapping[str, Row], result: Pass | None) -> None:
+        """The selected rows by path. The first is shown, and edits are for them all."""
+        path, row = next(iter(rows.items()))
+        about = row.module if len(rows) == 1 else f"and {len(rows) - 1} more"
+        self._title.value = f"<b>{escape(path or 'root')}</b> <span>{escape(about)}</span>"
+        set_class(self._weights, "wb-hidden", not any(map(has_parameters, rows.values())))
+        self._form.show(row, list(rows))
         note = "" if result else "Press Run batch to see this row's activations and gradients."
         calls = len(result.calls.get(path, ())) if result else 1
         if calls != 1:

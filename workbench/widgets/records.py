@@ -11,7 +11,9 @@ from torch.nn.parameter import is_lazy
 from workbench.api.labels import describe, typeable_options
 from workbench.api.session import Snapshot
 from workbench.catalog.registry import KINDS
+from workbench.engine.widths.demands import Fix
 from workbench.probe.stats import Summary
+from workbench.rows.errors import describe_row
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
 from workbench.widgets.charts import bar_heights
@@ -30,6 +32,7 @@ def records(
     keys: Mapping[str, str],
     shapes: pd.DataFrame,
     snapshot: Snapshot | None,
+    fix: Fix | None,
     *,
     has_example: bool,
 ) -> list[dict[str, Any]]:
@@ -44,7 +47,6 @@ def records(
     for (path, depth, row), found in zip(walk(root), shapes.to_dict("records"), strict=True):
         label, kind = describe(row), KINDS.get(row.module)
         holder = getattr(row.cls, "forward", None) is nn.Module.forward
-        frozen = row.options.get("@frozen", ())
         result.append(
             {
                 "key": keys[path],
@@ -57,14 +59,12 @@ def records(
                 "optionNames": [] if kind else list(typeable_options(row)),
                 "foreign": not kind and row.module != SHARED,
                 "container": bool(row.children or (kind and kind.container)),
-                "parms": {
-                    "text": "❄ " * bool(frozen) + _count(row.parms),
-                    "hint": label.parms + f"\nFrozen: {', '.join(frozen)}" * bool(frozen),
-                },
+                "parms": _parms(row, label.parms, found["parameters"]),
                 "buffers": {"text": _count(row.buffers), "hint": label.buffers},
-                "output": _output(found) or (_HOLDER if holder else no_shape),
+                **_flow(found, _HOLDER if holder else no_shape),
                 "rank": len(shape) if (shape := found["input"]) else 0,
                 "problem": found["problem"],
+                "fix": _offer(fix, path) if fix and found["problem"] else None,
                 "activation": _HOLDER if holder else figures.activation(keys[path]),
                 "gradient": _HOLDER if holder else figures.gradient(keys[path]),
                 "stale": bool(snapshot and snapshot.stale),
@@ -81,6 +81,30 @@ def brief_count(number: float) -> str:
     return f"{number:,.0f}"
 
 
+def with_unit(number: float, unit: str) -> str:
+    """`640 B`, `9.41 kB`, `2.37 GFLOP`."""
+    for prefix in ("", "k", "M", "G"):
+        if number < 999.5:
+            return f"{number:.3g} {prefix}{unit}"
+        number /= 1000
+    return f"{number:,.1f} T{unit}"
+
+
+def has_parameters(row: Row) -> bool:
+    return row.live is not None and next(row.live.parameters(), None) is not None
+
+
+def _parms(row: Row, own: str, total: int) -> Figure:
+    """A row with children counts theirs too, which is what a folded row needs to show."""
+    frozen = row.options.get("@frozen", ())
+    hint = own + f"\nFrozen: {', '.join(frozen)}" * bool(frozen)
+    if not (row.children and total and row.live is not None):
+        return {"text": "❄ " * bool(frozen) + _count(row.parms), "hint": hint}
+    is_frozen = bool(frozen) or not any(p.requires_grad for p in row.live.parameters())
+    hint = f"With all the rows below it.\n{hint}".strip()
+    return {"text": "❄ " * is_frozen + brief_count(total), "hint": hint, "total": True}
+
+
 def _count(tensors: Mapping[str, Tensor] | None) -> str:
     if not tensors:
         return ""
@@ -93,14 +117,27 @@ def _why(text: str, hint: str) -> Figure:
     return {"text": text, "hint": hint, "absent": True}
 
 
-def _output(found: Mapping[Any, Any]) -> Figure | None:
+def _flow(found: Mapping[Any, Any], why_not: Figure) -> dict[str, Figure]:
+    """The four cells of the shapes. Where they are empty, the output's says why for them all."""
+    cells = dict.fromkeys(("input", "flops", "memory"), _why("·", why_not["hint"]))
+    cells["output"] = why_not
+    for column in ("input", "output"):
+        if found[column] is not None:
+            text = format_shape(found[column])
+            cells[column] = {"text": text, "hint": text}
     if found["problem"]:
-        return {"text": "⚠ problem", "hint": found["problem"], "alarm": True}
-    if found["output"] is None:
-        return None
-    output = format_shape(found["output"])
-    cost = f"{brief_count(found['flops'])} FLOP, {brief_count(found['memory'])} bytes"
-    return {"text": output, "hint": f"{format_shape(found['input'])} → {output}\n{cost}"}
+        cells["output"] = {"text": "⚠ problem", "hint": found["problem"], "alarm": True}
+    elif found["output"] is not None:
+        flops, memory = found["flops"], found["memory"]
+        hint = f"{flops:,} floating-point operations, with those of the rows below it."
+        cells["flops"] = {"text": with_unit(flops, "").strip(), "hint": hint}
+        cells["memory"] = {"text": with_unit(memory, "B"), "hint": f"{memory:,} bytes of output."}
+    return cells
+
+
+def _offer(fix: Fix, path: str) -> str:
+    where = "" if fix.path == path else f" on {describe_row(fix.path)}"
+    return f"Set {fix.option}={fix.new}{where}"
 
 
 class _Figures:

@@ -1,23 +1,29 @@
 """Lays the widgets out, and keeps them in step with the session."""
 
-import logging
 from collections.abc import Callable, Mapping
-from html import escape
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 import pandas as pd
 
+from workbench.api.history import Step
+from workbench.api.looks import Stamp
 from workbench.api.report import Report
 from workbench.api.session import Session
-from workbench.rows.errors import TableError, describe_row, first_line
-from workbench.rows.row import find
+from workbench.engine.widths.demands import find_fix
+from workbench.rows.row import walk
 from workbench.widgets import charts
+from workbench.widgets.changes import Changes
+from workbench.widgets.code import CodePanel
 from workbench.widgets.gestures import Gestures
 from workbench.widgets.inspector import Inspector
 from workbench.widgets.records import records
+from workbench.widgets.refusals import Refusal, alone_label
+from workbench.widgets.status import Status
 from workbench.widgets.toolbar import Toolbar
-from workbench.widgets.views import Chart, Grid, close_all
+from workbench.widgets.views import Chart, Grid, close_all, set_class
+from workbench.widgets.watch import AfterCells
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
@@ -34,64 +40,105 @@ class Screen:
         self._keys: dict[str, str] = {}
         self._selected: list[str] = []
         self._problem: str | None = None
+        self._changes = Changes()
+        # The model, its shapes and its last edit, as they were when the screen was last drawn.
+        self._stamp = self._take_stamp()
+        self._shapes = pd.DataFrame()
+        self._step: Step | None = None
 
         self._grid = Grid().add_class("wb-grid-area")
         self._toolbar = Toolbar(self._command)
-        self._inspector = Inspector(self._set_option)
-        self._status = widgets.HTML().add_class("wb-status")
+        self._inspector = Inspector(self._on_selection)
+        self._status = Status(self._command)
+        self._code = CodePanel(bench)
         self._tabs = widgets.ToggleButtons(options=list(_CHARTS)).add_class("wb-tabs")
         self._chart = Chart()
         overview = widgets.VBox([self._tabs, self._chart]).add_class("wb-overview")
-        parts = [self._toolbar.widget, self._grid, self._status, overview, self._inspector.widget]
-        self.widget = widgets.Box([widgets.Box(parts).add_class("wb-layout")]).add_class(
-            "wb-screen"
-        )
+        parts = [self._toolbar.widget, self._grid, self._status.widget, self._code.widget]
+        self._layout = widgets.Box([*parts, overview, self._inspector.widget])
+        self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
 
         widgets.dlink((self._toolbar.filter, "value"), (self._grid, "filter"))
+        self._toolbar.figures.observe(lambda change: self._show_figures(change["new"]), "value")
         self._tabs.observe(lambda _: self._show_chart(), "value")
         self._grid.on_msg(lambda _, message, __: self._from_grid(message))
         self._chart.on_msg(lambda _, message, __: self._chart_clicked(message["path"]))
         session.listeners.append(self._changed)
-        self._say(_WELCOME)
+        self._after_cells = AfterCells(self._catch_up)
+        self._status.say(_WELCOME)
 
     def show(self, shapes: pd.DataFrame) -> dict[str, Any]:
         """Bring the screen up to date, and return what displays it."""
+        self._catch_up()
         self._refresh(shapes)
         return dict(self.widget._repr_mimebundle_())
 
     def close(self) -> None:
+        self._after_cells.close()
         self._session.listeners.remove(self._changed)
         self._inspector.close()
         close_all(self.widget)
 
     def _changed(self, report: Report | None) -> None:
-        self._refresh(self._session.shapes())
-        if report and self._problem is not None:
-            self._say(f"{report} There is a problem at {describe_row(self._problem)}.", alarm=True)
-        elif report:
-            self._say(repr(report))
-        elif snapshot := self._session.snapshot:
-            result = snapshot.result
-            self._say(f"Ran one batch. Gradients are of {result.objective}: {result.loss:.4g}.")
+        session = self._session
+        self._refresh(session.shapes())
+        if report:
+            self._status.report(report, self._problem, has_example=session.example is not None)
+        elif session.snapshot:
+            objective, loss = session.snapshot.result.objective, session.snapshot.result.loss
+            self._status.say(f"Ran one batch. Gradients are of {objective}: {loss:.4g}.")
+            self._toolbar.figures.value = "gradients"
 
-    def _refresh(self, shapes: pd.DataFrame) -> None:
+    def _take_stamp(self) -> Stamp:
+        return Stamp(list(self._session.model.modules()))
+
+    def _catch_up(self) -> None:
+        """Follow what the user's own code has done to the model since the screen was drawn."""
+        session, same_rows = self._session, self._stamp.has_same_rows()
+        if same_rows and self._stamp.has_same_values():
+            return
+        if session.snapshot:
+            session.snapshot = replace(session.snapshot, stale=True)
+        self._status.withdraw()
+        try:
+            # Only the shapes of a real pass can depend on values.
+            same_shapes = same_rows and "note" not in self._shapes.attrs
+            if self._refresh(self._shapes if same_shapes else session.shapes()):
+                self._status.say("Your code changed the model.")
+        except Exception as error:
+            self._stamp = self._take_stamp()  # So that it is not tried again after every cell.
+            self._status.say(f"The grid is out of date. {Refusal.of(error).error}", alarm=True)
+
+    def _refresh(self, shapes: pd.DataFrame) -> bool:
+        """Returns whether any of the table's cells or shapes has changed."""
         session, rows = self._session, self._session.rows()
-        self._keys = session.keys.of(rows)
+        self._keys, self._shapes = session.keys.of(rows), shapes
         self._problem = next(iter(shapes["problem"].dropna().index), None)
+        fix = None if self._problem is None else find_fix(session.trace())
         has_example = session.example is not None
-        self._grid.show(
-            records(rows, self._keys, shapes, session.snapshot, has_example=has_example)
-        )
+        shown = records(rows, self._keys, shapes, session.snapshot, fix, has_example=has_example)
+        step, self._step = self._step, next(reversed(session.history.undoable), None)
+        differs = self._changes.update(rows, shown, is_edit=step is not self._step)
+        self._grid.show([{**record, **self._changes.marks(record["key"])} for record in shown])
         self._toolbar.show(session, shapes)
+        self._status.show_totals(shapes, training=session.model.training)
         self._show_chart()
         self._show_selected()
+        if step is not self._step or not self._stamp.has_same_rows():
+            self._code.refresh()
+        self._stamp = self._take_stamp()
+        return differs
+
+    def _show_figures(self, which: str) -> None:
+        self._grid.figures = which
+        set_class(self._layout, "wb-looking", which == "gradients")
 
     def _show_chart(self) -> None:
         snapshot = self._session.snapshot
         if snapshot is None:
             self._chart.show([], "Press Run batch to see activations and gradients here.")
         else:
-            note = "From before the last edit. Press Run batch again." * snapshot.stale
+            note = "From before the last change. Press Run batch again." * snapshot.stale
             self._chart.show([_CHARTS[self._tabs.value](snapshot.result)], note)
 
     def _select(self, keys: list[str], source: str | None = None) -> None:
@@ -102,30 +149,29 @@ class Screen:
             self._show_selected()
 
     def _show_selected(self) -> None:
-        path, snapshot = self._selected_path(), self._session.snapshot
-        if path is None:
+        paths, snapshot = self._paths(self._selected), self._session.snapshot
+        rows = {path: row for path, _, row in walk(self._session.rows())} if paths else {}
+        if not (chosen := {path: rows[path] for path in paths if path in rows}):
             self._chart.marked = None
             self._inspector.clear()
             return
         self._chart.marked = snapshot.paths.get(self._selected[0]) if snapshot else None
-        result = snapshot.result if snapshot and not snapshot.stale else None
-        self._inspector.show(path, find(self._session.rows(), path), result)
+        self._inspector.show(chosen, snapshot.result if snapshot and not snapshot.stale else None)
 
-    def _selected_path(self) -> str | None:
-        return next((path for path, key in self._keys.items() if [key] == self._selected[:1]), None)
+    def _paths(self, keys: list[str]) -> list[str]:
+        paths = {key: path for path, key in self._keys.items()}
+        return [paths[key] for key in keys if key in paths]
 
     def _chart_clicked(self, path: str) -> None:
         paths = self._session.snapshot.paths if self._session.snapshot else {}
         self._select([key for key in paths if paths[key] == path])
 
-    def _set_option(self, name: str, value: Any) -> None:
-        if (path := self._selected_path()) is not None:
-            self._bench.set(path, **{name: value})
+    def _on_selection(self, name: str, **arguments: Any) -> Refusal | None:
+        outcome = self._command(name, {"keys": self._selected, **arguments})
+        return outcome if isinstance(outcome, Refusal) else None
 
     def _from_grid(self, message: Mapping[str, Any]) -> None:
-        # The user's own code may have rearranged the model since the grid last heard of it.
-        if self._session.row_keys() != self._keys:
-            self._refresh(self._session.shapes())
+        self._catch_up()  # A thread or another widget's callback changes a model outside any cell.
         if message["type"] == "hello":
             self._grid.resend()
             self._select(self._selected)
@@ -135,14 +181,14 @@ class Screen:
             arguments = message["arguments"]
             outcome = self._command(message["name"], arguments, message["view"])
             reply = {"type": "reply", "id": message["id"], "keys": [], "refusal": None}
-            if isinstance(outcome, TableError):
+            if isinstance(outcome, Refusal):
                 self._grid.send(reply | {"refusal": self._refusal(outcome, arguments)})
             else:
                 self._grid.send(reply | {"keys": outcome})
 
     def _command(
         self, name: str, arguments: Mapping[str, Any] | None = None, view: str | None = None
-    ) -> list[str] | TableError:
+    ) -> list[str] | Refusal:
         """Carry out a gesture or, without `arguments`, a button's command on the selection.
 
         Returns the keys of the rows that it selects, or its refusal.
@@ -152,35 +198,46 @@ class Screen:
             "redo": self._bench.redo,
             "run": self._run_batch,
             "device": self._bench.to,
+            "drift": self._measure_drift,
+            "code": self._toggle_code,
             "add": lambda: self._grid.send({"type": "add"}),
             "problem": lambda: self._select([self._keys[self._problem or ""]]),
         }
+        if arguments is None:
+            arguments = {} if name in direct else {"keys": self._selected}
         try:
             if name in direct:
-                direct[name](**arguments or {})
-            elif keys := self._gestures.perform(name, arguments or {"keys": self._selected}):
+                direct[name](**arguments)
+            elif keys := self._gestures.perform(name, arguments):
                 self._select(keys, view)
                 return keys
         except Exception as error:  # A handler's exception would otherwise go unseen.
-            if not isinstance(error, TableError):
-                logging.getLogger(__name__).exception("The %s command failed.", name)
-                error = TableError(f"{type(error).__name__}: {first_line(error)}")
-            self._say(str(error), alarm=True)
+            refusal = Refusal.of(error)
+            self._status.say(str(refusal.error), alarm=True)
             self._toolbar.show_device(self._session)
-            return error
+            return refusal
         return []
 
     def _run_batch(self) -> None:
-        self._say("Running one batch…")
+        self._status.say("Running one batch…")
         self._bench.run_batch()
 
-    def _refusal(self, error: TableError, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        cells = arguments.get("cells", {})
-        refusal = {"message": error.cause, "column": error.column}
-        if error.column == "options" and "module" in cells and "options" not in cells:
-            refusal["options"] = self._gestures.suggested_options(arguments["key"], cells)
-        return refusal
+    def _measure_drift(self) -> None:
+        try:
+            self._status.measure()
+        finally:
+            self._refresh(self._shapes)  # It went back and forth, which is no change to follow.
 
-    def _say(self, message: str, *, alarm: bool = False) -> None:
-        role = "alert" if alarm else "status"
-        self._status.value = f'<span role="{role}">{escape(message)}</span>'
+    def _toggle_code(self) -> None:
+        self._code.toggle()
+        self._toolbar.show_code_is_open(self._code.is_open)
+
+    def _refusal(self, refusal: Refusal, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        cells, column = arguments.get("cells", {}), refusal.error.column
+        path = next(iter(self._paths([arguments.get("key", "")])), None)
+        answer = {"message": refusal.beside(path), "column": column}
+        if refusal.is_tied:
+            answer["alone"] = alone_label(1 + len(arguments.get("others", ())))
+        elif column == "options" and "module" in cells and "options" not in cells:
+            answer["options"] = self._gestures.suggested_options(arguments["key"], cells)
+        return answer

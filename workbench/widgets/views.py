@@ -1,6 +1,6 @@
-"""The two custom widgets. Their views are built from extension/src into `static/`."""
+"""The custom widgets, whose views are built from extension/src into `static/`, and helpers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,21 @@ from plotly.graph_objects import Figure
 
 from workbench.catalog.registry import KINDS
 
-_STATIC = Path(__file__).parent / "static"
+
+def _static(name: str) -> str:
+    """Given a path instead, anywidget would keep each widget alive, and with it a model."""
+    return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
 
 
 class Grid(anywidget.AnyWidget):
     """Rows travel as messages, not as a trait, so that an edit sends only what it changed."""
 
-    _esm = _STATIC / "grid.js"
-    _css = _STATIC / "screen.css"
+    _esm = _static("grid.js")
+    _css = _static("screen.css")
     kinds: Any = traitlets.List().tag(sync=True)
     filter = traitlets.Unicode().tag(sync=True)
+    # Which columns of figures show, where there is no room for all: "shapes" or "gradients".
+    figures = traitlets.Unicode("shapes").tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,6 +37,7 @@ class Grid(anywidget.AnyWidget):
                 "name": kind.name,
                 "detail": kind.cls.__name__,
                 "options": list(kind.options),
+                "inferred": kind.reads[0] if kind.reads else None,
                 "rank": len(kind.inputs[0]) if kind.inputs else 0,
             }
             for _, kind in sorted(KINDS.items())
@@ -50,7 +56,7 @@ class Grid(anywidget.AnyWidget):
 class Chart(anywidget.AnyWidget):
     """Draws plotly figures. Plotly's own FigureWidget is heavy, and stale after a page reload."""
 
-    _esm = _STATIC / "charts.js"
+    _esm = _static("charts.js")
     figures: Any = traitlets.List(traitlets.Unicode()).tag(sync=True)
     # Shown above the figures, or in their place.
     note = traitlets.Unicode().tag(sync=True)
@@ -61,6 +67,25 @@ class Chart(anywidget.AnyWidget):
         with self.hold_sync():
             self.figures = [figure.to_json() for figure in figures]
             self.note = note
+
+
+class Listings(anywidget.AnyWidget):
+    """Pieces of source, each with a button that copies it."""
+
+    _esm = _static("code.js")
+    listings: Any = traitlets.List().tag(sync=True)
+
+
+def button(
+    name: str, command: Callable[[str], object], label: str, tooltip: str, icon: str = ""
+) -> widgets.Button:
+    made = widgets.Button(icon=icon, description=label, tooltip=tooltip)
+    made.on_click(lambda _: command(name))
+    return made.add_class(f"wb-{name}")
+
+
+def set_class(widget: widgets.DOMWidget, name: str, on: bool) -> None:
+    (widget.add_class if on else widget.remove_class)(name)
 
 
 def close_all(widget: widgets.Widget) -> None:

@@ -1,23 +1,41 @@
 /** How each cell looks. */
 import type { ColDef, ICellRendererParams } from "ag-grid-community";
 
-import { element } from "../dom";
-import type { Column, Figure } from "./protocol";
+import { element, offerButton } from "../dom";
+import type { Column, Figure, Figures } from "./protocol";
 import { cellText, type Line } from "./tree";
 
 export const ROW_HEIGHT = 24;
-const MESSAGE_HEIGHT = 34;
+// Generous sizes for a message, whose row needs its height before it is drawn.
+const MESSAGE = { character: 6.5, line: 16, mostLines: 6, margins: 40, button: 70 };
 export const INDENT = 11;
 
-type FigureColumn = "parms" | "buffers" | "output" | "activation" | "gradient";
+type FigureColumn =
+  "parms" | "buffers" | "input" | "output" | "flops" | "memory" | "activation" | "gradient";
+
+/** The columns that each view leaves out, where there is no room for all. */
+export const LEFT_OUT: Record<Figures, FigureColumn[]> = {
+  shapes: ["activation", "gradient"],
+  gradients: ["input", "flops", "memory"],
+};
 
 function message(line: Line): string | null | undefined {
   return line.draft?.refusal?.message ?? line.row.problem;
 }
 
+function offer({ row, draft }: Line): string | null | undefined {
+  return draft?.refusal ? draft.refusal.alone : row.fix;
+}
+
 /** A row with something wrong has a strip below its cells that says what. */
-export function rowHeight(line: Line | undefined): number {
-  return ROW_HEIGHT + (line && message(line) ? MESSAGE_HEIGHT : 0);
+export function rowHeight(line: Line | undefined, width: number): number {
+  const text = line && message(line);
+  if (!text) return ROW_HEIGHT;
+  const label = offer(line);
+  const button = label ? Math.min(label.length * MESSAGE.character + MESSAGE.button, width / 2) : 0;
+  const room = Math.max(width - MESSAGE.margins - button, 1);
+  const lines = Math.min(Math.ceil((text.length * MESSAGE.character) / room), MESSAGE.mostLines);
+  return ROW_HEIGHT + Math.max(lines * MESSAGE.line + 2, ROW_HEIGHT);
 }
 
 function textCell(line: Line, column: Column, shown = cellText(line, column)): HTMLElement {
@@ -32,7 +50,10 @@ function textCell(line: Line, column: Column, shown = cellText(line, column)): H
 function depthCell(line: Line): HTMLElement {
   const cell = element("span", "wb-depth", textCell(line, "depth"));
   const text = message(line);
-  if (text) cell.append(element("span", "wb-message", text));
+  if (!text) return cell;
+  const strip = cell.appendChild(element("span", "wb-message", element("span", "", text)));
+  const label = offer(line);
+  if (label) strip.append(offerButton(label));
   return cell;
 }
 
@@ -42,7 +63,13 @@ function moduleCell(line: Line): HTMLElement {
   twisty.style.marginLeft = `${row.depth * INDENT}px`;
   const label = textCell(line, "module", row.label);
   label.classList.toggle("wb-foreign", row.foreign);
-  return element("span", "wb-module", twisty, label);
+  const cell = element("span", "wb-module", twisty, label);
+  if (fold === "closed" && row.changedInside) {
+    const mark = cell.appendChild(element("span", "wb-inside"));
+    mark.role = "img";
+    mark.title = mark.ariaLabel = "Rows inside changed";
+  }
+  return cell;
 }
 
 function figureCell(figure: Figure | undefined, stale: boolean): HTMLElement {
@@ -51,6 +78,7 @@ function figureCell(figure: Figure | undefined, stale: boolean): HTMLElement {
   cell.title = figure.hint;
   cell.classList.toggle("wb-absent", !!figure.absent);
   cell.classList.toggle("wb-alarm", !!figure.alarm);
+  cell.classList.toggle("wb-total", !!figure.total);
   cell.classList.toggle("wb-stale", stale && !figure.absent);
   if (figure.bars) {
     const bars = cell.appendChild(element("span", "wb-bars"));
@@ -78,6 +106,7 @@ function column(
     // AG Grid redraws a cell when its value changes, and any part of the line may show in it.
     valueGetter: ({ data }) => data,
     cellRenderer: ({ data }: ICellRendererParams<Line>) => data && draw(data),
+    cellClassRules: { "wb-changed": ({ data }) => !!data?.row.changed?.includes(id) },
     cellDataType: false,
     minWidth: 30,
     sortable: false,
@@ -101,8 +130,13 @@ export const COLUMNS: ColDef<Line>[] = [
   column("name", (line) => textCell(line, "name")),
   column("options", (line) => textCell(line, "options")),
   figures("parms", COUNT),
-  figures("buffers", COUNT),
-  figures("output", { cellClass: "wb-first", headerClass: "wb-first" }),
+  figures("buffers", { cellClass: "wb-count wb-last", headerClass: "wb-count wb-last" }),
+  figures("input"),
+  figures("output"),
+  figures("flops", { ...COUNT, headerName: "FLOPs" }),
+  figures("memory", COUNT),
   figures("activation"),
   figures("gradient"),
 ];
+
+export const COLUMN_IDS = COLUMNS.flatMap(({ colId }) => colId ?? []);

@@ -37,8 +37,16 @@ export function completeKinds(kinds: Kind[], text: string, axes: number): Comple
     }));
 }
 
-/** The options that are not yet given, where the caret is at the start of one. */
-export function completeOptions(names: string[], beforeCaret: string, whole: string): Completion[] {
+/**
+ * The options that are not yet given, where the caret is at the start of one.
+ * The one that is `inferred` is offered only to a user who begins to type it.
+ */
+export function completeOptions(
+  names: string[],
+  beforeCaret: string,
+  whole: string,
+  inferred?: string | null,
+): Completion[] {
   // Commas inside quotes and brackets do not start an option.
   const flat = beforeCaret.replace(/'[^']*'|"[^"]*"|\([^()]*\)|\[[^[\]]*\]/g, "0");
   const word = /(?:^|,)\s*([A-Za-z_]\w*)?$/.exec(flat);
@@ -52,6 +60,7 @@ export function completeOptions(names: string[], beforeCaret: string, whole: str
   return names
     .slice(positional)
     .filter((name) => name.startsWith(typed.toLowerCase()) && !given.has(name))
+    .filter((name) => typed !== "" || name !== inferred)
     .map((name) => ({
       label: name,
       detail: "",

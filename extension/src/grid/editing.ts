@@ -2,8 +2,8 @@
 import { type Completer, completeKinds, completeOptions } from "./completion";
 import { Editor, type Outcome } from "./editor";
 import type { Kernel } from "./kernel";
-import { type Cells, type Column, isEditable, type Kind } from "./protocol";
-import { cellText, type Line } from "./tree";
+import { type Column, isEditable, type Kind } from "./protocol";
+import { cellText, type Draft, type Line } from "./tree";
 import type { GridView } from "./view";
 
 const MIN_WIDTH = { depth: 220, module: 260, name: 220, options: 380 };
@@ -27,14 +27,18 @@ export class Editing {
     const line = this.view.tree.line(key);
     if (!line || this.editor) return;
     const refusal = line.draft?.refusal;
+    // Taken now, since the click that ends an edit has changed the selection by then.
+    const others = this.othersFor(line, column);
     const editor = (this.editor = new Editor(this.view.root, {
       label: column,
       text: typed ?? cellText(line, column),
       selectAll: typed === undefined && column !== "options" && !refusal,
       message: refusal?.message,
+      offer: refusal?.alone,
+      note: others.length ? `For all ${others.length + 1} selected rows` : undefined,
       minWidth: MIN_WIDTH[column],
       complete: this.completer(line, column),
-      done: (outcome) => this.finish(key, column, outcome),
+      done: (outcome) => this.finish(key, column, outcome, others, typed !== undefined),
     }));
     this.view.showCell(key, column);
     this.place = () => {
@@ -60,9 +64,24 @@ export class Editing {
     this.begin(key, "module");
   }
 
+  /** Take what a row's message offers or, if it has no refusal, mend the model's problem. */
+  acceptOffer(key: string | undefined): void {
+    const line = this.view.tree.line(key);
+    if (!line?.draft?.refusal?.alone) return void this.kernel.perform("fix", {});
+    const { cells, others, refusal } = line.draft;
+    void this.commit(line, refusal.column, { cells, others }, false);
+  }
+
   discard(key: string): void {
     this.view.tree.discardDraft(key);
     this.view.draw();
+  }
+
+  /** A module and options go to all selected rows. A name or a depth is one row's own. */
+  private othersFor({ row, place }: Line, column: Column): string[] {
+    const { selected } = this.view;
+    const isShared = (column === "module" || column === "options") && !place;
+    return isShared && selected.includes(row.key) ? selected.filter((key) => key !== row.key) : [];
   }
 
   private completer({ row, draft }: Line, column: Column): Completer {
@@ -72,38 +91,49 @@ export class Editing {
     if (column !== "options") return () => [];
     const module = (draft?.cells.module ?? row.module).toLowerCase().split(/[\s(]/)[0];
     const kind = this.kinds().find((k) => k.name === module || k.detail.toLowerCase() === module);
-    return (before, whole) => completeOptions(kind?.options ?? row.optionNames, before, whole);
+    return (before, whole) =>
+      completeOptions(kind?.options ?? row.optionNames, before, whole, kind?.inferred);
   }
 
-  private finish(key: string, column: Column, outcome: Outcome): void {
+  private finish(
+    key: string,
+    column: Column,
+    outcome: Outcome,
+    others: string[],
+    retyped: boolean,
+  ): void {
     this.editor = this.place = null;
     const line = this.view.tree.line(key);
     const position = this.view.tree.indexOf(key);
     const refused = !!line?.draft?.refusal;
-    if (
-      line &&
-      outcome.how !== "cancel" &&
-      (outcome.text !== cellText(line, column) || (refused && outcome.how === "enter"))
-    ) {
-      void this.commit(line, column, { ...line.draft?.cells, [column]: outcome.text });
+    // The same text is still an edit if it was refused, or is news to the other rows.
+    const insists = outcome.how !== "blur" && (refused || (retyped && others.length > 0));
+    if (line && outcome.how !== "cancel" && (outcome.text !== cellText(line, column) || insists)) {
+      const cells = { ...line.draft?.cells, [column]: outcome.text };
+      void this.commit(line, column, { cells, others }, outcome.how !== "offer");
     } else if (line?.draft ? refused && outcome.how === "cancel" : line?.place) {
       this.discard(key);
     }
     if (outcome.how !== "blur") this.view.focus(position - 1);
   }
 
-  private async commit({ row: { key }, place }: Line, column: Column, cells: Cells): Promise<void> {
+  private async commit(
+    { row: { key }, place }: Line,
+    column: Column,
+    draft: Draft,
+    follow: boolean,
+  ): Promise<void> {
     const { tree } = this.view;
-    const draft = { cells };
     tree.drafts.set(key, draft);
     this.view.draw();
-    const refusal = await this.kernel.perform("edit", { key, cells, place });
+    const refusal = await this.kernel.perform("edit", { key, place, follow, ...draft });
     if (tree.drafts.get(key) !== draft) return;
     if (!refusal) return this.discard(key);
 
-    if (refusal.options !== undefined) cells = { ...cells, options: refusal.options };
+    const { message, alone, options } = refusal;
+    const cells = options === undefined ? draft.cells : { ...draft.cells, options };
     const blamed = isEditable(refusal.column) && refusal.column in cells ? refusal.column : column;
-    tree.drafts.set(key, { cells, refusal: { column: blamed, message: refusal.message } });
+    tree.drafts.set(key, { ...draft, cells, refusal: { column: blamed, message, alone } });
     this.view.draw();
     // If the user has moved on, the cell stays marked until they come back to it.
     if (this.view.hasFocus && key === this.view.active) this.begin(key, blamed);

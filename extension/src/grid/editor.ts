@@ -2,16 +2,19 @@
  * The text box that opens over a cell, with its completions and the reason for a refusal.
  * It lies outside AG Grid's rows, so that a patch from the kernel never disturbs the typing.
  */
-import { element, randomId } from "../dom";
+import { element, offerButton, randomId } from "../dom";
 import type { Completer, Completion } from "./completion";
 
-export type Outcome = { how: "enter" | "blur"; text: string } | { how: "cancel" };
+export type Outcome = { how: "enter" | "blur" | "offer"; text: string } | { how: "cancel" };
 
 export interface EditorOptions {
   label: string;
   text: string;
   selectAll: boolean;
   message?: string;
+  /** The label of a way out of the refusal. */
+  offer?: string;
+  note?: string;
   minWidth: number;
   complete: Completer;
   done: (outcome: Outcome) => void;
@@ -32,7 +35,13 @@ export class Editor {
     const { input, list } = this;
     const message = element("div", "wb-editor-message", options.message ?? "");
     message.role = "alert";
-    this.node = host.appendChild(element("div", "wb-editor", input, message, list));
+    const note = element("div", "wb-note", options.note ?? "");
+    this.node = host.appendChild(element("div", "wb-editor", input, note, message, list));
+    if (options.offer) {
+      const offer = offerButton(options.offer);
+      offer.addEventListener("click", () => this.close({ how: "offer", text: input.value }));
+      message.after(offer);
+    }
     list.id = randomId();
     list.role = "listbox";
     Object.assign(input, { role: "combobox", ariaLabel: options.label, spellcheck: false });
@@ -46,7 +55,9 @@ export class Editor {
       // Switching to another window, say to look an option up, is no commit.
       if (document.hasFocus()) this.close({ how: "blur", text: input.value });
     });
-    list.addEventListener("mousedown", (event) => event.preventDefault());
+    this.node.addEventListener("mousedown", (event) => {
+      if (event.target !== input) event.preventDefault();
+    });
   }
 
   /** Lay the editor over a cell or, if that has scrolled away, at the nearest edge. */
@@ -79,6 +90,8 @@ export class Editor {
       this.close({ how: "cancel" });
     } else if (event.key === "Enter") {
       this.take(chosen);
+    } else if (event.key === "." && (event.ctrlKey || event.metaKey) && this.options.offer) {
+      this.close({ how: "offer", text: this.input.value });
     } else if (event.key === "Tab") {
       const completion = chosen ?? this.completions[0];
       if (completion && this.completed(completion) !== this.input.value) this.accept(completion);

@@ -21,6 +21,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     selected: (keys, byUser) => kernel.select(keys, byUser),
     opened: (key, column) => isEditable(column) && editing.begin(key, column),
     dropped: (keys, place) => void kernel.perform("move", { keys, ...place }),
+    accepted: (key) => editing.acceptOffer(key),
     scrolled: () => editing.follow(),
   };
   const view = new GridView(el, events, signal);
@@ -50,12 +51,14 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
 
   listen(model, "msg:custom", receive, signal);
   listen(model, "change:filter", filter, signal);
+  listen(model, "change:figures", () => view.showFigures(model.get("figures")), signal);
   bindKeys(view, editing, kernel, signal);
   bindClipboard(view, editing, kernel, signal);
   // A toolbar button acts on the selection that the kernel knows.
   view.root.addEventListener("focusout", (event) => {
     if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flush();
   });
+  view.showFigures(model.get("figures"));
   filter();
   kernel.hello();
 }

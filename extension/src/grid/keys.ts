@@ -76,6 +76,7 @@ export function bindKeys(
     "Alt+ArrowLeft": onRows("outdent"),
     "Alt+ArrowUp": () => kernel.perform("shift", { keys: view.selected, by: -1 }),
     "Alt+ArrowDown": () => kernel.perform("shift", { keys: view.selected, by: 1 }),
+    "Mod+.": () => editing.acceptOffer(view.active),
     "Mod+a": () => view.selectAll(),
     "Mod+f": () => filterBox()?.focus(),
     ...history,
@@ -101,8 +102,10 @@ export function bindKeys(
   }
 
   function afterClick(event: MouseEvent): void {
-    const byMouse = event.detail > 0;
-    if (byMouse && (event.target as Element).closest(".wb-toolbar button")) view.focus();
+    const [target, byMouse] = [event.target as Element, event.detail > 0];
+    // An offer vanishes once it is taken, and the focus would fall to the notebook.
+    const isOffer = target.closest(".jupyter-button.wb-offer");
+    if (isOffer || (byMouse && target.closest(".wb-toolbar button"))) view.focus();
   }
 
   /** The grid is not yet inside the screen when it is first drawn. Adding a listener again is idle. */

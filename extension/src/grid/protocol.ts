@@ -14,6 +14,8 @@ export interface Figure {
   hint: string;
   absent?: boolean;
   alarm?: boolean;
+  /** Whether it counts the rows below too. */
+  total?: boolean;
   /** A histogram's heights, from 0 to 1. */
   bars?: number[];
   /** A bar's length, from 0 to 1. */
@@ -35,13 +37,21 @@ export interface Row {
   container: boolean;
   parms?: Figure;
   buffers?: Figure;
+  input?: Figure;
   output?: Figure;
+  flops?: Figure;
+  memory?: Figure;
   activation?: Figure;
   gradient?: Figure;
   /** How many axes its input has. */
   rank?: number;
   problem?: string | null;
-  /** Whether the model was edited after the activation and gradient were measured. */
+  /** The label of the edit that mends the problem. */
+  fix?: string | null;
+  /** The columns that the last edit changed, and whether it changed any row below this one. */
+  changed?: string[];
+  changedInside?: boolean;
+  /** Whether the model changed after the activation and gradient were measured. */
   stale?: boolean;
 }
 
@@ -49,6 +59,8 @@ export interface Kind {
   name: string;
   detail: string;
   options: string[];
+  /** The option that a new row takes from its input. */
+  inferred: string | null;
   /** How many axes its usual input has. */
   rank: number;
 }
@@ -59,8 +71,12 @@ export interface Place {
 }
 
 export interface Gestures {
-  /** With a `place`, a row that the model does not have yet is added there under this key. */
-  edit: { key: string; cells: Cells; place?: Place };
+  /**
+   * With a `place`, a row that the model does not have yet is added there under this key.
+   * The `others` take the module and the options too. Without `follow`, no further row changes.
+   */
+  edit: { key: string; cells: Cells; place?: Place; others: string[]; follow: boolean };
+  fix: Record<string, never>;
   remove: { keys: string[] };
   duplicate: { keys: string[] };
   wrap: { keys: string[] };
@@ -80,6 +96,8 @@ export interface Refusal {
   column: string | null;
   /** Text to offer in the options cell, when a newly typed module needs some. */
   options?: string;
+  /** The label of an offer to make the edit again without `follow`. */
+  alone?: string;
 }
 
 export interface Reply {
@@ -94,7 +112,10 @@ export type KernelMessage =
   | ({ type: "reply"; id: string } & Reply)
   | { type: "add" };
 
+export type Figures = "shapes" | "gradients";
+
 export interface Traits {
+  figures: Figures;
   kinds: Kind[];
   filter: string;
 }

@@ -5,7 +5,9 @@ import type { Cells, Column, Place, Row } from "./protocol";
 /** Typed text that is on its way to the kernel, or that the kernel refused. */
 export interface Draft {
   cells: Cells;
-  refusal?: { column: Column; message: string };
+  /** The other rows that it is for. */
+  others: string[];
+  refusal?: { column: Column; message: string; alone?: string };
 }
 
 export interface Line {
@@ -48,7 +50,7 @@ export class Tree {
 
   /** Work `lines` out again. */
   refresh(): void {
-    const shown = this.filter.trim() ? this.matching() : null;
+    const shown = this.filter.trim() ? this.matchesAndAncestors() : null;
     const withChildren = new Set(this.parents.values());
     this.lines = [];
     let hiddenBelow = Infinity;
@@ -86,6 +88,13 @@ export class Tree {
     );
   }
 
+  /** Whether a row holds every word of the filter. Its ancestors are shown with it regardless. */
+  matches({ path, label, options }: Row): boolean {
+    const text = `${path} ${label} ${options}`.toLowerCase();
+    const words = this.filter.toLowerCase().split(/\s+/);
+    return words.every((word) => text.includes(word));
+  }
+
   /** The gap that shows right below a row: inside it if it is open, else after it. */
   placeBelow(key: string | undefined): Place {
     const line = this.line(key);
@@ -114,17 +123,9 @@ export class Tree {
     for (let row = this.parents.get(key); row; row = this.parents.get(row.key)) yield row;
   }
 
-  /** The rows that hold every word of the filter, and their ancestors. */
-  private matching(): Set<Row> {
-    const words = this.filter.toLowerCase().trim().split(/\s+/);
-    const shown = new Set<Row>();
-    for (const row of this.rows) {
-      const text = `${row.path} ${row.label} ${row.options}`.toLowerCase();
-      if (words.every((word) => text.includes(word))) {
-        for (const part of [row, ...this.ancestors(row.key)]) shown.add(part);
-      }
-    }
-    return shown;
+  private matchesAndAncestors(): Set<Row> {
+    const found = this.rows.filter((row) => this.matches(row));
+    return new Set(found.flatMap((row) => [row, ...this.ancestors(row.key)]));
   }
 
   private showNewRow(key: string, place: Place): void {

@@ -15,9 +15,9 @@ import {
 } from "ag-grid-community";
 
 import { element } from "../dom";
-import { COLUMNS, ROW_HEIGHT, rowHeight } from "./columns";
+import { COLUMN_IDS, COLUMNS, ROW_HEIGHT, rowHeight } from "./columns";
 import { dragOptions } from "./drag";
-import type { Place } from "./protocol";
+import type { Figures, Place } from "./protocol";
 import { THEME } from "./theme";
 import { type Line, Tree } from "./tree";
 import { fittedWidths } from "./widths";
@@ -34,6 +34,7 @@ const MODULES = [
   RowStyleModule,
   ScrollApiModule,
 ];
+const TWISTY = ".wb-open, .wb-closed";
 const SCROLLBAR = 16;
 const ROWS_IN_VIEW = { least: 9, most: 16 };
 
@@ -41,6 +42,8 @@ export interface ViewEvents {
   selected(keys: string[], byUser: boolean): void;
   opened(key: string, column: string): void;
   dropped(keys: string[], place: Place): void;
+  /** The button beside a row's message was clicked. */
+  accepted(key: string): void;
   scrolled(): void;
 }
 
@@ -53,6 +56,8 @@ export class GridView {
   private readonly api: GridApi<Line>;
   private readonly chosenWidths = new Map<string, number>();
   column = "module";
+  private figures: Figures = "shapes";
+  private columns = COLUMN_IDS;
   /** Where a selection that is extended with Shift began. */
   private anchor: string | undefined;
 
@@ -70,7 +75,7 @@ export class GridView {
         theme: THEME,
         columnDefs: COLUMNS,
         getRowId: ({ data }) => data.row.key,
-        getRowHeight: ({ data }) => rowHeight(data),
+        getRowHeight: ({ data }) => rowHeight(data, this.body.clientWidth),
         rowClassRules: { "wb-problem": ({ data }) => !!data?.row.problem },
         rowSelection: { mode: "multiRow", checkboxes: false, headerCheckbox: false },
         animateRows: false,
@@ -83,12 +88,19 @@ export class GridView {
         tabToNextCell: () => false,
         focusGridInnerElement: () => this.focus(),
         onCellDoubleClicked: ({ node, column, event }) => {
-          if (node.id && !onTwisty(event)) events.opened(node.id, column.getColId());
+          if (node.id && !isOn(event, `${TWISTY}, .wb-offer`))
+            events.opened(node.id, column.getColId());
         },
         onCellClicked: ({ node, event }) => {
-          if (node.id && onTwisty(event)) this.toggle(node.id);
+          if (node.id && isOn(event, TWISTY)) this.toggle(node.id);
+          // The second click of a double one would land on the next offer.
+          const isFirst = (event as MouseEvent).detail < 2;
+          if (node.id && isFirst && isOn(event, ".wb-offer")) events.accepted(node.id);
         },
-        onGridSizeChanged: () => this.resize(),
+        onGridSizeChanged: ({ api }) => {
+          api.resetRowHeights();
+          this.resize();
+        },
         onColumnResized: ({ source, column, finished }) => {
           if (source !== "uiColumnResized" || !column || !finished) return;
           this.chosenWidths.set(column.getColId(), column.getActualWidth());
@@ -147,8 +159,19 @@ export class GridView {
     if (this.active) this.showCell(this.active, this.column);
   }
 
+  showFigures(figures: Figures): void {
+    const hadFocus = this.hasFocus;
+    this.figures = figures;
+    this.resize();
+    if (hadFocus) this.focus();
+  }
+
   selectAll(): void {
-    this.select([...this.selected.slice(0, 1), ...this.tree.lines.map(({ row }) => row.key)], true);
+    const { tree } = this;
+    const keys = tree.lines.flatMap(({ row }) => (tree.matches(row) ? [row.key] : []));
+    this.select([...keys.filter((key) => key === this.active), ...keys], true);
+    this.anchor = this.active;
+    this.focus();
   }
 
   /** Make a row the active one. With `extend`, select all from where that began. */
@@ -164,7 +187,7 @@ export class GridView {
   step(rows: number, columns: number, extend: boolean): void {
     const within = <T>(items: T[], at: number) =>
       items[Math.min(Math.max(at, 0), items.length - 1)];
-    const ids = COLUMNS.map(({ colId }) => colId);
+    const ids = this.columns;
     this.column = within(ids, ids.indexOf(this.column) + columns) ?? this.column;
     const line = within(this.tree.lines, this.tree.indexOf(this.active) + rows);
     if (line && rows) this.moveTo(line.row.key, extend);
@@ -238,10 +261,17 @@ export class GridView {
     this.body.style.height = `${(rows + 1) * ROW_HEIGHT + 2}px`;
     const room = this.body.clientWidth - (this.tree.lines.length > rows ? SCROLLBAR : 0);
     const font = `12px ${getComputedStyle(this.body).fontFamily}`;
-    this.api.setColumnWidths(fittedWidths(this.tree.rows, room, font, this.chosenWidths));
+    const widths = fittedWidths(this.tree.rows, this.figures, room, font, this.chosenWidths);
+    if (!widths.length) return;
+    this.columns = COLUMN_IDS.filter((id) => widths.some(({ key }) => key === id));
+    if (!this.columns.includes(this.column)) this.column = "output";
+    const state = COLUMN_IDS.map((colId) => ({ colId, hide: !this.columns.includes(colId) }));
+    this.api.applyColumnState({ state });
+    this.api.setColumnWidths(widths);
+    this.root.classList.toggle("wb-all-columns", this.columns.length === COLUMN_IDS.length);
   }
 }
 
-function onTwisty(event: Event | null | undefined): boolean {
-  return event?.target instanceof Element && event.target.matches(".wb-open, .wb-closed");
+function isOn(event: Event | null | undefined, selector: string): boolean {
+  return event?.target instanceof Element && !!event.target.closest(selector);
 }

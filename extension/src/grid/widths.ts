@@ -1,9 +1,11 @@
 /** Column widths that fit the text, so that the options get all the room that is left. */
-import { INDENT } from "./columns";
-import type { Row } from "./protocol";
+import { INDENT, LEFT_OUT } from "./columns";
+import type { Figures, Row } from "./protocol";
 
 const PADDING = 11;
 const LEAST_FOR_OPTIONS = 80;
+// All columns show in a grid this wide, if that leaves the options room to be read.
+const ROOM_FOR_ALL = { grid: 1100, options: 200 };
 const YIELDING = ["name", "module"];
 
 interface Fit {
@@ -24,14 +26,18 @@ const FITS: Record<string, Fit> = {
   name: { text: (row) => row.name, share: 0.11 },
   parms: { text: (row) => row.parms?.text, share: 0.1 },
   buffers: { text: (row) => row.buffers?.text, share: 0.1 },
+  input: { text: (row) => row.input?.text, share: 0.13 },
   output: { text: (row) => row.output?.text, share: 0.15 },
-  activation: { beside: () => 110, share: 0.08 },
-  gradient: { beside: () => 110, share: 0.08 },
+  flops: { text: (row) => row.flops?.text, beside: () => 4, share: 0.1 },
+  memory: { text: (row) => row.memory?.text, share: 0.1 },
+  activation: { beside: () => 72, share: 0.08 },
+  gradient: { beside: () => 72, share: 0.08 },
 };
 
-/** `chosen` holds the widths that the user has dragged columns to. */
+/** The columns to show, with their widths. `chosen` holds the widths that the user has dragged columns to. */
 export function fittedWidths(
   rows: Row[],
+  figures: Figures,
   room: number,
   font: string,
   chosen: Map<string, number>,
@@ -44,13 +50,16 @@ export function fittedWidths(
     if (!known.has(text)) known.set(text, context.measureText(text).width);
     return known.get(text) ?? 0;
   };
-  const widths = Object.entries(FITS).map(([key, { text, beside, share }]) => {
+  const all = Object.entries(FITS).map(([key, { text, beside, share }]) => {
     const needs = (row: Row) => measure(text?.(row)) + (beside?.(row) ?? 0);
     const widest = rows.reduce((most, row) => Math.max(most, needs(row)), 0);
     const fitted = Math.max(Math.min(widest, room * share), measure(key) - 2);
     return { key, newWidth: chosen.get(key) ?? Math.ceil(fitted) + PADDING };
   });
-  let left = widths.reduce((rest, { newWidth }) => rest - newWidth, room);
+  const rest = (some: typeof all) => some.reduce((free, { newWidth }) => free - newWidth, room);
+  const allFit = room >= ROOM_FOR_ALL.grid && rest(all) >= ROOM_FOR_ALL.options;
+  const widths = all.filter(({ key }) => allFit || !LEFT_OUT[figures].some((id) => id === key));
+  let left = rest(widths);
   // Where room is short, the module and the name give way before any figure is pushed out of view.
   for (const width of widths.filter(({ key }) => YIELDING.includes(key) && !chosen.has(key))) {
     const cut = Math.min(Math.max(LEAST_FOR_OPTIONS - left, 0), Math.floor(width.newWidth / 4));

@@ -1,0 +1,67 @@
+"""What comes with an edit: marks, offers and code. tests/test_screen.py has the finer points."""
+
+from playwright.sync_api import expect
+
+from tests.browser.conftest import NAMES
+
+
+def test_a_width_marks_its_followers_and_its_drift_is_one_key_away(bench):
+    bench.type("conv", "options", "1, 6, 3")
+
+    expect(bench.cell("head", "options")).to_have_text("216, 10")
+    expect(bench.cell("head", "options")).to_contain_class("wb-changed")
+    expect(bench.cell("act", "module")).not_to_contain_class("wb-changed")
+    bench.press("ArrowUp", " ")
+    expect(bench.row("body").get_by_role("img", name="Rows inside changed")).to_be_visible()
+    bench.press("Tab", "Enter")
+    expect(bench.status).to_contain_text("The outputs")
+    bench.press("Control+z")
+    expect(bench.cell("head", "options")).to_have_text("144, 10")
+
+
+def test_a_tied_width_changes_alone_on_request_and_the_mismatch_has_a_fix(bench):
+    for take in (bench.click, lambda _: bench.press("Control+.")):
+        bench.type("head", "options", "9, 10")
+        expect(bench.screen.locator(".wb-editor")).to_contain_text('Row "flat"')
+        take("Change only this row")
+        expect(bench.row("head")).to_contain_text("expects 2×9")
+
+        take("Set in_features=144")
+
+        expect(bench.cell("head", "output")).to_have_text("2×10")
+
+
+def test_select_all_takes_the_filters_matches_and_an_edit_goes_to_them_all(lab, bench):
+    lab.python(run="bench.insert('relu', name='out')")
+    bench.expect_column("name", [*NAMES, "out"])
+    bench.screen.locator(".wb-filter input").fill("relu")
+    bench.expect_column("name", ["", "body", "act", "out"])
+    bench.press("Enter", "Control+a")
+    bench.keyboard.type("gelu")
+    expect(bench.screen.locator(".wb-editor")).to_contain_text("For all 2 selected rows")
+    bench.press("Enter")
+
+    expect(bench.status).to_contain_text("with gelu")
+    assert lab.python("bench.script().splitlines()[1:]") == [
+        'bench.replace(["body.act", "out"], "gelu")'
+    ]
+
+
+def test_the_grid_and_the_code_follow_a_cell_and_the_code_stays_text(lab, bench):
+    name = "<img src=x onerror=alert(1)>$a$"
+    bench.click("Code")
+    bench.type("head", "name", name)
+    edits, model = (bench.screen.get_by_role("region", name=n) for n in ("Edits", "Model"))
+    expect(edits.locator("pre")).to_have_text(f'bench.rename("head", "{name}")')
+
+    lab.python(run="bench.model.body.conv.padding_mode = 'reflect'", as_cell=True)
+
+    expect(bench.cell("conv", "options")).to_contain_text("reflect")
+    expect(model).to_contain_text("reflect")
+    model.get_by_role("button", name="Copy").click()
+    expect(model).to_contain_text("Copied")
+    copied = lab.page.evaluate("navigator.clipboard.readText()")
+    assert lab.python(f"wb.to_python(bench.model) == {copied!r}")
+    lab.python(run="bench.model.body.conv.padding_mode = 'zeros'")
+    bench.click("Code")
+    expect(model).to_have_count(0)

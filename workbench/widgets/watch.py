@@ -1,0 +1,26 @@
+"""Hears of the end of each notebook cell, whose code may have changed the model."""
+
+import logging
+import sys
+from collections.abc import Callable
+from weakref import WeakMethod
+
+
+class AfterCells:
+    def __init__(self, method: Callable[[], None]) -> None:
+        # The shell lives as long as the kernel, and must not hold a model for that long.
+        self._method = WeakMethod(method)
+        self._shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if self._shell:
+            self._shell.events.register("post_run_cell", self._ran)
+
+    def close(self) -> None:
+        if self._shell:
+            self._shell.events.unregister("post_run_cell", self._ran)
+        self._shell = None
+
+    def _ran(self, result: object = None) -> None:
+        try:
+            (self._method() or self.close)()
+        except Exception:  # IPython would print it below the user's cell.
+            logging.getLogger(__name__).debug("The screen could not follow.", exc_info=True)
