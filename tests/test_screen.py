@@ -117,7 +117,7 @@ def test_one_fix_mends_a_norm_and_the_next_layer_but_no_other_mismatch(show):
 
 def test_a_fix_may_be_on_another_row_than_the_mismatch(show):
     view = show([(0, "residual"), (1, "linear", "fc", "4, 6")], torch.ones(2, 4))
-    assert view.rows[""]["fix"] == 'Set out_features=4 on row "fc"'
+    assert view.rows[""]["fix"] == "Set out_features=4 on fc"
     assert view.perform("fix") is None
     assert view.bench.problems.empty
     assert "no mismatch" in view.perform("fix")["message"]

@@ -30,6 +30,12 @@ def test_a_tied_width_changes_alone_on_request_and_the_mismatch_has_a_fix(bench)
 
         expect(bench.cell("head", "output")).to_have_text("2×10")
 
+    bench.inspector.get_by_label("in_features").fill("9")
+    bench.press("Enter")
+    expect(bench.inspector.get_by_role("button", name="Change only this row")).to_be_in_viewport()
+    bench.press("Control+.")
+    expect(bench.row("head")).to_contain_text("expects 2×9")
+
 
 def test_select_all_takes_the_filters_matches_and_an_edit_goes_to_them_all(lab, bench):
     lab.python(run="bench.insert('relu', name='out')")

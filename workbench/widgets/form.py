@@ -51,7 +51,8 @@ class Form:
         ]
         self._filling = False
         self._show_refusal(None)
-        self.widget.children = [*controls, self._error, self._alone]
+        # Below a long form, a refusal would be out of sight.
+        self.widget.children = [self._error, self._alone, *controls]
 
     def close(self) -> None:
         for widget in (*self._controls.values(), self._error, self._alone):

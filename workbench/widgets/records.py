@@ -13,7 +13,6 @@ from workbench.api.session import Snapshot
 from workbench.catalog.registry import KINDS
 from workbench.engine.widths.demands import Fix
 from workbench.probe.stats import Summary
-from workbench.rows.errors import describe_row
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
 from workbench.widgets.charts import bar_heights
@@ -136,7 +135,7 @@ def _flow(found: Mapping[Any, Any], why_not: Figure) -> dict[str, Figure]:
 
 
 def _offer(fix: Fix, path: str) -> str:
-    where = "" if fix.path == path else f" on {describe_row(fix.path)}"
+    where = "" if fix.path == path else f" on {fix.path or 'the root'}"
     return f"Set {fix.option}={fix.new}{where}"
 
 

@@ -44,7 +44,9 @@ export function bindKeys(
   kernel: Kernel,
   signal: AbortSignal,
 ): void {
-  const filterBox = () => view.root.closest(SCREEN)?.querySelector<HTMLElement>(".wb-filter input");
+  const find = (selector: string) =>
+    view.root.closest(SCREEN)?.querySelector<HTMLElement>(selector);
+  const filterBox = () => find(".wb-filter input");
   const onRows = (name: "remove" | "duplicate" | "wrap" | "indent" | "outdent") => () =>
     kernel.perform(name, { keys: view.selected });
   const edit = (typed?: string) => {
@@ -96,6 +98,8 @@ export function bindKeys(
   function besideGrid(event: KeyboardEvent): void {
     if (event.target === filterBox()) {
       if (["Enter", "Escape", "ArrowDown"].includes(event.key)) run(event, () => view.focus());
+    } else if (chord(event) === "Mod+." && (event.target as Element).closest(".wb-form")) {
+      run(event, () => find(".wb-form .wb-offer:not(.wb-hidden)")?.click());
     } else if (!(event.target as Element).matches("input[type=text], .wb-grid *")) {
       run(event, history[chord(event)]);
     }
