@@ -87,6 +87,8 @@ def server(browser, tmp_path_factory):
         "IPYTHONDIR": "ipython",
     }
     environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    # Torch's threads spin while they wait for a core, and the browser needs one.
+    environment["OMP_NUM_THREADS"] = "1"
     command = [
         sys.executable,
         "-m",
