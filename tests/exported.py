@@ -34,7 +34,7 @@ class Holder(nn.Module):
         vars(self).update(attributes)
 
 
-class Gated(nn.Module):
+class Valve(nn.Module):
     """Draws values that its state_dict lacks, and lists a child a second time."""
 
     def __init__(self, width, scale=1.0):

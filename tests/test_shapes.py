@@ -134,6 +134,16 @@ def test_a_constant_that_a_fake_tensor_was_written_into_is_no_longer_known():
     assert wb.shapes(Net(forward), torch.ones(3)).at["", "output"] == (3,)
 
 
+def test_a_forward_that_replaces_its_weights_data_leaves_the_model_as_it_was():
+    def forward(m, x):
+        m.a.weight.data = torch.zeros(3, 2)
+        return m.a(x)
+
+    model = Net(forward, a=nn.Linear(2, 3))
+    assert wb.shapes(model, torch.ones(1, 2)).at["", "output"] == (1, 3)
+    assert model.a.weight.all()
+
+
 def test_hooks_collect_no_fake_tensors():
     model, seen, last = cnn(), defaultdict(list), None
 

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import workbench as wb
 from tests import exported
-from tests.exported import Gated, Holder
+from tests.exported import Holder, Valve
 from tests.models import Block, Tied, cnn, fingerprint, images, mlp
 from tests.test_kinds import BUILT_IN, example, example_inputs
 from tests.test_stored_objects import VALUES
@@ -31,7 +31,7 @@ ODD_NAMES = ["in", "a b", 'x"); import os #', "it's\n", "ﬁ", "层" * 30, "trai
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|enable_nested_tensor)")
 
 wb.register(exported.mix)
-wb.register(Gated)
+wb.register(Valve)
 
 
 def build(model):
@@ -127,11 +127,11 @@ CASES = {
     "odd names": odd_names,
     "callback": lambda: wb.build([(0, "callback", "", CALLBACK), (1, "linear", "fc", "4, 4")]),
     "parmdict": lambda: (wb.build([(0, "parmdict", "", {"z": [1.0, 2.0], "a": [3.0]})]), None),
-    "registered": lambda: wb.build([(0, "gated", "", "4, scale=2.0")]),
+    "registered": lambda: wb.build([(0, "valve", "", "4, scale=2.0")]),
     "registered and edited": lambda: changed(
-        wb.build([(0, "gated", "", "4")]), ("", "gate", nn.Tanh()), ("inner", "scale", 3.0)
+        wb.build([(0, "valve", "", "4")]), ("", "gate", nn.Tanh()), ("inner", "scale", 3.0)
     ),
-    "registered but constructed": lambda: Gated(4),
+    "registered but constructed": lambda: Valve(4),
     "resized implied": lambda: (
         changed(encoder(), *[("layers.1", name, make()) for name, make in WIDER]).eval(),
         rows(2, 3),
@@ -338,7 +338,7 @@ def test_any_text_stays_text(tmp_path):
 
 def test_writing_changes_nothing():
     model = nn.Sequential(cnn(), parametrizations.spectral_norm(nn.Linear(10, 4)), shared())
-    model.append(wb.build([(0, "gated", "", "4")]))
+    model.append(wb.build([(0, "valve", "", "4")]))
     definition = wb.table(cnn(), state=False)
     before, random_state = fingerprint(model), torch.get_rng_state()
 

@@ -246,7 +246,7 @@ def test_a_model_on_the_meta_device_and_a_lazy_row():
     wb.Workbench(meta, images()).set("features.0", out_channels=2)
     assert meta.head.weight.shape == (10, 72)
     lazy = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.LazyLinear(2))
-    wb.Workbench(lazy, rows()).set("0", out_features=5)
+    assert wb.Workbench(lazy, rows()).set("0", out_features=5).notes == ()
     assert lazy[2].has_uninitialized_params()
     assert lazy(rows()).shape == (5, 2)
 

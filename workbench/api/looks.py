@@ -6,12 +6,11 @@ from operator import attrgetter
 from typing import Any
 
 from torch import nn
-from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from workbench.engine.contents import Contents
+from workbench.engine.fake import LAZY
 from workbench.engine.trace import Trace, trace
 
-_LAZY = (UninitializedBuffer, UninitializedParameter)
 _FACTS = [attrgetter(name) for name in ("shape", "dtype", "device", "requires_grad")]
 
 
@@ -23,7 +22,7 @@ class Stamp:
         self._contents = contents or Contents(modules)
         stores = (store for m in modules for store in (m._parameters, m._buffers) if store)
         tensors = (t for store in stores for t in store.values() if t is not None)
-        self._tensors = [t for t in tensors if type(t) not in _LAZY]
+        self._tensors = [t for t in tensors if type(t) not in LAZY]
         self._forms, self._versions = self._read_forms(), self._read_versions()
 
     def has_same_rows(self) -> bool:

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
 
+# Several times faster to test for than `is_lazy`.
+LAZY = (UninitializedBuffer, UninitializedParameter)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 # How the meta device says that it lacks values, or may have laid a tensor out another way.
@@ -34,7 +37,7 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if type(tensor) in LAZY or tensor.is_nested or tensor.layout != torch.strided:
             return cls((), (), tensor.dtype)
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 

@@ -60,6 +60,8 @@ class Recorder(Quiet):
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _SET_DATA:
+            return self._set_data(*args)
         op = Op(func, signature_of(func), [], {}, [], self._where())
         self.ops.append(op)
         frozen = self._freeze(args, op.args, op.operands)
@@ -74,6 +76,11 @@ class Recorder(Quiet):
         if op.outputs is None:
             op.outputs = [self._made(tensor) for tensor in tensors_in(result)]
         return result
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> Any:
+        """The tensor may be a lazy one, and is about to have another shape."""
+        self._values.pop(id(tensor), None)
+        return _SET_DATA(tensor, data)
 
     def _made(self, tensor: Tensor) -> Value:
         before = self._values.get(id(tensor))
@@ -120,7 +127,7 @@ class FakeRecorder(Recorder):
             op.operands.clear()
             del self._values[id(args[0])]
             return args[0]
-        if type(func) is not torch._ops.OpOverload or func is _SET_DATA or not self._is_plain:
+        if type(func) is not torch._ops.OpOverload or not self._is_plain:
             raise NeedsValues
         is_known = not op.operands or op.operands[0].is_known
         if is_known and all(map(self._has_values, op.operands)) and not _is_large(func, key):
@@ -149,6 +156,9 @@ class FakeRecorder(Recorder):
         op.outputs = [self._as_before(found.result) or Value(fake, found.result, False, None)]
         self.bind(fake, op.outputs[0])
         return fake
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> Any:
+        raise NeedsValues
 
     def _as_before(self, form: Form) -> Value | None:
         """The earlier pass's value for this operation, so that what came of it can be copied."""
@@ -190,8 +200,6 @@ class RealRecorder(Recorder):
             for tensor in tensors_in((args, kwargs)):
                 if _storage(tensor) in self._guarded:
                     self._overwritten.append((tensor, tensor.clone()))
-        if op.func is _SET_DATA:
-            self._values.pop(id(args[0]), None)
         result = op.func(*args, **kwargs)
         if len(op.operands) > 1 and (found := _outcome_if_any(op.func, key)):
             op.flops = found.flops
