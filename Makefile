@@ -12,7 +12,7 @@ lab: .venv/.tour
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --maxprocesses 4 $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff format --check .

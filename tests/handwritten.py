@@ -110,9 +110,20 @@ def _branching(m, x):
     return m.b(hidden if hidden[0, 0] > 0 else -hidden)
 
 
+def _masked(m, x):
+    hidden = m.a(x)
+    hidden[hidden < -1] = 0
+    return m.b(torch.distributions.Normal(hidden, 1.0).mean)
+
+
+def _rotated(m, x):
+    pairs = torch.view_as_complex(m.a(x).reshape(5, -1, 2))
+    return torch.tensordot(torch.view_as_real(pairs * 1j).flatten(1), m.matrix, 1)
+
+
 L = nn.Linear
 # Each: a model whose row "a" has a width of 8, its input, that option, and what must follow to 12.
-# With a tuple of two numbers, the width is the first and goes to the second.
+# Where the option comes with two numbers, the width goes from the first to the second.
 CASES = {
     "norm and next layer": (
         lambda: Net(lambda m, x: m.b(m.n(m.a(x)).tanh()), b=conv(8, 2), n=norm(8), a=conv(3, 8)),
@@ -319,6 +330,18 @@ CASES = {
         rows,
         "out_features",
         {"b": {"in_features": 12}},
+    ),
+    "a mask and a distribution": (
+        lambda: Net(_masked, a=L(6, 8), b=L(8, 2)),
+        rows,
+        "out_features",
+        {"b": {"in_features": 12}},
+    ),
+    "complex numbers": (
+        lambda: Net(_rotated, a=L(6, 8), matrix=nn.Parameter(torch.randn(8, 2))),
+        rows,
+        "out_features",
+        {},
     ),
     "depends on its data": (
         lambda: Net(_branching, a=L(6, 8), b=L(8, 2)),

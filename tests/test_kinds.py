@@ -114,9 +114,9 @@ def test_the_screen_shows_every_kind(name):
         screen._command("edit", {"key": root["key"], "cells": {"options": root["options"]}}) == []
     )
     assert "nothing to undo" in repr(bench.undo())
-    assert [
-        control.description for control in screen._inspector._form.widget.children[:-1]
-    ] == list(KINDS[name].options)
+    assert [control.description for control in screen._inspector._form.widget.children[2:]] == list(
+        KINDS[name].options
+    )
     bench.close()
 
 

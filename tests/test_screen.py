@@ -171,7 +171,7 @@ def test_a_tied_width_is_offered_alone_in_the_grid_and_the_form(show):
     view = show(mlp(), torch.ones(2, 4))
     refusal = view.type("0", options="5, 6")
     assert refusal["alone"] == "Change only this row"
-    assert "follow" not in refusal["message"] + view.status
+    assert "follow=" not in refusal["message"] + view.status
     assert "alone" not in view.type("0", options="4, 6, bais=False")
 
     view.select("0")

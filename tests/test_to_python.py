@@ -225,7 +225,9 @@ def assert_same(found, expected):
 
 
 def assert_tidy(folder):
-    for command in (["format", "--diff"], ["check", "--extend-select", "B,C4,F,I,UP"]):
+    # PIE804 would turn a key with a ligature into a keyword, which Python reads as another name.
+    check = ["check", "--extend-select", "B,C4,F,I,UP", "--ignore", "PIE804"]
+    for command in (["format", "--diff"], check):
         ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache"]
         result = subprocess.run(ruff, capture_output=True, text=True, cwd=folder)
         assert result.returncode == 0, result.stdout + result.stderr

@@ -264,3 +264,50 @@ def test_an_edit_of_several_rows_is_one_step_or_none():
     assert list(bench.table.module) == ["sequential"] * 2 + ["linear"] * 3 + ["gelu"]
     bench.undo(), bench.undo()
     assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize("cls", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(
+    ("start", "change"),
+    [
+        ({"groups": 4}, {"groups": 2}),
+        ({"groups": 2}, {"groups": 1}),
+        ({"bias": False}, {"bias": True}),
+    ],
+)
+def test_options_that_hold_the_old_function_keep_it(cls, start, change):
+    layer, x = cls(4, 8, 3, **start), torch.randn(2, 4, 5, 5)
+    expected = layer(x)
+    wb.Workbench(layer, x).set("", **change)
+    torch.testing.assert_close(layer(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("old", "new"), [(1, 3), (2, 3), (3, 4), (2, 5), (4, 6), (3, 7)])
+def test_a_larger_kernel_keeps_the_old_one_at_its_centre(old, new):
+    layer, x = nn.Conv2d(1, 2, old, padding="same"), images()
+    expected = layer(x)
+    wb.Workbench(layer, x).set("", kernel_size=new)
+    torch.testing.assert_close(layer(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_the_default_scheme_reaches_through_weight_norm(wrap):
+    layer = wrap(nn.Linear(4, 3))
+    torch.manual_seed(3)
+    reference = nn.Linear(4, 3)
+    torch.manual_seed(3)
+    wb.Workbench(layer).init("")
+    torch.testing.assert_close(layer(X), reference(X))
+
+
+def test_a_frozen_rows_new_bias_is_frozen_and_half_precision_takes_a_scheme():
+    layer = nn.Linear(4, 4, bias=False).half().requires_grad_(False)
+    bench = wb.Workbench(layer)
+    bench.set("", bias=True)
+    bench.init("", "orthogonal")
+    assert not layer.bias.requires_grad
+    torch.testing.assert_close(
+        layer.weight.float() @ layer.weight.float().T, torch.eye(4), atol=0.01, rtol=0
+    )

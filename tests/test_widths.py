@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
 
 import workbench as wb
 from tests.handwritten import CASES, Attention, Net, conv, norm, pictures, rows, steps, tokens
@@ -116,12 +118,15 @@ def test_a_width_and_a_kernel_are_one_step():
     assert fingerprint(model) == before
 
 
-@pytest.mark.parametrize(("path", "size"), [("0", 12), ("1.out", 12), ("1.qkv", 36)])
+@pytest.mark.parametrize(("path", "size"), [("0", 12), ("0", 6), ("1.out", 12), ("1.qkv", 36)])
 def test_sizes_that_a_forward_works_out_from_its_input(path, size):
     model = nn.Sequential(nn.Linear(6, 8), Attention(8, 2), Attention(8, 2), nn.Linear(8, 3))
     wb.Workbench(model, steps()).set(path, out_features=size)
+    width = min(size, 12)
     assert model(steps()).shape == (2, 5, 3)
-    assert {(m.width, m.qkv.out_features, m.out.in_features) for m in model[1:3]} == {(12, 36, 12)}
+    assert {(m.width, m.qkv.out_features, m.out.in_features) for m in model[1:3]} == {
+        (width, 3 * width, width)
+    }
 
 
 def encoder():
@@ -190,7 +195,7 @@ def test_a_pinned_width_is_refused_by_row_and_changes_nothing(forward, row, caus
     bench = wb.Workbench(model, torch.randn(5, 8))
     before, state = fingerprint(model), torch.get_rng_state()
 
-    with pytest.raises(wb.TableError, match=f'out_features=16 on row "1.a": .*{cause}') as refusal:
+    with pytest.raises(wb.TableError, match=f'out_features=16 on row "1.a" .*{cause}') as refusal:
         bench.set("1.a", out_features=16)
 
     assert refusal.value.row == row
@@ -277,3 +282,100 @@ def test_a_head_that_only_training_reaches_follows_past_a_look_at_the_data():
     model = Net(forward, a=nn.Linear(6, 8), aux=nn.Linear(8, 2)).eval()
     wb.Workbench(model, rows()).set("a", out_features=5)
     assert model.train()(rows()).shape == (5, 2)
+
+
+def test_narrowing_goes_by_the_gain_that_is_applied():
+    gain = nn.Parameter(torch.tensor([-1.0, 0, -1, 0, 0, -1, 0, 0]))
+    model = Net(
+        lambda m, x: m.b(m.a(x) * (1 + m.gain)), a=nn.Linear(6, 8), b=nn.Linear(8, 2), gain=gain
+    )
+    assert wb.Workbench(model, rows()).set("a", out_features=5).drift().largest < 1e-6
+
+
+def test_units_with_positions_or_unsaved_values_stay_in_their_places():
+    for forward in (
+        lambda m, x: m.b(m.a(x) + torch.arange(m.a.out_features)),
+        lambda m, x: m.b(m.a(x) + m.table),
+    ):
+        model = Net(forward, a=nn.Linear(6, 8), b=nn.Linear(8, 2))
+        model.register_buffer("table", torch.randn(8), persistent=False)
+        nn.init.zeros_(model.a.weight[0])
+        weight = model.a.weight
+        wb.Workbench(model, rows()).set("a", out_features=3)
+        assert torch.equal(model.a.weight, weight[:3])
+
+
+def test_experts_that_got_no_token_follow_and_other_unused_rows_are_named():
+    def forward(m, x, choices):
+        hidden = m.a(x)
+        mixed = torch.zeros_like(hidden)
+        for number in choices.unique().tolist():
+            mixed[choices == number] = m.experts[number](hidden[choices == number])
+        return m.b(mixed)
+
+    experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 8)) for _ in range(5))
+    model = Net(
+        forward, a=nn.Linear(6, 8), experts=experts, b=nn.Linear(8, 2), spare=nn.Linear(8, 1)
+    )
+    x, bench = rows(), wb.Workbench(model, (rows()[:1], torch.tensor([1])))
+    expected = model(x, torch.arange(5))
+
+    report = bench.set("a", out_features=12)
+
+    torch.testing.assert_close(model(x, torch.arange(5)), expected)
+    assert report.notes == ('The example never uses row "spare", so nothing there followed.',)
+    assert bench.set("experts.1.0", out_features=4).followed == {"experts.1.1": {"in_features": 4}}
+
+
+def test_a_customary_size_that_the_pass_never_reads_follows_unless_it_is_a_scale():
+    parts = {"a": nn.GRU(6, 8), "b": nn.Linear(8, 2), "hidden_size": 8, "d_model": 8, "window": 8}
+    model = Net(lambda m, x: m.b(m.a(x)[0] * m.d_model**0.5), **parts)
+    report = wb.Workbench(model, steps()).set("a", hidden_size=12)
+    assert (model.hidden_size, model.d_model, model.window) == (12, 8, 8)
+    assert report.notes == ("The model still states d_model=8, which holds for other parts of it.",)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda one, other: F.cross_entropy(one + other, torch.arange(5)),
+        F.mse_loss,
+        F.cosine_similarity,
+        F.pairwise_distance,
+        torch.cdist,
+    ],
+)
+def test_a_forward_that_computes_a_loss(loss):
+    model = Net(lambda m, x: loss(m.a(x), m.b(x)), a=nn.Linear(6, 8), b=nn.Linear(6, 8))
+    assert wb.Workbench(model, rows()).set("a", out_features=5).followed == {
+        "b": {"out_features": 5}
+    }
+    assert model(rows()).isfinite().all()
+
+
+def test_a_class_that_the_example_has_cannot_go():
+    model = Net(lambda m, x, y: F.cross_entropy(m.a(x), y), a=nn.Linear(6, 8))
+    with pytest.raises(wb.TableError, match="index 4 is out of range"):
+        wb.Workbench(model, (rows(), torch.arange(5))).set("a", out_features=4)
+
+
+@pytest.mark.parametrize("path", ["0", "1"])
+def test_spectral_norm(path):
+    model = nn.Sequential(
+        nn.Linear(6, 8), parametrizations.spectral_norm(nn.Linear(8, 8)), nn.Linear(8, 2)
+    )
+    assert wb.Workbench(model, rows()).set(path, out_features=12).drift().largest < 1e-6
+    assert model[int(path)].weight[8:].any(1).all()
+
+
+def test_an_edit_in_inference_mode_can_be_trained_and_one_of_a_derivative_be_measured():
+    def forward(m, x):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(m.b(m.a(x).tanh()).sum(), x, create_graph=True)[0]
+
+    model = Net(forward, a=nn.Linear(6, 8), b=nn.Linear(8, 1))
+    with torch.inference_mode():
+        report = wb.Workbench(model, torch.ones(1, 6).numpy()).set("a", out_features=12)
+    model(rows()).sum().backward()
+    assert model.b.weight.grad.all()
+    assert report.drift().largest < 1e-6

@@ -42,7 +42,7 @@ def test_nine_in_ten_sampled_edits_succeed_and_the_rest_change_nothing():
                 assert getattr(model.get_submodule(path), option) == width
                 for old, new in zip(expected, results, strict=True) if name != "ssdlite" else ():
                     assert new.shape[:-1] == old.shape[:-1], (name, path)
-                    if grows and not report.notes and new.shape == old.shape:
+                    if grows and "outputs move" not in repr(report) and new.shape == old.shape:
                         assert (new - old).norm() <= 1e-4 * old.norm(), (name, path)
                 bench.undo()
             assert objects(model) == before, (name, path)
@@ -56,7 +56,7 @@ def test_nine_in_ten_sampled_edits_succeed_and_the_rest_change_nothing():
         ("llama", "model.embed_tokens", {"embedding_dim": 24}, {"hidden_size": 24, "head_dim": 8}),
         ("llama", "model.layers.0.mlp.up_proj", {"out_features": 8}, None),
         ("llama", "model.layers.1.self_attn.v_proj", {"out_features": 16}, None),
-        ("gpt2", "transformer.wte", {"num_embeddings": 60}, {"vocab_size": 60}),
+        ("gpt2", "transformer.wte", {"num_embeddings": 60}, {}),
         ("gpt2", "transformer.h.0.attn.c_attn", {"nf": 72}, None),
         ("bert", "bert.embeddings.word_embeddings", {"num_embeddings": 60}, None),
         ("vit", "blocks.0.attn.qkv", {"out_features": 768}, None),
@@ -73,7 +73,7 @@ def test_an_edited_model_trains_and_comes_back_from_its_table(name, path, option
     torch.testing.assert_close(outputs(built, inputs), outputs(model, inputs), rtol=0, atol=0)
     capture = wb.capture(model.train(), inputs)
     assert capture.weight_gradients[f"{path}.weight"].any()
-    if changes:  # Its own constructor makes the same model, given the new sizes.
+    if changes is not None:  # Its own constructor makes the same model from its config.
         reference = type(model)(type(model.config)(**model.config.to_dict() | changes))
         reference.load_state_dict(model.state_dict())
         assert_same_state(reference, model)

@@ -48,11 +48,15 @@ class Report:
         return " ".join([self.summary, *details, *self.notes])
 
 
+def joined(summaries: Sequence[str]) -> str:
+    if len(summaries) > 3:
+        return f"{summaries[0]} And {len(summaries) - 1} more edits."
+    return " ".join(summaries)
+
+
 def combine(reports: Sequence[Report]) -> Report:
     """One report for several edits that were made as one."""
     summaries = [report.summary for report in reports if report.summary] or ["Nothing changed."]
-    if len(summaries) > 3:
-        summaries = [summaries[0], f"And {len(summaries) - 1} more edits."]
     lists: dict[str, Any] = {
         name: tuple(dict.fromkeys(item for report in reports for item in getattr(report, name)))
         for name in (*_FATES, "notes")
@@ -60,7 +64,7 @@ def combine(reports: Sequence[Report]) -> Report:
     followed: dict[str, dict[str, Any]] = {}
     for path, options in (item for report in reports for item in report.followed.items()):
         followed.setdefault(path, {}).update(options)
-    return Report(" ".join(summaries), followed=followed, **lists)
+    return Report(joined(summaries), followed=followed, **lists)
 
 
 def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -1,7 +1,7 @@
 """The state behind a Workbench, shared by its verbs and its screen. All edits pass here."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -107,11 +107,13 @@ class Session:
         """Read afresh each time, since the user's own code may have changed the model."""
         return read(self.model)
 
-    def row(self, path: str) -> Row:
-        """One row's module and plain options, without reading the rest of the model."""
-        first_paths = {module: row for row, module in reversed(module_paths(unwrap(self.model)))}
-        module = next((module for module, row in first_paths.items() if row == path), None)
-        return find(self.rows(), path) if module is None else read(module)
+    def some_rows(self, paths: Sequence[str]) -> list[Row]:
+        """The rows' modules and plain options, without reading the rest of the model."""
+        first_paths = {module: path for path, module in reversed(module_paths(unwrap(self.model)))}
+        modules = {path: module for module, path in first_paths.items()}
+        return [
+            read(modules[path]) if path in modules else find(self.rows(), path) for path in paths
+        ]
 
     def row_keys(self) -> dict[str, str]:
         return self.keys.of(self.rows())
@@ -197,7 +199,11 @@ class Session:
         edit = self._edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
         rewind = self._random_state()
         try:
-            yield edit
+            # Tensors made in inference mode could never be trained.
+            with (
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+            ):
+                yield edit
         except BaseException:
             perform(edit.undo)
             rewind()
@@ -233,12 +239,13 @@ class Session:
         if step not in steps:
             raise TableError("That edit has been undone, or has left the history.")
         redo: list[Write] = []
+        run = partial(outputs, example=self.example, gradients=self.trace().way == "gradients")
         try:
             for later in reversed(steps[steps.index(step) :]):
-                after = outputs(unwrap(self.model), self.example) if later is step else []
+                after = run(unwrap(self.model)) if later is step else []
                 later.catch_up(self.model)
                 redo[:0] = perform(later.writes)
-            return drift(outputs(unwrap(self.model), self.example), after)
+            return drift(run(unwrap(self.model)), after)
         finally:
             perform(redo)
 

@@ -1,17 +1,20 @@
 """Sets a row's options, with the widths that follow from them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from workbench.api.report import Report
+from torch import nn
+
+from workbench.api.report import Report, joined
 from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.engine.read import read
 from workbench.engine.widths.demands import demands_of, may_be_width, ties_of
 from workbench.engine.widths.follow import Follower
+from workbench.engine.widths.leftovers import left_behind
 from workbench.engine.widths.options import Setting, as_sizes
 from workbench.engine.widths.solve import Conflict
 from workbench.engine.widths.ties import Ties
@@ -25,25 +28,32 @@ from workbench.rows.row import SHARED, Row, find, join
 _NO_EXAMPLE = "Without an example, no other sizes follow."
 
 
-def set_options(session: Session, path: str, options: Mapping[str, Any], *, follow: bool) -> None:
-    row = session.row(path)
-    with blame(path, "options"):
-        changes = {_option_name(row, key): value for key, value in options.items()}
-        summary = f"Set {format_options(changes)} on {describe_row(path)}."
-        if kind := KINDS.get(row.module):
-            # A size from NumPy or a spreadsheet is a size too.
-            plainly = {
-                n: v for n, v in changes.items() if n in kind.options and n not in kind.convert
-            }
-            changes |= kind.checked(plainly, row.options)
-    widths = {name: v for name, v in changes.items() if may_be_width(name, v) and name[0] != "@"}
-    if not (follow and widths) or row.module == SHARED:
-        _set_alone(session, path, changes, summary)
-    elif session.example is None:
-        if _set_alone(session, path, changes, summary).resized:
-            session.tell(Report("", notes=(_NO_EXAMPLE,)))
-    else:
-        _set_and_follow(session, path, row, changes, list(widths), summary)
+def set_options(
+    session: Session, paths: Sequence[str], options: Mapping[str, Any], *, follow: bool
+) -> None:
+    # Rows that need nothing to follow are planned together, as a plan costs a walk of the model.
+    alone: dict[str, Mapping[str, Any]] = {}
+    summaries = []
+    is_width = False
+    for path, row in zip(paths, session.some_rows(paths), strict=True):
+        with blame(path, "options"):
+            changes = {_option_name(row, key): value for key, value in options.items()}
+            summary = f"Set {format_options(changes)} on {describe_row(path)}."
+            if kind := KINDS.get(row.module):
+                # A size from NumPy or a spreadsheet is a size too.
+                usual = changes.keys() & kind.options.keys() - kind.convert.keys()
+                changes |= kind.checked({name: changes[name] for name in usual}, row.options)
+        widths = [name for name, v in changes.items() if may_be_width(name, v) and name[0] != "@"]
+        is_width = is_width or bool(widths)
+        if follow and widths and row.module != SHARED and session.example is not None:
+            assert row.live is not None
+            _set_and_follow(session, path, row.live, changes, widths, summary)
+        else:
+            alone[path] = changes
+            summaries.append(summary)
+    is_resized = alone and _set_alone(session, alone, joined(summaries)).resized
+    if is_resized and is_width and follow and session.example is None:
+        session.tell(Report("", notes=(_NO_EXAMPLE,)))
 
 
 def _option_name(row: Row, key: str) -> str:
@@ -63,23 +73,24 @@ def _option_name(row: Row, key: str) -> str:
     return key
 
 
-def _set_alone(session: Session, path: str, changes: Mapping[str, Any], summary: str) -> Report:
+def _set_alone(session: Session, changes: Mapping[str, Mapping[str, Any]], summary: str) -> Report:
+    """`changes` is by path."""
     rows = session.rows()
-    row = find(rows, path)
-    edited = replace(row, options={**row.options, **changes})
-    return session.apply(edits.put(rows, path, edited), summary)
+    for path, options in changes.items():
+        row = find(rows, path)
+        rows = edits.put(rows, path, replace(row, options={**row.options, **options}))
+    return session.apply(rows, summary)
 
 
 def _set_and_follow(
     session: Session,
     path: str,
-    row: Row,
+    module: nn.Module,
     changes: Mapping[str, Any],
     widths: list[str],
     summary: str,
 ) -> None:
-    followed, module = [], row.live
-    assert module is not None
+    followed, row = [], read(module)
     for option in widths:
         if not _has(row, option, changes[option]) and _follow(
             session, path, changes, option, summary
@@ -95,7 +106,7 @@ def _set_and_follow(
         cause = f"{clash[0]} is tied to {followed[-1]}, so they cannot have those two sizes."
         raise TableError(cause, row=path, column="options")
     if left:
-        _set_alone(session, path, left, summary)
+        _set_alone(session, {path: left}, summary)
 
 
 def _has(row: Row, option: str, value: Any) -> bool:
@@ -132,7 +143,9 @@ def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableE
     pin = conflict.pin
     what = format_options(change) + ("" if pin.path == path else f" on {describe_row(path)}")
     advice = "To change that row alone, pass follow=False."
-    return TableError(f"It rules out {what}: {pin.cause}. {advice}", row=pin.path, column="options")
+    return TableError(
+        f"{what} cannot follow here: {pin.cause}. {advice}", row=pin.path, column="options"
+    )
 
 
 def _report(
@@ -158,6 +171,11 @@ def _notes(ties: Ties, surgery: Surgery) -> Iterator[str]:
         yield f"The new units count in {where} from the start, so the outputs move."
     elif (path := rescaled(before, surgery.traces[0])) is not None:
         yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
+    if rows := left_behind(ties, surgery.sizes):
+        more = f" and {len(rows) - 1} more" * (len(rows) > 1)
+        yield f"The example never uses {describe_row(rows[0])}{more}, so nothing there followed."
+    if stale := {setting.name: setting.store[setting.name] for setting in surgery.stale}:
+        yield f"The model still states {format_options(stale)}, which holds for other parts of it."
     if before.failure:
         where = describe_row(before.failure.call.path)
         yield f"Sizes followed only as far as {where}, where the example failed."

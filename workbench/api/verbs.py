@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from workbench.api.report import Report
+from workbench.api.report import Report, joined
 from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_named, kind_of
 from workbench.engine.build import Builder, prepare
@@ -24,7 +24,7 @@ from workbench.engine.trust import Trust, class_name
 from workbench.rows import edits
 from workbench.rows.errors import TableError, blame, describe_row
 from workbench.rows.frame import nest, read_options
-from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path, walk
+from workbench.rows.row import SHARED, Row, ancestors, find, is_within, join, parent_path, walk
 
 # What a new row can be made from.
 Source = str | type[nn.Module] | nn.Module | Spec | Row
@@ -47,16 +47,19 @@ def build_for(spec: Spec, example: Any, trust: Trust, home: Placement) -> nn.Mod
     return build(root if example is None else with_input_sizes(root, rehearse))
 
 
-def replace_row(session: Session, path: str, module: Source, options: Any) -> None:
-    rows = session.rows()
-    old = find(rows, path)
-    with blame(path):
-        new = replace(_new_row(session, module, options), name=old.name)
-    kind = kind_named(new.module)
-    if kind and kind.container and not new.children and not new.origin:
-        new = replace(new, children=old.children)
-    summary = f"Replaced {describe_row(path)} with {kind.name if kind else new.module}."
-    session.apply(edits.put(rows, path, _in_mode_of(old, new)), summary)
+def replace_rows(session: Session, paths: Sequence[str], module: Source, options: Any) -> None:
+    rows, summaries = session.rows(), []
+    # Children first, so that a container takes over what has been replaced below it.
+    for path in sorted(paths, key=lambda path: -len(list(ancestors(str(path))))):
+        old = find(rows, path)
+        with blame(path):
+            new = replace(_new_row(session, module, options), name=old.name)
+        kind = kind_named(new.module)
+        if kind and kind.container and not new.children and not new.origin:
+            new = replace(new, children=old.children)
+        summaries.append(f"Replaced {describe_row(path)} with {kind.name if kind else new.module}.")
+        rows = edits.put(rows, path, _in_mode_of(old, new))
+    session.apply(rows, joined(summaries))
 
 
 def name_for(session: Session, row: Row, place: Mapping[str, str]) -> str:
@@ -139,7 +142,7 @@ def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, 
 
 
 def _module(session: Session, path: str) -> nn.Module:
-    module = session.row(path).live
+    module = session.some_rows([path])[0].live
     assert module is not None
     return module
 

@@ -124,8 +124,7 @@ class Workbench:
         paths = _listed(path)
         line = self._script.call("set", paths, **{} if follow else {"follow": False}, **options)
         with self._session.one_step(line) as edit:
-            for each in paths:
-                set_options(self._session, each, options, follow=follow)
+            set_options(self._session, paths, options, follow=follow)
         return edit.report
 
     def replace(self, path: Paths, module: Source, options: Any = None) -> Report:
@@ -135,8 +134,7 @@ class Workbench:
         """
         paths = _listed(path)
         with self._session.one_step(self._script.call("replace", paths, module, options)) as edit:
-            for each in paths:
-                verbs.replace_row(self._session, each, module, options)
+            verbs.replace_rows(self._session, paths, module, options)
         return edit.report
 
     def insert(

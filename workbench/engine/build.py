@@ -162,10 +162,12 @@ class Builder:
                 delattr(module, name)
             elif name in fit.misfits:
                 self.resized.append(join(path, name))
-                resized = weights.carried(kind, name, fit.misfits[name], home.move(made))
+                resized = weights.carried(kind, row, name, fit.misfits[name], home.move(made))
                 self._store(module, row, path, name, resized)
             elif name in fit.missing:
                 tied = self._tied(row, name, None)
+                if name == "bias" and "weight" in row.tensors:
+                    made = torch.zeros_like(made)  # What the row computes stays.
                 self.fresh += [join(path, name)] * (tied is None)
                 self._store(module, row, path, name, home.move(made) if tied is None else tied)
         self._store_given(module, row, path, fit.given)
@@ -271,7 +273,9 @@ class Builder:
 
 
 def is_trainable(row: Row, name: str, tensor: Tensor) -> bool:
-    return is_real_or_complex(tensor) and name not in row.options.get("@frozen", ())
+    frozen, parms = row.options.get("@frozen", ()), row.parms or {}
+    joins_frozen = bool(parms) and name not in parms and all(other in frozen for other in parms)
+    return is_real_or_complex(tensor) and name not in frozen and not joins_frozen
 
 
 def require_free_names(

@@ -37,8 +37,10 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        if type(tensor) in LAZY or tensor.is_nested or tensor.layout != torch.strided:
+        if type(tensor) in LAZY or tensor.is_nested:
             return cls((), (), tensor.dtype)
+        if tensor.layout != torch.strided:
+            return cls(tuple(tensor.shape), (0,) * tensor.ndim, tensor.dtype)
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 
 from workbench.engine.calls import module_paths
 from workbench.engine.sandbox import devices_of, random_state, sandbox
@@ -58,7 +59,7 @@ def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]
         for module in sorted(modules, key=lambda module: sum(1 for _ in module.modules())):
             reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
             if reset:
-                reset()
+                _reset_through_wrappers(module, reset)
         # The sandbox winds the generator back, and these draws are to count.
         advance = random_state(devices_of(modules))
     advance()
@@ -68,6 +69,24 @@ def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]
             is_lazy(old) or old.is_meta or torch.equal(tensor, old)
         ):
             yield old, tensor.detach()
+
+
+@torch.no_grad()
+def _reset_through_wrappers(module: nn.Module, reset: Callable[[], None]) -> None:
+    """Under weight norm or pruning, `reset` fills a computed weight and not the stored one."""
+    with parametrize.cached():
+        reset()
+        chains: Any = module._modules.get("parametrizations") or {}
+        drawn = {name: getattr(module, name) for name in chains}
+    for name, values in drawn.items():
+        setattr(module, name, values)
+    stored = module._parameters
+    for name, values in vars(module).items():
+        for source in (stored.get(f"{name}_orig"), stored.get(f"{name}_v")):
+            if source is not None:
+                source.copy_(values)
+        if (length := stored.get(f"{name}_g")) is not None:
+            length.copy_(values.square().sum_to_size(length.shape).sqrt())
 
 
 def _drawn(
@@ -85,8 +104,10 @@ def _drawn(
     owners = {tensors[tensor][2] for tensor in weights}
     for tensor in weights:
         row, name, owner = tensors[tensor]
+        # Some schemes do not run in half precision.
+        blank = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
         try:
-            values = getattr(nn.init, f"{scheme}_")(torch.empty_like(tensor), **settings)
+            values = getattr(nn.init, f"{scheme}_")(blank, **settings)
         except (ValueError, TypeError, RuntimeError) as error:
             raise TableError(
                 f"{scheme} cannot make its {name}: {first_line(error)}", row=row

@@ -50,6 +50,8 @@ class Op:
     path: str
     outputs: list[Value] | None = None
     flops: int = 0
+    # Whether autograd ran it, for a forward that takes a derivative.
+    is_backward: bool = False
 
     @property
     def name(self) -> str:

@@ -17,6 +17,8 @@ from workbench.engine.ops import Op, Value, signature_of
 # Masks and positions depend on no weight, and forwards branch on them. Up to this many elements
 # they are computed for real.
 MAX_CONSTANT = 2**24
+# For the operations that take tokens or labels: the axis of their first operand that those number.
+_COUNTS = {"embedding": 0, "cross_entropy_loss": 1, "nll_loss_nd": 1}
 _CPU = torch.device("cpu")
 # How `parameter.data = ...` announces itself.
 _SET_DATA = aten._has_compatible_shallow_copy_type.default
@@ -139,14 +141,18 @@ class FakeRecorder(Recorder):
             and not args[0].is_meta
         ):
             return func(*args)
-        if func is aten.embedding.default and self._has_values(op.args[1]):
-            _require_rows(args[0], self._real(args[1]))
+        if op.name in _COUNTS and self._has_values(op.args[1]):
+            _require_in_range(op, self._real(args[1]))
         found = outcome(func, *key)
         op.flops = found.flops
         device = _device(op)
-        if op.signature.is_mutable and isinstance(op.args[0], Value) and op.args[0].is_known:
-            written = self._real(args[0])
-            self._spoilt[_storage(written)] = written
+        if op.signature.is_mutable:
+            target = kwargs.get("out", args[0])
+            if isinstance(target, Tensor) and self.value(target).is_known:
+                written = self._real(target)
+                self._spoilt[_storage(written)] = written
+        if isinstance(kwargs.get("out"), Tensor):
+            return kwargs["out"]
         is_itself = found.is_operand and args[0].device == device
         if is_itself and type(args[0]) is not Fake:
             return args[0]
@@ -200,6 +206,7 @@ class RealRecorder(Recorder):
             for tensor in tensors_in((args, kwargs)):
                 if _storage(tensor) in self._guarded:
                     self._overwritten.append((tensor, tensor.clone()))
+        op.is_backward = torch._C._current_graph_task_id() != -1
         result = op.func(*args, **kwargs)
         if len(op.operands) > 1 and (found := _outcome_if_any(op.func, key)):
             op.flops = found.flops
@@ -224,9 +231,13 @@ def _is_large(func: Any, key: tuple[Any, Any]) -> bool:
     return isinstance(form, Form) and math.prod(form.shape) > MAX_CONSTANT
 
 
-def _require_rows(weight: Tensor, indices: Tensor) -> None:
-    if indices.numel() and (largest := int(indices.max())) >= len(weight):
-        raise IndexError(f"index {largest} is out of range for {len(weight)} embeddings")
+def _require_in_range(op: Op, numbers: Tensor) -> None:
+    sizes = op.args[0].shape
+    count = sizes[min(_COUNTS[op.name], len(sizes) - 1)]
+    if not numbers.is_floating_point():
+        beyond = numbers[(numbers >= count) & (numbers != op.arg("ignore_index", -1))]
+        if len(beyond):
+            raise IndexError(f"index {int(beyond.max())} is out of range for {count}")
 
 
 def _device(op: Op) -> torch.device:

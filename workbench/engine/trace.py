@@ -31,6 +31,8 @@ _PLAIN_OPS = (
     *(
         "linear",
         "conv",
+        "cross_entropy",
+        "nll_loss",
         "matmul",
         "addmm",
         "bmm",
@@ -69,7 +71,10 @@ class Failure:
         if self.op and len(self.op.operands) > 1:
             operands = [format_shape(value.shape) for value in self.op.operands[:3]]
             operation = f", at {self.op.name} of {' and '.join(operands)}"
-        return explain(self.error, self.call, self.source, operation)
+        error = self.error
+        if operation and str(error).startswith("Attempting to broadcast"):
+            error = RuntimeError("the sizes do not match")
+        return explain(error, self.call, self.source, operation)
 
 
 @dataclass

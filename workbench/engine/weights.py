@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -91,12 +92,33 @@ def _misfit(cause: str, column: str) -> TableError:
     return TableError(f"{cause} {fix}", column=column)
 
 
-def carried(kind: Kind, name: str, old: Tensor, fresh: Tensor) -> Tensor:
+def carried(kind: Kind, row: Row, name: str, old: Tensor, fresh: Tensor) -> Tensor:
     """`resized`, with zero weights on new inputs, so that what the row computes stays."""
     axis = 0 if "transpose" in kind.name else 1
-    if kind.reads and old.ndim == fresh.ndim > 1 and "norm" not in kind.name:
+    if kind.reads and old.ndim == fresh.ndim > 1 and kind.family != "normalization":
+        was = row.origin.options.get("groups", 1) if row.origin else None
+        now = row.options.get("groups", 1)
+        if (
+            was
+            and was != now
+            and (len(old), was * old.shape[1]) == (len(fresh), now * fresh.shape[1])
+        ):
+            old = _regrouped(old.detach(), was, now)
         fresh.transpose(0, axis)[old.shape[axis] :] = 0
     return resized(old, fresh, kind.blocks(name))
+
+
+def _regrouped(weight: Tensor, was: int, now: int) -> Tensor:
+    """A convolution's weights for other groups: the same between channels that still meet."""
+    share = weight.shape[1]
+    rows = torch.arange(len(weight), device=weight.device)[:, None]
+    # For each new weight, its place among those of its output's old group.
+    columns = (
+        rows // (len(weight) // now) * (was * share // now) - rows // (len(weight) // was) * share
+    )
+    columns = columns + torch.arange(was * share // now, device=weight.device)
+    is_old = (columns >= 0) & (columns < share)
+    return weight[rows, columns.clamp(0, share - 1)] * is_old[(..., *[None] * (weight.ndim - 2))]
 
 
 def resized(old: Tensor, fresh: Tensor, blocks: int = 1, *, border: float = 0) -> Tensor:
@@ -113,11 +135,11 @@ def resized(old: Tensor, fresh: Tensor, blocks: int = 1, *, border: float = 0) -
     source, target = old.detach(), fresh
     for axis, (was, now) in enumerate(zip(old.shape, fresh.shape, strict=True)):
         size = min(was, now)
-        is_kernel = axis >= 2
-        source = source.narrow(axis, is_kernel * (was - size) // 2, size)
+        is_kernel = axis >= 2  # An even kernel's centre is where `padding="same"` has it.
+        source = source.narrow(axis, is_kernel * ((was - 1) // 2 - (size - 1) // 2), size)
         if is_kernel and now > was:
             # A zero border leaves what the old filters compute as it was.
             target.fill_(border)
-        target = target.narrow(axis, is_kernel * (now - size) // 2, size)
+        target = target.narrow(axis, is_kernel * ((now - 1) // 2 - (size - 1) // 2), size)
     target.copy_(source)
     return fresh

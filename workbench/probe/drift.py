@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments
 from workbench.engine.mismatch import explain
-from workbench.engine.nested import is_real_or_complex, tensors_in
+from workbench.engine.nested import differentiable, is_real_or_complex, map_tensors, tensors_in
 from workbench.engine.sandbox import sandbox
 from workbench.rows.errors import TableError
 
@@ -27,16 +27,18 @@ class Drift(NamedTuple):
         return f"The outputs moved by at most {self.largest:.3g}, or {share} in norm."
 
 
-def outputs(model: nn.Module, example: Any) -> list[Tensor]:
+def outputs(model: nn.Module, example: Any, *, gradients: bool) -> list[Tensor]:
     """In eval mode, so that dropout and batch statistics add no noise of their own."""
     rows = module_paths(model)
-    with sandbox([module for _, module in rows], "copy"), torch.no_grad():
+    with sandbox([module for _, module in rows], "copy"), torch.set_grad_enabled(gradients):
         for _, module in rows:
             module.training = False
         args, kwargs = call_arguments(example, model)
+        if gradients:
+            args, kwargs = map_tensors(differentiable, (args, kwargs))
         tracker = CallTracker(rows, lambda call, output: None)
         try:
-            return tensors_in(tracker.run(args, kwargs))
+            return [tensor.detach() for tensor in tensors_in(tracker.run(args, kwargs))]
         except Exception as error:
             failed = tracker.failed(args)
             raise TableError(explain(error, failed), row=failed.path) from error

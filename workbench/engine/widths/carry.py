@@ -79,7 +79,10 @@ class Carrier:
                 for own in ties.upstream(axis) & self._owners.keys():
                     tensor = self._owners[own]
                     is_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
-                    if own == axis or is_matrix == (role in _MATRIX_ROLES):
+                    if role is Role.SCALE:
+                        if isinstance(tensor, nn.Parameter) and tensor.numel() == ties.sizes[own]:
+                            self._roles[own].add(role)
+                    elif own == axis or is_matrix == (role in _MATRIX_ROLES):
                         self._roles[own].add(role)
         for one, other, path in ties.meetings:
             if ties.root(one) in self._sizes:
@@ -125,7 +128,7 @@ class Carrier:
         for role, value in _CONSTANTS.items():
             if role in roles:
                 return lambda tensor, _, shape: tensor.new_full(shape, value)
-        if roles and resize.old.is_floating_point():
+        if roles & _MATRIX_ROLES and resize.old.is_floating_point():
             is_table = Role.NUMBERED in self._roles[resize.axes[0]] and axis != resize.axes[0]
             return partial(_random, is_table=is_table)
         return _typical

@@ -12,6 +12,7 @@ from workbench.engine.mismatch import size_fix
 from workbench.engine.trace import Trace
 from workbench.engine.trace import trace as take_trace
 from workbench.engine.widths.graph import Axis
+from workbench.engine.widths.leftovers import tie_unused
 from workbench.engine.widths.options import as_sizes, stated_axes, stating, tensors_of
 from workbench.engine.widths.ties import Ties
 from workbench.rows.errors import TableError
@@ -33,7 +34,7 @@ def ties_of(trace: Trace, example: Any) -> Ties:
         isinstance(tensor, nn.Parameter) for tensor in ties.unused()
     ):
         ties.add(take_trace(model, example, training=not model.training))
-    ties.tie_unused()
+    tie_unused(ties)
     return ties
 
 

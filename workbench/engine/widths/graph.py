@@ -27,6 +27,8 @@ class Role(Enum):
     NUMBERED = auto()
     BIAS = auto()
     GAIN = auto()
+    # A gain outside torch's norms, such as a layer scale.
+    SCALE = auto()
     MEAN = auto()
     VARIANCE = auto()
 
@@ -77,6 +79,10 @@ class Graph:
         self.blends: list[tuple[Axis, str]] = []
         # The axes of sums of activations, as along a residual stream.
         self.streams: list[Axis] = []
+        # Axes whose units are known by their positions.
+        self.ordered: list[Axis] = []
+        # What a parameter's axis has added to it before it is used, as in `x * (1 + weight)`.
+        self.offsets: dict[Axis, float] = {}
         # By id: the tensors that predate the pass.
         self.tensors: dict[int, tuple[Tensor, Axes]] = {}
         self.first_users: dict[int, str] = {}
@@ -110,6 +116,11 @@ class Graph:
     def tie(self, one: Axis, other: Axis) -> None:
         if one != ONE and other != ONE and self.sizes[one] == self.sizes[other]:
             self._parents[self.root(other)] = self.root(one)
+
+    def mirror(self, axis: Axis, other: Axis) -> None:
+        """Tie `other` to `axis`, and give it the same roles."""
+        self.tie(axis, other)
+        self._sources[axis].append(other)
 
     def joined(self, size: int, axes: Iterable[Axis]) -> Axis:
         """The axis that these broadcast to."""
@@ -170,7 +181,8 @@ class Graph:
             self._axes[value] = axes
 
     def of_tensor(self, tensor: Tensor, shape: Sequence[int]) -> Axes:
-        if id(tensor) not in self.tensors:
+        # A lazy tensor has no axes until its row runs.
+        if id(tensor) not in self.tensors or len(self.tensors[id(tensor)][1]) != len(shape):
             self.tensors[id(tensor)] = tensor, tuple(map(self.new, shape))
             self.first_users[id(tensor)] = self.path
         return self.tensors[id(tensor)][1]

@@ -30,6 +30,7 @@ def worth(ties: Ties, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]
     tensors = ties.changed_tensors(sizes)
     # A class or a token is known by its number, so those with the lowest numbers stay.
     is_numbered = Role.NUMBERED in used or (Role.READS not in used and outputs & sizes.keys())
+    is_numbered = is_numbered or any(ties.root(axis) in sizes for axis in ties.ordered)
     if is_numbered or any(tensor.is_meta for tensor, _ in tensors):
         return np.zeros(count)
 
@@ -40,7 +41,9 @@ def worth(ties: Ties, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]
         for dim, axis in enumerate(axes):
             if ties.root(axis) in sizes and roles.get(axis):
                 groups = units.groups[units.of(axis)]
-                squares = np.bincount(groups, _squares(tensor, dim), count).astype(np.float64)
+                squares = np.bincount(
+                    groups, _squares(tensor, dim, ties.offsets.get(axis, 0)), count
+                ).astype(np.float64)
                 squares[np.bincount(groups, minlength=count) == 0] = np.nan
                 for role in roles[axis]:
                     found[role] = _added([found[role], squares]) if role in found else squares
@@ -55,7 +58,7 @@ def worth(ties: Ties, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]
     gains = [
         found[Role.GAIN] / (np.sqrt(found.get(Role.VARIANCE, 1)) + _NORM_EPS)
         for found in of(Role.GAIN)
-    ]
+    ] + [found[Role.SCALE] for found in of(Role.SCALE)]
     # Rows that add to one stream stand side by side. Otherwise a unit goes through each in turn.
     is_stream = any(ties.root(axis) in sizes for axis in ties.streams)
     sides = (
@@ -71,8 +74,9 @@ def _added(scores: list[Scores]) -> Scores:
     return np.where(np.isnan(scores).all(0), np.nan, np.nansum(scores, 0))
 
 
-def _squares(tensor: Tensor, dim: int) -> Scores:
+def _squares(tensor: Tensor, dim: int, offset: float) -> Scores:
     values = tensor.detach() if tensor.itemsize > 2 else tensor.detach().float()
+    values = values + offset if offset else values
     squares = (values * values.conj()).real
     # In two steps, which is several times faster than summing over both sides at once.
     squares = squares.reshape(-1, *tensor.shape[dim:]).sum(0).reshape(tensor.shape[dim], -1).sum(1)

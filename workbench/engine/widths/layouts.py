@@ -12,12 +12,28 @@ from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
 from workbench.engine.widths.rules import broadcast, operand, positions, put, rule, shape
 
 
-@rule("permute transpose swapaxes swapdims t numpy_T mT mH movedim moveaxis squeeze")
+@rule(
+    "permute transpose swapaxes swapdims t numpy_T mT mH matrix_H adjoint movedim moveaxis squeeze"
+)
 def _reordering(graph: Graph, op: Op) -> list[Axes]:
     """The operation itself shows where the axes go, on a tensor whose strides label them."""
     axes, sizes = graph[op.operands[0]], op.operands[0].shape
     labelled = torch.empty_strided(sizes, [*range(1, len(sizes) + 1)], device="meta")
     return [tuple(axes[label - 1] for label in op.func(labelled, *op.args[1:]).stride())]
+
+
+@rule("view_as_complex")
+def _as_complex(graph: Graph, op: Op) -> list[Axes]:
+    *axes, parts = graph[op.operands[0]]
+    graph.pin([parts], "that size is the two parts of a complex number")
+    return [tuple(axes)]
+
+
+@rule("view_as_real")
+def _as_real(graph: Graph, op: Op) -> list[Axes]:
+    parts = graph.new(2)
+    graph.pin([parts], "that size is the two parts of a complex number")
+    return [(*graph[op.operands[0]], parts)]
 
 
 @rule("unsqueeze")

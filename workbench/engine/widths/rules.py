@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.engine.ops import Op
-from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
+from workbench.engine.widths.graph import ONE, Axes, Axis, Graph, Role
 
 # Gives the axes of each output, or None where the operation is used in a way that it cannot follow.
 Rule = Callable[[Graph, Op], Sequence[Axes] | None]
@@ -29,6 +29,7 @@ def add_operation(graph: Graph, op: Op) -> None:
     graph.path = op.path
     if not graph.activations.isdisjoint(op.operands):
         graph.activations.update(op.outputs)
+    roles = len(graph.roles)
     try:
         found = _rule_for(op.func, op.name)(graph, op) if op.operands else _constant(graph, op)
     except (
@@ -38,6 +39,8 @@ def add_operation(graph: Graph, op: Op) -> None:
         ValueError,
     ):  # A rare overload, or no elements.
         found = None
+    if op.is_backward:  # There a weight reads the units that it wrote on the way forwards.
+        del graph.roles[roles:]
     shapes = [value.shape for value in op.outputs]
     if found is None or [tuple(graph.sizes[a] for a in axes) for axes in found] != shapes:
         found = [tuple(map(graph.free, shape)) for shape in shapes]
@@ -86,14 +89,22 @@ def positions(dims: int | Iterable[int] | None, rank: int) -> list[int]:
 @rule(
     """add sub mul div rsub pow and or xor iand ior ixor not_equal greater less multiply divide
     subtract true_divide floor_divide where masked_fill copy complex polar isclose isin
-    binary_cross_entropy hardswish hardsigmoid hardtanh relu6 elu selu celu gelu silu mish
+    hardswish hardsigmoid hardtanh relu6 elu selu celu gelu silu mish
     leaky_relu softplus softshrink hardshrink log_sigmoid threshold clip negative square absolute
     special_expit special_erf arctan2 arctan arccos arcsin isfinite real imag conj weight_norm"""
 )
 def pointwise(graph: Graph, op: Op) -> list[Axes] | None:
     assert op.outputs
     if len(op.operands) == 1:
-        return [graph[op.operands[0]]] * len(op.outputs)
+        value, number = op.operands[0], op.arg("other")
+        if op.name == "add" and value not in graph.activations and isinstance(number, int | float):
+            graph.offsets |= dict.fromkeys(graph[value], number)
+        return [graph[value]] * len(op.outputs)
+    if (
+        op.name == "mul"
+        and len(weights := [v for v in op.operands if v not in graph.activations]) == 1
+    ):
+        graph.roles += [(axis, Role.SCALE) for axis in graph[weights[0]]]
     axes = broadcast(graph, shape(op), [graph[value] for value in op.operands])
     if op.name in ("add", "sub") and graph.activations.issuperset(op.operands):
         graph.streams += axes
@@ -114,7 +125,10 @@ def _like_the_first(graph: Graph, op: Op) -> list[Axes]:
 @rule("new_zeros new_ones new_empty new_full")
 def _constant(graph: Graph, op: Op) -> list[Axes]:
     assert op.outputs
-    return [tuple(map(graph.free, value.shape)) for value in op.outputs]
+    found = [tuple(map(graph.free, value.shape)) for value in op.outputs]
+    if op.name in ("arange", "linspace", "logspace"):
+        graph.ordered += found[0]
+    return found
 
 
 @rule("softmax safe_softmax log_softmax cumsum cumprod logcumsumexp sort argsort roll flip")
@@ -127,7 +141,8 @@ def _along(graph: Graph, op: Op) -> list[Axes]:
 
 @rule(
     """sum mean prod var std var_mean std_mean amax amin max min argmax argmin median any all norm
-    linalg_norm linalg_vector_norm frobenius_norm logsumexp nansum nanmean count_nonzero aminmax"""
+    linalg_norm linalg_vector_norm frobenius_norm logsumexp nansum nanmean count_nonzero aminmax
+    is_all_true is_any_true"""
 )
 def _reduction(graph: Graph, op: Op) -> Sequence[Axes] | None:
     assert op.outputs
@@ -135,7 +150,8 @@ def _reduction(graph: Graph, op: Op) -> Sequence[Axes] | None:
         return pointwise(graph, op)
     axes = graph[op.operands[0]]
     reduced = positions(op.arg("dim"), len(axes))
-    graph.blend(axes[at] for at in reduced)
+    if op.outputs[0].form.dtype != torch.bool:  # A check of the values is no part of the output.
+        graph.blend(axes[at] for at in reduced)
     kept = len(shape(op)) == len(axes)
     result = tuple(
         ONE if at in reduced else a for at, a in enumerate(axes) if kept or at not in reduced

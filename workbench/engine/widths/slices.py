@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.engine.ops import Op
+from workbench.engine.ops import Op, Value
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
 from workbench.engine.widths.rules import broadcast, operand, put, rule, shape
 
@@ -127,11 +127,18 @@ def _lookup(graph: Graph, op: Op) -> list[Axes]:
 @rule("index index_put")
 def _index(graph: Graph, op: Op) -> list[Axes]:
     axes = graph[op.operands[0]]
+    mask = op.arg("indices")[0]
+    if (
+        op.name == "index_put"
+        and _is_mask(mask)
+        and mask.shape == shape(op)
+        and not op.arg("values").shape
+    ):
+        return [broadcast(graph, shape(op), [axes, graph[mask]])]  # As in `x[x < 0] = 0`.
     taken: list[int] = []
     at = 0
     for index in op.arg("indices"):
-        is_mask = index is not None and index.form.dtype in (torch.bool, torch.uint8)
-        width = len(index.shape) if is_mask else 1
+        width = len(index.shape) if _is_mask(index) else 1
         taken += range(at, at + width) if index is not None else ()
         at += width
     graph.pin((axes[at] for at in taken), "it picks units from it by their numbers")
@@ -152,6 +159,10 @@ def _scatter(graph: Graph, op: Op) -> list[Axes]:
         if len(other.shape) == len(axes):
             _tie_last(graph, put(axes, at), put(graph[other], at))
     return [axes]
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.form.dtype in (torch.bool, torch.uint8)
 
 
 def _tie_last(graph: Graph, one: Sequence[Axis], other: Sequence[Axis]) -> None:

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.engine.read import BASE_ATTRIBUTES
 from workbench.engine.trace import Trace
-from workbench.engine.widths import layers, layouts, recurrent, slices  # noqa: F401
+from workbench.engine.widths import layers, layouts, losses, products, recurrent, slices  # noqa: F401
 from workbench.engine.widths.graph import Axes, Axis, Graph, Pin
 from workbench.engine.widths.rules import add_operation
 
@@ -54,7 +54,9 @@ class Ties(Graph):
                 (axis, Pin("", "that size comes from the example")) for axis in self[value]
             ]
         for key, (_, axes) in self.tensors.items():
-            if key not in self.holders:
+            if key in self.holders and _is_unsaved(self.holders[key][0]):
+                self.ordered += axes  # No state_dict would say which of its values were kept.
+            elif key not in self.holders:
                 cause = "it uses a tensor of that size which no row holds"
                 self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
 
@@ -62,19 +64,6 @@ class Ties(Graph):
         for key, (holder, *_) in self.holders.items():
             if key not in self.tensors and not is_lazy(tensor := holder.store[holder.name]):
                 yield tensor
-
-    def tie_unused(self) -> None:
-        """A tensor that no operation used goes with its row's others, as a bias that is skipped."""
-        for tensor in [tensor for tensor in self.unused() if tensor.ndim]:
-            module = self.holders[id(tensor)][0].module
-            used = [
-                self.tensors[id(t)] for t in module._parameters.values() if id(t) in self.tensors
-            ]
-            for other, axes in used:
-                if not is_lazy(other) and tensor.shape in (other.shape, other.shape[:1]):
-                    for pair in zip(axes, self.of_tensor(tensor, tensor.shape), strict=False):
-                        self.tie(*pair)
-                    break
 
     def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
         """The sizes of the axes after an edit."""
@@ -94,3 +83,8 @@ class Ties(Graph):
             if size not in found[self.sizes[axis]]:
                 found[self.sizes[axis]].append(size)
         return dict(found)
+
+
+def _is_unsaved(holder: Holder) -> bool:
+    module = holder.module
+    return holder.store is vars(module) or holder.name in module._non_persistent_buffers_set

@@ -2,18 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.engine.change import Swap, Write, perform
 from workbench.engine.trace import Trace, again
 from workbench.engine.widths.carry import Carrier, Resize, blank_tensors
+from workbench.engine.widths.leftovers import customary_sizes
 from workbench.engine.widths.options import (
     Setting,
     stored_sizes,
 )
 from workbench.engine.widths.ties import Sizes, Ties
-from workbench.engine.widths.verify import Gap, first_gap
+from workbench.engine.widths.verify import Gap, first_gap, rescaled
 from workbench.rows.row import ancestors
 
 
@@ -22,11 +23,14 @@ class Surgery:
     """An edit that has been made and checked."""
 
     undo: list[Write]
+    sizes: Sizes
     resizes: list[Resize]
     settings: list[Setting]
     carrier: Carrier
     # Passes of the edited model.
     traces: list[Trace]
+    # Sizes that look as if they should have followed, and could not.
+    stale: list[Setting] = field(default_factory=list)
 
 
 class Trials:
@@ -59,14 +63,38 @@ class Trials:
                 undo[:0], settings, known = writes, settings + found, known + found
             self._stored = known
             if gap is None:
-                return Surgery(
-                    undo, resizes, settings, carrier or self._fill(sizes, resizes), traces
+                carrier = carrier or self._fill(sizes, resizes)
+                return self._with_customary(
+                    Surgery(undo, sizes, resizes, settings, carrier, traces)
                 )
         except BaseException:
             perform(undo)
             raise
         perform(undo)
         return gap
+
+    def _with_customary(self, surgery: Surgery) -> Surgery:
+        """Bring sizes that the pass never reads up to date too."""
+        made = {(id(setting.store), setting.name) for setting in surgery.settings}
+        for setting, is_gone in list(customary_sizes(self._ties, surgery.sizes)):
+            if (id(setting.store), setting.name) in made:
+                continue
+            if is_gone and self._goes_alike(surgery, setting):
+                surgery.settings.append(setting)
+            else:
+                surgery.stale.append(setting)
+        return surgery
+
+    def _goes_alike(self, surgery: Surgery, setting: Setting) -> bool:
+        """Add the setting to the edit, unless the passes then compute anything else."""
+        surgery.undo[:0] = undo = perform(swaps([setting]))
+        traces, gap = self._check(surgery.sizes)
+        pairs = zip(surgery.traces, traces, strict=False)
+        if gap or any(rescaled(*pair) is not None for pair in pairs):
+            del surgery.undo[: len(perform(undo))]
+            return False
+        surgery.traces[:] = traces
+        return True
 
     def _fill(self, sizes: Sizes, resizes: Sequence[Resize]) -> Carrier:
         carrier = Carrier(self._ties, sizes)

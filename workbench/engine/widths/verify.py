@@ -67,6 +67,8 @@ def _surprises(ties: Ties, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
                 root = ties.root(axis)
                 if size not in (-1, sizes.get(root, ties.sizes[root])):
                     found.setdefault(root, size)
+        if found:
+            break  # A split's later parts only get what is left.
     return found
 
 
@@ -75,7 +77,8 @@ def rescaled(before: Trace, after: Trace) -> str | None:
     for was, now in zip(_steps(before), _steps(after), strict=False):
         if was.func is not now.func:
             break
-        if was is not now and _numbers(was) != _numbers(now):
+        # A lazy row draws its weights in the pass.
+        if was is not now and now.name != "uniform" and _numbers(was) != _numbers(now):
             return now.path
     return None
 

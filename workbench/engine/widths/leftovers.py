@@ -1,0 +1,99 @@
+"""What the example's pass never used, and must follow or be mentioned all the same."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.engine.widths.graph import Axis
+from workbench.engine.widths.options import Setting, stored_sizes, tensors_of
+from workbench.engine.widths.ties import Sizes, Ties
+from workbench.rows.row import ancestors, is_within
+
+# Attributes that are widths by custom. With any other name, an equal number may be chance.
+_CUSTOMARY = re.compile(
+    r"vocab_size|(num|n)_(classes|labels|features)|d_model|n_embd"
+    r"|(hidden|embed|embedding|latent|intermediate)_(size|dim)"
+)
+
+
+def tie_unused(ties: Ties) -> None:
+    unused = [tensor for tensor in ties.unused() if tensor.ndim]
+    for tensor in unused:
+        _tie_to_own_row(ties, tensor)
+    if any(id(tensor) not in ties.tensors for tensor in unused):
+        for path, module in ties.modules.items():
+            if isinstance(module, nn.ModuleList | nn.ModuleDict):
+                _tie_to_siblings(ties, path, module)
+
+
+def _tie_to_own_row(ties: Ties, tensor: Tensor) -> None:
+    """As for a bias that the forward skips, or the weight that pruning computes anew."""
+    for other in ties.holders[id(tensor)][0].module._parameters.values():
+        axes = ties.tensors[id(other)][1] if id(other) in ties.tensors else ()
+        if tuple(tensor.shape) in (ties.shape(axes, {}), ties.shape(axes[:1], {})):
+            for pair in zip(axes, ties.of_tensor(tensor, tensor.shape), strict=False):
+                ties.tie(*pair)
+            return
+
+
+def _tie_to_siblings(ties: Ties, path: str, parent: nn.Module) -> None:
+    """An expert that got no token meets the rest of the model where one that did meets it."""
+    alike: dict[object, list[tuple[str, list[Tensor]]]] = defaultdict(list)
+    for name, child in parent.named_children():
+        tensors = {key: t for key, t in tensors_of(child).items() if not is_lazy(t)}
+        outline = type(child), *((key, tensor.shape) for key, tensor in tensors.items())
+        alike[outline].append((f"{path}.{name}".lstrip("."), list(tensors.values())))
+    for group in alike.values():
+        idle = [own for _, own in group if not any(id(t) in ties.tensors for t in own)]
+        busy = next((pair for pair in group if any(id(t) in ties.tensors for t in pair[1])), None)
+        if not (idle and busy):
+            continue
+        outside = {
+            ties.root(axis)
+            for key, (_, axes) in ties.tensors.items()
+            if not any(is_within(holder.path, busy[0]) for holder in ties.holders.get(key, ()))
+            for axis in axes
+        }
+        # A single token's row loses its batch axis on the way, which makes a product of it.
+        for relation in reversed(ties.relations):
+            if relation.is_product and ties.root(relation.whole) in outside:
+                outside.update(map(ties.root, relation.parts))
+        for own in idle:
+            for model, tensor in zip(busy[1], own, strict=True):
+                axes = ties.tensors[id(model)][1] if id(model) in ties.tensors else ()
+                for pair in zip(axes, ties.of_tensor(tensor, tensor.shape), strict=False):
+                    if ties.root(pair[0]) in outside:
+                        ties.mirror(*pair)
+
+
+def left_behind(ties: Ties, sizes: Sizes) -> list[str]:
+    """The rows that nothing used, and that have a parameter with a size that has changed."""
+    moves = ties.moves(sizes)
+    rows = (
+        holder.path
+        for key, (holder, *_) in ties.holders.items()
+        if key not in ties.tensors and holder.store is holder.module._parameters
+        if not is_lazy(tensor := holder.store[holder.name]) and moves.keys() & tensor.shape
+    )
+    return sorted(set(rows))
+
+
+def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
+    """Stale sizes such as `config.vocab_size`, and whether no tensor has the old size now."""
+    owners = {h.path for tensor, _ in ties.changed_tensors(sizes) for h in ties.holders[id(tensor)]}
+    moves, above = ties.moves(sizes), sorted({path for row in owners for path in ancestors(row)})
+    for setting in stored_sizes(ties, sizes, above):
+        old = setting.store[setting.name]
+        if _CUSTOMARY.fullmatch(setting.name) and type(old) is int and len(moves[old]) == 1:
+            # A config may be shared with any row.
+            scope = setting.path if setting.store is vars(ties.modules[setting.path]) else ""
+            yield setting, all(ties.sizes[axis] != old for axis in _staying(ties, sizes, scope))
+
+
+def _staying(ties: Ties, sizes: Sizes, scope: str) -> Iterator[Axis]:
+    for key, (_, axes) in ties.tensors.items():
+        if any(is_within(holder.path, scope) for holder in ties.holders.get(key, ())):
+            yield from (axis for axis in axes if ties.root(axis) not in sizes)
