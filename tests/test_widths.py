@@ -323,16 +323,22 @@ def test_experts_that_got_no_token_follow_and_other_unused_rows_are_named():
     report = bench.set("a", out_features=12)
 
     torch.testing.assert_close(model(x, torch.arange(5)), expected)
-    assert report.notes == ('The example never uses row "spare", so nothing there followed.',)
+    assert report.notes == ("Unused by the example, and so left as they were: spare.weight.",)
     assert bench.set("experts.1.0", out_features=4).followed == {"experts.1.1": {"in_features": 4}}
 
 
 def test_a_customary_size_that_the_pass_never_reads_follows_unless_it_is_a_scale():
     parts = {"a": nn.GRU(6, 8), "b": nn.Linear(8, 2), "hidden_size": 8, "d_model": 8, "window": 8}
     model = Net(lambda m, x: m.b(m.a(x)[0] * m.d_model**0.5), **parts)
-    report = wb.Workbench(model, steps()).set("a", hidden_size=12)
+    wb.Workbench(model, steps()).set("a", hidden_size=12)
     assert (model.hidden_size, model.d_model, model.window) == (12, 8, 8)
-    assert report.notes == ("The model still states d_model=8, which holds for other parts of it.",)
+
+
+def test_a_vocabulary_follows_once_both_ends_have_changed():
+    model = Net(lambda m, x: m.b(m.a(x)), a=nn.Embedding(7, 4), b=nn.Linear(4, 7), vocab_size=7)
+    bench = wb.Workbench(model, tokens())
+    assert "vocab_size is still 7" in repr(bench.set("a", num_embeddings=9))
+    assert bench.set("b", out_features=9).followed == {"": {"vocab_size": 9}}
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,10 @@ class Report:
     def __repr__(self) -> str:
         rows = [f"{path or 'root'} ({format_options(o)})" for path, o in self.followed.items()]
         lists = {"Followed": rows} | {word: getattr(self, fate) for fate, word in _FATES.items()}
-        details = [f"{word}: {_few(items)}." for word, items in lists.items() if items]
+        details = [f"{word}: {few(items)}." for word, items in lists.items() if items]
         if self.kept and (self.resized or self.fresh):
             many = f"the other {len(self.kept)} tensors"
-            details.append(f"Kept: {_few(self.kept) if len(self.kept) < 3 else many}.")
+            details.append(f"Kept: {few(self.kept) if len(self.kept) < 3 else many}.")
         return " ".join([self.summary, *details, *self.notes])
 
 
@@ -88,7 +88,7 @@ def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dropped), tuple(untied)
 
 
-def _few(paths: Sequence[str]) -> str:
+def few(paths: Sequence[str]) -> str:
     return (
         ", ".join(paths) if len(paths) <= 4 else f"{', '.join(paths[:3])} and {len(paths) - 3} more"
     )

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from workbench.api.report import Report, joined
+from workbench.api.report import Report, few, joined
 from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.engine.read import read
 from workbench.engine.widths.demands import demands_of, may_be_width, ties_of
 from workbench.engine.widths.follow import Follower
-from workbench.engine.widths.leftovers import left_behind
+from workbench.engine.widths.leftovers import COUNTS, left_behind
 from workbench.engine.widths.options import Setting, as_sizes
 from workbench.engine.widths.solve import Conflict
 from workbench.engine.widths.ties import Ties
@@ -171,11 +171,13 @@ def _notes(ties: Ties, surgery: Surgery) -> Iterator[str]:
         yield f"The new units count in {where} from the start, so the outputs move."
     elif (path := rescaled(before, surgery.traces[0])) is not None:
         yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
-    if rows := left_behind(ties, surgery.sizes):
-        more = f" and {len(rows) - 1} more" * (len(rows) > 1)
-        yield f"The example never uses {describe_row(rows[0])}{more}, so nothing there followed."
-    if stale := {setting.name: setting.store[setting.name] for setting in surgery.stale}:
-        yield f"The model still states {format_options(stale)}, which holds for other parts of it."
+    if unused := left_behind(ties, surgery.sizes):
+        yield f"Unused by the example, and so left as they were: {few(unused)}."
+    # A loss goes by these, and the example may have no labels to show that.
+    for name, size in {
+        s.name: s.store[s.name] for s in surgery.stale if COUNTS.fullmatch(s.name)
+    }.items():
+        yield f"{name} is still {size}, as other tensors have that size."
     if before.failure:
         where = describe_row(before.failure.call.path)
         yield f"Sizes followed only as far as {where}, where the example failed."

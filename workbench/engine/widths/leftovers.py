@@ -10,12 +10,12 @@ from torch.nn.parameter import is_lazy
 from workbench.engine.widths.graph import Axis
 from workbench.engine.widths.options import Setting, stored_sizes, tensors_of
 from workbench.engine.widths.ties import Sizes, Ties
-from workbench.rows.row import ancestors, is_within
+from workbench.rows.row import ancestors, is_within, join
 
 # Attributes that are widths by custom. With any other name, an equal number may be chance.
-_CUSTOMARY = re.compile(
-    r"vocab_size|(num|n)_(classes|labels|features)|d_model|n_embd"
-    r"|(hidden|embed|embedding|latent|intermediate)_(size|dim)"
+COUNTS = re.compile(r"vocab_size|(num|n)_(classes|labels)")
+_WIDTHS = re.compile(
+    r"num_features|d_model|n_embd|(hidden|embed|embedding|latent|intermediate)_(size|dim)"
 )
 
 
@@ -70,15 +70,15 @@ def _tie_to_siblings(ties: Ties, path: str, parent: nn.Module) -> None:
 
 
 def left_behind(ties: Ties, sizes: Sizes) -> list[str]:
-    """The rows that nothing used, and that have a parameter with a size that has changed."""
+    """The parameters that nothing used, and that have a size which has changed elsewhere."""
     moves = ties.moves(sizes)
-    rows = (
-        holder.path
+    paths = (
+        join(holder.path, holder.name)
         for key, (holder, *_) in ties.holders.items()
         if key not in ties.tensors and holder.store is holder.module._parameters
         if not is_lazy(tensor := holder.store[holder.name]) and moves.keys() & tensor.shape
     )
-    return sorted(set(rows))
+    return sorted(paths)
 
 
 def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
@@ -87,7 +87,8 @@ def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
     moves, above = ties.moves(sizes), sorted({path for row in owners for path in ancestors(row)})
     for setting in stored_sizes(ties, sizes, above):
         old = setting.store[setting.name]
-        if _CUSTOMARY.fullmatch(setting.name) and type(old) is int and len(moves[old]) == 1:
+        is_customary = COUNTS.fullmatch(setting.name) or _WIDTHS.fullmatch(setting.name)
+        if is_customary and type(old) is int and len(moves[old]) == 1:
             # A config may be shared with any row.
             scope = setting.path if setting.store is vars(ties.modules[setting.path]) else ""
             yield setting, all(ties.sizes[axis] != old for axis in _staying(ties, sizes, scope))
