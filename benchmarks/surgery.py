@@ -32,7 +32,7 @@ def seconds(work, *args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", default="cpu")
     settings = parser.parse_args()
     torch.set_num_threads(2)

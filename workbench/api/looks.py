@@ -17,13 +17,16 @@ _FACTS = [attrgetter(name) for name in ("shape", "dtype", "device", "requires_gr
 class Stamp:
     """Tells whether any code has changed a model since."""
 
-    def __init__(self, modules: Sequence[nn.Module], contents: Contents | None = None) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], contents: Contents | None = None, *, values: bool = True
+    ) -> None:
         self.model = modules[0]
         self._contents = contents or Contents(modules)
         stores = (store for m in modules for store in (m._parameters, m._buffers) if store)
         tensors = (t for store in stores for t in store.values() if t is not None)
         self._tensors = [t for t in tensors if type(t) not in LAZY]
-        self._forms, self._versions = self._read_forms(), self._read_versions()
+        self._forms = self._read_forms()
+        self._versions = self._read_versions() if values else None
 
     def has_same_rows(self) -> bool:
         return self._contents.is_current() and self._read_forms() == self._forms
@@ -83,6 +86,6 @@ class Looks:
         return None
 
     def _add(self, made: Trace) -> Trace:
-        stamp = Stamp([module for _, module in made.rows], made.contents)
+        stamp = Stamp([module for _, module in made.rows], made.contents, values=made.way != "fake")
         self._recent = [_Look(stamp, made), *self._recent[:1]]
         return made

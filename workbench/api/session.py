@@ -228,7 +228,8 @@ class Session:
 
     def _tensor_paths(self, leave_out: Collection[str]) -> tuple[str, ...]:
         rows = module_paths(unwrap(self.model))
-        paths = (join(path, name) for path, module in rows for name in own_tensors(module))
+        owners = ((path, module) for path, module in rows if module._parameters or module._buffers)
+        paths = (join(path, name) for path, module in owners for name in own_tensors(module))
         return tuple(path for path in paths if path not in leave_out)
 
     def _drift(self, step: Step) -> Drift:

@@ -10,19 +10,18 @@ from torch import nn
 
 from workbench.api.report import Report, few, joined
 from workbench.api.session import Session
-from workbench.catalog.registry import KINDS, kind_of
+from workbench.catalog.registry import KINDS
 from workbench.engine.read import read
-from workbench.engine.widths.demands import demands_of, may_be_width, ties_of
-from workbench.engine.widths.follow import Follower
+from workbench.engine.widths.demands import may_be_width
+from workbench.engine.widths.follow import change_width
 from workbench.engine.widths.leftovers import COUNTS, left_behind
-from workbench.engine.widths.options import Setting, as_sizes
+from workbench.engine.widths.options import as_sizes
 from workbench.engine.widths.solve import Conflict
-from workbench.engine.widths.ties import Ties
 from workbench.engine.widths.trial import Surgery
 from workbench.engine.widths.verify import rescaled
 from workbench.rows import edits
 from workbench.rows.errors import TableError, blame, describe_row, suggest
-from workbench.rows.options import format_options, is_literal, same
+from workbench.rows.options import format_options, same
 from workbench.rows.row import SHARED, Row, find, join
 
 _NO_EXAMPLE = "Without an example, no other sizes follow."
@@ -119,22 +118,14 @@ def _follow(
     session: Session, path: str, changes: Mapping[str, Any], option: str, summary: str
 ) -> bool:
     """Whether the option is a width that the pass shows, and has been set."""
-    ties, given = ties_of(session.trace(), session.example), {option: changes[option]}
-    follower = Follower(ties, session.example, {path: given})
-    surgery: Surgery | None = None
     try:
-        if demands := demands_of(ties, path, changes, option):
-            surgery = follower.follow(demands)
-        elif kind_of(type(module := ties.modules[path])) is None:
-            plainly = {k: v for k, v in changes.items() if is_literal(v) and k[0] != "@"}
-            settings = [Setting(path, vars(module), *item) for item in plainly.items()]
-            surgery = follower.follow_attributes(settings)
+        surgery = change_width(session.trace(), session.example, path, changes, option)
     except Conflict as conflict:
-        raise _refusal(path, given, conflict) from None
+        raise _refusal(path, {option: changes[option]}, conflict) from None
     if surgery is None:
         return False
     relayouts = {r.old: partial(surgery.carrier.follow, r) for r in surgery.resizes}
-    session.adopt(surgery.undo, _report(summary, path, changes, ties, surgery), relayouts)
+    session.adopt(surgery.undo, _report(summary, path, changes, surgery), relayouts)
     session.looks.offer(surgery.traces[0])
     return True
 
@@ -148,9 +139,8 @@ def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableE
     )
 
 
-def _report(
-    summary: str, path: str, changes: Mapping[str, Any], ties: Ties, surgery: Surgery
-) -> Report:
+def _report(summary: str, path: str, changes: Mapping[str, Any], surgery: Surgery) -> Report:
+    ties = surgery.ties
     order = {row: at for at, row in enumerate(ties.modules)}
     followed: dict[str, dict[str, Any]] = defaultdict(dict)
     for row, _, name, value in sorted(surgery.settings, key=lambda setting: order[setting.path]):
@@ -158,11 +148,11 @@ def _report(
             followed[row][name] = value
     holders = [holder for resize in surgery.resizes for holder in ties.holders[id(resize.old)]]
     resized = [join(h.path, h.name) for h in sorted(holders, key=lambda h: order[h.path])]
-    return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(ties, surgery),))
+    return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(surgery),))
 
 
-def _notes(ties: Ties, surgery: Surgery) -> Iterator[str]:
-    carrier, before = surgery.carrier, ties.traces[0]
+def _notes(surgery: Surgery) -> Iterator[str]:
+    ties, carrier, before = surgery.ties, surgery.carrier, surgery.ties.traces[0]
     if carrier.choice.scrambled:
         where = describe_row(carrier.choice.scrambled[0])
         yield f"Not all units keep their route through {where}, so the outputs move."

@@ -12,6 +12,9 @@ from workbench.engine.nested import shape_of
 from workbench.engine.read import children_of
 from workbench.rows.row import is_within, join
 
+# Where `Module.compile` puts what is called in the module's stead.
+_SLOT = "_compiled_call_impl"
+
 
 class Call(NamedTuple):
     path: str
@@ -36,7 +39,7 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 class CallTracker:
-    """Wraps every module of a model. Use it in a sandbox, which takes the wrappers away again."""
+    """Reports the calls of a model's modules during one pass."""
 
     def __init__(
         self,
@@ -47,14 +50,11 @@ class CallTracker:
         """Where `on_input` gives something, that is the output, and the module does not run."""
         # The calls under way. After an error, the last one is where it arose.
         self.stack: list[Call] = []
-        self._model = rows[0][1]
+        self._model, self._modules = rows[0][1], list({id(m): m for _, m in rows}.values())
         self._on_output, self._on_input = on_output, on_input
-        self._running = False
         self._paths: dict[int, list[str]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
         for path, module in rows:
-            # `Module.compile`'s slot. A pair of hooks on each module would cost twice the time.
-            vars(module)["_compiled_call_impl"] = partial(self._call, module)
             self._paths[id(module)].append(path)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,11 +62,18 @@ class CallTracker:
         # Without gradients, torch runs an attention layer as one operation that hides its rows.
         fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
-        self._running = True
+        # A pair of hooks on each module would cost twice the time.
+        slots = [(vars(module), vars(module).get(_SLOT)) for module in self._modules]
+        for module in self._modules:
+            vars(module)[_SLOT] = partial(self._call, module)
         try:
             return self._model(*args, **kwargs)
         finally:
-            self._running = False
+            for attributes, compiled in slots:
+                if compiled is None:
+                    del attributes[_SLOT]
+                else:
+                    attributes[_SLOT] = compiled
             torch.backends.mha.set_fastpath_enabled(fused)
 
     def failed(self, example: Any) -> Call:
@@ -74,8 +81,6 @@ class CallTracker:
         return self.stack[-1] if self.stack else Call("", self._model, shape_of(example))
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._running:
-            return module._call_impl(*args, **kwargs)
         depth = len(self.stack)
         call = Call(self._path_of(module), module, shape_of((*args, *kwargs.values())))
         if self._on_input and (known := self._on_input(call, args, kwargs)) is not None:

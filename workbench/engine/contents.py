@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from operator import is_
+from itertools import chain, filterfalse, islice
+from operator import is_, is_not, methodcaller
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -16,55 +17,60 @@ from workbench.rows.options import is_literal
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
 _ATOMS = frozenset({bool, int, float, str, tuple, type(None)})
 _STORES = [name for name, value in vars(nn.Module()).items() if type(value) in _CONTAINERS]
+_is_something = partial(is_not, None)
 
 
 class Contents:
-    """Shallow copies of the modules' dicts, and of the containers and configs in those."""
+    """What is in the modules' dicts, and in the containers and configs in those."""
 
     def __init__(self, modules: Iterable[nn.Module], *others: Any) -> None:
-        self._classes = [(module, type(module)) for module in modules]
+        self._modules = list(modules)
         found = list(others)
-        for module, _ in self._classes:
+        for module in self._modules:
             found.append(attributes := vars(module))
-            found += map(attributes.get, _STORES)
+            found += filter(_is_something, map(attributes.get, _STORES))
             for name in attributes.keys() - BASE_ATTRIBUTES:
                 if type(value := attributes[name]) not in _ATOMS:
                     found += containers(value, depth=2)
         # Most are hook dicts with nothing in them.
-        self._empty = [container for container in found if not container]
-        self._saved = [(container, container.copy()) for container in filter(None, found)]
+        self._empty, self._filled = list(filterfalse(None, found)), list(filter(None, found))
+        self._dicts = [container for container in self._filled if isinstance(container, dict)]
+        self._classes, self._lengths, self._keys, self._values = self._read()
+
+    def _read(self) -> tuple[list[type], list[int], list[Any], list[Any]]:
+        """As flat lists, which takes no Python call for each container."""
+        keys, values = self._filled, map(methodcaller("values"), self._dicts)
+        flat = chain.from_iterable
+        return [*map(type, self._modules)], [*map(len, keys)], [*flat(keys)], [*flat(values)]
 
     def is_current(self) -> bool:
-        return (
-            not any(self._empty)
-            and all(type(module) is cls for module, cls in self._classes)
-            and all(_holds(container, saved) for container, saved in self._saved)
-        )
+        classes, lengths, keys, values = self._read()
+        if any(self._empty) or (classes, lengths) != (self._classes, self._lengths):
+            return False
+        return all(map(is_, keys, self._keys)) and all(map(is_, values, self._values))
 
     def restore(self) -> None:
-        # In place, since hook handles and the edit history refer to these very containers.
-        for container in filter(None, self._empty):
-            container.clear()
-        for container, saved in self._saved:
-            if not _holds(container, saved):
+        if not self.is_current():
+            self.replace_values(lambda value: value)
+            for container in self._empty:
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(saved)
-        for module, cls in self._classes:
-            if type(module) is not cls:  # A lazy module changes its class on its first call.
-                module.__class__ = cls
+            for module, cls in zip(self._modules, self._classes, strict=True):
+                if type(module) is not cls:  # A lazy module changes its class on its first call.
+                    module.__class__ = cls
 
     def replace_values(self, replacement: Callable[[Any], Any]) -> None:
-        for container, saved in self._saved:
-            if isinstance(container, list):
-                container[:] = map(replacement, saved)
-            elif isinstance(container, dict):
-                container.update({key: replacement(value) for key, value in saved.items()})
-
-
-def _holds(container: Any, saved: Any) -> bool:
-    if len(container) != len(saved) or not all(map(is_, container, saved)):
-        return False
-    return not isinstance(saved, dict) or all(map(is_, container.values(), saved.values()))
+        # In place, since hook handles and the edit history refer to these very containers.
+        keys, values = iter(self._keys), iter(self._values)
+        for container, length in zip(self._filled, self._lengths, strict=True):
+            items = list(islice(keys, length))
+            container.clear()
+            if isinstance(container, dict):
+                for key in items:
+                    container[key] = replacement(next(values))
+            elif isinstance(container, list):
+                container += map(replacement, items)
+            else:
+                container.update(items)
 
 
 def containers(value: Any, depth: int) -> Iterator[Any]:

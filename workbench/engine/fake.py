@@ -17,7 +17,7 @@ from torch.utils.flop_counter import flop_registry
 aten = torch.ops.aten
 
 # Several times faster to test for than `is_lazy`.
-LAZY = (UninitializedBuffer, UninitializedParameter)
+LAZY: tuple[type, ...] = (UninitializedBuffer, UninitializedParameter)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 # How the meta device says that it lacks values, or may have laid a tensor out another way.

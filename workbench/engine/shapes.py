@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from torch import nn
-from torch.nn.parameter import is_lazy
 
+from workbench.engine.fake import LAZY
 from workbench.engine.read import children_of
 from workbench.engine.trace import Trace
 from workbench.engine.widths.demands import find_fix
@@ -65,7 +65,7 @@ def _parameter_counts(trace: Trace) -> list[int]:
     def below(module: nn.Module) -> dict[int, int]:
         if id(module) not in sizes:
             own = sizes[id(module)] = {
-                id(p): trace.lazy_sizes.get(id(p), 0) if is_lazy(p) else p.numel()
+                id(p): trace.lazy_sizes.get(id(p), 0) if type(p) in LAZY else p.numel()
                 for p in module._parameters.values()
                 if p is not None
             }

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -172,7 +173,7 @@ def one_pass(
             # Below autograd, linear, reshape and attention arrive whole. Inference mode would do
             # that too, but leave tensors in a forward's caches that no training could use.
             stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
-        for module in modules:
+        for module in modules if training is not None else filter(attrgetter("training"), modules):
             if isinstance(module, _BatchNorm):
                 vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
             elif training is not None:

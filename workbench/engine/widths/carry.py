@@ -100,7 +100,7 @@ class Carrier:
     def fill(self, resize: Resize) -> None:
         if not resize.new.is_meta:
             values = self._moved(resize.old.detach(), resize, partial(self._filler, resize))
-            if values.stride() == resize.new.stride():
+            if values.stride() == resize.new.stride():  # Nothing has used the blank's memory yet.
                 resize.new.data = values
             else:
                 resize.new.detach().copy_(values)
@@ -135,9 +135,8 @@ class Carrier:
 
 
 def _with_units(tensor: Tensor, dim: int, size: int, common: Indices, filler: Filler) -> Tensor:
-    index = torch.from_numpy(common).to(tensor.device)
     if size < tensor.shape[dim]:
-        return tensor.index_select(dim, index)
+        return tensor.index_select(dim, torch.from_numpy(common).to(tensor.device))
     shape = list(tensor.shape)
     shape[dim] = size - shape[dim]
     joined = torch.cat([tensor, filler(tensor, dim, shape)], dim)

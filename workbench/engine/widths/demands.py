@@ -7,7 +7,6 @@ from torch import nn
 
 from workbench.catalog.kind import SPATIAL, Kind, Unreadable
 from workbench.catalog.registry import kind_of
-from workbench.engine.forwards import mentions
 from workbench.engine.mismatch import size_fix
 from workbench.engine.trace import Trace
 from workbench.engine.trace import trace as take_trace
@@ -26,13 +25,9 @@ def may_be_width(option: str, value: Any) -> bool:
 
 
 def ties_of(trace: Trace, example: Any) -> Ties:
-    """With a pass in the other mode too, if that may run other code, such as an auxiliary head."""
+    """The whole graph, with a pass in the other mode too if that may differ."""
     ties, model = Ties(trace), trace.rows[0][1]
-    classes = {type(module) for _, module in trace.rows}
-    own_code = (cls for cls in classes if not cls.__module__.startswith("torch.nn."))
-    if any(mentions(cls, "training") for cls in own_code) or any(
-        isinstance(tensor, nn.Parameter) for tensor in ties.unused()
-    ):
+    if ties.has_other_mode():
         ties.add(take_trace(model, example, training=not model.training))
     tie_unused(ties)
     return ties

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from workbench.catalog.registry import kind_of
 from workbench.engine.change import perform
-from workbench.engine.trace import again
+from workbench.engine.trace import Trace, again
+from workbench.engine.widths.demands import demands_of, ties_of
 from workbench.engine.widths.graph import ONE, Axis, Pin
+from workbench.engine.widths.nearby import nearby_ties
 from workbench.engine.widths.options import (
     Kinds,
     Setting,
@@ -18,10 +22,37 @@ from workbench.engine.widths.ties import Sizes, Ties
 from workbench.engine.widths.trial import Surgery, Trials, swaps
 from workbench.engine.widths.units import Units
 from workbench.engine.widths.verify import first_gap
+from workbench.rows.options import is_literal
 from workbench.rows.row import is_within
 
 
-class Follower:
+def change_width(
+    trace: Trace, example: Any, path: str, options: Mapping[str, Any], option: str
+) -> Surgery | None:
+    """Set one of a row's new `options` in the traced model. None, if it is no width.
+
+    Raises Conflict, with the model as it was, if the tied sizes cannot follow.
+    """
+    given, seeds = (
+        {path: {option: options[option]}},
+        partial(demands_of, path=path, options=options, option=option),
+    )
+    if ties := nearby_ties(trace, path, seeds):
+        with suppress(Conflict):  # The whole graph may know a way, and will know the reason.
+            return _Follower(ties, example, given).follow(seeds(ties))
+    ties = ties_of(trace, example)
+    follower, module = _Follower(ties, example, given), ties.modules[path]
+    if demands := seeds(ties):
+        return follower.follow(demands)
+    if kind_of(type(module)):
+        return None
+    plainly = {name: v for name, v in options.items() if is_literal(v) and name[0] != "@"}
+    return follower.follow_attributes(
+        [Setting(path, vars(module), *item) for item in plainly.items()]
+    )
+
+
+class _Follower:
     """`given` has the options or attributes that the user chose, by path."""
 
     def __init__(self, ties: Ties, example: Any, given: Mapping[str, Mapping[str, Any]]) -> None:
@@ -41,7 +72,6 @@ class Follower:
         return self.follow({}, settings) if gap and gap.found else None
 
     def follow(self, demands: Sizes, fixed: Sequence[Setting] = ()) -> Surgery:
-        """Raises Conflict, with the model as it was, if the demands cannot be met."""
         try:
             return self._search(demands, fixed)
         except Conflict as conflict:

@@ -120,7 +120,8 @@ class Graph:
     def mirror(self, axis: Axis, other: Axis) -> None:
         """Tie `other` to `axis`, and give it the same roles."""
         self.tie(axis, other)
-        self._sources[axis].append(other)
+        if axis != ONE:
+            self._sources[axis].append(other)
 
     def joined(self, size: int, axes: Iterable[Axis]) -> Axis:
         """The axis that these broadcast to."""
@@ -177,8 +178,9 @@ class Graph:
         return axes
 
     def __setitem__(self, value: Value, axes: Axes) -> None:
-        if value.source is None:
-            self._axes[value] = axes
+        if value.source is None and (known := self._axes.setdefault(value, axes)) is not axes:
+            for pair in zip(known, axes, strict=True):  # Its reader was added before its writer.
+                self.mirror(*pair)
 
     def of_tensor(self, tensor: Tensor, shape: Sequence[int]) -> Axes:
         # A lazy tensor has no axes until its row runs.

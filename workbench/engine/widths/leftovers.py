@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.engine.widths.graph import Axis
 from workbench.engine.widths.options import Setting, stored_sizes, tensors_of
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.rows.row import ancestors, is_within, join
@@ -72,13 +71,8 @@ def _tie_to_siblings(ties: Ties, path: str, parent: nn.Module) -> None:
 def left_behind(ties: Ties, sizes: Sizes) -> list[str]:
     """The parameters that nothing used, and that have a size which has changed elsewhere."""
     moves = ties.moves(sizes)
-    paths = (
-        join(holder.path, holder.name)
-        for key, (holder, *_) in ties.holders.items()
-        if key not in ties.tensors and holder.store is holder.module._parameters
-        if not is_lazy(tensor := holder.store[holder.name]) and moves.keys() & tensor.shape
-    )
-    return sorted(paths)
+    unused = (t for t in ties.unused() if isinstance(t, nn.Parameter) and moves.keys() & t.shape)
+    return sorted(join(holder.path, holder.name) for t in unused for holder in ties.holders[id(t)])
 
 
 def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
@@ -91,10 +85,16 @@ def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
         if is_customary and type(old) is int and len(moves[old]) == 1:
             # A config may be shared with any row.
             scope = setting.path if setting.store is vars(ties.modules[setting.path]) else ""
-            yield setting, all(ties.sizes[axis] != old for axis in _staying(ties, sizes, scope))
+            yield setting, old not in _sizes_within(ties, sizes, scope)
 
 
-def _staying(ties: Ties, sizes: Sizes, scope: str) -> Iterator[Axis]:
-    for key, (_, axes) in ties.tensors.items():
-        if any(is_within(holder.path, scope) for holder in ties.holders.get(key, ())):
-            yield from (axis for axis in axes if ties.root(axis) not in sizes)
+def _sizes_within(ties: Ties, sizes: Sizes, scope: str) -> Iterator[int]:
+    """Those of a row's tensors, and of all below it, that the edit leaves as they were."""
+    for key, holders in ties.holders.items():
+        if any(is_within(holder.path, scope) for holder in holders):
+            if key in ties.tensors:
+                yield from (
+                    ties.sizes[a] for a in ties.tensors[key][1] if ties.root(a) not in sizes
+                )
+            elif not is_lazy(tensor := holders[0].store[holders[0].name]):
+                yield from tensor.shape

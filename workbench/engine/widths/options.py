@@ -35,11 +35,14 @@ class Setting(NamedTuple):
 
 def stated_axes(ties: Ties, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
     """The options of a module that the operations showed to be sizes of axes."""
+    own = {id(tensor) for tensor in (*module._parameters.values(), *module._buffers.values())} - {
+        id(None)
+    }
+    names = (n for n in ties.names if id(n.weight) in own or ties.modules[n.path] is module)
     return {
         name.option: name.axes
-        for name in ties.names
-        if name.option in vars(module)
-        and any(ties.modules[p] is module for p in stating(ties, name))
+        for name in names
+        if any(ties.modules[path] is module for path in stating(ties, name))
     }
 
 
@@ -184,10 +187,12 @@ def stored_sizes(ties: Ties, sizes: Sizes, paths: Sequence[str]) -> Iterator[Set
         kind = kind_of(type(module))
         if kind and not kind.unchecked and module._parameters:
             continue  # Its options and its tensors go together.
-        for store in (vars(module), *(vars(v) for v in vars(module).values() if is_record(v))):
+        own = {name: v for name, v in vars(module).items() if name not in BASE_ATTRIBUTES}
+        stores = [(vars(module), own), *((vars(v), vars(v)) for v in own.values() if is_record(v))]
+        for store, attributes in stores:
             if id(store) not in seen:
                 seen.add(id(store))
-                for name, value in list(store.items()):
+                for name, value in list(attributes.items()):
                     yield from (Setting(row, store, name, new) for new in _restated(value, moves))
 
 

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.engine.read import BASE_ATTRIBUTES
+from workbench.engine.forwards import mentions
 from workbench.engine.trace import Trace
 from workbench.engine.widths import layers, layouts, losses, products, recurrent, slices  # noqa: F401
 from workbench.engine.widths.graph import Axes, Axis, Graph, Pin
@@ -26,33 +27,30 @@ class Holder(NamedTuple):
 class Ties(Graph):
     """The ties that passes of one model show, in one mode or both."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, *, is_partial: bool = False) -> None:
+        """A partial graph starts without operations, and may never get them all."""
         super().__init__()
+        self.is_partial = is_partial
         self.traces: list[Trace] = []
-        self._changed: tuple[Sizes, list[tuple[Tensor, Axes]]] = {}, []
         self.modules = dict(trace.rows)
-        self.holders: dict[int, list[Holder]] = defaultdict(list)
-        for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
-            attributes = vars(module)
-            for store, names in (
-                (module._parameters, module._parameters),
-                (module._buffers, module._buffers),
-                (attributes, sorted(attributes.keys() - BASE_ATTRIBUTES)),
-            ):
-                for name in names:
-                    if issubclass(type(value := store[name]), Tensor):
-                        self.holders[id(value)].append(Holder(path, module, store, name))
+        self.holders = _holders(trace)
+        self._used: set[int] = set()
+        self._changed: tuple[Sizes, list[tuple[Tensor, Axes]]] = {}, []
         self.add(trace)
 
     def add(self, trace: Trace) -> None:
         self.traces.append(trace)
         self.activations.update(trace.given)
-        for op in trace.ops:
-            add_operation(self, op)
+        self._used.update([id(v.source) for op in trace.ops if op.outputs for v in op.operands])
+        if not self.is_partial:
+            for op in trace.ops:
+                add_operation(self, op)
+            self.pin_outsiders(trace)
+
+    def pin_outsiders(self, trace: Trace) -> None:
+        """Note the tensors that an edit cannot resize, or not freely."""
         for value in trace.given:
-            self.pins += [
-                (axis, Pin("", "that size comes from the example")) for axis in self[value]
-            ]
+            self.pins += [(a, Pin("", "that size comes from the example")) for a in self[value]]
         for key, (_, axes) in self.tensors.items():
             if key in self.holders and _is_unsaved(self.holders[key][0]):
                 self.ordered += axes  # No state_dict would say which of its values were kept.
@@ -61,9 +59,19 @@ class Ties(Graph):
                 self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
 
     def unused(self) -> Iterator[Tensor]:
-        for key, (holder, *_) in self.holders.items():
+        """The tensors that no operation used, and that are not tied to any that one did."""
+        for key in [key for key in self.holders if key not in self._used]:
+            holder = self.holders[key][0]
             if key not in self.tensors and not is_lazy(tensor := holder.store[holder.name]):
                 yield tensor
+
+    def has_other_mode(self) -> bool:
+        """Whether the other of train and eval may run other code, such as an auxiliary head."""
+        classes = set(map(type, self.modules.values()))
+        own_code = (cls for cls in classes if not cls.__module__.startswith("torch.nn."))
+        return any(mentions(cls, "training") for cls in own_code) or any(
+            isinstance(tensor, nn.Parameter) for tensor in self.unused()
+        )
 
     def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
         """The sizes of the axes after an edit."""
@@ -83,6 +91,25 @@ class Ties(Graph):
             if size not in found[self.sizes[axis]]:
                 found[self.sizes[axis]].append(size)
         return dict(found)
+
+
+def _holders(trace: Trace) -> dict[int, list[Holder]]:
+    """By a tensor's id: each place that has it."""
+    holders: dict[int, list[Holder]] = defaultdict(list)
+    for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
+        stores: list[dict[str, Any]] = [module._parameters, module._buffers]
+        if any(map(_is_tensor_type, set(map(type, vars(module).values())))):
+            stores.append(vars(module))
+        for store in stores:
+            for name, value in store.items():
+                if value is not None and issubclass(type(value), Tensor):
+                    holders[id(value)].append(Holder(path, module, store, name))
+    return holders
+
+
+@lru_cache(maxsize=256)
+def _is_tensor_type(cls: type) -> bool:
+    return issubclass(cls, Tensor)
 
 
 def _is_unsaved(holder: Holder) -> bool:

@@ -13,6 +13,7 @@ from workbench.engine.widths.options import (
     Setting,
     stored_sizes,
 )
+from workbench.engine.widths.solve import CONTRADICTION, Conflict
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.engine.widths.verify import Gap, first_gap, rescaled
 from workbench.rows.row import ancestors
@@ -23,6 +24,7 @@ class Surgery:
     """An edit that has been made and checked."""
 
     undo: list[Write]
+    ties: Ties
     sizes: Sizes
     resizes: list[Resize]
     settings: list[Setting]
@@ -57,6 +59,8 @@ class Trials:
         undo = perform(swaps([*tensors, *settings]))
         try:
             quick = None if known or is_open else self._check_quickly(sizes, resizes, settings)
+            if ties.is_partial and not quick:
+                raise Conflict(CONTRADICTION)
             traces, gap = (quick, None) if quick else self._check(sizes)
             while gap and (cure := self._cure(sizes, gap, settings, known)):
                 found, writes, traces, gap = cure
@@ -65,7 +69,7 @@ class Trials:
             if gap is None:
                 carrier = carrier or self._fill(sizes, resizes)
                 return self._with_customary(
-                    Surgery(undo, sizes, resizes, settings, carrier, traces)
+                    Surgery(undo, ties, sizes, resizes, settings, carrier, traces)
                 )
         except BaseException:
             perform(undo)

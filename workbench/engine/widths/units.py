@@ -71,17 +71,15 @@ class Units:
 
     def choose(self, worth: NDArray[np.float64] | None = None) -> Choice:
         """Leave out the groups of least `worth`. Of equals, the last go first."""
-        worth = np.zeros(len(self.groups)) if worth is None else worth
-        shares: dict[int, Counter[Axis]] = defaultdict(Counter)
+        values = [0.0] * len(self.groups) if worth is None else worth.tolist()
+        shares: dict[int, dict[Axis, int]] = defaultdict(dict)
         for axis in self._sizes:
-            for group, count in zip(
-                *np.unique(self.groups[self.of(axis)], return_counts=True), strict=True
-            ):
-                shares[int(group)][axis] = int(count)
+            for group, count in Counter(self.groups[self.of(axis)].tolist()).items():
+                shares[group][axis] = count
         shares.pop(int(self.groups[-1]), None)
         left, is_out = dict(self._excess), np.zeros(len(self.groups), bool)
         # Groups that reach many classes go first, while there is still room for them.
-        for group in sorted(shares, key=lambda group: (-len(shares[group]), worth[group], -group)):
+        for group in sorted(shares, key=lambda group: (-len(shares[group]), values[group], -group)):
             if all(left[axis] >= count for axis, count in shares[group].items()):
                 is_out[group] = True
                 for axis, count in shares[group].items():
