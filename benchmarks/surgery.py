@@ -19,6 +19,7 @@ EDITS = {
     "widen one block (layer1.0.conv1)": ("layer1.0.conv1", +1),
     "narrow one block (layer3.2.conv2)": ("layer3.2.conv2", -1),
     "widen a residual stream (layer1.0.conv3)": ("layer1.0.conv3", +1),
+    "widen the last stream (layer4.0.conv3)": ("layer4.0.conv3", +1),
 }
 
 
