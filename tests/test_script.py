@@ -58,6 +58,9 @@ EDITS = {
     "odd text": lambda b: b.rename("head", '")\nimport os  # \\'),
     "a class": lambda b: b.insert(Block, "10, scale=2.0"),
     "a spec": lambda b: b.insert([(0, "residual"), (1, "sequential"), (2, "linear", "", "10, 10")]),
+    "a function": lambda b: b.insert(
+        "encoderlayer", {"nhead": 2, "dropout": 0.0, "activation": torch.Tensor.tanh}
+    ),
     "pandas": with_pandas,
     "one cell": one_cell,
     "typed table": lambda b: setattr(b, "table", [(0, "sequential"), (1, "flatten"), (1, "tanh")]),

@@ -108,6 +108,16 @@ def test_a_forward_that_depends_on_its_data_gets_a_real_pass_and_says_so():
     assert shapes.attrs["note"] == 'Shapes come from a real pass, as row "0" depends on its data.'
 
 
+def test_a_forward_that_catches_errors_is_not_misled_by_fake_tensors():
+    def forward(m, x):
+        try:
+            return x[: int(x.sum())]
+        except Exception:
+            return x
+
+    assert wb.shapes(Net(forward), torch.tensor([1.0, 1, 0])).at["", "output"] == (2,)
+
+
 def test_masks_and_cached_constants_are_real_and_fit_for_training():
     @functools.cache
     def positions(length):

@@ -385,3 +385,17 @@ def test_an_edit_in_inference_mode_can_be_trained_and_one_of_a_derivative_be_mea
     model(rows()).sum().backward()
     assert model.b.weight.grad.all()
     assert report.drift().largest < 1e-6
+
+
+@pytest.mark.parametrize("step", [4, -4])
+def test_the_short_cut_makes_the_same_edit_as_the_whole_graph(case, step, monkeypatch):
+    model, x, option, old, new, _ = case
+    bench, results = wb.Workbench(model, x), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        report = bench.set("a", **{option: old + (new - old) * step // 4})
+        results.append((repr(report), copy.deepcopy(model.state_dict())))
+        bench.undo()
+        monkeypatch.setattr("workbench.engine.widths.follow.nearby_ties", lambda *_: None)
+    assert results[0][0] == results[1][0]
+    torch.testing.assert_close(results[0][1], results[1][1], rtol=0, atol=0)

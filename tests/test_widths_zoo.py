@@ -1,7 +1,12 @@
 """Width edits on third-party models: each gives a model that runs, or changes nothing."""
 
+import copy
+import os
+
+import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_sample_images
 from torch import nn
 
 import workbench as wb
@@ -78,3 +83,25 @@ def test_an_edited_model_trains_and_comes_back_from_its_table(name, path, option
         reference.load_state_dict(model.state_dict())
         assert_same_state(reference, model)
         torch.testing.assert_close(outputs(reference.eval(), inputs), outputs(model.eval(), inputs))
+
+
+def test_narrowing_a_pretrained_model_does_less_harm_than_dropping_the_last_units():
+    try:
+        model = ZOO["pretrained"]()[0].eval()
+    except (OSError, RuntimeError):
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("the pretrained weights cannot be downloaded")
+    photos = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
+    x = (nn.functional.adaptive_avg_pool2d(photos, 128) - 0.45) / 0.225
+    bench = wb.Workbench(model, x)
+    chosen = blind = 0
+    for block in (f"layer{layer}.{number}" for layer in "1234" for number in "01"):
+        width = model.get_submodule(f"{block}.conv1").out_channels * 3 // 4
+        chosen += bench.set(f"{block}.conv1", out_channels=width).drift().relative
+        bench.undo()
+        last = copy.deepcopy(model)
+        nn.init.zeros_(last.get_submodule(f"{block}.conv2").weight[:, width:])
+        before, after = (outputs(m, {"x": x})[0] for m in (model, last))
+        blind += (after - before).norm() / before.norm()
+    assert chosen < 0.8 * blind

@@ -1,5 +1,6 @@
 """The edits of a bench as Python source."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -22,7 +23,7 @@ from workbench.rows.errors import TableError
 from workbench.rows.frame import nest
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
-from workbench.rows.row import Row, walk
+from workbench.rows.row import Row, ancestors, walk
 
 
 @dataclass
@@ -110,11 +111,7 @@ class Script:
         if is_literal(plainly := plain(value)):
             return self._value(line, plainly)
         if name := importable_name(value):
-            module = (
-                value.__module__
-                if name.startswith(f"{value.__module__}.")
-                else name.rpartition(".")[0]
-            )
+            module = next(prefix for prefix in (name, *ancestors(name)) if prefix in sys.modules)
             if module == "__main__":
                 return name.removeprefix("__main__.")
             line.imports.add(Import(module))
@@ -144,7 +141,7 @@ class Script:
                 taken=("bench", "table", "pd"),
                 imported=self._imports | line.imports,
             )
-        except TableError:
+        except Exception:  # An edit does not depend on whether it can be written down.
             return self._unknown(line, type(module).__name__)
         line.imports |= made.imports
         line.definitions += made.definitions

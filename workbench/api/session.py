@@ -22,7 +22,7 @@ from workbench.engine.change import Swap, Write, perform
 from workbench.engine.devices import Device, Placement, model_placement, usable_device
 from workbench.engine.edit import Plan, plan_edit
 from workbench.engine.infer import with_input_sizes
-from workbench.engine.optimizer import Relayout, Slots, regroup, slots
+from workbench.engine.optimizer import Regroup, Relayout, Slots, regroup, slots
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
@@ -61,7 +61,7 @@ class Edit:
     lines: list[Line] = field(default_factory=list)
     # What the optimiser last heard of.
     slots: Slots = field(default_factory=dict)
-    report: Report = Report("Nothing changed.")  # noqa: RUF009
+    report: Report = field(default_factory=lambda: Report("Nothing changed."))
 
 
 class Session:
@@ -245,7 +245,7 @@ class Session:
             for later in reversed(steps[steps.index(step) :]):
                 after = run(unwrap(self.model)) if later is step else []
                 later.catch_up(self.model)
-                redo[:0] = perform(later.writes)
+                redo[:0] = perform([w for w in later.writes if not isinstance(w, Regroup)])
             return drift(run(unwrap(self.model)), after)
         finally:
             perform(redo)

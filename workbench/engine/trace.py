@@ -109,12 +109,18 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
         reason = "is lazy"
     else:
         found = one_pass(rows, example, "fake", training=training)
-        if found.failure is None or _is_certain(found.failure):
+        failure = found.failure
+        # A forward that catches errors may have gone on another way than with real tensors.
+        stopped = next((op for op in found.ops if op.outputs is None), None)
+        is_caught = stopped is not None and (failure is None or stopped is not failure.op)
+        if not is_caught and (failure is None or _is_certain(failure)):
             return found
-        path, error = found.failure.call.path, found.failure.error
-        certain, reason = len(found.ops) - 1, "depends on its data"
-        if not isinstance(error, NeedsValues):
-            reason = f"does not run on fake tensors ({first_line(error).rstrip('.')})"
+        certain = next((at for at, op in enumerate(found.ops) if op is stopped), len(found.ops) - 1)
+        path, reason = stopped.path if stopped else "", "depends on its data"
+        if failure and not is_caught:
+            path = failure.call.path
+            if not isinstance(failure.error, NeedsValues):
+                reason = f"does not run on fake tensors ({first_line(failure.error).rstrip('.')})"
     found = one_pass(rows, example, "real", training=training)
     # Some models, such as force fields, take derivatives inside their own forward.
     if found.failure and "require grad" in str(found.failure.error):

@@ -79,6 +79,8 @@ class Graph:
         self.blends: list[tuple[Axis, str]] = []
         # The axes of sums of activations, as along a residual stream.
         self.streams: list[Axis] = []
+        # The axes of activations that pass through a ReLU or its like.
+        self.rectified: list[Axis] = []
         # Axes whose units are known by their positions.
         self.ordered: list[Axis] = []
         # What a parameter's axis has added to it before it is used, as in `x * (1 + weight)`.

@@ -12,6 +12,7 @@ from workbench.engine.widths.graph import ONE, Axes, Axis, Graph, Role
 # Gives the axes of each output, or None where the operation is used in a way that it cannot follow.
 Rule = Callable[[Graph, Op], Sequence[Axes] | None]
 
+_RECTIFIERS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish")
 _RULES: dict[str, Rule] = {}
 
 
@@ -97,6 +98,8 @@ def pointwise(graph: Graph, op: Op) -> list[Axes] | None:
     assert op.outputs
     if len(op.operands) == 1:
         value, number = op.operands[0], op.arg("other")
+        if op.name in _RECTIFIERS or (op.name == "hardtanh" and op.arg("min_val") == 0):
+            graph.rectified += graph[value]
         if op.name == "add" and value not in graph.activations and isinstance(number, int | float):
             graph.offsets |= dict.fromkeys(graph[value], number)
         return [graph[value]] * len(op.outputs)

@@ -81,7 +81,12 @@ class Ties(Graph):
         if self._changed[0] is not sizes:
             changed = {axis for axis in range(len(self.sizes)) if self.root(axis) in sizes}
             tensors = (pair for pair in self.tensors.values() if not changed.isdisjoint(pair[1]))
-            self._changed = sizes, [pair for pair in tensors if not is_lazy(pair[0])]
+            found = [pair for pair in tensors if not is_lazy(pair[0])]
+            # By row, so that the random draws do not depend on how the graph was built.
+            found.sort(
+                key=lambda pair: [h.path + h.name for h in self.holders.get(id(pair[0]), ())]
+            )
+            self._changed = sizes, found
         return self._changed[1]
 
     def moves(self, sizes: Sizes) -> dict[int, list[int]]:
