@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from workbench.engine.contents import Contents
+from workbench.engine.contents import Contents, stored_tensors
 from workbench.engine.fake import LAZY
 from workbench.engine.trace import Trace, trace
 
@@ -22,9 +22,7 @@ class Stamp:
     ) -> None:
         self.model = modules[0]
         self._contents = contents or Contents(modules)
-        stores = (store for m in modules for store in (m._parameters, m._buffers) if store)
-        tensors = (t for store in stores for t in store.values() if t is not None)
-        self._tensors = [t for t in tensors if type(t) not in LAZY]
+        self._tensors = [t for t in stored_tensors(modules) if type(t) not in LAZY]
         self._forms = self._read_forms()
         self._versions = self._read_versions() if values else None
 

@@ -73,6 +73,12 @@ class Contents:
                 container.update(items)
 
 
+def stored_tensors(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
+    """The modules' own parameters and buffers."""
+    stores = (store for m in modules for store in (m._parameters, m._buffers) if store)
+    return (tensor for store in stores for tensor in store.values() if tensor is not None)
+
+
 def containers(value: Any, depth: int) -> Iterator[Any]:
     """The mutable containers in a value, and the attributes of plain records such as a config."""
     if type(value) not in _CONTAINERS:

@@ -7,8 +7,8 @@ from torch import nn
 
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import kind_of
-from workbench.engine.calls import Call
-from workbench.rows.errors import describe_row, first_line
+from workbench.engine.calls import Call, CallTracker
+from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.options import format_shape
 
 
@@ -50,6 +50,15 @@ def explain(error: Exception, call: Call, source: str | None = None, operation: 
     if kind_of(type(call.module)) is None and isinstance(error, AttributeError | LookupError):
         cause += " If its forward needs a row that was removed, undo and replace it by identity."
     return cause
+
+
+def run_or_refuse(tracker: CallTracker, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A forward pass whose failure is a TableError on the row where it arose."""
+    try:
+        return tracker.run(args, kwargs)
+    except Exception as error:
+        failed = tracker.failed(args)
+        raise TableError(explain(error, failed), row=failed.path) from error
 
 
 def _is_one_shape(shape: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Adagrad, Optimizer
 from workbench.catalog.registry import kind_of
 from workbench.engine.change import Write
 from workbench.engine.weights import resized
+from workbench.rows.row import join
 
 # Lays a tensor of a parameter's old shape out like its new one, with a value for the new units.
 Relayout = Callable[[Tensor, float], Tensor]
@@ -20,7 +21,7 @@ Slots = dict[tuple[nn.Module, str], tuple[str, nn.Parameter]]
 
 def slots(model: nn.Module) -> Slots:
     return {
-        (module, name): (f"{path}.{name}".lstrip("."), parameter)
+        (module, name): (join(path, name), parameter)
         for path, module in model.named_modules()
         for name, parameter in module._parameters.items()
         if parameter is not None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.engine.contents import Contents, HookState
+from workbench.engine.contents import Contents, HookState, stored_tensors
 from workbench.engine.devices import Placement
 
 Tensors = Literal["keep", "share", "copy"]
@@ -61,8 +61,7 @@ def _stand_in(tensor: Tensor, *, copy_parameters: bool) -> Tensor:
 
 
 def devices_of(modules: Iterable[nn.Module]) -> set[torch.device]:
-    stores = (store for module in modules for store in (module._parameters, module._buffers))
-    return {tensor.device for store in stores for tensor in store.values() if tensor is not None}
+    return {tensor.device for tensor in stored_tensors(modules)}
 
 
 def random_state(devices: Iterable[torch.device]) -> Callable[[], None]:

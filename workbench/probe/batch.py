@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments, follow, model_placement
-from workbench.engine.mismatch import explain
+from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import differentiable, map_tensors, tensors_in
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
@@ -78,11 +78,7 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         tracker = CallTracker(
             module_paths(model), lambda call, output: taps[call.path].append(_Taps(output))
         )
-        try:
-            output = tracker.run(args, kwargs)
-        except Exception as error:
-            failed = tracker.failed(args)
-            raise TableError(explain(error, failed), row=failed.path) from error
+        output = run_or_refuse(tracker, args, kwargs)
         value, objective = compute_loss(output, follow(_as_array(target), model), loss)
         _backward(value, {id(parameter) for parameter in model.parameters()})
         weights = {

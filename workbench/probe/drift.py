@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments
-from workbench.engine.mismatch import explain
+from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import differentiable, is_real_or_complex, map_tensors, tensors_in
 from workbench.engine.sandbox import sandbox
 from workbench.rows.errors import TableError
@@ -37,11 +37,7 @@ def outputs(model: nn.Module, example: Any, *, gradients: bool) -> list[Tensor]:
         if gradients:
             args, kwargs = map_tensors(differentiable, (args, kwargs))
         tracker = CallTracker(rows, lambda call, output: None)
-        try:
-            return [tensor.detach() for tensor in tensors_in(tracker.run(args, kwargs))]
-        except Exception as error:
-            failed = tracker.failed(args)
-            raise TableError(explain(error, failed), row=failed.path) from error
+        return [tensor.detach() for tensor in tensors_in(run_or_refuse(tracker, args, kwargs))]
 
 
 def drift(before: Sequence[Tensor], after: Sequence[Tensor]) -> Drift:

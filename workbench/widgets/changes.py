@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from workbench.rows.row import Row, parent_path, walk
+from workbench.rows.row import Row, ancestors, walk
 
 Record = Mapping[str, Any]
 
@@ -65,10 +65,7 @@ def _moved(old: list[str], new: list[str]) -> set[str]:
 
 
 def _ancestors(records: Mapping[str, Record], keys: set[str]) -> set[str]:
-    paths: set[str] = set()
-    for path in (records[key]["path"] for key in keys):
-        while path:
-            paths.add(path := parent_path(path))
+    paths = {above for key in keys for above in ancestors(records[key]["path"])}
     return {key for key, record in records.items() if record["path"] in paths}
 
 

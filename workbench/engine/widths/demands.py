@@ -63,9 +63,7 @@ def _of_tensors(
         return demands
     for name, tensor in tensors_of(module).items():
         if name in before and id(tensor) in ties.tensors:
-            sizes = zip(
-                ties.tensors[id(tensor)][1], before[name].shape, after[name].shape, strict=False
-            )
+            sizes = zip(ties.axes_of(tensor), before[name].shape, after[name].shape, strict=False)
             demands |= {ties.root(a): new for a, old, new in sizes if ties.sizes[a] == old != new}
     return demands
 

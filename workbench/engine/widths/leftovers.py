@@ -31,7 +31,7 @@ def tie_unused(ties: Ties) -> None:
 def _tie_to_own_row(ties: Ties, tensor: Tensor) -> None:
     """As for a bias that the forward skips, or the weight that pruning computes anew."""
     for other in ties.holders[id(tensor)][0].module._parameters.values():
-        axes = ties.tensors[id(other)][1] if id(other) in ties.tensors else ()
+        axes = ties.axes_of(other)
         if tuple(tensor.shape) in (ties.shape(axes, {}), ties.shape(axes[:1], {})):
             for pair in zip(axes, ties.of_tensor(tensor, tensor.shape), strict=False):
                 ties.tie(*pair)
@@ -44,7 +44,7 @@ def _tie_to_siblings(ties: Ties, path: str, parent: nn.Module) -> None:
     for name, child in parent.named_children():
         tensors = {key: t for key, t in tensors_of(child).items() if not is_lazy(t)}
         outline = type(child), *((key, tensor.shape) for key, tensor in tensors.items())
-        alike[outline].append((f"{path}.{name}".lstrip("."), list(tensors.values())))
+        alike[outline].append((join(path, name), list(tensors.values())))
     for group in alike.values():
         idle = [own for _, own in group if not any(id(t) in ties.tensors for t in own)]
         busy = next((pair for pair in group if any(id(t) in ties.tensors for t in pair[1])), None)
@@ -62,7 +62,7 @@ def _tie_to_siblings(ties: Ties, path: str, parent: nn.Module) -> None:
                 outside.update(map(ties.root, relation.parts))
         for own in idle:
             for model, tensor in zip(busy[1], own, strict=True):
-                axes = ties.tensors[id(model)][1] if id(model) in ties.tensors else ()
+                axes = ties.axes_of(model)
                 for pair in zip(axes, ties.of_tensor(tensor, tensor.shape), strict=False):
                     if ties.root(pair[0]) in outside:
                         ties.mirror(*pair)
@@ -77,8 +77,8 @@ def left_behind(ties: Ties, sizes: Sizes) -> list[str]:
 
 def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
     """Stale sizes such as `config.vocab_size`, and whether no tensor has the old size now."""
-    owners = {h.path for tensor, _ in ties.changed_tensors(sizes) for h in ties.holders[id(tensor)]}
-    moves, above = ties.moves(sizes), sorted({path for row in owners for path in ancestors(row)})
+    moves = ties.moves(sizes)
+    above = sorted({path for row in ties.owners(sizes) for path in ancestors(row)})
     for setting in stored_sizes(ties, sizes, above):
         old = setting.store[setting.name]
         is_customary = COUNTS.fullmatch(setting.name) or _WIDTHS.fullmatch(setting.name)

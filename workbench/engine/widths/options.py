@@ -13,6 +13,7 @@ from workbench.catalog.registry import kind_of
 from workbench.engine.contents import is_record
 from workbench.engine.forwards import mentions
 from workbench.engine.read import BASE_ATTRIBUTES
+from workbench.engine.weights import own_tensors
 from workbench.engine.widths.graph import Axis, Name, Pin
 from workbench.engine.widths.solve import Conflict
 from workbench.engine.widths.ties import Sizes, Ties
@@ -32,12 +33,14 @@ class Setting(NamedTuple):
     name: str
     value: Any
 
+    @property
+    def place(self) -> tuple[int, str]:
+        return id(self.store), self.name
+
 
 def stated_axes(ties: Ties, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
     """The options of a module that the operations showed to be sizes of axes."""
-    own = {id(tensor) for tensor in (*module._parameters.values(), *module._buffers.values())} - {
-        id(None)
-    }
+    own = set(map(id, own_tensors(module).values()))
     names = (n for n in ties.names if id(n.weight) in own or ties.modules[n.path] is module)
     return {
         name.option: name.axes
@@ -88,7 +91,7 @@ class Kinds:
         """The attributes to set, and further sizes that the kinds' own tensors must then have."""
         ties, settings = self._ties, []
         demands: dict[Axis, int] = {}
-        owners = {h.path for t, _ in ties.changed_tensors(sizes) for h in ties.holders[id(t)]}
+        owners = set(ties.owners(sizes))
         above = {path for owner in owners for path in ancestors(owner)}
         for path in sorted((owners | above) - {setting.path for setting in named}):
             module = ties.modules[path]
@@ -111,7 +114,7 @@ class Kinds:
             for name, tensor in tensors_of(module).items():
                 if "." not in name and id(tensor) in ties.tensors:
                     axes, shape = (
-                        ties.tensors[id(tensor)][1],
+                        ties.axes_of(tensor),
                         tensors_of(blank).get(name, tensor).shape,
                     )
                     pairs = zip(axes, shape, ties.shape(axes, sizes), strict=False)
@@ -125,7 +128,7 @@ class Kinds:
         ties, module, moves = self._ties, self._ties.modules[path], self._ties.moves(sizes)
         tensors, given = tensors_of(module), self._given.get(path, {})
         shapes = {
-            name: ties.shape(ties.tensors[id(tensor)][1], sizes)
+            name: ties.shape(ties.axes_of(tensor), sizes)
             for name, tensor in tensors.items()
             if id(tensor) in ties.tensors
         }
@@ -210,16 +213,13 @@ def _restated(value: Any, moves: Mapping[int, list[int]]) -> Iterator[Any]:
 
 def descriptions(ties: Ties, sizes: Sizes) -> Iterator[Setting]:
     """Attributes of foreign layers that only record a size of the layer's own parameters."""
-    owners = {h.path: h.module for t, _ in ties.changed_tensors(sizes) for h in ties.holders[id(t)]}
-    for path, module in owners.items():
+    for path in ties.owners(sizes):
+        module = ties.modules[path]
         if kind_of(type(module)) or module._modules:
             continue
-        used = (
-            ties.tensors[id(p)][1] for p in module._parameters.values() if id(p) in ties.tensors
-        )
         pairs = {
             pair
-            for axes in used
+            for axes in map(ties.axes_of, module._parameters.values())
             for pair in zip(ties.shape(axes, {}), ties.shape(axes, sizes), strict=True)
         }
         for name, value in vars(module).items():

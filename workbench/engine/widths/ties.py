@@ -73,6 +73,10 @@ class Ties(Graph):
             isinstance(tensor, nn.Parameter) for tensor in self.unused()
         )
 
+    def axes_of(self, tensor: Tensor | None) -> Axes:
+        """Nothing, for a tensor that is not in the graph."""
+        return self.tensors[id(tensor)][1] if id(tensor) in self.tensors else ()
+
     def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
         """The sizes of the axes after an edit."""
         return tuple(sizes.get(self.root(axis), self.sizes[axis]) for axis in axes)
@@ -88,6 +92,11 @@ class Ties(Graph):
             )
             self._changed = sizes, found
         return self._changed[1]
+
+    def owners(self, sizes: Sizes) -> list[str]:
+        """The rows that hold a tensor which changes."""
+        tensors = self.changed_tensors(sizes)
+        return sorted({holder.path for tensor, _ in tensors for holder in self.holders[id(tensor)]})
 
     def moves(self, sizes: Sizes) -> dict[int, list[int]]:
         """For each old size that changes somewhere, what it becomes."""

@@ -79,9 +79,9 @@ class Trials:
 
     def _with_customary(self, surgery: Surgery) -> Surgery:
         """Bring sizes that the pass never reads up to date too."""
-        made = {(id(setting.store), setting.name) for setting in surgery.settings}
+        made = {setting.place for setting in surgery.settings}
         for setting, is_gone in list(customary_sizes(self._ties, surgery.sizes)):
-            if (id(setting.store), setting.name) in made:
+            if setting.place in made:
                 continue
             if is_gone and self._goes_alike(surgery, setting):
                 surgery.settings.append(setting)
@@ -155,20 +155,15 @@ class Trials:
         """The same changes in the other rows of the same classes that have resized tensors."""
         ties = self._ties
         wanted = {(type(ties.modules[cure.path]), cure.name, repr(cure.value)) for cure in cures}
-        owners = {
-            h.path for tensor, _ in ties.changed_tensors(sizes) for h in ties.holders[id(tensor)]
-        }
-        found = stored_sizes(ties, sizes, sorted(owners))
+        found = stored_sizes(ties, sizes, ties.owners(sizes))
         return [s for s in found if (type(ties.modules[s.path]), s.name, repr(s.value)) in wanted]
 
     def _guesses(self, sizes: Sizes, gap: Gap, made: Sequence[Setting]) -> Iterator[list[Setting]]:
         if any(size != self._ties.sizes[axis] for axis, size in gap.found.items()):
             return  # The forward worked this size out, and the solver has yet to hear of it.
-        taken = {(id(setting.store), setting.name) for setting in made}
+        taken = {setting.place for setting in made}
         rows = [gap.path] if gap.fork is None else [gap.fork, gap.path]
-        found = [
-            s for s in stored_sizes(self._ties, sizes, rows) if (id(s.store), s.name) not in taken
-        ]
+        found = [s for s in stored_sizes(self._ties, sizes, rows) if s.place not in taken]
         # Layers are mostly alike, so what cured the last one is likely to cure this.
         cures = {setting.name for setting in made}
         yield from ([setting] for setting in sorted(found, key=lambda s: s.name not in cures))
