@@ -1,11 +1,11 @@
 """One forward and backward pass, with every row's output and its gradient."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,10 @@ from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import differentiable, map_tensors, tensors_in
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
+from workbench.probe.attention import Attention
+from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, require_loss
+from workbench.probe.moment import Moment
 from workbench.probe.stats import Summary, summarise
 from workbench.rows.errors import TableError, first_line
 from workbench.rows.row import walk
@@ -32,6 +35,16 @@ class Record:
     gradient: Any
 
 
+class Aim(NamedTuple):
+    """What the objective of a pass was meant to do."""
+
+    target: Any
+    # Whether it was a function of the output alone.
+    is_function: bool
+    # 1 for a score, where higher is better, -1 for a loss, and 0 for a random weighting.
+    sign: int
+
+
 @dataclass(frozen=True)
 class Pass:
     # By row, in the order in which rows first returned; one record for each call.
@@ -43,6 +56,18 @@ class Pass:
     objective: str
     # What the table's module column said of each row.
     modules: dict[str, str]
+    attentions: list[Attention]
+    aim: Aim
+    # The same pass, on the model as it was then, with a function of the output as its loss.
+    again: Callable[[Loss], "Pass"]
+    # Grad-CAM's maps before their ReLU, by sample and class, and then by row and call.
+    class_maps: dict[tuple[int, int], dict[tuple[str, int], Tensor | None]] = field(
+        default_factory=dict
+    )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy does not take the model along."""
+        return vars(self) | {"again": _without_model}
 
     @cached_property
     def summaries(self) -> dict[tuple[str, int, str], Summary]:
@@ -73,13 +98,17 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         sandbox([part for owner in owners for part in owner.modules()], "copy"),
         torch.enable_grad(),
     ):
+        again = partial(_again, Moment([*model.modules()]), model, call_arguments(example, model))
         args, kwargs = map_tensors(differentiable, call_arguments(example, model))
         source = _Taps(args[0] if len(args) == 1 else args or kwargs)
         tracker = CallTracker(
             module_paths(model), lambda call, output: taps[call.path].append(_Taps(output))
         )
-        output = run_or_refuse(tracker, args, kwargs)
-        value, objective = compute_loss(output, follow(_as_array(target), model), loss)
+        with AttentionListener(tracker.stack) as listener:
+            output = run_or_refuse(tracker, args, kwargs)
+        target = follow(_as_array(target), model)
+        value, objective = compute_loss(output, target, loss)
+        aim = _aim(value, output, target, loss)
         _backward(value, {id(parameter) for parameter in model.parameters()})
         weights = {
             path: Record(parameter.detach(), parameter.grad)
@@ -87,7 +116,39 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
             if not nn.parameter.is_lazy(parameter)
         }
     calls = {path: [tap.record() for tap in row] for path, row in taps.items()}
-    return Pass(calls, weights, source.record(), value.item(), objective, modules)
+    return Pass(
+        calls,
+        weights,
+        source.record(),
+        value.item(),
+        objective,
+        modules,
+        listener.found,
+        aim,
+        again,
+    )
+
+
+def _again(moment: Moment, model: nn.Module, arguments: tuple[Any, Any], loss: Loss) -> Pass:
+    args, kwargs = arguments
+    with moment.revisited():
+        return run_batch(model, args or kwargs, None, loss)
+
+
+def _without_model(loss: Loss) -> Pass:
+    raise TableError("A copy of a capture has no model to run for a class's gradient.")
+
+
+def _aim(value: Tensor, output: Any, target: Any, loss: Loss | None) -> Aim:
+    if target is not None or loss is None:
+        is_loss = target is not None or any(value is tensor for tensor in tensors_in(output))
+        return Aim(target, False, -1 if is_loss else 0)
+    # A function is a score, unless it ends in one of torch's losses.
+    node = value.grad_fn
+    while node and node.name().startswith(("Mean", "Sum")):
+        node = node.next_functions[0][0]
+    is_loss = node is not None and any(word in node.name() for word in ("Loss", "CrossEntropy"))
+    return Aim(None, True, -1 if is_loss else 1)
 
 
 def _backward(loss: Tensor, own: set[int]) -> None:

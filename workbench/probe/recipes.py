@@ -1,0 +1,69 @@
+"""How a tensor was made, so that a large one can be made again instead of being kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A call whose arguments hold copies of tensors, and recipes for others."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def make(self) -> Tensor:
+        def fresh(part: Tensor | Recipe) -> Tensor:
+            # The call may work in place.
+            return part.make() if isinstance(part, Recipe) else part.clone()
+
+        args, kwargs = tree_map_only((Tensor, Recipe), fresh, (self.args, self.kwargs))
+        made: Tensor = self.function(*args, **kwargs)
+        return made
+
+    def steps(self) -> int:
+        parts = tree_leaves((self.args, self.kwargs))
+        return 1 + sum(part.steps() for part in parts if isinstance(part, Recipe))
+
+    def size(self) -> int:
+        """The bytes that it holds."""
+        parts = tree_leaves((self.args, self.kwargs))
+        held = sum(p.untyped_storage().nbytes() for p in parts if isinstance(p, Tensor))
+        return held + sum(p.size() for p in parts if isinstance(p, Recipe))
+
+
+class Copies:
+    """Tensors as they are now. A mask that every layer is given is copied once."""
+
+    def __init__(self) -> None:
+        self._by_base = WeakIdKeyDictionary()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):  # The pass has its own copy of these.
+            return tensor.detach()
+        if tensor.is_inference():  # It has no version by which to tell a change.
+            return _compact(tensor)
+        known = self._by_base.setdefault(tensor if tensor._base is None else tensor._base, {})
+        key = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor._version
+        if key not in known:
+            known[key] = _compact(tensor)
+        copy: Tensor = known[key]
+        return copy
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has dense values that are still good after the pass, which `vmap`'s are not."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout == torch.strided and not (tensor.is_nested or wrapped)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A copy in which an expanded axis still takes no room."""
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    return tensor.detach()[once].clone().expand(tensor.shape)
