@@ -55,3 +55,27 @@ class Capture:
         from workbench.widgets import charts
 
         return charts.activation_spread(self._pass)
+
+    def attention(
+        self, path: str, sample: int = 0, *, call: int = 0, head: int | None = None, window: int = 0
+    ) -> "Figure":
+        """A row's attention weights, with queries down and keys across: a heat map for each head.
+
+        A row with one attention inside it serves too. `window` is for models such as Swin, which
+        attend within each window of a sample.
+        """
+        from workbench.widgets import maps
+
+        return maps.attention(self._pass, path, sample, call=call, head=head, window=window)
+
+    def grad_cam(
+        self, path: str, sample: int = 0, *, call: int = 0, target: int | None = None
+    ) -> "Figure":
+        """Where a row found the evidence for a class, over the input if that is a picture.
+
+        The class is `target`, or else the sample's target, or else the predicted one. Where `loss`
+        was a function of the output alone, the evidence is for that. The title says which.
+        """
+        from workbench.widgets import maps
+
+        return maps.grad_cam(self._pass, path, sample, call=call, target=target)

@@ -12,7 +12,7 @@ from workbench.engine.nested import tensors_in
 from workbench.probe.batch import Pass
 from workbench.probe.stats import summarise
 from workbench.rows.row import Row, join
-from workbench.widgets import pictures
+from workbench.widgets import maps, pictures
 from workbench.widgets.charts import BLUE, GREEN, ORANGE, histogram
 from workbench.widgets.form import Command, Form
 from workbench.widgets.records import has_parameters
@@ -80,6 +80,7 @@ def _figures(path: str, row: Row, result: Pass | None) -> Iterator[Figure | None
         if summary := summaries.get((join(path, name), 0, "weight_gradient")):
             yield histogram(summary, f"{name} gradient", ORANGE)
     if result and path in result.calls:
+        yield from maps.suitable(result, path)
         record = result.calls[path][0]
         for value, title in ((record.value, "Feature maps"), (record.gradient, "Their gradients")):
             yield from (pictures.feature_maps(t, title) for t in tensors_in(value)[:1])

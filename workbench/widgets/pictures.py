@@ -15,21 +15,21 @@ _MAPS = 16
 _FILTERS = 64
 _MAP_SIDE = 48
 _MATRIX_SIDE = 96
-_WIDTH = 230
+WIDTH = 230
 
 
 def feature_maps(tensor: Tensor, title: str) -> go.Figure | None:
     """The first sample's channels as tiles or, for a sequence, as one heat map."""
     if tensor.ndim < 3 or not tensor.numel():
         return None
-    sample = _plain(tensor[0])
+    sample = plain(tensor[0])
     if sample.ndim == 2:
-        return _heat_map(_shrunk(sample, _MATRIX_SIDE), f"{title}, first sample")
+        return _heat_map(shrunk(sample, _MATRIX_SIDE), f"{title}, first sample")
     while sample.ndim > 3:  # The middle slice of a volume.
         sample = sample[:, sample.shape[1] // 2]
     if sample[0].numel() == 1:
         return None
-    tiles = _shrunk(sample[:_MAPS], _MAP_SIDE)
+    tiles = shrunk(sample[:_MAPS], _MAP_SIDE)
     return _heat_map(_mosaic(tiles), f"{title}, {len(tiles)} of {len(sample)}")
 
 
@@ -40,8 +40,8 @@ def weights(tensor: Tensor, name: str) -> go.Figure | None:
     if tensor.ndim != 4 or tensor[0, 0].numel() == 1:
         matrix = tensor.reshape(-1, tensor.shape[-1]) if len(tensor) == 1 else tensor.flatten(1)
         title = f"{name} {format_shape(tensor.shape)}"
-        return _heat_map(_plain(_shrunk(matrix.detach(), _MATRIX_SIDE)), title)
-    filters = _shrunk(_plain(tensor[:_FILTERS]), _MAP_SIDE)
+        return _heat_map(plain(shrunk(matrix.detach(), _MATRIX_SIDE)), title)
+    filters = shrunk(plain(tensor[:_FILTERS]), _MAP_SIDE)
     title = f"Filters, {len(filters)} of {len(tensor)}"
     if filters.shape[1] != 3:
         return _heat_map(_mosaic(filters[:, 0]), title + ", input 0" * (filters.shape[1] > 1))
@@ -55,18 +55,18 @@ def saliency(gradient: Tensor) -> go.Figure | None:
     """How much each part of the first sample moves the loss."""
     if gradient.ndim < 2 or not gradient.numel():
         return None
-    size = _plain(gradient[0]).abs()
+    size = plain(gradient[0]).abs()
     while size.ndim > 2:
         size = size.amax(0)
-    return _heat_map(_shrunk(torch.atleast_2d(size), _MATRIX_SIDE), "Input saliency, first sample")
+    return _heat_map(shrunk(torch.atleast_2d(size), _MATRIX_SIDE), "Input saliency, first sample")
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def plain(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to_dense().cpu()
     return (tensor.abs() if tensor.is_complex() else tensor).float()
 
 
-def _shrunk(tensor: Tensor, side: int) -> Tensor:
+def shrunk(tensor: Tensor, side: int) -> Tensor:
     """At most `side` long on the last two axes. Each pixel is the largest value of its block."""
     height, width = tensor.shape[-2:]
     if max(height, width) <= side:
@@ -102,7 +102,7 @@ def _heat_map(values: Tensor, title: str) -> go.Figure:
 
 def _picture(trace: Any, title: str, values: Tensor) -> go.Figure:
     rows, columns = values.shape
-    height = min(max(_WIDTH * rows // columns, 24), 190)
+    height = min(max(WIDTH * rows // columns, 24), 190)
     yaxis: dict[str, Any] = {"visible": False, "autorange": "reversed"}
     if 1 / 3 <= rows / columns <= 3:  # A long, thin matrix is better stretched.
         yaxis["scaleanchor"] = "x"
