@@ -4,16 +4,20 @@ from workbench import functional
 from workbench.api.capture import Capture
 from workbench.api.files import load, save, to_python
 from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
+from workbench.api.run import Run
+from workbench.api.watching import fit, watch
 from workbench.api.workbench import Workbench
 from workbench.rows.errors import TableError
 
 __all__ = [
     "Capture",
+    "Run",
     "TableError",
     "Workbench",
     "build",
     "capture",
     "extend",
+    "fit",
     "functional",
     "kinds",
     "load",
@@ -22,5 +26,6 @@ __all__ = [
     "shapes",
     "table",
     "to_python",
+    "watch",
 ]
 __version__ = "0.1.0"

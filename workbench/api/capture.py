@@ -46,15 +46,15 @@ class Capture:
 
     def gradient_flow(self) -> "Figure":
         """The size of each row's gradient, in the order in which the rows ran."""
-        from workbench.widgets import charts
+        from workbench.widgets import charts, figures
 
-        return charts.gradient_flow(self._pass)
+        return figures.as_figure(charts.gradient_flow(self._pass))
 
     def activation_spread(self) -> "Figure":
         """The range and quartiles of each row's output, in the order in which the rows ran."""
-        from workbench.widgets import charts
+        from workbench.widgets import charts, figures
 
-        return charts.activation_spread(self._pass)
+        return figures.as_figure(charts.activation_spread(self._pass))
 
     def attention(
         self, path: str, sample: int = 0, *, call: int = 0, head: int | None = None, window: int = 0

@@ -1,4 +1,4 @@
-"""A bench where widgets cannot run: as text, and as a static HTML table."""
+"""A bench or a run where widgets cannot run: as text, and as static HTML."""
 
 import sys
 from html import escape
@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pandas as pd
 
 from workbench.api.labels import describe
+from workbench.probe.live.timeline import Timeline
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk
 
@@ -44,6 +45,26 @@ def html_table(root: Row, shapes: pd.DataFrame) -> str:
     # The class keeps MathJax away from names with dollar signs.
     opening = '<table class="tex2jax_ignore mathjax_ignore">'
     return f"{opening}<thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
+
+
+def run_summary(timeline: Timeline) -> str:
+    """`120 steps, 14 recorded · loss 0.31`."""
+    latest = [f"{name} {series.points[-1][1]:.4g}" for name, series in timeline.metrics.items()]
+    steps = f"{timeline.steps:,} step{'s' * (timeline.steps != 1)}"
+    parts = [f"{steps}, {len(timeline.records)} recorded", *latest[:8]]
+    if fault := next((record for record in timeline.records if not record.is_finite), None):
+        path, _, what = fault.first_fault()
+        where = f"the {what.replace('_', ' ')} of {path or 'the root'}"
+        parts.append(f"NaN or inf from step {fault.step:,}, first in {where}")
+    return " · ".join(parts)
+
+
+def run_text(timeline: Timeline) -> str:
+    return "\n".join([f"<Run of {run_summary(timeline)}>", *timeline.notes])
+
+
+def run_html(timeline: Timeline) -> str:
+    return f'<pre class="tex2jax_ignore mathjax_ignore">{escape(run_text(timeline))}</pre>'
 
 
 def _cells(depth: int, row: Row, indent: str) -> tuple[str, ...]:

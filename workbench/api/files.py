@@ -18,6 +18,7 @@ from workbench.engine.read import as_definition, read
 from workbench.engine.resolve import Resolver
 from workbench.engine.spec import Spec, from_spec
 from workbench.engine.trust import Trust
+from workbench.engine.turns import turn
 from workbench.files import definition, state
 from workbench.files.atomic import replacing
 from workbench.files.into import apply
@@ -29,6 +30,7 @@ from workbench.rows.row import Origin, Row
 PathLike = str | os.PathLike[str]
 
 
+@turn()
 def save(model_or_table: nn.Module | Spec, path: PathLike) -> None:
     """Write a definition (.csv, .tsv, .xlsx) or the whole state (.safetensors).
 

@@ -1,7 +1,7 @@
 """The undo and redo stacks."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -34,6 +34,8 @@ class Step:
 
     summary: str
     lines: list[Line]
+    # The optimiser that its writes keep in step.
+    optimizer: Callable[[], object]
     writes: list[Write] = field(init=False)
     setting: Setting = field(init=False)
     size: int = field(init=False)

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import pandas as pd
 import torch
@@ -17,6 +18,7 @@ from workbench.api.keys import Keys
 from workbench.api.looks import Looks
 from workbench.api.report import Report, combine, losses
 from workbench.api.script import Line
+from workbench.api.watching import Follower
 from workbench.engine.calls import module_paths
 from workbench.engine.change import Swap, Write, perform
 from workbench.engine.devices import Device, Placement, model_placement, usable_device
@@ -28,10 +30,12 @@ from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust
+from workbench.engine.turns import turn
 from workbench.engine.weights import own_tensors
 from workbench.probe.batch import Pass, run_batch
 from workbench.probe.drift import Drift, drift, outputs
 from workbench.probe.losses import Loss
+from workbench.probe.stats import Figures
 from workbench.rows.errors import TableError, first_line
 from workbench.rows.row import Row, find, join
 
@@ -45,9 +49,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A pass, with the path that each row had at the time, by the row's key."""
+    """A pass or a step, with the path that each row had at the time, by the row's key."""
 
-    result: Pass
+    result: Figures
     paths: dict[str, str]
     stale: bool = False
 
@@ -90,6 +94,7 @@ class Session:
         self._home = home
         self._additions = Additions()
         self.keys = Keys()
+        self.runs = Follower(partial(self._root.__getitem__, "model"))
         self._edit: Edit | None = None
 
     @property
@@ -118,12 +123,15 @@ class Session:
     def row_keys(self) -> dict[str, str]:
         return self.keys.of(self.rows())
 
+    @turn()
     def trace(self) -> Trace:
         return self.looks.recent(unwrap(self.model))
 
+    @turn()
     def shapes(self) -> pd.DataFrame:
         return self._additions.mark(shapes(self.looks.fresh(unwrap(self.model))), self.model)
 
+    @turn()
     def run_batch(self) -> Pass:
         if self.batch.example is None:
             raise TableError("There is no batch to run. Give the Workbench an example or data=.")
@@ -195,6 +203,11 @@ class Session:
 
         `line` is the call that makes them again.
         """
+        with turn(), self._one_step(line) as edit:
+            yield edit
+
+    @contextmanager
+    def _one_step(self, line: Line | None) -> Iterator[Edit]:
         outer = self._edit
         edit = self._edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
         rewind = self._random_state()
@@ -219,7 +232,9 @@ class Session:
             outer.reports += edit.reports
             outer.lines += lines
         else:
-            step = Step(edit.report.summary, lines).hold(edit.undo, self.model)
+            step = Step(
+                edit.report.summary, lines, ref(self.optimizer) if self.optimizer else lambda: None
+            ).hold(edit.undo, self.model)
             self.history.record(step)
             self.looks.note_edit()
             kept = self._tensor_paths(leave_out={*edit.report.resized, *edit.report.fresh})
@@ -232,6 +247,7 @@ class Session:
         paths = (join(path, name) for path, module in owners for name in own_tensors(module))
         return tuple(path for path in paths if path not in leave_out)
 
+    @turn()
     def _drift(self, step: Step) -> Drift:
         """Goes back to just after the step and just before it, and returns."""
         steps = list(self.history.undoable)
@@ -250,6 +266,7 @@ class Session:
         finally:
             perform(redo)
 
+    @turn()
     def travel(self, *, back: bool) -> Report:
         stacks = self.history.undoable, self.history.redoable
         source, destination = stacks if back else stacks[::-1]
@@ -257,11 +274,15 @@ class Session:
             return Report(f"There is nothing to {'undo' if back else 'redo'}.")
         step = source[-1]
         step.catch_up(self.model)
+        before = slots(unwrap(self.model))
         writes = perform(step.writes)
+        if self.optimizer and self.optimizer is not step.optimizer():  # It was made after the edit.
+            regroup(self.optimizer, before, slots(unwrap(self.model)), {})()
         destination.append(source.pop().hold(writes, self.model))
         self.history.trim(step)
         return self._changed(Report(f"{'Undone' if back else 'Redone'}: {step.summary}"))
 
+    @turn()
     def move_to(self, device: Device) -> Report:
         old, new = self.placement.device, usable_device(device)
         if torch.device("meta") in (old, new) and old != new:
@@ -272,6 +293,8 @@ class Session:
             self.model.to(old)
             raise TableError(f"The model cannot move to {new}: {first_line(error)}") from error
         self._home = replace(self._home, device=new)
+        if self.optimizer and old != new:  # Loading puts each state beside its parameter.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
         report = Report(f"Moved the model to {new}.")
         self._notify(report)
         return report

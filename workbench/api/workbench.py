@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
@@ -14,20 +15,23 @@ from workbench.api.display import html_table, text_table, widgets_can_run
 from workbench.api.files import PathLike, load
 from workbench.api.history import MAX_BYTES, History
 from workbench.api.report import Report
+from workbench.api.run import Run
 from workbench.api.script import Script, source_of
 from workbench.api.session import Batch, Session
 from workbench.api.surgery import set_options
+from workbench.api.trainer import Trainer
 from workbench.api.verbs import Source
 from workbench.catalog.registry import kind_named
 from workbench.engine.devices import Device, Placement, best_device
 from workbench.engine.initialise import DEFAULT, scheme_name
 from workbench.engine.spec import Spec, from_spec
 from workbench.engine.trust import Trust
-from workbench.probe.losses import Loss, require_loss
-from workbench.rows.errors import TableError
+from workbench.probe.losses import Loss
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Row, find
 from workbench.training.data import first_batch
+from workbench.training.optimizers import OptimizerLike, require_optimizer
+from workbench.training.settings import Settings
 
 if TYPE_CHECKING:
     from workbench.widgets.screen import Screen
@@ -41,8 +45,9 @@ class Workbench:
 
     A module is edited in place and stays on its device. A table or a file is built first, on CUDA
     if there is one, else MPS, else the CPU. `example` is one batch of input; `target` and `loss`
-    say whose gradients to show. `data` supplies the example and the target where they are left out.
-    An `optimizer` is kept in step with the edits. Undo holds at most `history_bytes` of tensors.
+    say whose gradients to show. `data` supplies the example and the target where they are left out,
+    and is what `fit` and the Train button train on. An `optimizer` is kept in step with the edits.
+    Undo holds at most `history_bytes` of tensors.
 
     Each verb is one undo step and returns a report. One that is refused raises `TableError` and
     changes nothing.
@@ -63,13 +68,14 @@ class Workbench:
         data: Any = None,
         target_column: str | None = None,
         loss: Loss | None = None,
-        optimizer: Optimizer | None = None,
+        optimizer: OptimizerLike | None = None,
         trust: Collection[str] = (),
         history_bytes: int = MAX_BYTES,
     ) -> None:
-        require_loss(loss)
-        if not isinstance(optimizer, Optimizer | None):
-            raise TableError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}.")
+        defaults = Settings(loss=loss, target_column=target_column)
+        if optimizer is not None:
+            require_optimizer(optimizer)
+            defaults = replace(defaults, optimizer=optimizer)
         batch = Batch(example, target, loss)
         if data is not None and target is None:
             batch = Batch(*first_batch(data, target_column), loss)
@@ -81,9 +87,12 @@ class Workbench:
         if not isinstance(model, nn.Module):
             home = Placement(best_device())
             model = verbs.build_for(model, example, Trust.of(trust), home)
+        own = optimizer if isinstance(optimizer, Optimizer) else None
         self._session = Session(
-            model, example, batch, Trust.of(trust), home, optimizer, History(history_bytes)
+            model, example, batch, Trust.of(trust), home, own, History(history_bytes)
         )
+        one_batch = None if target is None else (example, target)
+        self._trainer = Trainer(self._session, one_batch if data is None else data, defaults)
         self._script = Script(lambda: self.model)
         self._screen: Screen | None = None
 
@@ -251,8 +260,22 @@ class Workbench:
         """One forward and backward pass, as the Run batch button makes. The screen shows it."""
         return Capture(self._session.run_batch())
 
+    def fit(self, *, epochs: int = 1, lr: float | None = None, **settings: Any) -> Run:
+        """`wb.fit`, with the bench's data, loss and optimiser. The screen shows it as it goes.
+
+        It blocks. The Train button runs the same loop in a thread, and takes edits meanwhile.
+        """
+        return self._trainer.fit(epochs=epochs, lr=lr, **settings)
+
+    @property
+    def run(self) -> Run | None:
+        """The model's latest run: of the Train button, `fit`, or a `wb.watch` of your own."""
+        return self._session.runs.latest
+
     def close(self) -> None:
-        """Remove the widget and free the last batch. Displaying the bench makes a new one."""
+        """Stop training, remove the widget and free the last batch. A new display makes another."""
+        if self._trainer.background:
+            self._trainer.background.stop()
         if self._screen:
             self._screen.close()
         self._screen = self._session.snapshot = None
@@ -267,7 +290,7 @@ class Workbench:
             return bundle
         from workbench.widgets.screen import Screen
 
-        self._screen = self._screen or Screen(self, self._session)
+        self._screen = self._screen or Screen(self, self._session, self._trainer)
         return self._screen.show(shapes) | bundle
 
 

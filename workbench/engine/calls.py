@@ -1,6 +1,6 @@
 """Follows a forward pass from row to row."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,6 +38,25 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return found
 
 
+class Paths(dict[int, list[str]]):
+    """The paths of a model's rows, by the id of their module."""
+
+    def __init__(self, rows: Sequence[tuple[str, nn.Module]]) -> None:
+        self._counts: Counter[str] = Counter()
+        for path, module in rows:
+            self.setdefault(id(module), []).append(path)
+
+    def next_of(self, module: int, caller: str) -> str:
+        """A shared module's calls go in turn to its rows below the row that is calling."""
+        paths = self[module]
+        if len(paths) == 1:
+            return paths[0]
+        below = [path for path in paths if is_within(path, caller)]
+        path = min(below or paths, key=self._counts.__getitem__)
+        self._counts[path] += 1
+        return path
+
+
 class CallTracker:
     """Reports the calls of a model's modules during one pass."""
 
@@ -52,10 +71,7 @@ class CallTracker:
         self.stack: list[Call] = []
         self._model, self._modules = rows[0][1], list({id(m): m for _, m in rows}.values())
         self._on_output, self._on_input = on_output, on_input
-        self._paths: dict[int, list[str]] = defaultdict(list)
-        self._counts: Counter[str] = Counter()
-        for path, module in rows:
-            self._paths[id(module)].append(path)
+        self._paths = Paths(rows)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One forward pass. Later calls, such as a checkpoint's recomputation, are not reported."""
@@ -82,7 +98,8 @@ class CallTracker:
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         depth = len(self.stack)
-        call = Call(self._path_of(module), module, shape_of((*args, *kwargs.values())))
+        path = self._paths.next_of(id(module), self.stack[-1].path if depth else "")
+        call = Call(path, module, shape_of((*args, *kwargs.values())))
         if self._on_input and (known := self._on_input(call, args, kwargs)) is not None:
             return known
         self.stack.append(call)
@@ -90,15 +107,3 @@ class CallTracker:
         del self.stack[depth:]  # With any calls that ended in an error which the model caught.
         self._on_output(call, output)
         return output
-
-    def _path_of(self, module: nn.Module) -> str:
-        """A shared module's calls go in turn to its rows below the row that is calling."""
-        paths = self._paths[id(module)]
-        if len(paths) == 1:
-            return paths[0]
-        caller = self.stack[-1].path if self.stack else ""
-        path = min(
-            [p for p in paths if is_within(p, caller)] or paths, key=self._counts.__getitem__
-        )
-        self._counts[path] += 1
-        return path

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from workbench.engine.contents import Contents, HookState, stored_tensors
 from workbench.engine.devices import Placement
+from workbench.engine.turns import turn
 
 Tensors = Literal["keep", "share", "copy"]
+
+_looking = ContextVar("looking", default=False)
+# Whether this thread is in a sandbox, whose passes are no part of any training.
+is_looking: Callable[[], bool] = _looking.get
 
 
 @contextmanager
@@ -36,6 +42,8 @@ def sandbox(
         return stand_ins[id(value)]
 
     with ExitStack() as stack:
+        stack.enter_context(turn())
+        stack.callback(_looking.reset, _looking.set(True))
         stack.enter_context(torch.inference_mode(False))
         contents = contents or Contents(modules)
         stack.callback(contents.restore)

@@ -22,6 +22,7 @@ from workbench.engine.ops import Op, Value
 from workbench.engine.recorder import FakeRecorder, RealRecorder
 from workbench.engine.sandbox import Tensors, sandbox
 from workbench.engine.spans import Earlier, Span, Spans
+from workbench.engine.turns import turn
 from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.options import format_shape
 
@@ -167,6 +168,7 @@ def one_pass(
 
     with ExitStack() as stack:
         modules = [module for _, module in rows]
+        stack.enter_context(turn())
         found.contents = Contents(modules)
         tensors: Tensors = "keep" if way == "fake" else "share"
         originals = stack.enter_context(sandbox(modules, tensors, found.contents))

@@ -23,6 +23,7 @@ from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, require_loss
 from workbench.probe.moment import Moment
 from workbench.probe.stats import Summary, summarise
+from workbench.probe.taps import on_gradient
 from workbench.rows.errors import TableError, first_line
 from workbench.rows.row import walk
 
@@ -184,54 +185,19 @@ class _Taps:
     """The tensors in a value as they are now, and their gradients once those arrive."""
 
     def __init__(self, value: Any) -> None:
-        self._taps: list[_Tap] = []
+        self._gradients: list[list[Tensor]] = []
         self._value = map_tensors(self._tap, value)
 
     def _tap(self, tensor: Tensor) -> Tensor:
-        self._taps.append(_Tap(tensor))
+        self._gradients.append([])
+        if tensor.requires_grad:
+            on_gradient(tensor, self._gradients[-1].append)
         # `detach` shares storage, so a later in-place ReLU would overwrite the record.
         return tensor.detach().clone()
 
     def record(self) -> Record:
-        gradients = (tap.gradient() for tap in self._taps)
+        gradients = (next(iter(arrived), None) for arrived in self._gradients)
         return Record(self._value, map_tensors(lambda _: next(gradients), self._value))
-
-
-class _Tap:
-    """Catches one tensor's gradient.
-
-    An in-place operation on a view, such as a linear layer's output for 3-d input, rewrites the
-    view's history, and its hooks miss what flows that way. Its base's hooks see all of it.
-    """
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._direct: list[Tensor] = []
-        self._of_base: list[Tensor] = []
-        self._view: Tensor | None = None
-        if not tensor.requires_grad:
-            return
-        _catch(tensor, self._direct)
-        base = tensor._base
-        if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:
-            _catch(base, self._of_base)
-            self._view, self._version = tensor.detach(), tensor._version
-            self._base_layout = base.shape, base.stride(), base.storage_offset()
-
-    def gradient(self) -> Tensor | None:
-        view = self._view
-        if view is not None and view._version != self._version and self._of_base:
-            shape, stride, offset = self._base_layout
-            laid_out = view.new_empty_strided(shape, stride).copy_(self._of_base[0])
-            return laid_out.as_strided(view.shape, view.stride(), view.storage_offset() - offset)
-        return self._direct[0] if self._direct else None
-
-
-def _catch(tensor: Tensor, into: list[Tensor]) -> None:
-    def hook(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            into.append(gradient.detach())
-
-    tensor.register_hook(hook)
 
 
 def _as_array(target: Any) -> Any:

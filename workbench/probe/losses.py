@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from workbench.engine.nested import is_real_or_complex, tensors_in
@@ -22,6 +23,23 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "huber": F.huber_loss,
     "bce": F.binary_cross_entropy,
     "bcelogits": F.binary_cross_entropy_with_logits,
+    # torch's default for this one divides by the number of classes too, and is no divergence.
+    "kl": partial(F.kl_div, reduction="batchmean"),
+    "smoothl1": F.smooth_l1_loss,
+    "poissonnll": F.poisson_nll_loss,
+    "softmargin": F.soft_margin_loss,
+    "hinge": F.hinge_embedding_loss,
+    "multimargin": F.multi_margin_loss,
+    "multilabel": F.multilabel_soft_margin_loss,
+}
+_OF_CLASSES = ("ce", "nll", "multimargin")
+_OF_MODULES = {
+    nn.CrossEntropyLoss: "ce",
+    nn.NLLLoss: "nll",
+    nn.BCELoss: "bce",
+    nn.BCEWithLogitsLoss: "bcelogits",
+    nn.MSELoss: "mse",
+    nn.L1Loss: "l1",
 }
 
 
@@ -29,6 +47,20 @@ def require_loss(loss: Loss | None) -> None:
     if isinstance(loss, str) and loss.lower() not in LOSSES:
         listing = f"The short names are {', '.join(LOSSES)}."
         raise TableError(f"There is no loss {loss!r}{suggest(loss, LOSSES, listing)}")
+    if not (isinstance(loss, str | None) or callable(loss)):
+        raise TableError(
+            f"loss is a short name, one of torch's losses or a function, not {loss!r}."
+        )
+    if isinstance(loss, type) and issubclass(loss, nn.Module):
+        raise TableError(f"loss is a class. Pass one made from it, such as {loss.__name__}().")
+
+
+def loss_name(loss: Loss) -> str:
+    """The short name of what it computes, if it has one."""
+    if isinstance(loss, str):
+        return loss.lower()
+    names = (name for name, function in LOSSES.items() if function is loss)
+    return _OF_MODULES.get(type(loss)) or next(names, "")
 
 
 def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, str]:
@@ -36,7 +68,7 @@ def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, s
     if loss is None and target is None:
         return _without_target(output)
     if loss is None:
-        loss = _usual_loss(_prediction(output), target)
+        loss = usual_loss(prediction(output), target)
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
@@ -51,17 +83,19 @@ def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, s
     return value.mean(), f"{name} loss"
 
 
-def _usual_loss(prediction: Tensor, target: Any) -> str:
+def usual_loss(output: Tensor, target: Any) -> str:
     if not isinstance(target, Tensor):
         raise TableError(f"A target that is a {type(target).__name__} needs a function as loss=.")
     if target.is_floating_point():
-        return "mse"
-    if prediction.numel() != target.numel():
+        # Labels that were read from a file are often floats.
+        one_each = output.ndim == 2 and len(output) == target.numel() < output.numel()
+        return "ce" if one_each and (target == target.round().abs()).all() else "mse"
+    if output.numel() != target.numel():
         return "ce"
     # One output for each label leaves no classes to choose between.
     if not ((target == 0) | (target == 1)).all():
         return "mse"
-    return "bce" if _is_squashed(prediction) else "bcelogits"
+    return "bce" if _is_squashed(output) else "bcelogits"
 
 
 def _is_squashed(prediction: Tensor) -> bool:
@@ -75,22 +109,26 @@ def _is_squashed(prediction: Tensor) -> bool:
 def _apply(loss: Loss, output: Any, target: Any) -> Any:
     if not isinstance(loss, str):
         if _is_torch_loss(loss):
-            output = _prediction(output)
+            output = prediction(output)
         return (
             loss(output) if target is None and _takes_one_argument(loss) else loss(output, target)
         )
-    prediction, name = _prediction(output), loss.lower()
-    if name in ("ce", "nll") and not target.is_floating_point():
-        target = target.long()
-        # Sequence models put the classes last, where torch's losses want them second.
-        if prediction.ndim > 2 and prediction.shape[:-1] == target.shape:
-            prediction, target = prediction.flatten(0, -2), target.flatten()
-    elif name not in ("ce", "nll"):
+    scores, name = prediction(output), loss.lower()
+    if name not in _OF_CLASSES:
         # A column against a flat target would broadcast to a square, and so be quietly wrong.
-        if prediction.squeeze().shape != target.squeeze().shape:
+        if scores.squeeze().shape != target.squeeze().shape:
             raise ValueError("they must have the same shape.")
-        target = target.to(prediction.dtype).reshape(prediction.shape)
-    return LOSSES[name](prediction, target)
+        target = target.to(scores.dtype).reshape(scores.shape)
+    elif not (target.is_floating_point() and target.shape == scores.shape):
+        if target.is_floating_point() and (target != target.round()).any():
+            raise ValueError("class labels must be whole numbers.")
+        target = target.long()
+        if scores.ndim == 2 and target.shape == (len(scores), 1):
+            target = target[:, 0]
+        # Sequence models put the classes last, where torch's losses want them second.
+        if scores.ndim > 2 and scores.shape[:-1] == target.shape:
+            scores, target = scores.flatten(0, -2), target.flatten()
+    return LOSSES[name](scores, target)
 
 
 def _is_torch_loss(loss: Callable[..., Tensor]) -> bool:
@@ -117,15 +155,19 @@ def _floats(output: Any) -> list[Tensor]:
     return found
 
 
-def _prediction(output: Any) -> Tensor:
+def prediction(output: Any) -> Tensor:
     """The main one of a model's outputs: the first that is not already a loss."""
     floats = _floats(output)
     return next((tensor for tensor in floats if tensor.ndim), floats[0])
 
 
-def _without_target(output: Any) -> tuple[Tensor, str]:
+def own_loss(output: Any) -> Tensor | None:
     own = output.get("loss") if isinstance(output, Mapping) else output
-    if isinstance(own, Tensor) and own.ndim == 0 and own.is_floating_point():
+    return own if isinstance(own, Tensor) and own.ndim == 0 and own.is_floating_point() else None
+
+
+def _without_target(output: Any) -> tuple[Tensor, str]:
+    if (own := own_loss(output)) is not None:
         return own, "the model's own loss"
     # A plain sum is constant after a softmax or a norm, and would show no gradient at all.
     generator = torch.Generator().manual_seed(0)

@@ -1,13 +1,14 @@
 """A model as a pass found it, so that the pass can be made again after edits or training."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.engine.contents import Contents
 from workbench.engine.sandbox import devices_of, random_state, sandbox
+from workbench.engine.turns import turn
 
 
 class Moment(Contents):
@@ -28,14 +29,11 @@ class Moment(Contents):
     @contextmanager
     def revisited(self) -> Iterator[None]:
         """Inside, the modules and the random state are as they were then."""
-        present = Contents(self._modules, *self._empty, *self._filled)
-        forward = random_state(self._devices)
-        try:
+        with turn(), ExitStack() as stack:
+            stack.callback(random_state(self._devices))
+            stack.callback(Contents(self._modules, *self._empty, *self._filled).restore)
             self.restore()
             self._rewind()
             # This takes out again what the user's hooks collect.
             with sandbox(self._modules, "keep"):
                 yield
-        finally:
-            present.restore()
-            forward()

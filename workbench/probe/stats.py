@@ -1,8 +1,9 @@
 """Figures that describe a tensor. Non-finite values are counted apart and spoil nothing else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -44,6 +45,19 @@ class Summary:
         slots = ((self.sample - low) / width).clamp(0, bins - 1).long()
         shares = torch.bincount(slots, minlength=bins) / len(self.sample)
         return [low + (slot + 0.5) * width for slot in range(bins)], shares.tolist()
+
+
+class Figures(Protocol):
+    """All rows at one moment: of a captured pass, or of a step in a run."""
+
+    @property
+    def summaries(self) -> Mapping[tuple[str, int, str], Summary]: ...
+
+    @property
+    def calls(self) -> Mapping[str, Sized]: ...
+
+    @property
+    def modules(self) -> Mapping[str, str]: ...
 
 
 def summarise(tensors: Sequence[Tensor]) -> Summary:

@@ -1,63 +1,203 @@
-"""The first batch of a data set."""
+"""Data in any of its forms, as batches of an example and its target."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
+from numbers import Real
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
+from torch.utils import data as loading
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from workbench.rows.errors import TableError, suggest
+from workbench.engine.nested import map_tensors, tensors_in
+from workbench.rows.errors import TableError, first_line, suggest
 
 BATCH_SIZE = 64
 
+# The target is None where the data has none.
+Batch = tuple[Any, Any]
 
-def first_batch(data: Any, target_column: str | None = None) -> tuple[Any, Any]:
-    """An example and its target, which is None where the data has none."""
+
+class Batches:
+    """One epoch each time it is iterated."""
+
+    def __init__(self, loader: Iterable[Any], length: int | None) -> None:
+        self._loader, self.length = loader, length
+        if length == 0:
+            raise TableError("The data is empty.")
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(_parted, self._loader)
+
+
+def first_batch(data: Any, target_column: str | None = None) -> Batch:
+    # Starting a loader draws a seed from the global generator.
+    with torch.random.fork_rng(devices=[]):
+        batch = next(iter(_batches(_source(data, target_column), BATCH_SIZE, shuffle=False)), None)
+    if batch is None:
+        raise TableError("The data is empty.")
+    return batch
+
+
+def split(
+    data: Any, validation: Any, target_column: str | None, batch_size: int
+) -> tuple[Batches, Batches | None]:
+    """The batches to train on, and those to validate on."""
+    source = _source(data, target_column)
+    if isinstance(validation, Real):
+        source, held_out = _hold_out(source, float(validation)) if validation else (source, None)
+    else:
+        held_out = None if validation is None else _source(validation, target_column, like=data)
+    training = _batches(source, batch_size, shuffle=True)
+    return training, None if held_out is None else _batches(held_out, batch_size, shuffle=False)
+
+
+class _Arrays:
+    """Inputs and targets in memory, which are indexed a whole batch at a time."""
+
+    def __init__(self, x: Any, y: Any, rows: Tensor | None = None) -> None:
+        self.pair = x, y
+        self.rows = torch.arange(len(tensors_in(x)[0]), device="cpu") if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, picks: list[int]) -> Any:
+        rows = self.rows[picks]
+        return map_tensors(lambda tensor: tensor[rows], self.pair)
+
+
+Source = _Arrays | Dataset[Any] | DataLoader[Any]
+
+
+def _source(data: Any, target_column: str | None, like: Any = None) -> Source:
+    if isinstance(data, Dataset | DataLoader):
+        return data
     if isinstance(data, pd.DataFrame):
-        return _from_frame(data, target_column)
-    if isinstance(data, Dataset):
-        data = DataLoader(data, batch_size=BATCH_SIZE)
-    if isinstance(data, DataLoader):
-        return _from_loader(data)
-    if (
-        isinstance(data, tuple | list)
-        and len(data) == 2
-        and all(isinstance(part, torch.Tensor | np.ndarray) for part in data)
-    ):
-        x, y = data
-        if len(x) != len(y):
-            raise TableError(f"The data has {len(x)} inputs but {len(y)} targets.")
-        return x[:BATCH_SIZE], y[:BATCH_SIZE]
+        data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
+    if isinstance(data, tuple | list) and len(data) == 2:
+        x, y = map(_as_tensors, data)
+        if (inputs := tensors_in(x)) and (targets := tensors_in(y)):
+            lengths = [len(torch.atleast_1d(tensor)) for tensor in (*inputs, *targets)]
+            if odd := set(lengths) - {lengths[0]}:
+                raise TableError(f"The data has {lengths[0]} inputs but {odd.pop()} targets.")
+            return _Arrays(x, y)
+    if hasattr(data, "__getitems__") and isinstance(data, Sized):  # As Hugging Face's have it.
+        return cast(Dataset[Any], data)
     raise TableError(
         "data is a pair (x, y) of tensors or arrays, a Dataset, a DataLoader, or a DataFrame "
         f"with target_column=, not a {type(data).__name__}."
     )
 
 
-def _from_loader(loader: DataLoader[Any]) -> tuple[Any, Any]:
-    # Starting a loader draws a seed from the global generator.
-    with torch.random.fork_rng(devices=[]):
-        batch = next(iter(loader), None)
-    if batch is None:
-        raise TableError("The data is empty.")
-    if isinstance(batch, Mapping | torch.Tensor):
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _as_tensors(part) for name, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_as_tensors, value))
+    if not isinstance(value, np.ndarray | pd.DataFrame | pd.Series | list) or tensors_in(value):
+        return value
+    try:
+        # torch takes no array that is read-only or runs backwards.
+        return torch.from_numpy(np.require(np.asarray(value), requirements=["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise TableError(f"The data must be numbers: {first_line(error)}") from None
+
+
+def _from_frame(frame: pd.DataFrame, target_column: str | None, like: pd.DataFrame) -> Batch:
+    """`like` is the frame that is trained on, which settles the columns' order and the classes."""
+    if target_column not in frame.columns:
+        hint = suggest(str(target_column), map(str, frame.columns), "Pass target_column=.")
+        raise TableError(f"The data has no target column {target_column!r}{hint}")
+    if differing := list(frame.columns.symmetric_difference(like.columns, sort=False)):
+        raise TableError(f"The validation data and the data differ in the columns {differing}.")
+    features = frame[like.columns].drop(columns=target_column)
+    if text := list(features.select_dtypes(exclude=["number", "bool"]).columns):
+        raise TableError(f"These columns of the data are not numbers: {text}.")
+    if len(gaps := np.argwhere(frame.isna().to_numpy())):
+        row, column = frame.index[gaps[0][0]], frame.columns[gaps[0][1]]
+        raise TableError(f"The data has no value in row {row}, column {column!r}. Fill or drop it.")
+    target = frame[target_column]
+    if pd.api.types.is_numeric_dtype(target):
+        return features.to_numpy(np.float32), np.array(target.tolist())
+    codes = like[target_column].astype("category").cat.categories.get_indexer(pd.Index(target))
+    if (codes < 0).any():
+        unknown = target[codes < 0].iloc[0]
+        raise TableError(f"The validation data has a class that the data lacks: {unknown!r}.")
+    return features.to_numpy(np.float32), codes
+
+
+def _hold_out(source: Source, share: float) -> tuple[Source, Source]:
+    whole = source.dataset if isinstance(source, DataLoader) else source
+    plain = (loading.SequentialSampler, loading.RandomSampler)
+    is_sampled = isinstance(source, DataLoader) and not (
+        type(source.sampler) in plain and source.batch_size
+    )
+    if is_sampled or isinstance(whole, IterableDataset) or not isinstance(whole, Sized):
+        raise TableError("This data decides its own order, so pass other data as validation=.")
+    count = round(share * len(whole))
+    if not 0 < count < len(whole):
+        raise TableError(f"validation={share:g} must leave some of {len(whole)} samples each side.")
+    # Always the same ones, or a second run would validate on what the first had learnt.
+    order = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0), device="cpu")
+    kept, held = order[count:].sort().values, order[:count].sort().values
+    if isinstance(whole, _Arrays):
+        return _Arrays(*whole.pair, kept), _Arrays(*whole.pair, held)
+    parts = Subset(whole, kept.tolist()), Subset(whole, held.tolist())
+    if not isinstance(source, DataLoader):
+        return parts
+    same = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn", "generator")
+    options = {name: getattr(source, name) for name in same}
+    shuffle = isinstance(source.sampler, loading.RandomSampler)
+    training = DataLoader(parts[0], shuffle=shuffle, drop_last=source.drop_last, **options)
+    return training, DataLoader(parts[1], **options)
+
+
+def _batches(source: Source, size: int, *, shuffle: bool) -> Batches:
+    if isinstance(source, IterableDataset):
+        source = DataLoader(source, size)
+    if isinstance(source, DataLoader):
+        with suppress(TypeError):  # A stream has no length.
+            return Batches(source, len(source))
+        return Batches(source, None)
+    picks = _Picks(len(cast(Sized, source)), size, shuffle)
+    if isinstance(source, _Arrays):
+        return Batches(_Taken(source, picks), len(picks))
+    return Batches(DataLoader(source, batch_sampler=picks), len(picks))
+
+
+class _Picks:
+    """Each batch's positions. A last lone sample, on which a batch norm fails, joins the others."""
+
+    def __init__(self, count: int, size: int, shuffle: bool) -> None:
+        self._count, self._shuffle = count, shuffle
+        self._starts = range(0, count - (count > size > 1 and count % size == 1), size)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = (torch.randperm if self._shuffle else torch.arange)(self._count, device="cpu")
+        for start in self._starts:
+            end = None if start == self._starts[-1] else start + self._starts.step
+            yield order[start:end].tolist()
+
+
+class _Taken:
+    def __init__(self, arrays: _Arrays, picks: _Picks) -> None:
+        self._arrays, self._picks = arrays, picks
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._arrays.take, self._picks)
+
+
+def _parted(batch: Any) -> Batch:
+    if isinstance(batch, Mapping | Tensor):
         return batch, None
     if len(batch) == 1:
         return batch[0], None
     *inputs, target = batch
     return inputs[0] if len(inputs) == 1 else tuple(inputs), target
-
-
-def _from_frame(frame: pd.DataFrame, target_column: str | None) -> tuple[Any, Any]:
-    if target_column not in frame.columns:
-        hint = suggest(str(target_column), map(str, frame.columns), "Pass target_column=.")
-        raise TableError(f"The data has no target column {target_column!r}{hint}")
-    features = frame.drop(columns=target_column).head(BATCH_SIZE)
-    if text := list(features.select_dtypes(exclude=["number", "bool"]).columns):
-        raise TableError(f"These columns of the data are not numbers: {text}.")
-    target = frame[target_column]
-    if not pd.api.types.is_numeric_dtype(target):
-        target = target.astype("category").cat.codes
-    return features.to_numpy(np.float32), target.head(BATCH_SIZE).to_numpy()

@@ -1,25 +1,30 @@
-"""Plotly figures of a whole pass, and of one tensor's distribution."""
+"""Charts of all rows at one moment, and of one tensor's distribution."""
 
-from html import escape
 from typing import Any
 
 import plotly.graph_objects as go
 
-from workbench.api.labels import short_name
-from workbench.probe.batch import Pass
-from workbench.probe.stats import Summary
+from workbench.probe.stats import Figures, Summary
 from workbench.rows.row import parent_path
+from workbench.widgets.figures import (
+    BLUE,
+    GREY,
+    ORANGE,
+    RED,
+    Plot,
+    plot,
+    row_axis,
+    row_label,
+    text,
+    value_axis,
+)
 
-# Okabe and Ito's colours, which people with any kind of colour blindness can tell apart.
-BLUE, ORANGE, GREEN, RED = "#3d9bd9", "#e69f00", "#009e73", "#d55e00"
+_MOST_TICKS = 40
+# With more rows than this, markers of the usual size would hide each other.
+_CROWD = 100
 
 
-def text(value: str) -> str:
-    """Plotly reads its labels as HTML, and hands what lies between dollar signs to MathJax."""
-    return escape(value, quote=False).replace("$", "&#36;")
-
-
-def gradient_flow(result: Pass) -> go.Figure:
+def gradient_flow(result: Figures, against: Figures | None = None) -> Plot:
     """The root mean square of the gradient at each row's output, and of its own weights'."""
     outputs = _by_row(result, "gradient")
     weights: dict[str, list[Summary]] = {}
@@ -28,49 +33,44 @@ def gradient_flow(result: Pass) -> go.Figure:
             weights.setdefault(parent_path(path), []).append(summary)
     sizes = {path: summary.rms for path, summary in outputs.items() if summary.rms > 0}
     weight_sizes = {path: size for path, parts in weights.items() if (size := _pooled(parts)) > 0}
-    figure = _over_rows(result, {"type": "log", "title": "root mean square", "tickformat": ".0e"})
-    figure.add_scatter(
-        **_points(result, sizes), name="output gradient", mode="lines+markers", marker_color=BLUE
-    )
-    figure.add_scatter(
-        **_points(result, weight_sizes),
-        name="weight gradient",
-        mode="markers",
-        marker={"color": ORANGE, "symbol": "diamond", "size": 8},
-    )
+    data = [
+        _points(result, sizes, "output gradient", {"color": BLUE}, mode="lines+markers"),
+        _points(result, weight_sizes, "weight gradient", {"color": ORANGE, "symbol": "diamond"}),
+    ]
+    if against:
+        others = _by_row(against, "gradient")
+        behind = {p: others[p].rms for p in result.calls if p in others and others[p].rms > 0}
+        dashes = {"mode": "lines", "line": {"color": GREY, "dash": "dash"}}
+        data.append(_points(result, behind, "other run", {}, **dashes))
     # A logarithmic axis has no place for these, and they are the rows that matter most.
     floor = min([*sizes.values(), *weight_sizes.values()], default=1.0) / 3
-    _flag(figure, result, "zero", floor, [path for path, s in outputs.items() if s.rms == 0])
-    _flag(figure, result, "NaN or inf", floor, [path for path, s in outputs.items() if s.nonfinite])
-    return figure
+    data += _flag(result, "zero", floor, [path for path, s in outputs.items() if s.rms == 0])
+    data += _flag(result, "NaN or inf", floor, [path for path, s in outputs.items() if s.nonfinite])
+    return _over_rows(result, data, value_axis("root mean square", type="log", tickformat=".0e"))
 
 
-def activation_spread(result: Pass) -> go.Figure:
+def activation_spread(result: Figures) -> Plot:
     """Each row's quartiles, with whiskers around the middle 99% of its output."""
     outputs = _by_row(result, "activation")
     finite = {path: summary for path, summary in outputs.items() if summary.quantiles}
-    low, q1, median, q3, high = ([s.quantiles[i] for s in finite.values()] for i in range(5))
-    figure = _over_rows(result, {"title": "output"})
-    figure.add_box(
-        x=[_label(result, path) for path in finite],
-        lowerfence=low,
-        q1=q1,
-        median=median,
-        q3=q3,
-        upperfence=high,
-        name="quartiles and middle 99%",
-        line={"color": BLUE, "width": 1},
-        hoverinfo="skip",
-    )
-    figure.add_scatter(
-        **_points(result, {path: summary.mean for path, summary in finite.items()}),
-        name="mean",
-        mode="markers",
-        marker={"color": ORANGE, "size": 5},
+    names = ("lowerfence", "q1", "median", "q3", "upperfence")
+    boxes = {
+        "type": "box",
+        "x": [row_label(result.modules, path) for path in finite],
+        **{name: [s.quantiles[at] for s in finite.values()] for at, name in enumerate(names)},
+        "name": "quartiles and middle 99%",
+        "line": {"color": BLUE, "width": 1},
+        "hoverinfo": "skip",
+    }
+    means = _points(
+        result,
+        {path: summary.mean for path, summary in finite.items()},
+        "mean",
+        {"color": ORANGE},
         hovertext=[f"std {s.std:.3g}, {s.zeros:.0%} zeros" for s in finite.values()],
     )
-    _flag(figure, result, "NaN or inf", 0, [path for path, s in outputs.items() if s.nonfinite])
-    return figure
+    flags = _flag(result, "NaN or inf", 0, [path for path, s in outputs.items() if s.nonfinite])
+    return _over_rows(result, [boxes, means, *flags], value_axis("output"))
 
 
 def histogram(summary: Summary, title: str, colour: str) -> go.Figure:
@@ -111,7 +111,7 @@ def small_figure(trace: Any, title: str, height: int, **layout: Any) -> go.Figur
     return figure.update_layout(title=heading, margin={"l": 6, "r": 6, "t": 22, "b": 4}, **layout)
 
 
-def _by_row(result: Pass, what: str) -> dict[str, Summary]:
+def _by_row(result: Figures, what: str) -> dict[str, Summary]:
     found = ((path, result.summaries.get((path, 0, what))) for path in result.calls)
     return {path: summary for path, summary in found if summary}
 
@@ -120,53 +120,35 @@ def _pooled(parts: list[Summary]) -> float:
     return float((sum(p.norm * p.norm for p in parts) / max(sum(p.count for p in parts), 1)) ** 0.5)
 
 
-def _label(result: Pass, path: str) -> str:
-    module = short_name(result.modules[path])
-    return text(f"{path} {module}" if path else f"{module} (root)")
-
-
-def _points(result: Pass, values: dict[str, float]) -> dict[str, Any]:
-    labels = [_label(result, path) for path in values]
-    return {"x": labels, "y": list(values.values()), "customdata": list(values)}
-
-
-def _flag(figure: go.Figure, result: Pass, name: str, height: float, paths: list[str]) -> None:
-    if paths:
-        figure.add_scatter(
-            **_points(result, dict.fromkeys(paths, height)),
-            name=name,
-            mode="markers",
-            marker={"color": RED, "symbol": "x" if name == "zero" else "triangle-up", "size": 9},
-            hoverinfo="x+name",
-        )
-
-
-def _over_rows(result: Pass, yaxis: dict[str, Any]) -> go.Figure:
-    paths = list(result.calls)
-    labels = [_label(result, path) for path in paths]
-    named = [
-        path if path.strip("0123456789") else f"{path} {short_name(result.modules[path])}"
-        for path in paths
-    ]
-    ticks = [text(name.strip() if len(name) <= 18 else f"…{name[-17:]}") for name in named]
-    layout = {
-        "template": "none",
-        "height": 250,
-        "font_size": 11,
-        "margin": {"l": 56, "r": 12, "t": 26, "b": 24},
-        "hovermode": "x unified",
-        "showlegend": True,
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-        "xaxis": {
-            "type": "category",
-            "categoryorder": "array",
-            "categoryarray": labels,
-            "range": [-0.5, len(labels) - 0.5],
-            "tickvals": labels,
-            "ticktext": ticks,
-            "automargin": True,
-            "showgrid": False,
-        },
-        "yaxis": {"hoverformat": ".3g", "automargin": True, "nticks": 6, **yaxis},
+def _points(
+    result: Figures, values: dict[str, float], name: str, marker: Plot, **more: Any
+) -> Plot:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "name": name,
+        "x": [row_label(result.modules, path) for path in values],
+        # JSON has no infinity.
+        "y": [min(value, 1e300) for value in values.values()],
+        "customdata": list(values),
+        "marker": {"size": 3 if len(result.calls) > _CROWD else 6, **marker},
+        **more,
     }
-    return go.Figure(layout=layout)
+
+
+def _flag(result: Figures, name: str, height: float, paths: list[str]) -> list[Plot]:
+    marker = {"color": RED, "symbol": "x" if name == "zero" else "triangle-up", "size": 9}
+    points = _points(result, dict.fromkeys(paths, height), name, marker, hoverinfo="x+name")
+    return [points] if paths else []
+
+
+def _over_rows(result: Figures, data: list[Plot], yaxis: Plot) -> Plot:
+    paths = list(result.calls)
+    return plot(
+        data,
+        xaxis=row_axis(result.modules, paths, _MOST_TICKS),
+        yaxis=yaxis,
+        hovermode="x unified",
+        showlegend=True,
+        meta={"axis": "x", "paths": paths},
+    )

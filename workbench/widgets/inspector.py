@@ -10,10 +10,13 @@ from torch.nn.parameter import is_lazy
 from workbench.engine.initialise import SCHEMES
 from workbench.engine.nested import tensors_in
 from workbench.probe.batch import Pass
-from workbench.probe.stats import summarise
-from workbench.rows.row import Row, join
-from workbench.widgets import maps, pictures
-from workbench.widgets.charts import BLUE, GREEN, ORANGE, histogram
+from workbench.probe.live.record import WHATS, StepFigures
+from workbench.probe.live.timeline import Timeline
+from workbench.probe.stats import Figures, summarise
+from workbench.rows.row import Row, join, parent_path
+from workbench.widgets import maps, pictures, run_charts
+from workbench.widgets.charts import histogram
+from workbench.widgets.figures import BLUE, GREEN, ORANGE, Plot, small
 from workbench.widgets.form import Command, Form
 from workbench.widgets.records import has_parameters
 from workbench.widgets.views import Chart, button, set_class
@@ -39,29 +42,55 @@ class Inspector:
         self._chart = Chart()
         parts = [self._title, self._weights, self._form.widget, self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-inspector")
-        self.clear()
+        self._first: tuple[str, Row] | None = None
+        self.show({})
+        self.show_figures(None, None)
 
-    def clear(self) -> None:
-        self._title.value = ""
-        set_class(self._weights, "wb-hidden", True)
-        self._form.show(None)
-        self._chart.show([], "Select a row to see its options, histograms and pictures.")
-
-    def show(self, rows: Mapping[str, Row], result: Pass | None) -> None:
+    def show(self, rows: Mapping[str, Row]) -> None:
         """The selected rows by path. The first is shown, and edits are for them all."""
-        path, row = next(iter(rows.items()))
+        self._first = next(iter(rows.items()), None)
+        set_class(self._weights, "wb-hidden", not any(map(has_parameters, rows.values())))
+        if self._first is None:
+            self._title.value = ""
+            self._form.show(None)
+            return
+        path, row = self._first
         about = row.module if len(rows) == 1 else f"and {len(rows) - 1} more"
         self._title.value = f"<b>{escape(path or 'root')}</b> <span>{escape(about)}</span>"
-        set_class(self._weights, "wb-hidden", not any(map(has_parameters, rows.values())))
         self._form.show(row, list(rows))
+
+    def show_figures(self, result: Figures | None, run: Timeline | None) -> None:
+        """Apart from the rest, since a run redraws them while the user types in the form."""
+        if self._first is None:
+            self._chart.show([], "Select a row to see its options, histograms and pictures.")
+            return
+        path, row = self._first
         note = "" if result else "Press Run batch to see this row's activations and gradients."
         calls = len(result.calls.get(path, ())) if result else 1
         if calls != 1:
             note = f"The first of {calls} calls." if calls else "The pass never calls this row."
-        self._chart.show([figure for figure in _figures(path, row, result) if figure], note)
+        if run and isinstance(result, StepFigures):
+            self._chart.show(list(_over_time(path, result, run)), note)
+        else:
+            captured = result if isinstance(result, Pass) else None
+            self._chart.show([figure for figure in _figures(path, row, captured) if figure], note)
 
     def close(self) -> None:
         self._form.close()
+
+
+def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:
+    sizes = {
+        name: summary.count
+        for (name, _, what), summary in now.summaries.items()
+        if what == "weight" and parent_path(name) == path
+    }
+    weight = max(sizes, key=sizes.__getitem__, default="")
+    for what in WHATS:
+        key = (path if what in ("activation", "gradient") else weight, 0, what)
+        if key in now.summaries:
+            made = run_charts.histograms(run, key[0], what)
+            yield small(made, f"{what.replace('_', ' ').capitalize()}s by step")
 
 
 def _figures(path: str, row: Row, result: Pass | None) -> Iterator[Figure | None]:

@@ -1,7 +1,7 @@
 """What the grid shows of each row, as plain data. Every cell without a figure says why."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -64,12 +64,18 @@ def records(
                 "rank": len(shape) if (shape := found["input"]) else 0,
                 "problem": found["problem"],
                 "fix": _offer(fix, path) if fix and found["problem"] else None,
-                "activation": _HOLDER if holder else figures.activation(keys[path]),
-                "gradient": _HOLDER if holder else figures.gradient(keys[path]),
-                "stale": bool(snapshot and snapshot.stale),
+                **figures.cells(keys[path], holder=holder),
             }
         )
     return result
+
+
+def figure_cells(
+    shown: Iterable[Mapping[str, Any]], snapshot: Snapshot | None
+) -> dict[str, dict[str, Any]]:
+    """By key, those cells of `records` that another snapshot changes."""
+    figures = _Figures(snapshot)
+    return {r["key"]: figures.cells(r["key"], holder=r["gradient"] is _HOLDER) for r in shown}
 
 
 def brief_count(number: float) -> str:
@@ -146,14 +152,21 @@ class _Figures:
         sizes = [s.rms for (_, _, what), s in self._summaries.items() if what == "gradient"]
         self._largest = max((size for size in sizes if size > 0), default=1.0)
 
-    def activation(self, key: str) -> Figure:
+    def cells(self, key: str, *, holder: bool) -> dict[str, Any]:
+        return {
+            "activation": _HOLDER if holder else self._activation(key),
+            "gradient": _HOLDER if holder else self._gradient(key),
+            "stale": bool(self._snapshot and self._snapshot.stale),
+        }
+
+    def _activation(self, key: str) -> Figure:
         summary = self._find(key, "activation")
         if not isinstance(summary, Summary):
             return summary
         bars = bar_heights(summary.histogram(_BINS)[1])
         return {"text": "", "hint": _hint(summary), "bars": bars}
 
-    def gradient(self, key: str) -> Figure:
+    def _gradient(self, key: str) -> Figure:
         summary = self._find(key, "gradient")
         if not isinstance(summary, Summary):
             return summary

@@ -11,29 +11,32 @@ from workbench.api.history import Step
 from workbench.api.looks import Stamp
 from workbench.api.report import Report
 from workbench.api.session import Session
+from workbench.api.trainer import Trainer
+from workbench.engine.turns import turn
 from workbench.engine.widths.demands import find_fix
+from workbench.probe.batch import Pass
 from workbench.rows.row import walk
-from workbench.widgets import charts
+from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.changes import Changes
 from workbench.widgets.code import CodePanel
 from workbench.widgets.gestures import Gestures
 from workbench.widgets.inspector import Inspector
-from workbench.widgets.records import records
+from workbench.widgets.overview import Overview
+from workbench.widgets.records import figure_cells, records
 from workbench.widgets.refusals import Refusal, alone_label
 from workbench.widgets.status import Status
 from workbench.widgets.toolbar import Toolbar
-from workbench.widgets.views import Chart, Grid, close_all, set_class
-from workbench.widgets.watch import AfterCells
+from workbench.widgets.training import TrainingBar
+from workbench.widgets.views import Grid, close_all, set_class
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
 
-_CHARTS = {"Gradient flow": charts.gradient_flow, "Activations": charts.activation_spread}
 _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
 
 
 class Screen:
-    def __init__(self, bench: "Workbench", session: Session) -> None:
+    def __init__(self, bench: "Workbench", session: Session, trainer: Trainer) -> None:
         self._bench = bench
         self._session = session
         self._gestures = Gestures(bench, session)
@@ -47,26 +50,27 @@ class Screen:
         self._step: Step | None = None
 
         self._grid = Grid().add_class("wb-grid-area")
-        self._toolbar = Toolbar(self._command)
+        self._training = TrainingBar(trainer, self._command, self._training_rests)
+        self._toolbar = Toolbar(self._command, self._training.buttons.values())
         self._inspector = Inspector(self._on_selection)
         self._status = Status(self._command)
         self._code = CodePanel(bench)
-        self._tabs = widgets.ToggleButtons(options=list(_CHARTS)).add_class("wb-tabs")
-        self._chart = Chart()
-        overview = widgets.VBox([self._tabs, self._chart]).add_class("wb-overview")
-        parts = [self._toolbar.widget, self._grid, self._status.widget, self._code.widget]
-        self._layout = widgets.Box([*parts, overview, self._inspector.widget])
+        self._overview = Overview(session, self._show_run)
+        bars = widgets.VBox([self._toolbar.widget, self._training.widget]).add_class("wb-bars")
+        parts = [bars, self._grid, self._status.widget, self._code.widget]
+        self._layout = widgets.Box([*parts, self._overview.widget, self._inspector.widget])
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
 
         widgets.dlink((self._toolbar.filter, "value"), (self._grid, "filter"))
         self._toolbar.figures.observe(lambda change: self._show_figures(change["new"]), "value")
-        self._tabs.observe(lambda _: self._show_chart(), "value")
         self._grid.on_msg(lambda _, message, __: self._from_grid(message))
-        self._chart.on_msg(lambda _, message, __: self._chart_clicked(message["path"]))
+        self._overview.chart.on_msg(lambda _, message, __: self._chart_clicked(message["path"]))
         session.listeners.append(self._changed)
+        session.runs.listeners.append(self._run_began)
         self._after_cells = AfterCells(self._catch_up)
         self._status.say(_WELCOME)
 
+    @turn()
     def show(self, shapes: pd.DataFrame) -> dict[str, Any]:
         """Bring the screen up to date, and return what displays it."""
         self._catch_up()
@@ -76,15 +80,19 @@ class Screen:
     def close(self) -> None:
         self._after_cells.close()
         self._session.listeners.remove(self._changed)
+        self._session.runs.listeners.remove(self._run_began)
+        self._overview.close()
         self._inspector.close()
         close_all(self.widget)
 
     def _changed(self, report: Report | None) -> None:
         session = self._session
+        if report is None:
+            self._overview.show_batch()
         self._refresh(session.shapes())
         if report:
             self._status.report(report, self._problem, has_example=session.example is not None)
-        elif session.snapshot:
+        elif session.snapshot and isinstance(session.snapshot.result, Pass):
             objective, loss = session.snapshot.result.objective, session.snapshot.result.loss
             self._status.say(f"Ran one batch. Gradients are of {objective}: {loss:.4g}.")
             self._toolbar.figures.value = "gradients"
@@ -92,8 +100,10 @@ class Screen:
     def _take_stamp(self) -> Stamp:
         return Stamp(list(self._session.model.modules()))
 
+    @turn()
     def _catch_up(self) -> None:
         """Follow what the user's own code has done to the model since the screen was drawn."""
+        self._overview.feed.catch_up()
         session, same_rows = self._session, self._stamp.has_same_rows()
         if same_rows and self._stamp.has_same_values():
             return
@@ -116,13 +126,14 @@ class Screen:
         self._problem = next(iter(shapes["problem"].dropna().index), None)
         fix = None if self._problem is None else find_fix(session.trace())
         has_example = session.example is not None
-        shown = records(rows, self._keys, shapes, session.snapshot, fix, has_example=has_example)
+        snapshot = self._overview.snapshot(self._keys)
+        shown = records(rows, self._keys, shapes, snapshot, fix, has_example=has_example)
         step, self._step = self._step, next(reversed(session.history.undoable), None)
         differs = self._changes.update(rows, shown, is_edit=step is not self._step)
         self._grid.show([{**record, **self._changes.marks(record["key"])} for record in shown])
         self._toolbar.show(session, shapes)
         self._status.show_totals(shapes, training=session.model.training)
-        self._show_chart()
+        self._overview.draw(snapshot)
         self._show_selected()
         if step is not self._step or not self._stamp.has_same_rows():
             self._code.refresh()
@@ -133,14 +144,24 @@ class Screen:
         self._grid.figures = which
         set_class(self._layout, "wb-looking", which == "gradients")
 
-    def _show_chart(self) -> None:
-        snapshot = self._session.snapshot
-        if snapshot is None:
-            self._chart.show([], "Press Run batch to see activations and gradients here.")
-        else:
-            note = "From before the last change. Press Run batch again." * snapshot.stale
-            self._chart.show([_CHARTS[self._tabs.value](snapshot.result)], note)
+    def _show_run(self) -> None:
+        """Only the figures, which is quick enough to do while the model trains."""
+        with turn():
+            snapshot = self._overview.snapshot(self._keys)
+            self._grid.patch(figure_cells(self._grid.records, snapshot))
+            self._overview.draw(snapshot)
+            self._training.show()
+            self._show_selected(figures_only=True)
 
+    def _run_began(self) -> None:
+        self._toolbar.figures.value = "gradients"
+
+    def _training_rests(self) -> None:
+        with turn():
+            self._overview.feed.catch_up()
+            self._training.show()
+
+    @turn()
     def _select(self, keys: list[str], source: str | None = None) -> None:
         """All views share one selection. The `source` view knows of it, and may have moved on."""
         self._grid.send({"type": "select", "keys": keys, "source": source})
@@ -148,28 +169,30 @@ class Screen:
             self._selected = keys
             self._show_selected()
 
-    def _show_selected(self) -> None:
-        paths, snapshot = self._paths(self._selected), self._session.snapshot
-        rows = {path: row for path, _, row in walk(self._session.rows())} if paths else {}
-        if not (chosen := {path: rows[path] for path in paths if path in rows}):
-            self._chart.marked = None
-            self._inspector.clear()
-            return
-        self._chart.marked = snapshot.paths.get(self._selected[0]) if snapshot else None
-        self._inspector.show(chosen, snapshot.result if snapshot and not snapshot.stale else None)
+    def _show_selected(self, *, figures_only: bool = False) -> None:
+        paths, snapshot = self._paths(self._selected), self._overview.snapshot(self._keys)
+        if not figures_only:
+            rows = {path: row for path, _, row in walk(self._session.rows())} if paths else {}
+            self._inspector.show({path: rows[path] for path in paths if path in rows})
+        chosen = self._selected[0] if paths else ""
+        self._overview.chart.marked = snapshot.paths.get(chosen) if snapshot else None
+        result = snapshot.result if snapshot and not snapshot.stale else None
+        self._inspector.show_figures(result, self._overview.feed.timeline)
 
     def _paths(self, keys: list[str]) -> list[str]:
         paths = {key: path for path, key in self._keys.items()}
         return [paths[key] for key in keys if key in paths]
 
     def _chart_clicked(self, path: str) -> None:
-        paths = self._session.snapshot.paths if self._session.snapshot else {}
+        snapshot = self._overview.snapshot(self._keys)
+        paths = snapshot.paths if snapshot else {}
         self._select([key for key in paths if paths[key] == path])
 
     def _on_selection(self, name: str, **arguments: Any) -> Refusal | None:
         outcome = self._command(name, {"keys": self._selected, **arguments})
         return outcome if isinstance(outcome, Refusal) else None
 
+    @turn()
     def _from_grid(self, message: Mapping[str, Any]) -> None:
         self._catch_up()  # A thread or another widget's callback changes a model outside any cell.
         if message["type"] == "hello":
@@ -201,6 +224,7 @@ class Screen:
             "drift": self._measure_drift,
             "code": self._toggle_code,
             "add": lambda: self._grid.send({"type": "add"}),
+            **dict.fromkeys(("train", "step", "stop", "rate"), lambda: self._train(name)),
             "problem": lambda: self._select([self._keys[self._problem or ""]]),
         }
         if arguments is None:
@@ -221,6 +245,13 @@ class Screen:
     def _run_batch(self) -> None:
         self._status.say("Running one batch…")
         self._bench.run_batch()
+
+    def _train(self, order: str) -> None:
+        was_under_way = self._training.is_under_way
+        self._training.perform(order)
+        if order in ("train", "step") and not was_under_way:
+            self._status.say("Edit a row or the learning rate, and training goes on with it.")
+            self._overview.tabs.value = "Loss"
 
     def _measure_drift(self) -> None:
         try:

@@ -1,6 +1,6 @@
 """The row of controls above the grid."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import ipywidgets as widgets
 import pandas as pd
@@ -25,7 +25,7 @@ _BUTTONS = (
 
 
 class Toolbar:
-    def __init__(self, command: Callable[..., object]) -> None:
+    def __init__(self, command: Callable[..., object], training: Iterable[widgets.Button]) -> None:
         self._command = command
         self._buttons = {
             name: button(name, command, label, tooltip, icon)
@@ -41,7 +41,8 @@ class Toolbar:
             tooltips=["Show shapes, FLOPs and memory", "Show activations and gradients"],
         )
         self.figures.add_class("wb-tabs").add_class("wb-figures")
-        parts = [*self._buttons.values(), self._device, self.filter, self.figures]
+        *edits, code, problem = self._buttons.values()
+        parts = [*edits, *training, code, problem, self._device, self.filter, self.figures]
         self.widget = widgets.HBox(parts).add_class("wb-toolbar")
 
     def show(self, session: Session, shapes: pd.DataFrame) -> None:

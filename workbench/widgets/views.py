@@ -1,6 +1,6 @@
 """The custom widgets, whose views are built from extension/src into `static/`, and helpers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import traitlets
 from plotly.graph_objects import Figure
 
 from workbench.catalog.registry import KINDS
+from workbench.widgets.figures import Plot, as_json
 
 
 def _static(name: str) -> str:
@@ -31,6 +32,10 @@ class Grid(anywidget.AnyWidget):
         super().__init__()
         self._records: dict[str, dict[str, Any]] = {}
 
+    @property
+    def records(self) -> list[dict[str, Any]]:
+        return list(self._records.values())
+
     def show(self, records: Sequence[dict[str, Any]]) -> None:
         self.kinds = [
             {
@@ -42,11 +47,18 @@ class Grid(anywidget.AnyWidget):
             }
             for _, kind in sorted(KINDS.items())
         ]
+        self._send(records)
+
+    def _send(self, records: Sequence[dict[str, Any]]) -> None:
         old, self._records = self._records, {record["key"]: record for record in records}
         changed = [record for record in records if old.get(record["key"]) != record]
         order = None if list(old) == list(self._records) else list(self._records)
         if changed or order:
             self.send({"type": "rows", "changed": changed, "order": order})
+
+    def patch(self, cells: Mapping[str, Mapping[str, Any]]) -> None:
+        """Change some of the rows' cells, by key."""
+        self._send([{**record, **cells.get(key, {})} for key, record in self._records.items()])
 
     def resend(self) -> None:
         records, self._records = list(self._records.values()), {}
@@ -63,10 +75,16 @@ class Chart(anywidget.AnyWidget):
     # The path of the row to highlight.
     marked = traitlets.Unicode(None, allow_none=True).tag(sync=True)
 
-    def show(self, figures: Sequence[Figure], note: str = "") -> None:
+    def show(self, figures: Sequence[Figure | Plot], note: str = "") -> None:
         with self.hold_sync():
-            self.figures = [figure.to_json() for figure in figures]
+            self.figures = list(map(as_json, figures))
             self.note = note
+
+
+class Charts(Chart):
+    """For a view with no grid, which is what brings the styles to a screen."""
+
+    _css = _static("screen.css")
 
 
 class Listings(anywidget.AnyWidget):

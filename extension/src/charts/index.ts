@@ -1,6 +1,6 @@
 /** Draws the plotly figures that the kernel sends. Their colours follow the theme through CSS. */
 import type { RenderProps } from "@anywidget/types";
-import type { Data, Layout, LayoutAxis, PlotlyHTMLElement, Shape } from "plotly.js";
+import type { Data, Layout, LayoutAxis, PlotDatum, PlotlyHTMLElement, Shape } from "plotly.js";
 import Plotly from "plotly.js-cartesian-dist-min";
 
 import { element } from "../dom";
@@ -12,26 +12,32 @@ interface Traits {
   marked: string | null;
 }
 
-/** In a chart over all rows, each point's `customdata` is the path of its row. */
+/** In a chart over all rows, `meta` names their axis and lists their paths in its order. */
 interface Figure {
-  data: (Data & { x?: string[]; customdata?: string[] })[];
-  layout: Partial<Layout>;
+  data: Data[];
+  layout: Partial<Layout> & { meta?: { axis: "x" | "y"; paths: string[] } };
 }
 
 const LABEL_ROOM = 34;
 const CLEAR = "rgba(0,0,0,0)";
 
-function highlight(figure: Figure, path: string | null): Partial<Shape>[] {
-  const labels = figure.layout.xaxis?.categoryarray ?? [];
-  for (const { x, customdata } of figure.data) {
-    const point = path === null ? -1 : (customdata?.indexOf(path) ?? -1);
-    if (point >= 0) {
-      const at = labels.indexOf(x?.[point]);
-      const band = { x0: at - 0.5, x1: at + 0.5, y0: 0, y1: 1, fillcolor: "rgba(128,128,128,0.2)" };
-      return [{ ...band, type: "rect", yref: "paper", layer: "below", line: { width: 0 } }];
-    }
+function highlight({ layout: { meta } }: Figure, path: string | null): Partial<Shape>[] {
+  const at = path === null ? -1 : (meta?.paths.indexOf(path) ?? -1);
+  if (at < 0) return [];
+  const [from, to, type] = [at - 0.5, at + 0.5, "rect" as const];
+  if (meta?.axis === "y") {
+    return [
+      { type, x0: 0, x1: 1, xref: "paper", y0: from, y1: to, line: { width: 1, color: "#fff" } },
+    ];
   }
-  return [];
+  const look = { fillcolor: "rgba(128,128,128,0.2)", line: { width: 0 } };
+  return [{ type, x0: from, x1: to, y0: 0, y1: 1, yref: "paper", layer: "below", ...look }];
+}
+
+function pathAt({ layout }: Figure, point: PlotDatum | undefined): string | undefined {
+  if (!layout.meta || !point) return undefined;
+  const { axis, paths } = layout.meta;
+  return paths[layout[`${axis}axis`]?.categoryarray?.indexOf(point[axis]) ?? -1];
 }
 
 /** The axis with no more of its labels than fit. */
@@ -46,6 +52,7 @@ function thinned(axis: Partial<LayoutAxis> = {}, width: number): Partial<LayoutA
 function render({ model, el, signal }: RenderProps<Traits>): void {
   const note = element("div", "wb-note");
   const plots: HTMLElement[] = [];
+  const shown: Figure[] = [];
   const root = element("div", "wb-chart", note);
   el.append(root);
 
@@ -57,16 +64,16 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
   }
 
   async function drawOne(json: string, index: number): Promise<void> {
-    const figure = JSON.parse(json) as Figure;
+    const figure = (shown[index] = JSON.parse(json) as Figure);
     const isNew = !plots[index];
     const plot = (plots[index] ??= root.appendChild(element("div")));
     const layout = {
       ...figure.layout,
-      xaxis: thinned(figure.layout.xaxis, root.clientWidth),
-      width: root.clientWidth,
+      xaxis: thinned(figure.layout.xaxis, plot.clientWidth),
+      width: plot.clientWidth,
       paper_bgcolor: CLEAR,
       plot_bgcolor: CLEAR,
-      shapes: highlight(figure, model.get("marked")),
+      shapes: [...(figure.layout.shapes ?? []), ...highlight(figure, model.get("marked"))],
     };
     const drawn: PlotlyHTMLElement = await Plotly.react(plot, figure.data, layout, {
       displayModeBar: false,
@@ -74,7 +81,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     });
     if (isNew) {
       drawn.on("plotly_click", ({ points }) => {
-        const path = points.map((point) => point.customdata).find((p) => typeof p === "string");
+        const path = pathAt(shown[index] ?? figure, points[0]);
         if (path !== undefined) model.send({ path });
       });
     }

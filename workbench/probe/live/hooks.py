@@ -1,0 +1,50 @@
+"""Tells listeners of every module call in the process, for as long as there are any.
+
+Hooks on the model's own modules would go into its copies and pickles, show in its table, and turn
+torch's fused attention off. With one pair of global hooks, a watched model is an ordinary one.
+"""
+
+from typing import Any, Protocol
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules import module as registry
+
+# Compiled code is tied to the hooks' keys. With a new handle each time, it would compile again.
+_KEY: Any = -1
+
+
+class Listener(Protocol):
+    def entering(self, module: nn.Module) -> None: ...
+
+    def leaving(self, module: nn.Module, output: Any) -> None: ...
+
+
+_listeners: list[Listener] = []
+
+
+def listen(listener: Listener) -> None:
+    if listener not in _listeners:
+        _listeners.append(listener)
+        registry._global_forward_pre_hooks[_KEY] = _entering
+        registry._global_forward_hooks[_KEY] = _leaving
+
+
+def stop_listening(listener: Listener) -> None:
+    if listener in _listeners:
+        _listeners.remove(listener)
+        if not _listeners:
+            registry._global_forward_pre_hooks.pop(_KEY, None)
+            registry._global_forward_hooks.pop(_KEY, None)
+
+
+def _entering(module: nn.Module, args: Any) -> None:
+    if not is_compiling():
+        for listener in _listeners:
+            listener.entering(module)
+
+
+def _leaving(module: nn.Module, args: Any, output: Any) -> None:
+    if not is_compiling():
+        for listener in _listeners:
+            listener.leaving(module, output)

@@ -1,0 +1,81 @@
+"""Holds records and metrics back until their values have reached the host."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.probe.live import readings
+from workbench.probe.live.digest import Tally, digest, tensors_of
+from workbench.probe.live.parcel import Parcel
+from workbench.probe.live.timeline import Timeline
+
+# Metrics on a device travel with the next record, unless this many are waiting.
+_MAX_WAITING = 256
+
+
+class _Metric(NamedTuple):
+    step: int
+    name: str
+    value: float | Tensor
+
+
+class Inbox:
+    def __init__(self, timeline: Timeline, on_fault: Callable[[], None]) -> None:
+        self._timeline, self._on_fault = timeline, on_fault
+        self._waiting: list[_Metric] = []
+        self._sent: deque[tuple[Parcel, list[_Metric], Tally | None, int]] = deque()
+        self._faulty: set[str] = set()
+        # One thread may read the run while another trains.
+        self._lock = threading.RLock()
+
+    def log(self, step: int, name: str, value: float | Tensor) -> None:
+        if isinstance(value, Tensor):
+            # A copy, since loops add to their running totals in place.
+            value = (
+                value.detach().to(torch.float64, copy=True)
+                if readings.stays_on_device(value)
+                else float(value.item())
+            )
+        with self._lock:
+            if isinstance(value, Tensor) or self._waiting or self._sent:
+                self._waiting.append(_Metric(step, name, value))
+            else:
+                self._file(step, name, value)
+        if len(self._waiting) >= _MAX_WAITING:
+            self.send()
+
+    def send(self, tally: Tally | None = None) -> None:
+        """The tally is of the step under way."""
+        with self._lock:
+            metrics, self._waiting = self._waiting, []
+            tensors = [metric.value for metric in metrics if isinstance(metric.value, Tensor)]
+            parcel = Parcel(tensors + (tensors_of(tally) if tally else []))
+            self._sent.append((parcel, metrics, tally, self._timeline.steps))
+            self.collect(wait=False)
+
+    def collect(self, *, wait: bool) -> None:
+        if wait and self._waiting:
+            self.send()
+        if not self._sent:
+            return
+        with self._lock:
+            while self._sent and (wait or self._sent[0][0].has_arrived()):
+                parcel, metrics, tally, tallied = self._sent.popleft()
+                arrived = parcel.open()
+                for step, name, value in metrics:
+                    self._file(
+                        step, name, arrived[value].item() if isinstance(value, Tensor) else value
+                    )
+                if tally:
+                    self._timeline.add(digest(tallied, tally, arrived))
+
+    def _file(self, step: int, name: str, value: float) -> None:
+        self._timeline.log(step, name, value)
+        if not math.isfinite(value) and name not in self._faulty:
+            self._faulty.add(name)
+            self._on_fault()

@@ -1,0 +1,33 @@
+"""A model's rows and parameters. It is listed anew for each record, so edits need no telling."""
+
+from torch import Tensor, nn
+
+from workbench.catalog.registry import kind_of
+from workbench.engine.calls import Paths, module_paths
+from workbench.engine.read import unwrap
+from workbench.rows.row import join
+
+
+class Roster:
+    """It holds none of the modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        rows = module_paths(model)
+        self.paths = Paths(rows)
+        # By path, each row's kind or class.
+        self.modules: dict[str, str] = {}
+        self.compiled: list[str] = []
+        firsts: dict[int, tuple[str, Tensor]] = {}
+        for path, module in rows:
+            kind = kind_of(type(module))
+            self.modules[path] = kind.name if kind else type(module).__name__
+            for name, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in firsts:
+                    firsts[id(parameter)] = join(path, name), parameter
+            if module._compiled_call_impl is not None:
+                self.compiled.append(path)
+            for name, child in module._modules.items():
+                if child is not None and unwrap(child) is not child:
+                    self.compiled.append(join(path, name))
+        # A tied parameter stands once.
+        self.parameters = dict(firsts.values())

@@ -1,0 +1,79 @@
+"""Hears of an optimiser's steps."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+
+# The code of the function that calls an optimiser's hooks around its `step`.
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Lightning and accelerate hand out wrappers, whose `step` calls no hooks of its own."""
+    inner = getattr(optimizer, "optimizer", None)
+    return innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+class OptimizerSteps:
+    """`before` is called when the gradients are there and the weights have not moved yet."""
+
+    def __init__(
+        self, optimizer: Optimizer, before: Callable[[Optimizer], None], after: Callable[[], None]
+    ) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._callbacks: tuple[Callable[[Optimizer], None], Callable[[], None]] | None
+        self._callbacks = before, after
+        # A subclass's `step` may call its parent's, and torch calls the hooks around each.
+        self._may_nest = sum("step" in vars(cls) for cls in type(optimizer).__mro__) > 2
+        self._handles = [
+            optimizer.register_step_pre_hook(self._entering),
+            optimizer.register_step_post_hook(self._leaving),
+        ]
+
+    def close(self) -> None:
+        self._callbacks = None
+        # The garbage collector may call this while the optimiser goes through its hooks.
+        if not self._depth():
+            for handle in self._handles:
+                handle.remove()
+
+    def _entering(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if self._callbacks is None or is_compiling() or (self._may_nest and self._depth() > 1):
+            return None
+        before = self._callbacks[0]
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            before(optimizer)
+            return None
+        # Lightning runs the whole batch in the closure. L-BFGS calls it again at other weights.
+        waiting = [before]
+
+        @wraps(closure)
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            if waiting:
+                waiting.pop()(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": evaluate}
+        return (args[0], evaluate, *args[2:]), kwargs
+
+    def _leaving(self, *_: Any) -> None:
+        if self._callbacks and not is_compiling() and not (self._may_nest and self._depth() > 1):
+            self._callbacks[1]()
+
+    def _depth(self) -> int:
+        """Read from the stack, since a count would be left wrong by an error in a step."""
+        depth, frame, optimizer = 0, sys._getframe().f_back, self._optimizer()
+        while frame is not None:
+            depth += frame.f_code is _STEP and frame.f_locals.get("self") is optimizer
+            frame = frame.f_back
+        return depth

@@ -1,0 +1,121 @@
+"""A history as a folder: one file that holds it all, and two tables of it for other programs.
+
+With all in one file, a save that is killed, or read while it is made, never shows half a run.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.files.atomic import replacing
+from workbench.probe.live.record import FIGURES, LEVELS, StepRecord
+from workbench.probe.live.tables import figures_frame, metrics_frame
+from workbench.probe.live.timeline import Series, Timeline
+from workbench.rows.errors import TableError, first_line
+from workbench.rows.sheet import escape
+
+FORMAT = 1
+FILE = "run.safetensors"
+_METADATA_KEY = "workbench.run"
+
+
+def write(timeline: Timeline, folder: Path) -> None:
+    from safetensors.numpy import save
+
+    records = list(timeline.records)
+    layouts = dict.fromkeys(map(_layout, records))
+    numbers = {layout: number for number, layout in enumerate(layouts)}
+    metrics = {name: list(series.points) for name, series in timeline.metrics.items()}
+    about = {
+        "format": FORMAT,
+        "steps": timeline.steps,
+        "modules": timeline.modules,
+        "marks": timeline.marks,
+        "notes": timeline.notes,
+        "metrics": {name: len(points) for name, points in metrics.items()},
+        "layouts": [{"keys": keys, "units": units} for keys, units in layouts],
+        "records": [(record.step, numbers[_layout(record)]) for record in records],
+    }
+    units = [shares for record in records for shares in record.units.values()]
+    arrays = {
+        "figures": _joined([record.figures for record in records], "float64", len(FIGURES)),
+        "quantiles": _joined([record.quantiles for record in records], "float32", len(LEVELS)),
+        "metrics": _joined([np.array(points) for points in metrics.values()], "float64", 2),
+        "units": _joined(units, "float16"),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        replacing(folder / "frame.csv") as frame,
+        replacing(folder / "metrics.csv") as logged,
+        replacing(folder / FILE) as whole,
+    ):
+        whole.write_bytes(save(arrays, {_METADATA_KEY: json.dumps(about)}))
+        table = figures_frame(records)
+        table.assign(path=table["path"].map(escape)).to_csv(frame, index=False)
+        metrics_frame(timeline).rename(columns=escape).to_csv(logged, index=False)
+
+
+def _layout(record: StepRecord) -> tuple[Any, Any]:
+    return record.keys, tuple((*key, len(shares)) for key, shares in record.units.items())
+
+
+def _joined(arrays: list[Any], dtype: str, *columns: int) -> Any:
+    return np.concatenate([np.empty((0, *columns), dtype), *arrays], dtype=dtype)
+
+
+def read(folder: Path) -> Timeline:
+    from safetensors import SafetensorError, safe_open
+
+    file = folder if folder.is_file() else folder / FILE
+    file.open("rb").close()  # A missing or unreadable file gets Python's own error.
+    try:
+        with safe_open(file, "np") as stored:
+            text = (stored.metadata() or {}).get(_METADATA_KEY)
+            if text is None:
+                raise TableError("It holds no run. Open the folder that `run.save` wrote.")
+            about = json.loads(text)
+            if about["format"] != FORMAT:
+                raise TableError(
+                    f"The run is in format {about['format']!r}, and this Workbench reads "
+                    f"format {FORMAT}. Upgrade it."
+                )
+            return _timeline(about, {name: stored.get_tensor(name) for name in stored.keys()})  # noqa: SIM118
+    except TableError:
+        raise
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise TableError(f"It is no whole {FILE} of a run: {first_line(error)}") from error
+
+
+def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
+    timeline = Timeline()
+    timeline.steps = int(about["steps"])
+    timeline.modules = {str(path): str(name) for path, name in about["modules"].items()}
+    timeline.marks = [(int(step), str(text)) for step, text in about["marks"]]
+    timeline.notes = list(map(str, about["notes"]))
+    lengths = about["metrics"]
+    for name, points in zip(lengths, _cut(arrays["metrics"], lengths.values()), strict=True):
+        timeline.metrics[name] = Series([(int(step), value) for step, value in points.tolist()])
+    layouts = [
+        (tuple((str(p), int(c), str(w)) for p, c, w in layout["keys"]), layout["units"])
+        for layout in about["layouts"]
+    ]
+    chosen: list[Any] = [(int(step), *layouts[number]) for step, number in about["records"]]
+    sizes = [len(keys) for _, keys, _ in chosen]
+    figures = _cut(arrays["figures"].reshape(-1, len(FIGURES)), sizes)
+    quantiles = _cut(arrays["quantiles"].reshape(-1, len(LEVELS)), sizes)
+    shares = _cut(arrays["units"], [size for _, _, units in chosen for _, _, size in units])
+    for step, keys, units in chosen:
+        found = {(str(path), int(call)): next(shares) for path, call, _ in units}
+        timeline.records.append(StepRecord(step, keys, next(figures), next(quantiles), found))
+    return timeline
+
+
+def _cut(array: Any, sizes: Any) -> Iterator[Any]:
+    bounds = np.cumsum([0, *sizes])
+    if bounds[-1] != len(array):
+        raise ValueError("its arrays do not match their description.")
+    return (array[start:end] for start, end in pairwise(bounds))

@@ -1,0 +1,215 @@
+"""Tells a training loop's steps apart, and records those that are due."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from workbench.engine.read import unwrap
+from workbench.engine.sandbox import is_looking
+from workbench.probe.live import hooks
+from workbench.probe.live.backward import BackwardEnds
+from workbench.probe.live.digest import Tally
+from workbench.probe.live.guard import Guard
+from workbench.probe.live.inbox import Inbox
+from workbench.probe.live.pace import Every, Pace
+from workbench.probe.live.passes import Passes
+from workbench.probe.live.roster import Roster
+from workbench.probe.live.stepping import OptimizerSteps, innermost
+from workbench.probe.live.timeline import Timeline
+from workbench.probe.live.weights import Weights
+
+_NO_ROWS = (
+    "Only weights, their gradients and updates are recorded, since no hook saw a row run. "
+    "torch.compile, TorchScript and DataParallel hide the rows: watch a few steps without them."
+)
+_COMPILED = "torch.compile hides the activations and gradients of the rows in {}."
+_GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
+
+
+class Watcher:
+    """It keeps neither the model nor the optimiser alive, and stops when either is gone."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        every: Every,
+        scaler: GradScaler | None,
+    ) -> None:
+        self.timeline = Timeline()
+        self.timeline.is_live = True
+        self._pace = Pace(every)
+        self._guard = Guard(self._pace, self.timeline.notes)
+        self.inbox = Inbox(self.timeline, self._pace.hurry)
+        self._scaler = scaler if scaler and scaler.is_enabled() else None
+        self._backward = BackwardEnds(self._backward_ended)
+        self._steps: OptimizerSteps | None = None
+        # Those of a step that is being recorded, and then its weights while they move.
+        self._passes: Passes | None = None
+        self._weights: Weights | None = None
+        self._scale: Tensor | None = None
+        self._has_gradients = self._missed_forward = False
+        self._logs_early: dict[str, bool] = {}
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self.model: Callable[[], nn.Module | None]
+        # The warning is that such hooks fire for the wrapper too, which does ours no harm.
+        warnings.filterwarnings("ignore", _GLOBAL_HOOKS)
+        self.follow(model, optimizer)
+
+    def follow(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        """Go on with these, from the next step."""
+        self._release()
+        self.model = weakref.ref(unwrap(model), lambda _: self.close())
+        if optimizer is not None:
+            optimizer = innermost(optimizer)
+            self._steps = OptimizerSteps(optimizer, self._before_update, self._end_step)
+            self._optimizer = weakref.ref(optimizer, lambda _: self.close())
+        self._pace.hurry()
+        self._begin_step()
+
+    def close(self) -> None:
+        self._release()
+        self.timeline.is_live = False
+
+    def mark(self, text: str) -> None:
+        """The model or its training has been changed between two steps."""
+        self.timeline.mark(text)
+        self._pace.hurry()
+        if self.timeline.is_live:
+            self._take_on()
+            if self._passes is None and not self._has_gradients:
+                self._begin_step()
+
+    def end_step_without_update(self) -> None:
+        self._before_update(None)
+        self._end_step()
+
+    def abandon_step(self) -> None:
+        """It failed part of the way, and its readings must not count towards the next."""
+        self._take_tally()
+        self._weights = None
+        if self.timeline.is_live:
+            self._begin_step()
+
+    def log(self, metrics: Mapping[str, float | Tensor]) -> None:
+        """A metric is of the step that has just ended, unless its loop logs it before the step."""
+        steps = self.timeline.steps
+        for name, value in metrics.items():
+            if self._passes:
+                self._logs_early[name] = self._passes.is_mid_step
+            is_early = self.timeline.is_live and self._logs_early.get(name, False)
+            self.inbox.log(steps if is_early else max(steps - 1, 0), name, value)
+
+    def _release(self) -> None:
+        self._take_tally()
+        self._weights = None
+        self._backward.follow(())
+        if self._steps:
+            self._steps.close()
+        self._steps = self._optimizer = None
+
+    def _begin_step(self) -> None:
+        self._has_gradients = self._missed_forward = False
+        if self._pace.is_due(self.timeline.steps):
+            self._passes = Passes(self.model, self._guard, self._take_on)
+            hooks.listen(self._passes)
+            if not self._backward.is_following:
+                self._guard.run(self._take_on)
+        elif self._steps and not self._scaler:
+            self._backward.follow(())  # The optimiser alone can count the steps.
+
+    def _take_on(self, roster: Roster | None = None) -> None:
+        if (model := self.model()) is not None:
+            roster = roster or Roster(model)
+            self._backward.follow(roster.parameters.values())
+            self.timeline.modules = self.timeline.modules | roster.modules
+
+    def _backward_ended(self, task: int, has_added: bool) -> None:
+        if is_looking() or self._weights:
+            return
+        if self._has_gradients and not has_added:
+            self._guard.run(self._drop_batches)
+        self._has_gradients = True
+        if self._passes:
+            self._guard.run(self._passes.confirm, task)
+            if self._scaler:
+                self._scale = self._scaler.scale(torch.ones((), device=self._device()))
+        if self._steps is None:
+            self.end_step_without_update()
+
+    def _device(self) -> torch.device:
+        model = self.model()
+        return next(model.parameters()).device if model is not None else torch.device("cpu")
+
+    def _drop_batches(self) -> None:
+        """The gradients were cleared without a step. With a scaler, that is a step withheld."""
+        tally = self._passes.forget_confirmed() if self._passes else None
+        if not self._scaler:
+            return
+        if tally and not self._missed_forward:
+            tally.skipped = True
+            self._send(tally)
+        self.timeline.steps += 1
+        self._missed_forward = False
+        if self._passes is None:
+            self._begin_step()
+            self._missed_forward = True
+
+    def _take_tally(self) -> Tally | None:
+        passes, self._passes = self._passes, None
+        if passes is None:
+            return None
+        hooks.stop_listening(passes)
+        return passes.close()
+
+    def _before_update(self, optimizer: Optimizer | None) -> None:
+        if self._passes:
+            self._guard.run(self._read_weights, optimizer)
+
+    def _read_weights(self, optimizer: Optimizer | None) -> None:
+        model, passes, tally = self.model(), self._passes, self._take_tally()
+        if model is None or passes is None or tally is None or self._missed_forward:
+            return
+        roster = passes.roster or Roster(model)
+        if not tally.readings and self._has_gradients:
+            self._guard.note(_NO_ROWS)
+            self._take_on(roster)
+        elif roster.compiled:
+            self._guard.note(_COMPILED.format(", ".join(map(repr, roster.compiled[:5]))))
+        self._weights = Weights(roster.parameters, tally, self._guard)
+        self._allow_for_scale(tally, optimizer)
+
+    def _allow_for_scale(self, tally: Tally, optimizer: Any) -> None:
+        scale, self._scale = self._scale, None
+        # A fused optimiser unscales the gradients, or withholds the step, by itself.
+        left = getattr(optimizer, "grad_scale", None) if optimizer else scale
+        scales = {"gradient": scale, "weight_gradient": left}
+        tally.scales = {what: value for what, value in scales.items() if value is not None}
+        if optimizer:
+            tally.skipped = getattr(optimizer, "found_inf", False)
+        elif self._scaler:
+            tally.skipped = None
+
+    def _end_step(self) -> None:
+        self._take_tally()  # The optimiser never called its closure.
+        weights, self._weights = self._weights, None
+        if weights:
+            if self._steps:
+                self._guard.run(weights.read_updates)
+            self._guard.run(self._send, weights.tally)
+            self._pace.recorded(self.timeline.steps)
+        self.inbox.collect(wait=False)
+        self.timeline.steps += 1
+        if self.timeline.is_live:
+            self._begin_step()
+        self.timeline.notify()
+
+    def _send(self, tally: Tally) -> None:
+        if tally.readings:
+            self.inbox.send(tally)

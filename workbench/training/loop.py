@@ -1,0 +1,254 @@
+"""The training loop, one piece of work at a time, so that a caller can pause it or edit between."""
+
+import math
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS
+
+from workbench.engine.devices import model_placement
+from workbench.engine.sandbox import devices_of, random_state
+from workbench.engine.turns import turn
+from workbench.probe.live.watcher import Watcher
+from workbench.rows.errors import TableError, first_line
+from workbench.training.data import Batch, split
+from workbench.training.objective import Objective, Score
+from workbench.training.optimizers import Scheduler, make_optimizer, set_rate
+from workbench.training.settings import Settings, require_rate
+
+# After this many non-finite losses in a row, it is the weights and not the batch.
+_PATIENCE = 10
+
+
+class Diverged(Exception):
+    pass
+
+
+class Training:
+    def __init__(self, model: nn.Module, data: object, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        if self._device.type == "meta":
+            raise TableError("The model is on the meta device, so it has no values to train.")
+        self._batches, self._held_out = split(
+            data, settings.validation, settings.target_column, settings.batch_size
+        )
+        self.epoch, self.epochs = 0, settings.epochs
+        self.total = self._batches.length and self._batches.length * settings.epochs
+        self.optimizer = make_optimizer(settings.optimizer, model, settings.lr)
+        is_half = settings.autocast is torch.float16
+        if is_half and isinstance(self.optimizer, LBFGS):
+            raise TableError('L-BFGS cannot scale its gradients for fp16. Use precision="bf16".')
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=is_half)
+        self.watcher = Watcher(model, self.optimizer, settings.every, self._scaler)
+        with ExitStack() as cleanup:
+            cleanup.callback(self.watcher.close)
+            if settings.lr is not None:
+                set_rate(self.optimizer, settings.lr)
+            self._scheduler = Scheduler(settings.scheduler, self.optimizer, self.total)
+            cleanup.pop_all()
+        self._objective = Objective(settings.loss)
+        self._work = self._plan()
+        self.can_go_on = True
+        self._faults = 0
+        # Since the epoch began, by metric: a weighted sum, and its weight.
+        self._sums: dict[str, tuple[float, int]] = {}
+        self.latest: dict[str, float] = {}
+
+    @property
+    def steps(self) -> int:
+        return self.watcher.timeline.steps
+
+    @property
+    def _device(self) -> torch.device:
+        return model_placement(self._model).device or torch.device("cpu")
+
+    def advance(self) -> bool:
+        """One batch, unless there are none left. After an error in the model, it can go on."""
+        self.can_go_on = False  # An error in the data ends its iterator.
+        work = next(self._work, None)
+        self.can_go_on = True
+        if work is not None:
+            with turn(), torch.inference_mode(False):
+                work()
+        return work is not None
+
+    def finish(self) -> None:
+        """All that is left, in this thread."""
+        with ExitStack() as stack:
+            stack.callback(self.close)
+            if self._settings.seed is not None:
+                stack.callback(random_state(devices_of(self._model.modules())))
+                torch.manual_seed(self._settings.seed)
+            if self._settings.progress:
+                stack.enter_context(self._progress_bar())
+            try:
+                while self.advance():
+                    pass
+            except (KeyboardInterrupt, Diverged) as error:
+                warnings.warn(self.note_end(error), stacklevel=4)
+            except Exception as error:
+                self.note_end(error)
+                raise
+
+    def note_end(self, error: BaseException) -> str:
+        text = f"Training stopped at step {self.steps}. {describe(error)}"
+        self.watcher.timeline.notes.append(text)
+        return text
+
+    def close(self) -> None:
+        self._work.close()
+        with turn():
+            self._model.zero_grad()
+            self._scheduler.close()
+            self.watcher.close()
+            self.watcher.inbox.collect(wait=True)
+            self.watcher.timeline.notify()
+
+    def follow(self, model: nn.Module) -> None:
+        """Go on with the model as an edit has left it."""
+        self._objective.forget()
+        if model is not self._model:
+            self.watcher.follow(model, self.optimizer)
+            self._model = model
+
+    def set_rate(self, lr: float) -> None:
+        require_rate(lr)
+        with turn():
+            set_rate(self.optimizer, lr)
+            self.watcher.mark(f"Set the learning rate to {lr:g}.")
+
+    def _plan(self) -> Generator[Callable[[], None], None, None]:
+        for self.epoch in range(self.epochs):  # noqa: B020
+            self._sums, before = {}, self.steps
+            yield from (partial(self._train, batch) for batch in self._batches)
+            if self._batches.length is None and self.steps == before:
+                raise TableError(f"The data gave no batch in epoch {self.epoch + 1}.")
+            yield from (partial(self._validate, batch) for batch in self._held_out or ())
+            yield self._end_epoch
+
+    def _train(self, batch: Batch) -> None:
+        try:
+            with _mode(self._model, training=True), torch.enable_grad():
+                is_finite = self._update(batch)
+        except BaseException:
+            self.watcher.abandon_step()
+            raise
+        finally:
+            self._model.zero_grad()
+        self._faults = 0 if is_finite else self._faults + 1
+        if self._faults == _PATIENCE:
+            self._faults = 0
+            raise Diverged(
+                f"The loss was NaN or infinite {_PATIENCE} times running, and those batches were "
+                "not applied. Lower the learning rate, or find the first row that is not finite."
+            )
+
+    def _update(self, batch: Batch) -> bool:
+        score = self._backward(batch)
+        self._log_batch(score)
+        if not math.isfinite(self.latest["loss"]):
+            self.watcher.end_step_without_update()
+            return False
+        if isinstance(self.optimizer, LBFGS):
+            first = [score.loss]  # It has been worked out already.
+            self.optimizer.step(lambda: first.pop() if first else self._backward(batch).loss)
+        else:
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        with warnings.catch_warnings(action="ignore") if self._scaler.is_enabled() else ExitStack():
+            self._scheduler.after_step()  # It warns if the scaler withheld the first step.
+        return True
+
+    def _backward(self, batch: Batch) -> Score:
+        self._model.zero_grad()
+        self.optimizer.zero_grad()
+        score = self._score(batch)
+        if not score.loss.requires_grad:
+            raise TableError("The loss depends on no trainable parameter.")
+        self._scaler.scale(score.loss).backward()
+        if self._settings.clip and score.loss.isfinite():
+            self._scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._settings.clip)
+        return score._replace(loss=score.loss.detach())
+
+    def _score(self, batch: Batch) -> Score:
+        dtype = self._settings.autocast
+        with torch.autocast(self._device.type, dtype) if dtype else ExitStack():
+            return self._objective.score(self._model, batch)
+
+    def _validate(self, batch: Batch) -> None:
+        with _mode(self._model, training=False), torch.no_grad():
+            self._add(self._score(batch), "val_")
+
+    def _add(self, score: Score, prefix: str) -> dict[str, float]:
+        tensors: dict[str, Tensor | None] = {"loss": score.loss, "accuracy": score.accuracy}
+        values = {prefix + name: t.item() for name, t in tensors.items() if t is not None}
+        for name, value in values.items() if score.weight else ():
+            total, weight = self._sums.get(name, (0.0, 0))
+            self._sums[name] = total + value * score.weight, weight + score.weight
+        return values
+
+    def _log_batch(self, score: Score) -> None:
+        lr = float(self.optimizer.param_groups[0]["lr"])
+        self._log(self.steps, self._add(score, "") | {"lr": lr})
+
+    def _end_epoch(self) -> None:
+        means = {name: total / weight for name, (total, weight) in self._sums.items()}
+        self._log(max(self.steps - 1, 0), {n: v for n, v in means.items() if n.startswith("val_")})
+        self._scheduler.after_epoch(means.get("val_loss", means.get("loss", math.nan)))
+
+    def _log(self, step: int, metrics: dict[str, float]) -> None:
+        self.latest = self.latest | metrics
+        for name, value in metrics.items():
+            self.watcher.inbox.log(step, name, value)
+
+    @contextmanager
+    def _progress_bar(self) -> Iterator[None]:
+        from tqdm.auto import tqdm
+
+        with tqdm(total=self.total, unit="step") as bar:
+
+            def show() -> None:
+                shown = (f"{n} {v:.3g}" for n, v in self.latest.items() if n != "lr")
+                bar.set_description_str(f"Epoch {self.epoch + 1}/{self.epochs}", refresh=False)
+                bar.set_postfix_str(", ".join(shown), refresh=False)
+                bar.update(self.steps - bar.n)
+
+            self.watcher.timeline.listeners.append(show)
+            try:
+                yield
+            finally:
+                self.watcher.timeline.listeners.remove(show)
+                show()
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "It was interrupted."
+    if isinstance(error, TableError | Diverged):
+        return str(error)
+    text = f"{type(error).__name__}: {first_line(error)}"
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+        return f"It ran out of memory: try a smaller batch. {text}"
+    return text
+
+
+@contextmanager
+def _mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """A model in train mode keeps any part that the user has put in eval, such as a batch norm."""
+    if training and model.training:
+        yield
+        return
+    before = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        model.train(before[0][1])  # Some modules do more in `train` than set the flag.
+        for module, mode in before:
+            if module.training != mode:
+                module.training = mode

@@ -1,0 +1,129 @@
+"""Optimisers and schedules, by short name or as the user made them."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn, optim
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LRScheduler
+
+from workbench.rows.errors import TableError, first_line, suggest
+
+OptimizerLike = str | Optimizer | Callable[..., Optimizer]
+Schedule = str | LRScheduler | Callable[[Optimizer], LRScheduler]
+
+LR = 1e-3
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    name.lower(): getattr(optim, name)
+    for name in (
+        *("AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adafactor", "Adamax"),
+        *("ASGD", "LBFGS", "NAdam", "RAdam", "Rprop", "SparseAdam"),
+    )
+}
+
+# Each takes the optimiser and the number of steps in the run.
+_SCHEDULES: dict[str, Callable[[Optimizer, int], LRScheduler]] = {
+    "cosine": lambda o, steps: lr_scheduler.CosineAnnealingLR(o, steps),
+    "linear": lambda o, steps: lr_scheduler.LinearLR(o, 1, 0, steps),
+    "exponential": lambda o, steps: lr_scheduler.ExponentialLR(o, 0.01 ** (1 / steps)),
+    "step": lambda o, steps: lr_scheduler.StepLR(o, -(-steps // 3)),
+    "onecycle": lambda o, steps: lr_scheduler.OneCycleLR(
+        o, [group["lr"] for group in o.param_groups], steps, cycle_momentum=False
+    ),
+    "plateau": lambda o, _: lr_scheduler.ReduceLROnPlateau(o, patience=2),
+}
+
+
+def require_optimizer(given: Any) -> None:
+    if isinstance(given, str) and given.lower() not in OPTIMIZERS:
+        listing = f"The short names are {', '.join(OPTIMIZERS)}."
+        raise TableError(f"There is no optimiser {given!r}{suggest(given, OPTIMIZERS, listing)}")
+    if not (isinstance(given, str | Optimizer) or callable(given)):
+        raise TableError(
+            "optimizer is a short name, a torch.optim.Optimizer or a function that makes one "
+            f"from the parameters, not {given!r}."
+        )
+
+
+def make_optimizer(given: OptimizerLike, model: nn.Module, lr: float | None) -> Optimizer:
+    """One that was given ready is returned as it is."""
+    require_optimizer(given)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise TableError("The model has no parameters to train. Are they all frozen?")
+    if isinstance(given, Optimizer):
+        if not set(trainable) & {p for group in given.param_groups for p in group["params"]}:
+            raise TableError("The optimiser has none of this model's trainable parameters.")
+        return given
+    make: Callable[..., Any] = OPTIMIZERS[given.lower()] if isinstance(given, str) else given
+    # These two take steps of about the right size by themselves, which 1e-3 would all but stop.
+    if lr is None and isinstance(given, str) and make not in (optim.LBFGS, optim.Adadelta):
+        lr = LR
+    if lr is not None and "lr" in inspect.signature(make).parameters:
+        make = partial(make, lr=lr)
+    made = make(trainable)
+    if not isinstance(made, Optimizer):
+        raise TableError(f"optimizer gave a {type(made).__name__}, not a torch.optim.Optimizer.")
+    return made
+
+
+def set_rate(optimizer: Optimizer, lr: float) -> None:
+    """The first group takes it, and the others keep their ratio to the first."""
+    old = float(optimizer.param_groups[0]["lr"])
+    for group in optimizer.param_groups:
+        group["lr"] = lr * (float(group["lr"]) / old) if old else lr
+
+
+class Scheduler:
+    """A short name's schedule spans the run. Others step by epoch, as torch's recipes have it."""
+
+    def __init__(self, given: Schedule | None, optimizer: Optimizer, steps: int | None) -> None:
+        self._groups = [(group, dict(group)) for group in optimizer.param_groups]
+        self._is_ours = isinstance(given, str)
+        made: Any = given
+        if isinstance(given, str):
+            made = _by_name(given, optimizer, steps)
+        elif callable(given):
+            made = given(optimizer)
+        if not isinstance(made, LRScheduler | None):
+            raise TableError(
+                "scheduler is a short name, one of torch's schedulers or a function that makes one "
+                f"from the optimiser, not {made!r}."
+            )
+        if made and made.optimizer is not optimizer:
+            raise TableError("The scheduler is another optimiser's. Pass that one as optimizer=.")
+        self._made = made
+        self._is_plateau = isinstance(made, lr_scheduler.ReduceLROnPlateau)
+        cycles = isinstance(made, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+        self._is_by_step = cycles or (self._is_ours and not self._is_plateau)
+
+    def after_step(self) -> None:
+        if self._made and self._is_by_step:
+            self._made.step()
+
+    def after_epoch(self, loss: Any) -> None:
+        if self._made and not self._is_by_step:
+            self._made.step(*[loss] * self._is_plateau)
+
+    def close(self) -> None:
+        """A schedule that ends near zero must not leave the user's optimiser there."""
+        for group, before in self._groups if self._is_ours else ():
+            for key in group.keys() - before.keys():
+                del group[key]
+            group["lr"] = before["lr"]
+
+
+def _by_name(name: str, optimizer: Optimizer, steps: int | None) -> LRScheduler:
+    if name.lower() not in _SCHEDULES:
+        listing = f"The short names are {', '.join(_SCHEDULES)}."
+        raise TableError(f"There is no scheduler {name!r}{suggest(name, _SCHEDULES, listing)}")
+    if steps is None and name.lower() != "plateau":
+        raise TableError(f"The schedule {name} spans the run, so it needs data that has a length.")
+    try:
+        return _SCHEDULES[name.lower()](optimizer, steps or 0)
+    except (ValueError, ZeroDivisionError) as error:
+        raise TableError(
+            f"The schedule {name} does not fit this run: {first_line(error)}"
+        ) from None

@@ -1,0 +1,63 @@
+"""What `fit` can be told, checked before anything is touched."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from workbench.probe.live.pace import Every
+from workbench.probe.losses import Loss, require_loss
+from workbench.rows.errors import TableError
+from workbench.training.optimizers import OptimizerLike, Schedule
+
+_PRECISIONS = {
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+    **dict.fromkeys(("fp32", "float32", "none"), None),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    loss: Loss | None = None
+    optimizer: OptimizerLike = "adamw"
+    lr: float | None = None
+    epochs: int = 1
+    batch_size: int = 64
+    validation: Any = None
+    target_column: str | None = None
+    scheduler: Schedule | None = None
+    clip: float | None = None
+    precision: str | torch.dtype | None = None
+    seed: int | None = None
+    progress: bool = True
+    every: Every = "auto"
+
+    def __post_init__(self) -> None:
+        require_loss(self.loss)
+        for name in ("epochs", "batch_size"):
+            if not (isinstance(value := getattr(self, name), Integral) and int(value) > 0):
+                raise TableError(f"{name} must be a whole number above 0, not {value!r}.")
+        if self.lr is not None:
+            require_rate(self.lr)
+        if self.clip is not None and not (isinstance(self.clip, Real) and self.clip > 0):
+            raise TableError(f"clip is the gradient's greatest norm, above 0, not {self.clip!r}.")
+        if not isinstance(self.seed, Integral | None):
+            raise TableError(f"seed must be a whole number, not {self.seed!r}.")
+        if self._precision not in _PRECISIONS:
+            raise TableError(f'precision is "bf16", "fp16" or None, not {self.precision!r}.')
+
+    @property
+    def _precision(self) -> str:
+        return str(self.precision).lower().removeprefix("torch.")
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        return _PRECISIONS[self._precision]
+
+
+def require_rate(lr: Any) -> None:
+    if not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
+        raise TableError(f"The learning rate must be a number from 0 up, not {lr!r}.")

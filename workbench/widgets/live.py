@@ -1,0 +1,89 @@
+"""Keeps a view of a run current, at a pace that leaves the training its time."""
+
+import logging
+from collections.abc import Callable
+from time import perf_counter
+
+import ipywidgets as widgets
+
+from workbench.api.run import Run
+from workbench.probe.live.timeline import Timeline
+
+_LEAST_GAP = 0.5
+# The wait after a redraw, as a multiple of the time that it took.
+_GAP_FACTOR = 40
+
+
+class Feed:
+    """It draws in the thread that trains, since no other gets a turn while a cell is running."""
+
+    def __init__(self, draw: Callable[[], None]) -> None:
+        self._draw = draw
+        self._run: Run | None = None
+        self._due = 0.0
+        self._drawn: object = None
+
+    @property
+    def timeline(self) -> Timeline | None:
+        """What has reached the host, without a wait for the rest."""
+        return self._run._history if self._run else None
+
+    def follow(self, run: Run | None) -> None:
+        if self.timeline:
+            self.timeline.listeners.remove(self._stepped)
+        self._run, self._due, self._drawn = run, 0.0, None
+        if self.timeline:
+            self.timeline.listeners.append(self._stepped)
+
+    def catch_up(self) -> None:
+        """Draw what has come since the last time, if anything has."""
+        if self._run and _progress(self._run._timeline) != self._drawn:
+            self._redraw()
+
+    def _stepped(self) -> None:
+        if self.timeline and (perf_counter() >= self._due or not self.timeline.is_live):
+            try:
+                self._redraw()
+            except Exception:  # The training matters more than its picture.
+                logging.getLogger(__name__).exception("A chart could not be drawn.")
+                self._due = perf_counter() + 60
+
+    def _redraw(self) -> None:
+        start, self._drawn = perf_counter(), self.timeline and _progress(self.timeline)
+        self._draw()
+        end = perf_counter()
+        self._due = end + max(_LEAST_GAP, _GAP_FACTOR * (end - start))
+
+
+def _progress(timeline: Timeline) -> object:
+    logged = [series.points[-1] for series in timeline.metrics.values()]
+    return timeline.steps, timeline.records[-1:], timeline.marks[-1:], timeline.is_live, logged
+
+
+class StepSlider:
+    """At its right end it follows the run."""
+
+    def __init__(self, moved: Callable[[], None]) -> None:
+        # None while it follows.
+        self.step: int | None = None
+        self._moved, self._filling = moved, False
+        self._slider = widgets.IntSlider(max=0, readout=False, continuous_update=False)
+        self._slider.tooltip = "The step that is shown. At the right end it follows the run."
+        self._slider.observe(self._chosen, "value")
+        self._label = widgets.Label()
+        self.widget = widgets.HBox([self._label, self._slider]).add_class("wb-steps")
+
+    def show(self, timeline: Timeline) -> None:
+        record = timeline.nearest(self.step)
+        self._label.value = f"Step {record.step:,}" if record else "No step yet"
+        self._filling = True
+        # In steps and not in records, so that a drag still fits when the history has thinned.
+        with self._slider.hold_sync():
+            self._slider.max = timeline.records[-1].step if record else 0
+            self._slider.value = record.step if record and self.step is None else self.step or 0
+        self._filling = False
+
+    def _chosen(self, change: dict[str, int]) -> None:
+        if not self._filling:
+            self.step = None if change["new"] >= self._slider.max else change["new"]
+            self._moved()

@@ -1,0 +1,100 @@
+"""The chart below the grid, of the last batch or of the model's latest run."""
+
+from collections.abc import Callable
+
+import ipywidgets as widgets
+
+from workbench.api.session import Session, Snapshot
+from workbench.probe.live.timeline import Timeline
+from workbench.widgets import charts, run_charts
+from workbench.widgets.figures import Plot
+from workbench.widgets.live import Feed, StepSlider
+from workbench.widgets.views import Chart, set_class
+
+_OF_ONE_MOMENT = ("Gradient flow", "Activations")
+_OF_A_RUN: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
+    "Loss": lambda run, against: run_charts.curves(run, (), against),
+    "History": lambda run, _: run_charts.gradient_map(run),
+    "Updates": run_charts.update_ratios,
+    "Dead units": run_charts.dead_units,
+}
+
+
+class Overview:
+    """It also decides whose figures the grid shows: those of whichever came last."""
+
+    def __init__(self, session: Session, redraw: Callable[[], None]) -> None:
+        self._session, self._redraw = session, redraw
+        self._shows_run = False
+        # The rows' paths by key, as they were when the run's figures were last up to date.
+        self._paths: dict[str, str] = {}
+        self.chart = Chart()
+        self.tabs = widgets.ToggleButtons(options=_OF_ONE_MOMENT).add_class("wb-tabs")
+        self._slider = StepSlider(self._show_run)
+        self._compare = widgets.Checkbox(value=True, description="Run before", indent=False)
+        self._compare.tooltip = "Draw the run before this one behind it"
+        self._controls = widgets.HBox([self._slider.widget, self._compare.add_class("wb-compare")])
+        self._controls.add_class("wb-run-controls").add_class("wb-hidden")
+        parts = [self.tabs, self.chart, self._controls]
+        self.widget = widgets.VBox(parts).add_class("wb-overview")
+        self.feed = Feed(self._show_run)
+        for control in (self.tabs, self._compare):
+            control.observe(lambda _: self.draw(self.snapshot(None)), "value")
+        session.runs.listeners.append(self._run_began)
+        self._run_began()
+
+    def close(self) -> None:
+        self._session.runs.listeners.remove(self._run_began)
+        self.feed.follow(None)
+
+    def show_batch(self) -> None:
+        self._shows_run = False
+        if self.tabs.value not in _OF_ONE_MOMENT:
+            self.tabs.value = _OF_ONE_MOMENT[0]
+
+    def snapshot(self, keys: dict[str, str] | None) -> Snapshot | None:
+        """`keys` are the rows' keys by path, if they are known to be current."""
+        run = self.feed.timeline
+        if not (self._shows_run and run and (figures := run.figures(self._slider.step))):
+            return self._session.snapshot
+        is_stale = figures.step < self._session.runs.edited_at
+        if keys and not (is_stale and self._paths):
+            self._paths = {key: path for path, key in keys.items()}
+        return Snapshot(figures, self._paths, is_stale)
+
+    def draw(self, snapshot: Snapshot | None) -> None:
+        run, tab = self.feed.timeline, self.tabs.value
+        before = self._session.runs.previous
+        against = before._history if before and self._compare.value else None
+        set_class(self._compare, "wb-hidden", before is None)
+        if run:
+            self._slider.show(run)
+        if run and tab in _OF_A_RUN:
+            self.chart.show([_OF_A_RUN[tab](run, against)])
+        elif snapshot is None:
+            self.chart.show([], "Press Run batch to see activations and gradients here.")
+        else:
+            behind = against.figures(self._slider.step) if against and self._shows_run else None
+            is_flow = tab == "Gradient flow"
+            result = snapshot.result
+            made = (
+                charts.gradient_flow(result, behind)
+                if is_flow
+                else charts.activation_spread(result)
+            )
+            advice = "" if self._shows_run else " Press Run batch again."
+            self.chart.show([made], f"From before the last change.{advice}" * snapshot.stale)
+
+    def _run_began(self) -> None:
+        if run := self._session.runs.latest:
+            self._slider.step, self._paths = None, {}
+            self._shows_run = self._shows_run or self._session.snapshot is None
+            self.feed.follow(run)
+            if len(self.tabs.options) == len(_OF_ONE_MOMENT):
+                tab, self.tabs.options = self.tabs.value, (*_OF_ONE_MOMENT, *_OF_A_RUN)
+                self.tabs.value = tab
+            set_class(self._controls, "wb-hidden", False)
+
+    def _show_run(self) -> None:
+        self._shows_run = True
+        self._redraw()
