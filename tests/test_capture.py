@@ -172,7 +172,7 @@ def test_without_a_target_gradients_still_pass_a_softmax():
         ({"loss": "ce"}, "needs a target"),
         ({"loss": nn.MSELoss()}, "needs a target"),
         ({"target": torch.zeros(7).long()}, "ce fails on 3×2 and 7"),
-        ({"target": torch.zeros(3)}, "same shape"),
+        ({"target": torch.rand(3)}, "same shape"),
         ({"loss": lambda output: 1.0}, "must return a tensor"),
     ],
 )

@@ -69,9 +69,9 @@ def test_the_tour_runs_learns_and_exports_as_readable_tables():
     html, _ = HTMLExporter().from_notebook_node(tour)
 
     printed = "".join(o.get("text", "") for cell in tour.cells for o in cell.get("outputs", []))
-    before, after = (int(part.split("%")[0]) for part in printed.split("Accuracy: ")[1:])
+    before, after = (float(part.split("%")[0]) for part in printed.split("Accuracy: ")[1:])
     assert 60 < before < after
-    assert after >= 93
+    assert after >= 97
     assert html.count("BasicBlock</td>") == 8
     assert "widget-view" not in html
 

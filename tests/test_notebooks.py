@@ -9,6 +9,16 @@ from nbclient import NotebookClient
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 
+def printed_by(name):
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    NotebookClient(notebook, kernel_name="python3").execute()
+    return "".join(o.get("text", "") for c in notebook.cells for o in c.get("outputs", []))
+
+
+def figures(printed, label):
+    return [float(part.split()[0]) for part in printed.split(f"{label}: ")[1:]]
+
+
 @pytest.mark.parametrize(
     ("name", "label", "low", "high"),
     [
@@ -20,7 +30,12 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
     ],
 )
 def test_the_model_learns(name, label, low, high):
-    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
-    NotebookClient(notebook, kernel_name="python3").execute()
-    printed = "".join(o.get("text", "") for c in notebook.cells for o in c.get("outputs", []))
-    assert low <= float(printed.partition(f"{label}: ")[2].split()[0]) <= high
+    assert low <= figures(printed_by(name), label)[0] <= high
+
+
+def test_two_edits_cure_the_vanishing_gradients():
+    printed = printed_by("vanishing")
+    before, after = figures(printed, "Held-out accuracy")
+    assert before < 0.2 < 0.9 < after
+    before, after = figures(printed, "First gradient over last")
+    assert before < 1e-9 < 0.1 < after < 10

@@ -1,4 +1,4 @@
-"""The screen's side in the kernel, driven by the messages that a grid would send."""
+"""What the screen does with gestures, and what it shows."""
 
 import gc
 import weakref
@@ -11,65 +11,7 @@ from torch import nn
 
 import workbench as wb
 from tests.models import cnn, fingerprint, images, mlp
-
-
-class View:
-    def __init__(self, model, example):
-        self.bench = wb.Workbench(model, example)
-        self.bench._repr_mimebundle_()
-        self.screen = self.bench._screen
-        self.sent = []
-        self.screen._grid.send = self.sent.append
-
-    @property
-    def rows(self):
-        return {record["path"]: record for record in self.screen._grid._records.values()}
-
-    @property
-    def changed(self):
-        return {path: row["changed"] for path, row in self.rows.items() if row["changed"]}
-
-    @property
-    def status(self):
-        return self.screen._status._text.value
-
-    def keys(self, paths):
-        return [self.rows[path]["key"] for path in paths]
-
-    def select(self, *paths):
-        self.screen._from_grid({"type": "select", "keys": self.keys(paths), "view": "v"})
-
-    def perform(self, name, **arguments):
-        message = {"type": "gesture", "id": "1", "view": "v", "name": name, "arguments": arguments}
-        self.screen._from_grid(message)
-        return self.sent[-1]["refusal"]
-
-    def type(self, *paths, follow=True, **cells):
-        key, *others = self.keys(paths)
-        return self.perform("edit", key=key, cells=cells, others=others, follow=follow)
-
-    def control(self, label):
-        """The button or field that the user can see under that label."""
-
-        def below(widget):
-            if "wb-hidden" not in widget._dom_classes:
-                yield widget
-                for child in getattr(widget, "children", ()):
-                    yield from below(child)
-
-        labels = ("description", "tooltip")
-        found = (
-            w for w in below(self.screen.widget) if label in (getattr(w, n, 0) for n in labels)
-        )
-        return next(found, None)
-
-
-@pytest.fixture
-def show():
-    views = []
-    yield lambda model, example: views.append(View(model, example)) or views[-1]
-    for view in views:
-        view.bench.close()
+from tests.view import View
 
 
 @pytest.fixture

@@ -114,3 +114,9 @@ def call_arguments(example: Any, model: nn.Module) -> tuple[tuple[Any, ...], dic
             f"An example is a batch of input, such as torch.randn(8, 3, 32, 32), not {example!r}."
         )
     return tuple(follow(value, model) for value in inputs), {}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    said = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,4 +1,4 @@
-"""The loss whose gradients a captured pass shows."""
+"""Losses by short name, and the usual one for an output and its target."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from workbench.engine.devices import is_out_of_memory
 from workbench.engine.nested import is_real_or_complex, tensors_in
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_shape
@@ -75,6 +76,8 @@ def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, s
     try:
         value = _apply(loss, output, target)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+        if is_out_of_memory(error):
+            raise
         given = [format_shape(t.shape) for t in (*tensors_in(output)[:1], *tensors_in(target)[:1])]
         cause = f"The loss {name} fails on {' and '.join(given)}: {first_line(error)}"
         raise TableError(cause) from error

@@ -8,9 +8,10 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
-from workbench.engine.devices import model_placement
+from workbench.engine.devices import is_out_of_memory, model_placement
 from workbench.engine.sandbox import devices_of, random_state
 from workbench.engine.turns import turn
 from workbench.probe.live.watcher import Watcher
@@ -131,6 +132,7 @@ class Training:
             yield self._end_epoch
 
     def _train(self, batch: Batch) -> None:
+        is_finite, rewind = False, _running_statistics(self._model)
         try:
             with _mode(self._model, training=True), torch.enable_grad():
                 is_finite = self._update(batch)
@@ -139,6 +141,8 @@ class Training:
             raise
         finally:
             self._model.zero_grad()
+            if not is_finite:
+                rewind()
         self._faults = 0 if is_finite else self._faults + 1
         if self._faults == _PATIENCE:
             self._faults = 0
@@ -232,9 +236,21 @@ def describe(error: BaseException) -> str:
     if isinstance(error, TableError | Diverged):
         return str(error)
     text = f"{type(error).__name__}: {first_line(error)}"
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return f"It ran out of memory: try a smaller batch. {text}"
     return text
+
+
+def _running_statistics(model: nn.Module) -> Callable[[], None]:
+    """Returns what puts them back: one NaN in a batch would stay in a batch norm for good."""
+    norms = (module for module in model.modules() if vars(module).get("track_running_stats"))
+    saved = [(b, b.clone()) for norm in norms for b in norm.buffers(False) if not is_lazy(b)]
+
+    def rewind() -> None:
+        for buffer, values in saved:
+            buffer.copy_(values)
+
+    return rewind
 
 
 @contextmanager

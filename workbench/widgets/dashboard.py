@@ -41,6 +41,7 @@ class Dashboard:
         self._chart.on_msg(lambda _, message, __: self._row_clicked(message["path"]))
         self._feed = Feed(self._draw)
         self._feed.follow(run)
+        self._feed.catch_up()
         self._after_cells = AfterCells(self._feed.catch_up)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:

@@ -47,9 +47,9 @@ class Grid(anywidget.AnyWidget):
             }
             for _, kind in sorted(KINDS.items())
         ]
-        self._send(records)
+        self._send_rows(records)
 
-    def _send(self, records: Sequence[dict[str, Any]]) -> None:
+    def _send_rows(self, records: Sequence[dict[str, Any]]) -> None:
         old, self._records = self._records, {record["key"]: record for record in records}
         changed = [record for record in records if old.get(record["key"]) != record]
         order = None if list(old) == list(self._records) else list(self._records)
@@ -58,7 +58,7 @@ class Grid(anywidget.AnyWidget):
 
     def patch(self, cells: Mapping[str, Mapping[str, Any]]) -> None:
         """Change some of the rows' cells, by key."""
-        self._send([{**record, **cells.get(key, {})} for key, record in self._records.items()])
+        self._send_rows([{**record, **cells.get(key, {})} for key, record in self._records.items()])
 
     def resend(self) -> None:
         records, self._records = list(self._records.values()), {}

@@ -24,7 +24,7 @@ WEIGHT_SAMPLE_SIZE = 2048
 Values = Array | Tensor
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_Memory = ctypes.c_float * SMALL
+_Memory: Any = ctypes.c_float * SMALL
 
 
 class Reading(NamedTuple):
@@ -135,7 +135,7 @@ def _places(size: int, count: int, device: torch.device) -> Tensor:
     order, offsets = torch.randint(2**62, (2, count), generator=generator, device=device)
     starts = torch.arange(count + 1, device=device) * size // max(count, 1)
     places: Tensor = starts[:-1] + offsets % starts.diff()
-    return places[order.argsort()]
+    return places.index_select(0, order.argsort())
 
 
 @lru_cache(maxsize=512)

@@ -1,0 +1,54 @@
+"""The screen's side in the kernel, driven by the messages that a grid would send."""
+
+import workbench as wb
+
+
+class View:
+    def __init__(self, model, example=None, **settings):
+        self.bench = wb.Workbench(model, example, **settings)
+        self.bench._repr_mimebundle_()
+        self.screen = self.bench._screen
+        self.sent = []
+        self.screen._grid.send = self.sent.append
+
+    @property
+    def rows(self):
+        return {record["path"]: record for record in self.screen._grid._records.values()}
+
+    @property
+    def changed(self):
+        return {path: row["changed"] for path, row in self.rows.items() if row["changed"]}
+
+    @property
+    def status(self):
+        return self.screen._status._text.value
+
+    def keys(self, paths):
+        return [self.rows[path]["key"] for path in paths]
+
+    def select(self, *paths):
+        self.screen._from_grid({"type": "select", "keys": self.keys(paths), "view": "v"})
+
+    def perform(self, name, **arguments):
+        message = {"type": "gesture", "id": "1", "view": "v", "name": name, "arguments": arguments}
+        self.screen._from_grid(message)
+        return self.sent[-1]["refusal"]
+
+    def type(self, *paths, follow=True, **cells):
+        key, *others = self.keys(paths)
+        return self.perform("edit", key=key, cells=cells, others=others, follow=follow)
+
+    def control(self, label):
+        """The button or field that the user can see under that label."""
+
+        def below(widget):
+            if "wb-hidden" not in widget._dom_classes:
+                yield widget
+                for child in getattr(widget, "children", ()):
+                    yield from below(child)
+
+        labels = ("description", "tooltip")
+        found = (
+            w for w in below(self.screen.widget) if label in (getattr(w, n, 0) for n in labels)
+        )
+        return next(found, None)
