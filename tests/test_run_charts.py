@@ -70,6 +70,18 @@ def test_histograms_follow_a_distribution_that_moves():
     assert heat.y @ heat.customdata == pytest.approx(range(6), abs=0.15)
 
 
+def test_histograms_show_every_step_of_values_that_shrink_by_powers_of_ten():
+    model = nn.Sequential(nn.Identity(), nn.Linear(500, 1))
+    with wb.watch(model, every=1) as run:
+        for power in (0, 0, -2, -2, -4, -4):
+            model(torch.randn(8, 500) * 10.0**power).sum().backward()
+    figure = run.histograms("0")
+    heat, axis = figure.data[0], figure.layout.yaxis
+    assert heat.customdata.max() < 0.3
+    beyond = heat.y > axis.tickvals[axis.ticktext.index("1e-2")]
+    assert heat.customdata[beyond].sum(0)[::2] == pytest.approx([0.5, 0.16, 0], abs=0.07)
+
+
 def test_two_runs_overlay(run):
     other = trained(mlp(), 8)
     assert list(trace(run.curves(against=other), "loss, other run").y) == list(

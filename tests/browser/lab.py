@@ -20,6 +20,7 @@ class Lab:
     def __init__(self, page, server):
         self.page = page
         self.server = server
+        self.root = Path(server["root_dir"])
         self.outside_requests = []
         page.set_default_timeout(60_000)
         page.on("request", self._note_request)
@@ -42,7 +43,7 @@ class Lab:
     def open_new(self, *sources, name):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-        nbformat.write(notebook, Path(self.server["root_dir"]) / name)
+        nbformat.write(notebook, self.root / name)
         self.open(name)
 
     def wait_for_kernel(self):

@@ -34,19 +34,20 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
         "Gradients",
         "weight:",
         "weight gradient",
+        "Grad-CAM",
         "Feature maps",
         "Their gradients",
         "Filters",
         "Input saliency",
     ]
     expect(bench.inspector.locator(".gtitle")).to_contain_text(titles)
-    expect(bench.inspector.locator(".heatmaplayer image")).to_have_count(4)
+    expect(bench.inspector.locator(".heatmaplayer image")).to_have_count(5)
 
     lab.run_cells(*RESNET)
     resnet = lab.bench(1)
     resnet.run_batch()
     resnet.cell("conv1", "name").first.click()
-    expect(resnet.inspector.locator(".imagelayer image")).to_have_count(1)
+    expect(resnet.inspector.locator(".imagelayer image").first).to_be_visible()
     expect(resnet.cell("maxpool", "output")).to_have_text("8×64×16×16")
 
     for width in (900, 1000):

@@ -98,7 +98,8 @@ class Run:
         """step, path, call, what, mean, std, min, max, norm, zeros (a fraction), nonfinite.
 
         `what` is activation or gradient for a row; weight, weight_gradient or update for a
-        parameter. `zeros` and the figures of an update come from a sample, and the rest are exact.
+        parameter. `zeros`, an update's figures, and `min` and `max` of all but activations come
+        from a sample. The rest are exact.
         """
         return figures_frame(list(self._timeline.records))
 

@@ -12,6 +12,7 @@ from workbench.widgets.figures import (
     ORANGE,
     RED,
     Plot,
+    log_axis,
     plot,
     row_axis,
     row_label,
@@ -46,7 +47,8 @@ def gradient_flow(result: Figures, against: Figures | None = None) -> Plot:
     floor = min([*sizes.values(), *weight_sizes.values()], default=1.0) / 3
     data += _flag(result, "zero", floor, [path for path, s in outputs.items() if s.rms == 0])
     data += _flag(result, "NaN or inf", floor, [path for path, s in outputs.items() if s.nonfinite])
-    return _over_rows(result, data, value_axis("root mean square", type="log", tickformat=".0e"))
+    heights = [height for points in data for height in points["y"]]
+    return _over_rows(result, data, log_axis("root mean square", heights))
 
 
 def activation_spread(result: Figures) -> Plot:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from numpy.typing import ArrayLike
 
 from workbench.api.labels import short_name
 
@@ -61,6 +62,15 @@ def small(made: Plot, title: str) -> Plot:
 def value_axis(title: str, **more: Any) -> Plot:
     usual = {"hoverformat": ".3g", "automargin": True, "nticks": 6, "exponentformat": "e"}
     return {"title": {"text": title}, **usual, **more}
+
+
+def log_axis(title: str, values: ArrayLike) -> Plot:
+    """Left to itself, plotly labels every digit of a short one, and they overlap."""
+    shown = np.array(values, float)
+    shown = shown[np.isfinite(shown) & (shown > 0)]
+    powers = np.ptp(np.log10(shown)) if len(shown) else 0
+    ticks = {"dtick": "D2"} if 0.6 < powers < 2.5 else {"dtick": 1} if 2.5 <= powers < 6 else {}
+    return value_axis(title, type="log", tickformat=".1~e", **ticks)
 
 
 def row_label(modules: Mapping[str, str], path: str) -> str:

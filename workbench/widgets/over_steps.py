@@ -40,6 +40,7 @@ def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout
         for x, axis, _ in places
     ]
     pencil = {"text": "✎", "y": 1, "yref": "paper", "yanchor": "top", "xanchor": "left"}
+    pencil["bgcolor"] = "rgba(140,140,140,0.6)"  # It must show on a heat map too.
     annotations = [
         {**pencil, "x": x, "xref": axis, "showarrow": False, "hovertext": "<br>".join(said)}
         for x, axis, said in places

@@ -15,6 +15,7 @@ from workbench.widgets.figures import (
     GREY,
     ORANGE,
     Plot,
+    log_axis,
     nothing,
     row_axis,
     text,
@@ -63,7 +64,9 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
             lines += _faults(run, name, values.max() if len(values) else 1)
         axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
         data += [each | axes for each in lines]
-        layout[f"yaxis{suffix}"] = value_axis(text(subject), type="log" if is_wide else "linear")
+        layout[f"yaxis{suffix}"] = (
+            log_axis(text(subject), values) if is_wide else value_axis(text(subject))
+        )
     grid = {"rows": 1, "columns": len(shown), "pattern": "independent", "xgap": 0.25}
     made = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
     made["layout"] |= {"grid": grid} if len(shown) > 1 else {}
@@ -135,23 +138,43 @@ def histograms(run: Timeline, path: str, what: str | None = None, call: int = 0)
     finite = quantiles[np.isfinite(quantiles).all(1)]
     if not len(finite):
         return nothing("It has no finite values.")
-    # A few wild steps must not flatten the others. The end bins take what lies beyond.
-    low, high = np.quantile(finite[:, 0], 0.05), np.quantile(finite[:, -1], 0.95)
-    margin = (low == high) * (abs(low) or 1.0)
-    edges = np.linspace(low - margin, high + margin, _BINS + 1)
+    edges, heights, ticks = _bins(finite)
     below = np.array([np.interp(edges[1:-1], row, LEVELS, 0, 1) for row in quantiles])
     shares = np.diff(below, prepend=0, append=1).T
+    near = "" if ticks else ", near %{y:.3g}"
     heat = {
         "type": "heatmap",
         "x": columns.steps_of(records),
-        "y": (edges[1:] + edges[:-1]) / 2,
+        "y": (heights[1:] + heights[:-1]) / 2,
         "z": np.sqrt(shares).astype(np.float32),
         "customdata": shares.astype(np.float32),
         "colorscale": "Viridis",
         "showscale": False,
-        "hovertemplate": "step %{x}, near %{y:.3g}: %{customdata:.1%}<extra></extra>",
+        "hovertemplate": f"step %{{x}}{near}: %{{customdata:.1%}}<extra></extra>",
     }
-    return over_steps(run, [heat], yaxis=value_axis(what.replace("_", " "), zeroline=False))
+    axis = value_axis(what.replace("_", " "), zeroline=False, **ticks)
+    return over_steps(run, [heat], yaxis=axis)
+
+
+def _bins(quantiles: columns.Array) -> tuple[columns.Array, columns.Array, Plot]:
+    """Their edges, where those are drawn, and the axis's ticks if it is not linear."""
+    # A few wild steps must not flatten the others. The end bins take what lies beyond.
+    low, high = np.quantile(quantiles[:, 0], 0.05), np.quantile(quantiles[:, -1], 0.95)
+    sizes = np.abs(quantiles[:, [1, -2]]).max(1)
+    unit = np.quantile(sizes[sizes > 0], 0.2) / 4 if sizes.any() else np.inf
+    if max(-low, high) < 100 * unit:
+        margin = (low == high) * (abs(low) or 1.0)
+        edges = np.linspace(low - margin, high + margin, _BINS + 1)
+        return edges, edges, {}
+    # Gradients shrink by powers of ten in a run, so this axis is logarithmic each side of zero.
+    heights = np.linspace(np.arcsinh(low / unit), np.arcsinh(high / unit), _BINS + 1)
+    least, most = int(np.log10(unit) // 1) + 2, int(np.log10(max(-low, high)) // 1)
+    powers = range(most, min(least, most) - 1, -max((most - least + 2) // 2, 1))
+    marks = {"0": 0.0} | {
+        f"{sign}1e{p}": float(f"{sign}1e{p}") for p in powers for sign in ("", "-")
+    }
+    places = np.arcsinh(np.array(list(marks.values())) / unit).tolist()
+    return np.sinh(heights) * unit, heights, {"tickvals": places, "ticktext": list(marks)}
 
 
 def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
@@ -162,10 +185,11 @@ def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
         "Updates need the optimiser, as in wb.watch(model, optimizer).",
     )
     if made["data"]:
-        made["layout"]["yaxis"] = value_axis("update ÷ weight", type="log", tickformat=".0e")
         ends = np.array([0, max(run.steps - 1, 1)], float)
         usual = line(ends, np.full(2, 1e-3), "1e-3", {"color": ORANGE, "dash": "dash", "width": 2})
         made["data"].append(usual | {"mode": "lines", "hoverinfo": "skip"})
+        heights = np.concatenate([each["y"] for each in made["data"]])
+        made["layout"]["yaxis"] = log_axis("update ÷ weight", heights)
     return made
 
 

@@ -56,7 +56,7 @@ class Screen:
         self._status = Status(self._command)
         self._code = CodePanel(bench)
         self._overview = Overview(session, self._show_run)
-        bars = widgets.VBox([self._toolbar.widget, self._training.widget]).add_class("wb-bars")
+        bars = widgets.VBox([self._toolbar.widget, self._training.widget]).add_class("wb-top")
         parts = [bars, self._grid, self._status.widget, self._code.widget]
         self._layout = widgets.Box([*parts, self._overview.widget, self._inspector.widget])
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")

@@ -1,8 +1,10 @@
 """Gathers a step's readings, and reduces them all together to its record."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,14 +14,12 @@ from torch import Tensor
 
 from workbench.probe.live.readings import SAMPLE_SIZE, Reading, Values, pool
 from workbench.probe.live.record import LEVELS, Key, StepRecord
-from workbench.probe.live.sums import Array, array_sums
+from workbench.probe.live.sums import Array
 
 _Row = tuple[str, int]
-# It sorts last, as does all else that is not finite once it has been replaced.
-_FILLER = np.full(SAMPLE_SIZE, np.inf, np.float32)
-_EMPTY = Reading(0, (0, 0, 0, math.inf, -math.inf), np.empty(0, np.float32))
+_EMPTY = Reading(0, (0, 0, 0, math.inf, -math.inf), np.full(1, np.nan, np.float32))
 _LEVELS_AND_ENDS = np.append(LEVELS, (0, 1))
-_TINY = np.finfo(np.float16).smallest_subnormal
+_TINY = np.float32(np.finfo(np.float16).smallest_subnormal)
 
 
 @dataclass
@@ -43,13 +43,15 @@ class Tally:
     def add_units(self, key: _Row, active: Any, outputs: int) -> None:
         earlier = self.units.get(key)
         if earlier and earlier[0].shape == active.shape:
-            active, outputs = earlier[0] + active, earlier[1] + outputs
+            # The counts are as narrow as one batch allows.
+            active, outputs = 1.0 * earlier[0] + active, earlier[1] + outputs
         self.units[key] = active, outputs
 
 
 def tensors_of(tally: Tally) -> list[Tensor]:
     """All that `digest` needs from the devices."""
-    values = [part for reading in tally.readings.values() if reading for part in reading]
+    away = (r for r in tally.readings.values() if r and type(r.sample) is not np.ndarray)
+    values = [part for reading in away for part in reading]
     values += [*(active for active, _ in tally.units.values()), *tally.scales.values()]
     return [value for value in (*values, tally.skipped) if isinstance(value, Tensor)]
 
@@ -81,51 +83,68 @@ def digest(step: int, tally: Tally, arrived: Mapping[Tensor, Array]) -> StepReco
 
 def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
     """Their FIGURES and their quantiles."""
-    drawn = [min(len(reading.sample), SAMPLE_SIZE) for reading in readings]
-    parts = []
-    for reading, length in zip(readings, drawn, strict=True):
-        parts.append(reading.sample[:length])
-        if length < SAMPLE_SIZE:
-            parts.append(_FILLER[length:])
-    samples = np.concatenate(parts, dtype=np.float32).reshape(-1, SAMPLE_SIZE)
-    rows = [(reading.size, *_sums_of(reading)) for reading in readings]
-    sizes, bad, total, squares, low, high = np.array(rows, float).T
-    zeros = (samples == 0).view(np.int8).sum(1, dtype=np.int16) / np.array(drawn)
-    for at in np.flatnonzero(bad):
-        is_finite = np.isfinite(samples[at])
-        samples[at, ~is_finite], drawn[at] = np.inf, is_finite.sum()
-    samples.sort()
-    places = np.rint(_LEVELS_AND_ENDS * (np.maximum(drawn, 1) - 1)[:, None]).astype(int)
-    marks = np.take_along_axis(samples, places, 1)
-    marks[np.isinf(marks)] = np.nan
+    # Samples that are alike go through numpy as one block.
+    blocks: dict[tuple[int, bool], list[int]] = defaultdict(list)
+    for at, (_, known, sample) in enumerate(readings):
+        blocks[len(sample), known is None].append(at)
+    sizes = np.array([reading.size for reading in readings], float)
+    sums, zeros = np.empty((len(readings), 5)), np.empty(len(readings))
+    marks = np.empty((len(readings), len(_LEVELS_AND_ENDS)), np.float32)
+    for (length, is_estimate), places in blocks.items():
+        rows, kept = np.array(places), None if is_estimate else SAMPLE_SIZE
+        block = np.array([readings[at].sample[:kept] for at in places])
+        if is_estimate:
+            sums[rows] = _estimated_sums(block, sizes[rows] / length)
+        else:
+            sums[rows] = [readings[at].sums for at in places]
+        block = block[:, :SAMPLE_SIZE].astype(np.float32, copy=False)
+        zeros[rows] = (block == 0).view(np.int8).sum(1, np.int16) / block.shape[1]
+        marks[rows] = _quantiles(block)
 
-    bad = np.rint(bad)
+    bad, total, squares, low, high = sums.T
     finite = sizes - bad
     mean = total / finite
     spread = squares - total * mean
     std = np.sqrt(np.where(spread > 1e-14 * squares, spread, 0) / np.maximum(finite - 1, 1))
     low, high = np.where(low > high, marks[:, -2:].T, (low, high))
-    figures = np.stack([mean, std, low, high, np.sqrt(squares), zeros, bad, sizes], 1)
+    figures = np.array([mean, std, low, high, np.sqrt(squares), zeros, bad, sizes]).T.copy()
     figures[finite == 0, :6] = np.nan
     return figures, marks[:, :-2]
 
 
-def _sums_of(reading: Any) -> Any:
-    size, sums, sample = reading
-    if sums is not None:
-        return sums
-    bad, total, squares, low, high = array_sums(sample, extremes=False)
-    times = size / len(sample)
-    return bad * times, total * times, squares * times, low, high
+def _estimated_sums(block: Array, times: Array) -> Array:
+    """Each of the block's rows stands for so many `times` its values."""
+    wide, sums = block.astype(np.float64), np.full((len(block), 5), (0, 0, 0, np.inf, -np.inf))
+    if not (is_finite := np.isfinite(block)).all():
+        wide[~is_finite], sums[:, 0] = 0, np.rint(times * (~is_finite).sum(1))
+    sums[:, 1], sums[:, 2] = times * wide.sum(1), times * np.einsum("ij,ij->i", wide, wide)
+    return sums
+
+
+def _quantiles(block: Array) -> Array:
+    """Of each row's finite values, with their two ends after them. It sorts the block."""
+    block.sort()
+    marks = block.take(_ranks(block.shape[1]), 1)
+    for at in np.flatnonzero(~np.isfinite(marks[:, -2:]).all(1)):
+        finite = block[at, np.isfinite(block[at])]
+        marks[at] = finite[_ranks(len(finite))] if len(finite) else np.nan
+    return marks
+
+
+@lru_cache(SAMPLE_SIZE)
+def _ranks(count: int) -> NDArray[np.int64]:
+    return np.array(np.rint(_LEVELS_AND_ENDS * (count - 1)), np.int64)
 
 
 def _shares(units: Mapping[_Row, tuple[Array, int]]) -> dict[_Row, NDArray[np.float16]]:
     if not units:
         return {}
-    shares = np.concatenate([active / outputs for active, outputs in units.values()])
+    counts, outputs = zip(*units.values(), strict=True)
+    widths = list(map(len, counts))
+    shares = np.concatenate(counts, dtype=np.float32) / np.array(outputs, np.float32).repeat(widths)
     # A unit that fired once in a huge batch must not round to dead.
-    rounded = np.maximum(shares, _TINY, out=shares, where=shares > 0).astype(np.float16)
-    bounds = pairwise(accumulate((len(active) for active, _ in units.values()), initial=0))
+    rounded = np.maximum(shares, _TINY * (shares > 0)).astype(np.float16)
+    bounds = pairwise(accumulate(widths, initial=0))
     return {key: rounded[start:end] for key, (start, end) in zip(units, bounds, strict=True)}
 
 

@@ -249,6 +249,8 @@ def _is_checkpointing() -> bool:
 
 def _telling(value: Any) -> list[Tensor]:
     """Masks and indices beside an activation would only blur its figures."""
+    if type(value) is Tensor:
+        return [value] if is_readable(value) else []
     tensors = list(filter(is_readable, tensors_in(value)))
     if len(tensors) < 2:
         return tensors

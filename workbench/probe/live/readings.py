@@ -24,7 +24,7 @@ WEIGHT_SAMPLE_SIZE = 2048
 Values = Array | Tensor
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_Memory: Any = ctypes.c_float * SMALL
+_Memory: Any = ctypes.c_float * 2**40
 
 
 class Reading(NamedTuple):
@@ -50,7 +50,10 @@ def is_readable(tensor: Tensor) -> bool:
 def read(tensor: Tensor, count: int = SAMPLE_SIZE, *, extremes: bool = False) -> Reading:
     """The `extremes` take passes of their own, and are otherwise left to the sample."""
     if (array := borrow(tensor)) is not None:
-        return Reading(array.size, array_sums(array, extremes), _draw(array, count))
+        if (size := len(array)) <= SAMPLE_SIZE:
+            return Reading(size, None, array.copy())
+        exact = array_sums(array, extremes) if size <= SMALL else _sums(_flat(tensor), extremes)
+        return Reading(size, exact, array.take(_host_places(size, count)))
     if tensor.layout is not torch.strided:
         return _read_sparse(tensor)
     values = _flat(tensor)
@@ -71,20 +74,20 @@ def pool(readings: Sequence[Reading]) -> Reading:
         return readings[0]
     size = sum(reading.size for reading in readings)
     sums = combined([_sums(r.sample, True) if r.sums is None else r.sums for r in readings])
-    samples: list[Any] = [_draw(r.sample, SAMPLE_SIZE * r.size // size) for r in readings]
+    samples: list[Any] = [_draw(r.sample, SAMPLE_SIZE * r.size // size or 1) for r in readings]
     join = torch.cat if isinstance(samples[0], Tensor) else np.concatenate
     return Reading(size, sums, join(samples))
 
 
 def borrow(tensor: Tensor) -> Array | None:
-    """The memory of the usual small float32 tensor, as a flat array that must not outlive it.
+    """The memory of the usual float32 tensor, as a flat array that must not outlive it.
 
     `Tensor.numpy` takes several times as long, and forbids resizing the storage ever after.
     """
     if not (tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided):
         return None
     size, address = tensor.numel(), tensor.data_ptr()
-    if size > SMALL or not address or not tensor.is_contiguous() or tensor.is_neg():
+    if not address or not tensor.is_contiguous() or tensor.is_neg():
         return None
     return np.frombuffer(_Memory.from_address(address), np.float32, size)
 
@@ -133,9 +136,11 @@ def _places(size: int, count: int, device: torch.device) -> Tensor:
     count = min(count, size)
     generator = torch.Generator(device).manual_seed(size)  # The global one is the user's.
     order, offsets = torch.randint(2**62, (2, count), generator=generator, device=device)
-    starts = torch.arange(count + 1, device=device) * size // max(count, 1)
+    starts = torch.arange(count + 1, device=device) * size // count
     places: Tensor = starts[:-1] + offsets % starts.diff()
-    return places.index_select(0, order.argsort())
+    # Each part is a fair sample, in the order of memory.
+    parts = places.index_select(0, order.argsort()).split(SAMPLE_SIZE)
+    return torch.cat([part.sort().values for part in parts])
 
 
 @lru_cache(maxsize=512)

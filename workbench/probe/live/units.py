@@ -3,6 +3,7 @@
 import math
 import re
 from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from workbench.probe.live.readings import Values, borrow
 _CHANNELS_FIRST = re.compile(r"Conv(Transpose)?[123]d|(Batch|Instance|Group)Norm|Pool|2d$")
 _CHANNELS_LAST = re.compile(r"Linear|LayerNorm|RMSNorm|Embedding|Conv1D|RNN|LSTM|GRU|Attention")
 # An output is active strictly inside its range. The flats are the last hundredth at each end.
+_OWN_RANGE = (-math.inf, math.inf)
 _RANGES = {
     r"\w*(ELU|SiLU|Swish|Mish|Softplus|Threshold)(6|Tanh|Activation)?": (0.0, math.inf),
     r"(Hard)?Sigmoid": (0.01, 0.99),
@@ -33,22 +35,30 @@ class UnitCounter:
         (axis, active), shape = _facts(cls), output.shape
         if axis and shape != self._shape:
             self._shape, self._axis = shape, axis
-        if active is None and isinstance(module, nn.Hardtanh):
-            active = module.min_val, module.max_val
+        if active is _OWN_RANGE:
+            active = cast(nn.Hardtanh, module).min_val, cast(nn.Hardtanh, module).max_val
         if not (active and shape) or module._modules or not output.is_floating_point():
             return None
-        axis = (self._axis if shape == self._shape else 1 if len(shape) > 3 else -1) % len(shape)
-        others = tuple(other for other in range(len(shape)) if other != axis)
-        each = shape.numel() // shape[axis]
-        return _count(output, *active, others, each), each
+        axis = self._axis if shape == self._shape else 1 if len(shape) > 3 else -1
+        others, each, dtype = _layout(shape, axis)
+        return _count(output, *active, others, dtype), each
 
 
-def _count(output: Tensor, low: float, high: float, others: tuple[int, ...], each: int) -> Values:
+@lru_cache(maxsize=512)
+def _layout(shape: torch.Size, axis: int) -> tuple[tuple[int, ...], int, np.dtype[Any]]:
+    """The axes to count over, the most that a count can be, and the narrowest type for it."""
+    others = tuple(other for other in range(len(shape)) if other != axis % len(shape))
+    each = shape.numel() // shape[axis]
+    return others, each, np.min_scalar_type(each)
+
+
+def _count(
+    output: Tensor, low: float, high: float, others: tuple[int, ...], dtype: np.dtype[Any]
+) -> Values:
     if (array := borrow(output)) is not None:
         inside = array > low if high == math.inf else (array > low) & (array < high)
         # The narrower the counts, the more of them one instruction adds.
-        flags = inside.view(np.uint8).reshape(output.shape)
-        counts: Values = np.add.reduce(flags, others, np.min_scalar_type(each)).astype(np.float32)
+        counts: Values = np.add.reduce(np.ndarray(output.shape, np.uint8, inside), others, dtype)
         return counts
     # Comparing into floats, and summing those, is several times as fast as with booleans.
     output = output.detach()
@@ -61,6 +71,8 @@ def _count(output: Tensor, low: float, high: float, others: tuple[int, ...], eac
 @lru_cache(maxsize=512)
 def _facts(cls: type) -> tuple[int | None, tuple[float, float] | None]:
     """Where a class puts its units, if it decides that; and an activation's active range."""
+    if issubclass(cls, nn.Hardtanh) and not issubclass(cls, nn.ReLU6):
+        return None, _OWN_RANGE
     for name in (base.__name__ for base in cls.__mro__):
         for pattern, active in _RANGES.items():
             if re.fullmatch(pattern, name, re.IGNORECASE):

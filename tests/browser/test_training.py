@@ -1,0 +1,67 @@
+"""Training, as it looks in a notebook."""
+
+import re
+
+from playwright.sync_api import expect
+
+SOURCE = """
+import pathlib, time, torch, workbench as wb
+x = torch.randn(64, 4)
+y = (x[:, 0] > 0).long()
+rows = [(1, "linear", "fc", "4, 8"), (1, "tanh", "act"), (1, "linear", "head", "8, 2")]
+bench = wb.Workbench([(0, "sequential"), *rows], data=(x, y))
+bench
+"""
+LOOP = """
+optimizer = torch.optim.SGD(bench.model.parameters(), lr=0.1)
+with wb.watch(bench.model, optimizer, every=1) as run:
+    display(run)
+    while not pathlib.Path("enough").exists():
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(bench.model(x), y)
+        loss.backward()
+        optimizer.step()
+        run.log(loss=loss)
+        time.sleep(0.05)
+"""
+
+
+def test_train_edit_pause_step_and_stop_then_watch_a_loop_of_ones_own(lab):
+    lab.open_new(SOURCE, LOOP, name="training.ipynb")
+    lab.run_cells(0)
+    bench = lab.bench()
+    progress = bench.screen.locator(".wb-progress")
+    bench.screen.get_by_label("epochs").fill("1000000")
+
+    bench.click("Train")
+    expect(bench.cell("fc", "gradient")).to_have_text(re.compile(r"\de-\d"))
+    bench.type("act", "module", "relu")
+
+    expect(bench.overview.locator(".annotation").first).to_have_text("✎")
+    bench.click("Pause")
+    expect(progress).to_contain_text("Paused")
+    steps = lab.python("bench.run.steps")
+    bench.screen.get_by_title("Train one step").click()
+    expect(progress).to_contain_text(f"{steps + 1:,} of")
+    bench.click("History")
+    expect(bench.overview.locator(".heatmaplayer image")).to_be_visible()
+    bench.cell("fc", "name").click()
+    expect(bench.inspector.locator(".gtitle")).to_have_count(5)
+    bench.screen.get_by_title("Stop training", exact=True).click()
+    expect(progress).to_contain_text("Stopped")
+
+    lab.page.evaluate("""() => {
+        jupyterapp.shell.currentWidget.content.activeCellIndex = 1;
+        void jupyterapp.commands.execute("notebook:run-cell");
+    }""")
+    dashboard = lab.page.locator(".wb-dashboard")
+    summary = dashboard.locator(".wb-run-summary")
+    expect(summary).to_have_text(re.compile(r"Recording · \d\d+ steps.*loss"))
+    expect(dashboard.locator(".heatmaplayer image")).to_have_count(2)
+    expect(bench.overview.locator(".wb-steps")).to_have_text(re.compile(r"Step \d\d\d?$"))
+    (lab.root / "enough").touch()
+    expect(summary).to_contain_text("Ended")
+
+    dashboard.locator(".noUi-base").click(position={"x": 1, "y": 1})
+    expect(dashboard.locator(".wb-steps")).to_contain_text("Step 0")
+    assert lab.python("run.notes") == []
