@@ -58,7 +58,7 @@ def test_train_edit_pause_step_and_stop_then_watch_a_loop_of_ones_own(lab):
     summary = dashboard.locator(".wb-run-summary")
     expect(summary).to_have_text(re.compile(r"Recording · \d\d+ steps.*loss"))
     expect(dashboard.locator(".heatmaplayer image")).to_have_count(2)
-    expect(bench.overview.locator(".wb-steps")).to_have_text(re.compile(r"Step \d\d\d?$"))
+    expect(bench.overview.locator(".wb-steps")).to_have_text(re.compile(r"Step [1-9]\d"))
     (lab.root / "enough").touch()
     expect(summary).to_contain_text("Ended")
 

@@ -10,7 +10,7 @@ Every = int | Literal["auto"]
 
 # The share of the time that may go to recording. What cannot be timed, such as torch's calling
 # of the hooks and the caches that they disturb, comes on top.
-_BUDGET = 0.012
+_BUDGET = 0.008
 
 
 class Pace:
