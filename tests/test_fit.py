@@ -110,6 +110,43 @@ def test_one_real_target_for_each_sample_does_not_broadcast():
     assert "accuracy" not in metrics
 
 
+class Turn(nn.Module):
+    def forward(self, x):
+        return x.mT
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "axis"),
+    [
+        ([nn.Conv2d(6, 6, 1)], (4, 6, 6, 6), 1),
+        ([nn.Conv1d(6, 6, 1), nn.LogSoftmax(1)], (4, 6, 6), 1),
+        ([nn.Linear(6, 6)], (4, 6, 6), 2),
+        ([nn.Linear(6, 6), Turn()], (4, 6, 6), 1),
+    ],
+)
+def test_classes_as_many_as_the_positions_are_on_the_last_layers_axis(layers, shape, axis):
+    model, x = nn.Sequential(*layers), torch.randn(shape)
+    y = model(x).argmax(axis)
+    wanted = F.cross_entropy(model(x).movedim(axis, 1), y).item()
+    metrics = fit(model, (x, y), lr=0, validation=(x, y)).metrics.iloc[0]
+    assert metrics[["loss", "val_loss", "val_accuracy"]].tolist() == pytest.approx(
+        [wanted] * 2 + [1]
+    )
+
+
+def test_ignored_labels_do_not_count_towards_the_accuracy():
+    y = (model := mlp())(X).argmax(1).masked_fill(Y == 0, 255)
+    run = fit(model, (X, y), loss=nn.CrossEntropyLoss(ignore_index=255))
+    assert run.metrics.at[0, "accuracy"] == 1
+
+
+def test_counts_that_begin_like_labels_are_not_taken_for_them():
+    counts = Y.index_fill(0, torch.tensor(47), 5)
+    assert "accuracy" not in fit(nn.Linear(4, 1), (X, counts), batch_size=2).metrics
+    with pytest.raises(wb.TableError, match="For counts"):
+        fit(nn.Linear(4, 1), DataLoader(TensorDataset(X, counts), 16))
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return zip(X, Y, strict=True)
@@ -250,9 +287,10 @@ def test_a_nan_batch_does_not_reach_the_weights_or_the_running_statistics():
     assert "from step 1, first in the activation of features.0" in repr(run)
 
 
-def test_a_run_that_has_diverged_stops():
+@pytest.mark.parametrize("model", [mlp(), nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())])
+def test_a_run_that_has_diverged_stops(model):
     with pytest.warns(UserWarning, match="10 times running"):
-        assert fit(mlp(), (X * math.nan, Y), epochs=100).steps == 10
+        assert fit(model, (X * math.nan, Y), epochs=100).steps == 10
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def test_the_grid_follows_a_cell_that_changes_rows_or_values(events, show, monke
     model(images()).sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     events.trigger("post_run_cell", None)
-    assert view.rows["head"]["stale"]
+    assert view.screen._grid.stale
     assert list(view.changed) == ["features.2"]
 
 

@@ -138,6 +138,15 @@ def test_outputs_in_containers(wrap):
     assert found.at[("", 0, "gradient"), "norm"] > 0
 
 
+def test_the_extremes_of_several_outputs_take_in_the_large_ones():
+    def loss(model):
+        outputs, (hidden, _) = model(torch.randn(20, 8, 8))
+        return 100 * outputs.square().sum() + hidden.sum()
+
+    gradient = watch_one_step(nn.LSTM(8, 32), loss).loc["", 0, "gradient"]
+    assert gradient["min"] < -gradient["std"] < gradient["std"] < gradient["max"]
+
+
 def test_integer_outputs_have_figures_and_none_has_not():
     assert activation_of(torch.arange(5))[1][["mean", "max"]].tolist() == [2, 4]
     with pytest.raises(KeyError):

@@ -117,6 +117,66 @@ def test_a_gradient_for_the_input_is_no_step(model):
     assert_agree(recorded(run), wanted)
 
 
+def test_a_gradient_penalty_shows_the_gradients_of_the_penalty(model):
+    with wb.watch(model) as run:
+        x, outputs = X.clone().requires_grad_(), []
+        model[0].register_forward_hook(lambda *args: outputs.append(args[2]))
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (wanted,) = torch.autograd.grad(slope.square().sum(), outputs, retain_graph=True)
+        slope.square().sum().backward()
+    gradients = recorded(run).xs((0, "gradient"), level=("call", "what"))["norm"]
+    assert gradients["0"] == pytest.approx(wanted.norm().item())
+    assert "4" not in gradients
+
+
+def test_a_retained_graph_that_serves_again_after_clearing(model, optimizer, wanted):
+    with wb.watch(model, optimizer) as run:
+        value = loss(model)
+        (100 * value).backward(retain_graph=True)
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+    assert_agree(recorded(run), wanted)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_long_validation_that_keeps_its_graphs_and_a_trace_cost_no_rows(model, optimizer, wanted):
+    with wb.watch(model, optimizer) as run:
+        total = sum(model.eval()(X).sum() for _ in range(300))
+        torch.jit.trace(model.train(), X)
+        train(model, optimizer)
+    assert total.requires_grad
+    assert run.notes == []
+    assert_agree(recorded(run), wanted)
+
+
+def test_only_the_first_calls_of_a_row_are_recorded(model):
+    with pytest.warns(UserWarning, match="first 256 calls"), wb.watch(model) as run:
+        sum(model(X).sum() for _ in range(300)).backward()
+    assert run.frame()["call"].max() == 255
+
+
+def test_a_rows_own_hook_counts_as_part_of_it(model):
+    model[0].register_forward_hook(lambda module, args, output: 100 * output)
+    wanted = expected(model, loss)
+    with wb.watch(model) as run:
+        loss(model).backward()
+    assert_agree(recorded(run), wanted)
+    assert len(model[0]._forward_hooks) == 1
+
+
+def test_another_optimiser_than_the_loops_is_pointed_out(model, optimizer):
+    with pytest.warns(UserWarning, match="the one that the loop uses"), wb.watch(model, optimizer):
+        train(model, SGD(model.parameters()), 12)
+
+
+def test_the_watched_optimiser_follows_a_benchs_edits(model, optimizer):
+    bench = wb.Workbench(model, X)
+    with wb.watch(model, optimizer, every=1):
+        bench.set("0", out_features=9)
+    assert set(optimizer.param_groups[0]["params"]) == set(model.parameters())
+
+
 def test_a_failed_pass_leaves_no_trace(model, optimizer, wanted):
     handle = model[3].register_forward_pre_hook(lambda *_: 1 / 0)
     with wb.watch(model, optimizer) as run:

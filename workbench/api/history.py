@@ -3,14 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
+from weakref import ref
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.api.script import Line
-from workbench.engine.change import Swap, Write
+from workbench.api.survey import Excerpt, Extent, Survey
+from workbench.engine.change import Swap, Write, perform
 from workbench.engine.devices import Placement, model_placement
+from workbench.engine.optimizer import Regroup
+from workbench.probe.drift import Drift, drift
+from workbench.rows.errors import TableError
 
 MAX_STEPS = 100
 MAX_BYTES = 2**31
@@ -36,13 +41,16 @@ class Step:
     lines: list[Line]
     # The optimiser that its writes keep in step.
     optimizer: Callable[[], object]
+    # Where it lies, if it was made in an excerpt of that survey.
+    place: tuple[ref[Survey], Extent] | None = None
     writes: list[Write] = field(init=False)
     setting: Setting = field(init=False)
     size: int = field(init=False)
 
-    def hold(self, writes: list[Write], model: nn.Module) -> Self:
+    def hold(self, writes: list[Write], model: nn.Module, excerpt: Excerpt | None) -> Self:
         self.writes, self.setting = writes, Setting.of(model)
-        self.size = sum(t.nbytes for t in set(_displaced(writes, model)) if _takes_memory(t))
+        displaced = _displaced(writes, excerpt.model if excerpt else model)
+        self.size = sum(t.nbytes for t in set(displaced) if _takes_memory(t))
         return self
 
     def catch_up(self, model: nn.Module) -> None:
@@ -52,6 +60,8 @@ class Step:
             now.device if now.device != then.device else None,
             now.dtype if now.dtype != then.dtype else None,
         )
+        if self.setting == Setting.of(model):
+            return
         present = set(model.modules())
         for held in (write.values for write in self.writes if isinstance(write, Swap)):
             for key, value in held.items():
@@ -97,6 +107,23 @@ class History:
         self.undoable.append(step)
         self.redoable.clear()
         self.trim(step)
+
+    def drift(
+        self, step: Step, model: Callable[[], nn.Module], run: Callable[[nn.Module], Any]
+    ) -> Drift:
+        """Goes back to just after the step and just before it, and returns."""
+        steps = list(self.undoable)
+        if step not in steps:
+            raise TableError("That edit has been undone, or has left the history.")
+        redo: list[Write] = []
+        try:
+            for later in reversed(steps[steps.index(step) :]):
+                after = run(model()) if later is step else []
+                later.catch_up(model())
+                redo[:0] = perform([w for w in later.writes if not isinstance(w, Regroup)])
+            return drift(run(model()), after)
+        finally:
+            perform(redo)
 
     def trim(self, latest: Step) -> None:
         """Forget the furthest steps until the rest fit. The latest stays, however large it is."""

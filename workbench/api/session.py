@@ -1,9 +1,10 @@
 """The state behind a Workbench, shared by its verbs and its screen. All edits pass here."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 from weakref import ref
 
@@ -18,13 +19,14 @@ from workbench.api.keys import Keys
 from workbench.api.looks import Looks
 from workbench.api.report import Report, combine, losses
 from workbench.api.script import Line
+from workbench.api.survey import Excerpt, Survey, TooWide
 from workbench.api.watching import Follower
 from workbench.engine.calls import module_paths
 from workbench.engine.change import Swap, Write, perform
-from workbench.engine.devices import Device, Placement, model_placement, usable_device
+from workbench.engine.devices import Placement, model_placement
 from workbench.engine.edit import Plan, plan_edit
 from workbench.engine.infer import with_input_sizes
-from workbench.engine.optimizer import Regroup, Relayout, Slots, regroup, slots
+from workbench.engine.optimizer import Relayout, Slots, regroup, slots
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
@@ -33,10 +35,10 @@ from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
 from workbench.engine.weights import own_tensors
 from workbench.probe.batch import Pass, run_batch
-from workbench.probe.drift import Drift, drift, outputs
+from workbench.probe.drift import Drift, outputs
 from workbench.probe.losses import Loss
 from workbench.probe.stats import Figures
-from workbench.rows.errors import TableError, first_line
+from workbench.rows.errors import TableError
 from workbench.rows.row import Row, find, join
 
 
@@ -66,6 +68,7 @@ class Edit:
     # What the optimiser last heard of.
     slots: Slots = field(default_factory=dict)
     report: Report = field(default_factory=lambda: Report("Nothing changed."))
+    excerpt: Excerpt | None = None
 
 
 class Session:
@@ -83,15 +86,17 @@ class Session:
         self.example = example
         self.batch = batch
         self.trust = trust
-        self.optimizer = optimizer
+        self.own_optimizer = optimizer
         self.history = history
         self.looks = Looks(example)
         self.snapshot: Snapshot | None = None
+        # The screen makes it, and edits of excerpts keep it current.
+        self.survey: Survey | None = None
         # Called with the report after each change, and with None after a batch.
         self.listeners: list[Callable[[Report | None], None]] = []
         # A dict, so that replacing the root is one more write.
         self._root: dict[str, Any] = {"model": model}
-        self._home = home
+        self.home = home
         self._additions = Additions()
         self.keys = Keys()
         self.runs = Follower(partial(self._root.__getitem__, "model"))
@@ -103,10 +108,15 @@ class Session:
         return model
 
     @property
+    def optimizer(self) -> Optimizer | None:
+        """The one that must follow the edits."""
+        return self.own_optimizer or self.runs.optimizer
+
+    @property
     def placement(self) -> Placement:
         """Where the model is or, while it has no tensors, where it last was."""
-        self._home = model_placement(self.model).over(self._home)
-        return self._home
+        self.home = model_placement(self.model).over(self.home)
+        return self.home
 
     def rows(self) -> Row:
         """Read afresh each time, since the user's own code may have changed the model."""
@@ -138,7 +148,7 @@ class Session:
         self.snapshot = None  # The last pass may hold as much memory as the next one needs.
         result = run_batch(self.model, self.batch.example, self.batch.target, self.batch.loss)
         self.snapshot = Snapshot(result, {key: path for path, key in self.row_keys().items()})
-        self._notify(None)
+        self.notify(None)
         return result
 
     def apply(self, rows: Row, summary: str, *, refill: bool = False) -> Report:
@@ -232,39 +242,72 @@ class Session:
             outer.reports += edit.reports
             outer.lines += lines
         else:
-            step = Step(
-                edit.report.summary, lines, ref(self.optimizer) if self.optimizer else lambda: None
-            ).hold(edit.undo, self.model)
-            self.history.record(step)
-            self.looks.note_edit()
-            kept = self._tensor_paths(leave_out={*edit.report.resized, *edit.report.fresh})
-            edit.report = replace(edit.report, kept=kept, measure=partial(self._drift, step))
-            self._changed(edit.report)
+            self._record(edit, lines)
 
-    def _tensor_paths(self, leave_out: Collection[str]) -> tuple[str, ...]:
-        rows = module_paths(unwrap(self.model))
-        owners = ((path, module) for path, module in rows if module._parameters or module._buffers)
-        paths = (join(path, name) for path, module in owners for name in own_tensors(module))
-        return tuple(path for path in paths if path not in leave_out)
+    def _record(self, edit: Edit, lines: list[Line]) -> None:
+        optimizer = ref(self.optimizer) if self.optimizer else lambda: None
+        step, excerpt = Step(edit.report.summary, lines, optimizer), edit.excerpt
+        if excerpt and self.survey:
+            step.place, paths = (ref(self.survey), excerpt.extent), self.survey.tensor_paths()
+        else:
+            rows = module_paths(unwrap(self.model))
+            owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
+            paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
+        self.history.record(step.hold(edit.undo, self.model, excerpt))
+        self.looks.note_edit()
+        kept = tuple(filterfalse({*edit.report.resized, *edit.report.fresh}.__contains__, paths))
+        edit.report = replace(edit.report, kept=kept, measure=partial(self._drift, step))
+        self._changed(edit.report)
+
+    @turn()
+    def edit_near(self, paths: Sequence[str], line: Line | None, work: Callable[[], Any]) -> Report:
+        """One step that keeps all rows in their places. In a large model it tries an excerpt."""
+        survey = None if self._edit else self._current_survey()
+        if survey and (excerpt := survey.excerpt_around(paths)):
+            # A refusal may be the excerpt's and not the model's. It is all taken back either way.
+            with suppress(TooWide, TableError):
+                with self.one_step(line) as edit:
+                    with self._standing_in(excerpt):
+                        work()
+                    edit.undo[:0] = perform(excerpt.handed_back())
+                    if edit.undo:
+                        survey.absorb(excerpt)
+                    edit.excerpt = excerpt
+                return edit.report
+        with self.one_step(line) as edit:
+            work()
+        return edit.report
+
+    def _current_survey(self) -> Survey | None:
+        """An optimiser must hear of the whole model, for the order of its parameters."""
+        survey = None if self.optimizer else self.survey
+        return survey if survey and survey.is_divisible and survey.has_same_rows() else None
+
+    @contextmanager
+    def _standing_in(self, excerpt: Excerpt) -> Iterator[None]:
+        whole = self._root, self.example, self.looks
+        self._root, self.example, self.looks = (
+            {"model": excerpt.model},
+            excerpt.example,
+            excerpt.looks,
+        )
+        try:
+            yield
+        finally:
+            self._root, self.example, self.looks = whole
+
+    @turn()
+    def feed(self, example: Any, batch: Batch) -> None:
+        """Go on with another example."""
+        self.example, self.batch, self.looks = example, batch, Looks(example)
+        self.survey = self.snapshot = None
 
     @turn()
     def _drift(self, step: Step) -> Drift:
-        """Goes back to just after the step and just before it, and returns."""
-        steps = list(self.history.undoable)
         if self.example is None:
             raise TableError("There are no outputs to compare. Give the Workbench an example.")
-        if step not in steps:
-            raise TableError("That edit has been undone, or has left the history.")
-        redo: list[Write] = []
         run = partial(outputs, example=self.example, gradients=self.trace().way == "gradients")
-        try:
-            for later in reversed(steps[steps.index(step) :]):
-                after = run(unwrap(self.model)) if later is step else []
-                later.catch_up(self.model)
-                redo[:0] = perform([w for w in later.writes if not isinstance(w, Regroup)])
-            return drift(run(unwrap(self.model)), after)
-        finally:
-            perform(redo)
+        return self.history.drift(step, lambda: unwrap(self.model), run)
 
     @turn()
     def travel(self, *, back: bool) -> Report:
@@ -272,39 +315,25 @@ class Session:
         source, destination = stacks if back else stacks[::-1]
         if not source:
             return Report(f"There is nothing to {'undo' if back else 'redo'}.")
-        step = source[-1]
+        step, survey, excerpt = source[-1], self._current_survey(), None
         step.catch_up(self.model)
-        before = slots(unwrap(self.model))
+        before = slots(unwrap(self.model)) if self.optimizer else {}
         writes = perform(step.writes)
         if self.optimizer and self.optimizer is not step.optimizer():  # It was made after the edit.
             regroup(self.optimizer, before, slots(unwrap(self.model)), {})()
-        destination.append(source.pop().hold(writes, self.model))
+        if survey and step.place and step.place[0]() is survey:
+            with suppress(TooWide):
+                survey.absorb(excerpt := survey.excerpt(step.place[1]))
+        destination.append(source.pop().hold(writes, self.model, excerpt))
         self.history.trim(step)
         return self._changed(Report(f"{'Undone' if back else 'Redone'}: {step.summary}"))
-
-    @turn()
-    def move_to(self, device: Device) -> Report:
-        old, new = self.placement.device, usable_device(device)
-        if torch.device("meta") in (old, new) and old != new:
-            raise TableError("The meta device holds no values, so nothing moves to or from it.")
-        try:
-            self.model.to(new)
-        except (RuntimeError, TypeError) as error:  # Out of memory, or float64 on MPS.
-            self.model.to(old)
-            raise TableError(f"The model cannot move to {new}: {first_line(error)}") from error
-        self._home = replace(self._home, device=new)
-        if self.optimizer and old != new:  # Loading puts each state beside its parameter.
-            self.optimizer.load_state_dict(self.optimizer.state_dict())
-        report = Report(f"Moved the model to {new}.")
-        self._notify(report)
-        return report
 
     def _changed(self, report: Report) -> Report:
         if self.snapshot:
             self.snapshot = replace(self.snapshot, stale=True)
-        self._notify(report)
+        self.notify(report)
         return report
 
-    def _notify(self, report: Report | None) -> None:
+    def notify(self, report: Report | None) -> None:
         for listener in self.listeners:
             listener(report)

@@ -53,13 +53,13 @@ class Trainer:
             if self._training:
                 raise TableError("The model is training already. Press Stop first.")
             training = Training(self._session.model, data, replace(self.defaults, **settings))
-            self._training, self._session.optimizer = training, training.optimizer
+            self._training, self._session.own_optimizer = training, training.optimizer
             return training, announce(training.watcher)
 
     def _end(self) -> None:
         with turn():
             own = self.defaults.optimizer
-            self._session.optimizer = own if isinstance(own, Optimizer) else None
+            self._session.own_optimizer = own if isinstance(own, Optimizer) else None
             self._training = None
 
     def _model_changed(self, report: Report | None) -> None:

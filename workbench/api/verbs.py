@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from workbench.api.report import Report, joined
@@ -12,7 +13,7 @@ from workbench.api.session import Session
 from workbench.catalog.registry import KINDS, kind_named, kind_of
 from workbench.engine.build import Builder, prepare
 from workbench.engine.change import Freeze, Refill, perform
-from workbench.engine.devices import Placement
+from workbench.engine.devices import Device, Placement, usable_device
 from workbench.engine.forwards import require_order_matters
 from workbench.engine.infer import with_input_sizes
 from workbench.engine.initialise import initial_values
@@ -21,8 +22,9 @@ from workbench.engine.sandbox import random_state
 from workbench.engine.spec import Spec, from_spec, placed_rows
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust, class_name
+from workbench.engine.turns import turn
 from workbench.rows import edits
-from workbench.rows.errors import TableError, blame, describe_row
+from workbench.rows.errors import TableError, blame, describe_row, first_line
 from workbench.rows.frame import nest, read_options
 from workbench.rows.row import SHARED, Row, ancestors, find, is_within, join, parent_path, walk
 
@@ -139,6 +141,24 @@ def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, 
     fresh = tuple(name for name, _ in values.values())
     report = Report(f"Initialised {describe_row(path)} by {scheme}.", fresh=fresh)
     session.adopt(undo, report, restarted=values)
+
+
+@turn()
+def move_to(session: Session, device: Device) -> Report:
+    old, new = session.placement.device, usable_device(device)
+    if torch.device("meta") in (old, new) and old != new:
+        raise TableError("The meta device holds no values, so nothing moves to or from it.")
+    try:
+        session.model.to(new)
+    except (RuntimeError, TypeError) as error:  # Out of memory, or float64 on MPS.
+        session.model.to(old)
+        raise TableError(f"The model cannot move to {new}: {first_line(error)}") from error
+    session.home = replace(session.home, device=new)
+    if session.optimizer and old != new:  # Loading puts each state beside its parameter.
+        session.optimizer.load_state_dict(session.optimizer.state_dict())
+    report = Report(f"Moved the model to {new}.")
+    session.notify(report)
+    return report
 
 
 def _module(session: Session, path: str) -> nn.Module:

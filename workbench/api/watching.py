@@ -136,6 +136,11 @@ class Follower:
             if run._history.is_live:
                 self.offer(run)
 
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """That of the loop that is being watched."""
+        return self.latest._watcher.optimizer if self.latest and self.latest._watcher else None
+
     def offer(self, run: Run) -> None:
         if run._watcher and run._watcher.model() is unwrap(self._model()):
             if self.latest and self.latest.steps:

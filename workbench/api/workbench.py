@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
@@ -132,9 +133,8 @@ class Workbench:
         """
         paths = _listed(path)
         line = self._script.call("set", paths, **{} if follow else {"follow": False}, **options)
-        with self._session.one_step(line) as edit:
-            set_options(self._session, paths, options, follow=follow)
-        return edit.report
+        work = partial(set_options, self._session, paths, options, follow=follow)
+        return self._session.edit_near(paths, line, work)
 
     def replace(self, path: Paths, module: Source, options: Any = None) -> Report:
         """Put another module in a row's place. A container takes over the old row's children.
@@ -142,9 +142,10 @@ class Workbench:
         An input size that `options` leaves out is taken from what reaches the row.
         """
         paths = _listed(path)
-        with self._session.one_step(self._script.call("replace", paths, module, options)) as edit:
-            verbs.replace_rows(self._session, paths, module, options)
-        return edit.report
+        line = self._script.call("replace", paths, module, options)
+        work = partial(verbs.replace_rows, self._session, paths, module, options)
+        # A module that is handed over may refer to any part of the model.
+        return self._session.edit_near(paths if isinstance(module, str) else (), line, work)
 
     def insert(
         self,
@@ -209,9 +210,8 @@ class Workbench:
 
     def rename(self, path: str, name: str) -> Report:
         """Give a row another name in its parent. An empty name means its position."""
-        with self._session.one_step(self._script.call("rename", path, str(name))) as edit:
-            verbs.rename_row(self._session, path, str(name).strip())
-        return edit.report
+        work = partial(verbs.rename_row, self._session, path, str(name).strip())
+        return self._session.edit_near([path], self._script.call("rename", path, str(name)), work)
 
     def freeze(self, path: Paths) -> Report:
         """Stop the parameters in a row, and below it, from training."""
@@ -254,7 +254,7 @@ class Workbench:
 
     def to(self, device: Device) -> Report:
         """Move the model to a device, as the toolbar does. Inputs follow it."""
-        return self._session.move_to(device)
+        return verbs.move_to(self._session, device)
 
     def run_batch(self) -> Capture:
         """One forward and backward pass, as the Run batch button makes. The screen shows it."""
@@ -278,7 +278,7 @@ class Workbench:
             self._trainer.background.stop()
         if self._screen:
             self._screen.close()
-        self._screen = self._session.snapshot = None
+        self._screen = self._session.snapshot = self._session.survey = None
 
     def __repr__(self) -> str:
         return text_table(self._session.rows())

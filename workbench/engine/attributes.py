@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -33,7 +33,7 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
 
 def redirect(value: Any, memo: Memo) -> Any:
     """A copy of the value if it refers to something that `memo` replaces, else the value."""
-    return copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo, set()) else value
+    return copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo) else value
 
 
 def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
@@ -49,7 +49,7 @@ def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
         owner = memo[id(value.__self__)]
         if not isinstance(owner, type(value.__self__)) and hasattr(owner, value.__name__):
             memo[id(value)] = getattr(owner, value.__name__)  # Another class took the row.
-    elif isinstance(value, FunctionType) and _reaches_model(value, memo, set()):
+    elif isinstance(value, FunctionType) and _reaches_model(value, memo):
         _rebound(value, memo)
     else:
         for item in _contents(value):
@@ -66,23 +66,28 @@ def _contents(value: Any) -> list[Any]:
     return []
 
 
+def parts_in(value: Any, seen: set[int] | None = None) -> Iterator[nn.Module | Tensor]:
+    """The modules and tensors that `redirect` would find in a value."""
+    seen = set() if seen is None else seen
+    value = value.__self__ if isinstance(value, MethodType) else value
+    if isinstance(value, nn.Module | Tensor):
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        for item in _contents(value):
+            yield from parts_in(item, seen)
+
+
 def closed_over(function: FunctionType) -> list[Any]:
     return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
 
 
 def reaches(value: Any, module: nn.Module) -> bool:
-    return _reaches_model(value, {id(module): None}, set())
+    return _reaches_model(value, {id(module): None})
 
 
-def _reaches_model(value: Any, memo: Memo, seen: set[int]) -> bool:
-    if isinstance(value, MethodType):
-        value = value.__self__
-    if isinstance(value, nn.Module | Tensor):
-        return memo.get(id(value), value) is not value
-    if id(value) in seen:
-        return False
-    seen.add(id(value))
-    return any(_reaches_model(item, memo, seen) for item in _contents(value))
+def _reaches_model(value: Any, memo: Memo) -> bool:
+    return any(memo.get(id(part), part) is not part for part in parts_in(value))
 
 
 def _rebound(function: FunctionType, memo: Memo) -> FunctionType:

@@ -64,8 +64,10 @@ def loss_name(loss: Loss) -> str:
     return _OF_MODULES.get(type(loss)) or next(names, "")
 
 
-def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, str]:
-    """A scalar to differentiate, and what to call it."""
+def compute_loss(
+    output: Any, target: Any, loss: Loss | None, axis: int | None = None
+) -> tuple[Tensor, str]:
+    """A scalar to differentiate, and what to call it. `axis` has the classes, if that is known."""
     if loss is None and target is None:
         return _without_target(output)
     if loss is None:
@@ -74,7 +76,7 @@ def compute_loss(output: Any, target: Any, loss: Loss | None) -> tuple[Tensor, s
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
     try:
-        value = _apply(loss, output, target)
+        value = _apply(loss, output, target, axis)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         if is_out_of_memory(error):
             raise
@@ -96,9 +98,28 @@ def usual_loss(output: Tensor, target: Any) -> str:
     if output.numel() != target.numel():
         return "ce"
     # One output for each label leaves no classes to choose between.
-    if not ((target == 0) | (target == 1)).all():
+    if not is_binary(target):
         return "mse"
     return "bce" if _is_squashed(output) else "bcelogits"
+
+
+def is_binary(target: Tensor) -> bool:
+    return bool(((target == 0) | (target == 1)).all())
+
+
+def class_axis(scores: Tensor, target: Tensor) -> int:
+    """Sequence models put the classes last. Convolutions and torch's losses have them second."""
+    if scores.ndim < 3 or scores.shape[:-1] != target.shape:
+        return 1
+    if scores.shape[:1] + scores.shape[2:] != target.shape:
+        return -1
+    # The sizes fit both ways, so it goes by the layer that made the scores.
+    node, is_turned = scores.grad_fn, False
+    while node and not node.name().startswith(("Convolution", "Addmm", "Mm", "Bmm")):
+        is_turned ^= node.name().startswith(("Transpose", "Permute"))
+        node = next((source for source, _ in node.next_functions if source), None)
+    is_second = node.name().startswith("Convolution") != is_turned if node else scores.ndim > 3
+    return 1 if is_second else -1
 
 
 def _is_squashed(prediction: Tensor) -> bool:
@@ -109,7 +130,9 @@ def _is_squashed(prediction: Tensor) -> bool:
     return bool(node and node.name().startswith("Sigmoid"))
 
 
-def _apply(loss: Loss, output: Any, target: Any) -> Any:
+def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
+    if loss_name(loss) == "bce" and prediction(output).isnan().any():
+        return prediction(output).sum()  # This one raises where the others give NaN.
     if not isinstance(loss, str):
         if _is_torch_loss(loss):
             output = prediction(output)
@@ -128,8 +151,7 @@ def _apply(loss: Loss, output: Any, target: Any) -> Any:
         target = target.long()
         if scores.ndim == 2 and target.shape == (len(scores), 1):
             target = target[:, 0]
-        # Sequence models put the classes last, where torch's losses want them second.
-        if scores.ndim > 2 and scores.shape[:-1] == target.shape:
+        if (axis or class_axis(scores, target)) == -1:
             scores, target = scores.flatten(0, -2), target.flatten()
     return LOSSES[name](scores, target)
 

@@ -24,8 +24,9 @@ Batch = tuple[Any, Any]
 class Batches:
     """One epoch each time it is iterated."""
 
-    def __init__(self, loader: Iterable[Any], length: int | None) -> None:
-        self._loader, self.length = loader, length
+    def __init__(self, loader: Iterable[Any], length: int | None, targets: Any = None) -> None:
+        """`targets` are all of them, where they are at hand."""
+        self._loader, self.length, self.targets = loader, length, targets
         if length == 0:
             raise TableError("The data is empty.")
 
@@ -80,6 +81,8 @@ def _source(data: Any, target_column: str | None, like: Any = None) -> Source:
         data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
     if isinstance(data, tuple | list) and len(data) == 2:
         x, y = map(_as_tensors, data)
+        if isinstance(data[0], pd.DataFrame):  # Its columns are features, even whole numbers.
+            x = x if x.is_floating_point() else x.float()
         if (inputs := tensors_in(x)) and (targets := tensors_in(y)):
             lengths = [len(torch.atleast_1d(tensor)) for tensor in (*inputs, *targets)]
             if odd := set(lengths) - {lengths[0]}:
@@ -165,7 +168,7 @@ def _batches(source: Source, size: int, *, shuffle: bool) -> Batches:
         return Batches(source, None)
     picks = _Picks(len(cast(Sized, source)), size, shuffle)
     if isinstance(source, _Arrays):
-        return Batches(_Taken(source, picks), len(picks))
+        return Batches(_Taken(source, picks), len(picks), source.pair[1])
     return Batches(DataLoader(source, batch_sampler=picks), len(picks))
 
 

@@ -1,6 +1,7 @@
 """The training loop, one piece of work at a time, so that a caller can pause it or edit between."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from workbench.probe.live.watcher import Watcher
 from workbench.rows.errors import TableError, first_line
 from workbench.training.data import Batch, split
 from workbench.training.objective import Objective, Score
-from workbench.training.optimizers import Scheduler, make_optimizer, set_rate
+from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
 from workbench.training.settings import Settings, require_rate
 
 # After this many non-finite losses in a row, it is the weights and not the batch.
@@ -48,10 +49,11 @@ class Training:
         with ExitStack() as cleanup:
             cleanup.callback(self.watcher.close)
             if settings.lr is not None:
+                require_free_rate(settings.scheduler, settings.lr)
                 set_rate(self.optimizer, settings.lr)
             self._scheduler = Scheduler(settings.scheduler, self.optimizer, self.total)
             cleanup.pop_all()
-        self._objective = Objective(settings.loss)
+        self._objective = Objective(settings.loss, self._batches.targets)
         self._work = self._plan()
         self.can_go_on = True
         self._faults = 0
@@ -212,9 +214,11 @@ class Training:
 
     @contextmanager
     def _progress_bar(self) -> Iterator[None]:
-        from tqdm.auto import tqdm
+        from tqdm import tqdm
 
-        with tqdm(total=self.total, unit="step") as bar:
+        # A notebook shows stderr in red.
+        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+        with tqdm(total=self.total, unit="step", file=stream) as bar:
 
             def show() -> None:
                 shown = (f"{n} {v:.3g}" for n, v in self.latest.items() if n != "lr")

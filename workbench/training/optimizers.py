@@ -76,6 +76,11 @@ def set_rate(optimizer: Optimizer, lr: float) -> None:
         group["lr"] = lr * (float(group["lr"]) / old) if old else lr
 
 
+def require_free_rate(given: Schedule | None, lr: float) -> None:
+    if isinstance(given, LRScheduler) and given.optimizer.param_groups[0]["lr"] != lr:
+        raise TableError("The scheduler goes by its optimiser's learning rate, so leave lr= out.")
+
+
 class Scheduler:
     """A short name's schedule spans the run. Others step by epoch, as torch's recipes have it."""
 

@@ -32,7 +32,8 @@ class Gestures:
         self._session = session
         self._copied: tuple[list[str], list[Row]] = ([], [])
 
-    def perform(self, name: str, arguments: Mapping[str, Any]) -> list[str]:
+    def perform(self, name: str, arguments: Mapping[str, Any], paths: Sequence[str]) -> list[str]:
+        """`paths` are where the rows that it names were when the grid was last drawn."""
         gestures: dict[str, Callable[..., list[str]]] = {
             "edit": self._edit,
             "set": self._set,
@@ -50,6 +51,10 @@ class Gestures:
             "copy": self._copy,
             "paste": self._paste,
         }
+        moves_rows = arguments.get("place") or "depth" in arguments.get("cells", ())
+        if name in ("edit", "set") and not moves_rows:
+            self._session.edit_near(paths, None, lambda: gestures[name](**arguments))
+            return []
         with self._session.one_step():
             return gestures[name](**arguments)
 

@@ -82,8 +82,18 @@ class Overview:
                 if is_flow
                 else charts.activation_spread(result)
             )
-            advice = "" if self._shows_run else " Press Run batch again."
-            self.chart.show([made], f"From before the last change.{advice}" * snapshot.stale)
+            self.chart.show([made], self._staleness(snapshot))
+
+    def note_edit(self, snapshot: Snapshot | None) -> None:
+        """As `draw` after an edit, but it leaves a chart of all rows as it is."""
+        if snapshot and self.tabs.value in _OF_ONE_MOMENT:
+            self.chart.note = self._staleness(snapshot)
+        else:
+            self.draw(snapshot)
+
+    def _staleness(self, snapshot: Snapshot) -> str:
+        advice = "" if self._shows_run else " Press Run batch again."
+        return f"From before the last change.{advice}" * snapshot.stale
 
     def _run_began(self) -> None:
         if run := self._session.runs.latest:

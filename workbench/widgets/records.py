@@ -70,6 +70,12 @@ def records(
     return result
 
 
+def total_cells(row: Row, found: Mapping[Any, Any]) -> dict[str, Figure]:
+    """Those cells of a row that an edit below it changes, if its shapes stay."""
+    cells = {"parms": _parms(row, describe(row).parms, found["parameters"])}
+    return cells if found["output"] is None else cells | {"flops": _flow(found, _HOLDER)["flops"]}
+
+
 def figure_cells(
     shown: Iterable[Mapping[str, Any]], snapshot: Snapshot | None
 ) -> dict[str, dict[str, Any]]:
@@ -156,7 +162,6 @@ class _Figures:
         return {
             "activation": _HOLDER if holder else self._activation(key),
             "gradient": _HOLDER if holder else self._gradient(key),
-            "stale": bool(self._snapshot and self._snapshot.stale),
         }
 
     def _activation(self, key: str) -> Figure:

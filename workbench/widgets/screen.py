@@ -7,27 +7,23 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 import pandas as pd
 
-from workbench.api.history import Step
-from workbench.api.looks import Stamp
+from workbench.api.files import to_python
 from workbench.api.report import Report
-from workbench.api.session import Session
+from workbench.api.session import Session, Snapshot
 from workbench.api.trainer import Trainer
 from workbench.engine.turns import turn
-from workbench.engine.widths.demands import find_fix
 from workbench.probe.batch import Pass
-from workbench.rows.row import walk
 from workbench.widgets.after_cells import AfterCells
-from workbench.widgets.changes import Changes
 from workbench.widgets.code import CodePanel
 from workbench.widgets.gestures import Gestures
 from workbench.widgets.inspector import Inspector
 from workbench.widgets.overview import Overview
-from workbench.widgets.records import figure_cells, records
 from workbench.widgets.refusals import Refusal, alone_label
 from workbench.widgets.status import Status
+from workbench.widgets.table import Table
 from workbench.widgets.toolbar import Toolbar
 from workbench.widgets.training import TrainingBar
-from workbench.widgets.views import Grid, close_all, set_class
+from workbench.widgets.views import close_all, set_class
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
@@ -40,16 +36,11 @@ class Screen:
         self._bench = bench
         self._session = session
         self._gestures = Gestures(bench, session)
-        self._keys: dict[str, str] = {}
+        # A view outside a notebook puts the lines that make its bench before the edits.
+        self.script: Callable[[], str] = bench.script
         self._selected: list[str] = []
-        self._problem: str | None = None
-        self._changes = Changes()
-        # The model, its shapes and its last edit, as they were when the screen was last drawn.
-        self._stamp = self._take_stamp()
-        self._shapes = pd.DataFrame()
-        self._step: Step | None = None
-
-        self._grid = Grid().add_class("wb-grid-area")
+        self._table = Table(session, lambda keys: self._overview.snapshot(keys))
+        self._grid = self._table.grid
         self._training = TrainingBar(trainer, self._command, self._training_rests)
         self._toolbar = Toolbar(self._command, self._training.buttons.values())
         self._inspector = Inspector(self._on_selection)
@@ -89,56 +80,63 @@ class Screen:
         session = self._session
         if report is None:
             self._overview.show_batch()
-        self._refresh(session.shapes())
+        if report and self._table.show_excerpt():
+            self._overview.note_edit(self._snapshot())
+            self._show_rest()
+        else:
+            self._refresh(session.shapes())
         if report:
-            self._status.report(report, self._problem, has_example=session.example is not None)
+            self._code.refresh()
+            self._status.report(
+                report, self._table.problem, has_example=session.example is not None
+            )
         elif session.snapshot and isinstance(session.snapshot.result, Pass):
             objective, loss = session.snapshot.result.objective, session.snapshot.result.loss
             self._status.say(f"Ran one batch. Gradients are of {objective}: {loss:.4g}.")
             self._toolbar.figures.value = "gradients"
 
-    def _take_stamp(self) -> Stamp:
-        return Stamp(list(self._session.model.modules()))
-
     @turn()
-    def _catch_up(self) -> None:
+    def _catch_up(self, *, is_idle: bool = True) -> None:
         """Follow what the user's own code has done to the model since the screen was drawn."""
         self._overview.feed.catch_up()
-        session, same_rows = self._session, self._stamp.has_same_rows()
-        if same_rows and self._stamp.has_same_values():
+        session, survey = self._session, self._session.survey
+        if survey is None:
+            return
+        same_rows = survey.has_same_rows()
+        if same_rows and survey.has_same_values():
+            if survey.is_unchecked and is_idle:
+                self._refresh(session.shapes())
             return
         if session.snapshot:
             session.snapshot = replace(session.snapshot, stale=True)
         self._status.withdraw()
         try:
             # Only the shapes of a real pass can depend on values.
-            same_shapes = same_rows and "note" not in self._shapes.attrs
-            if self._refresh(self._shapes if same_shapes else session.shapes()):
+            same_shapes = same_rows and "note" not in survey.shapes.attrs
+            if self._refresh(survey.shapes if same_shapes else session.shapes()):
                 self._status.say("Your code changed the model.")
         except Exception as error:
-            self._stamp = self._take_stamp()  # So that it is not tried again after every cell.
+            survey.give_up(session.model)  # So that it is not tried again after every cell.
             self._status.say(f"The grid is out of date. {Refusal.of(error).error}", alarm=True)
+        if not same_rows:
+            self._code.refresh()
 
     def _refresh(self, shapes: pd.DataFrame) -> bool:
         """Returns whether any of the table's cells or shapes has changed."""
-        session, rows = self._session, self._session.rows()
-        self._keys, self._shapes = session.keys.of(rows), shapes
-        self._problem = next(iter(shapes["problem"].dropna().index), None)
-        fix = None if self._problem is None else find_fix(session.trace())
-        has_example = session.example is not None
-        snapshot = self._overview.snapshot(self._keys)
-        shown = records(rows, self._keys, shapes, snapshot, fix, has_example=has_example)
-        step, self._step = self._step, next(reversed(session.history.undoable), None)
-        differs = self._changes.update(rows, shown, is_edit=step is not self._step)
-        self._grid.show([{**record, **self._changes.marks(record["key"])} for record in shown])
-        self._toolbar.show(session, shapes)
-        self._status.show_totals(shapes, training=session.model.training)
-        self._overview.draw(snapshot)
-        self._show_selected()
-        if step is not self._step or not self._stamp.has_same_rows():
-            self._code.refresh()
-        self._stamp = self._take_stamp()
+        differs = self._table.show(shapes)
+        self._overview.draw(self._snapshot())
+        self._show_rest()
         return differs
+
+    def _show_rest(self) -> None:
+        session = self._session
+        assert session.survey
+        self._toolbar.show(session, session.survey.shapes)
+        self._status.show_totals(session.survey.shapes, training=session.model.training)
+        self._show_selected()
+
+    def _snapshot(self) -> Snapshot | None:
+        return self._overview.snapshot(self._table.keys)
 
     def _show_figures(self, which: str) -> None:
         self._grid.figures = which
@@ -147,8 +145,7 @@ class Screen:
     def _show_run(self) -> None:
         """Only the figures, which is quick enough to do while the model trains."""
         with turn():
-            snapshot = self._overview.snapshot(self._keys)
-            self._grid.patch(figure_cells(self._grid.records, snapshot))
+            self._table.show_figures(snapshot := self._snapshot())
             self._overview.draw(snapshot)
             self._training.show()
             self._show_selected(figures_only=True)
@@ -170,21 +167,16 @@ class Screen:
             self._show_selected()
 
     def _show_selected(self, *, figures_only: bool = False) -> None:
-        paths, snapshot = self._paths(self._selected), self._overview.snapshot(self._keys)
-        if not figures_only:
-            rows = {path: row for path, _, row in walk(self._session.rows())} if paths else {}
-            self._inspector.show({path: rows[path] for path in paths if path in rows})
+        paths, snapshot = self._table.paths(self._selected), self._snapshot()
+        if not figures_only and (survey := self._session.survey):
+            self._inspector.show({path: survey.rows[survey.index[path]] for path in paths})
         chosen = self._selected[0] if paths else ""
         self._overview.chart.marked = snapshot.paths.get(chosen) if snapshot else None
         result = snapshot.result if snapshot and not snapshot.stale else None
         self._inspector.show_figures(result, self._overview.feed.timeline)
 
-    def _paths(self, keys: list[str]) -> list[str]:
-        paths = {key: path for path, key in self._keys.items()}
-        return [paths[key] for key in keys if key in paths]
-
     def _chart_clicked(self, path: str) -> None:
-        snapshot = self._overview.snapshot(self._keys)
+        snapshot = self._snapshot()
         paths = snapshot.paths if snapshot else {}
         self._select([key for key in paths if paths[key] == path])
 
@@ -194,13 +186,16 @@ class Screen:
 
     @turn()
     def _from_grid(self, message: Mapping[str, Any]) -> None:
-        self._catch_up()  # A thread or another widget's callback changes a model outside any cell.
+        # A thread or another widget's callback changes a model outside any cell.
+        self._catch_up(is_idle=message["type"] == "idle")
         if message["type"] == "hello":
             self._grid.resend()
             self._select(self._selected)
         elif message["type"] == "select":
             self._select(message["keys"], message["view"])
-        else:
+        elif message["type"] == "ask":
+            self._grid.send({"type": "reply", "id": message["id"], **self._source(message["what"])})
+        elif message["type"] == "gesture":
             arguments = message["arguments"]
             outcome = self._command(message["name"], arguments, message["view"])
             reply = {"type": "reply", "id": message["id"], "keys": [], "refusal": None}
@@ -223,16 +218,16 @@ class Screen:
             "device": self._bench.to,
             "drift": self._measure_drift,
             "code": self._toggle_code,
-            "add": lambda: self._grid.send({"type": "add"}),
+            **dict.fromkeys(("add", "kinds"), lambda: self._grid.send({"type": name})),
             **dict.fromkeys(("train", "step", "stop", "rate"), lambda: self._train(name)),
-            "problem": lambda: self._select([self._keys[self._problem or ""]]),
+            "problem": lambda: self._select([self._table.keys[self._table.problem or ""]]),
         }
         if arguments is None:
             arguments = {} if name in direct else {"keys": self._selected}
         try:
             if name in direct:
                 direct[name](**arguments)
-            elif keys := self._gestures.perform(name, arguments):
+            elif keys := self._gestures.perform(name, arguments, self._named_rows(arguments)):
                 self._select(keys, view)
                 return keys
         except Exception as error:  # A handler's exception would otherwise go unseen.
@@ -241,6 +236,18 @@ class Screen:
             self._toolbar.show_device(self._session)
             return refusal
         return []
+
+    def _named_rows(self, arguments: Mapping[str, Any]) -> list[str]:
+        keys = [arguments.get("key", ""), *arguments.get("others", ()), *arguments.get("keys", ())]
+        return self._table.paths(keys)
+
+    def _source(self, what: str) -> dict[str, Any]:
+        """For JupyterLab's commands."""
+        try:
+            text = self.script() if what == "script" else to_python(self._session.model)
+        except Exception as error:
+            return {"refusal": {"message": str(Refusal.of(error).error)}}
+        return {"text": text, "refusal": None}
 
     def _run_batch(self) -> None:
         self._status.say("Running one batch…")
@@ -257,7 +264,8 @@ class Screen:
         try:
             self._status.measure()
         finally:
-            self._refresh(self._shapes)  # It went back and forth, which is no change to follow.
+            # It went back and forth, which is no change to follow.
+            self._refresh(self._session.shapes())
 
     def _toggle_code(self) -> None:
         self._code.toggle()
@@ -265,7 +273,7 @@ class Screen:
 
     def _refusal(self, refusal: Refusal, arguments: Mapping[str, Any]) -> dict[str, Any]:
         cells, column = arguments.get("cells", {}), refusal.error.column
-        path = next(iter(self._paths([arguments.get("key", "")])), None)
+        path = next(iter(self._table.paths([arguments.get("key", "")])), None)
         answer = {"message": refusal.beside(path), "column": column}
         if refusal.is_tied:
             answer["alone"] = alone_label(1 + len(arguments.get("others", ())))

@@ -14,6 +14,7 @@ _BUTTONS = (
     ("undo", "undo", "", "Undo (Ctrl+Z)"),
     ("redo", "redo", "", "Redo (Ctrl+Shift+Z)"),
     ("add", "plus", "Row", "Add a row (Insert or Alt+Enter)"),
+    ("kinds", "th-list", "", "Find a kind to add (Ctrl+K)"),
     ("duplicate", "clone", "", "Duplicate (Ctrl+D)"),
     ("outdent", "outdent", "", "Outdent (Alt+Left)"),
     ("indent", "indent", "", "Indent (Alt+Right)"),

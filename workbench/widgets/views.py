@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import traitlets
 from plotly.graph_objects import Figure
 
-from workbench.catalog.registry import KINDS
+from workbench.widgets.catalogue import catalogue
 from workbench.widgets.figures import Plot, as_json
 
 
@@ -26,30 +26,25 @@ class Grid(anywidget.AnyWidget):
     kinds: Any = traitlets.List().tag(sync=True)
     filter = traitlets.Unicode().tag(sync=True)
     # Which columns of figures show, where there is no room for all: "shapes" or "gradients".
+    # With "none" there are no such columns, as for rows that are no model.
     figures = traitlets.Unicode("shapes").tag(sync=True)
+    # Whether the model has changed since the activations and gradients were measured.
+    stale = traitlets.Bool().tag(sync=True)
+    editable = traitlets.Bool(True).tag(sync=True)
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(**traits)
         self._records: dict[str, dict[str, Any]] = {}
 
     @property
     def records(self) -> list[dict[str, Any]]:
         return list(self._records.values())
 
-    def show(self, records: Sequence[dict[str, Any]]) -> None:
-        self.kinds = [
-            {
-                "name": kind.name,
-                "detail": kind.cls.__name__,
-                "options": list(kind.options),
-                "inferred": kind.reads[0] if kind.reads else None,
-                "rank": len(kind.inputs[0]) if kind.inputs else 0,
-            }
-            for _, kind in sorted(KINDS.items())
-        ]
-        self._send_rows(records)
+    def record(self, key: str) -> dict[str, Any] | None:
+        return self._records.get(key)
 
-    def _send_rows(self, records: Sequence[dict[str, Any]]) -> None:
+    def show(self, records: Sequence[dict[str, Any]]) -> None:
+        self.kinds = catalogue()
         old, self._records = self._records, {record["key"]: record for record in records}
         changed = [record for record in records if old.get(record["key"]) != record]
         order = None if list(old) == list(self._records) else list(self._records)
@@ -58,7 +53,11 @@ class Grid(anywidget.AnyWidget):
 
     def patch(self, cells: Mapping[str, Mapping[str, Any]]) -> None:
         """Change some of the rows' cells, by key."""
-        self._send_rows([{**record, **cells.get(key, {})} for key, record in self._records.items()])
+        old = self._records
+        merged = ({**old[key], **new} for key, new in cells.items() if key in old)
+        if changed := [record for record in merged if record != old[record["key"]]]:
+            old.update((record["key"], record) for record in changed)
+            self.send({"type": "rows", "changed": changed, "order": None})
 
     def resend(self) -> None:
         records, self._records = list(self._records.values()), {}

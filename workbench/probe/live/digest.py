@@ -106,7 +106,8 @@ def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.fl
     mean = total / finite
     spread = squares - total * mean
     std = np.sqrt(np.where(spread > 1e-14 * squares, spread, 0) / np.maximum(finite - 1, 1))
-    low, high = np.where(low > high, marks[:, -2:].T, (low, high))
+    # Where the extremes of some of the values were not looked for, the sample stands in.
+    low, high = np.fmin(low, marks[:, -2]), np.fmax(high, marks[:, -1])
     figures = np.array([mean, std, low, high, np.sqrt(squares), zeros, bad, sizes]).T.copy()
     figures[finite == 0, :6] = np.nan
     return figures, marks[:, :-2]

@@ -8,9 +8,8 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,8 @@ from workbench.engine.nested import tensors_in
 from workbench.engine.sandbox import is_looking
 from workbench.probe.live.digest import Tally
 from workbench.probe.live.guard import Guard
-from workbench.probe.live.readings import Reading, Values, is_readable, read
+from workbench.probe.live.pending import Arrival, Call, Output, Pending, Token
+from workbench.probe.live.readings import is_readable, read
 from workbench.probe.live.roster import Roster
 from workbench.probe.live.units import UnitCounter
 from workbench.probe.taps import on_gradient
@@ -30,46 +30,11 @@ MAX_CALLS = 256
 _backward_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
-@dataclass(slots=True, eq=False)
-class _Output:
-    """A container that returns its child's tensor shares this with the child."""
-
-    value: Reading
-    is_tapped: bool = False
-    gradient: Reading | None = None
-    # The backward pass that brought the gradient.
-    task: int = -1
-    # Where the graph is retained for another loss: the sum so far, and that with the latest.
-    settled: Tensor | None = None
-    latest: Tensor | None = None
-
-
-class _Call(NamedTuple):
-    path: str
-    outputs: list[_Output]
-    units: tuple[Values, int] | None
-
-
-class _Token:
-    """Only the autograd graph holds this, so that it tells whether a backward pass may yet come."""
-
-
-@dataclass(eq=False)
-class _Pass:
-    is_training: bool
-    calls: list[_Call] = field(default_factory=list)
-    seen: dict[int, tuple[weakref.ref[Tensor], int, _Output]] = field(default_factory=dict)
-    token: weakref.ref[_Token] | None = None
-    is_confirmed: bool = False
-
-    def outputs(self) -> list[_Output]:
-        return [output for call in self.calls for output in call.outputs]
-
-
 class _Stack(threading.local):
     def __init__(self) -> None:
         self.calls: list[tuple[int, str]] = []
         self.is_evaluation = False
+        self.hooked: dict[int, RemovableHandle] = {}
 
 
 class Passes:
@@ -86,10 +51,11 @@ class Passes:
         self._model, self._guard, self._after_pass = model, guard, after_pass
         self._root = id(model())
         self._stack, self._units = _Stack(), UnitCounter()
-        self._pending: list[_Pass] = []
-        self._counts: Counter[str] = Counter()
+        self._pending: list[Pending] = []
+        # By mode too, so that a validation that keeps its graphs does not use up the calls.
+        self._counts: Counter[tuple[bool, str]] = Counter()
         # By module: the calls in a reentrant checkpoint, with autograd's clock at the time.
-        self._unwired: dict[int, list[tuple[int, _Pass, list[_Output]]]] = defaultdict(list)
+        self._unwired: dict[int, list[tuple[int, Pending, list[Output]]]] = defaultdict(list)
         self._handles: list[RemovableHandle] = []
         self._is_closed = False
 
@@ -111,6 +77,8 @@ class Passes:
                 self._begin(module)
         caller = calls[-1][1] if calls else ""
         calls.append((id(module), self.roster.paths.next_of(id(module), caller)))
+        if module._forward_hooks and not self._stack.is_evaluation:
+            self._wait_for_hooks(module)
 
     def leaving(self, module: nn.Module, output: Any) -> None:
         if self.roster is None or id(module) not in self.roster.paths:
@@ -120,7 +88,7 @@ class Passes:
                 self._guard.run(self._wire, module, output)
             return
         calls = self._stack.calls
-        while calls:
+        while calls and (id(module) not in self._stack.hooked or self._stack.is_evaluation):
             called, path = calls.pop()
             if called == id(module):
                 if self._pending and not self._stack.is_evaluation:
@@ -129,15 +97,33 @@ class Passes:
                         self._guard.run(self._after_pass, self.roster)
                 return
 
+    def _wait_for_hooks(self, module: nn.Module) -> None:
+        """Its own hooks run after the global ones, and may replace its output."""
+
+        def after_them(module: nn.Module, args: Any, output: Any) -> None:
+            if self._stack.hooked.get(id(module)) is handle:  # And not another thread's.
+                self._stack.hooked.pop(id(module)).remove()
+                self.leaving(module, output)
+
+        if id(module) not in self._stack.hooked:
+            handle = self._stack.hooked[id(module)] = module.register_forward_hook(after_them)
+            self._handles.append(handle)
+
     def confirm(self, task: int) -> None:
         """A backward pass has ended that filled in the weights' gradients."""
         for each in self._pending:
             for output in each.outputs():
-                if output.task >= task:  # A checkpoint's own backward pass has a later number.
-                    output.settled, each.is_confirmed = output.latest, True
+                if output.has_arrived_since(task):
+                    output.count_arrival()
+                    each.is_confirmed = True
 
-    def forget_confirmed(self) -> Tally:
-        """Takes out the batches so far, whose gradients were cleared without a step."""
+    def forget_confirmed(self, task: int) -> Tally:
+        """Takes out the batches before this backward pass: their gradients have been cleared."""
+        for each in self._pending:
+            if each.is_confirmed and any(o.has_arrived_since(task) for o in each.outputs()):
+                each.is_confirmed = False  # Its graph was retained, and serves again.
+                for output in each.outputs():
+                    output.gradient = output.total = None
         self._settle()
         tally, self.tally = self.tally, Tally()
         return tally
@@ -166,29 +152,26 @@ class Passes:
         if not self._pending:
             self._counts.clear()
             self._unwired.clear()
-        self._pending.append(_Pass(module.training))
+        self._pending.append(Pending(module.training))
 
     def _note(self, module: nn.Module, path: str, value: Any) -> None:
-        self._counts[path] += 1
-        if self._counts[path] > MAX_CALLS:
-            self._guard.note(f"Only a row's first {MAX_CALLS} calls in a step are recorded.")
-            return
-        current, tensors = self._pending[-1], _telling(value)
-        if not tensors:
+        current = self._pending[-1]
+        self._counts[key := (current.is_training, path)] += 1
+        if self._counts[key] > MAX_CALLS or not (tensors := _telling(value)):
             return
         outputs = [self._output(current, tensor) for tensor in tensors]
-        current.calls.append(_Call(path, outputs, self._units.count(module, tensors[0])))
+        current.calls.append(Call(path, outputs, self._units.count(module, tensors[0])))
         if not torch.is_grad_enabled() and _is_checkpointing():
             clock = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
             self._unwired[id(module)].append((clock, current, outputs))
 
-    def _output(self, current: _Pass, tensor: Tensor) -> _Output:
+    def _output(self, current: Pending, tensor: Tensor) -> Output:
         version = 0 if tensor.is_inference() else tensor._version
         known = current.seen.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version:
             output = known[2]
         else:
-            output = _Output(read(tensor, extremes=True))
+            output = Output(read(tensor, extremes=True))
             current.seen[id(tensor)] = weakref.ref(tensor), version, output
         if tensor.requires_grad and not output.is_tapped:
             self._tap(current, output, tensor)
@@ -204,22 +187,19 @@ class Passes:
                 if tensor.requires_grad:
                     self._tap(call[1], output, tensor)
 
-    def _tap(self, current: _Pass, output: _Output, tensor: Tensor) -> None:
+    def _tap(self, current: Pending, output: Output, tensor: Tensor) -> None:
         token = current.token and current.token()
         if token is None:
-            current.token = weakref.ref(token := _Token())
+            current.token = weakref.ref(token := Token())
         output.is_tapped = True
         if handle := on_gradient(tensor, partial(self._guard.run, self._arrived, output, token)):
             self._handles.append(handle)
 
-    def _arrived(self, output: _Output, token: _Token, gradient: Tensor) -> None:
+    def _arrived(self, output: Output, token: Token, gradient: Tensor) -> None:
         if self._is_closed or not is_readable(gradient):
             return
-        if output.settled is not None:
-            gradient = gradient + output.settled
-        output.gradient, output.task = read(gradient), _backward_task()
-        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
-        output.latest = gradient if is_retained else None
+        keeps = output.total is not None or torch._C._autograd._get_current_graph_task_keep_graph()
+        output.arrival = Arrival(_backward_task(), read(gradient), gradient if keeps else None)
 
     def _settle(self) -> None:
         calls = [call for each in self._pending if each.is_confirmed for call in each.calls]
@@ -230,6 +210,8 @@ class Passes:
         for path, outputs, units in calls:
             number = numbers[path]
             numbers[path] += 1
+            if number == MAX_CALLS - 1 and max(self._counts.values()) > MAX_CALLS:
+                self._guard.note(f"Only a row's first {MAX_CALLS} calls in a step are recorded.")
             self.tally.add((path, number, "activation"), [output.value for output in outputs])
             if gradients := [output.gradient for output in outputs if output.gradient]:
                 self.tally.add((path, number, "gradient"), gradients)
@@ -238,8 +220,9 @@ class Passes:
 
 
 def _is_aside() -> bool:
-    """A recomputation is no call, nor is a look at the model, nor a pass under `vmap`."""
-    return _backward_task() >= 0 or is_looking() or torch._C._are_functorch_transforms_active()
+    """A recomputation is no call, nor is a look at the model, a trace or a `vmap`."""
+    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return is_transformed or _backward_task() >= 0 or is_looking()
 
 
 def _is_checkpointing() -> bool:

@@ -29,6 +29,11 @@ _NO_ROWS = (
     "torch.compile, TorchScript and DataParallel hide the rows: watch a few steps without them."
 )
 _COMPILED = "torch.compile hides the activations and gradients of the rows in {}."
+_MOST_DROPPED = 10
+_NO_STEPS = (
+    f"The gradients of {_MOST_DROPPED} batches running were cleared without a step of the "
+    "optimiser that is watched. Is it the one that the loop uses?"
+)
 _GLOBAL_HOOKS = r"Using `torch.compile\(module\)` when there are global hooks"
 
 
@@ -55,12 +60,17 @@ class Watcher:
         self._weights: Weights | None = None
         self._scale: Tensor | None = None
         self._has_gradients = self._missed_forward = False
+        self._dropped = 0
         self._logs_early: dict[str, bool] = {}
         self._optimizer: weakref.ref[Optimizer] | None = None
         self.model: Callable[[], nn.Module | None]
         # The warning is that such hooks fire for the wrapper too, which does ours no harm.
         warnings.filterwarnings("ignore", _GLOBAL_HOOKS)
         self.follow(model, optimizer)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._optimizer() if self._optimizer else None
 
     def follow(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         """Go on with these, from the next step."""
@@ -101,9 +111,10 @@ class Watcher:
         """A metric is of the step that has just ended, unless its loop logs it before the step."""
         steps = self.timeline.steps
         for name, value in metrics.items():
-            if self._passes:
-                self._logs_early[name] = self._passes.is_mid_step
-            is_early = self.timeline.is_live and self._logs_early.get(name, False)
+            # Once for each name: most steps have no hooks to tell by.
+            if name not in self._logs_early:
+                self._logs_early[name] = bool(self._passes and self._passes.is_mid_step)
+            is_early = self.timeline.is_live and self._logs_early[name]
             self.inbox.log(steps if is_early else max(steps - 1, 0), name, value)
 
     def _release(self) -> None:
@@ -116,6 +127,7 @@ class Watcher:
 
     def _begin_step(self) -> None:
         self._has_gradients = self._missed_forward = False
+        self._dropped = 0
         if self._pace.is_due(self.timeline.steps):
             self._passes = Passes(self.model, self._guard, self._take_on)
             hooks.listen(self._passes)
@@ -134,7 +146,7 @@ class Watcher:
         if is_looking() or self._weights:
             return
         if self._has_gradients and not has_added:
-            self._guard.run(self._drop_batches)
+            self._guard.run(self._drop_batches, task)
         self._has_gradients = True
         if self._passes:
             self._guard.run(self._passes.confirm, task)
@@ -147,10 +159,13 @@ class Watcher:
         model = self.model()
         return next(model.parameters()).device if model is not None else torch.device("cpu")
 
-    def _drop_batches(self) -> None:
+    def _drop_batches(self, task: int) -> None:
         """The gradients were cleared without a step. With a scaler, that is a step withheld."""
-        tally = self._passes.forget_confirmed() if self._passes else None
+        tally = self._passes.forget_confirmed(task) if self._passes else None
         if not self._scaler:
+            self._dropped += 1
+            if self._steps and self._dropped == _MOST_DROPPED:
+                self._guard.note(_NO_STEPS)
             return
         if tally and not self._missed_forward:
             tally.skipped = True

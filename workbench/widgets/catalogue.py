@@ -1,0 +1,39 @@
+"""The kinds as plain data, for the grid's completions and its palette."""
+
+import inspect
+import re
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from workbench.catalog.kind import Kind
+from workbench.catalog.registry import KINDS
+from workbench.rows.options import format_options, format_value
+
+_entries: WeakKeyDictionary[Kind, dict[str, Any]] = WeakKeyDictionary()
+
+
+def catalogue() -> list[dict[str, Any]]:
+    for kind in set(KINDS.values()).difference(_entries):
+        _entries[kind] = _entry(kind)
+    return [_entries[kind] for _, kind in sorted(KINDS.items())]
+
+
+def _entry(kind: Kind) -> dict[str, Any]:
+    return {
+        "name": kind.name,
+        "detail": kind.cls.__name__,
+        "family": kind.family,
+        "help": _summary(kind),
+        "options": list(kind.options),
+        "defaults": {name: format_value(value) for name, value in kind.defaults.items()},
+        "example": format_options(kind.example),
+        "inferred": kind.reads[0] if kind.reads else None,
+        "rank": len(kind.inputs[0]) if kind.inputs else 0,
+    }
+
+
+def _summary(kind: Kind) -> str:
+    """The first paragraph of the class's own documentation, without its markup."""
+    text = inspect.cleandoc(vars(kind.cls).get("__doc__") or "").partition("\n\n")[0]
+    text = re.sub(r"(:\w+:)?`+~?([^`<]*?)\s*(<[^`]*>)?`+_*", r"\2", text)
+    return " ".join(text.split()) or kind.torch_name

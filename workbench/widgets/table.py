@@ -1,0 +1,79 @@
+"""Keeps the grid's rows in step with the model."""
+
+from collections.abc import Callable, Sequence
+
+import pandas as pd
+
+from workbench.api.history import Step
+from workbench.api.session import Session, Snapshot
+from workbench.api.survey import Survey
+from workbench.engine.widths.demands import find_fix
+from workbench.rows.row import ancestors
+from workbench.widgets.changes import Changes
+from workbench.widgets.records import figure_cells, records, total_cells
+from workbench.widgets.views import Grid
+
+
+class Table:
+    def __init__(
+        self, session: Session, snapshot: Callable[[dict[str, str]], Snapshot | None]
+    ) -> None:
+        """`snapshot` gives the figures to show, for the rows with these keys."""
+        self.grid = Grid().add_class("wb-grid-area")
+        # By path.
+        self.keys: dict[str, str] = {}
+        # The first row that has one.
+        self.problem: str | None = None
+        self._session, self._snapshot = session, snapshot
+        self._changes = Changes()
+        self._step: Step | None = None
+
+    def paths(self, keys: Sequence[str]) -> list[str]:
+        return [record["path"] for record in map(self.grid.record, keys) if record]
+
+    def show(self, shapes: pd.DataFrame) -> bool:
+        """Returns whether any of the table's cells or shapes has changed."""
+        session, rows, trace = self._session, self._session.rows(), self._session.trace()
+        survey = session.survey = Survey(rows, shapes, trace)
+        self.keys = session.keys.of(rows)
+        self.problem = next(iter(shapes["problem"].dropna().index), None)
+        fix = None if self.problem is None else find_fix(trace)
+        snapshot, has_example = self._snapshot(self.keys), session.example is not None
+        shown = records(rows, self.keys, shapes, snapshot, fix, has_example=has_example)
+        differs = self._changes.update(survey.rows, shown, is_edit=self._is_new_step())
+        self.grid.stale = bool(snapshot and snapshot.stale)
+        self.grid.show([{**record, **self._changes.marks(record["key"])} for record in shown])
+        return differs
+
+    def show_excerpt(self) -> bool:
+        """Just the rows around the last edit, if that was made in an excerpt."""
+        session, survey = self._session, self._session.survey
+        if survey is None or survey.news is None:
+            return False
+        (extent, root, shapes), survey.news = survey.news, None
+        span, keys = slice(extent.start, extent.stop), session.keys.of(root)
+        paths, order = survey.paths[span], list(self.keys.values())
+        if [keys[path] for path in paths] != order[span]:
+            return False
+        self.keys = dict(zip(survey.paths, order, strict=True))
+        snapshot, has_example = self._snapshot(self.keys), session.example is not None
+        shown = records(root, keys, shapes, snapshot, None, has_example=has_example)[-len(paths) :]
+        unmarked = self._changes.marked
+        self._changes.update(survey.rows[span], shown, is_edit=self._is_new_step(), is_whole=False)
+        cells = {record["key"]: record for record in shown}
+        for path in ancestors(paths[0]):
+            at = survey.index[path]
+            cells[order[at]] = total_cells(survey.rows[at], survey.shapes.iloc[at].to_dict())
+        for key in {*cells, *unmarked}:
+            cells[key] = {**cells.get(key, {}), **self._changes.marks(key)}
+        self.grid.stale = bool(snapshot and snapshot.stale)
+        self.grid.patch(cells)
+        return True
+
+    def show_figures(self, snapshot: Snapshot | None) -> None:
+        self.grid.stale = bool(snapshot and snapshot.stale)
+        self.grid.patch(figure_cells(self.grid.records, snapshot))
+
+    def _is_new_step(self) -> bool:
+        step, self._step = self._step, next(reversed(self._session.history.undoable), None)
+        return step is not self._step
