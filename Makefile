@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Installing builds the front end, so a change to it is a reason to install again.
 SOURCES := pyproject.toml extension/package.json extension/bundle.mjs \
-	$(shell find extension/src -type f)
+	$(shell find extension/src extension/schema extension/style -type f)
 # The virtual environment has a Node of its own.
 NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
 

@@ -288,10 +288,20 @@ class Workbench:
         bundle = {"text/plain": repr(self), "text/html": html_table(self._session.rows(), shapes)}
         if not widgets_can_run():
             return bundle
+        return dict(self._open_screen(shapes).widget._repr_mimebundle_()) | bundle
+
+    def _open_screen(self, shapes: pd.DataFrame | None = None) -> "Screen":
         from workbench.widgets.screen import Screen
 
         self._screen = self._screen or Screen(self, self._session, self._trainer)
-        return self._screen.show(shapes) | bundle
+        self._screen.show(self.shapes if shapes is None else shapes)
+        return self._screen
+
+    def _feed(self, example: Any, batch: Batch, data: Any) -> None:
+        self._session.feed(example, batch)
+        self._trainer.data = data
+        if self._screen:
+            self._open_screen()
 
 
 def _listed(paths: Paths) -> list[str]:

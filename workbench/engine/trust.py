@@ -52,6 +52,16 @@ _COMPANIONS = frozenset(
 )
 
 
+class NeedsTrust(TableError):
+    def __init__(self, what: str, packages: list[str]) -> None:
+        super().__init__(
+            f"It names {what}, which could run any code. "
+            f"If you trust the table's author completely, pass trust={packages}."
+        )
+        self.what, self.packages = what, packages
+        self.args = what, packages  # So that it pickles, as between a pool's processes.
+
+
 @dataclass(frozen=True)
 class Trust:
     """The packages that may be imported, and the classes that the user's own code handed over."""
@@ -110,11 +120,7 @@ class Trust:
 
     def refusal(self, what: str, lacking: Iterable[str]) -> TableError:
         packages = {*self.packages, *lacking}
-        listed = sorted(packages - {"torch"} or packages)
-        return TableError(
-            f"It names {what}, which could run any code. "
-            f"If you trust the table's author completely, pass trust={listed}."
-        )
+        return NeedsTrust(what, sorted(packages - {"torch"} or packages))
 
 
 def class_name(cls: type) -> str:

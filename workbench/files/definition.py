@@ -1,6 +1,7 @@
 """A definition as a file that a person can edit and git can diff: CSV, TSV or XLSX."""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from workbench.engine.resolve import FORMAT
 from workbench.engine.weights import own_tensors
 from workbench.rows import sheet
 from workbench.rows.errors import Line, TableError, first_line
-from workbench.rows.frame import DEFINITION, tree
+from workbench.rows.frame import DEFINITION, flat_rows, tree
 from workbench.rows.options import format_dict, format_options
 from workbench.rows.row import Row, plain, walk
 
@@ -30,6 +31,11 @@ csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
 
 
 def write(root: Row, path: Path, suffix: str) -> None:
+    write_cells(cells(root), path, suffix)
+
+
+def cells(root: Row) -> dict[str, list[Any]]:
+    """By path, each row's depth and its three cells of text."""
     lines: dict[str, list[Any]] = {}
     for row_path, depth, row in walk(encode(as_definition(root), _inline)):
         options = {
@@ -38,7 +44,11 @@ def write(root: Row, path: Path, suffix: str) -> None:
             **_named_children(row),
             **({} if depth else {"@format": FORMAT}),
         }
-        lines[row_path] = [depth, row.module, row.name, _option_text(row.args, options)]
+        lines[row_path] = [depth, row.module, row.name, option_text(replace(row, options=options))]
+    return lines
+
+
+def write_cells(lines: dict[str, list[Any]], path: Path, suffix: str) -> None:
     if suffix == ".xlsx":
         _write_workbook(lines, path)
         return
@@ -57,13 +67,17 @@ def _quoted(cell: str, delimiter: str, *, always: bool = False) -> str:
 
 
 def read(path: Path, suffix: str) -> Row:
+    return tree(flat_rows(records(path, suffix)))
+
+
+def records(path: Path, suffix: str) -> sheet.Records:
     if suffix == ".xlsx":
         candidates = [(lines, False) for lines in _read_workbook(path)]
     else:
         candidates = _read_text(path)
     for lines, split_at_commas in candidates:
         if (header := sheet.find_header(lines, _REQUIRED)) is not None:
-            return tree(sheet.read_below(lines, header, split_at_commas=split_at_commas))
+            return sheet.read_below(lines, header, split_at_commas=split_at_commas)
     raise TableError("It has no header line that names the columns depth and module.")
 
 
@@ -95,8 +109,9 @@ def _named_children(row: Row) -> dict[str, list[str]]:
     return {"@named": names} if is_named else {}
 
 
-def _option_text(args: tuple[Any, ...], options: dict[str, Any]) -> str:
+def option_text(row: Row) -> str:
     """Text that starts with nothing which a spreadsheet would take for a formula."""
+    args, options = row.args, dict(row.options)
     if not args and next(iter(options), "").startswith("@"):
         return format_dict(options)
     positional = [f"({arg!r})" if repr(arg).startswith("-") else repr(arg) for arg in args]
@@ -104,12 +119,7 @@ def _option_text(args: tuple[Any, ...], options: dict[str, Any]) -> str:
 
 
 def _read_text(path: Path) -> list[tuple[sheet.Lines, bool]]:
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8 full of these.
-        raise TableError('It is not UTF-8 text. Save it as UTF-8; in Excel, as "CSV UTF-8".')
+    text = sheet.read_text(path)
     # The header says what separates the cells. A title above it may hold anything, even a quote.
     lines = text.splitlines(keepends=True)
     for number, line in enumerate(lines):

@@ -4,6 +4,8 @@ safetensors is imported on use, so that the engine runs where only torch and pan
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -106,16 +108,31 @@ class _Store:
             self._dtypes.add(tensor.dtype)
 
 
-def read(path: Path) -> tuple[Row, dict[str, Tensor]]:
-    """The rows, and the tensors by key, which options may refer to."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_METADATA_KEY)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            yield file
     except SafetensorError as error:
         raise TableError(f"It is no safetensors file, or is cut off: {first_line(error)}") from None
+
+
+def bare_tensors(path: Path) -> dict[str, tuple[list[int], str]] | None:
+    """In a file without a table, each tensor's shape and dtype. No values are read."""
+    with _opened(path) as file:
+        if _METADATA_KEY in (file.metadata() or {}):
+            return None
+        parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        return {key: (part.get_shape(), part.get_dtype()) for key, part in parts.items()}
+
+
+def read(path: Path) -> tuple[Row, dict[str, Tensor]]:
+    """The rows, and the tensors by key, which options may refer to."""
+    with _opened(path) as file:
+        text = (file.metadata() or {}).get(_METADATA_KEY)
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     if text is None:
         raise TableError(
             "It has tensors but no table, so wb.save did not write it. "

@@ -4,12 +4,15 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from workbench.rows.errors import Line, TableError
-from workbench.rows.frame import DEFINITION, Placed, column_names, flat_rows, nest
+from workbench.rows.frame import DEFINITION, column_names, flat_rows, nest
 from workbench.rows.row import Row
 
 Lines = Sequence[Sequence[str]]
+# Each line's number, and its cells by column.
+Records = list[tuple[Line, dict[str, str]]]
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
@@ -23,6 +26,16 @@ def _unescape(column: str, cell: str) -> str:
     # Among options an apostrophe may open a string, and then it has a partner.
     quoted = column == "options" and cell.count("'") % 2 == 0
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) and not quoted else cell
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8 full of these.
+        raise TableError('It is not UTF-8 text. Save it as UTF-8; in Excel, as "CSV UTF-8".')
+    return text
 
 
 def split(text: str, delimiter: str) -> list[list[str]]:
@@ -42,11 +55,11 @@ def find_header(lines: Lines, required: set[str]) -> int | None:
     return next((index for index, found in enumerate(names) if required <= found), None)
 
 
-def read_below(lines: Lines, header: int, *, split_at_commas: bool = False) -> list[Placed]:
+def read_below(lines: Lines, header: int, *, split_at_commas: bool = False) -> Records:
     return _rows(lines, header + 1, column_names(lines[header]), split_at_commas)
 
 
-def _rows(lines: Lines, start: int, columns: list[str], split_at_commas: bool) -> list[Placed]:
+def _rows(lines: Lines, start: int, columns: list[str], split_at_commas: bool) -> Records:
     while not columns[-1]:
         columns = columns[:-1]
     records = []
@@ -66,7 +79,7 @@ def _rows(lines: Lines, start: int, columns: list[str], split_at_commas: bool) -
                     record if "depth" in columns or not any(cells) else record | {"depth": "1"},
                 )
             )
-    return flat_rows(records)
+    return records
 
 
 def parse_clipboard(text: str) -> tuple[int, list[Row]]:
@@ -80,9 +93,10 @@ def parse_clipboard(text: str) -> tuple[int, list[Row]]:
         raise TableError("There are no rows to paste.")
     headers = (find_header(lines, {"module", other}) for other in ("depth", "name", "options"))
     if (header := next((found for found in headers if found is not None), None)) is not None:
-        flat = _rows(lines, header + 1, [cell.strip().lower() for cell in lines[header]], False)
+        records = _rows(lines, header + 1, [cell.strip().lower() for cell in lines[header]], False)
     else:
         margin = min(next(i for i, cell in enumerate(line) if cell.strip()) for line in filled)
         has_depth = any(line[margin].strip()[:1].isdigit() for line in filled)
-        flat = _rows(lines, 0, [""] * margin + list(DEFINITION[not has_depth :]), False)
+        records = _rows(lines, 0, [""] * margin + list(DEFINITION[not has_depth :]), False)
+    flat = flat_rows(records)
     return flat[0].depth, nest(flat)

@@ -16,7 +16,7 @@ from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.figures import Plot, nothing, titled
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.over_steps import NOT_YET
-from workbench.widgets.views import Charts
+from workbench.widgets.views import Chart, Styles
 
 
 class Dashboard:
@@ -30,10 +30,10 @@ class Dashboard:
             tooltip="What the histograms are of",
         )
         self._path = widgets.Dropdown(tooltip="Whose histograms to show")
-        self._chart = Charts()
+        self._chart = Chart()
         label = widgets.Label("Histograms")
         controls = widgets.HBox([self._slider.widget, label, self._what, self._path])
-        parts = [self._summary, controls.add_class("wb-toolbar"), self._chart]
+        parts = [Styles(), self._summary, controls.add_class("wb-toolbar"), self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
 
         for control in (self._what, self._path):

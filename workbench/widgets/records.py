@@ -36,7 +36,7 @@ def records(
     has_example: bool,
 ) -> list[dict[str, Any]]:
     if not has_example:
-        no_shape = _why("no example", "Give the Workbench an example to see shapes.")
+        no_shape = _why("no example", "Shapes need an example of the input.")
     elif shapes["problem"].notna().any() and shapes.at["", "output"] is None:
         no_shape = _why("stopped", "The pass stops at the marked row, before this one returns.")
     else:

@@ -16,6 +16,8 @@ class Refusal(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, OSError):
+            error = TableError(f"{error}.")
         if not isinstance(error, TableError):
             logging.getLogger(__name__).error("A command failed.", exc_info=error)
             error = TableError(f"{type(error).__name__}: {first_line(error)}")

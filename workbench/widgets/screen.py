@@ -13,6 +13,7 @@ from workbench.api.session import Session, Snapshot
 from workbench.api.trainer import Trainer
 from workbench.engine.turns import turn
 from workbench.probe.batch import Pass
+from workbench.rows.errors import TableError
 from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.code import CodePanel
 from workbench.widgets.gestures import Gestures
@@ -34,10 +35,11 @@ _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Ins
 class Screen:
     def __init__(self, bench: "Workbench", session: Session, trainer: Trainer) -> None:
         self._bench = bench
-        self._session = session
+        self._session, self._trainer = session, trainer
         self._gestures = Gestures(bench, session)
         # A view outside a notebook puts the lines that make its bench before the edits.
         self.script: Callable[[], str] = bench.script
+        self.has_feeding_bar = False
         self._selected: list[str] = []
         self._table = Table(session, lambda keys: self._overview.snapshot(keys))
         self._grid = self._table.grid
@@ -62,11 +64,10 @@ class Screen:
         self._status.say(_WELCOME)
 
     @turn()
-    def show(self, shapes: pd.DataFrame) -> dict[str, Any]:
-        """Bring the screen up to date, and return what displays it."""
+    def show(self, shapes: pd.DataFrame) -> None:
+        """Bring the screen up to date."""
         self._catch_up()
         self._refresh(shapes)
-        return dict(self.widget._repr_mimebundle_())
 
     def close(self) -> None:
         self._after_cells.close()
@@ -133,6 +134,7 @@ class Screen:
         assert session.survey
         self._toolbar.show(session, session.survey.shapes)
         self._status.show_totals(session.survey.shapes, training=session.model.training)
+        self._training.show()
         self._show_selected()
 
     def _snapshot(self) -> Snapshot | None:
@@ -250,11 +252,15 @@ class Screen:
         return {"text": text, "refusal": None}
 
     def _run_batch(self) -> None:
+        if self.has_feeding_bar and self._session.batch.example is None:
+            raise TableError("There is no batch to run. Type the input's shape in the bar above.")
         self._status.say("Running one batch…")
         self._bench.run_batch()
 
     def _train(self, order: str) -> None:
         was_under_way = self._training.is_under_way
+        if self.has_feeding_bar and self._trainer.data is None and not was_under_way:
+            raise TableError("There is nothing to train on. Choose data in the bar above.")
         self._training.perform(order)
         if order in ("train", "step") and not was_under_way:
             self._status.say("Edit a row or the learning rate, and training goes on with it.")

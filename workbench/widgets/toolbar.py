@@ -25,6 +25,11 @@ _BUTTONS = (
 )
 
 
+def filter_box() -> widgets.Text:
+    box = widgets.Text(description="Filter", placeholder="filter…", tooltip="Filter rows (Ctrl+F)")
+    return box.add_class("wb-filter").add_class("wb-unlabelled")
+
+
 class Toolbar:
     def __init__(self, command: Callable[..., object], training: Iterable[widgets.Button]) -> None:
         self._command = command
@@ -35,8 +40,7 @@ class Toolbar:
         self._device = widgets.Dropdown(tooltip="The model's device").add_class("wb-device")
         self._device.observe(self._device_chosen, "value")
         self._filling = False
-        self.filter = widgets.Text(placeholder="filter…", tooltip="Filter rows (Ctrl+F)")
-        self.filter.add_class("wb-filter")
+        self.filter = filter_box()
         self.figures = widgets.ToggleButtons(
             options=[("Shapes", "shapes"), ("Gradients", "gradients")],
             tooltips=["Show shapes, FLOPs and memory", "Show activations and gradients"],

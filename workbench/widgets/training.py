@@ -46,7 +46,6 @@ class TrainingBar:
         self._progress = widgets.HTML().add_class("wb-progress")
         self.widget = widgets.HBox([self._rate.add_class("wb-rate"), *self._fixed, self._progress])
         self.widget.add_class("wb-training")
-        set_class(self.widget, "wb-hidden", trainer.data is None)
         self.show()
 
     @property
@@ -78,8 +77,8 @@ class TrainingBar:
         train = self.buttons["train"]
         train.description, train.icon, train.tooltip = label, icon, tooltip
         set_class(self.buttons["stop"], "wb-idle", state == "ended")
-        for name in ("step", "stop"):
-            set_class(self.buttons[name], "wb-hidden", self._trainer.data is None)
+        for part in (self.buttons["step"], self.buttons["stop"], self.widget):
+            set_class(part, "wb-hidden", self._trainer.data is None and state == "ended")
         for control in self._fixed:
             control.disabled = state != "ended"
         self._progress.value = self._report()

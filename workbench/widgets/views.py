@@ -26,10 +26,11 @@ class Grid(anywidget.AnyWidget):
     kinds: Any = traitlets.List().tag(sync=True)
     filter = traitlets.Unicode().tag(sync=True)
     # Which columns of figures show, where there is no room for all: "shapes" or "gradients".
-    # With "none" there are no such columns, as for rows that are no model.
     figures = traitlets.Unicode("shapes").tag(sync=True)
     # Whether the model has changed since the activations and gradients were measured.
     stale = traitlets.Bool().tag(sync=True)
+    # For rows that are no model: the only columns to show, with their titles.
+    headers: Any = traitlets.Dict().tag(sync=True)
     editable = traitlets.Bool(True).tag(sync=True)
 
     def __init__(self, **traits: Any) -> None:
@@ -80,9 +81,10 @@ class Chart(anywidget.AnyWidget):
             self.note = note
 
 
-class Charts(Chart):
-    """For a view with no grid, which is what brings the styles to a screen."""
+class Styles(anywidget.AnyWidget):
+    """For a view that may have no grid, which is what brings the styles to a screen."""
 
+    _esm = "export default { render({ el }) { el.hidden = true; } };"
     _css = _static("screen.css")
 
 

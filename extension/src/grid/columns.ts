@@ -72,14 +72,13 @@ function moduleCell(line: Line): HTMLElement {
   return cell;
 }
 
-function figureCell(figure: Figure | undefined, stale: boolean): HTMLElement {
+function figureCell(figure: Figure | undefined): HTMLElement {
   const cell = element("span", "wb-figure");
   if (!figure) return cell;
   cell.title = figure.hint;
   cell.classList.toggle("wb-absent", !!figure.absent);
   cell.classList.toggle("wb-alarm", !!figure.alarm);
   cell.classList.toggle("wb-total", !!figure.total);
-  cell.classList.toggle("wb-stale", stale && !figure.absent);
   if (figure.bars) {
     const bars = cell.appendChild(element("span", "wb-bars"));
     bars.role = "img";
@@ -116,8 +115,7 @@ function column(
 }
 
 function figures(id: FigureColumn, rest: ColDef<Line> = {}): ColDef<Line> {
-  const measured = id === "activation" || id === "gradient";
-  return column(id, ({ row }) => figureCell(row[id], measured && !!row.stale), rest);
+  return column(id, ({ row }) => figureCell(row[id]), rest);
 }
 
 const COUNT = { cellClass: "wb-count", headerClass: "wb-count" };

@@ -2,6 +2,7 @@
 import { type Completer, completeKinds, completeOptions } from "./completion";
 import { Editor, type Outcome } from "./editor";
 import type { Kernel } from "./kernel";
+import { Palette } from "./palette";
 import { type Column, isEditable, type Kind } from "./protocol";
 import { cellText, type Draft, type Line } from "./tree";
 import type { GridView } from "./view";
@@ -10,22 +11,29 @@ const MIN_WIDTH = { depth: 220, module: 260, name: 220, options: 380 };
 
 export class Editing {
   private editor: Editor | null = null;
+  private palette: Palette | null = null;
   private place: (() => void) | null = null;
 
   constructor(
     private readonly view: GridView,
     private readonly kernel: Kernel,
     private readonly kinds: () => Kind[],
+    private readonly isAllowed: boolean,
   ) {}
 
   get isOpen(): boolean {
-    return this.editor !== null;
+    return this.editor !== null || this.palette !== null;
+  }
+
+  /** The selected rows whose text the kernel has refused. */
+  get refused(): string[] {
+    return this.view.selected.filter((key) => this.view.tree.drafts.get(key)?.refusal);
   }
 
   /** Open the editor on a cell, with `typed` in place of its text if a key began the edit. */
   begin(key: string, column: Column, typed?: string): void {
     const line = this.view.tree.line(key);
-    if (!line || this.editor) return;
+    if (!line || this.editor || !this.isAllowed) return;
     const refusal = line.draft?.refusal;
     // Taken now, since the click that ends an edit has changed the selection by then.
     const others = this.othersFor(line, column);
@@ -56,12 +64,26 @@ export class Editing {
     this.place?.();
   }
 
-  addRow(): void {
+  /** Without a `kind`, the user types one. */
+  addRow(kind?: string): void {
     const { view } = this;
+    if (!this.isAllowed) return;
     const key = view.tree.beginNewRow(view.tree.placeBelow(view.active));
     view.draw();
     view.moveTo(key);
-    this.begin(key, "module");
+    const line = view.tree.line(key);
+    if (!kind || !line) return this.begin(key, "module");
+    view.focus();
+    void this.commit(line, "module", { cells: { module: kind }, others: [] }, true);
+  }
+
+  chooseKind(): void {
+    if (this.isOpen || !this.isAllowed) return;
+    this.palette = new Palette(this.view.root, this.kinds(), (outcome) => {
+      this.palette = null;
+      if (outcome !== "blur") this.view.focus();
+      if (typeof outcome === "object") this.addRow(outcome.name);
+    });
   }
 
   /** Take what a row's message offers or, if it has no refusal, mend the model's problem. */

@@ -7,6 +7,7 @@ import { Editing } from "./editing";
 import { Kernel } from "./kernel";
 import { bindKeys } from "./keys";
 import { isEditable, type KernelMessage, type Traits } from "./protocol";
+import { bindVerbs } from "./verbs";
 import { GridView, type ViewEvents } from "./view";
 
 function render({ model, el, signal }: RenderProps<Traits>): void {
@@ -24,8 +25,9 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     accepted: (key) => editing.acceptOffer(key),
     scrolled: () => editing.follow(),
   };
-  const view = new GridView(el, events, signal);
-  const editing = new Editing(view, kernel, () => model.get("kinds"));
+  const view = new GridView(el, model.get("headers"), events, signal);
+  const editing = new Editing(view, kernel, () => model.get("kinds"), model.get("editable"));
+  const verbs = bindVerbs(view, editing, kernel, signal);
 
   function receive(message: KernelMessage): void {
     switch (message.type) {
@@ -39,8 +41,9 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
       case "reply":
         return kernel.replied(message.id, message);
       case "add":
+      case "kinds":
         // Every view hears this; it is meant for the one whose button was pressed.
-        if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) editing.addRow();
+        if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) verbs[message.type]();
     }
   }
 
@@ -49,16 +52,23 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     if (view.tree.root) view.draw();
   }
 
+  function stale(): void {
+    view.root.classList.toggle("wb-stale", model.get("stale"));
+  }
+
+  listen(model, "change:stale", stale, signal);
   listen(model, "msg:custom", receive, signal);
   listen(model, "change:filter", filter, signal);
   listen(model, "change:figures", () => view.showFigures(model.get("figures")), signal);
-  bindKeys(view, editing, kernel, signal);
+  bindKeys(view, editing, verbs, signal);
   bindClipboard(view, editing, kernel, signal);
   // A toolbar button acts on the selection that the kernel knows.
   view.root.addEventListener("focusout", (event) => {
     if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flush();
   });
   view.showFigures(model.get("figures"));
+  signal.addEventListener("abort", () => kernel.dispose());
+  stale();
   filter();
   kernel.hello();
 }

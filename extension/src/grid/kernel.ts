@@ -1,9 +1,11 @@
 import type { AnyModel } from "@anywidget/types";
 
+import type { Source } from "../commands";
 import { randomId } from "../dom";
 import type { Gestures, Refusal, Reply, Traits } from "./protocol";
 
 const SELECTION_DELAY_MS = 100;
+const REST_MS = 5000;
 
 export interface KernelEvents {
   /** Whether any gesture is waiting for its answer. */
@@ -19,6 +21,7 @@ export class Kernel {
   private readonly waiting = new Map<string, (reply: Reply) => void>();
   private selection: string[] | null = null;
   private timer = 0;
+  private rest = 0;
   private moves = 0;
 
   constructor(
@@ -36,15 +39,35 @@ export class Kernel {
     name: Name,
     args: Gestures[Name],
   ): Promise<Refusal | null> {
-    this.flush();
-    const [id, moves] = [randomId(), this.moves];
-    this.model.send({ type: "gesture", view: this.view, id, name, arguments: args });
-    this.events.busy(true);
-    const { keys, refusal } = await new Promise<Reply>((resolve) => this.waiting.set(id, resolve));
-    this.waiting.delete(id);
-    this.events.busy(this.waiting.size > 0);
+    const moves = this.moves;
+    const { keys, refusal } = await this.request({ type: "gesture", name, arguments: args });
     if (keys.length && moves === this.moves) this.events.selected(keys);
     return refusal;
+  }
+
+  async source(what: Source): Promise<string> {
+    const { text, refusal } = await this.request({ type: "ask", what });
+    if (refusal) throw new Error(refusal.message);
+    return text ?? "";
+  }
+
+  private async request(message: object): Promise<Reply> {
+    this.flush();
+    const id = randomId();
+    clearTimeout(this.rest);
+    this.model.send({ ...message, view: this.view, id });
+    this.events.busy(true);
+    const reply = await new Promise<Reply>((resolve) => this.waiting.set(id, resolve));
+    this.waiting.delete(id);
+    this.events.busy(this.waiting.size > 0);
+    // The kernel may have left a check of a large model for when the user is not waiting.
+    clearTimeout(this.rest);
+    this.rest = setTimeout(() => this.model.send({ type: "idle" }), REST_MS);
+    return reply;
+  }
+
+  dispose(): void {
+    [this.timer, this.rest].forEach(clearTimeout);
   }
 
   replied(id: string, reply: Reply): void {

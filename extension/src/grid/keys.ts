@@ -1,10 +1,12 @@
 /** The keyboard. */
 import type { Editing } from "./editing";
-import type { Kernel } from "./kernel";
 import { isEditable } from "./protocol";
+import type { Verbs } from "./verbs";
 import type { GridView } from "./view";
 
 const SCREEN = ".wb-screen";
+/** Save, Save As and the command palette. */
+const FOR_JUPYTER = ["Mod+s", "Mod+Shift+s", "Mod+Shift+c"];
 
 /** Rows and columns to move by. */
 const STEPS: Record<string, [number, number]> = {
@@ -33,56 +35,51 @@ function chord(event: KeyboardEvent): string {
   return modifiers.join("") + (event.key.length === 1 ? event.key.toLowerCase() : event.key);
 }
 
-/** Without this, `b` would add a notebook cell and `d d` delete one. Saving still gets through. */
-function shield(event: Event): void {
-  if (chord(event as KeyboardEvent) !== "Mod+s") event.stopPropagation();
+/** Without this, `b` would add a notebook cell and `d d` delete one. */
+function shield(event: KeyboardEvent): void {
+  const isInCell = (event.target as Element).closest(".jp-Cell");
+  if (isInCell && !FOR_JUPYTER.includes(chord(event))) event.stopPropagation();
 }
 
 export function bindKeys(
   view: GridView,
   editing: Editing,
-  kernel: Kernel,
+  verbs: Verbs,
   signal: AbortSignal,
 ): void {
   const find = (selector: string) =>
     view.root.closest(SCREEN)?.querySelector<HTMLElement>(selector);
   const filterBox = () => find(".wb-filter input");
-  const onRows = (name: "remove" | "duplicate" | "wrap" | "indent" | "outdent") => () =>
-    kernel.perform(name, { keys: view.selected });
   const edit = (typed?: string) => {
     if (view.active && isEditable(view.column)) editing.begin(view.active, view.column, typed);
   };
-  const refused = () => view.selected.filter((key) => view.tree.drafts.get(key)?.refusal);
-  const remove = () => {
-    const unborn = refused().filter((key) => view.tree.line(key)?.place);
-    return unborn.length ? unborn.forEach((key) => editing.discard(key)) : onRows("remove")();
-  };
   const history: Record<string, () => unknown> = {
-    "Mod+z": () => kernel.perform("undo", {}),
-    "Mod+Shift+z": () => kernel.perform("redo", {}),
-    "Mod+y": () => kernel.perform("redo", {}),
+    "Mod+z": verbs.undo,
+    "Mod+Shift+z": verbs.redo,
+    "Mod+y": verbs.redo,
   };
   const bindings: Record<string, () => unknown> = {
     Enter: () => edit(),
     F2: () => edit(),
     Backspace: () => edit(""),
-    Escape: () => refused().forEach((key) => editing.discard(key)),
+    Escape: () => editing.refused.forEach((key) => editing.discard(key)),
     " ": () => view.active && view.toggle(view.active),
-    Insert: () => editing.addRow(),
-    "Alt+Enter": () => editing.addRow(),
-    Delete: remove,
-    "Mod+Backspace": remove,
-    "Mod+d": onRows("duplicate"),
-    "Mod+g": onRows("wrap"),
-    "Alt+ArrowRight": onRows("indent"),
-    "Alt+ArrowLeft": onRows("outdent"),
-    "Alt+ArrowUp": () => kernel.perform("shift", { keys: view.selected, by: -1 }),
-    "Alt+ArrowDown": () => kernel.perform("shift", { keys: view.selected, by: 1 }),
-    "Mod+.": () => editing.acceptOffer(view.active),
+    Insert: verbs.add,
+    "Alt+Enter": verbs.add,
+    "Mod+k": verbs.kinds,
+    Delete: verbs.remove,
+    "Mod+Backspace": verbs.remove,
+    "Mod+d": verbs.duplicate,
+    "Mod+g": verbs.wrap,
+    "Alt+ArrowRight": verbs.indent,
+    "Alt+ArrowLeft": verbs.outdent,
+    "Alt+ArrowUp": verbs.up,
+    "Alt+ArrowDown": verbs.down,
+    "Mod+.": verbs.fix,
     "Mod+a": () => view.selectAll(),
     "Mod+f": () => filterBox()?.focus(),
     ...history,
-    "Mod+Enter": () => kernel.perform("run", {}),
+    "Mod+Enter": verbs.run,
   };
 
   function inGrid(event: KeyboardEvent): void {

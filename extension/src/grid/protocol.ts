@@ -51,14 +51,17 @@ export interface Row {
   /** The columns that the last edit changed, and whether it changed any row below this one. */
   changed?: string[];
   changedInside?: boolean;
-  /** Whether the model changed after the activation and gradient were measured. */
-  stale?: boolean;
 }
 
 export interface Kind {
   name: string;
   detail: string;
+  family: string;
+  help: string;
   options: string[];
+  /** An option without one is required. */
+  defaults: Record<string, string | undefined>;
+  example: string;
   /** The option that a new row takes from its input. */
   inferred: string | null;
   /** How many axes its usual input has. */
@@ -89,6 +92,7 @@ export interface Gestures {
   undo: Record<string, never>;
   redo: Record<string, never>;
   run: Record<string, never>;
+  train: Record<string, never>;
 }
 
 export interface Refusal {
@@ -104,13 +108,15 @@ export interface Reply {
   /** The rows to select now. */
   keys: string[];
   refusal: Refusal | null;
+  /** The source that was asked for. */
+  text?: string;
 }
 
 export type KernelMessage =
   | { type: "rows"; changed: Row[]; order: string[] | null }
   | { type: "select"; keys: string[]; source: string | null }
   | ({ type: "reply"; id: string } & Reply)
-  | { type: "add" };
+  | { type: "add" | "kinds" };
 
 export type Figures = "shapes" | "gradients";
 
@@ -118,4 +124,9 @@ export interface Traits {
   figures: Figures;
   kinds: Kind[];
   filter: string;
+  /** Whether the model changed after the activations and gradients were measured. */
+  stale: boolean;
+  /** If there are any, the only columns to show, with their titles. */
+  headers: Record<string, string>;
+  editable: boolean;
 }

@@ -36,7 +36,7 @@ export class Tree {
     const known = this.byKey;
     for (const row of changed) known.set(row.key, row);
     this.rows = (order ?? this.rows.map((row) => row.key)).flatMap((key) => known.get(key) ?? []);
-    this.byKey = new Map(this.rows.map((row) => [row.key, row]));
+    if (order) this.byKey = new Map(this.rows.map((row) => [row.key, row]));
     for (const row of changed) this.newRows.delete(row.key);
     this.parents.clear();
     const branch: Row[] = [];
@@ -48,10 +48,10 @@ export class Tree {
     for (const row of changed) if (row.problem) this.reveal(row.key);
   }
 
-  /** Work `lines` out again. */
+  /** Work `lines` out again. One that is as it was, and where it was, stays the same object. */
   refresh(): void {
     const shown = this.filter.trim() ? this.matchesAndAncestors() : null;
-    const withChildren = new Set(this.parents.values());
+    const [withChildren, before] = [new Set(this.parents.values()), this.lines];
     this.lines = [];
     let hiddenBelow = Infinity;
     for (const row of this.rows) {
@@ -59,7 +59,9 @@ export class Tree {
       const closed = !shown && this.folded.has(row.key);
       hiddenBelow = closed ? row.depth : Infinity;
       const fold = withChildren.has(row) ? (closed ? "closed" : "open") : null;
-      this.lines.push({ row, fold, draft: this.drafts.get(row.key) });
+      const [old, draft] = [before[this.lines.length], this.drafts.get(row.key)];
+      const isSame = old?.row === row && old.fold === fold && old.draft === draft;
+      this.lines.push(isSame ? old : { row, fold, draft });
     }
     for (const [key, place] of this.newRows) this.showNewRow(key, place);
   }

@@ -15,6 +15,7 @@ import {
 } from "ag-grid-community";
 
 import { element } from "../dom";
+import { describeTree } from "./aria";
 import { COLUMN_IDS, COLUMNS, ROW_HEIGHT, rowHeight } from "./columns";
 import { dragOptions } from "./drag";
 import type { Figures, Place } from "./protocol";
@@ -36,7 +37,7 @@ const MODULES = [
 ];
 const TWISTY = ".wb-open, .wb-closed";
 const SCROLLBAR = 16;
-const ROWS_IN_VIEW = { least: 9, most: 16 };
+const LEAST_ROWS = 9;
 
 export interface ViewEvents {
   selected(keys: string[], byUser: boolean): void;
@@ -55,6 +56,8 @@ export class GridView {
   private readonly body = element("div", "wb-grid-body");
   private readonly api: GridApi<Line>;
   private readonly chosenWidths = new Map<string, number>();
+  /** The rows that the columns were last fitted to, and how. */
+  private fitted: unknown[] = [];
   column = "module";
   private figures: Figures = "shapes";
   private columns = COLUMN_IDS;
@@ -63,6 +66,7 @@ export class GridView {
 
   constructor(
     host: HTMLElement,
+    private readonly headers: Record<string, string>,
     private readonly events: ViewEvents,
     signal: AbortSignal,
   ) {
@@ -73,7 +77,10 @@ export class GridView {
       this.body,
       {
         theme: THEME,
-        columnDefs: COLUMNS,
+        columnDefs: COLUMNS.map((column) => ({
+          ...column,
+          headerName: headers[column.colId ?? ""] ?? column.headerName,
+        })),
         getRowId: ({ data }) => data.row.key,
         getRowHeight: ({ data }) => rowHeight(data, this.body.clientWidth),
         rowClassRules: { "wb-problem": ({ data }) => !!data?.row.problem },
@@ -104,6 +111,7 @@ export class GridView {
         onColumnResized: ({ source, column, finished }) => {
           if (source !== "uiColumnResized" || !column || !finished) return;
           this.chosenWidths.set(column.getColId(), column.getActualWidth());
+          this.fitted = [];
           this.resize();
         },
         onBodyScroll: () => events.scrolled(),
@@ -111,6 +119,7 @@ export class GridView {
       },
       { modules: MODULES },
     );
+    describeTree(this.body, this.tree, signal);
     this.resize();
     this.body.tabIndex = -1; // It keeps the focus while no row is shown.
     this.body.addEventListener("mousedown", (event) => this.pressed(event), {
@@ -130,18 +139,33 @@ export class GridView {
 
   draw(): void {
     const [hadFocus, position] = [this.hasFocus, this.tree.indexOf(this.active)];
+    const before = this.tree.lines;
     this.tree.refresh();
-    this.api.setGridOption("rowData", this.tree.lines);
-    this.api.resetRowHeights();
+    this.show(before, this.tree.lines);
     this.api.flushAllAnimationFrames();
     this.resize();
     // A key must never act on a row that cannot be seen.
-    const shown = new Set(this.tree.lines.map(({ row }) => row.key));
+    const chosen = new Set(this.selected);
+    const shown = new Set(this.tree.lines.map(({ row }) => row.key).filter((k) => chosen.has(k)));
     this.select(
       this.selected.filter((key) => shown.has(key)),
       false,
     );
     if (hadFocus) this.focus(position);
+  }
+
+  /** Handing AG Grid 10,000 rows again takes longer than all the rest of an edit. */
+  private show(before: Line[], lines: Line[]): void {
+    const height = (line?: Line) => rowHeight(line, this.body.clientWidth);
+    const changed = lines.flatMap((line, at) => (line === before[at] ? [] : [{ line, at }]));
+    const staysPut = ({ line, at }: { line: Line; at: number }) =>
+      line.row.key === before[at]?.row.key && height(line) === height(before[at]);
+    if (lines.length && lines.length === before.length && changed.every(staysPut)) {
+      for (const { line } of changed) this.api.getRowNode(line.row.key)?.updateData(line);
+    } else {
+      this.api.setGridOption("rowData", lines);
+      this.api.resetRowHeights();
+    }
   }
 
   toggle(key: string): void {
@@ -254,17 +278,25 @@ export class GridView {
   }
 
   private resize(): void {
-    const rows = Math.min(
-      Math.max(this.tree.rows.length + 2, ROWS_IN_VIEW.least),
-      ROWS_IN_VIEW.most,
+    const { body, tree } = this;
+    body.style.setProperty("--wb-rows", String(Math.max(tree.rows.length + 2, LEAST_ROWS)));
+    const scrolls = (tree.lines.length + 1) * ROW_HEIGHT > body.clientHeight;
+    const room = body.clientWidth - (scrolls ? SCROLLBAR : 0);
+    const [last, facts] = [this.fitted, [tree.rows, room, this.figures]];
+    this.fitted = facts;
+    if (facts.every((fact, at) => fact === last[at])) return;
+    const font = `12px ${getComputedStyle(body).fontFamily}`;
+    const only = Object.keys(this.headers);
+    const widths = fittedWidths(
+      tree.rows,
+      only.length ? only : this.figures,
+      room,
+      font,
+      this.chosenWidths,
     );
-    this.body.style.height = `${(rows + 1) * ROW_HEIGHT + 2}px`;
-    const room = this.body.clientWidth - (this.tree.lines.length > rows ? SCROLLBAR : 0);
-    const font = `12px ${getComputedStyle(this.body).fontFamily}`;
-    const widths = fittedWidths(this.tree.rows, this.figures, room, font, this.chosenWidths);
     if (!widths.length) return;
     this.columns = COLUMN_IDS.filter((id) => widths.some(({ key }) => key === id));
-    if (!this.columns.includes(this.column)) this.column = "output";
+    if (!this.columns.includes(this.column)) this.column = this.columns.at(-1) ?? "options";
     const state = COLUMN_IDS.map((colId) => ({ colId, hide: !this.columns.includes(colId) }));
     this.api.applyColumnState({ state });
     this.api.setColumnWidths(widths);

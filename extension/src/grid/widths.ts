@@ -34,10 +34,13 @@ const FITS: Record<string, Fit> = {
   gradient: { beside: () => 72, share: 0.08 },
 };
 
-/** The columns to show, with their widths. `chosen` holds the widths that the user has dragged columns to. */
+/**
+ * The columns to show, with their widths: those of a view, or just those listed.
+ * `chosen` holds the widths that the user has dragged columns to.
+ */
 export function fittedWidths(
   rows: Row[],
-  figures: Figures,
+  view: Figures | string[],
   room: number,
   font: string,
   chosen: Map<string, number>,
@@ -53,12 +56,15 @@ export function fittedWidths(
   const all = Object.entries(FITS).map(([key, { text, beside, share }]) => {
     const needs = (row: Row) => measure(text?.(row)) + (beside?.(row) ?? 0);
     const widest = rows.reduce((most, row) => Math.max(most, needs(row)), 0);
-    const fitted = Math.max(Math.min(widest, room * share), measure(key) - 2);
+    const most = room * share * (Array.isArray(view) ? 2 : 1);
+    const fitted = Math.max(Math.min(widest, most), measure(key) - 2, Array.isArray(view) ? 60 : 0);
     return { key, newWidth: chosen.get(key) ?? Math.ceil(fitted) + PADDING };
   });
   const rest = (some: typeof all) => some.reduce((free, { newWidth }) => free - newWidth, room);
   const allFit = room >= ROOM_FOR_ALL.grid && rest(all) >= ROOM_FOR_ALL.options;
-  const widths = all.filter(({ key }) => allFit || !LEFT_OUT[figures].some((id) => id === key));
+  const widths = all.filter(({ key }) =>
+    Array.isArray(view) ? view.includes(key) : allFit || !LEFT_OUT[view].some((id) => id === key),
+  );
   let left = rest(widths);
   // Where room is short, the module and the name give way before any figure is pushed out of view.
   for (const width of widths.filter(({ key }) => YIELDING.includes(key) && !chosen.has(key))) {

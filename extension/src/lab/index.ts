@@ -1,52 +1,58 @@
-/** The JupyterLab extension: a launcher card that opens a starter notebook. */
-import type { JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyterlab/application";
+/** The JupyterLab extension. This file only wires its parts to the application. */
+import { ILayoutRestorer, type JupyterFrontEndPlugin } from "@jupyterlab/application";
+import {
+  ICommandPalette,
+  type ISessionContext,
+  ISessionContextDialogs,
+} from "@jupyterlab/apputils";
+import { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
 import { ILauncher } from "@jupyterlab/launcher";
-import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
-import { LabIcon } from "@jupyterlab/ui-components";
+import { INotebookTracker } from "@jupyterlab/notebook";
+import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
+import { ISettingRegistry } from "@jupyterlab/settingregistry";
 
-import { STARTER_CELLS } from "./starter";
+import { addCommands, CATEGORY, NO_ARGUMENTS } from "./commands";
+import { addEditor } from "./editor";
+import { addCards } from "./launcher";
+import { ModelsPanel } from "./models";
+import { followSettings } from "./settings";
 
-const NEW_NOTEBOOK = "workbench:new-notebook";
-
-const icon = new LabIcon({
-  name: "workbench:icon",
-  svgstr: `<svg xmlns="http://www.w3.org/2000/svg" width="16" viewBox="0 0 24 24">
-    <path fill="#3d9bd9" d="M2 3h12v4H2zM6 10h8v4H6zM6 17h8v4H6z"/>
-    <path fill="#e69f00" d="M16 3h6v4h-6zM16 10h4v4h-4zM16 17h2v4h-2z"/>
-  </svg>`,
-});
-
-async function openStarter(app: JupyterFrontEnd, cwd: string | undefined): Promise<NotebookPanel> {
-  const kernelName = app.serviceManager.kernelspecs.specs?.default;
-  const panel = (await app.commands.execute("notebook:create-new", {
-    cwd,
-    kernelName,
-  })) as NotebookPanel;
-  await panel.context.ready;
-  const notebook = panel.context.model.sharedModel;
-  notebook.deleteCellRange(0, notebook.cells.length);
-  notebook.insertCells(0, STARTER_CELLS);
-  // The launcher closes when this returns, which should not wait for a kernel.
-  void panel.sessionContext.ready.then(() =>
-    NotebookActions.runAll(panel.content, panel.sessionContext),
-  );
-  return panel;
-}
+const ID = "torch-workbench:plugin";
+const SHOW_MODELS = "workbench:show-models";
 
 const plugin: JupyterFrontEndPlugin<void> = {
-  id: "torch-workbench:launcher",
-  description: "Adds a launcher card that opens a notebook with a model in the workbench.",
+  id: ID,
+  description: "Opens model files and a notebook's PyTorch models as tables to edit.",
   autoStart: true,
-  optional: [ILauncher],
-  activate: (app: JupyterFrontEnd, launcher: ILauncher | null) => {
-    app.commands.addCommand(NEW_NOTEBOOK, {
-      label: "Workbench",
-      caption: "A notebook with a PyTorch model to edit as a table",
-      icon,
-      describedBy: { args: { type: "object", properties: { cwd: { type: "string" } } } },
-      execute: (args) => openStarter(app, args.cwd as string | undefined),
+  requires: [IRenderMimeRegistry, INotebookTracker, ISessionContextDialogs, ISettingRegistry],
+  optional: [ILayoutRestorer, ILauncher, ICommandPalette, IDefaultFileBrowser],
+  activate: (
+    app,
+    rendermime: IRenderMimeRegistry,
+    notebooks: INotebookTracker,
+    dialogs: ISessionContext.IDialogs,
+    registry: ISettingRegistry,
+    restorer: ILayoutRestorer | null,
+    launcher: ILauncher | null,
+    palette: ICommandPalette | null,
+    browser: IDefaultFileBrowser | null,
+  ) => {
+    followSettings(registry, ID).catch(console.error);
+    addEditor(app, rendermime, dialogs, restorer);
+    addCommands(app, notebooks, palette);
+    addCards(app, launcher, palette, browser);
+
+    // Jupyter Notebook shows one document to a page, so it has no room for a model beside it.
+    if (!restorer) return;
+    const models = new ModelsPanel(app, notebooks, dialogs);
+    app.shell.add(models, "left", { rank: 450 });
+    restorer.add(models, models.id);
+    app.commands.addCommand(SHOW_MODELS, {
+      label: "Show Models",
+      describedBy: NO_ARGUMENTS,
+      execute: () => app.shell.activateById(models.id),
     });
-    launcher?.add({ command: NEW_NOTEBOOK, category: "Notebook", rank: 10 });
+    palette?.addItem({ command: SHOW_MODELS, category: CATEGORY });
   },
 };
 

@@ -1,0 +1,41 @@
+/** Lists a kernel's models. The kernel may lack Workbench and torch, and this imports neither. */
+import type { Kernel } from "@jupyterlab/services";
+
+import { evaluate, quote } from "./requests";
+
+export interface Model {
+  name: string;
+  cls: string;
+  parameters: number;
+  devices: string[];
+}
+
+// It goes by `type`, since isinstance would wake a lazy proxy.
+const SOURCE = `
+import sys
+from IPython.display import JSON
+
+def describe(name, model):
+    tensors = list(model.parameters())
+    sized = [t for t in tensors if "Uninitialized" not in type(t).__name__]
+    devices = sorted({str(t.device) for t in (*tensors, *model.buffers())})
+    count = sum(t.numel() for t in sized)
+    return dict(name=name, cls=type(model).__name__, parameters=count, devices=devices)
+
+def models():
+    Module = getattr(sys.modules.get("torch.nn"), "Module", ())
+    Bench = getattr(sys.modules.get("workbench"), "Workbench", ())
+    for name, value in list(vars(sys.modules["__main__"]).items()):
+        if not name.startswith("_") and issubclass(type(value), (Module, Bench)):
+            try:
+                yield describe(name, value if issubclass(type(value), Module) else value.model)
+            except Exception:  # Its constructor never finished, or a thread is changing it.
+                pass
+
+found = JSON(list(models()))
+`;
+
+export function census(kernel: Kernel.IKernelConnection): Promise<Model[]> {
+  const run = `__import__("builtins").exec(${quote(SOURCE)}, scope) or scope["found"]`;
+  return evaluate(kernel, `(lambda scope: ${run})({})`);
+}

@@ -1,0 +1,128 @@
+/** A model file as a document. Its kernel reads and writes it, so no weights pass through here. */
+import { Dialog, type ISessionContext, showDialog, showErrorMessage } from "@jupyterlab/apputils";
+import { PageConfig, PathExt } from "@jupyterlab/coreutils";
+import { type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
+import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
+import type { Contents, Kernel } from "@jupyterlab/services";
+
+import type { ModelFile } from "./file";
+import { request } from "./requests";
+import { settings } from "./settings";
+import { KernelView } from "./view";
+
+type Context = DocumentRegistry.IContext<ModelFile>;
+
+/** The kernel's last report. The rest of it is the unsaved edits, which only a kernel reads. */
+interface Kept {
+  dirty?: boolean;
+  /** Whether there are trained weights that this file cannot hold. */
+  weights?: boolean;
+}
+
+/** By path: the input and data of a file that has just been made from a template. */
+export const choices = new Map<string, object>();
+
+export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
+  private kept: Kept = {};
+  private isClosing = false;
+
+  constructor(
+    context: Context,
+    rendermime: Promise<IRenderMimeRegistry>,
+    dialogs: ISessionContext.IDialogs,
+    private readonly contents: Contents.IManager,
+  ) {
+    const session = context.sessionContext;
+    const opening = (kernel: Kernel.IKernelConnection) => this.opening(kernel);
+    super({ context, content: new KernelView({ session, dialogs, rendermime, opening }) });
+    context.model.write = (path) => this.write(path);
+    context.pathChanged.connect(() => {
+      this.ask("move", { file: this.onDisk(context.path) }).catch(console.warn);
+    }, this);
+    context.saveState.connect(() => (context.model.dirty = !!this.kept.dirty), this);
+
+    // A context tells a model without content of neither of these.
+    const [revert, checkpoint] = [
+      context.revert.bind(context),
+      context.createCheckpoint.bind(context),
+    ];
+    context.revert = async () => {
+      await this.offerWeights({ canCancel: false });
+      await revert();
+      this.kept = { ...this.kept, dirty: (context.model.dirty = false) };
+      await this.ask("revert").catch(console.warn);
+    };
+    // Just looking at a file must not copy its gigabytes. The first save makes up for it.
+    context.createCheckpoint = () =>
+      session.isReady ? checkpoint() : Promise.resolve({ id: "", last_modified: "" });
+  }
+
+  override close(): void {
+    if (this.isClosing) return;
+    this.isClosing = true;
+    void this.offerWeights({ canCancel: true })
+      .then((goesOn) => goesOn && super.close())
+      .catch((error: Error) => showErrorMessage("The weights were not saved", error))
+      .finally(() => (this.isClosing = false));
+  }
+
+  private opening(kernel: Kernel.IKernelConnection): [string, object] {
+    const { path, model } = this.context;
+    kernel.registerCommTarget("workbench.document", (comm) => {
+      comm.onMsg = ({ content }) => {
+        this.kept = { ...this.kept, ...content.data };
+        model.dirty = !!this.kept.dirty;
+      };
+    });
+    const choice = choices.get(path);
+    choices.delete(path);
+    const kept = (this.kept = { ...this.kept, weights: false });
+    return ["open", { file: this.onDisk(path), device: settings.device, choice, kept }];
+  }
+
+  private async write(path: string): Promise<void> {
+    const isOwn = path === this.context.path;
+    if (isOwn && this.kept.dirty) await this.keepFirstVersion().catch(console.warn);
+    // JupyterLab closes this document once it has been saved as another.
+    if (!isOwn && PathExt.extname(path) !== ".safetensors") {
+      await this.offerWeights({ canCancel: false });
+    }
+    await this.ask("save", { file: this.onDisk(path) });
+  }
+
+  private async keepFirstVersion(): Promise<void> {
+    if (!(await this.context.listCheckpoints()).length) await this.context.createCheckpoint();
+  }
+
+  /** Resolves to whether to go on. */
+  private async offerWeights({ canCancel }: { canCancel: boolean }): Promise<boolean> {
+    if (!(this.kept.weights && settings.offerWeights && this.kernel)) return true;
+    const [discard, save] = [
+      Dialog.warnButton({ label: "Discard", accept: true }),
+      Dialog.okButton({ label: "Save weights" }),
+    ];
+    const { button } = await showDialog({
+      title: "Save the trained weights?",
+      body: `“${this.title.label}” holds none. They can go into a .safetensors file beside it.`,
+      buttons: [...(canCancel ? [Dialog.cancelButton()] : []), discard, save],
+    });
+    // Where there is no going back, Escape takes the side that loses nothing.
+    if (button === save || !(button.accept || canCancel)) await this.ask("save_weights");
+    return button.accept;
+  }
+
+  private get kernel(): Kernel.IKernelConnection | null | undefined {
+    return this.context.sessionContext.session?.kernel;
+  }
+
+  private async ask(name: string, args: object = {}): Promise<void> {
+    if (!this.kernel) throw new Error("The model has no kernel. Choose one, and try again.");
+    await request(this.kernel, name, args);
+  }
+
+  private onDisk(path: string): string {
+    // Where the page does not know the root, a kernel starts in its document's folder.
+    const up = `${"../".repeat(this.context.localPath.split("/").length - 1)}.`;
+    return `${PageConfig.getOption("serverRoot") || up}/${this.contents.localPath(path)}`;
+  }
+}

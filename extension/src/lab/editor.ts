@@ -1,0 +1,115 @@
+/** Registers model files with JupyterLab, and opens each on a kernel of its own. */
+import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
+import { type ISessionContext, Toolbar, WidgetTracker } from "@jupyterlab/apputils";
+import { ABCWidgetFactory, type DocumentRegistry } from "@jupyterlab/docregistry";
+import type { INotebookModel } from "@jupyterlab/notebook";
+import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
+import {
+  CommandToolbarButton,
+  pythonIcon,
+  saveIcon,
+  Toolbar as Bar,
+} from "@jupyterlab/ui-components";
+
+import { EXPORT } from "./commands";
+import { ModelDocument } from "./document";
+import { MODEL, modelFactory, type ModelFile, saveThroughKernels } from "./file";
+import { icon } from "./icon";
+
+export const FACTORY = "Workbench";
+
+const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
+  { name: "workbench-model", displayName: "Model", extensions: [".model.csv"] },
+  {
+    name: "safetensors",
+    displayName: "Safetensors",
+    extensions: [".safetensors"],
+    fileFormat: "base64",
+  },
+];
+
+class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
+  constructor(
+    private readonly app: JupyterFrontEnd,
+    private readonly rendermime: IRenderMimeRegistry,
+    private readonly dialogs: ISessionContext.IDialogs,
+  ) {
+    const names = FILE_TYPES.map(({ name }) => name ?? "");
+    super({
+      name: FACTORY,
+      modelName: MODEL,
+      fileTypes: [...names, "csv", "tsv"],
+      defaultFor: names,
+      preferKernel: true,
+      canStartKernel: true,
+      autoStartDefault: true,
+      shutdownOnClose: true,
+    });
+  }
+
+  protected createNewWidget(context: DocumentRegistry.IContext<ModelFile>): ModelDocument {
+    const { contents } = this.app.serviceManager;
+    const widget = new ModelDocument(context, this.drawer(context), this.dialogs, contents);
+    widget.title.icon = icon;
+    return widget;
+  }
+
+  protected override defaultToolbarFactory({ context }: ModelDocument) {
+    const { commands } = this.app;
+    const button = (id: string, options: object) =>
+      new CommandToolbarButton({ commands, id, label: "", ...options });
+    const session = context.sessionContext;
+    return [
+      {
+        name: "save",
+        widget: button("docmanager:save", { icon: saveIcon, args: { toolbar: true } }),
+      },
+      { name: "export", widget: button(EXPORT, { icon: pythonIcon, caption: "Export to Python" }) },
+      { name: "interrupt", widget: Toolbar.createInterruptButton(session) },
+      { name: "restart", widget: Toolbar.createRestartButton(session, this.dialogs) },
+      { name: "spacer", widget: Bar.createSpacerItem() },
+      { name: "kernelName", widget: Toolbar.createKernelNameItem(session, this.dialogs) },
+      { name: "kernelStatus", widget: Toolbar.createKernelStatusItem(session) },
+    ];
+  }
+
+  /** A registry that draws the widgets of the document's kernel. */
+  private async drawer(
+    context: DocumentRegistry.IContext<ModelFile>,
+  ): Promise<IRenderMimeRegistry> {
+    const { registerWidgetManager } = await import("@jupyter-widgets/jupyterlab-manager");
+    const rendermime = this.rendermime.clone();
+    const asNotebook = context as unknown as DocumentRegistry.IContext<INotebookModel>;
+    const manager = registerWidgetManager(asNotebook, rendermime, [].values());
+    context.disposed.connect(() => manager.dispose());
+    // It sets itself up once the session is ready, and gives no promise of that.
+    await context.sessionContext.ready;
+    await new Promise((resolve) => setTimeout(resolve));
+    return rendermime;
+  }
+}
+
+export function addEditor(
+  app: JupyterFrontEnd,
+  rendermime: IRenderMimeRegistry,
+  dialogs: ISessionContext.IDialogs,
+  restorer: ILayoutRestorer | null,
+): void {
+  const { docRegistry, serviceManager } = app;
+  const factory = new Factory(app, rendermime, dialogs);
+  const tracker = new WidgetTracker<ModelDocument>({ namespace: "workbench" });
+  for (const type of FILE_TYPES) docRegistry.addFileType({ ...type, icon });
+  docRegistry.addModelFactory(modelFactory(serviceManager.kernelspecs));
+  docRegistry.addWidgetFactory(factory);
+  saveThroughKernels(serviceManager.contents);
+  factory.widgetCreated.connect((_, widget) => {
+    widget.context.pathChanged.connect(() => void tracker.save(widget));
+    void tracker.add(widget);
+  });
+  void restorer?.restore(tracker, {
+    command: "docmanager:open",
+    args: ({ context }) => ({ path: context.path, factory: FACTORY }),
+    name: ({ context }) => context.path,
+    when: serviceManager.ready,
+  });
+}

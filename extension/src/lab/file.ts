@@ -1,0 +1,73 @@
+/** The document model of a file whose content stays on the server. */
+import { DocumentModel, type DocumentRegistry } from "@jupyterlab/docregistry";
+import type { Contents, KernelSpec } from "@jupyterlab/services";
+import type { Signal } from "@lumino/signaling";
+
+import { randomId } from "../dom";
+import { settings } from "./settings";
+
+export const MODEL = "workbench";
+
+const byToken = new Map<unknown, ModelFile>();
+
+export class ModelFile extends DocumentModel {
+  /** Has the kernel write the model to a path. */
+  write?: (path: string) => Promise<void>;
+  private readonly token = `workbench-document-${randomId()}`;
+
+  constructor(private readonly specs: KernelSpec.IManager) {
+    super({ languagePreference: "python" });
+    byToken.set(this.token, this);
+  }
+
+  override get defaultKernelName(): string {
+    const { kernelspecs = {}, default: usual = "" } = this.specs.specs ?? {};
+    const names = [settings.kernel, usual, ...Object.keys(kernelspecs)];
+    return names.find((name) => kernelspecs[name]?.language === "python") ?? "";
+  }
+
+  override toString(): string {
+    return this.token;
+  }
+
+  override dispose(): void {
+    byToken.delete(this.token);
+    super.dispose();
+  }
+
+  /** The widget manager keeps a notebook's widgets through these two. */
+  getMetadata(): void {}
+  setMetadata(): void {}
+}
+
+export function modelFactory(
+  specs: KernelSpec.IManager,
+): DocumentRegistry.IModelFactory<ModelFile> {
+  return {
+    name: MODEL,
+    contentType: "file",
+    fileFormat: null,
+    collaborative: false,
+    isDisposed: false,
+    dispose: () => undefined,
+    preferredLanguage: () => "python",
+    createNew: () => new ModelFile(specs),
+  };
+}
+
+/**
+ * Sends a model's saves to its kernel. A content provider would be the place for this, but
+ * JupyterLab passes it over in Save As, and for a file that has been deleted.
+ */
+export function saveThroughKernels(contents: Contents.IManager): void {
+  const save = contents.save.bind(contents);
+  contents.save = async (path, options) => {
+    const file = byToken.get(options?.content);
+    if (!file?.write) return save(path, options);
+    await file.write(path);
+    const saved = await contents.get(path, { content: false });
+    const changed = contents.fileChanged as Signal<Contents.IManager, Contents.IChangedArgs>;
+    changed.emit({ type: "save", oldValue: null, newValue: saved });
+    return saved;
+  };
+}

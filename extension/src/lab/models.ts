@@ -1,0 +1,125 @@
+/** The side panel that lists the active notebook's models, and opens one beside it. */
+import type { JupyterFrontEnd } from "@jupyterlab/application";
+import { type ISessionContext, MainAreaWidget } from "@jupyterlab/apputils";
+import { type INotebookTracker, NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
+import { Widget } from "@lumino/widgets";
+
+import { element, randomId } from "../dom";
+import { census, type Model } from "./census";
+import { icon, plainIcon } from "./icon";
+import { request, Unable } from "./requests";
+import { KernelView } from "./view";
+
+const COUNT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+/** A model's tab beside its notebook. */
+export class ModelView extends MainAreaWidget<KernelView> {
+  constructor(
+    readonly notebook: NotebookPanel,
+    readonly name: string,
+    dialogs: ISessionContext.IDialogs,
+  ) {
+    const session = notebook.sessionContext;
+    const rendermime = Promise.resolve(notebook.content.rendermime);
+    const opening = (): [string, object] => ["show", { name }];
+    super({ content: new KernelView({ session, dialogs, rendermime, opening }) });
+    this.id = randomId();
+    Object.assign(this.title, { label: name, icon, caption: `${name} in ${notebook.title.label}` });
+    notebook.disposed.connect(() => this.dispose(), this);
+  }
+
+  override dispose(): void {
+    const kernel = this.isDisposed ? null : this.notebook.context?.sessionContext.session?.kernel;
+    if (kernel) request(kernel, "hide", { name: this.name }).catch(console.warn);
+    super.dispose();
+  }
+}
+
+export class ModelsPanel extends Widget {
+  private readonly source = element("div", "wb-Models-source");
+  private readonly body = element("div", "wb-Models-body");
+  private readonly views = new Set<ModelView>();
+  private watched: ISessionContext | undefined;
+  private listed = "";
+  private asking = 0;
+
+  constructor(
+    private readonly app: JupyterFrontEnd,
+    private readonly notebooks: INotebookTracker,
+    private readonly dialogs: ISessionContext.IDialogs,
+  ) {
+    super();
+    this.id = "workbench-models";
+    this.addClass("wb-Models");
+    Object.assign(this.title, { icon: plainIcon, caption: "Models" });
+    Object.assign(this.node, { role: "region", ariaLabel: "Models" });
+    this.node.append(element("h2", "", "Models"), this.source, this.body);
+    notebooks.currentChanged.connect(() => this.follow());
+    NotebookActions.executed.connect(this.refresh, this);
+    this.follow();
+  }
+
+  protected override onAfterShow(): void {
+    this.refresh();
+  }
+
+  private follow(): void {
+    this.watched?.kernelChanged.disconnect(this.refresh, this);
+    this.watched?.connectionStatusChanged.disconnect(this.refresh, this);
+    this.watched = this.notebooks.currentWidget?.sessionContext;
+    this.watched?.kernelChanged.connect(this.refresh, this);
+    this.watched?.connectionStatusChanged.connect(this.refresh, this); // As after a restart.
+    this.say("Waiting for the kernel…");
+    this.refresh();
+  }
+
+  private readonly refresh = (): void => {
+    const [asking, notebook] = [++this.asking, this.notebooks.currentWidget];
+    const kernel = notebook?.sessionContext.session?.kernel;
+    this.source.textContent = notebook?.title.label ?? "";
+    if (!notebook) return this.say("Open a notebook to see the PyTorch models in its kernel.");
+    if (!kernel) return this.say("Give the notebook a kernel to see its models.");
+    if (!this.isVisible || kernel.connectionStatus !== "connected") return;
+    census(kernel).then(
+      (models) => asking === this.asking && this.list(notebook, models),
+      (error: Error) => {
+        if (asking !== this.asking) return;
+        const advice = error instanceof Unable ? "It takes IPython." : "Run a cell to try again.";
+        this.say(`This kernel's models cannot be listed: ${error.message}. ${advice}`);
+      },
+    );
+  };
+
+  private say(text: string): void {
+    this.listed = "";
+    this.body.replaceChildren(Object.assign(element("p", "", text), { role: "status" }));
+  }
+
+  private list(notebook: NotebookPanel, models: Model[]): void {
+    if (!models.length) return this.say("No models yet. Run a cell that makes a torch.nn.Module.");
+    // Drawing the same list again would take the focus from it.
+    if (this.listed === JSON.stringify(models)) return;
+    this.listed = JSON.stringify(models);
+    const items = models.map(({ name, cls, parameters, devices }) => {
+      const facts = [`${COUNT.format(parameters)} parameters`, ...devices].join(" · ");
+      const button = element("button", "", element("b", "", name), element("span", "", cls));
+      button.append(element("small", "", facts));
+      button.title = `Open ${name}, with ${parameters.toLocaleString("en")} parameters`;
+      button.addEventListener("click", () => this.open(notebook, name));
+      return element("li", "", button);
+    });
+    this.body.replaceChildren(element("ul", "", ...items));
+  }
+
+  private open(notebook: NotebookPanel, name: string): void {
+    const others = [...this.views].filter((view) => view.notebook === notebook);
+    let view = others.find((other) => other.name === name);
+    if (!view) {
+      this.views.add((view = new ModelView(notebook, name, this.dialogs)));
+      view.disposed.connect((gone) => this.views.delete(gone));
+      const mode = others.length ? "tab-after" : "split-right";
+      this.app.shell.add(view, "main", { mode, ref: (others.at(-1) ?? notebook).id });
+    }
+    this.app.shell.activateById(view.id);
+  }
+}

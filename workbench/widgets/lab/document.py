@@ -1,0 +1,249 @@
+"""A model file that is open in JupyterLab. Only the kernel reads and writes it."""
+
+import importlib
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import comm
+import ipywidgets as widgets
+
+from workbench.api.files import save
+from workbench.api.report import few
+from workbench.api.script import source_of
+from workbench.api.workbench import Workbench
+from workbench.engine.devices import Placement, best_device, usable_device
+from workbench.engine.trust import NeedsTrust, Trust
+from workbench.engine.turns import turn
+from workbench.files import definition, state
+from workbench.files.atomic import replacing
+from workbench.rows.errors import TableError
+from workbench.widgets.lab import memory
+from workbench.widgets.lab.draft import Draft
+from workbench.widgets.lab.lines import Built, Stored, TextRow
+from workbench.widgets.lab.listing import Listing, tensor_tree
+from workbench.widgets.lab.mending import Mending
+from workbench.widgets.lab.notice import Notice
+from workbench.widgets.lab.unsaved import Unsaved
+from workbench.widgets.lab.workspace import Workspace
+from workbench.widgets.refusals import Refusal
+
+_CHANGED = "The file has changed on disk since these edits began. Saving will overwrite that."
+
+
+class Document:
+    def __init__(
+        self,
+        file: Path,
+        *,
+        device: str = "auto",
+        choice: Mapping[str, str] | None = None,
+        kept: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`choice` is a template's input and data. `kept` is what an earlier kernel reported."""
+        self._file, self._device, kept = file, device, kept or {}
+        self._trust: list[str] = kept.get("trust", [])
+        self._notice, self._weights_notice = Notice(), Notice()
+        self._body = widgets.Box().add_class("wb-body")
+        parts = [self._notice.widget, self._weights_notice.widget, self._body]
+        self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-full")
+        self._view: Workspace | Listing | None = None
+        self._unsaved: Unsaved | None = None
+        self._stored = Stored([])
+        self._line: comm.base_comm.BaseComm | None = None
+        self._weights_file: Path | None = None
+        # The file's time of change, as it was read or written.
+        self._seen = ""
+        if choice:
+            memory.remember(file, choice)
+        self.load(kept if kept.get("dirty") else None)
+
+    def attach(self, file: Path) -> None:
+        """A page has begun to show it."""
+        self._file = file
+        is_trained = self._unsaved and self._unsaved.has_weights
+        if self._seen != self._version() and not (self._is_dirty or is_trained):
+            self.load()
+        elif self._seen != self._version():
+            self._notice.say(_CHANGED, alarm=True)
+        self._line = comm.create_comm(target_name="workbench.document")
+        self._report(self._all_lines() if self._is_dirty else {})
+
+    def load(self, kept: Mapping[str, Any] | None = None) -> None:
+        self._show(None)
+        self._seen = self._version()
+        importlib.invalidate_caches()  # A package may have been installed since the last try.
+        try:
+            if self._holds_weights and (found := state.bare_tensors(self._file)) is not None:
+                self._show(tensor_tree(self._file.name, found))
+                self._notice.say("This file has tensors but no table, so it can only be looked at.")
+            else:
+                self._stored = Stored.read(self._file)
+                self._try(self._recovered(kept) if kept else self._stored.lines, kept)
+        except Exception as error:
+            fix = "" if self._holds_weights else " Open With ▸ Editor shows its text."
+            again = partial(self.load, kept)
+            self._notice.say(f"{Refusal.of(error).error}{fix}", "Try again", again, alarm=True)
+            if kept:
+                return  # The browser must not let go of the edits.
+        self._report(self._all_lines() if self._is_dirty else {"lines": None, "patch": {}})
+
+    def _recovered(self, kept: Mapping[str, Any]) -> list[TextRow]:
+        lines = [TextRow(*line) for line in kept["lines"] or self._stored.lines]
+        if kept["patch"] and not kept["lines"]:  # The model has rows that its file may leave out.
+            built = self._stored.build(lines, Trust.of(self._trust), Placement())
+            lines = Draft(Workbench(built.model)._session).lines()
+        for at, line in kept["patch"].items():
+            lines[int(at)] = TextRow(*line)
+        return lines
+
+    def _try(self, lines: Sequence[TextRow], kept: Mapping[str, Any] | None = None) -> None:
+        """Show the model if the lines build, and else the lines."""
+        home = Placement(best_device() if self._device == "auto" else usable_device(self._device))
+        try:
+            built = self._stored.build(lines, Trust.of(self._trust), home)
+        except TableError as error:
+            if not isinstance(self._view, Mending):
+                self._show(Mending(lines, self._try_again))
+            assert isinstance(self._view, Mending)
+            self._view.show(self._explained(error))
+            return
+        self._open(built, is_edited=list(lines) != self._stored.lines)
+        said = ["The kernel has restarted, and your unsaved edits are back."] * bool(kept)
+        said += [_CHANGED] * bool(kept and kept["seen"] != self._seen)
+        said += [f"Not as the file has them: {few(built.altered)}."] * bool(built.altered)
+        if columns := self._stored.other_columns:
+            said.append(f"Saving leaves out the columns that are no model's: {few(columns)}.")
+        self._notice.say(" ".join(said), "OK")
+
+    def _try_again(self) -> None:
+        assert isinstance(self._view, Mending)
+        importlib.invalidate_caches()
+        self._try(self._view.lines)
+        self._report(self._all_lines())
+
+    def _explained(self, error: TableError) -> TableError:
+        """Says what to do about it, and returns what to say at its row."""
+        if isinstance(error, NeedsTrust):
+
+            def trust() -> None:
+                self._trust = error.packages
+                self._try_again()
+
+            self._notice.say(
+                f"This file names code from {', '.join(error.packages)}. Opening it can run any "
+                "code at all, so go on only if you trust its author completely.",
+                "Trust and open",
+                trust,
+            )
+            return TableError(f"It names {error.what}.", row=error.row)
+        advice = "Mend the marked row, and the file opens as a model."
+        if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name:
+            package = error.__cause__.name.partition(".")[0]
+            advice = (
+                f"This kernel lacks {error.__cause__.name}. If it is your own module, put it "
+                f"beside the file. Otherwise install it, usually with {sys.executable} -m pip "
+                f"install {package}, or choose another kernel."
+            )
+        elif "__main__." in error.cause:
+            advice = "The class was defined in a notebook or a script. Use wb.load there."
+        self._notice.say(advice, "Try again", self._try_again, alarm=True)
+        return error
+
+    def _open(self, built: Built, *, is_edited: bool) -> None:
+        bench = Workbench(built.model, trust=self._trust)
+        view = Workspace(
+            bench,
+            self._file.parent,
+            memory.recall(self._file),
+            chosen=lambda choice: memory.remember(self._file, choice),
+            script=self._script,
+        )
+        self._show(view)
+        self._unsaved = Unsaved(bench._session, built.sources, self._report, is_edited=is_edited)
+
+    def _show(self, view: Workspace | Listing | None) -> None:
+        old, self._view, self._unsaved = self._view, view, None
+        self._body.children = [view.widget] if view else []
+        if old:
+            old.close()
+
+    @turn()
+    def save(self, file: Path) -> None:
+        """To another `file` than its own, it writes a copy."""
+        view, is_own = self._view, file == self._file
+        if is_own and not self._is_dirty and self._seen == self._version():
+            return  # The user's layout of a definition stays until they change it.
+        if isinstance(view, Workspace):
+            save(view.bench.model, file)
+        elif isinstance(view, Mending) and self._is_dirty:
+            if self._holds_weights or file.suffix.lower() not in definition.SUFFIXES:
+                raise TableError("Mend the marked row first: weights are saved from a whole model.")
+            with replacing(file) as draft:
+                lines = {str(at): list(line[:4]) for at, line in enumerate(view.lines)}
+                definition.write_cells(lines, draft, file.suffix.lower())
+        elif is_own or file.suffix.lower() != self._file.suffix.lower():
+            raise TableError("It is not open as a model, so it can only be copied as it is.")
+        else:
+            shutil.copyfile(self._file, file)
+        memory.remember(file, memory.recall(self._file))
+        if self._unsaved:
+            self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() == state.SUFFIX)
+        if is_own:
+            self._seen = self._version()
+            self._stored = Stored(view.lines if isinstance(view, Mending) else [])
+        self._report({"lines": None, "patch": {}} if is_own else {})
+
+    def save_weights(self) -> str:
+        """Beside a definition, and over no file but one that this has written. Returns its name."""
+        stem = self._file.stem.removesuffix(".model")
+        names = (f"{stem}{f'-{number}' * (number > 1)}{state.SUFFIX}" for number in count(1))
+        files = map(self._file.with_name, names)
+        file = self._weights_file or next(file for file in files if not file.exists())
+        self.save(file)
+        self._weights_file = file
+        self._notice.say(f"The model is in {file.name} with its weights.", "OK")
+        return file.name
+
+    def move(self, file: Path) -> None:
+        memory.remember(file, memory.recall(self._file))
+        self._file = file
+
+    @property
+    def _holds_weights(self) -> bool:
+        return self._file.suffix.lower() == state.SUFFIX
+
+    @property
+    def _is_dirty(self) -> bool:
+        if unsaved := self._unsaved:
+            return unsaved.has_edits or (self._holds_weights and unsaved.has_weights)
+        return isinstance(self._view, Mending) and self._view.lines != self._stored.lines
+
+    def _version(self) -> str:
+        return str(self._file.stat().st_mtime_ns) if self._file.exists() else ""
+
+    def _all_lines(self) -> dict[str, Any]:
+        if isinstance(self._view, Mending):
+            return {"lines": self._view.lines, "patch": {}}
+        return self._unsaved.draft.whole() if self._unsaved else {}
+
+    def _report(self, draft: Mapping[str, Any]) -> None:
+        """Tell the browser what it must know if this kernel dies."""
+        at_risk = bool(self._unsaved and self._unsaved.has_weights and not self._holds_weights)
+        said = f"{self._file.name} holds no weights, so the trained ones go when it closes."
+        self._weights_notice.say(said * at_risk, "Save weights", self.save_weights)
+        if self._line:
+            facts = {"dirty": self._is_dirty, "weights": at_risk, "seen": self._seen}
+            self._line.send({**facts, "trust": self._trust, **draft})
+
+    def _script(self, example: str) -> str:
+        assert self._unsaved
+        if (lines := self._unsaved.script_lines()) is None:
+            raise TableError("The edits do not start from the file as it is. Save it first.")
+        arguments = [repr(str(self._file)), example, f"trust={self._trust!r}" * bool(self._trust)]
+        start = f"bench = wb.Workbench({', '.join(filter(None, arguments))})"
+        return f"import torch\nimport workbench as wb\n\n{start}\n{source_of(lines)}"

@@ -1,0 +1,90 @@
+"""The grid over rows that are no live model."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.rows.errors import TableError
+from workbench.rows.options import format_shape
+from workbench.rows.row import ancestors
+from workbench.widgets.records import brief_count
+from workbench.widgets.refusals import Refusal
+from workbench.widgets.toolbar import filter_box
+from workbench.widgets.views import Grid, close_all
+
+
+class Listing:
+    def __init__(self, headers: Mapping[str, str], *, editable: bool) -> None:
+        self.grid = Grid(headers=dict(headers), editable=editable).add_class("wb-grid-area")
+        self._selected: list[str] = []
+        self._said = widgets.Label().add_class("wb-alarm")
+        box = filter_box()
+        widgets.dlink((box, "value"), (self.grid, "filter"))
+        bar = widgets.HBox([box, self._said]).add_class("wb-toolbar")
+        self.widget = widgets.VBox([bar, self.grid]).add_class("wb-listing")
+        self.grid.on_msg(lambda _, message, __: self._from_grid(message))
+
+    def close(self) -> None:
+        close_all(self.widget)
+
+    @staticmethod
+    def record(
+        key: str, path: str, depth: int, module: str, name: str, options: str
+    ) -> dict[str, Any]:
+        cells = {
+            "depth": depth,
+            "module": module,
+            "label": module,
+            "name": name,
+            "options": options,
+        }
+        return cells | {"key": key, "path": path, "optionNames": [], "container": depth == 0}
+
+    def select(self, key: str) -> None:
+        self._selected = [key]
+        self.grid.send({"type": "select", "keys": self._selected, "source": None})
+
+    def perform(self, name: str, arguments: Mapping[str, Any]) -> None:
+        raise TableError("This file is only shown, since it has no table.")
+
+    def _from_grid(self, message: Mapping[str, Any]) -> None:
+        if message["type"] == "hello":
+            self.grid.resend()
+            self.grid.send({"type": "select", "keys": self._selected, "source": None})
+        elif "id" in message:
+            refusal = None
+            try:
+                if (name := message.get("name", "")) != "copy":
+                    self.perform(name, message.get("arguments", {}))
+            except Exception as error:
+                refusal = {"message": Refusal.of(error).error.cause, "column": None}
+            self._said.value = refusal["message"] if refusal else ""
+            self.grid.send({"type": "reply", "id": message["id"], "keys": [], "refusal": refusal})
+
+
+def tensor_tree(title: str, tensors: Mapping[str, tuple[list[int], str]]) -> Listing:
+    """Tensors by the parts of their names. Each has its shape and its dtype."""
+    totals: Counter[str] = Counter({"": 0})
+    for name, (shape, _) in tensors.items():
+        totals.update(dict.fromkeys((f".{name}", *ancestors(f".{name}")), prod(shape)))
+    headers = {"module": "tensor", "options": "shape and dtype", "parms": "values"}
+    listing = Listing(headers, editable=False)
+    records: list[dict[str, Any]] = []
+    for path in sorted(totals, key=_natural):
+        found = tensors.get(path[1:]) if path else None
+        about = f"{format_shape(found[0])}  {found[1]}" if found else ""
+        label = path.rpartition(".")[2] if path else title
+        size = {"text": brief_count(totals[path]), "hint": f"{totals[path]:,}", "total": not found}
+        record = listing.record(f"t{len(records)}", path[1:], path.count("."), label, "", about)
+        records.append(record | {"parms": size})
+    listing.grid.show(records)
+    return listing
+
+
+def _natural(path: str) -> list[tuple[str, str]]:
+    """Layer 10 comes after layer 9."""
+    return [(re.sub(r"\d+", lambda n: n[0].zfill(20), part), part) for part in path.split(".")]

@@ -1,0 +1,40 @@
+"""A strip that says what is the matter, with a button for what to do about it."""
+
+from collections.abc import Callable
+from functools import partial
+from html import escape
+
+import ipywidgets as widgets
+
+from workbench.widgets.refusals import Refusal
+from workbench.widgets.views import Styles, button, set_class
+
+
+class Notice:
+    def __init__(self) -> None:
+        self._text = widgets.HTML().add_class("wb-notice-text")
+        self._button = button("offer", lambda _: self._act(), "", "")
+        self._action: Callable[[], object] = lambda: None
+        self.widget = widgets.HBox([Styles(), self._text, self._button]).add_class("wb-notice")
+        self.say("")
+
+    def say(
+        self,
+        text: str,
+        label: str = "",
+        action: Callable[[], object] | None = None,
+        *,
+        alarm: bool = False,
+    ) -> None:
+        """Without an `action`, the button takes the strip away."""
+        self._text.value = f'<span role="{"alert" if alarm else "status"}">{escape(text)}</span>'
+        self._button.description, self._action = label, action or partial(self.say, "")
+        set_class(self._button, "wb-hidden", not label)
+        set_class(self.widget, "wb-hidden", not text)
+        set_class(self.widget, "wb-alarming", alarm)
+
+    def _act(self) -> None:
+        try:
+            self._action()
+        except Exception as error:  # A handler's exception would otherwise go unseen.
+            self.say(str(Refusal.of(error).error), "Try again", self._action, alarm=True)

@@ -1,0 +1,80 @@
+"""A model of the notebook's, in a workbench beside it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+from torch import nn
+
+from workbench.api.workbench import Workbench
+from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.lab.notice import Notice
+from workbench.widgets.lab.workspace import Workspace
+from workbench.widgets.refusals import Refusal
+from workbench.widgets.views import close_all
+
+# By a variable's name: its input and data, for as long as the kernel lives.
+_choices: dict[str, dict[str, str]] = {}
+
+
+class Variable:
+    """It follows the name, when a cell gives that to another model."""
+
+    def __init__(self, name: str, variables: Mapping[str, Any]) -> None:
+        self._name, self._variables = name, variables
+        self._value: object = self
+        self._workspace: Workspace | None = None
+        self._notice, self._body = Notice(), widgets.Box().add_class("wb-body")
+        self.widget = widgets.VBox([self._notice.widget, self._body])
+        self.widget.add_class("wb-screen").add_class("wb-full")
+        self._follow()
+        self._after_cells = AfterCells(self._follow)
+
+    def close(self) -> None:
+        self._after_cells.close()
+        self._let_go()
+        close_all(self.widget)
+
+    def _let_go(self) -> None:
+        """A bench of the user's own keeps its screen, which a cell may be showing."""
+        self._body.children, self._value = [], None
+        if self._workspace:
+            self._workspace.close()
+        self._workspace = None
+
+    def _follow(self) -> None:
+        name, value = self._name, self._variables.get(self._name)
+        if value is self._value:
+            return
+        self._let_go()
+        self._value = value if isinstance(value, nn.Module | Workbench) else None
+        self._notice.say("")
+        try:
+            if isinstance(value, Workbench):
+                self._body.children = [value._open_screen().widget]
+            elif isinstance(value, nn.Module):
+                self._workspace = Workspace(
+                    Workbench(value),
+                    Path.cwd(),
+                    _choices.get(name, {}),
+                    chosen=lambda choice: _choices.update({name: choice}),
+                    script=self._script,
+                    variables=self._variables,
+                )
+                self._body.children = [self._workspace.widget]
+            else:
+                self._notice.say(
+                    f"The kernel has no model called {name}. Run the cell that makes it."
+                )
+        except Exception as error:
+            self._notice.say(str(Refusal.of(error).error), alarm=True)
+
+    def _script(self, example: str) -> str:
+        assert self._workspace
+        return (
+            f"# {self._name} has these edits already. This makes them again once it is made anew.\n"
+            "import torch\nimport workbench as wb\n\n"
+            f"bench = wb.Workbench({', '.join(filter(None, [self._name, example]))})\n"
+            f"{self._workspace.bench.script()}"
+        )

@@ -1,0 +1,146 @@
+"""A bench's screen under a bar that gives it its input and its data, with no code."""
+
+from collections.abc import Callable, Mapping
+from html import escape
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.api.session import Batch
+from workbench.api.workbench import Workbench
+from workbench.rows.errors import TableError
+from workbench.training import datafiles, inputs
+from workbench.training.data import first_batch
+from workbench.widgets.refusals import Refusal
+from workbench.widgets.views import close_all, set_class
+
+_OTHER = "another path…"
+_MOST_FILES = 200
+
+
+class Workspace:
+    def __init__(
+        self,
+        bench: Workbench,
+        folder: Path,
+        choice: Mapping[str, str],
+        *,
+        chosen: Callable[[dict[str, str]], None],
+        script: Callable[[str], str],
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`script` gets the example as source. A notebook's `variables` serve by their names."""
+        self.bench, self._folder, self._chosen = bench, folder, chosen
+        self._variables = {} if variables is None else variables
+        self._is_filling = True
+        self._example_source = ""
+        hint = "The shape of a batch. Put ; between several inputs, and a dtype after any."
+        self._input = widgets.Text(
+            choice.get("input", ""),
+            description="input",
+            placeholder="8×1×28×28" + " or a variable" * (variables is not None),
+            tooltip=hint,
+            continuous_update=False,
+        ).add_class("wb-input")
+        dtype = choice.get("dtype") if choice.get("dtype") in inputs.DTYPES else "float32"
+        self._dtype = widgets.Dropdown(
+            options=list(inputs.DTYPES), value=dtype, description="dtype"
+        )
+        self._data = widgets.Dropdown(description="data", tooltip="What Train trains on")
+        self._path = widgets.Text(description="path", continuous_update=False).add_class("wb-input")
+        self._target = widgets.Dropdown(
+            description="target", tooltip="What the model is to predict"
+        )
+        self._said = widgets.HTML().add_class("wb-about")
+        self._list_data(choice.get("data", ""))
+        self._apply(choice.get("target"))
+        controls = [self._input, self._dtype, self._data, self._path, self._target]
+        for control in controls:
+            control.observe(self._changed, "value")
+        self._bar = widgets.HBox([*controls, self._said]).add_class("wb-training")
+        screen = bench._open_screen()
+        screen.has_feeding_bar, screen.script = True, lambda: script(self._example_source)
+        self.widget = widgets.VBox([self._bar, screen.widget]).add_class("wb-workspace")
+
+    def close(self) -> None:
+        self.bench.close()
+        close_all(self.widget)
+
+    def _list_data(self, value: str) -> None:
+        near = islice(chain(self._folder.glob("*"), self._folder.glob("[!.]*/*")), 50 * _MOST_FILES)
+        files = sorted(str(f.relative_to(self._folder)) for f in near if datafiles.is_data(f))
+        held = [n for n, v in list(self._variables.items()) if n[0] != "_" and inputs.is_data(v)]
+        names = dict.fromkeys([datafiles.DIGITS, *held, *files[:_MOST_FILES], value, _OTHER])
+        self._data.options = [("none", ""), *((name, name) for name in names if name)]
+        self._data.value = value
+
+    def _changed(self, change: Mapping[str, Any]) -> None:
+        if self._is_filling:
+            return
+        self._is_filling, control = True, change["owner"]
+        if control is self._path or (control is self._data and change["new"] == _OTHER):
+            self._list_data(self._path.value.strip() if control is self._path else _OTHER)
+        self._apply(None if control in (self._data, self._path) else self._target.value)
+        values = {"input": self._input, "dtype": self._dtype, "data": self._data}
+        choice = {
+            name: control.value for name, control in values.items() if control.value != _OTHER
+        }
+        self._chosen(choice | {"target": self._target.value or ""})
+
+    def _apply(self, target: str | None) -> None:
+        """The input still gives the shapes if the data is no use."""
+        example = targets = data = None
+        self._said.value, self._target.options = "", ()
+        try:
+            example, forms = self._typed_example()
+            if (name := self._data.value) not in ("", _OTHER):
+                self._say(f"Reading {name}…")
+                data, first, targets = self._read_data(name, target, forms)
+                example = first if forms or example is None else example
+            elif example is None:
+                self._say("Type the shape of a batch to see shapes, or choose data to train on.")
+        except Exception as error:
+            self._say(str(Refusal.of(error).error), alarm=True)
+        finally:
+            self._is_filling = False
+        set_class(self._path, "wb-hidden", self._data.value != _OTHER)
+        set_class(self._target, "wb-hidden", not self._target.options)
+        self.bench._feed(example, Batch(example if data is None else first, targets, None), data)
+
+    def _typed_example(self) -> tuple[Any, list[inputs.Input]]:
+        text = self._example_source = self._input.value.strip()
+        if not text:
+            return None, []
+        if text in self._variables:
+            return self._variables[text], []
+        self._example_source = ""
+        forms = inputs.parse(text, self._dtype.value)
+        self._example_source = inputs.source(forms)
+        return inputs.example(forms, self.bench.model), forms
+
+    def _read_data(
+        self, name: str, target: str | None, forms: list[inputs.Input]
+    ) -> tuple[Any, Any, Any]:
+        """The data, and its first batch with its targets."""
+        if name in self._variables:
+            self._say("")
+            return self._variables[name], *first_batch(self._variables[name])
+        found = datafiles.read(
+            name if name == datafiles.DIGITS else self._folder / Path(name).expanduser()
+        )
+        self._target.options = found.targets
+        self._target.value = target if target in found.targets else found.usual_target
+        x, y = found.pair(self._target.value)
+        if len(forms) > 1:
+            raise TableError("This data has one input, and the input field has several.")
+        if not forms:
+            forms = [inputs.Input((min(8, len(x)), *x.shape[1:]), inputs.DTYPES[self._dtype.value])]
+            self._input.value, self._example_source = forms[0].text, inputs.source(forms)
+        x, size = inputs.fitted(x, forms[0], is_pictures=found.is_pictures), forms[0].shape[0]
+        self._say(datafiles.describe(y))
+        return (x, y), x[:size], y[:size]
+
+    def _say(self, text: str, *, alarm: bool = False) -> None:
+        self._said.value = f'<span role="{"alert" if alarm else "status"}">{escape(text)}</span>'
