@@ -3,7 +3,6 @@
 import copy
 import gc
 import threading
-import time
 import weakref
 
 import pytest
@@ -13,19 +12,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
 from tests.models import assert_same_state, mlp
-from tests.view import View
+from tests.view import View, until
 
 X = torch.randn(32, 4, generator=torch.Generator().manual_seed(2))
 Y = (X[:, 0] > 0).long()
 DATA = DataLoader(TensorDataset(X, Y), 32)
 STEP, STOP = "Train one step", "Stop training"
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def progress(view):

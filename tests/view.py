@@ -1,11 +1,21 @@
 """The screen's side in the kernel, driven by the messages that a grid would send."""
 
+import time
+
 import workbench as wb
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 class View:
     def __init__(self, model, example=None, **settings):
-        self.bench = wb.Workbench(model, example, **settings)
+        is_bench = isinstance(model, wb.Workbench)
+        self.bench = model if is_bench else wb.Workbench(model, example, **settings)
         self.bench._repr_mimebundle_()
         self.screen = self.bench._screen
         self.sent = []

@@ -1,19 +1,11 @@
 """A real JupyterLab on loopback, and a headless Chromium to drive it."""
 
-import json
 import os
 import shutil
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
 
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
-SETTINGS = {
-    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-}
+from tests.browser.server import serving
 
 SHARED = "shared.ipynb"
 SOURCE = """
@@ -72,45 +64,8 @@ def browser():
 
 @pytest.fixture(scope="session")
 def server(browser, tmp_path_factory):
-    home = tmp_path_factory.mktemp("jupyter")
-    root = shutil.copytree(NOTEBOOKS, home / "root")
-    for plugin, values in SETTINGS.items():
-        file = home / "settings" / f"{plugin}.jupyterlab-settings"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(values))
-    folders = {
-        "JUPYTER_CONFIG_DIR": "config",
-        "JUPYTER_DATA_DIR": "data",
-        "JUPYTER_RUNTIME_DIR": "runtime",
-        "JUPYTERLAB_SETTINGS_DIR": "settings",
-        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
-        "IPYTHONDIR": "ipython",
-    }
-    environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
-    # Torch's threads spin while they wait for a core, and the browser needs one.
-    environment["OMP_NUM_THREADS"] = "1"
-    command = [
-        sys.executable,
-        "-m",
-        "jupyterlab",
-        "--no-browser",
-        "--allow-root",
-        "--expose-app-in-browser",
-    ]
-    command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
-    with (home / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
-    try:
-        # The server writes this page once it listens.
-        deadline = time.monotonic() + 90
-        while not list(home.glob("runtime/jpserver-*-open.html")):
-            assert process.poll() is None, (home / "log").read_text()
-            assert time.monotonic() < deadline, "JupyterLab did not start."
-            time.sleep(0.2)
-        yield json.loads(next(home.glob("runtime/jpserver-*.json")).read_text())
-    finally:
-        process.terminate()
-        process.wait(60)
+    with serving(tmp_path_factory.mktemp("jupyter")) as about:
+        yield about
 
 
 @pytest.fixture(scope="session")

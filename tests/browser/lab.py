@@ -7,10 +7,12 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import expect
 
+AXE = Path(__file__).parents[2] / "extension/node_modules/axe-core/axe.min.js"
+
 expect.set_options(timeout=30_000)
 
 _PYTHON = """async ([code, expression, silent]) => {
-    const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+    const { kernel } = jupyterapp.shell.currentWidget.context.sessionContext.session;
     const request = { code, silent, user_expressions: { value: expression } };
     return (await kernel.requestExecute(request).done).content;
 }"""
@@ -41,10 +43,13 @@ class Lab:
         self.wait_for_kernel()
 
     def open_new(self, *sources, name):
+        self.write(*sources, name=name)
+        self.open(name)
+
+    def write(self, *sources, name):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.root / name)
-        self.open(name)
 
     def wait_for_kernel(self):
         self.page.wait_for_function(
@@ -77,7 +82,46 @@ class Lab:
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def bench(self, position=0):
-        return Bench(self.page.locator(".wb-screen").nth(position))
+        return Bench(self.page.locator(".wb-screen:not(.wb-dashboard)").nth(position))
+
+    def view(self):
+        """The model that fills a tab."""
+        return Bench(self.page.locator(".wb-full:visible"))
+
+    def start_command(self, name, **arguments):
+        """For one that waits for an answer to a dialog."""
+        script = "([name, args]) => { jupyterapp.commands.execute(name, args).catch(() => {}); }"
+        self.page.evaluate(script, [name, arguments])
+
+    def answer(self, question, button):
+        dialog = self.page.locator(".jp-Dialog", has_text=question)
+        dialog.get_by_role("button", name=button).last.click()
+        expect(dialog).to_have_count(0)
+
+    def file(self, name):
+        listing = self.page.locator(".jp-DirListing-itemText")
+        return listing.filter(has=self.page.get_by_text(name, exact=True))
+
+    def expect_dirty(self, is_dirty=True):
+        expect(self.page.locator("#jp-main-dock-panel .jp-mod-dirty")).to_have_count(int(is_dirty))
+
+    def kernels(self):
+        """The paths of the documents that have one."""
+        reply = self.page.request.get(
+            f"{self.server['url']}api/sessions?token={self.server['token']}"
+        )
+        return [session["path"] for session in reply.json()]
+
+    def serious_faults(self, selector):
+        """What axe finds against accessibility."""
+        self.page.evaluate(AXE.read_text(encoding="utf-8"))
+        found = self.page.evaluate("selector => axe.run(selector)", selector)["violations"]
+        serious = (rule for rule in found if rule["impact"] in ("serious", "critical"))
+        return [
+            (rule["id"], node["html"], node["failureSummary"])
+            for rule in serious
+            for node in rule["nodes"]
+        ]
 
 
 class Bench:
@@ -88,7 +132,8 @@ class Bench:
         self.editor = screen.locator(".wb-editor input")
         self.overview = screen.locator(".wb-overview")
         self.inspector = screen.locator(".wb-inspector")
-        expect(screen.locator(".ag-row").first).to_be_visible()
+        self.notice = screen.locator(".wb-notice:visible")
+        expect(screen.locator(".ag-row").first).to_be_visible(timeout=90_000)
 
     def row(self, name):
         page = self.screen.page

@@ -65,3 +65,4 @@ def test_train_edit_pause_step_and_stop_then_watch_a_loop_of_ones_own(lab):
     dashboard.locator(".noUi-base").click(position={"x": 1, "y": 1})
     expect(dashboard.locator(".wb-steps")).to_contain_text("Step 0")
     assert lab.python("run.notes") == []
+    assert lab.serious_faults(".wb-screen") == []

@@ -262,7 +262,8 @@ class Session:
     @turn()
     def edit_near(self, paths: Sequence[str], line: Line | None, work: Callable[[], Any]) -> Report:
         """One step that keeps all rows in their places. In a large model it tries an excerpt."""
-        survey = None if self._edit else self._current_survey()
+        # A gesture has no line. Since the last cell, no code has run that could change far rows.
+        survey = None if self._edit else self._current_survey(check=line is not None)
         if survey and (excerpt := survey.excerpt_around(paths)):
             # A refusal may be the excerpt's and not the model's. It is all taken back either way.
             with suppress(TooWide, TableError):
@@ -278,10 +279,11 @@ class Session:
             work()
         return edit.report
 
-    def _current_survey(self) -> Survey | None:
+    def _current_survey(self, *, check: bool) -> Survey | None:
         """An optimiser must hear of the whole model, for the order of its parameters."""
         survey = None if self.optimizer else self.survey
-        return survey if survey and survey.is_divisible and survey.has_same_rows() else None
+        is_usable = survey and survey.is_divisible and (not check or survey.has_same_rows())
+        return survey if is_usable else None
 
     @contextmanager
     def _standing_in(self, excerpt: Excerpt) -> Iterator[None]:
@@ -315,7 +317,7 @@ class Session:
         source, destination = stacks if back else stacks[::-1]
         if not source:
             return Report(f"There is nothing to {'undo' if back else 'redo'}.")
-        step, survey, excerpt = source[-1], self._current_survey(), None
+        step, survey, excerpt = source[-1], self._current_survey(check=True), None
         step.catch_up(self.model)
         before = slots(unwrap(self.model)) if self.optimizer else {}
         writes = perform(step.writes)

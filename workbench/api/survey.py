@@ -76,6 +76,8 @@ class Excerpt:
         for name in new.keys() - old.keys():
             if not is_chain or is_position(name) or hasattr(self._parent, name):
                 raise TooWide
+        if list(new) == list(old):
+            return [ChildSwap(self._parent, slots | new)]
         heirs = dict(zip(old, new.items(), strict=True))
         return [ChildSwap(self._parent, dict(heirs.get(n, (n, m)) for n, m in slots.items()))]
 
@@ -99,8 +101,9 @@ class Survey:
             self._users = _users(trace, self.paths, self.rows)
             self._tensors = list(map(_tensor_paths, self.paths, self.rows))
 
-    def has_same_rows(self) -> bool:
-        return all(stamp.has_same_rows() for stamp in self._stamps.values())
+    def has_same_rows(self, within: Extent | None = None) -> bool:
+        starts = self._stamps if within is None else _stamp_starts(self._with_ancestors(within))
+        return all(self._stamps[start].has_same_rows() for start in starts)
 
     def has_same_values(self) -> bool:
         return all(stamp.has_same_values() for stamp in self._stamps.values())
@@ -123,7 +126,8 @@ class Survey:
             return None
         extent = self._widened(fitting[-1])
         is_inside = all(extent.start <= at < extent.stop for at in places)
-        return self.excerpt(extent) if is_inside and self._is_separable(extent) else None
+        is_usable = is_inside and self._is_separable(extent) and self.has_same_rows(extent)
+        return self.excerpt(extent) if is_usable else None
 
     def excerpt(self, extent: Extent) -> Excerpt:
         first = self.paths[extent.start]
@@ -159,7 +163,7 @@ class Survey:
         self._flows.update((path, flows[path]) for path in paths if path in flows)
         self._users.update(_users(trace, paths, rows))
         self._tensors[span] = map(_tensor_paths, paths, rows)
-        self._stamp([*above, *range(extent.start, extent.stop)])
+        self._stamp(self._with_ancestors(extent))
         self.is_unchecked |= any(self.rows[at].module not in KINDS for at in above)
         self.news = extent, root, found
 
@@ -173,8 +177,12 @@ class Survey:
             self.shapes[name] = totals
 
     def _stamp(self, places: Sequence[int]) -> None:
-        for start in {at - at % _STAMPED_TOGETHER for at in places}:
+        for start in _stamp_starts(places):
             self._stamps[start] = Stamp([*map(_live, self.rows[start : start + _STAMPED_TOGETHER])])
+
+    def _with_ancestors(self, extent: Extent) -> list[int]:
+        above = (self.index[path] for path in ancestors(self.paths[extent.start]))
+        return [*above, *range(extent.start, extent.stop)]
 
     def _end(self, at: int, most: int) -> int | None:
         """Where a row's branch ends, if it has no more than so many rows."""
@@ -209,6 +217,10 @@ class Survey:
                 return False
         parts = (part for row in self.rows[span] for part in (row.live, *row.tensors.values()))
         return all(self._users.get(id(part), inside) <= inside for part in parts)
+
+
+def _stamp_starts(places: Sequence[int]) -> set[int]:
+    return {at - at % _STAMPED_TOGETHER for at in places}
 
 
 def _live(row: Row) -> nn.Module:

@@ -55,13 +55,16 @@ class ChildSwap(Swap):
 
     def __init__(self, parent: nn.Module, wanted: Mapping[str, nn.Module | None]) -> None:
         super().__init__(parent._modules, wanted)
-        self._left = list(self._target.items())
+        self._left = self._now()
 
     def __call__(self) -> None:
-        if list(self._target.items()) != self._left:
+        if self._now() != self._left:
             raise TableError("Other code has changed the same rows since, so this would lose work.")
         super().__call__()
-        self._left = list(self._target.items())
+        self._left = self._now()
+
+    def _now(self) -> list[Any]:
+        return [*self._target, *self._target.values()]
 
 
 class Freeze(Write):

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,6 +26,7 @@ _TARGETS = re.compile(r"(train_?)?(y|labels?|targets?|class(es)?)(_?train)?", re
 _INPUTS = re.compile(r"(train_?)?(x|data|features|images|inputs?)(_?train)?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _WORDS = {"true": "1", "false": "0"}
+_TOO_LITTLE = "It must have a header and rows, with two columns or more."
 _GAPS = ("", "na", "n/a", "nan", "null", "#n/a")
 
 
@@ -120,81 +120,106 @@ class _Arrays(DataFile):
 
 
 class _Table(DataFile):
-    """The cells as text, indexed by their line in the file."""
+    """The cells, indexed by their line in the file. A column that is not all numbers is text."""
 
     def __init__(self, text: str) -> None:
-        delimiter = max(";\t|,", key=lambda each: _usual_width(text, each))
-        reader = _reader(text, delimiter)
+        delimiter = max(";\t|,", key=lambda each: _usual_width(_head(text, each)))
+        line, header = _header(head := _head(text, delimiter))
+        header += [""] * (max(map(len, head)) - len(header))
         try:
-            lines = [(reader.line_num, [c.strip() for c in line]) for line in reader if any(line)]
-        except csv.Error as error:
-            raise TableError(f"Line {reader.line_num} cannot be read: {error}.") from None
-        cells = pd.DataFrame(
-            [line for _, line in lines], [at for at, _ in lines], dtype=object
-        ).fillna("")
-        filled = (cells != "").sum(axis=1)
-        if len(cells) < 2 or (width := filled.mode().max()) < 2:
-            raise TableError("It must have a header and rows, with two columns or more.")
-        # A title stands above the header, with fewer cells. An index's own header is empty.
-        cells = cells.loc[(filled >= max(width - 1, 2)).idxmax() :][filled > 0]
-        cells = cells.loc[:, (cells != "").any()]
-        header = list(cells.iloc[0])
-        # pandas counts the columns that have no names.
-        numbers = [cell for at, cell in enumerate(filter(None, header)) if cell != str(at)]
-        if sum(bool(_NUMBER.fullmatch(cell)) for cell in numbers) * 2 >= len(header):
-            raise TableError(f"Line {cells.index[0]} has numbers where the header should be.")
-        self._cells = cells[(cells != header).any(axis=1)].set_axis(header, axis=1)
-        self._cells = self._cells.iloc[:, not header[0] :]
-        self.targets = list(self._cells.columns)
-        if "" in self.targets:
-            line = (self._cells.loc[:, [""]] != "").any(axis=1).idxmax()
-            raise TableError(f"Line {line} has a cell in a column that has no name.")
+            cells = pd.read_csv(
+                io.StringIO("".join(islice(io.StringIO(text, newline=None), line, None))),
+                sep=delimiter,
+                names=range(len(header)),
+                skip_blank_lines=False,
+                skipinitialspace=True,
+                keep_default_na=False,
+                na_values=[""],
+                low_memory=False,
+            )
+        except ValueError as error:
+            raise TableError(f"Counting from below the header: {first_line(error)}") from None
+        if not isinstance(cells.index, pd.RangeIndex):
+            raise TableError(f"Line {line + 1} has more cells than the header.")
+        cells = cells.set_axis(cells.index + line + 1).dropna(how="all")
+        texts = cells.select_dtypes(exclude="number").columns
+        cells[texts] = cells[texts].map(lambda cell: "" if pd.isna(cell) else str(cell).strip())
+        if len(texts):  # A header may stand again further down.
+            cells = cells[cells[texts].ne(np.array(header)[texts].tolist()).any(axis=1)]
+        # The first column without a name is an index.
+        for at in (at for at, name in enumerate(header) if at and not name):
+            if (is_filled := cells[at].notna() & (cells[at] != "")).any():
+                raise TableError(
+                    f"Line {is_filled.idxmax()} has a cell in a column that has no name."
+                )
+        self.targets = list(filter(None, header))
         if len(set(self.targets)) < len(self.targets):
-            raise TableError(f"Several columns are named {Counter(header).most_common()[0][0]!r}.")
-        if self._cells.empty or len(self.targets) < 2:
-            raise TableError("It must have a header and rows, with two columns or more.")
-        self._has_decimal_commas = delimiter != "," and not self._has(r"\d\.\d")
-
-    def _has(self, pattern: str) -> bool:
-        return any(column.str.contains(pattern).any() for _, column in self._cells.items())
+            raise TableError(
+                f"Several columns are named {Counter(self.targets).most_common()[0][0]!r}."
+            )
+        if cells.empty or len(self.targets) < 2:
+            raise TableError(_TOO_LITTLE)
+        self._cells = cells.set_axis(header, axis=1)
+        self._has_decimal_commas = delimiter != "," and not any(
+            cells[at].str.fullmatch(r"-?\d*\.\d+").any() for at in texts
+        )
 
     def pair(self, target: str) -> tuple[Tensor, Tensor]:
-        x = np.stack([self._numbers(name) for name in self.targets if name != target], 1)
-        column = self._cells[target]
+        x = np.stack([self._numbers(n).astype(np.float32) for n in self.targets if n != target], 1)
+        column = self._cells[target].fillna("").astype(str)
         self._require(target, ~column.str.lower().isin(_GAPS))
         is_text = column.str.fullmatch(_NUMBER).mean() < 0.5
-        y = column.to_numpy() if is_text else self._numbers(target)
-        return torch.tensor(x, dtype=torch.float32), _as_targets(y)
+        return torch.from_numpy(x), _as_targets(
+            column.to_numpy() if is_text else self._numbers(target)
+        )
 
     def _numbers(self, name: str) -> np.ndarray:
         column = self._cells[name]
-        numbers = pd.to_numeric(column, errors="coerce")
-        if numbers.isna().any():
+        if not pd.api.types.is_numeric_dtype(column):
             column = column.str.lower().replace(_WORDS)
-            if self._has_decimal_commas and not self._is_ambiguous(column):
+            # 1,234 may be a thousand and more, unless another cell shows that it is not.
+            is_unclear = (
+                column[column.str.contains(",")].str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all()
+            )
+            if self._has_decimal_commas and not is_unclear:
                 column = column.str.replace(",", ".")
-            numbers = pd.to_numeric(column, errors="coerce")
-        self._require(name, numbers.abs() < np.inf)
+        numbers = pd.to_numeric(column, errors="coerce")
+        self._require(name, numbers.abs() <= float(np.finfo(np.float32).max))
         return numbers.to_numpy(float)
-
-    @staticmethod
-    def _is_ambiguous(column: "pd.Series[str]") -> bool:
-        """1,234 may be a thousand and more, unless another cell shows that it is not."""
-        return bool(column[column.str.contains(",")].str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all())
 
     def _require(self, name: str, is_good: "pd.Series[bool]") -> None:
         if not is_good.all():
             line = is_good.idxmin()
-            cell = self._cells.at[line, name]
-            fault = f"{cell!r}, which is no plain number" if cell else "no value"
+            cell = self._cells[name][~is_good].fillna("").iloc[0]
+            fault = f"{str(cell)!r}, which is no plain number," if cell != "" else "no value"
             raise TableError(f"Line {line} has {fault} in the column {name!r}. Mend or remove it.")
 
 
-def _reader(text: str, delimiter: str) -> Any:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _head(text: str, delimiter: str) -> list[list[str]]:
+    """The first lines' cells. Each line is read alone, since a title may hold a stray quote."""
+    lines = islice(io.StringIO(text[: 2**22], newline=None), 50)
+    readers = (csv.reader([line], delimiter=delimiter, skipinitialspace=True) for line in lines)
+    return [[cell.strip() for cell in next(reader)] for reader in readers]
 
 
-def _usual_width(text: str, delimiter: str) -> tuple[int, int]:
-    """How many of the first lines have the commonest number of cells above one, and that number."""
-    widths = Counter(len(line) for line in islice(_reader(text[: 2**20], delimiter), 50))
+def _usual_width(head: list[list[str]]) -> tuple[int, int]:
+    """How many lines have the commonest number of filled cells above one, and that number."""
+    widths = Counter(sum(map(bool, cells)) for cells in head)
     return max(((lines, width) for width, lines in widths.items() if width > 1), default=(0, 0))
+
+
+def _header(head: list[list[str]]) -> tuple[int, list[str]]:
+    """Its line and its cells. A title above it has fewer, and an index's own header is empty."""
+    width = max(_usual_width(head)[1], 2)
+    for line, cells in enumerate(head, 1):
+        names = list(filter(None, cells))
+        if len(names) + (cells[:1] == [""]) >= width and len(names) > 1:
+            # pandas counts the columns that have no names.
+            numbers = [n for n in names if _NUMBER.fullmatch(n) and not n.isdecimal()]
+            counted = [int(n[:20]) for n in names if n.isdecimal()]
+            if counted != list(range(len(counted))):
+                numbers += map(str, counted)
+            if len(numbers) * 2 >= len(names):
+                raise TableError(f"Line {line} has numbers where the header should be.")
+            return line, list(cells)
+    raise TableError(_TOO_LITTLE)

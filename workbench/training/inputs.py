@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
+from workbench.engine.trace import trace
 from workbench.rows.errors import TableError, suggest
 from workbench.rows.options import format_shape
 
@@ -80,6 +81,19 @@ def source(inputs: Sequence[Input]) -> str:
             f"torch.{'randn' if dtype.is_floating_point else 'ones'}({', '.join(arguments)})"
         )
     return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+
+
+def suited(x: Tensor, dtype: torch.dtype, model: nn.Module) -> Input:
+    """A batch of the data as it is, with a channel, or flat: the first that the model takes."""
+    sample = tuple(x.shape[1:])
+    shapes = sample, (1, *sample), (*sample[-1:], *sample[:-1]), (prod(sample),)
+    ways = [Input((min(8, len(x)), *shape), dtype) for shape in shapes]
+
+    def fits(way: Input) -> bool:
+        found = trace(model, example([way], model))
+        return not found.failure and all(v.shape[:1] == way.shape[:1] for v in found.results[:1])
+
+    return next(filter(fits, ways), ways[0])
 
 
 def fitted(x: Tensor, wanted: Input, *, is_pictures: bool = False) -> Tensor:

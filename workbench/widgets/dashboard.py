@@ -16,7 +16,7 @@ from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.figures import Plot, nothing, titled
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.over_steps import NOT_YET
-from workbench.widgets.views import Chart, Styles
+from workbench.widgets.views import Chart, Styles, unlabelled
 
 
 class Dashboard:
@@ -32,7 +32,9 @@ class Dashboard:
         self._path = widgets.Dropdown(tooltip="Whose histograms to show")
         self._chart = Chart()
         label = widgets.Label("Histograms")
-        controls = widgets.HBox([self._slider.widget, label, self._what, self._path])
+        controls = widgets.HBox(
+            [self._slider.widget, label, *map(unlabelled, (self._what, self._path))]
+        )
         parts = [Styles(), self._summary, controls.add_class("wb-toolbar"), self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
 

@@ -19,7 +19,7 @@ from workbench.widgets.charts import histogram
 from workbench.widgets.figures import BLUE, GREEN, ORANGE, Plot, small
 from workbench.widgets.form import Command, Form
 from workbench.widgets.records import has_parameters
-from workbench.widgets.views import Chart, button, set_class
+from workbench.widgets.views import Chart, button, set_class, unlabelled
 
 # These two need a setting, which only `bench.init` takes.
 _SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")]
@@ -35,7 +35,7 @@ class Inspector:
         actions = [
             button("freeze", command, "Freeze", f"Stop training {below}"),
             button("unfreeze", command, "Unfreeze", f"Train {below} again"),
-            scheme,
+            unlabelled(scheme),
             button("init", lambda n: command(n, scheme=scheme.value), "Init", f"Renew {below}"),
         ]
         self._weights = widgets.Box(actions).add_class("wb-weights")

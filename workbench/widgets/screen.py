@@ -97,7 +97,7 @@ class Screen:
             self._toolbar.figures.value = "gradients"
 
     @turn()
-    def _catch_up(self, *, is_idle: bool = True) -> None:
+    def _catch_up(self) -> None:
         """Follow what the user's own code has done to the model since the screen was drawn."""
         self._overview.feed.catch_up()
         session, survey = self._session, self._session.survey
@@ -105,7 +105,7 @@ class Screen:
             return
         same_rows = survey.has_same_rows()
         if same_rows and survey.has_same_values():
-            if survey.is_unchecked and is_idle:
+            if survey.is_unchecked:
                 self._refresh(session.shapes())
             return
         if session.snapshot:
@@ -188,8 +188,11 @@ class Screen:
 
     @turn()
     def _from_grid(self, message: Mapping[str, Any]) -> None:
-        # A thread or another widget's callback changes a model outside any cell.
-        self._catch_up(is_idle=message["type"] == "idle")
+        # A thread or another widget's callback changes a model outside any cell. Looking
+        # for that in a large one waits until the user rests.
+        survey = self._session.survey
+        if not (survey and survey.is_divisible and message["type"] in ("select", "gesture")):
+            self._catch_up()
         if message["type"] == "hello":
             self._grid.resend()
             self._select(self._selected)

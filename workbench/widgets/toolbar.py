@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench.api.session import Session
 from workbench.engine.devices import available_devices
-from workbench.widgets.views import button, set_class
+from workbench.widgets.views import button, set_class, unlabelled
 
 # Command, icon, label and tooltip.
 _BUTTONS = (
@@ -26,8 +26,8 @@ _BUTTONS = (
 
 
 def filter_box() -> widgets.Text:
-    box = widgets.Text(description="Filter", placeholder="filter…", tooltip="Filter rows (Ctrl+F)")
-    return box.add_class("wb-filter").add_class("wb-unlabelled")
+    box = widgets.Text(placeholder="filter…", tooltip="Filter rows (Ctrl+F)")
+    return unlabelled(box).add_class("wb-filter")
 
 
 class Toolbar:
@@ -37,7 +37,9 @@ class Toolbar:
             name: button(name, command, label, tooltip, icon)
             for name, icon, label, tooltip in _BUTTONS
         }
-        self._device = widgets.Dropdown(tooltip="The model's device").add_class("wb-device")
+        self._device = unlabelled(widgets.Dropdown(tooltip="The model's device")).add_class(
+            "wb-device"
+        )
         self._device.observe(self._device_chosen, "value")
         self._filling = False
         self.filter = filter_box()

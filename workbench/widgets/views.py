@@ -103,6 +103,12 @@ def button(
     return made.add_class(f"wb-{name}")
 
 
+def unlabelled(control: widgets.DOMWidget) -> Any:
+    """Its tooltip becomes a label that only a screen reader meets."""
+    control.description = control.tooltip
+    return control.add_class("wb-unlabelled")
+
+
 def set_class(widget: widgets.DOMWidget, name: str, on: bool) -> None:
     (widget.add_class if on else widget.remove_class)(name)
 

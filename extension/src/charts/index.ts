@@ -94,6 +94,9 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
       const figures = model.get("figures");
       note.textContent = model.get("note");
       trim(figures.length);
+      // ipywidgets gives a slider's handle no name, and has no way to.
+      const handle = root.closest(".wb-screen")?.querySelector(".wb-steps .noUi-handle");
+      handle?.setAttribute("aria-label", "Step");
       if (root.clientWidth > 0) void Promise.all(figures.map(drawOne));
     });
   }

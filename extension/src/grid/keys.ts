@@ -35,10 +35,20 @@ function chord(event: KeyboardEvent): string {
   return modifiers.join("") + (event.key.length === 1 ? event.key.toLowerCase() : event.key);
 }
 
+function isOurs(event: KeyboardEvent): boolean {
+  const isInCell = (event.target as Element).closest?.(`.jp-Cell ${SCREEN}`);
+  return !!isInCell && !FOR_JUPYTER.includes(chord(event));
+}
+
 /** Without this, `b` would add a notebook cell and `d d` delete one. */
 function shield(event: KeyboardEvent): void {
-  const isInCell = (event.target as Element).closest(".jp-Cell");
-  if (isInCell && !FOR_JUPYTER.includes(chord(event))) event.stopPropagation();
+  if (isOurs(event)) event.stopPropagation();
+}
+
+/** Notebook 7 takes keys on their way down. Its mark works only on the focused element itself. */
+function shieldEarly(event: KeyboardEvent): void {
+  const target = event.target as Element;
+  if (target.closest?.(SCREEN)) target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
 }
 
 export function bindKeys(
@@ -119,6 +129,7 @@ export function bindKeys(
     screen.addEventListener("click", afterClick, { signal });
   }
 
+  window.addEventListener("keydown", shieldEarly, { capture: true, signal });
   view.root.addEventListener("keydown", inGrid, { capture: true, signal });
   for (const type of ["focusin", "pointerdown"]) {
     document.addEventListener(type, adoptScreen, { capture: true, signal });

@@ -34,6 +34,9 @@ const FITS: Record<string, Fit> = {
   gradient: { beside: () => 72, share: 0.08 },
 };
 
+/** The width that a row needs in each column. A row that changes is a new object. */
+const NEEDS = new WeakMap<Row, number[]>();
+
 /**
  * The columns to show, with their widths: those of a view, or just those listed.
  * `chosen` holds the widths that the user has dragged columns to.
@@ -53,11 +56,21 @@ export function fittedWidths(
     if (!known.has(text)) known.set(text, context.measureText(text).width);
     return known.get(text) ?? 0;
   };
-  const all = Object.entries(FITS).map(([key, { text, beside, share }]) => {
-    const needs = (row: Row) => measure(text?.(row)) + (beside?.(row) ?? 0);
-    const widest = rows.reduce((most, row) => Math.max(most, needs(row)), 0);
+  const fits = Object.values(FITS);
+  const needs = rows.map((row) => {
+    const found =
+      NEEDS.get(row) ?? fits.map((f) => measure(f.text?.(row)) + (f.beside?.(row) ?? 0));
+    NEEDS.set(row, found);
+    return found;
+  });
+  const all = Object.entries(FITS).map(([key, { share }], at) => {
+    const widest = needs.reduce((most, row) => Math.max(most, row[at] ?? 0), 0);
     const most = room * share * (Array.isArray(view) ? 2 : 1);
-    const fitted = Math.max(Math.min(widest, most), measure(key) - 2, Array.isArray(view) ? 60 : 0);
+    const fitted = Math.max(
+      Math.min(widest, most),
+      measure(key === "flops" ? "FLOPs" : key) - 2,
+      Array.isArray(view) ? 60 : 0,
+    );
     return { key, newWidth: chosen.get(key) ?? Math.ceil(fitted) + PADDING };
   });
   const rest = (some: typeof all) => some.reduce((free, { newWidth }) => free - newWidth, room);

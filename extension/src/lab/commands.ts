@@ -121,7 +121,7 @@ export function addCommands(
   });
   // A grid keeps its keys from JupyterLab, so those that are bound to these commands go first.
   const takeKey = (event: KeyboardEvent) => {
-    if (!(event.target as Element).closest?.(".wb-grid-body")) return;
+    if (event.defaultPrevented || !(event.target as Element).closest?.(".wb-grid-body")) return;
     const keystroke = CommandRegistry.keystrokeForKeydownEvent(event);
     const binding = commands.keyBindings.find(
       ({ command, keys }) => command.startsWith("workbench:") && keys.join() === keystroke,

@@ -15,6 +15,7 @@ import { EXPORT } from "./commands";
 import { ModelDocument } from "./document";
 import { MODEL, modelFactory, type ModelFile, saveThroughKernels } from "./file";
 import { icon } from "./icon";
+import { settings } from "./settings";
 
 export const FACTORY = "Workbench";
 
@@ -48,7 +49,12 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
   }
 
   protected createNewWidget(context: DocumentRegistry.IContext<ModelFile>): ModelDocument {
-    const { contents } = this.app.serviceManager;
+    const { contents, kernelspecs: known } = this.app.serviceManager;
+    const { kernelspecs = {}, default: usual = "" } = known.specs ?? {};
+    const preference = context.sessionContext.kernelPreference;
+    const names = [preference.name ?? "", settings.kernel, usual, ...Object.keys(kernelspecs)];
+    const name = names.find((each) => kernelspecs[each]?.language === "python");
+    context.sessionContext.kernelPreference = { ...preference, name };
     const widget = new ModelDocument(context, this.drawer(context), this.dialogs, contents);
     widget.title.icon = icon;
     return widget;
@@ -99,7 +105,7 @@ export function addEditor(
   const factory = new Factory(app, rendermime, dialogs);
   const tracker = new WidgetTracker<ModelDocument>({ namespace: "workbench" });
   for (const type of FILE_TYPES) docRegistry.addFileType({ ...type, icon });
-  docRegistry.addModelFactory(modelFactory(serviceManager.kernelspecs));
+  docRegistry.addModelFactory(modelFactory);
   docRegistry.addWidgetFactory(factory);
   saveThroughKernels(serviceManager.contents);
   factory.widgetCreated.connect((_, widget) => {

@@ -1,10 +1,9 @@
 /** The document model of a file whose content stays on the server. */
 import { DocumentModel, type DocumentRegistry } from "@jupyterlab/docregistry";
-import type { Contents, KernelSpec } from "@jupyterlab/services";
+import type { Contents } from "@jupyterlab/services";
 import type { Signal } from "@lumino/signaling";
 
 import { randomId } from "../dom";
-import { settings } from "./settings";
 
 export const MODEL = "workbench";
 
@@ -15,15 +14,9 @@ export class ModelFile extends DocumentModel {
   write?: (path: string) => Promise<void>;
   private readonly token = `workbench-document-${randomId()}`;
 
-  constructor(private readonly specs: KernelSpec.IManager) {
+  constructor() {
     super({ languagePreference: "python" });
     byToken.set(this.token, this);
-  }
-
-  override get defaultKernelName(): string {
-    const { kernelspecs = {}, default: usual = "" } = this.specs.specs ?? {};
-    const names = [settings.kernel, usual, ...Object.keys(kernelspecs)];
-    return names.find((name) => kernelspecs[name]?.language === "python") ?? "";
   }
 
   override toString(): string {
@@ -40,20 +33,16 @@ export class ModelFile extends DocumentModel {
   setMetadata(): void {}
 }
 
-export function modelFactory(
-  specs: KernelSpec.IManager,
-): DocumentRegistry.IModelFactory<ModelFile> {
-  return {
-    name: MODEL,
-    contentType: "file",
-    fileFormat: null,
-    collaborative: false,
-    isDisposed: false,
-    dispose: () => undefined,
-    preferredLanguage: () => "python",
-    createNew: () => new ModelFile(specs),
-  };
-}
+export const modelFactory: DocumentRegistry.IModelFactory<ModelFile> = {
+  name: MODEL,
+  contentType: "file",
+  fileFormat: null,
+  collaborative: false,
+  isDisposed: false,
+  dispose: () => undefined,
+  preferredLanguage: () => "python",
+  createNew: () => new ModelFile(),
+};
 
 /**
  * Sends a model's saves to its kernel. A content provider would be the place for this, but

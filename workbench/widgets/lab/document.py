@@ -93,11 +93,12 @@ class Document:
         self._report(self._all_lines() if self._is_dirty else {"lines": None, "patch": {}})
 
     def _recovered(self, kept: Mapping[str, Any]) -> list[TextRow]:
-        lines = [TextRow(*line) for line in kept["lines"] or self._stored.lines]
-        if kept["patch"] and not kept["lines"]:  # The model has rows that its file may leave out.
+        lines = [TextRow(*line) for line in kept.get("lines") or self._stored.lines]
+        patch = kept.get("patch", {})
+        if patch and not kept.get("lines"):  # The model has rows that its file may leave out.
             built = self._stored.build(lines, Trust.of(self._trust), Placement())
             lines = Draft(Workbench(built.model)._session).lines()
-        for at, line in kept["patch"].items():
+        for at, line in patch.items():
             lines[int(at)] = TextRow(*line)
         return lines
 

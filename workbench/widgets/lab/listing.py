@@ -42,7 +42,13 @@ class Listing:
             "name": name,
             "options": options,
         }
-        return cells | {"key": key, "path": path, "optionNames": [], "container": depth == 0}
+        return cells | {
+            "key": key,
+            "path": path,
+            "optionNames": [],
+            "container": depth == 0,
+            "foreign": False,
+        }
 
     def select(self, key: str) -> None:
         self._selected = [key]

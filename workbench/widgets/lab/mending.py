@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
+from workbench.catalog.registry import kind_named
 from workbench.rows.errors import TableError
 from workbench.rows.frame import DEFINITION, parse_depth
 from workbench.rows.row import is_within, join
@@ -38,12 +39,15 @@ class Mending(Listing):
             for (key, line), (path, depth) in zip(self._rows.items(), places, strict=True)
         ]
         records[at]["problem"] = fault.cause if is_there else str(fault)
+        depth, above = places[at][1], kind_named(self.lines[at - 1].module)
+        if at and above and not (above.container or above.implied):
+            depth = min(depth, max(places[at - 1][1], 1))
         if fault.column == "depth":
-            records[at]["fix"] = f"Set the depth to {places[at][1]}"
+            records[at]["fix"] = f"Set the depth to {depth}"
         for record, line in zip(records, self.lines, strict=True):
             record["depth"] = _depth(line, record["depth"])
         self.grid.show(records)
-        self._fix = records[at]["key"], str(places[at][1])
+        self._fix = records[at]["key"], str(depth)
         self.select(records[at]["key"])
 
     def _places(self) -> Iterator[tuple[str, int]]:

@@ -136,7 +136,7 @@ class Workspace:
         if len(forms) > 1:
             raise TableError("This data has one input, and the input field has several.")
         if not forms:
-            forms = [inputs.Input((min(8, len(x)), *x.shape[1:]), inputs.DTYPES[self._dtype.value])]
+            forms = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.bench.model)]
             self._input.value, self._example_source = forms[0].text, inputs.source(forms)
         x, size = inputs.fitted(x, forms[0], is_pictures=found.is_pictures), forms[0].shape[0]
         self._say(datafiles.describe(y))

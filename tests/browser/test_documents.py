@@ -1,0 +1,193 @@
+"""Model files as JupyterLab documents."""
+
+import os
+import re
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from safetensors.torch import save_file
+
+import workbench as wb
+from tests.models import Block, cnn
+
+TABLE = """depth,module,name,options
+0,sequential,,
+1,linear,fc,"64, 16"
+1,tanh,act,
+1,linear,head,"16, 10"
+"""
+
+
+@pytest.fixture(autouse=True)
+def _no_kernels_left(lab):
+    yield
+    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+
+
+def modules(file):
+    return list(wb.load(file)["module"])
+
+
+def eventually(lab, condition):
+    for _ in range(300):
+        if condition():
+            return
+        lab.page.wait_for_timeout(100)
+    pytest.fail("It did not happen in 30 s.")
+
+
+def test_a_definition_behaves_like_any_document(lab):
+    (file := lab.root / "net.model.csv").write_text(TABLE)
+    lab.visit()
+    lab.file(file.name).dblclick()
+    view = lab.view()
+    view.screen.get_by_label("input").fill("8x64")
+    view.press("Enter")
+    expect(view.cell("head", "output")).to_have_text("8×10")
+    lab.expect_dirty(False)
+
+    view.type("act", "module", "relu")
+    lab.expect_dirty()
+    view.press("Control+z")
+    lab.expect_dirty(False)
+    view.press("Control+Shift+z")
+    lab.expect_dirty()
+    view.press("Control+s")
+    lab.expect_dirty(False)
+    assert modules(file)[2] == "relu"
+
+    lab.page.evaluate("jupyterapp.shell.currentWidget.context.rename('new.model.csv')")
+    file = file.with_name("new.model.csv")
+    view.type("act", "module", "gelu")
+    lab.expect_dirty()
+    lab.page.wait_for_timeout(1500)  # JupyterLab writes its layout down after a pause.
+    lab.page.reload()
+    view = lab.view()
+    expect(view.cell("act", "module")).to_have_text("gelu")
+    lab.expect_dirty()
+
+    file.write_text(TABLE.replace("tanh", "silu"))
+    view.cell("act", "name").click()
+    os.utime(file, (0, file.stat().st_mtime + 5))
+    view.press("Control+s")
+    lab.answer("has changed on disk", re.compile("Revert|Reload"))
+    expect(view.cell("act", "module")).to_have_text("silu")
+    expect(view.cell("head", "output")).to_have_text("8×10")
+    lab.expect_dirty(False)
+
+    view.type("act", "module", "elu")
+    lab.expect_dirty()
+    lab.start_command("application:close")
+    lab.answer("Save changes", "Save")
+    eventually(lab, lambda: lab.kernels() == [])
+    assert modules(file)[2] == "elu"
+    assert not file.with_name("net.model.csv").exists()
+
+
+def test_weights_stay_on_the_server_and_edits_outlive_the_kernel(lab):
+    wb.save(model := cnn(), file := lab.root / "cnn.safetensors")
+    lab.visit()
+    sizes = []
+    note = lambda r: "/api/contents" in r.url and sizes.append((r.url, r.post_data))  # noqa: E731
+    lab.page.on("request", note)
+    lab.command("docmanager:open", path=file.name)
+    view = lab.view()
+    assert not (lab.root / ".ipynb_checkpoints" / "cnn-checkpoint.safetensors").exists()
+    view.type("head", "name", "last")
+    view.type("2", "module", "gelu")
+    expect(view.status).to_contain_text("with gelu")
+
+    os.kill(lab.python("__import__('os').getpid()"), 9)
+    expect(view.notice).to_contain_text("unsaved edits are back", timeout=90_000)
+    lab.expect_dirty()
+
+    lab.start_command("docmanager:save-as")
+    lab.page.locator(".jp-Dialog input").fill("copy.safetensors")
+    lab.answer("Save File As", "Save")
+    eventually(lab, file.with_name("copy.safetensors").exists)
+    copy = wb.build(wb.load(file.with_name("copy.safetensors")))
+    assert torch.equal(copy.last.weight, model.head.weight)
+    assert type(copy.features[2]).__name__ == "GELU"
+    assert modules(file)[4] == "relu"
+    expect(lab.page.locator(".lm-TabBar-tab", has_text="copy.safetensors")).to_be_visible()
+    lab.page.remove_listener("request", note)
+    ours = [(url, body) for url, body in sizes if re.search(r"safetensors\?", url)]
+    assert ours
+    assert all("content=0" in url and not body for url, body in ours)
+
+
+def test_design_train_and_inspect_without_code(lab):
+    lab.visit()
+    lab.page.locator(".jp-LauncherCard", has_text="New model").click()
+    lab.page.get_by_role("radio", name="CNN").check()
+    lab.answer("New model", "Create")
+    view = lab.view()
+    expect(view.screen).to_contain_text("1,797 samples, 10 classes")
+    view.screen.get_by_label("input").fill("8×1×16×16")
+    view.press("Enter")
+    expect(view.cell("conv2", "output")).to_have_text("8×32×16×16")
+    view.screen.get_by_label("epochs").fill("2")
+
+    view.click("Train")
+    expect(view.screen.locator(".wb-progress")).to_contain_text("Done")
+    expect(view.notice).to_contain_text("holds no weights")
+    view.run_batch()
+    loss = float(view.status.inner_text().split("ce loss: ")[1].rstrip(". \n"))
+    assert loss < 2.25
+
+    lab.start_command("application:close")
+    lab.answer("Save the trained weights?", "Save weights")
+    eventually(lab, lambda: lab.kernels() == [])
+    lab.file("untitled.safetensors").dblclick()
+    view = lab.view()
+    expect(view.screen.get_by_label("input")).to_have_value("8×1×16×16")
+    view.run_batch()
+    expect(view.status).to_contain_text(f"{loss:.4g}")
+
+
+def test_a_bad_row_is_mended_and_foreign_code_waits_for_trust(lab):
+    (file := lab.root / "other.csv").write_text(
+        TABLE.replace("tanh", "thanh") + "1,mine.Mine,own,\n"
+    )
+    lab.visit()
+    lab.file(file.name).click(button="right")
+    lab.page.get_by_text("Open With").hover()
+    lab.page.locator(".lm-Menu-itemLabel", has_text="Workbench").click()
+    view = lab.view()
+    expect(view.row("act")).to_contain_text("did you mean 'tanh'")
+    assert lab.serious_faults(".wb-full") == []
+
+    view.type("act", "module", "relu")
+    expect(view.notice).to_contain_text("names code from mine")
+    view.click("Trust and open")
+    expect(view.notice).to_contain_text("pip install mine")
+    (lab.root / "mine.py").write_text("import torch\nclass Mine(torch.nn.Identity): pass\n")
+    view.click("Try again")
+
+    expect(view.screen.get_by_role("button", name="Run batch")).to_be_visible()
+    view.cell("own", "name").click()
+    view.press("Control+s")
+    lab.expect_dirty(False)
+    assert "1,relu,act" in file.read_text()
+
+
+def test_tensors_without_a_table_and_a_kernel_without_workbench(lab):
+    save_file(Block().state_dict(), file := lab.root / "bare.safetensors")
+    before = file.read_bytes()
+    lab.visit()
+    lab.command("docmanager:open", path=file.name, kernel={"name": "bare"})
+    message = lab.page.locator(".wb-Message")
+    expect(message).to_contain_text("-m pip install .")
+
+    message.get_by_role("button", name="Choose a kernel").click()
+    lab.page.locator(".jp-Dialog select").select_option(label="Python 3 (ipykernel)")
+    lab.answer("Select Kernel", "Select")
+    view = lab.view()
+    view.expect_column("module", [file.name, "gain", "inner", "bias", "weight"])
+    view.expect_column("parms", ["24", "4", "20", "4", "16"])
+    view.cell("", "module").click()
+    view.press("x", "Delete", "Control+s")
+    expect(view.screen.locator(".wb-toolbar")).to_contain_text("only shown")
+    expect(view.editor).to_have_count(0)
+    assert file.read_bytes() == before
