@@ -129,7 +129,7 @@ def main():
         work, steps, target = WORK[name]
         step, found = ratios(work, [w for w in settings.ways if w != "auto"], steps, settings)
         if "auto" in settings.ways:  # Long enough for several records.
-            found |= ratios(work, ["auto"], steps * 10, settings)[1]
+            found |= ratios(work, ["auto"], steps * 15, settings)[1]
         figures = "  ".join(f"{way} {ratio:.3f}×" for way, ratio in found.items())
         print(f"{name:7}{1000 * step:7.1f} ms  {figures}  (targets {target}× and {AUTO_TARGET}×)")
     print(f"torch {torch.__version__}, {settings.optimizer}, 2 threads, {settings.device}.")

@@ -213,9 +213,9 @@ def test_the_bar_feeds_shapes_and_training_and_is_remembered(open_file, file):
     bar, view = page.document._view, View(page.bench)
     view.control("Train").click()
     assert "Choose data" in view.status
-    bar._input.value = "5×7"
     bar._data.value = "data.csv"
-    assert "no plain number" in bar._said.value
+    assert "Left out, as text: kind" in bar._said.value
+    bar._input.value = "5×7"
     bar._target.value = "kind"
     assert "is 2, and one of the input 7" in bar._said.value
     bar._input.value = ""

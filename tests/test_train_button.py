@@ -40,6 +40,7 @@ def test_train_runs_to_the_end_and_fills_the_grid(show):
     until(lambda: "Done" in progress(view))
 
     assert_same_state(view.bench.model, plain)
+    assert view.bench.run.frame()["step"].nunique() == 10
     last = view.bench.run.frame().query("path == '2' and what == 'gradient'").iloc[-1]
     size = last["norm"] / (32 * 6) ** 0.5
     assert float(view.rows["2"]["gradient"]["text"]) == pytest.approx(size, rel=0.05)

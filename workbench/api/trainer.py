@@ -16,6 +16,9 @@ from workbench.training.background import Background
 from workbench.training.loop import Training
 from workbench.training.settings import Settings
 
+# Whoever presses Train is watching, so even a short run must fill its charts.
+_RECORDS = 50
+
 
 class Trainer:
     def __init__(self, session: Session, data: Any, defaults: Settings) -> None:
@@ -38,7 +41,9 @@ class Trainer:
                 self._end()
             changed()
 
-        background = self.background = Background(self._begin(settings)[0], tell, paused=paused)
+        training = self._begin(settings)[0]
+        training.record_at_least(_RECORDS)
+        background = self.background = Background(training, tell, paused=paused)
         background.start()
         return background
 

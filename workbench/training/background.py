@@ -65,6 +65,8 @@ class Background:
 
     def _advance(self) -> bool:
         before = self.training.steps
+        if self._steps_owed:
+            self.training.record_next()
         try:
             if not self.training.advance():
                 return False

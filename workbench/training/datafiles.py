@@ -25,6 +25,7 @@ _SUFFIXES = (".csv", ".tsv", ".npz")
 _TARGETS = re.compile(r"(train_?)?(y|labels?|targets?|class(es)?)(_?train)?", re.IGNORECASE)
 _INPUTS = re.compile(r"(train_?)?(x|data|features|images|inputs?)(_?train)?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER_OR_FLAG = re.compile(r"[^a-z]*\d[^a-z]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
 _WORDS = {"true": "1", "false": "0"}
 _TOO_LITTLE = "It must have a header and rows, with two columns or more."
 _GAPS = ("", "na", "n/a", "nan", "null", "#n/a")
@@ -38,6 +39,10 @@ class DataFile(ABC):
     @property
     def usual_target(self) -> str:
         return next(filter(_TARGETS.fullmatch, self.targets), self.targets[-1])
+
+    def left_out(self, target: str) -> list[str]:
+        """The columns of text, which are no input."""
+        return []
 
     @abstractmethod
     def pair(self, target: str) -> tuple[Tensor, Tensor]:
@@ -79,7 +84,7 @@ def _require_size(size: int) -> None:
 def _as_targets(values: np.ndarray) -> Tensor:
     """Text is a class, in any letter case. So are whole numbers from 0, unless they are many."""
     if values.dtype.kind in "OUS":
-        folded = pd.Series(values.ravel()).astype(str).str.casefold()
+        folded = pd.Series(values.ravel()).astype(str).str.normalize("NFKC").str.casefold()
         return torch.tensor(pd.factorize(folded, sort=True)[0].reshape(values.shape))
     targets = torch.tensor(values.astype(np.float64))
     is_whole = (targets == targets.round().abs()).all()
@@ -160,12 +165,20 @@ class _Table(DataFile):
         if cells.empty or len(self.targets) < 2:
             raise TableError(_TOO_LITTLE)
         self._cells = cells.set_axis(header, axis=1)
-        self._has_decimal_commas = delimiter != "," and not any(
-            cells[at].str.fullmatch(r"-?\d*\.\d+").any() for at in texts
-        )
+        self._has_decimal_commas = delimiter != "," and _uses_decimal_commas(text, delimiter)
+        self._words = [
+            header[at]
+            for at in texts
+            if header[at] and not cells[at].str.fullmatch(_NUMBER_OR_FLAG).any()
+        ]
+
+    def left_out(self, target: str) -> list[str]:
+        return [name for name in self._words if name != target]
 
     def pair(self, target: str) -> tuple[Tensor, Tensor]:
-        x = np.stack([self._numbers(n).astype(np.float32) for n in self.targets if n != target], 1)
+        if not (names := [name for name in self.targets if name not in (target, *self._words)]):
+            raise TableError(f"No column but {target!r} holds plain numbers.")
+        x = np.stack([self._numbers(name).astype(np.float32) for name in names], 1)
         column = self._cells[target].fillna("").astype(str)
         self._require(target, ~column.str.lower().isin(_GAPS))
         is_text = column.str.fullmatch(_NUMBER).mean() < 0.5
@@ -193,6 +206,21 @@ class _Table(DataFile):
             cell = self._cells[name][~is_good].fillna("").iloc[0]
             fault = f"{str(cell)!r}, which is no plain number," if cell != "" else "no value"
             raise TableError(f"Line {line} has {fault} in the column {name!r}. Mend or remove it.")
+
+
+def _uses_decimal_commas(text: str, delimiter: str) -> bool:
+    def find(mark: str) -> re.Match[str] | None:
+        edge = f"{re.escape(delimiter)}\r\n"
+        cell = rf'(?<![^{edge}])[ "]*(-?\d*[{mark}]\d+)[ "]*(?![^{edge}])'
+        return re.search(cell, text) if mark in text else None
+
+    if (comma := find(",")) and (point := find(".")):
+        line = text.count("\n", 0, point.start()) + 1
+        raise TableError(
+            f"Line {line} has {point[1]}, and the file also has {comma[1]}. Use one decimal mark, "
+            "and none between thousands."
+        )
+    return comma is not None
 
 
 def _head(text: str, delimiter: str) -> list[list[str]]:

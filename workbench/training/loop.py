@@ -53,6 +53,7 @@ class Training:
                 set_rate(self.optimizer, settings.lr)
             self._scheduler = Scheduler(settings.scheduler, self.optimizer, self.total)
             cleanup.pop_all()
+        self.record_at_least(1)
         self._objective = Objective(settings.loss, self._batches.targets)
         self._work = self._plan()
         self.can_go_on = True
@@ -68,6 +69,15 @@ class Training:
     @property
     def _device(self) -> torch.device:
         return model_placement(self._model).device or torch.device("cpu")
+
+    def record_at_least(self, count: int) -> None:
+        """So many steps, evenly spread and ending with the last, if the run's length is known."""
+        if total := self.total:
+            self.watcher.pace.wanted = range(total - 1, 0, -max(total // count, 1))
+
+    def record_next(self) -> None:
+        with turn():
+            self.watcher.hurry()
 
     def advance(self) -> bool:
         """One batch, unless there are none left. After an error in the model, it can go on."""

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
 
 _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
+_WHILE_TRAINING = "Edit a row or the learning rate, and training goes on with it."
 
 
 class Screen:
@@ -159,6 +160,8 @@ class Screen:
         with turn():
             self._overview.feed.catch_up()
             self._training.show()
+            if not self._training.is_under_way:
+                self._status.take_back(_WHILE_TRAINING)
 
     @turn()
     def _select(self, keys: list[str], source: str | None = None) -> None:
@@ -266,7 +269,7 @@ class Screen:
             raise TableError("There is nothing to train on. Choose data in the bar above.")
         self._training.perform(order)
         if order in ("train", "step") and not was_under_way:
-            self._status.say("Edit a row or the learning rate, and training goes on with it.")
+            self._status.say(_WHILE_TRAINING)
             self._overview.tabs.value = "Loss"
 
     def _measure_drift(self) -> None:

@@ -35,6 +35,10 @@ class Status:
         self.withdraw()
         self._text.value = _span(message, f'role="{"alert" if alarm else "status"}"')
 
+    def take_back(self, message: str) -> None:
+        if escape(message) in self._text.value:
+            self.say("")
+
     def report(self, report: Report, problem: str | None, *, has_example: bool) -> None:
         """What was asked for on one line, and all that came of it below."""
         parts = [_span(report.summary, 'class="wb-summary"')]

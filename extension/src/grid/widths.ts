@@ -6,6 +6,7 @@ const PADDING = 11;
 const LEAST_FOR_OPTIONS = 80;
 // All columns show in a grid this wide, if that leaves the options room to be read.
 const ROOM_FOR_ALL = { grid: 1100, options: 200 };
+const LEAST_FOR_BUFFERS = 660;
 const YIELDING = ["name", "module"];
 
 interface Fit {
@@ -21,7 +22,7 @@ const FITS: Record<string, Fit> = {
     text: (row) => row.label,
     // The fold mark, and a little more for the bold type of a foreign row.
     beside: (row) => row.depth * INDENT + 13 + (row.foreign ? row.label.length : 0),
-    share: 0.2,
+    share: 0.24,
   },
   name: { text: (row) => row.name, share: 0.11 },
   parms: { text: (row) => row.parms?.text, share: 0.1 },
@@ -75,9 +76,12 @@ export function fittedWidths(
   });
   const rest = (some: typeof all) => some.reduce((free, { newWidth }) => free - newWidth, room);
   const allFit = room >= ROOM_FOR_ALL.grid && rest(all) >= ROOM_FOR_ALL.options;
-  const widths = all.filter(({ key }) =>
-    Array.isArray(view) ? view.includes(key) : allFit || !LEFT_OUT[view].some((id) => id === key),
-  );
+  const isCramped = (key: string) => key === "buffers" && room < LEAST_FOR_BUFFERS;
+  const widths = all
+    .filter(({ key }) => !isCramped(key))
+    .filter(({ key }) =>
+      Array.isArray(view) ? view.includes(key) : allFit || !LEFT_OUT[view].some((id) => id === key),
+    );
   let left = rest(widths);
   // Where room is short, the module and the name give way before any figure is pushed out of view.
   for (const width of widths.filter(({ key }) => YIELDING.includes(key) && !chosen.has(key))) {

@@ -5,10 +5,11 @@ import { ABCWidgetFactory, type DocumentRegistry } from "@jupyterlab/docregistry
 import type { INotebookModel } from "@jupyterlab/notebook";
 import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import {
-  CommandToolbarButton,
+  type LabIcon,
   pythonIcon,
   saveIcon,
   Toolbar as Bar,
+  ToolbarButton,
 } from "@jupyterlab/ui-components";
 
 import { EXPORT } from "./commands";
@@ -62,15 +63,12 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
 
   protected override defaultToolbarFactory({ context }: ModelDocument) {
     const { commands } = this.app;
-    const button = (id: string, options: object) =>
-      new CommandToolbarButton({ commands, id, label: "", ...options });
+    const button = (command: string, icon: LabIcon, tooltip: string) =>
+      new ToolbarButton({ icon, tooltip, onClick: () => void commands.execute(command) });
     const session = context.sessionContext;
     return [
-      {
-        name: "save",
-        widget: button("docmanager:save", { icon: saveIcon, args: { toolbar: true } }),
-      },
-      { name: "export", widget: button(EXPORT, { icon: pythonIcon, caption: "Export to Python" }) },
+      { name: "save", widget: button("docmanager:save", saveIcon, "Save") },
+      { name: "export", widget: button(EXPORT, pythonIcon, "Export to Python") },
       { name: "interrupt", widget: Toolbar.createInterruptButton(session) },
       { name: "restart", widget: Toolbar.createRestartButton(session, this.dialogs) },
       { name: "spacer", widget: Bar.createSpacerItem() },

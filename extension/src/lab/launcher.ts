@@ -98,7 +98,8 @@ export function addCards(
     describedBy: { args: { type: "object", properties: { cwd: TEXT } } },
     execute: ({ cwd }) => openStarter(app, folder(cwd)),
   });
-  launcher?.add({ command: NEW_NOTEBOOK, category: "Notebook", rank: 10 });
+  const kernelIconUrl = `data:image/svg+xml,${encodeURIComponent(icon.svgstr)}`;
+  launcher?.add({ command: NEW_NOTEBOOK, category: "Notebook", rank: 10, kernelIconUrl });
   launcher?.add({ command: NEW_MODEL, category: "Other", rank: 0.5 });
   palette?.addItem({ command: NEW_MODEL, category: CATEGORY, args: { isPalette: true } });
 }

@@ -1,5 +1,6 @@
 """Decides which steps are recorded."""
 
+from collections.abc import Container
 from numbers import Integral
 from time import perf_counter
 from typing import Literal
@@ -11,6 +12,9 @@ Every = int | Literal["auto"]
 # The share of the time that may go to recording. What cannot be timed, such as torch's calling
 # of the hooks and the caches that they disturb, comes on top.
 _BUDGET = 0.008
+# Until records have taken this many seconds, they come ten times as often. A short run would
+# otherwise have only its first.
+_HEAD_START = 0.015
 
 
 class Pace:
@@ -19,15 +23,21 @@ class Pace:
             raise TableError(f'every is "auto" or a whole number of steps above 0, not {every!r}.')
         self._every = every
         # The seconds that the record under way has taken so far.
-        self.spent = 0.0
+        self.spent = self._total = 0.0
         self._next_step, self._next_time = 0, 0.0
+        # Steps that are recorded whatever they cost, if the choice is ours.
+        self.wanted: Container[int] = ()
 
     def is_due(self, step: int) -> bool:
-        return step >= self._next_step and perf_counter() >= self._next_time
+        if self._every != "auto":
+            return step >= self._next_step
+        return perf_counter() >= self._next_time or step in self.wanted
 
     def recorded(self, step: int) -> None:
         if self._every == "auto":
-            self._next_time = perf_counter() + self.spent / _BUDGET
+            budget = _BUDGET * (10 if self._total < _HEAD_START else 1)
+            self._next_time = perf_counter() + self.spent / budget
+            self._total += self.spent
         else:
             self._next_step = (step // self._every + 1) * self._every
         self.spent = 0.0

@@ -49,9 +49,9 @@ class Watcher:
     ) -> None:
         self.timeline = Timeline()
         self.timeline.is_live = True
-        self._pace = Pace(every)
-        self._guard = Guard(self._pace, self.timeline.notes)
-        self.inbox = Inbox(self.timeline, self._pace.hurry)
+        self.pace = Pace(every)
+        self._guard = Guard(self.pace, self.timeline.notes)
+        self.inbox = Inbox(self.timeline, self.pace.hurry)
         self._scaler = scaler if scaler and scaler.is_enabled() else None
         self._backward = BackwardEnds(self._backward_ended)
         self._steps: OptimizerSteps | None = None
@@ -80,7 +80,7 @@ class Watcher:
             optimizer = innermost(optimizer)
             self._steps = OptimizerSteps(optimizer, self._before_update, self._end_step)
             self._optimizer = weakref.ref(optimizer, lambda _: self.close())
-        self._pace.hurry()
+        self.pace.hurry()
         self._begin_step()
 
     def close(self) -> None:
@@ -90,7 +90,11 @@ class Watcher:
     def mark(self, text: str) -> None:
         """The model or its training has been changed between two steps."""
         self.timeline.mark(text)
-        self._pace.hurry()
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Between two steps: record the next, if the choice is ours."""
+        self.pace.hurry()
         if self.timeline.is_live:
             self._take_on()
             if self._passes is None and not self._has_gradients:
@@ -128,7 +132,7 @@ class Watcher:
     def _begin_step(self) -> None:
         self._has_gradients = self._missed_forward = False
         self._dropped = 0
-        if self._pace.is_due(self.timeline.steps):
+        if self.pace.is_due(self.timeline.steps):
             self._passes = Passes(self.model, self._guard, self._take_on)
             hooks.listen(self._passes)
             if not self._backward.is_following:
@@ -218,7 +222,7 @@ class Watcher:
             if self._steps:
                 self._guard.run(weights.read_updates)
             self._guard.run(self._send, weights.tally)
-            self._pace.recorded(self.timeline.steps)
+            self.pace.recorded(self.timeline.steps)
         self.inbox.collect(wait=False)
         self.timeline.steps += 1
         if self.timeline.is_live:

@@ -8,6 +8,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.api.report import few
 from workbench.api.session import Batch
 from workbench.api.workbench import Workbench
 from workbench.rows.errors import TableError
@@ -139,7 +140,8 @@ class Workspace:
             forms = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.bench.model)]
             self._input.value, self._example_source = forms[0].text, inputs.source(forms)
         x, size = inputs.fitted(x, forms[0], is_pictures=found.is_pictures), forms[0].shape[0]
-        self._say(datafiles.describe(y))
+        left_out = found.left_out(self._target.value)
+        self._say(datafiles.describe(y) + f". Left out, as text: {few(left_out)}" * bool(left_out))
         return (x, y), x[:size], y[:size]
 
     def _say(self, text: str, *, alarm: bool = False) -> None:
