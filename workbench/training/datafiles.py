@@ -147,10 +147,10 @@ class _Table(DataFile):
         if not isinstance(cells.index, pd.RangeIndex):
             raise TableError(f"Line {line + 1} has more cells than the header.")
         cells = cells.set_axis(cells.index + line + 1).dropna(how="all")
-        texts = cells.select_dtypes(exclude="number").columns
+        texts = list(map(int, cells.select_dtypes(exclude="number").columns))
         cells[texts] = cells[texts].map(lambda cell: "" if pd.isna(cell) else str(cell).strip())
-        if len(texts):  # A header may stand again further down.
-            cells = cells[cells[texts].ne(np.array(header)[texts].tolist()).any(axis=1)]
+        if texts:  # A header may stand again further down.
+            cells = cells[cells[texts].ne([header[at] for at in texts]).any(axis=1)]
         # The first column without a name is an index.
         for at in (at for at, name in enumerate(header) if at and not name):
             if (is_filled := cells[at].notna() & (cells[at] != "")).any():
