@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from tests.models import Block, assert_same_state
+from tests.sample import width_option
+from tests.zoo import ZOO
 from workbench.api import survey
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(2))
@@ -124,3 +126,26 @@ def test_a_forward_that_reads_a_rows_attribute_is_checked_once_the_user_rests(sh
     view.type("blocks.1.1", module="relu")
     view.screen._from_grid({"type": "idle"})
     assert "has no attribute 'p'" in view.rows[""]["problem"]
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v3", "swin", "llama"])
+def test_width_edits_of_other_peoples_models(show, monkeypatch, name):
+    monkeypatch.setattr(survey, "_REACH", 16)
+    monkeypatch.setattr(survey, "_BRANCH", 64)
+    (model, inputs, _), chance, local = ZOO[name](), random.Random(0), 0
+    view, whole = show(model.eval(), inputs), show(copy.deepcopy(model), inputs)
+    rows = [(path, module) for path, module in model.named_modules() if width_option(module)]
+    for number, (path, module) in enumerate(chance.sample(rows, 8)):
+        change = {width_option(module): getattr(module, width_option(module)) + 8}
+        before, refusals = view.bench._session.survey, []
+        whole.bench._session.survey.is_divisible = False
+        for each in (view, whole):
+            torch.manual_seed(number)
+            refusals.append(
+                each.perform("set", keys=each.keys([path]), options=change, follow=True)
+            )
+        local += view.bench._session.survey is before and not refusals[0]
+        assert refusals[0] == refusals[1]
+        assert seen(view) == seen(whole), path
+        assert_same_state(view.bench.model, whole.bench.model)
+    assert local or name == "llama"  # Its rows share a config.

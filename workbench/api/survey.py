@@ -121,13 +121,13 @@ class Survey:
         if not (self.is_divisible and places and all(places)):
             return None
         tops = [self.index[path] for path in (paths[0], *ancestors(paths[0])) if path]
-        fitting = [at for at in tops if self._end(at, _BRANCH) and self._is_plain(at)]
-        if not fitting:
-            return None
-        extent = self._widened(fitting[-1])
-        is_inside = all(extent.start <= at < extent.stop for at in places)
-        is_usable = is_inside and self._is_separable(extent) and self.has_same_rows(extent)
-        return self.excerpt(extent) if is_usable else None
+        for top in reversed(tops):
+            if self._end(top, _BRANCH) and self._is_plain(top):
+                extent = self._widened(top)
+                is_inside = all(extent.start <= at < extent.stop for at in places)
+                if is_inside and self._is_separable(extent) and self.has_same_rows(extent):
+                    return self.excerpt(extent)
+        return None
 
     def excerpt(self, extent: Extent) -> Excerpt:
         first = self.paths[extent.start]
@@ -215,7 +215,7 @@ class Survey:
             kind = KINDS.get(self.rows[self.index[path]].module)
             if kind and (kind.implied or kind.derive or not kind.container):
                 return False
-        parts = (part for row in self.rows[span] for part in (row.live, *row.tensors.values()))
+        parts = (part for row in self.rows[span] for part in _own_parts(row))
         return all(self._users.get(id(part), inside) <= inside for part in parts)
 
 
@@ -226,6 +226,12 @@ def _stamp_starts(places: Sequence[int]) -> set[int]:
 def _live(row: Row) -> nn.Module:
     assert row.live is not None
     return row.live
+
+
+def _own_parts(row: Row) -> list[object]:
+    """What an edit of it may write to. A width also goes into a config that many rows hold."""
+    configs = (v for v in row.options.values() if hasattr(v, "__dict__") and not callable(v))
+    return [row.live, *row.tensors.values(), *configs]
 
 
 def _tensor_paths(path: str, row: Row) -> list[str]:
@@ -246,11 +252,11 @@ def _flows(trace: Trace) -> dict[str, tuple[Form, Form]]:
 
 
 def _users(trace: Trace, paths: Sequence[str], rows: Sequence[Row]) -> dict[int, set[str]]:
-    """By the id of a module or a tensor: the rows that are it, own it, refer to it or use it."""
+    """By the id of a module, tensor or config: the rows that are it, hold it or use it."""
     users: dict[int, set[str]] = defaultdict(set)
     for path, row in zip(paths, rows, strict=True):
         referred = () if row.module == SHARED else parts_in(row.options)
-        for part in (row.live, *row.tensors.values(), *referred):
+        for part in (*_own_parts(row), *referred):
             users[id(part)].add(path)
     for op in trace.ops:
         for value in op.operands:

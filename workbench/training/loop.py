@@ -227,7 +227,7 @@ class Training:
         from tqdm import tqdm
 
         # A notebook shows stderr in red.
-        stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+        stream = sys.stdout if "ipykernel" in type(sys.stderr).__module__ else sys.stderr
         with tqdm(total=self.total, unit="step", file=stream) as bar:
 
             def show() -> None:
