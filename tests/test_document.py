@@ -195,15 +195,47 @@ def test_trained_weights_are_offered_a_file_and_overwrite_no_other(open_file, fi
     file.with_name("net.safetensors").write_text("mine")
     page = open_file(file, choice={"data": "digits"})
     page.bench.fit(progress=False)
-    assert (page.kept["weights"], page.kept["dirty"]) == (True, False)
+    assert (page.kept["trained"], page.kept["dirty"]) == (True, False)
 
     saved = file.with_name(page.document.save_weights())
 
-    assert (saved.name, page.kept["weights"]) == ("net-2.safetensors", False)
+    assert (saved.name, page.kept["trained"]) == ("net-2.safetensors", False)
     other = open_file(saved)
     assert_same_state(other.bench.model, page.bench.model)
     other.bench.fit(progress=False)
-    assert (other.kept["weights"], other.kept["dirty"]) == (False, True)
+    assert other.kept["dirty"]
+    notice = open_file(saved, kept=other.kept).notice
+    assert "training went with" in notice
+    assert "edits are back" not in notice
+
+
+def test_writing_into_an_open_file_leaves_the_model_and_is_a_conflict(open_file, tmp_path):
+    wb.save(model := cnn(), file := tmp_path / "m.safetensors")
+    wb.save(cnn(), other := tmp_path / "other.safetensors")
+    page = open_file(file)
+    page.bench.freeze("head")
+    with file.open("r+b") as stream:
+        stream.write(other.read_bytes())
+    assert_same_state(page.bench.model, model)
+    assert open_file(file, kept=page.kept).kept["conflict"]
+
+
+def test_edits_outlive_both_the_kernel_and_the_file(open_file, file):
+    page = open_file(file)
+    page.bench.replace("act", "gelu")
+    file.unlink()
+    open_file(file, kept=page.kept).document.save(file)
+    assert wb.load(file).at["act", "module"] == "gelu"
+
+
+def test_a_file_that_is_given_another_suffix_is_converted_by_saving(open_file, file):
+    page = open_file(file)
+    page.document.move(file := file.rename(file.with_name("net.safetensors")))
+    page.document.save(file)
+    assert_same_state(wb.build(wb.load(file)), page.bench.model)
+    page.document.move(file.rename(file.with_name("net.model.csv")))
+    assert page.kept["dirty"]
+    assert page.kept["trained"]
 
 
 def test_the_bar_feeds_shapes_and_training_and_is_remembered(open_file, file):

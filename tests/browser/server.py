@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -57,6 +58,9 @@ def serving(home, application="jupyterlab"):
         "--expose-app-in-browser",
     ]
     command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
+    with socket.socket() as probe:  # Two servers that start together would both take 8888.
+        probe.bind(("127.0.0.1", 0))
+        command.append(f"--port={probe.getsockname()[1]}")
     with (home / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
     try:

@@ -62,10 +62,23 @@ def test_a_definition_behaves_like_any_document(lab):
     view.type("act", "module", "gelu")
     lab.expect_dirty()
     lab.page.wait_for_timeout(1500)  # JupyterLab writes its layout down after a pause.
+    file.write_text(TABLE)
     lab.page.reload()
     view = lab.view()
     expect(view.cell("act", "module")).to_have_text("gelu")
+    expect(view.notice).to_contain_text("changed on disk")
     lab.expect_dirty()
+    lab.start_command("docmanager:save")
+    lab.answer("since these edits began", "Cancel")
+    assert file.read_text() == TABLE
+
+    (notes := lab.root / "notes.txt").write_text("mine")
+    lab.start_command("docmanager:save-as")
+    lab.page.locator(".jp-Dialog input").fill(notes.name)
+    lab.answer("Save File As", "Save")
+    lab.answer("already exists", "Overwrite")
+    lab.answer("name ends in one of", re.compile("Close|Dismiss"))
+    assert notes.read_text() == "mine"
 
     file.write_text(TABLE.replace("tanh", "silu"))
     view.cell("act", "name").click()

@@ -128,11 +128,16 @@ def bare_tensors(path: Path) -> dict[str, tuple[list[int], str]] | None:
         return {key: (part.get_shape(), part.get_dtype()) for key, part in parts.items()}
 
 
-def read(path: Path) -> tuple[Row, dict[str, Tensor]]:
-    """The rows, and the tensors by key, which options may refer to."""
+def read(path: Path, *, copy: bool = False) -> tuple[Row, dict[str, Tensor]]:
+    """The rows, and the tensors by key, which options may refer to.
+
+    Without `copy` they map the file, and so change if something writes into it.
+    """
     with _opened(path) as file:
         text = (file.metadata() or {}).get(_METADATA_KEY)
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    if copy:
+        tensors = {key: tensor.clone() for key, tensor in tensors.items()}
     if text is None:
         raise TableError(
             "It has tensors but no table, so wb.save did not write it. "

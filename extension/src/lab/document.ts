@@ -5,7 +5,7 @@ import { type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
 import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import type { Contents, Kernel } from "@jupyterlab/services";
 
-import type { ModelFile } from "./file";
+import { type ModelFile, withoutDeleting } from "./file";
 import { request } from "./requests";
 import { settings } from "./settings";
 import { KernelView } from "./view";
@@ -15,12 +15,16 @@ type Context = DocumentRegistry.IContext<ModelFile>;
 /** The kernel's last report. The rest of it is the unsaved edits, which only a kernel reads. */
 interface Kept {
   dirty?: boolean;
-  /** Whether there are trained weights that this file cannot hold. */
-  weights?: boolean;
+  /** Whether it has weights that no file has. */
+  trained?: boolean;
+  /** Whether the file has changed on disk without JupyterLab's knowing. */
+  conflict?: boolean;
 }
 
 /** By path: the input and data of a file that has just been made from a template. */
 export const choices = new Map<string, object>();
+
+const holdsWeights = (path: string) => PathExt.extname(path).toLowerCase() === ".safetensors";
 
 export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   private kept: Kept = {};
@@ -47,11 +51,13 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
       context.createCheckpoint.bind(context),
     ];
     context.revert = async () => {
-      await this.offerWeights({ canCancel: false });
+      if (!this.holdsWeights) await this.offerWeights({ canCancel: false });
       await revert();
       this.kept = { ...this.kept, dirty: (context.model.dirty = false) };
       await this.ask("revert").catch(console.warn);
     };
+    const saveAs = context.saveAs.bind(context);
+    context.saveAs = () => withoutDeleting(contents, saveAs);
     // Just looking at a file must not copy its gigabytes. The first save makes up for it.
     context.createCheckpoint = () =>
       session.isReady ? checkpoint() : Promise.resolve({ id: "", last_modified: "" });
@@ -60,7 +66,8 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   override close(): void {
     if (this.isClosing) return;
     this.isClosing = true;
-    void this.offerWeights({ canCancel: true })
+    // Where the file holds weights, JupyterLab's own question covers them.
+    void (this.holdsWeights ? Promise.resolve(true) : this.offerWeights({ canCancel: true }))
       .then((goesOn) => goesOn && super.close())
       .catch((error: Error) => showErrorMessage("The weights were not saved", error))
       .finally(() => (this.isClosing = false));
@@ -76,18 +83,29 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     });
     const choice = choices.get(path);
     choices.delete(path);
-    const kept = (this.kept = { ...this.kept, weights: false });
+    const { kept } = this;
     return ["open", { file: this.onDisk(path), device: settings.device, choice, kept }];
   }
 
   private async write(path: string): Promise<void> {
     const isOwn = path === this.context.path;
+    if (isOwn && this.kept.conflict) await this.confirmOverwriting();
     if (isOwn && this.kept.dirty) await this.keepFirstVersion().catch(console.warn);
     // JupyterLab closes this document once it has been saved as another.
-    if (!isOwn && PathExt.extname(path) !== ".safetensors") {
+    if (!isOwn && !holdsWeights(path)) {
       await this.offerWeights({ canCancel: false });
     }
     await this.ask("save", { file: this.onDisk(path) });
+  }
+
+  private async confirmOverwriting(): Promise<void> {
+    const { button } = await showDialog({
+      title: "File Changed",
+      body: `“${this.title.label}” has changed on disk since these edits began. Overwrite it?`,
+      buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Overwrite", accept: true })],
+    });
+    // By this name, a context takes it for the user's choice and not for a failure.
+    if (!button.accept) throw Object.assign(new Error("Cancel"), { name: "ModalCancelError" });
   }
 
   private async keepFirstVersion(): Promise<void> {
@@ -95,20 +113,28 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   }
 
   /** Resolves to whether to go on. */
-  private async offerWeights({ canCancel }: { canCancel: boolean }): Promise<boolean> {
-    if (!(this.kept.weights && settings.offerWeights && this.kernel)) return true;
+  async offerWeights({ canCancel }: { canCancel: boolean }): Promise<boolean> {
+    if (!(this.kept.trained && settings.offerWeights && this.kernel)) return true;
     const [discard, save] = [
       Dialog.warnButton({ label: "Discard", accept: true }),
       Dialog.okButton({ label: "Save weights" }),
     ];
     const { button } = await showDialog({
       title: "Save the trained weights?",
-      body: `“${this.title.label}” holds none. They can go into a .safetensors file beside it.`,
+      body: this.holdsWeights
+        ? `“${this.title.label}” does not have them yet.`
+        : `“${this.title.label}” holds none. They can go into a .safetensors file beside it.`,
       buttons: [...(canCancel ? [Dialog.cancelButton()] : []), discard, save],
     });
     // Where there is no going back, Escape takes the side that loses nothing.
-    if (button === save || !(button.accept || canCancel)) await this.ask("save_weights");
+    if (button === save || !(button.accept || canCancel)) {
+      await (this.holdsWeights ? this.context.save() : this.ask("save_weights"));
+    }
     return button.accept;
+  }
+
+  private get holdsWeights(): boolean {
+    return holdsWeights(this.context.path);
   }
 
   private get kernel(): Kernel.IKernelConnection | null | undefined {

@@ -1,4 +1,5 @@
 /** Registers model files with JupyterLab, and opens each on a kernel of its own. */
+import type { WidgetManager, WidgetRenderer } from "@jupyter-widgets/jupyterlab-manager";
 import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
 import { type ISessionContext, Toolbar, WidgetTracker } from "@jupyterlab/apputils";
 import { ABCWidgetFactory, type DocumentRegistry } from "@jupyterlab/docregistry";
@@ -7,6 +8,7 @@ import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import {
   type LabIcon,
   pythonIcon,
+  refreshIcon,
   saveIcon,
   Toolbar as Bar,
   ToolbarButton,
@@ -19,6 +21,9 @@ import { icon } from "./icon";
 import { settings } from "./settings";
 
 export const FACTORY = "Workbench";
+
+// A restore that fails tells nobody.
+const LONGEST_RESTORE_MS = 20_000;
 
 const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
   { name: "workbench-model", displayName: "Model", extensions: [".model.csv"] },
@@ -61,16 +66,22 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
     return widget;
   }
 
-  protected override defaultToolbarFactory({ context }: ModelDocument) {
+  protected override defaultToolbarFactory(editor: ModelDocument) {
     const { commands } = this.app;
     const button = (command: string, icon: LabIcon, tooltip: string) =>
       new ToolbarButton({ icon, tooltip, onClick: () => void commands.execute(command) });
-    const session = context.sessionContext;
+    const session = editor.context.sessionContext;
+    const restart = async () =>
+      (await editor.offerWeights({ canCancel: true })) && this.dialogs.restart(session);
+    const restarting = { icon: refreshIcon, tooltip: "Restart the kernel" };
     return [
       { name: "save", widget: button("docmanager:save", saveIcon, "Save") },
       { name: "export", widget: button(EXPORT, pythonIcon, "Export to Python") },
       { name: "interrupt", widget: Toolbar.createInterruptButton(session) },
-      { name: "restart", widget: Toolbar.createRestartButton(session, this.dialogs) },
+      {
+        name: "restart",
+        widget: new ToolbarButton({ ...restarting, onClick: () => void restart() }),
+      },
       { name: "spacer", widget: Bar.createSpacerItem() },
       { name: "kernelName", widget: Toolbar.createKernelNameItem(session, this.dialogs) },
       { name: "kernelStatus", widget: Toolbar.createKernelStatusItem(session) },
@@ -84,11 +95,17 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
     const { registerWidgetManager } = await import("@jupyter-widgets/jupyterlab-manager");
     const rendermime = this.rendermime.clone();
     const asNotebook = context as unknown as DocumentRegistry.IContext<INotebookModel>;
-    const manager = registerWidgetManager(asNotebook, rendermime, [].values());
-    context.disposed.connect(() => manager.dispose());
-    // It sets itself up once the session is ready, and gives no promise of that.
-    await context.sessionContext.ready;
-    await new Promise((resolve) => setTimeout(resolve));
+    // The manager is handed to renderers alone, so this poses as one.
+    const manager = await new Promise<WidgetManager>((hand) => {
+      const renderer = Object.defineProperty({}, "manager", { set: hand }) as WidgetRenderer;
+      const registration = registerWidgetManager(asNotebook, rendermime, [renderer].values());
+      context.disposed.connect(() => registration.dispose());
+    });
+    // After a page reload it fetches the kernel's widgets, and would miss changes made meanwhile.
+    await new Promise((done) => {
+      manager.restored.connect(done);
+      setTimeout(done, manager.restoredStatus ? 0 : LONGEST_RESTORE_MS);
+    });
     return rendermime;
   }
 }

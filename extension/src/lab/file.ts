@@ -60,3 +60,17 @@ export function saveThroughKernels(contents: Contents.IManager): void {
     return saved;
   };
 }
+
+/** Save As deletes the file that it replaces first, which would lose it to a refused save. */
+export async function withoutDeleting<Result>(
+  contents: Contents.IManager,
+  saveAs: () => Promise<Result>,
+): Promise<Result> {
+  const remove = contents.delete.bind(contents);
+  contents.delete = () => Promise.resolve();
+  try {
+    return await saveAs();
+  } finally {
+    contents.delete = remove;
+  }
+}

@@ -39,13 +39,14 @@ export class ModelsPanel extends Widget {
   private readonly source = element("div", "wb-Models-source");
   private readonly body = element("div", "wb-Models-body");
   private readonly views = new Set<ModelView>();
+  private notebook: NotebookPanel | null = null;
   private watched: ISessionContext | undefined;
   private listed = "";
   private asking = 0;
 
   constructor(
     private readonly app: JupyterFrontEnd,
-    private readonly notebooks: INotebookTracker,
+    notebooks: INotebookTracker,
     private readonly dialogs: ISessionContext.IDialogs,
   ) {
     super();
@@ -54,19 +55,24 @@ export class ModelsPanel extends Widget {
     Object.assign(this.title, { icon: plainIcon, caption: "Models" });
     Object.assign(this.node, { role: "region", ariaLabel: "Models" });
     this.node.append(element("h2", "", "Models"), this.source, this.body);
-    notebooks.currentChanged.connect(() => this.follow());
+    notebooks.currentChanged.connect((_, notebook) => this.follow(notebook));
+    app.shell.currentChanged?.connect((_, { newValue }) => {
+      const current = newValue instanceof ModelView ? newValue.notebook : notebooks.currentWidget;
+      if (current !== this.notebook) this.follow(current);
+    });
     NotebookActions.executed.connect(this.refresh, this);
-    this.follow();
+    this.follow(notebooks.currentWidget);
   }
 
   protected override onAfterShow(): void {
     this.refresh();
   }
 
-  private follow(): void {
+  private follow(notebook: NotebookPanel | null): void {
+    this.notebook = notebook;
     this.watched?.kernelChanged.disconnect(this.refresh, this);
     this.watched?.connectionStatusChanged.disconnect(this.refresh, this);
-    this.watched = this.notebooks.currentWidget?.sessionContext;
+    this.watched = notebook?.sessionContext;
     this.watched?.kernelChanged.connect(this.refresh, this);
     this.watched?.connectionStatusChanged.connect(this.refresh, this); // As after a restart.
     this.say("Waiting for the kernel…");
@@ -74,7 +80,7 @@ export class ModelsPanel extends Widget {
   }
 
   private readonly refresh = (): void => {
-    const [asking, notebook] = [++this.asking, this.notebooks.currentWidget];
+    const [asking, notebook] = [++this.asking, this.notebook];
     const kernel = notebook?.sessionContext.session?.kernel;
     this.source.textContent = notebook?.title.label ?? "";
     if (!notebook) return this.say("Open a notebook to see the PyTorch models in its kernel.");

@@ -32,7 +32,7 @@ from workbench.widgets.lab.unsaved import Unsaved
 from workbench.widgets.lab.workspace import Workspace
 from workbench.widgets.refusals import Refusal
 
-_CHANGED = "The file has changed on disk since these edits began. Saving will overwrite that."
+_CHANGED = "The file has changed on disk since these edits began."
 
 
 class Document:
@@ -58,9 +58,11 @@ class Document:
         self._weights_file: Path | None = None
         # The file's time of change, as it was read or written.
         self._seen = ""
+        # Whether it has changed where JupyterLab could not see that, as across a page reload.
+        self._has_conflict = False
         if choice:
             memory.remember(file, choice)
-        self.load(kept if kept.get("dirty") else None)
+        self.load(kept if kept.get("dirty") or kept.get("trained") else None)
 
     def attach(self, file: Path) -> None:
         """A page has begun to show it."""
@@ -69,16 +71,21 @@ class Document:
         if self._seen != self._version() and not (self._is_dirty or is_trained):
             self.load()
         elif self._seen != self._version():
-            self._notice.say(_CHANGED, alarm=True)
+            self._has_conflict = True
+            self._notice.say(_CHANGED, "OK", alarm=True)
         self._line = comm.create_comm(target_name="workbench.document")
-        self._report(self._all_lines() if self._is_dirty else {})
+        if self._view:  # Otherwise the browser must not let go of the edits that it has.
+            self._report(self._all_lines() if self._is_dirty else {})
 
     def load(self, kept: Mapping[str, Any] | None = None) -> None:
         self._show(None)
         self._seen = self._version()
+        self._has_conflict = bool(kept and kept["seen"] != self._seen)
         importlib.invalidate_caches()  # A package may have been installed since the last try.
         try:
-            if self._holds_weights and (found := state.bare_tensors(self._file)) is not None:
+            if kept and kept.get("lines") and not self._seen:  # The file is gone.
+                self._try(self._recovered(kept), kept)
+            elif self._holds_weights and (found := state.bare_tensors(self._file)) is not None:
                 self._show(tensor_tree(self._file.name, found))
                 self._notice.say("This file has tensors but no table, so it can only be looked at.")
             else:
@@ -89,7 +96,7 @@ class Document:
             again = partial(self.load, kept)
             self._notice.say(f"{Refusal.of(error).error}{fix}", "Try again", again, alarm=True)
             if kept:
-                return  # The browser must not let go of the edits.
+                return
         self._report(self._all_lines() if self._is_dirty else {"lines": None, "patch": {}})
 
     def _recovered(self, kept: Mapping[str, Any]) -> list[TextRow]:
@@ -113,13 +120,19 @@ class Document:
             assert isinstance(self._view, Mending)
             self._view.show(self._explained(error))
             return
-        self._open(built, is_edited=list(lines) != self._stored.lines)
-        said = ["The kernel has restarted, and your unsaved edits are back."] * bool(kept)
-        said += [_CHANGED] * bool(kept and kept["seen"] != self._seen)
+        self._open(built, is_edited=(is_edited := list(lines) != self._stored.lines))
+        said = ["The kernel has restarted, and your unsaved edits are back."] * bool(
+            kept and is_edited
+        )
+        said += ["The unsaved training went with the old kernel."] * bool(kept and kept["trained"])
+        said += [
+            _CHANGED if self._seen else "The file is gone, with any weights."
+        ] * self._has_conflict
         said += [f"Not as the file has them: {few(built.altered)}."] * bool(built.altered)
         if columns := self._stored.other_columns:
             said.append(f"Saving leaves out the columns that are no model's: {few(columns)}.")
         self._notice.say(" ".join(said), "OK")
+        self._stored = Stored([])  # The model has the tensors now.
 
     def _try_again(self) -> None:
         assert isinstance(self._view, Mending)
@@ -195,7 +208,7 @@ class Document:
         if self._unsaved:
             self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() == state.SUFFIX)
         if is_own:
-            self._seen = self._version()
+            self._seen, self._has_conflict = self._version(), False
             self._stored = Stored(view.lines if isinstance(view, Mending) else [])
         self._report({"lines": None, "patch": {}} if is_own else {})
 
@@ -212,7 +225,10 @@ class Document:
 
     def move(self, file: Path) -> None:
         memory.remember(file, memory.recall(self._file))
-        self._file = file
+        old, self._file = self._file, file
+        if self._unsaved and old.suffix.lower() != file.suffix.lower():
+            self._unsaved.note_other_format(had_weights=old.suffix.lower() == state.SUFFIX)
+            self._report(self._all_lines())
 
     @property
     def _holds_weights(self) -> bool:
@@ -234,12 +250,13 @@ class Document:
 
     def _report(self, draft: Mapping[str, Any]) -> None:
         """Tell the browser what it must know if this kernel dies."""
-        at_risk = bool(self._unsaved and self._unsaved.has_weights and not self._holds_weights)
+        is_trained = bool(self._unsaved and self._unsaved.has_weights)
+        at_risk = is_trained and not self._holds_weights
         said = f"{self._file.name} holds no weights, so the trained ones go when it closes."
         self._weights_notice.say(said * at_risk, "Save weights", self.save_weights)
         if self._line:
-            facts = {"dirty": self._is_dirty, "weights": at_risk, "seen": self._seen}
-            self._line.send({**facts, "trust": self._trust, **draft})
+            facts = {"dirty": self._is_dirty, "trained": is_trained, "conflict": self._has_conflict}
+            self._line.send({**facts, "seen": self._seen, "trust": self._trust, **draft})
 
     def _script(self, example: str) -> str:
         assert self._unsaved

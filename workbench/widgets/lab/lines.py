@@ -46,7 +46,7 @@ class Stored:
     @classmethod
     def read(cls, file: Path) -> Self:
         if file.suffix.lower() == state.SUFFIX:
-            root, tensors = state.read(file)
+            root, tensors = state.read(file, copy=True)
             lines = [
                 TextRow(str(depth), row.module, row.name, definition.option_text(row), path)
                 for path, depth, row in walk(root)

@@ -39,6 +39,11 @@ class Unsaved:
         if edits:
             self._saved, self.draft = self._position(), Draft(self._session)
 
+    def note_other_format(self, *, had_weights: bool) -> None:
+        """The file has been given another suffix, and is not of that format until it is saved."""
+        self._saved = None
+        self.has_weights |= had_weights
+
     def script_lines(self) -> list[Line] | None:
         """The edits since the save, unless the table was reached another way."""
         history = self._session.history
