@@ -89,11 +89,12 @@ def test_a_definition_behaves_like_any_document(lab):
     expect(view.cell("head", "output")).to_have_text("8×10")
     lab.expect_dirty(False)
 
+    assert file.name in lab.kernels()
     view.type("act", "module", "elu")
     lab.expect_dirty()
     lab.start_command("application:close")
     lab.answer("Save changes", "Save")
-    eventually(lab, lambda: lab.kernels() == [])
+    eventually(lab, lambda: file.name not in lab.kernels())
     assert modules(file)[2] == "elu"
     assert not file.with_name("net.model.csv").exists()
 
@@ -151,7 +152,7 @@ def test_design_train_and_inspect_without_code(lab):
 
     lab.start_command("application:close")
     lab.answer("Save the trained weights?", "Save weights")
-    eventually(lab, lambda: lab.kernels() == [])
+    eventually(lab, lambda: "untitled.model.csv" not in lab.kernels())
     lab.file("untitled.safetensors").dblclick()
     view = lab.view()
     expect(view.screen.get_by_label("input")).to_have_value("8×1×16×16")
