@@ -5,6 +5,7 @@ import type { Verbs } from "./verbs";
 import type { GridView } from "./view";
 
 const SCREEN = ".wb-screen";
+const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 /** Save, Save As and the command palette. */
 const FOR_JUPYTER = ["Mod+s", "Mod+Shift+s", "Mod+Shift+c"];
 
@@ -45,10 +46,16 @@ function shield(event: KeyboardEvent): void {
   if (isOurs(event)) event.stopPropagation();
 }
 
-/** Notebook 7 takes keys on their way down. Its mark works only on the focused element itself. */
+let marked: Element | null = null;
+
+/**
+ * Notebook 7 takes keys on their way down. Its mark works only on the focused element itself, and
+ * one that stayed on an ancestor would hold back Ctrl+S too.
+ */
 function shieldEarly(event: KeyboardEvent): void {
-  const target = event.target as Element;
-  if (target.closest?.(SCREEN)) target.toggleAttribute("data-lm-suppress-shortcuts", isOurs(event));
+  marked?.removeAttribute(NO_SHORTCUTS);
+  marked = isOurs(event) ? (event.target as Element) : null;
+  marked?.setAttribute(NO_SHORTCUTS, "");
 }
 
 export function bindKeys(

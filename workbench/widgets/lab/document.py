@@ -120,18 +120,16 @@ class Document:
             assert isinstance(self._view, Mending)
             self._view.show(self._explained(error))
             return
-        self._open(built, is_edited=(is_edited := list(lines) != self._stored.lines))
-        said = ["The kernel has restarted, and your unsaved edits are back."] * bool(
-            kept and is_edited
-        )
-        said += ["The unsaved training went with the old kernel."] * bool(kept and kept["trained"])
-        said += [
-            _CHANGED if self._seen else "The file is gone, with any weights."
-        ] * self._has_conflict
-        said += [f"Not as the file has them: {few(built.altered)}."] * bool(built.altered)
-        if columns := self._stored.other_columns:
-            said.append(f"Saving leaves out the columns that are no model's: {few(columns)}.")
-        self._notice.say(" ".join(said), "OK")
+        is_edited, columns = list(lines) != self._stored.lines, self._stored.other_columns
+        self._open(built, is_edited=is_edited)
+        remarks = {
+            "The kernel has restarted, and your unsaved edits are back.": kept and is_edited,
+            "The unsaved training went with the old kernel.": kept and kept["trained"],
+            _CHANGED if self._seen else "The file is gone, with any weights.": self._has_conflict,
+            f"Not as the file has them: {few(built.altered)}.": built.altered,
+            f"Saving leaves out the columns that are no model's: {few(columns)}.": columns,
+        }
+        self._notice.say(" ".join(text for text, holds in remarks.items() if holds), "OK")
         self._stored = Stored([])  # The model has the tensors now.
 
     def _try_again(self) -> None:
