@@ -55,6 +55,7 @@ export class KernelView extends Panel {
     const [attempt, kernel] = [++this.attempt, session.session?.kernel];
     const isCurrent = () => attempt === this.attempt && !this.isDisposed;
     this.isLost = false;
+    if (!kernel && !session.hasNoKernel) return this.say("Starting the kernel…");
     if (!kernel) return this.say("The model needs a kernel.", this.chooseKernel);
     this.say("Opening the model… It waits while the kernel runs a cell or imports torch.");
     try {
