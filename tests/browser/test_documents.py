@@ -53,9 +53,19 @@ def test_a_definition_behaves_like_any_document(lab):
     lab.expect_dirty(False)
     view.press("Control+Shift+z")
     lab.expect_dirty()
+    held = []  # The last request of a save, as a slow server would keep it waiting.
+    lab.page.route(
+        re.compile(r"contents/net\.model\.csv\?"),
+        lambda route: held.append(route) if modules(file)[2] == "relu" else route.continue_(),
+    )
     view.press("Control+s")
+    eventually(lab, lambda: held)
+    lab.page.wait_for_timeout(300)
+    lab.expect_dirty()
+    for route in held:
+        route.continue_()
+    lab.page.unroute_all()
     lab.expect_dirty(False)
-    assert modules(file)[2] == "relu"
 
     lab.page.evaluate("jupyterapp.shell.currentWidget.context.rename('new.model.csv')")
     file = file.with_name("new.model.csv")

@@ -29,6 +29,7 @@ const holdsWeights = (path: string) => PathExt.extname(path).toLowerCase() === "
 export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   private kept: Kept = {};
   private isClosing = false;
+  private isSaving = false;
 
   constructor(
     context: Context,
@@ -43,7 +44,10 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     context.pathChanged.connect(() => {
       this.ask("move", { file: this.onDisk(context.path) }).catch(console.warn);
     }, this);
-    context.saveState.connect(() => (context.model.dirty = !!this.kept.dirty), this);
+    context.saveState.connect((_, state) => {
+      this.isSaving = state === "started";
+      this.markDirty();
+    }, this);
 
     // A context tells a model without content of neither of these.
     const [revert, checkpoint] = [
@@ -74,17 +78,22 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   }
 
   private opening(kernel: Kernel.IKernelConnection): [string, object] {
-    const { path, model } = this.context;
+    const { path } = this.context;
     kernel.registerCommTarget("workbench.document", (comm) => {
       comm.onMsg = ({ content }) => {
         this.kept = { ...this.kept, ...content.data };
-        model.dirty = !!this.kept.dirty;
+        this.markDirty();
       };
     });
     const choice = choices.get(path);
     choices.delete(path);
     const { kept } = this;
     return ["open", { file: this.onDisk(path), device: settings.device, choice, kept }];
+  }
+
+  /** A save goes on after the kernel has written, and until it ends the file must stay put. */
+  private markDirty(): void {
+    if (this.kept.dirty || !this.isSaving) this.context.model.dirty = !!this.kept.dirty;
   }
 
   private async write(path: string): Promise<void> {
