@@ -2,6 +2,7 @@
 
 from workbench import functional
 from workbench.api.capture import Capture
+from workbench.api.checks import diagnose, gradcheck, parity
 from workbench.api.files import load, save, to_python
 from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
 from workbench.api.run import Run
@@ -16,11 +17,14 @@ __all__ = [
     "Workbench",
     "build",
     "capture",
+    "diagnose",
     "extend",
     "fit",
     "functional",
+    "gradcheck",
     "kinds",
     "load",
+    "parity",
     "register",
     "save",
     "shapes",

@@ -46,7 +46,7 @@ def watch(
     6  weight  -0.2
     7    bias  -0.2
     """
-    _require_module(model)
+    require_module(model)
     if not isinstance(optimizer, Optimizer | None):
         raise TableError(f"optimizer must be your loop's torch.optim.Optimizer, not {optimizer!r}.")
     if not isinstance(scaler, GradScaler | None):
@@ -83,7 +83,7 @@ def fit(
     >>> list(run.metrics)
     ['step', 'loss', 'accuracy', 'lr', 'val_loss', 'val_accuracy']
     """
-    _require_module(model)
+    require_module(model)
     settings = Settings(
         loss=loss,
         optimizer=optimizer,
@@ -156,7 +156,7 @@ class Follower:
                 watcher.mark(summary)
 
 
-def _require_module(model: Any) -> None:
+def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         hint = "wb.build makes one from a table, and a Workbench has it as `model`."
         raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}. {hint}")

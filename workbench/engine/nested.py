@@ -3,32 +3,42 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of `value` with `function` applied to each tensor. All else is passed over."""
+def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0) -> Any:
+    """A copy of `value` with `function` applied to each tensor. All else is passed over.
+
+    Plain objects, such as a cache of keys and values, are copied too, so many `objects` deep.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, PackedSequence):
         # Its other tensors are bookkeeping, and `_make` skips checks that only a tensor passes.
         return PackedSequence._make((map_tensors(function, value.data), *value[1:]))
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, objects) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, Mapping):
         mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapping[key] = map_tensors(function, item)
+            mapping[key] = map_tensors(function, item, objects)
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            item = map_tensors(function, getattr(value, field.name, None))
+            item = map_tensors(function, getattr(value, field.name, None), objects)
             object.__setattr__(record, field.name, item)
+        return record
+    is_plain = objects and not (callable(value) or isinstance(value, Enum | ModuleType))
+    if is_plain and hasattr(value, "__dict__"):
+        record = copy.copy(value)
+        vars(record).update(map_tensors(function, vars(value), objects - 1))
         return record
     return value
 

@@ -101,7 +101,7 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
     if example is None:
         return Trace(rows, "fake")
     certain = 0
-    lazy = (path for path, module in rows if _is_lazy(module))
+    lazy = (path for path, module in rows if is_lazy_row(module))
     if (path := next(lazy, None)) is not None:
         reason = "is lazy"
     else:
@@ -139,7 +139,7 @@ def again(before: Trace, example: Any, touched: Collection[str] | None = None) -
     return found
 
 
-def _is_lazy(module: nn.Module) -> bool:
+def is_lazy_row(module: nn.Module) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 

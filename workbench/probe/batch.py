@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,8 @@ from workbench.probe.stats import Summary, summarise
 from workbench.probe.taps import on_gradient
 from workbench.rows.errors import TableError, first_line
 from workbench.rows.row import walk
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,27 @@ class Pass:
         return {key: summarise(tensors) for key, tensors in values.items() if tensors}
 
 
+def with_input_gradients(work: Callable[[Callable[[Tensor], Tensor]], Result]) -> Result:
+    """Gives `work` what makes an input differentiable or, if the model objects, what does not."""
+    try:
+        return work(differentiable)
+    except TableError as error:
+        if "requires_grad" not in error.cause.replace(" ", "_"):
+            raise
+    return work(lambda tensor: tensor)
+
+
 def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Pass:
+    return with_input_gradients(partial(_run_batch, model, example, target, loss))
+
+
+def _run_batch(
+    model: nn.Module, example: Any, target: Any, loss: Loss | None, free: Callable[[Tensor], Tensor]
+) -> Pass:
     modules = {path: row.module for path, _, row in walk(read(model))}
     model = unwrap(model)
     require_loss(loss)
-    if model_placement(model).device == torch.device("meta"):
-        raise TableError("The model is on the meta device, so it has shapes but no values.")
+    require_values(model)
     taps: dict[str, list[_Taps]] = defaultdict(list)
     owners = [model, loss] if isinstance(loss, nn.Module) else [model]
 
@@ -100,7 +117,7 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         torch.enable_grad(),
     ):
         again = partial(_again, Moment([*model.modules()]), model, call_arguments(example, model))
-        args, kwargs = map_tensors(differentiable, call_arguments(example, model))
+        args, kwargs = map_tensors(free, call_arguments(example, model))
         source = _Taps(args[0] if len(args) == 1 else args or kwargs)
         tracker = CallTracker(
             module_paths(model), lambda call, output: taps[call.path].append(_Taps(output))
@@ -110,7 +127,7 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         target = follow(_as_array(target), model)
         value, objective = compute_loss(output, target, loss)
         aim = _aim(value, output, target, loss)
-        _backward(value, {id(parameter) for parameter in model.parameters()})
+        backward(value, {id(parameter) for parameter in model.parameters()})
         weights = {
             path: Record(parameter.detach(), parameter.grad)
             for path, parameter in model.named_parameters()
@@ -128,6 +145,11 @@ def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) ->
         aim,
         again,
     )
+
+
+def require_values(model: nn.Module) -> None:
+    if model_placement(model).device == torch.device("meta"):
+        raise TableError("The model is on the meta device, so it has shapes but no values.")
 
 
 def _again(moment: Moment, model: nn.Module, arguments: tuple[Any, Any], loss: Loss) -> Pass:
@@ -152,7 +174,7 @@ def _aim(value: Tensor, output: Any, target: Any, loss: Loss | None) -> Aim:
     return Aim(None, True, -1 if is_loss else 1)
 
 
-def _backward(loss: Tensor, own: set[int]) -> None:
+def backward(loss: Tensor, own: set[int]) -> None:
     """Fill in the `.grad` of the parameters whose ids are `own`, and of no other tensor.
 
     `backward(inputs=...)` would do that, but reentrant checkpoints refuse it.

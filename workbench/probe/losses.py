@@ -41,6 +41,7 @@ _OF_MODULES = {
     nn.BCEWithLogitsLoss: "bcelogits",
     nn.MSELoss: "mse",
     nn.L1Loss: "l1",
+    nn.KLDivLoss: "kl",
 }
 
 

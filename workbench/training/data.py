@@ -1,7 +1,8 @@
 """Data in any of its forms, as batches of an example and its target."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import islice
 from numbers import Real
 from typing import Any, cast
 
@@ -56,6 +57,29 @@ def split(
     return training, None if held_out is None else _batches(held_out, batch_size, shuffle=False)
 
 
+def some_batches(
+    data: Any, target_column: str | None, batch_size: int, count: int, most_bytes: int
+) -> tuple[list[Batch], Any]:
+    """Up to `count` batches as training would draw them, and all targets if they are at hand.
+
+    If arrays have a sample that is not finite, it is in the first batch.
+    """
+    source = _source(data, target_column)
+    batches, found, size = _batches(source, batch_size, shuffle=True), [], 0
+    with ExitStack() as stack:
+        if generator := getattr(source, "generator", None):  # A loader's own must not move on.
+            stack.callback(generator.set_state, generator.get_state())
+        for batch in islice(batches, count):
+            found.append(batch)
+            if (size := size + sum(t.nbytes for t in tensors_in(batch))) > most_bytes:
+                break
+    if not found:
+        raise TableError("The data is empty.")
+    if isinstance(source, _Arrays) and (odd := source.not_finite()):
+        found.insert(0, source.take([*odd[:1], *range(1, min(batch_size, len(source)))]))
+    return found, batches.targets
+
+
 class _Arrays:
     """Inputs and targets in memory, which are indexed a whole batch at a time."""
 
@@ -69,6 +93,13 @@ class _Arrays:
     def take(self, picks: list[int]) -> Any:
         rows = self.rows[picks]
         return map_tensors(lambda tensor: tensor[rows], self.pair)
+
+    def not_finite(self) -> list[int]:
+        """The positions of such samples in the first array that has any."""
+        for tensor in tensors_in(self.pair):
+            if tensor.is_floating_point() and not tensor.sum().isfinite():
+                return (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()[:, 0].tolist()
+        return []
 
 
 Source = _Arrays | Dataset[Any] | DataLoader[Any]

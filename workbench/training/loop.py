@@ -144,7 +144,7 @@ class Training:
             yield self._end_epoch
 
     def _train(self, batch: Batch) -> None:
-        is_finite, rewind = False, _running_statistics(self._model)
+        is_finite, rewind = False, running_statistics(self._model)
         try:
             with _mode(self._model, training=True), torch.enable_grad():
                 is_finite = self._update(batch)
@@ -255,7 +255,7 @@ def describe(error: BaseException) -> str:
     return text
 
 
-def _running_statistics(model: nn.Module) -> Callable[[], None]:
+def running_statistics(model: nn.Module) -> Callable[[], None]:
     """Returns what puts them back: one NaN in a batch would stay in a batch norm for good."""
     norms = (module for module in model.modules() if vars(module).get("track_running_stats"))
     saved = [(b, b.clone()) for norm in norms for b in norm.buffers(False) if not is_lazy(b)]

@@ -43,9 +43,17 @@ class Objective:
         self._loss = self._given
         self._axis: int | None = None
 
+    @property
+    def name(self) -> str:
+        """The short name of the loss, if it has one and has been chosen."""
+        return loss_name(self._loss) if self._loss else ""
+
     def score(self, model: nn.Module, batch: Batch) -> Score:
         args, kwargs = call_arguments(batch[0], model)
-        output, target = model(*args, **kwargs), follow(batch[1], model)
+        return self.judge(model(*args, **kwargs), follow(batch[1], model), args, kwargs)
+
+    def judge(self, output: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Score:
+        """`args` and `kwargs` are what the model made the output from."""
         if self._loss is None and target is None:
             if (loss := own_loss(output)) is None:
                 raise TableError(

@@ -1,0 +1,1 @@
+"""Training set-ups that are model-labelled as broken or healthy. Tests and benchmarks use them."""

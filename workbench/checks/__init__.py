@@ -1,0 +1,1 @@
+"""Diagnosis, the gradient check and parity."""

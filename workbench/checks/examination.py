@@ -1,0 +1,165 @@
+"""One forward and backward pass of a trial's first batch, and all that the rules ask about it."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.checks.graph import Clock, Node, Users
+from workbench.checks.trial import Trial
+from workbench.engine.calls import Call, CallTracker
+from workbench.engine.devices import call_arguments, follow
+from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.nested import map_tensors, tensors_in
+from workbench.probe.batch import backward, with_input_gradients
+from workbench.probe.losses import prediction
+from workbench.probe.taps import on_gradient
+from workbench.rows.errors import TableError
+
+
+@dataclass(eq=False)
+class Seen:
+    """One call of a row, or the input."""
+
+    path: str
+    has_weights: bool = False
+    # What made its first output, if that has a gradient.
+    node: Node = None
+    # The root mean square of that output, and the norm of all its outputs' gradients.
+    size: float = math.nan
+    gradient: float = 0.0
+    # Whether it takes a tensor that has a gradient and returns none; and the very same values.
+    cuts: bool = False
+    only_cuts: bool = False
+
+
+@dataclass
+class Examination:
+    trial: Trial
+    clock: Clock = field(default_factory=Clock)
+    input: Seen = field(default_factory=lambda: Seen(""))
+    # In the order in which they returned.
+    calls: list[Seen] = field(default_factory=list)
+    # The copy's parameters by path, with their gradients.
+    weights: dict[str, nn.Parameter] = field(default_factory=dict)
+    # What the model and the loss warned of.
+    warned: list[str] = field(default_factory=list)
+    arguments: tuple[Any, dict[str, Any]] = field(init=False)
+    output: Any = None
+    target: Any = None
+    loss: Tensor = field(init=False)
+
+    @cached_property
+    def prediction(self) -> Tensor | None:
+        floats = [t for t in tensors_in(self.output) if t.is_floating_point() and t.ndim]
+        return prediction(self.output) if floats else None
+
+    @cached_property
+    def users(self) -> Users:
+        return Users(self.loss.grad_fn)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(seen.path for seen in self.calls)
+
+    def is_plain_step(self, path: str | None) -> bool:
+        """Whether it is a row that has no weights or children and runs once, so it can go."""
+        module = self.trial.modules.get(path) if path else None
+        if module is None or path is None:
+            return False
+        return self.counts[path] == 1 and not (module._modules or list(module.parameters()))
+
+    def loss_at(self, values: Tensor, target: Any) -> tuple[float, Tensor] | None:
+        """The loss and its gradient, had the prediction been this. None if the loss refuses."""
+        leaf = values.detach().clone().requires_grad_()
+        output = map_tensors(
+            lambda t: leaf * 1 if t is self.prediction else t.detach(), self.output
+        )
+        try:
+            with self.trial.copy(), warnings.catch_warnings(action="ignore"):
+                loss = self.trial.objective.judge(output, target, *self.arguments).loss
+                return loss.item(), torch.autograd.grad(loss, leaf)[0]
+        except (TableError, RuntimeError, AssertionError):
+            return None
+
+    @cached_property
+    def shuffled_target(self) -> Tensor | None:
+        if not (isinstance(self.target, Tensor) and self.target.ndim):
+            return None
+        shuffled = self.target.roll(1, 0)
+        return None if torch.equal(shuffled, self.target) else shuffled
+
+    @cached_property
+    def is_trained(self) -> bool:
+        """Whether its outputs suit their own targets far better than other samples'."""
+        if self.prediction is None or self.shuffled_target is None:
+            return False
+        other = self.loss_at(self.prediction, self.shuffled_target)
+        return other is not None and 0 <= self.loss.item() < 0.5 * other[0]
+
+
+def examine(trial: Trial) -> Examination:
+    """Call it within `trial.copy()`."""
+    return with_input_gradients(partial(_examine, trial))
+
+
+def _examine(trial: Trial, free: Callable[[Tensor], Tensor]) -> Examination:
+    found, model, (example, target) = Examination(trial), trial.model, trial.batches[0]
+    given: dict[int, list[Tensor]] = {}
+
+    def enter(call: Call, args: Any, kwargs: Any) -> None:
+        found.clock.note(call.path)
+        given[len(tracker.stack)] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
+
+    def leave(call: Call, output: Any) -> None:
+        found.clock.note(tracker.stack[-1].path if tracker.stack else None)
+        seen = Seen(call.path, has_weights(call.module))
+        found.calls.append(seen)
+        outputs, inputs = _measure(seen, output), given.pop(len(tracker.stack))
+        if inputs and outputs and not any(tensor.requires_grad for tensor in outputs):
+            seen.cuts, seen.only_cuts = True, torch.equal(inputs[0], outputs[0].to(inputs[0]))
+
+    tracker = CallTracker(trial.rows, leave, enter)
+    args, kwargs = found.arguments = map_tensors(free, call_arguments(example, model))
+    _measure(found.input, found.arguments)
+    found.weights = dict(model.named_parameters())
+    model.zero_grad()
+    with warnings.catch_warnings(record=True, action="always") as caught, trial.seeded(0):
+        found.output, found.target = run_or_refuse(tracker, args, kwargs), follow(target, model)
+        found.loss = trial.objective.judge(found.output, found.target, args, kwargs).loss
+        backward(found.loss, set(map(id, found.weights.values())))
+    found.warned = [str(warning.message) for warning in caught]
+    return found
+
+
+def has_weights(module: nn.Module) -> bool:
+    own = any(parameter is not None for parameter in module._parameters.values())
+    return own or "parametrizations" in module._modules
+
+
+def _measure(seen: Seen, value: Any) -> list[Tensor]:
+    def add(gradient: Tensor) -> None:
+        seen.gradient = math.hypot(seen.gradient, norm(gradient))
+
+    floats = [t for t in tensors_in(value) if t.is_floating_point() and t.numel()]
+    if floats:
+        seen.node, seen.size = floats[0].grad_fn, norm(floats[0]) / math.sqrt(floats[0].numel())
+    for tensor in floats:
+        if tensor.grad_fn is not None:
+            on_gradient(tensor, add)
+    return floats
+
+
+def norm(tensor: Tensor) -> float:
+    """Scaled first, since the squares of what vanishes or explodes leave float32's range."""
+    values = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().abs()
+    largest = values.amax().item() if values.numel() else 0.0
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * float(torch.linalg.vector_norm((values / largest).float()))

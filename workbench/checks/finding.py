@@ -1,0 +1,58 @@
+"""What a diagnosis says: findings, and the fixes that they offer."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Order:
+    """A call of one of a Workbench's verbs."""
+
+    verb: str
+    args: tuple[Any, ...]
+    named: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Fix:
+    """An edit that waits for `bench.apply` or `bench.try_fix`. It prints as what it does."""
+
+    summary: str
+    orders: tuple[Order, ...]
+
+    def __repr__(self) -> str:
+        return self.summary
+
+
+class Finding(NamedTuple):
+    path: str
+    rule: str
+    severity: Severity
+    message: str
+    fix: Fix | None = None
+
+
+def as_frame(findings: Iterable[Finding]) -> pd.DataFrame:
+    """The gravest come first."""
+    ordered = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    frame = pd.DataFrame(ordered, columns=Finding._fields, dtype=object)
+    return frame.astype(dict.fromkeys(Finding._fields[:-1], str))
+
+
+def named(paths: Sequence[str]) -> str:
+    """`"a"`, `"a" and "b"`, `"a", "b" and 3 more`."""
+    words = [f'"{path}"' if path else "the root" for path in paths]
+    if len(words) > 3:
+        words[2:] = [f"{len(words) - 2} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def and_others(paths: Sequence[str]) -> str:
+    """A sentence on all but the first of some rows."""
+    return f" The same goes for {named(paths[1:])}." if paths[1:] else ""

@@ -1,0 +1,1 @@
+"""Checks that run each row again by itself, on the inputs that reached it."""

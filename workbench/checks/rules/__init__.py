@@ -1,0 +1,1 @@
+"""The rules of a diagnosis. Each takes evidence and yields findings."""

@@ -1,0 +1,22 @@
+"""`nonfinite`: where NaN or inf arises."""
+
+import math
+
+from workbench.checks import fixes
+from workbench.checks.course import Course
+from workbench.checks.finding import Finding
+from workbench.checks.trial import Trial
+
+
+def nonfinite(trial: Trial, course: Course) -> Finding | None:
+    if not course.has_failed:
+        return None
+    step, origin = len(course.losses) - 1, course.origin
+    result = "The loss" if not math.isfinite(course.losses[-1]) else "A weight's gradient"
+    result += f" is not finite at step {step}."
+    if origin is None:
+        return Finding("", "nonfinite", "error", result)
+    advice = " Clean the data, or fill those values in." * origin.is_data
+    is_stored = origin.is_weight and not step and origin.path is not None
+    fix = fixes.reset(trial.modules, [origin.path or ""]) if is_stored else None
+    return Finding(origin.path or "", "nonfinite", "error", f"{origin.said}. {result}{advice}", fix)

@@ -1,0 +1,91 @@
+"""`learning_rate`: updates far too large or too small, where another rate does better."""
+
+import math
+from collections.abc import Iterable
+
+from torch.optim import LBFGS
+
+from workbench.checks import fixes
+from workbench.checks.course import Course, train
+from workbench.checks.examination import Examination
+from workbench.checks.finding import Finding, Severity
+
+# Of the norm of an update over that of its weight: in the median layer, and in every layer.
+LARGE, SMALL = 0.3, 5e-6
+# How many times its first value a loss must reach to have diverged, or to have shot up.
+DIVERGED, SPIKE = 3.0, 5.0
+
+
+def learning_rate(exam: Examination, course: Course) -> Finding | None:
+    given = exam.trial.settings.optimizer
+    if exam.trial.is_aimless or not course.optimised & course.moved or not _goes_by_rate(given):
+        return None
+    return _too_large(exam, course) or _too_small(exam, course)
+
+
+def _too_large(exam: Examination, course: Course) -> Finding | None:
+    has_diverged = _has_risen(course.final_loss, course, DIVERGED) and not exam.is_trained
+    has_shot_up = _has_risen(max(course.losses), course, SPIKE)
+    is_large = course.typical_update > LARGE
+    if not (is_large or (has_shot_up if course.has_failed else has_diverged)):
+        return None
+    top = min(math.ceil(math.log10(course.lr)) - 1, -1)
+    better = _best(exam, range(top, top - 7, -1))
+    if better is None or _has_risen(better.final_loss, better, DIVERGED):
+        return None
+    gain = course.final_loss - better.final_loss
+    is_better = gain > 0.2 * abs(course.final_loss) or course.has_failed
+    if not (is_better or (has_shot_up and course.typical_update > 5 * LARGE)):
+        return None
+    peak = max(loss for loss in course.losses if math.isfinite(loss))
+    end = "NaN or inf" if course.has_failed else f"{course.final_loss:.3g}"
+    said = f"At a rate of {course.lr:g} a step changes the weights by {course.typical_update:.2g} "
+    said += (
+        f"times their size, where about 1e-3 is usual. The loss goes from {course.losses[0]:.3g} "
+    )
+    said += f"by way of {peak:.3g} " * has_shot_up
+    said += f"to {end}; at {better.lr:g} it goes to {better.final_loss:.3g}."
+    severity: Severity = "error" if has_diverged else "warning"
+    return Finding("", "learning_rate", severity, said, fixes.set_rate(better.lr))
+
+
+def _too_small(exam: Examination, course: Course) -> Finding | None:
+    given = exam.trial.settings.optimizer
+    is_scheduled = "initial_lr" in getattr(given, "param_groups", [{}])[0]
+    if course.largest_update >= SMALL or course.has_failed or is_scheduled or exam.is_trained:
+        return None
+    bottom = max(math.floor(math.log10(course.lr or 1e-9)) + 1, -5)
+    better = _best(exam, range(bottom, 0))
+    if better is None or better.final_loss >= course.final_loss:
+        return None
+    said = (
+        f"At a rate of {course.lr:g} no layer's weights change by more than "
+        f"{course.largest_update:.1e} of their size in a step, where about 1e-3 is usual. The loss "
+        f"stays at {course.final_loss:.3g}; at {better.lr:g} it goes to {better.final_loss:.3g}."
+    )
+    return Finding("", "learning_rate", "warning", said, fixes.set_rate(better.lr))
+
+
+def _best(exam: Examination, powers: Iterable[int]) -> Course | None:
+    """It tries rates in turn, until one does worse than the last that was safe."""
+    best = None
+    for power in powers:
+        tried = train(exam.trial, 10.0**power)
+        is_safe = tried.typical_update <= LARGE and not _has_risen(max(tried.losses), tried, SPIKE)
+        if is_safe and not tried.has_failed and not (best and tried.final_loss > best.final_loss):
+            best = tried
+        elif best:
+            break
+    return best
+
+
+def _has_risen(loss: float, course: Course, factor: float) -> bool:
+    """A loss may be negative, or start near 0."""
+    first = course.losses[0]
+    return not loss <= first + (factor - 1) * max(abs(first), 1e-2)
+
+
+def _goes_by_rate(optimizer: object) -> bool:
+    return not (
+        isinstance(optimizer, LBFGS) or optimizer is LBFGS or str(optimizer).lower() == "lbfgs"
+    )

@@ -1,0 +1,105 @@
+"""`no_gradient` and `not_optimised`: trainable parameters that never train."""
+
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+
+from torch import nn
+
+from workbench.checks import fixes
+from workbench.checks.course import Course
+from workbench.checks.examination import Examination
+from workbench.checks.finding import Finding, Fix, Order, Severity, named
+from workbench.rows.row import ancestors, is_within, parent_path
+
+
+def no_gradient(exam: Examination, course: Course, *, zeros_count: bool) -> Iterator[Finding]:
+    """With `zeros_count`, so do rows whose gradients were all exactly 0 at every step."""
+    trainable = [path for path, p in course.weights.items() if p.requires_grad and p.numel()]
+    lacking = {path for path in trainable if path not in course.reached}
+    if zeros_count:
+        live = set(map(parent_path, course.moved))
+        lacking |= {path for path in trainable if parent_path(path) not in live}
+    tops = topmost(lacking, trainable)
+    # When each row last returned. A list of rows never runs itself.
+    ran = {
+        row: at for at, seen in enumerate(exam.calls) for row in (seen.path, *ancestors(seen.path))
+    }
+    steps = f"in {len(course.losses)} steps"
+
+    idle = [top for top in tops if top not in ran and top not in course.weights]
+    if idle:
+        said = f"The forward pass never uses {named(idle)}, so {_count(course, lacking, idle)}"
+        yield Finding(idle[0], "no_gradient", "warning", f"{said} never train.", _freeze(idle))
+    for top in (top for top in tops if top in course.weights):
+        owner = parent_path(top)
+        severity: Severity = "note" if _is_of_a_library(exam.trial.modules[owner]) else "warning"
+        said = f"The parameter {top} had no gradient {steps}, so it never trains."
+        yield Finding(owner, "no_gradient", severity, said)
+
+    # All that lies before a cut is one finding.
+    cut = {top for top in tops if top in ran}
+    order = sorted(
+        {*cut, *(parent_path(p) for p in course.moved) & ran.keys()}, key=ran.__getitem__
+    )
+    for is_cut, stretch in groupby(order, cut.__contains__):
+        if is_cut:
+            rows = list(stretch)
+            yield _cut(exam, rows, ran[rows[-1]], _count(course, lacking, rows), steps)
+
+
+def _cut(exam: Examination, rows: list[str], end: int, count: str, steps: str) -> Finding:
+    said = f"No gradient reached {named(rows)} {steps}, so {count} never train."
+    for seen in exam.calls[end + 1 :]:
+        if seen.has_weights:
+            break
+        if seen.cuts and exam.is_plain_step(seen.path):
+            fix = fixes.take_out(exam.trial.modules, seen.path) if seen.only_cuts else None
+            return Finding(seen.path, "no_gradient", "error", f"It cuts the gradient. {said}", fix)
+    if all(row and _is_of_a_library(exam.trial.modules[parent_path(row)]) for row in rows):
+        said += " A library's model often has such parts for other tasks."
+        return Finding(rows[-1], "no_gradient", "note", said, _freeze(rows))
+    said += " Look for a detach, a no_grad, a step with no slope, or a result that is dropped."
+    return Finding(rows[-1], "no_gradient", "error", said)
+
+
+def not_optimised(course: Course) -> Finding | None:
+    trainable = [path for path, parameter in course.weights.items() if parameter.requires_grad]
+    if not (lacking := course.reached - course.optimised):
+        return None
+    tops = topmost(lacking, trainable)
+    rows = list(dict.fromkeys(parent_path(top) if top in course.weights else top for top in tops))
+    said = f"The optimiser lacks {named(tops)}, so {_count(course, lacking, tops)} never train."
+    said += " Was it made before they were? If they are meant to stay, freeze them."
+    # `unfreeze` takes whole rows, and must not thaw what was frozen on purpose.
+    frozen = course.weights.keys() - trainable
+    is_safe = not any(is_within(path, row) for path in frozen for row in rows)
+    fix = Fix(f"Add {named(rows)} to the optimiser", (Order("unfreeze", (rows,)),))
+    return Finding(rows[0], "not_optimised", "error", said, fix if is_safe else None)
+
+
+def topmost(some: Collection[str], parameters: Sequence[str]) -> list[str]:
+    """The highest rows that have no other parameters than these, and any that are left over."""
+    mixed = {above for path in parameters if path not in some for above in ancestors(path)}
+    tops = (
+        [path, *(above for above in ancestors(path) if above not in mixed)][-1]
+        for path in parameters
+        if path in some
+    )
+    return list(dict.fromkeys(tops))
+
+
+def _count(course: Course, lacking: Collection[str], tops: Sequence[str]) -> str:
+    within = (path for path in lacking if any(is_within(path, top) for top in tops))
+    return f"{sum(course.weights[path].numel() for path in within):,} parameters"
+
+
+def _freeze(rows: list[str]) -> Fix:
+    return Fix(f"Freeze {named(rows)}", (Order("freeze", (rows,)),))
+
+
+def _is_of_a_library(module: nn.Module) -> bool:
+    """Whether its forward is in an installed package, and is more than one of torch's own."""
+    name = type(module).forward.__module__
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return "-packages" in file and name.partition(".")[0] not in ("torch", "workbench")

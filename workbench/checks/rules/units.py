@@ -1,0 +1,101 @@
+"""`dead` and `saturated`: units on the flat of their activation."""
+
+import math
+from collections.abc import Sequence
+
+from workbench.checks import fixes
+from workbench.checks.activity import Site
+from workbench.checks.examination import Examination
+from workbench.checks.finding import Finding, Severity, and_others
+
+NEARLY_ALL = 0.9
+SATURATED = 0.6
+# A unit is far from firing if its highest input is this many of its deviations short.
+_FAR = 2.0
+_MANY_FAR = 0.4
+# With fewer values for each unit, silence says little.
+_LEAST_VALUES = 16
+_CHANCE = 1e-4
+
+
+def dead(exam: Examination, sites: Sequence[Site]) -> Finding | None:
+    found = {
+        s: count for s in _trainable(exam, sites) if (count := _dead_units(s, exam.is_trained))
+    }
+    if not found:
+        return None
+    site, count = next(iter(found.items()))
+    units, paths = len(site.most), list(dict.fromkeys(_row(exam, each) for each in found))
+    highest = site.most[site.most <= site.live[0]].median().item()
+    said = f"{count:,} of the {units:,} units of {_what(exam, site)} never fire in {site.count:,} "
+    said += f"values each: their input typically peaks at {highest:.3g}.{and_others(paths)}"
+    severity: Severity = "error" if count == units else "warning"
+    feeders = [path for each in found for path in each.feeders]
+    return Finding(paths[0], "dead", severity, said, fixes.reset(exam.trial.modules, feeders))
+
+
+def _dead_units(site: Site, is_trained: bool) -> int:
+    """Random weights leave as many units always on as never on, so only a surplus counts."""
+    if not site.is_rectifier or site.count < _LEAST_VALUES:
+        return 0
+    edge, units, margin = site.live[0], len(site.most), _FAR * site.std
+    off, on = int((site.most <= edge).sum()), int((site.least >= -edge).sum())
+    far_off, far_on = (
+        int((site.most < edge - margin).sum()),
+        int((site.least > margin - edge).sum()),
+    )
+    if is_trained:  # It is sparse because that served it.
+        return off if far_off >= max(_MANY_FAR * units, 16) and is_lopsided(far_off, far_on) else 0
+    is_most = off == units or (off >= NEARLY_ALL * units and is_lopsided(off, on))
+    is_many = far_off >= _MANY_FAR * units and is_lopsided(far_off, far_on)
+    return off if is_most or is_many else 0
+
+
+def is_lopsided(heads: int, tails: int) -> bool:
+    """Whether a fair coin would hardly give so many heads."""
+    tosses = heads + tails
+    if tosses > 1000:
+        return heads - tails > 4 * math.sqrt(tosses)
+    return sum(math.comb(tosses, k) for k in range(heads, tosses + 1)) / (1 << tosses) < _CHANCE
+
+
+def saturated(exam: Examination, sites: Sequence[Site]) -> Finding | None:
+    found = [site for site in _trainable(exam, sites) if _flat_share(site) >= SATURATED]
+    if not found or exam.is_trained:
+        return None
+    site, paths = found[0], list(dict.fromkeys(_row(exam, each) for each in found))
+    said = f"{_flat_share(site):.0%} of the values of {_what(exam, site)} sit on its flats, where "
+    said += (
+        f"next to no gradient passes: its input has a size of {site.rms:.3g}.{and_others(paths)}"
+    )
+    fix = fixes.reset(exam.trial.modules, [path for each in found for path in each.feeders])
+    return Finding(paths[0], "saturated", "warning", said, fix)
+
+
+def _flat_share(site: Site) -> float:
+    """A rectifier's zeros are ordinary sparsity."""
+    values = site.count * len(site.most)
+    if site.is_rectifier:
+        return site.above / max(values - site.below, 0.1 * values)
+    return (site.below + site.above) / values if values >= _LEAST_VALUES else 0
+
+
+def _trainable(exam: Examination, sites: Sequence[Site]) -> list[Site]:
+    modules = exam.trial.modules
+    return [
+        site
+        for site in sites
+        if any(p.requires_grad for path in site.feeders for p in modules[path].parameters())
+    ]
+
+
+def _is_own_row(exam: Examination, site: Site) -> bool:
+    return not exam.trial.modules[site.path]._modules
+
+
+def _row(exam: Examination, site: Site) -> str:
+    return site.path if _is_own_row(exam, site) else site.feeders[-1]
+
+
+def _what(exam: Examination, site: Site) -> str:
+    return f"its {site.name}" if _is_own_row(exam, site) else f"the {site.name} after it"

@@ -1,0 +1,135 @@
+"""A model, some batches and a way to train, with which to try things on copies of the model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from workbench.checks.seeds import seeded
+from workbench.engine.calls import CallTracker, module_paths
+from workbench.engine.devices import call_arguments
+from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.nested import map_tensors
+from workbench.engine.read import unwrap
+from workbench.engine.sandbox import devices_of, sandbox
+from workbench.engine.trace import is_lazy_row
+from workbench.probe.batch import require_values
+from workbench.probe.losses import compute_loss
+from workbench.rows.errors import TableError
+from workbench.training.data import Batch, some_batches
+from workbench.training.objective import Objective
+from workbench.training.optimizers import make_optimizer, require_optimizer, set_rate
+from workbench.training.settings import Settings
+
+STEPS = 20
+# A trial keeps its batches, so that every run of it gets the same. Beyond this it repeats them.
+_MOST_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: nn.Module
+    batches: list[Batch]
+    settings: Settings
+    steps: int = STEPS
+    # All of the data's, if they are at hand.
+    targets: Any = None
+    # Where a loader makes the batches, the size that it says they have, or 0 if it does not.
+    loader_size: int | None = None
+    # Whether there is only an example, and a random weighting of the outputs stands for a loss.
+    is_aimless: bool = False
+
+    @classmethod
+    def of(cls, model: nn.Module, data: Any, settings: Settings, steps: int) -> Self:
+        if not (isinstance(steps, Integral) and steps > 0):
+            raise TableError(f"steps must be a whole number above 0, not {steps!r}.")
+        with seeded(settings.seed or 0):
+            batches, targets = some_batches(
+                data, settings.target_column, settings.batch_size, steps, _MOST_BYTES
+            )
+        size = (data.batch_size or 0) if isinstance(data, DataLoader) else None
+        return cls(unwrap(model), batches, settings, steps, targets, size)
+
+    def __post_init__(self) -> None:
+        require_values(self.model)
+        require_optimizer(self.settings.optimizer)
+
+    @cached_property
+    def rows(self) -> list[tuple[str, nn.Module]]:
+        return module_paths(self.model)
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        return dict(self.rows)
+
+    @cached_property
+    def objective(self) -> Objective:
+        loss = self.settings.loss or (_any_loss if self.is_aimless else None)
+        return Objective(loss, self.targets)
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        return devices_of(self.modules.values())
+
+    @contextmanager
+    def copy(self, *, training: bool = True) -> Iterator[dict[int, Tensor]]:
+        """Until the end of `with` the model is a copy. Gives its tensors by their copies' ids.
+
+        The modules stay the same objects, so hooks and closures that know them work on the copy.
+        """
+        loss = self.settings.loss
+        modules = [*self.modules.values(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
+        with sandbox(modules, "copy") as originals, self.seeded(0), torch.enable_grad():
+            # As in `fit`, a model in train mode keeps any part that the user has put in eval.
+            if not (training and self.model.training):
+                self.model.train(training)
+            if any(map(is_lazy_row, modules)):
+                self.forward(self.batches[0][0])
+            yield originals
+
+    def seeded(self, step: int) -> Any:
+        return seeded(1000 * (self.settings.seed or 0) + step, self.devices)
+
+    def forward(self, example: Any, tracker: CallTracker | None = None) -> Any:
+        tracker = tracker or CallTracker(self.rows, lambda *_: None)
+        output = run_or_refuse(tracker, *call_arguments(example, self.model))
+        return map_tensors(Tensor.detach, output)
+
+    def optimizer(self, originals: dict[int, Tensor], lr: float | None) -> Optimizer:
+        """One for the copy. The user's own is copied too, with its groups and its state."""
+        given, lr = self.settings.optimizer, self.settings.lr if lr is None else lr
+        if isinstance(given, Optimizer):
+            made = _copied(given, {id(originals.get(id(p), p)): p for p in self.model.parameters()})
+            # A warm-up starts at or near 0, where nothing could be seen.
+            for group in made.param_groups:
+                group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
+        else:
+            made = make_optimizer(given, self.model, lr)
+        if lr is not None:
+            set_rate(made, lr)
+        return made
+
+
+def _any_loss(output: Any) -> Tensor:
+    return compute_loss(output, None, None)[0]
+
+
+def _copied(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """Without its hooks, and without the `step` that a scheduler has bound to the original."""
+    made = memo[id(optimizer)] = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):  # A wrapper, such as Lookahead.
+            vars(made)[name] = _copied(value, memo)
+        elif name != "step":
+            vars(made)[name] = (
+                type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)
+            )
+    return made
