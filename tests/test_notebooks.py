@@ -39,3 +39,10 @@ def test_two_edits_cure_the_vanishing_gradients():
     assert before < 0.2 < 0.9 < after
     before, after = figures(printed, "First gradient over last")
     assert before < 1e-9 < 0.1 < after < 10
+
+
+def test_the_three_broken_models_are_cured():
+    printed = printed_by("debugging")
+    dead, revived, mixed, apart, last = figures(printed, "Held-out accuracy")
+    assert max(dead, mixed) < 0.6 < 0.85 < min(revived, apart, last)
+    assert figures(printed, "Rows that fail") == [1, 0]

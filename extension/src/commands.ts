@@ -16,7 +16,8 @@ export type Verb =
   | "undo"
   | "redo"
   | "run"
-  | "train";
+  | "train"
+  | "diagnose";
 
 /** The edits so far, or the whole model, as Python. */
 export type Source = "script" | "python";

@@ -6,8 +6,8 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.api import doctor
 from workbench.api.watching import require_module
-from workbench.checks import diagnosis
 from workbench.checks.finding import as_frame
 from workbench.checks.rowwise import gradcheck as gradients
 from workbench.checks.rowwise import parity as comparison
@@ -53,7 +53,7 @@ def diagnose(
         clip=clip,
         seed=seed,
     )
-    return as_frame(diagnosis.diagnose(Trial.of(model, data, settings, steps)))
+    return as_frame(doctor.diagnose(Trial.of(model, data, settings, steps)))
 
 
 def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:

@@ -12,6 +12,8 @@ import pandas as pd
 from torch import Tensor
 
 from workbench.api.display import run_html, run_text, widgets_can_run
+from workbench.checks import recorded
+from workbench.checks.finding import as_frame
 from workbench.probe.live import store
 from workbench.probe.live.tables import figures_frame, metrics_frame, units_frame
 from workbench.probe.live.timeline import Timeline
@@ -109,6 +111,10 @@ class Run:
         if record is None:
             raise TableError("No step has been recorded yet.")
         return units_frame(record)
+
+    def findings(self) -> pd.DataFrame:
+        """What `wb.diagnose` gives, by the rules that the figures since the last edit support."""
+        return as_frame(recorded.findings(self._timeline))
 
     def curves(self, *names: str, against: "Run | None" = None) -> "Figure":
         """The loss and the other metrics by step, or just those named."""

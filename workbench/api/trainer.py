@@ -10,11 +10,13 @@ from workbench.api.report import Report
 from workbench.api.run import Run
 from workbench.api.session import Session
 from workbench.api.watching import announce, finish
+from workbench.engine.change import Swap, Write, perform
 from workbench.engine.turns import turn
 from workbench.rows.errors import TableError, suggest
 from workbench.training.background import Background
 from workbench.training.loop import Training
-from workbench.training.settings import Settings
+from workbench.training.optimizers import LR, Rate
+from workbench.training.settings import Settings, require_rate
 
 # Whoever presses Train is watching, so even a short run must fill its charts.
 _RECORDS = 50
@@ -22,11 +24,42 @@ _RECORDS = 50
 
 class Trainer:
     def __init__(self, session: Session, data: Any, defaults: Settings) -> None:
-        self.data, self.defaults = data, defaults
+        self.data = data
+        # A dict, so that a new learning rate is a write that can be undone.
+        self._given: dict[str, Any] = {"defaults": defaults}
         self.background: Background | None = None
         self._session = session
         self._training: Training | None = None
         session.listeners.insert(0, self._model_changed)
+
+    @property
+    def defaults(self) -> Settings:
+        defaults: Settings = self._given["defaults"]
+        return defaults
+
+    @property
+    def rate(self) -> float:
+        own = self.defaults.optimizer
+        if isinstance(own, Optimizer):
+            return float(own.param_groups[0]["lr"])
+        return LR if self.defaults.lr is None else self.defaults.lr
+
+    def set_rate(self, lr: float) -> None:
+        """Within an undo step. An optimiser that the user gave keeps the rate itself."""
+        require_rate(lr)
+        is_own = isinstance(self.defaults.optimizer, Optimizer)
+        defaults = replace(self.defaults, lr=None if is_own else lr)
+        writes: list[Write] = [Swap(self._given, {"defaults": defaults})]
+        writes += [Rate(optimizer, lr)] if (optimizer := self._session.optimizer) else []
+        self._session.adopt(perform(writes), Report(f"Set the learning rate to {lr:g}."))
+
+    def settled(self, settings: dict[str, Any]) -> tuple[Any, Settings]:
+        """The data and the settings, with the bench's own for those that are not given."""
+        known = [field.name for field in fields(Settings)]
+        for name in settings.keys() - {*known, "data"}:
+            raise TableError(f"fit has no setting {name!r}{suggest(name, known)}")
+        given = {n: v for n, v in settings.items() if n != "data" and (n != "lr" or v is not None)}
+        return settings.get("data", self.data), replace(self.defaults, **given)
 
     def fit(self, **settings: Any) -> Run:
         training, run = self._begin(settings)
@@ -48,16 +81,13 @@ class Trainer:
         return background
 
     def _begin(self, settings: dict[str, Any]) -> tuple[Training, Run]:
-        known = [field.name for field in fields(Settings)]
-        for name in settings.keys() - {*known, "data"}:
-            raise TableError(f"fit has no setting {name!r}{suggest(name, known)}")
-        data = settings.pop("data", self.data)
+        data, chosen = self.settled(settings)
         if data is None:
             raise TableError("There is nothing to train on. Give the Workbench data=.")
         with turn():
             if self._training:
                 raise TableError("The model is training already. Press Stop first.")
-            training = Training(self._session.model, data, replace(self.defaults, **settings))
+            training = Training(self._session.model, data, chosen)
             self._training, self._session.own_optimizer = training, training.optimizer
             return training, announce(training.watcher)
 

@@ -124,15 +124,15 @@ def rename_row(session: Session, path: str, name: str) -> None:
 
 
 def set_trainable(session: Session, path: str, trainable: bool) -> None:
-    parameters = [
-        parameter
-        for parameter in _module(session, path).parameters()
-        if parameter.requires_grad != trainable and is_real_or_complex(parameter)
-    ]
-    if parameters:
-        report = Report(f"{'Unfroze' if trainable else 'Froze'} {describe_row(path)}.")
-        undo = perform([Freeze(parameter) for parameter in parameters])
-        session.adopt(undo, report, joining=parameters if trainable else ())
+    parameters = list(filter(is_real_or_complex, _module(session, path).parameters()))
+    turning = [parameter for parameter in parameters if parameter.requires_grad != trainable]
+    groups = session.optimizer.param_groups if trainable and session.optimizer else None
+    lacking = set(parameters).difference(*(g["params"] for g in groups)) if groups else set()
+    if turning or lacking:
+        said = f"{'Unfroze' if trainable else 'Froze'} {describe_row(path)}."
+        report = Report(said if turning else f"Added {describe_row(path)} to the optimiser.")
+        undo = perform([Freeze(parameter) for parameter in turning])
+        session.adopt(undo, report, joining=lacking)
 
 
 def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench.api import verbs
+from workbench.api import doctor, verbs
 from workbench.api.capture import Capture
 from workbench.api.display import html_table, text_table, widgets_can_run
 from workbench.api.files import PathLike, load
@@ -23,6 +23,7 @@ from workbench.api.surgery import set_options
 from workbench.api.trainer import Trainer
 from workbench.api.verbs import Source
 from workbench.catalog.registry import kind_named
+from workbench.checks.finding import Fix, as_frame
 from workbench.engine.devices import Device, Placement, best_device
 from workbench.engine.initialise import DEFAULT, scheme_name
 from workbench.engine.spec import Spec, from_spec
@@ -94,6 +95,7 @@ class Workbench:
         )
         one_batch = None if target is None else (example, target)
         self._trainer = Trainer(self._session, one_batch if data is None else data, defaults)
+        self._doctor = doctor.Doctor(self._session, self._trainer)
         self._script = Script(lambda: self.model)
         self._screen: Screen | None = None
 
@@ -241,6 +243,16 @@ class Workbench:
                 verbs.initialise(self._session, each, scheme, settings)
         return edit.report
 
+    def set_lr(self, lr: float) -> Report:
+        """Set the learning rate of the bench's optimiser, of `fit` and of the Train button."""
+        with self._session.one_step(self._script.call("set_lr", lr)) as edit:
+            self._trainer.set_rate(lr)
+        return edit.report
+
+    def apply(self, fix: Fix) -> Report:
+        """Make a finding's fix, as one edit."""
+        return doctor.apply(self, self._session, fix)
+
     def script(self) -> str:
         """The edits so far, less those that were undone, as Python calls on `bench`."""
         return source_of(self._session.history.lines)
@@ -266,6 +278,14 @@ class Workbench:
         It blocks. The Train button runs the same loop in a thread, and takes edits meanwhile.
         """
         return self._trainer.fit(epochs=epochs, lr=lr, **settings)
+
+    def diagnose(self, **settings: Any) -> pd.DataFrame:
+        """`wb.diagnose`, with the bench's data, loss and optimiser. The screen shows it."""
+        return as_frame(self._doctor.diagnose(**settings))
+
+    def try_fix(self, fix: Fix, **settings: Any) -> pd.DataFrame:
+        """The loss by step, before and after a fix, of copies on the same seed and batches."""
+        return self._doctor.try_fix(fix, **settings)
 
     @property
     def run(self) -> Run | None:
@@ -293,7 +313,7 @@ class Workbench:
     def _open_screen(self, shapes: pd.DataFrame | None = None) -> "Screen":
         from workbench.widgets.screen import Screen
 
-        self._screen = self._screen or Screen(self, self._session, self._trainer)
+        self._screen = self._screen or Screen(self, self._session, self._trainer, self._doctor)
         self._screen.show(self.shapes if shapes is None else shapes)
         return self._screen
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from torch import nn
 
@@ -67,7 +68,7 @@ def _flow(exam: Examination, sites: Sequence[Site], course: Course) -> Finding |
     found = found or units.dead(exam, sites) or units.saturated(exam, sites)
     if found or exam.is_trained:
         return found
-    start, cure = _levels(exam), _cure(exam, sites)
+    start, cure = _levels(exam), partial(_cure, exam, sites)
     return depth.exploding(start, cure) or depth.vanishing(start, _levels(course.end), cure)
 
 
@@ -78,12 +79,14 @@ def _levels(exam: Examination | None) -> list[depth.Level]:
     return [depth.Level(None, False, exam.input.size, exam.input.gradient), *rows]
 
 
-def _cure(exam: Examination, sites: Sequence[Site]) -> Fix | None:
+def _cure(exam: Examination, sites: Sequence[Site], only: str | None) -> Fix | None:
     modules = exam.trial.modules
     rows = {seen.path: modules[seen.path] for seen in exam.calls if seen.has_weights}
     rows = {
         path: row for path, row in rows.items() if any(p.requires_grad for p in row.parameters())
     }
+    last = next(reversed(rows), None)
+    rows = {path: row for path, row in rows.items() if only in (None, path)}
     recurrent = [path for path, row in rows.items() if isinstance(row, nn.RNNBase | nn.RNNCellBase)]
     layers = [
         path
@@ -91,9 +94,8 @@ def _cure(exam: Examination, sites: Sequence[Site]) -> Fix | None:
         if fixes.has_matrix(row) and path not in recurrent and not isinstance(row, nn.Embedding)
     ]
     # One after the last layer shapes the output, and must stay.
-    last = next(reversed(rows), None)
     hidden = [site for site in sites if last not in site.feeders and site.path not in recurrent]
     squashes = [site.path for site in hidden if type(modules[site.path]) is nn.Sigmoid]
     usual = Counter(site.name for site in hidden).most_common(1)
-    cure = depth.cure(layers, list(dict.fromkeys(squashes)), usual[0][0] if usual else "")
+    cure = depth.balanced(layers, list(dict.fromkeys(squashes)), usual[0][0] if usual else "")
     return fixes.together(cure, fixes.initialise(recurrent))

@@ -9,6 +9,7 @@ from torch import nn, optim
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from workbench.engine.change import Write
 from workbench.rows.errors import TableError, first_line, suggest
 
 OptimizerLike = str | Optimizer | Callable[..., Optimizer]
@@ -74,6 +75,22 @@ def set_rate(optimizer: Optimizer, lr: float) -> None:
     old = float(optimizer.param_groups[0]["lr"])
     for group in optimizer.param_groups:
         group["lr"] = lr * (float(group["lr"]) / old) if old else lr
+
+
+class Rate(Write):
+    """`set_rate` as a write. It looks the groups up each time, as loading a state replaces them."""
+
+    def __init__(self, optimizer: Optimizer, lr: float) -> None:
+        self._optimizer, self._lr = optimizer, lr
+        self._rates: list[Any] = []
+
+    def __call__(self) -> None:
+        groups = self._optimizer.param_groups
+        rates, self._rates = self._rates, [group["lr"] for group in groups]
+        if not rates:
+            set_rate(self._optimizer, self._lr)
+        for group, rate in zip(groups, rates, strict=False):
+            group["lr"] = rate
 
 
 def require_free_rate(given: Schedule | None, lr: float) -> None:

@@ -1,4 +1,4 @@
-"""The chart below the grid, of the last batch or of the model's latest run."""
+"""The tabs below the grid: charts of the last batch or the latest run, and the findings."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from workbench.widgets.figures import Plot
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.views import Chart, set_class
 
+FINDINGS = "Findings"
 _OF_ONE_MOMENT = ("Gradient flow", "Activations")
 _OF_A_RUN: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
     "Loss": lambda run, against: run_charts.curves(run, (), against),
@@ -23,19 +24,23 @@ _OF_A_RUN: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
 class Overview:
     """It also decides whose figures the grid shows: those of whichever came last."""
 
-    def __init__(self, session: Session, redraw: Callable[[], None]) -> None:
+    def __init__(
+        self, session: Session, redraw: Callable[[], None], checks: widgets.Widget
+    ) -> None:
         self._session, self._redraw = session, redraw
         self._shows_run = False
         # The rows' paths by key, as they were when the run's figures were last up to date.
         self._paths: dict[str, str] = {}
+        self._checks, self._count = checks.add_class("wb-hidden"), 0
         self.chart = Chart()
-        self.tabs = widgets.ToggleButtons(options=_OF_ONE_MOMENT).add_class("wb-tabs")
+        self.tabs = widgets.ToggleButtons(options=self._tabs()).add_class("wb-tabs")
         self._slider = StepSlider(self._show_run)
         self._compare = widgets.Checkbox(value=True, description="Run before", indent=False)
         self._compare.tooltip = "Draw the run before this one behind it"
         self._controls = widgets.HBox([self._slider.widget, self._compare.add_class("wb-compare")])
         self._controls.add_class("wb-run-controls").add_class("wb-hidden")
-        parts = [self.tabs, self.chart, self._controls]
+        self._charts = widgets.VBox([self.chart, self._controls])
+        parts = [self.tabs, self._charts, checks]
         self.widget = widgets.VBox(parts).add_class("wb-overview")
         self.feed = Feed(self._show_run)
         for control in (self.tabs, self._compare):
@@ -64,6 +69,10 @@ class Overview:
 
     def draw(self, snapshot: Snapshot | None) -> None:
         run, tab = self.feed.timeline, self.tabs.value
+        set_class(self._checks, "wb-hidden", tab != FINDINGS)
+        set_class(self._charts, "wb-hidden", tab == FINDINGS)
+        if tab in (FINDINGS, None):
+            return
         before = self._session.runs.previous
         against = before._history if before and self._compare.value else None
         set_class(self._compare, "wb-hidden", before is None)
@@ -100,10 +109,23 @@ class Overview:
             self._slider.step, self._paths = None, {}
             self._shows_run = self._shows_run or self._session.snapshot is None
             self.feed.follow(run)
-            if len(self.tabs.options) == len(_OF_ONE_MOMENT):
-                tab, self.tabs.options = self.tabs.value, (*_OF_ONE_MOMENT, *_OF_A_RUN)
-                self.tabs.value = tab
+            self._relabel()
             set_class(self._controls, "wb-hidden", False)
+
+    def count_findings(self, count: int) -> None:
+        self._count = count
+        self._relabel()
+
+    def _tabs(self) -> tuple[tuple[str, str], ...]:
+        charts = (*_OF_ONE_MOMENT, *(_OF_A_RUN if self._session.runs.latest else ()))
+        label = f"{FINDINGS} ({self._count})" if self._count else FINDINGS
+        return (*((name, name) for name in charts), (label, FINDINGS))
+
+    def _relabel(self) -> None:
+        if (tabs := self._tabs()) != self.tabs.options:
+            with self.tabs.hold_sync():
+                tab, self.tabs.options = self.tabs.value, tabs
+                self.tabs.value = tab
 
     def _show_run(self) -> None:
         self._shows_run = True

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 import pandas as pd
 
+from workbench.api.doctor import Doctor
 from workbench.api.files import to_python
 from workbench.api.report import Report
 from workbench.api.session import Session, Snapshot
@@ -15,10 +16,11 @@ from workbench.engine.turns import turn
 from workbench.probe.batch import Pass
 from workbench.rows.errors import TableError
 from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.checks import Checks
 from workbench.widgets.code import CodePanel
 from workbench.widgets.gestures import Gestures
 from workbench.widgets.inspector import Inspector
-from workbench.widgets.overview import Overview
+from workbench.widgets.overview import FINDINGS, Overview
 from workbench.widgets.refusals import Refusal, alone_label
 from workbench.widgets.status import Status
 from workbench.widgets.table import Table
@@ -34,7 +36,9 @@ _WHILE_TRAINING = "Edit a row or the learning rate, and training goes on with it
 
 
 class Screen:
-    def __init__(self, bench: "Workbench", session: Session, trainer: Trainer) -> None:
+    def __init__(
+        self, bench: "Workbench", session: Session, trainer: Trainer, doctor: Doctor
+    ) -> None:
         self._bench = bench
         self._session, self._trainer = session, trainer
         self._gestures = Gestures(bench, session)
@@ -49,7 +53,9 @@ class Screen:
         self._inspector = Inspector(self._on_selection)
         self._status = Status(self._command)
         self._code = CodePanel(bench)
-        self._overview = Overview(session, self._show_run)
+        settings = self._training.settings
+        self._checks = Checks(bench, session, doctor, self._command, settings, self._show_marks)
+        self._overview = Overview(session, self._show_run, self._checks.widget)
         bars = widgets.VBox([self._toolbar.widget, self._training.widget]).add_class("wb-top")
         parts = [bars, self._grid, self._status.widget, self._code.widget]
         self._layout = widgets.Box([*parts, self._overview.widget, self._inspector.widget])
@@ -75,6 +81,7 @@ class Screen:
         self._session.listeners.remove(self._changed)
         self._session.runs.listeners.remove(self._run_began)
         self._overview.close()
+        self._checks.close()
         self._inspector.close()
         close_all(self.widget)
 
@@ -82,6 +89,9 @@ class Screen:
         session = self._session
         if report is None:
             self._overview.show_batch()
+        else:
+            self._checks.note_change()
+            self._show_marks()
         if report and self._table.show_excerpt():
             self._overview.note_edit(self._snapshot())
             self._show_rest()
@@ -112,6 +122,8 @@ class Screen:
         if session.snapshot:
             session.snapshot = replace(session.snapshot, stale=True)
         self._status.withdraw()
+        self._checks.note_change(is_training=session.runs.latest is not None and same_rows)
+        self._show_marks()
         try:
             # Only the shapes of a real pass can depend on values.
             same_shapes = same_rows and "note" not in survey.shapes.attrs
@@ -150,8 +162,13 @@ class Screen:
         with turn():
             self._table.show_figures(snapshot := self._snapshot())
             self._overview.draw(snapshot)
+            self._checks.follow(self._overview.feed.timeline, self._table.keys)
             self._training.show()
             self._show_selected(figures_only=True)
+
+    def _show_marks(self) -> None:
+        self._table.show_marks(self._checks.marks)
+        self._overview.count_findings(len(self._checks.findings))
 
     def _run_began(self) -> None:
         self._toolbar.figures.value = "gradients"
@@ -228,8 +245,17 @@ class Screen:
             "code": self._toggle_code,
             **dict.fromkeys(("add", "kinds"), lambda: self._grid.send({"type": name})),
             **dict.fromkeys(("train", "step", "stop", "rate"), lambda: self._train(name)),
+            "diagnose": self._checks.diagnose,
+            "gradcheck": self._checks.gradcheck,
+            "parity": self._checks.parity,
+            "try": self._checks.try_fix,
+            "apply": self._checks.apply,
+            "locate": lambda at: self._select([self._checks.key_of(at)]),
+            "findings": lambda: setattr(self._overview.tabs, "value", FINDINGS),
             "problem": lambda: self._select([self._table.keys[self._table.problem or ""]]),
         }
+        if name == "diagnose":
+            direct["findings"]()
         if arguments is None:
             arguments = {} if name in direct else {"keys": self._selected}
         try:

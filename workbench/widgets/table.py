@@ -1,6 +1,7 @@
 """Keeps the grid's rows in step with the model."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -27,6 +28,8 @@ class Table:
         self._session, self._snapshot = session, snapshot
         self._changes = Changes()
         self._step: Step | None = None
+        # By key, the cells that the checks have added.
+        self._marks: dict[str, dict[str, Any]] = {}
 
     def paths(self, keys: Sequence[str]) -> list[str]:
         return [record["path"] for record in map(self.grid.record, keys) if record]
@@ -42,7 +45,8 @@ class Table:
         shown = records(rows, self.keys, shapes, snapshot, fix, has_example=has_example)
         differs = self._changes.update(survey.rows, shown, is_edit=self._is_new_step())
         self.grid.stale = bool(snapshot and snapshot.stale)
-        self.grid.show([{**record, **self._changes.marks(record["key"])} for record in shown])
+        marks = ({**self._changes.marks(r["key"]), **self._marks.get(r["key"], {})} for r in shown)
+        self.grid.show([record | more for record, more in zip(shown, marks, strict=True)])
         return differs
 
     def show_excerpt(self) -> bool:
@@ -73,6 +77,11 @@ class Table:
     def show_figures(self, snapshot: Snapshot | None) -> None:
         self.grid.stale = bool(snapshot and snapshot.stale)
         self.grid.patch(figure_cells(self.grid.records, snapshot))
+
+    def show_marks(self, marks: dict[str, dict[str, Any]]) -> None:
+        old, self._marks = self._marks, marks
+        blank = {"badges": None, "verdict": None}
+        self.grid.patch({key: blank | marks.get(key, {}) for key in (*old, *marks)})
 
     def _is_new_step(self) -> bool:
         step, self._step = self._step, next(reversed(self._session.history.undoable), None)

@@ -5,11 +5,11 @@ from html import escape
 from typing import Any
 
 import ipywidgets as widgets
-from torch.optim import Optimizer
 
 from workbench.api.trainer import Trainer
 from workbench.rows.errors import TableError
-from workbench.training.optimizers import LR, OPTIMIZERS
+from workbench.training.optimizers import OPTIMIZERS
+from workbench.training.settings import Settings
 from workbench.widgets.views import button, set_class
 
 _OWN = "yours"
@@ -29,13 +29,15 @@ class TrainingBar:
         }
         given = trainer.defaults.optimizer
         is_named = isinstance(given, str)
-        own_rate = float(given.param_groups[0]["lr"]) if isinstance(given, Optimizer) else LR
+        # What the field said under each of the bench's earlier rates, for an undo to put back.
+        self._defaults, self._typed = trainer.defaults, list[tuple[Settings, str]]()
+        self._is_filling = False
         self._epochs = widgets.BoundedIntText(10, min=1, max=10**6, description="epochs")
         self._batch_size = widgets.BoundedIntText(64, min=1, max=10**9, description="batch")
         # Text, since a number field will not take 3e-4 as it is typed.
-        self._rate = widgets.Text(f"{own_rate:g}", description="lr", continuous_update=False)
+        self._rate = widgets.Text(f"{trainer.rate:g}", description="lr", continuous_update=False)
         self._rate.tooltip = "The learning rate. It can be changed while the model trains."
-        self._rate.observe(lambda _: command("rate"), "value")
+        self._rate.observe(lambda _: None if self._is_filling else command("rate"), "value")
         self._optimizer = widgets.Dropdown(
             options=list(OPTIMIZERS) if is_named else [_OWN],
             value=str(given).lower() if is_named else _OWN,
@@ -82,6 +84,12 @@ class TrainingBar:
         for control in self._fixed:
             control.disabled = state != "ended"
         self._progress.value = self._report()
+        if (defaults := self._trainer.defaults) is not self._defaults:
+            self._typed.append((self._defaults, self._rate.value))
+            known = (text for then, text in reversed(self._typed) if then is defaults)
+            self._defaults, self._is_filling = defaults, True
+            self._rate.value = next(known, f"{self._trainer.rate:g}")
+            self._is_filling = False
 
     def _report(self) -> str:
         if (loop := self._trainer.background) is None:
@@ -95,16 +103,15 @@ class TrainingBar:
         said = " · ".join([f"<b>{state}</b>", place, *figures])
         return said + (f'<span role="alert">{escape(loop.fault)}</span>' if loop.fault else "")
 
+    def settings(self) -> dict[str, Any]:
+        """Those that a trial takes too."""
+        settings = {"batch_size": self._batch_size.value, "lr": self._typed_rate()}
+        chosen = self._optimizer.value
+        return settings if chosen == _OWN else settings | {"optimizer": chosen}
+
     def _start(self, *, paused: bool) -> None:
-        settings: dict[str, Any] = {
-            "epochs": self._epochs.value,
-            "batch_size": self._batch_size.value,
-            "lr": self._typed_rate(),
-            "validation": self._held_out.value,
-        }
-        if self._optimizer.value != _OWN:
-            settings["optimizer"] = self._optimizer.value
-        self._trainer.start(self._changed, paused=paused, **settings)
+        plan = {"epochs": self._epochs.value, "validation": self._held_out.value}
+        self._trainer.start(self._changed, paused=paused, **plan, **self.settings())
 
     def _typed_rate(self) -> float:
         try:

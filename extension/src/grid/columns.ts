@@ -2,7 +2,7 @@
 import type { ColDef, ICellRendererParams } from "ag-grid-community";
 
 import { element, offerButton } from "../dom";
-import type { Column, Figure, Figures } from "./protocol";
+import type { Column, Figure, Figures, Mark } from "./protocol";
 import { cellText, type Line } from "./tree";
 
 export const ROW_HEIGHT = 24;
@@ -72,6 +72,20 @@ function moduleCell(line: Line): HTMLElement {
   return cell;
 }
 
+function markOf(sort: string, { text, hint, tone }: Mark): HTMLElement {
+  const mark = element("span", `wb-${sort} wb-tone-${tone}`, text);
+  mark.role = "img";
+  mark.title = mark.ariaLabel = sort === "badge" ? `${text}: ${hint}` : hint;
+  return mark;
+}
+
+function optionsCell(line: Line): HTMLElement {
+  const { badges, verdict } = line.row;
+  const marks = (badges ?? []).map((badge) => markOf("badge", badge));
+  if (verdict) marks.push(markOf("verdict", verdict));
+  return element("span", "wb-options", textCell(line, "options"), ...marks);
+}
+
 function figureCell(figure: Figure | undefined): HTMLElement {
   const cell = element("span", "wb-figure");
   if (!figure) return cell;
@@ -126,7 +140,7 @@ export const COLUMNS: ColDef<Line>[] = [
   }),
   column("module", moduleCell),
   column("name", (line) => textCell(line, "name")),
-  column("options", (line) => textCell(line, "options")),
+  column("options", optionsCell),
   figures("parms", COUNT),
   figures("buffers", { cellClass: "wb-count wb-last", headerClass: "wb-count wb-last" }),
   figures("input"),

@@ -23,6 +23,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     opened: (key, column) => isEditable(column) && editing.begin(key, column),
     dropped: (keys, place) => void kernel.perform("move", { keys, ...place }),
     accepted: (key) => editing.acceptOffer(key),
+    badgeClicked: () => void kernel.perform("findings", {}),
     scrolled: () => editing.follow(),
   };
   const view = new GridView(el, model.get("headers"), events, signal);

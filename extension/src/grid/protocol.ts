@@ -22,6 +22,13 @@ export interface Figure {
   level?: number;
 }
 
+/** What a check says of a row. */
+export interface Mark {
+  text: string;
+  hint: string;
+  tone: "error" | "warning" | "note" | "stale" | "pass" | "fail" | "skip";
+}
+
 export interface Row {
   /** Stays with the row when its path changes. */
   key: string;
@@ -48,6 +55,9 @@ export interface Row {
   problem?: string | null;
   /** The label of the edit that mends the problem. */
   fix?: string | null;
+  /** Its findings, and how it did in the last gradient or parity check. */
+  badges?: Mark[] | null;
+  verdict?: Mark | null;
   /** The columns that the last edit changed, and whether it changed any row below this one. */
   changed?: string[];
   changedInside?: boolean;
@@ -93,6 +103,8 @@ export interface Gestures {
   redo: Record<string, never>;
   run: Record<string, never>;
   train: Record<string, never>;
+  diagnose: Record<string, never>;
+  findings: Record<string, never>;
 }
 
 export interface Refusal {

@@ -34,6 +34,10 @@ export class Tree {
 
   patch(changed: Row[], order: string[] | null): void {
     const known = this.byKey;
+    // Only news opens a fold, since a live run sends its rows again and again.
+    const alarming = changed.filter(
+      (row) => row.problem || (isFaulted(row) && !isFaulted(known.get(row.key))),
+    );
     for (const row of changed) known.set(row.key, row);
     this.rows = (order ?? this.rows.map((row) => row.key)).flatMap((key) => known.get(key) ?? []);
     if (order) this.byKey = new Map(this.rows.map((row) => [row.key, row]));
@@ -45,7 +49,7 @@ export class Tree {
       if (parent) this.parents.set(row.key, parent);
       branch[row.depth] = row;
     }
-    for (const row of changed) if (row.problem) this.reveal(row.key);
+    for (const row of alarming) this.reveal(row.key);
   }
 
   /** Work `lines` out again. One that is as it was, and where it was, stays the same object. */
@@ -150,6 +154,11 @@ export class Tree {
     };
     this.lines.splice(index, 0, { row, fold: null, draft: this.drafts.get(key), place });
   }
+}
+
+function isFaulted(row: Row | undefined): boolean {
+  const marks = [row?.verdict, ...(row?.badges ?? [])];
+  return marks.some((mark) => ["fail", "error", "warning"].includes(mark?.tone ?? ""));
 }
 
 /** What a cell's editor starts with. */

@@ -31,6 +31,7 @@ export function bindVerbs(
     undo: () => kernel.perform("undo", {}),
     redo: () => kernel.perform("redo", {}),
     run: () => kernel.perform("run", {}),
+    diagnose: () => kernel.perform("diagnose", {}),
     train: () => kernel.perform("train", {}),
   };
 

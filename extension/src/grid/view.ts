@@ -45,6 +45,7 @@ export interface ViewEvents {
   dropped(keys: string[], place: Place): void;
   /** The button beside a row's message was clicked. */
   accepted(key: string): void;
+  badgeClicked(): void;
   scrolled(): void;
 }
 
@@ -83,7 +84,10 @@ export class GridView {
         })),
         getRowId: ({ data }) => data.row.key,
         getRowHeight: ({ data }) => rowHeight(data, this.body.clientWidth),
-        rowClassRules: { "wb-problem": ({ data }) => !!data?.row.problem },
+        rowClassRules: {
+          "wb-problem": ({ data }) => !!data?.row.problem || data?.row.verdict?.tone === "fail",
+          "wb-passed": ({ data }) => data?.row.verdict?.tone === "pass",
+        },
         rowSelection: { mode: "multiRow", checkboxes: false, headerCheckbox: false },
         animateRows: false,
         suppressHeaderFocus: true,
@@ -95,11 +99,12 @@ export class GridView {
         tabToNextCell: () => false,
         focusGridInnerElement: () => this.focus(),
         onCellDoubleClicked: ({ node, column, event }) => {
-          if (node.id && !isOn(event, `${TWISTY}, .wb-offer`))
+          if (node.id && !isOn(event, `${TWISTY}, .wb-offer, .wb-badge`))
             events.opened(node.id, column.getColId());
         },
         onCellClicked: ({ node, event }) => {
           if (node.id && isOn(event, TWISTY)) this.toggle(node.id);
+          if (isOn(event, ".wb-badge")) events.badgeClicked();
           // The second click of a double one would land on the next offer.
           const isFirst = (event as MouseEvent).detail < 2;
           if (node.id && isFirst && isOn(event, ".wb-offer")) events.accepted(node.id);

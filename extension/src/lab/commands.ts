@@ -28,6 +28,7 @@ const LABELS: Record<Verb, string> = {
   redo: "Redo Model Edit",
   run: "Run Batch",
   train: "Train or Pause",
+  diagnose: "Diagnose Model",
 };
 
 export function addCommands(

@@ -54,14 +54,14 @@ def _check(replay: Replay) -> Verdict:
     if any(getattr(module, "scale_grad_by_freq", False) for module in replay.modules):
         return skip("It scales its gradient by frequency, on purpose.")
     first = replay.run(replay.values)
-    if first.writes_weights:
-        return skip("It changes its own weights as it runs.")
     if not any(output.numel() for output in first.outputs):
         return skip("It returns no floating-point values.")
     probe = _Probe(replay)
     verdict = probe.verdict(replay.variables)
     if verdict.status == "skip" or verdict.error <= _CLOSE:
         return verdict
+    if any(replay.run(probe.jittered(0)).writes_weights for _ in range(3)):
+        return skip("It changes its own weights as it runs.")
     for one, other in zip(first.outputs, replay.run(replay.values).outputs, strict=True):
         if not torch.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             return skip("It gives other outputs each time, whatever the seed.")
@@ -83,7 +83,7 @@ class _Probe:
         """A right backward agrees wherever the function is smooth, and a wrong one nowhere."""
         found = []
         for number, (step, least) in enumerate((_TRIES[0], *_TRIES)):
-            point = self._jittered(least) if number else self._replay.values
+            point = self.jittered(least) if number else self._replay.values
             slopes = self._slopes(point, self._way(variables, least), step, _CLOSE)
             if slopes and slopes.error <= _CLOSE:
                 return Verdict("pass", slopes.error)
@@ -91,7 +91,7 @@ class _Probe:
         allowed = ALLOWED
         if sum(slopes.measured != 0 for slopes in found) < 3:
             ways = (self._way(variables, 1e-2) for _ in range(8))
-            tries = (self._slopes(self._jittered(0), way, *_COARSE) for way in ways)
+            tries = (self._slopes(self.jittered(0), way, *_COARSE) for way in ways)
             if len(coarse := list(filter(None, tries))) >= 4:
                 found, allowed = coarse, _COARSE[1]
             elif len(found) < 2:
@@ -143,7 +143,7 @@ class _Probe:
                 way[module.padding_idx] = 0  # It has no gradient, on purpose.
         return way
 
-    def _jittered(self, least: float) -> Values:
+    def jittered(self, least: float) -> Values:
         point = dict(self._replay.values)
         for variable in self._replay.variables:
             value, shift = point[variable], _JITTER * self._direction(variable, least)

@@ -115,10 +115,10 @@ class _Recorder(TorchFunctionMode):
 
     def _copy(self, value: Any) -> Any:
         def copy(tensor: Tensor) -> Tensor:
-            version, known = self._copies.get(tensor, (None, None))
-            if version != tensor._version:
+            state, known = self._copies.get(tensor, (None, None))
+            if state != (tensor._version, tensor.requires_grad):
                 known = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-                self._copies[tensor] = tensor._version, known
+                self._copies[tensor] = (tensor._version, tensor.requires_grad), known
             return cast(Tensor, known)
 
         return map_tensors(copy, value, OBJECTS)

@@ -1,7 +1,7 @@
 """`vanishing` and `exploding`: gradients that shrink or grow through the depth."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -23,7 +23,11 @@ class Level(NamedTuple):
     gradient: float
 
 
-def vanishing(start: Sequence[Level], end: Sequence[Level], fix: Fix | None) -> Finding | None:
+# Gives the fix for one row that is to blame or, without a path, for all.
+Cure = Callable[[str | None], Fix | None]
+
+
+def vanishing(start: Sequence[Level], end: Sequence[Level], cure: Cure) -> Finding | None:
     """A steady fall counts at once, and a single drop, such as a small head makes, if it stays."""
     if not (levels := _with_gradients(start)):
         return None
@@ -36,13 +40,16 @@ def vanishing(start: Sequence[Level], end: Sequence[Level], fix: Fix | None) -> 
         return None
     at = max(at for at, size in enumerate(reach) if size < VANISHING * reach[-1]) + 1
     first = next(level for level in levels if level.has_weights)
-    said = f"Going backwards, the gradient is under {VANISHING:.0e} of its size once it has passed "
-    said += f"this row. At {named([first.path or ''])} it is {first.gradient / reach[-1]:.1e} of it"
-    said += ", so the early rows hardly learn."
-    return Finding(levels[at].path or "", "vanishing", "warning", said, fix)
+    said = (
+        f"Going backwards, the gradient is under 1/{1 / VANISHING:,.0f} of its size once it has "
+        f"passed this row. At {named([first.path or ''])} it is {first.gradient / reach[-1]:.1e} "
+        "of it, so the early rows hardly learn."
+    )
+    path, is_sudden = levels[at].path or "", ratio / min(steps) > math.sqrt(VANISHING)
+    return Finding(path, "vanishing", "warning", said, cure(path if is_sudden else None))
 
 
-def exploding(start: Sequence[Level], fix: Fix | None) -> Finding | None:
+def exploding(start: Sequence[Level], cure: Cure) -> Finding | None:
     levels = _with_gradients(start)
     weighted = [at for at, level in enumerate(levels) if level.has_weights]
     if not weighted:
@@ -63,7 +70,8 @@ def exploding(start: Sequence[Level], fix: Fix | None) -> Finding | None:
     said += (
         f", and the activations {growth:.1e} times on theirs, to {last.size:.3g}." if grows else "."
     )
-    return Finding(levels[at].path or "", "exploding", "warning", said, fix)
+    path, is_sudden = levels[at].path or "", grows and last.size < 3 * levels[at].size
+    return Finding(path, "exploding", "warning", said, cure(path if is_sudden else None))
 
 
 def _with_gradients(levels: Sequence[Level]) -> list[Level]:
@@ -78,9 +86,9 @@ def _reach(levels: Sequence[Level]) -> list[float]:
     return list(accumulate((level.gradient for level in levels), max))
 
 
-def cure(layers: Sequence[str], squashes: Sequence[str], activation: str) -> Fix | None:
+def balanced(layers: Sequence[str], squashes: Sequence[str], activation: str) -> Fix | None:
     """Weights that keep a signal's size, with ReLUs for the `squashes`, which cannot."""
-    swap = fixes.replace(squashes, "relu") if squashes else None
+    swap = fixes.replace(squashes, "relu") if squashes and len(layers) > 1 else None
     if swap or activation not in ("sigmoid", "tanh", ""):
         return fixes.together(swap, fixes.initialise(layers, "kaiming_normal"))
     gain = {"gain": 4.0} if activation == "sigmoid" else {}

@@ -28,16 +28,13 @@ class _Step(NamedTuple):
 
 def batch_mixing(trial: Trial) -> Finding | None:
     example = trial.batches[0][0]
-    found = []
-    for axis, size in _batch_axes(trial, example):
-        try:
-            finding = _Experiment(trial, example, axis, size).finding()
-        except TableError:  # Its samples cannot stand in for each other, as a graph's nodes cannot.
-            return None
-        if finding is None:
-            return None
-        found.append(finding)
-    return found[0] if found else None
+    try:
+        tried = [_Experiment(trial, example, *way) for way in _batch_axes(trial, example)]
+        telling = [experiment for experiment in tried if experiment.has_samples]
+        is_mixed = telling and all(experiment.is_mixed() for experiment in telling)
+        return telling[0].finding() if is_mixed else None
+    except TableError:  # Its samples cannot stand in for each other, as a graph's nodes cannot.
+        return None
 
 
 def _batch_axes(trial: Trial, example: Any) -> Iterator[tuple[int, int]]:
@@ -66,13 +63,24 @@ class _Experiment:
             places.where(self._half, neighbours),
         )
 
-    def finding(self) -> Finding | None:
-        outputs = [self._run(picks, keep=False)[-1].output for picks in self._picks]
-        moves = _moves(outputs)
-        if moves is None or not self._is_mixed(moves) or self._is_by_pairs(moves[0].shape):
-            return None
-        size = max(_change(outputs[0], other) for other in outputs[1:])
-        share = (moves[0] & moves[1]).float().mean().item()
+        self._outputs = [self._run(picks, keep=False)[-1].output for picks in self._picks]
+        self._moves = _moves(self._outputs) or []
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether the output has an axis for them."""
+        shape = self._moves[0].shape if self._moves else ()
+        return self._size in shape[:2] or bool(shape and shape[0] % self._size == 0)
+
+    def is_mixed(self) -> bool:
+        first, second = self._moves
+        if self._size not in first.shape[:2]:
+            return bool((first & second).any())
+        return not (self._is_apart(self._moves) or self._is_by_pairs(first.shape))
+
+    def finding(self) -> Finding:
+        size = max(_change(self._outputs[0], other) for other in self._outputs[1:])
+        share = (self._moves[0] & self._moves[1]).float().mean().item()
         said = "In eval mode one sample's output depends on other samples: "
         if share:
             said += f"{share:.0%} of the outputs move, by up to {size:.2g}, whichever half of the "
@@ -113,11 +121,6 @@ class _Experiment:
         with self._trial.copy(training=False):
             self._trial.forward(map_tensors(pick, self._example), tracker)
         return steps
-
-    def _is_mixed(self, moves: Sequence[Tensor]) -> bool:
-        if moves[0].shape[0] == self._size or self._size in moves[0].shape[1:2]:
-            return not self._is_apart(moves)
-        return moves[0].shape[0] % self._size == 0 and bool((moves[0] & moves[1]).any())
 
     def _is_apart(self, moves: Sequence[Tensor]) -> bool:
         """Whether some axis has the samples, each of which moved only with its own half."""

@@ -24,14 +24,14 @@ def learning_rate(exam: Examination, course: Course) -> Finding | None:
 
 
 def _too_large(exam: Examination, course: Course) -> Finding | None:
-    has_diverged = _has_risen(course.final_loss, course, DIVERGED) and not exam.is_trained
-    has_shot_up = _has_risen(max(course.losses), course, SPIKE)
+    has_diverged = has_risen(course.final_loss, course.losses[0], DIVERGED) and not exam.is_trained
+    has_shot_up = has_risen(max(course.losses), course.losses[0], SPIKE)
     is_large = course.typical_update > LARGE
     if not (is_large or (has_shot_up if course.has_failed else has_diverged)):
         return None
     top = min(math.ceil(math.log10(course.lr)) - 1, -1)
     better = _best(exam, range(top, top - 7, -1))
-    if better is None or _has_risen(better.final_loss, better, DIVERGED):
+    if better is None or has_risen(better.final_loss, better.losses[0], DIVERGED):
         return None
     gain = course.final_loss - better.final_loss
     is_better = gain > 0.2 * abs(course.final_loss) or course.has_failed
@@ -71,7 +71,9 @@ def _best(exam: Examination, powers: Iterable[int]) -> Course | None:
     best = None
     for power in powers:
         tried = train(exam.trial, 10.0**power)
-        is_safe = tried.typical_update <= LARGE and not _has_risen(max(tried.losses), tried, SPIKE)
+        is_safe = tried.typical_update <= LARGE and not has_risen(
+            max(tried.losses), tried.losses[0], SPIKE
+        )
         if is_safe and not tried.has_failed and not (best and tried.final_loss > best.final_loss):
             best = tried
         elif best:
@@ -79,9 +81,8 @@ def _best(exam: Examination, powers: Iterable[int]) -> Course | None:
     return best
 
 
-def _has_risen(loss: float, course: Course, factor: float) -> bool:
+def has_risen(loss: float, first: float, factor: float) -> bool:
     """A loss may be negative, or start near 0."""
-    first = course.losses[0]
     return not loss <= first + (factor - 1) * max(abs(first), 1e-2)
 
 

@@ -99,7 +99,11 @@ def _freeze(rows: list[str]) -> Fix:
 
 
 def _is_of_a_library(module: nn.Module) -> bool:
-    """Whether its forward is in an installed package, and is more than one of torch's own."""
-    name = type(module).forward.__module__
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return "-packages" in file and name.partition(".")[0] not in ("torch", "workbench")
+    return is_library(type(module).forward.__module__)
+
+
+def is_library(name: str) -> bool:
+    """Whether a dotted name is in an installed package, other than torch and this one."""
+    package = name.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return "-packages" in file and package not in ("torch", "workbench")

@@ -1,0 +1,242 @@
+"""The rules that a watched run's figures can support."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from workbench.checks import fixes
+from workbench.checks.finding import Finding, Fix, Severity, and_others, named
+from workbench.checks.rules import depth, rate, reach, units
+from workbench.probe.live.record import FIGURES, StepRecord
+from workbench.probe.live.timeline import Timeline
+from workbench.rows.row import parent_path
+
+# A unit is dead if it was silent in this many of the latest records.
+_LATEST = 5
+# Rates and gradients settle in this many steps.
+_LEAST_STEPS = 5
+# A run cannot tell whether the model was trained before, and so asks for more than a trial does.
+_SATURATED = 0.75
+_SQUASHES = re.compile(r"(hard)?(sigmoid|tanh)|softsign", re.IGNORECASE)
+_LAYERS = re.compile(r"linear|conv", re.IGNORECASE)
+
+
+def findings(run: Timeline) -> list[Finding]:
+    """Of the steps since the last edit."""
+    since = run.marks[-1][0] if run.marks else 0
+    records = [record for record in run.records if record.step >= since]
+    return list(filter(None, _Stretch(run, records, since).findings())) if records else []
+
+
+def _figures(record: StepRecord, what: str, figure: str) -> dict[str, float]:
+    values = record.rms if figure == "rms" else record.figures[:, FIGURES.index(figure)]
+    pairs = zip(record.keys, values.tolist(), strict=True)
+    return {path: value for (path, call, kind), value in pairs if kind == what and not call}
+
+
+class _Stretch:
+    def __init__(self, run: Timeline, records: Sequence[StepRecord], since: int) -> None:
+        self._modules, self._steps = run.modules, run.steps - since
+        logged = {n: [p for p in s.points if p[0] >= since] for n, s in run.metrics.items()}
+        name = next((n for n in sorted(logged, key=len) if "loss" in n and "val" not in n), "")
+        self._losses = [value for _, value in logged.get(name, ())]
+        self._rates = {value for _, value in logged.get("lr", ())}
+        # A mask puts infinities into healthy activations, so those alone do not count.
+        self._fault = next((record for record in records if _is_spoilt(record)), None)
+        self._records = [r for r in records if not self._fault or r.step < self._fault.step]
+        self._weighted = set(map(parent_path, _figures(records[0], "weight", "norm")))
+
+    def findings(self) -> Iterator[Finding | None]:
+        if not self._records:
+            yield self._nonfinite()
+            return
+        pace, flow = self._learning_rate(), self._dead() or self._depth()
+        # A rate that is too large kills units, and a fault of the flow distorts the updates.
+        cause = pace if pace and not self._depth() and pace.severity == "error" else flow or pace
+        yield cause
+        if not (cause and cause.rule in ("learning_rate", "exploding")):
+            yield self._nonfinite()
+        yield from self._unreached()
+
+    def _nonfinite(self) -> Finding | None:
+        if (record := self._fault) is None:
+            return None
+        path, _, what = record.first_fault()
+        counts = _figures(record, what, "nonfinite")
+        if what == "activation" and self._records:
+            before = _figures(self._records[-1], what, "nonfinite")
+            path = next((p for p, count in counts.items() if count and not before.get(p)), path)
+        rows = list(_figures(record, "gradient", "norm"))
+        said = f"At step {record.step:,}, {int(counts.get(path, 1)):,} values of "
+        if what == "gradient" and path not in ("", *rows[-1:]):
+            # What reaches a row's output was made by the next row, or by their parent's own code.
+            said += f"the gradient that comes back to {named([path])} are NaN or infinite."
+            path = rows[rows.index(path) + 1] if path in rows else path
+        elif what in ("activation", "gradient"):
+            said += "its output" if what == "activation" else "the gradient from the loss"
+            is_first = what == "activation" and path == next(iter(counts))
+            said += " are NaN or infinite." + " Look at the input too." * is_first
+        else:
+            said += f"the {what.replace('_', ' ')} of {path} are NaN or infinite."
+            path = parent_path(path)
+        return Finding(path, "nonfinite", "error", said)
+
+    def _feeders(self, paths: Sequence[str]) -> list[str]:
+        """The last row with weights that ran before each."""
+        found: list[str] = []
+        last = None
+        for path in _figures(self._records[-1], "activation", "norm"):
+            found += [last] if path in paths and last is not None else []
+            last = path if path in self._weighted else last
+        return found
+
+    def _is_squash(self, path: str) -> bool:
+        return bool(_SQUASHES.fullmatch(self._modules.get(path, "").rpartition(".")[2]))
+
+    def _dead(self) -> Finding | None:
+        last, found = self._records[-1], {}
+        sizes, gradients = _figures(last, "activation", "count"), _figures(last, "gradient", "norm")
+        for (path, call), shares in last.units.items():
+            seen = [r.units.get((path, call), shares[:0]) for r in self._records[-_LATEST:]]
+            table = np.array([each for each in seen if each.shape == shares.shape])
+            off, on = int((table == 0).all(0).sum()), int((table == 1).all(0).sum())
+            is_told = sizes.get(path, 0) * len(table) >= 64 * len(shares) and path in gradients
+            is_most = off >= units.NEARLY_ALL * len(shares) and units.is_lopsided(off, on)
+            if is_told and is_most and not self._is_squash(path):
+                found[path] = f"{off:,} of its {len(shares):,} units", len(table)
+        if not found:
+            return None
+        (count, steps), paths = next(iter(found.values())), list(found)
+        said = f"{count} never fired in the last {steps} recorded steps.{and_others(paths)}"
+        return Finding(paths[0], "dead", "warning", said, fixes.initialise(self._feeders(paths)))
+
+    def _saturated(self) -> Finding | None:
+        first, last = self._records[0], self._records[-1]
+        order = list(_figures(last, "activation", "norm"))
+        # The output of a model that is sure of its answers is saturated, and rightly.
+        end = max((at for at, path in enumerate(order) if path in self._weighted), default=0)
+        flat = {
+            path: 1 - max(float(r.units.get((path, 0), np.ones(1)).mean()) for r in (first, last))
+            for path in filter(self._is_squash, order[:end])
+        }
+        if not (paths := [path for path, share in flat.items() if share >= _SATURATED]):
+            return None
+        said = f"{flat[paths[0]]:.0%} of its values sit on its flats, where next to no gradient "
+        said += f"passes.{and_others(paths)}"
+        fix = fixes.initialise(self._feeders(paths))
+        return Finding(paths[0], "saturated", "warning", said, fix)
+
+    def _depth(self) -> Finding | None:
+        """Only what was so from the start, and still is."""
+        start, end = (self._levels(record) for record in (self._records[0], self._records[-1]))
+        if depth.exploding(end, self._cure) and (found := depth.exploding(start, self._cure)):
+            return found
+        if len(self._losses) > 1 and 0 <= self._final_loss < 0.5 * self._losses[0]:
+            return None
+        lasts = depth.vanishing(end, end, self._cure)
+        return self._saturated() or (lasts and depth.vanishing(start, end, self._cure))
+
+    def _levels(self, record: StepRecord) -> list[depth.Level]:
+        sizes, gradients = (
+            _figures(record, "activation", "rms"),
+            _figures(record, "gradient", "norm"),
+        )
+        return [
+            depth.Level(path, path in self._weighted, size, gradients.get(path, 0))
+            for path, size in sizes.items()
+        ]
+
+    def _cure(self, only: str | None) -> Fix | None:
+        record = self._records[-1]
+        trained = map(parent_path, _figures(record, "weight_gradient", "norm"))
+        layers = [
+            p for p in trained if only in (None, p) and _LAYERS.match(self._modules.get(p, ""))
+        ]
+        order = list(_figures(record, "activation", "norm"))
+        end = max((at for at, path in enumerate(order) if path in self._weighted), default=0)
+        kinds = {path: self._modules.get(path) for path in order[:end]}
+        squashes = [path for path, kind in kinds.items() if kind == "sigmoid"]
+        return depth.balanced(layers, squashes, "tanh" if "tanh" in kinds.values() else "relu")
+
+    @property
+    def _final_loss(self) -> float:
+        return fmean(self._losses[-(len(self._losses) // 4 or 1) :])
+
+    def _ratios(self, record: StepRecord) -> list[float]:
+        """Of each row's largest parameter."""
+        weights, counts = _figures(record, "weight", "norm"), _figures(record, "weight", "count")
+        updates = _figures(record, "update", "norm")
+        moving = updates.keys() & _figures(record, "weight_gradient", "norm").keys()
+        largest = {parent_path(path): path for path in sorted(moving, key=counts.__getitem__)}
+        return [updates[path] / weights[path] for path in largest.values() if weights[path] > 0]
+
+    def _learning_rate(self) -> Finding | None:
+        ratios = [found for record in self._records if (found := self._ratios(record))]
+        if not ratios:
+            return None
+        typical, largest = max(float(np.median(each)) for each in ratios), max(map(max, ratios))
+        first, finite = [*self._losses, 0][0], list(filter(math.isfinite, self._losses))
+        has_shot_up = bool(finite) and rate.has_risen(max(finite), first, rate.SPIKE)
+        has_diverged = has_shot_up and rate.has_risen(self._final_loss, first, 1)
+        usual = "where about 1e-3 is usual."
+        severity: Severity
+        if typical > 10 * rate.LARGE or (typical > rate.LARGE and (has_diverged or self._fault)):
+            said = f"A step changes the weights by {typical:.2g} times their size, {usual}"
+            said += f" The loss rose from {first:.3g} to {max(finite):.3g}." if has_shot_up else ""
+            said += f" By step {self._fault.step:,} it gave NaN or inf." if self._fault else ""
+            severity, ratio = "error", float(np.median(ratios[0]))
+        elif largest < rate.SMALL and self._steps >= _LEAST_STEPS and len(self._rates) < 2:
+            if 0 <= first < 0.05 and self._losses:  # There is nothing left to learn.
+                return None
+            said = f"No layer's weights changed by more than {largest:.1e} of their size in a step"
+            severity, said, ratio = "warning", f"{said}, {usual}", typical
+        else:
+            return None
+        better = max(self._rates, default=0) * 1e-2 / ratio if ratio else 0
+        fix = fixes.set_rate(10.0 ** min(round(math.log10(better)), -1)) if better else None
+        return Finding("", "learning_rate", severity, said, fix)
+
+    def _unreached(self) -> Iterator[Finding]:
+        """Only trainable parameters have updates, and only where an optimiser is watched."""
+        records = [record for record in self._records if _figures(record, "update", "norm")]
+        if len(records) < 2:
+            return
+        updates = [_figures(record, "update", "norm") for record in records]
+        zeros = [_figures(record, "weight_gradient", "zeros") for record in records]
+        trainable, steps = list(updates[-1]), f"in the {len(records)} recorded steps"
+        if tops := reach.topmost(set(trainable).difference(*zeros), trainable):
+            owners = (self._modules.get(parent_path(top), "") for top in tops)
+            severity: Severity = "note" if all(map(reach.is_library, owners)) else "warning"
+            row = parent_path(tops[-1]) if tops[-1] in trainable else tops[-1]
+            said = f"No gradient reached {named(tops)} {steps}, though they are not frozen."
+            yield Finding(row, "no_gradient", severity, said)
+        # A sample can miss the few rows of a table that moved, a tiny update is lost in rounding,
+        # and another optimiser moves its weights between this one's steps.
+        before, after = (_figures(record, "weight", "norm") for record in (records[0], records[-1]))
+        pulls = _figures(records[-1], "weight_gradient", "norm")
+        pulls = {path: pull / (after[path] or math.inf) for path, pull in pulls.items()}
+        least = min(
+            (pull for path, pull in pulls.items() if updates[-1].get(path)), default=math.inf
+        )
+        still = {
+            path
+            for path in pulls
+            if path in trainable and pulls[path] > 0.01 * least
+            if before.get(path) == after[path] and zeros[-1][path] < 1
+            if not any(each.get(path) for each in updates)
+        }
+        is_visible = max(self._ratios(records[-1]), default=0) > 1e-4
+        if is_visible and (tops := reach.topmost(still, trainable)):
+            row = parent_path(tops[0]) if tops[0] in trainable else tops[0]
+            said = f"{named(tops)} had gradients but never moved {steps}: the optimiser lacks them."
+            yield Finding(row, "not_optimised", "warning", said)
+
+
+def _is_spoilt(record: StepRecord) -> bool:
+    if record.is_finite:
+        return False
+    counts = zip(record.keys, record.figure("nonfinite"), strict=True)
+    return any(count and key[2] != "activation" for key, count in counts)
