@@ -83,6 +83,7 @@ REFERENCES = {
     "embedseq": lambda m, x: m.tok.weight[x] + m.pos.pos[0, :5],
     "onehot": lambda m, x: torch.eye(5)[x],
     "passthrough": lambda m, x: x,
+    "graph": lambda m, x: x + m.fc(x).tanh(),
     "droppath": lambda m, x: x,
     "zscore": lambda m, x: (x - channels(0.5, 0.4, 0.3)) / channels(0.2, 0.25, 0.3),
     "randomcrop": random_crop,

@@ -27,6 +27,7 @@ WITHOUT_FIX = {
     "saturated": {"in a forward"},
     "vanishing": {"one tiny factor"},
     "no_gradient": {"detach", "no_grad", "sign"},
+    "not_optimised": {"a plain list"},
     "batch_mixing": {"view for transpose", "mean over the batch"},
     "softmax_twice": {"in a forward", "written out"},
     "output_range": {"scaled tanh"},

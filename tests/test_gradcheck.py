@@ -97,6 +97,18 @@ def test_a_parents_own_fault_is_found_beside_its_childs_and_behind_a_tiny_scale(
     assert list(failures(model, torch.randn(5, 4)).index) == ["0.2", "0.2.inner"]
 
 
+@pytest.mark.parametrize("size", [1e-3, 1e-6])
+def test_a_fault_on_a_faint_branch_shows(size):
+    code = lambda m, x: x + size * Scale.apply(m.inner(x), torch.ones(8), (1.05, 1))  # noqa: E731
+    assert list(failures(around(Net(code, inner=scale())), torch.randn(5, 4)).index) == ["0.2"]
+
+
+def test_a_hook_on_a_weight_counts():
+    model = around(nn.Linear(8, 8))
+    model[0][2].bias.register_hook(lambda gradient: 1.02 * gradient)
+    assert "0.2.bias is 2% off" in failures(model, torch.randn(5, 4)).at["0.2", "reason"]
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpoint_is_not_blamed_for_its_row(reentrant):
     def wrapped(inner):

@@ -19,7 +19,7 @@ from workbench.engine.nested import tensors_in
 ROOT = Path(__file__).parents[1]
 KTORCH = json.loads((ROOT / "tests" / "data" / "ktorch_kinds.json").read_text())
 VECTORS = json.loads((ROOT / "tests" / "data" / "unary_vectors.json").read_text())
-BUILT_IN = [name for name, kind in KINDS.items() if kind.family != "custom"]
+BUILT_IN = [name for name, kind in KINDS.items() if kind.family not in ("custom", "onnx")]
 RUNNABLE = [name for name in BUILT_IN if KINDS[name].inputs]
 
 wb.register(lambda module, x: x * x, name="square")

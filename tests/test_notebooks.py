@@ -46,3 +46,9 @@ def test_the_three_broken_models_are_cured():
     dead, revived, mixed, apart, last = figures(printed, "Held-out accuracy")
     assert max(dead, mixed) < 0.6 < 0.85 < min(revived, apart, last)
     assert figures(printed, "Rows that fail") == [1, 0]
+
+
+def test_minilm_loses_a_layer_and_still_runs():
+    printed = printed_by("onnx")
+    assert 7 < figures(printed, "Megabytes saved")[0] < 7.5  # A layer has 1.77 million weights.
+    assert figures(printed, "Largest difference")[0] < 1e-4

@@ -19,7 +19,7 @@ SUPPORTED = {
     "saturated": {"tanh": "1", "sigmoid": "1"},
     "vanishing": {"deep sigmoids": None, "deep ReLUs": None, "one tiny factor": "2"},
     "exploding": {"unit weights": None, "with SGD": None},
-    "no_gradient": {"detach": "a", "never called": "c", "no_grad": "rnn"},
+    "no_gradient": {"detach": "a", "never called": "c", "no_grad": "rnn", "sign": "a"},
     "not_optimised": {"a head added later": "4", "the embedding": "embed"},
     "learning_rate": dict.fromkeys(BROKEN["learning_rate"], ""),
 }
@@ -78,6 +78,12 @@ def test_weights_that_another_optimiser_moves_are_optimised():
             for optimizer in optimizers:
                 optimizer.step()
     assert run.findings().empty
+
+
+def test_a_loss_that_is_nan_shows_even_where_the_gradients_are_finite():
+    loss = lambda output, y: F.cross_entropy(output, y) + torch.nan  # noqa: E731
+    run = wb.fit(mlp(), table(), loss=loss, progress=False)
+    assert list(run.findings()["rule"]) == ["nonfinite"]
 
 
 def test_masked_logits_are_no_fault():

@@ -59,6 +59,20 @@ def without_embedding():
     return Setup(model, tokens(), optimizer=torch.optim.SGD(parameters, lr=0.1, momentum=0.9))
 
 
+def listed(m, x):
+    return m.net(m.parts[0](x).relu())
+
+
+def two_heads():
+    model = Net(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(20, 4), b=nn.Linear(20, 1))
+    x, y = table()
+
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs[0], targets[0]) + (outputs[1] - targets[1]).square().mean()
+
+    return Setup(model, (x, (y, x[:, 0])), loss=loss)
+
+
 def all_masked(m, x):
     h = m.embed(x)
     scores = (h @ h.mT).masked_fill(torch.ones(12, 12).triu().bool(), -torch.inf)
@@ -177,6 +191,10 @@ BROKEN = {
     "not_optimised": {
         "a head added later": ("4", late_head),
         "the embedding": ("embed", without_embedding),
+        "a plain list": (
+            "",
+            lambda: Setup(Net(listed, parts=[nn.Linear(20, 20)], net=mlp()), table()),
+        ),
     },
     "symmetric": {
         "constant": ("0", lambda: Setup(all_constant(mlp(act=nn.Tanh), 0.05), table())),
@@ -222,6 +240,7 @@ BROKEN = {
     },
     "loss_broadcast": {
         "torch's": ("4", lambda: Setup(mlp(out=1), flat_values(), loss=nn.MSELoss())),
+        "the second of two heads": ("b", two_heads),
         "by hand": (
             "b",
             lambda: Setup(
@@ -245,6 +264,8 @@ BROKEN = {
                 loss="l1",
             ),
         ),
+        "logits for nll": ("4", lambda: Setup(mlp(), table(), loss=nn.NLLLoss())),
+        "a ReLU on logits": ("5", lambda: Setup(mlp(last=[nn.ReLU()]), table())),
         "bounded logits": ("5", lambda: Setup(mlp(last=[nn.Tanh()]), table())),
     },
     "input_scale": {

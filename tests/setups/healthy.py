@@ -94,6 +94,16 @@ def sampling(m, x):
     return m.b((mean + spread.exp() * torch.randn_like(mean)).repeat(1, 2))
 
 
+def slope(m, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(m.net(x).sum(), x, create_graph=True)[0]
+
+
+def potential():
+    net, x = mlp(2, nn.Tanh)[:-1].append(nn.Linear(64, 1, bias=False)), table()[0]
+    return Setup(Net(slope, net=net), (x, x.sin()))
+
+
 def ranking(output, y):
     return F.softplus(-(output - output.T) * (y[:, None] - y).sign()).mean()
 
@@ -136,6 +146,7 @@ HEALTHY = {
     ),
     "large targets": lambda: Setup(mlp(out=1), changed(values(), y=lambda y: 1e5 + 1e4 * y)),
     "a ranking loss": lambda: Setup(mlp(out=1), changed(values(), y=torch.flatten), loss=ranking),
+    "a network's own derivative": potential,
     "noise in eval mode": lambda: Setup(two(sampling), table()),
     "gaps that it fills": lambda: Setup(
         Net(lambda m, x: m.net(x.nan_to_num()), net=mlp()),

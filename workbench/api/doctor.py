@@ -18,6 +18,7 @@ from workbench.checks.trial import STEPS, Trial
 from workbench.engine.read import unwrap
 from workbench.engine.turns import turn
 from workbench.rows.errors import TableError
+from workbench.rows.row import join
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
@@ -45,7 +46,9 @@ def _cures(trial: Trial, finding: Finding) -> bool:
     except TableError:
         return False
     is_anywhere = finding.rule in ("vanishing", "exploding")
-    return not any(f.rule == finding.rule and (is_anywhere or f.path == finding.path) for f in left)
+    # A fix may have put the row into a sequential of its name.
+    paths = finding.path, join(finding.path, "0"), join(finding.path, "1")
+    return not any(f.rule == finding.rule and (is_anywhere or f.path in paths) for f in left)
 
 
 @contextmanager

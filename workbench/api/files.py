@@ -19,7 +19,7 @@ from workbench.engine.resolve import Resolver
 from workbench.engine.spec import Spec, from_spec
 from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
-from workbench.files import definition, state
+from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.files.into import apply
 from workbench.files.python.source import source
@@ -28,22 +28,25 @@ from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
 
 PathLike = str | os.PathLike[str]
+WITH_WEIGHTS = (state.SUFFIX, onnx.SUFFIX)
 
 
 @turn()
-def save(model_or_table: nn.Module | Spec, path: PathLike) -> None:
-    """Write a definition (.csv, .tsv, .xlsx) or the whole state (.safetensors).
+def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = None) -> None:
+    """Write a definition (.csv, .tsv, .xlsx), the whole state (.safetensors), or ONNX (.onnx).
 
     The file is replaced all at once. What cannot be stored, such as a lambda, is refused.
+    ONNX takes an `example` of the input, unless the model came from an ONNX file.
     """
     file, suffix = _by_suffix(path)
-    if isinstance(model_or_table, nn.Module):
-        root = read(model_or_table)
-    elif suffix == state.SUFFIX:
+    if suffix in WITH_WEIGHTS and not isinstance(model_or_table, nn.Module):
         rows, decoder = prepare(from_spec(model_or_table), Trust())
-        # The name keeps the model alive while its rows are written.
-        model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
-        root = read(model)
+        model_or_table = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+    if isinstance(model_or_table, nn.Module):
+        if suffix == onnx.SUFFIX:
+            onnx.write(model_or_table, file, example)
+            return
+        root = read(model_or_table)
     else:
         rows = from_spec(model_or_table)
         root = Resolver(Decoder(rows, Trust())).resolve(rows)
@@ -66,6 +69,13 @@ def load(
     trusted = Trust.of(trust)
     file.open("rb").close()  # A missing or unreadable file gets Python's own error.
     with _blame_file(file):
+        if suffix == onnx.SUFFIX:
+            if into is not None:
+                raise TableError(
+                    "An ONNX file is a graph of its own, and goes into no other model."
+                )
+            model = onnx.read(file)
+            return to_frame(read(model))
         rows, stored = (
             state.read(file) if suffix == state.SUFFIX else (definition.read(file, suffix), {})
         )
@@ -104,7 +114,7 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
 
 def _by_suffix(path: PathLike) -> tuple[Path, str]:
     file = Path(path).expanduser()
-    if file.suffix.lower() not in (known := (*definition.SUFFIXES, state.SUFFIX)):
+    if file.suffix.lower() not in (known := (*definition.SUFFIXES, *WITH_WEIGHTS)):
         with _blame_file(file):
             raise TableError(f"A model file's name ends in one of {', '.join(known)}.")
     return file, file.suffix.lower()

@@ -158,6 +158,8 @@ def kinds(name: str | None = None) -> pd.DataFrame:
                 "options": list(kind.options),
                 "defaults": Options(kind.defaults),
                 "example": Options(kind.example),
+                "deterministic": kind.deterministic,
+                "differentiable": kind.differentiable,
             }
             for kind in KINDS.values()
         }

@@ -9,6 +9,7 @@ from workbench.catalog.registry import KINDS
 from workbench.rows.cells import Tensors
 from workbench.rows.options import format_options, is_literal
 from workbench.rows.row import Row
+from workbench.rows.wires import wires_in
 
 _LONGEST_VALUE = 200
 
@@ -43,14 +44,15 @@ def _unnamed(kind: Kind, options: dict[str, Any]) -> tuple[str, ...]:
 
 def short_name(module: str) -> str:
     """A foreign class without its package."""
-    return module.rpartition(".")[2]
+    return module if module in KINDS else module.rpartition(".")[2]
 
 
 def typeable_options(row: Row) -> dict[str, Any]:
     """The options that belong in a text cell. The others stay as they are, unseen."""
     if row.module in KINDS:
-        return {key: value for key, value in row.plain_options.items() if is_literal(value)}
-    return {
+        shown = {key: value for key, value in row.plain_options.items() if is_literal(value)}
+        return shown | wires_in(row.options)
+    return wires_in(row.options) | {
         key: value
         for key, value in row.plain_options.items()
         if key.isidentifier()

@@ -21,6 +21,8 @@ from workbench.api.report import Report, combine, losses
 from workbench.api.script import Line
 from workbench.api.survey import Excerpt, Survey, TooWide
 from workbench.api.watching import Follower
+from workbench.catalog.graph import Graph
+from workbench.catalog.wiring import wires_of
 from workbench.engine.calls import module_paths
 from workbench.engine.change import Swap, Write, perform
 from workbench.engine.devices import Placement, model_placement
@@ -39,7 +41,7 @@ from workbench.probe.drift import Drift, outputs
 from workbench.probe.losses import Loss
 from workbench.probe.stats import Figures
 from workbench.rows.errors import TableError
-from workbench.rows.row import Row, find, join
+from workbench.rows.row import Row, find, join, parent_path
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,12 @@ class Session:
         """The rows' modules and plain options, without reading the rest of the model."""
         first_paths = {module: path for path, module in reversed(module_paths(unwrap(self.model)))}
         modules = {path: module for module, path in first_paths.items()}
-        return [
-            read(modules[path]) if path in modules else find(self.rows(), path) for path in paths
-        ]
+        rows = [read(modules[p]) if p in modules else find(self.rows(), p) for p in paths]
+        for at, path in enumerate(paths):
+            if path and isinstance(graph := modules.get(parent_path(path)), Graph):
+                wires = wires_of(graph).get(path.rpartition(".")[2], {})
+                rows[at] = replace(rows[at], options={**rows[at].options, **wires})
+        return rows
 
     def row_keys(self) -> dict[str, str]:
         return self.keys.of(self.rows())

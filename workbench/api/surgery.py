@@ -10,6 +10,7 @@ from torch import nn
 
 from workbench.api.report import Report, few, joined
 from workbench.api.session import Session
+from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
 from workbench.engine.read import read
 from workbench.engine.widths.demands import may_be_width
@@ -22,7 +23,9 @@ from workbench.engine.widths.verify import rescaled
 from workbench.rows import edits
 from workbench.rows.errors import TableError, blame, describe_row, suggest
 from workbench.rows.options import format_options, same
-from workbench.rows.row import SHARED, Row, find, join
+from workbench.rows.row import SHARED, Row, find, join, parent_path
+from workbench.rows.splices import follow_outputs
+from workbench.rows.wires import SIDES, wires_in
 
 _NO_EXAMPLE = "Without an example, no other sizes follow."
 
@@ -40,9 +43,15 @@ def set_options(
             summary = f"Set {format_options(changes)} on {describe_row(path)}."
             if kind := KINDS.get(row.module):
                 # A size from NumPy or a spreadsheet is a size too.
-                usual = changes.keys() & kind.options.keys() - kind.convert.keys()
+                usual = (
+                    changes.keys()
+                    & kind.options.keys() - kind.convert.keys() - wires_in(row.options).keys()
+                )
                 changes |= kind.checked({name: changes[name] for name in usual}, row.options)
         widths = [name for name, v in changes.items() if may_be_width(name, v) and name[0] != "@"]
+        if isinstance(row.live, Operator):  # Its sizes are those of its tensors.
+            widths = []
+        widths = [name for name in widths if name not in SIDES]
         is_width = is_width or bool(widths)
         if follow and widths and row.module != SHARED and session.example is not None:
             assert row.live is not None
@@ -56,7 +65,7 @@ def set_options(
 
 
 def _option_name(row: Row, key: str) -> str:
-    if key.startswith("@") or row.module == SHARED:
+    if key.startswith("@") or row.module == SHARED or key in wires_in(row.options):
         return key
     if kind := KINDS.get(row.module):
         try:
@@ -77,7 +86,11 @@ def _set_alone(session: Session, changes: Mapping[str, Mapping[str, Any]], summa
     rows = session.rows()
     for path, options in changes.items():
         row = find(rows, path)
-        rows = edits.put(rows, path, replace(row, options={**row.options, **options}))
+        new = replace(row, options={**row.options, **options})
+        rows = edits.put(rows, path, new)
+        if "outputs" in options and wires_in(row.options):
+            graph = follow_outputs(find(rows, parent_path(path)), row, new)
+            rows = edits.put(rows, parent_path(path), graph)
     return session.apply(rows, summary)
 
 

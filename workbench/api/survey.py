@@ -213,7 +213,7 @@ class Survey:
         inside = set(self.paths[span])
         for path in ancestors(self.paths[extent.start]):
             kind = KINDS.get(self.rows[self.index[path]].module)
-            if kind and (kind.implied or kind.derive or not kind.container):
+            if kind and (kind.implied or kind.derive or kind.wire or not kind.container):
                 return False
         parts = (part for row in self.rows[span] for part in _own_parts(row))
         return all(self._users.get(id(part), inside) <= inside for part in parts)

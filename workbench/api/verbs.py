@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import nn
 
-from workbench.api.report import Report, joined
+from workbench.api.report import Report, few, joined
 from workbench.api.session import Session
+from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS, kind_named, kind_of
 from workbench.engine.build import Builder, prepare
 from workbench.engine.change import Freeze, Refill, perform
@@ -23,10 +25,11 @@ from workbench.engine.spec import Spec, from_spec, placed_rows
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust, class_name
 from workbench.engine.turns import turn
-from workbench.rows import edits
+from workbench.rows import edits, splices
 from workbench.rows.errors import TableError, blame, describe_row, first_line
 from workbench.rows.frame import nest, read_options
 from workbench.rows.row import SHARED, Row, ancestors, find, is_within, join, parent_path, walk
+from workbench.rows.wires import GRAPH, unwired
 
 # What a new row can be made from.
 Source = str | type[nn.Module] | nn.Module | Spec | Row
@@ -60,7 +63,7 @@ def replace_rows(session: Session, paths: Sequence[str], module: Source, options
         if kind and kind.container and not new.children and not new.origin:
             new = replace(new, children=old.children)
         summaries.append(f"Replaced {describe_row(path)} with {kind.name if kind else new.module}.")
-        rows = edits.put(rows, path, _in_mode_of(old, new))
+        rows = edits.put(rows, path, _in_mode_of(old, _wired_as(rows, path, new)))
     session.apply(rows, joined(summaries))
 
 
@@ -80,7 +83,8 @@ def insert_row(
     free = edits.free_name(row.name, find(rows, where.parent).children)
     row = replace(row, name=free if name is None else str(name))
     path = join(where.parent, row.name or str(where.position))
-    session.apply(edits.insert(rows, row, where), f"Inserted {row.module} as {describe_row(path)}.")
+    rows = _spliced(edits.insert(rows, row, where), where, place)
+    session.apply(rows, f"Inserted {row.module} as {describe_row(path)}.")
 
 
 def wrap_row(session: Session, path: str, module: str | None) -> None:
@@ -90,7 +94,7 @@ def wrap_row(session: Session, path: str, module: str | None) -> None:
     module = module or ("seqnest" if several and row.module not in KINDS else "sequential")
     wrapper = Row(module, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
     summary = f"Wrapped {describe_row(path)} in a {module}."
-    session.apply(edits.put(rows, path, _in_mode_of(row, wrapper)), summary)
+    session.apply(edits.put(rows, path, _in_mode_of(row, _wired_as(rows, path, wrapper))), summary)
 
 
 def remove_rows(session: Session, paths: Sequence[str]) -> None:
@@ -98,9 +102,19 @@ def remove_rows(session: Session, paths: Sequence[str]) -> None:
     for path in paths:
         find(rows, path)
     tops = {p for p in paths if not any(is_within(p, other) for other in paths if other != p)}
+    ordered = [path for path, _, _ in walk(rows) if path in tops]
     # From the last, since taking a row out renumbers those after it.
-    for path in reversed([path for path, _, _ in walk(rows) if path in tops]):
-        session.apply(edits.remove(session.rows(), path), f"Removed {describe_row(path)}.")
+    for parent, group in groupby(reversed(ordered), parent_path):
+        leaving, rows = list(group), session.rows()
+        if leaving[0] and (graph := find(rows, parent)).module == GRAPH:
+            graph, bridges = splices.bridge(graph, [find(rows, path).name for path in leaving])
+            summary = joined([f"Removed {describe_row(path)}." for path in reversed(leaving)])
+            session.apply(edits.put(rows, parent, graph), summary)
+            said = [f"{new} stands for {old}" for old, new in bridges.items()]
+            session.tell(Report("", notes=(f"Rewired: {few(said)}.",) * bool(said)))
+            continue
+        for path in leaving:
+            session.apply(edits.remove(session.rows(), path), f"Removed {describe_row(path)}.")
 
 
 def move_row(session: Session, path: str, place: Mapping[str, str]) -> None:
@@ -108,7 +122,13 @@ def move_row(session: Session, path: str, place: Mapping[str, str]) -> None:
         raise TableError("Say where to move it, with before=, after= or into=.", row=path)
     rows = session.rows()
     where = edits.place(rows, **place)
+    if path and where.parent != parent_path(path):
+        rows = _bridged(rows, path)
     moved = edits.move(rows, path, where)
+    if where.parent != parent_path(path) and find(rows, where.parent).module == GRAPH:
+        # The graph's path may shift, so it is wired before the row leaves its old place.
+        row = replace(find(rows, path), options=unwired(find(rows, path).options))
+        moved = edits.remove(_spliced(edits.insert(rows, row, where), where, place), path)
     if where.parent == parent_path(path):
         require_order_matters(find(rows, where.parent), path)
     session.apply(moved, f"Moved {describe_row(path)}.")
@@ -184,6 +204,47 @@ def _new_row(session: Session, source: Source, options: Any) -> Row:
         if others:
             raise TableError("The table has several top rows. Put them under a sequential.")
     return edits.as_copy(source)
+
+
+def _wired_as(rows: Row, path: str, new: Row) -> Row:
+    """In a graph it takes the old row's wiring, and an operator the old one's tensors too."""
+    if not path or find(rows, parent_path(path)).module != GRAPH:
+        return new
+    old, kind = find(rows, path), kind_named(new.module)
+    if (
+        kind
+        and issubclass(kind.cls, Operator)
+        and isinstance(old.live, Operator)
+        and not new.tensors
+    ):
+        slots = {
+            slot.name
+            for slot in kind.cls.slots_for(len(old.tensors) + len(splices.names(old, "inputs")))
+        }
+        parms, buffers = (
+            {n: t for n, t in (held or {}).items() if n in slots}
+            for held in (old.parms, old.buffers)
+        )
+        new = replace(new, parms=parms, buffers=buffers)
+    return splices.in_place_of(old, new)
+
+
+def _spliced(rows: Row, where: edits.Place, place: Mapping[str, str]) -> Row:
+    graph = find(rows, where.parent)
+    if graph.module != GRAPH:
+        return rows
+    is_before = "before" in place
+    return edits.put(rows, where.parent, splices.splice(graph, where.position, is_before=is_before))
+
+
+def _bridged(rows: Row, path: str) -> Row:
+    """With nothing in its graph reading the row any more."""
+    row, where = find(rows, path), edits.place(rows, before=path)
+    if (graph := find(rows, where.parent)).module != GRAPH:
+        return rows
+    children = list((graph := splices.bridge(graph, [row.name])[0]).children)
+    children.insert(where.position, row)
+    return edits.put(rows, where.parent, replace(graph, children=tuple(children)))
 
 
 def _in_mode_of(old: Row, new: Row) -> Row:

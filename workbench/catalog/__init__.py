@@ -14,10 +14,12 @@ from workbench.catalog import (  # noqa: F401
     join,
     linear,
     normalization,
+    onnx,
     padding,
     pooling,
     recurrent,
     resize,
     shape,
     transformer,
+    wiring,
 )

@@ -26,7 +26,7 @@ for cls in (
     nn.Tanh,
     nn.Tanhshrink,
 ):
-    register(cls.__name__.lower(), cls, "activation")
+    register(cls.__name__.lower(), cls, "activation", deterministic=cls is not nn.RReLU)
 
 register("gelu", nn.GELU, "activation", choices={"approximate": ("none", "tanh")})
 register("softmax", nn.Softmax, "activation", example={"dim": 1})

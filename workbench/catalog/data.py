@@ -103,8 +103,9 @@ register(
     "randomcrop",
     RandomCrop,
     "data",
+    deterministic=False,
     example={"size": 3, "padding": 1},
     inputs=_IMAGES,
     choices={"padding_mode": PAD_MODES},
 )
-register("randomflip", RandomFlip, "data", inputs=_IMAGES)
+register("randomflip", RandomFlip, "data", inputs=_IMAGES, deterministic=False)

@@ -1,3 +1,5 @@
+from typing import Any
+
 from torch import Tensor, nn
 
 from workbench.catalog.layer import Layer
@@ -19,12 +21,12 @@ class DropPath(Layer):
         return x * nn.functional.dropout(x.new_ones((len(x), *[1] * (x.ndim - 1))), self.p)
 
 
-_EXAMPLE = {"p": 0.2}
+_FACTS: dict[str, Any] = {"example": {"p": 0.2}, "deterministic": False}
 
-register("drop", nn.Dropout, "dropout", example=_EXAMPLE)
+register("drop", nn.Dropout, "dropout", **_FACTS)
 for axes in (1, 2, 3):
     cls = getattr(nn, f"Dropout{axes}d")
-    register(f"drop{axes}d", cls, "dropout", example=_EXAMPLE, inputs=[(2, 3, *[2] * axes)])
-register("adrop", nn.AlphaDropout, "dropout", example=_EXAMPLE)
-register("fadrop", nn.FeatureAlphaDropout, "dropout", example=_EXAMPLE, inputs=[(2, 3, 2, 2)])
-register("droppath", DropPath, "dropout", example=_EXAMPLE)
+    register(f"drop{axes}d", cls, "dropout", **_FACTS, inputs=[(2, 3, *[2] * axes)])
+register("adrop", nn.AlphaDropout, "dropout", **_FACTS)
+register("fadrop", nn.FeatureAlphaDropout, "dropout", **_FACTS, inputs=[(2, 3, 2, 2)])
+register("droppath", DropPath, "dropout", **_FACTS)

@@ -103,6 +103,7 @@ register(
     "onehot",
     OneHot,
     "embedding",
+    differentiable=False,
     equivalent="torch.nn.functional.one_hot",
     example={"num_classes": 5},
     **_TOKENS,

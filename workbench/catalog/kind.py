@@ -68,6 +68,10 @@ class Kind:
     # Whether its buffers only hold the values of its options.
     constant_buffers: bool = False
 
+    # Whether the same inputs always give the same outputs, and whether those have gradients.
+    deterministic: bool = True
+    differentiable: bool = True
+
     # Whether it takes any rows as children, or makes children of its own.
     container: bool = False
     implied: bool = False
@@ -76,6 +80,8 @@ class Kind:
     choose_class: Callable[[Row], type[nn.Module]] | None = None
     # The attributes that depend on its children and parameters, given those.
     derive: Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None
+    # Those that depend on its children's rows.
+    wire: Callable[[Row], dict[str, Any]] | None = None
 
     @cached_property
     def options(self) -> dict[str, Option]:

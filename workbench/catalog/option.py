@@ -67,7 +67,10 @@ class Option:
         if not (self.types or self.choices) or (value is None and self.default is not REQUIRED):
             return value
         for choice in self.choices:
-            if isinstance(value, str) and value.lower() in (choice, choice.replace("-", "")):
+            if isinstance(value, str) and value.lower() in (
+                choice.lower(),
+                choice.replace("-", ""),
+            ):
                 return choice
         if isinstance(value, tuple) and tuple in self.types:
             if axes and len(value) != axes:

@@ -37,4 +37,4 @@ for axes in (1, 2, 3):
     )
 
 for axes in (2, 3):
-    _pool("fmaxpool", "FractionalMaxPool", axes, {**_WINDOW, "output_size": 2})
+    _pool("fmaxpool", "FractionalMaxPool", axes, {**_WINDOW, "output_size": 2}, deterministic=False)

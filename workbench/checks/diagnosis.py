@@ -13,6 +13,7 @@ from workbench.checks.course import Course, train
 from workbench.checks.examination import Examination, examine
 from workbench.checks.finding import Finding, Fix
 from workbench.checks.rules import depth, inputs, outputs, reach, units
+from workbench.checks.rules.broadcast import loss_broadcast
 from workbench.checks.rules.mixing import batch_mixing
 from workbench.checks.rules.nonfinite import nonfinite
 from workbench.checks.rules.rate import SMALL, learning_rate
@@ -32,8 +33,9 @@ def _findings(trial: Trial) -> Iterator[Finding | None]:
         yield nonfinite(trial, train(trial, in_depth=True))
         return
     yield batch_mixing(trial)
-    yield outputs.loss_broadcast(exam)
-    yield (misfit := outputs.softmax_twice(exam) or outputs.output_range(exam))
+    yield loss_broadcast(exam)
+    misfit = outputs.softmax_twice(exam) or outputs.logits_for_logarithms(exam)
+    yield (misfit := misfit or outputs.output_range(exam))
 
     sites = activity(trial)
     if scale := inputs.input_scale(exam, sites):
@@ -52,6 +54,7 @@ def _findings(trial: Trial) -> Iterator[Finding | None]:
     if is_data or not (rate or (flow and flow.rule == "exploding")):
         yield nonfinite(trial, course)
 
+    yield reach.unregistered(exam)
     yield (unheld := reach.not_optimised(course))
     is_sound = not (flow or rate or unheld or course.has_failed) and course.largest_update > 0
     yield from reach.no_gradient(exam, course, zeros_count=is_sound or not (flow or course.moved))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.checks.graph import Clock, Node, Users
+from workbench.checks.graph import Clock, Node, Users, behind, is_move
 from workbench.checks.trial import Trial
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.devices import call_arguments, follow
@@ -75,12 +75,24 @@ class Examination:
             return False
         return self.counts[path] == 1 and not (module._modules or list(module.parameters()))
 
-    def loss_at(self, values: Tensor, target: Any) -> tuple[float, Tensor] | None:
-        """The loss and its gradient, had the prediction been this. None if the loss refuses."""
-        leaf = values.detach().clone().requires_grad_()
-        output = map_tensors(
-            lambda t: leaf * 1 if t is self.prediction else t.detach(), self.output
-        )
+    def maker(self, node: Node) -> Node:
+        """The node that made this one's values, before any reshaping and dropout."""
+
+        def is_passed(node: Node) -> bool:
+            module = self.trial.modules.get(self.clock.row_of(node) or "")
+            return is_move(node) or isinstance(module, nn.Dropout)
+
+        return behind(node, is_passed)
+
+    def row_behind(self, output: Tensor) -> str:
+        return (output.grad_fn and self.clock.row_of(self.maker(output.grad_fn))) or ""
+
+    def loss_at(
+        self, values: Tensor, target: Any, of: Tensor | None = None
+    ) -> tuple[float, Tensor] | None:
+        """The loss and its gradient, had the prediction, or the output `of`, had these values."""
+        leaf, of = values.detach().clone().requires_grad_(), self.prediction if of is None else of
+        output = map_tensors(lambda t: leaf * 1 if t is of else t.detach(), self.output)
         try:
             with self.trial.copy(), warnings.catch_warnings(action="ignore"):
                 loss = self.trial.objective.judge(output, target, *self.arguments).loss
@@ -100,8 +112,10 @@ class Examination:
         """Whether its outputs suit their own targets far better than other samples'."""
         if self.prediction is None or self.shuffled_target is None:
             return False
-        other = self.loss_at(self.prediction, self.shuffled_target)
-        return other is not None and 0 <= self.loss.item() < 0.5 * other[0]
+        loss, other = self.loss.item(), self.loss_at(self.prediction, self.shuffled_target)
+        # Huge outputs that happen to follow the targets are still worse than none.
+        blank = other and self.loss_at(torch.zeros_like(self.prediction), self.target)
+        return other is not None and 0 <= loss < 0.5 * other[0] and not (blank and blank[0] < loss)
 
 
 def examine(trial: Trial) -> Examination:

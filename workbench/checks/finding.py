@@ -47,7 +47,7 @@ def as_frame(findings: Iterable[Finding]) -> pd.DataFrame:
 
 def named(paths: Sequence[str]) -> str:
     """`"a"`, `"a" and "b"`, `"a", "b" and 3 more`."""
-    words = [f'"{path}"' if path else "the root" for path in paths]
+    words = [f'"{path}"' if path else "the model" for path in paths]
     if len(words) > 3:
         words[2:] = [f"{len(words) - 2} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

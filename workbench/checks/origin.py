@@ -45,7 +45,7 @@ def find_origin(trial: Trial, batch: Batch) -> Origin | None:
     taint = _Taint(clock)
     for what, value in {"input": (args, kwargs), "target": target}.items():
         for tensor in tensors_in(value):
-            taint.start(tensor, Origin(0, None, f"The {what}", is_data=True))
+            taint.start(tensor, Origin(0, None, f"A batch's {what}", is_data=True))
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         taint.start(tensor, Origin(1, parent_path(path), path, is_weight=True))
     model.zero_grad()

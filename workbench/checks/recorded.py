@@ -43,6 +43,8 @@ class _Stretch:
         logged = {n: [p for p in s.points if p[0] >= since] for n, s in run.metrics.items()}
         name = next((n for n in sorted(logged, key=len) if "loss" in n and "val" not in n), "")
         self._losses = [value for _, value in logged.get(name, ())]
+        spoilt = (step for step, value in logged.get(name, ()) if not math.isfinite(value))
+        self._spoilt_at = next(spoilt, None)
         self._rates = {value for _, value in logged.get("lr", ())}
         # A mask puts infinities into healthy activations, so those alone do not count.
         self._fault = next((record for record in records if _is_spoilt(record)), None)
@@ -59,30 +61,41 @@ class _Stretch:
         yield cause
         if not (cause and cause.rule in ("learning_rate", "exploding")):
             yield self._nonfinite()
-        yield from self._unreached()
+        yield from self._unreached(zeros_count=not (cause or self._fault))
 
     def _nonfinite(self) -> Finding | None:
         if (record := self._fault) is None:
-            return None
+            if self._spoilt_at is None:
+                return None
+            said = f"At step {self._spoilt_at:,} the loss is NaN or infinite."
+            return Finding(
+                "", "nonfinite", "error", f"{said} wb.diagnose can tell where it arises."
+            )
         path, _, what = record.first_fault()
-        counts = _figures(record, what, "nonfinite")
+        counts, rows = (
+            _figures(record, what, "nonfinite"),
+            list(_figures(record, "gradient", "norm")),
+        )
         if what == "activation" and self._records:
             before = _figures(self._records[-1], what, "nonfinite")
             path = next((p for p, count in counts.items() if count and not before.get(p)), path)
-        rows = list(_figures(record, "gradient", "norm"))
-        said = f"At step {record.step:,}, {int(counts.get(path, 1)):,} values of "
-        if what == "gradient" and path not in ("", *rows[-1:]):
-            # What reaches a row's output was made by the next row, or by their parent's own code.
-            said += f"the gradient that comes back to {named([path])} are NaN or infinite."
-            path = rows[rows.index(path) + 1] if path in rows else path
-        elif what in ("activation", "gradient"):
-            said += "its output" if what == "activation" else "the gradient from the loss"
-            is_first = what == "activation" and path == next(iter(counts))
-            said += " are NaN or infinite." + " Look at the input too." * is_first
+        count, advice = int(counts.get(path, 1)), ""
+        if what == "activation":
+            where, advice = "its output", " Look at the input too." * (path == next(iter(counts)))
+        elif what != "gradient":
+            where, path = f"the {what.replace('_', ' ')} of {path}", parent_path(path)
+        elif path not in rows[:-1]:
+            where = "the gradient from the loss"
         else:
-            said += f"the {what.replace('_', ' ')} of {path} are NaN or infinite."
-            path = parent_path(path)
-        return Finding(path, "nonfinite", "error", said)
+            where, after = (
+                f"the gradient that comes back to {named([path])}",
+                rows[rows.index(path) + 1],
+            )
+            # In a sequential the next row made it. Elsewhere the parent's own code may have.
+            is_chain = self._modules.get(parent_path(path)) == "sequential"
+            path = after if is_chain else parent_path(path)
+        said = f"At step {record.step:,}, {where} is NaN or infinite in {count:,} of its values."
+        return Finding(path, "nonfinite", "error", said + advice)
 
     def _feeders(self, paths: Sequence[str]) -> list[str]:
         """The last row with weights that ran before each."""
@@ -124,8 +137,8 @@ class _Stretch:
         }
         if not (paths := [path for path, share in flat.items() if share >= _SATURATED]):
             return None
-        said = f"{flat[paths[0]]:.0%} of its values sit on its flats, where next to no gradient "
-        said += f"passes.{and_others(paths)}"
+        said = f"{flat[paths[0]]:.0%} of its values are saturated, and pass next to no gradient."
+        said += and_others(paths)
         fix = fixes.initialise(self._feeders(paths))
         return Finding(paths[0], "saturated", "warning", said, fix)
 
@@ -188,8 +201,9 @@ class _Stretch:
             said += f" The loss rose from {first:.3g} to {max(finite):.3g}." if has_shot_up else ""
             said += f" By step {self._fault.step:,} it gave NaN or inf." if self._fault else ""
             severity, ratio = "error", float(np.median(ratios[0]))
-        elif largest < rate.SMALL and self._steps >= _LEAST_STEPS and len(self._rates) < 2:
-            if 0 <= first < 0.05 and self._losses:  # There is nothing left to learn.
+        elif largest < rate.SMALL / 4 and self._steps >= _LEAST_STEPS and len(self._rates) < 2:
+            # There is nothing left to learn, or the loop passes over steps that are not finite.
+            if (self._losses and 0 <= first < 0.05) or self._spoilt_at is not None:
                 return None
             said = f"No layer's weights changed by more than {largest:.1e} of their size in a step"
             severity, said, ratio = "warning", f"{said}, {usual}", typical
@@ -199,7 +213,7 @@ class _Stretch:
         fix = fixes.set_rate(10.0 ** min(round(math.log10(better)), -1)) if better else None
         return Finding("", "learning_rate", severity, said, fix)
 
-    def _unreached(self) -> Iterator[Finding]:
+    def _unreached(self, *, zeros_count: bool) -> Iterator[Finding]:
         """Only trainable parameters have updates, and only where an optimiser is watched."""
         records = [record for record in self._records if _figures(record, "update", "norm")]
         if len(records) < 2:
@@ -207,11 +221,16 @@ class _Stretch:
         updates = [_figures(record, "update", "norm") for record in records]
         zeros = [_figures(record, "weight_gradient", "zeros") for record in records]
         trainable, steps = list(updates[-1]), f"in the {len(records)} recorded steps"
-        if tops := reach.topmost(set(trainable).difference(*zeros), trainable):
+        lacking = set(trainable).difference(*zeros)
+        if zeros_count and self._steps >= _LEAST_STEPS:
+            norms = (_figures(record, "weight_gradient", "norm") for record in records)
+            live = {parent_path(path) for each in norms for path, norm in each.items() if norm}
+            lacking.update(path for path in trainable if parent_path(path) not in live)
+        if tops := reach.topmost(lacking, trainable):
             owners = (self._modules.get(parent_path(top), "") for top in tops)
             severity: Severity = "note" if all(map(reach.is_library, owners)) else "warning"
             row = parent_path(tops[-1]) if tops[-1] in trainable else tops[-1]
-            said = f"No gradient reached {named(tops)} {steps}, though they are not frozen."
+            said = f"No gradient reached the trainable parameters of {named(tops)} {steps}."
             yield Finding(row, "no_gradient", severity, said)
         # A sample can miss the few rows of a table that moved, a tiny update is lost in rounding,
         # and another optimiser moves its weights between this one's steps.
@@ -231,7 +250,7 @@ class _Stretch:
         is_visible = max(self._ratios(records[-1]), default=0) > 1e-4
         if is_visible and (tops := reach.topmost(still, trainable)):
             row = parent_path(tops[0]) if tops[0] in trainable else tops[0]
-            said = f"{named(tops)} had gradients but never moved {steps}: the optimiser lacks them."
+            said = f"The optimiser lacks {named(tops)}: despite gradients, nothing moved {steps}."
             yield Finding(row, "not_optimised", "warning", said)
 
 

@@ -113,6 +113,8 @@ class Builder:
         module._modules.update(children)
         if kind and kind.derive:
             vars(module).update(kind.derive(children, module._parameters))
+        if kind and kind.wire:
+            vars(module).update(kind.wire(row))
         if kind and kind.implied:
             require_agreement(kind, row, module)
         if self._strict and isinstance(module, Slotted):

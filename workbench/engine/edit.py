@@ -18,6 +18,7 @@ from workbench.engine.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwra
 from workbench.engine.trust import Trust
 from workbench.rows.options import same, same_options
 from workbench.rows.row import SHARED, Row, walk
+from workbench.rows.wires import unwired
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,9 @@ class _Editor(Builder):
         # Hooks stay with the module, and pruning's hook is no use without its attribute.
         kept = {key: before.options[key] for key in ("@attributes",) if key in before.options}
         options = {
-            k: v for k, v in row.options.items() if k not in ("@hooks", "@tensors", "@named")
+            k: v
+            for k, v in unwired(row.options).items()
+            if k not in ("@hooks", "@tensors", "@named")
         }
         if row.cls is None:
             # Typed text cannot be expected to repeat a foreign row's attributes, or reserved ones.
@@ -216,6 +219,8 @@ class _Editor(Builder):
             self._write(ChildSwap(module, wanted | empty))
         if kind and kind.derive:
             attributes |= kind.derive(children, parameters)
+        if kind and kind.wire:
+            attributes |= kind.wire(row)
         self._write(Swap(vars(module), _unless_same(attributes, vars(module))))
 
     def _write(self, swap: Swap) -> None:
@@ -225,7 +230,9 @@ class _Editor(Builder):
 
 def _same_module(row: Row, before: Row) -> bool:
     def facts(row: Row) -> dict[str, Any]:
-        options = {k: v for k, v in row.options.items() if k not in ("@training", "@hooks")}
+        options = {
+            k: v for k, v in unwired(row.options).items() if k not in ("@training", "@hooks")
+        }
         return options | {f"@tensor {name}": tensor for name, tensor in row.tensors.items()}
 
     return not row.args and same_options(facts(row), facts(before))

@@ -24,6 +24,7 @@ from workbench.rows.errors import TableError, blame
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import SHARED, Row, join, walk
+from workbench.rows.wires import Wires
 
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
 _TAGS = {cls: (tag, parts) for tag, (cls, parts, _) in SIMPLE.items()}
@@ -69,6 +70,8 @@ class _Encoder:
         return replace(row, module=module, options=options, children=children)
 
     def _option(self, row: Row, name: str, value: Any) -> Any:
+        if type(value) is Wires:
+            return value
         if is_literal(value) and (
             row.cls is None or (name.startswith("@") and name != "@attributes")
         ):

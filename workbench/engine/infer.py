@@ -9,6 +9,7 @@ from workbench.catalog.registry import kind_named
 from workbench.engine.trace import Trace
 from workbench.rows.errors import TableError
 from workbench.rows.row import Row, walk
+from workbench.rows.wires import SIDES
 
 _MARK = "_workbench_probe"
 
@@ -44,14 +45,17 @@ def _open_kind(row: Row) -> Kind | None:
     ):
         return None
     try:
-        named = {kind.option_name(key) for key in row.plain_options}
+        named = {kind.option_name(key) for key in row.plain_options if key not in SIDES}
     except TableError:
         return None
     return None if option in named or option in list(kind.options)[: len(row.args)] else kind
 
 
 def _probe(row: Row, number: int) -> Row:
-    return Row("passthrough", row.name, {"@attributes": {_MARK: number}}, parms={}, buffers={})
+    wires = {side: row.options[side] for side in SIDES if side in row.options}
+    return Row(
+        "passthrough", row.name, {"@attributes": {_MARK: number}, **wires}, parms={}, buffers={}
+    )
 
 
 def _swapped(row: Row, others: dict[Row, Row]) -> Row:

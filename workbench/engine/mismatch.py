@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from workbench.catalog.graph import Graph
 from workbench.catalog.kind import Kind
+from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.engine.calls import Call, CallTracker
 from workbench.rows.errors import TableError, describe_row, first_line
@@ -37,6 +39,8 @@ def size_fix(call: Call) -> SizeFix | None:
 def explain(error: Exception, call: Call, source: str | None = None, operation: str = "") -> str:
     """Why `call` failed. `source` is the row that fed it, and `operation` what torch was doing."""
     shape = call.input
+    if isinstance(error, TableError) and isinstance(call.module, Graph | Operator):
+        return error.cause
     if fix := size_fix(call):
         expected = list(shape)
         expected[fix.axis] = fix.has

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.custom import ARGUMENTS
+from workbench.catalog.graph import Graph
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS, kind_of
+from workbench.catalog.wiring import wires_of
 from workbench.engine.runtime import is_remade, lasting_class
 from workbench.engine.trust import class_name
 from workbench.rows.errors import TableError
 from workbench.rows.row import SHARED, Origin, Row, join
+from workbench.rows.wires import GRAPH
 
 # What every module has. `Module.compile` adds the last one.
 BASE_ATTRIBUTES = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
@@ -97,6 +100,11 @@ class _Reader:
         children = tuple(
             self.row(parts[key], join(path, key), key, module.training, origin) for key in parts
         )
+        if label == GRAPH and isinstance(module, Graph):
+            wires = wires_of(module)
+            children = tuple(
+                replace(c, options={**c.options, **wires.get(c.name, {})}) for c in children
+            )
         return Row(label, name, options, (), parms, buffers, children, origin)
 
     def _kind_options(self, module: nn.Module, kind: Kind) -> dict[str, Any]:

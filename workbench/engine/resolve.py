@@ -9,12 +9,14 @@ from torch import nn
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS, kind_named
 from workbench.catalog.slots import Children, Slotted
+from workbench.catalog.wiring import require_wired, with_defaults
 from workbench.engine import implied
 from workbench.engine.decode import Decoder
 from workbench.engine.forwards import optional_children, require_unreferenced, require_usable
 from workbench.rows.errors import TableError, blame, suggest
 from workbench.rows.options import same
 from workbench.rows.row import SHARED, Row, child_names, join, walk
+from workbench.rows.wires import GRAPH, unwired, wires_in
 
 FORMAT = 1
 
@@ -40,20 +42,32 @@ class Resolver:
         self._decoder = decoder
         self._refill = refill
 
-    def resolve(self, row: Row, path: str = "") -> Row:
+    def resolve(self, root: Row) -> Row:
+        root = self._resolve(root, "", is_wired=False)
+        require_wired(root)
+        return root
+
+    def _resolve(self, row: Row, path: str, *, is_wired: bool) -> Row:
+        # A row that has been taken out of a graph leaves its wiring behind.
+        if wires := wires_in(row.options):
+            row = replace(row, options=unwired(row.options))
         with blame(path):
             row = self._own_cells(row)
             kind = KINDS.get(row.module)
             owns = bool(kind and kind.implied)
             row = replace(row, children=_named_children(row, kind))
+            if row.module == GRAPH:
+                row = with_defaults(row, path)
             if row.origin and row.cls and (owns or (not kind and row.module != SHARED)):
                 row = self._with_usable_children(row, path, owns=owns)
             if isinstance(row.live, Slotted) and row.module != SHARED:
                 row.live.require_same_roles(_slot_facts(row))
             if kind and owns and not implied.is_settled(row):
                 row = self._with_implied_rows(kind, row, path)
-        children = (self.resolve(child, join(path, child.name)) for child in row.children)
-        return replace(row, children=tuple(children))
+        is_graph = row.module == GRAPH
+        children = (self._resolve(c, join(path, c.name), is_wired=is_graph) for c in row.children)
+        options = {**row.options, **wires} if wires and is_wired else row.options
+        return replace(row, options=options, children=tuple(children))
 
     def _with_usable_children(self, row: Row, path: str, *, owns: bool) -> Row:
         assert row.origin

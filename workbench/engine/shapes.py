@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from workbench.catalog.onnx.control import Unknown
 from workbench.engine.fake import LAZY
 from workbench.engine.read import children_of
 from workbench.engine.trace import Trace
@@ -50,12 +51,13 @@ def shapes(trace: Trace) -> pd.DataFrame:
 
 
 def _problems(trace: Trace) -> dict[str, str]:
+    unknown = {path: module.problem for path, module in trace.rows if isinstance(module, Unknown)}
     if trace.failure is None:
-        return {}
+        return unknown
     path, text = trace.failure.call.path, trace.failure.describe()
     if (fix := find_fix(trace)) and fix.path != path:
         text += f" To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."
-    return {path: text}
+    return unknown | {path: text}
 
 
 def _parameter_counts(trace: Trace) -> list[int]:

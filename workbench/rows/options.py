@@ -10,6 +10,7 @@ import torch
 
 from workbench.rows.errors import TableError
 from workbench.rows.names import importable_name
+from workbench.rows.wires import Wires
 
 Parsed = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -103,7 +104,7 @@ def _brief(text: str) -> str:
 
 def is_literal(value: Any, depth: int = 50) -> bool:
     """Whether a value survives being printed and parsed."""
-    if type(value) in (list, tuple, dict):
+    if type(value) in (list, tuple, dict, Wires):
         items = [*value, *value.values()] if isinstance(value, dict) else value
         return depth > 0 and all(is_literal(item, depth - 1) for item in items)
     return value is None or type(value) in (bool, int, float, str, torch.dtype)

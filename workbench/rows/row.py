@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from workbench.rows.errors import TableError, suggest
 from workbench.rows.options import same_options
+from workbench.rows.wires import Wires
 
 SHARED = "shared"
 
@@ -95,8 +96,8 @@ class Row:
 
 
 def plain(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options without the reserved `@` ones."""
-    return {key: value for key, value in options.items() if not key.startswith("@")}
+    """The options without the reserved `@` ones, and without a graph's wiring."""
+    return {k: v for k, v in options.items() if not (k.startswith("@") or type(v) is Wires)}
 
 
 def join(parent: str, name: str) -> str:

@@ -13,6 +13,7 @@ from workbench.engine.resolve import carried_options
 from workbench.rows.errors import TableError, blame
 from workbench.rows.options import parse_options, same
 from workbench.rows.row import SHARED, Row, is_within
+from workbench.rows.wires import unwired, value_names, wires_in
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
@@ -60,12 +61,15 @@ def type_options(
     path, row = typed_in
     with blame(path, "options"):
         args, named = parse_options(text)
+        wires = wires_in(row.options)
+        typed = {side: value_names(named.pop(side)) for side in wires if side in named}
         kind = KINDS.get(row.module)
         # Rows differ in their sizes, so text for several need not repeat those of one.
         if len(paths) > 1 and kind and not args and set(kind.required) - _names(kind, named):
             changes = named
         else:
             changes = _changes(row, args, named)
+    changes |= {side: names for side, names in typed.items() if names != wires[side]}
     bench.set(paths, follow=follow, **changes)
 
 
@@ -75,7 +79,7 @@ def _changes(row: Row, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str
     if kind and kind.to_columns and not kind.options:
         return named  # A parmdict's options are tensors, under any names.
     if kind:
-        current, shown = row.plain_options, typeable_options(row)
+        current, shown = row.plain_options, unwired(typeable_options(row))
         staying = {k: v for k, v in current.items() if k not in shown and k in kind.required}
         given = {*list(kind.options)[: len(args)], *_names(kind, named)}
         if kind.reads and (size := kind.reads[0]) in current.keys() - given:

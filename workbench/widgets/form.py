@@ -12,6 +12,7 @@ from workbench.catalog.registry import KINDS
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_value, is_literal, parse_value
 from workbench.rows.row import Row
+from workbench.rows.wires import wires_in
 from workbench.widgets.refusals import Refusal, alone_label
 from workbench.widgets.views import button, close_all, set_class
 
@@ -43,6 +44,7 @@ class Form:
         if kind and row and row.live is not None:
             options = kind.read_options(row.live, defaults=True)
             values = {name: value for name, value in options.items() if is_literal(value)}
+            values = wires_in(row.options) | values
         self._defaults = kind.defaults if kind else {}
         self._filling = True
         controls = [

@@ -191,6 +191,7 @@ class Screen:
     def _show_selected(self, *, figures_only: bool = False) -> None:
         paths, snapshot = self._table.paths(self._selected), self._snapshot()
         if not figures_only and (survey := self._session.survey):
+            self._table.show_neighbours(paths)
             self._inspector.show({path: survey.rows[survey.index[path]] for path in paths})
         chosen = self._selected[0] if paths else ""
         self._overview.chart.marked = snapshot.paths.get(chosen) if snapshot else None

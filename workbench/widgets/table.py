@@ -8,8 +8,10 @@ import pandas as pd
 from workbench.api.history import Step
 from workbench.api.session import Session, Snapshot
 from workbench.api.survey import Survey
+from workbench.catalog.graph import Graph
+from workbench.catalog.wiring import neighbours
 from workbench.engine.widths.demands import find_fix
-from workbench.rows.row import ancestors
+from workbench.rows.row import ancestors, join
 from workbench.widgets.changes import Changes
 from workbench.widgets.records import figure_cells, records, total_cells
 from workbench.widgets.views import Grid
@@ -30,6 +32,7 @@ class Table:
         self._step: Step | None = None
         # By key, the cells that the checks have added.
         self._marks: dict[str, dict[str, Any]] = {}
+        self._links: dict[str, str] = {}
 
     def paths(self, keys: Sequence[str]) -> list[str]:
         return [record["path"] for record in map(self.grid.record, keys) if record]
@@ -82,6 +85,16 @@ class Table:
         old, self._marks = self._marks, marks
         blank = {"badges": None, "verdict": None}
         self.grid.patch({key: blank | marks.get(key, {}) for key in (*old, *marks)})
+
+    def show_neighbours(self, paths: Sequence[str]) -> None:
+        """In a graph, mark the rows that feed the selected one, and those that it feeds."""
+        old, self._links, survey = self._links, {}, self._session.survey
+        if survey and len(paths) == 1 and paths[0]:
+            parent, _, name = paths[0].rpartition(".")
+            if isinstance(graph := survey.rows[survey.index[parent]].live, Graph):
+                for link, rows in zip(("feeds", "fed"), neighbours(graph, name), strict=True):
+                    self._links |= {self.keys[join(parent, row)]: link for row in rows}
+        self.grid.patch({key: {"link": self._links.get(key)} for key in (*old, *self._links)})
 
     def _is_new_step(self) -> bool:
         step, self._step = self._step, next(reversed(self._session.history.undoable), None)

@@ -10,6 +10,11 @@ export const ROW_HEIGHT = 24;
 const MESSAGE = { character: 6.5, line: 16, mostLines: 6, margins: 40, button: 70 };
 export const INDENT = 11;
 
+const LINKS = {
+  feeds: { mark: "↘", hint: "It feeds the selected row" },
+  fed: { mark: "↳", hint: "The selected row feeds it" },
+};
+
 type FigureColumn =
   "parms" | "buffers" | "input" | "output" | "flops" | "memory" | "activation" | "gradient";
 
@@ -64,6 +69,11 @@ function moduleCell(line: Line): HTMLElement {
   const label = textCell(line, "module", row.label);
   label.classList.toggle("wb-foreign", row.foreign);
   const cell = element("span", "wb-module", twisty, label);
+  if (row.link) {
+    const mark = cell.appendChild(element("span", "wb-link", LINKS[row.link].mark));
+    mark.role = "img";
+    mark.title = mark.ariaLabel = LINKS[row.link].hint;
+  }
   if (fold === "closed" && row.changedInside) {
     const mark = cell.appendChild(element("span", "wb-inside"));
     mark.role = "img";

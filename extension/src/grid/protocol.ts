@@ -58,6 +58,8 @@ export interface Row {
   /** Its findings, and how it did in the last gradient or parity check. */
   badges?: Mark[] | null;
   verdict?: Mark | null;
+  /** In a graph: whether it feeds the selected row, or is fed by it. */
+  link?: "feeds" | "fed" | null;
   /** The columns that the last edit changed, and whether it changed any row below this one. */
   changed?: string[];
   changedInside?: boolean;

@@ -86,6 +86,8 @@ export class GridView {
         getRowHeight: ({ data }) => rowHeight(data, this.body.clientWidth),
         rowClassRules: {
           "wb-problem": ({ data }) => !!data?.row.problem || data?.row.verdict?.tone === "fail",
+          "wb-feeds": ({ data }) => data?.row.link === "feeds",
+          "wb-fed": ({ data }) => data?.row.link === "fed",
           "wb-passed": ({ data }) => data?.row.verdict?.tone === "pass",
         },
         rowSelection: { mode: "multiRow", checkboxes: false, headerCheckbox: false },

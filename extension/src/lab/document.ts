@@ -24,7 +24,8 @@ interface Kept {
 /** By path: the input and data of a file that has just been made from a template. */
 export const choices = new Map<string, object>();
 
-const holdsWeights = (path: string) => PathExt.extname(path).toLowerCase() === ".safetensors";
+const holdsWeights = (path: string) =>
+  [".safetensors", ".onnx"].includes(PathExt.extname(path).toLowerCase());
 
 export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   private kept: Kept = {};

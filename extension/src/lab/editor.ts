@@ -33,6 +33,7 @@ const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
     extensions: [".safetensors"],
     fileFormat: "base64",
   },
+  { name: "onnx", displayName: "ONNX", extensions: [".onnx"], fileFormat: "base64" },
 ];
 
 class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {

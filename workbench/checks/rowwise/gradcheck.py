@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from workbench.catalog.registry import kind_of
 from workbench.checks.rowwise.double import in_float64
 from workbench.checks.rowwise.replay import Replay, Values, real
 from workbench.checks.rowwise.verdicts import Verdict, by_row, skip
@@ -49,6 +50,8 @@ class _Slopes(NamedTuple):
 
 @in_float64()
 def _check(replay: Replay) -> Verdict:
+    if (kind := kind_of(type(replay.visit.module))) and not kind.differentiable:
+        return skip(f"{kind.name} is not differentiable.")
     if not replay.variables:
         return skip("Neither its input nor a parameter has a gradient.")
     if any(getattr(module, "scale_grad_by_freq", False) for module in replay.modules):
@@ -58,7 +61,7 @@ def _check(replay: Replay) -> Verdict:
         return skip("It returns no floating-point values.")
     probe = _Probe(replay)
     verdict = probe.verdict(replay.variables)
-    if verdict.status == "skip" or verdict.error <= _CLOSE:
+    if verdict.status == "skip" or (verdict.error <= _CLOSE and not probe.faint):
         return verdict
     if any(replay.run(probe.jittered(0)).writes_weights for _ in range(3)):
         return skip("It changes its own weights as it runs.")
@@ -66,7 +69,8 @@ def _check(replay: Replay) -> Verdict:
         if not torch.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             return skip("It gives other outputs each time, whatever the seed.")
     # All variables went together, for speed. Now it matters which is at fault.
-    singly = (probe.verdict([variable]) for variable in replay.variables)
+    suspects = list(probe.faint) if verdict.error <= _CLOSE else replay.variables
+    singly = (probe.verdict([variable]) for variable in suspects)
     failed = [each for each in singly if each.status == "fail"] or [verdict]
     reasons = dict.fromkeys(each.reason for each in failed)
     return Verdict(
@@ -78,6 +82,8 @@ class _Probe:
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
         self._generator = torch.Generator().manual_seed(0)
+        # The variables that counted too little in the last direction for a fault to show.
+        self.faint: list[Tensor] = []
 
     def verdict(self, variables: Sequence[Tensor]) -> Verdict:
         """A right backward agrees wherever the function is smooth, and a wrong one nowhere."""
@@ -119,6 +125,7 @@ class _Probe:
         # Where a value is left alone, as a mask's are, its gradient may be anything.
         terms = [(real(gradients[v]) * real(d))[real(d) != 0] for v, d in way.items()]
         scale = max(math.hypot(*(t.norm() for t in terms)), math.hypot(*(p.size for p in parts)))
+        self.faint = [v for v, t in zip(way, terms, strict=True) if 0 < t.norm() < 0.02 * scale]
         if 0 < scale < 0.1:
             return None
         autograd = sum(term.sum().item() for term in terms)

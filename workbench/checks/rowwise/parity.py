@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from workbench.catalog.registry import kind_of
 from workbench.checks.rowwise.double import in_float64
 from workbench.checks.rowwise.replay import Entangled, Replay, Result, Values, real
 from workbench.checks.rowwise.verdicts import Verdict, by_row, skip
@@ -74,7 +75,15 @@ class _Comparison:
             if isinstance(error, NotImplementedError) or "not implemented for" in cause:
                 return skip(f"torch cannot run it in {self.name}: {cause}")
             return Verdict("fail", math.inf, f"It does not run in {self.name}: {cause}")
-        return self._compare(replay, truth, found, calm)
+        verdict, kind = (
+            self._compare(replay, truth, found, calm),
+            kind_of(type(replay.visit.module)),
+        )
+        # An operator with a seed of its own leaves torch's generator alone.
+        is_seeded = kind and not kind.deterministic and math.isfinite(verdict.error)
+        return (
+            skip("It draws random numbers.") if is_seeded and verdict.status == "fail" else verdict
+        )
 
     def _moved(self, value: Tensor) -> Tensor:
         if value.is_complex():
@@ -105,7 +114,9 @@ class _Comparison:
     def _compare(self, replay: Replay, truth: Result, found: Result, calm: bool) -> Verdict:
         if [t.shape for t in truth.outputs] != [t.shape for t in found.outputs]:
             return Verdict("fail", math.inf, f"Its output has another shape in {self.name}.")
-        tolerance = self._tolerance(replay)
+        # A row that is asked for a narrower dtype is as precise as that.
+        narrowest = max(TOLERANCES.get(output.dtype, 0) for output in found.outputs)
+        tolerance = max(self._tolerance(replay), narrowest)
         pairs = list(zip(truth.outputs, found.outputs, strict=True))
         worst = max(self._error(*pair) for pair in pairs)
         if worst > tolerance:
@@ -151,7 +162,9 @@ class _Comparison:
 
     def _failure(self, what: str, error: float, allowed: float, truth: Sequence[Tensor]) -> Verdict:
         if math.isfinite(error):
-            cause = f"is {error:.2g} off in {self.name}, where {allowed:.2g} is allowed."
+            cause = (
+                f"is {100 * error:.3g}% off in {self.name}, where {100 * allowed:.2g}% is allowed."
+            )
         elif (size := max(map(_largest, truth))) > self._range.max:
             cause = (
                 f"overflows: it reaches {size:.3g}, and {self._type} ends at {self._range.max:.5g}."

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench.catalog.onnx.operator import Operator
 from workbench.checks.rowwise.visits import OBJECTS, Visit
 from workbench.checks.seeds import seeded
 from workbench.engine.calls import Call, CallTracker
@@ -49,7 +50,9 @@ class Replay:
             self.names = dict.fromkeys(_tensors(callee.output), said) | self.names
         self.names |= self._held
         self.values = {tensor: tensor.detach() for tensor in self.names}
-        self.variables = [tensor for tensor in self.names if tensor.requires_grad]
+        row, args = visit.module, visit.arguments[0]
+        fixed = set(_tensors(row.settings_among(args) if isinstance(row, Operator) else ()))
+        self.variables = [t for t in self.names if t.requires_grad and t not in fixed]
 
     @property
     def modules(self) -> list[nn.Module]:

@@ -46,7 +46,9 @@ def by_row(model: nn.Module, example: Any, device: torch.device, check: Check) -
 
     with warnings.catch_warnings(action="ignore"):
         with_input_gradients(check_all)
-    absent = skip("The forward pass never calls this row itself.")
+    absent = skip(
+        "The forward pass never calls this row. Any row that uses its weights checks them."
+    )
     paths = pd.Index([path for path, _ in module_paths(model)], name="path")
     return pd.DataFrame([max(found[path], key=_gravity, default=absent) for path in paths], paths)
 

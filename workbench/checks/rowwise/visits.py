@@ -53,7 +53,7 @@ def visited(
     """The root's call. Until the end of `with`, the model is a copy in float64 on the device."""
     rows = module_paths(model)
     modules = [module for _, module in rows]
-    with sandbox(modules, "share"), seeded(0, [device]), torch.enable_grad():
+    with sandbox(modules, "share") as originals, seeded(0, [device]), torch.enable_grad():
         if any(map(is_lazy_row, modules)):
             run_or_refuse(CallTracker(rows, lambda *_: None), *call_arguments(example, model))
         names = {
@@ -64,6 +64,9 @@ def visited(
         }
         for tensor in names:
             tensor.data = tensor.data.to(device, widened(tensor.dtype), copy=True)
+            # A hook on a weight is part of its backward.
+            for hook in (originals.get(id(tensor), tensor)._backward_hooks or {}).values():
+                tensor.register_hook(hook)
 
         def prepared(tensor: Tensor) -> Tensor:
             tensor = tensor.to(device, widened(tensor.dtype))

@@ -41,9 +41,9 @@ def vanishing(start: Sequence[Level], end: Sequence[Level], cure: Cure) -> Findi
     at = max(at for at, size in enumerate(reach) if size < VANISHING * reach[-1]) + 1
     first = next(level for level in levels if level.has_weights)
     said = (
-        f"Going backwards, the gradient is under 1/{1 / VANISHING:,.0f} of its size once it has "
-        f"passed this row. At {named([first.path or ''])} it is {first.gradient / reach[-1]:.1e} "
-        "of it, so the early rows hardly learn."
+        f"The gradient at {named([first.path or ''])} is {first.gradient / reach[-1]:.1e} of that "
+        "at the last layer, so the early rows hardly learn. Going backwards, this is the row where "
+        f"it falls under 1/{1 / VANISHING:,.0f}."
     )
     path, is_sudden = levels[at].path or "", ratio / min(steps) > math.sqrt(VANISHING)
     return Finding(path, "vanishing", "warning", said, cure(path if is_sudden else None))
@@ -66,10 +66,9 @@ def exploding(start: Sequence[Level], cure: Cure) -> Finding | None:
         at = (
             max(at for at, level in enumerate(levels) if level.gradient > limit * last.gradient) + 1
         )
-    said = f"The gradient grows {ratio:.1e} times on its way from the last layer to the first"
-    said += (
-        f", and the activations {growth:.1e} times on theirs, to {last.size:.3g}." if grows else "."
-    )
+    said = f"The gradient at the first layer is {ratio:.1e} times that at the last."
+    said += f" The activations grow too, from {first.size:.3g} to {last.size:.3g}." * grows
+    said += " Smaller weights, a norm, or a scale on residual branches would hold it."
     path, is_sudden = levels[at].path or "", grows and last.size < 3 * levels[at].size
     return Finding(path, "exploding", "warning", said, cure(path if is_sudden else None))
 

@@ -7,6 +7,13 @@ from workbench.checks.course import Course
 from workbench.checks.finding import Finding
 from workbench.checks.trial import Trial
 
+# By the operation that made it.
+_ADVICE = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "div", "pow"), " Add a small epsilon, or clamp."),
+    "exp": " Subtract the maximum first, or clamp.",
+    "softmax": " Does a mask hide a whole row?",
+}
+
 
 def nonfinite(trial: Trial, course: Course) -> Finding | None:
     if not course.has_failed:
@@ -16,7 +23,8 @@ def nonfinite(trial: Trial, course: Course) -> Finding | None:
     result += f" is not finite at step {step}."
     if origin is None:
         return Finding("", "nonfinite", "error", result)
-    advice = " Clean the data, or fill those values in." * origin.is_data
+    known = (text for word, text in _ADVICE.items() if word in origin.said.split())
+    advice = " Clean the data, or fill those values in." if origin.is_data else next(known, "")
     is_stored = origin.is_weight and not step and origin.path is not None
     fix = fixes.reset(trial.modules, [origin.path or ""]) if is_stored else None
     return Finding(origin.path or "", "nonfinite", "error", f"{origin.said}. {result}{advice}", fix)

@@ -1,7 +1,6 @@
-"""`softmax_twice`, `loss_broadcast` and `output_range`: an output that does not suit its loss."""
+"""`softmax_twice` and `output_range`: an output that does not suit its loss."""
 
 import math
-import re
 from contextlib import suppress
 
 import torch
@@ -9,15 +8,13 @@ from torch import Tensor, nn
 
 from workbench.checks import fixes, graph
 from workbench.checks.examination import Examination
-from workbench.checks.finding import Finding, Fix
+from workbench.checks.finding import Finding, Severity
 from workbench.probe.losses import prediction
 from workbench.rows.errors import TableError
-from workbench.rows.options import format_shape
 from workbench.rows.row import parent_path
 
 _TAKE_LOGITS = ("log_softmax", "softmax", "logsumexp", "binary_cross_entropy_with_logits")
 _TAKE_LOGARITHMS = ("nll_loss", "nll_loss2d")
-_WARNED = re.compile(r"target size \(torch.Size\(\[(.*?)\]\)\).*input size \(torch.Size\(\[(.*?)\]")
 # The share of the targets' variance that may lie out of reach.
 _OUT_OF_REACH = 0.02
 # Logits within this of each other, or of 0 for a single one, cannot be sure of any class.
@@ -29,7 +26,7 @@ def softmax_twice(exam: Examination) -> Finding | None:
         taker = graph.name_of(node)
         if taker not in (*_TAKE_LOGITS, *_TAKE_LOGARITHMS, "sigmoid") or not graph.sources(node):
             continue
-        maker = _maker(exam, graph.sources(node)[0])
+        maker = exam.maker(graph.sources(node)[0])
         if (made := graph.name_of(maker)) in ("softmax", "sigmoid"):
             return _twice(exam, maker, made, taker)
     # Written out by hand, a softmax shows in its values, and a cross-entropy ignores a shift.
@@ -45,7 +42,7 @@ def softmax_twice(exam: Examination) -> Finding | None:
     )
     if is_shiftless or exam.trial.objective.name in ("nll", "kl"):
         taker = "log_softmax" if is_shiftless else "nll_loss"
-        return _twice(exam, _maker(exam, values.grad_fn), "softmax", taker)
+        return _twice(exam, exam.maker(values.grad_fn), "softmax", taker)
     return None
 
 
@@ -67,71 +64,24 @@ def _twice(exam: Examination, maker: graph.Node, made: str, taker: str) -> Findi
     return Finding(path or "", "softmax_twice", "error", said, fix)
 
 
-def _maker(exam: Examination, node: graph.Node) -> graph.Node:
-    def is_passed(node: graph.Node) -> bool:
-        module = exam.trial.modules.get(exam.clock.row_of(node) or "")
-        return graph.is_move(node) or isinstance(module, nn.Dropout)
-
-    return graph.behind(node, is_passed)
-
-
-def loss_broadcast(exam: Examination) -> Finding | None:
-    values, target = exam.prediction, exam.target
-    warned = next(filter(None, map(_WARNED.search, exam.warned)), None)
-    if warned:
-        given, wanted = ([int(size) for size in re.findall(r"\d+", warned[at])] for at in (2, 1))
-    elif values is not None and isinstance(target, Tensor):
-        given, wanted = list(values.shape), list(target.shape)
-    else:
+def logits_for_logarithms(exam: Examination) -> Finding | None:
+    """A negative log-likelihood of what is no log-probability falls without end."""
+    values = exam.prediction
+    if values is None or values.ndim < 2 or values.grad_fn is None:
         return None
-    try:
-        both = torch.broadcast_shapes(given, wanted)
-    except RuntimeError:
+    takers = set(map(graph.name_of, exam.users.of(values.grad_fn)))
+    sums = [values.detach().float().exp().sum(axis) for axis in (1, -1)]
+    if not takers or not takers <= {*_TAKE_LOGARITHMS} or any(s.amax() < 1.05 for s in sums):
         return None
-    sizes = math.prod(given), math.prod(wanted)
-    if both.numel() == min(sizes):
-        return None
-    path = (
-        exam.clock.row_of(_maker(exam, values.grad_fn))
-        if values is not None and values.grad_fn
-        else None
+    said = (
+        "The loss expects log-probabilities, but the exponentials of the output add up to "
+        f"{sums[0].mean():.3g}, not 1. It will fall below 0 without end. Use cross-entropy, or a "
+        "log-softmax."
     )
-    path = path or ""
-    shapes = f"output is {format_shape(given)} and the target {format_shape(wanted)}"
-    fix = _line_up(exam, path, given, wanted) if sizes[0] == sizes[1] else None
-    if warned or _ignores_order(exam):
-        said = f"The {shapes}, so the loss broadcasts them to {format_shape(both)}"
-        said += " and holds each output against every target." if sizes[0] == sizes[1] else "."
-        return Finding(path, "loss_broadcast", "error", said, fix)
-    is_ours = isinstance(exam.trial.settings.loss, str | None)
-    if is_ours and exam.trial.objective.name in ("mse", "l1", "huber", "smoothl1"):
-        said = f"The {shapes}. wb.fit lines them up, but in a loop of your own torch's loss "
-        said += f"would broadcast them to {format_shape(both)}."
-        return Finding(path, "loss_broadcast", "note", said, fix)
-    return None
-
-
-def _ignores_order(exam: Examination) -> bool:
-    """Whether the loss heeds the targets, but not which sample each belongs to."""
-    if exam.prediction is None or exam.shuffled_target is None:
-        return False
-    targets = exam.target, exam.shuffled_target, exam.target[:1].expand_as(exam.target)
-    own, shuffled, same = (exam.loss_at(exam.prediction, target) for target in targets)
-    if not (own and shuffled and same):
-        return False
-    return bool((shuffled[1] - own[1]).norm() < 1e-3 * (same[1] - own[1]).norm())
-
-
-def _line_up(exam: Examination, path: str, given: list[int], wanted: list[int]) -> Fix | None:
-    seen = next((seen for seen in reversed(exam.calls) if seen.path == path), None)
-    if not (path and seen and exam.prediction is not None and seen.node is exam.prediction.grad_fn):
-        return None
-    longer, shorter = sorted((given, wanted), key=len, reverse=True)
-    axes = [at for at in range(len(longer)) if [*longer[:at], *longer[at + 1 :]] == shorter]
-    if not axes or exam.counts[path] > 1:
-        return None
-    kind = "squeeze" if longer is given else "unsqueeze"
-    return fixes.put_beside(exam.trial.modules, "after", [path], kind, {"dim": axes[-1]})
+    path = exam.row_behind(values)
+    is_last = path and exam.counts[path] == 1 and values.ndim == 2
+    fix = fixes.put_beside(exam.trial.modules, "after", [path], "logsoftmax", {"dim": 1})
+    return Finding(path, "output_range", "error", said, fix if is_last else None)
 
 
 def output_range(exam: Examination) -> Finding | None:
@@ -142,6 +92,7 @@ def output_range(exam: Examination) -> Finding | None:
         return None
     (low, high), takers = reach, set(map(graph.name_of, exam.users.of(values.grad_fn)))
     span = f"from {_end(low)} to {_end(high)}"
+    severity: Severity = "error"
     if _is_distance(exam, values, target):
         known = exam.trial.targets if isinstance(exam.trial.targets, Tensor) else target
         known = known.float()[known.isfinite()]
@@ -155,11 +106,19 @@ def output_range(exam: Examination) -> Finding | None:
         "binary_cross_entropy_with_logits" in takers and min(high, -low) < _LEAST_LOGIT
     ):
         said = f"The logits can only go {span}, so the model cannot become sure of its targets."
+        said += " Take the last activation out, or scale its output up."
+    elif (
+        "log_softmax" in takers
+        and graph.name_of(exam.maker(values.grad_fn)) == "relu"
+        and not exam.is_trained
+    ):
+        severity, share = "warning", (values == 0).float().mean().item()
+        said = f"The logits can only go {span}. {share:.0%} of them are 0 and get no gradient."
     else:
         return None
-    path = exam.clock.row_of(_maker(exam, values.grad_fn)) or ""
+    path = exam.row_behind(values)
     fix = fixes.take_out(exam.trial.modules, path) if exam.is_plain_step(path) else None
-    return Finding(path, "output_range", "error", said, fix)
+    return Finding(path, "output_range", severity, said, fix)
 
 
 def _end(value: float) -> str:
@@ -175,19 +134,23 @@ def _reach(exam: Examination, values: Tensor, target: Tensor) -> tuple[float, fl
     }
     rows = {last, *(parent_path(path) for path in final if path)}
     scale = 1e4 * max(target.float().abs().nan_to_num(0, 0).amax().item(), 1)
-    ends = []
+    ends, (low, high) = [], values.detach().aminmax()
     with trial.copy(), suppress(TableError):
         driven = [p for path, p in trial.model.named_parameters() if parent_path(path) in rows]
         for sign, is_random in ((1, True), (-1, True), (1, False), (-1, False)):
             for parameter in driven:
                 pattern = torch.randn_like(parameter) if is_random else float(parameter.ndim < 2)
                 parameter.data = torch.zeros_like(parameter) + sign * scale * pattern
-            found = prediction(trial.forward(trial.batches[0][0])).float()
-            if found.isnan().any():
-                return None
-            ends += [end.item() for end in found.aminmax()]
-        return (min(ends), max(ends)) if min(ends) < max(ends) else None
-    return None
+            ends.append(prediction(trial.forward(trial.batches[0][0])).float().flatten())
+    if len(ends) < 4 or (found := torch.cat(ends)).isnan().any():
+        return None
+    least, most = found.aminmax()
+    # At a true limit the outputs pile up, and none of those that it makes now is beyond it.
+    limits = [end for end in (least, most) if end.abs() < scale / 1e3]
+    if any((found - end).abs().le(1e-3 * end.abs() + 1e-6).float().mean() < 0.01 for end in limits):
+        return None
+    is_inside = least < most and least - 0.3 <= low and high <= most + 1e-3
+    return (least.item(), most.item()) if is_inside else None
 
 
 def _is_distance(exam: Examination, values: Tensor, target: Tensor) -> bool:

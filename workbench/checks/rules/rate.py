@@ -11,7 +11,7 @@ from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Severity
 
 # Of the norm of an update over that of its weight: in the median layer, and in every layer.
-LARGE, SMALL = 0.3, 5e-6
+LARGE, SMALL = 0.3, 2e-5
 # How many times its first value a loss must reach to have diverged, or to have shot up.
 DIVERGED, SPIKE = 3.0, 5.0
 
@@ -34,17 +34,18 @@ def _too_large(exam: Examination, course: Course) -> Finding | None:
     if better is None or has_risen(better.final_loss, better.losses[0], DIVERGED):
         return None
     gain = course.final_loss - better.final_loss
-    is_better = gain > 0.2 * abs(course.final_loss) or course.has_failed
+    margin = 0.05 if course.typical_update > 2 * LARGE else 0.2
+    is_better = gain > margin * abs(course.final_loss) or course.has_failed
     if not (is_better or (has_shot_up and course.typical_update > 5 * LARGE)):
         return None
     peak = max(loss for loss in course.losses if math.isfinite(loss))
-    end = "NaN or inf" if course.has_failed else f"{course.final_loss:.3g}"
-    said = f"At a rate of {course.lr:g} a step changes the weights by {course.typical_update:.2g} "
-    said += (
-        f"times their size, where about 1e-3 is usual. The loss goes from {course.losses[0]:.3g} "
+    end = "becomes NaN or inf" if course.has_failed else f"ends at {course.final_loss:.3g}"
+    said = (
+        f"At a rate of {course.lr:g}, a step's update is {course.typical_update:.2g} of the "
+        f"weights' size, where about 1e-3 is usual. The loss starts at {course.losses[0]:.3g}"
+        f"{f', shoots up to {peak:.3g}' * has_shot_up} and {end}. At {better.lr:g} it ends at "
+        f"{better.final_loss:.3g}."
     )
-    said += f"by way of {peak:.3g} " * has_shot_up
-    said += f"to {end}; at {better.lr:g} it goes to {better.final_loss:.3g}."
     severity: Severity = "error" if has_diverged else "warning"
     return Finding("", "learning_rate", severity, said, fixes.set_rate(better.lr))
 
@@ -56,7 +57,8 @@ def _too_small(exam: Examination, course: Course) -> Finding | None:
         return None
     bottom = max(math.floor(math.log10(course.lr or 1e-9)) + 1, -5)
     better = _best(exam, range(bottom, 0))
-    if better is None or better.final_loss >= course.final_loss:
+    margin = 0.01 * abs(course.final_loss) * (course.largest_update > SMALL / 4)
+    if better is None or better.final_loss >= course.final_loss - margin:
         return None
     said = (
         f"At a rate of {course.lr:g} no layer's weights change by more than "

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from torch import nn
 
-from workbench.checks import fixes
+from workbench.checks import fixes, graph
 from workbench.checks.course import Course
 from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Fix, Order, Severity, named
@@ -29,8 +29,11 @@ def no_gradient(exam: Examination, course: Course, *, zeros_count: bool) -> Iter
 
     idle = [top for top in tops if top not in ran and top not in course.weights]
     if idle:
-        said = f"The forward pass never uses {named(idle)}, so {_count(course, lacking, idle)}"
-        yield Finding(idle[0], "no_gradient", "warning", f"{said} never train.", _freeze(idle))
+        said = (
+            f"The forward pass never uses {named(idle)}, so {_count(course, lacking, idle)} never "
+            "train. If that is a slip, call it in forward; if not, remove or freeze it."
+        )
+        yield Finding(idle[0], "no_gradient", "warning", said, _freeze(idle))
     for top in (top for top in tops if top in course.weights):
         owner = parent_path(top)
         severity: Severity = "note" if _is_of_a_library(exam.trial.modules[owner]) else "warning"
@@ -45,10 +48,13 @@ def no_gradient(exam: Examination, course: Course, *, zeros_count: bool) -> Iter
     for is_cut, stretch in groupby(order, cut.__contains__):
         if is_cut:
             rows = list(stretch)
-            yield _cut(exam, rows, ran[rows[-1]], _count(course, lacking, rows), steps)
+            is_zero = any(is_within(path, rows[-1]) for path in course.reached)
+            yield _cut(exam, rows, ran[rows[-1]], _count(course, lacking, rows), steps, is_zero)
 
 
-def _cut(exam: Examination, rows: list[str], end: int, count: str, steps: str) -> Finding:
+def _cut(
+    exam: Examination, rows: list[str], end: int, count: str, steps: str, is_zero: bool
+) -> Finding:
     said = f"No gradient reached {named(rows)} {steps}, so {count} never train."
     for seen in exam.calls[end + 1 :]:
         if seen.has_weights:
@@ -59,7 +65,10 @@ def _cut(exam: Examination, rows: list[str], end: int, count: str, steps: str) -
     if all(row and _is_of_a_library(exam.trial.modules[parent_path(row)]) for row in rows):
         said += " A library's model often has such parts for other tasks."
         return Finding(rows[-1], "no_gradient", "note", said, _freeze(rows))
-    said += " Look for a detach, a no_grad, a step with no slope, or a result that is dropped."
+    if is_zero:
+        said += " It is exactly 0: look for a step with no slope, or a softmax over one value."
+    else:
+        said += " Look for a detach, a no_grad, or a result that is dropped."
     return Finding(rows[-1], "no_gradient", "error", said)
 
 
@@ -74,8 +83,29 @@ def not_optimised(course: Course) -> Finding | None:
     # `unfreeze` takes whole rows, and must not thaw what was frozen on purpose.
     frozen = course.weights.keys() - trainable
     is_safe = not any(is_within(path, row) for path in frozen for row in rows)
-    fix = Fix(f"Add {named(rows)} to the optimiser", (Order("unfreeze", (rows,)),))
+    fix = Fix(f"Add {named(tops)} to the optimiser", (Order("unfreeze", (rows,)),))
     return Finding(rows[0], "not_optimised", "error", said, fix if is_safe else None)
+
+
+def unregistered(exam: Examination) -> Finding | None:
+    """Parameters that the forward uses, but `model.parameters()` does not list."""
+    groups = getattr(exam.trial.settings.optimizer, "param_groups", ())
+    known = {*exam.weights.values(), *(p for group in groups for p in group["params"])}
+    rows = {
+        parameter: row
+        for node in graph.walk(exam.loss.grad_fn)
+        if not graph.is_move(node)
+        for parameter in graph.weights_of(node)
+        if parameter not in known and (row := exam.clock.row_of(node)) is not None
+    }
+    if not rows:
+        return None
+    said = (
+        f"Its forward uses {sum(p.numel() for p in rows):,} parameters that are not registered in "
+        "the model, so the optimiser lacks them. Keep layers in an nn.ModuleList or nn.ModuleDict, "
+        "not in a plain list or dict, and make none inside forward."
+    )
+    return Finding(next(iter(rows.values())), "not_optimised", "error", said)
 
 
 def topmost(some: Collection[str], parameters: Sequence[str]) -> list[str]:

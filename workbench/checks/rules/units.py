@@ -9,7 +9,7 @@ from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Severity, and_others
 
 NEARLY_ALL = 0.9
-SATURATED = 0.6
+SATURATED = 0.55
 # A unit is far from firing if its highest input is this many of its deviations short.
 _FAR = 2.0
 _MANY_FAR = 0.4
@@ -27,8 +27,10 @@ def dead(exam: Examination, sites: Sequence[Site]) -> Finding | None:
     site, count = next(iter(found.items()))
     units, paths = len(site.most), list(dict.fromkeys(_row(exam, each) for each in found))
     highest = site.most[site.most <= site.live[0]].median().item()
-    said = f"{count:,} of the {units:,} units of {_what(exam, site)} never fire in {site.count:,} "
-    said += f"values each: their input typically peaks at {highest:.3g}.{and_others(paths)}"
+    said = (
+        f"{count:,} of the {units:,} units of {_what(exam, site)} never fire: over {site.count:,} "
+        f"inputs each, their highest is typically {highest:.3g}.{and_others(paths)}"
+    )
     severity: Severity = "error" if count == units else "warning"
     feeders = [path for each in found for path in each.feeders]
     return Finding(paths[0], "dead", severity, said, fixes.reset(exam.trial.modules, feeders))
@@ -64,9 +66,10 @@ def saturated(exam: Examination, sites: Sequence[Site]) -> Finding | None:
     if not found or exam.is_trained:
         return None
     site, paths = found[0], list(dict.fromkeys(_row(exam, each) for each in found))
-    said = f"{_flat_share(site):.0%} of the values of {_what(exam, site)} sit on its flats, where "
-    said += (
-        f"next to no gradient passes: its input has a size of {site.rms:.3g}.{and_others(paths)}"
+    said = (
+        f"{_flat_share(site):.0%} of the values of {_what(exam, site)} are saturated, and pass "
+        f"next to no gradient. Its inputs have a size of {site.rms:.3g}, where about 1 suits it."
+        f"{and_others(paths)}"
     )
     fix = fixes.reset(exam.trial.modules, [path for each in found for path in each.feeders])
     return Finding(paths[0], "saturated", "warning", said, fix)

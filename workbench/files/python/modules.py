@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from workbench.catalog.holders import Callback, registered_name
+from workbench.catalog.onnx.operator import Operator
 from workbench.engine.read import children_of, unwrap
 from workbench.engine.runtime import lasting_class
 from workbench.engine.weights import own_tensors
@@ -93,6 +94,8 @@ class Writer:
         with blame(self._body.paths[id(module)]):
             if isinstance(module, torch.jit.ScriptModule):
                 raise TableError("TorchScript cannot be written. Use the model before scripting.")
+            if isinstance(module, Operator):
+                raise TableError("ONNX's operators have no source of their own. Save it as .onnx.")
             bare, wrappers = unwrapped(module)
             with holder("Its class is"):
                 cls = self._values.name(lasting_class(module))

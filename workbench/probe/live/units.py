@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from workbench.probe.live.readings import Values, borrow
 
 # Classes go by their names, since timm and transformers have their own for the same things.
-_CHANNELS_FIRST = re.compile(r"Conv(Transpose)?[123]d|(Batch|Instance|Group)Norm|Pool|2d$")
-_CHANNELS_LAST = re.compile(r"Linear|LayerNorm|RMSNorm|Embedding|Conv1D|RNN|LSTM|GRU|Attention")
+_CHANNELS_FIRST = re.compile(r"Conv(Transpose)?[123]d|OnnxConv|(Batch|Instance|Group)Norm|Pool|2d$")
+_CHANNELS_LAST = re.compile(
+    r"Linear|Gemm|MatMul|LayerNorm|RMSNorm|Embedding|Conv1D|RNN|LSTM|GRU|Attention"
+)
 # An output is active strictly inside its range. The flats are the last hundredth at each end.
 _OWN_RANGE = (-math.inf, math.inf)
 _RANGES = {
     r"\w*(ELU|SiLU|Swish|Mish|Softplus|Threshold)(6|Tanh|Activation)?": (0.0, math.inf),
-    r"(Hard)?Sigmoid": (0.01, 0.99),
-    r"Tanh|Softsign": (-0.98, 0.98),
+    r"(Onnx)?(Hard)?Sigmoid": (0.01, 0.99),
+    r"(Onnx)?Tanh|Softsign": (-0.98, 0.98),
 }
 
 

@@ -12,16 +12,18 @@ from typing import Any
 import comm
 import ipywidgets as widgets
 
-from workbench.api.files import save
+from workbench.api.files import WITH_WEIGHTS, save
 from workbench.api.report import few
 from workbench.api.script import source_of
 from workbench.api.workbench import Workbench
 from workbench.engine.devices import Placement, best_device, usable_device
 from workbench.engine.trust import NeedsTrust, Trust
 from workbench.engine.turns import turn
-from workbench.files import definition, state
+from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.rows.errors import TableError
+from workbench.rows.options import format_shape
+from workbench.training.inputs import DTYPES
 from workbench.widgets.lab import memory
 from workbench.widgets.lab.draft import Draft
 from workbench.widgets.lab.lines import Built, Stored, TextRow
@@ -85,7 +87,10 @@ class Document:
         try:
             if kept and kept.get("lines") and not self._seen:  # The file is gone.
                 self._try(self._recovered(kept), kept)
-            elif self._holds_weights and (found := state.bare_tensors(self._file)) is not None:
+            elif (
+                self._suffix == state.SUFFIX
+                and (found := state.bare_tensors(self._file)) is not None
+            ):
                 self._show(tensor_tree(self._file.name, found))
                 self._notice.say("This file has tensors but no table, so it can only be looked at.")
             else:
@@ -171,12 +176,23 @@ class Document:
         view = Workspace(
             bench,
             self._file.parent,
-            memory.recall(self._file),
+            memory.recall(self._file) or self._declared_input(bench),
             chosen=lambda choice: memory.remember(self._file, choice),
             script=self._script,
         )
         self._show(view)
         self._unsaved = Unsaved(bench._session, built.sources, self._report, is_edited=is_edited)
+
+    def _declared_input(self, bench: Workbench) -> dict[str, str]:
+        declared = onnx.declared_inputs(bench.model) if self._suffix == onnx.SUFFIX else []
+        dtypes = [str(dtype).removeprefix("torch.") for _, dtype in declared]
+        if not (declared and all(shape for shape, _ in declared) and {*dtypes} <= DTYPES.keys()):
+            return {}
+        pairs = zip(declared, dtypes, strict=True)
+        parts = (
+            format_shape(shape) + f" {dtype}" * (dtype != dtypes[0]) for (shape, _), dtype in pairs
+        )
+        return {"input": "; ".join(parts), "dtype": dtypes[0]}
 
     def _show(self, view: Workspace | Listing | None) -> None:
         old, self._view, self._unsaved = self._view, view, None
@@ -191,7 +207,7 @@ class Document:
         if is_own and not self._is_dirty and self._seen == self._version():
             return  # The user's layout of a definition stays until they change it.
         if isinstance(view, Workspace):
-            save(view.bench.model, file)
+            save(view.bench.model, file, example=view.bench._session.example)
         elif isinstance(view, Mending) and self._is_dirty:
             if self._holds_weights or file.suffix.lower() not in definition.SUFFIXES:
                 raise TableError("Mend the marked row first: weights are saved from a whole model.")
@@ -204,7 +220,7 @@ class Document:
             shutil.copyfile(self._file, file)
         memory.remember(file, memory.recall(self._file))
         if self._unsaved:
-            self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() == state.SUFFIX)
+            self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() in WITH_WEIGHTS)
         if is_own:
             self._seen, self._has_conflict = self._version(), False
             self._stored = Stored(view.lines if isinstance(view, Mending) else [])
@@ -225,12 +241,16 @@ class Document:
         memory.remember(file, memory.recall(self._file))
         old, self._file = self._file, file
         if self._unsaved and old.suffix.lower() != file.suffix.lower():
-            self._unsaved.note_other_format(had_weights=old.suffix.lower() == state.SUFFIX)
+            self._unsaved.note_other_format(had_weights=old.suffix.lower() in WITH_WEIGHTS)
             self._report(self._all_lines())
 
     @property
+    def _suffix(self) -> str:
+        return self._file.suffix.lower()
+
+    @property
     def _holds_weights(self) -> bool:
-        return self._file.suffix.lower() == state.SUFFIX
+        return self._suffix in WITH_WEIGHTS
 
     @property
     def _is_dirty(self) -> bool:

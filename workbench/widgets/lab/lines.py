@@ -7,10 +7,12 @@ from typing import NamedTuple, Self
 
 from torch import Tensor, nn
 
+from workbench.api.files import WITH_WEIGHTS
 from workbench.engine.build import Builder, prepare
 from workbench.engine.devices import Placement
+from workbench.engine.read import read
 from workbench.engine.trust import Trust
-from workbench.files import definition, state
+from workbench.files import definition, onnx, state
 from workbench.rows.frame import DEFINITION, flat_rows, tree
 from workbench.rows.row import Row, walk
 
@@ -45,8 +47,9 @@ class Stored:
 
     @classmethod
     def read(cls, file: Path) -> Self:
-        if file.suffix.lower() == state.SUFFIX:
-            root, tensors = state.read(file, copy=True)
+        if file.suffix.lower() in WITH_WEIGHTS:
+            is_onnx = file.suffix.lower() == onnx.SUFFIX
+            root, tensors = (read(onnx.read(file)), {}) if is_onnx else state.read(file, copy=True)
             lines = [
                 TextRow(str(depth), row.module, row.name, definition.option_text(row), path)
                 for path, depth, row in walk(root)

@@ -1,0 +1,28 @@
+"""An ONNX file as a JupyterLab document."""
+
+import onnx
+from playwright.sync_api import expect
+
+from tests.test_onnx_files import mlp
+
+
+def test_a_double_click_opens_it_and_an_edit_is_saved(lab):
+    onnx.save(mlp(act="Secret", domain="mine"), file := lab.root / "net.onnx")
+    lab.visit()
+    lab.file(file.name).dblclick()
+    view = lab.view()
+    expect(view.row("act")).to_contain_text("mine.Secret cannot run")
+
+    view.type("act", "module", "onnx.Tanh")
+    expect(view.cell("flat", "output")).to_have_text("2×2")
+    view.cell("scale", "name").click()
+    expect(view.screen.locator('.wb-feeds [col-id="name"]')).to_have_text("act")
+    expect(view.screen.locator('.wb-fed [col-id="name"]')).to_have_text("head")
+    assert lab.serious_faults(".wb-full") == []
+    view.run_batch()
+    lab.expect_dirty()
+    view.press("Control+s")
+    lab.expect_dirty(False)
+
+    assert onnx.load(file).graph.node[1].op_type == "Tanh"
+    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")

@@ -1,0 +1,108 @@
+"""A container whose rows read and write named values, as a U-Net's or an ONNX file's do."""
+
+from collections import defaultdict
+from functools import lru_cache
+from heapq import heappop, heappush
+from typing import Any, NamedTuple
+
+from workbench.catalog.chain import Container
+from workbench.rows.errors import TableError
+
+Names = tuple[str, ...]
+# For each child: its name, what it reads, what it writes, and what graphs below it read by name.
+# An empty name is an optional input that is not given, or an output that is not kept.
+Wiring = tuple[tuple[str, Names, Names, Names], ...]
+
+
+class Plan(NamedTuple):
+    # The wiring in an order that can run, each step with the values that it is the last to need.
+    steps: tuple[tuple[str, Names, Names, Names, Names], ...]
+    # What it reads from the graphs around it.
+    captured: Names
+
+
+class Graph(Container):
+    """Rows that read and write named values. It takes its inputs in order or by name."""
+
+    def __init__(self, inputs: Names = ("x",), outputs: Names = ()) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, outputs
+        self.wiring: Wiring = ()
+
+    def forward(self, /, *args: Any, **named: Any) -> Any:
+        plan, rows = plan_of(self.inputs, self.outputs, self.wiring), self._modules
+        values = _given(self.inputs, plan.captured, args, named)
+        for name, reads, writes, outer, spent in plan.steps:
+            row: Any = rows[name]
+            try:
+                given = map(values.__getitem__, reads)
+                result = row(*given, **{n: values[n] for n in outer}) if outer else row(*given)
+                if len(writes) == 1:
+                    values[writes[0]] = result
+                else:
+                    values.update(zip(writes, _parts(result, len(writes)), strict=False))
+            except Exception as error:
+                name_row(error, name)
+                raise
+            values[""] = result = None
+            for value in spent:
+                del values[value]
+        results = tuple(values[name] for name in self.outputs)
+        return results[0] if len(results) == 1 else results
+
+    def extra_repr(self) -> str:
+        return f"inputs={self.inputs}, outputs={self.outputs}"
+
+
+@lru_cache(maxsize=256)
+def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
+    """Rows run in the table's order, as far as their inputs allow. A cycle is left out."""
+    makers = {value: at for at, row in enumerate(wiring) for value in row[2] if value}
+    needs = [{makers[v] for v in (*row[1], *row[3]) if v in makers} for row in wiring]
+    waiting = defaultdict(list)
+    for at, earlier in enumerate(needs):
+        for maker in earlier:
+            waiting[maker].append(at)
+    ready, order = [at for at, earlier in enumerate(needs) if not earlier], []
+    while ready:
+        order.append(wiring[done := heappop(ready)])
+        for at in waiting[done]:
+            needs[at].remove(done)
+            if not needs[at]:
+                heappush(ready, at)
+    steps, later = [], {"", *outputs}
+    for row in reversed(order):
+        spent = {*row[1], *row[2], *row[3]} - later
+        later |= spent
+        steps.append((*row, tuple(spent)))
+    return Plan(tuple(reversed(steps)), tuple(sorted(later - {"", *inputs, *makers})))
+
+
+def _given(inputs: Names, captured: Names, args: Any, named: dict[str, Any]) -> dict[str, Any]:
+    values = dict(zip(inputs, args, strict=False))
+    takes = f"It takes {len(inputs)} inputs ({', '.join(inputs)})"
+    if len(args) > len(inputs):
+        raise TableError(f"{takes}, not {len(args)}.")
+    for name in named:
+        if name in values or name not in (*inputs, *captured):
+            raise TableError(f"{takes}, and has no place for {name!r}.")
+    values |= named
+    for at, name in enumerate((*inputs, *captured)):
+        if name not in values:
+            raise TableError(f"{takes}, and input {at} ({name}) is missing.")
+    return values | {"": None}
+
+
+def _parts(result: Any, count: int) -> Any:
+    parts = result if isinstance(result, tuple | list) else (result,)
+    if len(parts) < count:
+        raise TableError(f"It has {count} outputs in its options, but returns {len(parts)}.")
+    return parts
+
+
+def name_row(error: Any, name: str) -> None:
+    """A traceback shows only this file's loop, whichever row it was."""
+    if hasattr(error, "row"):
+        error.row = f"{name}.{error.row}" if error.row else name
+    else:
+        error.add_note(f"In the graph's row {name!r}.")

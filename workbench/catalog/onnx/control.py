@@ -1,0 +1,118 @@
+"""Operators whose subgraphs are their rows, and the stand-in for one that cannot run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.catalog.graph import Graph, name_row, plan_of
+from workbench.catalog.onnx.operator import LATEST, Operator, operator
+from workbench.catalog.onnx.sequences import together
+from workbench.catalog.onnx.types import (
+    Anything,
+    Bool,
+    Int,
+    Refused,
+    misshapen,
+)
+from workbench.rows.errors import TableError
+
+_ROLES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
+
+
+class WithGraphs(Operator):
+    """The graph around it hands it, by name, the values that its subgraphs read from outside."""
+
+    def graphs(self) -> dict[str, tuple[str, Graph]]:
+        """By role, each with its row's name. Rows that are not named for one go by their order."""
+        roles = _ROLES[self.op_type]
+        others = (name for name in self._modules if name not in roles)
+        found = {}
+        for role in roles:
+            name = role if role in self._modules else next(others, "")
+            if not isinstance(graph := self._modules.get(name), Graph):
+                raise TableError(f"It needs a graph below it as its {role}.", column="depth")
+            found[role] = name, graph
+        return found
+
+    def forward(self, /, *inputs: Any, **outer: Any) -> Any:
+        graphs = [_Subgraph(name, graph, outer) for name, graph in self.graphs().values()]
+        values = self._checked(inputs)
+        try:
+            results = type(self).function(*values, graphs=graphs)
+        except Refused as error:
+            raise self._explained(error, values) from None
+        return results[0] if len(results) == 1 else results
+
+
+class _Subgraph:
+    def __init__(self, name: str, graph: Graph, outer: dict[str, Any]) -> None:
+        self._name, self._graph, self.count = name, graph, len(graph.outputs)
+        captured = plan_of(graph.inputs, graph.outputs, graph.wiring).captured
+        self._outer = {value: outer[value] for value in captured if value in outer}
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        try:
+            results = self._graph(*inputs, **self._outer)
+        except Exception as error:
+            name_row(error, self._name)
+            raise
+        return (results,) if self.count == 1 else results
+
+
+def _truth(name: str, value: Tensor) -> bool:
+    if value.numel() != 1:
+        raise misshapen(name, f"it has {value.numel()} values, not 1")
+    return bool(value)
+
+
+_CONTROL: Any = {"base": WithGraphs, "outputs": LATEST, "container": True}
+
+
+@operator("If", **_CONTROL)
+def if_(cond: Bool, *, graphs: Any = ()) -> Any:
+    """Runs the graph `then_branch` or `else_branch` below it."""
+    return graphs[not _truth("cond", cond)]()
+
+
+@operator("Loop", **_CONTROL)
+def loop(
+    M: Int | None = None, cond: Bool | None = None, *v_initial: Anything, graphs: Any = ()
+) -> Any:
+    """Runs the graph `body` below it on the trip's number, the condition and the carried values."""
+    body, carried = graphs[0], list(v_initial)
+    goes_on, trips = torch.tensor(True) if cond is None else cond, list[list[Tensor]]()
+    while (M is None or len(trips) < M) and _truth("cond", goes_on):
+        goes_on, *results = body(torch.tensor(len(trips)), goes_on, *carried)
+        carried = results[: len(carried)]
+        trips.append(results[len(carried) :])
+    if trips:
+        return (*carried, *(torch.stack(together(list(each))) for each in zip(*trips, strict=True)))
+    return (
+        (*carried, *_no_trips(body, carried)) if body.count > 1 + len(carried) else tuple(carried)
+    )
+
+
+def _no_trips(body: Any, carried: list[Any]) -> list[Tensor]:
+    """Only a trip can tell the shape of what each would have given."""
+    try:
+        results = body(torch.tensor(0), torch.tensor(True), *carried)[1 + len(carried) :]
+    except TableError:
+        return [torch.empty(0)] * (body.count - 1 - len(carried))
+    return [result.new_empty(0, *result.shape) for result in results]
+
+
+class Unknown(Operator):
+    @property
+    def problem(self) -> str:
+        return (
+            f"{self.attributes['op']} cannot run: {self.attributes.get('reason', 'it is unknown')}."
+        )
+
+    def forward(self, *inputs: Any) -> Any:
+        raise TableError(f"{self.problem} Replace or remove this row.")
+
+
+@operator("Unknown", domain="none", base=Unknown, outputs=LATEST)
+def unknown(*inputs: Anything, op: str, reason: str = "it is unknown") -> None:
+    """A file's node that cannot run here. It is written back as it was."""

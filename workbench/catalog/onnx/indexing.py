@@ -1,0 +1,141 @@
+"""Operators that pick values, or place them, by index."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from workbench.catalog.onnx.operator import operator
+from workbench.catalog.onnx.types import (
+    Alike,
+    Fixed,
+    Int,
+    Integer,
+    Real,
+    axis_of,
+    invalid,
+    misshapen,
+)
+
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
+
+
+def _within(indices: Tensor, size: int) -> Tensor:
+    """Counted from the front. Left to itself, a GPU would lose its context over a bad one."""
+    low, high = map(int, indices.aminmax()) if indices.numel() else (0, -1)
+    if low < -size or high >= size:
+        raise invalid(
+            "indices", f"{low if low < -size else high} is out of range for a size of {size}"
+        )
+    return indices.long() % size if low < 0 else indices.long()
+
+
+@operator("Gather")
+def gather(data: Tensor, indices: Integer, *, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, data.ndim)
+    size = data.shape[axis]
+    if not indices.ndim and -size <= (index := int(indices)) < size:
+        return data.select(axis, index)
+    picked = data.index_select(axis, _within(indices, size).flatten())
+    return picked.reshape(data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
+
+
+@operator("GatherElements")
+def gather_elements(data: Tensor, indices: Integer, *, axis: int = 0) -> Tensor:
+    return data.gather(axis, _within(indices, data.shape[axis_of(axis, data.ndim)]))
+
+
+def _places(data: Tensor, indices: Tensor, batch: int = 0) -> tuple[Tensor, Tensor]:
+    """The data with the indexed axes as one, and the indices as places along that."""
+    if not indices.ndim or (end := batch + indices.shape[-1]) > data.ndim:
+        raise misshapen("indices", f"its last axis must index at most {data.ndim - batch} axes")
+    places = torch.arange(math.prod(data.shape[:batch]), device=data.device)
+    places = places.view(data.shape[:batch] + (1,) * (indices.ndim - 1 - batch))
+    for column, size in zip(indices.unbind(-1), data.shape[batch:], strict=False):
+        places = places * size + _within(column, size)
+    flat = data.reshape(math.prod(data.shape[:end]), *data.shape[end:])
+    return flat, places.expand(indices.shape[:-1])
+
+
+@operator("GatherND")
+def gather_nd(data: Tensor, indices: Integer, *, batch_dims: int = 0) -> Tensor:
+    flat, places = _places(data, indices, batch_dims)
+    return flat.index_select(0, places.flatten()).reshape(places.shape + flat.shape[1:])
+
+
+def _scatter(data: Tensor, axis: int, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return data.scatter(axis, places, updates)
+    return data.scatter_reduce(axis, places, updates, _REDUCTIONS[reduction])
+
+
+@operator("ScatterElements")
+def scatter_elements(
+    data: Alike, indices: Integer, updates: Alike, *, axis: int = 0, reduction: Reduction = "none"
+) -> Tensor:
+    if updates.shape != indices.shape:
+        raise misshapen("updates", "it must have that of the indices")
+    places = _within(indices, data.shape[axis_of(axis, data.ndim)])
+    return _scatter(data, axis, places, updates, reduction)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    data: Alike, indices: Integer, updates: Alike, *, reduction: Reduction = "none"
+) -> Tensor:
+    flat, places = _places(data, indices)
+    updates = updates.reshape(places.numel(), *flat.shape[1:])
+    places = places.reshape(-1, *[1] * (flat.ndim - 1)).expand_as(updates)
+    return _scatter(flat, 0, places, updates, reduction).reshape(data.shape)
+
+
+@operator("OneHot", differentiable=False)
+def one_hot(indices: Fixed, depth: Int, values: Fixed, *, axis: int = -1) -> Tensor:
+    if values.shape != (2,):
+        raise misshapen("values", "it holds an off and an on value")
+    indices, classes = indices.long(), torch.arange(int(depth), device=indices.device)
+    is_on = indices.where(indices >= 0, indices + int(depth))[..., None] == classes
+    return torch.where(is_on, values[1], values[0]).movedim(-1, axis_of(axis, is_on.ndim))
+
+
+@operator("NonZero", differentiable=False)
+def non_zero(X: Fixed) -> Tensor:
+    return X.nonzero().T
+
+
+@operator("NonMaxSuppression", differentiable=False)
+def non_max_suppression(
+    boxes: Fixed,
+    scores: Fixed,
+    max_output_boxes_per_class: Int | None = None,
+    iou_threshold: Real | None = None,
+    score_threshold: Real | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    if boxes.ndim != 3 or scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise misshapen("boxes", "it is batch×boxes×4, for scores of batch×classes×boxes")
+    one, other = boxes.detach().cpu().split(2, -1)  # Each choice waits for the last.
+    ends = (one - other / 2, one + other / 2) if center_point_box else (one, other)
+    kept = []
+    for sample, (low, high) in enumerate(
+        zip(torch.minimum(*ends), torch.maximum(*ends), strict=True)
+    ):
+        areas = (high - low).prod(1)
+        for label, own in enumerate(scores[sample].detach().cpu()):
+            left = own.argsort(descending=True, stable=True)
+            left = left if score_threshold is None else left[own[left] > score_threshold]
+            for _ in range(min(max_output_boxes_per_class or 0, len(left))):
+                if not len(left):
+                    break
+                best, left = left[0], left[1:]
+                kept.append((sample, label, int(best)))
+                shared = (
+                    (high[left].minimum(high[best]) - low[left].maximum(low[best]))
+                    .clamp(min=0)
+                    .prod(1)
+                )
+                left = left[~(shared / (areas[left] + areas[best] - shared) > (iou_threshold or 0))]
+    return torch.tensor(kept, dtype=torch.int64, device=boxes.device).view(-1, 3)

@@ -1,0 +1,305 @@
+"""Makes a kind of a function. Its parameters are ONNX's inputs, and its keywords the attributes.
+
+An input comes from one of three places: a tensor that the row holds under that name, an option of
+that name, or else the next of the values that the row is called with.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, Union, get_args, get_origin
+
+import torch
+from torch import Tensor
+
+from workbench.catalog.chain import Container
+from workbench.catalog.onnx.types import SEQUENCE, Refused, Takes, dtype_of, misshapen, sort_of
+from workbench.catalog.option import Option, plain
+from workbench.catalog.registry import register
+from workbench.rows.errors import TableError, first_line
+from workbench.rows.options import format_options, format_shape
+
+FAMILY = "onnx"
+CLASSES: dict[str, type["Operator"]] = {}
+# For a function whose meaning once changed, `opset` says which is wanted.
+LATEST = sys.maxsize
+
+# For the attributes that are required.
+_EXAMPLES = {
+    "axis": 0,
+    "blocksize": 2,
+    "equation": "ij->ji",
+    "kernel_shape": (2, 2),
+    "shape": (2, 4),
+    "size": 3,
+    "op": "Custom",
+    "to": torch.float16,
+}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Slot(NamedTuple):
+    name: str
+    takes: Takes
+    is_required: bool
+    # Whether it stands for any number of inputs, which are then `name_0`, `name_1` and so on.
+    is_many: bool
+
+
+class Operator(Container):
+    function: ClassVar[Callable[..., Any]]
+    op_type: ClassVar[str]
+    domain: ClassVar[str]
+    most_outputs: ClassVar[int]
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__()
+        names = {slot.name for slot in self.slots()}
+        self.given = {k: v for k, v in options.items() if k in names and v is not None}
+        self.attributes = {k: v for k, v in options.items() if k not in names and v is not None}
+
+    def forward(self, *inputs: Any) -> Any:
+        values = self._checked(inputs)
+        try:
+            result = type(self).function(*values, **self.attributes)
+        except (Refused, RuntimeError, ValueError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError | TableError) or "allocate" in str(error):
+                raise
+            raise self._explained(error, values) from error
+        if type(result) is tuple:
+            count = self.attributes.get("results", 1)
+            return result[0] if count == 1 else result[:count]
+        return result
+
+    def settings_among(self, inputs: Sequence[Any]) -> list[Any]:
+        """Those of the inputs that it reads as plain numbers, and so has no gradient for."""
+        layout = self.layout({**self._parameters, **self._buffers, **self.given}, len(inputs))
+        return [
+            v
+            for slot, at in layout
+            if slot.takes.read and at is not None
+            for v in inputs[at : at + 1]
+        ]
+
+    def extra_repr(self) -> str:
+        return format_options(self.given | self.attributes)
+
+    @classmethod
+    @cache
+    def slots(cls) -> tuple[Slot, ...]:
+        return tuple(
+            Slot(p.name, _takes(p.annotation), p.default is p.empty, p.kind is p.VAR_POSITIONAL)
+            for p in inspect.signature(cls.function).parameters.values()
+            if p.kind < p.KEYWORD_ONLY
+        )
+
+    @classmethod
+    def slots_for(cls, count: int) -> list[Slot]:
+        """One for each of so many inputs, if it takes that many, and for all that it may take."""
+        slots = list(cls.slots())
+        if slots and slots[-1].is_many:
+            many = slots.pop()
+            # Only a slot that is typed as one tensor needs at least one, and each that it has.
+            is_loose = many.takes.sorts[-1] == SEQUENCE
+            more = range(max(count - len(slots), not is_loose))
+            slots += (
+                many._replace(name=f"{many.name}_{n}", is_required=not is_loose) for n in more
+            )
+        return slots
+
+    @classmethod
+    def layout(cls, held: Collection[str], count: int) -> list[tuple[Slot, int | None]]:
+        """Each slot, with its place among `count` given values unless its input is `held`."""
+        slots = cls.slots()
+        starts = tuple(f"{slot.name}_" if slot.is_many else slot.name for slot in slots)
+        own = [n for n in held if n in starts or n.rstrip("0123456789") in starts[-1:]]
+        places = iter(range(count + len(slots) + 1))
+        return [
+            (s, None if s.name in own else next(places)) for s in cls.slots_for(count + len(own))
+        ]
+
+    @classmethod
+    def require_fit(cls, held: Collection[str], given: Sequence[Any], outputs: int = 1) -> None:
+        """`given` has something true for each value that is given."""
+        layout = cls.layout(held, len(given))
+        for at, (slot, place) in enumerate(layout):
+            if slot.is_required and place is not None and not any(given[place : place + 1]):
+                raise TableError(f"Input {at} ({slot.name}) is missing. {cls._takes()}")
+        if len(given) > (most := sum(place is not None for _, place in layout)):
+            besides = " besides those that it holds" * (most < len(layout))
+            cause = f"Wrong number of inputs: {len(given)}, for at most {most}{besides}."
+            raise TableError(f"{cause} {cls._takes()}")
+        if outputs > cls.most_outputs:
+            raise TableError(
+                f"{cls.op_type} has at most {cls.most_outputs} outputs, not {outputs}."
+            )
+
+    @classmethod
+    def _takes(cls) -> str:
+        words = (s.name + "…" * s.is_many if s.is_required else f"[{s.name}]" for s in cls.slots())
+        return f"{cls.op_type} takes {', '.join(words) or 'none'}."
+
+    def _checked(self, inputs: Sequence[Any]) -> list[Any]:
+        """The function's arguments: of the right sorts, on one device, and sizes as numbers."""
+        held: dict[str, Any] = self.given
+        if self._parameters or self._buffers:
+            held = {**self._parameters, **self._buffers, **held}
+        values = [*inputs, *held.values(), None]
+        cls: Any = type(self)
+        dtypes: Any = tuple([v.dtype if isinstance(v, Tensor) else type(v) for v in values])
+        places, readers = _call_plan(cls, tuple(held), dtypes)
+        values = [values[place] for place in places]
+        for at, slot in readers:
+            try:
+                values[at] = slot.takes.read(values[at])
+            except ValueError:
+                raise self._explained(misshapen(slot.name, "it is no one number"), values) from None
+        for value in values:
+            # Shapes are worked out on the host, so that a GPU is not waited for.
+            if isinstance(value, Tensor) and not value.is_cpu:
+                return [v.to(value.device) if isinstance(v, Tensor) else v for v in values]
+        return values
+
+    def _explained(self, error: Exception, values: Sequence[Any]) -> TableError:
+        labels = {
+            s.name: f"input {at} ({s.name})" for at, s in enumerate(self.slots_for(len(values)))
+        }
+        if isinstance(error, Refused):
+            label = labels.get(error.name, f"its {error.name}")
+            return TableError(f"{label[0].upper()}{label[1:]} {error.cause}.")
+        said = first_line(error).rstrip(".")
+        is_lacking = isinstance(error, NotImplementedError) or "not implemented" in said
+        is_typed = is_lacking or "type" in said.lower()
+        cause = (
+            "Valid but not supported"
+            if is_lacking
+            else "Wrong type"
+            if is_typed
+            else "Incompatible shapes"
+        )
+        shown = (
+            (v.dtype if is_typed else format_shape(v.shape)) if isinstance(v, Tensor) else v
+            for v in values
+        )
+        pairs = zip(labels.values(), shown, strict=False)
+        parts = (f"{label} is {v}" for label, v in pairs if not isinstance(v, list | NoneType))
+        return TableError(f"{cause}, where {' and '.join(parts) or 'it has no input'}: {said}.")
+
+
+@cache
+def _call_plan(
+    cls: type[Operator], held: tuple[str, ...], dtypes: tuple[Any, ...]
+) -> tuple[list[int], list[tuple[int, Any]]]:
+    """Where each argument is among the given values, the held ones and None; and how to read it."""
+    count = len(dtypes) - len(held) - 1
+    cls.require_fit(held, [dtype is not NoneType for dtype in dtypes[:count]])
+    places, readers, first = [], [], None
+    for at, (slot, place) in enumerate(cls.layout(held, count)):
+        place = count + held.index(slot.name) if place is None else place if place < count else -1
+        places.append(place)
+        dtype, takes = dtypes[place], slot.takes
+        is_tensor = isinstance(dtype, torch.dtype)
+        if dtype is NoneType or (takes.read and not is_tensor):
+            continue
+        sort = sort_of(dtype) if is_tensor else sort_of(None) if dtype is list else ""
+        if takes.is_alike:
+            first = first or (at, sort)
+        if sort not in takes.sorts or (takes.is_alike and first and sort != first[1]):
+            is_unlike = sort in takes.sorts and first
+            wanted = (
+                f"{first[1]}, as input {first[0]} is"
+                if is_unlike and first
+                else " or ".join(takes.sorts)
+            )
+            found = dtype if is_tensor else sort or f"a {dtype.__name__}"
+            raise TableError(f"Input {at} ({slot.name}) has the wrong type: {found}, not {wanted}.")
+        readers += [(at, slot)] if takes.read else []
+    return places, readers
+
+
+def _bare(annotation: Any) -> Any:
+    is_optional = get_origin(annotation) in (Union, UnionType) and NoneType in get_args(annotation)
+    return get_args(annotation)[0] if is_optional else annotation
+
+
+def _takes(annotation: Any) -> Takes:
+    annotation = _bare(annotation)
+    return get_args(annotation)[1] if get_origin(annotation) is Annotated else Takes()
+
+
+def _several(option: Option, value: Any) -> Any:
+    """`strides=2` is not spread over the axes, since only the input says how many there are."""
+    value = plain(value)
+    return option.check(value if value is None or isinstance(value, tuple) else (value,))
+
+
+def operator(
+    op_type: str,
+    *,
+    domain: str = "",
+    outputs: int = 1,
+    base: type[Operator] = Operator,
+    **facts: Any,
+) -> Callable[[Function], Function]:
+    """A function with several `outputs` may take `results`, the number that is wanted."""
+
+    def make(function: Function) -> Function:
+        prefix = "microsoft." * (domain == "com.microsoft")
+        name = f"Onnx{prefix.title().rstrip('.')}{op_type}"
+        about = {"op_type": op_type, "domain": domain, "most_outputs": outputs}
+        members = {
+            "function": staticmethod(function),
+            "__doc__": function.__doc__,
+            "__module__": __package__,
+        }
+        cls = CLASSES[name] = type(name, (base,), members | about)
+        signature, convert = _options(function)
+        usual = {
+            "signature": signature,
+            "convert": convert,
+            "read": {p: partial(_read, p, v.default) for p, v in _parameters(signature).items()},
+            "inputs": (),
+            "example": {
+                p: _EXAMPLES[p] for p, v in _parameters(signature).items() if v.default is v.empty
+            },
+        }
+        register(f"onnx.{prefix}{op_type}", cls, FAMILY, **usual | facts)
+        return function
+
+    return make
+
+
+def _parameters(function: Callable[..., Any]) -> Any:
+    return inspect.signature(function).parameters
+
+
+def _read(name: str, default: Any, module: Operator) -> Any:
+    return module.given.get(name, module.attributes.get(name, default))
+
+
+def _options(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A stand-in for a constructor, which has the row's options; and the checks of some."""
+    options, convert = [], {}
+    for parameter in _parameters(function).values():
+        annotation = _bare(parameter.annotation)
+        if parameter.name == "graphs":  # Those are rows.
+            continue
+        if parameter.kind < parameter.KEYWORD_ONLY:
+            if not _takes(annotation).read:
+                continue
+            parameter = parameter.replace(default=None)
+        if get_origin(annotation) is Annotated:
+            annotation = get_args(annotation)[0]
+        options.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=annotation))
+        if annotation is torch.dtype:
+            convert[parameter.name] = dtype_of
+        elif get_origin(annotation) is tuple:
+            convert[parameter.name] = partial(_several, Option.from_parameter(options[-1], ()))
+
+    def signature() -> None: ...
+
+    signature.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    return signature, convert

@@ -1,0 +1,210 @@
+"""Recurrent operators. They go step by step, to allow any activations, peepholes and lengths."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from workbench.catalog.onnx.operator import operator
+from workbench.catalog.onnx.types import (
+    Fixed,
+    Float,
+    Floats,
+    Integer,
+    invalid,
+    misshapen,
+)
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Words = tuple[str, ...]
+Activation = Callable[[Tensor], Tensor]
+# Takes the number of the direction, a step's input times W, and the state.
+Cell = Callable[..., tuple[Tensor, ...]]
+
+# Each with the defaults of the alpha and the beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Any, ...]] = {
+    "relu": (torch.relu,),
+    "tanh": (torch.tanh,),
+    "sigmoid": (torch.sigmoid,),
+    "softsign": (F.softsign,),
+    "softplus": (F.softplus,),
+    "elu": (F.elu, 1.0),
+    "leakyrelu": (F.leaky_relu, 0.01),
+    "thresholdedrelu": (lambda x, alpha: F.threshold(x, alpha, 0), 1.0),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, 1.0, 0.0),
+    "scaledtanh": (lambda x, alpha, beta: alpha * (beta * x).tanh(), 1.0, 1.0),
+    "hardsigmoid": (lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1), 0.2, 0.5),
+}
+
+
+def _activations(
+    names: Words | None, usual: Words, W: Tensor, alphas: Floats | None, betas: Floats | None
+) -> list[list[Activation]]:
+    """For each direction. Alphas and betas go in turn to the functions that take them."""
+    given, made = (iter(alphas or ()), iter(betas or ())), list[Activation]()
+    for name in names or usual * len(W):
+        if name.lower() not in _ACTIVATIONS:
+            raise invalid("activations", f"there is no {name!r}")
+        function, *defaults = _ACTIVATIONS[name.lower()]
+        values = [next(each, default) for each, default in zip(given, defaults, strict=False)]
+        made.append(partial(lambda f, more, x: f(x, *more), function, values))
+    if len(made) < len(usual) * len(W):
+        raise invalid("activations", f"it needs {len(usual)} for each direction")
+    return [made[at:][: len(usual)] for at in range(0, len(made), len(usual))]
+
+
+def _clipped(x: Tensor, clip: float | None) -> Tensor:
+    return x if clip is None else x.clamp(-clip, clip)
+
+
+def _recur(
+    cell: Cell,
+    X: Tensor,
+    W: Tensor,
+    R: Tensor,
+    B: Tensor | None,
+    lengths: Tensor | None,
+    initial: tuple[Tensor | None, ...],
+    direction: str,
+    layout: int,
+) -> tuple[Tensor, ...]:
+    if X.ndim != 3:
+        raise misshapen("X", f"it has {X.ndim} axes, not 3")
+    if len(W) != 1 + (direction == "bidirectional"):
+        raise misshapen("W", f"it has weights for {len(W)} directions")
+    X, outputs, finals = X.transpose(0, layout), [], []
+    zeros = X.new_zeros(len(W), X.shape[1], R.shape[-1])
+    starts = [zeros if given is None else given.transpose(0, layout) for given in initial]
+    for way in range(len(W)):
+        inputs = F.linear(X, W[way], None if B is None else B[way].chunk(2)[0]).unbind()
+        state, steps = tuple(start[way] for start in starts), [zeros[0]] * len(X)
+        for step in range(len(X))[:: -1 if way or direction == "reverse" else 1]:
+            new = cell(way, inputs[step], *state)
+            steps[step] = new[0]
+            if lengths is not None:  # Past its end, a sequence keeps its state and gives zeros.
+                is_on = (step < lengths)[:, None]
+                new = tuple(now.where(is_on, old) for now, old in zip(new, state, strict=True))
+                steps[step] = steps[step].where(is_on, 0)
+            state = new
+        outputs.append(torch.stack(steps))
+        finals.append(state)
+    Y = torch.stack(outputs, 1)
+    return Y.movedim(2, 0) if layout else Y, *(
+        torch.stack(each, layout) for each in zip(*finals, strict=True)
+    )
+
+
+def _biases(B: Tensor | None, R: Tensor) -> Tensor:
+    """Those that go with R."""
+    return R.new_zeros(R.shape[:2]) if B is None else B.chunk(2, 1)[1]
+
+
+@operator("RNN", outputs=2)
+def rnn(
+    X: Float,
+    W: Float,
+    R: Float,
+    B: Float | None = None,
+    sequence_lens: Integer | None = None,
+    initial_h: Fixed | None = None,
+    *,
+    hidden_size: int | None = None,
+    direction: Direction = "forward",
+    activations: Words | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    layout: int = 0,
+    results: int = 1,
+) -> tuple[Tensor, ...]:
+    functions, bias = (
+        _activations(activations, ("tanh",), W, activation_alpha, activation_beta),
+        _biases(B, R),
+    )
+
+    def cell(way: int, x: Tensor, h: Tensor) -> tuple[Tensor]:
+        return (functions[way][0](_clipped(x + F.linear(h, R[way], bias[way]), clip)),)
+
+    return _recur(cell, X, W, R, B, sequence_lens, (initial_h,), direction, layout)
+
+
+@operator("GRU", outputs=2)
+def gru(
+    X: Float,
+    W: Float,
+    R: Float,
+    B: Float | None = None,
+    sequence_lens: Integer | None = None,
+    initial_h: Fixed | None = None,
+    *,
+    hidden_size: int | None = None,
+    direction: Direction = "forward",
+    linear_before_reset: int = 0,
+    activations: Words | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    layout: int = 0,
+    results: int = 1,
+) -> tuple[Tensor, ...]:
+    functions = _activations(activations, ("sigmoid", "tanh"), W, activation_alpha, activation_beta)
+    size = 2 * R.shape[-1]
+    parts = [(r.split(size), b.split(size)) for r, b in zip(R, _biases(B, R), strict=True)]
+
+    def cell(way: int, x: Tensor, h: Tensor) -> tuple[Tensor]:
+        (f, g), (weights, biases) = functions[way], parts[way]
+        keep, reset = f(_clipped(x[:, :size] + F.linear(h, weights[0], biases[0]), clip)).chunk(
+            2, 1
+        )
+        if linear_before_reset:
+            past = reset * F.linear(h, weights[1], biases[1])
+        else:
+            past = F.linear(reset * h, weights[1], biases[1])
+        return (g(_clipped(x[:, size:] + past, clip)).lerp(h, keep),)
+
+    return _recur(cell, X, W, R, B, sequence_lens, (initial_h,), direction, layout)
+
+
+@operator("LSTM", outputs=3)
+def lstm(
+    X: Float,
+    W: Float,
+    R: Float,
+    B: Float | None = None,
+    sequence_lens: Integer | None = None,
+    initial_h: Fixed | None = None,
+    initial_c: Fixed | None = None,
+    P: Float | None = None,
+    *,
+    hidden_size: int | None = None,
+    direction: Direction = "forward",
+    input_forget: int = 0,
+    activations: Words | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    layout: int = 0,
+    results: int = 1,
+) -> tuple[Tensor, ...]:
+    functions = _activations(
+        activations, ("sigmoid", "tanh", "tanh"), W, activation_alpha, activation_beta
+    )
+    weights, biases = R.unbind(), _biases(B, R).unbind()
+
+    def cell(way: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        f, g, squash = functions[way]
+        *gates, new = (x + F.linear(h, weights[way], biases[way])).chunk(4, 1)
+
+        def gate(at: int, seen: Tensor) -> Tensor:  # Input, output and forget.
+            return f(
+                _clipped(gates[at] if P is None else gates[at] + P[way].chunk(3)[at] * seen, clip)
+            )
+
+        taken = gate(0, c)
+        c = (1 - taken if input_forget else gate(2, c)) * c + taken * g(_clipped(new, clip))
+        return gate(1, c) * squash(c), c
+
+    return _recur(cell, X, W, R, B, sequence_lens, (initial_h, initial_c), direction, layout)

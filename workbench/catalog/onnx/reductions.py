@@ -1,0 +1,141 @@
+"""Operators that work along axes."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+
+from workbench.catalog.onnx.operator import LATEST, operator
+from workbench.catalog.onnx.types import (
+    Float,
+    Int,
+    Ints,
+    Number,
+    axis_of,
+    invalid,
+)
+
+Reducer = Callable[[Tensor, tuple[int, ...], bool], Tensor]
+
+
+def _reduction(name: str, apply: Reducer, before: Callable[[Tensor], Tensor] = torch.clone) -> None:
+    """`before` is all that is left to do where there is no axis to reduce."""
+
+    @operator(name)
+    def function(
+        data: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        if not axes and (noop_with_empty_axes or not data.ndim):
+            return before(data)
+        dims = sorted({axis_of(axis, data.ndim, "axes") for axis in axes or range(data.ndim)})
+        return apply(data, tuple(dims), bool(keepdims)).to(data.dtype)
+
+
+def _extreme(is_max: bool, data: Tensor, dims: tuple[int, ...], keep: bool) -> Tensor:
+    if all(data.shape[dim] for dim in dims):
+        return data.amax(dims, keep) if is_max else data.amin(dims, keep)
+    return torch.full_like(
+        data.sum(dims, keep), least(data.dtype) if is_max else _most(data.dtype), dtype=data.dtype
+    )
+
+
+def least(dtype: torch.dtype) -> float:
+    return (
+        -math.inf
+        if dtype.is_floating_point
+        else 0
+        if dtype is torch.bool
+        else torch.iinfo(dtype).min
+    )
+
+
+def _most(dtype: torch.dtype) -> float:
+    return (
+        math.inf
+        if dtype.is_floating_point
+        else 1
+        if dtype is torch.bool
+        else torch.iinfo(dtype).max
+    )
+
+
+def _product(data: Tensor, dims: tuple[int, ...], keep: bool) -> Tensor:
+    return reduce(lambda x, dim: x.prod(dim, keep), reversed(dims), data)
+
+
+def _real(data: Tensor) -> Tensor:
+    return data if data.is_floating_point() else data.double()
+
+
+_reduction("ReduceSum", torch.sum)
+_reduction("ReduceMean", lambda x, dims, keep: _real(x).mean(dims, keep))
+_reduction("ReduceMax", partial(_extreme, True))
+_reduction("ReduceMin", partial(_extreme, False))
+_reduction("ReduceProd", _product)
+_reduction("ReduceSumSquare", lambda x, dims, keep: x.square().sum(dims, keep), torch.square)
+_reduction(
+    "ReduceL2", lambda x, dims, keep: torch.linalg.vector_norm(_real(x), 2, dims, keep), torch.abs
+)
+
+
+def _argument(name: str, find: Callable[..., Tensor]) -> None:
+    @operator(name, differentiable=False)
+    def function(
+        data: Number, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Tensor:
+        axis = axis_of(axis, data.ndim)
+        if select_last_index:
+            return data.shape[axis] - 1 - find(data.flip(axis), axis, bool(keepdims))
+        return find(data, axis, bool(keepdims))
+
+
+_argument("ArgMax", torch.argmax)
+_argument("ArgMin", torch.argmin)
+
+
+def _softmax(name: str, apply: Callable[[Tensor, int], Tensor]) -> None:
+    @operator(name)
+    def function(input: Float, *, axis: int | None = None, opset: int = LATEST) -> Tensor:
+        """Before opset 13 it takes all axes from `axis` on as one."""
+        axis = axis_of((1 if opset < 13 else -1) if axis is None else axis, input.ndim)
+        if opset < 13 and axis < input.ndim - 1:
+            return apply(input.flatten(axis), -1).reshape(input.shape)
+        return apply(input, axis)
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """torch's own rounds the logarithm of a near certainty to 0. The other classes tell it."""
+    logs = x.log_softmax(axis, torch.promote_types(x.dtype, torch.float32))
+    is_likely = logs > math.log(0.75)
+    others = logs.exp().masked_fill(is_likely, 0).sum(axis, keepdim=True).clamp(max=0.5)
+    return torch.where(is_likely, (-others).log1p(), logs).to(x.dtype)
+
+
+_softmax("Softmax", torch.softmax)
+_softmax("LogSoftmax", _log_softmax)
+
+
+@operator("CumSum")
+def cum_sum(x: Number, axis: Int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    x = x.flip(axis) if reverse else x
+    if exclusive and x.shape[axis]:
+        x = torch.cat(
+            [torch.zeros_like(x.narrow(axis, 0, 1)), x.narrow(axis, 0, x.shape[axis] - 1)], axis
+        )
+    sums = x.cumsum(axis, dtype=x.dtype)
+    return sums.flip(axis) if reverse else sums
+
+
+@operator("TopK", outputs=2)
+def top_k(
+    X: Number, K: Ints, *, axis: int = -1, largest: int = 1, sorted: int = 1, results: int = 1
+) -> tuple[Tensor, Tensor]:
+    axis = axis_of(axis, X.ndim)
+    if len(K) != 1 or not 0 <= K[0] <= X.shape[axis]:
+        raise invalid("K", f"it must be one number from 0 to {X.shape[axis]}, not {K}")
+    # Of equals the first must come first, which `topk` does not promise.
+    values, indices = X.sort(dim=axis, descending=bool(largest), stable=True)
+    return values.narrow(axis, 0, K[0]), indices.narrow(axis, 0, K[0])

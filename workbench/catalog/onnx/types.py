@@ -1,0 +1,107 @@
+"""Annotations that say what an operator's inputs may be, and the errors that operators raise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from workbench.rows.errors import TableError
+
+# By the number that ONNX gives each.
+DTYPES: dict[int, torch.dtype] = {
+    number: getattr(torch, name)
+    for number, name in {
+        **dict(enumerate(("float32", "uint8", "int8", "uint16", "int16", "int32", "int64"), 1)),
+        **dict(enumerate(("bool", "float16", "float64", "uint32", "uint64", "complex64"), 9)),
+        **dict(enumerate(("complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"), 15)),
+        **dict(enumerate(("float8_e5m2", "float8_e5m2fnuz"), 19)),
+    }.items()
+}
+FLOATS, INTEGERS, BOOLEANS, SEQUENCE = "floating-point", "integer", "boolean", "a sequence"
+
+
+def sort_of(dtype: torch.dtype | None) -> str:
+    """Widths do not count, so that a model still runs after `half()` or under autocast."""
+    if dtype is None:
+        return SEQUENCE
+    return FLOATS if dtype.is_floating_point else BOOLEANS if dtype is torch.bool else INTEGERS
+
+
+@dataclass(frozen=True)
+class Takes:
+    sorts: tuple[str, ...] = (FLOATS, INTEGERS, BOOLEANS)
+    # Whether all inputs that are annotated alike must be of one sort.
+    is_alike: bool = False
+    # Whether a file's floating-point weight in this place is a parameter.
+    trains: bool = True
+    # For a size, an axis or the like, which may be an option: it makes Python numbers of a tensor,
+    # and a file has it in this dtype and rank.
+    read: Callable[[Any], Any] | None = None
+    dtype: torch.dtype | None = None
+    rank: int = 0
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    values = value.tolist() if isinstance(value, Tensor) else value
+    return tuple(values) if isinstance(values, list | tuple) else (values,)
+
+
+def _one(value: Any) -> Any:
+    (only,) = _several(value.reshape(-1) if isinstance(value, Tensor) else value)
+    return only
+
+
+Float = Annotated[Tensor, Takes((FLOATS,))]
+Number = Annotated[Tensor, Takes((FLOATS, INTEGERS), is_alike=True)]
+Integer = Annotated[Tensor, Takes((INTEGERS,))]
+Bool = Annotated[Tensor, Takes((BOOLEANS,))]
+Alike = Annotated[Tensor, Takes(is_alike=True)]
+# Statistics, scales of quantisation, and tensors of which only the shape or the dtype is used.
+Fixed = Annotated[Tensor, Takes(trains=False)]
+Sequence = Annotated[list[Tensor], Takes((SEQUENCE,))]
+Anything = Annotated[Any, Takes((FLOATS, INTEGERS, BOOLEANS, SEQUENCE))]
+
+Ints = Annotated[tuple[int, ...], Takes((INTEGERS,), False, False, _several, torch.int64, 1)]
+Int = Annotated[int, Takes((INTEGERS, FLOATS), False, False, _one, torch.int64)]
+Floats = Annotated[tuple[float, ...], Takes((FLOATS,), False, False, _several, torch.float32, 1)]
+Real = Annotated[float, Takes(trains=False, read=_one, dtype=torch.float32)]
+
+
+class Refused(Exception):
+    """`name` is the input or the option at fault."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        self.name, self.cause = name, cause
+
+
+def invalid(name: str, why: str) -> Refused:
+    return Refused(name, f"has an invalid value: {why}")
+
+
+def misshapen(name: str, why: str) -> Refused:
+    return Refused(name, f"has an incompatible shape: {why}")
+
+
+def unsupported(name: str, why: str) -> Refused:
+    return Refused(name, f"is valid but not supported: {why}")
+
+
+def axis_of(axis: int, rank: int, name: str = "axis") -> int:
+    if not -rank <= axis < rank:
+        raise invalid(name, f"there is no axis {axis} among {rank}")
+    return axis % rank
+
+
+def dtype_of(value: Any) -> torch.dtype | None:
+    """From torch's dtype or its name, or from ONNX's number, where 0 is none."""
+    if value is None or value == 0:
+        return None
+    if isinstance(value, str):
+        found = vars(torch).get(value.lower())
+    else:
+        found = DTYPES.get(value) if isinstance(value, int) else value
+    if not isinstance(found, torch.dtype):
+        raise TableError(f"The type {value!r} is not supported: torch has no dtype for it.")
+    return found

@@ -1,0 +1,84 @@
+"""What a file says beyond what computes. A row keeps it as an attribute, to write it back."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from onnx import GraphProto, ModelProto, NodeProto
+from torch import nn
+
+from workbench.catalog.graph import Graph
+from workbench.catalog.onnx.types import DTYPES
+from workbench.rows.row import Row, walk
+from workbench.rows.wires import wires_in
+
+# It is a dict, which .safetensors files store, with any of these keys:
+#   name      the node's, where the row's differs
+#   tensors   by input, the name of the initialiser that it was
+#   legacy    attributes of old opsets that change nothing
+#   model     of the root: the file without its nodes and weights
+#   graph     of a subgraph: the same
+#   node      of an unknown operator, or of a function's call: the node, in a graph of its own
+#   digest    of a function's call: of its rows, as they were
+FACTS = "onnx_facts"
+# By operator, the opset from which it has its present meaning.
+CHANGED = {"Softmax": 13, "LogSoftmax": 13, "Resize": 11}
+# By operator, an attribute of old opsets that later became an input of another name.
+RENAMED = {"Pad": ("value", "constant_value"), "TopK": ("k", "K")}
+
+Proto = TypeVar("Proto", ModelProto, GraphProto)
+
+
+def facts_of(module: nn.Module | None) -> dict[str, Any]:
+    facts: dict[str, Any] = vars(module).get(FACTS, {})
+    return facts
+
+
+def packed(proto: ModelProto | GraphProto) -> str:
+    return base64.b64encode(proto.SerializeToString()).decode()
+
+
+def unpacked(cls: type[Proto], text: str) -> Proto:
+    proto: Proto = cls.FromString(base64.b64decode(text))
+    return proto
+
+
+def row_name(node_name: str) -> str:
+    return node_name.strip("/").replace(".", "_").strip()
+
+
+def digest(graph: Row) -> str:
+    rows = [
+        (depth, row.module, row.plain_options, depth and wires_in(row.options), [*row.tensors])
+        for _, depth, row in walk(graph)
+    ]
+    return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
+    """It and all below it."""
+    yield graph
+    for node in graph.node:
+        for below in subgraphs(node):
+            yield from graphs_in(below)
+
+
+def declared(model: nn.Module) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    header = unpacked(ModelProto, facts_of(model).get("model", ""))
+    types, found = {value.name: value.type.tensor_type for value in header.graph.input}, []
+    for name in model.inputs if isinstance(model, Graph) else ():
+        if name not in types or types[name].elem_type not in DTYPES:
+            return []
+        sizes = [axis.dim_value for axis in types[name].shape.dim]
+        # Where the file leaves a size open: a batch, and then a sentence's or a picture's.
+        usual = [2, *[64 if len(sizes) > 3 else 8] * len(sizes)]
+        shape = tuple(size if size > 0 else usual[at] for at, size in enumerate(sizes))
+        found.append((shape, DTYPES[types[name].elem_type]))
+    return found

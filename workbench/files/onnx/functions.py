@@ -1,0 +1,112 @@
+"""The body of an operator that we have no kind for, by the onnx package's own tools."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import onnx
+from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper, inliner
+
+from workbench.files.onnx.facts import graphs_in
+
+# By domain, where ONNX's own is "".
+Opsets = Mapping[str, int]
+Types = Mapping[str, TypeProto]
+
+
+class NoBody(Exception):
+    """It says why."""
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(opset.domain): opset.version for opset in proto.opset_import}
+
+
+def schema_of(op_type: str, domain: str, opsets: Opsets) -> defs.OpSchema | None:
+    with suppress(defs.SchemaError):
+        return defs.get_schema(op_type, opsets.get(domain, 1), domain)
+    return None
+
+
+def types_in(model: ModelProto) -> Types:
+    """Of the values whose type can be inferred."""
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        model = onnx.shape_inference.infer_shapes(model)
+    found: dict[str, TypeProto] = {}
+    for graph in graphs_in(model.graph):
+        found |= {
+            v.name: v.type
+            for v in (*graph.input, *graph.value_info, *graph.output)
+            if v.type.ByteSize()
+        }
+        found |= {
+            t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer
+        }
+    return found
+
+
+def expand(
+    node: NodeProto, model: ModelProto, opsets: Opsets, types: Callable[[], Types]
+) -> ModelProto:
+    """A model whose graph does what the node does, with the same names for inputs and outputs."""
+    call, function = NodeProto(), FunctionProto()
+    call.CopyFrom(node)
+    key = node.domain, node.op_type, node.overload
+    if own := next((f for f in model.functions if (f.domain, f.name, f.overload) == key), None):
+        function.CopyFrom(own)
+    else:
+        function.ParseFromString(_standard_body(call, opsets, types))
+    # The inliner leaves ONNX's own domain alone.
+    call.domain = function.domain = "expanding"
+    call.op_type = function.name
+    given = {attribute.name for attribute in call.attribute}
+    call.attribute.extend(a for a in function.attribute_proto if a.name not in given)
+    versions = {**opsets, **opsets_of(function), call.domain: 1}
+    inputs = [
+        helper.make_value_info(n, types().get(n, TypeProto()))
+        for n in dict.fromkeys(node.input)
+        if n
+    ]
+    outputs = map(helper.make_empty_tensor_value_info, filter(None, node.output))
+    graph = helper.make_graph([call], node.op_type, inputs, list(outputs))
+    imports = [helper.make_opsetid(*opset) for opset in versions.items()]
+    try:
+        body = inliner.inline_local_functions(
+            helper.make_model(graph, functions=[function], opset_imports=imports)
+        )
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise NoBody(f"its function cannot be expanded ({error})") from None
+    body.functions.extend(model.functions)
+    return body
+
+
+def _standard_body(call: NodeProto, opsets: Opsets, types: Callable[[], Types]) -> bytes:
+    """It also gives the call the attributes' defaults."""
+    schema: Any = schema_of(call.op_type, domain := domain_of(call.domain), opsets)
+    if schema is None:
+        raise NoBody(f"it is an unknown operator{f' of the domain {domain}' * bool(domain)}")
+    fixed, varying = (
+        schema.function_opset_versions,
+        schema.context_dependent_function_opset_versions,
+    )
+    if not (versions := fixed or varying):
+        raise NoBody("it is valid ONNX, but not supported")
+    version = max((v for v in versions if v <= opsets[domain]), default=min(versions))
+    given = {attribute.name for attribute in call.attribute}
+    call.attribute.extend(
+        a.default_value
+        for n, a in schema.attributes.items()
+        if n not in given and a.default_value.type
+    )
+    if fixed:
+        return bytes(schema.get_function_with_opset_version(version))
+    known = [types().get(name, TypeProto()).SerializeToString() for name in call.input]
+    if body := schema.get_context_dependent_function_with_opset_version(
+        version, call.SerializeToString(), known
+    ):
+        return bytes(body)
+    raise NoBody("its function depends on the types of its inputs, which the file does not tell")

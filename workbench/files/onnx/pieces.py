@@ -1,0 +1,151 @@
+"""torch's exporter, for a whole model or for those rows of a graph that are no ONNX operators."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import onnx
+import torch
+from onnx import GraphProto, ModelProto, NodeProto, version_converter
+from torch import Tensor, nn
+
+from workbench.engine.nested import map_tensors
+from workbench.engine.sandbox import sandbox
+from workbench.files.onnx import require
+from workbench.files.onnx.facts import CHANGED, graphs_in, subgraphs
+from workbench.files.onnx.functions import opsets_of
+from workbench.rows.errors import TableError, first_line
+
+# The domain of a node that holds the place of a piece, whose key is its name.
+PLACE = "workbench.piece"
+# The oldest that torch's exporter writes by itself.
+OLDEST = 18
+
+
+def export(
+    module: nn.Module, args: Any, kwargs: Any, *, opset: int | None = None, is_row: bool = False
+) -> ModelProto:
+    """In eval mode. Where the code allows, the batch's size stays open, or all of a row's."""
+    require("onnxscript")
+
+    def open_axes(tensor: Tensor) -> dict[int, Any]:
+        count = tensor.ndim if is_row else min(tensor.ndim, 1 + (not tensor.is_floating_point()))
+        return {axis: torch.export.Dim.AUTO for axis in range(count) if tensor.shape[axis] > 1}
+
+    shapes = torch.export.ShapesCollection()
+    map_tensors(lambda tensor: shapes.__setitem__(tensor, open_axes(tensor)), (args, kwargs))
+    settings: Any = {"kwargs": kwargs, "dynamo": True, "opset_version": opset, "verbose": False}
+    with sandbox([*module.modules()], "share"), _quiet():
+        module.eval()
+        try:
+            with suppress(torch.onnx.OnnxExporterError, ValueError, TypeError):
+                axes = shapes.dynamic_shapes(module, args, kwargs)
+                return _proto(torch.onnx.export(module, args, dynamic_shapes=axes, **settings))
+            return _proto(torch.onnx.export(module, args, **settings))
+        except torch.onnx.OnnxExporterError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise TableError(f"torch's exporter fails: {first_line(cause)}") from error
+
+
+def _proto(program: Any) -> ModelProto:
+    """Without the exporter's notes, which have the paths of the user's source files."""
+    model: ModelProto = program.model_proto
+    for graph in graphs_in(model.graph):
+        for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+            del part.metadata_props[:]
+    return model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def fill_places(model: ModelProto, pieces: Mapping[str, ModelProto]) -> ModelProto:
+    """The pieces go to the model's opset or, if one cannot, the model goes to theirs."""
+    opset = opsets_of(model)[""]
+    try:
+        pieces = {key: _converted(piece, opset) for key, piece in pieces.items()}
+    except TableError:
+        opset = max(opsets_of(piece)[""] for piece in pieces.values())
+        model.opset_import.append(onnx.helper.make_opsetid(PLACE, 1))
+        model = _converted(onnx.inliner.inline_local_functions(model), opset)
+        model.ir_version = max(
+            model.ir_version,
+            onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]),
+        )
+        pieces = {key: _converted(piece, opset) for key, piece in pieces.items()}
+    versions = {
+        domain: v for each in (*pieces.values(), model) for domain, v in opsets_of(each).items()
+    }
+    del model.opset_import[:], model.graph.value_info[:]
+    model.opset_import.extend(
+        onnx.helper.make_opsetid(d, v) for d, v in versions.items() if d != PLACE
+    )
+    _fill(model.graph, model.graph, pieces)
+    return model
+
+
+def _converted(model: ModelProto, opset: int) -> ModelProto:
+    if opsets_of(model).get("", opset) == opset:
+        return model
+    try:
+        for node in (node for graph in graphs_in(model.graph) for node in graph.node):
+            if opset < CHANGED.get(node.op_type, 0) <= opsets_of(model)[""]:
+                raise RuntimeError(f"{node.op_type} means something else there.")
+        converted: ModelProto = version_converter.convert_version(model, opset)
+        for node in (node for graph in graphs_in(converted.graph) for node in graph.node):
+            if not node.domain:
+                schema = onnx.defs.get_schema(node.op_type, opset)
+                if not {attribute.name for attribute in node.attribute} <= schema.attributes.keys():
+                    raise RuntimeError(f"{node.op_type} has other attributes there.")
+    except (
+        RuntimeError,
+        version_converter.ConvertError,
+        onnx.defs.SchemaError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        cause = f"Its rows need opset {opset}, and onnx cannot convert all of them to that"
+        raise TableError(f"{cause}: {first_line(error)}") from None
+    return converted
+
+
+def _fill(graph: GraphProto, top: GraphProto, pieces: Mapping[str, ModelProto]) -> None:
+    nodes: list[NodeProto] = []
+    for node in graph.node:
+        for below in subgraphs(node):
+            _fill(below, top, pieces)
+        if node.domain != PLACE:
+            nodes.append(node)
+            continue
+        piece = onnx.compose.add_prefix(pieces[node.name], f"{node.name}/").graph
+        ends = (
+            *zip(piece.input, node.input, strict=False),
+            *zip(piece.output, node.output, strict=False),
+        )
+        rename(piece.node, {value.name: name for value, name in ends if name})
+        nodes += piece.node
+        top.initializer.extend(piece.initializer)
+    copies = GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(copies.node)
+
+
+def rename(nodes: Sequence[NodeProto], names: Mapping[str, str]) -> None:
+    for node in nodes:
+        for values in (node.input, node.output):
+            values[:] = [names.get(value, value) for value in values]
+        for graph in subgraphs(node):
+            rename(graph.node, names)
+            for value in (*graph.input, *graph.output):
+                value.name = names.get(value.name, value.name)

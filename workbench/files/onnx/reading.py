@@ -1,0 +1,258 @@
+"""An ONNX file as a graph with one row for each node, and weights in the rows that use them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from torch import Tensor, nn
+
+from workbench.catalog.kind import Kind
+from workbench.catalog.onnx.fused import OURS
+from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.registry import KINDS
+from workbench.engine.build import Builder, prepare
+from workbench.engine.devices import Placement
+from workbench.engine.read import read
+from workbench.engine.trust import Trust
+from workbench.files.onnx import facts, functions, nodes
+from workbench.files.onnx.facts import FACTS, facts_of, packed
+from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
+from workbench.rows.errors import TableError, blame, first_line
+from workbench.rows.row import Row, join, walk
+from workbench.rows.wires import GRAPH
+
+# Functions within functions. One that calls itself gets this far.
+_DEEPEST = 32
+# A Constant node that one of these reads, other than first, is a weight.
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "PRelu")
+
+
+def read_model(path: Path) -> nn.Module:
+    try:
+        proto = ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise TableError(f"It is no ONNX file, or is cut off: {first_line(error)}") from None
+    if not (proto.graph.output and proto.opset_import):
+        raise TableError("It is no ONNX file, or is cut off: it has no outputs or no opset.")
+    try:
+        root = _Reader(proto, path).root()
+    except TableError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:  # Such as a name that is no text.
+        raise TableError(f"It is damaged: {first_line(error)}") from error
+    rows, decoder = prepare(root, Trust())
+    model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+    if any("node" in facts_of(module) for module in model.modules()):
+        for _, _, row in walk(read(model)):
+            if row.module == GRAPH and "node" in facts_of(row.live):
+                facts_of(row.live)["digest"] = facts.digest(row)
+    return model
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opsets: functions.Opsets
+    types: Callable[[], functions.Types]
+    weights: Mapping[str, TensorProto]
+    depth: int = 0
+
+
+class _Reader:
+    def __init__(self, model: ModelProto, file: Path) -> None:
+        self._model, self._file = model, file
+        # By the id of the proto, which is kept so that its id stays its own.
+        self._tensors: dict[int, tuple[TensorProto, Tensor]] = {}
+        self._trainable: set[int] = set()
+        self._first_holders: dict[int, str] = {}
+
+    def root(self) -> Row:
+        model = self._model
+        scope = _Scope(functions.opsets_of(model), cache(partial(functions.types_in, model)), {})
+        fields = {f.name: value for f, value in model.ListFields() if f.name != "graph"}
+        header = ModelProto(**fields, graph=_bare(model.graph))
+        return self._settled(self._graph(model.graph, "", "", scope, {"model": packed(header)}), "")
+
+    def _graph(
+        self, graph: GraphProto, name: str, path: str, scope: _Scope, about: dict[str, Any]
+    ) -> Row:
+        if graph.sparse_initializer:
+            raise TableError("Sparse initialisers are valid ONNX, but not supported.", row=path)
+        # Old files list their weights among the inputs too.
+        own = {weight.name: weight for weight in graph.initializer}
+        inputs = tuple(value.name for value in graph.input if value.name not in own)
+        hidden = {*inputs, *(value for node in graph.node for value in node.output)}
+        scope = replace(
+            scope, weights={n: w for n, w in scope.weights.items() if n not in hidden} | own
+        )
+        outputs = [value.name for value in graph.output]
+        listed = list(graph.node)
+        for at, value in enumerate(outputs):
+            if value in scope.weights:  # Only a row can hold it.
+                outputs[at] = f"{value}_{at}"
+                listed.append(onnx.helper.make_node("Identity", [value], [outputs[at]]))
+        weighty = {value for node in listed if node.op_type in _LAYERS for value in node.input[1:]}
+        rows: dict[str, Row] = {}
+        for at, node in enumerate(listed):
+            wanted = facts.row_name(node.name) or f"{facts.row_name(node.op_type)}_{at}"
+            free = next(
+                n for number in count(1) if (n := wanted + f"_{number}" * (number > 1)) not in rows
+            )
+            with blame(join(path, free)):
+                rows[free] = self._node(node, free, join(path, free), scope)
+            if node.op_type == "Constant" and weighty.intersection(node.output):
+                self._trainable.update(map(id, rows[free].tensors.values()))
+        options = {"inputs": inputs, "outputs": tuple(outputs), "@attributes": {FACTS: about}}
+        return Row(GRAPH, name, options, children=tuple(rows.values()))
+
+    def _node(self, node: NodeProto, name: str, path: str, scope: _Scope) -> Row:
+        about: dict[str, Any] = {"name": node.name} if node.name not in (name, "") else {}
+        try:
+            if kind := self._kind(node, scope):
+                return self._operator(kind, node, name, path, scope, about)
+            if scope.depth > _DEEPEST:
+                raise functions.NoBody("its function calls itself")
+            body = functions.expand(node, self._model, scope.opsets, scope.types)
+        except NoDtype as error:
+            return self._unknown(node, name, scope, about, f"its type {error} is not supported")
+        except functions.NoBody as error:
+            return self._unknown(node, name, scope, about, str(error))
+        types = cache(partial(functions.types_in, body))
+        inner = _Scope(functions.opsets_of(body), types, scope.weights, scope.depth + 1)
+        graph = GraphProto(node=body.graph.node, output=body.graph.output)
+        graph.input.extend(value for value in body.graph.input if value.name not in scope.weights)
+        return self._graph(
+            graph, name, path, inner, about | {"node": packed(GraphProto(node=[node]))}
+        )
+
+    def _kind(self, node: NodeProto, scope: _Scope) -> Kind | None:
+        domain = functions.domain_of(node.domain)
+        if any((f.domain, f.name) == (node.domain, node.op_type) for f in self._model.functions):
+            return None
+        kind = KINDS.get(f"onnx.{'microsoft.' * (domain == 'com.microsoft')}{node.op_type}")
+        if kind is None or not issubclass(kind.cls, Operator):
+            return None
+        # Ours also stand in for a name that ONNX's own domain does not have.
+        is_free = not domain and not functions.schema_of(node.op_type, domain, scope.opsets)
+        return kind if kind.cls.domain in (domain, OURS if is_free else domain) else None
+
+    def _operator(
+        self,
+        kind: Kind,
+        node: NodeProto,
+        name: str,
+        path: str,
+        scope: _Scope,
+        about: dict[str, Any],
+    ) -> Row:
+        assert issubclass(kind.cls, Operator)
+        domain = functions.domain_of(node.domain)
+        options, legacy = nodes.options_of(node, scope.opsets.get(domain, 1), self._file)
+        tensors = {"tensor": options.pop("tensor")} if "tensor" in options else {}
+        slots = nodes.slots_of(
+            kind.cls, functions.schema_of(node.op_type, domain, scope.opsets), len(node.input)
+        )
+        if any(node.input[len(slots) :]):
+            raise TableError(
+                f"Wrong number of inputs: {len(node.input)}, for at most {len(slots)}."
+            )
+        given, stored = {}, {}
+        for slot, value in zip(slots, node.input, strict=False):
+            if value not in scope.weights:
+                given[slot.name] = value
+                continue
+            tensor, stored[slot.name] = self._tensor(scope.weights[value]), value
+            if nodes.may_be_option(slot, tensor):
+                options[slot.name] = as_option(tensor)
+            else:
+                tensors[slot.name] = tensor
+                self._trainable.update([id(tensor)] * slot.takes.trains)
+        try:
+            options = kind.bind((), options, {})
+        except TableError as error:
+            raise functions.NoBody(
+                f"an attribute is invalid or not supported ({error.cause})"
+            ) from None
+        every = kind.cls.slots_for(len(node.input))
+        inputs = [
+            given.get(s.name, "") for s in every if s.name not in tensors and s.name not in options
+        ]
+        children = (
+            self._graph(a.g, a.name, join(path, a.name), scope, {"graph": packed(_bare(a.g))})
+            for a in sorted(node.attribute, key=lambda a: a.name != "then_branch")
+            if a.HasField("g")
+        )
+        about |= {key: value for key, value in (("tensors", stored), ("legacy", legacy)) if value}
+        options |= {"inputs": _trimmed(inputs), "outputs": _trimmed([*node.output])}
+        options |= {"@attributes": {FACTS: about}} if about else {}
+        return Row(kind.name, name, options, buffers=tensors, children=tuple(children))
+
+    def _unknown(
+        self, node: NodeProto, name: str, scope: _Scope, about: dict[str, Any], why: str
+    ) -> Row:
+        """What its subgraphs read from outside counts among its inputs, so that it is kept."""
+        kept, inputs, tensors, stored = GraphProto(node=[node]), [], {}, {}
+        below = [graph for top in facts.subgraphs(node) for graph in facts.graphs_in(top)]
+        reads = [value for graph in below for each in graph.node for value in each.input]
+        made = {v.name for graph in below for v in (*graph.input, *graph.initializer)}
+        made.update(value for graph in below for each in graph.node for value in each.output)
+        for at, value in enumerate(
+            [*node.input, *dict.fromkeys(v for v in reads if v not in made)]
+        ):
+            if value not in scope.weights:
+                inputs.append(value)
+                continue
+            try:
+                tensors[f"inputs_{at}"] = self._tensor(scope.weights[value])
+                stored[f"inputs_{at}"] = value
+            except NoDtype:
+                inputs.append("")
+                kept.initializer.append(inline(scope.weights[value], self._file))
+        about |= {"node": packed(kept), "tensors": stored}
+        op = ".".join(filter(None, [node.domain, node.op_type]))
+        options = {"op": op, "reason": why, "inputs": inputs, "outputs": [*node.output]}
+        return Row("onnx.Unknown", name, options | {"@attributes": {FACTS: about}}, buffers=tensors)
+
+    def _tensor(self, proto: TensorProto) -> Tensor:
+        if id(proto) not in self._tensors:
+            self._tensors[id(proto)] = proto, from_proto(proto, self._file)
+        return self._tensors[id(proto)][1]
+
+    def _settled(self, row: Row, path: str) -> Row:
+        """Only when all uses of a tensor are known can it be told a parameter, and tied."""
+        tensors, tied = row.tensors, dict[str, str]()
+        parms = {
+            name: t for name, t in tensors.items() if id(t) in self._trainable and _is_weight(t)
+        }
+        buffers = {name: tensor for name, tensor in tensors.items() if name not in parms}
+        for name, tensor in (parms | buffers).items():
+            first = self._first_holders.setdefault(id(tensor), join(path, name))
+            tied |= {name: first} if first != join(path, name) else {}
+        children = tuple(self._settled(child, join(path, child.name)) for child in row.children)
+        options = {**row.options, "@tied": tied} if tied else row.options
+        return replace(row, options=options, parms=parms, buffers=buffers, children=children)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """A lone number is an epsilon or the like, and a tensor with infinities a mask."""
+    is_wide = tensor.is_floating_point() and tensor.element_size() > 1
+    return is_wide and tensor.ndim > 0 and tensor.numel() > 0 and not tensor.amin() < -1e30
+
+
+def _bare(graph: GraphProto) -> GraphProto:
+    weights = {weight.name for weight in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    return GraphProto(
+        name=graph.name, doc_string=graph.doc_string, input=inputs, output=graph.output
+    )
+
+
+def _trimmed(names: list[str]) -> tuple[str, ...]:
+    while names and not names[-1]:
+        names.pop()
+    return tuple(names)

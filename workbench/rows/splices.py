@@ -1,0 +1,140 @@
+"""Edits that keep a graph wired: a new row is spliced in, and one that goes is bridged."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+
+from workbench.rows.row import Row
+from workbench.rows.wires import GRAPH, SIDES, Wires, value_names
+
+
+def names(row: Row, side: str) -> tuple[str, ...]:
+    return value_names(
+        row.options.get(side, ("x",) if (row.module, side) == (GRAPH, "inputs") else ())
+    )
+
+
+def wired(row: Row, **sides: Sequence[str]) -> Row:
+    """A graph's own options serve as its wiring in a graph around it."""
+    kind = tuple if row.module == GRAPH else Wires
+    return replace(row, options={**row.options, **{side: kind(v) for side, v in sides.items()}})
+
+
+def in_place_of(old: Row, new: Row) -> Row:
+    """The new row, with as much of the old one's wiring as it does not give itself."""
+    return wired(new, **{side: names(old, side) for side in SIDES if side not in new.options})
+
+
+def splice(graph: Row, at: int, *, is_before: bool) -> Row:
+    """The graph, with its new row at that position wired to take the value that passes there.
+
+    A row that says what it reads, and writes nothing that another does, is left as it is.
+    """
+    rows = list(graph.children)
+    row = rows.pop(at)
+    taken = {name for each in (graph, *rows) for side in SIDES for name in names(each, side)}
+    written = {name for each in rows for name in names(each, "outputs")}
+    anchor = at if is_before else at - 1
+    is_wired = "inputs" in row.options and not written & {*names(row, "outputs")}
+    side = "inputs" if is_before else "outputs"
+    if is_wired or not 0 <= anchor < len(rows) or not any(names(rows[anchor], side)[:1]):
+        return graph
+    value = _main_input(rows[anchor], rows) if is_before else names(rows[anchor], side)[0]
+    new = next(name for n in count(2) if (name := f"{value}_{n}") not in taken)
+    if is_before:
+        rows[anchor], reads, writes = _reading(rows[anchor], {value: new}), value, new
+    elif value in names(graph, "outputs"):  # What leaves the graph keeps its name.
+        rows[anchor], reads, writes = _writing(rows[anchor], {value: new}), new, value
+    else:
+        rows, reads, writes = [_reading(each, {value: new}) for each in rows], value, new
+    if row.module == GRAPH and names(row, "inputs") and names(row, "outputs"):
+        row = _writing(
+            _reading(row, {names(row, "inputs")[0]: reads}), {names(row, "outputs")[0]: writes}
+        )
+    else:
+        spare = [""] * len(names(row, "outputs")[1:])
+        row = wired(row, inputs=(reads, *names(row, "inputs")[1:]), outputs=(writes, *spare))
+    return replace(graph, children=(*rows[:at], row, *rows[at:]))
+
+
+def bridge(graph: Row, leaving: Collection[str]) -> tuple[Row, dict[str, str]]:
+    """The graph without those children, and what is now read in place of each value they wrote."""
+    rows = [row for row in graph.children if row.name not in leaving]
+    sources = {
+        names(row, "outputs")[0]: source
+        for row in graph.children
+        if row.name in leaving and names(row, "outputs")
+        if (source := _main_input(row, graph.children))
+    }
+    bridges = {}
+    for value in sources.keys() & {*names(graph, "outputs"), *(n for r in rows for n in _reads(r))}:
+        bridges[value] = value
+        while bridges[value] in sources:
+            bridges[value] = sources[bridges[value]]
+    rows, outputs = [_reading(row, bridges) for row in rows], names(graph, "outputs")
+    # What leaves the graph keeps its name, if a row can write it under that.
+    written = {name for row in rows for name in names(row, "outputs")}.difference(outputs)
+    back = {bridges[value]: value for value in outputs if bridges.get(value) in written}
+    rows = [_writing(_reading(row, back), back) for row in rows]
+    outputs = tuple(back.get(source := bridges.get(value, value), source) for value in outputs)
+    return replace(wired(graph, outputs=outputs), children=tuple(rows)), bridges
+
+
+def follow_outputs(graph: Row, old: Row, new: Row) -> Row:
+    """The graph, with the values that a row now writes under other names read under those."""
+    before, after = names(old, "outputs"), names(new, "outputs")
+    renamed = {
+        was: now
+        for was, now in zip(before, after, strict=False)
+        if was and now and was not in after
+    }
+    outputs = [renamed.get(name, name) for name in names(graph, "outputs")]
+    return replace(
+        wired(graph, outputs=outputs),
+        children=tuple(_reading(row, renamed) for row in graph.children),
+    )
+
+
+def _main_input(row: Row, siblings: Sequence[Row]) -> str:
+    """Its first that is no constant."""
+    inputs = list(filter(None, names(row, "inputs")))
+    if len(inputs) > 1:
+        makers = (each for each in siblings if not each.options.get("inputs", True))
+        constants = {name for each in makers for name in names(each, "outputs")}
+        inputs.sort(key=constants.__contains__)
+    return inputs[0] if inputs else ""
+
+
+def has_wiring(row: Row) -> bool:
+    return row.module == GRAPH or isinstance(row.options.get("inputs"), Wires)
+
+
+def _reads(row: Row) -> set[str]:
+    own = names(row, "inputs") if has_wiring(row) else ()
+    passed_on = names(row, "outputs") if row.module == GRAPH else ()
+    return {*own, *passed_on}.union(*map(_reads, row.children))
+
+
+def _reading(row: Row, renamed: Mapping[str, str], *, is_called: bool = False) -> Row:
+    """Graphs below it read values by name too, unless they have their own of that name."""
+    if row.module == GRAPH:
+        own = {name for child in row.children for name in names(child, "outputs")}
+        own.update(names(row, "inputs") if is_called else ())
+        renamed = {old: new for old, new in renamed.items() if old not in own}
+    if not renamed.keys() & _reads(row):
+        return row
+    children = (_reading(child, renamed, is_called=row.module != GRAPH) for child in row.children)
+    sides = (SIDES if row.module == GRAPH else SIDES[:1]) if has_wiring(row) else ()
+    new = {side: [renamed.get(name, name) for name in names(row, side)] for side in sides}
+    return replace(wired(row, **new), children=tuple(children))
+
+
+def _writing(row: Row, renamed: Mapping[str, str]) -> Row:
+    outputs = names(row, "outputs")
+    if not (renamed := {old: new for old, new in renamed.items() if old in outputs}):
+        return row
+    if row.module == GRAPH:
+        row = replace(
+            row, children=tuple(_writing(_reading(c, renamed), renamed) for c in row.children)
+        )
+    return wired(row, outputs=[renamed.get(name, name) for name in outputs])

@@ -1,0 +1,31 @@
+"""The options by which the rows of a graph name the values that they read and write."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.rows.errors import TableError
+
+GRAPH = "graph"
+SIDES = ("inputs", "outputs")
+
+
+class Wires(tuple[str, ...]):
+    """By its type, it tells a row's wiring from an option that its module is made with."""
+
+
+def value_names(value: Any) -> tuple[str, ...]:
+    """One name or several. Files often name values by numbers, which are typed without quotes."""
+    names = value if isinstance(value, list | tuple) else (value,)
+    if not all(name is None or type(name) in (str, int) for name in names):
+        raise TableError(
+            f"inputs and outputs are the names of values, not {value!r}.", column="options"
+        )
+    return tuple("" if name is None else str(name) for name in names)
+
+
+def wires_in(options: Mapping[str, Any]) -> dict[str, Wires]:
+    return {side: options[side] for side in SIDES if isinstance(options.get(side), Wires)}
+
+
+def unwired(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if not isinstance(value, Wires)}
