@@ -78,6 +78,7 @@ def in_runtime(file, *inputs):
 
 def assert_agrees(model, file, *inputs, tolerance=1e-4):
     with torch.no_grad():
+        model(*inputs)  # A graph of operators takes a quicker way from its second call on.
         found = listed(model(*inputs))
     torch.testing.assert_close(
         found, in_runtime(file, *inputs), rtol=tolerance, atol=tolerance, equal_nan=True

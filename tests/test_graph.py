@@ -154,6 +154,7 @@ def test_any_row_can_be_a_child():
         ),
         (lambda b: b.rename("act", "other"), F.relu),
         (lambda b: b.set("act", outputs="renamed"), F.relu),
+        (lambda b: b.set("", inputs="image"), F.relu),
         (lambda b: b.set("up", inputs="pool"), lambda x: x),
     ],
 )

@@ -133,6 +133,23 @@ def test_edits_are_written_back(opset, edit, tmp_path):
     assert_agrees(bench.model, file, torch.randn(7, 4))
 
 
+def test_the_declared_input_follows_the_example_and_another_dtype_is_refused(tmp_path):
+    bench, x = wb.Workbench(built(mlp(18), tmp_path)), torch.randn(2, 9)
+    bench.replace("fc/Gemm", "linear", "9, 16")
+    assert_agrees(bench.model, written(bench.model, tmp_path, example=x), x)
+    with pytest.raises(wb.TableError, match=r"still for torch\.float32"):
+        written(bench.model.half(), tmp_path, example=x)
+    with pytest.raises(wb.TableError, match=r"did you mean 'onnx\.Relu'"):
+        bench.replace("act", "onnx.Rellu")
+
+
+def test_outputs_that_have_names_keep_them(tmp_path):
+    file = written(
+        Net(lambda m, x: {"twice": 2 * x, "less": x - 1}), tmp_path, example=torch.ones(2)
+    )
+    assert [value.name for value in onnx.load(file).graph.output] == ["twice", "less"]
+
+
 def test_a_weight_that_two_nodes_share_stays_one(tmp_path):
     nodes = [
         node("Shape", ["w"], ["s"]),

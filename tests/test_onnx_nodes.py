@@ -48,6 +48,12 @@ def check(case, folder):
         else:
             rtol = 2**-6 if is_brief else case.rtol
             torch.testing.assert_close(found, expected, rtol=rtol, atol=case.atol, equal_nan=True)
+    if not is_random(model):  # Later calls take a quicker way, and without gradients another.
+        for mode in (torch.enable_grad, torch.no_grad, torch.no_grad):
+            with mode():
+                torch.testing.assert_close(
+                    listed(model(*to_torch(list(inputs)))), found, equal_nan=True
+                )
     wb.save(model, folder / "again.onnx")
     again = onnx.load(folder / "again.onnx")
     wiring = [
@@ -57,7 +63,7 @@ def check(case, folder):
         ]
         for m in (again, case.model)
     ]
-    assert wiring[0] == wiring[1]
+    assert sorted(wiring[0]) == sorted(wiring[1])
     if not is_random(model):
         rebuilt = wb.build(wb.load(folder / "again.onnx"))
         torch.testing.assert_close(listed(rebuilt(*to_torch(list(inputs)))), found, equal_nan=True)

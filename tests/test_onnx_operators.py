@@ -54,6 +54,9 @@ CASES = {
     "Split 11": lambda: (("Split", r(5, 2)), {"opset": 11, "split": [2, 3], "outputs": 2}),
     "Squeeze 11": lambda: (("Squeeze", r(1, 2, 1)), {"opset": 11, "axes": [-1]}),
     "ReduceSum 11": lambda: (("ReduceSum", r(2, 3)), {"opset": 11, "axes": [1], "keepdims": 0}),
+    "ReduceLogSumExp 11": lambda: (("ReduceLogSumExp", r(2, 3)), {"opset": 11, "axes": [1]}),
+    "ReduceLogSum": lambda: (("ReduceLogSum", r(2, 3).exp(), ints(0)), {}),
+    "ReduceL1": lambda: (("ReduceL1", r(2, 3)), {}),
     "Dropout 10": lambda: (("Dropout", r(2, 3)), {"opset": 10, "ratio": 0.3}),
     "Resize 10": lambda: (("Resize", r(1, 1, 4, 5), torch.tensor([1, 1, 1.5, 0.6])), {"opset": 10}),
     "Resize 11": lambda: (

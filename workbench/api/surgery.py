@@ -24,8 +24,8 @@ from workbench.rows import edits
 from workbench.rows.errors import TableError, blame, describe_row, suggest
 from workbench.rows.options import format_options, same
 from workbench.rows.row import SHARED, Row, find, join, parent_path
-from workbench.rows.splices import follow_outputs
-from workbench.rows.wires import SIDES, wires_in
+from workbench.rows.splices import follow_names, names
+from workbench.rows.wires import GRAPH, SIDES, wires_in
 
 _NO_EXAMPLE = "Without an example, no other sizes follow."
 
@@ -87,9 +87,13 @@ def _set_alone(session: Session, changes: Mapping[str, Mapping[str, Any]], summa
     for path, options in changes.items():
         row = find(rows, path)
         new = replace(row, options={**row.options, **options})
+        if "inputs" in options and row.module == GRAPH:
+            new = follow_names(new, names(row, "inputs"), names(new, "inputs"))
         rows = edits.put(rows, path, new)
         if "outputs" in options and wires_in(row.options):
-            graph = follow_outputs(find(rows, parent_path(path)), row, new)
+            graph = follow_names(
+                find(rows, parent_path(path)), names(row, "outputs"), names(new, "outputs")
+            )
             rows = edits.put(rows, parent_path(path), graph)
     return session.apply(rows, summary)
 

@@ -31,7 +31,7 @@ class Graph(Container):
 
     def forward(self, /, *args: Any, **named: Any) -> Any:
         plan, rows = plan_of(self.inputs, self.outputs, self.wiring), self._modules
-        values = _given(self.inputs, plan.captured, args, named)
+        values = given_values(self.inputs, plan.captured, args, named)
         for name, reads, writes, outer, spent in plan.steps:
             row: Any = rows[name]
             try:
@@ -78,7 +78,9 @@ def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
     return Plan(tuple(reversed(steps)), tuple(sorted(later - {"", *inputs, *makers})))
 
 
-def _given(inputs: Names, captured: Names, args: Any, named: dict[str, Any]) -> dict[str, Any]:
+def given_values(
+    inputs: Names, captured: Names, args: Any, named: dict[str, Any]
+) -> dict[str, Any]:
     values = dict(zip(inputs, args, strict=False))
     takes = f"It takes {len(inputs)} inputs ({', '.join(inputs)})"
     if len(args) > len(inputs):

@@ -10,6 +10,7 @@ from torch import nn
 from workbench.catalog.chain import inputs_of_class
 from workbench.catalog.graph import Graph, Wiring, plan_of
 from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.onnx.program import OperatorGraph
 from workbench.catalog.registry import KINDS, kind_named, register
 from workbench.rows.errors import TableError, blame, suggest
 from workbench.rows.row import Row, join
@@ -162,6 +163,11 @@ def _require_count(row: Row) -> None:
         raise TableError(f"Wrong number of inputs: {row.module} takes {count}, not {len(given)}.")
 
 
+def _class_for(graph: Row) -> type[nn.Module]:
+    is_flat = all(_is_operator(row) and not row.children for row in graph.children)
+    return OperatorGraph if graph.children and is_flat and not _captured(graph) else Graph
+
+
 def _attributes(row: Row) -> dict[str, Any]:
     return {"wiring": _wiring(row)}
 
@@ -171,6 +177,8 @@ register(
     Graph,
     "container",
     container=True,
+    variants=(OperatorGraph,),
+    choose_class=_class_for,
     convert=dict.fromkeys(SIDES, value_names),
     wire=_attributes,
     example={"outputs": ("sum",)},

@@ -72,7 +72,7 @@ class Trial:
 
     @cached_property
     def objective(self) -> Objective:
-        loss = self.settings.loss or (_any_loss if self.is_aimless else None)
+        loss = self.settings.loss or (on_the_outputs if self.is_aimless else None)
         return Objective(loss, self.targets)
 
     @cached_property
@@ -118,7 +118,7 @@ class Trial:
         return made
 
 
-def _any_loss(output: Any) -> Tensor:
+def on_the_outputs(output: Any) -> Tensor:
     return compute_loss(output, None, None)[0]
 
 

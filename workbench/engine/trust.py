@@ -97,6 +97,8 @@ class Trust:
         package, _, rest = name.partition(".")
         if package == "nn" or (name.startswith("torch.nn.") and name.count(".") == 2):
             raise unknown_kind(rest.rpartition(".")[2])
+        if package == "onnx":
+            raise unknown_kind(name)
         if package in _COMPANIONS:
             return None if self.packages else "torch"
         return None if package in self.packages else package

@@ -80,19 +80,13 @@ def bridge(graph: Row, leaving: Collection[str]) -> tuple[Row, dict[str, str]]:
     return replace(wired(graph, outputs=outputs), children=tuple(rows)), bridges
 
 
-def follow_outputs(graph: Row, old: Row, new: Row) -> Row:
-    """The graph, with the values that a row now writes under other names read under those."""
-    before, after = names(old, "outputs"), names(new, "outputs")
-    renamed = {
-        was: now
-        for was, now in zip(before, after, strict=False)
-        if was and now and was not in after
-    }
+def follow_names(graph: Row, before: Sequence[str], after: Sequence[str]) -> Row:
+    """The graph, with values that have been given other names read under those."""
+    pairs = zip(before, after, strict=False)
+    renamed = {was: now for was, now in pairs if was and now and was not in after}
     outputs = [renamed.get(name, name) for name in names(graph, "outputs")]
-    return replace(
-        wired(graph, outputs=outputs),
-        children=tuple(_reading(row, renamed) for row in graph.children),
-    )
+    rows = tuple(_reading(row, renamed) for row in graph.children)
+    return replace(wired(graph, outputs=outputs), children=rows)
 
 
 def _main_input(row: Row, siblings: Sequence[Row]) -> str:

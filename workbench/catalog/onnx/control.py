@@ -37,7 +37,7 @@ class WithGraphs(Operator):
 
     def forward(self, /, *inputs: Any, **outer: Any) -> Any:
         graphs = [_Subgraph(name, graph, outer) for name, graph in self.graphs().values()]
-        values = self._checked(inputs)
+        values = self.arguments(inputs)
         try:
             results = type(self).function(*values, graphs=graphs)
         except Refused as error:

@@ -62,7 +62,7 @@ class Operator(Container):
         self.attributes = {k: v for k, v in options.items() if k not in names and v is not None}
 
     def forward(self, *inputs: Any) -> Any:
-        values = self._checked(inputs)
+        values = self.arguments(inputs)
         try:
             result = type(self).function(*values, **self.attributes)
         except (Refused, RuntimeError, ValueError, IndexError) as error:
@@ -127,7 +127,10 @@ class Operator(Container):
         layout = cls.layout(held, len(given))
         for at, (slot, place) in enumerate(layout):
             if slot.is_required and place is not None and not any(given[place : place + 1]):
-                raise TableError(f"Input {at} ({slot.name}) is missing. {cls._takes()}")
+                hint = " A kind such as conv2d or lstm makes weights of its own." * (
+                    slot.name == "W"
+                )
+                raise TableError(f"Input {at} ({slot.name}) is missing. {cls._takes()}{hint}")
         if len(given) > (most := sum(place is not None for _, place in layout)):
             besides = " besides those that it holds" * (most < len(layout))
             cause = f"Wrong number of inputs: {len(given)}, for at most {most}{besides}."
@@ -142,7 +145,7 @@ class Operator(Container):
         words = (s.name + "…" * s.is_many if s.is_required else f"[{s.name}]" for s in cls.slots())
         return f"{cls.op_type} takes {', '.join(words) or 'none'}."
 
-    def _checked(self, inputs: Sequence[Any]) -> list[Any]:
+    def arguments(self, inputs: Sequence[Any]) -> list[Any]:
         """The function's arguments: of the right sorts, on one device, and sizes as numbers."""
         held: dict[str, Any] = self.given
         if self._parameters or self._buffers:

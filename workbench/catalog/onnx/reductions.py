@@ -70,6 +70,9 @@ def _real(data: Tensor) -> Tensor:
 
 
 _reduction("ReduceSum", torch.sum)
+_reduction("ReduceL1", lambda x, dims, keep: x.abs().sum(dims, keep), torch.abs)
+_reduction("ReduceLogSum", lambda x, dims, keep: x.sum(dims, keep).log(), torch.log)
+_reduction("ReduceLogSumExp", torch.logsumexp)
 _reduction("ReduceMean", lambda x, dims, keep: _real(x).mean(dims, keep))
 _reduction("ReduceMax", partial(_extreme, True))
 _reduction("ReduceMin", partial(_extreme, False))

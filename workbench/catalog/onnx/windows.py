@@ -71,7 +71,9 @@ def _window(
 ) -> _Window:
     rank = len(kernel)
     if x.ndim != rank + 2:
-        raise misshapen("X", f"it has {x.ndim} axes, and a kernel of {rank} needs {rank + 2}")
+        raise misshapen(
+            "X", f"it has {x.ndim - 2} spatial axes, and the kernel {tuple(kernel)} has {rank}"
+        )
     if not 1 <= rank <= 3:
         raise unsupported("X", f"it has {rank} spatial axes, and torch takes 1 to 3")
     for name, values, count in (
@@ -161,7 +163,10 @@ def max_pool(
     w, pool = _window(X, kernel_shape, strides, dilations, pads, auto_pad), _of_rank("max_pool", X)
     x = X if X.is_floating_point() else X.float()
     if w.suits_a_pool and results == 1:
-        return (pool(x, w.kernel, w.strides, w.before, w.dilations, bool(ceil_mode)).to(X.dtype),)
+        if x.is_cpu and x.ndim == 4:  # It pools several times as fast with the channels last.
+            x = x.contiguous(memory_format=torch.channels_last)
+        Y = pool(x, w.kernel, w.strides, w.before, w.dilations, bool(ceil_mode))
+        return (Y.to(X.dtype).contiguous(),)
     w = w.exact(X.shape[2:], ceil_mode)
     Y, places = pool(
         w.padded(x, -math.inf), w.kernel, w.strides, 0, w.dilations, return_indices=True

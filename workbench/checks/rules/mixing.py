@@ -94,6 +94,9 @@ class _Experiment:
                 continue
             step = steps[0]
             if given is None or self._is_apart(given):
+                if "Quantize" in type(self._trial.modules[step.path]).__name__:
+                    said = "It takes one scale from the whole batch, so samples sway each other."
+                    return Finding(step.path, "batch_mixing", "note", said)
                 return Finding(step.path, "batch_mixing", "error", said, self._fix(step, runs[0]))
             said += f' They are mixed up before "{step.path}": look for a view or a wrong axis.'
             return Finding(step.caller, "batch_mixing", "error", said)

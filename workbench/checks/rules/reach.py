@@ -68,7 +68,9 @@ def _cut(
     if is_zero:
         said += " It is exactly 0: look for a step with no slope, or a softmax over one value."
     else:
-        said += " Look for a detach, a no_grad, or a result that is dropped."
+        said += (
+            " Look for a detach, a no_grad, a step through integers, or a result that is dropped."
+        )
     return Finding(rows[-1], "no_gradient", "error", said)
 
 

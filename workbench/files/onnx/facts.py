@@ -19,6 +19,7 @@ from workbench.rows.wires import wires_in
 #   tensors   by input, the name of the initialiser that it was
 #   legacy    attributes of old opsets that change nothing
 #   model     of the root: the file without its nodes and weights
+#   floats    of the root: the floating-point dtypes of its tensors
 #   graph     of a subgraph: the same
 #   node      of an unknown operator, or of a function's call: the node, in a graph of its own
 #   digest    of a function's call: of its rows, as they were
@@ -34,6 +35,11 @@ Proto = TypeVar("Proto", ModelProto, GraphProto)
 def facts_of(module: nn.Module | None) -> dict[str, Any]:
     facts: dict[str, Any] = vars(module).get(FACTS, {})
     return facts
+
+
+def floats_of(model: nn.Module) -> list[str]:
+    tensors = (*model.parameters(), *model.buffers())
+    return sorted({str(tensor.dtype) for tensor in tensors if tensor.is_floating_point()})
 
 
 def packed(proto: ModelProto | GraphProto) -> str:

@@ -25,7 +25,13 @@ OLDEST = 18
 
 
 def export(
-    module: nn.Module, args: Any, kwargs: Any, *, opset: int | None = None, is_row: bool = False
+    module: nn.Module,
+    args: Any,
+    kwargs: Any,
+    *,
+    outputs: list[str] | None = None,
+    opset: int | None = None,
+    is_row: bool = False,
 ) -> ModelProto:
     """In eval mode. Where the code allows, the batch's size stays open, or all of a row's."""
     require("onnxscript")
@@ -36,7 +42,13 @@ def export(
 
     shapes = torch.export.ShapesCollection()
     map_tensors(lambda tensor: shapes.__setitem__(tensor, open_axes(tensor)), (args, kwargs))
-    settings: Any = {"kwargs": kwargs, "dynamo": True, "opset_version": opset, "verbose": False}
+    settings: Any = {
+        "kwargs": kwargs,
+        "dynamo": True,
+        "opset_version": opset,
+        "verbose": False,
+        "output_names": outputs,
+    }
     with sandbox([*module.modules()], "share"), _quiet():
         module.eval()
         try:

@@ -48,6 +48,7 @@ def read_model(path: Path) -> nn.Module:
         raise TableError(f"It is damaged: {first_line(error)}") from error
     rows, decoder = prepare(root, Trust())
     model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+    facts_of(model)["floats"] = facts.floats_of(model)
     if any("node" in facts_of(module) for module in model.modules()):
         for _, _, row in walk(read(model)):
             if row.module == GRAPH and "node" in facts_of(row.live):

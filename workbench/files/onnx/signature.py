@@ -18,15 +18,23 @@ _SMALL = 1024
 
 
 def declare(values: Sequence[ValueInfoProto], examples: Iterable[Any]) -> None:
-    """Those without a type get that of their example, with all sizes open."""
+    """Those without a type, or one that their example belies, get its own with all sizes open."""
     for value, example in zip(values, examples, strict=False):
-        if value.type.ByteSize():
+        if value.type.ByteSize() and not _belies(example, value):
             continue
         if not isinstance(example, Tensor):
             raise TableError(f"ONNX needs a type for {value.name!r}, which is no tensor.")
         value.type.CopyFrom(
             helper.make_tensor_type_proto(NUMBERS[example.dtype], [None] * example.ndim)
         )
+
+
+def _belies(example: Any, value: ValueInfoProto) -> bool:
+    if not (isinstance(example, Tensor) and value.type.tensor_type.HasField("shape")):
+        return False
+    sizes = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+    pairs = zip(sizes, example.shape, strict=False)
+    return len(sizes) != example.ndim or any(0 < size != own for size, own in pairs)
 
 
 def infer_outputs(model: ModelProto) -> bool:

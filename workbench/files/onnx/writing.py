@@ -1,6 +1,6 @@
 """A graph of operators is written node for node, and any other model through torch's exporter."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -39,8 +39,11 @@ def write_model(model: nn.Module, path: Path, example: Any) -> None:
     elif example is None:
         raise TableError(_NO_EXAMPLE)
     else:
-        _calls(model, example)  # If it does not run, this says where, as the exporter would not.
-        proto = pieces.export(model, *call_arguments(example, model))
+        # If it does not run, this says where, as the exporter would not.
+        output = _calls(model, example)[model][1]
+        is_named = isinstance(output, Mapping) and all(map(torch.is_tensor, output.values()))
+        names = list(map(str, output)) if is_named else None
+        proto = pieces.export(model, *call_arguments(example, model), outputs=names)
     store(proto, path)
 
 
@@ -85,13 +88,19 @@ class _Writer:
 
     def model(self) -> ModelProto:
         model, root = self._header, self._root
+        was, now = facts_of(root).get("floats"), facts.floats_of(root)
+        if was and not {*now} <= {*was}:
+            raise TableError(
+                f"Its weights are {', '.join(now)}, but the graph's inputs, casts and constants are "
+                f"still for {', '.join(was)}. Bring the model back to that first."
+            )
         model.graph.CopyFrom(self._graph(root, "", model.graph))
         model.ir_version = max(
             model.ir_version or _IR_VERSION, 4
         )  # Before, weights were inputs too.
         del model.opset_import[:]
         model.opset_import.extend(helper.make_opsetid(*opset) for opset in self._opsets.items())
-        if not all(value.type.ByteSize() for value in model.graph.input):
+        if self._example is not None or not all(v.type.ByteSize() for v in model.graph.input):
             signature.declare(model.graph.input, self._inputs())
         for name, weight in self._weights.values():
             model.graph.initializer.append(

@@ -1,0 +1,266 @@
+"""A quick way through a graph of operators, for calls that nothing is watching.
+
+The first call with inputs of some shapes checks every row, and works out all that depends only on
+those shapes. Later ones call just the functions that are left.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import _has_any_global_hook
+
+from workbench.catalog.graph import Graph, given_values, plan_of
+from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.onnx.types import Refused
+from workbench.catalog.registry import kind_of
+from workbench.rows.errors import TableError
+
+_MOST_PROGRAMS = 64
+# A larger value is worked out each time rather than kept.
+_MOST_KEPT = 1024
+# What these return has a shape that depends on values which are not plain settings.
+_BY_VALUES = {"NonZero", "NonMaxSuppression", "Range", "SplitToSequence"}
+_OF_SHAPES = {"Shape", "Size"}
+# These return new memory. Without gradients, some can instead write into their first input.
+_FRESH = {"Conv", "Gemm", "MatMul", "BatchNormalization", "ReduceMean", "Pow", "Softmax"}
+_IN_PLACE: dict[str, Callable[..., Tensor]] = {
+    "Add": Tensor.add_,
+    "Sub": Tensor.sub_,
+    "Mul": Tensor.mul_,
+    "Div": Tensor.div_,
+    "Relu": Tensor.relu_,
+    "Erf": Tensor.erf_,
+}
+_HOOKS = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+_SETTINGS, _STORES = attrgetter("attributes", "given"), attrgetter("_parameters", "_buffers")
+_FORM = attrgetter("shape", "dtype", "device")
+
+
+class OperatorGraph(Graph):
+    def forward(self, /, *args: Any, **named: Any) -> Any:
+        is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+        if not (is_traced or _has_any_global_hook()):
+            if not ((known := _KNOWN.get(self)) and known.is_current(self)):
+                known = _KNOWN[self] = _Programs(self)
+            # Row by row, it fails again, and says where and why.
+            with suppress(Refused, TableError, RuntimeError, ValueError, IndexError):
+                if (results := known.run(self, args, named)) is not None:
+                    return results[0] if len(results) == 1 else results
+        return super().forward(*args, **named)
+
+    def _get_name(self) -> str:
+        return "Graph"
+
+
+class _Step(NamedTuple):
+    """It reads and writes places in one list of values."""
+
+    function: Callable[..., Any]
+    reads: list[int]
+    settings: dict[str, Any]
+    writes: list[int]
+    spent: list[int]
+
+
+class _Program(NamedTuple):
+    # The list to start with, which begins with places for the inputs and the rows' tensors.
+    values: list[Any]
+    steps: list[_Step]
+    results: list[int]
+
+    def run(self, tensors: list[Tensor]) -> tuple[Any, ...]:
+        values = tensors + self.values[len(tensors) :]
+        for function, reads, settings, writes, spent in self.steps:
+            result = function(*[values[at] for at in reads], **settings)
+            if type(result) is tuple:
+                for at, part in zip(writes, result, strict=False):
+                    values[at] = part
+            else:
+                values[writes[0]] = result
+            for at in spent:
+                values[at] = None
+        return tuple(values[at] for at in self.results)
+
+
+class _Programs:
+    """Those of a graph, for as long as its rows stay as they are."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._rows: list[Any] = graph.parts()
+        self._state = self._state_of(graph)
+        self._hooks = list(chain.from_iterable(map(_HOOKS, self._rows)))
+        self._stores = list(chain.from_iterable(map(_STORES, self._rows)))
+        self._is_plain = all(
+            isinstance(r, Operator) and not vars(r).keys() & {"forward", "_compiled_call_impl"}
+            for r in self._rows
+        )
+        self._by_form: dict[Any, _Program] = {}
+
+    def _state_of(self, graph: Graph) -> Any:
+        rows = list(graph._modules.values())
+        # What takes a row's calls over does so by a new attribute.
+        sizes = sum(map(len, map(vars, rows)))
+        with suppress(AttributeError):
+            return graph.inputs, graph.outputs, graph.wiring, rows, sizes, [*map(_SETTINGS, rows)]
+        return object()
+
+    def is_current(self, graph: Graph) -> bool:
+        return bool(self._state == self._state_of(graph))
+
+    def run(self, graph: Graph, args: Any, named: dict[str, Any]) -> tuple[Any, ...] | None:
+        if not self._is_plain or any(self._hooks):
+            return None
+        given = given_values(graph.inputs, (), args, named)
+        inputs = [given[name] for name in graph.inputs]
+        if any(type(value) is not Tensor for value in inputs):
+            return None
+        held = list(filter(None, self._stores))
+        tensors = [*inputs, *chain.from_iterable(store.values() for store in held)]
+        modes = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch._C._is_any_autocast_enabled(),
+        )
+        # Rows that hold the same tensor read it from one place.
+        firsts: dict[int, int] = {}
+        form = (
+            modes,
+            *map(_FORM, tensors),
+            *(firsts.setdefault(id(t), at) for at, t in enumerate(tensors)),
+        )
+        if program := self._by_form.get(form):
+            return program.run(tensors)
+        if len(self._by_form) == _MOST_PROGRAMS:
+            del self._by_form[next(iter(self._by_form))]
+        self._by_form[form], results = _Compiler(graph, tensors).compile()
+        return results
+
+
+_KNOWN: WeakKeyDictionary[Graph, _Programs] = WeakKeyDictionary()
+
+
+class _Compiler:
+    """Runs the graph once, and notes what a later call must do again."""
+
+    def __init__(self, graph: Graph, tensors: list[Tensor]) -> None:
+        self._graph, self._values = graph, list[Any](tensors)
+        self._held = {id(tensor): at for at, tensor in enumerate(tensors)}
+        self._places = {name: at for at, name in enumerate(graph.inputs)}
+        # Places whose value, or whose shape, follows from the inputs' shapes alone.
+        self._kept: dict[int, Any] = {}
+        self._shaped = set(range(len(tensors)))
+        # Those whose memory no other value shares.
+        self._own: set[int] = set()
+        self._places[""] = self._keep(None)
+
+    def compile(self) -> tuple[_Program, tuple[Any, ...]]:
+        graph, steps = self._graph, []
+        for name, reads, writes, _, spent in plan_of(
+            graph.inputs, graph.outputs, graph.wiring
+        ).steps:
+            row: Any = graph._modules[name]
+            places = [self._places[value] for value in reads]
+            result = row.forward(*(self._values[at] for at in places))
+            parts = result if len(writes) > 1 else (result,)
+            outputs = list(range(len(self._values), len(self._values) + len(parts)))
+            self._values += parts
+            self._places |= {value: at for value, at in zip(writes, outputs, strict=False) if value}
+            freed = [self._places[value] for value in spent]
+            steps += self._steps(
+                row, places, outputs, freed, is_output=bool({*writes} & {*graph.outputs})
+            )
+            for at in freed:
+                self._values[at] = None
+        results = [self._places[name] for name in graph.outputs]
+        program = _Program([*map(self._kept.get, range(len(self._values)))], steps, results)
+        return program, tuple(self._values[at] for at in results)
+
+    def _steps(
+        self,
+        row: Operator,
+        reads: list[int],
+        writes: list[int],
+        spent: list[int],
+        *,
+        is_output: bool,
+    ) -> list[_Step]:
+        """One, or none if its results can be kept."""
+        inputs, results = ([self._values[at] for at in places] for places in (reads, writes))
+        held = {**row._parameters, **row._buffers}
+        layout = row.layout(held | row.given, len(reads))
+        sources = [
+            self._held[id(held[slot.name])]
+            if slot.name in held
+            else reads[at]
+            if at is not None and at < len(reads)
+            else self._places[""]
+            for slot, at in layout
+        ]
+        pairs = zip(layout, sources, strict=True)
+        is_set = all(at in self._kept for (slot, _), at in pairs if slot.takes.read)
+        is_shaped = is_set and self._shaped.issuperset(reads) and row.op_type not in _BY_VALUES
+        is_shaped &= all(isinstance(result, Tensor) for result in results)
+        self._shaped.update(writes if is_shaped else ())
+
+        kind = kind_of(type(row))
+        is_known = self._kept.keys() >= {*sources} or (is_shaped and row.op_type in _OF_SHAPES)
+        is_small = all(isinstance(r, Tensor) and r.numel() <= _MOST_KEPT for r in results)
+        if is_known and is_small and kind and kind.deterministic and not is_output:
+            self._kept.update(zip(writes, results, strict=True))
+            self._shaped.update(writes)
+            return (
+                [_Step(tuple, [], {}, [], left)]
+                if (left := [at for at in spent if at not in self._kept])
+                else []
+            )
+
+        arguments = row.arguments(inputs)
+        places = [
+            self._keep(value) if at in self._kept else at
+            for at, value in zip(sources, arguments, strict=True)
+        ]
+        # Where a value has to be read or moved each time, the row sees to that.
+        is_direct = all(
+            at in self._kept or self._values[at] is value
+            for at, value in zip(places, arguments, strict=True)
+        )
+        overwrite = self._in_place(row, places, results, spent) if is_shaped and is_direct else None
+        is_fresh = row.op_type in _FRESH or row.op_type in _IN_PLACE
+        if is_fresh:
+            self._own.update(writes)
+        else:
+            self._own.difference_update(reads)
+        if overwrite:
+            return [_Step(overwrite[0], overwrite[1], {}, writes, spent)]
+        if is_direct:
+            return [_Step(type(row).function, places, row.attributes, writes, spent)]
+        return [_Step(row.forward, reads, {}, writes, spent)]
+
+    def _in_place(
+        self, row: Operator, places: list[int], results: Sequence[Tensor], spent: list[int]
+    ) -> tuple[Callable[..., Tensor], list[int]] | None:
+        if (
+            torch.is_grad_enabled()
+            or row.op_type not in _IN_PLACE
+            or not results[0].is_floating_point()
+        ):
+            return None
+        for order in (places, places[::-1]) if row.op_type in ("Add", "Mul") else (places,):
+            is_free = order[0] in self._own and order[0] in spent
+            if is_free and _FORM(self._values[order[0]]) == _FORM(results[0]):
+                return _IN_PLACE[row.op_type], order
+        return None
+
+    def _keep(self, value: Any) -> int:
+        self._kept[at := len(self._values)] = value
+        self._values.append(value)
+        self._shaped.add(at)
+        return at
