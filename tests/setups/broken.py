@@ -140,6 +140,10 @@ BROKEN = {
             "1",
             lambda: Setup(filled(cnn(), lambda b: b[:15].fill_(-20), "0.bias"), images()),
         ),
+        "half of a narrow layer": (
+            "1",
+            lambda: Setup(filled(cnn(), lambda b: b[:8].fill_(-10), "0.bias"), images()),
+        ),
         "in a forward": (
             "a",
             lambda: Setup(two(lambda m, x: m.b(F.relu(m.a(x) - 8))), table()),

@@ -52,6 +52,15 @@ function textCell(line: Line, column: Column, shown = cellText(line, column)): H
   return node;
 }
 
+/** A name that is a path, as an ONNX node's often is, says most at its end. */
+function nameCell(line: Line): HTMLElement {
+  const cell = textCell(line, "name");
+  if (!line.row.name.includes("/")) return cell;
+  cell.replaceChildren(element("bdi", "", ...cell.childNodes));
+  cell.classList.add("wb-tail");
+  return cell;
+}
+
 function depthCell(line: Line): HTMLElement {
   const cell = element("span", "wb-depth", textCell(line, "depth"));
   const text = message(line);
@@ -149,7 +158,7 @@ export const COLUMNS: ColDef<Line>[] = [
     rowDrag: ({ data }) => !!data && data.row.depth > 0 && !data.place,
   }),
   column("module", moduleCell),
-  column("name", (line) => textCell(line, "name")),
+  column("name", nameCell),
   column("options", optionsCell),
   figures("parms", COUNT),
   figures("buffers", { cellClass: "wb-count wb-last", headerClass: "wb-count wb-last" }),

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from workbench.checks import fixes
 from workbench.checks.activity import Site
 from workbench.checks.examination import Examination
@@ -13,6 +15,8 @@ SATURATED = 0.55
 # A unit is far from firing if its highest input is this many of its deviations short.
 _FAR = 2.0
 _MANY_FAR = 0.4
+# Or if it is short by this many times the largest input of any live unit.
+_GAP = 1.5
 # With fewer values for each unit, silence says little.
 _LEAST_VALUES = 16
 _CHANCE = 1e-4
@@ -42,15 +46,16 @@ def _dead_units(site: Site, is_trained: bool) -> int:
         return 0
     edge, units, margin = site.live[0], len(site.most), _FAR * site.std
     off, on = int((site.most <= edge).sum()), int((site.least >= -edge).sum())
-    far_off, far_on = (
-        int((site.most < edge - margin).sum()),
-        int((site.least > margin - edge).sum()),
-    )
-    if is_trained:  # It is sparse because that served it.
-        return off if far_off >= max(_MANY_FAR * units, 16) and is_lopsided(far_off, far_on) else 0
-    is_most = off == units or (off >= NEARLY_ALL * units and is_lopsided(off, on))
+    far_off = int((site.most < edge - margin).sum())
+    far_on = int((site.least > margin - edge).sum())
+    # In a narrow layer no count is telling, but a gap between the dead and all others is.
+    live = site.most > edge
+    gap = _GAP * torch.maximum(site.most, -site.least)[live].amax() if off < units else math.inf
+    is_apart = not far_on and int((site.most < edge - gap).sum()) >= max(_MANY_FAR * units, 3)
     is_many = far_off >= _MANY_FAR * units and is_lopsided(far_off, far_on)
-    return off if is_most or is_many else 0
+    is_most = off == units or (off >= NEARLY_ALL * units and is_lopsided(off, on))
+    # A trained layer is sparse because that served it.
+    return off if is_apart or is_many or (is_most and not is_trained) else 0
 
 
 def is_lopsided(heads: int, tails: int) -> bool:

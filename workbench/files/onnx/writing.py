@@ -91,8 +91,8 @@ class _Writer:
         was, now = facts_of(root).get("floats"), facts.floats_of(root)
         if was and not {*now} <= {*was}:
             raise TableError(
-                f"Its weights are {', '.join(now)}, but the graph's inputs, casts and constants are "
-                f"still for {', '.join(was)}. Bring the model back to that first."
+                f"Its weights are {', '.join(now)}, but the graph's inputs, casts and constants "
+                f"are still for {', '.join(was)}. Bring the model back to that first."
             )
         model.graph.CopyFrom(self._graph(root, "", model.graph))
         model.ir_version = max(
