@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 
 import workbench as wb
 
-ROUNDS = 60
+ROUNDS = 100
 
 
 def compare(name: str, file: str, *inputs: torch.Tensor) -> None:

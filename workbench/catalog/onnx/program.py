@@ -7,7 +7,7 @@ those shapes. Later ones call just the functions that are left.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -40,7 +40,7 @@ _IN_PLACE: dict[str, Callable[..., Tensor]] = {
 _HOOKS = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
-_SETTINGS, _STORES = attrgetter("attributes", "given"), attrgetter("_parameters", "_buffers")
+_SETTINGS, _STORES = itemgetter("attributes", "given"), attrgetter("_parameters", "_buffers")
 _FORM = attrgetter("shape", "dtype", "device")
 
 
@@ -95,6 +95,7 @@ class _Programs:
 
     def __init__(self, graph: Graph) -> None:
         self._rows: list[Any] = graph.parts()
+        self._dicts = list(map(vars, self._rows))
         self._state = self._state_of(graph)
         self._hooks = list(chain.from_iterable(map(_HOOKS, self._rows)))
         self._stores = list(chain.from_iterable(map(_STORES, self._rows)))
@@ -105,11 +106,17 @@ class _Programs:
         self._by_form: dict[Any, _Program] = {}
 
     def _state_of(self, graph: Graph) -> Any:
-        rows = list(graph._modules.values())
         # What takes a row's calls over does so by a new attribute.
-        sizes = sum(map(len, map(vars, rows)))
-        with suppress(AttributeError):
-            return graph.inputs, graph.outputs, graph.wiring, rows, sizes, [*map(_SETTINGS, rows)]
+        rows, sizes = list(graph._modules.values()), sum(map(len, self._dicts))
+        with suppress(KeyError):
+            return (
+                graph.inputs,
+                graph.outputs,
+                graph.wiring,
+                rows,
+                sizes,
+                [*map(_SETTINGS, self._dicts)],
+            )
         return object()
 
     def is_current(self, graph: Graph) -> bool:

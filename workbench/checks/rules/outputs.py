@@ -88,12 +88,13 @@ def output_range(exam: Examination) -> Finding | None:
     values, target = exam.prediction, exam.target
     if values is None or values.grad_fn is None or not isinstance(target, Tensor):
         return None
-    if not (reach := _reach(exam, values, target)):
+    is_distance = _is_distance(exam, values, target)
+    if not (reach := _reach(exam, values, target, is_exact=is_distance)):
         return None
     (low, high), takers = reach, set(map(graph.name_of, exam.users.of(values.grad_fn)))
     span = f"from {_end(low)} to {_end(high)}"
     severity: Severity = "error"
-    if _is_distance(exam, values, target):
+    if is_distance:
         known = exam.trial.targets if isinstance(exam.trial.targets, Tensor) else target
         known = known.float()[known.isfinite()]
         excess = known - known.clamp(low, high)
@@ -125,7 +126,9 @@ def _end(value: float) -> str:
     return f"{value + 0:.3g}" if abs(value) < 1e3 else f"{math.copysign(math.inf, value)}"
 
 
-def _reach(exam: Examination, values: Tensor, target: Tensor) -> tuple[float, float] | None:
+def _reach(
+    exam: Examination, values: Tensor, target: Tensor, *, is_exact: bool
+) -> tuple[float, float] | None:
     """The least and the most that comes out, when the last weights are driven to extremes."""
     trial, paths = exam.trial, {id(parameter): path for path, parameter in exam.weights.items()}
     last = next((seen.path for seen in reversed(exam.calls) if seen.has_weights), None)
@@ -146,10 +149,10 @@ def _reach(exam: Examination, values: Tensor, target: Tensor) -> tuple[float, fl
         return None
     least, most = found.aminmax()
     # At a true limit the outputs pile up, and none of those that it makes now is beyond it.
-    limits = [end for end in (least, most) if end.abs() < scale / 1e3]
+    limits = [end for end in (least, most) if is_exact and end.abs() < scale / 1e3]
     if any((found - end).abs().le(1e-3 * end.abs() + 1e-6).float().mean() < 0.01 for end in limits):
         return None
-    is_inside = least < most and least - 0.3 <= low and high <= most + 1e-3
+    is_inside = least < most and least - 0.3 <= low and high <= most + (1e-3 if is_exact else 0.3)
     return (least.item(), most.item()) if is_inside else None
 
 
