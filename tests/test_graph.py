@@ -178,6 +178,13 @@ def test_the_output_keeps_its_name_when_the_last_row_comes_or_goes():
     assert bench.table.at["join", "options"]["outputs"] == bench.model.outputs == ("y",)
 
 
+def test_a_graph_can_be_built_up_from_nothing():
+    bench = wb.Workbench([(0, "graph")], x := torch.randn(2, 4))
+    bench.insert("linear", "out_features=3", name="fc")
+    bench.insert("tanh")
+    torch.testing.assert_close(bench.model(x), bench.model.fc(x).tanh())
+
+
 def test_a_width_follows_through_it():
     bench = wb.Workbench(UNET, picture())
     assert bench.set("down", out_channels=6).drift().relative < 1e-5

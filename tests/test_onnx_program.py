@@ -71,3 +71,12 @@ def test_it_follows_weights_dtypes_edits_copies_and_hooks(tmp_path):
         torch.testing.assert_close(model(x.to(model.head.B)), expected)
         torch.testing.assert_close(copy.deepcopy(model)(x.to(model.head.B)), expected)
     assert len(seen) == 3
+
+
+def test_a_constant_that_is_edited_to_an_equal_number_changes_its_type():
+    bench = wb.Workbench(
+        [(0, "graph", "", "inputs=()"), (1, "onnx.Constant", "one", "value=1"), (1, "onnx.Neg")]
+    )
+    assert bench.model().dtype is torch.int64
+    bench.set("one", value=1.0)
+    assert bench.model().dtype is torch.float32

@@ -16,6 +16,7 @@ from workbench.rows.row import parent_path
 
 # A unit is dead if it was silent in this many of the latest records.
 _LATEST = 5
+_BETWEEN = 16
 # Rates and gradients settle in this many steps.
 _LEAST_STEPS = 5
 # A run cannot tell whether the model was trained before, and so asks for more than a trial does.
@@ -48,7 +49,10 @@ class _Stretch:
         self._rates = {value for _, value in logged.get("lr", ())}
         # A mask puts infinities into healthy activations, so those alone do not count.
         self._fault = next((record for record in records if _is_spoilt(record)), None)
-        self._records = [r for r in records if not self._fault or r.step < self._fault.step]
+        sound = [r for r in records if not self._fault or r.step < self._fault.step]
+        # The first, the latest and some between, since a live view asks again and again.
+        between = sound[_LATEST : -_LATEST : len(sound) // _BETWEEN + 1]
+        self._records = [*sound[:_LATEST], *between, *sound[_LATEST:][-_LATEST:]]
         self._weighted = set(map(parent_path, _figures(records[0], "weight", "norm")))
 
     def findings(self) -> Iterator[Finding | None]:
@@ -220,7 +224,7 @@ class _Stretch:
             return
         updates = [_figures(record, "update", "norm") for record in records]
         zeros = [_figures(record, "weight_gradient", "zeros") for record in records]
-        trainable, steps = list(updates[-1]), f"in the {len(records)} recorded steps"
+        trainable, steps = list(updates[-1]), f"in {len(records)} recorded steps"
         lacking = set(trainable).difference(*zeros)
         if zeros_count and self._steps >= _LEAST_STEPS:
             norms = (_figures(record, "weight_gradient", "norm") for record in records)

@@ -32,6 +32,8 @@ def splice(graph: Row, at: int, *, is_before: bool) -> Row:
     """
     rows = list(graph.children)
     row = rows.pop(at)
+    if not rows:  # It has been handing its input on.
+        return wired(graph, outputs=())
     taken = {name for each in (graph, *rows) for side in SIDES for name in names(each, side)}
     written = {name for each in rows for name in names(each, "outputs")}
     anchor = at if is_before else at - 1

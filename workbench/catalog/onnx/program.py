@@ -7,7 +7,7 @@ those shapes. Later ones call just the functions that are left.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -96,31 +96,26 @@ class _Programs:
     def __init__(self, graph: Graph) -> None:
         self._rows: list[Any] = graph.parts()
         self._dicts = list(map(vars, self._rows))
-        self._state = self._state_of(graph)
+        self._size = sum(map(len, self._dicts))
         self._hooks = list(chain.from_iterable(map(_HOOKS, self._rows)))
         self._stores = list(chain.from_iterable(map(_STORES, self._rows)))
         self._is_plain = all(
             isinstance(r, Operator) and not vars(r).keys() & {"forward", "_compiled_call_impl"}
             for r in self._rows
         )
+        self._parts = self._parts_of(graph)
         self._by_form: dict[Any, _Program] = {}
 
-    def _state_of(self, graph: Graph) -> Any:
-        # What takes a row's calls over does so by a new attribute.
-        rows, sizes = list(graph._modules.values()), sum(map(len, self._dicts))
-        with suppress(KeyError):
-            return (
-                graph.inputs,
-                graph.outputs,
-                graph.wiring,
-                rows,
-                sizes,
-                [*map(_SETTINGS, self._dicts)],
-            )
-        return object()
+    def _parts_of(self, graph: Graph) -> list[Any]:
+        """An edit replaces one of these."""
+        settings = chain.from_iterable(map(_SETTINGS, self._dicts if self._is_plain else ()))
+        return [graph.inputs, graph.outputs, graph.wiring, *graph._modules.values(), *settings]
 
     def is_current(self, graph: Graph) -> bool:
-        return bool(self._state == self._state_of(graph))
+        # What takes a row's calls over does so by a new attribute.
+        if sum(map(len, self._dicts)) != self._size or len(graph._modules) != len(self._rows):
+            return False
+        return all(map(is_, self._parts, self._parts_of(graph)))
 
     def run(self, graph: Graph, args: Any, named: dict[str, Any]) -> tuple[Any, ...] | None:
         if not self._is_plain or any(self._hooks):
