@@ -13,7 +13,7 @@ def test_a_double_click_opens_it_and_an_edit_is_saved(lab):
     view = lab.view()
     expect(view.row("act")).to_contain_text("mine.Secret cannot run")
 
-    view.type("act", "module", "onnx.Tanh")
+    view.type("act", "module", "onnx.tanh")
     expect(view.cell("flat", "output")).to_have_text("2×2")
     view.cell("scale", "name").click()
     expect(view.screen.locator('.wb-feeds [col-id="name"]')).to_have_text("act")

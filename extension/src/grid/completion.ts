@@ -17,9 +17,12 @@ export type Completer = (beforeCaret: string, whole: string) => Completion[];
 export function completeKinds(kinds: Kind[], text: string, axes: number): Completion[] {
   const typed = text.trimStart().toLowerCase();
   const rank = ({ name, detail }: Kind): number => {
-    const spellings = [name, detail.toLowerCase()];
+    const [own, prefix] = [name.toLowerCase(), /^\w+\./.exec(name)?.[0]];
+    // A family with a prefix has namesakes of many kinds, so it waits to be asked for.
+    if (prefix && !typed.startsWith(prefix.slice(0, 3))) return Infinity;
+    const spellings = [own, detail.toLowerCase()];
     if (spellings.includes(typed)) return 0;
-    if (name.startsWith(typed)) return 1;
+    if (own.startsWith(typed)) return 1;
     if (spellings.some((spelling) => spelling.startsWith(typed))) return 2;
     return spellings.some((spelling) => spelling.includes(typed)) ? 3 : Infinity;
   };
