@@ -105,16 +105,21 @@ def remove_rows(session: Session, paths: Sequence[str]) -> None:
     ordered = [path for path, _, _ in walk(rows) if path in tops]
     # From the last, since taking a row out renumbers those after it.
     for parent, group in groupby(reversed(ordered), parent_path):
-        leaving, rows = list(group), session.rows()
-        if leaving[0] and (graph := find(rows, parent)).module == GRAPH:
-            graph, bridges = splices.bridge(graph, [find(rows, path).name for path in leaving])
-            summary = joined([f"Removed {describe_row(path)}." for path in reversed(leaving)])
-            session.apply(edits.put(rows, parent, graph), summary)
-            said = [f"{new} stands for {old}" for old, new in bridges.items()]
-            session.tell(Report("", notes=(f"Rewired: {few(said)}.",) * bool(said)))
+        leaving = list(group)
+        if leaving[0] and find(rows, parent).module == GRAPH:
+            _remove_from_graph(session, parent, leaving[::-1])
             continue
         for path in leaving:
             session.apply(edits.remove(session.rows(), path), f"Removed {describe_row(path)}.")
+
+
+def _remove_from_graph(session: Session, parent: str, paths: Sequence[str]) -> None:
+    rows = session.rows()
+    graph, bridges = splices.bridge(find(rows, parent), [find(rows, path).name for path in paths])
+    summary = joined([f"Removed {describe_row(path)}." for path in paths])
+    session.apply(edits.put(rows, parent, graph), summary)
+    said = [f"{new} stands for {old}" for old, new in bridges.items()]
+    session.tell(Report("", notes=(f"Rewired: {few(said)}.",) * bool(said)))
 
 
 def move_row(session: Session, path: str, place: Mapping[str, str]) -> None:

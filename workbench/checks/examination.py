@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.checks.graph import Clock, Node, Users, behind, is_move
 from workbench.checks.trial import Trial
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.devices import call_arguments, follow
 from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import map_tensors, tensors_in
 from workbench.probe.batch import backward, with_input_gradients
+from workbench.probe.graph import Clock, Node, Users, behind, is_move
 from workbench.probe.losses import prediction
 from workbench.probe.taps import on_gradient
 from workbench.rows.errors import TableError
@@ -132,7 +132,7 @@ def _examine(trial: Trial, free: Callable[[Tensor], Tensor]) -> Examination:
         given[len(tracker.stack)] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
 
     def leave(call: Call, output: Any) -> None:
-        found.clock.note(tracker.stack[-1].path if tracker.stack else None)
+        found.clock.note(tracker.running)
         seen = Seen(call.path, has_weights(call.module))
         found.calls.append(seen)
         outputs, inputs = _measure(seen, output), given.pop(len(tracker.stack))

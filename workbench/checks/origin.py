@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from workbench.checks.graph import Clock, name_of
 from workbench.checks.trial import Trial
 from workbench.engine.calls import CallTracker
 from workbench.engine.devices import call_arguments, follow
 from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import tensors_in
 from workbench.probe.batch import backward
+from workbench.probe.graph import Clock, name_of
 from workbench.rows.row import parent_path
 from workbench.training.data import Batch
 
@@ -38,7 +38,7 @@ def find_origin(trial: Trial, batch: Batch) -> Origin | None:
     model, clock = trial.model, Clock()
     tracker = CallTracker(
         trial.rows,
-        lambda *_: clock.note(tracker.stack[-1].path if tracker.stack else None),
+        lambda *_: clock.note(tracker.running),
         lambda call, *_: clock.note(call.path),
     )
     (args, kwargs), target = call_arguments(batch[0], model), follow(batch[1], model)

@@ -73,6 +73,11 @@ class CallTracker:
         self._on_output, self._on_input = on_output, on_input
         self._paths = Paths(rows)
 
+    @property
+    def running(self) -> str | None:
+        """The path of the row whose own code is running, if any is."""
+        return self.stack[-1].path if self.stack else None
+
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One forward pass. Later calls, such as a checkpoint's recomputation, are not reported."""
         # Without gradients, torch runs an attention layer as one operation that hides its rows.

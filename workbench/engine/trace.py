@@ -164,7 +164,7 @@ def one_pass(
     model, found, example = rows[0][1], Trace(rows, way, training), as_tensors(example)
 
     def where() -> str:
-        return tracker.stack[-1].path if tracker.stack else ""
+        return tracker.running or ""
 
     with ExitStack() as stack:
         modules = [module for _, module in rows]

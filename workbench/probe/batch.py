@@ -18,6 +18,7 @@ from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import differentiable, map_tensors, tensors_in
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
+from workbench.probe import graph
 from workbench.probe.attention import Attention
 from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, require_loss
@@ -194,13 +195,7 @@ def backward(loss: Tensor, own: set[int]) -> None:
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
-    while pending and (node := pending.pop()):
-        if (leaf := getattr(node, "variable", None)) is not None:
-            yield leaf
-        following = {step for step, _ in node.next_functions} - seen
-        seen |= following
-        pending += following
+    return (node.variable for node in graph.walk(loss.grad_fn) if hasattr(node, "variable"))
 
 
 class _Taps:

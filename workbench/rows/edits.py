@@ -1,6 +1,6 @@
 """Edits as pure functions: each takes a tree of named rows and returns a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -92,7 +92,11 @@ def free_name(name: str, siblings: Sequence[Row]) -> str:
     """A name for a copy: the same if it is free, else `name_2`. A position gives no name."""
     if not name or is_position(name):
         return ""
-    taken = {sibling.name for sibling in siblings}
+    return unused(name, {sibling.name for sibling in siblings})
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """The first of `name`, `name_2` and so on that is not taken."""
     candidates = (f"{name}_{number}" if number > 1 else name for number in count(1))
     return next(candidate for candidate in candidates if candidate not in taken)
 

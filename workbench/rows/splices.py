@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 
+from workbench.rows.edits import unused
 from workbench.rows.row import Row
 from workbench.rows.wires import GRAPH, SIDES, Wires, value_names
 
@@ -42,7 +42,7 @@ def splice(graph: Row, at: int, *, is_before: bool) -> Row:
     if is_wired or not 0 <= anchor < len(rows) or not any(names(rows[anchor], side)[:1]):
         return graph
     value = _main_input(rows[anchor], rows) if is_before else names(rows[anchor], side)[0]
-    new = next(name for n in count(2) if (name := f"{value}_{n}") not in taken)
+    new = unused(value, taken)
     if is_before:
         rows[anchor], reads, writes = _reading(rows[anchor], {value: new}), value, new
     elif value in names(graph, "outputs"):  # What leaves the graph keeps its name.

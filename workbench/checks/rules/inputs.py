@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checks import fixes, graph
+from workbench.checks import fixes
 from workbench.checks.activity import Site
 from workbench.checks.examination import Examination, has_weights
 from workbench.checks.finding import Finding
@@ -16,6 +16,7 @@ from workbench.checks.trial import Trial
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.devices import as_tensors
 from workbench.engine.nested import map_tensors, tensors_in
+from workbench.probe import graph
 
 # The root mean square above which an input is large, and the first layer's answer to it.
 _LARGE, _LARGE_ANSWER = 15.0, 8.0

@@ -117,7 +117,7 @@ class _Experiment:
 
         def leave(call: Call, output: Any) -> None:
             if keep or not tracker.stack:
-                caller = tracker.stack[-1].path if tracker.stack else ""
+                caller = tracker.running or ""
                 steps.append(_Step(call.path, caller, given[len(tracker.stack)], _first(output)))
 
         tracker = CallTracker(self._trial.rows, leave, enter)

@@ -6,9 +6,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from workbench.checks import fixes, graph
+from workbench.checks import fixes
 from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Severity
+from workbench.probe import graph
 from workbench.probe.losses import prediction
 from workbench.rows.errors import TableError
 from workbench.rows.row import parent_path

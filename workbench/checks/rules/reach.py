@@ -6,10 +6,11 @@ from itertools import groupby
 
 from torch import nn
 
-from workbench.checks import fixes, graph
+from workbench.checks import fixes
 from workbench.checks.course import Course
 from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Fix, Order, Severity, named
+from workbench.probe import graph
 from workbench.rows.row import ancestors, is_within, parent_path
 
 

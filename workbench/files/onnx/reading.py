@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from workbench.engine.trust import Trust
 from workbench.files.onnx import facts, functions, nodes
 from workbench.files.onnx.facts import FACTS, facts_of, packed
 from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
+from workbench.rows.edits import unused
 from workbench.rows.errors import TableError, blame, first_line
 from workbench.rows.row import Row, join, walk
 from workbench.rows.wires import GRAPH
@@ -101,9 +101,7 @@ class _Reader:
         rows: dict[str, Row] = {}
         for at, node in enumerate(listed):
             wanted = facts.row_name(node.name) or f"{facts.row_name(node.op_type)}_{at}"
-            free = next(
-                n for number in count(1) if (n := wanted + f"_{number}" * (number > 1)) not in rows
-            )
+            free = unused(wanted, rows)
             with blame(join(path, free)):
                 rows[free] = self._node(node, free, join(path, free), scope)
             if node.op_type == "Constant" and weighty.intersection(node.output):

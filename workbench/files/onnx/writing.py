@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from workbench.engine.weights import own_tensors
 from workbench.files.onnx import facts, functions, nodes, pieces, signature
 from workbench.files.onnx.facts import facts_of, unpacked
 from workbench.files.onnx.tensors import store, to_proto
+from workbench.rows.edits import unused
 from workbench.rows.errors import TableError, blame
 from workbench.rows.row import join
 
@@ -286,9 +286,7 @@ class _Writer:
         return self._weights[key][0]
 
     def _free(self, name: str) -> str:
-        free = next(
-            n for number in count(1) if (n := name + f"_{number}" * (number > 1)) not in self._taken
-        )
+        free = unused(name, self._taken)
         self._taken.add(free)
         return free
 
