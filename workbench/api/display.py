@@ -9,10 +9,9 @@ import pandas as pd
 
 from workbench.api.labels import describe
 from workbench.probe.live.timeline import Timeline
+from workbench.rows.frame import COLUMNS
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk
-
-_COLUMNS = ("depth", "module", "name", "options", "parms", "buffers")
 
 
 def widgets_can_run() -> bool:
@@ -25,8 +24,12 @@ def widgets_can_run() -> bool:
     return bool(request.get("content", {}).get("allow_stdin", True))
 
 
-def text_table(root: Row) -> str:
-    lines = [_COLUMNS, *(_cells(depth, row, "  ") for _, depth, row in walk(root))]
+def text_table(root: Row, shapes: pd.DataFrame | None = None) -> str:
+    lines = [COLUMNS, *(_cells(depth, row, "  ") for _, depth, row in walk(root))]
+    if shapes is not None:
+        lines = [
+            (*line, last) for line, last in zip(lines, ["output", *_results(shapes)], strict=True)
+        ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -37,12 +40,10 @@ def html_table(root: Row, shapes: pd.DataFrame) -> str:
         return f"<tr>{''.join(marked)}</tr>"
 
     body = []
-    results = zip(walk(root), shapes["output"], shapes["problem"], strict=True)
-    for (_, depth, row), output, problem in results:
-        result = f"⚠ {problem}" if problem else "" if output is None else format_shape(output)
+    for (_, depth, row), result in zip(walk(root), _results(shapes), strict=True):
         # GitHub strips styles, so the tree is indented with spaces that do not collapse.
         body.append(line("td", (*_cells(depth, row, "\u00a0" * 4), result)))
-    head = line("th", (*_COLUMNS, "output"))
+    head = line("th", (*COLUMNS, "output"))
     # The class keeps MathJax away from names with dollar signs.
     opening = '<table class="tex2jax_ignore mathjax_ignore">'
     return f"{opening}<thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
@@ -76,6 +77,13 @@ def run_text(timeline: Timeline) -> str:
 
 def run_html(timeline: Timeline) -> str:
     return f'<pre class="tex2jax_ignore mathjax_ignore">{escape(run_text(timeline))}</pre>'
+
+
+def _results(shapes: pd.DataFrame) -> list[str]:
+    return [
+        f"⚠ {problem}" if problem else "" if output is None else format_shape(output)
+        for output, problem in zip(shapes["output"], shapes["problem"], strict=True)
+    ]
 
 
 def _cells(depth: int, row: Row, indent: str) -> tuple[str, ...]:

@@ -1,8 +1,7 @@
 """Saving and loading, by a file's suffix."""
 
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,21 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.api.borrowed import borrowed
 from workbench.engine.build import Builder, prepare
 from workbench.engine.decode import Decoder
 from workbench.engine.devices import Placement
 from workbench.engine.read import as_definition, read
 from workbench.engine.resolve import Resolver
 from workbench.engine.spec import Spec, from_spec
+from workbench.engine.spread import require_whole
 from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.files.into import apply
 from workbench.files.python.source import source
-from workbench.rows.errors import TableError
+from workbench.rows.errors import TableError, blame_file
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
 
@@ -40,9 +41,9 @@ def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = Non
     """
     file, suffix = _by_suffix(path)
     if suffix in WITH_WEIGHTS and not isinstance(model_or_table, nn.Module):
-        rows, decoder = prepare(from_spec(model_or_table), Trust())
-        model_or_table = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+        model_or_table = borrowed(model_or_table)
     if isinstance(model_or_table, nn.Module):
+        require_whole(model_or_table.modules())
         if suffix == onnx.SUFFIX:
             onnx.write(model_or_table, file, example)
             return
@@ -68,7 +69,7 @@ def load(
     file, suffix = _by_suffix(path)
     trusted = Trust.of(trust)
     file.open("rb").close()  # A missing or unreadable file gets Python's own error.
-    with _blame_file(file):
+    with blame_file(file):
         if suffix == onnx.SUFFIX:
             if into is not None:
                 raise TableError(
@@ -108,25 +109,15 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
     with torch.random.fork_rng(devices=[]):
         if isinstance(model_or_table, nn.Module):
             return source(model_or_table)
-        rows, decoder = prepare(from_spec(model_or_table), Trust.of(trust))
-        return source(Builder(decoder, Placement(), strict=True, copy=False).build(rows))
+        return source(borrowed(model_or_table, Trust.of(trust)))
 
 
 def _by_suffix(path: PathLike) -> tuple[Path, str]:
     file = Path(path).expanduser()
     if file.suffix.lower() not in (known := (*definition.SUFFIXES, *WITH_WEIGHTS)):
-        with _blame_file(file):
+        with blame_file(file):
             raise TableError(f"A model file's name ends in one of {', '.join(known)}.")
     return file, file.suffix.lower()
-
-
-@contextmanager
-def _blame_file(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except TableError as error:
-        error.file = str(file)
-        raise
 
 
 def _trial(row: Row) -> Row:

@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.api.borrowed import to_look_at
 from workbench.api.capture import Capture
 from workbench.api.report import Report
 from workbench.catalog.custom import register_class
@@ -19,6 +20,7 @@ from workbench.engine.devices import Device, Placement, model_placement, usable_
 from workbench.engine.edit import plan_edit
 from workbench.engine.read import as_definition, read, unwrap
 from workbench.engine.spec import Spec, from_spec, placed_rows
+from workbench.engine.spread import require_editable
 from workbench.engine.trace import trace
 from workbench.engine.trust import Trust
 from workbench.probe.batch import run_batch
@@ -80,6 +82,7 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
     Appended relu.
     """
     current = rows = read(model)
+    require_editable(model)
     modules: list[nn.Module] = []
     flat = placed_rows(spec, modules)
     if flat[0].depth == 0:
@@ -184,8 +187,7 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
     >>> shapes(nn.Linear(4, 3), torch.ones(2, 4)).at["", "output"]
     (2, 3)
     """
-    with torch.random.fork_rng(devices=[]):
-        model = model_or_table if isinstance(model_or_table, nn.Module) else build(model_or_table)
+    model = model_or_table if isinstance(model_or_table, nn.Module) else to_look_at(model_or_table)
     return shape_pass.shapes(trace(unwrap(model), example))
 
 

@@ -16,9 +16,10 @@ from workbench.checks import recorded
 from workbench.checks.finding import as_frame
 from workbench.probe.live import store
 from workbench.probe.live.tables import figures_frame, metrics_frame, units_frame
+from workbench.probe.live.tail import Tail
 from workbench.probe.live.timeline import Timeline
 from workbench.probe.live.watcher import Watcher
-from workbench.rows.errors import TableError
+from workbench.rows.errors import TableError, blame_file
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -33,9 +34,10 @@ class Run:
     default the latest. `against` is another run to draw beside this one.
     """
 
-    def __init__(self, source: Watcher | Timeline) -> None:
+    def __init__(self, source: Watcher | Tail) -> None:
         self._watcher = source if isinstance(source, Watcher) else None
-        self._history = source.timeline if isinstance(source, Watcher) else source
+        self._tail = source if isinstance(source, Tail) else None
+        self._history = source.timeline
         self._dashboard: Dashboard | None = None
         if self._watcher:
             # A cell that is run again must not leave its last watch at work unseen.
@@ -43,12 +45,9 @@ class Run:
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
-        """The run that `save` wrote there."""
-        try:
-            return cls(store.read(Path(folder).expanduser()))
-        except TableError as error:
-            error.file = str(folder)
-            raise
+        """The run that `save` or `workbench train` wrote there. It follows one that goes on."""
+        with blame_file(folder):
+            return cls(Tail(Path(folder).expanduser()))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run so far. `frame.csv` and `metrics.csv` in the folder are for pandas."""
@@ -64,8 +63,8 @@ class Run:
 
     def close(self) -> None:
         """Stop recording, and take all hooks off. The figures stay."""
-        if self._watcher:
-            self._watcher.close()
+        if source := self._watcher or self._tail:
+            source.close()
         self._timeline.notify()
 
     def __enter__(self) -> Self:
@@ -76,20 +75,22 @@ class Run:
 
     @property
     def _timeline(self) -> Timeline:
-        """With all that was still on its way from a GPU."""
+        """With all that was still on its way from a GPU, or from other processes."""
         if self._watcher:
             self._watcher.inbox.collect(wait=True)
+        if self._tail:
+            self._tail.refresh()
         return self._history
 
     @property
     def steps(self) -> int:
         """How many steps have ended, recorded or not."""
-        return self._history.steps
+        return (self._timeline if self._tail else self._history).steps
 
     @property
     def notes(self) -> list[str]:
         """What could not be recorded and why, and why `fit` ended early if it did."""
-        return list(self._history.notes)
+        return list(self._timeline.notes)
 
     @property
     def metrics(self) -> pd.DataFrame:

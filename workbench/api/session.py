@@ -32,6 +32,7 @@ from workbench.engine.optimizer import Relayout, Slots, regroup, slots
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
+from workbench.engine.spread import require_editable
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
@@ -223,7 +224,8 @@ class Session:
 
     @contextmanager
     def _one_step(self, line: Line | None) -> Iterator[Edit]:
-        outer = self._edit
+        if (outer := self._edit) is None:
+            require_editable(self.model)
         edit = self._edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
         rewind = self._random_state()
         try:
@@ -322,6 +324,7 @@ class Session:
         source, destination = stacks if back else stacks[::-1]
         if not source:
             return Report(f"There is nothing to {'undo' if back else 'redo'}.")
+        require_editable(self.model)
         step, survey, excerpt = source[-1], self._current_survey(check=True), None
         step.catch_up(self.model)
         before = slots(unwrap(self.model)) if self.optimizer else {}

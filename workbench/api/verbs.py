@@ -22,6 +22,7 @@ from workbench.engine.initialise import initial_values
 from workbench.engine.nested import is_real_or_complex
 from workbench.engine.sandbox import random_state
 from workbench.engine.spec import Spec, from_spec, placed_rows
+from workbench.engine.spread import require_editable
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust, class_name
 from workbench.engine.turns import turn
@@ -170,6 +171,7 @@ def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, 
 
 @turn()
 def move_to(session: Session, device: Device) -> Report:
+    require_editable(session.model)
     old, new = session.placement.device, usable_device(device)
     if torch.device("meta") in (old, new) and old != new:
         raise TableError("The meta device holds no values, so nothing moves to or from it.")

@@ -1,7 +1,7 @@
 """Builds rows into a new module."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.chain import AnyNames
 from workbench.catalog.kind import Kind
+from workbench.catalog.memory import Rationed
 from workbench.catalog.registry import KINDS
 from workbench.catalog.slots import Slotted
-from workbench.engine import runtime, weights
+from workbench.engine import room, runtime, weights
 from workbench.engine.attributes import Memo, copy_attributes
 from workbench.engine.decode import Decoder, require_trust
 from workbench.engine.devices import Placement, placement_of
@@ -23,6 +24,7 @@ from workbench.engine.implied import require_agreement
 from workbench.engine.nested import is_real_or_complex
 from workbench.engine.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES, empty_hook_stores
 from workbench.engine.resolve import Resolver
+from workbench.engine.room import Need
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line, suggest
 from workbench.rows.row import SHARED, Row, ancestors, join, walk
@@ -60,15 +62,29 @@ class Builder:
         self._modules: dict[str, nn.Module] = {}
         self._tensors: dict[str, Tensor] = {}
         self._memo: Memo = {}
+        self._blanks: dict[Row, nn.Module] = {}
         self._unfinished: list[tuple[str, Row, nn.Module, dict[str, Any]]] = []
         self.resized: list[str] = []
         self.fresh: list[str] = []
 
     def build(self, root: Row) -> nn.Module:
         self._nearby = placement_of(t for _, _, row in walk(root) for t in row.tensors.values())
+        room.require(root, self._needs)
         model = self._subtree(root, "", parent_training=True)
         self._finish()
         return model
+
+    def _blank(self, row: Row) -> nn.Module:
+        """Once, for the reckoning of memory and then for the row itself."""
+        if row not in self._blanks:
+            self._blanks[row] = KINDS[row.module].blank(row.plain_options)
+        return self._blanks[row]
+
+    def _needs(self, row: Row) -> Iterator[Need]:
+        home = self._placement.over(self._nearby)
+        yield from room.for_copies(row, self._placement, copy=self._copy)
+        if row.module in KINDS:
+            yield from room.for_fresh(row, self._blank(row), home)
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
         with blame(path):
@@ -150,7 +166,8 @@ class Builder:
         return self._construct(cls, row, path), {}
 
     def _make_kind(self, kind: Kind, row: Row, path: str) -> nn.Module:
-        module = kind.blank(row.plain_options)
+        module = self._blank(row)
+        del self._blanks[row]  # A spec may have the same row in two places.
         if kind.implied:
             self._owners.add(path, kind, row, module)
         fit = weights.fit(kind, row, module, strict=self._strict)
@@ -204,7 +221,10 @@ class Builder:
         """A class that the user has newly typed: its options are the constructor's arguments."""
         args, named = self._decoder.decode((row.args, row.plain_options), row)
         try:
-            module = cls(*args, **named)
+            with Rationed(cls.__name__):
+                module = cls(*args, **named)
+        except TableError:
+            raise
         except Exception as error:
             cause = f"{cls.__name__} cannot be built: {first_line(error)}"
             raise TableError(cause, column="options") from error

@@ -1,7 +1,7 @@
 """Plans the writes that turn a live model into new rows, touching only the rows that changed."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.registry import KINDS
+from workbench.engine import room
 from workbench.engine.attributes import redirect
 from workbench.engine.build import Builder, is_trainable, prepare, require_free_names
 from workbench.engine.change import ChildSwap, Freeze, Retype, Swap, Write
 from workbench.engine.decode import Decoder
 from workbench.engine.devices import Placement, placement_of
 from workbench.engine.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
+from workbench.engine.room import Need
 from workbench.engine.trust import Trust
 from workbench.rows.options import same, same_options
 from workbench.rows.row import SHARED, Row, walk
@@ -92,6 +94,14 @@ class _Editor(Builder):
         known = self._unclaimed.get(id(live))
         if known and known.module == row.module:
             self._reused[row] = self._unclaimed.pop(id(live))
+
+    def _needs(self, row: Row) -> Iterator[Need]:
+        if (before := self._reused.get(row)) is None:
+            yield from super()._needs(row)
+        elif row.module in KINDS and not _same_module(row, before):
+            home = placement_of(before.tensors.values()).over(self._placement)
+            held = row if row.parms is not None else replace(row, parms=before.tensors)
+            yield from room.for_fresh(held, self._blank(row), home)
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
         if row in self._reused or isinstance(self._memo, ChainMap):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.graph import Graph
@@ -26,10 +27,16 @@ STORES = {"parms": "_parameters", "buffers": "_buffers", "children": "_modules"}
 ROOT_NAME = "_workbench_name"
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"  # Importing the class takes seconds.
+
+
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile` wrapped, or the module itself."""
-    if type(module).__name__ == "OptimizedModule":  # Importing the class takes seconds.
-        return module.get_submodule("_orig_mod")
+    """The module that `torch.compile` or DistributedDataParallel wrapped, or the module itself."""
+    if is_compiled(module):
+        return unwrap(module.get_submodule("_orig_mod"))
+    if isinstance(module, DistributedDataParallel):
+        return unwrap(module.module)
     return module
 
 

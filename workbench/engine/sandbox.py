@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.engine.contents import Contents, HookState, stored_tensors
 from workbench.engine.devices import Placement
+from workbench.engine.spread import require_whole
 from workbench.engine.turns import turn
 
 Tensors = Literal["keep", "share", "copy"]
@@ -30,6 +31,7 @@ def sandbox(
     With "copy" the tensors have copies standing in for them. With "share" the parameters'
     stand-ins share their storage, and with "keep" there are none: the caller guards against writes.
     """
+    require_whole(modules)
     stand_ins: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
 

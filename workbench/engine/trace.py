@@ -22,6 +22,7 @@ from workbench.engine.ops import Op, Value
 from workbench.engine.recorder import FakeRecorder, RealRecorder
 from workbench.engine.sandbox import Tensors, sandbox
 from workbench.engine.spans import Earlier, Span, Spans
+from workbench.engine.spread import SHARDED, is_sharded
 from workbench.engine.turns import turn
 from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.options import format_shape
@@ -85,7 +86,7 @@ class Trace:
     given: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     failure: Failure | None = None
-    # Why the pass had to be a real one.
+    # Why the pass had to be a real one, or could not be made.
     note: str = ""
     # What the modules held, before the pass and after it.
     contents: Contents | None = None
@@ -100,6 +101,8 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
     rows = module_paths(model)
     if example is None:
         return Trace(rows, "fake")
+    if is_sharded(module for _, module in rows):
+        return Trace(rows, "fake", note=f"{SHARDED}, and cannot find its shapes.")
     certain = 0
     lazy = (path for path, module in rows if is_lazy_row(module))
     if (path := next(lazy, None)) is not None:

@@ -14,6 +14,7 @@ from workbench.engine.decode import definitions, tagged_in, untrusted
 from workbench.engine.devices import model_placement
 from workbench.engine.edit import plan_edit
 from workbench.engine.read import read
+from workbench.engine.spread import require_editable, require_whole
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError
 from workbench.rows.names import importable_name
@@ -23,6 +24,7 @@ from workbench.rows.row import Row, join, walk
 def apply(rows: Row, model: nn.Module, trust: Trust, stored: Mapping[str, Tensor]) -> None:
     """Rows at the same path and of the same class stay the model's own modules."""
     current = read(model)
+    require_whole(model.modules())
     matcher = _Matcher(current, trust)
     wanted = matcher.match(rows, "")
     if wanted.is_copy:
@@ -31,6 +33,8 @@ def apply(rows: Row, model: nn.Module, trust: Trust, stored: Mapping[str, Tensor
     if home.device == torch.device("meta"):
         home = replace(home, device=None)
     plan = plan_edit(current, wanted, trust, home, refill=True, strict=True, stored=stored)
+    if plan.writes:  # Values alone go in as with `load_state_dict`.
+        require_editable(model)
     perform(plan.writes)
     with torch.no_grad():
         for target, source in matcher.copies.values():

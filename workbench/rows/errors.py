@@ -54,6 +54,15 @@ def blame(row: str | int | None = None, column: str | None = None) -> Iterator[N
         raise
 
 
+@contextmanager
+def blame_file(file: object) -> Iterator[None]:
+    try:
+        yield
+    except TableError as error:
+        error.file = error.file or str(file)
+        raise
+
+
 def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float = 0.6) -> str:
     """The end of a sentence about an unknown word: the nearest known one, or `otherwise`."""
     spellings = {name.lower(): name for name in known}

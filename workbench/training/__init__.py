@@ -1,1 +1,1 @@
-"""Data, in the forms that users hold it."""
+"""Data, optimisers and the loop: in the caller's thread, in its own, or as a job."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from math import prod
+from math import isqrt, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,12 @@ def parse(text: str, dtype: str = "float32") -> list[Input]:
     return found
 
 
+def usual_dtype(model: nn.Module) -> str:
+    """Tokens, for a model whose first layer looks them up."""
+    first = next((module for module in model.modules() if module._parameters), None)
+    return "int64" if isinstance(first, nn.Embedding | nn.EmbeddingBag) else "float32"
+
+
 def example(inputs: Sequence[Input], model: nn.Module) -> Any:
     """Seeded noise. Whole numbers are tokens that the model's first embedding has."""
     generator = torch.Generator().manual_seed(0)
@@ -84,10 +90,12 @@ def source(inputs: Sequence[Input]) -> str:
 
 
 def suited(x: Tensor, dtype: torch.dtype, model: nn.Module) -> Input:
-    """A batch of the data as it is, with a channel, or flat: the first that the model takes."""
+    """The data as it is, with a channel, flat or as squares: the first that the model takes."""
     sample = tuple(x.shape[1:])
     shapes = sample, (1, *sample), (*sample[-1:], *sample[:-1]), (prod(sample),)
-    ways = [Input((min(8, len(x)), *shape), dtype) for shape in shapes]
+    sides = ((colours, isqrt(prod(sample) // colours)) for colours in (1, 3))
+    squares = [(c, side, side) for c, side in sides if (c * side * side,) == sample]
+    ways = [Input((min(8, len(x)), *shape), dtype) for shape in (*shapes, *squares)]
 
     def fits(way: Input) -> bool:
         found = trace(model, example([way], model))
@@ -109,7 +117,7 @@ def fitted(x: Tensor, wanted: Input, *, is_pictures: bool = False) -> Tensor:
         if not (is_pictures and len(shape) in (2, 3) and dtype.is_floating_point):
             raise TableError(
                 f"A sample of the data is {format_shape(x.shape[1:])}, and one of the input "
-                f"{format_shape(shape)}. Type another input, or clear it."
+                f"{format_shape(shape)}. Give another input, or none."
             )
         x = F.interpolate(x[:, None].float(), shape[-2:], mode="bilinear").to(dtype)
         return x.expand(-1, *shape) if len(shape) == 3 else x[:, 0]

@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -135,13 +135,16 @@ class Training:
             self.watcher.mark(f"Set the learning rate to {lr:g}.")
 
     def _plan(self) -> Generator[Callable[[], None], None, None]:
-        for self.epoch in range(self.epochs):  # noqa: B020
-            self._sums, before = {}, self.steps
-            yield from (partial(self._train, batch) for batch in self._batches)
+        for self.epoch in range(self.epoch, self.epochs):  # noqa: B020
+            before = self.steps
+            yield from (partial(self._train, batch) for batch in self._epochs_batches())
             if self._batches.length is None and self.steps == before:
                 raise TableError(f"The data gave no batch in epoch {self.epoch + 1}.")
             yield from (partial(self._validate, batch) for batch in self._held_out or ())
             yield self._end_epoch
+
+    def _epochs_batches(self) -> Iterable[Batch]:
+        return self._batches
 
     def _train(self, batch: Batch) -> None:
         is_finite, rewind = False, running_statistics(self._model)
@@ -194,7 +197,10 @@ class Training:
     def _score(self, batch: Batch) -> Score:
         dtype = self._settings.autocast
         with torch.autocast(self._device.type, dtype) if dtype else ExitStack():
-            return self._objective.score(self._model, batch)
+            return self._judge(batch)
+
+    def _judge(self, batch: Batch) -> Score:
+        return self._objective.score(self._model, batch)
 
     def _validate(self, batch: Batch) -> None:
         with _mode(self._model, training=False), torch.no_grad():
@@ -212,8 +218,12 @@ class Training:
         lr = float(self.optimizer.param_groups[0]["lr"])
         self._log(self.steps, self._add(score, "") | {"lr": lr})
 
+    @property
+    def _means(self) -> dict[str, float]:
+        return {name: total / weight for name, (total, weight) in self._sums.items()}
+
     def _end_epoch(self) -> None:
-        means = {name: total / weight for name, (total, weight) in self._sums.items()}
+        means, self._sums = self._means, {}
         self._log(max(self.steps - 1, 0), {n: v for n, v in means.items() if n.startswith("val_")})
         self._scheduler.after_epoch(means.get("val_loss", means.get("loss", math.nan)))
 
@@ -228,7 +238,7 @@ class Training:
 
         # A notebook shows stderr in red.
         stream = sys.stdout if "ipykernel" in type(sys.stderr).__module__ else sys.stderr
-        with tqdm(total=self.total, unit="step", file=stream) as bar:
+        with tqdm(total=self.total, initial=self.steps, unit="step", file=stream) as bar:
 
             def show() -> None:
                 shown = (f"{n} {v:.3g}" for n, v in self.latest.items() if n != "lr")

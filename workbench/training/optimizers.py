@@ -25,7 +25,7 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
 }
 
 # Each takes the optimiser and the number of steps in the run.
-_SCHEDULES: dict[str, Callable[[Optimizer, int], LRScheduler]] = {
+SCHEDULES: dict[str, Callable[[Optimizer, int], LRScheduler]] = {
     "cosine": lambda o, steps: lr_scheduler.CosineAnnealingLR(o, steps),
     "linear": lambda o, steps: lr_scheduler.LinearLR(o, 1, 0, steps),
     "exponential": lambda o, steps: lr_scheduler.ExponentialLR(o, 0.01 ** (1 / steps)),
@@ -121,6 +121,13 @@ class Scheduler:
         cycles = isinstance(made, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
         self._is_by_step = cycles or (self._is_ours and not self._is_plateau)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self._made.state_dict() if self._made else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._made:
+            self._made.load_state_dict(state)
+
     def after_step(self) -> None:
         if self._made and self._is_by_step:
             self._made.step()
@@ -138,13 +145,13 @@ class Scheduler:
 
 
 def _by_name(name: str, optimizer: Optimizer, steps: int | None) -> LRScheduler:
-    if name.lower() not in _SCHEDULES:
-        listing = f"The short names are {', '.join(_SCHEDULES)}."
-        raise TableError(f"There is no scheduler {name!r}{suggest(name, _SCHEDULES, listing)}")
+    if name.lower() not in SCHEDULES:
+        listing = f"The short names are {', '.join(SCHEDULES)}."
+        raise TableError(f"There is no scheduler {name!r}{suggest(name, SCHEDULES, listing)}")
     if steps is None and name.lower() != "plateau":
         raise TableError(f"The schedule {name} spans the run, so it needs data that has a length.")
     try:
-        return _SCHEDULES[name.lower()](optimizer, steps or 0)
+        return SCHEDULES[name.lower()](optimizer, steps or 0)
     except (ValueError, ZeroDivisionError) as error:
         raise TableError(
             f"The schedule {name} does not fit this run: {first_line(error)}"

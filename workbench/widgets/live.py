@@ -34,6 +34,8 @@ class Feed:
         self._run, self._due, self._drawn = run, 0.0, None
         if self.timeline:
             self.timeline.listeners.append(self._stepped)
+        if run and run._tail:
+            run._tail.keep_up()
 
     def catch_up(self) -> None:
         """Draw what has come since the last time, if anything has."""
@@ -43,7 +45,8 @@ class Feed:
     def _stepped(self) -> None:
         if self.timeline and (perf_counter() >= self._due or not self.timeline.is_live):
             try:
-                self._redraw()
+                if _progress(self.timeline) != self._drawn:
+                    self._redraw()
             except Exception:  # The training matters more than its picture.
                 logging.getLogger(__name__).exception("A chart could not be drawn.")
                 self._due = perf_counter() + 60

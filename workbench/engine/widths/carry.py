@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.catalog.memory import require_room
 from workbench.engine.widths.graph import Axes, Axis, Role
 from workbench.engine.widths.importance import worth
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.engine.widths.units import Choice, Indices, Units
-from workbench.rows.errors import TableError
+from workbench.rows.errors import TableError, blame
 from workbench.rows.options import format_shape
 
 _MATRIX_ROLES = {Role.READS, Role.WRITES, Role.MEETS, Role.NUMBERED}
@@ -40,8 +42,11 @@ class Resize:
 
 def blank_tensors(ties: Ties, sizes: Sizes) -> list[Resize]:
     """New tensors of the right sizes. Untouched memory costs nothing, so trials can be many."""
-    resizes = []
-    for old, axes in ties.changed_tensors(sizes):
+    resizes, changed = [], list(ties.changed_tensors(sizes))
+    _require_room(
+        ties, {old: prod(ties.shape(axes, sizes)) * old.itemsize for old, axes in changed}
+    )
+    for old, axes in changed:
         is_permuted = old.ndim == 4 and not old.is_contiguous() and old.stride(1) == 1
         layout = torch.channels_last if is_permuted else torch.contiguous_format
         shape = ties.shape(axes, sizes)
@@ -49,13 +54,25 @@ def blank_tensors(ties: Ties, sizes: Sizes) -> list[Resize]:
             new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
         except RuntimeError as error:
             holder = ties.holders[id(old)][0]
-            cause = f"There is no room for a {holder.name} of {format_shape(shape)}."
+            cause = f"No tensor can be as large as a {holder.name} of {format_shape(shape)}."
             raise TableError(cause, row=holder.path, column="options") from error
         # A parameter is a new one, as `old.data = ...` would break a backward that is pending.
         new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new.zero_()
         vars(new).update(vars(old))
         resizes.append(Resize(old, new, axes))
     return resizes
+
+
+def _require_room(ties: Ties, sizes: dict[Tensor, int]) -> None:
+    for device in {old.device for old in sizes}:
+        here = {old: size for old, size in sizes.items() if old.device == device}
+        largest = max(here, key=here.__getitem__)
+        with blame(ties.holders[id(largest)][0].path, "options"):
+            require_room(sum(here.values()), device, "The resized tensors need")
+            # One at a time is put together from parts, which takes up to twice its size again.
+            require_room(
+                sum(here.values()) + 2 * here[largest], device, "Resizing the tensors needs"
+            )
 
 
 class Carrier:

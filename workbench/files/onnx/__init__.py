@@ -32,8 +32,13 @@ def write(model: nn.Module, path: Path, example: Any) -> None:
     write_model(model, path, example)
 
 
-def declared_inputs(model: nn.Module) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """Shapes and dtypes that suit what an imported graph's file said of its inputs, if all did."""
+def declared_inputs(
+    model: nn.Module, *, guess: bool = True
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Shapes and dtypes that suit what an imported graph's file said of its inputs, if all did.
+
+    Without `guess`, only the batch's size may be open.
+    """
     from workbench.files.onnx.facts import declared
 
-    return declared(model)
+    return declared(model, guess=guess)

@@ -76,13 +76,15 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
             yield from graphs_in(below)
 
 
-def declared(model: nn.Module) -> list[tuple[tuple[int, ...], torch.dtype]]:
+def declared(model: nn.Module, *, guess: bool = True) -> list[tuple[tuple[int, ...], torch.dtype]]:
     header = unpacked(ModelProto, facts_of(model).get("model", ""))
     types, found = {value.name: value.type.tensor_type for value in header.graph.input}, []
     for name in model.inputs if isinstance(model, Graph) else ():
         if name not in types or types[name].elem_type not in DTYPES:
             return []
         sizes = [axis.dim_value for axis in types[name].shape.dim]
+        if not (guess or (types[name].HasField("shape") and all(sizes[1:]))):
+            return []
         # Where the file leaves a size open: a batch, and then a sentence's or a picture's.
         usual = [2, *[64 if len(sizes) > 3 else 8] * len(sizes)]
         shape = tuple(size if size > 0 else usual[at] for at, size in enumerate(sizes))

@@ -9,7 +9,7 @@ from torch import nn
 
 from workbench.catalog.holders import Callback, registered_name
 from workbench.catalog.onnx.operator import Operator
-from workbench.engine.read import children_of, unwrap
+from workbench.engine.read import children_of, is_compiled, unwrap
 from workbench.engine.runtime import lasting_class
 from workbench.engine.weights import own_tensors
 from workbench.files.python import helpers, settings
@@ -58,7 +58,7 @@ class Writer:
         settings.tie(body)
         self._values.model_exists = True
         self._adjuster.references()
-        if any(unwrap(module) is not module for module in given.modules()):
+        if any(map(is_compiled, given.modules())):
             rename = self._values.name(helpers.accept_compiled_keys)
             body.do(body.method(model, "register_load_state_dict_pre_hook", [rename]))
         settings.freeze(model, body)

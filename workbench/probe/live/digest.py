@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
@@ -78,7 +78,8 @@ def digest(step: int, tally: Tally, arrived: Mapping[Tensor, Array]) -> StepReco
         is_skipped = any(count for key, count in counts if key[2] == "weight_gradient")
     else:
         is_skipped = bool(here(tally.skipped))
-    return _without_gradients(record) if is_skipped else record
+    # Overflowing gradients are how a scaler finds its scale. The forward pass still counts.
+    return record.only(lambda key: key[2] in ("activation", "weight")) if is_skipped else record
 
 
 def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
@@ -147,12 +148,3 @@ def _shares(units: Mapping[_Row, tuple[Array, int]]) -> dict[_Row, NDArray[np.fl
     rounded = np.maximum(shares, _TINY * (shares > 0)).astype(np.float16)
     bounds = pairwise(accumulate(widths, initial=0))
     return {key: rounded[start:end] for key, (start, end) in zip(units, bounds, strict=True)}
-
-
-def _without_gradients(record: StepRecord) -> StepRecord:
-    """Overflowing gradients are how a scaler finds its scale. The forward pass still counts."""
-    kept = [at for at, key in enumerate(record.keys) if key[2] in ("activation", "weight")]
-    keys = tuple(record.keys[at] for at in kept)
-    return replace(
-        record, keys=keys, figures=record.figures[kept], quantiles=record.quantiles[kept]
-    )

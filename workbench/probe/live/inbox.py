@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.probe.live import readings
 from workbench.probe.live.digest import Tally, digest, tensors_of
 from workbench.probe.live.parcel import Parcel
+from workbench.probe.live.team import Team
 from workbench.probe.live.timeline import Timeline
 
 # Metrics on a device travel with the next record, unless this many are waiting.
@@ -25,8 +26,8 @@ class _Metric(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, timeline: Timeline, on_fault: Callable[[], None]) -> None:
-        self._timeline, self._on_fault = timeline, on_fault
+    def __init__(self, timeline: Timeline, team: Team, on_fault: Callable[[], None]) -> None:
+        self._timeline, self._team, self._on_fault = timeline, team, on_fault
         self._waiting: list[_Metric] = []
         self._sent: deque[tuple[Parcel, list[_Metric], Tally | None, int]] = deque()
         self._faulty: set[str] = set()
@@ -56,13 +57,17 @@ class Inbox:
             tensors = [metric.value for metric in metrics if isinstance(metric.value, Tensor)]
             parcel = Parcel(tensors + (tensors_of(tally) if tally else []))
             self._sent.append((parcel, metrics, tally, self._timeline.steps))
-            self.collect(wait=False)
+            # Other processes need this one's record, and it may never come back here.
+            self._unpack(wait=tally is not None and self._team.is_several)
 
     def collect(self, *, wait: bool) -> None:
         if wait and self._waiting:
             self.send()
-        if not self._sent:
-            return
+        if self._sent:
+            self._unpack(wait=wait)
+        self._team.collect(wait=wait)
+
+    def _unpack(self, *, wait: bool) -> None:
         with self._lock:
             while self._sent and (wait or self._sent[0][0].has_arrived()):
                 parcel, metrics, tally, tallied = self._sent.popleft()
@@ -72,7 +77,7 @@ class Inbox:
                         step, name, arrived[value].item() if isinstance(value, Tensor) else value
                     )
                 if tally:
-                    self._timeline.add(digest(tallied, tally, arrived))
+                    self._team.add(digest(tallied, tally, arrived))
 
     def _file(self, step: int, name: str, value: float) -> None:
         self._timeline.log(step, name, value)

@@ -1,6 +1,6 @@
 """Decides which steps are recorded."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from numbers import Integral
 from time import perf_counter
 from typing import Literal
@@ -27,16 +27,25 @@ class Pace:
         self._next_step, self._next_time = 0, 0.0
         # Steps that are recorded whatever they cost, if the choice is ours.
         self.wanted: Container[int] = ()
+        # Several processes must record the same steps, and their clocks differ. Given the step just
+        # recorded and a proposal for the next, this gives the one that they all take.
+        self.agree: Callable[[int, int], int] | None = None
+        self._last = -1, perf_counter()
 
     def is_due(self, step: int) -> bool:
         if self._every != "auto":
             return step >= self._next_step
-        return perf_counter() >= self._next_time or step in self.wanted
+        is_due = step >= self._next_step if self.agree else perf_counter() >= self._next_time
+        return is_due or step in self.wanted
 
     def recorded(self, step: int) -> None:
         if self._every == "auto":
             budget = _BUDGET * (10 if self._total < _HEAD_START else 1)
-            self._next_time = perf_counter() + self.spent / budget
+            now, pause = perf_counter(), self.spent / budget
+            if self.agree:
+                rate = (step - self._last[0]) / (now - self._last[1])
+                self._next_step = self.agree(step, step + 1 + int(pause * rate))
+            self._next_time, self._last = now + pause, (step, now)
             self._total += self.spent
         else:
             self._next_step = (step // self._every + 1) * self._every

@@ -1,8 +1,8 @@
 """What is kept of one training step."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -50,6 +50,11 @@ class StepRecord:
     def nbytes(self) -> int:
         units = sum(shares.nbytes for shares in self.units.values())
         return self.figures.nbytes + self.quantiles.nbytes + units
+
+    def only(self, is_wanted: Callable[[Key], bool]) -> "StepRecord":
+        kept = [at for at, key in enumerate(self.keys) if is_wanted(key)]
+        keys = tuple(self.keys[at] for at in kept)
+        return replace(self, keys=keys, figures=self.figures[kept], quantiles=self.quantiles[kept])
 
     def first_fault(self) -> Key:
         """Where NaN or inf arose: in a weight, else on the way forwards, else on the way back."""

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
 from workbench.engine.calls import Paths, module_paths
-from workbench.engine.read import unwrap
+from workbench.engine.read import is_compiled
+from workbench.engine.spread import is_fsdp
 from workbench.rows.row import join
 
 
@@ -19,15 +20,18 @@ class Roster:
         self.compiled: list[str] = []
         firsts: dict[int, tuple[str, Tensor]] = {}
         for path, module in rows:
-            kind = kind_of(type(module))
-            self.modules[path] = kind.name if kind else type(module).__name__
+            cls = type(module)
+            if cls.__name__.startswith("FSDP") and is_fsdp(module):
+                cls = cls.__bases__[-1]
+            kind = kind_of(cls)
+            self.modules[path] = kind.name if kind else cls.__name__
             for name, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in firsts:
                     firsts[id(parameter)] = join(path, name), parameter
             if module._compiled_call_impl is not None:
                 self.compiled.append(path)
             for name, child in module._modules.items():
-                if child is not None and unwrap(child) is not child:
+                if child is not None and is_compiled(child):
                     self.compiled.append(join(path, name))
         # A tied parameter stands once.
         self.parameters = dict(firsts.values())

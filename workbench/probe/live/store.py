@@ -5,6 +5,7 @@ With all in one file, a save that is killed, or read while it is made, never sho
 
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from workbench.rows.sheet import escape
 
 FORMAT = 1
 FILE = "run.safetensors"
+FILES = ("frame.csv", "metrics.csv", FILE)
 _METADATA_KEY = "workbench.run"
 
 
@@ -33,6 +35,7 @@ def write(timeline: Timeline, folder: Path) -> None:
     about = {
         "format": FORMAT,
         "steps": timeline.steps,
+        "live": timeline.is_live,
         "modules": timeline.modules,
         "marks": timeline.marks,
         "notes": timeline.notes,
@@ -48,11 +51,8 @@ def write(timeline: Timeline, folder: Path) -> None:
         "units": _joined(units, "float16"),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    with (
-        replacing(folder / "frame.csv") as frame,
-        replacing(folder / "metrics.csv") as logged,
-        replacing(folder / FILE) as whole,
-    ):
+    with ExitStack() as stack:
+        frame, logged, whole = (stack.enter_context(replacing(folder / name)) for name in FILES)
         whole.write_bytes(save(arrays, {_METADATA_KEY: json.dumps(about)}))
         table = figures_frame(records)
         table.assign(path=table["path"].map(escape)).to_csv(frame, index=False)
@@ -67,10 +67,14 @@ def _joined(arrays: list[Any], dtype: str, *columns: int) -> Any:
     return np.concatenate([np.empty((0, *columns), dtype), *arrays], dtype=dtype)
 
 
+def file_in(folder: Path) -> Path:
+    return folder if folder.is_file() else folder / FILE
+
+
 def read(folder: Path) -> Timeline:
     from safetensors import SafetensorError, safe_open
 
-    file = folder if folder.is_file() else folder / FILE
+    file = file_in(folder)
     file.open("rb").close()  # A missing or unreadable file gets Python's own error.
     try:
         with safe_open(file, "np") as stored:
@@ -92,7 +96,7 @@ def read(folder: Path) -> Timeline:
 
 def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
     timeline = Timeline()
-    timeline.steps = int(about["steps"])
+    timeline.steps, timeline.is_live = int(about["steps"]), bool(about.get("live"))
     timeline.modules = {str(path): str(name) for path, name in about["modules"].items()}
     timeline.marks = [(int(step), str(text)) for step, text in about["marks"]]
     timeline.notes = list(map(str, about["notes"]))

@@ -55,6 +55,18 @@ class Timeline:
     def mark(self, text: str) -> None:
         self.marks = [*self.marks[1 - MAX_MARKS :], (self.steps, text)]
 
+    def take_over(self, other: "Timeline", before: float = math.inf) -> None:
+        """Have the other's history, up to a step, in place of this one's."""
+        self.records = [record for record in other.records if record.step < before]
+        self.metrics = {
+            name: Series(points)
+            for name, series in other.metrics.items()
+            if (points := [point for point in series.points if point[0] < before])
+        }
+        self.marks = [mark for mark in other.marks if mark[0] <= before]
+        self.modules, self.notes[:] = other.modules, other.notes
+        self.steps = int(min(other.steps, before))
+
     def nearest(self, step: int | None) -> StepRecord | None:
         """The record nearest to a step, or the latest. A negative step counts from the end."""
         wanted = self.steps if step is None else step + self.steps * (step < 0)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from workbench.engine.read import unwrap
 from workbench.engine.sandbox import is_looking
+from workbench.engine.spread import is_distributed
 from workbench.probe.live import hooks
 from workbench.probe.live.backward import BackwardEnds
 from workbench.probe.live.digest import Tally
@@ -21,6 +22,7 @@ from workbench.probe.live.pace import Every, Pace
 from workbench.probe.live.passes import Passes
 from workbench.probe.live.roster import Roster
 from workbench.probe.live.stepping import OptimizerSteps, innermost
+from workbench.probe.live.team import Team
 from workbench.probe.live.timeline import Timeline
 from workbench.probe.live.weights import Weights
 
@@ -51,7 +53,8 @@ class Watcher:
         self.timeline.is_live = True
         self.pace = Pace(every)
         self._guard = Guard(self.pace, self.timeline.notes)
-        self.inbox = Inbox(self.timeline, self.pace.hurry)
+        self._team = Team(self.timeline, self.pace, self._guard)
+        self.inbox = Inbox(self.timeline, self._team, self.pace.hurry)
         self._scaler = scaler if scaler and scaler.is_enabled() else None
         self._backward = BackwardEnds(self._backward_ended)
         self._steps: OptimizerSteps | None = None
@@ -144,6 +147,7 @@ class Watcher:
         if (model := self.model()) is not None:
             roster = roster or Roster(model)
             self._backward.follow(roster.parameters.values())
+            self._team.notice(model, roster.parameters)
             self.timeline.modules = self.timeline.modules | roster.modules
 
     def _backward_ended(self, task: int, has_added: bool) -> None:
@@ -195,7 +199,8 @@ class Watcher:
         model, passes, tally = self.model(), self._passes, self._take_tally()
         if model is None or passes is None or tally is None or self._missed_forward:
             return
-        roster = passes.roster or Roster(model)
+        # During a pass, FSDP puts other parameters in the place of those that it trains.
+        roster = passes.roster if passes.roster and not is_distributed() else Roster(model)
         if not tally.readings and self._has_gradients:
             self._guard.note(_NO_ROWS)
             self._take_on(roster)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from workbench.engine.spread import local
 from workbench.probe.live.digest import Tally
 from workbench.probe.live.guard import Guard
 from workbench.probe.live.readings import (
@@ -26,14 +27,14 @@ class Weights:
             if is_lazy(parameter) or parameter.is_meta:
                 tally.readings[path, 0, "weight"] = None
                 guard.note(f"{path} is uninitialised, so it has no figures.", warn=False)
-            elif is_readable(parameter):
-                tally.readings[path, 0, "weight"] = reading = read(parameter, WEIGHT_SAMPLE_SIZE)
-                if (gradient := parameter.grad) is not None and is_readable(gradient):
+            elif is_readable(values := local(parameter)):
+                tally.readings[path, 0, "weight"] = reading = read(values, WEIGHT_SAMPLE_SIZE)
+                if parameter.grad is not None and is_readable(gradient := local(parameter.grad)):
                     tally.readings[path, 0, "weight_gradient"] = read(gradient)
                 if parameter.requires_grad and parameter.layout is torch.strided:
-                    self._trainable.append((path, parameter, reading))
-            elif parameter.numel():
-                guard.note(f"Weights that are a {type(parameter).__name__} are left out.")
+                    self._trainable.append((path, values, reading))
+            elif values.numel():
+                guard.note(f"Weights that are a {type(values).__name__} are left out.")
 
     @np.errstate(all="ignore")
     def read_updates(self) -> None:

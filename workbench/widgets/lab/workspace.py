@@ -71,7 +71,7 @@ class Workspace:
 
     def _list_data(self, value: str) -> None:
         near = islice(chain(self._folder.glob("*"), self._folder.glob("[!.]*/*")), 50 * _MOST_FILES)
-        files = sorted(str(f.relative_to(self._folder)) for f in near if datafiles.is_data(f))
+        files = sorted(str(f.relative_to(self._folder)) for f in near if datafiles.is_data_file(f))
         held = [n for n, v in list(self._variables.items()) if n[0] != "_" and inputs.is_data(v)]
         names = dict.fromkeys([datafiles.DIGITS, *held, *files[:_MOST_FILES], value, _OTHER])
         self._data.options = [("none", ""), *((name, name) for name in names if name)]

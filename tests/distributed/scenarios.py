@@ -1,0 +1,256 @@
+"""What each of several processes does. Starting them takes seconds, so one start does it all.
+
+Run as `torchrun -m tests.distributed.scenarios FOLDER`. Each process writes what failed.
+"""
+
+import copy
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+import workbench as wb
+from tests.jobs import assert_same_figures
+from workbench.cli import main
+from workbench.probe.live import team
+
+SCENARIOS = {}
+SHARE = 4
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def net():
+    torch.manual_seed(0)
+    # Some weights do not divide evenly, and the last leaves processes without a shard.
+    return nn.Sequential(nn.Linear(6, 7), nn.ReLU(), nn.Linear(7, 5), nn.Tanh(), nn.Linear(5, 1))
+
+
+def sharded(model, shape=None):
+    names = ("copies", "shards") if shape else None
+    mesh = init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+    for part in (model[0], model[2], model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def loop(model, optimizer, *, steps=4, whole=False, after=lambda: None):
+    generator = torch.Generator().manual_seed(1)
+    for _ in range(steps):
+        batch = torch.randn(SHARE * dist.get_world_size(), 7, generator=generator)
+        batch = batch if whole else batch.split(SHARE)[dist.get_rank()]
+        optimizer.zero_grad()
+        F.mse_loss(model(batch[:, :6]), batch[:, 6:]).backward()
+        optimizer.step()
+        after()
+        with torch.no_grad():  # A validation, which leaves FSDP's root unsharded.
+            model(batch[:, :6])
+
+
+def trained(model, *, watch=True, told=True, every=1, **settings):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    run = wb.watch(model, optimizer if told else None, every=every) if watch else None
+    loop(model, optimizer, **settings)
+    if run:
+        run.close()
+    return run
+
+
+def values(model):
+    found = model.state_dict().values()
+    return [t.full_tensor() if hasattr(t, "full_tensor") else t for t in found]
+
+
+def check_watching(wrap, **settings):
+    watched, plain = wrap(net()), wrap(net())
+    run = trained(watched, **settings)
+    trained(plain, watch=False)
+    torch.testing.assert_close(values(watched), values(plain), rtol=0, atol=0)
+    reference = trained(net(), whole=True, **settings)
+    assert run.notes == []
+    assert run.steps == 4
+    assert_same_figures(run, reference)
+    assert run.units()["activity"].tolist() == pytest.approx(
+        reference.units()["activity"].tolist(), abs=1e-3
+    )
+
+
+@scenario
+def ddp_gives_the_figures_of_one_process(folder):
+    check_watching(DistributedDataParallel)
+
+
+@scenario
+def ddp_without_the_optimiser(folder):
+    check_watching(DistributedDataParallel, told=False)
+
+
+@scenario
+def fsdp_gives_the_figures_of_one_process(folder):
+    check_watching(sharded)
+
+
+@scenario
+def fsdp_without_the_optimiser(folder):
+    check_watching(sharded, told=False)
+
+
+@scenario
+def copies_of_shards_count_once(folder):
+    check_watching(lambda model: sharded(model, (dist.get_world_size(), 1)))
+
+
+@scenario
+def a_watch_begun_before_the_wrapping(folder):
+    optimizer = torch.optim.SGD((model := net()).parameters(), lr=0.1, momentum=0.9)
+    with wb.watch(model, optimizer, every=1) as run:
+        loop(DistributedDataParallel(model), optimizer)
+    assert_same_figures(run, trained(net(), whole=True))
+
+
+@scenario
+def the_processes_choose_the_same_steps(folder):
+    run = trained(sharded(net()), every="auto", steps=40)
+    dist.all_gather_object(found := [None] * dist.get_world_size(), run.frame().to_dict())
+    assert all(other == found[0] for other in found)
+    assert run.notes == []
+    assert 1 < run.frame()["step"].nunique() < 40
+
+
+@scenario
+def one_process_reads_the_run_as_it_goes(folder):
+    optimizer = torch.optim.SGD((model := sharded(net())).parameters(), lr=0.1)
+    store, seen = dist.distributed_c10d._get_default_store(), []
+    with wb.watch(model, optimizer, every=1) as run:
+        read = (lambda: seen.append(run.frame()["step"].max())) if not dist.get_rank() else list
+        loop(model, optimizer, after=read)
+        run.frame()
+        dist.barrier()
+        keys = store.num_keys()
+        dist.barrier()
+        loop(model, optimizer)
+    dist.barrier()
+    assert seen == ([] if dist.get_rank() else [0, 1, 2, 3])
+    assert store.num_keys() == keys
+    dist.barrier()
+
+
+@scenario
+def only_the_first_process_watches(folder):
+    for wrap, has_weights in ((DistributedDataParallel, True), (sharded, False)):
+        model = net().append(nn.Linear(1, 1))  # Their counts of watches differ from here on.
+        run = trained(
+            wrap(model.append(nn.PReLU()) if has_weights else model), watch=dist.get_rank() == 0
+        )
+        if run:
+            assert "Not every process" in run.notes[0]
+            assert ("weight" in set(run.frame()["what"])) == has_weights
+            assert run.frame()["step"].nunique() == 4
+
+
+@scenario
+def a_process_stops_watching(folder):
+    optimizer = torch.optim.SGD((model := DistributedDataParallel(net())).parameters(), lr=0.1)
+    with pytest.MonkeyPatch.context() as patch, wb.watch(model, optimizer, every=1) as run:
+        loop(model, optimizer, steps=2)
+        run.frame()
+        patch.setattr(team, "_PATIENCE", 0.2)
+        if dist.get_rank():
+            run.close()
+        loop(model, optimizer, steps=20)
+    if not dist.get_rank():
+        assert "left at step 2" in run.notes[0]
+        assert run.frame()["step"].nunique() == 22
+
+
+@scenario
+def models_of_their_own_are_not_pooled(folder):
+    run = trained(net())
+    counts = run._timeline.records[0].figure("count")
+    assert (counts[0], run.notes) == (SHARE * 7, [])
+
+
+@scenario
+def edits_are_refused_with_the_reason(folder):
+    x = torch.randn(2, 6)
+    wb.save(
+        copy.deepcopy(net()).append(nn.ReLU()), file := folder / f"{dist.get_rank()}.safetensors"
+    )
+    replica, shards = DistributedDataParallel(net()), sharded(net())
+    cases = [(replica, "Distributed"), (replica.module, "Distributed"), (shards, "FSDP")]
+    for model, reason in cases:
+        bench, before = wb.Workbench(model, x), list(model.parameters())
+        assert list(bench.table.index) == ["", *"01234"]
+        edits = [
+            (bench.set, ["0"], {"out_features": 9}),
+            (bench.remove, ["1"], {}),
+            (bench.freeze, ["0"], {}),
+            (bench.to, ["cpu"], {}),
+            (wb.extend, [model, "relu"], {}),
+            (wb.load, [file], {"into": model}),
+        ]
+        for edit, args, kwargs in edits:
+            with pytest.raises(wb.TableError, match=reason):
+                edit(*args, **kwargs)
+        assert list(map(id, model.parameters())) == list(map(id, before))
+    trained(replica, watch=False)
+    trained(shards, watch=False)
+
+    bench = wb.Workbench(model := net(), x)
+    bench.set("0", out_features=9)
+    wrapper = DistributedDataParallel(model)
+    with pytest.raises(wb.TableError, match="Distributed"):
+        bench.undo()
+    del wrapper
+    bench.undo()
+    assert model[0].out_features == 7
+
+
+@scenario
+def one_process_looks_without_the_others(folder):
+    replica, shards, x = DistributedDataParallel(net()), sharded(net()), torch.randn(2, 6)
+    if dist.get_rank() == 0:
+        assert wb.shapes(replica, x).at["2", "output"] == (2, 5)
+        assert torch.equal(wb.capture(replica, x).activations[""], net()(x))
+        wb.save(replica, folder / "replica.safetensors")
+        assert torch.equal(wb.build(wb.load(folder / "replica.safetensors"))(x), net()(x))
+        assert wb.shapes(shards, x).at["", "parameters"] == 95
+        for look in (lambda: wb.capture(shards, x), lambda: wb.save(shards, folder / "s.csv")):
+            with pytest.raises(wb.TableError, match="FSDP"):
+                look()
+    trained(replica, watch=False)
+    trained(shards, watch=False)
+
+
+@scenario
+def jobs(folder):
+    for flags in json.loads((folder / "jobs.json").read_text()):
+        assert main(flags) == 0
+
+
+if __name__ == "__main__":
+    folder, faults = Path(sys.argv[1]), {}
+    warnings.filterwarnings("ignore", "wb.watch")
+    dist.init_process_group("gloo")
+    for name, run_scenario in SCENARIOS.items():
+        try:
+            run_scenario(folder)
+        except BaseException:
+            faults[name] = traceback.format_exc()
+            print(faults[name], file=sys.stderr)
+        dist.barrier()
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(faults))
+    dist.destroy_process_group()

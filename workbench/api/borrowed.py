@@ -1,0 +1,30 @@
+"""A table as a model for a moment's use, around the table's own tensors."""
+
+import torch
+from torch import nn
+
+from workbench.catalog.memory import size_of
+from workbench.engine.build import Builder, prepare
+from workbench.engine.devices import Placement
+from workbench.engine.spec import Spec, from_spec
+from workbench.engine.trust import Trust
+from workbench.rows.row import walk
+
+# A pass that depends on its data needs weights, so up to this many bytes of them are made.
+_MOST_FRESH = 2**28
+
+
+def borrowed(spec: Spec, trust: Trust | None = None) -> nn.Module:
+    rows, decoder = prepare(from_spec(spec), trust or Trust())
+    return Builder(decoder, Placement(), strict=True, copy=False).build(rows)
+
+
+def to_look_at(spec: Spec, trust: Trust | None = None) -> nn.Module:
+    """A large definition stays on the meta device. The random generator does not move."""
+    rows, decoder = prepare(from_spec(spec), trust or Trust())
+    with torch.random.fork_rng(devices=[]):
+        if not any(row.tensors for _, _, row in walk(rows)):
+            blank = Builder(decoder, Placement(torch.device("meta")), strict=True).build(rows)
+            if size_of(blank.parameters()) > _MOST_FRESH:
+                return blank
+        return borrowed(spec, trust)

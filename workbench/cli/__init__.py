@@ -1,0 +1,40 @@
+"""The command line: `workbench` and `python -m workbench`."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from workbench.cli.arguments import parser
+from workbench.cli.terminal import say
+from workbench.engine.devices import is_out_of_memory
+from workbench.engine.trust import NeedsTrust
+from workbench.rows.errors import TableError
+from workbench.training.loop import Diverged, describe
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    if arguments.trust:  # `python -m` finds the user's own modules here, and a script does not.
+        sys.path.append(os.getcwd())
+    try:
+        return int(arguments.command(arguments))
+    except BrokenPipeError:  # As under `| head`. Python would meet it again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        say("Interrupted.", sys.stderr)
+        return 130
+    except NeedsTrust as error:
+        flags = " ".join(f"--trust {package}" for package in error.packages)
+        message = str(error).replace(f"trust={error.packages}", flags)
+    except (TableError, Diverged, OSError) as error:
+        message = str(error)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        message = describe(error)
+    say(f"workbench: {message}", sys.stderr)
+    return 1

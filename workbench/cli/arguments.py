@@ -1,0 +1,76 @@
+"""The commands and their flags."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from workbench import __version__
+from workbench.cli import files, train
+from workbench.probe.losses import LOSSES
+from workbench.training.optimizers import OPTIMIZERS, SCHEDULES
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser(prog="workbench", description="Show, check, convert and train models.")
+    top.add_argument("--version", action="version", version=__version__)
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[[Namespace], int], file: str = "FILE") -> ArgumentParser:
+        # An abbreviation that works today would break with the next flag.
+        made = commands.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        made.set_defaults(command=run)
+        made.add_argument(
+            "file", type=_path, metavar=file, help="a .csv, .tsv, .xlsx, .safetensors or .onnx"
+        )
+        made.add_argument(
+            "--input",
+            action="append",
+            metavar="SHAPE",
+            help='a batch, such as 8x3x32x32 or "8x16 int64"; once for each input',
+        )
+        made.add_argument(
+            "--trust",
+            action="append",
+            default=[],
+            metavar="PACKAGE",
+            help="let the file import this package, and so run any code",
+        )
+        return made
+
+    command(files.show)
+    command(files.check)
+    convert = command(files.convert, "IN")
+    convert.add_argument("out", type=_path, metavar="OUT", help="any of those, or a .py")
+    convert.add_argument("--seed", type=int, default=0, help="for a definition's fresh weights (0)")
+    _add_training(command(train.train))
+    return top
+
+
+def _add_training(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("--data", required=True, help="a .csv, .tsv, .parquet or .npz, or the word digits")
+    add("--target", help="its column or array (one named like label or y, or else the last)")
+    add("--out", type=_path, default=Path("run"), help="the job's folder (run)")
+    add("--epochs", type=int, default=1, help="in all, with those already done (1)")
+    add("--lr", type=float, help="the learning rate (1e-3)")
+    add("--batch-size", type=int, default=64, help="over all processes (64)")
+    add("--seed", type=int, default=0, help="for fresh weights, shuffling and dropout (0)")
+    named: dict[str, tuple[Collection[str], str | None, str]] = {
+        "--loss": (LOSSES, None, "the usual one for the targets"),
+        "--optimizer": (OPTIMIZERS, "adamw", "adamw"),
+        "--scheduler": (SCHEDULES, None, "none"),
+        "--precision": (("fp32", "bf16", "fp16"), None, "fp32"),
+    }
+    for flag, (names, default, usual) in named.items():
+        listing = f"{', '.join(names)} ({usual})"
+        add(flag, type=str.lower, choices=names, default=default, metavar="NAME", help=listing)
+    add("--validation", type=float, metavar="SHARE", help="of the data to hold out (none)")
+    add("--clip", type=float, metavar="NORM", help="the gradient's greatest norm (none)")
+    add("--device", help="such as cpu or cuda (the best that there is)")
+    add("--restart", action="store_true", help="begin again, and overwrite what is in the folder")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

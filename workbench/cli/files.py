@@ -1,0 +1,98 @@
+"""`show`, `check` and `convert`."""
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.api.borrowed import borrowed, to_look_at
+from workbench.api.display import text_table
+from workbench.api.files import WITH_WEIGHTS, load, save, to_python
+from workbench.api.functions import shapes
+from workbench.checks import static
+from workbench.cli.terminal import say
+from workbench.engine.read import read
+from workbench.engine.spec import from_spec
+from workbench.files import onnx
+from workbench.files.atomic import replacing
+from workbench.rows.errors import TableError, blame_file
+from workbench.training import inputs
+
+
+def show(arguments: Namespace) -> int:
+    """Print a model's table, with each row's output if --input is given."""
+    table = load(arguments.file, trust=arguments.trust)
+    try:
+        with blame_file(arguments.file):
+            model = to_look_at(table)
+    except TableError:
+        if arguments.input:
+            raise
+        say(text_table(from_spec(table)))  # A foreign row's definition, without its tensors.
+        return 0
+    found = shapes(model, example := _example(arguments, model))
+    say(text_table(read(model), None if example is None else found))
+    totals = [f"{len(found):,} rows", f"{found['parameters'].iloc[0]:,} parameters"]
+    is_whole = example is not None and not found["problem"].count()
+    say(", ".join(totals + [f"{found['flops'].iloc[0]:,} FLOPs"] * is_whole))
+    return 0
+
+
+def check(arguments: Namespace) -> int:
+    """List a model's problems. The exit status is 1 if there are any."""
+    with blame_file(arguments.file):
+        model = to_look_at(load(arguments.file, trust=arguments.trust))
+    example = _example(arguments, model)
+    problems = [
+        *shapes(model, example)["problem"].dropna().items(),
+        *(static.certain_mismatch(model) if example is None else {}).items(),
+        *static.nonfinite_weights(model).items(),
+    ]
+    for path, cause in problems:
+        error = TableError(cause, row=str(path))
+        error.file = str(arguments.file)
+        say(str(error))
+    if not problems:
+        advice = " To check every size, give --input." * (example is None)
+        say(f"{arguments.file}: no problems.{advice}")
+    return int(bool(problems))
+
+
+def convert(arguments: Namespace) -> int:
+    """Write a model in the format of another suffix. To export to ONNX, give --input."""
+    table, out = load(arguments.file, trust=arguments.trust), arguments.out
+    suffix, had_weights = out.suffix.lower(), arguments.file.suffix.lower() in WITH_WEIGHTS
+    if had_weights and suffix not in WITH_WEIGHTS:
+        remark = ", without the weights"
+    else:
+        remark = ", with fresh weights" * (suffix in WITH_WEIGHTS and not had_weights)
+    with blame_file(arguments.file):
+        if suffix == ".py":
+            source = to_python(table)
+            with replacing(out) as draft:
+                draft.write_text(source, encoding="utf-8")
+        elif suffix in WITH_WEIGHTS:
+            torch.manual_seed(arguments.seed % 2**64)
+            model = borrowed(table)
+            example = _example(arguments, model) if arguments.input else None
+            try:
+                save(model, out, example=example)
+            except TableError as error:
+                error.cause = error.cause.replace("example=", "--input, such as --input 1x3x32x32")
+                raise
+        else:
+            save(table, out)
+    say(f"Wrote {out}{remark}.")
+    return 0
+
+
+def _example(arguments: Namespace, model: nn.Module) -> Any:
+    """From --input, or from an ONNX file that gives every size but the batch's."""
+    if arguments.input:
+        forms = inputs.parse(";".join(arguments.input), inputs.usual_dtype(model))
+    elif arguments.file.suffix.lower() == onnx.SUFFIX:
+        forms = [inputs.Input(*form) for form in onnx.declared_inputs(model, guess=False)]
+    else:
+        forms = []
+    return inputs.example(forms, model) if forms else None

@@ -1,0 +1,58 @@
+"""What all data files have in common."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from workbench.rows.errors import TableError, suggest
+
+MAX_BYTES = 2**31
+_TARGETS = re.compile(r"(train_?)?(y|labels?|targets?|class(es)?)(_?train)?", re.IGNORECASE)
+
+
+class DataFile(ABC):
+    # The columns or arrays that could be the target.
+    targets: Sequence[str]
+    is_pictures = False
+
+    @property
+    def usual_target(self) -> str:
+        return next(filter(_TARGETS.fullmatch, self.targets), self.targets[-1])
+
+    def target_named(self, name: str) -> str:
+        alike = [each for each in self.targets if each.casefold() == name.strip().casefold()]
+        if name in self.targets or len(alike) == 1:
+            return name if name in self.targets else alike[0]
+        hint = suggest(name, self.targets, f"Perhaps it is {self.usual_target!r}.")
+        raise TableError(f"It has no target {name!r}{hint}")
+
+    def left_out(self, target: str) -> list[str]:
+        """The columns of text, which are no input."""
+        return []
+
+    @abstractmethod
+    def pair(self, target: str) -> tuple[Tensor, Tensor]:
+        """Inputs and targets. Classes are whole numbers from 0."""
+
+
+def require_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise TableError(
+            "Data is held in memory, up to 2 GB. For more, use wb.fit with a DataLoader."
+        )
+
+
+def as_targets(values: np.ndarray) -> Tensor:
+    """Text is a class, in any letter case. So are whole numbers from 0, unless they are many."""
+    if values.dtype.kind in "OUS":
+        folded = pd.Series(values.ravel()).astype(str).str.normalize("NFKC").str.casefold()
+        return torch.tensor(pd.factorize(folded, sort=True)[0].reshape(values.shape))
+    targets = torch.tensor(values.astype(np.float64))
+    is_whole = (targets == targets.round().abs()).all()
+    has_few = targets.max() < 2 * len(targets.unique()) + 8
+    return targets.long() if is_whole and has_few else targets.float()

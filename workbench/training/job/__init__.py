@@ -1,0 +1,1 @@
+"""Training into a folder, which survives a kill and may be shared between processes."""

@@ -1,0 +1,186 @@
+"""The loop, made to give the same weights however often it is killed and on any processes."""
+
+import json
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.engine.devices import call_arguments
+from workbench.engine.trace import is_lazy_row
+from workbench.rows.errors import TableError, blame_file, first_line
+from workbench.training.data import Batch, first_batch
+from workbench.training.job import checkpoint
+from workbench.training.job.folder import ELSEWHERE, Folder
+from workbench.training.job.ranks import Ranks
+from workbench.training.loop import Training
+from workbench.training.objective import Score
+from workbench.training.settings import Settings
+
+# The pause after a checkpoint, as a multiple of the time that it took.
+_GAP_FACTOR = 20
+# In seconds, unless an epoch ends.
+_LEAST_GAP = 2.0
+
+
+class Job(Training):
+    """`identity` is what must stay the same for a checkpoint to be this job's.
+
+    Each epoch and each step has a seed of its own, so a checkpoint needs no generator's state.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: tuple[Tensor, Tensor],
+        settings: Settings,
+        ranks: Ranks,
+        folder: Folder,
+        identity: dict[str, Any],
+        say: Callable[[str], None],
+    ) -> None:
+        batch = first_batch(data)
+        if any(map(is_lazy_row, model.modules())):
+            with torch.no_grad():
+                model(*call_arguments(batch[0], model)[0])
+        self._replica = ranks.replicate(model, batch)
+        super().__init__(model, data, settings)
+        self._ranks, self._folder, self._identity, self._say = ranks, folder, identity, say
+        self._batches_done = self._epochs_done = 0
+        self._saved_at, self._gap = perf_counter(), 0.0
+
+    def run(self, *, restart: bool) -> None:
+        is_first, timeline = self._ranks.is_first, self.watcher.timeline
+        self._require_same_job()
+        with ExitStack() as stack:
+            found = b""
+            if is_first:
+                stack.enter_context(self._folder.claimed())
+                found = b"" if restart else self._folder.read_checkpoint()
+            if found := self._ranks.from_first(found):
+                self._resume(found)
+            del found
+            if is_first:
+                if self._batches_done:  # The kill may have come between the two files.
+                    self._folder.write_model(self._model)
+                else:
+                    self._folder.write_checkpoint(self._state())
+                self._folder.write_history(timeline)
+                stack.callback(self._folder.write_history, timeline)
+            stack.callback(self.close)
+            if self._settings.progress:
+                stack.enter_context(self._progress_bar())
+            try:
+                while self.advance():
+                    pass
+            except BaseException as error:
+                self.note_end(error)
+                raise
+
+    def _require_same_job(self) -> None:
+        own = self._identity | {"epochs": self.epochs}
+        if names := _differing(json.loads(self._ranks.from_first(json.dumps(own).encode())), own):
+            raise TableError(f"This process and the first differ in their {names}.")
+
+    def _epochs_batches(self) -> Iterable[Batch]:
+        self._seed(0, self.epoch)
+        return islice(self._batches, self._batches_done - self.epoch * self._length, None)
+
+    @property
+    def _length(self) -> int:
+        assert self._batches.length
+        return self._batches.length
+
+    def _seed(self, *place: int) -> None:
+        entropy = [(self._settings.seed or 0) % 2**64, *place]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
+        # `torch.manual_seed` goes through every backend, and takes as long as a small step.
+        torch.default_generator.manual_seed(seed)
+        if (device := self._ranks.device).type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+
+    def _judge(self, batch: Batch) -> Score:
+        model = self._replica if torch.is_grad_enabled() else self._model
+        return self._ranks.score(self._objective, model, batch)
+
+    def _train(self, batch: Batch) -> None:
+        self._seed(1, self._batches_done)
+        super()._train(batch)
+        self._batches_done += 1
+        self._save_after(max(self._gap, _LEAST_GAP))
+
+    def _end_epoch(self) -> None:
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in self._means.items())
+        super()._end_epoch()
+        self._epochs_done += 1
+        self._save_after(self._gap if self._epochs_done < self.epochs else 0)
+        self._say(f"Epoch {self._epochs_done}/{self.epochs}: {figures}")
+
+    def _save_after(self, gap: float) -> None:
+        if not self._ranks.is_first or (start := perf_counter()) < self._saved_at + gap:
+            return
+        self.watcher.inbox.collect(wait=True)
+        # The history first, since a resumed job can cut it short but cannot fill it in.
+        self._folder.write_history(self.watcher.timeline)
+        self._folder.write_checkpoint(self._state())
+        self._folder.write_model(self._model)
+        self._saved_at = perf_counter()
+        self._gap = _GAP_FACTOR * (self._saved_at - start)
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "model": self._model,
+            "optimizer": self.optimizer,
+            "scheduler": self._scheduler,
+            "scaler": self._scaler,
+        }
+
+    def _state(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts.items()} | {
+            "identity": self._identity,
+            "batches": self._batches_done,
+            "epochs": self._epochs_done,
+            "sums": self._sums,
+        }
+
+    def _resume(self, content: bytes) -> None:
+        with blame_file(self._folder.checkpoint):
+            state = checkpoint.read(content)
+            try:
+                if state["batches"]:
+                    self._restore(state)
+            except TableError:
+                raise
+            except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+                raise TableError(f"It does not fit the job: {first_line(error)}") from error
+        if not self._batches_done:
+            return
+        timeline = self.watcher.timeline
+        if self._ranks.is_first:
+            with blame_file(self._folder.path):
+                timeline.take_over(self._folder.read_history(), before=self._batches_done)
+        timeline.steps = self._batches_done
+        if self.epoch < self.epochs:
+            self._say(f"Resuming at step {self.steps:,}, in epoch {self.epoch + 1}.")
+        else:
+            self._say(f"All {self.epochs} epochs are done. For more, raise --epochs.")
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        if names := _differing(state["identity"], self._identity):
+            raise TableError(f"It is of a job with another {names}. {ELSEWHERE}")
+        if state["batches"] > self.epochs * self._length:
+            raise TableError(f"It is past epoch {self.epochs} already. {ELSEWHERE}")
+        for name, part in self._parts.items():
+            part.load_state_dict(state[name])
+        self._batches_done, self._sums = int(state["batches"]), dict(state["sums"])
+        self.epoch = self._epochs_done = int(state["epochs"])
+
+
+def _differing(one: dict[str, Any], other: dict[str, Any]) -> str:
+    return " and ".join(name for name in one | other if one.get(name) != other.get(name))
