@@ -200,6 +200,16 @@ def test_the_rate_is_an_edit_too(is_own):
     assert bench.fit(progress=False).metrics["lr"][0] == (1.0 if is_own else 1e-3)
 
 
+def test_a_rate_of_zero_is_not_blamed_for_a_loss_that_rises_with_the_batches():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    rising = TensorDataset(torch.randn(160, 4), torch.linspace(0, 5, 160)[:, None])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    found = wb.diagnose(model, DataLoader(rising, 8), loss="mse", optimizer=optimizer)
+
+    assert "error" not in set(found["severity"])
+
+
 def test_an_example_alone_is_enough_for_some_rules():
     bench = wb.Workbench(parts.recurrent(batch_first=False), torch.randn(6, 10, 8))
     found = bench.diagnose()

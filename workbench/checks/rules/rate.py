@@ -27,7 +27,8 @@ def _too_large(exam: Examination, course: Course) -> Finding | None:
     has_diverged = has_risen(course.final_loss, course.losses[0], DIVERGED) and not exam.is_trained
     has_shot_up = has_risen(max(course.losses), course.losses[0], SPIKE)
     is_large = course.typical_update > LARGE
-    if not (is_large or (has_shot_up if course.has_failed else has_diverged)):
+    # A loss can rise from batch to batch with no step at all, and no rate lies below 0.
+    if not course.lr or not (is_large or (has_shot_up if course.has_failed else has_diverged)):
         return None
     top = min(math.ceil(math.log10(course.lr)) - 1, -1)
     better = _best(exam, range(top, top - 7, -1))
