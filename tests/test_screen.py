@@ -33,6 +33,14 @@ def test_a_row_shows_its_shapes_and_costs(show):
     assert view.screen._grid.figures == "gradients"
 
 
+@pytest.mark.parametrize(
+    ("count", "text"), [(999_999, "999,999"), (11_689_512, "11.7 M"), (999_885_952, "1 G")]
+)
+def test_a_count_that_rounds_up_takes_the_next_prefix(show, count, text):
+    view = show(nn.Linear(count, 1, bias=False, device="meta"))
+    assert view.rows[""]["parms"]["text"] == text
+
+
 def test_shapes_from_a_real_pass_say_why(show):
     view = show(nn.Sequential(nn.LazyLinear(3)), torch.ones(2, 4))
     assert "real pass, as row &quot;0&quot; is lazy" in view.screen._status._totals.value

@@ -86,10 +86,7 @@ def figure_cells(
 
 def brief_count(number: float) -> str:
     """`9,408`, `11.7 M`."""
-    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
-        if number >= size:
-            return f"{number / size:.3g} {suffix}"
-    return f"{number:,.0f}"
+    return f"{number:,.0f}" if number < 1e6 else with_unit(number, "")
 
 
 def with_unit(number: float, unit: str) -> str:
