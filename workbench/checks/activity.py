@@ -81,7 +81,7 @@ class Site:
 def activity(trial: Trial) -> list[Site]:
     """Over the first batches, before any training, in the order in which the sites ran."""
     with trial.copy(), ExitStack() as stack:
-        tracker = CallTracker(trial.rows, lambda *_: None)
+        tracker = CallTracker(trial.rows)
         if any(isinstance(module, nn.RNNBase) for module in trial.modules.values()):
             # Their fused kernels hide the gates.
             for backend in (torch.backends.mkldnn, torch.backends.cudnn):

@@ -99,7 +99,7 @@ class Trial:
         return seeded(1000 * (self.settings.seed or 0) + step, self.devices)
 
     def forward(self, example: Any, tracker: CallTracker | None = None) -> Any:
-        tracker = tracker or CallTracker(self.rows, lambda *_: None)
+        tracker = tracker or CallTracker(self.rows)
         output = run_or_refuse(tracker, *call_arguments(example, self.model))
         return map_tensors(Tensor.detach, output)
 

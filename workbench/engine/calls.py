@@ -63,7 +63,7 @@ class CallTracker:
     def __init__(
         self,
         rows: Sequence[tuple[str, nn.Module]],
-        on_output: Callable[[Call, Any], None],
+        on_output: Callable[[Call, Any], None] | None = None,
         on_input: Callable[..., Any] | None = None,
     ) -> None:
         """Where `on_input` gives something, that is the output, and the module does not run."""
@@ -110,5 +110,6 @@ class CallTracker:
         self.stack.append(call)
         output = module._call_impl(*args, **kwargs)
         del self.stack[depth:]  # With any calls that ended in an error which the model caught.
-        self._on_output(call, output)
+        if self._on_output:
+            self._on_output(call, output)
         return output

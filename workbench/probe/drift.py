@@ -36,8 +36,8 @@ def outputs(model: nn.Module, example: Any, *, gradients: bool) -> list[Tensor]:
         args, kwargs = call_arguments(example, model)
         if gradients:
             args, kwargs = map_tensors(differentiable, (args, kwargs))
-        tracker = CallTracker(rows, lambda call, output: None)
-        return [tensor.detach() for tensor in tensors_in(run_or_refuse(tracker, args, kwargs))]
+        output = run_or_refuse(CallTracker(rows), args, kwargs)
+        return [tensor.detach() for tensor in tensors_in(output)]
 
 
 def drift(before: Sequence[Tensor], after: Sequence[Tensor]) -> Drift:

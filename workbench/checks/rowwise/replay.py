@@ -107,7 +107,7 @@ class Replay:
             return map_tensors(lambda tensor: given[tensor].clone(), callee.output, OBJECTS)
 
         rows = {part.module: part.path for part in (self.visit, *self._callees)}
-        tracker = CallTracker([(p, m) for m, p in rows.items()], lambda *_: None, stand_in)
+        tracker = CallTracker([(p, m) for m, p in rows.items()], on_input=stand_in)
         output = tracker.run(*map_tensors(given.__getitem__, self.visit.arguments, OBJECTS))
         if self._callees and len(_tensors(output)) != len(_tensors(self.visit.output)):
             raise Entangled("It gathers its output with hooks.")

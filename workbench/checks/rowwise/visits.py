@@ -55,7 +55,7 @@ def visited(
     modules = [module for _, module in rows]
     with sandbox(modules, "share") as originals, seeded(0, [device]), torch.enable_grad():
         if any(map(is_lazy_row, modules)):
-            run_or_refuse(CallTracker(rows, lambda *_: None), *call_arguments(example, model))
+            run_or_refuse(CallTracker(rows), *call_arguments(example, model))
         names = {
             tensor: join(path, name)
             for path, module in reversed(rows)
