@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from workbench.checks.examination import Examination, examine, norm
-from workbench.checks.origin import Origin, find_origin, is_finite
+from workbench.checks.examination import Examination, examine
+from workbench.checks.magnitudes import is_finite, norm
+from workbench.checks.origin import Origin, find_origin
 from workbench.checks.trial import Trial
 from workbench.probe.batch import backward
 from workbench.training.data import Batch

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench.checks.magnitudes import norm
 from workbench.checks.trial import Trial
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.devices import call_arguments, follow
@@ -168,12 +169,3 @@ def _measure(seen: Seen, value: Any) -> list[Tensor]:
         if tensor.grad_fn is not None:
             on_gradient(tensor, add)
     return floats
-
-
-def norm(tensor: Tensor) -> float:
-    """Scaled first, since the squares of what vanishes or explodes leave float32's range."""
-    values = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().abs()
-    largest = values.amax().item() if values.numel() else 0.0
-    if not 0 < largest < math.inf:
-        return largest
-    return largest * float(torch.linalg.vector_norm((values / largest).float()))

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from workbench.checks.magnitudes import is_finite
 from workbench.checks.trial import Trial
 from workbench.engine.calls import CallTracker
 from workbench.engine.devices import call_arguments, follow
 from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import tensors_in
+from workbench.engine.ops import signature_of
 from workbench.probe.batch import backward
 from workbench.probe.graph import Clock, name_of
 from workbench.rows.row import parent_path
@@ -58,12 +60,6 @@ def find_origin(trial: Trial, batch: Batch) -> Origin | None:
     return min(taint.origins([loss, *gradients]), key=lambda o: o.order, default=None)
 
 
-def is_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.is_nested:
-        return True
-    return bool((tensor._values() if tensor.is_sparse else tensor).isfinite().all())
-
-
 class _Taint(TorchDispatchMode):
     def __init__(self, clock: Clock) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -85,7 +81,7 @@ class _Taint(TorchDispatchMode):
     ) -> Any:
         operands = tree_leaves((args, kwargs))
         tensors = [value for value in operands if isinstance(value, Tensor)]
-        inherited, name = self.origins(tensors), func.__name__.partition(".")[0].strip("_")
+        inherited, name = self.origins(tensors), signature_of(func).name
         is_given = any(isinstance(value, float) and math.isinf(value) for value in operands)
         is_given |= any(not is_finite(t) and _is_mask(t) for t in tensors)
         first = next((t for t in tensors if t.is_floating_point() and t.numel()), None)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
+from workbench.checks.magnitudes import usual_sizes
 from workbench.checks.rowwise.double import in_float64
 from workbench.checks.rowwise.replay import Replay, Values, real
 from workbench.checks.rowwise.verdicts import Verdict, by_row, skip
@@ -139,8 +140,7 @@ class _Probe:
         return {variable: self._direction(variable, least) for variable in variables}
 
     def _direction(self, variable: Tensor, least: float) -> Tensor:
-        size = self._replay.values[variable].abs()
-        size = size.where(is_usual := size < 1e30, 0)
+        size, is_usual = usual_sizes(self._replay.values[variable])
         least = 1e-2 if isinstance(variable, nn.Parameter) else least
         way = self._noise(variable) * is_usual * (size + (max(size.mean().item(), least) or 1))
         for module in self._replay.modules:
@@ -175,8 +175,7 @@ class _Difference(NamedTuple):
 def _difference(
     down: Tensor, middle: Tensor, up: Tensor, noise: Tensor, step: float, tolerance: float
 ) -> _Difference:
-    size = middle.abs()
-    size = size.where(is_usual := size < 1e30, 0)
+    size, is_usual = usual_sizes(middle)
     slope, bend = (up - down) / (2 * step), ((up - middle) - (middle - down)).abs() / step
     rounding = _ROUNDING / step * (size + size.mean())
     typical = slope.abs().where(bend <= 0.1 * slope.abs(), 0).nan_to_num(posinf=0).mean()

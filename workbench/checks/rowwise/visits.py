@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.checks.magnitudes import MASKED
 from workbench.checks.rowwise.double import in_float64, widened
 from workbench.checks.seeds import seeded
 from workbench.engine.calls import Call, CallTracker, module_paths
@@ -81,7 +82,7 @@ def visited(
 
 def _is_mask(tensor: Tensor) -> bool:
     """One that hides with minus infinity, or with the least number there is."""
-    return tensor.is_floating_point() and bool((tensor < -1e30).any())
+    return tensor.is_floating_point() and bool((tensor < -MASKED).any())
 
 
 class _Recorder(TorchFunctionMode):

@@ -12,6 +12,7 @@ from workbench.checks import fixes
 from workbench.checks.activity import Site
 from workbench.checks.examination import Examination, has_weights
 from workbench.checks.finding import Finding
+from workbench.checks.magnitudes import MASKED
 from workbench.checks.trial import Trial
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.devices import as_tensors
@@ -86,7 +87,7 @@ def _entry(trial: Trial) -> tuple[str, Tensor, Tensor] | None:
 
 
 def _is_off(x: Tensor) -> bool:
-    if not (x.is_floating_point() and x.ndim and x.numel() > 1 and x.abs().amax() < 1e30):
+    if not (x.is_floating_point() and x.ndim and x.numel() > 1 and x.abs().amax() < MASKED):
         return False
     return _rms(x) > _LARGE or 0 < _spread(x) < _SMALL
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from workbench.checks import fixes
 from workbench.checks.finding import Finding, Fix
+from workbench.checks.magnitudes import usual_sizes
 from workbench.checks.trial import Trial
 from workbench.engine.calls import Call, CallTracker
 from workbench.engine.nested import map_tensors, tensors_in
@@ -179,7 +180,7 @@ def _moves(values: Sequence[Tensor | None]) -> list[Tensor] | None:
     base, *others = values
     if base is None or any(other is None or other.shape != base.shape for other in others):
         return None
-    size = base.abs().where(base.abs() < 1e30, 0)
+    size, _ = usual_sizes(base)
     rounding = 64 * torch.finfo(base.dtype).eps * (size + size.mean())
     return [(other - base).abs() > rounding for other in others if other is not None]
 

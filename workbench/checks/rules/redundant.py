@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from workbench.checks import fixes
-from workbench.checks.examination import Examination, Seen, norm
+from workbench.checks.examination import Examination, Seen
 from workbench.checks.finding import Finding, and_others, named
+from workbench.checks.magnitudes import norm
 from workbench.rows.row import join
 
 
