@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
@@ -42,7 +43,12 @@ class Course:
 
     @property
     def final_loss(self) -> float:
-        return math.inf if self.has_failed else fmean(self.losses[-(len(self.losses) // 4 or 1) :])
+        return math.inf if self.has_failed else final_loss(self.losses)
+
+
+def final_loss(losses: Sequence[float]) -> float:
+    """The mean of the last quarter, since one batch's loss is noisy."""
+    return fmean(losses[-(len(losses) // 4 or 1) :])
 
 
 def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> Course:
@@ -53,10 +59,8 @@ def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> C
         optimised = {path for path, parameter in weights.items() if parameter in held}
         course = Course(float(optimizer.param_groups[0]["lr"]), weights, optimised)
         for step in range(trial.steps):
-            batch, rewind = (
-                trial.batches[step % len(trial.batches)],
-                running_statistics(trial.model),
-            )
+            batch = trial.batches[step % len(trial.batches)]
+            rewind = running_statistics(trial.model)
             with trial.seeded(step):
                 loss = _gradients(trial, batch)
                 if _note(course, loss):

@@ -69,10 +69,14 @@ class Examination:
     def counts(self) -> Counter[str]:
         return Counter(seen.path for seen in self.calls)
 
-    def is_plain_step(self, path: str | None) -> bool:
+    @property
+    def last_layer(self) -> str | None:
+        """The last row with weights that ran."""
+        return next((seen.path for seen in reversed(self.calls) if seen.has_weights), None)
+
+    def is_plain_step(self, path: str) -> bool:
         """Whether it is a row that has no weights or children and runs once, so it can go."""
-        module = self.trial.modules.get(path) if path else None
-        if module is None or path is None:
+        if not path or (module := self.trial.modules.get(path)) is None:
             return False
         return self.counts[path] == 1 and not (module._modules or list(module.parameters()))
 

@@ -38,10 +38,12 @@ class Finding(NamedTuple):
     fix: Fix | None = None
 
 
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
 def as_frame(findings: Iterable[Finding]) -> pd.DataFrame:
-    """The gravest come first."""
-    ordered = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    frame = pd.DataFrame(ordered, columns=Finding._fields, dtype=object)
+    frame = pd.DataFrame(gravest_first(findings), columns=Finding._fields, dtype=object)
     return frame.astype(dict.fromkeys(Finding._fields[:-1], str))
 
 

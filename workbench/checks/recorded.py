@@ -3,11 +3,11 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
 import numpy as np
 
 from workbench.checks import fixes
+from workbench.checks.course import final_loss
 from workbench.checks.finding import Finding, Fix, Severity, and_others, named
 from workbench.checks.rules import depth, rate, reach, units
 from workbench.probe.live.record import FIGURES, StepRecord
@@ -59,9 +59,10 @@ class _Stretch:
         if not self._records:
             yield self._nonfinite()
             return
-        pace, flow = self._learning_rate(), self._dead() or self._depth()
+        pace, in_depth = self._learning_rate(), self._depth()
+        flow = self._dead() or in_depth
         # A rate that is too large kills units, and a fault of the flow distorts the updates.
-        cause = pace if pace and not self._depth() and pace.severity == "error" else flow or pace
+        cause = pace if pace and not in_depth and pace.severity == "error" else flow or pace
         yield cause
         if not (cause and cause.rule in ("learning_rate", "exploding")):
             yield self._nonfinite()
@@ -76,10 +77,8 @@ class _Stretch:
                 "", "nonfinite", "error", f"{said} wb.diagnose can tell where it arises."
             )
         path, _, what = record.first_fault()
-        counts, rows = (
-            _figures(record, what, "nonfinite"),
-            list(_figures(record, "gradient", "norm")),
-        )
+        counts = _figures(record, what, "nonfinite")
+        rows = list(_figures(record, "gradient", "norm"))
         if what == "activation" and self._records:
             before = _figures(self._records[-1], what, "nonfinite")
             path = next((p for p, count in counts.items() if count and not before.get(p)), path)
@@ -91,13 +90,10 @@ class _Stretch:
         elif path not in rows[:-1]:
             where = "the gradient from the loss"
         else:
-            where, after = (
-                f"the gradient that comes back to {named([path])}",
-                rows[rows.index(path) + 1],
-            )
+            where = f"the gradient that comes back to {named([path])}"
             # In a sequential the next row made it. Elsewhere the parent's own code may have.
             is_chain = self._modules.get(parent_path(path)) == "sequential"
-            path = after if is_chain else parent_path(path)
+            path = rows[rows.index(path) + 1] if is_chain else parent_path(path)
         said = f"At step {record.step:,}, {where} is NaN or infinite in {count:,} of its values."
         return Finding(path, "nonfinite", "error", said + advice)
 
@@ -109,6 +105,12 @@ class _Stretch:
             found += [last] if path in paths and last is not None else []
             last = path if path in self._weighted else last
         return found
+
+    def _hidden(self) -> list[str]:
+        """The rows that ran before the last one with weights."""
+        order = list(_figures(self._records[-1], "activation", "norm"))
+        end = max((at for at, path in enumerate(order) if path in self._weighted), default=0)
+        return order[:end]
 
     def _is_squash(self, path: str) -> bool:
         return bool(_SQUASHES.fullmatch(self._modules.get(path, "").rpartition(".")[2]))
@@ -132,12 +134,10 @@ class _Stretch:
 
     def _saturated(self) -> Finding | None:
         first, last = self._records[0], self._records[-1]
-        order = list(_figures(last, "activation", "norm"))
         # The output of a model that is sure of its answers is saturated, and rightly.
-        end = max((at for at, path in enumerate(order) if path in self._weighted), default=0)
         flat = {
             path: 1 - max(float(r.units.get((path, 0), np.ones(1)).mean()) for r in (first, last))
-            for path in filter(self._is_squash, order[:end])
+            for path in filter(self._is_squash, self._hidden())
         }
         if not (paths := [path for path, share in flat.items() if share >= _SATURATED]):
             return None
@@ -151,36 +151,27 @@ class _Stretch:
         start, end = (self._levels(record) for record in (self._records[0], self._records[-1]))
         if depth.exploding(end, self._cure) and (found := depth.exploding(start, self._cure)):
             return found
-        if len(self._losses) > 1 and 0 <= self._final_loss < 0.5 * self._losses[0]:
+        if len(self._losses) > 1 and 0 <= final_loss(self._losses) < 0.5 * self._losses[0]:
             return None
         lasts = depth.vanishing(end, end, self._cure)
         return self._saturated() or (lasts and depth.vanishing(start, end, self._cure))
 
     def _levels(self, record: StepRecord) -> list[depth.Level]:
-        sizes, gradients = (
-            _figures(record, "activation", "rms"),
-            _figures(record, "gradient", "norm"),
-        )
+        sizes = _figures(record, "activation", "rms")
+        gradients = _figures(record, "gradient", "norm")
         return [
             depth.Level(path, path in self._weighted, size, gradients.get(path, 0))
             for path, size in sizes.items()
         ]
 
     def _cure(self, only: str | None) -> Fix | None:
-        record = self._records[-1]
-        trained = map(parent_path, _figures(record, "weight_gradient", "norm"))
+        trained = map(parent_path, _figures(self._records[-1], "weight_gradient", "norm"))
         layers = [
             p for p in trained if only in (None, p) and _LAYERS.match(self._modules.get(p, ""))
         ]
-        order = list(_figures(record, "activation", "norm"))
-        end = max((at for at, path in enumerate(order) if path in self._weighted), default=0)
-        kinds = {path: self._modules.get(path) for path in order[:end]}
+        kinds = {path: self._modules.get(path) for path in self._hidden()}
         squashes = [path for path, kind in kinds.items() if kind == "sigmoid"]
         return depth.balanced(layers, squashes, "tanh" if "tanh" in kinds.values() else "relu")
-
-    @property
-    def _final_loss(self) -> float:
-        return fmean(self._losses[-(len(self._losses) // 4 or 1) :])
 
     def _ratios(self, record: StepRecord) -> list[float]:
         """Of each row's largest parameter."""
@@ -197,7 +188,7 @@ class _Stretch:
         typical, largest = max(float(np.median(each)) for each in ratios), max(map(max, ratios))
         first, finite = [*self._losses, 0][0], list(filter(math.isfinite, self._losses))
         has_shot_up = bool(finite) and rate.has_risen(max(finite), first, rate.SPIKE)
-        has_diverged = has_shot_up and rate.has_risen(self._final_loss, first, 1)
+        has_diverged = has_shot_up and rate.has_risen(final_loss(self._losses), first, 1)
         usual = "where about 1e-3 is usual."
         severity: Severity
         if typical > 10 * rate.LARGE or (typical > rate.LARGE and (has_diverged or self._fault)):
@@ -233,7 +224,7 @@ class _Stretch:
         if tops := reach.topmost(lacking, trainable):
             owners = (self._modules.get(parent_path(top), "") for top in tops)
             severity: Severity = "note" if all(map(reach.is_library, owners)) else "warning"
-            row = parent_path(tops[-1]) if tops[-1] in trainable else tops[-1]
+            row = reach.row_of(tops[-1], trainable)
             said = f"No gradient reached the trainable parameters of {named(tops)} {steps}."
             yield Finding(row, "no_gradient", severity, said)
         # A sample can miss the few rows of a table that moved, a tiny update is lost in rounding,
@@ -253,7 +244,7 @@ class _Stretch:
         }
         is_visible = max(self._ratios(records[-1]), default=0) > 1e-4
         if is_visible and (tops := reach.topmost(still, trainable)):
-            row = parent_path(tops[0]) if tops[0] in trainable else tops[0]
+            row = reach.row_of(tops[0], trainable)
             said = f"The optimiser lacks {named(tops)}: despite gradients, nothing moved {steps}."
             yield Finding(row, "not_optimised", "warning", said)
 

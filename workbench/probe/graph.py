@@ -11,7 +11,7 @@ from torch import Tensor
 
 Node = Any
 
-# These move values about and leave them as they are.
+# These move values about and leave them as they are. A last B is the start of "Backward".
 _MOVES = re.compile(
     "(Unsafe)?View|Reshape|(Uns|S)queeze|Transpose|Permute|TB|Clone|Alias|ToCopy|Select|Slice"
     "|Expand|AsStrided|IndexB|Unbind|Split|Stack|Cat"

@@ -13,7 +13,7 @@ from workbench.api.checks import gradcheck, parity
 from workbench.api.doctor import Diagnosis, Doctor
 from workbench.api.session import Session
 from workbench.checks import recorded
-from workbench.checks.finding import SEVERITIES, Finding
+from workbench.checks.finding import Finding, gravest_first
 from workbench.engine.devices import available_devices
 from workbench.probe.live.timeline import Timeline
 from workbench.rows.errors import TableError
@@ -149,7 +149,7 @@ class Checks:
         self._show(diagnosis.findings, self._session.row_keys(), about)
 
     def _show(self, findings: list[Finding], keys: dict[str, str], about: str) -> None:
-        self.findings = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        self.findings = gravest_first(findings)
         self._keys, self._is_stale, self._about.value = keys, False, about
         self._list.show(self.findings, stale=False)
         self._changed()

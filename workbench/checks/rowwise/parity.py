@@ -75,10 +75,8 @@ class _Comparison:
             if isinstance(error, NotImplementedError) or "not implemented for" in cause:
                 return skip(f"torch cannot run it in {self.name}: {cause}")
             return Verdict("fail", math.inf, f"It does not run in {self.name}: {cause}")
-        verdict, kind = (
-            self._compare(replay, truth, found, calm),
-            kind_of(type(replay.visit.module)),
-        )
+        verdict = self._compare(replay, truth, found, calm)
+        kind = kind_of(type(replay.visit.module))
         # An operator with a seed of its own leaves torch's generator alone.
         is_seeded = kind and not kind.deterministic and math.isfinite(verdict.error)
         return (

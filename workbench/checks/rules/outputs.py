@@ -132,11 +132,10 @@ def _reach(
 ) -> tuple[float, float] | None:
     """The least and the most that comes out, when the last weights are driven to extremes."""
     trial, paths = exam.trial, {id(parameter): path for path, parameter in exam.weights.items()}
-    last = next((seen.path for seen in reversed(exam.calls) if seen.has_weights), None)
     final = {
         paths.get(id(p)) for n in graph.last_stretch(values.grad_fn) for p in graph.weights_of(n)
     }
-    rows = {last, *(parent_path(path) for path in final if path)}
+    rows = {exam.last_layer, *(parent_path(path) for path in final if path)}
     scale = 1e4 * max(target.float().abs().nan_to_num(0, 0).amax().item(), 1)
     ends, (low, high) = [], values.detach().aminmax()
     with trial.copy(), suppress(TableError):

@@ -80,7 +80,7 @@ def not_optimised(course: Course) -> Finding | None:
     if not (lacking := course.reached - course.optimised):
         return None
     tops = topmost(lacking, trainable)
-    rows = list(dict.fromkeys(parent_path(top) if top in course.weights else top for top in tops))
+    rows = list(dict.fromkeys(row_of(top, course.weights) for top in tops))
     said = f"The optimiser lacks {named(tops)}, so {_count(course, lacking, tops)} never train."
     said += " Was it made before they were? If they are meant to stay, freeze them."
     # `unfreeze` takes whole rows, and must not thaw what was frozen on purpose.
@@ -120,6 +120,11 @@ def topmost(some: Collection[str], parameters: Sequence[str]) -> list[str]:
         if path in some
     )
     return list(dict.fromkeys(tops))
+
+
+def row_of(top: str, parameters: Collection[str]) -> str:
+    """One of `topmost` is a row itself, or a parameter of one."""
+    return parent_path(top) if top in parameters else top
 
 
 def _count(course: Course, lacking: Collection[str], tops: Sequence[str]) -> str:

@@ -18,7 +18,6 @@ _WEIGHTS, _GRADIENTS = 1e-3, 1e-2
 def symmetric(exam: Examination, course: Course) -> Finding | None:
     modules, alike = exam.trial.modules, []
     found: dict[str, tuple[int, int]] = {}
-    last = next((seen.path for seen in reversed(exam.calls) if seen.has_weights), None)
     for path, start in exam.weights.items():
         row, end = parent_path(path), course.weights[path]
         if start.ndim < 2 or end.grad is None or _is_table(modules[row]):
@@ -28,7 +27,7 @@ def symmetric(exam: Examination, course: Course) -> Finding | None:
                 continue
             alike.append(row)
             # The units of a last layer are classes, some of which no batch may have had.
-            if row == last and isinstance(modules[row], nn.Linear | _ConvNd):
+            if row == exam.last_layer and isinstance(modules[row], nn.Linear | _ConvNd):
                 continue
             weights, gradients = _by_unit(end, axis), _by_unit(end.grad, axis)
             # Units that were pruned to 0 are no fault, unless they are all that there is.
