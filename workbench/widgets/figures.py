@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from workbench.api.labels import short_name
 
@@ -71,6 +71,16 @@ def log_axis(title: str, values: ArrayLike) -> Plot:
     powers = np.ptp(np.log10(shown)) if len(shown) else 0
     ticks = {"dtick": "D2"} if 0.6 < powers < 2.5 else {"dtick": 1} if 2.5 <= powers < 6 else {}
     return value_axis(title, type="log", tickformat=".1~e", **ticks)
+
+
+def metric_axis(title: str, values: NDArray[Any]) -> Plot:
+    """Logarithmic if the values, which must be finite, are positive and far apart."""
+    is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
+    return log_axis(title, values) if is_wide else value_axis(title)
+
+
+def step_axis() -> Plot:
+    return {"title": {"text": "step", "standoff": 4}, "automargin": True, "zeroline": False}
 
 
 def row_label(modules: Mapping[str, str], path: str) -> str:

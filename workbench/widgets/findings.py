@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.checks.finding import Finding
-from workbench.widgets.figures import BLUE, GREY, Plot, log_axis, plot, value_axis
+from workbench.widgets.figures import BLUE, GREY, Plot, metric_axis, plot, step_axis
 from workbench.widgets.over_steps import alarm, line
 from workbench.widgets.views import Chart, button, close_all, set_class
 
@@ -87,7 +87,5 @@ def _curves(losses: pd.DataFrame) -> Plot:
         curve = losses[name].to_numpy()
         data.append(line(steps, curve, label, {"color": colour, "width": 2}))
         data += alarm(fault := steps[~np.isfinite(curve)][:1], [values.max(initial=1)] * len(fault))
-    is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
-    axis = {"title": {"text": "step", "standoff": 4}, "automargin": True, "zeroline": False}
-    scale = log_axis("loss", values) if is_wide else value_axis("loss")
-    return plot(data, height=190, showlegend=True, xaxis=axis, yaxis=scale)
+    scale = metric_axis("loss", values)
+    return plot(data, height=190, showlegend=True, xaxis=step_axis(), yaxis=scale)

@@ -16,7 +16,7 @@ from workbench.probe.attention import attention_of, require_index
 from workbench.probe.batch import Pass
 from workbench.rows.errors import TableError, suggest
 from workbench.widgets.charts import small_figure
-from workbench.widgets.pictures import WIDTH, plain, shrunk
+from workbench.widgets.pictures import WIDTH, picture_height, plain, shrunk
 
 # A figure is cut down to about this many values, and the inspector's to fewer.
 _VALUES, _SMALL_VALUES = 2**22, 2**16
@@ -52,9 +52,7 @@ def attention(
         require_index("head", head, len(weights), path)
         heads = [heads[head]]
     whole = plain(weights[heads])
-    budget = (_SMALL_VALUES if small else _VALUES) // len(heads)
-    side = max(math.isqrt(budget), budget // min(whole.shape[1:]))
-    shown = shrunk(whole, side)
+    shown = _within(whole, (_SMALL_VALUES if small else _VALUES) // len(heads))
 
     windows = found.counts(batch)[1]
     facts = ["Attention"] if small else [f"Attention in {found.row or 'root'}", f"sample {sample}"]
@@ -88,8 +86,7 @@ def grad_cam(
     _require_row(result, path)
     values, subject, picture = cam.grad_cam(result, path, sample, call, target)
     whole = torch.atleast_2d(plain(values))
-    budget = _SMALL_VALUES if small else _VALUES
-    shown = shrunk(whole, max(math.isqrt(budget), budget // min(whole.shape)))
+    shown = _within(whole, _SMALL_VALUES if small else _VALUES)
     rows, columns = whole.shape if picture is None else picture.shape[1:]
     peak = shown.nan_to_num(0, 0, 0).max().item()
     heat = go.Heatmap(
@@ -113,7 +110,7 @@ def grad_cam(
     if rows > 1:
         xaxis["constrain"] = "domain"
         yaxis |= {"scaleanchor": "x", "constrain": "domain"}
-        height = 26 + (min(max(WIDTH * rows // columns, 24), 190) if small else 360)
+        height = 26 + (picture_height(rows, columns) if small else 360)
     figure = small_figure(heat, title, height, xaxis=xaxis, yaxis=yaxis)
     if picture is not None:  # Plotly draws images below heat maps, whatever their order.
         figure.add_trace(_grey(picture, _SMALL_PICTURE_SIDE if small else _PICTURE_SIDE))
@@ -123,6 +120,11 @@ def grad_cam(
 def _require_row(result: Pass, path: str) -> None:
     if path not in result.modules:
         raise TableError(f"There is no row {path!r}{suggest(str(path), result.modules)}")
+
+
+def _within(planes: Tensor, budget: int) -> Tensor:
+    """With about `budget` values in each plane at most. A thin one may stay long."""
+    return shrunk(planes, max(math.isqrt(budget), budget // min(planes.shape[-2:])))
 
 
 def _spread(values: Tensor, rows: int, columns: int) -> dict[str, Any]:

@@ -9,7 +9,18 @@ from plotly.colors import sample_colorscale
 from workbench.probe.live.columns import Array, steps_of
 from workbench.probe.live.record import StepRecord
 from workbench.probe.live.timeline import Timeline
-from workbench.widgets.figures import BLUE, GREY, RED, Plot, nothing, plot, row_label, text, tick
+from workbench.widgets.figures import (
+    BLUE,
+    GREY,
+    RED,
+    Plot,
+    nothing,
+    plot,
+    row_label,
+    step_axis,
+    text,
+    tick,
+)
 
 NOT_YET = "No step has been recorded yet."
 _MOST_MARKS = 40
@@ -45,8 +56,7 @@ def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout
         {**pencil, "x": x, "xref": axis, "showarrow": False, "hovertext": "<br>".join(said)}
         for x, axis, said in places
     ]
-    axis = {"title": {"text": "step", "standoff": 4}, "automargin": True, "zeroline": False}
-    steps = {f"xaxis{name[1:]}": axis for name in axes}
+    steps = {f"xaxis{name[1:]}": step_axis() for name in axes}
     return plot(data, shapes=shapes, annotations=annotations, **steps, **layout)
 
 

@@ -78,6 +78,11 @@ def shrunk(tensor: Tensor, side: int) -> Tensor:
     return planes.flatten(1).gather(1, picks.flatten(1)).reshape(*tensor.shape[:-2], *size)
 
 
+def picture_height(rows: int, columns: int) -> int:
+    """In the inspector's pixels."""
+    return min(max(WIDTH * rows // columns, 24), 190)
+
+
 def _mosaic(tiles: Tensor) -> Tensor:
     """Tiles in a grid, with NaN between them, which plotly leaves blank."""
     columns = math.ceil(math.sqrt(len(tiles)))
@@ -102,7 +107,7 @@ def _heat_map(values: Tensor, title: str) -> go.Figure:
 
 def _picture(trace: Any, title: str, values: Tensor) -> go.Figure:
     rows, columns = values.shape
-    height = min(max(WIDTH * rows // columns, 24), 190)
+    height = picture_height(rows, columns)
     yaxis: dict[str, Any] = {"visible": False, "autorange": "reversed"}
     if 1 / 3 <= rows / columns <= 3:  # A long, thin matrix is better stretched.
         yaxis["scaleanchor"] = "x"

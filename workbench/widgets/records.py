@@ -24,6 +24,11 @@ _DECADES = 6
 Figure = dict[str, Any]
 
 _HOLDER = {"text": "no forward", "hint": "This row only holds others.", "absent": True}
+_NOT_CALLED = {
+    "text": "not called",
+    "hint": "The forward pass never calls this row itself.",
+    "absent": True,
+}
 
 
 def records(
@@ -40,7 +45,7 @@ def records(
     elif shapes["problem"].notna().any() and shapes.at["", "output"] is None:
         no_shape = _why("stopped", "The pass stops at the marked row, before this one returns.")
     else:
-        no_shape = _why("not called", "The forward pass never calls this row itself.")
+        no_shape = _NOT_CALLED
     figures = _Figures(snapshot)
     result = []
     for (path, depth, row), found in zip(walk(root), shapes.to_dict("records"), strict=True):
@@ -185,7 +190,7 @@ class _Figures:
             return _why("not run", "Press Run batch.")
         path = self._snapshot.paths[key]
         if path not in self._snapshot.result.calls:
-            return _why("not called", "The forward pass never calls this row itself.")
+            return _NOT_CALLED
         summary = self._summaries.get((path, 0, what))
         if summary is None or not summary.count:
             return _why("none", f"This row has no {what}: no tensor here leads to the loss.")

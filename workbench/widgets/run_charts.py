@@ -16,6 +16,7 @@ from workbench.widgets.figures import (
     ORANGE,
     Plot,
     log_axis,
+    metric_axis,
     nothing,
     row_axis,
     text,
@@ -59,14 +60,11 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
             lines.append(_curve(run, name, ORANGE if at else BLUE))
         values = np.concatenate([each["y"] for each in lines])
         values = values[np.isfinite(values)]
-        is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
         for name in members:
             lines += _faults(run, name, values.max() if len(values) else 1)
         axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
         data += [each | axes for each in lines]
-        layout[f"yaxis{suffix}"] = (
-            log_axis(text(subject), values) if is_wide else value_axis(text(subject))
-        )
+        layout[f"yaxis{suffix}"] = metric_axis(text(subject), values)
     grid = {"rows": 1, "columns": len(shown), "pattern": "independent", "xgap": 0.25}
     made = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
     made["layout"] |= {"grid": grid} if len(shown) > 1 else {}

@@ -46,7 +46,7 @@ class TrainingBar:
         self._held_out = widgets.Dropdown(options=_HELD_OUT, description="held out")
         self._fixed = [self._epochs, self._batch_size, self._optimizer, self._held_out]
         self._progress = widgets.HTML().add_class("wb-progress")
-        self.widget = widgets.HBox([self._rate.add_class("wb-rate"), *self._fixed, self._progress])
+        self.widget = widgets.HBox([self._rate, *self._fixed, self._progress])
         self.widget.add_class("wb-training")
         self.show()
 
