@@ -50,7 +50,7 @@ def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
         if not isinstance(owner, type(value.__self__)) and hasattr(owner, value.__name__):
             memo[id(value)] = getattr(owner, value.__name__)  # Another class took the row.
     elif isinstance(value, FunctionType) and _reaches_model(value, memo):
-        _rebound(value, memo)
+        _rebind(value, memo)
     else:
         for item in _contents(value):
             _prepare(item, memo, seen)
@@ -90,18 +90,17 @@ def _reaches_model(value: Any, memo: Memo) -> bool:
     return any(memo.get(id(part), part) is not part for part in parts_in(value))
 
 
-def _rebound(function: FunctionType, memo: Memo) -> FunctionType:
-    """A copy of a closure such as `lambda x: self.fc(x)` that runs the copy's layers."""
-    cells = tuple(CellType() for _ in function.__closure__ or ())
+def _rebind(function: FunctionType, memo: Memo) -> None:
+    """Put into the memo a closure such as `lambda x: self.fc(x)` that runs the copy's layers."""
+    originals = function.__closure__ or ()
+    cells = tuple(CellType() for _ in originals)
     rebound = memo[id(function)] = FunctionType(
         function.__code__, function.__globals__, closure=cells
     )
     # What is no part of the model, such as a list that a hook fills, stays the user's own.
     follow = partial(redirect, memo=memo)
-    originals = function.__closure__ or ()
     for cell, original in zip(cells, originals, strict=True):
         if original != CellType():
             cell.cell_contents = follow(original.cell_contents)
     rebound.__defaults__ = function.__defaults__ and tuple(map(follow, function.__defaults__))
     rebound.__kwdefaults__ = function.__kwdefaults__
-    return rebound

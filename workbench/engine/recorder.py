@@ -220,7 +220,7 @@ class RealRecorder(Recorder):
 
 
 def _outcome_if_any(func: Any, key: tuple[Any, Any]) -> Outcome | None:
-    with suppress(Exception):
+    with suppress(Exception):  # A meta kernel may be missing, or raise anything without values.
         return outcome(func, *key)
     return None
 

@@ -33,10 +33,8 @@ def change_width(
 
     Raises Conflict, with the model as it was, if the tied sizes cannot follow.
     """
-    given, seeds = (
-        {path: {option: options[option]}},
-        partial(demands_of, path=path, options=options, option=option),
-    )
+    given = {path: {option: options[option]}}
+    seeds = partial(demands_of, path=path, options=options, option=option)
     if ties := nearby_ties(trace, path, seeds):
         with suppress(Conflict):  # The whole graph may know a way, and will know the reason.
             return _Follower(ties, example, given).follow(seeds(ties))

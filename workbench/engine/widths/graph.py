@@ -119,6 +119,11 @@ class Graph:
         if one != ONE and other != ONE and self.sizes[one] == self.sizes[other]:
             self._parents[self.root(other)] = self.root(one)
 
+    def tie_last(self, one: Sequence[Axis], other: Sequence[Axis]) -> None:
+        """Tie them pair by pair from the end, as far as both go."""
+        for pair in zip(reversed(one), reversed(other), strict=False):
+            self.tie(*pair)
+
     def mirror(self, axis: Axis, other: Axis) -> None:
         """Tie `other` to `axis`, and give it the same roles."""
         self.tie(axis, other)

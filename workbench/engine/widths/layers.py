@@ -89,18 +89,15 @@ def _picture(graph: Graph, axes: Axes, sizes: Sequence[int]) -> Axes:
     return result
 
 
+def _of_each_rank(names: str) -> str:
+    return " ".join(names.replace("#", rank) for rank in "123")
+
+
+@rule(_of_each_rank("avg_pool#d max_pool#d max_pool#d_with_indices max_unpool#d"))
+@rule(_of_each_rank("upsample_nearest#d upsample_nearest_exact#d"))
 @rule(
-    " ".join(
-        [
-            f"{kind}{rank}d"
-            for rank in "123"
-            for kind in ("avg_pool", "max_pool", "upsample_nearest")
-        ]
-        + [f"{kind}{rank}d" for rank in "123" for kind in ("upsample_nearest_exact", "max_unpool")]
-        + [f"max_pool{rank}d_with_indices" for rank in "123"]
-        + ["upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"]
-        + ["upsample_bilinear2d_aa upsample_bicubic2d_aa"]
-    )
+    """upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
+    upsample_bilinear2d_aa upsample_bicubic2d_aa"""
 )
 def _resampling(graph: Graph, op: Op) -> list[Axes]:
     assert op.outputs
@@ -108,7 +105,7 @@ def _resampling(graph: Graph, op: Op) -> list[Axes]:
     return [(*axes[:-rank], *_picture(graph, axes[-rank:], shape(op)[-rank:]))] * len(op.outputs)
 
 
-@rule(" ".join(f"adaptive_{kind}_pool{rank}d" for kind in ("avg", "max") for rank in "123"))
+@rule(_of_each_rank("adaptive_avg_pool#d adaptive_max_pool#d"))
 def _adaptive_pooling(graph: Graph, op: Op) -> list[Axes]:
     assert op.outputs
     axes, rank = graph[op.operands[0]], _rank(op)

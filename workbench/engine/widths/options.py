@@ -113,10 +113,7 @@ class Kinds:
             ]
             for name, tensor in tensors_of(module).items():
                 if "." not in name and id(tensor) in ties.tensors:
-                    axes, shape = (
-                        ties.axes_of(tensor),
-                        tensors_of(blank).get(name, tensor).shape,
-                    )
+                    axes, shape = ties.axes_of(tensor), tensors_of(blank).get(name, tensor).shape
                     pairs = zip(axes, shape, ties.shape(axes, sizes), strict=False)
                     demands |= {ties.root(axis): size for axis, size, now in pairs if size != now}
         return settings, demands

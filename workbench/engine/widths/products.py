@@ -95,8 +95,7 @@ def _labels(term: str, rank: int) -> list[str]:
 @rule("scaled_dot_product_attention")
 def _attention(graph: Graph, op: Op) -> list[Axes]:
     query, key, value = (graph[operand] for operand in op.args[:3])
-    for pair in zip(reversed(key[:-1]), reversed(value[:-1]), strict=False):
-        graph.tie(*pair)
+    graph.tie_last(key[:-1], value[:-1])
     graph.tie(query[-1], key[-1])
     graph.meetings.append((query[-1], key[-1], graph.path))
     graph.blend([key[-2], query[-1] if op.arg("scale") is None else ONE])

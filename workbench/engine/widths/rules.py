@@ -33,13 +33,8 @@ def add_operation(graph: Graph, op: Op) -> None:
     roles = len(graph.roles)
     try:
         found = _rule_for(op.func, op.name)(graph, op) if op.operands else _constant(graph, op)
-    except (
-        ArithmeticError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ):  # A rare overload, or no elements.
-        found = None
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        found = None  # A rare overload, or no elements.
     if op.is_backward:  # There a weight reads the units that it wrote on the way forwards.
         del graph.roles[roles:]
     shapes = [value.shape for value in op.outputs]

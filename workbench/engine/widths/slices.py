@@ -1,7 +1,5 @@
 """Rules for the operations that join, cut or look up units."""
 
-from collections.abc import Sequence
-
 import torch
 
 from workbench.engine.ops import Op, Value
@@ -145,7 +143,7 @@ def _index(graph: Graph, op: Op) -> list[Axes]:
     kept = [axis for at, axis in enumerate(axes) if at not in taken]
     start = taken[0] if taken[-1] - taken[0] == len(taken) - 1 else 0
     if op.name == "index_put":
-        _tie_last(graph, kept[start:], graph[op.arg("values")])
+        graph.tie_last(kept[start:], graph[op.arg("values")])
         return [axes]
     picked = shape(op)[start : start + len(shape(op)) - len(kept)]
     return [(*kept[:start], *map(graph.free, picked), *kept[start:])]
@@ -157,14 +155,9 @@ def _scatter(graph: Graph, op: Op) -> list[Axes]:
     graph.pin([axes[at]], "it puts units into it by their numbers")
     for other in op.operands[1:]:
         if len(other.shape) == len(axes):
-            _tie_last(graph, put(axes, at), put(graph[other], at))
+            graph.tie_last(put(axes, at), put(graph[other], at))
     return [axes]
 
 
 def _is_mask(index: Value | None) -> bool:
     return index is not None and index.form.dtype in (torch.bool, torch.uint8)
-
-
-def _tie_last(graph: Graph, one: Sequence[Axis], other: Sequence[Axis]) -> None:
-    for pair in zip(reversed(one), reversed(other), strict=False):
-        graph.tie(*pair)

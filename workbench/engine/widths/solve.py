@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.engine.widths.graph import ONE, Axis, Graph, Pin, Relation
 
@@ -37,9 +37,7 @@ class Solver:
         self._graph = graph
         root = graph.root
         self._relations = [
-            Relation(
-                r.is_product, root(r.whole), tuple(map(root, r.parts)), r.takers, r.path, r.even
-            )
+            replace(r, whole=root(r.whole), parts=tuple(map(root, r.parts)))
             for r in graph.relations
         ]
         self._touching: dict[Axis, set[int]] = defaultdict(set)
