@@ -57,8 +57,10 @@ class Graph(Container):
 @lru_cache(maxsize=256)
 def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
     """Rows run in the table's order, as far as their inputs allow. A cycle is left out."""
-    makers = {value: at for at, row in enumerate(wiring) for value in row[2] if value}
-    needs = [{makers[v] for v in (*row[1], *row[3]) if v in makers} for row in wiring]
+    made = [writes for _, _, writes, _ in wiring]
+    makers = {value: at for at, writes in enumerate(made) for value in writes if value}
+    wanted = [(*reads, *outer) for _, reads, _, outer in wiring]
+    needs = [{makers[value] for value in each if value in makers} for each in wanted]
     waiting = defaultdict(list)
     for at, earlier in enumerate(needs):
         for maker in earlier:
@@ -71,10 +73,10 @@ def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
             if not needs[at]:
                 heappush(ready, at)
     steps, later = [], {"", *outputs}
-    for row in reversed(order):
-        spent = {*row[1], *row[2], *row[3]} - later
+    for name, reads, writes, outer in reversed(order):
+        spent = {*reads, *writes, *outer} - later
         later |= spent
-        steps.append((*row, tuple(spent)))
+        steps.append((name, reads, writes, outer, tuple(spent)))
     return Plan(tuple(reversed(steps)), tuple(sorted(later - {"", *inputs, *makers})))
 
 

@@ -55,16 +55,17 @@ def _with_output(graph: Row) -> Row:
 
 def wires_of(graph: Graph) -> dict[str, dict[str, Wires]]:
     """By child, the options that say how it is wired."""
-    rows = (row for row in graph.wiring if not isinstance(graph._modules.get(row[0]), Graph))
     return {
-        name: {"inputs": Wires(reads), "outputs": Wires(writes)} for name, reads, writes, _ in rows
+        name: {"inputs": Wires(reads), "outputs": Wires(writes)}
+        for name, reads, writes, _ in graph.wiring
+        if not isinstance(graph._modules.get(name), Graph)
     }
 
 
 def neighbours(graph: Graph, name: str) -> tuple[list[str], list[str]]:
     """The children that feed one, and those that it feeds."""
-    reads = {row[0]: {*row[1], *row[3]} - {""} for row in graph.wiring}
-    writes = {row[0]: {*row[2]} for row in graph.wiring}
+    reads = {row: {*given, *outer} - {""} for row, given, _, outer in graph.wiring}
+    writes = {row: {*made} for row, _, made, _ in graph.wiring}
     feeding = [other for other in writes if writes[other] & reads.get(name, set())]
     return feeding, [other for other in reads if reads[other] & writes.get(name, set())]
 
@@ -118,7 +119,7 @@ def _require_graph(graph: Row, path: str, around: Collection[str]) -> set[str]:
             raise TableError(cause, row=path, column="options")
     wiring = _wiring(graph)
     if len(steps := plan_of(inputs, outputs, wiring).steps) < len(wiring):
-        cycle = _cycle(wiring, {step[0] for step in steps})
+        cycle = _cycle(wiring, {name for name, *_ in steps})
         needs = ", which needs ".join(map(repr, [*cycle[1:], cycle[0]]))
         cause = f"It is in a cycle: it needs {needs}."
         raise TableError(cause, row=join(path, cycle[0]), column="options")
@@ -132,13 +133,13 @@ def _unknown(value: str, known: Collection[str]) -> str:
 
 
 def _cycle(wiring: Wiring, free: Collection[str]) -> list[str]:
-    stuck = [row for row in wiring if row[0] not in free]
-    makers = {value: row for row in stuck for value in row[2] if value}
-    trail, row = dict[str, None](), stuck[0]
-    while row[0] not in trail:
-        trail[row[0]] = None
-        row = next(makers[value] for value in (*row[1], *row[3]) if value in makers)
-    return list(trail)[list(trail).index(row[0]) :]
+    needs = {name: (*reads, *outer) for name, reads, _, outer in wiring if name not in free}
+    makers = {v: name for name, _, writes, _ in wiring if name in needs for v in writes if v}
+    trail, name = dict[str, None](), next(iter(needs))
+    while name not in trail:
+        trail[name] = None
+        name = next(makers[value] for value in needs[name] if value in makers)
+    return list(trail)[list(trail).index(name) :]
 
 
 def _require_count(row: Row) -> None:
