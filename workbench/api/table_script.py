@@ -48,13 +48,14 @@ def table_statements(current: Row, wanted: Row, write: Writer) -> list[str]:
         ]
         return [*statements, render(write(cells), "bench.table = ")]
     statements.append("table = bench.table" + '.drop(columns=["parms", "buffers"])' * is_definition)
-    if sources != list(range(len(old))):
+    has_same_rows = sources == list(range(len(old)))
+    if not has_same_rows:
         pieces = sequence(_pieces(sources, new, write))
         statements.append(render(call("pd.concat", [pieces], {"ignore_index": "True"}), "table = "))
     paths = [path for path, _, _ in walk(current)]
     for at, source in enumerate(sources):
         if source is not None:
-            label = quote(paths[at]) if sources == list(range(len(old))) else str(at)
+            label = quote(paths[at]) if has_same_rows else str(at)
             statements += _cell_edits(label, old[source], new[at], write)
     return [*statements, "bench.table = table"]
 

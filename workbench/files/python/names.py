@@ -40,14 +40,14 @@ _CUSTOMARY = {
     parametrize: Import("torch.nn.utils", "parametrize"),
     prune: Import("torch.nn.utils", "prune"),
 }
+_CUSTOMARY_NAMES = {usual.name for usual in _CUSTOMARY.values()}
 
 
 class Names:
-    def __init__(self, reserved: Iterable[str] = (), imports: Iterable[Import] = ()) -> None:
+    def __init__(self, reserved: Iterable[str], imports: Iterable[Import]) -> None:
         """`imports` are needed anyway, under their own names."""
         self._imported = {needed: needed.name for needed in imports}
-        self._taken = {*reserved, *self._imported.values(), *vars(builtins), "_"}
-        self._taken -= {usual.name for usual in _CUSTOMARY.values()}
+        self._taken = {*reserved, *self._imported.values(), *vars(builtins), "_"} | _CUSTOMARY_NAMES
 
     def fresh(self, hint: str) -> str:
         """A variable that is named after `hint`, which may be any text."""
@@ -62,8 +62,7 @@ class Names:
 
     def _claim(self, name: str) -> str:
         numbered = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
-        usual = {usual.name for usual in _CUSTOMARY.values()}
-        free = next(n for n in numbered if n not in self._taken and n not in usual)
+        free = next(n for n in numbered if n not in self._taken)
         self._taken.add(free)
         return free
 

@@ -66,7 +66,7 @@ def fragment(
         names = Names(reserved, [*imported, *copied.imports])
         body = Body(names)
         body.survey(unwrap(module), "")
-        values = Values(names, body, survey, import_kinds=import_kinds)
+        values = Values(body, survey, import_kinds=import_kinds)
         writer = Writer(body, values)
         with torch.random.fork_rng(devices=[]):
             result = writer.write(module)

@@ -20,7 +20,7 @@ from workbench.engine.weights import own_tensors
 from workbench.files.python import helpers, tensors
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import Key, can_copy, is_ours
-from workbench.files.python.names import TORCH, Names
+from workbench.files.python.names import TORCH
 from workbench.files.python.syntax import (
     Expr,
     call,
@@ -74,8 +74,8 @@ def holder(what: str) -> Iterator[None]:
 
 
 class Values:
-    def __init__(self, names: Names, body: Body, survey: Survey, *, import_kinds: bool) -> None:
-        self._names, self._body, self.survey = names, body, survey
+    def __init__(self, body: Body, survey: Survey, *, import_kinds: bool) -> None:
+        self._names, self._body, self.survey = body.names, body, survey
         self._import_kinds = import_kinds
         self._owners: dict[int, tuple[nn.Module, str]] = {}
         for module in body.modules:
@@ -83,7 +83,7 @@ class Values:
                 self._owners.setdefault(id(tensor), (module, name))
         self._seen: dict[int, Any] = {}
         self._open: set[int] = set()
-        self.variables: dict[int, str] = {}
+        self._variables: dict[int, str] = {}
         self.model_exists = False
         # Makes a module that an attribute holds, but that is no child of any.
         self.outsider: Callable[[nn.Module], Expr] | None = None
@@ -116,8 +116,8 @@ class Values:
     def write(self, value: Any, hint: str = "value") -> Expr:
         if type(value) in _SCALARS:
             return literal(value)
-        if id(value) in self.variables:
-            return self.variables[id(value)]
+        if id(value) in self._variables:
+            return self._variables[id(value)]
         if (simple := self._simple(value, hint)) is not None:
             return simple
         if id(value) in self._open:
@@ -133,15 +133,15 @@ class Values:
         finally:
             self._open.remove(id(value))
         self._seen[id(value)] = value
-        is_bound = id(value) in self.variables
+        is_bound = id(value) in self._variables
         if not is_bound and (id(value) in self.survey.repeated or height(expr) > _DEEPEST):
             return self._bind(value, hint, expr)
         return expr
 
     def _bind(self, value: Any, hint: str, expr: Expr) -> str:
         self._seen[id(value)] = value
-        self.variables[id(value)] = self._body.bind(hint, expr)
-        return self.variables[id(value)]
+        self._variables[id(value)] = self._body.bind(hint, expr)
+        return self._variables[id(value)]
 
     def _all(self, values: Any, hint: str = "value") -> list[Expr]:
         return [self.write(value, hint) for value in values]
