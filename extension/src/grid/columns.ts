@@ -62,13 +62,19 @@ function nameCell(line: Line): HTMLElement {
 }
 
 function depthCell(line: Line): HTMLElement {
-  const cell = element("span", "wb-depth", textCell(line, "depth"));
+  const cell = element("span", "", textCell(line, "depth"));
   const text = message(line);
   if (!text) return cell;
   const strip = cell.appendChild(element("span", "wb-message", element("span", "", text)));
   const label = offer(line);
   if (label) strip.append(offerButton(label));
   return cell;
+}
+
+/** A sign whose meaning shows on hover, and is what a screen reader says. */
+function sign(className: string, text: string, meaning: string): HTMLElement {
+  const node = element("span", className, text);
+  return Object.assign(node, { role: "img", title: meaning, ariaLabel: meaning });
 }
 
 function moduleCell(line: Line): HTMLElement {
@@ -78,24 +84,15 @@ function moduleCell(line: Line): HTMLElement {
   const label = textCell(line, "module", row.label);
   label.classList.toggle("wb-foreign", row.foreign);
   const cell = element("span", "wb-module", twisty, label);
-  if (row.link) {
-    const mark = cell.appendChild(element("span", "wb-link", LINKS[row.link].mark));
-    mark.role = "img";
-    mark.title = mark.ariaLabel = LINKS[row.link].hint;
-  }
+  if (row.link) cell.append(sign("wb-link", LINKS[row.link].mark, LINKS[row.link].hint));
   if (fold === "closed" && row.changedInside) {
-    const mark = cell.appendChild(element("span", "wb-inside"));
-    mark.role = "img";
-    mark.title = mark.ariaLabel = "Rows inside changed";
+    cell.append(sign("wb-inside", "", "Rows inside changed"));
   }
   return cell;
 }
 
 function markOf(sort: string, { text, hint, tone }: Mark): HTMLElement {
-  const mark = element("span", `wb-${sort} wb-tone-${tone}`, text);
-  mark.role = "img";
-  mark.title = mark.ariaLabel = sort === "badge" ? `${text}: ${hint}` : hint;
-  return mark;
+  return sign(`wb-${sort} wb-tone-${tone}`, text, sort === "badge" ? `${text}: ${hint}` : hint);
 }
 
 function optionsCell(line: Line): HTMLElement {
