@@ -90,7 +90,7 @@ def test_arrays(tmp_path):
     with pytest.raises(wb.TableError, match="plain arrays"):
         pair(file)
     np.savez(file, x=[[1.0], [np.nan]], y=[0, 1])
-    with pytest.raises(wb.TableError, match=r"x\[1\] is NaN"):
+    with pytest.raises(wb.TableError, match=r"x has 'nan'.* row 1, column 0"):
         pair(file)
 
 

@@ -1,9 +1,11 @@
 """One batch in full: what every row put out, and the gradient that came back to it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from workbench.api.report import few
+from workbench.catalog.memory import format_bytes
 from workbench.probe.batch import Pass
 
 if TYPE_CHECKING:
@@ -12,26 +14,43 @@ if TYPE_CHECKING:
 _FIGURES = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite")
 
 
+class _ByRow(dict[str, Any]):
+    def __init__(self, found: dict[str, Any], result: Pass) -> None:
+        super().__init__(found)
+        self._left_out, self._budget = result.left_out, result.budget
+
+    def __missing__(self, path: str) -> Any:
+        raise KeyError(str(self._budget.refusal(path)) if path in self._left_out else path)
+
+
 class Capture:
     """The result of `wb.capture`.
 
     `activations[path]` is a row's output and `gradients[path]` the loss's gradient with respect
     to it, in the same structure, or None where none arrives. For a row that is called several
     times they are those of the first call, and `calls[path]` has each call's `value` and
-    `gradient`. A row that is never called is in none of these.
+    `gradient`. A row that is never called is in none of these. Nor are those in `left_out`, whose
+    tensors did not fit the budget; `frame()` and the charts have them all the same.
     """
 
     def __init__(self, result: Pass) -> None:
-        self.calls = result.calls
-        self.activations = {path: calls[0].value for path, calls in self.calls.items()}
-        self.gradients = {path: calls[0].gradient for path, calls in self.calls.items()}
+        self.left_out = list(result.left_out)
+        kept = {path: calls for path, calls in result.calls.items() if not calls[0].figures}
+        self.calls = _ByRow(kept, result)
+        self.activations = _ByRow({path: calls[0].value for path, calls in kept.items()}, result)
+        self.gradients = _ByRow({path: calls[0].gradient for path, calls in kept.items()}, result)
         self.weight_gradients = {path: record.gradient for path, record in result.weights.items()}
         self.input_gradient = result.input.gradient
         self.loss = result.loss
         self._pass = result
 
     def __repr__(self) -> str:
-        return f"<Capture of {len(self.calls)} rows: {self._pass.objective} is {self.loss:.4g}>"
+        result = self._pass
+        text = f"Capture of {len(result.calls)} rows: {result.objective} is {self.loss:.4g}"
+        if self.left_out:
+            names = few([path or "the root" for path in self.left_out])
+            text += f". Left out, to stay within {format_bytes(result.budget.size)}: {names}"
+        return f"<{text}>"
 
     def frame(self) -> pd.DataFrame:
         """path, call, what, mean, std, min, max, norm, zeros (a fraction), nonfinite (a count).

@@ -1,6 +1,6 @@
 """The functions that turn models into tables and back, and look at either."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -24,6 +24,7 @@ from workbench.engine.spread import require_editable
 from workbench.engine.trace import trace
 from workbench.engine.trust import Trust
 from workbench.probe.batch import run_batch
+from workbench.probe.keeper import BUDGET, Budget
 from workbench.probe.losses import Loss
 from workbench.rows import edits
 from workbench.rows.cells import Options
@@ -192,11 +193,19 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
 
 
 def capture(
-    model: nn.Module, example: Any, *, target: Any = None, loss: Loss | None = None
+    model: nn.Module,
+    example: Any,
+    *,
+    target: Any = None,
+    loss: Loss | None = None,
+    budget: float = BUDGET,
+    keep: str | Iterable[str] = (),
 ) -> Capture:
     """Run one batch forwards and backwards and keep what every row saw. The model does not change.
+
+    Beyond `budget` bytes, the largest rows that are not in `keep` have only their figures.
 
     >>> capture(nn.ReLU(), torch.tensor([-1.0, 2.0]), loss=torch.sum).activations[""]
     tensor([0., 2.])
     """
-    return Capture(run_batch(model, example, target, loss))
+    return Capture(run_batch(model, example, target, loss, Budget.of(budget, keep)))

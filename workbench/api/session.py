@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 from weakref import ref
 
@@ -22,9 +23,11 @@ from workbench.api.script import Line
 from workbench.api.survey import Excerpt, Survey, TooWide
 from workbench.api.watching import Follower
 from workbench.catalog.graph import Graph
+from workbench.catalog.memory import require_room
 from workbench.catalog.wiring import wires_of
+from workbench.engine import interrupts
 from workbench.engine.calls import module_paths
-from workbench.engine.change import Swap, Write, perform
+from workbench.engine.change import Swap, Write, all_or_nothing, perform
 from workbench.engine.devices import Placement, model_placement
 from workbench.engine.edit import Plan, plan_edit
 from workbench.engine.infer import with_input_sizes
@@ -39,9 +42,10 @@ from workbench.engine.turns import turn
 from workbench.engine.weights import own_tensors
 from workbench.probe.batch import Pass, run_batch
 from workbench.probe.drift import Drift, outputs
+from workbench.probe.keeper import Budget
 from workbench.probe.losses import Loss
 from workbench.probe.stats import Figures
-from workbench.rows.errors import TableError
+from workbench.rows.errors import TableError, blame
 from workbench.rows.row import Row, find, join, parent_path
 
 
@@ -148,11 +152,16 @@ class Session:
         return self._additions.mark(shapes(self.looks.fresh(unwrap(self.model))), self.model)
 
     @turn()
-    def run_batch(self) -> Pass:
+    def run_batch(self, budget: Budget) -> Pass:
         if self.batch.example is None:
             raise TableError("There is no batch to run. Give the Workbench an example or data=.")
         self.snapshot = None  # The last pass may hold as much memory as the next one needs.
-        result = run_batch(self.model, self.batch.example, self.batch.target, self.batch.loss)
+        if largest := max(self.trace().spans, key=attrgetter("memory"), default=None):
+            with blame(largest.call.path):
+                what = "Its output, with its gradient, needs"
+                require_room(2 * largest.memory, self.placement.device, what)
+        batch = self.batch
+        result = run_batch(self.model, batch.example, batch.target, batch.loss, budget)
         self.snapshot = Snapshot(result, {key: path for path, key in self.row_keys().items()})
         self.notify(None)
         return result
@@ -219,39 +228,41 @@ class Session:
 
         `line` is the call that makes them again.
         """
-        with turn(), self._one_step(line) as edit:
+        with turn(), interrupts.held(), self._one_step(line) as edit:
             yield edit
 
     @contextmanager
     def _one_step(self, line: Line | None) -> Iterator[Edit]:
         if (outer := self._edit) is None:
             require_editable(self.model)
-        edit = self._edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
+        edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
         rewind = self._random_state()
         try:
+            self._edit = edit
             # Tensors made in inference mode could never be trained.
-            with (
-                torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
-            ):
+            is_inference = torch.is_inference_mode_enabled()
+            with all_or_nothing(), torch.inference_mode(False) if is_inference else nullcontext():
                 yield edit
+                interrupts.deliver()
+                if edit.undo:
+                    self._file(edit, [line] if line else edit.lines, outer)
         except BaseException:
-            perform(edit.undo)
             rewind()
             raise
         finally:
             self._edit = outer
-        if not edit.undo:
-            return
-        lines = [line] if line else edit.lines
+        if edit.undo and not outer:
+            self.looks.note_edit()
+            self._changed(edit.report)
+
+    def _file(self, edit: Edit, lines: list[Line], outer: Edit | None) -> None:
+        """In the step that it is a part of, or else in the history."""
         edit.report = combine(edit.reports)
         if outer:
             outer.undo[:0], outer.slots = edit.undo, edit.slots
             outer.reports += edit.reports
             outer.lines += lines
-        else:
-            self._record(edit, lines)
-
-    def _record(self, edit: Edit, lines: list[Line]) -> None:
+            return
         optimizer = ref(self.optimizer) if self.optimizer else lambda: None
         step, excerpt = Step(edit.report.summary, lines, optimizer), edit.excerpt
         if excerpt and self.survey:
@@ -260,13 +271,12 @@ class Session:
             rows = module_paths(unwrap(self.model))
             owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
             paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
-        self.history.record(step.hold(edit.undo, self.model, excerpt))
-        self.looks.note_edit()
         kept = tuple(filterfalse({*edit.report.resized, *edit.report.fresh}.__contains__, paths))
         edit.report = replace(edit.report, kept=kept, measure=partial(self._drift, step))
-        self._changed(edit.report)
+        self.history.record(step.hold(edit.undo, self.model, excerpt))
 
     @turn()
+    @interrupts.held()
     def edit_near(self, paths: Sequence[str], line: Line | None, work: Callable[[], Any]) -> Report:
         """One step that keeps all rows in their places. In a large model it tries an excerpt."""
         # A gesture has no line. Since the last cell, no code has run that could change far rows.
@@ -312,6 +322,7 @@ class Session:
         self.survey = self.snapshot = None
 
     @turn()
+    @interrupts.held()
     def _drift(self, step: Step) -> Drift:
         if self.example is None:
             raise TableError("There are no outputs to compare. Give the Workbench an example.")
@@ -319,6 +330,7 @@ class Session:
         return self.history.drift(step, lambda: unwrap(self.model), run)
 
     @turn()
+    @interrupts.held()
     def travel(self, *, back: bool) -> Report:
         stacks = self.history.undoable, self.history.redoable
         source, destination = stacks if back else stacks[::-1]

@@ -13,6 +13,7 @@ from workbench.api.report import Report, few, joined
 from workbench.api.session import Session
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS, kind_named, kind_of
+from workbench.engine import interrupts
 from workbench.engine.build import Builder, prepare
 from workbench.engine.change import Freeze, Refill, perform
 from workbench.engine.devices import Device, Placement, usable_device
@@ -170,6 +171,7 @@ def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, 
 
 
 @turn()
+@interrupts.held()
 def move_to(session: Session, device: Device) -> Report:
     require_editable(session.model)
     old, new = session.placement.device, usable_device(device)

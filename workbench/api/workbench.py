@@ -28,6 +28,7 @@ from workbench.engine.devices import Device, Placement, best_device
 from workbench.engine.initialise import DEFAULT, scheme_name
 from workbench.engine.spec import Spec, from_spec
 from workbench.engine.trust import Trust
+from workbench.probe.keeper import BUDGET, Budget
 from workbench.probe.losses import Loss
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Row, find
@@ -268,9 +269,9 @@ class Workbench:
         """Move the model to a device, as the toolbar does. Inputs follow it."""
         return verbs.move_to(self._session, device)
 
-    def run_batch(self) -> Capture:
+    def run_batch(self, *, budget: float = BUDGET, keep: Paths = ()) -> Capture:
         """One forward and backward pass, as the Run batch button makes. The screen shows it."""
-        return Capture(self._session.run_batch())
+        return Capture(self._session.run_batch(Budget.of(budget, keep)))
 
     def fit(self, *, epochs: int = 1, lr: float | None = None, **settings: Any) -> Run:
         """`wb.fit`, with the bench's data, loss and optimiser. The screen shows it as it goes.

@@ -4,12 +4,15 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from workbench.catalog.memory import require_room, size_of
 from workbench.catalog.registry import kind_of
 from workbench.engine.calls import module_paths
+from workbench.engine.devices import best_device
 from workbench.engine.mismatch import size_fix
 from workbench.engine.nested import is_real_or_complex
 from workbench.engine.trace import Trace, one_pass
 from workbench.engine.weights import own_tensors
+from workbench.rows.errors import TableError
 
 
 def nonfinite_weights(model: nn.Module) -> dict[str, str]:
@@ -26,24 +29,32 @@ def nonfinite_weights(model: nn.Module) -> dict[str, str]:
     return found
 
 
+def lack_of_room(model: nn.Module) -> dict[str, str]:
+    """For a definition that was too large to be given weights."""
+    sizes = {
+        path: size_of(tensor for tensor in own_tensors(module).values() if tensor.is_meta)
+        for path, module in module_paths(model)
+    }
+    try:
+        require_room(sum(sizes.values()), best_device(), "With it, the model's tensors need")
+    except TableError as error:
+        return {max(sizes, key=sizes.__getitem__): error.cause}
+    return {}
+
+
 def certain_mismatch(model: nn.Module) -> dict[str, str]:
     """By path: the first row that gets the wrong size from two inputs that suit the first layer."""
     guesses = _guesses(model)
-    if (
-        not guesses
-        or (failure := guesses[0].failure) is None
-        or not (fix := size_fix(failure.call))
-    ):
+    if not (guesses and (failure := guesses[0].failure) and (fix := size_fix(failure.call))):
         return {}
-    other, path = guesses[1].failure, failure.call.path
-    is_passed = any(span.call.path == path for span in guesses[1].spans)
-    depends = is_passed or (other and other.call.path == path and size_fix(other.call) != fix)
-    # Whether an input is too small or of the wrong form shows only once some weights have taken it.
-    if depends or not any(span.call.module._parameters for span in guesses[0].spans):
+    path = failure.call.path
+    # Until a layer has taken it, the size is only the guess's.
+    if not any(span.ends and span.call.module._parameters for span in guesses[0].spans):
         return {}
-    return {
-        path: f"It has {fix.option}={fix.has}, but gets {fix.needs}. Set {fix.option}={fix.needs}."
-    }
+    if any(span.call.path == path and size_fix(span.call) != fix for span in guesses[1].spans):
+        return {}
+    cure = f"To match them, set {fix.option}={fix.needs}."
+    return {path: f"It has {fix.option}={fix.has}, but it gets {fix.needs}. {cure}"}
 
 
 def _guesses(model: nn.Module) -> list[Trace]:

@@ -14,7 +14,7 @@ from workbench.catalog.kind import Kind
 from workbench.catalog.memory import Rationed
 from workbench.catalog.registry import KINDS
 from workbench.catalog.slots import Slotted
-from workbench.engine import room, runtime, weights
+from workbench.engine import interrupts, room, runtime, weights
 from workbench.engine.attributes import Memo, copy_attributes
 from workbench.engine.decode import Decoder, require_trust
 from workbench.engine.devices import Placement, placement_of
@@ -87,6 +87,7 @@ class Builder:
             yield from room.for_fresh(row, self._blank(row), home)
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
+        interrupts.deliver()
         with blame(path):
             if row.module == SHARED:
                 module = self._shared(row)
@@ -221,7 +222,7 @@ class Builder:
         """A class that the user has newly typed: its options are the constructor's arguments."""
         args, named = self._decoder.decode((row.args, row.plain_options), row)
         try:
-            with Rationed(cls.__name__):
+            with Rationed(cls.__name__), interrupts.released():
                 module = cls(*args, **named)
         except TableError:
             raise

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from workbench.engine import interrupts
 from workbench.engine.nested import shape_of
 from workbench.engine.read import children_of
 from workbench.rows.row import is_within, join
@@ -78,6 +79,7 @@ class CallTracker:
         """The path of the row whose own code is running, if any is."""
         return self.stack[-1].path if self.stack else None
 
+    @interrupts.held()
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One forward pass. Later calls, such as a checkpoint's recomputation, are not reported."""
         # Without gradients, torch runs an attention layer as one operation that hides its rows.
@@ -88,7 +90,8 @@ class CallTracker:
         for module in self._modules:
             vars(module)[_SLOT] = partial(self._call, module)
         try:
-            return self._model(*args, **kwargs)
+            with interrupts.released():
+                return self._model(*args, **kwargs)
         finally:
             for attributes, compiled in slots:
                 if compiled is None:

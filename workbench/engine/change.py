@@ -1,11 +1,14 @@
 """An edit to live modules as a list of reversible writes. It holds only what it displaced."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 
+from workbench.engine import interrupts
 from workbench.rows.errors import TableError
 
 _ABSENT = object()
@@ -41,10 +44,11 @@ class Swap(Write):
         current = dict(self._target)
         merged = current | self.values
         keys = [*self._order, *merged]
-        self.values = {key: current.get(key, _ABSENT) for key in self.values}
-        self._order = list(current)
+        wanted = {key: merged[key] for key in keys if merged.get(key, _ABSENT) is not _ABSENT}
+        displaced = {key: current.get(key, _ABSENT) for key in self.values}, list(current)
         self._target.clear()
-        self._target.update((k, merged[k]) for k in keys if merged.get(k, _ABSENT) is not _ABSENT)
+        self._target.update(wanted)
+        self.values, self._order = displaced
 
     def held(self) -> Iterable[Any]:
         return self.values.values()
@@ -111,15 +115,36 @@ class Retype(Write):
         self._module.__class__, self._cls = self._cls, type(self._module)
 
 
+# The writes that are in force, in their order, of each `all_or_nothing` under way.
+_journals: ContextVar[tuple[dict[int, Write], ...]] = ContextVar("journals", default=())
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """After an error or an interrupt, every write that was performed inside is taken back."""
+    outer, journal = _journals.get(), dict[int, Write]()
+    with interrupts.held():
+        try:
+            _journals.set((*outer, journal))
+            yield
+        except BaseException:
+            for write in reversed(list(journal.values())):
+                _make(write)
+            raise
+        finally:
+            _journals.set(outer)
+
+
 def perform(writes: Sequence[Write]) -> list[Write]:
     """Make all the writes or none. Returns the writes that undo them."""
-    done: list[Write] = []
-    try:
+    with all_or_nothing():
         for write in writes:
-            write()
-            done.append(write)
-    except BaseException:
-        for write in reversed(done):
-            write()
-        raise
-    return done[::-1]
+            _make(write)
+    return list(reversed(writes))
+
+
+def _make(write: Write) -> None:
+    write()
+    for journal in _journals.get():
+        if journal.pop(id(write), None) is None:
+            journal[id(write)] = write

@@ -7,6 +7,7 @@ from torch import nn
 
 from workbench.catalog.graph import Graph
 from workbench.catalog.kind import Kind
+from workbench.catalog.memory import NoRoom
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.engine.calls import Call, CallTracker
@@ -60,6 +61,8 @@ def run_or_refuse(tracker: CallTracker, args: tuple[Any, ...], kwargs: dict[str,
     """A forward pass whose failure is a TableError on the row where it arose."""
     try:
         return tracker.run(args, kwargs)
+    except NoRoom:
+        raise
     except Exception as error:
         failed = tracker.failed(args)
         raise TableError(explain(error, failed), row=failed.path) from error

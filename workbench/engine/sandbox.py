@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.engine import interrupts
 from workbench.engine.contents import Contents, HookState, stored_tensors
 from workbench.engine.devices import Placement
 from workbench.engine.spread import require_whole
@@ -45,6 +46,7 @@ def sandbox(
 
     with ExitStack() as stack:
         stack.enter_context(turn())
+        stack.enter_context(interrupts.held())
         stack.callback(_looking.reset, _looking.set(True))
         stack.enter_context(torch.inference_mode(False))
         contents = contents or Contents(modules)
@@ -58,6 +60,7 @@ def sandbox(
         stack.callback(random_state(devices_of(modules)))
         if "torch._dynamo" in sys.modules:  # Compiled code would hide its rows from the caller.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(interrupts.released())
         yield originals
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from workbench.engine import interrupts
 from workbench.engine.calls import Call, CallTracker, module_paths
 from workbench.engine.contents import Contents
 from workbench.engine.devices import as_tensors, call_arguments
@@ -175,6 +176,7 @@ def one_pass(
         found.contents = Contents(modules)
         tensors: Tensors = "keep" if way == "fake" else "share"
         originals = stack.enter_context(sandbox(modules, tensors, found.contents))
+        stack.enter_context(interrupts.held())
         stack.enter_context(torch.set_grad_enabled(way == "gradients"))
         if way != "gradients":
             # Below autograd, linear, reshape and attention arrive whole. Inference mode would do

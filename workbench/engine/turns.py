@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+
+from workbench.engine import interrupts
 
 # One for all models: a look also swaps torch's global settings and winds its generators back.
 _turn = threading.Lock()
@@ -13,9 +15,12 @@ _mine = threading.local()
 
 @contextmanager
 def turn() -> Iterator[None]:
-    if getattr(_mine, "is_held", False):
+    with nullcontext() if getattr(_mine, "is_held", False) else interrupts.whole(_taken()):
         yield
-        return
+
+
+@contextmanager
+def _taken() -> Iterator[None]:
     with _queue:
         _turn.acquire()
     try:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_named
+from workbench.engine import interrupts
 from workbench.engine.change import perform
 from workbench.engine.decode import definitions, tagged_in, untrusted
 from workbench.engine.devices import model_placement
@@ -35,8 +36,8 @@ def apply(rows: Row, model: nn.Module, trust: Trust, stored: Mapping[str, Tensor
     plan = plan_edit(current, wanted, trust, home, refill=True, strict=True, stored=stored)
     if plan.writes:  # Values alone go in as with `load_state_dict`.
         require_editable(model)
-    perform(plan.writes)
-    with torch.no_grad():
+    with interrupts.held(), torch.no_grad():
+        perform(plan.writes)
         for target, source in matcher.copies.values():
             target.copy_(source)
 

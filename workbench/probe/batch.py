@@ -1,6 +1,5 @@
 """One forward and backward pass, with every row's output and its gradient."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from workbench.catalog.memory import require_room, size_of
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments, follow, model_placement
 from workbench.engine.mismatch import run_or_refuse
@@ -20,23 +20,15 @@ from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
 from workbench.probe import graph
 from workbench.probe.attention import Attention
+from workbench.probe.keeper import Budget, Keeper, Record, Tap
 from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, require_loss
 from workbench.probe.moment import Moment
-from workbench.probe.stats import Summary, summarise
-from workbench.probe.taps import on_gradient
+from workbench.probe.stats import Summary
 from workbench.rows.errors import TableError, first_line
 from workbench.rows.row import walk
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Record:
-    """A value, and its gradient in the same structure, with None where no gradient arrived."""
-
-    value: Any
-    gradient: Any
 
 
 class Aim(NamedTuple):
@@ -64,6 +56,9 @@ class Pass:
     aim: Aim
     # The same pass, on the model as it was then, with a function of the output as its loss.
     again: Callable[[Loss], "Pass"]
+    budget: Budget
+    # The rows whose records have only figures.
+    left_out: tuple[str, ...]
     # Grad-CAM's maps before their ReLU, by sample and class, and then by row and call.
     class_maps: dict[tuple[int, int], dict[tuple[str, int], Tensor | None]] = field(
         default_factory=dict
@@ -76,17 +71,17 @@ class Pass:
     @cached_property
     def summaries(self) -> dict[tuple[str, int, str], Summary]:
         """By path, call and what: activation, gradient, weight or weight_gradient."""
-        values = {}
+        found = {}
         for path, calls in self.calls.items():
             for call, record in enumerate(calls):
-                # Masks and indices beside an activation would only blur its figures.
-                floats = [t for t in tensors_in(record.value) if t.is_floating_point()]
-                values[path, call, "activation"] = floats or tensors_in(record.value)
-                values[path, call, "gradient"] = tensors_in(record.gradient)
+                found[path, call, "activation"], found[path, call, "gradient"] = record.summaries()
         for path, record in self.weights.items():
-            values[path, 0, "weight"] = [record.value]
-            values[path, 0, "weight_gradient"] = tensors_in(record.gradient)
-        return {key: summarise(tensors) for key, tensors in values.items() if tensors}
+            found[path, 0, "weight"], found[path, 0, "weight_gradient"] = record.summaries()
+        return {key: summary for key, summary in found.items() if summary}
+
+    def require_kept(self, path: str) -> None:
+        if path in self.left_out:
+            raise self.budget.refusal(path)
 
 
 def with_input_gradients(work: Callable[[Callable[[Tensor], Tensor]], Result]) -> Result:
@@ -99,29 +94,42 @@ def with_input_gradients(work: Callable[[Callable[[Tensor], Tensor]], Result]) -
     return work(lambda tensor: tensor)
 
 
-def run_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Pass:
-    return with_input_gradients(partial(_run_batch, model, example, target, loss))
+def run_batch(
+    model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
+) -> Pass:
+    return with_input_gradients(
+        partial(_run_batch, model, example, target, loss, budget or Budget())
+    )
 
 
 def _run_batch(
-    model: nn.Module, example: Any, target: Any, loss: Loss | None, free: Callable[[Tensor], Tensor]
+    model: nn.Module,
+    example: Any,
+    target: Any,
+    loss: Loss | None,
+    budget: Budget,
+    free: Callable[[Tensor], Tensor],
 ) -> Pass:
     modules = {path: row.module for path, _, row in walk(read(model))}
     model = unwrap(model)
     require_loss(loss)
     require_values(model)
-    taps: dict[str, list[_Taps]] = defaultdict(list)
+    budget.require_rows(modules)
+    _require_room(model)
+    keeper = Keeper(budget)
     owners = [model, loss] if isinstance(loss, nn.Module) else [model]
 
     with (
         sandbox([part for owner in owners for part in owner.modules()], "copy"),
         torch.enable_grad(),
     ):
-        again = partial(_again, Moment([*model.modules()]), model, call_arguments(example, model))
+        again = partial(
+            _again, Moment([*model.modules()]), model, call_arguments(example, model), budget
+        )
         args, kwargs = map_tensors(free, call_arguments(example, model))
-        source = _Taps(args[0] if len(args) == 1 else args or kwargs)
+        source = Tap(args[0] if len(args) == 1 else args or kwargs)
         tracker = CallTracker(
-            module_paths(model), lambda call, output: taps[call.path].append(_Taps(output))
+            module_paths(model), lambda call, output: keeper.add(call.path, output, listener.found)
         )
         with AttentionListener(tracker.stack) as listener:
             output = run_or_refuse(tracker, args, kwargs)
@@ -134,7 +142,7 @@ def _run_batch(
             for path, parameter in model.named_parameters()
             if not nn.parameter.is_lazy(parameter)
         }
-    calls = {path: [tap.record() for tap in row] for path, row in taps.items()}
+    calls = {path: [tap.record() for tap in row] for path, row in keeper.taps.items()}
     return Pass(
         calls,
         weights,
@@ -145,6 +153,8 @@ def _run_batch(
         listener.found,
         aim,
         again,
+        budget,
+        tuple(path for path in modules if path in keeper.left_out),
     )
 
 
@@ -153,10 +163,21 @@ def require_values(model: nn.Module) -> None:
         raise TableError("The model is on the meta device, so it has shapes but no values.")
 
 
-def _again(moment: Moment, model: nn.Module, arguments: tuple[Any, Any], loss: Loss) -> Pass:
+def _require_room(model: nn.Module) -> None:
+    parameters = list(model.parameters())
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for device in {parameter.device for parameter in parameters}:
+        size = size_of(p for p in (*parameters, *trainable) if p.device == device)
+        what = "The pass's own copy of the weights, with their gradients, needs"
+        require_room(size, device, what, "Freeze some rows, or look at a part of the model.")
+
+
+def _again(
+    moment: Moment, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
+) -> Pass:
     args, kwargs = arguments
     with moment.revisited():
-        return run_batch(model, args or kwargs, None, loss)
+        return run_batch(model, args or kwargs, None, loss, budget)
 
 
 def _without_model(loss: Loss) -> Pass:
@@ -196,25 +217,6 @@ def backward(loss: Tensor, own: set[int]) -> None:
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:
     return (node.variable for node in graph.walk(loss.grad_fn) if hasattr(node, "variable"))
-
-
-class _Taps:
-    """The tensors in a value as they are now, and their gradients once those arrive."""
-
-    def __init__(self, value: Any) -> None:
-        self._gradients: list[list[Tensor]] = []
-        self._value = map_tensors(self._tap, value)
-
-    def _tap(self, tensor: Tensor) -> Tensor:
-        self._gradients.append([])
-        if tensor.requires_grad:
-            on_gradient(tensor, self._gradients[-1].append)
-        # `detach` shares storage, so a later in-place ReLU would overwrite the record.
-        return tensor.detach().clone()
-
-    def record(self) -> Record:
-        gradients = (next(iter(arrived), None) for arrived in self._gradients)
-        return Record(self._value, map_tensors(lambda _: next(gradients), self._value))
 
 
 def _as_array(target: Any) -> Any:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from workbench.probe.attention import require_index
-from workbench.probe.batch import Pass, Record
+from workbench.probe.batch import Pass
 from workbench.probe.grids import Grids, main_tensor
+from workbench.probe.keeper import Record
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_shape
 
@@ -36,6 +37,8 @@ def grad_cam(result: Pass, path: str, sample: int, call: int, target: int | None
     if path not in result.calls:
         raise TableError("The pass never calls this row.", row=path)
     require_index("call", call, len(result.calls[path]), path)
+    result.require_kept(path)
+    result.require_kept("")
     call %= len(result.calls[path])
     output = main_tensor(result.calls[path][call].value)
     folded = _fold(grids, path, output, 0)

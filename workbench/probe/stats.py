@@ -62,8 +62,39 @@ class Figures(Protocol):
 
 def summarise(tensors: Sequence[Tensor]) -> Summary:
     """One summary of all the values in `tensors`."""
-    parts = [_values(tensor) for tensor in tensors]
-    values = parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+    return pool([_summary(_values(tensor)) for tensor in tensors])
+
+
+def pool(parts: Sequence[Summary]) -> Summary:
+    if len(parts) == 1:
+        return parts[0]
+    count, nonfinite = sum(part.count for part in parts), sum(part.nonfinite for part in parts)
+    found = [(p, p.count - p.nonfinite, p.sample) for p in parts if p.sample is not None]
+    if not (size := count - nonfinite):
+        return Summary(count, count)
+    mean = sum(part.mean * (own / size) for part, own, _ in found)
+    within = (part.std * math.sqrt(own - 1) for part, own, _ in found)
+    between = ((part.mean - mean) * math.sqrt(own) for part, own, _ in found)
+    sample = torch.cat([_sample(s, -(-SAMPLE_SIZE * own // size)) for _, own, s in found])
+    return Summary(
+        count=count,
+        nonfinite=nonfinite,
+        mean=mean,
+        std=math.hypot(*within, *between) / math.sqrt(max(size - 1, 1)),
+        min=min(part.min for part, _, _ in found),
+        max=max(part.max for part, _, _ in found),
+        norm=math.hypot(*(part.norm for part, _, _ in found)),
+        zeros=sum(part.zeros * part.count for part, _, _ in found) / count,
+        quantiles=_quantiles(sample),
+        sample=sample,
+    )
+
+
+def _quantiles(sample: Tensor) -> tuple[float, ...]:
+    return tuple(sample.quantile(sample.new_tensor(QUANTILES)).tolist())
+
+
+def _summary(values: Tensor) -> Summary:
     count = len(values)
     if not count:
         return Summary(0, 0)
@@ -79,7 +110,7 @@ def summarise(tensors: Sequence[Tensor]) -> Summary:
         values = values.cpu().double()
     std, mean = (moment.item() for moment in torch.std_mean(values, correction=0))
     size = len(values)
-    sample = _sample(values).cpu().double()
+    sample = _sample(values).to("cpu", torch.float64, copy=True)
     return Summary(
         count=count,
         nonfinite=count - size,
@@ -89,7 +120,7 @@ def summarise(tensors: Sequence[Tensor]) -> Summary:
         max=high,
         norm=math.hypot(std, mean) * math.sqrt(size),
         zeros=(size - torch.count_nonzero(values).item()) / count,
-        quantiles=tuple(sample.quantile(sample.new_tensor(QUANTILES)).tolist()),
+        quantiles=_quantiles(sample),
         sample=sample,
     )
 
@@ -105,10 +136,10 @@ def _values(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype == torch.float64 else tensor.float()).flatten()
 
 
-def _sample(values: Tensor) -> Tensor:
-    if len(values) <= SAMPLE_SIZE:
+def _sample(values: Tensor, count: int = SAMPLE_SIZE) -> Tensor:
+    if len(values) <= count:
         return values
     # A stride would keep hitting the same channels, and the global generator is the user's.
     generator = torch.Generator().manual_seed(0)
-    picks = torch.randint(len(values), (SAMPLE_SIZE,), generator=generator, device="cpu")
+    picks = torch.randint(len(values), (count,), generator=generator, device="cpu")
     return values[picks.to(values.device)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
+from workbench.engine import interrupts
 from workbench.engine.devices import is_out_of_memory, model_placement
 from workbench.engine.sandbox import devices_of, random_state
 from workbench.engine.turns import turn
@@ -176,8 +177,9 @@ class Training:
             first = [score.loss]  # It has been worked out already.
             self.optimizer.step(lambda: first.pop() if first else self._backward(batch).loss)
         else:
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
+            with interrupts.held():  # Else some weights would have taken the step, and some not.
+                self._scaler.step(self.optimizer)
+                self._scaler.update()
         with warnings.catch_warnings(action="ignore") if self._scaler.is_enabled() else ExitStack():
             self._scheduler.after_step()  # It warns if the scaler withheld the first step.
         return True

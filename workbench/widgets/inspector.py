@@ -73,6 +73,8 @@ class Inspector:
             self._chart.show(list(_over_time(path, result, run)), note)
         else:
             captured = result if isinstance(result, Pass) else None
+            if captured and path in captured.left_out:
+                note = f"To save memory, it has no pictures: bench.run_batch(keep={path!r})."
             self._chart.show([figure for figure in _figures(path, row, captured) if figure], note)
 
     def close(self) -> None:

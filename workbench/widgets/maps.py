@@ -15,6 +15,7 @@ from workbench.probe import cam
 from workbench.probe.attention import attention_of, require_index
 from workbench.probe.batch import Pass
 from workbench.rows.errors import TableError, suggest
+from workbench.rows.row import is_within
 from workbench.widgets.charts import small_figure
 from workbench.widgets.pictures import WIDTH, picture_height, plain, shrunk
 
@@ -44,7 +45,12 @@ def attention(
     small: bool = False,
 ) -> go.Figure:
     _require_row(result, path)
-    found, calls = attention_of(result.attentions, path, call)
+    try:
+        found, calls = attention_of(result.attentions, path, call)
+    except TableError:
+        for row in (row for row in result.left_out if is_within(row, path)):
+            result.require_kept(row)
+        raise
     batch = next((t.shape for t in tensors_in(result.input.value) if not t.is_nested), ())
     weights = found.heads(batch, sample, window)
     heads = list(range(len(weights)))[: _SMALL_HEADS if small else None]
