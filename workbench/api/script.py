@@ -24,6 +24,7 @@ from workbench.rows.frame import nest
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import Row, ancestors, walk
+from workbench.rows.values import require_plain
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Script:
         while values[-1] is None and len(values) > 1:
             values.pop()
         source = {"insert": 0, "replace": 1}.get(verb)
+        require_plain([*(v for at, v in enumerate(values) if at != source), *named.values()])
         written = [
             self._source(line, value) if at == source else self._value(line, value)
             for at, value in enumerate(values)

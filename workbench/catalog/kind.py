@@ -161,7 +161,8 @@ class Kind:
     def _spell(self, name: str, value: Any) -> Any:
         value = value if self.unchecked else plain(value)
         if self.axes and name in SPATIAL and isinstance(value, tuple) and len(value) == self.axes:
-            return value[0] if len(set(value)) == 1 and value[0] is not None else value
+            is_one = value.count(value[0]) == len(value) and value[0] is not None
+            return value[0] if is_one else value
         return value
 
     def option_name(self, key: str) -> str:

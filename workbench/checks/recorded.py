@@ -177,7 +177,7 @@ class _Stretch:
         """Of each row's largest parameter."""
         weights, counts = _figures(record, "weight", "norm"), _figures(record, "weight", "count")
         updates = _figures(record, "update", "norm")
-        moving = updates.keys() & _figures(record, "weight_gradient", "norm").keys()
+        moving = updates.keys() & weights & _figures(record, "weight_gradient", "norm").keys()
         largest = {parent_path(path): path for path in sorted(moving, key=counts.__getitem__)}
         return [updates[path] / weights[path] for path in largest.values() if weights[path] > 0]
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from workbench.rows.values import too_deep
+
 Memo = MutableMapping[int, Any]
 
 
@@ -17,11 +19,13 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
     """Deep copies. `memo` maps the id of each module and tensor to the one that replaces it."""
     copies = {}
     for name, value in attributes.items():
-        _prepare(value, memo, set())
         # A copy that fails must leave no half-made object behind.
         attempt = ChainMap({}, memo)
         try:
+            _prepare(value, memo, set())
             copies[name] = copy.deepcopy(value, attempt)  # type: ignore[arg-type]
+        except RecursionError:
+            raise too_deep() from None
         except TypeError:  # Locks, open files and Python modules exist only once.
             copies[name] = value
         else:

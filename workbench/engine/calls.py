@@ -11,6 +11,7 @@ from torch import nn
 from workbench.engine import interrupts
 from workbench.engine.nested import shape_of
 from workbench.engine.read import children_of
+from workbench.rows.extent import require_depth
 from workbench.rows.row import is_within, join
 
 # Where `Module.compile` puts what is called in the module's stead.
@@ -32,6 +33,7 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
         found.append((path, module))
         if id(module) not in seen:
             seen.add(id(module))
+            require_depth(path.count(".") + 1, path)
             for name, child in children_of(module).items() if module._modules else ():
                 visit(join(path, name), child)
 

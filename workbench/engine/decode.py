@@ -15,6 +15,7 @@ from workbench.engine.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line
 from workbench.rows.row import SHARED, Row, walk
+from workbench.rows.values import require_count
 
 # By tag: the class, its parts, and how it is made from them.
 SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -35,6 +36,7 @@ _CODE = {
     "@method": "a method",
     "@graph": "a graph",
 }
+_LISTING = {*SIMPLE, "@list", "@dict", "@ordered", "@tensor", "@array", "@partial", "@graph"}
 
 
 def _tag(value: Any) -> str | None:
@@ -144,8 +146,14 @@ class Decoder:
         return made
 
     def _tagged(self, tag: str, content: Any, value: dict[str, Any]) -> Any:
+        if tag in _LISTING and type(content) not in (list, tuple):
+            # Such as a range, which would be spelled out, or a number, which would be a size.
+            raise TableError(f"The tag {tag!r} takes a list.", column="options")
         if tag in SIMPLE:
-            return SIMPLE[tag][2](self._value(content))
+            made = SIMPLE[tag][2](self._value(content))
+            if isinstance(made, range):  # Whatever takes it as an option may list it.
+                require_count((made.stop - made.start) // made.step)
+            return made
         match tag:
             case "@name":
                 return self._row_trust.find(content)
@@ -172,6 +180,9 @@ class Decoder:
                 )
                 return nn.Parameter(tensor, value["parameter"]) if "parameter" in value else tensor
             case "@array":
+                # In any other dtype, one value could take gigabytes.
+                if np.dtype(value["dtype"]).kind not in "biuf":
+                    raise TableError("An @array holds numbers or booleans.", column="options")
                 array = np.array(content, value["dtype"])
                 return array[0] if value["shape"] is None else array.reshape(value["shape"])
             case "@weakref":

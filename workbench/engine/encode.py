@@ -20,10 +20,12 @@ from torch import Tensor, fx, nn
 from workbench.catalog.registry import KINDS
 from workbench.engine.decode import SIMPLE, definitions
 from workbench.engine.read import empty_hook_stores
+from workbench.rows import limits
 from workbench.rows.errors import TableError, blame
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import SHARED, Row, join, walk
+from workbench.rows.values import require_count, require_plain, too_deep
 from workbench.rows.wires import Wires
 
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
@@ -48,6 +50,8 @@ class _Encoder:
         # Each entry keeps its object alive, so that no other can take its id().
         self._seen: dict[int, tuple[Any, int]] = {}
         self.repeated: set[int] = set()
+        # Within the row that is being encoded.
+        self._depth = self._count = 0
         self._parts: dict[int, dict[str, Any]] = {}
         for path, _, row in walk(root):
             if row.live is not None:
@@ -59,7 +63,9 @@ class _Encoder:
 
     def row(self, row: Row, path: str) -> Row:
         with blame(path):
+            self._count = 0
             options = {name: self._option(row, name, value) for name, value in row.options.items()}
+            require_plain(options.values())  # What could not be read again is not written.
             module = row.module
             if row.cls and module not in KINDS and module != SHARED:
                 module = self._name(row.cls, "Its class")
@@ -93,6 +99,15 @@ class _Encoder:
     def _value(self, value: Any) -> Any:
         if type(value) in _SCALARS:
             return value
+        self._depth, self._count = self._depth + 1, self._count + 1
+        if self._depth > limits.MAX_NESTING:
+            raise too_deep()
+        require_count(self._count)
+        encoded = self._compound(value)
+        self._depth -= 1
+        return encoded
+
+    def _compound(self, value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(self._value, value))
         if id(value) in self._parts:
@@ -123,6 +138,7 @@ class _Encoder:
             return {"@ordered" if cls is OrderedDict else "@dict": self._items(value.items())}
         if cls in _TAGS:
             tag, parts = _TAGS[cls]
+            require_count((value.stop - value.start) // value.step if cls is range else 0)
             return {tag: self._items(parts(value))}
         if isinstance(value, Tensor):
             if cls not in (Tensor, nn.Parameter):
@@ -131,6 +147,7 @@ class _Encoder:
                 {"parameter": value.requires_grad} if cls is nn.Parameter else {}
             )
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            require_count(value.size)
             shape = value.shape if isinstance(value, np.ndarray) else None
             return {"@array": value.ravel().tolist(), "dtype": value.dtype.name, "shape": shape}
         if cls is weakref.ref:

@@ -17,6 +17,7 @@ from workbench.catalog.wiring import wires_of
 from workbench.engine.runtime import is_remade, lasting_class
 from workbench.engine.trust import class_name
 from workbench.rows.errors import TableError
+from workbench.rows.extent import require_extent
 from workbench.rows.row import SHARED, Origin, Row, join
 from workbench.rows.wires import GRAPH
 
@@ -54,6 +55,7 @@ def read(model: nn.Module, *, defaults: bool = False) -> Row:
     if not isinstance(model, nn.Module):
         raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     model = unwrap(model)
+    require_extent(model, lambda module: children_of(module).items() if module._modules else ())
     return _Reader(defaults).row(model, "", vars(model).get(ROOT_NAME, ""), parent_training=True)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from torch import nn
@@ -13,9 +14,12 @@ from workbench.catalog.wiring import require_wired, with_defaults
 from workbench.engine import implied
 from workbench.engine.decode import Decoder
 from workbench.engine.forwards import optional_children, require_unreferenced, require_usable
+from workbench.engine.read import BASE_ATTRIBUTES
 from workbench.rows.errors import TableError, blame, suggest
-from workbench.rows.options import same
+from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
+from workbench.rows.options import brief_repr, same
 from workbench.rows.row import SHARED, Row, child_names, join, walk
+from workbench.rows.values import require_plain
 from workbench.rows.wires import GRAPH, unwired, wires_in
 
 FORMAT = 1
@@ -41,13 +45,19 @@ class Resolver:
     def __init__(self, decoder: Decoder, *, refill: bool = True) -> None:
         self._decoder = decoder
         self._refill = refill
+        self._rows = count(1)
 
     def resolve(self, root: Row) -> Row:
         root = self._resolve(root, "", is_wired=False)
+        require_shared_extent(root)
         require_wired(root)
         return root
 
     def _resolve(self, row: Row, path: str, *, is_wired: bool) -> Row:
+        # Edits and implied rows add to what was counted as the rows came in.
+        require_rows(next(self._rows))
+        require_path(path)
+        require_depth(path.count(".") + bool(path), path)
         # A row that has been taken out of a graph leaves its wiring behind.
         if wires := wires_in(row.options):
             row = replace(row, options=unwired(row.options))
@@ -117,6 +127,8 @@ class Resolver:
             reserved = _reserved_options(row)
             if kind:
                 args, named = self._decoder.decode((row.args, row.plain_options), row)
+                if row.cls is None and not kind.unchecked:  # `@same` can make a short text vast.
+                    require_plain([*args, *named.values()])
                 options = kind.bind(args, named, row.origin.options if row.origin else {})
                 return replace(row, options=options | reserved, args=())
             if module == SHARED:
@@ -155,16 +167,16 @@ def _reserved_options(row: Row) -> dict[str, Any]:
         names = value if isinstance(value, list | tuple | dict) else ()
         if not isinstance(value, _RESERVED[key]) or not all(isinstance(n, str) for n in names):
             raise TableError(f"{key} must be a {_RESERVED[key][0].__name__}, not {value!r}.")
+    if taken := sorted(BASE_ATTRIBUTES.intersection(reserved.get("@none", ()))):
+        raise TableError(f"@none cannot name {taken[0]!r}, which every module uses.")
     require_format(reserved.pop("@format", FORMAT))
     return reserved
 
 
 def require_format(version: Any) -> None:
     if version != FORMAT:
-        cause = (
-            f"It is in format {version!r}, and this Workbench reads format {FORMAT}. Upgrade it."
-        )
-        raise TableError(cause)
+        found = f"It is in format {brief_repr(version)}"
+        raise TableError(f"{found}, and this Workbench reads format {FORMAT}. Upgrade it.")
 
 
 def _shared_path(row: Row) -> str:

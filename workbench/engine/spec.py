@@ -12,6 +12,7 @@ from torch import nn
 from workbench.catalog.registry import kind_named
 from workbench.engine.read import read
 from workbench.rows.errors import TableError, blame
+from workbench.rows.extent import require_extent, require_rows
 from workbench.rows.frame import (
     COLUMNS,
     Placed,
@@ -43,13 +44,16 @@ def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) 
     if _has_depth(spec):
         spec = [spec]
     if not (isinstance(spec, list | tuple) and (not spec or _has_depth(spec[0]))):
+        require_extent(spec, _branches)
         return [Placed(0, 0, _tree(spec, modules))]
+    require_rows(count := len(spec))
     flat = []
     for position, cells in enumerate(spec):
         with blame(position):
             if not (isinstance(cells, list | tuple) and 2 <= len(cells) <= len(COLUMNS)):
                 raise TableError("A row is (depth, module[, name[, options]]), or (depth, spec).")
             if len(cells) == 2 and isinstance(cells[1], list | tuple | nn.Module):
+                require_rows(count := count + require_extent(cells[1], _branches) - 1)
                 flat.append(
                     Placed(position, parse_depth(cells[0]), _tree(cells[1], modules, is_head=True))
                 )
@@ -61,6 +65,19 @@ def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) 
 def _has_depth(cells: Any) -> bool:
     first = cells[0] if isinstance(cells, list | tuple) and cells else None
     return isinstance(first, Real) or (isinstance(first, str) and first.strip().isdecimal())
+
+
+def _branches(value: Any) -> list[tuple[str, Any]]:
+    """What `_tree` goes on to. A short list may hold another many times, or itself."""
+    if not _has_branches(value, is_head=False):
+        return []
+    parts = value if _has_branches(value[0], is_head=True) else value[1:]
+    return [(str(position), part) for position, part in enumerate(parts)]
+
+
+def _has_branches(value: Any, *, is_head: bool) -> bool:
+    is_list = isinstance(value, list | tuple) and len(value) > 0
+    return is_list and (not isinstance(value[0], str) or _is_tree(value, is_head))
 
 
 def _tree(value: Any, modules: list[nn.Module], *, is_head: bool = False) -> Row:
@@ -78,7 +95,7 @@ def _tree(value: Any, modules: list[nn.Module], *, is_head: bool = False) -> Row
             "A model is a DataFrame, a list of rows (depth, module[, name[, options]]), or a tree "
             f"[spec, child, …]; not {type(value).__name__}."
         )
-    if isinstance(value[0], str) and not _is_tree(value, is_head):
+    if not _has_branches(value, is_head=is_head):
         module, name, args, options = split_spec(value)
         return Row(module, name, options, args)
     parent = _tree(value[0], modules, is_head=True)

@@ -1,6 +1,8 @@
 """A definition as a file that a person can edit and git can diff: CSV, TSV or XLSX."""
 
 import csv
+import io
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,21 +15,21 @@ from workbench.engine.forwards import names_its_children
 from workbench.engine.read import as_definition
 from workbench.engine.resolve import FORMAT
 from workbench.engine.weights import own_tensors
-from workbench.rows import sheet
-from workbench.rows.errors import Line, TableError, first_line
+from workbench.files import workbook
+from workbench.rows import limits, sheet
+from workbench.rows.errors import Line, TableError, blame
 from workbench.rows.frame import DEFINITION, flat_rows, tree
-from workbench.rows.options import format_dict, format_options
+from workbench.rows.options import format_dict, format_options, require_readable
 from workbench.rows.row import Row, plain, walk
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*DELIMITERS, ".xlsx")
 
 _MAX_INLINE_VALUES = 10_000
-_MAX_XLSX_CELL = 32_767
 _REQUIRED = {"depth", "module"}
 
 # The default refuses a cell of over 128 kB, which a config with its class labels can be.
-csv.field_size_limit(max(csv.field_size_limit(), 1 << 26))
+csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_DEFINITION_BYTES))
 
 
 def write(root: Row, path: Path, suffix: str) -> None:
@@ -49,11 +51,28 @@ def cells(root: Row) -> dict[str, list[Any]]:
 
 
 def write_cells(lines: dict[str, list[Any]], path: Path, suffix: str) -> None:
+    """What could not be read again is refused."""
+    for row_path, (*_, options) in lines.items():
+        with blame(row_path):
+            require_readable(options)
     if suffix == ".xlsx":
-        _write_workbook(lines, path)
-        return
+        workbook.write(lines, path)
+    else:
+        _write_text(lines, path, DELIMITERS[suffix])
+    _require_size(path, suffix)
+
+
+def _require_size(path: Path, suffix: str) -> None:
+    size, verb = path.stat().st_size, "has"
+    if suffix == ".xlsx" and size <= limits.MAX_DEFINITION_BYTES:
+        size, verb = workbook.unpacked_size(path), "unpacks to"
+    if size > limits.MAX_DEFINITION_BYTES:
+        what, fix = f"The file {verb} {size:,} bytes", "Weights and data belong in other files."
+        raise limits.exceeded(what, limits.MAX_DEFINITION_BYTES, fix)
+
+
+def _write_text(lines: dict[str, list[Any]], path: Path, delimiter: str) -> None:
     # Options always stand in quotes, so that a file which is cut off inside them shows it.
-    delimiter = DELIMITERS[suffix]
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write(delimiter.join(DEFINITION) + "\n")
         for depth, module, name, options in lines.values():
@@ -71,8 +90,10 @@ def read(path: Path, suffix: str) -> Row:
 
 
 def records(path: Path, suffix: str) -> sheet.Records:
+    _require_size(path, suffix)
+    candidates: Iterable[tuple[sheet.Lines, bool]]
     if suffix == ".xlsx":
-        candidates = [(lines, False) for lines in _read_workbook(path)]
+        candidates = ((lines, False) for lines in workbook.sheets(path))
     else:
         candidates = _read_text(path)
     for lines, split_at_commas in candidates:
@@ -121,9 +142,11 @@ def option_text(row: Row) -> str:
 def _read_text(path: Path) -> list[tuple[sheet.Lines, bool]]:
     text = sheet.read_text(path)
     # The header says what separates the cells. A title above it may hold anything, even a quote.
-    lines = text.splitlines(keepends=True)
+    sheet.require_size(sheet.count_lines(text))
+    lines = io.StringIO(text, newline="").readlines()
     for number, line in enumerate(lines):
-        for delimiter in ",;\t|":
+        for delimiter in ",;\t|" if "depth" in line.lower() else "":
+            sheet.require_size(number, line.count(delimiter))
             cells = [cell.strip().strip('"') for cell in line.split(delimiter)]
             if sheet.find_header([cells], _REQUIRED) is not None:
                 body = "\n" * number + "".join(lines[number:])
@@ -133,41 +156,3 @@ def _read_text(path: Path) -> list[tuple[sheet.Lines, bool]]:
                     raise TableError("The file is cut off here.", row=Line(len(table)))
                 return [(table, delimiter == ",")]
     return []
-
-
-def _write_workbook(lines: dict[str, list[Any]], path: Path) -> None:
-    from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-
-    workbook = Workbook()
-    page = workbook.worksheets[0]
-    page.title, page.freeze_panes = "model", "A2"
-    page.append(DEFINITION)
-    for number, (row_path, (depth, *texts)) in enumerate(lines.items(), 2):
-        page.cell(number, 1, depth)
-        for column, text in enumerate(texts, 2):
-            if len(text) > _MAX_XLSX_CELL or ILLEGAL_CHARACTERS_RE.search(text):
-                raise TableError("It has text that no XLSX cell can hold. Use .csv.", row=row_path)
-            # The text format keeps a name such as 01 as it is when someone types it.
-            page.cell(number, column, sheet.escape(text) or None).number_format = "@"
-    for letter, width in zip("ABCD", (7, 24, 18, 90), strict=True):
-        page.column_dimensions[letter].width = width
-    workbook.save(path)
-
-
-def _read_workbook(path: Path) -> list[sheet.Lines]:
-    from openpyxl import load_workbook
-
-    try:
-        with path.open("rb") as file:
-            results, formulas = (load_workbook(file, data_only=only) for only in (True, False))
-    except Exception as error:  # A damaged archive fails in zlib, zipfile, XML or openpyxl.
-        raise TableError(f"It is no XLSX workbook, or is cut off: {first_line(error)}") from error
-    # A formula that no spreadsheet has computed stands as its text, and is refused as that.
-    return [
-        [
-            [next((str(v) for v in pair if v is not None), "") for pair in zip(*lines, strict=True)]
-            for lines in zip(computed.values, typed.values, strict=True)
-        ]
-        for computed, typed in zip(results.worksheets, formulas.worksheets, strict=True)
-    ]

@@ -17,9 +17,11 @@ from torch.nn.parameter import is_lazy
 from workbench.catalog.registry import KINDS
 from workbench.engine.encode import encode
 from workbench.engine.resolve import FORMAT, require_format
-from workbench.rows.errors import TableError, blame, first_line
+from workbench.rows import limits
+from workbench.rows.errors import DAMAGE, TableError, blame, first_line
+from workbench.rows.extent import require_rows
 from workbench.rows.frame import flat_rows, tree
-from workbench.rows.options import format_options, format_shape
+from workbench.rows.options import format_options, format_shape, require_readable
 from workbench.rows.row import Row, join, walk
 
 SUFFIX = ".safetensors"
@@ -50,17 +52,41 @@ def write(root: Row, path: Path) -> None:
             "depth": depth,
             "module": row.module,
             "name": row.name,
-            "options": format_options(row.options),
+            "options": _option_text(row, at),
             "parms": {n: keys[at, n] for n in row.parms or {} if (at, n) in keys},
             "buffers": {n: keys[at, n] for n in row.buffers or {} if (at, n) in keys},
         }
         for at, depth, row in walk(encoded)
     ]
-    table = {"format": FORMAT, "rows": rows, "tensors": store.layouts}
+    text = json.dumps({"format": FORMAT, "rows": rows, "tensors": store.layouts})
+    _require_header(len(text))
     try:
-        save_file(store.tensors, path, {"format": "pt", _METADATA_KEY: json.dumps(table)})
+        save_file(store.tensors, path, {"format": "pt", _METADATA_KEY: text})
     except SafetensorError as error:
+        if "header too large" in str(error):
+            _require_header(limits.MAX_HEADER_BYTES + 1)
         raise OSError(first_line(error)) from error
+    _require_header(_header_size(path))  # Older versions write what they cannot read.
+
+
+def _option_text(row: Row, path: str) -> str:
+    with blame(path):
+        require_readable(text := format_options(row.options))
+    return text
+
+
+def _header_size(path: Path) -> int:
+    """0 where the file does not start as the format has it."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+    return size if size <= path.stat().st_size else 0
+
+
+def _require_header(size: int) -> None:
+    if size > limits.MAX_HEADER_BYTES:
+        what = f"The file's header takes {size:,} bytes or more"
+        fix = "safetensors reads no more; save the model in parts."
+        raise limits.exceeded(what, limits.MAX_HEADER_BYTES, fix)
 
 
 class _Store:
@@ -112,6 +138,7 @@ class _Store:
 def _opened(path: Path) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
+    _require_header(_header_size(path))
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -149,13 +176,14 @@ def read(path: Path, *, copy: bool = False) -> tuple[Row, dict[str, Tensor]]:
         return _rows(table, tensors), tensors
     except TableError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+    except DAMAGE as error:
         cause = f"The table in its metadata is damaged: {type(error).__name__}: {first_line(error)}"
         raise TableError(cause) from error
 
 
 def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
     records, layouts = table["rows"], table["tensors"]
+    require_rows(len(records))
     cells = [{**record, "parms": None, "buffers": None} for record in records]
     flat = [
         p._replace(row=replace(p.row, name=records[p.place]["name"]))

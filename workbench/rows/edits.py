@@ -95,9 +95,9 @@ def free_name(name: str, siblings: Sequence[Row]) -> str:
     return unused(name, {sibling.name for sibling in siblings})
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def unused(name: str, taken: Container[str], start: int = 1) -> str:
     """The first of `name`, `name_2` and so on that is not taken."""
-    candidates = (f"{name}_{number}" if number > 1 else name for number in count(1))
+    candidates = (f"{name}_{number}" if number > 1 else name for number in count(start))
     return next(candidate for candidate in candidates if candidate not in taken)
 
 

@@ -4,6 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+# What reading JSON raises where a part is missing, too large, too deep or of another type.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError)
+# Comparing takes quadratic time.
+_LONGEST_WORD = 200
+
 
 class TableError(ValueError):
     """A table or an edit that cannot be built. Nothing has changed when it is raised.
@@ -66,7 +71,7 @@ def blame_file(file: object) -> Iterator[None]:
 def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float = 0.6) -> str:
     """The end of a sentence about an unknown word: the nearest known one, or `otherwise`."""
     spellings = {name.lower(): name for name in known}
-    nearest = get_close_matches(word.lower(), spellings, n=1, cutoff=cutoff)
+    nearest = get_close_matches(word[:_LONGEST_WORD].lower(), spellings, n=1, cutoff=cutoff)
     if nearest:
         return f"; did you mean {spellings[nearest[0]]!r}?"
     return f". {otherwise}".rstrip()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ import torch
 
 from workbench.rows.cells import Cell, Options, Tensors
 from workbench.rows.errors import TableError, blame, suggest
-from workbench.rows.options import Parsed, is_literal, named_options, parse_options
+from workbench.rows.extent import require_depth, require_path, require_rows
+from workbench.rows.options import Parsed, brief_repr, is_literal, named_options, parse_options
 from workbench.rows.row import Row, walk
+from workbench.rows.values import require_plain
 
 DEFINITION = ("depth", "module", "name", "options")
 COLUMNS = (*DEFINITION, "parms", "buffers")
@@ -76,6 +79,7 @@ def nest(flat: Sequence[Placed]) -> list[Row]:
         if not top <= depth <= previous + 1:
             cause = f"Its depth is {depth}, but here it can only be {top} to {previous + 1}."
             raise TableError(cause, row=place, column="depth")
+        require_depth(depth, place)
         if depth > previous:
             levels.append([])
         close_below(depth - top)
@@ -87,6 +91,7 @@ def nest(flat: Sequence[Placed]) -> list[Row]:
 
 def from_frame(frame: pd.DataFrame) -> list[Placed]:
     headers = column_names(frame.columns)
+    require_rows(int(frame.iloc[:, headers.index("module")].count()))
     rows = frame.itertuples(index=False, name=None)
     return flat_rows(enumerate(dict(zip(headers, cells, strict=True)) for cells in rows))
 
@@ -101,7 +106,7 @@ def column_names(header: Iterable[Any]) -> list[str]:
             raise TableError(f"The table has no column {column!r}; it has {headers}.")
     # Other columns are the user's own business, unless one is a slip for a column that is missing.
     missing = [column for column in COLUMNS if column not in headers]
-    for name in headers:
+    for name in dict.fromkeys(headers):
         if name not in COLUMNS and (hint := suggest(name, missing, cutoff=0.85)) != ".":
             raise TableError(f"The table has an unknown column {name!r}{hint}")
     return headers
@@ -114,6 +119,7 @@ def flat_rows(table: Iterable[tuple[int, Mapping[str, Any]]]) -> list[Placed]:
         if not all(_is_empty(cells.get(column)) for column in DEFINITION):
             with blame(place):
                 flat.append(Placed(place, parse_depth(cells.get("depth")), _row(cells)))
+            require_rows(len(flat))
     if not flat:
         raise TableError("The table has no rows.")
     return flat
@@ -122,13 +128,14 @@ def flat_rows(table: Iterable[tuple[int, Mapping[str, Any]]]) -> list[Placed]:
 def _row(cells: Mapping[str, Any]) -> Row:
     module = cells.get("module")
     if not isinstance(module, str) or _is_empty(module):
-        cause = f"The module must be text such as 'conv2d', not {module!r}."
+        cause = f"The module must be text such as 'conv2d', not {brief_repr(module)}."
         raise TableError(cause, column="module")
-    with blame(column="options"):
-        args, options = read_options(cells.get("options"))
     origins = (cell.origin for cell in cells.values() if isinstance(cell, Cell))
     origin = next(origins, None)
-    name = cells.get("name")
+    with blame(column="options"):
+        args, options = read_options(cells.get("options"), origin.options if origin else {})
+    if isinstance(name := cells.get("name"), str):
+        require_path(name)
     return Row(
         module=module.strip(),
         name=name if origin and isinstance(name, str) else _name(name),
@@ -149,10 +156,11 @@ def _is_empty(cell: Any) -> bool:
 def parse_depth(cell: Any) -> int:
     try:
         depth = float(cell.replace(",", ".") if isinstance(cell, str) else cell)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         depth = -1.0
     if depth < 0 or not depth.is_integer():
-        raise TableError(f"A depth is a whole number from 0 up, not {cell!r}.", column="depth")
+        cause = f"A depth is a whole number from 0 up, not {brief_repr(cell)}."
+        raise TableError(cause, column="depth")
     return int(depth)
 
 
@@ -162,23 +170,30 @@ def _name(cell: Any) -> str:
     if _is_empty(cell):
         return ""
     # pandas reads a column of positions as floats, because the root's name is missing.
-    if isinstance(cell, Real) and float(cell).is_integer():
-        return str(int(float(cell)))
-    raise TableError(f"A name is text, not {cell!r}. Options go in the next cell.", column="name")
+    with suppress(OverflowError):
+        if isinstance(cell, Real) and float(cell).is_integer():
+            return str(int(float(cell)))
+    cause = f"A name is text, not {brief_repr(cell)}. Options go in the next cell."
+    raise TableError(cause, column="name")
 
 
-def read_options(cell: Any) -> Parsed:
-    """Positional and named options from whatever an options cell may hold."""
+def read_options(cell: Any, as_read: Mapping[str, Any] | None = None) -> Parsed:
+    """Positional and named options from whatever an options cell may hold.
+
+    The values `as_read` are a model's own attributes, which may be of any size.
+    """
     if _is_empty(cell):
         return (), {}
     if isinstance(cell, str):
         return parse_options(cell)
     if isinstance(cell, Mapping):
-        return (), named_options(cell)
-    if isinstance(cell, list | tuple):
-        return tuple(cell), {}
-    if isinstance(cell, Real):
-        return (cell,), {}
+        for key, value in (named := named_options(cell)).items():
+            if not (as_read and as_read.get(key) is value):
+                require_plain([value])
+        return (), named
+    if isinstance(cell, list | tuple | Real):
+        require_plain(args := tuple(cell) if isinstance(cell, list | tuple) else (cell,))
+        return args, {}
     raise TableError(f"Options are a dict, a list or text, not a {type(cell).__name__}.")
 
 
@@ -187,6 +202,7 @@ def split_spec(spec: Sequence[Any]) -> tuple[str, str, tuple[Any, ...], dict[str
     module, *rest = spec
     name = rest.pop(0) if rest and isinstance(rest[0], str) else ""
     named = named_options(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
+    require_plain([*rest, *named.values()])
     return module.strip(), name, tuple(rest), named
 
 

@@ -3,13 +3,18 @@
 import ast
 import math
 import re
+import reprlib
+from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 
+from workbench.rows import limits
 from workbench.rows.errors import TableError
 from workbench.rows.names import importable_name
+from workbench.rows.values import require_count, require_plain, too_deep, too_many_digits, within
 from workbench.rows.wires import Wires
 
 Parsed = tuple[tuple[Any, ...], dict[str, Any]]
@@ -24,24 +29,34 @@ _WORDS = {
     "nan": math.nan,
 }
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_LITERALS = frozenset({list, tuple, dict, Wires, type(None), bool, int, float, str, torch.dtype})
+# A string or a comment. Nothing backtracks and no end is required, so a search takes linear time.
+_STRING = (
+    r"""(?P<quote>'{3}|"{3}|['"])(?:[^'"\\]++|\\[\s\S]?|(?!(?P=quote))['"])*+(?P=quote)?|#.*"""
+)
+# An f-string would hide any amount of code from the count.
+_VALUE = re.compile(
+    rf"""(?P<code>(?i:r?[ft]r?)['"])|{_STRING}|\d++\.?\d*+(?:e[+-]?\d++)?|\w++|[^\s,:=)\]}}-]"""
+)
 # Python's parser rejects keys such as `in`, `lambda` and `@frozen`, so keys are lifted out first.
-_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<![\w.])(@?[^\W\d]\w*)\s*=(?!=)")
+_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<![\w.])(?P<key>@?[^\W\d]\w*)\s*=(?!=)")
 _CURLY_QUOTES = str.maketrans("‘’“”", "''\"\"")
+_ONLY_PLAIN = "only plain values are allowed, with no calls or arithmetic"
 _EXAMPLE = "Options look like: 16, 32, kernel_size=3, padding='same'"
 
 
 def parse_options(text: str) -> Parsed:
     """Positional and named options from call-style text, or from a Python or JSON dict."""
+    require_readable(text)
     source = text.strip()
     if not re.search("['\"]", source):
         source = source.translate(_CURLY_QUOTES)  # Spreadsheets curl quotes as they are typed.
     keys: list[str] = []
 
     def lift(match: re.Match[str]) -> str:
-        if match[1] is None:
+        if match["key"] is None:
             return match[0]
-        keys.append(match[1])
+        keys.append(match["key"])
         return f"_{len(keys)}="
 
     code = f"f({_STRING_OR_KEY.sub(lift, source)}\n)"
@@ -55,13 +70,34 @@ def parse_options(text: str) -> Parsed:
             raise SyntaxError("invalid syntax")
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         cause = str(getattr(error, "msg", error)).partition(". ")[0].rstrip(".?")
+        # Python's parser has limits of its own, beyond ours.
+        if "too many nested" in cause or isinstance(error, RecursionError | MemoryError):
+            raise too_deep() from None
+        if "integer string conversion" in cause:
+            raise too_many_digits() from None
         raise TableError(f"Cannot read {_brief(text)}: {cause}. {_EXAMPLE}") from None
     if source.startswith("{") and len(args) == 1 and not keys:
+        if not isinstance(args[0], dict):
+            raise TableError(f"Cannot read {_brief(text)} as a dict. {_EXAMPLE}")
+        require_plain(args[0].values())
         return (), named_options(args[0])
-    for position, key in enumerate(keys):
-        if key in keys[:position]:
-            raise TableError(f"The option {key!r} is given twice.")
-    return args, dict(zip(keys, values, strict=True))
+    require_plain([*args, *values])
+    if len(named := dict(zip(keys, values, strict=True))) < len(keys):
+        raise TableError(f"The option {Counter(keys).most_common(1)[0][0]!r} is given twice.")
+    return args, named
+
+
+def require_readable(text: str) -> None:
+    """Refuses text that Python's parser would need too much memory for."""
+    if len(text) > limits.MAX_OPTION_TEXT:
+        what, fix = f"Its options have {len(text):,} characters", "Keep large data in a buffer."
+        raise limits.exceeded(what, limits.MAX_OPTION_TEXT, fix, column="options")
+    if len(text) > limits.MAX_OPTION_VALUES:
+        found = islice(_VALUE.finditer(text), limits.MAX_OPTION_VALUES + 1)
+        kinds = Counter(match.lastgroup for match in found)
+        require_count(kinds.total())
+        if kinds["code"]:
+            raise TableError(f"Cannot read {_brief(text)}: {_ONLY_PLAIN}.")
 
 
 def parse_value(text: str) -> Any:
@@ -75,7 +111,7 @@ def parse_value(text: str) -> Any:
 def named_options(options: Mapping[Any, Any]) -> dict[str, Any]:
     for key in options:
         if not isinstance(key, str):
-            raise TableError(f"An option's name must be text, not {key!r}.")
+            raise TableError(f"An option's name must be text, not {brief_repr(key)}.")
     return dict(options)
 
 
@@ -95,19 +131,29 @@ def _literal(node: ast.expr | None) -> Any:
             return list(map(_literal, items))
         case ast.Dict(keys=keys, values=values):
             return dict(zip(map(_literal, keys), map(_literal, values), strict=True))
-    raise ValueError("only plain values are allowed, with no calls or arithmetic")
+    raise ValueError(_ONLY_PLAIN)
 
 
 def _brief(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:60]}…")
 
 
-def is_literal(value: Any, depth: int = 50) -> bool:
+def brief_repr(value: Any) -> str:
+    """For a message about a value that may be of any size and depth."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits.
+        return f"<{type(value).__name__}>"
+
+
+def is_literal(value: Any) -> bool:
     """Whether a value survives being printed and parsed."""
-    if type(value) in (list, tuple, dict, Wires):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth > 0 and all(is_literal(item, depth - 1) for item in items)
-    return value is None or type(value) in (bool, int, float, str, torch.dtype)
+    if type(value) in (bool, float, str) or (type(value) is int and value.bit_length() < 64):
+        return True  # The usual case, several times for each option.
+    try:
+        return _LITERALS.issuperset(map(type, within([value])))
+    except TableError:
+        return False
 
 
 def same(a: Any, b: Any) -> bool:

@@ -141,7 +141,7 @@ def find(root: Row, path: str) -> Row:
 
 def is_position(name: str) -> bool:
     """Whether a name is one that a container could have given by itself: `1`, but not `01`."""
-    return name.isdecimal() and name == str(int(name))
+    return name.isascii() and name.isdecimal() and (name == "0" or name[0] != "0")
 
 
 def child_names(children: Sequence[Row], defaults: Sequence[str] = ()) -> list[str]:

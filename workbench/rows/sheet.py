@@ -6,7 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from workbench.rows import limits
 from workbench.rows.errors import Line, TableError
+from workbench.rows.extent import require_rows
 from workbench.rows.frame import DEFINITION, column_names, flat_rows, nest
 from workbench.rows.row import Row
 
@@ -38,7 +40,20 @@ def read_text(path: Path) -> str:
     return text
 
 
+def require_size(lines: int, cells: int = 0) -> None:
+    fix = "Keep only the model's table in it."
+    if lines > limits.MAX_LINES:
+        raise limits.exceeded(f"It has {lines:,} lines or more", limits.MAX_LINES, fix)
+    if cells > limits.MAX_CELLS:
+        raise limits.exceeded(f"It has {cells:,} cells or more", limits.MAX_CELLS, fix)
+
+
+def count_lines(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n")
+
+
 def split(text: str, delimiter: str) -> list[list[str]]:
+    require_size(count_lines(text), text.count(delimiter))
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
     )
@@ -60,11 +75,13 @@ def read_below(lines: Lines, header: int, *, split_at_commas: bool = False) -> R
 
 
 def _rows(lines: Lines, start: int, columns: list[str], split_at_commas: bool) -> Records:
-    while not columns[-1]:
-        columns = columns[:-1]
+    columns = columns[: max(at for at, name in enumerate(columns) if name) + 1]
+    require_rows(sum(any(map(str.strip, line)) for line in lines[start:]))
     records = []
     for number, line in enumerate(lines[start:], start + 1):
         cells = [cell.strip() for cell in line]
+        if "".join(cells) == "```":  # The end of a table that was copied out of Markdown.
+            continue
         if any(extra := cells[len(columns) :]):
             # Options that were typed into a text editor without quotes fall apart at their commas.
             if not (split_at_commas and columns[-1] == "options"):

@@ -1,5 +1,9 @@
 """Operators whose subgraphs are their rows, and the stand-in for one that cannot run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
 from typing import Any
 
 import torch
@@ -15,9 +19,13 @@ from workbench.catalog.onnx.types import (
     Refused,
     misshapen,
 )
+from workbench.catalog.registry import kind_of
+from workbench.rows import limits
 from workbench.rows.errors import TableError
 
 _ROLES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
+# Counts the trips of the outermost loop that is running, and of all within it.
+_TRIPS: ContextVar[Iterator[int] | None] = ContextVar("trips", default=None)
 
 
 class WithGraphs(Operator):
@@ -59,6 +67,19 @@ class _Subgraph:
             raise
         return (results,) if self.count == 1 else results
 
+    def has_fixed_condition(self) -> bool:
+        """Of a loop's body: whether its first output is the same on every trip."""
+        graph = self._graph
+        varying = {*graph.inputs[:1], *graph.inputs[2:]}
+        for name, reads, writes, outer, _ in plan_of(
+            graph.inputs, graph.outputs, graph.wiring
+        ).steps:
+            row = graph._modules[name]
+            kind = kind_of(type(row)) if isinstance(row, Operator) and not row._modules else None
+            if not (kind and kind.deterministic) or varying.intersection(reads + outer):
+                varying.update(filter(None, writes))
+        return varying.isdisjoint(graph.outputs[:1])
+
 
 def _truth(name: str, value: Tensor) -> bool:
     if value.numel() != 1:
@@ -82,15 +103,37 @@ def loop(
     """Runs the graph `body` below it on the trip's number, the condition and the carried values."""
     body, carried = graphs[0], list(v_initial)
     goes_on, trips = torch.tensor(True) if cond is None else cond, list[list[Tensor]]()
-    while (M is None or len(trips) < M) and _truth("cond", goes_on):
-        goes_on, *results = body(torch.tensor(len(trips)), goes_on, *carried)
-        carried = results[: len(carried)]
-        trips.append(results[len(carried) :])
+    with _counting() as made:
+        while (M is None or len(trips) < M) and _truth("cond", goes_on):
+            # Exporters give a `while` the largest M, so a large one alone says nothing.
+            is_long = M is None or limits.MAX_TRIPS < M
+            if len(trips) == 1 and is_long and body.has_fixed_condition():
+                number = "endless" if M is None else f"{M:,}"
+                raise _too_many(f"It would take {number} trips")
+            if (total := next(made)) > limits.MAX_TRIPS:
+                raise _too_many(f"It takes {total:,} trips or more, with the loops around it")
+            goes_on, *results = body(torch.tensor(len(trips)), goes_on, *carried)
+            carried = results[: len(carried)]
+            trips.append(results[len(carried) :])
     if trips:
         return (*carried, *(torch.stack(together(list(each))) for each in zip(*trips, strict=True)))
     return (
         (*carried, *_no_trips(body, carried)) if body.count > 1 + len(carried) else tuple(carried)
     )
+
+
+@contextmanager
+def _counting() -> Iterator[Iterator[int]]:
+    token = _TRIPS.set(made := _TRIPS.get() or count(1))
+    try:
+        yield made
+    finally:
+        _TRIPS.reset(token)
+
+
+def _too_many(what: str) -> TableError:
+    fix = "Give it a smaller trip count M, or a condition that turns false."
+    return limits.exceeded(what, limits.MAX_TRIPS, fix)
 
 
 def _no_trips(body: Any, carried: list[Any]) -> list[Tensor]:

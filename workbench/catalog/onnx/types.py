@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -96,7 +97,7 @@ def axis_of(axis: int, rank: int, name: str = "axis") -> int:
 
 def dtype_of(value: Any) -> torch.dtype | None:
     """From torch's dtype or its name, or from ONNX's number, where 0 is none."""
-    if value is None or value == 0:
+    if value is None or (isinstance(value, int | float | np.number) and value == 0):
         return None
     if isinstance(value, str):
         found = vars(torch).get(value.lower())

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 import onnx
-from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper, inliner
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper, inliner
 
-from workbench.files.onnx.facts import graphs_in
+from workbench.files.onnx.facts import graphs_in, row_name, subgraphs
+from workbench.rows.extent import require_extent
 
 # By domain, where ONNX's own is "".
 Opsets = Mapping[str, int]
@@ -47,6 +48,24 @@ def types_in(model: ModelProto) -> Types:
             t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer
         }
     return found
+
+
+def require_bounded(model: ModelProto) -> None:
+    """Before any function is expanded, by us or by inference: each may call the next one twice."""
+    # The same objects each time, so that a function is measured once.
+    bodies = {(f.domain, f.name, f.overload): _named(f) for f in reversed(model.functions)}
+
+    def rows(parent: GraphProto | NodeProto) -> list[tuple[str, Any]]:
+        if isinstance(parent, GraphProto):
+            return _named(parent)
+        below = [(str(graph.name), graph) for graph in subgraphs(parent)]
+        return below + bodies.get((parent.domain, parent.op_type, parent.overload), [])
+
+    require_extent(model.graph, rows)
+
+
+def _named(graph: GraphProto | FunctionProto) -> list[tuple[str, NodeProto]]:
+    return [(row_name(node.name or node.op_type), node) for node in graph.node]
 
 
 def expand(

@@ -1,8 +1,10 @@
 """An ONNX file as a graph with one row for each node, and weights in the rows that use them."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +24,27 @@ from workbench.engine.trust import Trust
 from workbench.files.onnx import facts, functions, nodes
 from workbench.files.onnx.facts import FACTS, facts_of, packed
 from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
+from workbench.rows import limits
 from workbench.rows.edits import unused
 from workbench.rows.errors import TableError, blame, first_line
+from workbench.rows.extent import require_depth, require_rows
 from workbench.rows.row import Row, join, walk
 from workbench.rows.wires import GRAPH
 
-# Functions within functions. One that calls itself gets this far.
-_DEEPEST = 32
 # A Constant node that one of these reads, other than first, is a weight.
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "PRelu")
 
 
 def read_model(path: Path) -> nn.Module:
+    if (size := path.stat().st_size) > limits.MAX_ONNX_BYTES:
+        fix = "Save its weights as external data."
+        raise limits.exceeded(f"The file has {size:,} bytes", limits.MAX_ONNX_BYTES, fix)
     try:
         proto = ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            what = f"Its subgraphs are nested more than {limits.MAX_SUBGRAPHS} deep"
+            raise limits.exceeded(what, limits.MAX_SUBGRAPHS, "protobuf reads no more.") from None
         raise TableError(f"It is no ONNX file, or is cut off: {first_line(error)}") from None
     if not (proto.graph.output and proto.opset_import):
         raise TableError("It is no ONNX file, or is cut off: it has no outputs or no opset.")
@@ -61,7 +69,6 @@ class _Scope:
     opsets: functions.Opsets
     types: Callable[[], functions.Types]
     weights: Mapping[str, TensorProto]
-    depth: int = 0
 
 
 class _Reader:
@@ -71,9 +78,10 @@ class _Reader:
         self._tensors: dict[int, tuple[TensorProto, Tensor]] = {}
         self._trainable: set[int] = set()
         self._first_holders: dict[int, str] = {}
+        self._rows = count(1)
 
     def root(self) -> Row:
-        model = self._model
+        functions.require_bounded(model := self._model)
         scope = _Scope(functions.opsets_of(model), cache(partial(functions.types_in, model)), {})
         fields = {f.name: value for f, value in model.ListFields() if f.name != "graph"}
         header = ModelProto(**fields, graph=_bare(model.graph))
@@ -99,9 +107,11 @@ class _Reader:
                 listed.append(onnx.helper.make_node("Identity", [value], [outputs[at]]))
         weighty = {value for node in listed if node.op_type in _LAYERS for value in node.input[1:]}
         rows: dict[str, Row] = {}
+        namesakes: Counter[str] = Counter()
         for at, node in enumerate(listed):
             wanted = facts.row_name(node.name) or f"{facts.row_name(node.op_type)}_{at}"
-            free = unused(wanted, rows)
+            namesakes[wanted] += 1
+            free = unused(wanted, rows, start=namesakes[wanted])
             with blame(join(path, free)):
                 rows[free] = self._node(node, free, join(path, free), scope)
             if node.op_type == "Constant" and weighty.intersection(node.output):
@@ -110,19 +120,20 @@ class _Reader:
         return Row(GRAPH, name, options, children=tuple(rows.values()))
 
     def _node(self, node: NodeProto, name: str, path: str, scope: _Scope) -> Row:
+        # ONNX's own functions, and graphs that are handed to one, add to what could be foreseen.
+        require_rows(next(self._rows))
+        require_depth(path.count(".") + 1)
         about: dict[str, Any] = {"name": node.name} if node.name not in (name, "") else {}
         try:
             if kind := self._kind(node, scope):
                 return self._operator(kind, node, name, path, scope, about)
-            if scope.depth > _DEEPEST:
-                raise functions.NoBody("its function calls itself")
             body = functions.expand(node, self._model, scope.opsets, scope.types)
         except NoDtype as error:
             return self._unknown(node, name, scope, about, f"its type {error} is not supported")
         except functions.NoBody as error:
             return self._unknown(node, name, scope, about, str(error))
         types = cache(partial(functions.types_in, body))
-        inner = _Scope(functions.opsets_of(body), types, scope.weights, scope.depth + 1)
+        inner = _Scope(functions.opsets_of(body), types, scope.weights)
         graph = GraphProto(node=body.graph.node, output=body.graph.output)
         graph.input.extend(value for value in body.graph.input if value.name not in scope.weights)
         return self._graph(
@@ -152,7 +163,8 @@ class _Reader:
         assert issubclass(kind.cls, Operator)
         domain = functions.domain_of(node.domain)
         options, legacy = nodes.options_of(node, scope.opsets.get(domain, 1), self._file)
-        tensors = {"tensor": options.pop("tensor")} if "tensor" in options else {}
+        is_held = isinstance(options.get("tensor"), Tensor)  # Not an attribute of that name.
+        tensors = {"tensor": options.pop("tensor")} if is_held else {}
         slots = nodes.slots_of(
             kind.cls, functions.schema_of(node.op_type, domain, scope.opsets), len(node.input)
         )

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from workbench.files.atomic import replacing
-from workbench.probe.live.record import FIGURES, LEVELS, StepRecord
+from workbench.probe.live.record import FIGURES, LEVELS, WHATS, StepRecord
 from workbench.probe.live.tables import figures_frame, metrics_frame
 from workbench.probe.live.timeline import Series, Timeline
-from workbench.rows.errors import TableError, first_line
+from workbench.rows.errors import DAMAGE, TableError, first_line
 from workbench.rows.sheet import escape
 
 FORMAT = 1
@@ -90,36 +90,61 @@ def read(folder: Path) -> Timeline:
             return _timeline(about, {name: stored.get_tensor(name) for name in stored.keys()})  # noqa: SIM118
     except TableError:
         raise
-    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (SafetensorError, *DAMAGE) as error:
         raise TableError(f"It is no whole {FILE} of a run: {first_line(error)}") from error
 
 
 def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
+    _require_sound(arrays)
     timeline = Timeline()
-    timeline.steps, timeline.is_live = int(about["steps"]), bool(about.get("live"))
+    timeline.steps, timeline.is_live = _whole(about["steps"]), bool(about.get("live"))
     timeline.modules = {str(path): str(name) for path, name in about["modules"].items()}
-    timeline.marks = [(int(step), str(text)) for step, text in about["marks"]]
+    timeline.marks = [(_whole(step), str(text)) for step, text in about["marks"]]
     timeline.notes = list(map(str, about["notes"]))
     lengths = about["metrics"]
     for name, points in zip(lengths, _cut(arrays["metrics"], lengths.values()), strict=True):
-        timeline.metrics[name] = Series([(int(step), value) for step, value in points.tolist()])
+        timeline.metrics[name] = Series([(_whole(step), value) for step, value in points.tolist()])
     layouts = [
-        (tuple((str(p), int(c), str(w)) for p, c, w in layout["keys"]), layout["units"])
+        (
+            tuple((str(p), _whole(c), WHATS[WHATS.index(w)]) for p, c, w in layout["keys"]),
+            layout["units"],
+        )
         for layout in about["layouts"]
     ]
-    chosen: list[Any] = [(int(step), *layouts[number]) for step, number in about["records"]]
+    chosen: list[Any] = [(_whole(step), *layouts[number]) for step, number in about["records"]]
     sizes = [len(keys) for _, keys, _ in chosen]
-    figures = _cut(arrays["figures"].reshape(-1, len(FIGURES)), sizes)
-    quantiles = _cut(arrays["quantiles"].reshape(-1, len(LEVELS)), sizes)
+    figures = _cut(arrays["figures"], sizes)
+    quantiles = _cut(arrays["quantiles"], sizes)
     shares = _cut(arrays["units"], [size for _, _, units in chosen for _, _, size in units])
     for step, keys, units in chosen:
-        found = {(str(path), int(call)): next(shares) for path, call, _ in units}
+        found = {(str(path), _whole(call)): next(shares) for path, call, _ in units}
         timeline.records.append(StepRecord(step, keys, next(figures), next(quantiles), found))
     return timeline
 
 
+def _require_sound(arrays: dict[str, Any]) -> None:
+    columns = {
+        "figures": (len(FIGURES),),
+        "quantiles": (len(LEVELS),),
+        "metrics": (2,),
+        "units": (),
+    }
+    for name, shape in columns.items():
+        if arrays[name].dtype.kind != "f" or arrays[name].shape != (len(arrays[name]), *shape):
+            raise ValueError(f"its {name} have the wrong shape or dtype.")
+    counts = arrays["figures"][:, [FIGURES.index("nonfinite"), FIGURES.index("count")]]
+    if not ((counts >= 0) & (counts < 2**63)).all():
+        raise ValueError("its figures have counts that cannot be.")
+
+
+def _whole(number: Any) -> int:
+    if not 0 <= int(number) < 2**63:
+        raise ValueError("a step or a count is out of range.")
+    return int(number)
+
+
 def _cut(array: Any, sizes: Any) -> Iterator[Any]:
-    bounds = np.cumsum([0, *sizes])
+    bounds = np.cumsum([0, *map(_whole, sizes)])
     if bounds[-1] != len(array):
         raise ValueError("its arrays do not match their description.")
     return (array[start:end] for start, end in pairwise(bounds))
