@@ -1,6 +1,7 @@
 """The functions that turn models into tables and back, and look at either."""
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -93,9 +94,8 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
         additions = [(start, row) for row in nest(flat)]
     else:
         # Each row that is shallower than all before it starts a tree of its own.
-        tops = [
-            i for i, placed in enumerate(flat) if all(placed.depth <= p.depth for p in flat[:i])
-        ]
+        least = accumulate((placed.depth for placed in flat), min)
+        tops = [at for at, depth in enumerate(least) if flat[at].depth == depth]
         spans = zip(tops, [*tops[1:], None], strict=True)
         additions = [(flat[first].depth, nest(flat[first:last])[0]) for first, last in spans]
     guests = list(map(read, modules))

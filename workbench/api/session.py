@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
@@ -133,10 +133,11 @@ class Session:
         """The rows' modules and plain options, without reading the rest of the model."""
         first_paths = {module: path for path, module in reversed(module_paths(unwrap(self.model)))}
         modules = {path: module for module, path in first_paths.items()}
-        rows = [read(modules[p]) if p in modules else find(self.rows(), p) for p in paths]
+        all_rows, wiring = cache(self.rows), cache(wires_of)
+        rows = [read(modules[p]) if p in modules else find(all_rows(), p) for p in paths]
         for at, path in enumerate(paths):
             if path and isinstance(graph := modules.get(parent_path(path)), Graph):
-                wires = wires_of(graph).get(path.rpartition(".")[2], {})
+                wires = wiring(graph).get(path.rpartition(".")[2], {})
                 rows[at] = replace(rows[at], options={**rows[at].options, **wires})
         return rows
 

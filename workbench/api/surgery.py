@@ -83,17 +83,19 @@ def _option_name(row: Row, key: str) -> str:
 
 def _set_alone(session: Session, changes: Mapping[str, Mapping[str, Any]], summary: str) -> Report:
     """`changes` is by path."""
-    rows = session.rows()
-    for path, options in changes.items():
-        row = find(rows, path)
+
+    def changed(options: Mapping[str, Any], row: Row) -> Row:
         new = replace(row, options={**row.options, **options})
         if "inputs" in options and row.module == GRAPH:
-            new = follow_names(new, names(row, "inputs"), names(new, "inputs"))
-        rows = edits.put(rows, path, new)
-        if "outputs" in options and wires_in(row.options):
-            graph = follow_names(
-                find(rows, parent_path(path)), names(row, "outputs"), names(new, "outputs")
-            )
+            return follow_names(new, names(row, "inputs"), names(new, "inputs"))
+        return new
+
+    before = session.rows()
+    rows = edits.change(before, {path: partial(changed, each) for path, each in changes.items()})
+    for path, options in changes.items():
+        if "outputs" in options and wires_in(find(before, path).options):
+            old, new = (names(find(tree, path), "outputs") for tree in (before, rows))
+            graph = follow_names(find(rows, parent_path(path)), old, new)
             rows = edits.put(rows, parent_path(path), graph)
     return session.apply(rows, summary)
 

@@ -1,9 +1,10 @@
 """What the Workbench's verbs do to a session, within an undo step."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ from workbench.engine.turns import turn
 from workbench.rows import edits, splices
 from workbench.rows.errors import TableError, blame, describe_row, first_line
 from workbench.rows.frame import nest, read_options
-from workbench.rows.row import SHARED, Row, ancestors, find, is_within, join, parent_path, walk
+from workbench.rows.row import SHARED, Row, ancestors, find, join, parent_path, walk
 from workbench.rows.wires import GRAPH, unwired
 
 # What a new row can be made from.
@@ -56,17 +57,18 @@ def build_for(spec: Spec, example: Any, trust: Trust, home: Placement) -> nn.Mod
 
 def replace_rows(session: Session, paths: Sequence[str], module: Source, options: Any) -> None:
     rows, summaries = session.rows(), []
-    # Children first, so that a container takes over what has been replaced below it.
-    for path in sorted(paths, key=lambda path: -len(list(ancestors(str(path))))):
-        old = find(rows, path)
+
+    def successor(path: str, old: Row) -> Row:
         with blame(path):
             new = replace(_new_row(session, module, options), name=old.name)
         kind = kind_named(new.module)
         if kind and kind.container and not new.children and not new.origin:
             new = replace(new, children=old.children)
         summaries.append(f"Replaced {describe_row(path)} with {kind.name if kind else new.module}.")
-        rows = edits.put(rows, path, _in_mode_of(old, _wired_as(rows, path, new)))
-    session.apply(rows, joined(summaries))
+        return _in_mode_of(old, _wired_as(rows, path, new))
+
+    changed = edits.change(rows, {path: partial(successor, path) for path in paths})
+    session.apply(changed, joined(summaries))
 
 
 def name_for(session: Session, row: Row, place: Mapping[str, str]) -> str:
@@ -100,28 +102,26 @@ def wrap_row(session: Session, path: str, module: str | None) -> None:
 
 
 def remove_rows(session: Session, paths: Sequence[str]) -> None:
-    rows = session.rows()
-    for path in paths:
-        find(rows, path)
-    tops = {p for p in paths if not any(is_within(p, other) for other in paths if other != p)}
-    ordered = [path for path, _, _ in walk(rows) if path in tops]
-    # From the last, since taking a row out renumbers those after it.
-    for parent, group in groupby(reversed(ordered), parent_path):
-        leaving = list(group)
-        if leaving[0] and find(rows, parent).module == GRAPH:
-            _remove_from_graph(session, parent, leaving[::-1])
-            continue
-        for path in leaving:
-            session.apply(edits.remove(session.rows(), path), f"Removed {describe_row(path)}.")
+    rows, bridges = session.rows(), dict[str, str]()
+    chosen = {path: find(rows, path).name for path in paths}
+    if "" in chosen:
+        raise TableError(edits.IRREMOVABLE, row="")
+    tops = [p for p, _, _ in walk(rows) if p in chosen and chosen.keys().isdisjoint(ancestors(p))]
+    leaving = defaultdict(list)
+    for path in tops:
+        leaving[parent_path(path)].append(chosen[path])
 
+    def without(names: list[str], parent: Row) -> Row:
+        if parent.module != GRAPH:
+            return edits.without(parent, set(names))
+        graph, made = splices.bridge(parent, names)
+        bridges.update(made)
+        return graph
 
-def _remove_from_graph(session: Session, parent: str, paths: Sequence[str]) -> None:
-    rows = session.rows()
-    graph, bridges = splices.bridge(find(rows, parent), [find(rows, path).name for path in paths])
-    summary = joined([f"Removed {describe_row(path)}." for path in paths])
-    session.apply(edits.put(rows, parent, graph), summary)
-    said = [f"{new} stands for {old}" for old, new in bridges.items()]
-    session.tell(Report("", notes=(f"Rewired: {few(said)}.",) * bool(said)))
+    rows = edits.change(rows, {path: partial(without, names) for path, names in leaving.items()})
+    session.apply(rows, joined([f"Removed {describe_row(path)}." for path in tops]))
+    if said := [f"{new} stands for {old}" for old, new in bridges.items()]:
+        session.tell(Report("", notes=(f"Rewired: {few(said)}.",)))
 
 
 def move_row(session: Session, path: str, place: Mapping[str, str]) -> None:
@@ -150,24 +150,35 @@ def rename_row(session: Session, path: str, name: str) -> None:
     session.apply(renamed, f"Renamed {describe_row(path)} to {name!r}.")
 
 
-def set_trainable(session: Session, path: str, trainable: bool) -> None:
-    parameters = list(filter(is_real_or_complex, _module(session, path).parameters()))
-    turning = [parameter for parameter in parameters if parameter.requires_grad != trainable]
-    groups = session.optimizer.param_groups if trainable and session.optimizer else None
-    lacking = set(parameters).difference(*(g["params"] for g in groups)) if groups else set()
-    if turning or lacking:
-        said = f"{'Unfroze' if trainable else 'Froze'} {describe_row(path)}."
-        report = Report(said if turning else f"Added {describe_row(path)} to the optimiser.")
+def set_trainable(session: Session, paths: Sequence[str], trainable: bool) -> None:
+    groups = session.optimizer.param_groups if trainable and session.optimizer else []
+    members = {parameter for group in groups for parameter in group["params"]}
+    turning, joining, summaries = set[nn.Parameter](), set[nn.Parameter](), []
+    for path, module in _modules(session, paths).items():
+        parameters = set(filter(is_real_or_complex, module.parameters()))
+        turns = {p for p in parameters - turning if p.requires_grad != trainable}
+        joins = parameters - members - joining if groups else set()
+        if turns:
+            summaries.append(f"{'Unfroze' if trainable else 'Froze'} {describe_row(path)}.")
+        elif joins:
+            summaries.append(f"Added {describe_row(path)} to the optimiser.")
+        turning |= turns
+        joining |= joins
+    if summaries:
         undo = perform([Freeze(parameter) for parameter in turning])
-        session.adopt(undo, report, joining=lacking)
+        session.adopt(undo, Report(joined(summaries)), joining=joining)
 
 
-def initialise(session: Session, path: str, scheme: str, settings: Mapping[str, Any]) -> None:
-    values = initial_values(_module(session, path), path, scheme, settings)
+def initialise(
+    session: Session, paths: Sequence[str], scheme: str, settings: Mapping[str, Any]
+) -> None:
+    values = {}
+    for path, module in _modules(session, paths).items():
+        values.update(initial_values(module, path, scheme, settings))
     undo = perform([Refill(tensor, new) for tensor, (_, new) in values.items()])
+    summary = joined([f"Initialised {describe_row(path)} by {scheme}." for path in paths])
     fresh = tuple(name for name, _ in values.values())
-    report = Report(f"Initialised {describe_row(path)} by {scheme}.", fresh=fresh)
-    session.adopt(undo, report, restarted=values)
+    session.adopt(undo, Report(summary, fresh=fresh), restarted=values)
 
 
 @turn()
@@ -190,10 +201,9 @@ def move_to(session: Session, device: Device) -> Report:
     return report
 
 
-def _module(session: Session, path: str) -> nn.Module:
-    module = session.some_rows([path])[0].live
-    assert module is not None
-    return module
+def _modules(session: Session, paths: Sequence[str]) -> dict[str, nn.Module]:
+    rows = zip(paths, session.some_rows(paths), strict=True)
+    return {path: row.live for path, row in rows if row.live is not None}
 
 
 def _new_row(session: Session, source: Source, options: Any) -> Row:

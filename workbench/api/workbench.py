@@ -226,8 +226,7 @@ class Workbench:
 
     def _set_trainable(self, verb: str, paths: list[str]) -> Report:
         with self._session.one_step(self._script.call(verb, paths)) as edit:
-            for path in paths:
-                verbs.set_trainable(self._session, path, verb == "unfreeze")
+            verbs.set_trainable(self._session, paths, verb == "unfreeze")
         return edit.report
 
     def init(
@@ -240,8 +239,7 @@ class Workbench:
         """
         paths, scheme = _listed(path), scheme_name(scheme)
         with self._session.one_step(self._script.call("init", paths, scheme, **settings)) as edit:
-            for each in paths:
-                verbs.initialise(self._session, each, scheme, settings)
+            verbs.initialise(self._session, paths, scheme, settings)
         return edit.report
 
     def set_lr(self, lr: float) -> Report:

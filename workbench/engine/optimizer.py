@@ -1,5 +1,6 @@
 """Keeps an optimiser in step with an edited model."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -119,7 +120,7 @@ def regroup(
         groups.note(parameter)
     members = [
         _Member(parameter, number, at, *coming[parameter])
-        for number, group in enumerate(groups.lists)
+        for number, group in enumerate(groups.lists())
         for at, parameter in enumerate(p for p in group if p in coming or p not in leaving)
         if parameter in coming
     ]
@@ -130,11 +131,13 @@ class _Groups:
     """The optimiser's lists as they are to be, in the order that a new optimiser would have."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.lists: list[list[Tensor]] = [list(group["params"]) for group in optimizer.param_groups]
-        self.homes = {p: number for number, group in enumerate(self.lists) for p in group}
+        self._lists: list[list[Tensor]] = [group["params"] for group in optimizer.param_groups]
+        self.homes = {p: number for number, group in enumerate(self._lists) for p in group}
         # Weights and biases are often in different groups, so a new one joins the last of its sort.
         self._sorts = {p.ndim > 1: number for p, number in reversed(self.homes.items())}
         self._latest: dict[int, Tensor] = {}
+        # By group and parameter, those that were added right after it, or else at the start.
+        self._added: dict[tuple[int, Tensor | None], list[Tensor]] = defaultdict(list)
 
     def note(self, parameter: Tensor) -> None:
         """Call this for each of the model's parameters in turn."""
@@ -143,9 +146,18 @@ class _Groups:
 
     def add(self, parameter: Tensor, beside: Tensor | None = None) -> None:
         number = self._sorts.get(parameter.ndim > 1, 0) if beside is None else self.homes[beside]
-        after, group = self._latest.get(number) if beside is None else beside, self.lists[number]
-        group.insert(next((at for at, p in enumerate(group, 1) if p is after), 0), parameter)
+        self._added[number, self._latest.get(number) if beside is None else beside].append(
+            parameter
+        )
         self.homes[parameter] = number
+
+    def lists(self) -> Iterator[list[Tensor]]:
+        for number, old in enumerate(self._lists):
+            group, waiting = [], [*reversed(old), *self._added.pop((number, None), ())]
+            while waiting:
+                group.append(parameter := waiting.pop())
+                waiting += self._added.pop((number, parameter), ())
+            yield group
 
 
 def _fresh_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """Edits as pure functions: each takes a tree of named rows and returns a new one."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 from workbench.rows.errors import TableError
-from workbench.rows.row import Row, find, is_position, is_within, join, parent_path
+from workbench.rows.row import Row, ancestors, find, is_position, is_within, join, parent_path
+
+IRREMOVABLE = "It cannot be removed, only replaced."
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,22 @@ def place_of(root: Row, path: str, if_root: str) -> Place:
 
 def put(root: Row, path: str, row: Row) -> Row:
     """The tree with `row` in place of the one at `path`."""
-    if not path:
-        return row
-    parent, old = find(root, parent_path(path)), find(root, path)
-    children = tuple(row if child is old else child for child in parent.children)
-    return put(root, parent_path(path), replace(parent, children=children))
+    return change(root, {path: lambda _: row})
+
+
+def change(root: Row, changes: Mapping[str, Callable[[Row], Row]]) -> Row:
+    """All in one pass, children first. The paths are those of the rows as they stand."""
+    for path in changes:
+        find(root, path)
+    above = {ancestor for path in changes for ancestor in ancestors(path)}
+
+    def visit(row: Row, path: str) -> Row:
+        if path in above:
+            children = (visit(c, join(path, c.name)) if c.name else c for c in row.children)
+            row = replace(row, children=tuple(children))
+        return changes[path](row) if path in changes else row
+
+    return visit(root, "")
 
 
 def rename(root: Row, path: str, name: str) -> Row:
@@ -55,11 +69,16 @@ def rename(root: Row, path: str, name: str) -> Row:
 
 def insert(root: Row, row: Row, where: Place) -> Row:
     _require_free(find(root, where.parent), row.name, join(where.parent, row.name))
-    return _rearrange(root, adding=(row, where))
+    return change(root, {where.parent: partial(_rearranged, adding=(where.position, row))})
 
 
 def remove(root: Row, path: str) -> Row:
-    return _rearrange(root, removing=place_of(root, path, "It cannot be removed, only replaced."))
+    where = place_of(root, path, IRREMOVABLE)
+    return change(root, {where.parent: partial(without, names={find(root, path).name})})
+
+
+def without(parent: Row, names: Container[str]) -> Row:
+    return _rearranged(parent, leaving=names)
 
 
 def move(root: Row, path: str, where: Place) -> Row:
@@ -70,7 +89,11 @@ def move(root: Row, path: str, where: Place) -> Row:
     if where.parent != source.parent and not is_position(row.name):
         _require_free(find(root, where.parent), row.name, path)
     name = "" if is_position(row.name) else row.name
-    return _rearrange(root, removing=source, adding=(replace(row, name=name), where))
+    adding = where.position, replace(row, name=name)
+    leaving = {row.name} if where.parent == source.parent else ()
+    changes = {source.parent: partial(without, names={row.name})}
+    changes[where.parent] = partial(_rearranged, leaving=leaving, adding=adding)
+    return change(root, changes)
 
 
 def append(root: Row, row: Row, depth: int) -> Row:
@@ -106,24 +129,18 @@ def _require_free(parent: Row, name: str, path: str) -> None:
         raise TableError(f"A sibling is already named {name!r}.", row=path, column="name")
 
 
-def _rearrange(
-    root: Row, removing: Place | None = None, adding: tuple[Row, Place] | None = None
+def _rearranged(
+    parent: Row, leaving: Container[str] = (), adding: tuple[int, Row] | None = None
 ) -> Row:
-    """Take a row out and put one in, in one pass, as either shifts the paths of the other."""
-    parents = [where.parent for where in (removing, adding[1] if adding else None) if where]
+    # As in torch's own `insert` and `del`, children named by position are renumbered.
+    children = [
+        None if child.name in leaving else _unnumbered(child, position)
+        for position, child in enumerate(parent.children)
+    ]
+    if adding:
+        children.insert(*adding)
+    return replace(parent, children=tuple(filter(None, children)))
 
-    def visit(row: Row, path: str) -> Row:
-        if not any(is_within(parent, path) for parent in parents):
-            return row
-        children: list[Row | None] = []
-        for position, child in enumerate(row.children):
-            visited = visit(child, join(path, child.name))
-            # As in torch's own `insert` and `del`, children named by position are renumbered.
-            if path in parents and child.name == str(position):
-                visited = replace(visited, name="")
-            children.append(None if Place(path, position) == removing else visited)
-        if adding and adding[1].parent == path:
-            children.insert(adding[1].position, adding[0])
-        return replace(row, children=tuple(child for child in children if child))
 
-    return visit(root, "")
+def _unnumbered(row: Row, position: int) -> Row:
+    return replace(row, name="") if row.name == str(position) else row

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,6 +64,11 @@ class Row:
     is_copy: bool = False
     # The module that the row was read from, before its module cell was changed.
     replaces: nn.Module | None = None
+
+    @cached_property
+    def named(self) -> dict[str, Row]:
+        """The children by name."""
+        return {child.name: child for child in reversed(self.children)}
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -130,8 +136,7 @@ def find(root: Row, path: str) -> Row:
         raise TableError(f"A row is named by its path as text, such as {str(path)!r}.")
     row = root
     for name in path.split(".") if path else ():
-        child = next((child for child in row.children if child.name == name), None)
-        if child is None:
+        if (child := row.named.get(name)) is None:
             paths = (known for known, _, _ in walk(root))
             hint = suggest(path, paths, "The paths are the table's index.")
             raise TableError(f"There is no row {path!r}{hint}")

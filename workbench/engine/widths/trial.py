@@ -80,18 +80,24 @@ class Trials:
     def _with_customary(self, surgery: Surgery) -> Surgery:
         """Bring sizes that the pass never reads up to date too."""
         made = {setting.place for setting in surgery.settings}
-        for setting, is_gone in list(customary_sizes(self._ties, surgery.sizes)):
-            if setting.place in made:
-                continue
-            if is_gone and self._goes_alike(surgery, setting):
-                surgery.settings.append(setting)
+        found = [
+            (s, g) for s, g in customary_sizes(self._ties, surgery.sizes) if s.place not in made
+        ]
+        surgery.stale.extend(setting for setting, is_gone in found if not is_gone)
+        # Each try costs a pass, and each layer may have such a size. Mostly they can all change.
+        groups = [[setting for setting, is_gone in found if is_gone]]
+        while groups and (group := groups.pop()):
+            if self._goes_alike(surgery, group):
+                surgery.settings.extend(group)
+            elif half := len(group) // 2:
+                groups += [group[half:], group[:half]]
             else:
-                surgery.stale.append(setting)
+                surgery.stale.extend(group)
         return surgery
 
-    def _goes_alike(self, surgery: Surgery, setting: Setting) -> bool:
-        """Add the setting to the edit, unless the passes then compute anything else."""
-        surgery.undo[:0] = undo = perform(swaps([setting]))
+    def _goes_alike(self, surgery: Surgery, settings: list[Setting]) -> bool:
+        """Add the settings to the edit, unless the passes then compute anything else."""
+        surgery.undo[:0] = undo = perform(swaps(settings))
         traces, gap = self._check(surgery.sizes)
         pairs = zip(surgery.traces, traces, strict=False)
         if gap or any(rescaled(*pair) is not None for pair in pairs):
