@@ -25,6 +25,7 @@ from torch import nn
 
 import workbench as wb
 from tests.onnx_cases import make_model
+from workbench.catalog.memory import _room_in_groups
 from workbench.rows import limits
 from workbench.rows.limits import (
     MAX_CELLS,
@@ -32,6 +33,7 @@ from workbench.rows.limits import (
     MAX_DEPTH,
     MAX_DIGITS,
     MAX_HEADER_BYTES,
+    MAX_LAYERS,
     MAX_LINES,
     MAX_NESTING,
     MAX_ONNX_BYTES,
@@ -49,7 +51,14 @@ ROOT = Path(__file__).parents[1]
 MORE_MEMORY, SECONDS_EACH = 2**30, 20
 HEADER = "depth,module,name,options\n"
 X = torch.ones(2)
+SLIP = "10000000, 10000000"
 node = helper.make_node
+
+
+class Greedy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(10**7, 10**7))
 
 
 def nested(times, wrap=lambda inner: [inner], start=1):
@@ -260,6 +269,26 @@ REFUSED = {
         ),
         "state": lambda: wb.load(state_of(tower_rows(5000))),
         "functions": lambda: with_functions(2000, 1),
+    },
+    MAX_LAYERS: {
+        "lstm": lambda: with_options("4, 4, num_layers=10000000", "lstm"),
+        "transformer": lambda: with_options("num_decoder_layers=10000000", "transformer"),
+    },
+    "400 TB of memory": {
+        "build": lambda: with_options(SLIP, "linear"),
+        "class": lambda: wb.build([(0, f"{__name__}.Greedy")], trust=[__name__]),
+        "replace": lambda: edited(lambda bench, last: bench.replace(last, "linear", SLIP)),
+        "set": lambda: edited(
+            lambda bench, last: bench.set(last, follow=False, in_features=10**7, out_features=10**7)
+        ),
+    },
+    # The machine has that much, but the cap does not allow it.
+    "GB of memory": {
+        "build": lambda: with_options("30000, 30000", "linear"),
+        "together": lambda: wb.build(["sequential", *[("linear", 4000, 4000)] * 50]),
+        "insert": lambda: edited(lambda bench, _: bench.insert("linear", "2, 300000000")),
+        "width": lambda: edited(lambda bench, last: bench.set(last, out_features=300_000_000)),
+        "batch": lambda: wb.Workbench(nn.Upsample(30000), torch.ones(1, 1, 2, 2)).run_batch(),
     },
     MAX_PATH: {
         "name": lambda: wb.build([(0, "sequential"), (1, "relu", "9" * (MAX_PATH + 1))]),
@@ -473,6 +502,22 @@ def test_the_limits_hold_under_caps_on_memory_and_time(tmp_path, monkeypatch):
         n: outcomes.get(n) for n, (_, words) in CASES.items() if words not in outcomes.get(n, "")
     }
     assert not wrong, child.stderr[-2000:]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path, version):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(["4:memory:/job/step", "0::/job/step"][version - 1])
+    job = tmp_path / "sys/fs/cgroup" / ["memory/job", "job"][version - 1]
+    (job / "step").mkdir(parents=True)
+    files = [
+        {"limit_in_bytes": 900, "usage_in_bytes": 700, "stat": "total_inactive_file 50"},
+        {"max": 900, "current": 700, "stat": "anon 650\ninactive_file 50"},
+    ]
+    for name, content in files[version - 1].items():
+        (job / f"memory.{name}").write_text(f"{content}\n")
+    (job / "step/memory.max").write_text("max\n")
+    assert list(_room_in_groups(tmp_path)) == [250]
 
 
 def test_the_manual_states_each_limit():

@@ -13,6 +13,7 @@ from torch import nn
 from workbench.catalog.ktorch import KTORCH_KEYS
 from workbench.catalog.memory import Rationed
 from workbench.catalog.option import REQUIRED, Option, plain
+from workbench.rows import limits
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row
@@ -216,7 +217,11 @@ class Kind:
             return self.convert[name](value)
         if self.unchecked:
             return value
-        return self.options[name].check(self._spell(name, value), self.axes * (name in SPATIAL))
+        value = self.options[name].check(self._spell(name, value), self.axes * (name in SPATIAL))
+        # Each layer takes memory even on the meta device.
+        if name.endswith("_layers") and isinstance(value, int) and value > limits.MAX_LAYERS:
+            raise limits.exceeded(f"{name} is {value:,}", limits.MAX_LAYERS, "Is it mistyped?")
+        return value
 
     def construct(self, options: Mapping[str, Any]) -> nn.Module:
         try:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from workbench.catalog.quiet import Quiet
 from workbench.rows.errors import TableError
 
 CPU = torch.device("cpu")
@@ -85,16 +85,12 @@ def _room_in_groups(root: Path = Path("/")) -> Iterator[int]:
                 yield room + sum(int(parts.get(name, 0)) for name in cached)
 
 
-class Rationed(TorchDispatchMode):
+class Rationed(Quiet):
     """Checks each tensor of a constructor that cannot be tried on the meta device."""
 
     def __init__(self, name: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._name = name
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Importing it takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
+
+from workbench.catalog.quiet import Quiet
 
 aten = torch.ops.aten
 
@@ -72,16 +73,6 @@ class Outcome(NamedTuple):
     flops: int
     # Whether the result is the first operand itself, as for an operation in place.
     is_operand: bool
-
-
-class Quiet(TorchDispatchMode):
-    """A mode that neither imports the compiler, which takes seconds, nor pays to switch it off."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 @lru_cache(maxsize=16384)

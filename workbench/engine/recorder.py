@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.engine.fake import Fake, Form, NeedsValues, Outcome, Quiet, aten, outcome
+from workbench.catalog.quiet import Quiet
+from workbench.engine.fake import Fake, Form, NeedsValues, Outcome, aten, outcome
 from workbench.engine.nested import is_real_or_complex, tensors_in
 from workbench.engine.ops import Op, Value, signature_of
 

@@ -8,6 +8,8 @@ MAX_ROWS = 250_000
 MAX_DEPTH = 120
 # Each row's path repeats its ancestors' names. Fused ONNX nodes have names of some thousands.
 MAX_PATH = 20_000
+# Of a kind that makes its own, such as lstm or encoder. The deepest transformers have 1,000.
+MAX_LAYERS = 5_000
 
 # These hold for one row's options. Long text is cheap, as an ONNX node that is kept whole needs.
 MAX_OPTION_TEXT = 100_000_000

@@ -12,7 +12,7 @@ from torch import distributed as dist
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from workbench.engine.fake import Quiet
+from workbench.catalog.quiet import Quiet
 from workbench.engine.nested import map_tensors, tensors_in
 
 _BATCH_NORM = inspect.signature(F.batch_norm)
