@@ -1,11 +1,15 @@
 """Where models and inputs go. The CUDA tests need only torch, pandas and pytest."""
 
+import subprocess
+
 import pytest
 import torch
 
 import workbench as wb
 from tests.handwritten import CASES
+from tests.jobs import ENVIRONMENT, torchrun, train_flags, weights
 from tests.models import cnn, images
+from workbench.cli import main
 from workbench.engine.devices import best_device
 from workbench.engine.nested import tensors_in
 
@@ -86,3 +90,13 @@ def test_a_width_follows_on_cuda_with_its_optimiser(name):
 
     assert devices(model) == {"cuda"}
     assert bench.problems.empty
+
+
+@needs_cuda
+def test_a_job_on_nccl_gives_the_weights_of_one_on_the_cpu(tmp_path):
+    launch = torchrun(min(torch.cuda.device_count(), 2), "--standalone", "-m", "workbench")
+    flags = train_flags(tmp_path / "cuda", optimizer="sgd")
+    subprocess.run(launch + flags, env=ENVIRONMENT, check=True, timeout=300)
+    assert main(train_flags(tmp_path / "cpu", optimizer="sgd", device="cpu")) == 0
+    found, wanted = (weights(tmp_path / name / "run") for name in ("cuda", "cpu"))
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)

@@ -12,6 +12,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pandas as pd
 import pytest
@@ -24,9 +25,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import workbench as wb
+from tests.jobs import samples
 from tests.onnx_cases import make_model
 from workbench.catalog.registry import KINDS
 from workbench.rows.options import format_options, parse_options
+from workbench.training import datafiles
+from workbench.training.job import checkpoint
 
 DATA = Path(__file__).parent / "data"
 fuzz = settings(
@@ -320,3 +324,31 @@ def test_a_changed_run_is_refused_or_gives_its_tables(part, tmp_path, data):
         assert repr(run)
         for table in (run.frame(), run.metrics, run.findings(), run.units()):
             assert isinstance(table, pd.DataFrame)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".npz"])
+@fuzz
+@given(data=st.data())
+def test_damaged_data_is_refused_or_finite(suffix, tmp_path, data):
+    frame, whole = samples(4).iloc[:, -3:], io.BytesIO()
+    if suffix == ".npz":
+        np.savez(whole, x=frame.iloc[:, :2], label=frame["label"])
+    else:
+        getattr(frame, f"to_{suffix[1:]}")(whole, index=False)
+    (file := tmp_path / f"data{suffix}").write_bytes(data.draw(damaged(whole.getvalue())))
+    with suppress(wb.TableError):
+        found = datafiles.read(file)
+        x, y = found.pair(found.usual_target)
+        assert len(x) == len(y)
+        assert x.isfinite().all()
+
+
+@fuzz
+@given(data=st.data())
+def test_a_changed_checkpoint_is_refused_or_read(tmp_path, data):
+    sample = DATA / "job_format_1" / "checkpoint.safetensors"
+    tensors, about = stored(sample, key := "workbench.checkpoint")
+    save_file(tensors, file := tmp_path / "c", {key: json.dumps(data.draw(mutated(about)))})
+    content = data.draw(st.just(file.read_bytes()) | damaged(sample.read_bytes()))
+    with suppress(wb.TableError):
+        assert isinstance(checkpoint.read(content), dict)

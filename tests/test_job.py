@@ -1,0 +1,142 @@
+"""`workbench train` in one process."""
+
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from torch import nn
+
+import workbench as wb
+from tests.jobs import ENVIRONMENT, NOISY, WORKBENCH, samples, train_flags, weights
+from workbench.cli import main
+
+SAMPLE = Path(__file__).parent / "data" / "job_format_1"
+
+
+def plainly_trained(frame, steps):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 3))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+    x, y = torch.tensor(frame.iloc[:, :16].to_numpy()), torch.tensor(frame["label"].to_numpy())
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def saved(frame, file):
+    if file.suffix == ".npz":
+        x = frame.iloc[:, :16]
+        np.savez(
+            file, x=x.to_numpy(str if (x.dtypes == "object").any() else None), label=frame["label"]
+        )
+    elif file.suffix == ".parquet":
+        frame.astype(dict.fromkeys(frame.select_dtypes("object", exclude="str"), str)).to_parquet(
+            file
+        )
+    else:
+        frame.to_csv(file, index=False)
+    return file
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".npz"])
+def test_it_trains_as_plain_pytorch_does(tmp_path, suffix):
+    data = saved(samples(40), tmp_path / f"own{suffix}")
+    assert main(train_flags(tmp_path, data=data, epochs=3, batch_size=40, device="cpu")) == 0
+    wanted = plainly_trained(samples(40), 3)
+    torch.testing.assert_close(weights(tmp_path / "run"), wanted, rtol=1e-3, atol=1e-4)
+    assert wb.Run.open(tmp_path / "run").steps == 3
+
+
+@pytest.mark.parametrize("value", ["soon", np.nan])
+@pytest.mark.parametrize(
+    ("suffix", "words"),
+    [
+        (".csv", ["Line 9 ", "'p2'"]),
+        (".parquet", ["Row 7 ", "'p2'"]),
+        (".npz", ["row 7, column 2"]),
+    ],
+)
+def test_a_bad_value_is_named_by_row_and_column(tmp_path, capsys, suffix, words, value):
+    frame = samples(20).astype({"p2": object if value == "soon" else float})
+    frame.loc[7, "p2"] = value
+    assert main(train_flags(tmp_path, data=saved(frame, tmp_path / f"own{suffix}"))) == 1
+    said = capsys.readouterr().err
+    assert [word for word in [f"own{suffix}", *words] if word not in said] == []
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_killed_job_is_followed_and_goes_on_to_the_same_weights(tmp_path, capsys):
+    flags = {"spec": NOISY, "epochs": 60, "scheduler": "cosine", "device": "cpu"}
+    line, out = train_flags(tmp_path / "killed", **flags), tmp_path / "killed" / "run"
+    with subprocess.Popen(WORKBENCH + line, env=ENVIRONMENT, stdout=subprocess.PIPE) as job:
+        while b"Epoch 1/" not in job.stdout.readline():
+            assert job.poll() is None
+        job.send_signal(signal.SIGSTOP)
+        run = wb.Run.open(out)
+        seen = run.steps
+        job.kill()
+    assert 0 < seen < 300
+    assert main(line) == 0
+    assert "Resuming at step" in capsys.readouterr().out
+    assert run.steps == 300
+
+    main(train_flags(tmp_path, **flags))
+    torch.testing.assert_close(weights(out), weights(tmp_path / "run"), rtol=0, atol=0)
+    assert run.metrics.equals(wb.Run.open(tmp_path / "run").metrics)
+
+
+def test_a_job_goes_on_from_the_middle_of_an_epoch(tmp_path, monkeypatch, capsys):
+    main(train_flags(tmp_path / "whole", NOISY, device="cpu"))
+    line, steps, step = (
+        train_flags(tmp_path, NOISY, device="cpu"),
+        iter(range(7)),
+        torch.optim.AdamW.step,
+    )
+
+    def failing(*args, **kwargs):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        return step(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("workbench.training.job.job._LEAST_GAP", 0)
+        patch.setattr("workbench.training.job.job._GAP_FACTOR", 0)
+        patch.setattr(torch.optim.AdamW, "step", failing)
+        assert main(line) == 130
+    assert main(line) == 0
+    assert "Resuming at step 7, in epoch 2" in capsys.readouterr().out
+    found, wanted = weights(tmp_path / "run"), weights(tmp_path / "whole" / "run")
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def test_another_jobs_folder_is_left_alone(tmp_path, capsys):
+    main(train_flags(tmp_path))
+    before = (model := tmp_path / "run" / "model.safetensors").read_bytes()
+    assert main(train_flags(tmp_path, lr=0.1)) == 1
+    assert "another --lr" in capsys.readouterr().err
+    with FileLock(tmp_path / "run" / ".lock"):
+        assert main(train_flags(tmp_path, epochs=3)) == 1
+    assert "Another job" in capsys.readouterr().err
+    (tmp_path / "run" / "checkpoint.safetensors").unlink()
+    assert main(train_flags(tmp_path)) == 1
+    assert model.read_bytes() == before
+    assert main([*train_flags(tmp_path, lr=0.1), "--restart"]) == 0
+    assert model.read_bytes() != before
+
+
+def test_a_job_in_format_1_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(SAMPLE, tmp_path / "job"))
+    line = "train net.csv --data data.csv --out . --lr 0.05 --device cpu --epochs 3"
+    assert main(line.split()) == 0
+    assert "Resuming at step 2" in capsys.readouterr().out
+    torch.testing.assert_close(
+        weights(Path()), plainly_trained(samples(12), 3), rtol=1e-3, atol=1e-4
+    )
+    assert list(wb.Run.open(".").metrics["step"].unique()) == [0, 1, 2]
