@@ -15,14 +15,14 @@ from workbench.catalog.memory import require_room, size_of
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments, follow, model_placement
 from workbench.engine.mismatch import run_or_refuse
-from workbench.engine.nested import differentiable, map_tensors, tensors_in
+from workbench.engine.nested import differentiable, map_tensors
 from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
 from workbench.probe import graph
 from workbench.probe.attention import Attention
 from workbench.probe.keeper import Budget, Keeper, Record, Tap
 from workbench.probe.listener import AttentionListener
-from workbench.probe.losses import Loss, compute_loss, require_loss
+from workbench.probe.losses import Loss, compute_loss, own_loss, require_loss
 from workbench.probe.moment import Moment
 from workbench.probe.stats import Summary
 from workbench.rows.errors import TableError, first_line
@@ -186,7 +186,7 @@ def _without_model(loss: Loss) -> Pass:
 
 def _aim(value: Tensor, output: Any, target: Any, loss: Loss | None) -> Aim:
     if target is not None or loss is None:
-        is_loss = target is not None or any(value is tensor for tensor in tensors_in(output))
+        is_loss = target is not None or own_loss(output) is not None
         return Aim(target, False, -1 if is_loss else 0)
     # A function is a score, unless it ends in one of torch's losses.
     node = value.grad_fn

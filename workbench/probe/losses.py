@@ -34,6 +34,7 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "multilabel": F.multilabel_soft_margin_loss,
 }
 _OF_CLASSES = ("ce", "nll", "multimargin")
+_TOTALS = ("loss", "total_loss", "loss_total")
 _OF_MODULES = {
     nn.CrossEntropyLoss: "ce",
     nn.NLLLoss: "nll",
@@ -188,13 +189,30 @@ def prediction(output: Any) -> Tensor:
 
 
 def own_loss(output: Any) -> Tensor | None:
-    own = output.get("loss") if isinstance(output, Mapping) else output
-    return own if isinstance(own, Tensor) and own.ndim == 0 and own.is_floating_point() else None
+    terms = list(_own_terms(output).values())
+    return sum(terms[1:], terms[0]) if terms else None
+
+
+def _own_terms(output: Any) -> dict[str, Tensor]:
+    """The parts of the loss that a model returns, by name."""
+    entries = output if isinstance(output, Mapping) else {"loss": output}
+    scalars = {
+        str(name): value
+        for name, value in entries.items()
+        if isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+    }
+    if total := next((name for name in _TOTALS if name in scalars), None):
+        return {total: scalars[total]}
+    # Beside a prediction, a scalar is a side term such as a router's, and not the whole aim.
+    if any(tensor.ndim for tensor in tensors_in(output)):
+        return {}
+    return {name: value for name, value in scalars.items() if "loss" in name.lower()} or scalars
 
 
 def _without_target(output: Any) -> tuple[Tensor, str]:
     if (own := own_loss(output)) is not None:
-        return own, "the model's own loss"
+        names = list(_own_terms(output))
+        return own, "the model's own loss" + f" ({' + '.join(names)})" * (len(names) > 1)
     # A plain sum is constant after a softmax or a norm, and would show no gradient at all.
     generator = torch.Generator().manual_seed(0)
     total = torch.zeros(())
