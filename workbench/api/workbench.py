@@ -28,6 +28,7 @@ from workbench.engine.devices import Device, Placement, best_device
 from workbench.engine.initialise import DEFAULT, scheme_name
 from workbench.engine.spec import Spec, from_spec
 from workbench.engine.trust import Trust
+from workbench.probe.feeding import suited, with_target
 from workbench.probe.keeper import BUDGET, Budget
 from workbench.probe.losses import Loss
 from workbench.rows.frame import to_frame
@@ -79,22 +80,23 @@ class Workbench:
         if optimizer is not None:
             require_optimizer(optimizer)
             defaults = replace(defaults, optimizer=optimizer)
-        batch = Batch(example, target, loss)
-        if data is not None and target is None:
-            batch = Batch(*first_batch(data, target_column), loss)
-        if example is None:
-            example = batch.example
+        is_from_data = data is not None and target is None
+        first = first_batch(data, target_column) if is_from_data else (example, target)
         home = Placement()
         if isinstance(model, os.PathLike) or (isinstance(model, str) and not kind_named(model)):
             model = load(model, trust=trust)
         if not isinstance(model, nn.Module):
             home = Placement(best_device())
-            model = verbs.build_for(model, example, Trust.of(trust), home)
+            given = first[0] if example is None else example
+            model = verbs.build_for(model, given, Trust.of(trust), home)
+        one_batch = None if target is None else (example, target)
+        batch = Batch(*(suited if is_from_data else with_target)(model, *first, loss), loss)
+        if example is None or not is_from_data:
+            example = batch.example
         own = optimizer if isinstance(optimizer, Optimizer) else None
         self._session = Session(
             model, example, batch, Trust.of(trust), home, own, History(history_bytes)
         )
-        one_batch = None if target is None else (example, target)
         self._trainer = Trainer(self._session, one_batch if data is None else data, defaults)
         self._doctor = doctor.Doctor(self._session, self._trainer)
         self._script = Script(lambda: self.model)

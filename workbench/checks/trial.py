@@ -22,6 +22,7 @@ from workbench.engine.read import unwrap
 from workbench.engine.sandbox import devices_of, sandbox
 from workbench.engine.trace import is_lazy_row
 from workbench.probe.batch import require_values
+from workbench.probe.feeding import suited
 from workbench.probe.losses import compute_loss
 from workbench.rows.errors import TableError
 from workbench.training.data import Batch, some_batches
@@ -55,6 +56,7 @@ class Trial:
             batches, targets = some_batches(
                 data, settings.target_column, settings.batch_size, steps, _MOST_BYTES
             )
+        batches = [suited(model, *batch, settings.loss) for batch in batches]
         size = (data.batch_size or 0) if isinstance(data, DataLoader) else None
         return cls(unwrap(model), batches, settings, steps, targets, size)
 

@@ -20,6 +20,7 @@ from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import sandbox
 from workbench.probe import graph
 from workbench.probe.attention import Attention
+from workbench.probe.feeding import with_target
 from workbench.probe.keeper import Budget, Keeper, Record, Tap
 from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, own_loss, require_loss
@@ -97,6 +98,7 @@ def with_input_gradients(work: Callable[[Callable[[Tensor], Tensor]], Result]) -
 def run_batch(
     model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
 ) -> Pass:
+    example, target = with_target(model, example, target, loss)
     return with_input_gradients(
         partial(_run_batch, model, example, target, loss, budget or Budget())
     )

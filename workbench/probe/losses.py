@@ -158,6 +158,10 @@ def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
     return LOSSES[name](scores, target)
 
 
+def is_of_output_alone(loss: Loss) -> bool:
+    return not (isinstance(loss, str) or _is_torch_loss(loss)) and _takes_one_argument(loss)
+
+
 def _is_torch_loss(loss: Callable[..., Tensor]) -> bool:
     return str(getattr(loss, "__module__", "")).startswith("torch.nn.")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
 from numbers import Real
 from typing import Any, cast
@@ -14,6 +15,7 @@ from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from workbench.engine.nested import map_tensors, tensors_in
+from workbench.probe.feeding import is_annotations
 from workbench.rows.errors import TableError, first_line, suggest
 
 BATCH_SIZE = 64
@@ -25,20 +27,28 @@ Batch = tuple[Any, Any]
 class Batches:
     """One epoch each time it is iterated."""
 
-    def __init__(self, loader: Iterable[Any], length: int | None, targets: Any = None) -> None:
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        length: int | None,
+        targets: Any = None,
+        target_column: str | None = None,
+    ) -> None:
         """`targets` are all of them, where they are at hand."""
         self._loader, self.length, self.targets = loader, length, targets
+        self._target_column = target_column
         if length == 0:
             raise TableError("The data is empty.")
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(_parted, self._loader)
+        return (_parted(batch, self._target_column) for batch in self._loader)
 
 
 def first_batch(data: Any, target_column: str | None = None) -> Batch:
+    batches = _batches(_source(data, target_column), BATCH_SIZE, target_column, shuffle=False)
     # Starting a loader draws a seed from the global generator.
     with torch.random.fork_rng(devices=[]):
-        batch = next(iter(_batches(_source(data, target_column), BATCH_SIZE, shuffle=False)), None)
+        batch = next(iter(batches), None)
     if batch is None:
         raise TableError("The data is empty.")
     return batch
@@ -53,8 +63,9 @@ def split(
         source, held_out = _hold_out(source, float(validation)) if validation else (source, None)
     else:
         held_out = None if validation is None else _source(validation, target_column, like=data)
-    training = _batches(source, batch_size, shuffle=True)
-    return training, None if held_out is None else _batches(held_out, batch_size, shuffle=False)
+    batches = partial(_batches, size=batch_size, target_column=target_column)
+    training = batches(source, shuffle=True)
+    return training, None if held_out is None else batches(held_out, shuffle=False)
 
 
 def some_batches(
@@ -65,7 +76,7 @@ def some_batches(
     If arrays have a sample that is not finite, it is in the first batch.
     """
     source = _source(data, target_column)
-    batches, found, size = _batches(source, batch_size, shuffle=True), [], 0
+    batches, found, size = _batches(source, batch_size, target_column, shuffle=True), [], 0
     with ExitStack() as stack:
         if generator := getattr(source, "generator", None):  # A loader's own must not move on.
             stack.callback(generator.set_state, generator.get_state())
@@ -102,6 +113,19 @@ class _Arrays:
         return []
 
 
+class _Annotated(Dataset[Any]):
+    """Pictures, each with a dict of its own."""
+
+    def __init__(self, pictures: Any, targets: Any) -> None:
+        self._pictures, self._targets = pictures, targets
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._pictures[index], self._targets[index]
+
+
 Source = _Arrays | Dataset[Any] | DataLoader[Any]
 
 
@@ -111,6 +135,10 @@ def _source(data: Any, target_column: str | None, like: Any = None) -> Source:
     if isinstance(data, pd.DataFrame):
         data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
     if isinstance(data, tuple | list) and len(data) == 2:
+        if isinstance(data[0], Tensor | list) and is_annotations(data[1]):
+            if len(data[0]) != len(data[1]):
+                raise TableError(f"The data has {len(data[0])} inputs but {len(data[1])} targets.")
+            return _Annotated(*data)
         x, y = map(_as_tensors, data)
         if isinstance(data[0], pd.DataFrame):  # Its columns are features, even whole numbers.
             x = x if x.is_floating_point() else x.float()
@@ -190,17 +218,30 @@ def _hold_out(source: Source, share: float) -> tuple[Source, Source]:
     return training, DataLoader(parts[1], **options)
 
 
-def _batches(source: Source, size: int, *, shuffle: bool) -> Batches:
+def _batches(source: Source, size: int, target_column: str | None, *, shuffle: bool) -> Batches:
     if isinstance(source, IterableDataset):
-        source = DataLoader(source, size)
+        source = DataLoader(source, size, collate_fn=_collated)
     if isinstance(source, DataLoader):
         with suppress(TypeError):  # A stream has no length.
-            return Batches(source, len(source))
-        return Batches(source, None)
+            return Batches(source, len(source), None, target_column)
+        return Batches(source, None, None, target_column)
     picks = _Picks(len(cast(Sized, source)), size, shuffle)
     if isinstance(source, _Arrays):
         return Batches(_Taken(source, picks), len(picks), source.pair[1])
-    return Batches(DataLoader(source, batch_sampler=picks), len(picks))
+    loader = DataLoader(source, batch_sampler=picks, collate_fn=_collated)
+    return Batches(loader, len(picks), None, target_column)
+
+
+def _collated(samples: list[Any]) -> Any:
+    """Pictures have different numbers of boxes, so detectors take a dict for each."""
+    is_pair = (
+        isinstance(samples, list) and isinstance(samples[0], tuple | list) and len(samples[0]) == 2
+    )
+    if not (is_pair and isinstance(samples[0][1], Mapping) and "boxes" in samples[0][1]):
+        return loading.default_collate(samples)
+    pictures, targets = map(list, zip(*samples, strict=True))
+    is_even = len({tensor.shape for tensor in tensors_in(pictures)}) == 1
+    return loading.default_collate(pictures) if is_even else pictures, targets
 
 
 class _Picks:
@@ -228,7 +269,12 @@ class _Taken:
         return map(self._arrays.take, self._picks)
 
 
-def _parted(batch: Any) -> Batch:
+def _parted(batch: Any, target_column: str | None) -> Batch:
+    if isinstance(batch, Mapping) and target_column is not None:
+        if target_column not in batch:
+            hint = suggest(target_column, batch, f"It has {', '.join(map(str, batch))}.")
+            raise TableError(f"A batch has no target {target_column!r}{hint}")
+        return {n: v for n, v in batch.items() if n != target_column}, batch[target_column]
     if isinstance(batch, Mapping | Tensor):
         return batch, None
     if len(batch) == 1:

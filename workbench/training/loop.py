@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
+from workbench.catalog.registry import kind_of
 from workbench.engine import interrupts
 from workbench.engine.devices import is_out_of_memory, model_placement
 from workbench.engine.sandbox import devices_of, random_state
@@ -19,7 +20,7 @@ from workbench.engine.turns import turn
 from workbench.probe.live.watcher import Watcher
 from workbench.rows.errors import TableError, first_line
 from workbench.training.data import Batch, split
-from workbench.training.objective import Objective, Score
+from workbench.training.objective import NoLoss, Objective, Score
 from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
 from workbench.training.settings import Settings, require_rate
 
@@ -206,7 +207,14 @@ class Training:
 
     def _validate(self, batch: Batch) -> None:
         with _mode(self._model, training=False), torch.no_grad():
-            self._add(self._score(batch), "val_")
+            try:
+                score = self._score(batch)
+            except NoLoss:
+                # A detector gives its losses only in train mode. Norms and dropout stay in eval.
+                for module in self._model.modules():
+                    module.training = bool(module._modules) and not kind_of(type(module))
+                score = self._score(batch)
+            self._add(score, "val_")
 
     def _add(self, score: Score, prefix: str) -> dict[str, float]:
         tensors: dict[str, Tensor | None] = {"loss": score.loss, "accuracy": score.accuracy}

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from workbench.engine.devices import call_arguments, follow
 from workbench.engine.nested import tensors_in
+from workbench.probe.feeding import is_annotations, suited
 from workbench.probe.losses import (
     Loss,
     class_axis,
@@ -22,6 +23,10 @@ from workbench.training.data import Batch
 _BINARY = ("bce", "bcelogits")
 # The label that torch's losses pass over, unless they are told another.
 _IGNORED = -100
+
+
+class NoLoss(TableError):
+    pass
 
 
 class Score(NamedTuple):
@@ -49,26 +54,28 @@ class Objective:
         return loss_name(self._loss) if self._loss else ""
 
     def score(self, model: nn.Module, batch: Batch) -> Score:
-        args, kwargs = call_arguments(batch[0], model)
-        return self.judge(model(*args, **kwargs), follow(batch[1], model), args, kwargs)
+        example, target = suited(model, *batch, self._given)
+        args, kwargs = call_arguments(example, model)
+        return self.judge(model(*args, **kwargs), follow(target, model), args, kwargs)
 
     def judge(self, output: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Score:
         """`args` and `kwargs` are what the model made the output from."""
         if self._loss is None and target is None:
             if (loss := own_loss(output)) is None:
-                raise TableError(
+                raise NoLoss(
                     "The data has no targets, and the model returns no loss of its own. Give data "
-                    "as (x, y), or pass a function of the output as loss=."
+                    "as (x, y), name a dict's target with target_column=, or pass a function of "
+                    "the output as loss=."
                 )
             # Only a classifier's labels line up with its output; a language model shifts them.
-            labels, count = kwargs.get("labels"), len(tensors_in((args, kwargs))[0])
+            labels, count = kwargs.get("labels"), _samples(args, kwargs)
             if isinstance(labels, Tensor) and labels.ndim == 1:
                 return Score(loss, _accuracy(output, labels, "", 1, _IGNORED), count)
             return Score(loss, None, count)
         chosen = self._choose(output, target)
         loss, _ = compute_loss(output, target, chosen, self._axis)
         if not isinstance(target, Tensor):
-            return Score(loss, None, len(tensors_in((args, kwargs))[0]))
+            return Score(loss, None, _samples(args, kwargs))
         ignored = getattr(chosen, "ignore_index", _IGNORED)
         weight = target.numel() if target.is_floating_point() else int((target != ignored).sum())
         accuracy = _accuracy(output, target, loss_name(chosen), self._axis or 1, ignored)
@@ -90,6 +97,11 @@ class Objective:
             is_torchs = not isinstance(self._loss, str) and loss_name(self._loss)
             self._axis = 1 if is_torchs else class_axis(scores[0], target)
         return self._loss
+
+
+def _samples(args: Any, kwargs: dict[str, Any]) -> int:
+    given = [*args, *kwargs.values()]
+    return len(next(filter(is_annotations, given), None) or tensors_in(given)[0])
 
 
 def _scores(output: Any) -> list[Tensor]:

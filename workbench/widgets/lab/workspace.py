@@ -11,6 +11,7 @@ import ipywidgets as widgets
 from workbench.api.report import few
 from workbench.api.session import Batch
 from workbench.api.workbench import Workbench
+from workbench.probe.feeding import suited
 from workbench.rows.errors import TableError
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
@@ -127,7 +128,8 @@ class Workspace:
         """The data, and its first batch with its targets."""
         if name in self._variables:
             self._say("")
-            return self._variables[name], *first_batch(self._variables[name])
+            data = self._variables[name]
+            return data, *suited(self.bench.model, *first_batch(data), None)
         found = datafiles.read(
             name if name == datafiles.DIGITS else self._folder / Path(name).expanduser()
         )

@@ -1,0 +1,140 @@
+"""Batches as real loaders give them, against the loop that one would write by hand."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset
+
+import workbench as wb
+from tests.models import assert_same_state
+
+fit = partial(wb.fit, optimizer="sgd", lr=0.1, progress=False)
+random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+
+
+def by_hand(model, loader, loss_of):
+    model = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for batch in loader:
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+    return model
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = nn.BatchNorm1d(3), nn.Linear(3, 5)
+
+    def forward(self, images, targets=None):
+        found = self.head(self.norm(torch.stack([image.mean((1, 2)) for image in images])))
+        if not self.training:
+            return [{"boxes": each[None, :4]} for each in found]
+        boxes = torch.stack([target["boxes"].mean(0) for target in targets])
+        return {"boxes": F.l1_loss(found[:, :4], boxes), "objects": found[:, 4].exp().mean()}
+
+
+PICTURES = [random(3, 4 + at, 5) for at in range(6)]
+BOXES = [{"boxes": random(1 + at, 4), "image_id": at} for at in range(6)]
+SCENES = list(zip(PICTURES, BOXES, strict=True))
+ZIPPED = DataLoader(SCENES, 3, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
+
+
+def detection_loss(model, batch):
+    return sum(model(*map(list, batch)).values())
+
+
+def test_a_detector_gets_its_targets_from_the_usual_loader():
+    model = Detector()
+    bench = wb.Workbench(model, data=ZIPPED)
+    first = detection_loss(copy.deepcopy(model), next(iter(ZIPPED)))
+    assert bench.problems.empty
+    assert bench.run_batch().loss == pytest.approx(first.item())
+    assert "no_gradient" not in bench.diagnose(steps=2)["rule"].tolist()
+
+    plain = by_hand(model, ZIPPED, detection_loss)
+    fit(model, ZIPPED)
+    assert_same_state(model, plain)
+
+
+@pytest.mark.parametrize("data", [(PICTURES, BOXES), Subset(SCENES, range(6))])
+def test_boxes_need_no_collate_function(data):
+    model = Detector()
+    loss = detection_loss(copy.deepcopy(model), (PICTURES, BOXES)).item()
+    assert wb.capture(model, PICTURES, target=BOXES).loss == pytest.approx(loss)
+    assert wb.Workbench(model, PICTURES, target=BOXES).problems.empty
+    assert fit(model, data).metrics["loss"].tolist() == pytest.approx([loss])
+
+
+def test_a_detector_is_validated_without_moving_its_norms():
+    model = Detector()
+    plain = by_hand(model, ZIPPED, detection_loss)
+    run = fit(model, ZIPPED, validation=ZIPPED)
+    assert_same_state(model, plain)
+    assert all(module.training for module in model.modules())
+    plain.norm.eval()
+    losses = [detection_loss(plain, batch).item() for batch in ZIPPED]
+    assert run.metrics["val_loss"].iloc[-1] == pytest.approx(sum(losses) / 2)
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 3)
+
+    def forward(self, a, b):
+        return self.fc(a * b)
+
+
+class Whole(Pair):
+    def forward(self, batch):
+        return super().forward(batch["a"], batch["b"])
+
+
+class Masked(Pair):
+    def forward(self, a, mask=1):
+        return super().forward(a, mask)
+
+
+def records(target):
+    return [
+        {"a": random(4), "b": random(4), target: at % 3, "name": f"item {at}", "index": at}
+        for at in range(6)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cls", "key", "column"),
+    [(Pair, "label", None), (Pair, "species", "species"), (Whole, "species", "species")],
+)
+def test_a_dict_gives_the_model_what_it_takes_and_the_loss_its_target(cls, key, column):
+    model, loader = cls(), DataLoader(records(key), 3)
+
+    def loss_of(model, batch):
+        return F.cross_entropy(model.fc(batch["a"] * batch["b"]), batch[key])
+
+    bench = wb.Workbench(model, data=loader, target_column=column)
+    assert bench.run_batch().loss == pytest.approx(loss_of(model, next(iter(loader))).item())
+    plain = by_hand(model, loader, loss_of)
+    fit(model, loader, target_column=column)
+    assert_same_state(model, plain)
+
+
+def test_a_misspelt_key_is_not_passed_over():
+    loader = DataLoader(records("label"), 3)
+    assert "'b'" in wb.Workbench(Masked(), data=loader).problems.at["", "problem"]
+    with pytest.raises(wb.TableError, match=r"no target 'labl'.*label"):
+        fit(Pair(), loader, target_column="labl")
+
+
+def test_a_samples_tuple_of_inputs_stays_several_inputs():
+    model = Pair()
+    loader = DataLoader([((r["a"], r["b"]), r["y"]) for r in records("y")], 3)
+    plain = by_hand(model, loader, lambda m, batch: F.cross_entropy(m(*batch[0]), batch[1]))
+    fit(model, loader)
+    assert_same_state(model, plain)
