@@ -1,7 +1,7 @@
 """Marks added rows that a foreign `forward` turns out never to call.
 
 Most such edits are refused from the class's code. These are the rest, which only a pass can show,
-such as a layer added to a list that `forward` cuts to the length in its config.
+such as a layer added to a list that `forward` cuts to a fixed length.
 """
 
 from weakref import WeakSet

@@ -36,10 +36,12 @@ from workbench.engine.read import read, unwrap
 from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
 from workbench.engine.spread import require_editable
+from workbench.engine.stacks import restacked
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
 from workbench.engine.weights import own_tensors
+from workbench.engine.widths.trial import swaps
 from workbench.probe.batch import Pass, run_batch
 from workbench.probe.drift import Drift, outputs
 from workbench.probe.keeper import Budget
@@ -181,7 +183,18 @@ class Session:
             self._additions.note(before, after)
             self.keys.hand_on(before, after)
             self.tell(Report("", (), (), *losses(before, after)))
+            if not refill:  # A table says what every option is.
+                self._follow_stacks(before, after)
         return Report(summary, plan.resized, plan.fresh)
+
+    def _follow_stacks(self, before: Row, after: Row) -> None:
+        followed: dict[str, dict[str, Any]] = {}
+        settings = list(restacked(before, after))
+        # The rows above come first, and a report shows only the first few.
+        for path, _, name, value in sorted(settings, key=lambda setting: setting.path.count(".")):
+            followed.setdefault(path, {})[name] = value
+        if settings:
+            self.adopt(perform(swaps(settings)), Report("", followed=followed))
 
     def _plan(self, before: Row, rows: Row, refill: bool) -> Plan:
         plan = plan_edit(before, rows, self.trust, self.placement, refill=refill)

@@ -1,0 +1,73 @@
+"""After an edit to its list of layers, a model is what its constructor would make."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import workbench as wb
+
+TOKENS = torch.tensor([[5, 9, 3, 7]])
+SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "vocab_size": 50}
+
+
+def qwen():
+    kinds = ["sliding_attention", "full_attention", "full_attention"]
+    window = {"layer_types": kinds, "use_sliding_window": True, "sliding_window": 2}
+    config = hf.Qwen2Config(**SIZES, **window, num_hidden_layers=3, num_key_value_heads=1)
+    return hf.Qwen2ForCausalLM(config).eval(), "model.layers"
+
+
+def t5():
+    config = hf.T5Config(
+        vocab_size=50,
+        d_model=8,
+        d_kv=4,
+        d_ff=8,
+        num_heads=2,
+        num_layers=3,
+        decoder_start_token_id=0,
+    )
+    return hf.T5ForConditionalGeneration(config).eval(), "decoder.block"
+
+
+def generated(model, use_cache):
+    settings = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    return model.generate(TOKENS, use_cache=use_cache, **settings).logits
+
+
+@pytest.mark.parametrize(
+    ("make", "edit"),
+    [
+        (qwen, lambda bench, layers: bench.remove(f"{layers}.0")),
+        (qwen, lambda bench, layers: bench.duplicate(f"{layers}.0")),
+        (qwen, lambda bench, layers: bench.move(f"{layers}.0", after=f"{layers}.2")),
+        (t5, lambda bench, layers: bench.remove(f"{layers}.1")),
+    ],
+)
+def test_a_transformer_still_generates_and_fits_its_config(make, edit):
+    model, layers = make()
+    bench, config, before = wb.Workbench(model), model.config.to_dict(), generated(model, True)
+
+    edit(bench, layers)
+
+    fresh = type(model)(copy.deepcopy(model.config)).eval()
+    fresh.load_state_dict(model.state_dict())
+    torch.testing.assert_close(generated(model, True), generated(fresh, False))
+    bench.undo()
+    assert model.config.to_dict() == config
+    torch.testing.assert_close(generated(model, True), before)
+
+
+def test_a_count_that_two_lists_share_stays():
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.num_layers = 2
+            self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+            self.norms = nn.ModuleList(nn.LayerNorm(2) for _ in range(2))
+
+    wb.Workbench(model := Twins()).remove("layers.0")
+    assert model.num_layers == 2
