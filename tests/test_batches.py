@@ -1,6 +1,7 @@
 """Batches as real loaders give them, against the loop that one would write by hand."""
 
 import copy
+from collections import namedtuple
 from functools import partial
 
 import pytest
@@ -138,3 +139,20 @@ def test_a_samples_tuple_of_inputs_stays_several_inputs():
     plain = by_hand(model, loader, lambda m, batch: F.cross_entropy(m(*batch[0]), batch[1]))
     fit(model, loader)
     assert_same_state(model, plain)
+
+
+@pytest.mark.parametrize("record", [dict, namedtuple("Output", "embedding logits")])
+def test_the_loss_is_of_the_logits_wherever_they_stand(record):
+    class Both(nn.Linear):
+        def forward(self, x):
+            return record(embedding=x * self.weight[0], logits=super().forward(x))
+
+    model, x, y = Both(4, 3), random(12, 4), torch.arange(12) % 3
+    logits = F.linear(x, model.weight, model.bias)
+    loss, accuracy = (
+        F.cross_entropy(logits, y).item(),
+        (logits.argmax(1) == y).float().mean().item(),
+    )
+    assert wb.capture(model, x, target=y).loss == pytest.approx(loss)
+    metrics = fit(model, (x, y)).metrics
+    assert metrics.loc[0, ["loss", "accuracy"]].tolist() == pytest.approx([loss, accuracy])

@@ -34,6 +34,7 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "multilabel": F.multilabel_soft_margin_loss,
 }
 _OF_CLASSES = ("ce", "nll", "multimargin")
+_PREDICTIONS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
 _TOTALS = ("loss", "total_loss", "loss_total")
 _OF_MODULES = {
     nn.CrossEntropyLoss: "ce",
@@ -187,9 +188,20 @@ def _floats(output: Any) -> list[Tensor]:
 
 
 def prediction(output: Any) -> Tensor:
-    """The main one of a model's outputs: the first that is not already a loss."""
-    floats = _floats(output)
+    """The main one of a model's outputs: by its name, or the first that is not already a loss."""
+    floats = _floats(main_part(output))
     return next((tensor for tensor in floats if tensor.ndim), floats[0])
+
+
+def main_part(output: Any) -> Any:
+    """The entry of a dict, named tuple or dataclass that has a prediction's name, or all of it."""
+    if isinstance(output, Tensor):
+        return output
+    for name in _PREDICTIONS:
+        part = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        if isinstance(part, Tensor) and part.is_floating_point() and part.ndim:
+            return part
+    return output
 
 
 def own_loss(output: Any) -> Tensor | None:

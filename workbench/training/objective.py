@@ -13,6 +13,7 @@ from workbench.probe.losses import (
     compute_loss,
     is_binary,
     loss_name,
+    main_part,
     own_loss,
     prediction,
     usual_loss,
@@ -105,7 +106,11 @@ def _samples(args: Any, kwargs: dict[str, Any]) -> int:
 
 
 def _scores(output: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point() and tensor.ndim]
+    return [
+        tensor
+        for tensor in tensors_in(main_part(output))
+        if tensor.is_floating_point() and tensor.ndim
+    ]
 
 
 def _accuracy(output: Any, target: Tensor, loss: str, axis: int, ignored: int) -> Tensor | None:
