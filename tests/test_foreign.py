@@ -233,3 +233,12 @@ def test_torchs_own_layers_need_no_trust():
 def test_torchscript_is_refused_with_the_reason():
     with pytest.raises(wb.TableError, match="TorchScript"):
         wb.Workbench(torch.jit.script(mlp()))
+
+
+def test_a_wrong_input_is_not_blamed_on_a_removed_row():
+    class Reader(nn.Module):
+        def forward(self, batch):
+            return batch["image"].flatten(1)
+
+    for example in ({"picture": torch.ones(2)},), ({"image": [torch.ones(2)]},):
+        assert "removed" not in wb.shapes(Reader(), example).at["", "problem"]

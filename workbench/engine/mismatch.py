@@ -52,9 +52,18 @@ def explain(error: Exception, call: Call, source: str | None = None, operation: 
         )
     given = "" if shape is None else f" on input {format_shape(shape)}"
     cause = f"It fails{given}{operation}: {first_line(error).rstrip('.')}."
-    if kind_of(type(call.module)) is None and isinstance(error, AttributeError | LookupError):
+    if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
         cause += " If its forward needs a row that was removed, undo and replace it by identity."
     return cause
+
+
+def _lacks_row(error: Exception, module: nn.Module) -> bool:
+    """Whether it is how a module, or a list or dict of them, says that it has no such child."""
+    if isinstance(error, AttributeError):
+        return isinstance(error.obj, nn.Module)
+    if isinstance(error, KeyError):
+        return any(isinstance(part, nn.ModuleDict) for part in module.modules())
+    return isinstance(error, IndexError) and str(error).endswith("out of range")
 
 
 def run_or_refuse(tracker: CallTracker, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
