@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import re
 import subprocess
 import sys
 import threading
@@ -62,6 +63,7 @@ VALUES = {
         torch.int8,
     ),
     "collections": [OrderedDict(a=1), defaultdict(list, a=[1]), Pair(1, 2), Path("a")],
+    "patterns": [re.compile(r"layer(\d+)", re.IGNORECASE), re.compile(b"a|b")],
     "a_number": np.float32(0.5),
 }
 

@@ -1,5 +1,6 @@
 """Turns the plain values that `encode` wrote back into objects, as far as trust allows."""
 
+import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +29,7 @@ SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "@bytes": (bytes, lambda value: [value.hex()], lambda parts: bytes.fromhex(*parts)),
     "@device": (torch.device, lambda value: [str(value)], lambda parts: torch.device(*parts)),
     "@ellipsis": (type(...), lambda value: [], lambda parts: ...),
+    "@pattern": (re.Pattern, lambda p: (p.pattern, p.flags), lambda parts: re.compile(*parts)),
 }
 # These run code whatever they name.
 _CODE = {
@@ -35,6 +37,7 @@ _CODE = {
     "@partial": "a partial",
     "@method": "a method",
     "@graph": "a graph",
+    "@pattern": "a regular expression",
 }
 _LISTING = {*SIMPLE, "@list", "@dict", "@ordered", "@tensor", "@array", "@partial", "@graph"}
 

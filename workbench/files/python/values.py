@@ -3,6 +3,7 @@
 import copyreg
 import enum
 import inspect
+import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -160,6 +161,8 @@ class Values:
             return f"{self._names.use(TORCH)}.{str(value).partition('.')[2]}"
         if cls is bytes:
             return call("bytes.fromhex", [quote(value.hex())])
+        if cls is re.Pattern:
+            return call(self.name(re.compile), self._all((value.pattern, value.flags)))
         if value is ...:
             return "..."
         if cls in _ARGUMENTS:
