@@ -84,6 +84,20 @@ def test_typing_over_a_row_needs_no_input_size(show, path, cells):
     assert view.rows[path]["options"] == "6, 10"
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("out_channels=6", {"out_channels": 6, "stride": 2, "bias": False}),
+        ("stride=1", {"out_channels": 4, "bias": False}),
+        ("1, 4, 3, stride=2", {"out_channels": 4, "stride": 2}),
+    ],
+)
+def test_an_option_typed_over_a_cell_leaves_the_others(show, text, options):
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 3, stride=2, bias=False))
+    assert show(model, torch.ones(2, 1, 8, 8)).type("0", options=text) is None
+    assert repr(model[0]) == repr(torch.nn.Conv2d(1, kernel_size=3, **options))
+
+
 def test_a_prompt_leaves_the_input_size_out(show):
     refusal = show(mlp(), torch.ones(2, 4)).type("1", module="linear")
     assert refusal["message"] == "linear needs out_features. For example: out_features=3"

@@ -51,21 +51,31 @@ def type_module(bench: "Workbench", rows: Mapping[str, Row], cells: Cells, follo
         bench.replace(list(paths), module, options)
     for path, row in rows.items():
         if text is not None and row.module == name and path not in lost:
-            type_options(bench, [path], (path, row), text, follow)
+            type_options(bench, [path], (path, row), text, follow, is_whole=True)
 
 
 def type_options(
-    bench: "Workbench", paths: Sequence[str], typed_in: tuple[str, Row], text: str, follow: bool
+    bench: "Workbench",
+    paths: Sequence[str],
+    typed_in: tuple[str, Row],
+    text: str,
+    follow: bool,
+    *,
+    is_whole: bool = False,
 ) -> None:
-    """Set on all rows the options that the text changes in the row that it was typed in."""
+    """Set on all rows the options that the text changes in the row that it was typed in.
+
+    Text that came with a module `is_whole`: it describes the row anew.
+    """
     path, row = typed_in
     with blame(path, "options"):
         args, named = parse_options(text)
         wires = wires_in(row.options)
         typed = {side: value_names(named.pop(side)) for side in wires if side in named}
         kind = KINDS.get(row.module)
-        # Rows differ in their sizes, so text for several need not repeat those of one.
-        if len(paths) > 1 and kind and not args and set(kind.required) - _names(kind, named):
+        # Text without the row's sizes was typed over the cell, and did not delete the rest of it.
+        sizes = typeable_options(row).keys() & kind.required if kind else set()
+        if not is_whole and kind and named and not args and sizes - _names(kind, named):
             changes = named
         else:
             changes = _changes(row, args, named)
