@@ -159,6 +159,9 @@ def test_a_problem_out_of_view_is_announced_and_one_click_away(lab, bench):
     bench.click("Problem")
     expect(bench.row("head")).to_contain_text("expects 2×9")
     expect(bench.row("head")).to_have_attribute("aria-selected", "true")
+    # Leaving the grid sends the kernel any selection that was still held back.
+    bench.inspector.get_by_role("button", name="Freeze", exact=True).click()
+    expect(bench.status).to_contain_text('Froze row "head"')
 
 
 def test_completion_suits_the_input_and_text_pastes_into_a_cell(lab, bench):

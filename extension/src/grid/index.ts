@@ -37,7 +37,10 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
         view.draw();
         return editing.follow();
       case "select":
-        if (message.source !== kernel.view) view.showSelection(message.keys);
+        if (message.source === kernel.view) return;
+        view.showSelection(message.keys);
+        // An older selection of this view's may still be on its way, and must not be the last.
+        if (view.hasFocus) kernel.select(view.selected, false);
         return;
       case "reply":
         return kernel.replied(message.id, message);
