@@ -40,7 +40,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
         if (message.source === kernel.view) return;
         view.showSelection(message.keys);
         // An older selection of this view's may still be on its way, and must not be the last.
-        if (view.hasFocus) kernel.select(view.selected, false);
+        if (message.source === null && view.hasFocus) kernel.select(view.selected, false);
         return;
       case "reply":
         return kernel.replied(message.id, message);
