@@ -29,6 +29,8 @@ from workbench.rows.wires import GRAPH, SIDES, wires_in
 
 _NO_EXAMPLE = "Without an example, no other sizes follow."
 
+ALONE_ADVICE = " To change that row alone, pass follow=False."
+
 
 def set_options(
     session: Session, paths: Sequence[str], options: Mapping[str, Any], *, follow: bool
@@ -152,9 +154,8 @@ def _follow(
 def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableError:
     pin = conflict.pin
     what = format_options(change) + ("" if pin.path == path else f" on {describe_row(path)}")
-    advice = "To change that row alone, pass follow=False."
     return TableError(
-        f"{what} cannot follow here: {pin.cause}. {advice}", row=pin.path, column="options"
+        f"{what} cannot follow here: {pin.cause}.{ALONE_ADVICE}", row=pin.path, column="options"
     )
 
 

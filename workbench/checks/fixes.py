@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import nn
 
 from workbench.checks.finding import Fix, Order, named
+from workbench.engine.initialise import own_reset
 from workbench.rows.options import format_options
 from workbench.rows.row import join, parent_path
 
@@ -54,7 +55,7 @@ def initialise(paths: Sequence[str], scheme: str = "default", **settings: Any) -
 
 def reset(modules: Modules, paths: Sequence[str]) -> Fix | None:
     """Each row as its constructor made it or, if it cannot do that again, as torch would."""
-    able = [path for path in paths if can_reset(modules[path])]
+    able = [path for path in paths if own_reset(modules[path])]
     others = [path for path in paths if path not in able and has_matrix(modules[path])]
     return together(initialise(others, "xavier_uniform"), initialise(able))
 
@@ -69,10 +70,6 @@ def together(*fixes: Fix | None) -> Fix | None:
     first, *rest = (fix.summary for fix in parts)
     summary = ", then ".join([first, *(text[0].lower() + text[1:] for text in rest)])
     return Fix(summary, tuple(order for fix in parts for order in fix.orders))
-
-
-def can_reset(module: nn.Module) -> bool:
-    return hasattr(module, "reset_parameters") or hasattr(module, "_reset_parameters")
 
 
 def has_matrix(module: nn.Module) -> bool:

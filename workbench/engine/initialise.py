@@ -51,14 +51,17 @@ def initial_values(
     return values
 
 
+def own_reset(module: nn.Module) -> Callable[[], None] | None:
+    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+
+
 def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]:
     """As the constructors do it: children first, then what their owner does to them."""
     modules = list(dict.fromkeys(module for _, module in rows))
     with sandbox(modules, "copy") as originals:
         before = {tensor: tensor._version for m in modules for tensor in own_tensors(m).values()}
         for module in sorted(modules, key=lambda module: sum(1 for _ in module.modules())):
-            reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
-            if reset:
+            if reset := own_reset(module):
                 _reset_through_wrappers(module, reset)
         # The sandbox winds the generator back, and these draws are to count.
         advance = random_state(devices_of(modules))

@@ -1,1 +1,1 @@
-"""Files: definitions as CSV, TSV or XLSX, and the whole state as safetensors."""
+"""Files: definitions as CSV, TSV or XLSX, the whole state as safetensors, ONNX, Python source."""

@@ -3,9 +3,8 @@
 import logging
 from typing import NamedTuple
 
+from workbench.api.surgery import ALONE_ADVICE
 from workbench.rows.errors import TableError, first_line
-
-_PYTHON_ADVICE = " To change that row alone, pass follow=False."
 
 
 class Refusal(NamedTuple):
@@ -21,7 +20,7 @@ class Refusal(NamedTuple):
         if not isinstance(error, TableError):
             logging.getLogger(__name__).error("A command failed.", exc_info=error)
             error = TableError(f"{type(error).__name__}: {first_line(error)}")
-        cause = error.cause.removesuffix(_PYTHON_ADVICE)
+        cause = error.cause.removesuffix(ALONE_ADVICE)
         return cls(TableError(cause, row=error.row, column=error.column), cause != error.cause)
 
     def beside(self, path: str | None) -> str:

@@ -174,15 +174,11 @@ class Operator(Container):
             label = labels.get(error.name, f"its {error.name}")
             return TableError(f"{label[0].upper()}{label[1:]} {error.cause}.")
         said = first_line(error).rstrip(".")
-        is_lacking = isinstance(error, NotImplementedError) or "not implemented" in said
-        is_typed = is_lacking or "type" in said.lower()
-        cause = (
-            "Valid but not supported"
-            if is_lacking
-            else "Wrong type"
-            if is_typed
-            else "Incompatible shapes"
-        )
+        if isinstance(error, NotImplementedError) or "not implemented" in said:
+            cause, is_typed = "Valid but not supported", True
+        else:
+            is_typed = "type" in said.lower()
+            cause = "Wrong type" if is_typed else "Incompatible shapes"
         shown = (
             (v.dtype if is_typed else format_shape(v.shape)) if isinstance(v, Tensor) else v
             for v in values

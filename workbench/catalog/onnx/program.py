@@ -198,12 +198,11 @@ class _Compiler:
         inputs, results = ([self._values[at] for at in places] for places in (reads, writes))
         held = {**row._parameters, **row._buffers}
         layout = row.layout(held | row.given, len(reads))
+        wired: dict[int | None, int] = dict(enumerate(reads))
         sources = [
             self._held[id(held[slot.name])]
             if slot.name in held
-            else reads[at]
-            if at is not None and at < len(reads)
-            else self._places[""]
+            else wired.get(at, self._places[""])
             for slot, at in layout
         ]
         pairs = zip(layout, sources, strict=True)

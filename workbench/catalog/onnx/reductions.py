@@ -36,29 +36,14 @@ def _reduction(name: str, apply: Reducer, before: Callable[[Tensor], Tensor] = t
 def _extreme(is_max: bool, data: Tensor, dims: tuple[int, ...], keep: bool) -> Tensor:
     if all(data.shape[dim] for dim in dims):
         return data.amax(dims, keep) if is_max else data.amin(dims, keep)
-    return torch.full_like(
-        data.sum(dims, keep), least(data.dtype) if is_max else _most(data.dtype), dtype=data.dtype
-    )
+    least, most = _bounds(data.dtype)
+    return torch.full_like(data.sum(dims, keep), least if is_max else most, dtype=data.dtype)
 
 
-def least(dtype: torch.dtype) -> float:
-    return (
-        -math.inf
-        if dtype.is_floating_point
-        else 0
-        if dtype is torch.bool
-        else torch.iinfo(dtype).min
-    )
-
-
-def _most(dtype: torch.dtype) -> float:
-    return (
-        math.inf
-        if dtype.is_floating_point
-        else 1
-        if dtype is torch.bool
-        else torch.iinfo(dtype).max
-    )
+def _bounds(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _product(data: Tensor, dims: tuple[int, ...], keep: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """One node's attributes and inputs, as a row's options and slots, and the other way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -53,13 +53,17 @@ def options_of(node: NodeProto, opset: int, file: Path) -> tuple[dict[str, Any],
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(map(_plain, value))
-    return (
-        value.decode(errors="replace")
-        if isinstance(value, bytes)
-        else short(value)
-        if isinstance(value, float)
-        else value
-    )
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return short(value) if isinstance(value, float) else value
+
+
+def trimmed(names: Iterable[str]) -> tuple[str, ...]:
+    """Without the optional inputs or outputs that are left out at the end."""
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return tuple(kept)
 
 
 def _constant(tensor: Tensor, op_type: str) -> dict[str, Any]:

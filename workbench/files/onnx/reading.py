@@ -199,7 +199,7 @@ class _Reader:
             if a.HasField("g")
         )
         about |= {key: value for key, value in (("tensors", stored), ("legacy", legacy)) if value}
-        options |= {"inputs": _trimmed(inputs), "outputs": _trimmed([*node.output])}
+        options |= {"inputs": nodes.trimmed(inputs), "outputs": nodes.trimmed(node.output)}
         options |= {"@attributes": {FACTS: about}} if about else {}
         return Row(kind.name, name, options, buffers=tensors, children=tuple(children))
 
@@ -261,9 +261,3 @@ def _bare(graph: GraphProto) -> GraphProto:
     return GraphProto(
         name=graph.name, doc_string=graph.doc_string, input=inputs, output=graph.output
     )
-
-
-def _trimmed(names: list[str]) -> tuple[str, ...]:
-    while names and not names[-1]:
-        names.pop()
-    return tuple(names)

@@ -70,9 +70,10 @@ class _Writer:
         self._header = unpacked(ModelProto, facts_of(root).get("model", ""))
         self._opsets = {"": _OPSET} | functions.opsets_of(self._header)
         graphs = [module for module in root.modules() if isinstance(module, Graph)]
-        self._taken = {
-            v for g in graphs for v in (*g.inputs, *(v for row in g.wiring for v in row[2]))
-        }
+        self._taken = {value for graph in graphs for value in graph.inputs}
+        self._taken.update(
+            v for graph in graphs for _, _, writes, _ in graph.wiring for v in writes
+        )
         # Each under its name, by the tensor's id or, for an option, by its name and value.
         self._weights: dict[Any, tuple[str, Tensor | onnx.TensorProto]] = {}
         self._pieces: dict[str, ModelProto] = {}
@@ -217,19 +218,14 @@ class _Writer:
         if attributes is None or not wired.keys() <= names:
             return None
         for slot in (slot for slot in slots if slot.name in held):
-            value, name = (
-                held[slot.name],
-                about.get("tensors", {}).get(slot.name, join(path, slot.name)),
-            )
-            key = id(value) if isinstance(value, Tensor) else (name, value)
-            wired[slot.name] = self._weight(
-                key,
-                name,
-                value if isinstance(value, Tensor) else torch.tensor(value, dtype=slot.takes.dtype),
-            )
-        inputs = [wired.get(slot.name, "") for slot in slots]
-        while inputs and not inputs[-1]:
-            inputs.pop()
+            value = held[slot.name]
+            name = about.get("tensors", {}).get(slot.name, join(path, slot.name))
+            if isinstance(value, Tensor):
+                wired[slot.name] = self._weight(id(value), name, value)
+            else:
+                tensor = torch.tensor(value, dtype=slot.takes.dtype)
+                wired[slot.name] = self._weight((name, value), name, tensor)
+        inputs = nodes.trimmed(wired.get(slot.name, "") for slot in slots)
         node = NodeProto(
             op_type=module.op_type,
             input=inputs,

@@ -22,6 +22,8 @@ class Mending(Listing):
         self._changed = changed
         self._past: list[dict[str, TextRow]] = []
         self._future: list[dict[str, TextRow]] = []
+        # The key of the row at fault, and the depth that is offered for it.
+        self._fix = "", ""
 
     @property
     def lines(self) -> list[TextRow]:

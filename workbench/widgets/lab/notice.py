@@ -12,7 +12,7 @@ from workbench.widgets.views import Styles, button, set_class
 
 class Notice:
     def __init__(self) -> None:
-        self._text = widgets.HTML().add_class("wb-notice-text")
+        self._text = widgets.HTML()
         self._button = button("offer", lambda _: self._act(), "", "")
         self._action: Callable[[], object] = lambda: None
         self.widget = widgets.HBox([Styles(), self._text, self._button]).add_class("wb-notice")
