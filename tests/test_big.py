@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -63,7 +64,7 @@ def test_a_capture_keeps_to_its_budget_and_has_every_rows_figures(share):
     for path, gradient in part.gradients.items():
         assert torch.equal(gradient, whole.gradients[path])
     figures = ["mean", "std", "min", "max", "norm", "zeros"]
-    torch.testing.assert_close(part.frame()[figures].to_numpy(), whole.frame()[figures].to_numpy())
+    pd.testing.assert_frame_equal(part.frame()[figures], whole.frame()[figures])
 
     path = part.left_out[0]
     assert "Left out" in repr(part)

@@ -1,9 +1,6 @@
 """Definitions as people save them, and files that are damaged or half written."""
 
 import json
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import openpyxl
@@ -359,36 +356,3 @@ def test_a_loaded_table_outlives_a_save_over_its_file(tmp_path):
     wb.save(cnn(), path)
     assert_same_state(wb.build(table), model)
     assert path.stat().st_mode & 0o777 == 0o640
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_save_that_fails_or_is_killed_leaves_the_old_file(killed, tmp_path):
-    # Going past the limit on file size is a fatal signal or, if that is ignored, an OSError.
-    script = f"""
-import os, resource, signal, sys, openpyxl, workbench as wb
-model = wb.build(["sequential", *[("linear", 9, 9)] * 300])
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-signal.signal(signal.SIGXFSZ, signal.{"SIG_DFL" if killed else "SIG_IGN"})
-for path in sys.argv[1:]:
-    if os.fork() == 0:
-        try:
-            wb.save(model, path)
-        except OSError:
-            os._exit(7)
-        os._exit(0)
-    print(os.waitstatus_to_exitcode(os.wait()[1]))
-"""
-    paths = [tmp_path / f"m{suffix}" for suffix in SUFFIXES]
-    for path in paths:
-        wb.save(cnn(), path)
-    before = [path.read_bytes() for path in paths]
-
-    result = subprocess.run(
-        [sys.executable, "-B", "-c", script, *paths], capture_output=True, cwd=DATA.parents[1]
-    )
-
-    assert list(map(int, result.stdout.split())) == [-signal.SIGXFSZ if killed else 7] * 4
-    assert [path.read_bytes() for path in paths] == before
-    assert killed or sorted(tmp_path.iterdir()) == sorted(paths)

@@ -24,10 +24,20 @@ with wb.watch(bench.model, optimizer, every=1) as run:
         run.log(loss=loss)
         time.sleep(0.05)
 """
+FOLLOW = """
+def go_on():
+    for _ in range(7):
+        bench.model(x).sum().backward()
+    job.save("job")
+
+job = wb.watch(bench.model, every=1)
+go_on()
+wb.Run.open("job")
+"""
 
 
-def test_train_edit_pause_step_and_stop_then_watch_a_loop_of_ones_own(lab):
-    lab.open_new(SOURCE, LOOP, name="training.ipynb")
+def test_train_edit_pause_step_and_stop_then_watch_a_loop_and_follow_a_job(lab):
+    lab.open_new(SOURCE, LOOP, FOLLOW, name="training.ipynb")
     lab.run_cells(0)
     bench = lab.bench()
     progress = bench.screen.locator(".wb-progress")
@@ -66,3 +76,11 @@ def test_train_edit_pause_step_and_stop_then_watch_a_loop_of_ones_own(lab):
     expect(dashboard.locator(".wb-steps")).to_contain_text("Step 0")
     assert lab.python("run.notes") == []
     assert lab.serious_faults(".wb-screen") == []
+
+    lab.run_cells(2)
+    summary = summary.nth(1)
+    expect(summary).to_contain_text("Recording · 7 steps")
+    lab.python(run="go_on()")
+    expect(summary).to_contain_text("Recording · 14 steps")
+    lab.python(run="job.close(); job.save('job')")
+    expect(summary).to_contain_text("Ended")

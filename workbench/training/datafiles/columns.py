@@ -76,6 +76,7 @@ class Columns(DataFile):
     def _require(self, name: str, is_good: "pd.Series[bool]") -> None:
         if not is_good.all():
             place = self._place.format(is_good.idxmin())
-            cell = self._cells[name][~is_good].fillna("").iloc[0]
-            fault = f"{str(cell)!r}, which is no plain number," if cell != "" else "no value"
+            cell = self._cells[name][~is_good].iloc[0]
+            is_gap = pd.isna(cell) or cell == ""
+            fault = "no value" if is_gap else f"{str(cell)!r}, which is no plain number,"
             raise TableError(f"{place} has {fault} in the column {name!r}. Mend or remove it.")
