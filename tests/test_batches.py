@@ -156,3 +156,52 @@ def test_the_loss_is_of_the_logits_wherever_they_stand(record):
     assert wb.capture(model, x, target=y).loss == pytest.approx(loss)
     metrics = fit(model, (x, y)).metrics
     assert metrics.loc[0, ["loss", "accuracy"]].tolist() == pytest.approx([loss, accuracy])
+
+
+class Keyed(Pair):
+    def forward(self, a, b, *, mask=None):
+        return super().forward(a, b if mask is None else b * mask)
+
+
+A, B, MASK, LABELS = random(6, 4), random(6, 4), random(6, 4) > 0, torch.arange(6) % 3
+
+
+@pytest.mark.parametrize(
+    ("cls", "example"),
+    [
+        (Keyed, (A, B, {"mask": MASK})),
+        (Keyed, (A, {"b": B, "mask": MASK})),
+        (Keyed, ((A, B), {"mask": MASK})),
+        (Keyed, (A, B, MASK)),
+        (Keyed, [A, B, MASK]),
+        (Masked, (A, {"mask": B * MASK})),
+        (Masked, ((A,), {"mask": B * MASK})),
+    ],
+)
+def test_an_example_may_mix_positional_and_keyword_inputs(cls, example):
+    model = cls()
+    bench = wb.Workbench(model, example, target=LABELS)
+    assert bench.problems.empty
+    loss = F.cross_entropy(model.fc(A * B * MASK), LABELS).item()
+    assert bench.run_batch().loss == pytest.approx(loss)
+
+
+def test_a_dict_or_a_list_that_is_an_input_stays_one():
+    class Nested(Pair):
+        def forward(self, views, extra=None):
+            return super().forward(views[0] * views[1], extra["b"] if extra else 1)
+
+    assert wb.Workbench(Nested(), ([A, B], {"b": B})).problems.empty
+    assert wb.Workbench(Nested(), data=([A, B], LABELS)).problems.empty
+
+
+def test_a_samples_optional_mask_is_an_input_of_its_own():
+    model = Masked()
+    loader = DataLoader(list(zip(zip(A, MASK, strict=True), LABELS, strict=True)), 3)
+    plain = by_hand(model, loader, lambda m, batch: F.cross_entropy(m(*batch[0]), batch[1]))
+    fit(model, loader)
+    assert_same_state(model, plain)
+
+
+def test_an_example_that_lacks_an_input_is_told_them_all():
+    assert "Its inputs are a, b, mask" in wb.Workbench(Keyed(), A).problems.at["", "problem"]

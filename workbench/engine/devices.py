@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
+from workbench.engine.arguments import Arguments, arguments_of
 from workbench.engine.nested import map_tensors, tensors_in
 from workbench.rows.errors import TableError, first_line
 
@@ -100,20 +101,18 @@ def as_tensors(example: Any) -> Any:
     """The example with tensors for those of its inputs that are arrays."""
     if isinstance(example, Mapping):
         return {name: _from_numpy(value) for name, value in example.items()}
-    return tuple(map(_from_numpy, example)) if type(example) is tuple else _from_numpy(example)
+    return tuple(map(as_tensors, example)) if type(example) is tuple else _from_numpy(example)
 
 
-def call_arguments(example: Any, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def call_arguments(example: Any, model: nn.Module) -> Arguments:
     """The positional and keyword arguments with which to call `model` on an example."""
-    if isinstance(example, Mapping):
-        return (), {name: follow(value, model) for name, value in example.items()}
-    several = isinstance(example, tuple) and not isinstance(example, PackedSequence)
-    inputs = example if several else (example,)
-    if example is None or (inputs and all(isinstance(value, int) for value in inputs)):
+    args, kwargs = arguments_of(example, model)
+    if example is None or (args and not kwargs and all(isinstance(value, int) for value in args)):
         raise TableError(
             f"An example is a batch of input, such as torch.randn(8, 3, 32, 32), not {example!r}."
         )
-    return tuple(follow(value, model) for value in inputs), {}
+    brought = tuple(follow(value, model) for value in args)
+    return brought, {name: follow(value, model) for name, value in kwargs.items()}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -10,6 +10,7 @@ from workbench.catalog.kind import Kind
 from workbench.catalog.memory import NoRoom
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
+from workbench.engine.arguments import inputs_of
 from workbench.engine.calls import Call, CallTracker
 from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.options import format_shape
@@ -54,6 +55,9 @@ def explain(error: Exception, call: Call, source: str | None = None, operation: 
     cause = f"It fails{given}{operation}: {first_line(error).rstrip('.')}."
     if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
         cause += " If its forward needs a row that was removed, undo and replace it by identity."
+    if not call.path and isinstance(error, TypeError) and "forward() " in str(error):
+        names = ", ".join(inputs_of(call.module).names)
+        cause += f" Its inputs are {names}: give a tuple of them, or a dict by name." * bool(names)
     return cause
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.memory import require_room, size_of
+from workbench.engine.arguments import example_of
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments, follow, model_placement
 from workbench.engine.mismatch import run_or_refuse
@@ -129,7 +130,7 @@ def _run_batch(
             _again, Moment([*model.modules()]), model, call_arguments(example, model), budget
         )
         args, kwargs = map_tensors(free, call_arguments(example, model))
-        source = Tap(args[0] if len(args) == 1 else args or kwargs)
+        source = Tap(args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs))
         tracker = CallTracker(
             module_paths(model), lambda call, output: keeper.add(call.path, output, listener.found)
         )
@@ -177,9 +178,8 @@ def _require_room(model: nn.Module) -> None:
 def _again(
     moment: Moment, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
 ) -> Pass:
-    args, kwargs = arguments
     with moment.revisited():
-        return run_batch(model, args or kwargs, None, loss, budget)
+        return run_batch(model, example_of(*arguments), None, loss, budget)
 
 
 def _without_model(loss: Loss) -> Pass:
