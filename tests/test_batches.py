@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Subset
 
 import workbench as wb
 from tests.models import assert_same_state
+from workbench.training.inputs import is_data
 
 fit = partial(wb.fit, optimizer="sgd", lr=0.1, progress=False)
 random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -205,3 +206,46 @@ def test_a_samples_optional_mask_is_an_input_of_its_own():
 
 def test_an_example_that_lacks_an_input_is_told_them_all():
     assert "Its inputs are a, b, mask" in wb.Workbench(Keyed(), A).problems.at["", "problem"]
+
+
+class TwoHeads(Pair):
+    def forward(self, a, b):
+        scores = super().forward(a, b)
+        return scores, scores.sum(1)
+
+
+def both_losses(output, target):
+    return F.cross_entropy(output[0], target[0]) + F.mse_loss(output[1], target[1])
+
+
+PRICES = random(6)
+SAMPLES = list(zip(A, B, LABELS, PRICES, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("samples", "column"),
+    [
+        (SAMPLES, None),
+        ([(sample[:2], sample[2:]) for sample in SAMPLES], None),
+        ([dict(zip("abcd", sample, strict=True)) for sample in SAMPLES], ["c", "d"]),
+    ],
+)
+def test_two_heads_get_their_two_targets(samples, column):
+    model = TwoHeads()
+    plain = by_hand(model, [None], lambda m, _: both_losses(m(A, B), (LABELS, PRICES)))
+    fit(model, DataLoader(samples, 6), loss=both_losses, target_column=column)
+    assert_same_state(model, plain)
+
+
+@pytest.mark.parametrize("loss", [None, "ce", nn.CrossEntropyLoss()])
+def test_two_targets_ask_for_a_function(loss):
+    with pytest.raises(wb.TableError, match=r"needs a function as loss=\. For two heads"):
+        wb.capture(TwoHeads(), (A, B), target=(LABELS, PRICES), loss=loss)
+
+
+def test_a_pair_with_several_inputs_is_offered_as_data():
+    assert is_data(((A, B), LABELS))
+    assert is_data(({"a": A, "b": B}, LABELS))
+    assert not is_data(((), LABELS))
+    with pytest.raises(wb.TableError, match=r"as in \(\(a, b\), y\)"):
+        fit(Pair(), (A, B, LABELS))

@@ -15,6 +15,7 @@ from workbench.checks.trial import STEPS, Trial
 from workbench.engine.devices import Device
 from workbench.engine.read import unwrap
 from workbench.probe.losses import Loss
+from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike
 from workbench.training.settings import Settings
 
@@ -27,7 +28,7 @@ def diagnose(
     optimizer: OptimizerLike = "adamw",
     lr: float | None = None,
     batch_size: int = 64,
-    target_column: str | None = None,
+    target_column: TargetColumn = None,
     clip: float | None = None,
     steps: int = STEPS,
     seed: int = 0,

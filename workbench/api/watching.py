@@ -15,6 +15,7 @@ from workbench.probe.live.pace import Every
 from workbench.probe.live.watcher import Watcher
 from workbench.probe.losses import Loss
 from workbench.rows.errors import TableError
+from workbench.training.data import TargetColumn
 from workbench.training.loop import Training
 from workbench.training.optimizers import OptimizerLike, Schedule
 from workbench.training.settings import Settings
@@ -64,7 +65,7 @@ def fit(
     epochs: int = 1,
     batch_size: int = 64,
     validation: Any = None,
-    target_column: str | None = None,
+    target_column: TargetColumn = None,
     scheduler: Schedule | None = None,
     clip: float | None = None,
     precision: str | torch.dtype | None = None,

@@ -33,7 +33,7 @@ from workbench.probe.keeper import BUDGET, Budget
 from workbench.probe.losses import Loss
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Row, find
-from workbench.training.data import first_batch
+from workbench.training.data import TargetColumn, first_batch
 from workbench.training.optimizers import OptimizerLike, require_optimizer
 from workbench.training.settings import Settings
 
@@ -70,7 +70,7 @@ class Workbench:
         *,
         target: Any = None,
         data: Any = None,
-        target_column: str | None = None,
+        target_column: TargetColumn = None,
         loss: Loss | None = None,
         optimizer: OptimizerLike | None = None,
         trust: Collection[str] = (),

@@ -21,6 +21,8 @@ def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tu
         example = list(example)
     elif type(example) is list and _has_masks(inputs, example):
         example = tuple(example)
+    elif type(example) is tuple and isinstance(target, Tensor):
+        example, target = _by_place(inputs, example, target)
     return with_target(model, example, target, loss)
 
 
@@ -63,6 +65,15 @@ def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
         and not part.is_floating_point()
         for name, part in zip(inputs.names[1:], parts[1:], strict=False)
     )
+
+
+def _by_place(inputs: Inputs, parts: tuple[Any, ...], last: Tensor) -> tuple[Any, Any]:
+    """What `forward` has no room for is for the loss, as in `TensorDataset(x, label, price)`."""
+    count = len(inputs.names)
+    spare = parts[count:]
+    if inputs.places is None or not spare or not all(isinstance(part, Tensor) for part in spare):
+        return parts, last
+    return parts[:count], (*spare, last)
 
 
 def _by_name(inputs: Inputs, batch: Mapping[str, Any], target: Any) -> tuple[Any, Any]:

@@ -78,6 +78,8 @@ def compute_loss(
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
+    if not isinstance(target, Tensor) and loss_name(loss):
+        raise _needs_function(target)
     try:
         value = _apply(loss, output, target, axis)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
@@ -93,7 +95,7 @@ def compute_loss(
 
 def usual_loss(output: Tensor, target: Any) -> str:
     if not isinstance(target, Tensor):
-        raise TableError(f"A target that is a {type(target).__name__} needs a function as loss=.")
+        raise _needs_function(target)
     if target.is_floating_point():
         # Labels that were read from a file are often floats.
         one_each = output.ndim == 2 and len(output) == target.numel() < output.numel()
@@ -104,6 +106,13 @@ def usual_loss(output: Tensor, target: Any) -> str:
     if not is_binary(target):
         return "mse"
     return "bce" if _is_squashed(output) else "bcelogits"
+
+
+def _needs_function(target: Any) -> TableError:
+    return TableError(
+        f"A target that is a {type(target).__name__} needs a function as loss=. For two heads: "
+        "lambda out, y: F.cross_entropy(out[0], y[0]) + F.mse_loss(out[1], y[1])"
+    )
 
 
 def is_binary(target: Tensor) -> bool:

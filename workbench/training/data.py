@@ -22,6 +22,8 @@ BATCH_SIZE = 64
 
 # The target is None where the data has none.
 Batch = tuple[Any, Any]
+# Several name the targets of a model with several heads.
+TargetColumn = str | list[str] | tuple[str, ...] | None
 
 
 class Batches:
@@ -32,7 +34,7 @@ class Batches:
         loader: Iterable[Any],
         length: int | None,
         targets: Any = None,
-        target_column: str | None = None,
+        target_column: TargetColumn = None,
     ) -> None:
         """`targets` are all of them, where they are at hand."""
         self._loader, self.length, self.targets = loader, length, targets
@@ -44,7 +46,7 @@ class Batches:
         return (_parted(batch, self._target_column) for batch in self._loader)
 
 
-def first_batch(data: Any, target_column: str | None = None) -> Batch:
+def first_batch(data: Any, target_column: TargetColumn = None) -> Batch:
     batches = _batches(_source(data, target_column), BATCH_SIZE, target_column, shuffle=False)
     # Starting a loader draws a seed from the global generator.
     with torch.random.fork_rng(devices=[]):
@@ -55,7 +57,7 @@ def first_batch(data: Any, target_column: str | None = None) -> Batch:
 
 
 def split(
-    data: Any, validation: Any, target_column: str | None, batch_size: int
+    data: Any, validation: Any, target_column: TargetColumn, batch_size: int
 ) -> tuple[Batches, Batches | None]:
     """The batches to train on, and those to validate on."""
     source = _source(data, target_column)
@@ -69,7 +71,7 @@ def split(
 
 
 def some_batches(
-    data: Any, target_column: str | None, batch_size: int, count: int, most_bytes: int
+    data: Any, target_column: TargetColumn, batch_size: int, count: int, most_bytes: int
 ) -> tuple[list[Batch], Any]:
     """Up to `count` batches as training would draw them, and all targets if they are at hand.
 
@@ -129,7 +131,7 @@ class _Annotated(Dataset[Any]):
 Source = _Arrays | Dataset[Any] | DataLoader[Any]
 
 
-def _source(data: Any, target_column: str | None, like: Any = None) -> Source:
+def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
     if isinstance(data, Dataset | DataLoader):
         return data
     if isinstance(data, pd.DataFrame):
@@ -149,6 +151,11 @@ def _source(data: Any, target_column: str | None, like: Any = None) -> Source:
             return _Arrays(x, y)
     if hasattr(data, "__getitems__") and isinstance(data, Sized):  # As Hugging Face's have it.
         return cast(Dataset[Any], data)
+    if isinstance(data, tuple) and len(data) > 2:
+        raise TableError(
+            f"data is a pair (x, y), but this has {len(data)} parts. Put several inputs or targets "
+            "in a tuple of their own, as in ((a, b), y)."
+        )
     raise TableError(
         "data is a pair (x, y) of tensors or arrays, a Dataset, a DataLoader, or a DataFrame "
         f"with target_column=, not a {type(data).__name__}."
@@ -169,8 +176,10 @@ def _as_tensors(value: Any) -> Any:
         raise TableError(f"The data must be numbers: {first_line(error)}") from None
 
 
-def _from_frame(frame: pd.DataFrame, target_column: str | None, like: pd.DataFrame) -> Batch:
+def _from_frame(frame: pd.DataFrame, target_column: TargetColumn, like: pd.DataFrame) -> Batch:
     """`like` is the frame that is trained on, which settles the columns' order and the classes."""
+    if isinstance(target_column, list):
+        raise TableError("A DataFrame has one target_column. For several, pass data=(x, y).")
     if target_column not in frame.columns:
         hint = suggest(str(target_column), map(str, frame.columns), "Pass target_column=.")
         raise TableError(f"The data has no target column {target_column!r}{hint}")
@@ -218,7 +227,7 @@ def _hold_out(source: Source, share: float) -> tuple[Source, Source]:
     return training, DataLoader(parts[1], **options)
 
 
-def _batches(source: Source, size: int, target_column: str | None, *, shuffle: bool) -> Batches:
+def _batches(source: Source, size: int, target_column: TargetColumn, *, shuffle: bool) -> Batches:
     if isinstance(source, IterableDataset):
         source = DataLoader(source, size, collate_fn=_collated)
     if isinstance(source, DataLoader):
@@ -269,15 +278,19 @@ class _Taken:
         return map(self._arrays.take, self._picks)
 
 
-def _parted(batch: Any, target_column: str | None) -> Batch:
+def _parted(batch: Any, target_column: TargetColumn) -> Batch:
     if isinstance(batch, Mapping) and target_column is not None:
-        if target_column not in batch:
-            hint = suggest(target_column, batch, f"It has {', '.join(map(str, batch))}.")
-            raise TableError(f"A batch has no target {target_column!r}{hint}")
-        return {n: v for n, v in batch.items() if n != target_column}, batch[target_column]
+        names = target_column if isinstance(target_column, list | tuple) else [target_column]
+        for name in names:
+            if name not in batch:
+                hint = suggest(str(name), batch, f"It has {', '.join(map(str, batch))}.")
+                raise TableError(f"A batch has no target {name!r}{hint}")
+        targets = tuple(batch[name] for name in names)
+        inputs = {name: value for name, value in batch.items() if name not in names}
+        return inputs, targets[0] if len(targets) == 1 else targets
     if isinstance(batch, Mapping | Tensor):
         return batch, None
     if len(batch) == 1:
         return batch[0], None
-    *inputs, target = batch
-    return inputs[0] if len(inputs) == 1 else tuple(inputs), target
+    *given, target = batch
+    return given[0] if len(given) == 1 else tuple(given), target

@@ -128,5 +128,11 @@ def is_data(value: Any) -> bool:
     """Whether a variable looks like something to train on."""
     is_pair = type(value) is tuple and len(value) == 2
     return issubclass(type(value), Dataset | DataLoader) or (
-        is_pair and all(type(part) is Tensor and part.ndim for part in value)
+        is_pair and all(map(_is_samples, value))
     )
+
+
+def _is_samples(value: Any) -> bool:
+    """Whether it is a tensor, or a tuple or dict of them."""
+    parts = value.values() if type(value) is dict else value if type(value) is tuple else [value]
+    return len(parts) > 0 and all(type(part) is Tensor and part.ndim for part in parts)

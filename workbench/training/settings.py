@@ -10,6 +10,7 @@ import torch
 from workbench.probe.live.pace import Every
 from workbench.probe.losses import Loss, require_loss
 from workbench.rows.errors import TableError
+from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike, Schedule
 
 _PRECISIONS = {
@@ -27,7 +28,7 @@ class Settings:
     epochs: int = 1
     batch_size: int = 64
     validation: Any = None
-    target_column: str | None = None
+    target_column: TargetColumn = None
     scheduler: Schedule | None = None
     clip: float | None = None
     precision: str | torch.dtype | None = None
