@@ -1,7 +1,7 @@
 """Time and memory at 10,000 rows, as a ratio to the same at 1,000. Linear growth is 10×.
 
-Run `python benchmarks/growth.py`. Time is the process's CPU time, the best of three. Memory is the
-peak of Python's allocations, in a run of its own; the tensors are tiny.
+Run `python benchmarks/growth.py`. Time is the process's CPU time, the best of three, with the two
+sizes in turns. Memory is the peak of Python's allocations, in a run of its own.
 """
 
 import argparse
@@ -16,8 +16,6 @@ import torch
 from torch import nn
 
 import workbench as wb
-
-SIZES = (1_000, 10_000)
 
 
 class Block(nn.Module):
@@ -72,18 +70,28 @@ def swapped(table):
     return table.replace({"module": {"relu": "gelu", "gelu": "relu"}})
 
 
-def measure(work):
-    times = []
-    for _ in range(3):
-        gc.collect()
-        start = process_time()
+def seconds(work, repeats):
+    """The small size is repeated, so that both are timed over as long a stretch of the machine."""
+    gc.collect()
+    start = process_time()
+    for _ in range(repeats):
         work()
-        times.append(process_time() - start)
+    return (process_time() - start) / repeats
+
+
+def peak(work):
     tracemalloc.start()
     work()
-    peak = tracemalloc.get_traced_memory()[1]
+    most = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(times), peak
+    return most
+
+
+def compare(small, large):
+    turns = [(seconds(small, 5), seconds(large, 1)) for _ in range(3)]
+    short, long = map(min, zip(*turns, strict=True))
+    little, much = peak(small), peak(large)
+    return f"{long:6.2f} s {long / short:5.1f}×{much / 1e6:7.0f} MB {much / little:5.1f}×"
 
 
 def main():
@@ -92,18 +100,11 @@ def main():
     parser.add_argument("--models", nargs="+", choices=makers, default=makers)
     torch.set_num_threads(1)
     for name in parser.parse_args().models:
-        results = []
-        for size in SIZES:
-            with tempfile.TemporaryDirectory() as folder:
-                each = works(*makers[name](size), Path(folder))
-                results.append({what: measure(work) for what, work in each.items()})
-        for what, (seconds, peak) in results[1].items():
-            few_seconds, small_peak = results[0][what]
-            print(
-                f"{name:7}{what:18}{seconds:6.2f} s {seconds / few_seconds:5.1f}×"
-                f"{peak / 1e6:7.0f} MB {peak / small_peak:5.1f}×",
-                flush=True,
-            )
+        with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
+            small = works(*makers[name](1_000), Path(one))
+            large = works(*makers[name](10_000), Path(other))
+            for what in small:
+                print(f"{name:7}{what:20}{compare(small[what], large[what])}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """A bench where widgets cannot run."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import ipywidgets
 import nbformat
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
@@ -38,12 +40,24 @@ def test_the_widget_comes_with_a_static_table_in_which_names_stay_text():
 def test_closing_releases_every_widget():
     from ipywidgets.widgets.widget import _instances
 
+    wb.Workbench(cnn(), images())._repr_mimebundle_()  # The libraries of code stay.
     before = set(_instances)
     bench = wb.Workbench(cnn(), images())
     bench._repr_mimebundle_()
     bench.close()
     bench.remove("head")
     assert set(_instances) == before
+
+
+def test_a_second_screen_adds_little_to_what_a_page_must_load():
+    def state_after_a_screen():
+        wb.Workbench(cnn(), images())._repr_mimebundle_()
+        return len(json.dumps(ipywidgets.Widget.get_manager_state()))
+
+    ipywidgets.Widget.close_all()
+    first, both = state_after_a_screen(), state_after_a_screen()
+    assert first > 2e6
+    assert both - first < 3e5
 
 
 def test_the_engine_needs_no_widget_library():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import anywidget
 import ipywidgets as widgets
@@ -18,10 +18,32 @@ def _static(name: str) -> str:
     return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
 
 
-class Grid(anywidget.AnyWidget):
+class _Library(anywidget.AnyWidget):
+    _esm = traitlets.Unicode().tag(sync=True)
+
+
+class _Borrower(anywidget.AnyWidget):
+    """A widget with megabytes of code, which one library widget holds for the whole kernel.
+
+    A page that loads asks for every widget's state at once, and gives up after four seconds.
+    """
+
+    _esm = _static("borrower.js")
+    _bundle: ClassVar[str]
+    _libraries: ClassVar[dict[str, _Library]] = {}
+    library = anywidget.WidgetTrait().tag(sync=True)
+
+    def __init__(self, **traits: Any) -> None:
+        library = self._libraries.get(self._bundle)
+        if library is None or library.comm is None:
+            library = self._libraries[self._bundle] = _Library(_esm=_static(self._bundle))
+        super().__init__(library=library, **traits)
+
+
+class Grid(_Borrower):
     """Rows travel as messages, not as a trait, so that an edit sends only what it changed."""
 
-    _esm = _static("grid.js")
+    _bundle = "grid.js"
     _css = _static("screen.css")
     kinds: Any = traitlets.List().tag(sync=True)
     filter = traitlets.Unicode().tag(sync=True)
@@ -65,10 +87,10 @@ class Grid(anywidget.AnyWidget):
         self.show(records)
 
 
-class Chart(anywidget.AnyWidget):
+class Chart(_Borrower):
     """Draws plotly figures. Plotly's own FigureWidget is heavy, and stale after a page reload."""
 
-    _esm = _static("charts.js")
+    _bundle = "charts.js"
     figures: Any = traitlets.List(traitlets.Unicode()).tag(sync=True)
     # Shown above the figures, or in their place.
     note = traitlets.Unicode().tag(sync=True)

@@ -115,4 +115,5 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
   });
 }
 
-export default { render };
+// A library: borrower.ts calls this for each view.
+export default { initialize: () => ({ render }) };

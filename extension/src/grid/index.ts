@@ -77,4 +77,5 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
   kernel.hello();
 }
 
-export default { render };
+// A library: borrower.ts calls this for each view.
+export default { initialize: () => ({ render }) };
