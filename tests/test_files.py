@@ -356,3 +356,11 @@ def test_a_loaded_table_outlives_a_save_over_its_file(tmp_path):
     wb.save(cnn(), path)
     assert_same_state(wb.build(table), model)
     assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_definition_that_pandas_read_and_wrote_is_the_same(tmp_path):
+    model, file = nn.Sequential(nn.Linear(4, 8), nn.Sequential(nn.ReLU())), tmp_path / "net.csv"
+    wb.save(model, file)
+    pd.read_csv(file).to_csv(file)
+    assert "1.0" in file.read_text()
+    assert repr(wb.build(wb.load(file))) == repr(model)

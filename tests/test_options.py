@@ -83,3 +83,7 @@ def test_any_text_gives_options_or_a_table_error(text):
         assert isinstance(args, tuple)
         assert all(isinstance(key, str) for key in named)
     assert message != ""
+
+
+def test_spaces_copied_from_a_page_are_spaces_except_in_a_string():
+    assert parse_options("4,\xa08,\u2009mode\xa0=\xa0'a\xa0b'") == ((4, 8), {"mode": "a\xa0b"})

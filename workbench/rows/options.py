@@ -39,7 +39,10 @@ _VALUE = re.compile(
     rf"""(?P<code>(?i:r?[ft]r?)['"])|{_STRING}|\d++\.?\d*+(?:e[+-]?\d++)?|\w++|[^\s,:=)\]}}-]"""
 )
 # Python's parser rejects keys such as `in`, `lambda` and `@frozen`, so keys are lifted out first.
-_STRING_OR_KEY = re.compile(rf"{_STRING}|(?<![\w.])(?P<key>@?[^\W\d]\w*)\s*=(?!=)")
+# It also rejects the no-break spaces of text that was copied from a page.
+_STRING_OR_KEY = re.compile(
+    rf"{_STRING}|(?<![\w.])(?P<key>@?[^\W\d]\w*)\s*=(?!=)|(?P<space>[^\S\x00-\x7f])"
+)
 _CURLY_QUOTES = str.maketrans("‘’“”", "''\"\"")
 _ONLY_PLAIN = "only plain values are allowed, with no calls or arithmetic"
 _EXAMPLE = "Options look like: 16, 32, kernel_size=3, padding='same'"
@@ -55,7 +58,7 @@ def parse_options(text: str) -> Parsed:
 
     def lift(match: re.Match[str]) -> str:
         if match["key"] is None:
-            return match[0]
+            return " " if match["space"] else match[0]
         keys.append(match["key"])
         return f"_{len(keys)}="
 

@@ -96,7 +96,15 @@ def _rows(lines: Lines, start: int, columns: list[str], split_at_commas: bool) -
                     record if "depth" in columns or not any(cells) else record | {"depth": "1"},
                 )
             )
+    _mend_positions([record for _, record in records if record.get("name")])
     return records
+
+
+def _mend_positions(named: list[dict[str, str]]) -> None:
+    """Through pandas, a column of positions comes back as floats, as the root has no name."""
+    if all(re.fullmatch(r"\d+\.0", record["name"]) for record in named):
+        for record in named:
+            record["name"] = record["name"].removesuffix(".0")
 
 
 def parse_clipboard(text: str) -> tuple[int, list[Row]]:
