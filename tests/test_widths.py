@@ -399,3 +399,38 @@ def test_the_short_cut_makes_the_same_edit_as_the_whole_graph(case, step, monkey
         monkeypatch.setattr("workbench.engine.widths.follow.nearby_ties", lambda *_: None)
     assert results[0][0] == results[1][0]
     torch.testing.assert_close(results[0][1], results[1][1], rtol=0, atol=0)
+
+
+class Recording(nn.Module):
+    """Its forward reads none of the sizes that it stores."""
+
+    def __init__(self, inner=12, classes=5):
+        super().__init__()
+        self.intermediate_size, self.num_classes = inner, classes
+        self.gate, self.up = nn.Linear(8, inner), nn.Linear(8, inner)
+        self.down = nn.Linear(inner, classes)
+
+    def forward(self, x):
+        return self.down(self.gate(x).sigmoid() * self.up(x))
+
+
+def test_a_size_that_a_row_only_records_sets_the_width_that_it_names():
+    model, x = Recording(), torch.randn(2, 8)
+    bench, before = wb.Workbench(model, x), model(x)
+
+    bench.set("", intermediate_size=20, num_classes=3)
+
+    assert repr(model) == repr(Recording(20, 3))
+    assert (model.intermediate_size, model.num_classes) == (20, 3)
+    torch.testing.assert_close(model(x), before[:, :3])
+
+
+def test_a_recorded_size_that_could_mean_several_widths_is_refused_unless_it_catches_up():
+    bench = wb.Workbench(Recording(5, 5), torch.randn(2, 8))
+    with pytest.raises(wb.TableError, match="several widths in it are 5"):
+        bench.set("", num_classes=3)
+
+    bench.set("down", out_features=3)
+    bench.set("", num_classes=3)
+
+    assert repr(bench.model) == repr(Recording(5, 3))

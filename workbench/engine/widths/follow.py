@@ -10,6 +10,7 @@ from workbench.engine.change import perform
 from workbench.engine.trace import Trace, again
 from workbench.engine.widths.demands import demands_of, ties_of
 from workbench.engine.widths.graph import ONE, Axis, Pin
+from workbench.engine.widths.leftovers import recorded_width
 from workbench.engine.widths.nearby import nearby_ties
 from workbench.engine.widths.options import (
     Kinds,
@@ -45,9 +46,12 @@ def change_width(
     if kind_of(type(module)):
         return None
     plainly = {name: v for name, v in options.items() if is_literal(v) and name[0] != "@"}
-    return follower.follow_attributes(
-        [Setting(path, vars(module), *item) for item in plainly.items()]
-    )
+    settings = [Setting(path, vars(module), *item) for item in plainly.items()]
+    if surgery := follower.follow_attributes(settings):
+        return surgery
+    setting = Setting(path, vars(module), option, options[option])
+    demands = recorded_width(ties, setting)
+    return follower.follow(demands, [setting]) if demands else None
 
 
 class _Follower:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.engine.widths.graph import Axis, Pin
 from workbench.engine.widths.options import Setting, stored_sizes, tensors_of
+from workbench.engine.widths.solve import Conflict
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.rows.row import ancestors, is_within, join
 
@@ -81,11 +83,30 @@ def customary_sizes(ties: Ties, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
     above = sorted({path for row in ties.owners(sizes) for path in ancestors(row)})
     for setting in stored_sizes(ties, sizes, above):
         old = setting.store[setting.name]
-        is_customary = COUNTS.fullmatch(setting.name) or _WIDTHS.fullmatch(setting.name)
-        if is_customary and type(old) is int and len(moves[old]) == 1:
+        if _is_customary(setting.name) and type(old) is int and len(moves[old]) == 1:
             # A config may be shared with any row.
             scope = setting.path if setting.store is vars(ties.modules[setting.path]) else ""
             yield setting, old not in _sizes_within(ties, sizes, scope)
+
+
+def recorded_width(ties: Ties, setting: Setting) -> dict[Axis, int]:
+    """What a customary size asks for, if its row only records it, as many an MLP does."""
+    path, store, name, new = setting
+    if not (_is_customary(name) and type(old := store.get(name)) is int and type(new) is int):
+        return {}
+    weights = list(ties.modules[path].parameters())
+    if COUNTS.fullmatch(name) and any(not is_lazy(w) and w.shape[:1] == (new,) for w in weights):
+        return {}  # The head has changed already, and the count is catching up.
+    # Later axes are a kernel's.
+    roots = {ties.root(a) for w in weights for a in ties.axes_of(w)[:2] if ties.sizes[a] == old}
+    if len(roots) > 1:
+        cause = f"several widths in it are {old}, so set the one you mean on a row below"
+        raise Conflict(Pin(path, cause))
+    return dict.fromkeys(roots, new)
+
+
+def _is_customary(name: str) -> bool:
+    return bool(COUNTS.fullmatch(name) or _WIDTHS.fullmatch(name))
 
 
 def _sizes_within(ties: Ties, sizes: Sizes, scope: str) -> Iterator[int]:
