@@ -1,6 +1,7 @@
 """Models that work out their own losses, as detectors do."""
 
 import copy
+from collections import UserDict
 
 import pytest
 import torch
@@ -46,3 +47,34 @@ def test_a_side_term_beside_a_prediction_is_not_trained_on_alone():
 
     with pytest.raises(wb.TableError, match="no loss of its own"):
         wb.fit(Routed(4, 2), torch.utils.data.TensorDataset(X), progress=False)
+
+
+class Labelled(nn.Linear):
+    def forward(self, x, labels, scale=1.0):
+        if isinstance(labels, list):
+            labels = torch.stack([each["boxes"].sum().long() for each in labels])
+        return {"loss": nn.functional.cross_entropy(super().forward(x) * scale, labels)}
+
+
+@pytest.mark.parametrize("way", ["data", "example"])
+@pytest.mark.parametrize(
+    "labels", [torch.arange(6) % 3, [{"boxes": torch.ones(at % 3)} for at in range(6)]]
+)
+def test_one_dict_with_its_labels_is_enough_to_train_on(way, labels):
+    model, batch = Labelled(4, 3), UserDict(labels=labels, x=X, scale=2.0)
+    plain = copy.deepcopy(model)
+    plain(**batch)["loss"].backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    bench = wb.Workbench(model, **{way: batch})
+
+    bench.fit(optimizer="sgd", lr=0.1, progress=False)
+
+    torch.testing.assert_close(model.weight, plain.weight)
+    metrics = bench.fit(batch_size=2, validation=0.34, progress=False).metrics
+    assert len(metrics) == 2
+    assert metrics["val_loss"].notna().any()
+
+
+def test_a_dicts_entries_must_be_equally_long():
+    with pytest.raises(wb.TableError, match="same number of samples"):
+        wb.fit(Labelled(4, 3), {"x": X, "labels": torch.zeros(5).long()})

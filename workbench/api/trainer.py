@@ -12,6 +12,7 @@ from workbench.api.session import Session
 from workbench.api.watching import announce, finish
 from workbench.engine.change import Swap, Write, perform
 from workbench.engine.turns import turn
+from workbench.probe.feeding import has_targets
 from workbench.rows.errors import TableError, suggest
 from workbench.training.background import Background
 from workbench.training.loop import Training
@@ -36,6 +37,12 @@ class Trainer:
     def defaults(self) -> Settings:
         defaults: Settings = self._given["defaults"]
         return defaults
+
+    @property
+    def samples(self) -> Any:
+        """What there is to train on: the data, or else an example that has its targets in it."""
+        example = self._session.batch.example
+        return example if self.data is None and has_targets(example) else self.data
 
     @property
     def rate(self) -> float:
@@ -82,7 +89,7 @@ class Trainer:
 
     def _begin(self, settings: dict[str, Any]) -> tuple[Training, Run]:
         data, chosen = self.settled(settings)
-        if data is None:
+        if (data := self.samples if data is None else data) is None:
             raise TableError("There is nothing to train on. Give the Workbench data=.")
         with turn():
             if self._training:

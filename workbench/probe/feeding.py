@@ -41,6 +41,13 @@ def with_target(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
     return dict(zip(names, given, strict=False)) | named | {name: list(target)}, None
 
 
+def has_targets(example: Any) -> bool:
+    """Whether the targets are among the inputs, as for a model that works out its own loss."""
+    if isinstance(example, Mapping):
+        return any(example.get(name) is not None for name in _TARGETS)
+    return type(example) is tuple and len(example) == 2 and is_annotations(example[1])
+
+
 def is_annotations(target: Any) -> bool:
     """Whether it has a dict for each sample."""
     return _is_listed(target) and all(isinstance(item, Mapping) for item in target)

@@ -128,6 +128,23 @@ class _Annotated(Dataset[Any]):
         return self._pictures[index], self._targets[index]
 
 
+class _Columns(Dataset[Any]):
+    """A dict whose entries in `lengths` have an item for each sample. The others are settings."""
+
+    def __init__(self, columns: Mapping[str, Any], lengths: Mapping[str, int]) -> None:
+        self._columns, self._lengths = columns, lengths
+
+    def __len__(self) -> int:
+        return max(self._lengths.values())
+
+    def __getitems__(self, picks: list[int]) -> dict[str, Any]:
+        batch = dict(self._columns)
+        for name in self._lengths:
+            whole = batch[name]
+            batch[name] = whole[picks] if isinstance(whole, Tensor) else [whole[i] for i in picks]
+        return batch
+
+
 Source = _Arrays | Dataset[Any] | DataLoader[Any]
 
 
@@ -136,6 +153,8 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
         return data
     if isinstance(data, pd.DataFrame):
         data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
+    if isinstance(data, Mapping):
+        return _from_columns(data)
     if isinstance(data, tuple | list) and len(data) == 2:
         if isinstance(data[0], Tensor | list) and is_annotations(data[1]):
             if len(data[0]) != len(data[1]):
@@ -157,9 +176,26 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
             "in a tuple of their own, as in ((a, b), y)."
         )
     raise TableError(
-        "data is a pair (x, y) of tensors or arrays, a Dataset, a DataLoader, or a DataFrame "
-        f"with target_column=, not a {type(data).__name__}."
+        "data is a pair (x, y) of tensors or arrays, a dict of them, a Dataset, a DataLoader, or a "
+        f"DataFrame with target_column=, not a {type(data).__name__}."
     )
+
+
+def _from_columns(data: Mapping[str, Any]) -> Source:
+    """All samples in one dict, as a tokenizer or an image processor gives them."""
+    columns = {name: v if _is_objects(v) else _as_tensors(v) for name, v in data.items()}
+    lengths = {
+        name: len(column)
+        for name, column in columns.items()
+        if isinstance(column, list) or (isinstance(column, Tensor) and column.ndim)
+    }
+    if len(set(lengths.values())) != 1:
+        raise TableError(f"The data's entries must have the same number of samples: {lengths}.")
+    return _Columns(columns, lengths)
+
+
+def _is_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping | str) for item in value)
 
 
 def _as_tensors(value: Any) -> Any:
@@ -241,8 +277,10 @@ def _batches(source: Source, size: int, target_column: TargetColumn, *, shuffle:
     return Batches(loader, len(picks), None, target_column)
 
 
-def _collated(samples: list[Any]) -> Any:
+def _collated(samples: list[Any] | dict[str, Any]) -> Any:
     """Pictures have different numbers of boxes, so detectors take a dict for each."""
+    if isinstance(samples, dict):  # The dataset has made the batch itself.
+        return samples
     is_pair = (
         isinstance(samples, list) and isinstance(samples[0], tuple | list) and len(samples[0]) == 2
     )

@@ -292,7 +292,7 @@ class Screen:
 
     def _train(self, order: str) -> None:
         was_under_way = self._training.is_under_way
-        if self.has_feeding_bar and self._trainer.data is None and not was_under_way:
+        if self.has_feeding_bar and self._trainer.samples is None and not was_under_way:
             raise TableError("There is nothing to train on. Choose data in the bar above.")
         self._training.perform(order)
         if order in ("train", "step") and not was_under_way:

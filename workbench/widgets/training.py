@@ -80,7 +80,7 @@ class TrainingBar:
         train.description, train.icon, train.tooltip = label, icon, tooltip
         set_class(self.buttons["stop"], "wb-idle", state == "ended")
         for part in (self.buttons["step"], self.buttons["stop"], self.widget):
-            set_class(part, "wb-hidden", self._trainer.data is None and state == "ended")
+            set_class(part, "wb-hidden", self._trainer.samples is None and state == "ended")
         for control in self._fixed:
             control.disabled = state != "ended"
         self._progress.value = self._report()
