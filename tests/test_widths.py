@@ -434,3 +434,38 @@ def test_a_recorded_size_that_could_mean_several_widths_is_refused_unless_it_cat
     bench.set("", num_classes=3)
 
     assert repr(bench.model) == repr(Recording(5, 3))
+
+
+def detect(m, x):
+    """As Faster R-CNN does. Only the index says that scores and boxes go together."""
+    scores, boxes = m.scores(x).reshape(-1), m.boxes(x).view(len(x), -1, 4).reshape(-1, 4)
+    kept = torch.where(scores > 0)[0]
+    return scores[kept], boxes[kept]
+
+
+@pytest.mark.parametrize("classes", [3, 9])
+def test_a_detectors_boxes_follow_its_classes(classes):
+    model = Net(detect, scores=nn.Linear(6, 7), boxes=nn.Linear(6, 28))
+    plain, kept = copy.deepcopy(model), min(classes, 7)
+
+    wb.Workbench(model, rows()).set("scores", out_features=classes)
+
+    assert model.boxes.out_features == 4 * classes
+    assert torch.equal(model.scores.weight[:kept], plain.scores.weight[:kept])
+    assert torch.equal(model.boxes.weight[: 4 * kept], plain.boxes.weight[: 4 * kept])
+
+
+def test_classes_that_labels_index_change_as_long_as_the_labels_fit():
+    def forward(m, x, y):
+        return m.a(x).view(len(x), -1, m.num_classes)[torch.arange(len(x)).to(y), :, y]
+
+    model = Net(lambda m, x, y: forward(m, x, y) if x.any() else None, a=nn.Linear(6, 16))
+    model.num_classes, example = 8, (rows(), torch.arange(5))
+    bench, before = wb.Workbench(model, example), model(*example)
+
+    with pytest.raises(wb.TableError, match="out of bounds"):
+        bench.set("", num_classes=4)
+    bench.set("", num_classes=6)
+
+    assert model.a.out_features == 12
+    torch.testing.assert_close(model(*example), before)

@@ -90,6 +90,10 @@ class Graph:
         self.first_users: dict[int, str] = {}
         # The values that depend on the model's input.
         self.activations: set[Value] = set()
+        # By index: the axis whose positions it holds.
+        self.picked: dict[Value, Axes] = {}
+        # Whether the pass that is being added had values, and so would fail at an index too large.
+        self.is_real = False
         # The row whose operation is being added.
         self.path = ""
         self._parents: list[Axis] = [ONE]

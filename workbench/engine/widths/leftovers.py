@@ -98,11 +98,15 @@ def recorded_width(ties: Ties, setting: Setting) -> dict[Axis, int]:
     if COUNTS.fullmatch(name) and any(not is_lazy(w) and w.shape[:1] == (new,) for w in weights):
         return {}  # The head has changed already, and the count is catching up.
     # Later axes are a kernel's.
-    roots = {ties.root(a) for w in weights for a in ties.axes_of(w)[:2] if ties.sizes[a] == old}
+    axes = {ties.root(axis) for weight in weights for axis in ties.axes_of(weight)[:2]}
+    # A detector's head has its classes once for each anchor.
+    products = (r for r in ties.relations if r.is_product and is_within(r.path, path))
+    multiples = {ties.root(r.whole) for r in products if old in ties.shape(r.parts, {})}
+    roots = {axis for axis in axes if ties.sizes[axis] == old} or axes & multiples
     if len(roots) > 1:
         cause = f"several widths in it are {old}, so set the one you mean on a row below"
         raise Conflict(Pin(path, cause))
-    return dict.fromkeys(roots, new)
+    return {root: ties.sizes[root] // old * new for root in roots}
 
 
 def _is_customary(name: str) -> bool:

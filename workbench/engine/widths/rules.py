@@ -84,7 +84,7 @@ def positions(dims: int | Iterable[int] | None, rank: int) -> list[int]:
 # Torch tags most pointwise operations as such, but not these.
 @rule(
     """add sub mul div rsub pow and or xor iand ior ixor not_equal greater less multiply divide
-    subtract true_divide floor_divide where masked_fill copy complex polar isclose isin
+    subtract true_divide floor_divide masked_fill copy complex polar isclose isin
     hardswish hardsigmoid hardtanh relu6 elu selu celu gelu silu mish
     leaky_relu softplus softshrink hardshrink log_sigmoid threshold clip negative square absolute
     special_expit special_erf arctan2 arctan arccos arcsin isfinite real imag conj weight_norm"""

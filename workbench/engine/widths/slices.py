@@ -1,10 +1,12 @@
 """Rules for the operations that join, cut or look up units."""
 
+from collections.abc import Sequence
+
 import torch
 
 from workbench.engine.ops import Op, Value
 from workbench.engine.widths.graph import ONE, Axes, Axis, Graph
-from workbench.engine.widths.rules import broadcast, operand, put, rule, shape
+from workbench.engine.widths.rules import broadcast, operand, pointwise, put, rule, shape
 
 
 @rule("cat concat concatenate")
@@ -137,9 +139,10 @@ def _index(graph: Graph, op: Op) -> list[Axes]:
     at = 0
     for index in op.arg("indices"):
         width = len(index.shape) if _is_mask(index) else 1
-        taken += range(at, at + width) if index is not None else ()
+        if index is not None:
+            taken += range(at, at + width)
+            _pick(graph, op.operands[0], axes[at : at + width], index)
         at += width
-    graph.pin((axes[at] for at in taken), "it picks units from it by their numbers")
     kept = [axis for at, axis in enumerate(axes) if at not in taken]
     start = taken[0] if taken[-1] - taken[0] == len(taken) - 1 else 0
     if op.name == "index_put":
@@ -147,6 +150,31 @@ def _index(graph: Graph, op: Op) -> list[Axes]:
         return [axes]
     picked = shape(op)[start : start + len(shape(op)) - len(kept)]
     return [(*kept[:start], *map(graph.free, picked), *kept[start:])]
+
+
+def _pick(graph: Graph, whole: Value, axes: Axes, index: Value) -> None:
+    """Numbers that come from the data, as a detector's classes do, suit any size that has them."""
+    if not (graph.is_real and {whole, index} <= graph.activations):
+        graph.pin(axes, "it picks units from it by their numbers")
+        return
+    graph.ordered += axes
+    # What one index picks from must stay in step, as boxes do with their scores.
+    graph.tie_last(graph[index] if _is_mask(index) else graph.picked.setdefault(index, axes), axes)
+
+
+@rule("nonzero nonzero_numpy argwhere")
+def _positions(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    axes = graph[op.operands[0]]
+    graph.ordered += axes
+    if len(op.outputs[0].shape) == 1:
+        graph.picked.update(zip(op.outputs, zip(axes), strict=False))
+    return [tuple(map(graph.free, value.shape)) for value in op.outputs]
+
+
+@rule("where")
+def _where(graph: Graph, op: Op) -> Sequence[Axes] | None:
+    return _positions(graph, op) if len(op.args) == 1 else pointwise(graph, op)
 
 
 @rule("index_add index_copy scatter scatter_add scatter_reduce")

@@ -40,6 +40,7 @@ class Ties(Graph):
 
     def add(self, trace: Trace) -> None:
         self.traces.append(trace)
+        self.is_real = trace.way != "fake"
         self.activations.update(trace.given)
         self._used.update([id(v.source) for op in trace.ops if op.outputs for v in op.operands])
         if not self.is_partial:
