@@ -78,3 +78,22 @@ def test_one_dict_with_its_labels_is_enough_to_train_on(way, labels):
 def test_a_dicts_entries_must_be_equally_long():
     with pytest.raises(wb.TableError, match="same number of samples"):
         wb.fit(Labelled(4, 3), {"x": X, "labels": torch.zeros(5).long()})
+
+
+@pytest.mark.parametrize("as_dicts", [False, True])
+@pytest.mark.parametrize("fits", [False, True])
+def test_a_model_with_its_own_loss_can_count_as_trained(as_dicts, fits):
+    class Squashed(Labelled):
+        def __init__(self):
+            super().__init__(3, 3, bias=False)
+            self.first = nn.Linear(3, 3, bias=False)
+            self.weight.data, self.first.weight.data = 3 * torch.eye(3), 50 * torch.eye(3)
+
+        def forward(self, x, labels):
+            return super().forward(self.first(x).tanh(), labels)
+
+    classes = torch.arange(30) % 3
+    x = 2 * torch.eye(3)[classes if fits else (classes + 1) % 3] - 1
+    labels = [{"boxes": torch.ones(at)} for at in classes] if as_dicts else classes
+    found = wb.diagnose(Squashed(), {"x": x, "labels": labels}, steps=3)
+    assert ("saturated" in set(found["rule"])) != fits

@@ -18,6 +18,7 @@ from workbench.engine.devices import call_arguments, follow
 from workbench.engine.mismatch import run_or_refuse
 from workbench.engine.nested import map_tensors, tensors_in
 from workbench.probe.batch import backward, with_input_gradients
+from workbench.probe.feeding import with_others_targets
 from workbench.probe.graph import Clock, Node, Users, behind, is_move
 from workbench.probe.losses import prediction
 from workbench.probe.taps import on_gradient
@@ -115,12 +116,24 @@ class Examination:
     @cached_property
     def is_trained(self) -> bool:
         """Whether its outputs suit their own targets far better than other samples'."""
+        if self.target is None:
+            return 0 <= self.loss.item() < 0.5 * self._own_loss_with_others_targets()
         if self.prediction is None or self.shuffled_target is None:
             return False
         loss, other = self.loss.item(), self.loss_at(self.prediction, self.shuffled_target)
         # Huge outputs that happen to follow the targets are still worse than none.
         blank = other and self.loss_at(torch.zeros_like(self.prediction), self.target)
         return other is not None and 0 <= loss < 0.5 * other[0] and not (blank and blank[0] < loss)
+
+    def _own_loss_with_others_targets(self) -> float:
+        trial = self.trial
+        if (inputs := with_others_targets(trial.model, *self.arguments)) is None:
+            return math.nan
+        try:
+            with trial.copy(), trial.seeded(0), torch.no_grad():
+                return trial.objective.judge(trial.model(**inputs), None, (), inputs).loss.item()
+        except Exception:  # A target may fit only its own sample, as a picture's mask does.
+            return math.nan
 
 
 def examine(trial: Trial) -> Examination:

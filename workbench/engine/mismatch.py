@@ -1,6 +1,7 @@
 """Puts a failed forward pass into words: the row, both shapes, and the fix where it is plain."""
 
 from operator import attrgetter
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -51,7 +52,9 @@ def explain(error: Exception, call: Call, source: str | None = None, operation: 
             f"It expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
             f"{format_shape(shape)}. To match them, set {fix.option}={fix.needs}."
         )
-    given = "" if shape is None else f" on input {format_shape(shape)}"
+    given = (
+        "" if shape is None else f" on input {shorten(format_shape(shape), 120, placeholder=' …')}"
+    )
     cause = f"It fails{given}{operation}: {first_line(error).rstrip('.')}."
     if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
         cause += " If its forward needs a row that was removed, undo and replace it by identity."

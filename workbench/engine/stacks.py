@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
 from workbench.engine.widths.options import Setting
-from workbench.rows.row import Row, ancestors, is_position, is_within, join, walk
+from workbench.rows.row import Row, ancestors, is_position, join, walk
 
 _NUMBERS = ("layer_idx", "layer_id", "layer_index", "block_idx")
 _COUNT = re.compile(r"(num|n)_(hidden_)?(layers?|blocks)|(num_)?(en|de)coder_layers")
@@ -35,8 +35,9 @@ def restacked(before: Row, after: Row) -> Iterator[Setting]:
             outdated = (s for s in _numbers(layer, join(path, str(at))) if s.value != at)
             yield from (number._replace(value=at) for number in outdated)
         for owner, store in _stores(rows, path):
-            if _is_only_stack(rows, earlier, owner, path):
-                yield from _recounted(owner, store, path, len(old), sources)
+            counts = list(_recounted(owner, store, path, len(old), sources))
+            if counts and _is_only_stack(rows[owner], earlier, owner, path, len(old)):
+                yield from counts
 
 
 def _is_stack(row: Row) -> bool:
@@ -78,18 +79,24 @@ def _stores(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, An
                 yield owner, store
 
 
-def _is_only_stack(rows: dict[str, Row], earlier: dict[int, Layers], owner: str, path: str) -> bool:
+def _is_only_stack(
+    holder: Row, earlier: dict[int, Layers], owner: str, path: str, length: int
+) -> bool:
     """Whether a count of the owner's can mean no other list, such as one of norms beside it."""
-    length = len(earlier[id(rows[path].live)])
     return [path] == [
         other
-        for other, row in rows.items()
+        for other, row in _outside_lists(holder, owner)
         if len(earlier.get(id(row.live), ())) == length
         and (other == path or isinstance(row.live, nn.ModuleList))
-        and is_within(other, owner)
         and _side(other) == _side(path)
-        and not any(map(is_position, other.removeprefix(owner).split(".")[bool(owner) :]))
     ]
+
+
+def _outside_lists(row: Row, path: str) -> Iterator[tuple[str, Row]]:
+    yield path, row
+    for child in row.children:
+        if child.children and not is_position(child.name):
+            yield from _outside_lists(child, join(path, child.name))
 
 
 def _side(text: str) -> str:

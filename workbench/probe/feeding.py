@@ -48,6 +48,18 @@ def has_targets(example: Any) -> bool:
     return type(example) is tuple and len(example) == 2 and is_annotations(example[1])
 
 
+def with_others_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The inputs by name, each sample with its neighbour's target. None if they hold no targets."""
+    names = inputs_of(model).names
+    named = dict(zip(names, args, strict=False)) | kwargs
+    for name in _TARGETS if len(args) <= len(names) else ():
+        if isinstance(target := named.get(name), Tensor) and target.ndim:
+            return named | {name: target.roll(1, 0)}
+        if is_annotations(target):
+            return named | {name: [*named[name][1:], named[name][0]]}
+    return None
+
+
 def is_annotations(target: Any) -> bool:
     """Whether it has a dict for each sample."""
     return _is_listed(target) and all(isinstance(item, Mapping) for item in target)

@@ -76,6 +76,7 @@ def compute_loss(
     if loss is None:
         loss = usual_loss(prediction(output), target)
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    name = "function" if name == "<lambda>" else name
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
     if not isinstance(target, Tensor) and loss_name(loss):
@@ -90,7 +91,7 @@ def compute_loss(
         raise TableError(cause) from error
     if not isinstance(value, Tensor):
         raise TableError(f"The loss {name} must return a tensor, not a {type(value).__name__}.")
-    return value.mean(), f"{name} loss"
+    return value.mean(), "your loss function" if name == "function" else f"{name} loss"
 
 
 def usual_loss(output: Tensor, target: Any) -> str:

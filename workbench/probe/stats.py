@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,7 +93,8 @@ def pool(parts: Sequence[Summary]) -> Summary:
 
 
 def _quantiles(sample: Tensor) -> tuple[float, ...]:
-    return tuple(sample.quantile(sample.new_tensor(QUANTILES)).tolist())
+    with np.errstate(all="ignore"):  # NumPy selects where torch would sort.
+        return tuple(np.quantile(sample.numpy(), QUANTILES).tolist())
 
 
 def _summary(values: Tensor) -> Summary:
@@ -108,7 +111,9 @@ def _summary(values: Tensor) -> Summary:
     scale = max(abs(low), abs(high)) or 1.0
     if not 1e-12 < scale < 1e12:
         values = values.cpu().double()
-    std, mean = (moment.item() for moment in torch.std_mean(values, correction=0))
+    # Two passes are several times faster than `std_mean` on a CPU.
+    mean = low if low == high else values.mean().item()
+    std = math.sqrt((values - mean).square_().mean().item())
     size = len(values)
     sample = _sample(values).to("cpu", torch.float64, copy=True)
     return Summary(
@@ -137,9 +142,10 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 def _sample(values: Tensor, count: int = SAMPLE_SIZE) -> Tensor:
-    if len(values) <= count:
-        return values
+    return values if len(values) <= count else values[_picks(len(values), count).to(values.device)]
+
+
+@lru_cache(maxsize=32)
+def _picks(size: int, count: int) -> Tensor:
     # A stride would keep hitting the same channels, and the global generator is the user's.
-    generator = torch.Generator().manual_seed(0)
-    picks = torch.randint(len(values), (count,), generator=generator, device="cpu")
-    return values[picks.to(values.device)]
+    return torch.from_numpy(np.random.default_rng(0).integers(size, size=count))
