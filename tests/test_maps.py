@@ -282,7 +282,7 @@ LABELS = torch.tensor([1, 7, 3, 3, 0])
         (
             {"loss": lambda y: y.square().sum()},
             lambda y: y.square().sum(),
-            "a higher &lt;lambda&gt;",
+            "a higher value of your function",
         ),
         (
             {"loss": lambda y: F.cross_entropy(y, LABELS)},

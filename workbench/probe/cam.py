@@ -12,6 +12,7 @@ from workbench.probe.attention import require_index
 from workbench.probe.batch import Pass
 from workbench.probe.grids import Grids, main_tensor
 from workbench.probe.keeper import Record
+from workbench.probe.losses import NAMELESS
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_shape
 
@@ -141,7 +142,8 @@ def _score(result: Pass, samples: int, sample: int, target: int | None) -> _Scor
             moved = slopes[sample].nonzero().flatten().tolist()
             if len(moved) == 1 < slopes.shape[1] and slopes[sample, moved[0]] > 0:
                 return _Score(f"class {moved[0]}", 1)
-        return _Score(f"a higher {result.objective.removesuffix(' loss')}", 1)
+        name = "value of your function" if result.objective == NAMELESS else result.objective
+        return _Score(f"a higher {name.removesuffix(' loss')}", 1)
     if scores is not None and scores.numel() == len(scores) and not result.aim.is_function:
         found = _class_of(scores.flatten(), result.aim.target, samples, sample)
         if found:

@@ -15,6 +15,8 @@ from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_shape
 
 Loss = str | Callable[..., Tensor]
+# What to call a loss that is a lambda.
+NAMELESS = "your loss function"
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "ce": F.cross_entropy,
@@ -76,7 +78,8 @@ def compute_loss(
     if loss is None:
         loss = usual_loss(prediction(output), target)
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    name = "function" if name == "<lambda>" else name
+    is_nameless = name == "<lambda>"
+    name = "function" if is_nameless else name
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
     if not isinstance(target, Tensor) and loss_name(loss):
@@ -91,7 +94,7 @@ def compute_loss(
         raise TableError(cause) from error
     if not isinstance(value, Tensor):
         raise TableError(f"The loss {name} must return a tensor, not a {type(value).__name__}.")
-    return value.mean(), "your loss function" if name == "function" else f"{name} loss"
+    return value.mean(), NAMELESS if is_nameless else f"{name} loss"
 
 
 def usual_loss(output: Tensor, target: Any) -> str:
