@@ -59,8 +59,8 @@ class Script:
         if verb != "insert" and isinstance(paths := values[0], list):
             values[0] = paths[0] if len(paths) == 1 else paths
             if verb == "remove":
-                rows = module_paths(unwrap(self._model()))
-                self._removals.update((part, (line, path)) for path, part in rows if path in paths)
+                rows, gone = module_paths(unwrap(self._model())), set(paths)
+                self._removals.update((part, (line, path)) for path, part in rows if path in gone)
         while values[-1] is None and len(values) > 1:
             values.pop()
         source = {"insert": 0, "replace": 1}.get(verb)

@@ -61,6 +61,7 @@ def splice(graph: Row, at: int, *, is_before: bool) -> Row:
 
 def bridge(graph: Row, leaving: Collection[str]) -> tuple[Row, dict[str, str]]:
     """The graph without those children, and what is now read in place of each value they wrote."""
+    leaving = set(leaving)
     rows = [row for row in graph.children if row.name not in leaving]
     sources = {
         names(row, "outputs")[0]: source
