@@ -107,13 +107,13 @@ def remove_rows(session: Session, paths: Sequence[str]) -> None:
     if "" in chosen:
         raise TableError(edits.IRREMOVABLE, row="")
     tops = [p for p, _, _ in walk(rows) if p in chosen and chosen.keys().isdisjoint(ancestors(p))]
-    leaving = defaultdict(list)
+    leaving = defaultdict(set)
     for path in tops:
-        leaving[parent_path(path)].append(chosen[path])
+        leaving[parent_path(path)].add(chosen[path])
 
-    def without(names: list[str], parent: Row) -> Row:
+    def without(names: set[str], parent: Row) -> Row:
         if parent.module != GRAPH:
-            return edits.without(parent, set(names))
+            return edits.without(parent, names)
         graph, made = splices.bridge(parent, names)
         bridges.update(made)
         return graph
@@ -261,7 +261,7 @@ def _bridged(rows: Row, path: str) -> Row:
     row, where = find(rows, path), edits.place(rows, before=path)
     if (graph := find(rows, where.parent)).module != GRAPH:
         return rows
-    children = list((graph := splices.bridge(graph, [row.name])[0]).children)
+    children = list((graph := splices.bridge(graph, {row.name})[0]).children)
     children.insert(where.position, row)
     return edits.put(rows, where.parent, replace(graph, children=tuple(children)))
 

@@ -1,6 +1,6 @@
 """Edits that keep a graph wired: a new row is spliced in, and one that goes is bridged."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from workbench.rows.edits import unused
@@ -59,9 +59,8 @@ def splice(graph: Row, at: int, *, is_before: bool) -> Row:
     return replace(graph, children=(*rows[:at], row, *rows[at:]))
 
 
-def bridge(graph: Row, leaving: Collection[str]) -> tuple[Row, dict[str, str]]:
+def bridge(graph: Row, leaving: set[str]) -> tuple[Row, dict[str, str]]:
     """The graph without those children, and what is now read in place of each value they wrote."""
-    leaving = set(leaving)
     rows = [row for row in graph.children if row.name not in leaving]
     sources = {
         names(row, "outputs")[0]: source
