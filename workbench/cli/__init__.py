@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from workbench.catalog.memory import is_out_of_memory
 from workbench.cli.arguments import parser
 from workbench.cli.terminal import say
-from workbench.engine.devices import is_out_of_memory
 from workbench.engine.trust import NeedsTrust
 from workbench.rows.errors import TableError
 from workbench.training.loop import Diverged, describe

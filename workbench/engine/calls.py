@@ -11,6 +11,7 @@ from torch import nn
 from workbench.engine import interrupts
 from workbench.engine.nested import shape_of
 from workbench.engine.read import children_of
+from workbench.engine.recurrent import portable_rnns
 from workbench.rows.extent import require_depth
 from workbench.rows.row import is_within, join
 
@@ -92,7 +93,7 @@ class CallTracker:
         for module in self._modules:
             vars(module)[_SLOT] = partial(self._call, module)
         try:
-            with interrupts.released():
+            with portable_rnns(self._modules), interrupts.released():
                 return self._model(*args, **kwargs)
         finally:
             for attributes, compiled in slots:

@@ -34,10 +34,24 @@ class Placement:
             lazy: Any = type(tensor)
             return cast(Tensor, lazy(tensor.requires_grad, empty.device, empty.dtype))
         dtype = self.dtype if tensor.is_floating_point() else None
-        return tensor.detach().to(device=self.device, dtype=dtype, copy=copy)
+        return convert(tensor.detach(), self.device, dtype, copy=copy)
 
     def over(self, other: "Placement") -> "Placement":
         return Placement(self.device or other.device, self.dtype or other.dtype)
+
+
+def convert(
+    tensor: Tensor, device: Device | None, dtype: torch.dtype | None, *, copy: bool = False
+) -> Tensor:
+    """`Tensor.to`, but a dtype that MPS lacks is only ever made or read off that device.
+
+    From MPS, `.to("cpu", torch.float64)` in one step returns unwritten memory in torch 2.14.
+    """
+    if dtype in (torch.float64, torch.complex128):
+        return tensor.to(device=device).to(dtype=dtype, copy=copy)
+    if tensor.dtype in (torch.float64, torch.complex128):
+        return tensor.to(dtype=dtype).to(device=device, copy=copy)
+    return tensor.to(device=device, dtype=dtype, copy=copy)
 
 
 def placement_of(tensors: Iterable[Tensor]) -> Placement:
@@ -113,9 +127,3 @@ def call_arguments(example: Any, model: nn.Module) -> Arguments:
         )
     brought = tuple(follow(value, model) for value in args)
     return brought, {name: follow(value, model) for name, value in kwargs.items()}
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
-    said = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)

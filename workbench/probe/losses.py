@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from workbench.engine.devices import is_out_of_memory
+from workbench.catalog.memory import is_out_of_memory
 from workbench.engine.nested import is_real_or_complex, tensors_in
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_shape

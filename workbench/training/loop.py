@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
+from workbench.catalog.memory import is_out_of_memory
 from workbench.catalog.registry import kind_of
 from workbench.engine import interrupts
-from workbench.engine.devices import is_out_of_memory, model_placement
+from workbench.engine.devices import model_placement
 from workbench.engine.sandbox import devices_of, random_state
 from workbench.engine.turns import turn
 from workbench.probe.live.watcher import Watcher

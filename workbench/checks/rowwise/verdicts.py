@@ -10,10 +10,10 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.catalog.memory import is_out_of_memory
 from workbench.checks.rowwise.replay import Replay
 from workbench.checks.rowwise.visits import Visit, visited
 from workbench.engine.calls import module_paths
-from workbench.engine.devices import is_out_of_memory
 from workbench.probe.batch import require_values, with_input_gradients
 from workbench.rows.errors import describe_row, first_line
 
