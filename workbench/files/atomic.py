@@ -1,13 +1,16 @@
 """Replaces a file all at once, so that a failure or a kill leaves the old one whole."""
 
+import errno
 import glob
 import os
+import secrets
 import shutil
+import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 _SUFFIX = ".part"
 # Seconds after which a draft is taken for that of a killed save, and not of one under way.
@@ -16,13 +19,15 @@ _ABANDONED = 86400
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. If that goes well, it becomes `path`."""
-    target = path.resolve()  # A link goes on pointing at the file.
-    target.parent.stat()  # A missing folder is named in the error, and not the draft.
+    """Yields a path to write to. If that goes well, it becomes `path`.
+
+    A read-only file is refused. Any other keeps its permissions, and a link keeps pointing at it.
+    """
+    target = Path(os.path.realpath(path))
+    _require_writable(path)
     sweep(target, _ABANDONED)
-    # A folder, since some writers make a draft of their own beside the one that they are given.
-    with TemporaryDirectory(_SUFFIX, _prefix(target), target.parent) as folder:
-        draft = Path(folder, "draft")
+    with _draft_folder(target) as folder:
+        draft = folder / "draft"
         draft.touch()
         usual_mode = draft.stat().st_mode
         yield draft
@@ -30,7 +35,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         if target.exists():
-            shutil.copymode(target, draft)
+            _copy_permissions(target, draft)
         draft.replace(target)
 
 
@@ -40,6 +45,52 @@ def sweep(target: Path, age: float = 0) -> None:
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime >= age:
                 shutil.rmtree(folder)
+
+
+def _require_writable(path: Path) -> None:
+    """Renaming needs only the folder's permission, so the file's own is checked here."""
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "It is not a regular file", str(path))
+    # Root may write to anything, but means the same as anyone else by `chmod a-w`.
+    if not (mode & 0o222 and os.access(path, os.W_OK)):
+        raise PermissionError(errno.EACCES, "The file is read-only", str(path))
+
+
+@contextmanager
+def _draft_folder(target: Path) -> Iterator[Path]:
+    """A folder, since some writers make a draft of their own beside the one that they are given."""
+    folder = target.with_name(f"{_prefix(target)}{secrets.token_hex(4)}{_SUFFIX}")
+    try:
+        # Not `tempfile`: on Windows, the mode 0o700 that it passes replaces the inherited access
+        # list by an owner-only one, which a file keeps when it is moved out.
+        folder.mkdir()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target.parent)) from None
+    try:
+        # This hides the draft of a private file from other users. Windows ignores these bits.
+        with suppress(OSError):  # Some mounts have no modes.
+            folder.chmod(folder.stat().st_mode & ~0o077)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    if sys.platform != "win32":
+        status = old.stat()
+        # Only root may give a file away, while any member may give it to a group.
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, owner, group)
+    written = new.stat()
+    shutil.copystat(old, new)  # With the extended attributes, which hold Linux's access lists.
+    os.utime(new, ns=(written.st_atime_ns, written.st_mtime_ns))
 
 
 def _prefix(target: Path) -> str:
