@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.rows.errors import TableError, suggest
+from workbench.rows.layout import Notes
 from workbench.rows.options import same_options
 from workbench.rows.wires import Wires
 
@@ -64,6 +65,8 @@ class Row:
     is_copy: bool = False
     # The module that the row was read from, before its module cell was changed.
     replaces: nn.Module | None = None
+    # The user's own cells beside it in a file or a DataFrame.
+    notes: Notes | None = None
 
     @cached_property
     def named(self) -> dict[str, Row]:
