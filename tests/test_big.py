@@ -1,8 +1,5 @@
 """What keeps large models cheap: nothing is copied or allocated without need."""
 
-import sys
-from pathlib import Path
-
 import pandas as pd
 import pytest
 import torch
@@ -39,16 +36,6 @@ def test_a_table_shares_all_tensors_and_an_edit_all_that_it_does_not_change():
     wb.Workbench(model, torch.ones(1, 4)).set("0", out_features=7)
     copied = {name for name, _ in addresses(model).items() - before.items()}
     assert copied == {"0.weight", "0.bias", "2.weight"}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
-def test_loaded_tensors_lie_in_the_mapped_file(tmp_path):
-    wb.save(cnn(), file := tmp_path / "net.safetensors")
-    tensors = [cell[name] for cell in wb.load(file)["parms"] for name in cell]
-    lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if str(file) in line)
-    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
-    assert tensors
-    assert all(any(tensor.data_ptr() in span for span in spans) for tensor in tensors)
 
 
 @pytest.mark.parametrize("share", [0, 0.05, 0.5])

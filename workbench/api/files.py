@@ -1,7 +1,8 @@
 """Saving and loading, by a file's suffix."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -64,33 +65,67 @@ def load(
     """Read a file as a table, which builds without naming the trust again.
 
     No code runs unless `trust` lists packages, which means trusting the file's author completely.
+    The table has its own copy of the weights, so the file may change or go afterwards.
     With `into`, the file is applied to that model in place, and its table is returned.
     """
-    file, suffix = _by_suffix(path)
+    if into is None:
+        return load_table(path, trust)
+    with _reading(path) as (file, suffix):
+        if suffix == onnx.SUFFIX:
+            raise TableError("An ONNX file is a graph of its own, and goes into no other model.")
+        if suffix == state.SUFFIX:
+            with state.reading(file) as reader:
+                apply(reader.root, into, Trust.of(trust), reader)
+        else:
+            apply(definition.read(file, suffix), into, Trust.of(trust))
+    return to_frame(read(into))
+
+
+def load_table(
+    path: PathLike, trust: Collection[str], weights: state.Weights = "read"
+) -> pd.DataFrame:
+    """`load`, with a choice of how a .safetensors file's weights are loaded."""
+    found = load_model_or_table(path, trust, weights=weights)
+    return to_frame(read(found)) if isinstance(found, nn.Module) else found
+
+
+def load_model_or_table(
+    path: PathLike,
+    trust: Collection[str],
+    *,
+    device: torch.device | None = None,
+    weights: state.Weights = "read",
+) -> nn.Module | pd.DataFrame:
+    """A file with weights as a model around the one copy of them, and a definition as a table."""
     trusted = Trust.of(trust)
+    with _reading(path) as (file, suffix):
+        if suffix == onnx.SUFFIX:
+            model = onnx.read(file)
+            if device is None:
+                return model
+            rows, decoder = prepare(read(model), trusted)
+        elif suffix == state.SUFFIX:
+            rows, stored = state.read(file, weights)
+            rows, decoder = prepare(rows, trusted, stored)
+        else:
+            return _definition_table(definition.read(file, suffix), trusted)
+        return Builder(decoder, Placement(device), strict=True, copy=False).build(rows)
+
+
+def _definition_table(root: Row, trust: Trust) -> pd.DataFrame:
+    rows, decoder = prepare(root, trust)
+    # Building without values finds what is wrong now, while the file can still be named.
+    with torch.random.fork_rng(devices=[]):
+        Builder(decoder, Placement(torch.device("meta")), strict=True).build(_trial(rows))
+    return to_frame(as_definition(_from_file(rows, trust)), state=False)
+
+
+@contextmanager
+def _reading(path: PathLike) -> Iterator[tuple[Path, str]]:
+    file, suffix = _by_suffix(path)
     file.open("rb").close()  # A missing or unreadable file gets Python's own error.
     with blame_file(file):
-        if suffix == onnx.SUFFIX:
-            if into is not None:
-                raise TableError(
-                    "An ONNX file is a graph of its own, and goes into no other model."
-                )
-            model = onnx.read(file)
-            return to_frame(read(model))
-        rows, stored = (
-            state.read(file) if suffix == state.SUFFIX else (definition.read(file, suffix), {})
-        )
-        if into is not None:
-            apply(rows, into, trusted, stored)
-            return to_frame(read(into))
-        rows, decoder = prepare(rows, trusted, stored)
-        if suffix == state.SUFFIX:
-            model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
-            return to_frame(read(model))
-        # Building without values finds what is wrong now, while the file can still be named.
-        with torch.random.fork_rng(devices=[]):
-            Builder(decoder, Placement(torch.device("meta")), strict=True).build(_trial(rows))
-    return to_frame(as_definition(_from_file(rows, trusted)), state=False)
+        yield file, suffix
 
 
 def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) -> str:

@@ -17,13 +17,17 @@ from workbench.engine.edit import plan_edit
 from workbench.engine.read import read
 from workbench.engine.spread import require_editable, require_whole
 from workbench.engine.trust import Trust
+from workbench.files.state import Reader
 from workbench.rows.errors import TableError
 from workbench.rows.names import importable_name
 from workbench.rows.row import Row, join, walk
 
 
-def apply(rows: Row, model: nn.Module, trust: Trust, stored: Mapping[str, Tensor]) -> None:
-    """Rows at the same path and of the same class stay the model's own modules."""
+def apply(rows: Row, model: nn.Module, trust: Trust, file: Reader | None = None) -> None:
+    """Rows at the same path and of the same class stay the model's own modules.
+
+    Values go from a state `file` into their tensors one at a time, so no second model is in memory.
+    """
     current = read(model)
     require_whole(model.modules())
     matcher = _Matcher(current, trust)
@@ -33,13 +37,14 @@ def apply(rows: Row, model: nn.Module, trust: Trust, stored: Mapping[str, Tensor
     home = model_placement(model)
     if home.device == torch.device("meta"):
         home = replace(home, device=None)
+    wanted, stored = (file.filled(wanted), file.attributes) if file else (wanted, {})
     plan = plan_edit(current, wanted, trust, home, refill=True, strict=True, stored=stored)
     if plan.writes:  # Values alone go in as with `load_state_dict`.
         require_editable(model)
     with interrupts.held(), torch.no_grad():
         perform(plan.writes)
         for target, source in matcher.copies.values():
-            target.copy_(source)
+            target.copy_(file.values(source) if file else source)
 
 
 class _Matcher:

@@ -4,17 +4,20 @@ safetensors is imported on use, so that the engine runs where only torch and pan
 """
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.catalog.memory import require_room
 from workbench.catalog.registry import KINDS
+from workbench.engine.decode import tagged_in
 from workbench.engine.encode import encode
 from workbench.engine.resolve import FORMAT, require_format
 from workbench.rows import limits
@@ -29,6 +32,25 @@ SUFFIX = ".safetensors"
 _METADATA_KEY = "workbench"
 # Starts the key of each tensor that is not in the model's `state_dict`.
 _EXTRA = "@extra."
+# The usual dtypes by safetensors' names. A tensor of any other is read to learn its dtype.
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+# How weights are loaded: into memory of their own, not at all, or as a mapping of the file.
+# Mapped tensors change with the file, and Windows cannot replace it while they live, so they serve
+# only a command that looks at a file and exits.
+Weights = Literal["read", "meta", "mapped"]
 
 
 def write(root: Row, path: Path) -> None:
@@ -135,12 +157,12 @@ class _Store:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, backend: str = "pread") -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     _require_header(_header_size(path))
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend=backend) as file:
             yield file
     except SafetensorError as error:
         raise TableError(f"It is no safetensors file, or is cut off: {first_line(error)}") from None
@@ -155,30 +177,91 @@ def bare_tensors(path: Path) -> dict[str, tuple[list[int], str]] | None:
         return {key: (part.get_shape(), part.get_dtype()) for key, part in parts.items()}
 
 
-def read(path: Path, *, copy: bool = False) -> tuple[Row, dict[str, Tensor]]:
-    """The rows, and the tensors by key, which options may refer to.
+class Reader:
+    """An open state file, whose weights are read one at a time.
 
-    Without `copy` they map the file, and so change if something writes into it.
+    The parameters and buffers in `root` are placeholders on the meta device, and `values` reads
+    one. `attributes` are the tensors that options refer to, by key, with their values.
     """
-    with _opened(path) as file:
-        text = (file.metadata() or {}).get(_METADATA_KEY)
-        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    if copy:
-        tensors = {key: tensor.clone() for key, tensor in tensors.items()}
-    if text is None:
-        raise TableError(
-            "It has tensors but no table, so wb.save did not write it. "
-            "Use model.load_state_dict(safetensors.torch.load_file(path))."
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        if (text := (file.metadata() or {}).get(_METADATA_KEY)) is None:
+            raise TableError(
+                "It has tensors but no table, so wb.save did not write it. "
+                "Use model.load_state_dict(safetensors.torch.load_file(path))."
+            )
+        placeholders = {key: _placeholder(file, key) for key in file.keys()}  # noqa: SIM118
+        try:
+            table = json.loads(text)
+            require_format(table["format"])
+            self.root = _rows(table, placeholders)
+        except TableError:
+            raise
+        except DAMAGE as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise TableError(f"The table in its metadata is damaged: {cause}") from error
+        self.size = sum(tensor.nbytes for tensor in placeholders.values())
+        self._keys = {id(tensor): key for key, tensor in placeholders.items()}
+        self._placeholders = placeholders
+        self._kept: dict[int, Tensor] = {}
+
+    def values(self, placeholder: Tensor) -> Tensor:
+        """A new tensor each time."""
+        tensor: Tensor = self._file.get_tensor(self._keys[id(placeholder)])
+        if tensor.stride() == placeholder.stride():
+            return tensor
+        return torch.empty_like(placeholder, device="cpu").copy_(tensor)
+
+    def kept(self, placeholder: Tensor) -> Tensor:
+        """The same tensor each time, so that tied ones stay tied."""
+        if id(placeholder) not in self._kept:
+            self._kept[id(placeholder)] = self.values(placeholder)
+        return self._kept[id(placeholder)]
+
+    def filled(self, row: Row) -> Row:
+        """The tree with values in place of the placeholders that it has."""
+        parms, buffers = (
+            cell and {name: self.kept(t) if id(t) in self._keys else t for name, t in cell.items()}
+            for cell in (row.parms, row.buffers)
         )
-    try:
-        table = json.loads(text)
-        require_format(table["format"])
-        return _rows(table, tensors), tensors
-    except TableError:
-        raise
-    except DAMAGE as error:
-        cause = f"The table in its metadata is damaged: {type(error).__name__}: {first_line(error)}"
-        raise TableError(cause) from error
+        children = tuple(map(self.filled, row.children))
+        return replace(row, parms=parms, buffers=buffers, children=children)
+
+    @property
+    def attributes(self) -> dict[str, Tensor]:
+        """Also those that are a row's parameter or buffer as well."""
+        options = (row.options for _, _, row in walk(self.root))
+        keys = (part.get("@stored") for cell in options for part in tagged_in(dict(cell)))
+        known = (key for key in keys if isinstance(key, str) and key in self._placeholders)
+        return {key: self.kept(self._placeholders[key]) for key in known}
+
+
+@contextmanager
+def reading(path: Path, *, mapped: bool = False) -> Iterator[Reader]:
+    """A file that is written to in the meantime is refused: it could mix two models."""
+    with path.open("rb") as handle, _opened(path, "mmap" if mapped else "pread") as file:
+        before = os.fstat(handle.fileno())
+        yield Reader(file)
+        after = os.fstat(handle.fileno())
+    if (before.st_mtime_ns, before.st_size) != (after.st_mtime_ns, after.st_size):
+        raise TableError("It was written to while it was being read. Load it again.")
+
+
+def read(path: Path, weights: Weights = "read") -> tuple[Row, dict[str, Tensor]]:
+    """The rows, and by key the tensors that their options refer to."""
+    with reading(path, mapped=weights == "mapped") as reader:
+        if weights == "read":
+            fix = "`workbench show` lists it without reading them."
+            require_room(reader.size, None, "Its tensors need", fix)
+        return reader.root if weights == "meta" else reader.filled(reader.root), reader.attributes
+
+
+def _placeholder(file: Any, key: str) -> Tensor:
+    part = file.get_slice(key)
+    if (dtype := _DTYPES.get(part.get_dtype())) is None:
+        return torch.empty_like(file.get_tensor(key), device="meta")
+    return torch.empty(part.get_shape(), dtype=dtype, device="meta")
 
 
 def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
@@ -222,4 +305,4 @@ def _checked(key: str, tensor: Tensor | None, layout: dict[str, Any]) -> Tensor:
     order = sorted(
         range(tensor.ndim), key=lambda axis: (-layout["stride"][axis], tensor.shape[axis] == 1)
     )
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="meta")

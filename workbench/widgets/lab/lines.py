@@ -49,7 +49,7 @@ class Stored:
     def read(cls, file: Path) -> Self:
         if file.suffix.lower() in WITH_WEIGHTS:
             is_onnx = file.suffix.lower() == onnx.SUFFIX
-            root, tensors = (read(onnx.read(file)), {}) if is_onnx else state.read(file, copy=True)
+            root, tensors = (read(onnx.read(file)), {}) if is_onnx else state.read(file)
             lines = [
                 TextRow(str(depth), row.module, row.name, definition.option_text(row), path)
                 for path, depth, row in walk(root)
