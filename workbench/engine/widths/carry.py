@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.memory import require_room
+from workbench.engine.overlap import Overlap, Positions
 from workbench.engine.widths.graph import Axes, Axis, Role
 from workbench.engine.widths.importance import worth
 from workbench.engine.widths.ties import Sizes, Ties
@@ -125,6 +126,17 @@ class Carrier:
     def follow(self, resize: Resize, state: Tensor, value: float) -> Tensor:
         """A tensor laid out like the old one, such as its momentum, with `value` for new units."""
         return self._moved(state, resize, lambda _: lambda t, _, shape: t.new_full(shape, value))
+
+    def overlap(self, resize: Resize) -> Overlap:
+        """Where the kept units are. Undo and the optimisers' state go by it."""
+        old: list[Positions] = []
+        new: list[Positions] = []
+        for axis, was, now in zip(resize.axes, resize.old.shape, resize.new.shape, strict=True):
+            common = self.choice.common.get(self._ties.root(axis))
+            every = None if common is None else np.arange(min(was, now))
+            old.append(common if now < was else every)
+            new.append(every if now < was else common)
+        return Overlap(tuple(resize.old.shape), tuple(resize.new.shape), tuple(old), tuple(new))
 
     def _moved(self, tensor: Tensor, resize: Resize, filler: Callable[[Axis], Filler]) -> Tensor:
         dims = [
