@@ -145,8 +145,8 @@ def _follow(
         raise _refusal(path, {option: changes[option]}, conflict) from None
     if surgery is None:
         return False
-    relayouts = {r.old: partial(surgery.carrier.follow, r) for r in surgery.resizes}
-    session.adopt(surgery.undo, _report(summary, path, changes, surgery), relayouts)
+    overlaps = {r.old: surgery.carrier.overlap(r) for r in surgery.resizes}
+    session.adopt(surgery.undo, _report(summary, path, changes, surgery), overlaps)
     session.looks.offer(surgery.traces[0])
     return True
 

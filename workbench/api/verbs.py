@@ -31,6 +31,7 @@ from workbench.engine.turns import turn
 from workbench.rows import edits, splices
 from workbench.rows.errors import TableError, blame, describe_row, first_line
 from workbench.rows.frame import nest, read_options
+from workbench.rows.notes import notes_of
 from workbench.rows.row import SHARED, Row, ancestors, find, join, parent_path, walk
 from workbench.rows.wires import GRAPH, unwired
 
@@ -60,7 +61,7 @@ def replace_rows(session: Session, paths: Sequence[str], module: Source, options
 
     def successor(path: str, old: Row) -> Row:
         with blame(path):
-            new = replace(_new_row(session, module, options), name=old.name)
+            new = replace(_new_row(session, module, options), name=old.name, notes=notes_of(old))
         kind = kind_named(new.module)
         if kind and kind.container and not new.children and not new.origin:
             new = replace(new, children=old.children)
