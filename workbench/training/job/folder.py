@@ -1,10 +1,13 @@
 """A job's folder. Each file in it is replaced whole, so a kill at any moment leaves it usable."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from filelock import FileLock, Timeout
 from torch import nn
 
@@ -12,8 +15,8 @@ from workbench.engine.read import read
 from workbench.files import state
 from workbench.files.atomic import replacing, sweep
 from workbench.probe.live import store
-from workbench.probe.live.timeline import Timeline
-from workbench.rows.errors import TableError
+from workbench.probe.live.timeline import Series, Timeline
+from workbench.rows.errors import DAMAGE, TableError
 from workbench.training.job import checkpoint
 
 ELSEWHERE = "Choose another --out, or pass --restart to overwrite it."
@@ -46,8 +49,18 @@ class Folder:
             raise TableError(f"There is a {file}, but no checkpoint to go on from. {ELSEWHERE}")
         return b""
 
-    def read_history(self) -> Timeline:
-        return store.read(self.path) if store.file_in(self.path).exists() else Timeline()
+    def read_history(self, say: Callable[[str], None]) -> Timeline:
+        """The recorded run or, if that is damaged or missing, what metrics.csv has of it."""
+        with suppress(TableError, OSError):
+            return store.read(self.path)
+        timeline = _read_metrics(self.path / "metrics.csv")
+        # The tables would be overwritten next, and may be all that is left of the history.
+        kept = [_set_aside(file).name for file in self._history if file.exists()]
+        note = f"{store.FILE} is damaged or missing, so the history of earlier steps is incomplete."
+        note += f" The old files are kept as {', '.join(kept)}." * bool(kept)
+        timeline.notes.append(note)
+        say(note)
+        return timeline
 
     def write_checkpoint(self, content: dict[str, Any]) -> None:
         with replacing(self.checkpoint) as draft:
@@ -59,3 +72,21 @@ class Folder:
 
     def write_history(self, timeline: Timeline) -> None:
         store.write(timeline, self.path)
+
+
+def _read_metrics(file: Path) -> Timeline:
+    """A history with only metrics, which is empty if the table cannot be read either."""
+    timeline = Timeline()
+    with suppress(OSError, *DAMAGE):
+        whole_lines = file.read_text(encoding="utf-8").rpartition("\n")[0]
+        table = pd.read_csv(io.StringIO(whole_lines), dtype=float, float_precision="round_trip")
+        table = table.set_index(table.pop("step").astype(int))
+        timeline.metrics = {
+            str(name): Series(column.dropna().to_dict().items()) for name, column in table.items()
+        }
+    return timeline
+
+
+def _set_aside(file: Path) -> Path:
+    names = (file.with_name(f"{file.stem}.damaged-{number}{file.suffix}") for number in count(1))
+    return file.rename(next(name for name in names if not name.exists()))

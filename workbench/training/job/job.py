@@ -105,7 +105,7 @@ class Job(Training):
             torch.get_device_module(device).manual_seed(seed)
 
     def _judge(self, batch: Batch) -> Score:
-        model = self._replica if torch.is_grad_enabled() else self._model
+        model = self._replica if self._model.training else self._model
         return self._ranks.score(self._objective, model, batch)
 
     def _train(self, batch: Batch) -> None:
@@ -163,8 +163,7 @@ class Job(Training):
             return
         timeline = self.watcher.timeline
         if self._ranks.is_first:
-            with blame_file(self._folder.path):
-                timeline.take_over(self._folder.read_history(), before=self._batches_done)
+            timeline.take_over(self._folder.read_history(self._say), before=self._batches_done)
         timeline.steps = self._batches_done
         if self.epoch < self.epochs:
             self._say(f"Resuming at step {self.steps:,}, in epoch {self.epoch + 1}.")
