@@ -12,8 +12,10 @@ from filelock import FileLock
 from torch import nn
 
 import workbench as wb
-from tests.jobs import ENVIRONMENT, NOISY, WORKBENCH, samples, train_flags, weights
+from tests.jobs import ENVIRONMENT, NOISY, WORKBENCH, chain, samples, train_flags, weights
 from workbench.cli import main
+from workbench.training.job import checkpoint
+from workbench.training.job.folder import Folder
 
 SAMPLE = Path(__file__).parent / "data" / "job_format_1"
 
@@ -140,3 +142,63 @@ def test_a_job_in_format_1_goes_on(tmp_path, monkeypatch, capsys):
         weights(Path()), plainly_trained(samples(12), 3), rtol=1e-3, atol=1e-4
     )
     assert list(wb.Run.open(".").metrics["step"].unique()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("damage", "first_step"),
+    [
+        ({"run.safetensors": 0.5}, 0),
+        ({"run.safetensors": None, "model.safetensors": None}, 0),
+        ({"run.safetensors": 0, "metrics.csv": 0, "frame.csv": None}, 2),
+        ({"metrics.csv": 0.5, "frame.csv": 0, "model.safetensors": 0.5}, 0),
+    ],
+)
+def test_a_whole_checkpoint_is_enough_to_go_on(tmp_path, damage, first_step):
+    flags, out = {"count": 12, "device": "cpu"}, tmp_path / "run"
+    main(train_flags(tmp_path, **flags))
+    earlier = wb.Run.open(out).metrics
+    for name, share in damage.items():
+        content = (out / name).read_bytes()
+        (out / name).unlink()
+        if share is not None:
+            (out / name).write_bytes(content[: int(share * len(content))])
+    history = [file for file in out.iterdir() if file.stem in ("run", "frame", "metrics")]
+    kept = {file.read_bytes() for file in history if "run.safetensors" in damage}
+
+    assert main(train_flags(tmp_path, epochs=3, **flags)) == 0
+
+    torch.testing.assert_close(weights(out), plainly_trained(samples(12), 3), rtol=1e-3, atol=1e-4)
+    metrics = wb.Run.open(out).metrics
+    assert metrics["step"].tolist() == list(range(first_step, 3))
+    assert metrics["loss"].tolist()[:-1] == earlier["loss"].tolist()[first_step:]
+    assert {file.read_bytes() for file in out.glob("*.damaged-1.*")} == kept
+
+
+def test_a_checkpoint_that_was_read_does_not_depend_on_its_file(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write_checkpoint({"weight": torch.ones(5000)})
+    state = checkpoint.read(folder.read_checkpoint())
+    with folder.checkpoint.open("r+b") as file:
+        file.write(bytes(folder.checkpoint.stat().st_size))
+    assert state["weight"].sum() == 5000
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet", ".npz"])
+def test_text_classes_are_never_regressed_on(tmp_path, capsys, suffix):
+    def train(*classes):
+        frame = samples(12).assign(label=np.resize(classes, 12))
+        data = tmp_path / f"own{suffix}"
+        if suffix == ".npz":
+            np.savez(data, x=frame.iloc[:, :16], label=frame["label"].to_numpy(str))
+        else:
+            saved(frame, data)
+        return main(train_flags(tmp_path, chain(("linear", "16, 1")), data=data, device="cpu"))
+
+    assert train("cat", "dog", "eel") == 1
+    assert "3 classes, but the model has 1 output" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+    assert train("cat", "dog") == 0
+    torch.manual_seed(0)
+    logits = nn.Linear(16, 1)(torch.tensor(samples(12).iloc[:, :16].to_numpy()))[:, 0]
+    wanted = nn.functional.binary_cross_entropy_with_logits(logits, torch.arange(12.0) % 2)
+    assert wb.Run.open(tmp_path / "run").metrics.at[0, "loss"] == pytest.approx(wanted.item())

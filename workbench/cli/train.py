@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from argparse import Namespace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from workbench.api.functions import build
 from workbench.api.report import few
 from workbench.cli import terminal
 from workbench.engine.trace import trace
+from workbench.probe.classes import require_outputs
 from workbench.rows.errors import TableError, blame_file
 from workbench.rows.options import format_shape
 from workbench.training import datafiles, inputs
@@ -76,8 +78,10 @@ def _require_fit(model: nn.Module, x: Tensor, y: Tensor) -> None:
             "--input gives it another shape.",
             row=found.failure.call.path,
         )
-    # On a GPU a class beyond the last would end the process with a failed assertion.
+    # The loss would refuse these too, but only once the job had written its folder.
     shape = found.results[0].shape if found.results else ()
+    if shape:
+        require_outputs(y, prod(shape[1:]) // y[0].numel())
     if not y.is_floating_point() and y.ndim == 1 and len(shape) == 2 and 1 < shape[1] <= y.max():
         raise TableError(
             f"The model has {shape[1]} outputs, but the data's classes go from 0 to {y.max()}."

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from workbench.engine.arguments import Inputs, arguments_of, example_of, inputs_of
 from workbench.engine.nested import tensors_in
 from workbench.probe.losses import Loss, is_of_output_alone
+from workbench.probe.tokens import with_decoder_labels
 
 _TARGETS = ("targets", "target", "labels", "label", "y")
 
@@ -29,7 +30,7 @@ def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tu
 def with_target(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
     """A target that only the model can judge goes among its inputs, as a detector's boxes do."""
     if not is_annotations(target) or not (loss is None or is_of_output_alone(loss)):
-        return example, target
+        return with_decoder_labels(model, example, target), target
     names = inputs_of(model).names
     if (name := next((name for name in _TARGETS if name in names[1:]), None)) is None:
         return example, target

@@ -3,14 +3,16 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from workbench.catalog.memory import is_out_of_memory
+from workbench.engine.bounds import BoundsGuard, OutOfRange
 from workbench.engine.nested import is_real_or_complex, tensors_in
+from workbench.probe.classes import plain, require_outputs
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_shape
 
@@ -35,6 +37,7 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "multimargin": F.multi_margin_loss,
     "multilabel": F.multilabel_soft_margin_loss,
 }
+BINARY_LOSSES = ("bce", "bcelogits")
 _OF_CLASSES = ("ce", "nll", "multimargin")
 _PREDICTIONS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
 _TOTALS = ("loss", "total_loss", "loss_total")
@@ -70,11 +73,19 @@ def loss_name(loss: Loss) -> str:
 
 
 def compute_loss(
-    output: Any, target: Any, loss: Loss | None, axis: int | None = None
+    output: Any,
+    target: Any,
+    loss: Loss | None,
+    axis: int | None = None,
+    *,
+    inputs: Mapping[str, Any] | None = None,
 ) -> tuple[Tensor, str]:
-    """A scalar to differentiate, and what to call it. `axis` has the classes, if that is known."""
+    """A scalar to differentiate, and what to call it.
+
+    `axis` has the classes, if that is known. `inputs` are the model's keyword arguments.
+    """
     if loss is None and target is None:
-        return _without_target(output)
+        return _without_target(output, inputs)
     if loss is None:
         loss = usual_loss(prediction(output), target)
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
@@ -84,10 +95,13 @@ def compute_loss(
         raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
     if not isinstance(target, Tensor) and loss_name(loss):
         raise _needs_function(target)
+    if loss_name(loss) and target.numel():
+        require_outputs(target, prediction(output).numel() // target.numel())
     try:
-        value = _apply(loss, output, target, axis)
+        with BoundsGuard(indexing=True):
+            value = _apply(loss, output, plain(target), axis)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, OutOfRange):
             raise
         given = [format_shape(t.shape) for t in (*tensors_in(output)[:1], *tensors_in(target)[:1])]
         cause = f"The loss {name} fails on {' and '.join(given)}: {first_line(error)}"
@@ -119,6 +133,12 @@ def _needs_function(target: Any) -> TableError:
     )
 
 
+def is_tokens(value: Any) -> TypeGuard[Tensor]:
+    """Whether it could be a batch of token ids."""
+    is_whole = isinstance(value, Tensor) and not is_real_or_complex(value)
+    return is_whole and value.ndim == 2 and value.dtype is not torch.bool
+
+
 def is_binary(target: Tensor) -> bool:
     return bool(((target == 0) | (target == 1)).all())
 
@@ -147,36 +167,67 @@ def _is_squashed(prediction: Tensor) -> bool:
 
 
 def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
-    if loss_name(loss) == "bce" and prediction(output).isnan().any():
-        return prediction(output).sum()  # This one raises where the others give NaN.
-    if not isinstance(loss, str):
-        if _is_torch_loss(loss):
-            output = prediction(output)
-        return (
-            loss(output) if target is None and _takes_one_argument(loss) else loss(output, target)
-        )
-    scores, name = prediction(output), loss.lower()
+    name = loss_name(loss)
+    if not (name or _is_torch_loss(loss)):
+        assert callable(loss)
+        is_alone = target is None and _takes_one_argument(loss)
+        return loss(output) if is_alone else loss(output, target)
+    scores, function = prediction(output), LOSSES[name] if isinstance(loss, str) else loss
+    if isinstance(loss, str):
+        scores, target = _lined_up(name, scores, target)
+    has_labels = name in _OF_CLASSES and not target.is_floating_point()
+    if has_labels and (axis or loss_axis(loss, scores, target)) == -1:
+        scores, target = scores.flatten(0, -2), target.flatten()
+    if name == "bce":
+        return _binary_cross_entropy(function, scores, target)
+    return function(scores, target)
+
+
+def loss_axis(loss: Loss, scores: Tensor, target: Tensor) -> int:
+    """Where the classes are for this loss. One of torch's has them second, if the sizes allow."""
+    is_torchs = not isinstance(loss, str) and loss_name(loss)
+    fits = scores.shape[:1] + scores.shape[2:] == target.shape
+    return 1 if is_torchs and fits else class_axis(scores, target)
+
+
+def _lined_up(name: str, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The two in the shapes and dtypes that the loss with this short name takes."""
     if name not in _OF_CLASSES:
         # A column against a flat target would broadcast to a square, and so be quietly wrong.
         if scores.squeeze().shape != target.squeeze().shape:
             raise ValueError("they must have the same shape.")
-        target = target.to(scores.dtype).reshape(scores.shape)
-    elif not (target.is_floating_point() and target.shape == scores.shape):
-        if target.is_floating_point() and (target != target.round()).any():
-            raise ValueError("class labels must be whole numbers.")
-        target = target.long()
-        if scores.ndim == 2 and target.shape == (len(scores), 1):
-            target = target[:, 0]
-        if (axis or class_axis(scores, target)) == -1:
-            scores, target = scores.flatten(0, -2), target.flatten()
-    return LOSSES[name](scores, target)
+        # Under autocast the scores are in half precision, which would round the targets.
+        dtype = torch.promote_types(scores.dtype, torch.float32)
+        return scores.to(dtype), target.to(dtype).reshape(scores.shape)
+    if target.is_floating_point() and target.shape == scores.shape:
+        return scores, target
+    if target.is_floating_point() and (target != target.round()).any():
+        raise ValueError("class labels must be whole numbers.")
+    is_column = scores.ndim == 2 and target.shape == (len(scores), 1)
+    return scores, (target[:, 0] if is_column else target).long()
+
+
+def _binary_cross_entropy(
+    function: Callable[..., Tensor], scores: Tensor, target: Tensor
+) -> Tensor:
+    """It runs in full precision, since CUDA's autocast refuses it."""
+    if scores.isnan().any():
+        return scores.sum()  # It would raise where the other losses give NaN.
+    device = scores.device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return function(scores, target)
+    # A saturated sigmoid passes no gradient, but in half precision that would be inf times 0.
+    scores = torch.where((scores == 0) | (scores == 1), scores.detach(), scores)
+    dtype = torch.promote_types(scores.dtype, torch.float32)
+    with torch.autocast(device, enabled=False):
+        return function(scores.to(dtype), target.to(dtype))
 
 
 def is_of_output_alone(loss: Loss) -> bool:
     return not (isinstance(loss, str) or _is_torch_loss(loss)) and _takes_one_argument(loss)
 
 
-def _is_torch_loss(loss: Callable[..., Tensor]) -> bool:
+def _is_torch_loss(loss: Loss) -> bool:
     return str(getattr(loss, "__module__", "")).startswith("torch.nn.")
 
 
@@ -217,9 +268,21 @@ def main_part(output: Any) -> Any:
     return output
 
 
-def own_loss(output: Any) -> Tensor | None:
+def own_loss(output: Any, inputs: Mapping[str, Any] | None = None) -> Tensor | None:
+    """The loss that a model returns. `inputs` are the keyword arguments that it was given."""
     terms = list(_own_terms(output).values())
-    return sum(terms[1:], terms[0]) if terms else None
+    if terms:
+        return sum(terms[1:], terms[0])
+    if not (inputs and is_tokens(labels := inputs.get("labels"))):
+        return None
+    # Given labels, a language model may also return `(loss, logits)`, or its logits alone.
+    parts = output if isinstance(output, tuple | list) else ()
+    scalars = [part for part in parts if isinstance(part, Tensor) and part.ndim == 0]
+    if scalars and scalars[0].is_floating_point():
+        return scalars[0]
+    scores = prediction(output)
+    is_logits = scores.shape[:-1] == labels.shape and scores.shape[-1] > labels.max()
+    return compute_loss(output, labels, "ce", -1)[0] if is_logits else None
 
 
 def _own_terms(output: Any) -> dict[str, Tensor]:
@@ -238,13 +301,13 @@ def _own_terms(output: Any) -> dict[str, Tensor]:
     return {name: value for name, value in scalars.items() if "loss" in name.lower()} or scalars
 
 
-def _without_target(output: Any) -> tuple[Tensor, str]:
-    if (own := own_loss(output)) is not None:
+def _without_target(output: Any, inputs: Mapping[str, Any] | None) -> tuple[Tensor, str]:
+    if (own := own_loss(output, inputs)) is not None:
         names = list(_own_terms(output))
         return own, "the model's own loss" + f" ({' + '.join(names)})" * (len(names) > 1)
     # A plain sum is constant after a softmax or a norm, and would show no gradient at all.
     generator = torch.Generator().manual_seed(0)
-    total = torch.zeros(())
+    total = torch.zeros((), device="cpu")
     for tensor in _floats(output):
         weights = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)
         total = total + (tensor * weights).sum() / max(tensor.numel(), 1) ** 0.5

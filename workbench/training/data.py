@@ -15,6 +15,7 @@ from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from workbench.engine.nested import map_tensors, tensors_in
+from workbench.probe.classes import ClassCodes
 from workbench.probe.feeding import is_annotations
 from workbench.rows.errors import TableError, first_line, suggest
 
@@ -43,7 +44,29 @@ class Batches:
             raise TableError("The data is empty.")
 
     def __iter__(self) -> Iterator[Batch]:
-        return (_parted(batch, self._target_column) for batch in self._loader)
+        loader = self._loader
+        batches = _load(loader) if isinstance(loader, DataLoader) else loader
+        return (_parted(batch, self._target_column) for batch in batches)
+
+
+def _load(loader: DataLoader[Any]) -> Iterator[Any]:
+    """A loader's batches under any default device.
+
+    torch draws the loader's seed and its order on the default device, with a generator that may
+    be another device's. The order is drawn with the first batch.
+    """
+    device = loader.generator.device if loader.generator else torch.device("cpu")
+    if torch.get_default_device().type == device.type:
+        yield from loader
+        return
+    with device:
+        batches = iter(loader)
+    while True:
+        with device if isinstance(loader.sampler, loading.RandomSampler) else ExitStack():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 def first_batch(data: Any, target_column: TargetColumn = None) -> Batch:
@@ -230,11 +253,14 @@ def _from_frame(frame: pd.DataFrame, target_column: TargetColumn, like: pd.DataF
     target = frame[target_column]
     if pd.api.types.is_numeric_dtype(target):
         return features.to_numpy(np.float32), np.array(target.tolist())
-    codes = like[target_column].astype("category").cat.categories.get_indexer(pd.Index(target))
+    classes = like[target_column].astype("category").cat.categories
+    codes = classes.get_indexer(pd.Index(target))
     if (codes < 0).any():
         unknown = target[codes < 0].iloc[0]
         raise TableError(f"The validation data has a class that the data lacks: {unknown!r}.")
-    return features.to_numpy(np.float32), codes
+    return features.to_numpy(np.float32), ClassCodes.of(
+        torch.from_numpy(codes), int(codes.max()) + 1
+    )
 
 
 def _hold_out(source: Source, share: float) -> tuple[Source, Source]:

@@ -70,11 +70,11 @@ def example(inputs: Sequence[Input], model: nn.Module) -> Any:
     made = []
     for shape, dtype in inputs:
         if dtype.is_floating_point:
-            made.append(torch.randn(shape, generator=generator).to(dtype))
+            made.append(torch.randn(shape, generator=generator, device="cpu").to(dtype))
         else:  # A later one is a mask, as a rule.
             is_first = dtype is not torch.bool and not made
             most = next((table.num_embeddings for table in tables), 2) if is_first else 2
-            made.append(torch.randint(most, shape, generator=generator).to(dtype))
+            made.append(torch.randint(most, shape, generator=generator, device="cpu").to(dtype))
     return made[0] if len(made) == 1 else tuple(made)
 
 

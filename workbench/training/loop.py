@@ -4,8 +4,9 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,10 @@ from workbench.engine.turns import turn
 from workbench.probe.live.watcher import Watcher
 from workbench.rows.errors import TableError, first_line
 from workbench.training.data import Batch, split
+from workbench.training.loss_modules import LossModule
 from workbench.training.objective import NoLoss, Objective, Score
 from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
+from workbench.training.recovery import parameters_of, recovering
 from workbench.training.settings import Settings, require_rate
 
 # After this many non-finite losses in a row, it is the weights and not the batch.
@@ -43,7 +46,8 @@ class Training:
         )
         self.epoch, self.epochs = 0, settings.epochs
         self.total = self._batches.length and self._batches.length * settings.epochs
-        self.optimizer = make_optimizer(settings.optimizer, model, settings.lr)
+        self.optimizer = make_optimizer(settings.optimizer, model, settings.lr, settings.loss)
+        self._loss = LossModule(settings.loss, self.optimizer)
         is_half = settings.autocast is torch.float16
         if is_half and isinstance(self.optimizer, LBFGS):
             raise TableError('L-BFGS cannot scale its gradients for fp16. Use precision="bf16".')
@@ -55,6 +59,8 @@ class Training:
                 require_free_rate(settings.scheduler, settings.lr)
                 set_rate(self.optimizer, settings.lr)
             self._scheduler = Scheduler(settings.scheduler, self.optimizer, self.total)
+            self._loss.move_to(self._device)
+            self._loss.join_optimizer(model)
             cleanup.pop_all()
         self.record_at_least(1)
         self._objective = Objective(settings.loss, self._batches.targets)
@@ -118,7 +124,8 @@ class Training:
     def close(self) -> None:
         self._work.close()
         with turn():
-            self._model.zero_grad()
+            self._zero_grad()
+            self._loss.leave_optimizer()
             self._scheduler.close()
             self.watcher.close()
             self.watcher.inbox.collect(wait=True)
@@ -127,6 +134,7 @@ class Training:
     def follow(self, model: nn.Module) -> None:
         """Go on with the model as an edit has left it."""
         self._objective.forget()
+        self._loss.move_to(self._device)
         if model is not self._model:
             self.watcher.follow(model, self.optimizer)
             self._model = model
@@ -150,17 +158,26 @@ class Training:
         return self._batches
 
     def _train(self, batch: Batch) -> None:
-        is_finite, rewind = False, running_statistics(self._model)
-        try:
-            with _mode(self._model, training=True), torch.enable_grad():
-                is_finite = self._update(batch)
-        except BaseException:
-            self.watcher.abandon_step()
-            raise
-        finally:
-            self._model.zero_grad()
-            if not is_finite:
-                rewind()
+        before, is_finite = self.steps, False
+        rewinds = [running_statistics(part) for part in (self._model, self._loss.module)]
+        # An interrupt may come in the user's code, but not while we clean up after it.
+        with interrupts.held():
+            try:
+                with (
+                    recovering(self.optimizer, self._scaler),
+                    self._loss.mode(self._model, training=True),
+                    _mode(self._model, training=True),
+                    torch.enable_grad(),
+                ):
+                    is_finite = self._update(batch)
+            except BaseException:
+                self.watcher.abandon_step()
+                is_finite = self.steps > before  # The error came after the update.
+                raise
+            finally:
+                self._zero_grad()
+                for rewind in () if is_finite else rewinds:
+                    rewind()
         self._faults = 0 if is_finite else self._faults + 1
         if self._faults == _PATIENCE:
             self._faults = 0
@@ -170,6 +187,7 @@ class Training:
             )
 
     def _update(self, batch: Batch) -> bool:
+        """Interrupts are held here, or some weights would take the step and some not."""
         score = self._backward(batch)
         self._log_batch(score)
         if not math.isfinite(self.latest["loss"]):
@@ -179,23 +197,28 @@ class Training:
             first = [score.loss]  # It has been worked out already.
             self.optimizer.step(lambda: first.pop() if first else self._backward(batch).loss)
         else:
-            with interrupts.held():  # Else some weights would have taken the step, and some not.
+            with _step_device():
                 self._scaler.step(self.optimizer)
-                self._scaler.update()
+            self._scaler.update()
         with warnings.catch_warnings(action="ignore") if self._scaler.is_enabled() else ExitStack():
             self._scheduler.after_step()  # It warns if the scaler withheld the first step.
         return True
 
+    def _zero_grad(self) -> None:
+        for owner in (self._model, self._loss.module, self.optimizer):
+            owner.zero_grad()
+
+    @interrupts.released()
     def _backward(self, batch: Batch) -> Score:
-        self._model.zero_grad()
-        self.optimizer.zero_grad()
+        self._zero_grad()
         score = self._score(batch)
         if not score.loss.requires_grad:
             raise TableError("The loss depends on no trainable parameter.")
         self._scaler.scale(score.loss).backward()
         if self._settings.clip and score.loss.isfinite():
             self._scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self._model.parameters(), self._settings.clip)
+            # The gradients of any other parameter are still scaled.
+            nn.utils.clip_grad_norm_(parameters_of(self.optimizer), self._settings.clip)
         return score._replace(loss=score.loss.detach())
 
     def _score(self, batch: Batch) -> Score:
@@ -207,7 +230,11 @@ class Training:
         return self._objective.score(self._model, batch)
 
     def _validate(self, batch: Batch) -> None:
-        with _mode(self._model, training=False), torch.no_grad():
+        with (
+            self._loss.mode(self._model, training=False),
+            _mode(self._model, training=False),
+            torch.set_grad_enabled(not self._objective.is_settled),
+        ):
             try:
                 score = self._score(batch)
             except NoLoss:
@@ -263,6 +290,11 @@ class Training:
             finally:
                 self.watcher.timeline.listeners.remove(show)
                 show()
+
+
+def _step_device() -> AbstractContextManager[Any]:
+    """torch's optimisers make their step counters on the default device, but mean the CPU."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 def describe(error: BaseException) -> str:

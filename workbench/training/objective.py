@@ -1,33 +1,37 @@
 """The loss and the accuracy of a batch."""
 
+from contextlib import nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from workbench.engine.bounds import bounds_checked
 from workbench.engine.devices import call_arguments, follow
 from workbench.engine.nested import tensors_in
+from workbench.engine.recurrent import portable_rnns
+from workbench.probe.classes import ClassCodes, plain
 from workbench.probe.feeding import is_annotations, suited
 from workbench.probe.losses import (
+    BINARY_LOSSES,
     Loss,
-    class_axis,
     compute_loss,
     is_binary,
+    loss_axis,
     loss_name,
-    main_part,
     own_loss,
     prediction,
     usual_loss,
 )
+from workbench.probe.tokens import next_tokens, with_labels
 from workbench.rows.errors import TableError
+from workbench.training.accuracy import ClassLossRecorder, accuracy_of, scores_in
 from workbench.training.data import Batch
-
-_BINARY = ("bce", "bcelogits")
-# The label that torch's losses pass over, unless they are told another.
-_IGNORED = -100
 
 
 class NoLoss(TableError):
-    pass
+    """The batch has no target, and the model returned no loss."""
 
 
 class Score(NamedTuple):
@@ -39,6 +43,8 @@ class Score(NamedTuple):
 
 
 class Objective:
+    """Chooses the loss that suits a model and its data, and scores batches with it."""
+
     def __init__(self, loss: Loss | None, targets: Any) -> None:
         """`targets` are all of the data's, if they are known."""
         self._given, self._targets = loss, targets
@@ -48,87 +54,88 @@ class Objective:
         """An edit may have changed which loss suits the model's output."""
         self._loss = self._given
         self._axis: int | None = None
+        self._is_settled = False
 
     @property
     def name(self) -> str:
         """The short name of the loss, if it has one and has been chosen."""
         return loss_name(self._loss) if self._loss else ""
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has seen a batch. The first needs a graph, to tell what made the output."""
+        return self._is_settled
+
     def score(self, model: nn.Module, batch: Batch) -> Score:
-        example, target = suited(model, *batch, self._given)
+        example, target = with_labels(model, *suited(model, *batch, self._given), self._given)
         args, kwargs = call_arguments(example, model)
-        return self.judge(model(*args, **kwargs), follow(target, model), args, kwargs)
+        labels, recorder = kwargs.get("labels"), ClassLossRecorder()
+        # Only the model knows how its labels line up with its output: it may shift or resize.
+        is_recorded = target is None and isinstance(labels, Tensor) and labels.ndim > 1
+        with (
+            bounds_checked(model),
+            portable_rnns(model.modules()),
+            recorder if is_recorded else nullcontext(),
+        ):
+            output = model(*args, **kwargs)
+        target = follow(target, model)
+        is_custom = self._given is not None and not loss_name(self._given)
+        if is_custom:
+            # The recorder tells a mask from the loss's graph, in validation too.
+            with torch.enable_grad(), recorder:
+                loss = self._compute(output, target, kwargs)
+            target = next_tokens(model, example, target, self._given)
+        else:
+            loss = self._compute(output, target, kwargs)
+        # Of the labels that a model takes itself, only a classifier's surely match its output.
+        if target is not None or (isinstance(labels, Tensor) and labels.ndim != 1):
+            labels = target
+        accuracy = recorder.accuracy(loss)
+        if accuracy is None and isinstance(labels, Tensor):
+            counted = recorder.counted_labels(loss)
+            accuracy = accuracy_of(output, plain(labels), self._loss, self._axis or 1, counted)
+        if accuracy:
+            return Score(loss, accuracy.value, accuracy.labels)
+        count = target.numel() if isinstance(target, Tensor) else _samples(args, kwargs)
+        return Score(loss, None, count)
 
     def judge(self, output: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Score:
-        """`args` and `kwargs` are what the model made the output from."""
-        if self._loss is None and target is None:
-            if (loss := own_loss(output)) is None:
-                raise NoLoss(
-                    "The data has no targets, and the model returns no loss of its own. Give data "
-                    "as (x, y), name a dict's target with target_column=, or pass a function of "
-                    "the output as loss=."
-                )
-            # Only a classifier's labels line up with its output; a language model shifts them.
-            labels, count = kwargs.get("labels"), _samples(args, kwargs)
-            if isinstance(labels, Tensor) and labels.ndim == 1:
-                return Score(loss, _accuracy(output, labels, "", 1, _IGNORED), count)
-            return Score(loss, None, count)
-        chosen = self._choose(output, target)
-        loss, _ = compute_loss(output, target, chosen, self._axis)
-        if not isinstance(target, Tensor):
-            return Score(loss, None, _samples(args, kwargs))
-        ignored = getattr(chosen, "ignore_index", _IGNORED)
-        weight = target.numel() if target.is_floating_point() else int((target != ignored).sum())
-        accuracy = _accuracy(output, target, loss_name(chosen), self._axis or 1, ignored)
-        return Score(loss, accuracy, weight)
+        """The loss alone, of an output that the model has made from `args` and `kwargs`."""
+        return Score(self._compute(output, target, kwargs), None, _samples(args, kwargs))
+
+    def _compute(self, output: Any, target: Any, inputs: dict[str, Any]) -> Tensor:
+        self._is_settled = True
+        if self._given is not None or target is not None:
+            return compute_loss(output, target, self._choose(output, target), self._axis)[0]
+        if (loss := own_loss(output, inputs)) is None:
+            raise NoLoss(
+                "The data has no targets, and the model returns no loss of its own. Give data "
+                "as (x, y), name a dict's target with target_column=, or pass a function of "
+                "the output as loss=."
+            )
+        return loss
 
     def _choose(self, output: Any, target: Any) -> Loss:
         """Once, since a later batch may look different, and validation has no graph to tell by."""
         if self._loss is None:
             self._loss = usual_loss(prediction(output), target)
             known = self._targets
-            if self._loss in _BINARY and isinstance(known, Tensor) and not is_binary(known):
+            is_amount = isinstance(known, Tensor) and not isinstance(known, ClassCodes)
+            if self._loss in BINARY_LOSSES and is_amount and not is_binary(known):
                 self._loss = "mse"
-        if self._given is None and self._loss in _BINARY and not is_binary(target):
+        is_guessed = self._given is None and not isinstance(target, ClassCodes)
+        if is_guessed and self._loss in BINARY_LOSSES and not is_binary(target):
             raise TableError(
                 "The first targets were all 0 or 1, and so taken for labels, but later ones are "
                 'not. For counts, pass loss="mse" or "poissonnll".'
             )
-        if self._axis is None and isinstance(target, Tensor) and (scores := _scores(output)):
-            is_torchs = not isinstance(self._loss, str) and loss_name(self._loss)
-            self._axis = 1 if is_torchs else class_axis(scores[0], target)
+        scores = scores_in(output) if self._axis is None and isinstance(target, Tensor) else None
+        if scores is not None:
+            self._axis = loss_axis(self._loss, scores, target)
         return self._loss
 
 
 def _samples(args: Any, kwargs: dict[str, Any]) -> int:
     given = [*args, *kwargs.values()]
-    return len(next(filter(is_annotations, given), None) or tensors_in(given)[0])
-
-
-def _scores(output: Any) -> list[Tensor]:
-    return [
-        tensor
-        for tensor in tensors_in(main_part(output))
-        if tensor.is_floating_point() and tensor.ndim
-    ]
-
-
-def _accuracy(output: Any, target: Tensor, loss: str, axis: int, ignored: int) -> Tensor | None:
-    if not (floats := _scores(output)) or loss in ("mse", "l1", "huber", "smoothl1", "poissonnll"):
-        return None
-    scores = floats[0].detach()
-    if loss in _BINARY and scores.numel() == target.numel():
-        guesses = scores.reshape(target.shape) > (0.5 if loss == "bce" else 0)
-        return (guesses == (target > 0.5)).float().mean()
-    if target.is_floating_point() and loss not in ("ce", "nll"):
-        return None
-    if target.is_floating_point() and target.shape == scores.shape and scores.ndim > 1:
-        target = target.argmax(1)
-    if scores.ndim == target.ndim == 2 and target.shape[1] == 1 < scores.shape[1]:
-        target = target[:, 0]
-    if scores.ndim != target.ndim + 1 or scores.ndim < 2:
-        return None
-    guesses, counted = scores.argmax(axis), target != ignored
-    if guesses.shape != target.shape:
-        return None
-    return ((guesses == target) & counted).sum() / counted.sum()
+    batched = chain(filter(is_annotations, given), (t for t in tensors_in(given) if t.ndim))
+    return next(map(len, batched), 1)

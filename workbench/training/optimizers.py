@@ -10,7 +10,9 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from workbench.engine.change import Write
+from workbench.probe.losses import Loss
 from workbench.rows.errors import TableError, first_line, suggest
+from workbench.training.loss_modules import loss_parameters
 
 OptimizerLike = str | Optimizer | Callable[..., Optimizer]
 Schedule = str | LRScheduler | Callable[[Optimizer], LRScheduler]
@@ -48,10 +50,13 @@ def require_optimizer(given: Any) -> None:
         )
 
 
-def make_optimizer(given: OptimizerLike, model: nn.Module, lr: float | None) -> Optimizer:
-    """One that was given ready is returned as it is."""
+def make_optimizer(
+    given: OptimizerLike, model: nn.Module, lr: float | None, loss: Loss | None = None
+) -> Optimizer:
+    """An optimiser for the model's parameters and the loss's. A ready one is returned as it is."""
     require_optimizer(given)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable += loss_parameters(loss, model)
     if not trainable:
         raise TableError("The model has no parameters to train. Are they all frozen?")
     if isinstance(given, Optimizer):

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from workbench.probe.classes import ClassCodes
 from workbench.rows.errors import TableError, suggest
 
 MAX_BYTES = 2**31
@@ -51,8 +52,9 @@ def as_targets(values: np.ndarray) -> Tensor:
     """Text is a class, in any letter case. So are whole numbers from 0, unless they are many."""
     if values.dtype.kind in "OUS":
         folded = pd.Series(values.ravel()).astype(str).str.normalize("NFKC").str.casefold()
-        return torch.tensor(pd.factorize(folded, sort=True)[0].reshape(values.shape))
-    targets = torch.tensor(values.astype(np.float64))
+        codes, classes = pd.factorize(folded, sort=True)
+        return ClassCodes.of(torch.from_numpy(codes.reshape(values.shape)), len(classes))
+    targets = torch.from_numpy(values.astype(np.float64))
     is_whole = (targets == targets.round().abs()).all()
     has_few = targets.max() < 2 * len(targets.unique()) + 8
     return targets.long() if is_whole and has_few else targets.float()

@@ -52,7 +52,7 @@ class Columns(DataFile):
         if not (names := [name for name in self.targets if name not in (target, *self._words)]):
             raise TableError(f"No column but {target!r} holds plain numbers.")
         x = np.stack([self._numbers(name).astype(np.float32) for name in names], 1)
-        column = self._cells[target].fillna("").astype(str)
+        column = self._cells[target].astype(str).fillna("")
         self._require(target, ~column.str.lower().isin(_GAPS))
         is_text = column.str.fullmatch(NUMBER).mean() < 0.5
         return torch.from_numpy(x), as_targets(

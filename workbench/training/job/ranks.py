@@ -35,7 +35,7 @@ class Ranks:
         if self.count == 1:
             return message
         dist.broadcast(size := torch.tensor(len(message), device=self.device), 0)
-        values = torch.empty(int(size), dtype=torch.uint8)
+        values = torch.empty(int(size), dtype=torch.uint8, device="cpu")
         if self.is_first:
             values.numpy()[:] = np.frombuffer(message, np.uint8)
         dist.broadcast(values := values.to(self.device), 0)

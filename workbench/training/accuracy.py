@@ -1,0 +1,130 @@
+"""The accuracy of a batch, over the labels that its loss counts."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from workbench.engine.bounds import IGNORE_INDEX
+from workbench.engine.nested import tensors_in
+from workbench.probe.losses import BINARY_LOSSES, Loss, loss_name, main_part
+
+_REGRESSION_LOSSES = ("mse", "l1", "huber", "smoothl1", "poissonnll")
+_SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
+
+
+class Accuracy(NamedTuple):
+    """The share of right guesses, and how many labels it is a share of."""
+
+    value: Tensor
+    labels: int
+
+
+class _Call(NamedTuple):
+    """One call of a classification loss. `losses` is its result, if that was not reduced."""
+
+    guesses: Tensor
+    labels: Tensor
+    counted: Tensor
+    losses: Tensor | None
+
+
+class ClassLossRecorder(TorchFunctionMode):
+    """Records the calls of `cross_entropy` and `nll_loss` in a custom loss or a model's own.
+
+    Their arguments show which scores belong to which labels, after any shifting or masking.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[_Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and func in _SIGNATURES:
+            (given := _SIGNATURES[func].bind(*args, **(kwargs or {}))).apply_defaults()
+            return self._record(given.arguments, result)
+        return result
+
+    def _record(self, given: dict[str, Any], result: Tensor) -> Tensor:
+        scores, labels = given["input"].detach(), given["target"]
+        is_vmapped = torch.func.debug_unwrap(result) is not result
+        if labels.is_floating_point() or scores.ndim < 2 or is_vmapped:
+            return result
+        counted = labels != given["ignore_index"]
+        if given["weight"] is not None:
+            counted &= given["weight"][labels.long() * counted] != 0
+        losses = result.requires_grad_() if result.ndim else None
+        self._calls.append(_Call(scores.argmax(1), labels, counted, losses))
+        return result if losses is None else result.clone()  # The caller may mask it in place.
+
+    def accuracy(self, loss: Tensor) -> Accuracy | None:
+        """That of the one call. With several, it is not known which is the model's prediction."""
+        if len(self._calls) != 1:
+            return None
+        call = self._calls[0]
+        return _share(call.guesses == call.labels, _counted(call, loss))
+
+    def counted_labels(self, loss: Tensor) -> Tensor | None:
+        """The labels that any call counted, or None if there was no call."""
+        labels = [call.labels[_counted(call, loss)] for call in self._calls]
+        return torch.cat(labels).unique() if labels else None
+
+
+def _counted(call: _Call, loss: Tensor) -> Tensor:
+    """Leaves out a label that was masked after the call, as in `(losses * (y != pad)).sum()`."""
+    if call.losses is None or not loss.requires_grad:
+        return call.counted
+    (weights,) = torch.autograd.grad(loss, call.losses, retain_graph=True, allow_unused=True)
+    if weights is None or not (is_used := (weights != 0) & call.counted).any():
+        return call.counted
+    # Mining for hard examples drops the smallest losses too, but those labels still count.
+    is_masked = ~is_used & (call.losses > call.losses[is_used].min())
+    is_masked &= ~torch.isin(call.labels, call.labels[is_used])
+    return call.counted & ~torch.isin(call.labels, call.labels[is_masked])
+
+
+def scores_in(output: Any) -> Tensor | None:
+    tensors = tensors_in(main_part(output))
+    return next((tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim), None)
+
+
+def accuracy_of(
+    output: Any, target: Tensor, loss: Loss | None, axis: int, counted_labels: Tensor | None = None
+) -> Accuracy | None:
+    """None unless the targets are classes. `axis` is where the output has the classes."""
+    name = "" if loss is None else loss_name(loss)
+    if (scores := scores_in(output)) is None or name in _REGRESSION_LOSSES:
+        return None
+    scores = scores.detach()
+    if name in BINARY_LOSSES and scores.numel() == target.numel():
+        guesses = scores.reshape(target.shape) > (0.5 if name == "bce" else 0)
+        return Accuracy((guesses == (target > 0.5)).float().mean(), target.numel())
+    if target.is_floating_point() and name not in ("ce", "nll"):
+        return None
+    if target.is_floating_point() and target.shape == scores.shape and scores.ndim > 1:
+        target = target.argmax(1)
+    if scores.ndim == target.ndim == 2 and target.shape[1] == 1 < scores.shape[1]:
+        target = target[:, 0]
+    if scores.ndim != target.ndim + 1 or scores.ndim < 2 or scores.shape[axis] == 1:
+        return None
+    if (guesses := scores.argmax(axis)).shape != target.shape:
+        return None
+    # A loss that took a label which is no class, such as -1 or 255, must have ignored it.
+    target = target.long()
+    counted = (target >= 0) & (target < scores.shape[axis])
+    if isinstance(ignored := getattr(loss, "ignore_index", IGNORE_INDEX), int):
+        counted &= target != ignored
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None:
+        counted &= loss.weight[target * counted] != 0
+    if counted_labels is not None:
+        counted &= torch.isin(target, counted_labels)
+    return _share(guesses == target, counted)
+
+
+def _share(is_right: Tensor, counted: Tensor) -> Accuracy:
+    count = counted.sum()
+    return Accuracy((is_right & counted).sum() / count, int(count))

@@ -1,0 +1,48 @@
+"""Leaves an optimiser and its gradient scaler fit to go on after a step that failed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import LBFGS, Optimizer
+
+# What a scaler sets on a fused optimiser for one step, and removes only if the step succeeds.
+_FUSED_ATTRIBUTES = {"grad_scale", "found_inf"}
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@contextmanager
+def recovering(optimizer: Optimizer, scaler: GradScaler) -> Iterator[None]:
+    """Wraps one training step. After an error or an interrupt, it clears what the step left."""
+    parameters = parameters_of(optimizer)
+    started = {id(parameter) for parameter, state in optimizer.state.items() if state}
+    attributes = _FUSED_ATTRIBUTES - vars(optimizer).keys()
+    # L-BFGS moves the weights to trial points between its evaluations of the loss.
+    weights = [p.detach().clone() for p in parameters] if isinstance(optimizer, LBFGS) else []
+    try:
+        yield
+    except BaseException:
+        for name in attributes:
+            vars(optimizer).pop(name, None)
+        _drop_partial_state(optimizer, started)
+        if weights:
+            optimizer.state.clear()
+            for parameter, values in zip(parameters, weights, strict=True):
+                parameter.detach().copy_(values)
+        if scaler.is_enabled():
+            # It may have noted that it has unscaled the gradients, and would not do so again.
+            # `update` clears that note, and needs the scale that the first `scale` creates.
+            scaler.scale(torch.ones((), device=parameters[0].device))
+            scaler.update(scaler.get_scale())
+        raise
+
+
+def _drop_partial_state(optimizer: Optimizer, started: set[int]) -> None:
+    """A first step that runs out of memory may leave Adam's first moment without its second."""
+    for parameter in [p for p in optimizer.state if id(p) not in started]:
+        del optimizer.state[parameter]
