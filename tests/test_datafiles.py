@@ -28,6 +28,7 @@ def pair(file, target=None):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("-", "\N{MINUS SIGN}"),
         CLEAN.replace(",", " | ").replace("5 | 6 | cat", "5 | 6 | CAT"),
         "My data, from May\n\n" + CLEAN.replace("dog\n", "dog\n,,\n\na,b,label\n"),
         "My data,,\n" + CLEAN,

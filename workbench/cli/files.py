@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.api.borrowed import borrowed, to_look_at
 from workbench.api.display import text_table
-from workbench.api.files import WITH_WEIGHTS, load, save, to_python
+from workbench.api.files import WITH_WEIGHTS, load_table, save, to_python
 from workbench.api.functions import shapes
 from workbench.checks import static
 from workbench.cli.terminal import say
@@ -22,7 +22,7 @@ from workbench.training import inputs
 
 def show(arguments: Namespace) -> int:
     """Print a model's table, with each row's output if --input is given."""
-    table = load(arguments.file, trust=arguments.trust)
+    table = load_table(arguments.file, arguments.trust, "mapped" if arguments.input else "meta")
     try:
         with blame_file(arguments.file):
             model = to_look_at(table)
@@ -42,7 +42,7 @@ def show(arguments: Namespace) -> int:
 def check(arguments: Namespace) -> int:
     """List a model's problems. The exit status is 1 if there are any."""
     with blame_file(arguments.file):
-        model = to_look_at(load(arguments.file, trust=arguments.trust))
+        model = to_look_at(load_table(arguments.file, arguments.trust, "mapped"))
     example = _example(arguments, model)
     problems = [
         *shapes(model, example)["problem"].dropna().items(),
@@ -62,7 +62,10 @@ def check(arguments: Namespace) -> int:
 
 def convert(arguments: Namespace) -> int:
     """Write a model in the format of another suffix. To export to ONNX, give --input."""
-    table, out = load(arguments.file, trust=arguments.trust), arguments.out
+    out = arguments.out
+    # Windows cannot replace a file that is mapped.
+    is_replaced = out.resolve() == arguments.file.resolve()
+    table = load_table(arguments.file, arguments.trust, "read" if is_replaced else "mapped")
     suffix, had_weights = out.suffix.lower(), arguments.file.suffix.lower() in WITH_WEIGHTS
     if had_weights and suffix not in WITH_WEIGHTS:
         remark = ", without the weights"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.api.files import load
+from workbench.api.files import load_model_or_table
 from workbench.api.functions import build
 from workbench.api.report import few
 from workbench.cli import terminal
@@ -35,10 +35,10 @@ def train(arguments: Namespace) -> int:
         progress = ranks.is_first and sys.stderr.isatty()
         settings = Settings(**given, epochs=arguments.epochs, progress=progress)
         with blame_file(arguments.file):
-            table = load(arguments.file, trust=arguments.trust)
+            loaded = load_model_or_table(arguments.file, arguments.trust)
             torch.manual_seed(arguments.seed % 2**64)
             # On the CPU, so that fresh weights are the same on any device.
-            model = build(table).to(ranks.device)
+            model = (loaded if isinstance(loaded, nn.Module) else build(loaded)).to(ranks.device)
         x, y, left_out = _data(arguments, model)
         where = f"{ranks.count} processes" if ranks.count > 1 else ranks.device
         say(f"{datafiles.describe(y)}, on {where}.")

@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.rows.errors import TableError
 from workbench.training.datafiles.base import DataFile, as_targets
 
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _NUMBER_OR_FLAG = re.compile(r"[^a-z]*\d[^a-z]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
 _WORDS = {"true": "1", "false": "0"}
 TOO_LITTLE = "It must have a header and rows, with two columns or more."
@@ -62,7 +62,7 @@ class Columns(DataFile):
     def _numbers(self, name: str) -> np.ndarray:
         column = self._cells[name]
         if not pd.api.types.is_numeric_dtype(column):
-            column = column.str.lower().replace(_WORDS)
+            column = column.str.lower().replace(_WORDS).str.replace("\N{MINUS SIGN}", "-")
             # 1,234 may be a thousand and more, unless another cell shows that it is not.
             is_unclear = (
                 column[column.str.contains(",")].str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all()
