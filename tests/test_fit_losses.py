@@ -222,7 +222,7 @@ def test_bce_runs_outside_autocast_and_a_saturated_sigmoid_does_not_stop_trainin
 )
 def test_another_default_device_changes_nothing(data):
     plain = copy.deepcopy(model := mlp())
-    settings = {"target_column": "kind", "validation": 0.25, "seed": 0, "clip": 1, "epochs": 2}
+    settings = {"target_column": "kind", "validation": 0.25, "seed": 0, "optimizer": "adagrad"}
     fit(plain, data, **settings)
     example = inputs.example(forms := inputs.parse("2×4; 2×4 long"), model)
     with torch.device("meta"):

@@ -129,3 +129,15 @@ def test_clipping_in_fp16_is_not_misled_by_parameters_that_the_optimiser_lacks()
         optimizer = optim.SGD(model[-1].parameters(), 1)
         fit(model, loader(0), optimizer=optimizer, clip=0.1, precision=precision)
     torch.testing.assert_close(half.state_dict(), full.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_a_finite_loss_with_a_nan_gradient_does_not_reach_the_weights():
+    model, scales = mlp(), iter([1, 0, 1, 1, 1])
+
+    def loss(output, target):
+        return (F.cross_entropy(output, target) * next(scales)).sqrt()
+
+    plain = copy.deepcopy(model)
+    fit(model, loader(0, 1, 2), loss=loss)
+    fit(plain, loader(0, 2), loss=loss)
+    assert_same_state(model, plain)

@@ -25,7 +25,7 @@ from workbench.training.data import Batch, split
 from workbench.training.loss_modules import LossModule
 from workbench.training.objective import NoLoss, Objective, Score
 from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
-from workbench.training.recovery import parameters_of, recovering
+from workbench.training.recovery import has_finite_gradients, parameters_of, recovering
 from workbench.training.settings import Settings, require_rate
 
 # After this many non-finite losses in a row, it is the weights and not the batch.
@@ -46,7 +46,8 @@ class Training:
         )
         self.epoch, self.epochs = 0, settings.epochs
         self.total = self._batches.length and self._batches.length * settings.epochs
-        self.optimizer = make_optimizer(settings.optimizer, model, settings.lr, settings.loss)
+        with _default_device(self._device):
+            self.optimizer = make_optimizer(settings.optimizer, model, settings.lr, settings.loss)
         self._loss = LossModule(settings.loss, self.optimizer)
         is_half = settings.autocast is torch.float16
         if is_half and isinstance(self.optimizer, LBFGS):
@@ -182,22 +183,25 @@ class Training:
         if self._faults == _PATIENCE:
             self._faults = 0
             raise Diverged(
-                f"The loss was NaN or infinite {_PATIENCE} times running, and those batches were "
-                "not applied. Lower the learning rate, or find the first row that is not finite."
+                f"The loss or a gradient was NaN or infinite {_PATIENCE} times running, and those "
+                "batches were not applied. Lower the learning rate, or find the first row that is "
+                "not finite."
             )
 
     def _update(self, batch: Batch) -> bool:
         """Interrupts are held here, or some weights would take the step and some not."""
         score = self._backward(batch)
         self._log_batch(score)
-        if not math.isfinite(self.latest["loss"]):
+        # An enabled scaler checks the gradients itself, and must see them to lower its scale.
+        is_finite = self._scaler.is_enabled() or has_finite_gradients(self.optimizer)
+        if not (is_finite and math.isfinite(self.latest["loss"])):
             self.watcher.end_step_without_update()
             return False
         if isinstance(self.optimizer, LBFGS):
             first = [score.loss]  # It has been worked out already.
             self.optimizer.step(lambda: first.pop() if first else self._backward(batch).loss)
         else:
-            with _step_device():
+            with _default_device(self._device):
                 self._scaler.step(self.optimizer)
             self._scaler.update()
         with warnings.catch_warnings(action="ignore") if self._scaler.is_enabled() else ExitStack():
@@ -292,9 +296,9 @@ class Training:
                 show()
 
 
-def _step_device() -> AbstractContextManager[Any]:
-    """torch's optimisers make their step counters on the default device, but mean the CPU."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+def _default_device(device: torch.device) -> AbstractContextManager[Any]:
+    """torch's optimisers make their step counters on the default device, whichever that is."""
+    return nullcontext() if torch.get_default_device().type in ("cpu", device.type) else device
 
 
 def describe(error: BaseException) -> str:

@@ -1,10 +1,10 @@
-"""Leaves an optimiser and its gradient scaler fit to go on after a step that failed."""
+"""Keeps a step that fails from harming the weights, the optimiser or its gradient scaler."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
 
@@ -14,6 +14,16 @@ _FUSED_ATTRIBUTES = {"grad_scale", "found_inf"}
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def has_finite_gradients(optimizer: Optimizer) -> bool:
+    """A finite loss can still have a NaN gradient, as a square root has at 0."""
+    gradients = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    # The norm is quick, but can overflow where no value does.
+    if not dense or nn.utils.get_total_norm(dense).isfinite():
+        return True
+    return all(gradient.isfinite().all() for gradient in dense)
 
 
 @contextmanager
