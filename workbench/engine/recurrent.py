@@ -13,7 +13,7 @@ _KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 def portable_rnns(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
     """A context for a forward pass. It costs nothing unless a recurrent layer is off the CPU."""
-    layers = (module for module in modules if isinstance(module, nn.RNNBase))
+    layers = (module for module in modules if isinstance(module, nn.RNNBase | nn.RNNCellBase))
     weights = (weight for layer in layers for weight in layer.parameters())
     return nullcontext() if all(w.is_cpu or w.is_meta for w in weights) else PortableRNNs()
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from workbench.catalog.memory import is_out_of_memory
 from workbench.engine.bounds import BoundsGuard, OutOfRange
 from workbench.engine.nested import is_real_or_complex, tensors_in
+from workbench.engine.recurrent import PortableRNNs
 from workbench.probe.classes import plain, require_outputs
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.options import format_shape
@@ -98,7 +99,7 @@ def compute_loss(
     if loss_name(loss) and target.numel():
         require_outputs(target, prediction(output).numel() // target.numel())
     try:
-        with BoundsGuard(indexing=True):
+        with BoundsGuard(indexing=True), PortableRNNs():
             value = _apply(loss, output, plain(target), axis)
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         if is_out_of_memory(error) or isinstance(error, OutOfRange):
