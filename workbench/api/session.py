@@ -1,8 +1,8 @@
 """The state behind a Workbench, shared by its verbs and its screen. All edits pass here."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import filterfalse
 from operator import attrgetter
@@ -10,17 +10,20 @@ from typing import Any
 from weakref import ref
 
 import pandas as pd
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench.api.additions import Additions
-from workbench.api.history import History, Step
+from workbench.api.drift_meter import DriftMeter, Subject
+from workbench.api.history import History, Step, Version
+from workbench.api.inputs import Batch
 from workbench.api.keys import Keys
 from workbench.api.looks import Looks
 from workbench.api.report import Report, combine, losses
 from workbench.api.script import Line
 from workbench.api.survey import Excerpt, Survey, TooWide
+from workbench.api.transaction import Transaction, outside_inference_mode
+from workbench.api.versions import Versions
 from workbench.api.watching import Follower
 from workbench.catalog.graph import Graph
 from workbench.catalog.memory import require_room
@@ -31,8 +34,9 @@ from workbench.engine.change import Swap, Write, all_or_nothing, perform
 from workbench.engine.devices import Placement, model_placement
 from workbench.engine.edit import Plan, plan_edit
 from workbench.engine.infer import with_input_sizes
-from workbench.engine.optimizer import Relayout, Slots, regroup, slots
+from workbench.engine.overlap import Overlap
 from workbench.engine.read import read, unwrap
+from workbench.engine.reversible import Trainee
 from workbench.engine.sandbox import random_state
 from workbench.engine.shapes import shapes
 from workbench.engine.spread import require_editable
@@ -40,22 +44,13 @@ from workbench.engine.stacks import restacked
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
-from workbench.engine.weights import own_tensors
+from workbench.engine.weights import overlaps_between, own_tensors
 from workbench.engine.widths.trial import swaps
 from workbench.probe.batch import Pass, run_batch
-from workbench.probe.drift import Drift, outputs
 from workbench.probe.keeper import Budget
-from workbench.probe.losses import Loss
 from workbench.probe.stats import Figures
 from workbench.rows.errors import TableError, blame
 from workbench.rows.row import Row, find, join, parent_path
-
-
-@dataclass(frozen=True)
-class Batch:
-    example: Any
-    target: Any
-    loss: Loss | None
 
 
 @dataclass(frozen=True)
@@ -67,20 +62,9 @@ class Snapshot:
     stale: bool = False
 
 
-@dataclass
-class Edit:
-    """An undo step while it is being made."""
-
-    undo: list[Write] = field(default_factory=list)
-    reports: list[Report] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
-    # What the optimiser last heard of.
-    slots: Slots = field(default_factory=dict)
-    report: Report = field(default_factory=lambda: Report("Nothing changed."))
-    excerpt: Excerpt | None = None
-
-
 class Session:
+    """An open model with its example, its history and those who listen for changes."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -88,14 +72,13 @@ class Session:
         batch: Batch,
         trust: Trust,
         home: Placement,
-        optimizer: Optimizer | None,
         history: History,
     ) -> None:
         read(model)  # What cannot be a table is refused now, not when it is first shown.
-        self.example = example
+        self._subject = Subject(model=model, example=example)
         self.batch = batch
         self.trust = trust
-        self.own_optimizer = optimizer
+        self.own_optimizer: Optimizer | None = None
         self.history = history
         self.looks = Looks(example)
         self.snapshot: Snapshot | None = None
@@ -103,22 +86,26 @@ class Session:
         self.survey: Survey | None = None
         # Called with the report after each change, and with None after a batch.
         self.listeners: list[Callable[[Report | None], None]] = []
-        # A dict, so that replacing the root is one more write.
-        self._root: dict[str, Any] = {"model": model}
         self.home = home
         self._additions = Additions()
         self.keys = Keys()
-        self.runs = Follower(partial(self._root.__getitem__, "model"))
-        self._edit: Edit | None = None
+        # The real model, also while an excerpt stands in for it.
+        root = self._whole_model = partial(self._subject.__getitem__, "model")
+        self.runs, self.versions = Follower(root), Versions(history, root)
+        self._edit: Transaction | None = None
 
     @property
     def model(self) -> nn.Module:
-        model: nn.Module = self._root["model"]
+        model: nn.Module = self._subject["model"]
         return model
 
     @property
+    def example(self) -> Any:
+        return self._subject["example"]
+
+    @property
     def optimizer(self) -> Optimizer | None:
-        """The one that must follow the edits."""
+        """The bench's own. Edits keep any other that trains the model in step too."""
         return self.own_optimizer or self.runs.optimizer
 
     @property
@@ -178,8 +165,10 @@ class Session:
         if not plan.writes:
             return Report("Nothing changed.")
         with self.one_step():
-            self.adopt(perform(plan.writes), Report(summary, plan.resized, plan.fresh))
+            undo = perform(plan.writes)
             after = self.rows()
+            report = Report(summary, plan.resized, plan.fresh)
+            self.adopt(undo, report, overlaps_between(before, after))
             self._additions.note(before, after)
             self.keys.hand_on(before, after)
             self.tell(Report("", (), (), *losses(before, after)))
@@ -199,7 +188,7 @@ class Session:
     def _plan(self, before: Row, rows: Row, refill: bool) -> Plan:
         plan = plan_edit(before, rows, self.trust, self.placement, refill=refill)
         if plan.root is not unwrap(self.model):
-            plan.writes.append(Swap(self._root, {"model": plan.root}))
+            plan.writes.append(Swap(self._subject, self._subject | {"model": plan.root}))
         return plan
 
     def _rehearse(self, before: Row, refill: bool, rows: Row) -> Trace:
@@ -219,25 +208,25 @@ class Session:
         self,
         undo: list[Write],
         report: Report,
-        relayouts: Mapping[Tensor, Relayout] | None = None,
-        **special: Collection[Tensor],
+        overlaps: Mapping[Tensor, Overlap | None] | None = None,
+        *,
+        restarted: Collection[Tensor] = (),
+        joining: Collection[Tensor] = (),
     ) -> None:
-        """Add writes that have been made to the step under way, and let the optimiser follow."""
-        edit = self._edit
-        assert edit is not None
-        edit.undo[:0] = undo
-        edit.reports.append(report)
-        if self.optimizer:
-            before, edit.slots = edit.slots, slots(unwrap(self.model))
-            if write := regroup(self.optimizer, before, edit.slots, relayouts or {}, **special):
-                edit.undo[:0] = perform([write])
+        """Add writes that have been made to the step under way, and let the optimisers follow.
+
+        `overlaps` has the units that each resized tensor has kept, by the old tensor.
+        """
+        assert self._edit is not None
+        self._edit.reports.append(report)
+        self._edit.add(self._whole_model(), undo, overlaps or {}, restarted, joining)
 
     def tell(self, report: Report) -> None:
         assert self._edit is not None
         self._edit.reports.append(report)
 
     @contextmanager
-    def one_step(self, line: Line | None = None) -> Iterator[Edit]:
+    def one_step(self, line: Line | None = None) -> Iterator[Transaction]:
         """The edits inside are undone together, and all taken back if one of them is refused.
 
         `line` is the call that makes them again.
@@ -246,39 +235,35 @@ class Session:
             yield edit
 
     @contextmanager
-    def _one_step(self, line: Line | None) -> Iterator[Edit]:
+    def _one_step(self, line: Line | None) -> Iterator[Transaction]:
         if (outer := self._edit) is None:
             require_editable(self.model)
-        edit = Edit(slots=slots(unwrap(self.model)) if self.optimizer else {})
+            self.versions.before_edit()
+        edit = Transaction(outer.trainee if outer else Trainee.of(self.model, self.optimizer))
         rewind = self._random_state()
         try:
             self._edit = edit
-            # Tensors made in inference mode could never be trained.
-            is_inference = torch.is_inference_mode_enabled()
-            with all_or_nothing(), torch.inference_mode(False) if is_inference else nullcontext():
+            with all_or_nothing(), outside_inference_mode():
                 yield edit
                 interrupts.deliver()
-                if edit.undo:
+                if edit.changes:
                     self._file(edit, [line] if line else edit.lines, outer)
         except BaseException:
             rewind()
             raise
         finally:
             self._edit = outer
-        if edit.undo and not outer:
+        if edit.changes and not outer:
             self.looks.note_edit()
             self._changed(edit.report)
 
-    def _file(self, edit: Edit, lines: list[Line], outer: Edit | None) -> None:
+    def _file(self, edit: Transaction, lines: list[Line], outer: Transaction | None) -> None:
         """In the step that it is a part of, or else in the history."""
         edit.report = combine(edit.reports)
         if outer:
-            outer.undo[:0], outer.slots = edit.undo, edit.slots
-            outer.reports += edit.reports
-            outer.lines += lines
+            outer.absorb(edit, lines)
             return
-        optimizer = ref(self.optimizer) if self.optimizer else lambda: None
-        step, excerpt = Step(edit.report.summary, lines, optimizer), edit.excerpt
+        step, excerpt = Step(edit.report.summary, lines, edit.changes), edit.excerpt
         if excerpt and self.survey:
             step.place, paths = (ref(self.survey), excerpt.extent), self.survey.tensor_paths()
         else:
@@ -286,8 +271,9 @@ class Session:
             owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
             paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
         kept = tuple(filterfalse({*edit.report.resized, *edit.report.fresh}.__contains__, paths))
-        edit.report = replace(edit.report, kept=kept, measure=partial(self._drift, step))
-        self.history.record(step.hold(edit.undo, self.model, excerpt))
+        measure = DriftMeter(self.history, step, self._subject)
+        edit.report = replace(edit.report, kept=kept, measure=measure)
+        self.versions.record(step, excerpt and excerpt.model)
 
     @turn()
     @interrupts.held()
@@ -301,8 +287,8 @@ class Session:
                 with self.one_step(line) as edit:
                     with self._standing_in(excerpt):
                         work()
-                    edit.undo[:0] = perform(excerpt.handed_back())
-                    if edit.undo:
+                    self.adopt(perform(excerpt.handed_back()), Report(""))
+                    if edit.changes:
                         survey.absorb(excerpt)
                     edit.excerpt = excerpt
                 return edit.report
@@ -311,58 +297,61 @@ class Session:
         return edit.report
 
     def _current_survey(self, *, check: bool) -> Survey | None:
-        """An optimiser must hear of the whole model, for the order of its parameters."""
-        survey = None if self.optimizer else self.survey
+        survey = self.survey
         is_usable = survey and survey.is_divisible and (not check or survey.has_same_rows())
         return survey if is_usable else None
 
     @contextmanager
     def _standing_in(self, excerpt: Excerpt) -> Iterator[None]:
-        whole = self._root, self.example, self.looks
-        self._root, self.example, self.looks = (
-            {"model": excerpt.model},
-            excerpt.example,
-            excerpt.looks,
-        )
+        whole = self._subject, self.looks
+        self._subject = Subject(model=excerpt.model, example=excerpt.example)
+        self.looks = excerpt.looks
         try:
             yield
         finally:
-            self._root, self.example, self.looks = whole
+            self._subject, self.looks = whole
 
     @turn()
     def feed(self, example: Any, batch: Batch) -> None:
         """Go on with another example."""
-        self.example, self.batch, self.looks = example, batch, Looks(example)
+        self._subject["example"], self.batch, self.looks = example, batch, Looks(example)
         self.survey = self.snapshot = None
 
     @turn()
     @interrupts.held()
-    def _drift(self, step: Step) -> Drift:
-        if self.example is None:
-            raise TableError("There are no outputs to compare. Give the Workbench an example.")
-        run = partial(outputs, example=self.example, gradients=self.trace().way == "gradients")
-        return self.history.drift(step, lambda: unwrap(self.model), run)
-
-    @turn()
-    @interrupts.held()
     def travel(self, *, back: bool) -> Report:
-        stacks = self.history.undoable, self.history.redoable
-        source, destination = stacks if back else stacks[::-1]
-        if not source:
+        """Undo or redo one step."""
+        if not (source := self.history.undoable if back else self.history.redoable):
             return Report(f"There is nothing to {'undo' if back else 'redo'}.")
         require_editable(self.model)
         step, survey, excerpt = source[-1], self._current_survey(check=True), None
-        step.catch_up(self.model)
-        before = slots(unwrap(self.model)) if self.optimizer else {}
-        writes = perform(step.writes)
-        if self.optimizer and self.optimizer is not step.optimizer():  # It was made after the edit.
-            regroup(self.optimizer, before, slots(unwrap(self.model)), {})()
+        with outside_inference_mode():
+            left = self.versions.step(self.optimizer, back=back)
         if survey and step.place and step.place[0]() is survey:
             with suppress(TooWide):
                 survey.absorb(excerpt := survey.excerpt(step.place[1]))
-        destination.append(source.pop().hold(writes, self.model, excerpt))
-        self.history.trim(step)
-        return self._changed(Report(f"{'Undone' if back else 'Redone'}: {step.summary}"))
+        step.measure(self.model, excerpt and excerpt.model)
+        self.history.trim(step, self.model)
+        return self._moved(f"{'Undone' if back else 'Redone'}: {step.summary}", left)
+
+    @turn()
+    @interrupts.held()
+    def restore(self, number: Any) -> Report:
+        version = self.versions.find(number)
+        require_editable(self.model)
+        if self.versions.is_at(version):
+            return Report(f"The model is at version {version.number} already.")
+        with outside_inference_mode():
+            left = self.versions.restore(version, self.optimizer)
+        return self._moved(f"Restored version {version.number}: {version.edit}", left)
+
+    def _moved(self, summary: str, left: Sequence[Version]) -> Report:
+        notes = [
+            f"The model as it was, with its weights, is saved as version {version.number}. To get "
+            f"it back, call bench.restore({version.number}), or choose it under Versions."
+            for version in left[:1]
+        ]
+        return self._changed(Report(summary, notes=tuple(notes)))
 
     def _changed(self, report: Report) -> Report:
         if self.snapshot:

@@ -1,11 +1,14 @@
 """A Workbench's training: blocking for `fit`, and in a thread for the Train button."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
+from weakref import proxy
 
 from torch.optim import Optimizer
 
+from workbench.api.inputs import Inputs
 from workbench.api.report import Report
 from workbench.api.run import Run
 from workbench.api.session import Session
@@ -23,20 +26,52 @@ from workbench.training.settings import Settings, require_rate
 _RECORDS = 50
 
 
+@dataclass(frozen=True, eq=False)
+class _ChosenRate:
+    """One call of `set_lr`. Another with the same rate still overrides what was typed since."""
+
+    lr: float | None
+
+
 class Trainer:
-    def __init__(self, session: Session, data: Any, defaults: Settings) -> None:
-        self.data = data
+    """Holds the data and the settings that the bench trains with, and the training under way."""
+
+    def __init__(self, session: Session, inputs: Inputs) -> None:
         # A dict, so that a new learning rate is a write that can be undone.
-        self._given: dict[str, Any] = {"defaults": defaults}
+        self._given: dict[str, Any] = {"rate": _ChosenRate(None)}
         self.background: Background | None = None
         self._session = session
         self._training: Training | None = None
-        session.listeners.insert(0, self._model_changed)
+        self.take(inputs)
+        # Weakly, or the session and its model would wait for the garbage collector.
+        session.listeners.insert(0, partial(Trainer._model_changed, proxy(self)))
+
+    def take(self, inputs: Inputs) -> None:
+        """For the next training. One that is under way goes on as it began."""
+        self.data, optimizer = inputs.training_data, inputs.optimizer or Settings.optimizer
+        self._settings = Settings(
+            loss=inputs.loss, target_column=inputs.target_column, optimizer=optimizer
+        )
+        if not self._training:
+            self._session.own_optimizer = self._own_optimizer
+
+    @property
+    def is_training(self) -> bool:
+        return self._training is not None
+
+    @property
+    def _own_optimizer(self) -> Optimizer | None:
+        given = self._settings.optimizer
+        return given if isinstance(given, Optimizer) else None
 
     @property
     def defaults(self) -> Settings:
-        defaults: Settings = self._given["defaults"]
-        return defaults
+        return replace(self._settings, lr=None if self._own_optimizer else self._given["rate"].lr)
+
+    @property
+    def rate_source(self) -> object:
+        """What decides the learning rate. It is equal to an earlier one after an undo."""
+        return self._given["rate"], self._own_optimizer
 
     @property
     def samples(self) -> Any:
@@ -46,17 +81,14 @@ class Trainer:
 
     @property
     def rate(self) -> float:
-        own = self.defaults.optimizer
-        if isinstance(own, Optimizer):
+        if own := self._own_optimizer:
             return float(own.param_groups[0]["lr"])
         return LR if self.defaults.lr is None else self.defaults.lr
 
     def set_rate(self, lr: float) -> None:
         """Within an undo step. An optimiser that the user gave keeps the rate itself."""
         require_rate(lr)
-        is_own = isinstance(self.defaults.optimizer, Optimizer)
-        defaults = replace(self.defaults, lr=None if is_own else lr)
-        writes: list[Write] = [Swap(self._given, {"defaults": defaults})]
+        writes: list[Write] = [Swap(self._given, {"rate": _ChosenRate(lr)})]
         writes += [Rate(optimizer, lr)] if (optimizer := self._session.optimizer) else []
         self._session.adopt(perform(writes), Report(f"Set the learning rate to {lr:g}."))
 
@@ -100,9 +132,7 @@ class Trainer:
 
     def _end(self) -> None:
         with turn():
-            own = self.defaults.optimizer
-            self._session.own_optimizer = own if isinstance(own, Optimizer) else None
-            self._training = None
+            self._session.own_optimizer, self._training = self._own_optimizer, None
 
     def _model_changed(self, report: Report | None) -> None:
         if report and self._training:

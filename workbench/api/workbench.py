@@ -1,24 +1,26 @@
 """The Workbench: a live model, the verbs that edit it, and its display."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from torch import nn
-from torch.optim import Optimizer
 
 from workbench.api import doctor, verbs
+from workbench.api.arguments import Paths, listed, one_path, place_of, require_type, row_name
 from workbench.api.capture import Capture
 from workbench.api.display import html_table, text_table, widgets_can_run
-from workbench.api.files import PathLike, load
+from workbench.api.files import PathLike, load_model_or_table
 from workbench.api.history import MAX_BYTES, History
+from workbench.api.inputs import Batch, Input, Inputs
 from workbench.api.report import Report
 from workbench.api.run import Run
 from workbench.api.script import Script, source_of
-from workbench.api.session import Batch, Session
+from workbench.api.session import Session
 from workbench.api.surgery import set_options
 from workbench.api.trainer import Trainer
 from workbench.api.verbs import Source
@@ -28,20 +30,17 @@ from workbench.engine.devices import Device, Placement, best_device
 from workbench.engine.initialise import DEFAULT, scheme_name
 from workbench.engine.spec import Spec, from_spec
 from workbench.engine.trust import Trust
-from workbench.probe.feeding import suited, with_target
+from workbench.engine.turns import turn
 from workbench.probe.keeper import BUDGET, Budget
 from workbench.probe.losses import Loss
+from workbench.rows.errors import TableError
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Row, find
-from workbench.training.data import TargetColumn, first_batch
-from workbench.training.optimizers import OptimizerLike, require_optimizer
-from workbench.training.settings import Settings
+from workbench.training.data import TargetColumn
+from workbench.training.optimizers import OptimizerLike
 
 if TYPE_CHECKING:
     from workbench.widgets.screen import Screen
-
-# One row's path, or those of several, such as a part of the table's index.
-Paths = str | Iterable[str]
 
 
 class Workbench:
@@ -51,7 +50,8 @@ class Workbench:
     if there is one, else MPS, else the CPU. `example` is one batch of input; `target` and `loss`
     say whose gradients to show. `data` supplies the example and the target where they are left out,
     and is what `fit` and the Train button train on. An `optimizer` is kept in step with the edits.
-    Undo holds at most `history_bytes` of tensors.
+    Undo holds at most `history_bytes` of tensors. Each of these arguments is also an attribute
+    that can be assigned, as in `bench.loss = "mse"`.
 
     Each verb is one undo step and returns a report. One that is refused raises `TableError` and
     changes nothing.
@@ -62,6 +62,12 @@ class Workbench:
     >>> bench.model.act
     GELU(approximate='none')
     """
+
+    # So that a misspelt assignment fails instead of doing nothing.
+    __slots__ = ("__weakref__", "_doctor", "_inputs", "_screen", "_script", "_session", "_trainer")
+
+    example, target, data, target_column = Input(), Input(), Input(), Input()
+    loss, optimizer, trust, history_bytes = Input(), Input(), Input(), Input()
 
     def __init__(
         self,
@@ -76,30 +82,20 @@ class Workbench:
         trust: Collection[str] = (),
         history_bytes: int = MAX_BYTES,
     ) -> None:
-        defaults = Settings(loss=loss, target_column=target_column)
-        if optimizer is not None:
-            require_optimizer(optimizer)
-            defaults = replace(defaults, optimizer=optimizer)
-        is_from_data = data is not None and target is None
-        first = first_batch(data, target_column) if is_from_data else (example, target)
-        home = Placement()
+        given = example, target, data, target_column, loss, optimizer, trust, history_bytes
+        inputs = self._inputs = Inputs(*given)
+        first, home = inputs.first_batch(), Placement()
         if isinstance(model, os.PathLike) or (isinstance(model, str) and not kind_named(model)):
-            model = load(model, trust=trust)
+            model = load_model_or_table(model, trust, device=best_device())
         if not isinstance(model, nn.Module):
             home = Placement(best_device())
-            given = first[0] if example is None else example
-            model = verbs.build_for(model, given, Trust.of(trust), home)
-        one_batch = None if target is None else (example, target)
-        batch = Batch(*(suited if is_from_data else with_target)(model, *first, loss), loss)
-        if example is None or not is_from_data:
-            example = batch.example
-        own = optimizer if isinstance(optimizer, Optimizer) else None
-        self._session = Session(
-            model, example, batch, Trust.of(trust), home, own, History(history_bytes)
-        )
-        self._trainer = Trainer(self._session, one_batch if data is None else data, defaults)
-        self._doctor = doctor.Doctor(self._session, self._trainer)
-        self._script = Script(lambda: self.model)
+            sample = first[0] if example is None else example
+            model = verbs.build_for(model, sample, Trust.of(trust), home)
+        example, batch = inputs.lined_up(model, first)
+        session = Session(model, example, batch, Trust.of(trust), home, History(history_bytes))
+        self._session, self._trainer = session, Trainer(session, inputs)
+        self._doctor = doctor.Doctor(session, self._trainer)
+        self._script = Script(lambda: session.model)
         self._screen: Screen | None = None
 
     @property
@@ -136,7 +132,8 @@ class Workbench:
         A width takes along every size that the example's pass ties to it. With `follow=False` the
         one row changes, and a size that no longer matches shows up in `problems`.
         """
-        paths = _listed(path)
+        require_type("follow", follow, bool | np.bool_, "True or False")
+        paths = listed(path)
         line = self._script.call("set", paths, **{} if follow else {"follow": False}, **options)
         work = partial(set_options, self._session, paths, options, follow=follow)
         return self._session.edit_near(paths, line, work)
@@ -146,7 +143,7 @@ class Workbench:
 
         An input size that `options` leaves out is taken from what reaches the row.
         """
-        paths = _listed(path)
+        paths = listed(path)
         line = self._script.call("replace", paths, module, options)
         work = partial(verbs.replace_rows, self._session, paths, module, options)
         # A module that is handed over may refer to any part of the model.
@@ -167,10 +164,10 @@ class Workbench:
         `module` is a kind, a class, or a module or table, which is copied with its weights. An
         input size that `options` leaves out is taken from what reaches the row.
         """
-        place = _place(before, after, into)
+        place = place_of(before, after, into)
         if isinstance(module, Row) and name is None:
             name = verbs.name_for(self._session, module, place) or None
-        named = {} if name is None else {"name": name}
+        named = {} if name is None else {"name": row_name(name)}
         line = self._script.call("insert", module, options, **named, **place)
         with self._session.one_step(line) as edit:
             verbs.insert_row(self._session, module, options, name, place)
@@ -178,7 +175,7 @@ class Workbench:
 
     def duplicate(self, path: str) -> Report:
         """Insert a copy of a row, with its children and weights, right after it."""
-        with self._session.one_step(self._script.call("duplicate", path)) as edit:
+        with self._session.one_step(self._script.call("duplicate", one_path(path))) as edit:
             self.insert(find(self._session.rows(), path), after=path)
         return edit.report
 
@@ -188,13 +185,14 @@ class Workbench:
         This is how to add rows where a foreign `forward` calls only the children that it knows.
         The default is a sequential, or a seqnest if the row's module takes more than one input.
         """
-        with self._session.one_step(self._script.call("wrap", path, module)) as edit:
+        require_type("module", module, str | None, 'the name of a container, such as "residual"')
+        with self._session.one_step(self._script.call("wrap", one_path(path), module)) as edit:
             verbs.wrap_row(self._session, path, module)
         return edit.report
 
     def remove(self, path: Paths) -> Report:
         """Take a row out, or several, with all below."""
-        paths = _listed(path)
+        paths = listed(path)
         with self._session.one_step(self._script.call("remove", paths)) as edit:
             verbs.remove_rows(self._session, paths)
         return edit.report
@@ -208,23 +206,24 @@ class Workbench:
         into: str | None = None,
     ) -> Report:
         """Move a row, with all below it, before or after another, or to the end of a container."""
-        place = _place(before, after, into)
-        with self._session.one_step(self._script.call("move", path, **place)) as edit:
+        place = place_of(before, after, into)
+        with self._session.one_step(self._script.call("move", one_path(path), **place)) as edit:
             verbs.move_row(self._session, path, place)
         return edit.report
 
     def rename(self, path: str, name: str) -> Report:
         """Give a row another name in its parent. An empty name means its position."""
-        work = partial(verbs.rename_row, self._session, path, str(name).strip())
-        return self._session.edit_near([path], self._script.call("rename", path, str(name)), work)
+        path, name = one_path(path), row_name(name)
+        work = partial(verbs.rename_row, self._session, path, name.strip())
+        return self._session.edit_near([path], self._script.call("rename", path, name), work)
 
     def freeze(self, path: Paths) -> Report:
         """Stop the parameters in a row, and below it, from training."""
-        return self._set_trainable("freeze", _listed(path))
+        return self._set_trainable("freeze", listed(path))
 
     def unfreeze(self, path: Paths) -> Report:
         """Let them train again. Those that the bench's optimiser lacks join it."""
-        return self._set_trainable("unfreeze", _listed(path))
+        return self._set_trainable("unfreeze", listed(path))
 
     def _set_trainable(self, verb: str, paths: list[str]) -> Report:
         with self._session.one_step(self._script.call(verb, paths)) as edit:
@@ -239,7 +238,7 @@ class Workbench:
         `settings` go to the scheme, as in `init("fc", "normal", std=0.02)`. Biases become zero.
         The scheme "default" does what each layer's constructor does.
         """
-        paths, scheme = _listed(path), scheme_name(scheme)
+        paths, scheme = listed(path), scheme_name(scheme)
         with self._session.one_step(self._script.call("init", paths, scheme, **settings)) as edit:
             verbs.initialise(self._session, paths, scheme, settings)
         return edit.report
@@ -259,11 +258,38 @@ class Workbench:
         return source_of(self._session.history.lines)
 
     def undo(self) -> Report:
-        """Take the last edit back, with the very tensors that it displaced."""
+        """Reverse the last edit on today's weights.
+
+        If the model has been trained since, it is first saved as one of the `versions`.
+        """
         return self._session.travel(back=True)
 
     def redo(self) -> Report:
+        """Make the last undone edit again, on today's weights."""
         return self._session.travel(back=False)
+
+    @property
+    def versions(self) -> pd.DataFrame:
+        """A row for each state in the history, by the number that `restore` takes.
+
+        `edit` is what led to it, `saved` says whether it has a copy of its weights, and `current`
+        marks the one that the model is at.
+        """
+        with turn():
+            return self._session.versions.frame()
+
+    def restore(self, version: int) -> Report:
+        """Go to a row of `versions`. The state that this leaves stays among them.
+
+        A saved version comes back with all its weights and optimiser state. Another one is reached
+        as by undo and redo, on today's weights.
+
+        >>> bench = Workbench(nn.Linear(4, 3))
+        >>> _ = bench.set("", out_features=5)
+        >>> bench.restore(0)
+        Restored version 0: Opened the model.
+        """
+        return self._session.restore(version)
 
     def to(self, device: Device) -> Report:
         """Move the model to a device, as the toolbar does. Inputs follow it."""
@@ -271,7 +297,7 @@ class Workbench:
 
     def run_batch(self, *, budget: float = BUDGET, keep: Paths = ()) -> Capture:
         """One forward and backward pass, as the Run batch button makes. The screen shows it."""
-        return Capture(self._session.run_batch(Budget.of(budget, keep)))
+        return Capture(self._session.run_batch(Budget.of(budget, listed(keep))))
 
     def fit(self, *, epochs: int = 1, lr: float | None = None, **settings: Any) -> Run:
         """`wb.fit`, with the bench's data, loss and optimiser. The screen shows it as it goes.
@@ -318,18 +344,26 @@ class Workbench:
         self._screen.show(self.shapes if shapes is None else shapes)
         return self._screen
 
+    @turn()
+    def _change_input(self, name: str, value: Any) -> None:
+        session, inputs = self._session, replace(self._inputs, **{name: value})
+        if name == "trust":
+            session.trust = replace(session.trust, packages=Trust.of(value).packages)
+        elif name == "history_bytes":
+            session.history.limit = value
+            session.history.trim(session.history.current, session.model)
+        elif self._trainer.is_training and name != "example":
+            raise TableError(f"The model is training. Press Stop before you change its {name}.")
+        elif name != "optimizer":
+            session.feed(*inputs.lined_up(session.model, inputs.first_batch()))
+        self._take(inputs)
+
     def _feed(self, example: Any, batch: Batch, data: Any) -> None:
         self._session.feed(example, batch)
-        self._trainer.data = data
+        self._take(replace(self._inputs, example=example, data=data))
+
+    def _take(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._trainer.take(inputs)
         if self._screen:
             self._open_screen()
-
-
-def _listed(paths: Paths) -> list[str]:
-    several = isinstance(paths, Iterable) and not isinstance(paths, str)
-    return list(dict.fromkeys(paths)) if several else [cast(str, paths)]
-
-
-def _place(before: str | None, after: str | None, into: str | None) -> dict[str, str]:
-    given = {"before": before, "after": after, "into": into}
-    return {name: path for name, path in given.items() if path is not None}

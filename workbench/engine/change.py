@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,8 +29,8 @@ class Swap(Write):
     """Makes a dict hold `wanted`, in its order."""
 
     def __init__(self, target: dict[str, Any], wanted: Mapping[str, Any]) -> None:
-        self._target = target
-        self._order = list(wanted)
+        self.target = target
+        self.order = list(wanted)
         self.values = {
             key: wanted.get(key, _ABSENT)
             for key in (*target, *wanted)
@@ -38,17 +38,17 @@ class Swap(Write):
         }
 
     def __bool__(self) -> bool:
-        return bool(self.values) or self._order != list(self._target)
+        return bool(self.values) or self.order != list(self.target)
 
     def __call__(self) -> None:
-        current = dict(self._target)
+        current = dict(self.target)
         merged = current | self.values
-        keys = [*self._order, *merged]
+        keys = [*self.order, *merged]
         wanted = {key: merged[key] for key in keys if merged.get(key, _ABSENT) is not _ABSENT}
         displaced = {key: current.get(key, _ABSENT) for key in self.values}, list(current)
-        self._target.clear()
-        self._target.update(wanted)
-        self.values, self._order = displaced
+        self.target.clear()
+        self.target.update(wanted)
+        self.values, self.order = displaced
 
     def held(self) -> Iterable[Any]:
         return self.values.values()
@@ -68,7 +68,7 @@ class ChildSwap(Swap):
         self._left = self._now()
 
     def _now(self) -> list[Any]:
-        return [*self._target, *self._target.values()]
+        return [*self.target, *self.target.values()]
 
 
 class Freeze(Write):
@@ -93,11 +93,11 @@ class Refill(Write):
     """Gives a tensor other values, in place."""
 
     def __init__(self, tensor: Tensor, values: Tensor) -> None:
-        self._tensor, self._values = tensor, values
+        self.tensor, self._values = tensor, values
 
     def __call__(self) -> None:
-        old = self._tensor.detach().clone()
-        self._tensor.detach().copy_(self._values)
+        old = self.tensor.detach().clone()
+        self.tensor.detach().copy_(self._values)
         self._values = old
 
     def held(self) -> Iterable[Any]:
@@ -141,6 +141,24 @@ def perform(writes: Sequence[Write]) -> list[Write]:
         for write in writes:
             _make(write)
     return list(reversed(writes))
+
+
+def perform_nested(writes: Sequence[Write]) -> list[Write]:
+    """`perform` for the parts of a larger write, which `all_or_nothing` takes back as a whole."""
+    return Context().run(perform, writes)
+
+
+def merged(writes: Sequence[Write]) -> list[Write]:
+    """Writes with the same effect on the structure, which hold none of the states in between."""
+    swaps: dict[int, Swap] = {}
+    others = []
+    for write in writes:
+        if isinstance(write, Swap):
+            swap = swaps.setdefault(id(write.target), Swap(write.target, write.target))
+            swap.values, swap.order = swap.values | write.values, write.order
+        elif not isinstance(write, Refill):
+            others.append(write)
+    return [*swaps.values(), *others]
 
 
 def _make(write: Write) -> None:

@@ -1,6 +1,6 @@
 """Which elements a tensor has in common with its resized successor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,13 @@ class Overlap:
             return None
         return tuple(now if has == was else 1 for has, was, now in sizes)
 
+    def widths(self, was: int, now: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """The kept units' old and new positions, along each dimension with these two sizes."""
+        dims = zip(self.old_shape, self.new_shape, self.old, self.new, strict=True)
+        for *sizes, old, new in () if self.is_paired else dims:
+            if sizes == [was, now] and old is not None and new is not None:
+                yield tuple(old.tolist()), tuple(new.tolist())
+
     def agrees(self, old: Tensor, new: Tensor) -> bool:
         """Whether the kept units have the same values in both."""
         source, target = self._indices(old)
@@ -51,13 +58,6 @@ class Overlap:
         """Give the kept units in `new` the values that they have in `old`."""
         source, target = self._indices(old)
         new.detach()[target] = old.detach()[source].to(new)
-
-    def __call__(self, old: Tensor, value: float) -> Tensor:
-        """A tensor with the new layout, and with `value` for the new units."""
-        shape = self.shape_for(old)
-        assert shape is not None
-        self.copy(old, new := old.new_full(shape, value))
-        return new
 
     def _indices(self, old: Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         is_whole = [has == was for has, was in zip(old.shape, self.old_shape, strict=True)]

@@ -1,16 +1,19 @@
 """Decides which of a row's tensors fit its options, and carries over what it can of the rest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.catalog.kind import Kind
+from workbench.catalog.registry import KINDS
+from workbench.engine.overlap import Overlap, Positions
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_size
-from workbench.rows.row import Row, plain
+from workbench.rows.row import Row, plain, walk
 
 
 @dataclass
@@ -92,54 +95,83 @@ def _misfit(cause: str, column: str) -> TableError:
     return TableError(f"{cause} {fix}", column=column)
 
 
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """By its strides, since a 1×1 kernel is contiguous in either format."""
+    if tensor.ndim not in (4, 5) or tensor.stride(1) != 1 or tensor.stride(2) == 1:
+        return torch.contiguous_format
+    return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+
+
 def carried(kind: Kind, row: Row, name: str, old: Tensor, fresh: Tensor) -> Tensor:
-    """`resized`, with zero weights on new inputs, so that what the row computes stays."""
-    axis = 0 if "transpose" in kind.name else 1
-    if kind.reads and old.ndim == fresh.ndim > 1 and kind.family != "normalization":
-        was = row.origin.options.get("groups", 1) if row.origin else None
-        now = row.options.get("groups", 1)
-        if (
-            was
-            and was != now
-            and (len(old), was * old.shape[1]) == (len(fresh), now * fresh.shape[1])
-        ):
-            old = _regrouped(old.detach(), was, now)
-        fresh.transpose(0, axis)[old.shape[axis] :] = 0
-    return resized(old, fresh, kind.blocks(name))
-
-
-def _regrouped(weight: Tensor, was: int, now: int) -> Tensor:
-    """A convolution's weights for other groups: the same between channels that still meet."""
-    share = weight.shape[1]
-    rows = torch.arange(len(weight), device=weight.device)[:, None]
-    # For each new weight, its place among those of its output's old group.
-    columns = (
-        rows // (len(weight) // now) * (was * share // now) - rows // (len(weight) // was) * share
-    )
-    columns = columns + torch.arange(was * share // now, device=weight.device)
-    is_old = (columns >= 0) & (columns < share)
-    return weight[rows, columns.clamp(0, share - 1)] * is_old[(..., *[None] * (weight.ndim - 2))]
-
-
-def resized(old: Tensor, fresh: Tensor, blocks: int = 1, *, border: float = 0) -> Tensor:
-    """`fresh`, with the old values where they overlap: the first units, and a kernel's centre.
-
-    Each of `blocks`, such as an LSTM's gates, keeps its own first units.
-    """
+    """`fresh` with the old values where they overlap, so that what the row computes stays."""
     if old.ndim != fresh.ndim or old.is_meta:
         return fresh
-    if blocks > 1:
-        for pair in zip(old.chunk(blocks), fresh.chunk(blocks), strict=False):
-            resized(*pair, border=border)
-        return fresh
-    source, target = old.detach(), fresh
-    for axis, (was, now) in enumerate(zip(old.shape, fresh.shape, strict=True)):
-        size = min(was, now)
-        is_kernel = axis >= 2  # An even kernel's centre is where `padding="same"` has it.
-        source = source.narrow(axis, is_kernel * ((was - 1) // 2 - (size - 1) // 2), size)
-        if is_kernel and now > was:
-            # A zero border leaves what the old filters compute as it was.
-            target.fill_(border)
-        target = target.narrow(axis, is_kernel * ((now - 1) // 2 - (size - 1) // 2), size)
-    target.copy_(source)
+    fresh = fresh.to(memory_format=memory_format_of(old))
+    was = row.origin.options.get("groups", 1) if row.origin else None
+    overlap = overlap_of(kind, name, old.shape, fresh.shape, (was, row.options.get("groups", 1)))
+    # New inputs, new connections between groups and a kernel's new border all start at zero.
+    if overlap.is_paired:
+        fresh.zero_()
+    elif old.shape[2:] != fresh.shape[2:]:
+        fresh[: old.shape[0], : old.shape[1]] = 0
+    if _reads_inputs(kind, old.shape):
+        axis = 0 if "transpose" in kind.name else 1
+        fresh.transpose(0, axis)[old.shape[axis] :] = 0
+    overlap.copy(old, fresh)
     return fresh
+
+
+def overlaps_between(before: Row, after: Row) -> dict[Tensor, Overlap | None]:
+    """By old tensor, what an edit's resized tensors have kept. None where that is nothing."""
+    rows = {id(row.live): row for _, _, row in walk(after) if row.tensors}
+    present = {id(tensor) for row in rows.values() for tensor in row.tensors.values()}
+    found: dict[Tensor, Overlap | None] = {}
+    for _, _, row in walk(before):
+        if (heir := rows.get(id(row.live))) is None:
+            continue
+        for name, old in row.tensors.items():
+            new = heir.tensors.get(name)
+            if new is None or new is old or is_lazy(old) or is_lazy(new):
+                continue
+            found.setdefault(old, None)
+            kind = KINDS.get(row.module)
+            # A tensor whose tie was cut goes on training in its other row.
+            if kind and old.shape != new.shape and old.ndim == new.ndim and id(old) not in present:
+                groups = row.options.get("groups", 1), heir.options.get("groups", 1)
+                overlap = overlap_of(kind, name, old.shape, new.shape, groups)
+                # An assigned table may have brought other values.
+                found[old] = overlap if old.is_meta or overlap.agrees(old, new) else None
+    return found
+
+
+def _reads_inputs(kind: Kind, shape: Sequence[int]) -> bool:
+    return bool(kind.reads) and len(shape) > 1 and kind.family != "normalization"
+
+
+def overlap_of(
+    kind: Kind, name: str, old: Sequence[int], new: Sequence[int], groups: tuple[int | None, int]
+) -> Overlap:
+    """What a tensor keeps when no widths follow: the first units, and a kernel's centre.
+
+    Each of its blocks, such as an LSTM's gates, keeps its own first units. `groups` has the row's
+    old and new number of groups.
+    """
+
+    def kept(axis: int, size: int) -> Positions:
+        count, blocks = min(old[axis], new[axis]), kind.blocks(name) if axis == 0 else 1
+        if axis >= 2:  # An even kernel's centre is where `padding="same"` has it.
+            return np.arange(count) + (size - 1) // 2 - (count - 1) // 2
+        return (np.arange(blocks)[:, None] * (size // blocks) + np.arange(count // blocks)).ravel()
+
+    sources, targets = ([kept(*each) for each in enumerate(shape)] for shape in (old, new))
+    was, now = groups
+    has_new_groups = was is not None and was != now and _reads_inputs(kind, old)
+    is_regrouped = has_new_groups and (old[0], (was or 1) * old[1]) == (new[0], now * new[1])
+    if was and is_regrouped:
+        # The weights between channels that meet under both groupings.
+        rows = np.arange(old[0])[:, None]
+        shift = rows // (old[0] // now) * new[1] - rows // (old[0] // was) * old[1]
+        columns = shift + np.arange(new[1])
+        targets[:2] = pairs = np.nonzero((columns >= 0) & (columns < old[1]))
+        sources[:2] = pairs[0], columns[pairs]
+    return Overlap(tuple(old), tuple(new), tuple(sources), tuple(targets), is_regrouped)

@@ -1,38 +1,59 @@
 """How far an edit moved a model's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments
 from workbench.engine.mismatch import run_or_refuse
-from workbench.engine.nested import differentiable, is_real_or_complex, map_tensors, tensors_in
+from workbench.engine.nested import differentiable, map_tensors, tensors_in
+from workbench.engine.overlap import Overlap
 from workbench.engine.sandbox import sandbox
 from workbench.rows.errors import TableError
+from workbench.rows.options import format_shape
 
 
-class Drift(NamedTuple):
-    """The largest change of any output, and the norm of all changes over that of the outputs."""
-
+class _Figures(NamedTuple):
     largest: float
     relative: float
 
-    def __str__(self) -> str:
+
+class Drift(_Figures):
+    """The largest change of any output, and the norm of all changes over that of the outputs."""
+
+    # What else there is to know, such as the figure for the other mode.
+    note: str = ""
+
+    @property
+    def movement(self) -> str:
         if self.largest == 0:
-            return "The outputs did not move."
-        share = f"{100 * self.relative:.3g}%"
-        return f"The outputs moved by at most {self.largest:.3g}, or {share} in norm."
+            return "did not move"
+        return f"moved by at most {self.largest:.3g}, or {100 * self.relative:.3g}% in norm"
+
+    def noting(self, note: str) -> "Drift":
+        drift = Drift(*self)
+        drift.note = f"{self.note} {note}".strip()
+        return drift
+
+    def __str__(self) -> str:
+        return f"The outputs {self.movement}. {self.note}".strip()
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} {self.note}".strip()
 
 
-def outputs(model: nn.Module, example: Any, *, gradients: bool) -> list[Tensor]:
-    """In eval mode, so that dropout and batch statistics add no noise of their own."""
+def outputs(
+    model: nn.Module, example: Any, *, gradients: bool, training: Collection[nn.Module] = ()
+) -> list[Tensor]:
+    """With only the modules of `training` in train mode, so that dropout adds no noise."""
     rows = module_paths(model)
     with sandbox([module for _, module in rows], "copy"), torch.set_grad_enabled(gradients):
         for _, module in rows:
-            module.training = False
+            module.training = module in training
         args, kwargs = call_arguments(example, model)
         if gradients:
             args, kwargs = map_tensors(differentiable, (args, kwargs))
@@ -40,19 +61,42 @@ def outputs(model: nn.Module, example: Any, *, gradients: bool) -> list[Tensor]:
         return [tensor.detach() for tensor in tensors_in(output)]
 
 
-def drift(before: Sequence[Tensor], after: Sequence[Tensor]) -> Drift:
-    """An output whose size changed is compared where the two overlap."""
+def drift(
+    before: Sequence[Tensor], after: Sequence[Tensor], overlaps: Collection[Overlap] = ()
+) -> Drift:
+    """An output whose width changed is compared in the units that the `overlaps` say it kept."""
+    if len(before) != len(after):
+        counts = f"{len(before)} tensors before the edit and {len(after)} after it"
+        raise TableError(f"There is no figure, as the model returns {counts}.")
     olds, changes = [], []
-    for old, new in zip(before, after, strict=False):
-        if old.ndim == new.ndim and not old.is_meta:
-            overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
-            old, new = (t[overlap].cpu().flatten() for t in (old, new))
-            old, new = (t if is_real_or_complex(t) else t.double() for t in (old, new))
-            olds.append(old.abs().double().nan_to_num(posinf=0))
-            changes.append(torch.where(old == new, 0, new - old).abs().double())
+    for pair in zip(before, after, strict=True):
+        if not pair[0].is_meta:
+            # Moved first and converted second, since MPS has no float64.
+            old, new = (t.to_dense().cpu() for t in pair)
+            old, new = (t.cdouble() if t.is_complex() else t.double() for t in (old, new))
+            old, new = (t.flatten() for t in _kept_units(old, new, overlaps))
+            is_same = (old == new) | (old.isnan() & new.isnan())
+            olds.append(old.abs().nan_to_num(posinf=0))
+            changes.append(torch.where(is_same, 0, new - old).abs())
     if not sum(map(len, changes)):
-        raise TableError("The outputs from before and after the edit have no values in common.")
+        raise TableError("There is no figure, as the model's outputs hold no values.")
     change = torch.cat(changes)
-    return Drift(
-        float(change.max()), float(change.norm() / torch.cat(olds).norm().clamp_min(1e-30))
-    )
+    relative = change.norm() / torch.cat(olds).norm().clamp_min(1e-30)
+    found = Drift(float(change.max()), float(relative))
+    is_resized = any(old.shape != new.shape for old, new in zip(before, after, strict=True))
+    return found.noting("This compares the units that the edit kept." * is_resized)
+
+
+def _kept_units(old: Tensor, new: Tensor, overlaps: Collection[Overlap]) -> tuple[Tensor, Tensor]:
+    sizes = f"{format_shape(old.shape)} to {format_shape(new.shape)}"
+    cause = f"There is no figure, as an output went from {sizes}, and its values do not pair up."
+    if old.ndim != new.ndim:
+        raise TableError(cause)
+    for dim, (was, now) in enumerate(zip(old.shape, new.shape, strict=True)):
+        if was != now:
+            ways = {way for overlap in overlaps for way in overlap.widths(was, now)}
+            if len(ways) != 1:
+                raise TableError(cause)
+            sources, targets = (torch.from_numpy(np.array(side)) for side in ways.pop())
+            old, new = old.index_select(dim, sources), new.index_select(dim, targets)
+    return old, new

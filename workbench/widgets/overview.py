@@ -1,4 +1,4 @@
-"""The tabs below the grid: charts of the last batch or the latest run, and the findings."""
+"""The tabs below the grid: charts of the last batch or the latest run, findings and versions."""
 
 from collections.abc import Callable
 
@@ -9,9 +9,10 @@ from workbench.probe.live.timeline import Timeline
 from workbench.widgets import charts, run_charts
 from workbench.widgets.figures import Plot
 from workbench.widgets.live import Feed, StepSlider
+from workbench.widgets.versions import VersionList
 from workbench.widgets.views import Chart, set_class
 
-FINDINGS = "Findings"
+FINDINGS, VERSIONS = "Findings", "Versions"
 _OF_ONE_MOMENT = ("Gradient flow", "Activations")
 _OF_A_RUN: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
     "Loss": lambda run, against: run_charts.curves(run, (), against),
@@ -25,7 +26,11 @@ class Overview:
     """It also decides whose figures the grid shows: those of whichever came last."""
 
     def __init__(
-        self, session: Session, redraw: Callable[[], None], checks: widgets.Widget
+        self,
+        session: Session,
+        redraw: Callable[[], None],
+        checks: widgets.Widget,
+        versions: VersionList,
     ) -> None:
         self._session, self._redraw = session, redraw
         self._shows_run = False
@@ -40,11 +45,12 @@ class Overview:
         self._controls = widgets.HBox([self._slider.widget, self._compare.add_class("wb-compare")])
         self._controls.add_class("wb-run-controls").add_class("wb-hidden")
         self._charts = widgets.VBox([self.chart, self._controls])
-        parts = [self.tabs, self._charts, checks]
+        parts = [self.tabs, self._charts, checks, versions.widget]
         self.widget = widgets.VBox(parts).add_class("wb-overview")
         self.feed = Feed(self._show_run)
         for control in (self.tabs, self._compare):
             control.observe(lambda _: self.draw(self.snapshot(None)), "value")
+        self.tabs.observe(lambda change: versions.set_open(change["new"] == VERSIONS), "value")
         session.runs.listeners.append(self._run_began)
         self._run_began()
 
@@ -70,8 +76,8 @@ class Overview:
     def draw(self, snapshot: Snapshot | None) -> None:
         run, tab = self.feed.timeline, self.tabs.value
         set_class(self._checks, "wb-hidden", tab != FINDINGS)
-        set_class(self._charts, "wb-hidden", tab == FINDINGS)
-        if tab in (FINDINGS, None):
+        set_class(self._charts, "wb-hidden", tab in (FINDINGS, VERSIONS))
+        if tab in (FINDINGS, VERSIONS, None):
             return
         before = self._session.runs.previous
         against = before._history if before and self._compare.value else None
@@ -119,7 +125,7 @@ class Overview:
     def _tabs(self) -> tuple[tuple[str, str], ...]:
         charts = (*_OF_ONE_MOMENT, *(_OF_A_RUN if self._session.runs.latest else ()))
         label = f"{FINDINGS} ({self._count})" if self._count else FINDINGS
-        return (*((name, name) for name in charts), (label, FINDINGS))
+        return (*((name, name) for name in charts), (label, FINDINGS), (VERSIONS, VERSIONS))
 
     def _relabel(self) -> None:
         if (tabs := self._tabs()) != self.tabs.options:

@@ -26,6 +26,7 @@ from workbench.widgets.status import Status
 from workbench.widgets.table import Table
 from workbench.widgets.toolbar import Toolbar
 from workbench.widgets.training import TrainingBar
+from workbench.widgets.versions import VersionList
 from workbench.widgets.views import close_all, set_class
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ class Screen:
         self._code = CodePanel(bench)
         settings = self._training.settings
         self._checks = Checks(bench, session, doctor, self._command, settings, self._show_marks)
-        self._overview = Overview(session, self._show_run, self._checks.widget)
+        self._versions = VersionList(session, self._command)
+        self._overview = Overview(session, self._show_run, self._checks.widget, self._versions)
         bars = widgets.VBox([self._toolbar.widget, self._training.widget]).add_class("wb-top")
         parts = [bars, self._grid, self._status.widget, self._code.widget]
         self._layout = widgets.Box([*parts, self._overview.widget, self._inspector.widget])
@@ -148,6 +150,7 @@ class Screen:
         self._toolbar.show(session, session.survey.shapes)
         self._status.show_totals(session.survey.shapes, training=session.model.training)
         self._training.show()
+        self._versions.refresh()
         self._show_selected()
 
     def _snapshot(self) -> Snapshot | None:
@@ -240,6 +243,7 @@ class Screen:
         direct: dict[str, Callable[..., object]] = {
             "undo": self._bench.undo,
             "redo": self._bench.redo,
+            "restore": self._bench.restore,
             "run": self._run_batch,
             "device": self._bench.to,
             "drift": self._measure_drift,

@@ -9,7 +9,6 @@ import ipywidgets as widgets
 from workbench.api.trainer import Trainer
 from workbench.rows.errors import TableError
 from workbench.training.optimizers import OPTIMIZERS
-from workbench.training.settings import Settings
 from workbench.widgets.views import button, set_class
 
 _OWN = "yours"
@@ -27,10 +26,9 @@ class TrainingBar:
             "step": button("step", command, "", "Train one step", "step-forward"),
             "stop": button("stop", command, "", "Stop training", "stop"),
         }
-        given = trainer.defaults.optimizer
-        is_named = isinstance(given, str)
+        self._given_optimizer: object = None
         # What the field said under each of the bench's earlier rates, for an undo to put back.
-        self._defaults, self._typed = trainer.defaults, list[tuple[Settings, str]]()
+        self._source, self._typed = trainer.rate_source, dict[object, str]()
         self._is_filling = False
         self._epochs = widgets.BoundedIntText(10, min=1, max=10**6, description="epochs")
         self._batch_size = widgets.BoundedIntText(64, min=1, max=10**9, description="batch")
@@ -38,11 +36,7 @@ class TrainingBar:
         self._rate = widgets.Text(f"{trainer.rate:g}", description="lr", continuous_update=False)
         self._rate.tooltip = "The learning rate. It can be changed while the model trains."
         self._rate.observe(lambda _: None if self._is_filling else command("rate"), "value")
-        self._optimizer = widgets.Dropdown(
-            options=list(OPTIMIZERS) if is_named else [_OWN],
-            value=str(given).lower() if is_named else _OWN,
-            description="optimiser",
-        )
+        self._optimizer = widgets.Dropdown(description="optimiser")
         self._held_out = widgets.Dropdown(options=_HELD_OUT, description="held out")
         self._fixed = [self._epochs, self._batch_size, self._optimizer, self._held_out]
         self._progress = widgets.HTML().add_class("wb-progress")
@@ -84,11 +78,14 @@ class TrainingBar:
         for control in self._fixed:
             control.disabled = state != "ended"
         self._progress.value = self._report()
-        if (defaults := self._trainer.defaults) is not self._defaults:
-            self._typed.append((self._defaults, self._rate.value))
-            known = (text for then, text in reversed(self._typed) if then is defaults)
-            self._defaults, self._is_filling = defaults, True
-            self._rate.value = next(known, f"{self._trainer.rate:g}")
+        if (given := self._trainer.defaults.optimizer) is not self._given_optimizer:
+            self._given_optimizer, is_named = given, isinstance(given, str)
+            self._optimizer.options = list(OPTIMIZERS) if is_named else [_OWN]
+            self._optimizer.value = str(given).lower() if is_named else _OWN
+        if (source := self._trainer.rate_source) != self._source:
+            self._typed[self._source] = self._rate.value
+            self._source, self._is_filling = source, True
+            self._rate.value = self._typed.get(source, f"{self._trainer.rate:g}")
             self._is_filling = False
 
     def _report(self) -> str:

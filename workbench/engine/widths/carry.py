@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from workbench.catalog.memory import require_room
 from workbench.engine.overlap import Overlap, Positions
+from workbench.engine.weights import memory_format_of
 from workbench.engine.widths.graph import Axes, Axis, Role
 from workbench.engine.widths.importance import worth
 from workbench.engine.widths.ties import Sizes, Ties
@@ -48,8 +49,7 @@ def blank_tensors(ties: Ties, sizes: Sizes) -> list[Resize]:
         ties, {old: prod(ties.shape(axes, sizes)) * old.itemsize for old, axes in changed}
     )
     for old, axes in changed:
-        is_permuted = old.ndim == 4 and not old.is_contiguous() and old.stride(1) == 1
-        layout = torch.channels_last if is_permuted else torch.contiguous_format
+        layout = memory_format_of(old)
         shape = ties.shape(axes, sizes)
         try:
             new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
@@ -117,15 +117,11 @@ class Carrier:
 
     def fill(self, resize: Resize) -> None:
         if not resize.new.is_meta:
-            values = self._moved(resize.old.detach(), resize, partial(self._filler, resize))
+            values = self._moved(resize)
             if values.stride() == resize.new.stride():  # Nothing has used the blank's memory yet.
                 resize.new.data = values
             else:
                 resize.new.detach().copy_(values)
-
-    def follow(self, resize: Resize, state: Tensor, value: float) -> Tensor:
-        """A tensor laid out like the old one, such as its momentum, with `value` for new units."""
-        return self._moved(state, resize, lambda _: lambda t, _, shape: t.new_full(shape, value))
 
     def overlap(self, resize: Resize) -> Overlap:
         """Where the kept units are. Undo and the optimisers' state go by it."""
@@ -138,18 +134,20 @@ class Carrier:
             new.append(every if now < was else common)
         return Overlap(tuple(resize.old.shape), tuple(resize.new.shape), tuple(old), tuple(new))
 
-    def _moved(self, tensor: Tensor, resize: Resize, filler: Callable[[Axis], Filler]) -> Tensor:
+    def _moved(self, resize: Resize) -> Tensor:
+        tensor = resize.old.detach()
         dims = [
             (dim, axis)
             for dim, axis in enumerate(resize.axes)
-            if self._ties.root(axis) in self._sizes and tensor.shape[dim] == resize.old.shape[dim]
+            if self._ties.root(axis) in self._sizes
         ]
         # Zeros go in last, so that they reach across the other axes' new units too.
         for dim, axis in sorted(
             dims, key=lambda pair: bool(self._roles[pair[1]] & _CONSTANTS.keys())
         ):
             common = self.choice.common[self._ties.root(axis)]
-            tensor = _with_units(tensor, dim, resize.new.shape[dim], common, filler(axis))
+            filler = self._filler(resize, axis)
+            tensor = _with_units(tensor, dim, resize.new.shape[dim], common, filler)
         return tensor
 
     def _filler(self, resize: Resize, axis: Axis) -> Filler:

@@ -8,8 +8,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.api.inputs import Batch
 from workbench.api.report import few
-from workbench.api.session import Batch
 from workbench.api.workbench import Workbench
 from workbench.probe.feeding import suited
 from workbench.rows.errors import TableError

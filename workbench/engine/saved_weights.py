@@ -1,0 +1,142 @@
+"""Copies of a model's weights and optimiser state, in the CPU's memory or in a temporary file."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import IO, Any
+from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from workbench.engine.checksums import Checksum, as_bytes, checksum, has_plain_values
+from workbench.engine.live_optimizers import parameters_of
+from workbench.engine.optimizer import beside, forget_joint_state
+
+
+class SavedTensor:
+    """A tensor's values at one moment."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self._dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self._is_plain = has_plain_values(tensor)
+        self._values: Tensor | tuple[IO[bytes], int]
+        self._values = tensor.detach().to("cpu" if self._is_plain else tensor.device, copy=True)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that `spill` would free."""
+        return self._values.nbytes if self._is_plain and isinstance(self._values, Tensor) else 0
+
+    def spill(self, file: IO[bytes]) -> None:
+        if isinstance(self._values, Tensor) and self.memory:
+            offset = file.seek(0, os.SEEK_END)
+            file.write(as_bytes(self._values).numpy().data)
+            file.flush()
+            self._values = file, offset
+
+    def load(self) -> Tensor:
+        if isinstance(self._values, Tensor):
+            return self._values
+        file, offset = self._values
+        values = torch.empty(self.shape, dtype=self._dtype, device="cpu")
+        file.seek(offset)
+        file.readinto(as_bytes(values).numpy().data)  # type: ignore[attr-defined]
+        return values
+
+
+class TensorStore:
+    """Saves tensors, and equal ones only once. What exceeds its `room` goes to a temporary file."""
+
+    def __init__(self) -> None:
+        self._saved = WeakValueDictionary[tuple[Checksum, torch.device], SavedTensor]()
+        self._file: IO[bytes] | None = None
+        self._room = 0
+
+    @property
+    def memory(self) -> int:
+        return sum(saved.memory for saved in self._saved.values())
+
+    def save(self, tensor: Tensor) -> SavedTensor:
+        if not has_plain_values(tensor):
+            return SavedTensor(tensor)
+        key = checksum(tensor), tensor.device
+        known = self._saved.get(key)
+        if known and torch.equal(as_bytes(known.load()), as_bytes(tensor).cpu()):
+            return known
+        saved = self._saved[key] = SavedTensor(tensor)
+        self._admit(saved)
+        return saved
+
+    def limit_memory(self, room: int) -> None:
+        """Keep the latest tensors in memory, up to so many bytes."""
+        self._room = room
+        for saved in reversed(list(self._saved.values())):
+            self._admit(saved)
+
+    def _admit(self, saved: SavedTensor) -> None:
+        if saved.memory > max(self._room, 0):
+            with suppress(OSError):  # On a full disk it stays in memory, which loses nothing.
+                if self._file is None:
+                    self._file = tempfile.TemporaryFile(prefix="workbench-")  # noqa: SIM115
+                    finalize(self, self._file.close)
+                saved.spill(self._file)
+        self._room -= saved.memory
+
+
+class SavedWeights:
+    """All of a model's parameters and buffers, and its optimisers' state for them."""
+
+    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], store: TensorStore):
+        places = list(_places(model))
+        self._tensors = [(held, name, store.save(held[name])) for held, name in places]
+        # By the position of a parameter's place.
+        self._states: WeakKeyDictionary[Optimizer, dict[int, dict[str, Any]]] = WeakKeyDictionary()
+        for optimizer in optimizers:
+            states = (optimizer.state.get(held[name], {}) for held, name in places)
+            self._states[optimizer] = {
+                at: {key: _saved(value, store) for key, value in state.items()}
+                for at, state in enumerate(states)
+                if state
+            }
+
+    def load(self) -> None:
+        """Into the model, which must have the same modules as it had."""
+        for held, name, saved in self._tensors:
+            if (tensor := held.get(name)) is None:
+                continue
+            if tensor.shape == saved.shape and not tensor.is_inference():
+                tensor.detach().copy_(saved.load())
+            else:  # Such as a cache that has grown since.
+                tensor.data = saved.load().to(tensor, copy=True)
+            if tensor.is_leaf:
+                tensor.grad = None
+        for optimizer, states in self._states.items():
+            members = set(parameters_of(optimizer))
+            for at, (held, name, _) in enumerate(self._tensors):
+                if (parameter := held.get(name)) in members:
+                    optimizer.state.pop(parameter, None)
+                    if state := {key: _loaded(value) for key, value in states.get(at, {}).items()}:
+                        optimizer.state[parameter] = beside(parameter, state)
+            forget_joint_state(optimizer)
+
+
+def _places(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    for module in model.modules():
+        for held in (module._parameters, module._buffers):
+            for name, tensor in held.items():
+                if not (tensor is None or is_lazy(tensor) or tensor.is_meta):
+                    yield held, name
+
+
+def _saved(value: Any, store: TensorStore) -> Any:
+    return store.save(value) if isinstance(value, Tensor) else copy.copy(value)
+
+
+def _loaded(value: Any) -> Any:
+    is_saved = isinstance(value, SavedTensor)
+    return value.load().to(value.device, copy=True) if is_saved else copy.copy(value)

@@ -1,0 +1,54 @@
+"""The Versions tab: the rows of `bench.versions`, and a button that restores one."""
+
+from collections.abc import Callable
+
+import ipywidgets as widgets
+
+from workbench.api.session import Session
+from workbench.engine.turns import turn
+from workbench.widgets.records import brief_count
+from workbench.widgets.views import button, set_class, unlabelled
+
+_ABOUT = (
+    "A version marked ★ comes back with its saved weights. Any other is reached on today's "
+    "weights, as by undo and redo. Trained weights that you leave are saved first."
+)
+
+
+class VersionList:
+    """It reads the model's weights to tell versions apart, so it is filled only while it shows."""
+
+    def __init__(self, session: Session, command: Callable[..., object]) -> None:
+        self._session, self._is_open = session, False
+        self.choice = unlabelled(widgets.Select(rows=7, tooltip="Versions of the model"))
+        self.choice.layout.width = "auto"
+        self.restore = button(
+            "restore",
+            lambda name: command(name, {"version": self.choice.value}),
+            "Restore",
+            "Go to the chosen version",
+            "history",
+        )
+        footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT).add_class("wb-about")])
+        self.widget = widgets.VBox([self.choice, footer]).add_class("wb-versions")
+        self.set_open(False)
+
+    def set_open(self, is_open: bool) -> None:
+        self._is_open = is_open
+        set_class(self.widget, "wb-hidden", not is_open)
+        self.refresh()
+
+    @turn()
+    def refresh(self) -> None:
+        if not self._is_open:
+            return
+        versions = self._session.versions.frame()
+        self.choice.options = [
+            (
+                f"{row.Index}{' ★' * bool(row.saved)} · {row.edit} · "
+                f"{brief_count(row.parameters)} parameters{' · current' * bool(row.current)}",
+                row.Index,
+            )
+            for row in versions[::-1].itertuples()
+        ]
+        self.choice.value = versions["current"].idxmax()
