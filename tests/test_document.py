@@ -1,11 +1,13 @@
 """A model file's side in the kernel, driven as the extension drives it."""
 
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import workbench as wb
@@ -124,12 +126,59 @@ def test_a_file_that_is_no_table_says_why_and_is_never_overwritten(open_file, fi
     assert len(page.bench.model) == 2
 
 
-def test_the_users_own_layout_stays_until_an_edit_and_is_warned_of(open_file, file):
-    file.write_text(text := "Mine\nDepth;Module;Why\n0;relu;it is simple\n")
+NOTED = "Mine\nDepth;Module;Name;Why\n0;sequential;;all\n1;relu;a;first\n1;tanh;b;second\n"
+
+
+def test_an_unedited_definition_is_not_written_again(open_file, file):
+    file.write_text(NOTED)
+    open_file(file).document.save(file)
+    assert file.read_text() == NOTED
+
+
+def test_title_and_notes_outlive_mending_edits_saves_and_the_kernel(open_file, file):
+    def saved():
+        page.document.save(file)
+        title, _, *rows = (line.split(";") for line in file.read_text().splitlines())
+        assert title == ["Mine"]
+        return [(row[1], row[3]) for row in rows[1:]]
+
+    file.write_text(NOTED.replace("relu", "rleu").replace("1;tanh", ";;;Part 2\n1;tanh"))
     page = open_file(file)
+    page.mend("edit", key="t1", cells={"module": "rlu"}, others=[])
+    assert saved() == [("rlu", "first"), ("", "Part 2"), ("tanh", "second")]
+    page.mend("edit", key="t1", cells={"module": "relu"}, others=[])
+    page.bench.insert("elu", before="a")
+    assert saved() == [("elu", ""), ("relu", "first"), ("", "Part 2"), ("tanh", "second")]
+    page.bench.replace("b", "gelu")
+    page.bench.move("b", before="a")
+    page = open_file(file, kept=page.kept)
+    assert saved() == [("elu", ""), ("", "Part 2"), ("gelu", "second"), ("relu", "first")]
+
+
+def test_a_save_is_checked_for_a_broken_model_and_for_an_older_file(open_file, tmp_path):
+    wb.save(cnn(), file := tmp_path / "m.safetensors")
+    page = open_file(file, choice={"input": "2×1×8×8"})
+    page.bench.freeze("head")
+    assert page.document.check_save() == {"conflict": False, "problem": ""}
+
+    page.bench.set("head", in_features=3, follow=False)
+    assert "in_features=3" in page.document.check_save()["problem"]
+    os.utime(file, (0, 0))  # As `mv` or `cp -p` of an older file leaves it.
+    assert page.document.check_save()["conflict"]
+    for _ in range(2):
+        page = open_file(file, kept=page.kept)
+        assert page.document.check_save()["conflict"]
     page.document.save(file)
-    assert "why" in page.notice
-    assert file.read_text() == text
+    assert page.document.check_save() == {"conflict": False, "problem": ""}
+
+
+def test_a_copy_of_a_file_without_a_table_replaces_no_read_only_file(open_file, tmp_path):
+    save_file({"w": torch.ones(1)}, file := tmp_path / "bare.safetensors")
+    (other := tmp_path / "other.safetensors").write_text("mine")
+    other.chmod(0o444)
+    with pytest.raises(PermissionError):
+        open_file(file).document.save(other)
+    assert other.read_text() == "mine"
 
 
 def test_nothing_is_imported_before_trust_and_all_packages_are_named(open_file, tmp_path):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.api.labels import describe
 from workbench.probe.live.timeline import Timeline
-from workbench.rows.frame import COLUMNS
+from workbench.rows.columns import COLUMNS
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk
 

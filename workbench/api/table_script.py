@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from workbench.files.python.syntax import Expr, call, quote, render, sequence
-from workbench.rows.frame import DEFINITION
+from workbench.rows.columns import DEFINITION
 from workbench.rows.options import is_literal, same
 from workbench.rows.row import SHARED, Row, walk
 

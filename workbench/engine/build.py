@@ -27,6 +27,7 @@ from workbench.engine.resolve import Resolver
 from workbench.engine.room import Need
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line, suggest
+from workbench.rows.notes import attach_notes
 from workbench.rows.row import SHARED, Row, ancestors, join, walk
 
 
@@ -72,6 +73,7 @@ class Builder:
         room.require(root, self._needs)
         model = self._subtree(root, "", parent_training=True)
         self._finish()
+        attach_notes(root, self._modules)
         return model
 
     def _blank(self, row: Row) -> nn.Module:

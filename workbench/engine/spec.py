@@ -11,10 +11,10 @@ from torch import nn
 
 from workbench.catalog.registry import kind_named
 from workbench.engine.read import read
+from workbench.rows.columns import COLUMNS
 from workbench.rows.errors import TableError, blame
 from workbench.rows.extent import require_extent, require_rows
 from workbench.rows.frame import (
-    COLUMNS,
     Placed,
     flat_rows,
     from_frame,

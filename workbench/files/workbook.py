@@ -1,36 +1,149 @@
 """A definition's cells in an XLSX workbook. openpyxl is imported on use."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
+from itertools import count
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
+from workbench.files.arrangement import Arrangement, Entry
+from workbench.files.references import Moves
 from workbench.rows import sheet
-from workbench.rows.errors import TableError, first_line
-from workbench.rows.frame import DEFINITION
+from workbench.rows.columns import DEFINITION
+from workbench.rows.errors import TableError, blame, first_line
 
 _MAX_CELL = 32_767
+_WIDTHS = {"depth": 7, "module": 24, "name": 18, "options": 90}
 
 
-def write(lines: dict[str, list[Any]], path: Path) -> None:
+def write(table: Arrangement, path: Path) -> None:
+    """A table that came from a workbook goes back into that, between its title and its totals."""
+    from openpyxl import load_workbook
+
+    if table.layout.workbook:
+        with _blame_damage():
+            book = load_workbook(io.BytesIO(table.layout.workbook), rich_text=True)
+        _rewrite(book, table)
+    else:
+        book = _new_book(table)
+    book.save(path)
+
+
+def _new_book(table: Arrangement) -> Any:
     from openpyxl import Workbook
+    from openpyxl.utils import get_column_letter
+
+    book, top = Workbook(), table.layout.header_line
+    page = book.worksheets[0]
+    page.title, page.freeze_panes = "model", f"A{top + 1}"
+    for number, line in enumerate(table.layout.lines[: top - 1], 1):
+        for column, text in enumerate(line, 1):
+            _put(page.cell(number, column), text)
+    for column, key in enumerate(table.columns, 1):
+        _put(page.cell(top, column), table.heading(key))
+        page.column_dimensions[get_column_letter(column)].width = _WIDTHS.get(key, 30)
+        for number, entry in enumerate(table.entries, top + 1):
+            if entry.cells is None:
+                _put(page.cell(number, column), table.original(entry.line, key))
+            else:
+                _put_row_cell(page.cell(number, column), entry, key)
+    return book
+
+
+def _rewrite(book: Any, table: Arrangement) -> None:
+    layout = table.layout
+    page, top = book[layout.sheet], layout.header_line
+    fresh = count(len(layout.columns) + 1)
+    columns = {key: next(fresh) if at is None else at + 1 for key, at in table.columns.items()}
+    _move_lines(book, page, table)
+    for key, column in columns.items():
+        if table.columns[key] is None:
+            _put(page.cell(top, column), table.heading(key))
+    dropped = [at + 1 for at, key in enumerate(layout.columns) if key not in columns]
+    for number, entry in enumerate([Entry(top), *table.entries], top):
+        for column in dropped if entry.cells or number == top else ():
+            page.cell(number, column).value = None
+        for key, column in columns.items():
+            if not table.is_unchanged(entry, key):
+                _put_row_cell(page.cell(number, column), entry, key)
+
+
+def _move_lines(book: Any, page: Any, table: Arrangement) -> None:
+    """Each line takes its cells along, with their formats, comments and formulas."""
+    first, last = table.layout.header_line + 1, max(len(table.layout.lines), page.max_row)
+    numbered = list(enumerate(table.entries, first))
+    moved = {entry.line: number for number, entry in reversed(numbered) if entry.line}
+    end = first - 1 + len(numbered)
+    moves = Moves(page.title, first, len(table.layout.lines), moved, end)
+    merges = [area.coord for area in page.merged_cells.ranges if area.max_row >= first]
+    for area in merges:
+        page.unmerge_cells(area)
+    old = dict(enumerate(page.iter_rows(min_row=first, max_row=last), first))
+    sizes = {line: page.row_dimensions.pop(line) for line in old if line in page.row_dimensions}
+    page.delete_rows(first, len(old))
+    for number, entry in numbered:
+        if entry.line in sizes:
+            page.row_dimensions[number] = copy(sizes[entry.line])
+            page.row_dimensions[number].index = number
+        for cell in old.get(entry.line or 0, ()):
+            _copy_cell(cell, page.cell(number, cell.column))
+    for area in filter(None, map(moves.cells, merges)):
+        # A merge across the model's own cells would swallow all but the first.
+        if not _covers_rows(page[area], table, first):
+            page.merge_cells(area)
+    _follow(book, page, moves)
+
+
+def _covers_rows(area: Any, table: Arrangement, first: int) -> bool:
+    hidden = [cell for line in area for cell in line][1:]
+    ours = {at + 1 for key in DEFINITION if (at := table.columns[key]) is not None}
+    rows = {number for number, entry in enumerate(table.entries, first) if entry.cells}
+    return any(c.value is not None or (c.row in rows and c.column in ours) for c in hidden)
+
+
+def _copy_cell(cell: Any, target: Any) -> None:
+    target.value, target.data_type = cell.value, cell.data_type
+    target._style = copy(cell._style)  # As openpyxl's own copy of a sheet does.
+    target.comment = cell.comment
+    if cell.hyperlink:
+        target.hyperlink = copy(cell.hyperlink)
+
+
+def _follow(book: Any, page: Any, moves: Moves) -> None:
+    """Formulas, names, tables and filters go on referring to the same rows."""
+    for each in book.worksheets:
+        # `iter_rows` would make every cell up to the farthest.
+        for cell in each._cells.values():
+            if cell.data_type == "f" and isinstance(cell.value, str):
+                cell.value = moves.formula(cell.value, is_on_sheet=each is page)
+    for name in (*book.defined_names.values(), *page.defined_names.values()):
+        name.attr_text = moves.formula(f"={name.attr_text}", is_on_sheet=False)[1:]
+    tables = list(page.tables.values())
+    for part in (page.auto_filter, *tables, *(each.autoFilter for each in tables)):
+        if part is not None and part.ref:
+            part.ref = moves.cells(part.ref) or part.ref
+
+
+def _put_row_cell(cell: Any, entry: Entry, key: str) -> None:
+    value = (entry.cells or {}).get(key, "")
+    with blame(entry.path):
+        _put(cell, sheet.escape(value) if key in DEFINITION[1:] else value)
+    if key in DEFINITION[1:]:
+        cell.number_format = "@"  # It keeps a name such as 01 as it is when someone types it.
+
+
+def _put(cell: Any, value: Any) -> None:
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
-    workbook = Workbook()
-    page = workbook.worksheets[0]
-    page.title, page.freeze_panes = "model", "A2"
-    page.append(DEFINITION)
-    for number, (row_path, (depth, *texts)) in enumerate(lines.items(), 2):
-        page.cell(number, 1, depth)
-        for column, text in enumerate(texts, 2):
-            if len(text) > _MAX_CELL or ILLEGAL_CHARACTERS_RE.search(text):
-                raise TableError("It has text that no XLSX cell can hold. Use .csv.", row=row_path)
-            # The text format keeps a name such as 01 as it is when someone types it.
-            page.cell(number, column, sheet.escape(text) or None).number_format = "@"
-    for letter, width in zip("ABCD", (7, 24, 18, 90), strict=True):
-        page.column_dimensions[letter].width = width
-    workbook.save(path)
+    is_text = isinstance(value, str)
+    if is_text and (len(value) > _MAX_CELL or ILLEGAL_CHARACTERS_RE.search(value)):
+        raise TableError("It has text that no XLSX cell can hold. Use .csv.")
+    cell.value = None if value == "" else value
+    if is_text and value:
+        cell.data_type = "s"  # openpyxl would take text that starts with = for a formula.
 
 
 def unpacked_size(path: Path) -> int:
@@ -39,7 +152,7 @@ def unpacked_size(path: Path) -> int:
         return sum(part.file_size for part in archive.infolist())
 
 
-def sheets(path: Path) -> Iterator[sheet.Lines]:
+def sheets(path: Path) -> Iterator[tuple[str, sheet.Lines]]:
     """Read as a stream: otherwise openpyxl makes every cell up to the farthest, and of a merge."""
     from openpyxl import load_workbook
 
@@ -51,14 +164,14 @@ def sheets(path: Path) -> Iterator[sheet.Lines]:
                 if methods - {ZIP_STORED, ZIP_DEFLATED} or archive.testzip():
                     raise BadZipFile("A part of it is not what the archive declares.")
             books = [load_workbook(file, read_only=True, data_only=only) for only in (True, False)]
-        count = cells = 0
+        height = cells = 0
         for computed, typed in zip(*(book.worksheets for book in books), strict=True):
             lines = []
             for line in _lines(computed, typed):
-                count, cells = count + 1, cells + len(line)
-                sheet.require_size(count, cells)
+                height, cells = height + 1, cells + len(line)
+                sheet.require_size(height, cells)
                 lines.append(line)
-            yield lines
+            yield computed.title, lines
 
 
 def _lines(computed: Any, typed: Any) -> Iterator[list[str]]:

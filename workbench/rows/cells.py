@@ -5,30 +5,44 @@ from typing import Any
 
 import torch
 
+from workbench.rows.layout import TableNotes
 from workbench.rows.options import format_options, format_size
 from workbench.rows.row import Origin
 
+# The notes of the table that a row came from, and the row's path there.
+Place = tuple[TableNotes, str]
+
 
 class Cell(dict[str, Any]):
-    def __init__(self, items: Mapping[str, Any], origin: Origin | None = None) -> None:
+    """A dict that knows the module, and the place in a file, that its row was read from."""
+
+    def __init__(
+        self, items: Mapping[str, Any], origin: Origin | None = None, place: Place | None = None
+    ) -> None:
         super().__init__(items)
-        self.origin = origin
+        self.origin, self.place = origin, place
         # pandas expands every mapping in a cell, tensor data and all, but prints whatever has a
         # `__next__` by its str. On the instance, the attribute does not make the cell an iterator.
         self.__next__ = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self), self.origin)
+        return type(self), (dict(self), self.origin, self.place)
 
 
 class Options(Cell):
+    """An options cell."""
+
     def __str__(self) -> str:
         return format_options(self)
 
 
 class Tensors(Cell):
-    def __init__(self, items: Mapping[str, Any], origin: Origin | None = None) -> None:
-        super().__init__(items, origin)
+    """A cell of parameters or buffers."""
+
+    def __init__(
+        self, items: Mapping[str, Any], origin: Origin | None = None, place: Place | None = None
+    ) -> None:
+        super().__init__(items, origin, place)
         # A table with state keeps its modules alive, since attributes may refer to them weakly.
         self._module = origin.live if origin else None
 

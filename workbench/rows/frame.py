@@ -1,6 +1,7 @@
 """Between the row tree and the flat forms that users hold: DataFrames and lists of rows."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,15 +12,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench.rows.cells import Cell, Options, Tensors
-from workbench.rows.errors import TableError, blame, suggest
+from workbench.rows.cells import Cell, Options, Place, Tensors
+from workbench.rows.columns import DEFINITION, column_keys, is_empty, require_names, user_columns
+from workbench.rows.errors import TableError, blame
 from workbench.rows.extent import require_depth, require_path, require_rows
+from workbench.rows.layout import Notes, TableNotes
+from workbench.rows.notes import with_notes
 from workbench.rows.options import Parsed, brief_repr, is_literal, named_options, parse_options
 from workbench.rows.row import Row, walk
 from workbench.rows.values import require_plain
 
-DEFINITION = ("depth", "module", "name", "options")
-COLUMNS = (*DEFINITION, "parms", "buffers")
+# The key in `DataFrame.attrs`, for a table in which every options cell has been replaced.
+_NOTES = "workbench.notes"
 
 
 class Placed(NamedTuple):
@@ -31,24 +35,30 @@ class Placed(NamedTuple):
 
 
 def to_frame(root: Row, *, state: bool = True) -> pd.DataFrame:
-    paths, depths, rows = zip(*walk(root), strict=True)
+    """The user's own cells from a file are no columns: they travel in the options cells."""
+    paths, depths, rows = zip(*walk(with_notes(root)), strict=True)
+    notes = TableNotes({p: row.notes for p, row in zip(paths, rows, strict=True) if row.notes})
+    placed = [(row, (notes, p) if row.notes else None) for p, row in zip(paths, rows, strict=True)]
     memo: dict[int, Any] = {}
 
-    def own_options(row: Row) -> Options:
+    def own_options(row: Row, place: Place | None) -> Options:
         # A list that is changed in the table must not change in the model.
         items = {k: copy.deepcopy(v, memo) if is_literal(v) else v for k, v in row.options.items()}
-        return Options(items, row.origin)
+        return Options(items, row.origin, place)
 
     columns: dict[str, Any] = {
         "depth": depths,
         "module": [row.module for row in rows],
         "name": [row.name for row in rows],
-        "options": [own_options(row) for row in rows],
+        "options": [own_options(row, place) for row, place in placed],
     }
     if state:
-        columns["parms"] = [Tensors(row.parms or {}, row.origin) for row in rows]
-        columns["buffers"] = [Tensors(row.buffers or {}, row.origin) for row in rows]
-    return pd.DataFrame(columns, index=pd.Index(paths, name="path"))
+        columns["parms"] = [Tensors(row.parms or {}, row.origin, at) for row, at in placed]
+        columns["buffers"] = [Tensors(row.buffers or {}, row.origin, at) for row, at in placed]
+    frame = pd.DataFrame(columns, index=pd.Index(paths, name="path"))
+    if notes.by_path:
+        frame.attrs[_NOTES] = notes
+    return frame
 
 
 def tree(flat: Sequence[Placed]) -> Row:
@@ -90,44 +100,73 @@ def nest(flat: Sequence[Placed]) -> list[Row]:
 
 
 def from_frame(frame: pd.DataFrame) -> list[Placed]:
-    headers = column_names(frame.columns)
-    require_rows(int(frame.iloc[:, headers.index("module")].count()))
-    rows = frame.itertuples(index=False, name=None)
-    return flat_rows(enumerate(dict(zip(headers, cells, strict=True)) for cells in rows))
+    keys = column_keys(list(frame.columns))
+    require_rows(int(frame.iloc[:, keys.index("module")].count()))
+    lines = frame.itertuples(index=False, name=None)
+    records = [(at, dict(zip(keys, cells, strict=True))) for at, cells in enumerate(lines)]
+    records = [(at, cells) for at, cells in records if is_row(cells)]
+    own = user_columns(keys, records)
+    require_names(records)
+    return flat_rows(records, _frame_notes(frame, records, own))
 
 
-def column_names(header: Iterable[Any]) -> list[str]:
-    headers = [str(name).strip().lower() for name in header]
-    for column in COLUMNS:
-        if headers.count(column) > 1:
-            raise TableError(f"The table has {headers.count(column)} columns named {column!r}.")
-    for column in ("depth", "module"):
-        if column not in headers:
-            raise TableError(f"The table has no column {column!r}; it has {headers}.")
-    # Other columns are the user's own business, unless one is a slip for a column that is missing.
-    missing = [column for column in COLUMNS if column not in headers]
-    for name in dict.fromkeys(headers):
-        if name not in COLUMNS and (hint := suggest(name, missing, cutoff=0.85)) != ".":
-            raise TableError(f"The table has an unknown column {name!r}{hint}")
-    return headers
+def _frame_notes(
+    frame: pd.DataFrame, records: Sequence[tuple[int, Mapping[str, Any]]], own: Sequence[str]
+) -> dict[int, Notes]:
+    """By position. A row whose cells have all been replaced is known by its label in the index."""
+    places = {
+        at: cell.place
+        for at, cells in records
+        for cell in cells.values()
+        if isinstance(cell, Cell) and cell.place
+    }
+    table = next((notes for notes, _ in places.values()), frame.attrs.get(_NOTES))
+    if not (table or own):
+        return {}
+    unclaimed = dict(table.by_path) if table else {}
+    for _, path in places.values():
+        unclaimed.pop(path, None)
+    # Every row has the layout, so that the title does not depend on any one of them.
+    layouts = (notes.layout for notes in (table.by_path.values() if table else ()) if notes.layout)
+    new = Notes(layout=next(layouts, None))
+    found = {}
+    for at, cells in records:
+        place = places.get(at)
+        notes = place[0].by_path[place[1]] if place else unclaimed.pop(frame.index[at], new)
+        found[at] = replace(notes, cells={**notes.cells, **{k: _note(cells[k]) for k in own}})
+    return found
 
 
-def flat_rows(table: Iterable[tuple[int, Mapping[str, Any]]]) -> list[Placed]:
-    """Rows from numbered records of cells. Empty records are passed over."""
+def _note(cell: Any) -> str | Real:
+    if is_empty(cell):
+        return ""
+    is_number = isinstance(cell, Real) and not isinstance(cell, bool) and math.isfinite(cell)
+    return cell if is_number else str(cell)
+
+
+def is_row(cells: Mapping[str, Any]) -> bool:
+    return not all(is_empty(cells.get(column)) for column in DEFINITION)
+
+
+def flat_rows(
+    table: Iterable[tuple[int, Mapping[str, Any]]], notes: Mapping[int, Notes | None] | None = None
+) -> list[Placed]:
+    """Rows from numbered records of cells, with `notes` by number. Empty ones are skipped."""
     flat = []
     for place, cells in table:
-        if not all(_is_empty(cells.get(column)) for column in DEFINITION):
+        if is_row(cells):
             with blame(place):
-                flat.append(Placed(place, parse_depth(cells.get("depth")), _row(cells)))
+                depth = parse_depth(cells.get("depth"))
+                flat.append(Placed(place, depth, _row(cells, notes.get(place) if notes else None)))
             require_rows(len(flat))
     if not flat:
         raise TableError("The table has no rows.")
     return flat
 
 
-def _row(cells: Mapping[str, Any]) -> Row:
+def _row(cells: Mapping[str, Any], notes: Notes | None) -> Row:
     module = cells.get("module")
-    if not isinstance(module, str) or _is_empty(module):
+    if not isinstance(module, str) or is_empty(module):
         cause = f"The module must be text such as 'conv2d', not {brief_repr(module)}."
         raise TableError(cause, column="module")
     origins = (cell.origin for cell in cells.values() if isinstance(cell, Cell))
@@ -144,13 +183,8 @@ def _row(cells: Mapping[str, Any]) -> Row:
         parms=_tensors(cells, "parms"),
         buffers=_tensors(cells, "buffers"),
         origin=origin,
+        notes=notes,
     )
-
-
-def _is_empty(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
 
 
 def parse_depth(cell: Any) -> int:
@@ -167,7 +201,7 @@ def parse_depth(cell: Any) -> int:
 def _name(cell: Any) -> str:
     if isinstance(cell, str):
         return cell.strip()
-    if _is_empty(cell):
+    if is_empty(cell):
         return ""
     # pandas reads a column of positions as floats, because the root's name is missing.
     with suppress(OverflowError):
@@ -182,7 +216,7 @@ def read_options(cell: Any, as_read: Mapping[str, Any] | None = None) -> Parsed:
 
     The values `as_read` are a model's own attributes, which may be of any size.
     """
-    if _is_empty(cell):
+    if is_empty(cell):
         return (), {}
     if isinstance(cell, str):
         return parse_options(cell)
@@ -211,7 +245,7 @@ def _tensors(cells: Mapping[str, Any], column: str) -> dict[str, torch.Tensor] |
         return None
     cell = cells[column]
     # Text is what is left of this column after `to_csv`: shapes, but no values.
-    if _is_empty(cell) or isinstance(cell, str):
+    if is_empty(cell) or isinstance(cell, str):
         return {}
     if isinstance(cell, Mapping) and all(
         isinstance(name, str) and isinstance(value, torch.Tensor | np.ndarray)

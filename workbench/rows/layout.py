@@ -16,7 +16,7 @@ class Layout:
     # Each column's key: one of the table's own names, or the user's heading.
     columns: Sequence[str]
     # The lines that hold the model's rows.
-    row_lines: frozenset[int]
+    row_lines: frozenset[int] = frozenset()
     # For a text file: all the text above the header, the separator and the line ending.
     title: str = ""
     delimiter: str = ","
@@ -26,9 +26,6 @@ class Layout:
     workbook: bytes = b""
     sheet: str = ""
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # pandas copies a DataFrame's `attrs` deeply in each operation.
-
 
 @dataclass(frozen=True)
 class Notes:
@@ -37,3 +34,13 @@ class Notes:
     cells: Mapping[str, Any] = field(default_factory=dict)
     layout: Layout | None = None
     line: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TableNotes:
+    """The notes of a DataFrame's rows, by the paths that they had when it was made."""
+
+    by_path: Mapping[str, Notes]
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # pandas copies a DataFrame's `attrs` deeply in each operation.

@@ -7,9 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.rows import limits
+from workbench.rows.columns import (
+    DEFINITION,
+    OPTIONS_HEADINGS,
+    column_keys,
+    require_names,
+    user_columns,
+)
 from workbench.rows.errors import Line, TableError
 from workbench.rows.extent import require_rows
-from workbench.rows.frame import DEFINITION, column_names, flat_rows, nest
+from workbench.rows.frame import flat_rows, is_row, nest
 from workbench.rows.row import Row
 
 Lines = Sequence[Sequence[str]]
@@ -24,7 +31,7 @@ def escape(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
-def _unescape(column: str, cell: str) -> str:
+def unescape(column: str, cell: str) -> str:
     # Among options an apostrophe may open a string, and then it has a partner.
     quoted = column == "options" and cell.count("'") % 2 == 0
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) and not quoted else cell
@@ -70,34 +77,32 @@ def find_header(lines: Lines, required: set[str]) -> int | None:
     return next((index for index, found in enumerate(names) if required <= found), None)
 
 
-def read_below(lines: Lines, header: int, *, split_at_commas: bool = False) -> Records:
-    return _rows(lines, header + 1, column_names(lines[header]), split_at_commas)
+def header_keys(header: Sequence[str], required: Sequence[str] = ("depth", "module")) -> list[str]:
+    """The columns' keys, as far as the last one that has a heading."""
+    last = max(at for at, heading in enumerate(header) if heading.strip())
+    return column_keys(header[: last + 1], required)
 
 
-def _rows(lines: Lines, start: int, columns: list[str], split_at_commas: bool) -> Records:
-    columns = columns[: max(at for at, name in enumerate(columns) if name) + 1]
+def read_rows(lines: Lines, start: int, keys: Sequence[str]) -> tuple[Records, list[str]]:
+    """The lines from `start` on that are rows, and the keys of the user's own columns."""
     require_rows(sum(any(map(str.strip, line)) for line in lines[start:]))
-    records = []
+    header = [cell.strip().lower() for cell in lines[start - 1][: len(keys)]] if start else None
+    typed = []
     for number, line in enumerate(lines[start:], start + 1):
         cells = [cell.strip() for cell in line]
-        if "".join(cells) == "```":  # The end of a table that was copied out of Markdown.
+        is_fence = "".join(cells) == "```"  # The end of a table that was copied out of Markdown.
+        if is_fence or [cell.lower() for cell in cells[: len(keys)]] == header:
             continue
-        if any(extra := cells[len(columns) :]):
-            # Options that were typed into a text editor without quotes fall apart at their commas.
-            if not (split_at_commas and columns[-1] == "options"):
-                cause = "It has more cells than the header. Put quotes around the options."
-                raise TableError(cause, row=Line(number))
-            cells[len(columns) - 1] += "".join(f", {cell}" for cell in extra if cell)
-        if [cell.lower() for cell in cells[: len(columns)]] != columns:  # A repeated header.
-            record = {c: _unescape(c, cell) for c, cell in zip(columns, cells, strict=False)}
-            records.append(
-                (
-                    Line(number),
-                    record if "depth" in columns or not any(cells) else record | {"depth": "1"},
-                )
-            )
+        if any(cells[len(keys) :]):
+            cause = "It has more cells than the header. Put quotes around the options."
+            raise TableError(cause, row=Line(number))
+        if is_row(record := dict(zip(keys, line, strict=False))):
+            typed.append((Line(number), record if "depth" in keys else record | {"depth": "1"}))
+    own = user_columns(keys, typed)
+    records = [(n, {k: unescape(k, c.strip()) for k, c in cells.items()}) for n, cells in typed]
+    require_names(records)
     _mend_positions([record for _, record in records if record.get("name")])
-    return records
+    return records, own
 
 
 def _mend_positions(named: list[dict[str, str]]) -> None:
@@ -116,12 +121,14 @@ def parse_clipboard(text: str) -> tuple[int, list[Row]]:
     filled = [line for line in lines if "".join(line).strip()]
     if not filled:
         raise TableError("There are no rows to paste.")
-    headers = (find_header(lines, {"module", other}) for other in ("depth", "name", "options"))
+    others = ("depth", "name", *OPTIONS_HEADINGS)
+    headers = (find_header(lines, {"module", other}) for other in others)
     if (header := next((found for found in headers if found is not None), None)) is not None:
-        records = _rows(lines, header + 1, [cell.strip().lower() for cell in lines[header]], False)
+        records, _ = read_rows(lines, header + 1, header_keys(lines[header], ["module"]))
     else:
         margin = min(next(i for i, cell in enumerate(line) if cell.strip()) for line in filled)
         has_depth = any(line[margin].strip()[:1].isdigit() for line in filled)
-        records = _rows(lines, 0, [""] * margin + list(DEFINITION[not has_depth :]), False)
+        keys = header_keys([*[""] * margin, *DEFINITION[not has_depth :]], ["module"])
+        records, _ = read_rows(lines, 0, keys)
     flat = flat_rows(records)
     return flat[0].depth, nest(flat)

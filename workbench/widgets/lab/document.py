@@ -11,17 +11,20 @@ from typing import Any
 
 import comm
 import ipywidgets as widgets
+from torch import nn
 
 from workbench.api.files import WITH_WEIGHTS, save
 from workbench.api.report import few
 from workbench.api.script import source_of
 from workbench.api.workbench import Workbench
+from workbench.engine.calls import module_paths
 from workbench.engine.devices import Placement, best_device, usable_device
 from workbench.engine.trust import NeedsTrust, Trust
 from workbench.engine.turns import turn
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.rows.errors import TableError
+from workbench.rows.notes import attach_notes
 from workbench.rows.options import format_shape
 from workbench.training.inputs import DTYPES
 from workbench.widgets.lab import memory
@@ -38,6 +41,8 @@ _CHANGED = "The file has changed on disk since these edits began."
 
 
 class Document:
+    """An open model file: its view, its unsaved work, and its saves."""
+
     def __init__(
         self,
         file: Path,
@@ -60,7 +65,7 @@ class Document:
         self._weights_file: Path | None = None
         # The file's time of change, as it was read or written.
         self._seen = ""
-        # Whether it has changed where JupyterLab could not see that, as across a page reload.
+        # Whether the unsaved edits began on another version of it than that.
         self._has_conflict = False
         if choice:
             memory.remember(file, choice)
@@ -82,7 +87,7 @@ class Document:
     def load(self, kept: Mapping[str, Any] | None = None) -> None:
         self._show(None)
         self._seen = self._version()
-        self._has_conflict = bool(kept and kept["seen"] != self._seen)
+        self._has_conflict = bool(kept and (kept.get("conflict") or kept["seen"] != self._seen))
         importlib.invalidate_caches()  # A package may have been installed since the last try.
         try:
             if kept and kept.get("lines") and not self._seen:  # The file is gone.
@@ -125,14 +130,13 @@ class Document:
             assert isinstance(self._view, Mending)
             self._view.show(self._explained(error))
             return
-        is_edited, columns = list(lines) != self._stored.lines, self._stored.other_columns
+        is_edited = list(lines) != self._stored.lines
         self._open(built, is_edited=is_edited)
         remarks = {
             "The kernel has restarted, and your unsaved edits are back.": kept and is_edited,
             "The unsaved training went with the old kernel.": kept and kept["trained"],
             _CHANGED if self._seen else "The file is gone, with any weights.": self._has_conflict,
             f"Not as the file has them: {few(built.altered)}.": built.altered,
-            f"Saving leaves out the columns that are no model's: {few(columns)}.": columns,
         }
         self._notice.say(" ".join(text for text, holds in remarks.items() if holds), "OK")
         self._stored = Stored([])  # The model has the tensors now.
@@ -201,11 +205,20 @@ class Document:
             old.close()
 
     @turn()
+    def check_save(self) -> dict[str, Any]:
+        """What the user must confirm before the model is written over its file."""
+        version, view, problem = self._version(), self._view, ""
+        if self._holds_weights and self._is_dirty and isinstance(view, Workspace):
+            problem = next(iter(view.bench.problems["problem"]), "")
+        is_changed = self._has_conflict or self._seen != version
+        return {"conflict": bool(version) and is_changed, "problem": problem}
+
+    @turn()
     def save(self, file: Path) -> None:
         """To another `file` than its own, it writes a copy."""
         view, is_own = self._view, file == self._file
         if is_own and not self._is_dirty and self._seen == self._version():
-            return  # The user's layout of a definition stays until they change it.
+            return
         if isinstance(view, Workspace):
             save(view.bench.model, file, example=view.bench._session.example)
         elif isinstance(view, Mending) and self._is_dirty:
@@ -213,18 +226,27 @@ class Document:
                 raise TableError("Mend the marked row first: weights are saved from a whole model.")
             with replacing(file) as draft:
                 lines = {str(at): list(line[:4]) for at, line in enumerate(view.lines)}
-                definition.write_cells(lines, draft, file.suffix.lower())
+                notes = self._stored.notes(view.lines)
+                definition.write_cells(lines, notes, draft, file.suffix.lower())
         elif is_own or file.suffix.lower() != self._file.suffix.lower():
             raise TableError("It is not open as a model, so it can only be copied as it is.")
         else:
-            shutil.copyfile(self._file, file)
+            with replacing(file) as draft:
+                shutil.copyfile(self._file, draft)
         memory.remember(file, memory.recall(self._file))
         if self._unsaved:
             self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() in WITH_WEIGHTS)
         if is_own:
             self._seen, self._has_conflict = self._version(), False
-            self._stored = Stored(view.lines if isinstance(view, Mending) else [])
+            if isinstance(view, Mending):
+                self._stored = Stored(view.lines, self._stored.layout)
+            elif isinstance(view, Workspace) and not self._holds_weights:
+                self._renumber_notes(view.bench.model)
         self._report({"lines": None, "patch": {}} if is_own else {})
+
+    def _renumber_notes(self, model: nn.Module) -> None:
+        """A draft names the lines of the file, and a save has just moved them."""
+        attach_notes(definition.read(self._file, self._suffix), dict(module_paths(model)))
 
     def save_weights(self) -> str:
         """Beside a definition, and over no file but one that this has written. Returns its name."""

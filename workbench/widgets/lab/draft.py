@@ -12,6 +12,7 @@ from workbench.engine.calls import module_paths
 from workbench.engine.read import read
 from workbench.files import definition
 from workbench.rows.errors import TableError
+from workbench.rows.notes import with_notes
 from workbench.rows.row import SHARED, Row, walk
 from workbench.widgets.lab.lines import TextRow
 
@@ -53,10 +54,10 @@ class Draft:
     def _lines(self, root: Row) -> list[TextRow]:
         lines = []
         for (_, _, row), (depth, *cells) in zip(
-            walk(root), definition.cells(root).values(), strict=True
+            walk(with_notes(root)), definition.cells(root).values(), strict=True
         ):
             source = (
                 None if row.module == SHARED or row.live is None else self._sources.get(row.live)
             )
-            lines.append(TextRow(str(depth), *cells)._replace(source=source))
+            lines.append(TextRow(str(depth), *cells)._replace(source=source).with_notes(row.notes))
         return lines

@@ -13,20 +13,32 @@ from workbench.engine.devices import Placement
 from workbench.engine.read import read
 from workbench.engine.trust import Trust
 from workbench.files import definition, onnx, state
-from workbench.rows.frame import DEFINITION, flat_rows, tree
+from workbench.rows.columns import DEFINITION
+from workbench.rows.frame import flat_rows, tree
+from workbench.rows.layout import Layout, Notes
 from workbench.rows.row import Row, walk
 
 
 class TextRow(NamedTuple):
+    """One row as plain data, which can go to the browser and back."""
+
     depth: str
     module: str
     name: str = ""
     options: str = ""
     # The path under which the file has this row's weights.
     source: str | None = None
+    # In a definition: the user's own cells by column, and the row's line in the file.
+    notes: Mapping[str, str] | None = None
+    line: int | None = None
+
+    def with_notes(self, notes: Notes | None) -> Self:
+        return self._replace(notes=notes.cells, line=notes.line) if notes else self
 
 
 class Built(NamedTuple):
+    """A model that was built from text rows."""
+
     model: nn.Module
     # By path, where the file has each row's weights.
     sources: dict[str, str | None]
@@ -39,8 +51,7 @@ class Stored:
     """What a file holds."""
 
     lines: list[TextRow]
-    # The user's own columns in a definition, which a model has no place for.
-    other_columns: list[str] = field(default_factory=list)
+    layout: Layout | None = None
     # A state's rows by path, with their tensors, and all its tensors by key.
     rows: Mapping[str, Row] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
@@ -54,16 +65,27 @@ class Stored:
                 TextRow(str(depth), row.module, row.name, definition.option_text(row), path)
                 for path, depth, row in walk(root)
             ]
-            return cls(lines, [], {path: row for path, _, row in walk(root)}, tensors)
-        found = definition.records(file, file.suffix.lower()) if file.stat().st_size else []
-        lines = [TextRow(*(cells.get(name, "") for name in DEFINITION)) for _, cells in found]
-        others = {name for _, cells in found for name, cell in cells.items() if name and cell}
-        lines = [line for line in lines if any(line)] or [TextRow("0", "sequential")]
-        return cls(lines, sorted(others - {*DEFINITION, "path", "parms", "buffers"}))
+            return cls(lines, None, {path: row for path, _, row in walk(root)}, tensors)
+        records, notes, layout = (
+            definition.content(file, file.suffix.lower()) if file.stat().st_size else ([], {}, None)
+        )
+        lines = [
+            TextRow(*(cells.get(name, "") for name in DEFINITION)).with_notes(notes.get(line))
+            for line, cells in records
+        ]
+        return cls(lines or [TextRow("0", "sequential")], layout)
+
+    def notes(self, lines: Sequence[TextRow]) -> list[Notes | None]:
+        return [
+            Notes(row.notes or {}, self.layout, row.line) if self.layout or row.notes else None
+            for row in lines
+        ]
 
     def build(self, lines: Sequence[TextRow], trust: Trust, home: Placement) -> Built:
         """An error's row is a path, or a position among the lines."""
-        flat = flat_rows((at, line._asdict()) for at, line in enumerate(lines))
+        flat = flat_rows(
+            enumerate(line._asdict() for line in lines), dict(enumerate(self.notes(lines)))
+        )
         for at, placed in enumerate(flat):
             line = lines[placed.place]
             if line.source is not None and (saved := self.rows.get(line.source)):

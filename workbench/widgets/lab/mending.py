@@ -5,8 +5,9 @@ from itertools import count
 from typing import Any
 
 from workbench.catalog.registry import kind_named
+from workbench.rows.columns import DEFINITION
 from workbench.rows.errors import TableError
-from workbench.rows.frame import DEFINITION, parse_depth
+from workbench.rows.frame import parse_depth
 from workbench.rows.row import is_within, join
 from workbench.widgets.cells import split_module
 from workbench.widgets.lab.lines import TextRow
@@ -16,6 +17,8 @@ _FIRST = "Mend the marked row first. Until then you can type, add rows and delet
 
 
 class Mending(Listing):
+    """An editable grid of text rows, with the first fault marked."""
+
     def __init__(self, lines: Sequence[TextRow], changed: Callable[[], None]) -> None:
         super().__init__({name: name for name in DEFINITION}, editable=True)
         self._rows = {f"t{at}": line for at, line in enumerate(lines)}

@@ -25,6 +25,7 @@ def serve(request: str) -> JSON:
     handlers: dict[str, Callable[..., Any]] = {"open": _open, "show": _show, "hide": _hide}
     for document in _documents:
         handlers |= {
+            "check_save": document.check_save,
             "save": document.save,
             "save_weights": document.save_weights,
             "revert": document.load,
