@@ -141,6 +141,84 @@ def test_weights_stay_on_the_server_and_edits_outlive_the_kernel(lab):
     assert all("content=0" in url and not body for url, body in ours)
 
 
+@pytest.fixture
+def quick_autosave(lab):
+    """Every second instead of every two minutes."""
+    settings = f"{lab.server['url']}lab/api/settings/@jupyterlab/docmanager-extension:plugin"
+
+    def put(raw):
+        assert lab.page.request.put(f"{settings}?token={lab.server['token']}", data={"raw": raw}).ok
+
+    put('{"autosaveInterval": 1}')
+    yield
+    put("{}")
+
+
+def await_autosaves(lab, file):
+    """A text file beside the model shows that autosave has had its turn, twice."""
+    (witness := lab.root / "witness.txt").write_text("")
+    lab.command("docmanager:open", path=witness.name)
+    for text in ("one", "two"):
+        lab.page.evaluate(
+            """async text => {
+                const { context } = jupyterapp.shell.currentWidget;
+                await context.ready;
+                context.model.sharedModel.setSource(text);
+            }""",
+            text,
+        )
+        eventually(lab, lambda text=text: witness.read_text() == text)
+    lab.expect_dirty()
+    lab.command("application:close")
+    lab.command("docmanager:open", path=file.name)
+
+
+def test_a_model_file_changes_only_when_the_user_saves_it(lab, quick_autosave):
+    rows = [(0, "sequential"), (1, "linear", "fc", "64, 16"), (1, "tanh", "act")]
+    wb.save([*rows, (1, "linear", "head", "16, 10")], file := lab.root / "kept.safetensors")
+    before, weights = file.read_bytes(), "sum(p.sum().item() for p in bench.model.parameters())"
+    find = (
+        "from workbench.widgets.lab.requests import _documents; bench = _documents[0]._view.bench"
+    )
+    lab.visit()
+    lab.command("docmanager:open", path=file.name)
+    view = lab.view()
+    view.screen.get_by_label("input").fill("8x64")
+    view.press("Enter")
+    expect(view.cell("head", "output")).to_have_text("8×10")
+    view.type("act", "module", "relu")
+    lab.expect_dirty()
+    digits = "_documents[0]._view._data.value = 'digits'"
+    untrained = lab.python(weights, run=f"{find}; {digits}")
+    trained = lab.python(weights, run="bench.fit(progress=False)")
+    assert trained != untrained
+
+    await_autosaves(lab, file)
+    lab.page.wait_for_timeout(1500)  # JupyterLab writes its layout down after a pause.
+    lab.page.reload()
+    view = lab.view()
+    expect(view.cell("act", "module")).to_have_text("relu")
+    lab.expect_dirty()
+    assert lab.python(weights, run=find) == trained
+
+    lab.python(run="bench.set('head', in_features=3, follow=False)")
+    lab.start_command("docmanager:save-all")
+    lab.answer("Save a Broken Model?", "Cancel")
+    assert file.read_bytes() == before
+
+    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    lab.page.reload()
+    view = lab.view()
+    expect(view.notice).to_contain_text("unsaved edits are back")
+    assert file.read_bytes() == before
+    os.utime(file, (0, 0))  # JupyterLab by itself overwrites a file that has become older.
+    lab.start_command("docmanager:save")
+    lab.answer("has changed on disk", "Overwrite")
+    lab.answer("Save a Broken Model?", "Overwrite")
+    lab.expect_dirty(False)
+    assert modules(file)[2] == "relu"
+
+
 def test_design_train_and_inspect_without_code(lab):
     lab.visit()
     lab.page.locator(".jp-LauncherCard", has_text="New model").click()

@@ -1,24 +1,21 @@
 /** A model file as a document. Its kernel reads and writes it, so no weights pass through here. */
 import { Dialog, type ISessionContext, showDialog, showErrorMessage } from "@jupyterlab/apputils";
 import { PageConfig, PathExt } from "@jupyterlab/coreutils";
-import { type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
+import { Context, type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
 import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import type { Contents, Kernel } from "@jupyterlab/services";
 
+import { type Draft, dropDraft, storedDraft, storeDraft } from "./drafts";
 import { type ModelFile, withoutDeleting } from "./file";
 import { request } from "./requests";
 import { settings } from "./settings";
 import { KernelView } from "./view";
 
-type Context = DocumentRegistry.IContext<ModelFile>;
-
-/** The kernel's last report. The rest of it is the unsaved edits, which only a kernel reads. */
-interface Kept {
-  dirty?: boolean;
-  /** Whether it has weights that no file has. */
-  trained?: boolean;
-  /** Whether the file has changed on disk without JupyterLab's knowing. */
-  conflict?: boolean;
+/** What the kernel knows against writing the model over its file. */
+interface SaveCheck {
+  conflict: boolean;
+  /** Why the edited model fails on its input, or empty. */
+  problem: string;
 }
 
 /** By path: the input and data of a file that has just been made from a template. */
@@ -27,13 +24,24 @@ export const choices = new Map<string, object>();
 const holdsWeights = (path: string) =>
   [".safetensors", ".onnx"].includes(PathExt.extname(path).toLowerCase());
 
+/** Resolves to the chosen button. Enter and Escape cancel, which ends the save. */
+async function confirmOverwriting(title: string, body: string, ...others: Dialog.IButton[]) {
+  const overwrite = Dialog.warnButton({ label: "Overwrite", accept: true });
+  const buttons = [Dialog.cancelButton(), ...others, overwrite];
+  const { button } = await showDialog({ title, body, buttons, defaultButton: 0 });
+  // By this name, JupyterLab takes it for the user's choice and not for a failure.
+  if (!button.accept) throw Object.assign(new Error("Cancel"), { name: "ModalCancelError" });
+  return button;
+}
+
 export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
-  private kept: Kept = {};
+  private kept: Draft;
+  private file: string;
   private isClosing = false;
   private isSaving = false;
 
   constructor(
-    context: Context,
+    context: DocumentRegistry.IContext<ModelFile>,
     rendermime: Promise<IRenderMimeRegistry>,
     dialogs: ISessionContext.IDialogs,
     private readonly contents: Contents.IManager,
@@ -41,31 +49,27 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     const session = context.sessionContext;
     const opening = (kernel: Kernel.IKernelConnection) => this.opening(kernel);
     super({ context, content: new KernelView({ session, dialogs, rendermime, opening }) });
+    this.file = this.onDisk(context.path);
+    this.kept = storedDraft(this.file);
     context.model.write = (path) => this.write(path);
     context.pathChanged.connect(() => {
-      this.ask("move", { file: this.onDisk(context.path) }).catch(console.warn);
+      dropDraft(this.file);
+      this.file = this.onDisk(context.path);
+      this.keep({});
+      this.ask("move", { file: this.file }).catch(console.warn);
     }, this);
+    context.disposed.connect(() => dropDraft(this.file));
     context.saveState.connect((_, state) => {
       this.isSaving = state === "started";
       this.markDirty();
     }, this);
 
-    // A context tells a model without content of neither of these.
-    const [revert, checkpoint] = [
-      context.revert.bind(context),
-      context.createCheckpoint.bind(context),
-    ];
-    context.revert = async () => {
-      if (!this.holdsWeights) await this.offerWeights({ canCancel: false });
-      await revert();
-      this.kept = { ...this.kept, dirty: (context.model.dirty = false) };
-      await this.ask("revert").catch(console.warn);
-    };
-    const saveAs = context.saveAs.bind(context);
-    context.saveAs = () => withoutDeleting(contents, saveAs);
-    // Just looking at a file must not copy its gigabytes. The first save makes up for it.
-    context.createCheckpoint = () =>
-      session.isReady ? checkpoint() : Promise.resolve({ id: "", last_modified: "" });
+    // JupyterLab asks this only before it autosaves or makes a checkpoint unasked. An edit is often
+    // an experiment, so the file changes only when the user saves, and looking copies no gigabytes.
+    Object.defineProperty(context, "canSave", { value: false });
+    context.save = () => this.save();
+    context.saveAs = () => withoutDeleting(contents, () => Context.prototype.saveAs.call(context));
+    context.revert = () => this.revert();
   }
 
   override close(): void {
@@ -82,14 +86,19 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     const { path } = this.context;
     kernel.registerCommTarget("workbench.document", (comm) => {
       comm.onMsg = ({ content }) => {
-        this.kept = { ...this.kept, ...content.data };
+        this.keep(content.data);
         this.markDirty();
       };
     });
     const choice = choices.get(path);
     choices.delete(path);
     const { kept } = this;
-    return ["open", { file: this.onDisk(path), device: settings.device, choice, kept }];
+    return ["open", { file: this.file, device: settings.device, choice, kept }];
+  }
+
+  private keep(news: Draft): void {
+    this.kept = { ...this.kept, ...news };
+    if (!this.context.isDisposed) storeDraft(this.file, this.kept);
   }
 
   /** A save goes on after the kernel has written, and until it ends the file must stay put. */
@@ -97,25 +106,45 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     if (this.kept.dirty || !this.isSaving) this.context.model.dirty = !!this.kept.dirty;
   }
 
+  /** The kernel judges conflicts: JupyterLab misses an older file, and a change before a reload. */
+  private async save(): Promise<void> {
+    // Without a working kernel, the save itself fails and says why.
+    const check = await this.ask<SaveCheck>("check_save").catch(() => null);
+    const name = `“${this.title.label}”`;
+    if (check?.conflict) {
+      const since = this.kept.dirty ? "these edits began" : "it was opened";
+      const body = `${name} has changed on disk since ${since}. Overwrite it, or revert to it?`;
+      const revert = Dialog.createButton({ label: "Revert", accept: true });
+      if ((await confirmOverwriting("File Changed", body, revert)) === revert) return this.revert();
+      await this.refreshFileInfo(); // Otherwise JupyterLab would ask again.
+    }
+    if (check?.problem) {
+      const body = `The edited model fails on its input. ${check.problem} Overwrite ${name} anyway?`;
+      await confirmOverwriting("Save a Broken Model?", body);
+    }
+    await Context.prototype.save.call(this.context);
+  }
+
+  private async revert(): Promise<void> {
+    if (!this.holdsWeights) await this.offerWeights({ canCancel: false });
+    await this.refreshFileInfo();
+    this.keep({ dirty: (this.context.model.dirty = false) });
+    await this.ask("revert").catch(console.warn);
+  }
+
+  /** For a model without content, JupyterLab's revert only reads the file's time of change. */
+  private refreshFileInfo(): Promise<void> {
+    return Context.prototype.revert.call(this.context);
+  }
+
   private async write(path: string): Promise<void> {
     const isOwn = path === this.context.path;
-    if (isOwn && this.kept.conflict) await this.confirmOverwriting();
     if (isOwn && this.kept.dirty) await this.keepFirstVersion().catch(console.warn);
     // JupyterLab closes this document once it has been saved as another.
     if (!isOwn && !holdsWeights(path)) {
       await this.offerWeights({ canCancel: false });
     }
     await this.ask("save", { file: this.onDisk(path) });
-  }
-
-  private async confirmOverwriting(): Promise<void> {
-    const { button } = await showDialog({
-      title: "File Changed",
-      body: `“${this.title.label}” has changed on disk since these edits began. Overwrite it?`,
-      buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Overwrite", accept: true })],
-    });
-    // By this name, a context takes it for the user's choice and not for a failure.
-    if (!button.accept) throw Object.assign(new Error("Cancel"), { name: "ModalCancelError" });
   }
 
   private async keepFirstVersion(): Promise<void> {
@@ -151,9 +180,9 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     return this.context.sessionContext.session?.kernel;
   }
 
-  private async ask(name: string, args: object = {}): Promise<void> {
+  private async ask<Result = void>(name: string, args: object = {}): Promise<Result> {
     if (!this.kernel) throw new Error("The model has no kernel. Choose one, and try again.");
-    await request(this.kernel, name, args);
+    return request<Result>(this.kernel, name, args);
   }
 
   private onDisk(path: string): string {

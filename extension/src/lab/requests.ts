@@ -40,16 +40,17 @@ export async function evaluate<Result>(
 }
 
 /** One of the requests in workbench/widgets/lab/requests.py. */
-export async function request(
+export async function request<Result = void>(
   kernel: Kernel.IKernelConnection,
   name: string,
   args: object,
   displayed?: (message: KernelMessage.IDisplayDataMsg) => void,
-): Promise<void> {
+): Promise<Result> {
   const serve = '__import__("importlib").import_module("workbench.widgets.lab.requests").serve';
   const expression = `${serve}(${quote(JSON.stringify([name, args]))})`;
-  const { error } = await evaluate<{ error?: string }>(kernel, expression, displayed);
-  if (error !== undefined) throw new Error(error);
+  const reply = await evaluate<{ result: Result; error?: string }>(kernel, expression, displayed);
+  if (reply.error !== undefined) throw new Error(reply.error);
+  return reply.result;
 }
 
 export async function interpreter(kernel: Kernel.IKernelConnection): Promise<string> {
