@@ -334,11 +334,20 @@ def test_a_customary_size_that_the_pass_never_reads_follows_unless_it_is_a_scale
     assert (model.hidden_size, model.d_model, model.window) == (12, 8, 8)
 
 
-def test_a_vocabulary_follows_once_both_ends_have_changed():
-    model = Net(lambda m, x: m.b(m.a(x)), a=nn.Embedding(7, 4), b=nn.Linear(4, 7), vocab_size=7)
-    bench = wb.Workbench(model, tokens())
-    assert "vocab_size is still 7" in repr(bench.set("a", num_embeddings=9))
-    assert bench.set("b", out_features=9).followed == {"": {"vocab_size": 9}}
+@pytest.mark.parametrize(("path", "option"), [("a", "num_embeddings"), ("b", "out_features")])
+def test_a_vocabulary_changes_at_both_ends(path, option):
+    parts = {"a": nn.Embedding(7, 4), "pos": nn.Embedding(7, 4), "b": nn.Linear(4, 7)}
+    model = Net(lambda m, x: m.b(m.a(x) + m.pos(x)), **parts, vocab_size=7)
+    wb.Workbench(model, tokens()).set(path, **{option: 9})
+    assert (model.a.num_embeddings, model.b.out_features, model.pos.num_embeddings) == (9, 9, 7)
+
+
+def test_a_mask_head_follows_a_detectors_classes():
+    heads = {"cls_score": nn.Linear(6, 5), "mask_fcn_logits": nn.Linear(6, 5)}
+    model = Net(lambda m, x: (m.cls_score(x), m.mask_fcn_logits(x)), **heads)
+    expected = model(x := rows())
+    wb.Workbench(model, x).set("cls_score", out_features=3)
+    torch.testing.assert_close(model(x), [scores[:, :3] for scores in expected])
 
 
 @pytest.mark.parametrize(
@@ -425,14 +434,9 @@ def test_a_size_that_a_row_only_records_sets_the_width_that_it_names():
     torch.testing.assert_close(model(x), before[:, :3])
 
 
-def test_a_recorded_size_that_could_mean_several_widths_is_refused_unless_it_catches_up():
+def test_a_count_of_classes_means_the_output_among_equal_widths():
     bench = wb.Workbench(Recording(5, 5), torch.randn(2, 8))
-    with pytest.raises(wb.TableError, match="several widths in it are 5"):
-        bench.set("", num_classes=3)
-
-    bench.set("down", out_features=3)
     bench.set("", num_classes=3)
-
     assert repr(bench.model) == repr(Recording(5, 3))
 
 

@@ -12,10 +12,11 @@ from workbench.api.report import Report, few, joined
 from workbench.api.session import Session
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
+from workbench.conventions import COUNT
 from workbench.engine.read import read
 from workbench.engine.widths.demands import may_be_width
 from workbench.engine.widths.follow import change_width
-from workbench.engine.widths.leftovers import COUNTS, left_behind
+from workbench.engine.widths.leftovers import left_behind
 from workbench.engine.widths.options import as_sizes
 from workbench.engine.widths.solve import Conflict
 from workbench.engine.widths.trial import Surgery
@@ -185,7 +186,7 @@ def _notes(surgery: Surgery) -> Iterator[str]:
         yield f"Unused by the example, and so left as they were: {few(unused)}."
     # A loss goes by these, and the example may have no labels to show that.
     for name, size in {
-        s.name: s.store[s.name] for s in surgery.stale if COUNTS.fullmatch(s.name)
+        s.name: s.store[s.name] for s in surgery.stale if COUNT.fullmatch(s.name)
     }.items():
         yield f"{name} is still {size}, as other tensors have that size."
     if before.failure:

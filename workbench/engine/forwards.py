@@ -118,10 +118,14 @@ def _words_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
 
 
-def _reachable(cls: type) -> Iterator[CodeType]:
-    """The code of `forward`, and of the methods that it leads to."""
-    owners = [base for base in cls.__mro__ if base not in (nn.Module, object)]
-    pending, followed = {"forward", "__call__"}, {"__init__"}
+def _own_classes(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if base not in (nn.Module, object)]
+
+
+def _reachable(cls: type, *methods: str) -> Iterator[CodeType]:
+    """The code of the methods, by default `forward`, and of those that they lead to."""
+    owners = _own_classes(cls)
+    pending, followed = set(methods or ("forward", "__call__")), {"__init__"}
     while pending:
         followed.add(name := pending.pop())
         for member in (vars(owner).get(name) for owner in owners):
@@ -147,3 +151,35 @@ def _code_of(member: Any, seen: set[int]) -> Iterator[CodeType]:
         inner = [member.__code__, *closed_over(member)]
     for part in inner:
         yield from _code_of(part, seen)
+
+
+def other_methods_use(cls: type, name: str) -> bool:
+    """Whether a method that is no part of constructing or printing the module names it."""
+    skipped = {*_reachable(cls, "__init__"), *_reachable(cls, "__repr__", "extra_repr")}
+    members = (member for owner in _own_classes(cls) for member in vars(owner).values())
+    codes = (code for member in members for code in _code_of(member, set()))
+    return any(name in _words_in(code) for code in codes if code not in skipped)
+
+
+def constructor_uses(cls: type, name: str) -> bool:
+    """Whether the constructor does more with an attribute's value than to store it."""
+    for code in _reachable(cls, "__init__"):
+        steps = list(_name_steps(code))
+        # In `self.name = value`, the value is loaded two steps before the store.
+        stored = {at - 2 for at, step in enumerate(steps) if step == ("STORE_ATTR", name)}
+        aliases = {name, *(steps[at][1] for at in stored if steps[at][0] == "LOAD")}
+        loads = (at for at, (kind, word) in enumerate(steps) if kind == "LOAD" and word in aliases)
+        if any(at not in stored for at in loads):
+            return True
+    return False
+
+
+def _name_steps(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """The instructions, with each load of a variable or an attribute as a step "LOAD"."""
+    for step in dis.get_instructions(code):
+        if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR")):
+            # Newer Pythons load two variables with one instruction.
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            yield from (("LOAD", name) for name in names)
+        elif step.opname != "EXTENDED_ARG":
+            yield step.opname, step.argval

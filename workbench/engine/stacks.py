@@ -4,19 +4,15 @@ A transformer's layers find their keys and values in a cache by their own number
 counts them. A plain pass reads neither, so they are known by their customary names.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.engine.widths.options import Setting
+from workbench.engine.settings import Setting
 from workbench.rows.row import Row, ancestors, is_position, join, walk
-
-_NUMBERS = ("layer_idx", "layer_id", "layer_index", "block_idx")
-_COUNT = re.compile(r"(num|n)_(hidden_)?(layers?|blocks)|(num_)?(en|de)coder_layers")
-_SIDE = re.compile("(en|de)coder")
 
 Layers = Sequence[nn.Module | None]
 
@@ -36,7 +32,7 @@ def restacked(before: Row, after: Row) -> Iterator[Setting]:
             yield from (number._replace(value=at) for number in outdated)
         for owner, store in _stores(rows, path):
             counts = list(_recounted(owner, store, path, len(old), sources))
-            if counts and _is_only_stack(rows[owner], earlier, owner, path, len(old)):
+            if counts and not _has_rival(rows[owner], earlier, owner, path, (len(old), len(new))):
                 yield from counts
 
 
@@ -51,7 +47,7 @@ def _layers(row: Row) -> Layers:
 
 def _numbers(layer: nn.Module | None, path: str = "") -> Iterator[Setting]:
     for below, module in layer.named_modules(prefix=path) if layer is not None else ():
-        for name in _NUMBERS:
+        for name in conventions.LAYER_NUMBERS:
             if type(value := vars(module).get(name)) is int:
                 yield Setting(below, vars(module), name, value)
 
@@ -66,30 +62,35 @@ def _sources(old: Layers, new: Layers, is_numbered: bool) -> list[int]:
 
 
 def _stores(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The attributes of the foreign rows above, and their configs, each at its outermost holder."""
+    """The attributes of the rows above, and their configs, each at its outermost holder."""
     seen = set()
     for owner in sorted(ancestors(path), key=len):
         module = rows[owner].live
-        if module is None or kind_of(type(module)):
+        if module is None or ((kind := kind_of(type(module))) and kind.family != "transformer"):
             continue
         parts = (v for v in vars(module).values() if not (callable(v) or isinstance(v, Tensor)))
-        for store in (vars(holder) for holder in (module, *parts) if hasattr(holder, "__dict__")):
+        stores = [vars(holder) for holder in (module, *parts) if hasattr(holder, "__dict__")]
+        if isinstance(hyperparameters := vars(module).get(conventions.HYPERPARAMETERS), dict):
+            stores.append(hyperparameters)
+        for store in stores:
             if id(store) not in seen:
                 seen.add(id(store))
                 yield owner, store
 
 
-def _is_only_stack(
-    holder: Row, earlier: dict[int, Layers], owner: str, path: str, length: int
+def _has_rival(
+    holder: Row, earlier: dict[int, Layers], owner: str, path: str, lengths: tuple[int, int]
 ) -> bool:
-    """Whether a count of the owner's can mean no other list, such as one of norms beside it."""
-    return [path] == [
-        other
-        for other, row in _outside_lists(holder, owner)
-        if len(earlier.get(id(row.live), ())) == length
-        and (other == path or isinstance(row.live, nn.ModuleList))
+    """Whether the owner's count could mean a list that has not changed alike, as one of norms."""
+    lists = dict(_outside_lists(holder, owner))
+    return path not in lists or any(
+        other != path
+        and isinstance(row.live, nn.ModuleList)
         and _side(other) == _side(path)
-    ]
+        and len(earlier.get(id(row.live), ())) == lengths[0]
+        and (len(row.children) != lengths[1] or lengths[0] == lengths[1])
+        for other, row in lists.items()
+    )
 
 
 def _outside_lists(row: Row, path: str) -> Iterator[tuple[str, Row]]:
@@ -100,21 +101,31 @@ def _outside_lists(row: Row, path: str) -> Iterator[tuple[str, Row]]:
 
 
 def _side(text: str) -> str:
-    return match[0] if (match := _SIDE.search(text)) else ""
+    return match[0] if (match := conventions.STACK_SIDE.search(text)) else ""
 
 
 def _recounted(
     owner: str, store: dict[str, Any], path: str, length: int, sources: list[int]
 ) -> Iterator[Setting]:
-    names = [n for n, value in store.items() if type(value) is int and _COUNT.fullmatch(n)]
+    names = [
+        n
+        for n, value in store.items()
+        if type(value) is int and conventions.LAYER_COUNT.fullmatch(n)
+    ]
     # Beside `num_decoder_layers`, a plain `num_layers` is the encoder's.
     own = [n for n in names if _side(n) == _side(path)] or [n for n in names if not _side(n)]
+    if _side(owner):  # T5's decoder has a config of its own, where both are its count.
+        own += [n for n in names if not _side(n) and n not in own]
     if not (counts := [name for name in own if store[name] == length]):
         return
     if len(sources) != length:
         yield from (Setting(owner, store, name, len(sources)) for name in counts)
     for name, value in store.items():  # Such as `layer_types`, with an entry for each.
-        if "layer" in name and type(value) in (list, tuple) and len(value) == length:
+        if (
+            conventions.PER_LAYER_LIST.fullmatch(name)
+            and type(value) in (list, tuple)
+            and len(value) == length
+        ):
             entries = type(value)(value[at] for at in sources)
             if all(isinstance(entry, str | int | float) for entry in value) and entries != value:
                 yield Setting(owner, store, name, entries)

@@ -10,6 +10,7 @@ from workbench.catalog.registry import kind_of
 from workbench.engine.mismatch import size_fix
 from workbench.engine.trace import Trace
 from workbench.engine.trace import trace as take_trace
+from workbench.engine.widths.customary import tie_counts
 from workbench.engine.widths.graph import Axis
 from workbench.engine.widths.leftovers import tie_unused
 from workbench.engine.widths.options import as_sizes, stated_axes, stating, tensors_of
@@ -30,6 +31,7 @@ def ties_of(trace: Trace, example: Any) -> Ties:
     if ties.has_other_mode():
         ties.add(take_trace(model, example, training=not model.training))
     tie_unused(ties)
+    tie_counts(ties)
     return ties
 
 

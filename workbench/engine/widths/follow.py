@@ -7,20 +7,16 @@ from typing import Any
 
 from workbench.catalog.registry import kind_of
 from workbench.engine.change import perform
+from workbench.engine.settings import Setting, swaps
 from workbench.engine.trace import Trace, again
+from workbench.engine.widths.customary import descriptions, recorded_width
 from workbench.engine.widths.demands import demands_of, ties_of
 from workbench.engine.widths.graph import ONE, Axis, Pin
-from workbench.engine.widths.leftovers import recorded_width
 from workbench.engine.widths.nearby import nearby_ties
-from workbench.engine.widths.options import (
-    Kinds,
-    Setting,
-    descriptions,
-    named_settings,
-)
+from workbench.engine.widths.options import Kinds, named_settings
 from workbench.engine.widths.solve import CONTRADICTION, Conflict, Solver
 from workbench.engine.widths.ties import Sizes, Ties
-from workbench.engine.widths.trial import Surgery, Trials, swaps
+from workbench.engine.widths.trial import Surgery, Trials
 from workbench.engine.widths.units import Units
 from workbench.engine.widths.verify import first_gap
 from workbench.rows.options import is_literal

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 
 from workbench.catalog.registry import kind_of
+from workbench.conventions import NO_OBJECT_HEADS
 from workbench.engine.ops import Value
 from workbench.engine.trace import Trace
+from workbench.engine.widths.customary import counting_weights
 from workbench.engine.widths.graph import Axis
 from workbench.engine.widths.rules import add_operation
 from workbench.engine.widths.ties import Ties
@@ -44,6 +46,10 @@ def nearby_ties(trace: Trace, path: str, seeds: Callable[[Ties], Collection[Axis
             return None
         reached = (value for value in values if not roots.isdisjoint(map(ties.root, ties[value])))
         pending = {number for value in reached for number in meetings[_key(value)]} - added
+    counting = [weight for group in counting_weights(trace.rows) for weight in group]
+    counts = {ties.root(axis) for weight in counting for axis in ties.axes_of(weight)[:1]}
+    if path.rpartition(".")[2] in NO_OBJECT_HEADS or not counts.isdisjoint(seeds(ties)):
+        return None  # Only the whole graph has the ties that go by names.
     ties.pin_outsiders(trace)
     return ties if added else None
 

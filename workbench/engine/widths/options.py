@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import kind_of
+from workbench.conventions import HYPERPARAMETERS
+from workbench.engine.configs.libraries import is_shared_config
 from workbench.engine.contents import is_record
-from workbench.engine.forwards import mentions
 from workbench.engine.read import BASE_ATTRIBUTES
+from workbench.engine.settings import Setting
 from workbench.engine.weights import own_tensors
 from workbench.engine.widths.graph import Axis, Name, Pin
 from workbench.engine.widths.solve import Conflict
@@ -23,19 +25,6 @@ from workbench.rows.row import ancestors
 
 # At most this many of a kind's options are tried in all their combinations.
 _MAX_OPTIONS = 6
-
-
-class Setting(NamedTuple):
-    """A new value for an attribute of a row's module, or of its config."""
-
-    path: str
-    store: dict[str, Any]
-    name: str
-    value: Any
-
-    @property
-    def place(self) -> tuple[int, str]:
-        return id(self.store), self.name
 
 
 def stated_axes(ties: Ties, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
@@ -188,12 +177,19 @@ def stored_sizes(ties: Ties, sizes: Sizes, paths: Sequence[str]) -> Iterator[Set
         if kind and not kind.unchecked and module._parameters:
             continue  # Its options and its tensors go together.
         own = {name: v for name, v in vars(module).items() if name not in BASE_ATTRIBUTES}
-        stores = [(vars(module), own), *((vars(v), vars(v)) for v in own.values() if is_record(v))]
+        stores = [(vars(module), own), *((vars(v), vars(v)) for v in own.values() if _is_config(v))]
+        if isinstance(hyperparameters := own.get(HYPERPARAMETERS), dict):
+            stores.append((hyperparameters, hyperparameters))
         for store, attributes in stores:
             if id(store) not in seen:
                 seen.add(id(store))
                 for name, value in list(attributes.items()):
                     yield from (Setting(row, store, name, new) for new in _restated(value, moves))
+
+
+def _is_config(value: Any) -> bool:
+    # One of transformers holds other objects too, such as a dtype or the configs of its parts.
+    return is_record(value) or is_shared_config(value)
 
 
 def _restated(value: Any, moves: Mapping[int, list[int]]) -> Iterator[Any]:
@@ -206,20 +202,3 @@ def _restated(value: Any, moves: Mapping[int, list[int]]) -> Iterator[Any]:
         for new in moves.get(old, ()):
             for chosen in dict.fromkeys([tuple(ats), *((at,) for at in ats)]):
                 yield _like(value, tuple(new if at in chosen else s for at, s in enumerate(sizes)))
-
-
-def descriptions(ties: Ties, sizes: Sizes) -> Iterator[Setting]:
-    """Attributes of foreign layers that only record a size of the layer's own parameters."""
-    for path in ties.owners(sizes):
-        module = ties.modules[path]
-        if kind_of(type(module)) or module._modules:
-            continue
-        pairs = {
-            pair
-            for axes in map(ties.axes_of, module._parameters.values())
-            for pair in zip(ties.shape(axes, {}), ties.shape(axes, sizes), strict=True)
-        }
-        for name, value in vars(module).items():
-            news = [new for old, new in pairs if type(value) is int and old == value]
-            if len(news) == 1 and news[0] != value and not mentions(type(module), name):
-                yield Setting(path, vars(module), name, news[0])

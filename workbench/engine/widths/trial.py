@@ -1,18 +1,16 @@
 """Tries an edit on the model, and changes the stored sizes that its forwards turn out to use."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.engine.change import Swap, Write, perform
+from workbench.engine.change import Write, perform
+from workbench.engine.settings import Setting, swaps
 from workbench.engine.trace import Trace, again
 from workbench.engine.widths.carry import Carrier, Resize, blank_tensors
-from workbench.engine.widths.leftovers import customary_sizes
-from workbench.engine.widths.options import (
-    Setting,
-    stored_sizes,
-)
+from workbench.engine.widths.customary import customary_sizes
+from workbench.engine.widths.options import stored_sizes
 from workbench.engine.widths.solve import CONTRADICTION, Conflict
 from workbench.engine.widths.ties import Sizes, Ties
 from workbench.engine.widths.verify import Gap, first_gap, rescaled
@@ -179,11 +177,3 @@ class Trials:
 
 def _is_among(setting: Setting, others: Iterable[Setting]) -> bool:
     return any(other.store is setting.store and other[2:] == setting[2:] for other in others)
-
-
-def swaps(settings: Iterable[Setting]) -> list[Write]:
-    changes: dict[int, dict[str, Any]] = defaultdict(dict)
-    stores = {}
-    for _, store, name, value in settings:
-        stores[id(store)], changes[id(store)][name] = store, value
-    return [Swap(store, store | changes[key]) for key, store in stores.items()]

@@ -83,6 +83,16 @@ def rescaled(before: Trace, after: Trace) -> str | None:
     return None
 
 
+def computes_alike(before: Trace, after: Trace) -> bool:
+    """Whether two passes run the same operations, with the same sizes, numbers and flags."""
+
+    def facts(op: Op) -> tuple[object, ...]:
+        constants = [a for a in (*op.args, *op.kwargs.values()) if type(a) in (bool, float, str)]
+        return op.func, [value.shape for value in op.outputs or ()], constants, _numbers(op)
+
+    return not after.failure and [*map(facts, _steps(before))] == [*map(facts, _steps(after))]
+
+
 def _numbers(op: Op) -> list[float]:
     types = (int, float) if op.name in ("mul", "div", "add", "sub", "pow") else (float,)
     return [arg for arg in (*op.args, *op.kwargs.values()) if type(arg) in types]

@@ -1,0 +1,99 @@
+"""The names that other libraries, and users' own models, customarily give to things.
+
+Everything here is a guess from a name. It is used only where a forward pass cannot tell, and the
+code that uses it checks the value as well. Patterns are matched against a whole name.
+"""
+
+import re
+
+# Sizes
+
+_SIZE = "size|dim|dims|channels|chans|chs|ch|features|feats|units|width|planes"
+_ROLE = (
+    "hidden|hid|embed|emb|embd|embedding|latent|intermediate|inner|model|ff|ffn|mlp|mid|head_hidden"
+)
+
+CLASS_COUNT = re.compile(r"(num|n)_(classes|class|labels)")
+VOCABULARY = re.compile(r"(n_)?vocab(_size)?")
+COUNT = re.compile(f"{CLASS_COUNT.pattern}|{VOCABULARY.pattern}")
+INPUT_WIDTH = re.compile(rf"(in|input)_({_SIZE})|(d|n|dim)_(in|inputs?)")
+OUTPUT_WIDTH = re.compile(rf"(out|output)_({_SIZE})|(d|n|dim)_(out|outputs?)")
+# A width within a module. Under any other name, a number that equals a width may do so by chance.
+INNER_WIDTH = re.compile(rf"({_ROLE})_({_SIZE})|(d|n|num|dim)_({_ROLE})|hidden|num_features")
+# Names that mean a width when the user sets them, though they have other meanings too.
+POSSIBLE_WIDTH = re.compile(
+    rf"(?!.*(batch|kernel|patch|image|img|window|pool|seq|step|grid|chunk|group|head_dim))"
+    rf"((\w+_)?({_SIZE}|filters|neurons|classes|rank)|{_ROLE})\d?"
+)
+
+# Where layers state their own sizes. Transformers' Conv1D has `nx` and `nf`.
+LAYER_SIZES = (("in_features", "out_features"), ("in_channels", "out_channels"), ("nx", "nf"))
+# Embeddings that may have as many rows as the vocabulary without being the vocabulary.
+POSITION_EMBEDDING = re.compile(r".*(pos|type|segment|wpe)\w*")
+# The heads of one detector that each have an output for every class.
+CLASS_HEADS = ("cls_score", "mask_fcn_logits")
+# A head whose last output means "no object", as DETR's does.
+NO_OBJECT_HEADS = ("class_labels_classifier", "class_predictor")
+
+# Attention
+
+QUERY_LAYERS = ("q_proj", "query", "q", "to_q", "q_lin", "wq", "linear_q", "query_proj")
+KEY_LAYERS = ("k_proj", "key", "k", "to_k", "k_lin", "wk", "linear_k", "key_proj")
+HEAD_SIZES = ("head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "dim_head")
+HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "heads")
+KEY_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads")
+QUERIES_PER_KEY = ("num_key_value_groups", "num_kv_groups", "num_queries_per_kv", "n_rep")
+ALL_HEADS_SIZES = ("all_head_size", "inner_dim")
+
+# Lists of layers
+
+LAYER_NUMBERS = ("layer_idx", "layer_id", "layer_index", "block_idx")
+LAYER_COUNT = re.compile(r"(num|n)_(hidden_)?(layers?|blocks)|(num_)?(en|de)coder_layers")
+# A list with an entry for each layer, such as `layer_types`.
+PER_LAYER_LIST = re.compile(r"\w*layer\w*")
+STACK_SIDE = re.compile("(en|de)coder")
+# Position biases that the first layer computes for all of them, as in T5 and WavLM: the child's
+# name, and the argument of the layer's constructor that asks for it.
+FIRST_LAYER_PARTS = {
+    "relative_attention_bias": "has_relative_attention_bias",
+    "rel_attn_embed": "has_relative_position_bias",
+}
+
+# Configs
+
+# A forward that reads one of these is wrong with its old value, so it follows without a check.
+ALWAYS_FOLLOWS = re.compile(rf"{COUNT.pattern}|has_\w+_layers")
+# Where Lightning keeps the arguments that `load_from_checkpoint` passes to the constructor.
+HYPERPARAMETERS = "_hparams"
+# The folders in which transformers' Trainer saves while it trains.
+TRAINER_FOLDER = re.compile(r"checkpoint-\d+")
+# Where peft's wrappers keep the layer that they adapt.
+ADAPTED_LAYERS = ("base_layer", "original_module")
+# Attributes that do not change what a model computes in eval mode.
+TRAINING_OPTION = re.compile(r"\w*(drop|checkpointing)\w*|momentum|inplace")
+TRAINING_LAYER = re.compile(r"\w*(Dropout|DropPath|DropBlock|StochasticDepth)\w*|Identity")
+# Config keys, by the way in which a layer's size or class may depend on them.
+HEADS_KEY = re.compile(r"\w*head\w*|d_kv")
+RATIO_KEY = re.compile(r"\w*(ratio|mult|expand|expansion)\w*")
+OFFSET_KEY = re.compile(r"\w*(labels|classes|position|layers|vocab)\w*")
+OPTIONAL_SIZE_KEY = re.compile(rf"(\w+_)?({_SIZE}|inner)")
+DEPTH_KEY = re.compile("depth")
+TENSOR_SWITCH_KEY = re.compile(r"\w*(bias|tie_|affine)\w*")
+ACTIVATION_KEY = re.compile(r"(\w+_)?(act|activation)(_fn|_function)?")
+TOKEN_KEY = re.compile(r"\w*_(id|ids|index)")
+# What configs call an activation function, where that is not just its class's name in lower case.
+ACTIVATION_NAMES = {
+    "GELU": ("gelu", "gelu_pytorch_tanh"),
+    "SiLU": ("silu", "swish"),
+    "LeakyReLU": ("leaky_relu",),
+    "Identity": ("linear",),
+}
+
+
+def is_width(name: str) -> bool:
+    """Whether an attribute of this name is a width wherever it is found."""
+    return any(p.fullmatch(name) for p in (COUNT, INNER_WIDTH, INPUT_WIDTH, OUTPUT_WIDTH))
+
+
+def may_be_width(name: str) -> bool:
+    return is_width(name) or bool(POSSIBLE_WIDTH.fullmatch(name))
