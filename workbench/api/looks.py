@@ -57,12 +57,12 @@ class Looks:
     def fresh(self, model: nn.Module) -> Trace:
         """A new pass, unless the edit that was just made has checked itself with one."""
         is_unseen, self._is_unseen = self._is_unseen, False
-        found = self._find(model) if is_unseen else None
+        found = self.cached(model) if is_unseen else None
         return found or self._add(trace(model, self._example))
 
     def recent(self, model: nn.Module) -> Trace:
         """Any pass of the model as it is. This misses what no module holds, such as a global."""
-        return self._find(model) or self._add(trace(model, self._example))
+        return self.cached(model) or self._add(trace(model, self._example))
 
     def offer(self, made: Trace) -> None:
         self._add(made)
@@ -74,7 +74,8 @@ class Looks:
         for look in self._recent:
             look.age += 1
 
-    def _find(self, model: nn.Module) -> Trace | None:
+    def cached(self, model: nn.Module) -> Trace | None:
+        """A pass of the model as it is, if one has been made."""
         for look in self._recent:
             is_same = look.stamp.model is model and look.stamp.has_same_rows()
             if is_same and (look.trace.way == "fake" or look.stamp.has_same_values()):

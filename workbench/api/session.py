@@ -19,6 +19,7 @@ from workbench.api.history import History, Step, Version
 from workbench.api.inputs import Batch
 from workbench.api.keys import Keys
 from workbench.api.looks import Looks
+from workbench.api.records import update_records
 from workbench.api.report import Report, combine, losses
 from workbench.api.script import Line
 from workbench.api.survey import Excerpt, Survey, TooWide
@@ -36,8 +37,10 @@ from workbench.engine.edit import Plan, plan_edit
 from workbench.engine.infer import with_input_sizes
 from workbench.engine.overlap import Overlap
 from workbench.engine.read import read, unwrap
+from workbench.engine.records import Records
 from workbench.engine.reversible import Trainee
 from workbench.engine.sandbox import random_state
+from workbench.engine.settings import swaps
 from workbench.engine.shapes import shapes
 from workbench.engine.spread import require_editable
 from workbench.engine.stacks import restacked
@@ -45,7 +48,6 @@ from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust
 from workbench.engine.turns import turn
 from workbench.engine.weights import overlaps_between, own_tensors
-from workbench.engine.widths.trial import swaps
 from workbench.probe.batch import Pass, run_batch
 from workbench.probe.keeper import Budget
 from workbench.probe.stats import Figures
@@ -172,8 +174,7 @@ class Session:
             self._additions.note(before, after)
             self.keys.hand_on(before, after)
             self.tell(Report("", (), (), *losses(before, after)))
-            if not refill:  # A table says what every option is.
-                self._follow_stacks(before, after)
+            self._follow_stacks(before, after)
         return Report(summary, plan.resized, plan.fresh)
 
     def _follow_stacks(self, before: Row, after: Row) -> None:
@@ -226,25 +227,31 @@ class Session:
         self._edit.reports.append(report)
 
     @contextmanager
-    def one_step(self, line: Line | None = None) -> Iterator[Transaction]:
+    def one_step(
+        self, line: Line | None = None, near: Sequence[str] | None = None
+    ) -> Iterator[Transaction]:
         """The edits inside are undone together, and all taken back if one of them is refused.
 
-        `line` is the call that makes them again.
+        `line` is the call that makes them again. `near` has the paths of all the rows that they
+        may touch, if those are known.
         """
-        with turn(), interrupts.held(), self._one_step(line) as edit:
+        with turn(), interrupts.held(), self._one_step(line, near) as edit:
             yield edit
 
     @contextmanager
-    def _one_step(self, line: Line | None) -> Iterator[Transaction]:
+    def _one_step(self, line: Line | None, near: Sequence[str] | None) -> Iterator[Transaction]:
         if (outer := self._edit) is None:
             require_editable(self.model)
             self.versions.before_edit()
         edit = Transaction(outer.trainee if outer else Trainee.of(self.model, self.optimizer))
+        records = None if outer else Records(unwrap(self.model), near)
         rewind = self._random_state()
         try:
             self._edit = edit
             with all_or_nothing(), outside_inference_mode():
                 yield edit
+                if records and edit.changes and not records.is_empty:
+                    self.adopt(*update_records(records, self.model, self.example, self.looks))
                 interrupts.deliver()
                 if edit.changes:
                     self._file(edit, [line] if line else edit.lines, outer)
@@ -284,7 +291,8 @@ class Session:
         if survey and (excerpt := survey.excerpt_around(paths)):
             # A refusal may be the excerpt's and not the model's. It is all taken back either way.
             with suppress(TooWide, TableError):
-                with self.one_step(line) as edit:
+                near = survey.paths[excerpt.extent.start : excerpt.extent.stop]
+                with self.one_step(line, near) as edit:
                     with self._standing_in(excerpt):
                         work()
                     self.adopt(perform(excerpt.handed_back()), Report(""))

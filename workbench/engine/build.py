@@ -16,6 +16,7 @@ from workbench.catalog.registry import KINDS
 from workbench.catalog.slots import Slotted
 from workbench.engine import interrupts, room, runtime, weights
 from workbench.engine.attributes import Memo, copy_attributes
+from workbench.engine.configs.guard import rebind_guard
 from workbench.engine.decode import Decoder, require_trust
 from workbench.engine.devices import Placement, placement_of
 from workbench.engine.forwards import require_usable
@@ -149,6 +150,7 @@ class Builder:
                 _add_hooks(module, self._values(row.options.get("@hooks", {}), row))
                 if row.module not in KINDS and row.is_restored:
                     runtime.revive(module)
+                    rebind_guard(module)
         self._unfinished.clear()
 
     def _values(self, values: Mapping[str, Any], row: Row) -> dict[str, Any]:

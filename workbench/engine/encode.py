@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS
+from workbench.engine.configs.guard import SaveGuard
 from workbench.engine.decode import SIMPLE, definitions
 from workbench.engine.read import empty_hook_stores
 from workbench.rows import limits
@@ -152,7 +153,7 @@ class _Encoder:
             return {"@array": value.ravel().tolist(), "dtype": value.dtype.name, "shape": shape}
         if cls is weakref.ref:
             return {"@weakref": self._value(value())}
-        if cls is partial:
+        if cls in (partial, SaveGuard):
             return {"@partial": self._items((value.func, value.args, dict(value.keywords)))}
         if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:
             return {"@method": value.__name__, "of": self._value(value.__self__)}

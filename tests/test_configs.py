@@ -1,0 +1,419 @@
+"""After any edit, a library's own way of saving writes the edited model, or refuses to."""
+
+import copy
+import inspect
+import pickle
+import random
+import warnings
+
+import diffusers
+import lightning
+import peft
+import pytest
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import transformers as hf
+from huggingface_hub import PyTorchModelHubMixin
+from torch import nn
+
+import workbench as wb
+
+IDS = torch.tensor([[5, 9, 3, 7, 11, 4], [8, 6, 12, 3, 9, 10]])
+PADDING = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1]])
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "vocab_size": 50,
+    "pad_token_id": 0,
+}
+BERT, LLAMA = "bert.encoder.layer.{}.", "model.layers.{}."
+
+
+def make(name, **options):
+    cls = getattr(hf, name)
+    return cls(cls.config_class(**options)).eval()
+
+
+def bert():
+    names = {0: "no", 1: "yes", 2: "maybe"}
+    return make("BertForSequenceClassification", **SIZES, id2label=names)
+
+
+def llama(name="Llama", **options):
+    return make(f"{name}ForCausalLM", **SIZES, num_key_value_heads=2, head_dim=8, **options)
+
+
+def both(path):
+    return [path.format(number) for number in range(2)]
+
+
+def output(model, *inputs):
+    with torch.no_grad():
+        result = model.eval()(*inputs or (IDS,))
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def reloaded(model, folder, *inputs):
+    model.save_pretrained(folder)
+    loaded = type(model).from_pretrained(folder)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+    torch.testing.assert_close(output(loaded, *inputs), output(model, *inputs))
+    return loaded
+
+
+def assert_refuses(model, folder, reason=""):
+    with pytest.raises(RuntimeError, match=f"{reason}.*wb.save.*wb.to_python"):
+        model.save_pretrained(folder / "refused", safe_serialization=True)
+    assert not (folder / "refused").exists()
+
+
+def narrow_bert_throughout(bench):
+    bench.set("bert.embeddings.word_embeddings", embedding_dim=24)
+    bench.set([*both(BERT + "attention.self.query"), "bert.pooler.dense"], out_features=24)
+
+
+def remove_by_table(bench):
+    table = bench.table
+    bench.table = table[~table.index.str.startswith("model.layers.0")]
+
+
+def narrow_by_hand(bench):
+    bench.set(both(BERT + "intermediate.dense"), out_features=16, follow=False)
+    bench.set(both(BERT + "output.dense"), in_features=16, follow=False)
+
+
+DESCRIBED = {
+    "every MLP": (bert, narrow_by_hand, {"intermediate_size": 16}),
+    "stream and heads": (
+        bert,
+        narrow_bert_throughout,
+        {"hidden_size": 24, "num_attention_heads": 3},
+    ),
+    "fewer classes": (
+        bert,
+        lambda bench: bench.set("classifier", out_features=2),
+        {"id2label": {0: "no", 1: "yes"}},
+    ),
+    "another head": (
+        bert,
+        lambda bench: bench.replace("classifier", "linear", "out_features=2"),
+        {"id2label": {0: "LABEL_0", 1: "LABEL_1"}},
+    ),
+    "stream": (
+        llama,
+        lambda bench: bench.set("model.embed_tokens", embedding_dim=24),
+        {"hidden_size": 24, "head_dim": 8},
+    ),
+    "query heads": (
+        llama,
+        lambda bench: bench.set(both(LLAMA + "self_attn.q_proj"), out_features=16),
+        {"num_attention_heads": 2, "num_key_value_heads": 2},
+    ),
+    "an untied vocabulary": (
+        llama,
+        lambda bench: bench.set("lm_head", out_features=60),
+        {"vocab_size": 60},
+    ),
+    "activations": (
+        llama,
+        lambda bench: bench.replace(both(LLAMA + "mlp.act_fn"), "gelu"),
+        {"hidden_act": "gelu"},
+    ),
+    "untying": (
+        lambda: llama(tie_word_embeddings=True),
+        lambda bench: bench.replace("lm_head", "linear", "32, 50, bias=False"),
+        {"tie_word_embeddings": False},
+    ),
+    "a table": (llama, remove_by_table, {"num_hidden_layers": 1}),
+}
+
+
+@pytest.mark.parametrize(("build", "edit", "expected"), DESCRIBED.values(), ids=DESCRIBED)
+def test_a_config_that_can_describe_the_edit_follows_it(build, edit, expected, tmp_path):
+    model = build()
+    bench, config = wb.Workbench(model, IDS), model.config.to_dict()
+
+    edit(bench)
+
+    edited = model.config.to_dict()
+    while "nothing" not in repr(bench.undo()):
+        pass
+    assert model.config.to_dict() == config
+    while "nothing" not in repr(bench.redo()):
+        pass
+    assert model.config.to_dict() == edited
+    loaded = reloaded(model, tmp_path)
+    assert {name: getattr(loaded.config, name) for name in expected} == expected
+
+
+UNDESCRIBED = {
+    "one MLP": lambda bench: bench.set(BERT.format(0) + "intermediate.dense", out_features=16),
+    "the stream": lambda bench: bench.set("bert.embeddings.word_embeddings", embedding_dim=24),
+    "heads": lambda bench: bench.set(both(BERT + "attention.self.query"), out_features=16),
+    "an activation": lambda bench: bench.replace("bert.pooler.activation", "relu"),
+    "an option": lambda bench: bench.set("bert.embeddings.LayerNorm", eps=0.1),
+    "a wrapper": lambda bench: bench.wrap("bert.pooler.dense"),
+    "a removal": lambda bench: bench.remove("bert.pooler"),
+}
+
+
+@pytest.mark.parametrize("edit", UNDESCRIBED.values(), ids=UNDESCRIBED)
+def test_otherwise_saving_refuses_until_the_edit_is_undone(edit, tmp_path):
+    bench = wb.Workbench(model := bert(), IDS)
+    if edit is UNDESCRIBED["a removal"]:
+        bench = wb.Workbench(model)
+
+    assert "save_pretrained now refuses" in repr(edit(bench))
+
+    assert_refuses(model, tmp_path, 'row "bert')
+    assert_refuses(model.bert, tmp_path)
+    bench.undo()
+    reloaded(model, tmp_path)
+    bench.redo()
+    assert_refuses(model, tmp_path)
+
+
+def test_a_part_that_the_edit_left_alone_still_saves(tmp_path):
+    wb.Workbench(model := bert()).wrap("classifier")
+    assert_refuses(model, tmp_path)
+    reloaded(model.bert, tmp_path)
+
+
+def test_the_refusal_goes_wherever_the_model_goes_and_needs_no_workbench(tmp_path):
+    wb.Workbench(model := bert(), IDS).set(BERT.format(0) + "intermediate.dense", out_features=16)
+    wb.save(model, file := tmp_path / "model.safetensors")
+    source, pickled, scope = wb.to_python(model), pickle.dumps(model), {}
+    exec(source, scope)
+    (exported := scope["build"]()).load_state_dict(model.state_dict())
+    loaded = wb.build(wb.load(file, trust=["transformers"]))
+
+    assert "import workbench" not in source
+    assert b"workbench." not in pickled
+    assert inspect.signature(model.save_pretrained)  # A diffusers pipeline asks for it.
+    for other in (copy.deepcopy(model), pickle.loads(pickled), loaded, exported):
+        torch.testing.assert_close(output(other), output(model))
+        assert_refuses(other, tmp_path)
+        report = wb.Workbench(other, IDS).set(
+            BERT.format(1) + "intermediate.dense", out_features=16
+        )
+        assert "save_pretrained works" in repr(report)
+        assert reloaded(other, tmp_path).config.intermediate_size == 16
+
+
+@pytest.mark.parametrize("way", ["live", "copy", "file"])
+def test_trainer_still_checkpoints_and_resumes(way, tmp_path):
+    wb.Workbench(model := bert()).replace("bert.pooler.activation", "relu")
+    if way == "file":
+        wb.save(model, file := tmp_path / "model.safetensors")
+        model = wb.build(wb.load(file, trust=["transformers"]))
+    model, resumed = copy.deepcopy(model) if way == "copy" else model, copy.deepcopy(model)
+    options = hf.TrainingArguments(tmp_path, max_steps=2, save_steps=1, disable_tqdm=True)
+    data = [{"input_ids": ids, "labels": 1} for ids in IDS]
+
+    (trainer := hf.Trainer(model, options, train_dataset=data)).train()
+    hf.Trainer(resumed, options, train_dataset=data).train(str(tmp_path / "checkpoint-1"))
+
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict())
+    with pytest.raises(ValueError, match="resume_from_checkpoint"):
+        type(model).from_pretrained(tmp_path / "checkpoint-2")
+    with pytest.raises(RuntimeError, match=r"wb\.save"):
+        trainer.save_model()
+
+
+def test_what_changes_no_output_and_what_other_code_did_block_nothing(tmp_path):
+    model = bert()
+    model.bert.encoder.layer[0].attention.self.layer_idx = None
+    bench = wb.Workbench(model, IDS)
+    bench.set("dropout", p=0.4)
+    bench.freeze("bert")
+    bench.init("classifier")
+    bench.duplicate("bert.encoder.layer.0")
+    assert reloaded(model, tmp_path).config.num_hidden_layers == 3
+
+
+def test_a_model_within_the_users_own_module_and_a_large_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.api.survey.LARGE", 10)
+    bench = wb.Workbench(nn.Sequential(model := llama()))
+    bench._repr_mimebundle_()
+    bench._open_screen()
+    bench.replace("0.model.layers.0.mlp.act_fn", "relu")
+    assert_refuses(model, tmp_path, 'row "0.model.layers.0.mlp.act_fn"')
+    bench.replace("0.model.layers.1.mlp.act_fn", "relu")
+    assert reloaded(model, tmp_path).config.hidden_act == "relu"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_sequence_of_edits_saves_truly_or_not_at_all(seed, tmp_path):
+    bench, choose = wb.Workbench(model := llama(), IDS), random.Random(seed).choice
+    edits = [
+        lambda layer: bench.set(f"{layer}.mlp.up_proj", out_features=choose([24, 48])),
+        lambda layer: bench.set(f"{layer}.post_attention_layernorm", variance_epsilon=0.1),
+        lambda layer: bench.set("model.embed_tokens", embedding_dim=choose([16, 32])),
+        lambda layer: bench.replace(f"{layer}.mlp.act_fn", choose(["silu", "relu"])),
+        lambda layer: bench.remove(layer) if len(model.model.layers) > 1 else None,
+        lambda layer: bench.duplicate(layer),
+        lambda layer: bench.undo(),
+    ]
+    for _ in range(6):
+        choose(edits)(f"model.layers.{choose(range(len(model.model.layers)))}")
+        parts = [
+            (x.mlp.up_proj.out_features, "Re" in type(x.mlp.act_fn).__name__)
+            for x in model.model.layers
+        ]
+        norms = {getattr(part, "variance_epsilon", 1e-6) for part in model.modules()}
+        if len(set(parts)) == len(norms) == 1:
+            reloaded(model, tmp_path)
+        else:
+            assert_refuses(model, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "StableLm"])
+def test_fewer_query_heads_work_in_the_branches_that_the_example_did_not_take(name):
+    wb.Workbench(model := llama(name), IDS).set("model.layers.0.self_attn.q_proj", out_features=16)
+    settings = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+
+    results = []
+    for attention, use_cache in (("sdpa", True), ("sdpa", False), ("eager", True)):
+        model.set_attn_implementation(attention)
+        result = model.generate(IDS, attention_mask=PADDING, use_cache=use_cache, **settings)
+        results.append(result.logits)
+
+    torch.testing.assert_close(results[0][0][1], output(model)[1, -1])
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_a_diffusers_model(tmp_path):
+    model = diffusers.UNet2DModel(
+        block_out_channels=(8, 16),
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+        layers_per_block=1,
+        norm_num_groups=4,
+    )
+    example = torch.randn(1, 3, 8, 8), torch.tensor([3])
+    bench = wb.Workbench(model.eval(), example)
+
+    bench.set("conv_out", out_channels=6)
+    assert reloaded(model, tmp_path, *example).config.out_channels == 6
+    assert type(model).from_config(model.config).conv_out.out_channels == 6
+    bench.set("down_blocks.0.resnets.0.conv1", out_channels=12)
+    assert_refuses(model, tmp_path, "conv1")
+
+
+def test_a_segmentation_model(tmp_path):
+    model = smp.Unet(
+        "timm-tf_efficientnet_lite0", 3, encoder_weights=None, decoder_channels=(16, 12, 8)
+    )
+    bench = wb.Workbench(model.eval(), x := torch.randn(1, 3, 16, 16))
+
+    bench.set("segmentation_head.0", out_channels=4)
+    bench.set("decoder.blocks.2.conv1.0", out_channels=6)
+    assert_refuses(model, tmp_path)
+    bench.set("decoder.blocks.2.conv2.0", out_channels=6)
+
+    config = reloaded(model, tmp_path, x).config
+    assert (config["classes"], list(config["decoder_channels"])) == (4, [16, 12, 6])
+
+
+class Shared(nn.Module, PyTorchModelHubMixin):
+    def __init__(self, width=8):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, width), nn.ReLU(), nn.Linear(width, 2))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def test_the_users_own_class_with_the_hubs_mixin(tmp_path):
+    bench = wb.Workbench(model := Shared(), x := torch.randn(3, 4))
+    bench.set("layers.0", out_features=12)
+    reloaded(model, tmp_path, x)
+    bench.rename("layers.2", "head")
+    assert_refuses(model, tmp_path)
+
+
+def test_a_timm_model(tmp_path):
+    model = timm.create_model("test_vit", img_size=32).eval()
+    bench = wb.Workbench(model, x := torch.randn(1, 3, 32, 32))
+
+    bench.replace("head", "linear", "out_features=7")
+    bench.remove("blocks.1")
+
+    assert model.num_classes == 7
+    timm.models.save_for_hf(model, tmp_path, safe_serialization=True)
+    loaded = timm.create_model(f"local-dir:{tmp_path}", pretrained=True)
+    torch.testing.assert_close(output(loaded, x), output(model, x))
+    bench.set("blocks.0.mlp.fc1", out_features=16)
+    with pytest.raises(ValueError, match=r"blocks\.0\.mlp\.fc1.*wb\.save"):
+        timm.models.save_for_hf(model, tmp_path, safe_serialization=True)
+
+
+@pytest.mark.parametrize("layers", [[0], [0, 1]])
+def test_the_rank_of_lora_layers_is_saved(layers, tmp_path):
+    base = llama()
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    paths = [f"base_model.model.model.layers.{n}.self_attn.q_proj.lora_A.default" for n in layers]
+    expected = output(model)
+
+    wb.Workbench(model, IDS).set(paths, out_features=6)
+
+    with warnings.catch_warnings(action="ignore"):
+        model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    torch.testing.assert_close([output(model), output(loaded)], [expected] * 2)
+    assert loaded.get_submodule(paths[0]).out_features == 6
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda bench, layers: bench.set(both(layers + ".{}.mlp.up_proj"), out_features=16),
+        lambda bench, layers: bench.move(f"{layers}.0", after=f"{layers}.1"),
+        lambda bench, layers: bench.init(f"{layers}.0.mlp"),
+    ],
+)
+def test_adapters_alone_are_not_saved_for_an_edited_base(edit, tmp_path):
+    model = peft.get_peft_model(llama(), peft.LoraConfig(r=4, init_lora_weights=False)).eval()
+
+    edit(wb.Workbench(model, IDS), "base_model.model.model.layers")
+
+    assert_refuses(model, tmp_path)
+    expected = output(model)
+    torch.testing.assert_close(output(reloaded(model.merge_and_unload(), tmp_path)), expected)
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, hidden_size=8, num_classes=3):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(4, hidden_size), nn.Linear(hidden_size, num_classes))
+
+    def forward(self, x):
+        return self.net(x)
+
+
+def test_lightnings_hyperparameters_follow():
+    bench = wb.Workbench(model := Lit(), x := torch.randn(2, 4))
+    bench.set("net.0", out_features=12)
+    bench.replace("net.1", "linear", "out_features=5")
+    (fresh := Lit(**model.hparams)).load_state_dict(model.state_dict())
+    torch.testing.assert_close(fresh(x), model(x))
+
+
+def test_detr_keeps_its_no_object_class_last(tmp_path):
+    backbone = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_indices=[1])
+    each = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in each.items()}
+    model = make(
+        "DetrForObjectDetection", backbone_config=backbone, d_model=16, num_labels=5, **sizes
+    )
+    expected = output(model, x := torch.randn(1, 3, 16, 16))
+
+    wb.Workbench(model, x).set("class_labels_classifier", out_features=4)
+
+    torch.testing.assert_close(output(model, x), expected[..., [0, 1, 2, 5]])
+    assert reloaded(model, tmp_path, x).config.num_labels == 3

@@ -1,0 +1,27 @@
+"""The last part of every edit: the model's stored sizes and configs follow it."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from workbench.api.looks import Looks
+from workbench.api.report import Report
+from workbench.engine.amendments import Amendments
+from workbench.engine.change import Write
+from workbench.engine.read import unwrap
+from workbench.engine.records import Records
+
+
+def update_records(
+    records: Records, model: nn.Module, example: Any, looks: Looks
+) -> tuple[list[Write], Report]:
+    """Returns the writes that undo the update, and what the edit's report is to say of it."""
+    model = unwrap(model)
+    latest = looks.cached(model)
+    amendments = Amendments(model, example, lambda: looks.recent(model))
+    records.update(model, amendments)
+    if latest and amendments.undo and amendments.keeps_pass:
+        looks.offer(replace(latest, contents=None))
+    followed = dict(amendments.followed)
+    return amendments.undo, Report("", followed=followed, notes=tuple(amendments.notes))
