@@ -14,6 +14,7 @@ from workbench.catalog.wiring import require_wired, with_defaults
 from workbench.engine import implied
 from workbench.engine.decode import Decoder
 from workbench.engine.forwards import optional_children, require_unreferenced, require_usable
+from workbench.engine.labels import require_effect
 from workbench.engine.read import BASE_ATTRIBUTES
 from workbench.rows.errors import TableError, blame, suggest
 from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
@@ -70,6 +71,8 @@ class Resolver:
                 row = with_defaults(row, path)
             if row.origin and row.cls and (owns or (not kind and row.module != SHARED)):
                 row = self._with_usable_children(row, path, owns=owns)
+            if row.cls and not kind and row.module != SHARED and row.has_new_options:
+                require_effect(row, path)
             if isinstance(row.live, Slotted) and row.module != SHARED:
                 row.live.require_same_roles(_slot_facts(row))
             if kind and owns and not implied.is_settled(row):
