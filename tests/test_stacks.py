@@ -45,6 +45,10 @@ def generated(model, use_cache):
         (qwen, lambda bench, layers: bench.duplicate(f"{layers}.0")),
         (qwen, lambda bench, layers: bench.move(f"{layers}.0", after=f"{layers}.2")),
         (t5, lambda bench, layers: bench.remove(f"{layers}.1")),
+        (t5, lambda bench, layers: bench.duplicate(f"{layers}.1")),
+        (t5, lambda bench, layers: bench.duplicate(f"{layers}.0")),
+        (t5, lambda bench, layers: bench.remove("encoder.block.0")),
+        (t5, lambda bench, layers: bench.move(f"{layers}.2", before=f"{layers}.0")),
     ],
 )
 def test_a_transformer_still_generates_and_fits_its_config(make, edit):
@@ -56,6 +60,9 @@ def test_a_transformer_still_generates_and_fits_its_config(make, edit):
     fresh = type(model)(copy.deepcopy(model.config)).eval()
     fresh.load_state_dict(model.state_dict())
     torch.testing.assert_close(generated(model, True), generated(fresh, False))
+    decoder_inputs = {"decoder_input_ids": TOKENS} if make is t5 else {}
+    torch.testing.assert_close(*(m(TOKENS, **decoder_inputs).logits for m in (model, fresh)))
+    assert "save_pretrained" not in vars(model)
     bench.undo()
     assert model.config.to_dict() == config
     torch.testing.assert_close(generated(model, True), before)
@@ -70,4 +77,39 @@ def test_a_count_that_two_lists_share_stays():
             self.norms = nn.ModuleList(nn.LayerNorm(2) for _ in range(2))
 
     wb.Workbench(model := Twins()).remove("layers.0")
+    assert model.num_layers == 2
+
+
+def test_a_count_that_two_lists_share_follows_the_second():
+    model = nn.Module()
+    model.num_layers = 2
+    model.layers, model.norms = (nn.ModuleList([nn.Tanh(), nn.Tanh()]) for _ in range(2))
+    bench = wb.Workbench(model)
+    bench.remove(["layers.0", "norms.0"])
+    assert model.num_layers == 1
+
+
+def test_the_position_bias_goes_to_the_new_first_block_with_its_optimiser_state():
+    model, layers = t5()
+    bias = model.decoder.block[0].layer[0].SelfAttention.relative_attention_bias
+    optimizer = torch.optim.Adam(model.parameters())
+    model(TOKENS, labels=TOKENS).loss.backward()
+    optimizer.step()
+
+    report = wb.Workbench(model, optimizer=optimizer).remove(f"{layers}.0")
+
+    assert model.decoder.block[0].layer[0].SelfAttention.relative_attention_bias is bias
+    assert optimizer.state[bias.weight]["exp_avg"].any()
+    assert not any("relative_attention_bias" in path for path in report.dropped)
+
+
+def test_a_duplicated_layer_shares_the_models_config():
+    model, layers = qwen()
+    wb.Workbench(model).duplicate(f"{layers}.0")
+    assert model.model.layers[1].self_attn.config is model.config
+
+
+def test_torchs_encoder_counts_its_layers():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 3)
+    wb.Workbench(model).remove("layers.1")
     assert model.num_layers == 2

@@ -13,13 +13,15 @@ from workbench.engine import room
 from workbench.engine.attributes import redirect
 from workbench.engine.build import Builder, is_trainable, prepare, require_free_names
 from workbench.engine.change import ChildSwap, Freeze, Retype, Swap, Write
+from workbench.engine.configs.libraries import is_shared_config
 from workbench.engine.decode import Decoder
 from workbench.engine.devices import Placement, placement_of
+from workbench.engine.first_layer import with_parts_in_first_layers
 from workbench.engine.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
 from workbench.engine.room import Need
 from workbench.engine.trust import Trust
 from workbench.rows.options import same, same_options
-from workbench.rows.row import SHARED, Row, walk
+from workbench.rows.row import SHARED, Row, ancestors, walk
 from workbench.rows.wires import unwired
 
 
@@ -48,6 +50,7 @@ def plan_edit(
     classes = {row.module: row.cls for _, _, row in walk(current) if row.cls}
     trust = replace(trust, classes=classes | trust.classes)
     rows, decoder = prepare(wanted, trust, stored, refill=refill)
+    rows = with_parts_in_first_layers(current, rows)
     editor = _Editor(current, guests, decoder, home, strict)
     return Plan(editor.build(rows), editor.writes, tuple(editor.resized), tuple(editor.fresh))
 
@@ -107,7 +110,7 @@ class _Editor(Builder):
         if row in self._reused or isinstance(self._memo, ChainMap):
             return super()._subtree(row, path, parent_training)
         # A copy stands in for its original within itself, but not for the rest of the model.
-        outside, self._memo = self._memo, ChainMap({}, self._memo)
+        outside, self._memo = self._memo, ChainMap(self._configs_above(path), self._memo)
         module = super()._subtree(row, path, parent_training)
         self._finish()
         self._memo = outside
@@ -116,6 +119,11 @@ class _Editor(Builder):
             if is_wrapped or id(old.live) in self._unclaimed:
                 self._replaced[id(old.live)] = module
         return module
+
+    def _configs_above(self, path: str) -> dict[int, Any]:
+        """A copied layer must go on seeing its model's config, as the other layers do."""
+        values = (v for above in ancestors(path) for v in vars(self._modules[above]).values())
+        return {id(value): value for value in values if is_shared_config(value)}
 
     def _module(self, row: Row, path: str, training: bool) -> nn.Module:
         before = self._reused.get(row)
