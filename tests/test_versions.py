@@ -89,6 +89,24 @@ def test_weights_that_were_written_through_data_count_as_trained():
     assert model[1].weight[3, 3] == 7
 
 
+def test_a_saved_version_goes_into_rows_that_other_code_has_replaced_only_if_they_fit():
+    model = mlp()
+    model.register_buffer("expanded", torch.ones(1).expand(3))
+    bench = wb.Workbench(model, X)
+    bench.set("0", out_features=9)
+    train(model, optim.SGD(model.parameters(), 0.1))
+    trained = copy.deepcopy(model)
+    bench.undo()
+    model[4] = nn.Linear(6, 5)
+    before = copy.deepcopy(model)
+    with pytest.raises(wb.TableError, match=r"changed 4\.weight"):
+        bench.restore(1)
+    assert_same_state(model, before)
+    model[4] = nn.Linear(6, 2)
+    bench.restore(1)
+    assert_same_state(model, trained)
+
+
 def test_without_training_no_weights_are_copied():
     bench = wb.Workbench(mlp(), X)
     bench.set("0", out_features=9), bench.init("2"), bench.undo(), bench.restore(0), bench.redo()

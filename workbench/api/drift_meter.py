@@ -34,12 +34,25 @@ class Subject(dict[str, Any]):
     """A session's `model` and `example`. A dict, so that replacing the root is one more write."""
 
 
-class DriftMeter:
-    """A report's `drift`. It keeps no model alive, and works for as long as the model lives."""
+class HistoryLease:
+    """Lets reports outlive their bench: it keeps the history for as long as the model lives."""
 
-    def __init__(self, history: History, step: Step, subject: Subject) -> None:
-        held = self._history = [history]
-        self._model = ref(subject["model"], lambda _: held.clear())
+    def __init__(self, history: History, model: nn.Module) -> None:
+        held = self._held = [history]
+        self.history, self.model = ref(history), ref(model, lambda _: held.clear())
+
+    def follow(self, model: nn.Module) -> None:
+        """A history in which the root was replaced holds the model, so it ends with its bench."""
+        if model is not self.model():
+            self._held.clear()
+
+
+class DriftMeter:
+    """A report's `drift`. It keeps no model alive."""
+
+    def __init__(self, lease: HistoryLease, step: Step, subject: Subject) -> None:
+        self._lease = lease
+        lease.follow(subject["model"])
         self._step, self._subject, self._example = ref(step), ref(subject), subject["example"]
         self._was_training = subject["model"].training
         self._measured: Drift | None = None
@@ -52,9 +65,9 @@ class DriftMeter:
             return
         self._optimizers.add(optimizer)
         subject, step = self._current_subject(), self._step()
-        if step and self._history and subject["example"] is not None:
+        if step and (history := self._lease.history()) and subject["example"] is not None:
             trained, then = set(parameters_of(optimizer)), step.checksums.lookup(subject["model"])
-            self._history[0].keep_untrained(
+            history.keep_untrained(
                 {t: known for t, known in then.items() if known and t in trained}
             )
 
@@ -65,10 +78,9 @@ class DriftMeter:
         example = subject["example"] if self._example is None else self._example
         if example is None:
             raise TableError("There are no outputs to compare. Give the Workbench an example.")
-        if not self._history:
+        if (history := self._lease.history()) is None:
             raise TableError("There is nothing to measure, as the model no longer exists.")
-        history, step = self._history[0], self._step()
-        if step is None or step not in (steps := history.undoable):
+        if (step := self._step()) is None or step not in (steps := history.undoable):
             raise TableError("That edit has been undone, or has left the history.")
 
         def model() -> nn.Module:
@@ -83,7 +95,7 @@ class DriftMeter:
         return self._measured
 
     def _current_subject(self) -> Subject:
-        return self._subject() or Subject(model=self._model(), example=self._example)
+        return self._subject() or Subject(model=self._lease.model(), example=self._example)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench.api.additions import Additions
-from workbench.api.drift_meter import DriftMeter, Subject
+from workbench.api.drift_meter import DriftMeter, HistoryLease, Subject
 from workbench.api.history import History, Step, Version
 from workbench.api.inputs import Batch
 from workbench.api.keys import Keys
@@ -81,7 +81,7 @@ class Session:
         self.batch = batch
         self.trust = trust
         self.own_optimizer: Optimizer | None = None
-        self.history = history
+        self.history, self._lease = history, HistoryLease(history, model)
         self.looks = Looks(example)
         self.snapshot: Snapshot | None = None
         # The screen makes it, and edits of excerpts keep it current.
@@ -278,7 +278,7 @@ class Session:
             owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
             paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
         kept = tuple(filterfalse({*edit.report.resized, *edit.report.fresh}.__contains__, paths))
-        measure = DriftMeter(self.history, step, self._subject)
+        measure = DriftMeter(self._lease, step, self._subject)
         edit.report = replace(edit.report, kept=kept, measure=measure)
         self.versions.record(step, excerpt and excerpt.model)
 

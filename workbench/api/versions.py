@@ -1,6 +1,7 @@
 """Moves a model through its history, and saves the trained weights that a move leaves behind."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -87,8 +88,9 @@ class Versions:
             self._observe()
             # Every weight is about to be overwritten, so trained or not, this state is saved.
             left = [self._save(optimizer)]
-            self._reverse(route, optimizer)
-            version.weights.load()
+            with self._or_back(optimizer):
+                self._reverse(route, optimizer)
+                version.weights.load(self._model())
             target.version, version.checksums = version, self._read()
         line = list(tip.ancestry())
         history.redoable = line[: line.index(target)] if target in line else []
@@ -102,32 +104,33 @@ class Versions:
 
     def _walk(self, route: list[tuple[Step, Step]], optimizer: Optimizer | None) -> list[Version]:
         """Follow the route on today's weights."""
-        history, left, start = self._history, [], self._history.current
-        now = self._observe()
-        try:
+        history, left, now = self._history, [], self._observe()
+        with self._or_back(optimizer):
             for hop in route:
                 version = history.current.version
                 if version.weights or not now.matches(version.checksums or now):
                     left.append(self._save(optimizer))
-                is_safe = version.weights is not None or version.is_derived
                 self._reverse([hop], optimizer)
-                self._arrive(now := self._checksums, is_safe=is_safe)
-        except BaseException:
-            self._reverse(history.route(start), optimizer)
-            raise
+                now = self._checksums
+                self._arrive(now, is_safe=version.weights is not None or version.is_derived)
         return left
 
-    def _reverse(self, route: list[tuple[Step, Step]], optimizer: Optimizer | None) -> None:
-        history, start = self._history, self._history.current
+    @contextmanager
+    def _or_back(self, optimizer: Optimizer | None) -> Iterator[None]:
+        """After a refusal, the model returns to the step that it is at now."""
+        start = self._history.current
         try:
-            for step, reached in route:
-                step.is_pristine &= self._checksums.matches(step.latest)
-                step.reverse(self._model, optimizer)
-                step.latest = self._checksums = self._checksums.updated(self._model())
-                history.current = reached
+            yield
         except BaseException:
-            self._reverse(history.route(start), optimizer)
+            self._reverse(self._history.route(start), optimizer)
             raise
+
+    def _reverse(self, route: list[tuple[Step, Step]], optimizer: Optimizer | None) -> None:
+        for step, reached in route:
+            step.is_pristine &= self._checksums.matches(step.latest)
+            step.reverse(self._model, optimizer)
+            step.latest = self._checksums = self._checksums.updated(self._model())
+            self._history.current = reached
 
     def _arrive(self, now: Checksums, *, is_safe: bool) -> None:
         step = self._history.current

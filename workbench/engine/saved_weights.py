@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import IO, Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from workbench.engine.checksums import Checksum, as_bytes, checksum, has_plain_values
 from workbench.engine.live_optimizers import parameters_of
-from workbench.engine.optimizer import beside, forget_joint_state
+from workbench.engine.optimizer import State, beside, forget_joint_state
+from workbench.rows.errors import TableError
 
 
 class SavedTensor:
@@ -92,45 +93,60 @@ class SavedWeights:
     """All of a model's parameters and buffers, and its optimisers' state for them."""
 
     def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], store: TensorStore):
-        places = list(_places(model))
-        self._tensors = [(held, name, store.save(held[name])) for held, name in places]
-        # By the position of a parameter's place.
-        self._states: WeakKeyDictionary[Optimizer, dict[int, dict[str, Any]]] = WeakKeyDictionary()
+        tensors = _by_path(model)
+        self._tensors = {path: store.save(t) for path, t in tensors.items() if not is_lazy(t)}
+        self._shapes = _parameter_shapes(tensors)
+        self._states = WeakKeyDictionary[Optimizer, dict[str, State]]()
         for optimizer in optimizers:
-            states = (optimizer.state.get(held[name], {}) for held, name in places)
+            states = ((path, optimizer.state.get(tensor)) for path, tensor in tensors.items())
             self._states[optimizer] = {
-                at: {key: _saved(value, store) for key, value in state.items()}
-                for at, state in enumerate(states)
+                path: {key: _saved(value, store) for key, value in state.items()}
+                for path, state in states
                 if state
             }
 
-    def load(self) -> None:
-        """Into the model, which must have the same modules as it had."""
-        for held, name, saved in self._tensors:
-            if (tensor := held.get(name)) is None:
-                continue
-            if tensor.shape == saved.shape and not tensor.is_inference():
-                tensor.detach().copy_(saved.load())
-            else:  # Such as a cache that has grown since.
-                tensor.data = saved.load().to(tensor, copy=True)
-            if tensor.is_leaf:
-                tensor.grad = None
+    def load(self, model: nn.Module) -> None:
+        """Into a model that has the same parameters. Any other is refused and stays as it is."""
+        tensors = _by_path(model)
+        shapes = _parameter_shapes(tensors)
+        for path in (*self._shapes, *shapes):
+            if path not in self._shapes or self._shapes[path] not in (shapes.get(path), None):
+                cause = f"Other code has changed {path} since, so that version does not fit."
+                raise TableError(f"{cause} Take that change back first.")
+        for path, saved in self._tensors.items():
+            if (tensor := tensors.get(path)) is not None and not tensor.is_meta:
+                _overwrite(tensor, saved.load())
         for optimizer, states in self._states.items():
             members = set(parameters_of(optimizer))
-            for at, (held, name, _) in enumerate(self._tensors):
-                if (parameter := held.get(name)) in members:
+            for path, parameter in tensors.items():
+                if parameter in members and path in self._tensors:
                     optimizer.state.pop(parameter, None)
-                    if state := {key: _loaded(value) for key, value in states.get(at, {}).items()}:
+                    if state := {key: _loaded(v) for key, v in states.get(path, {}).items()}:
                         optimizer.state[parameter] = beside(parameter, state)
             forget_joint_state(optimizer)
 
 
-def _places(model: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    for module in model.modules():
-        for held in (module._parameters, module._buffers):
-            for name, tensor in held.items():
-                if not (tensor is None or is_lazy(tensor) or tensor.is_meta):
-                    yield held, name
+def _by_path(model: nn.Module) -> dict[str, Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
+
+
+def _parameter_shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size | None]:
+    """None for a lazy one, which will take any shape."""
+    return {
+        path: None if is_lazy(tensor) else tensor.shape
+        for path, tensor in tensors.items()
+        if isinstance(tensor, nn.Parameter)
+    }
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    is_expanded = has_plain_values(tensor) and 0 in tensor.stride()
+    if tensor.shape == values.shape and not (is_expanded or tensor.is_inference()):
+        tensor.detach().copy_(values)
+    else:  # Such as a cache that has grown since.
+        tensor.data = values.to(tensor, copy=True)
+    if tensor.is_leaf:
+        tensor.grad = None
 
 
 def _saved(value: Any, store: TensorStore) -> Any:
