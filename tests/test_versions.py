@@ -82,7 +82,7 @@ def test_weights_that_were_written_through_data_count_as_trained():
     model = nn.Sequential(nn.Linear(4, 100), nn.Linear(100, 100), nn.ReLU())
     bench = wb.Workbench(model, X)
     bench.remove("2")
-    model[1].weight.data[3, 3] = 7
+    model[1].weight.data.fill_(7)
     bench.undo()
     model[1].weight.data.zero_()
     bench.restore(1)

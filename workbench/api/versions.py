@@ -36,13 +36,11 @@ class Versions:
 
     def record(self, step: Step, part: nn.Module | None) -> None:
         """Add an edit that has been made, and that has changed nothing outside `part`."""
-        model = self._model()
+        model, patched = self._model(), None
         step.measure(model, part)
-        if self._is_outdated:
-            self._read()
-        else:
-            patched = None if part is None else self._checksums.patched(part, _held_modules(step))
-            self._checksums = patched or self._checksums.updated(model)
+        if part is not None and not self._is_outdated:
+            patched = self._checksums.patched(part, _held_modules(step))
+        self._checksums = patched or self._read(thorough=False)
         step.checksums = step.latest = self._checksums
         self._history.record(step, model)
 
@@ -79,13 +77,13 @@ class Versions:
 
     def restore(self, version: Version, optimizer: Optimizer | None) -> list[Version]:
         """Go to another version. Returns the saved ones that it has left."""
+        self._observe(thorough=False)
         history = self._history
         target, tip = history.versions[version], next(iter(history.redoable), history.current)
         route = history.route(target)
         if version.weights is None:
             left = self._walk(route, optimizer)
         else:
-            self._observe()
             # Every weight is about to be overwritten, so trained or not, this state is saved.
             left = [self._save(optimizer)]
             with self._or_back(optimizer):
@@ -104,7 +102,7 @@ class Versions:
 
     def _walk(self, route: list[tuple[Step, Step]], optimizer: Optimizer | None) -> list[Version]:
         """Follow the route on today's weights."""
-        history, left, now = self._history, [], self._observe()
+        history, left, now = self._history, [], self._observe(thorough=False)
         with self._or_back(optimizer):
             for hop in route:
                 version = history.current.version
@@ -129,7 +127,7 @@ class Versions:
         for step, reached in route:
             step.is_pristine &= self._checksums.matches(step.latest)
             step.reverse(self._model, optimizer)
-            step.latest = self._checksums = self._checksums.updated(self._model())
+            step.latest = self._checksums = self._checksums.updated(self._model(), read_tails=False)
             self._history.current = reached
 
     def _arrive(self, now: Checksums, *, is_safe: bool) -> None:
@@ -141,16 +139,17 @@ class Versions:
         if is_safe:
             step.version.checksums, step.version.is_derived = now, True
 
-    def _observe(self) -> Checksums:
+    def _observe(self, *, thorough: bool = True) -> Checksums:
         """Read the weights. A saved version that has been trained further is a new one."""
-        now, step = self._read(), self._history.current
+        now, step = self._read(thorough=thorough), self._history.current
         if (old := step.version).weights and not now.matches(old.checksums or now):
             edit = f"Trained version {old.number} further."
             step.version = self._history.new_version(edit, old.checksums)
         return now
 
-    def _read(self) -> Checksums:
-        self._checksums, self._is_outdated = Checksums.of(self._model()), False
+    def _read(self, *, thorough: bool = True) -> Checksums:
+        known = Checksums({}) if thorough or self._is_outdated else self._checksums
+        self._checksums, self._is_outdated = known.updated(self._model()), False
         return self._checksums
 
     def _save(self, optimizer: Optimizer | None) -> Version:
@@ -160,7 +159,7 @@ class Versions:
             history.store.limit_memory(history.room)
             optimizers = Trainee.of(model, optimizer).optimizers
             version.weights = SavedWeights(model, optimizers, history.store)
-            version.checksums, history.kept[version] = self._checksums, history.current
+            version.checksums, history.kept[version] = self._read(), history.current
         return version
 
 

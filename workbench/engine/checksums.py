@@ -3,17 +3,20 @@
 A tensor's version counter cannot tell that: fused optimisers and writes to `.data` bypass it.
 """
 
+import ctypes
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.engine.weights import own_tensors
+
 # A tensor of up to so many bytes is its own checksum. A larger one is summed on its device.
 _SMALL = 2**14
-_TAIL = 256
+_TAIL = 2**10
 
 
 class Checksum(NamedTuple):
@@ -48,25 +51,31 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.view(torch.uint8)
 
 
-def checksum(tensor: Tensor, known: Checksum | None = None) -> Checksum:
-    """`known` is an earlier one, which spares reading a large tensor whose tail is the same."""
+def checksum(tensor: Tensor) -> Checksum:
     if not has_plain_values(tensor):
         shape = (0,) if is_lazy(tensor) or tensor.is_nested else tensor.shape
         return Checksum(shape, tensor.dtype, b"", _write_count(tensor))
-    is_small = tensor.nbytes <= _SMALL
-    tail = _bytes(tensor if is_small else _tail(tensor.data))
-    if known and known[:3] == (tensor.shape, tensor.dtype, tail):
-        return known
-    return Checksum(tensor.shape, tensor.dtype, tail, None if is_small else _digest(tensor))
+    digest = None if tensor.nbytes <= _SMALL else _digest(tensor)
+    return Checksum(tensor.shape, tensor.dtype, _tail(tensor), digest)
 
 
-def _tail(tensor: Tensor) -> Tensor:
-    return (tensor if tensor.is_contiguous() else tensor[-1]).reshape(-1)[-_TAIL:]
+def _has_tail(tensor: Tensor, tail: bytes) -> bool:
+    return bool(tail) and tail == _tail(tensor)
+
+
+def _tail(tensor: Tensor) -> bytes:
+    size = tensor.nbytes
+    count = size if size <= _SMALL else _TAIL
+    if tensor.is_cpu and tensor.is_contiguous() and (start := tensor.data_ptr()):
+        # Every edit reads every tail, and torch's own calls take ten times as long.
+        return ctypes.string_at(start + size - count, count)
+    if size > count and not tensor.is_contiguous():
+        tensor = tensor.data[-(count * len(tensor) // size + 1) :]
+    return b"" if tensor.is_meta else _bytes(as_bytes(tensor)[-count:])
 
 
 def _bytes(tensor: Tensor) -> bytes:
-    is_known_to_numpy = tensor.dtype in (torch.float32, torch.int64)
-    return (tensor if is_known_to_numpy else as_bytes(tensor)).numpy(force=True).tobytes()
+    return tensor.cpu().numpy().tobytes()
 
 
 def _digest(tensor: Tensor) -> int:
@@ -78,7 +87,10 @@ def _digest(tensor: Tensor) -> int:
 
 
 def _write_count(tensor: Tensor) -> int:
-    return 0 if is_lazy(tensor) or tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor that was made in inference mode has no counter.
+        return 0
 
 
 class _Entry(NamedTuple):
@@ -101,14 +113,26 @@ class Checksums:
     def of(cls, model: nn.Module) -> Self:
         return cls({}).updated(model)
 
-    def updated(self, model: nn.Module) -> Self:
-        """Those of the model as it is now. It skips large tensors that seem unchanged."""
-        entries: dict[int, dict[str, _Entry]] = {}
-        for module, name, tensor in _tensors(model):
-            known, stamp = self._entry(module, name), (id(tensor), _write_count(tensor))
-            found = checksum(tensor, known.checksum if known and known[1:3] == stamp else None)
-            entry = _Entry(found, *stamp, name in module._parameters)
-            entries.setdefault(id(module), {})[name] = entry
+    def updated(self, model: nn.Module, *, read_tails: bool = True) -> Self:
+        """Those of the model as it is now. It skips the tensors that seem unchanged.
+
+        Without `read_tails` it goes by their version counters alone.
+        """
+        entries = {}
+        for module in _owners(model):
+            known, own = self._entries.get(id(module), {}), {}
+            for name, tensor in own_tensors(module).items():
+                entry, writes = known.get(name), _write_count(tensor)
+                if entry and (entry.tensor_id != id(tensor) or entry.writes != writes):
+                    entry = None
+                # Whatever is done to a whole tensor through `data` changes its tail too.
+                if entry and read_tails and not _has_tail(tensor, entry.checksum.tail):
+                    entry = None
+                own[name] = entry or _Entry(
+                    checksum(tensor), id(tensor), writes, name in module._parameters
+                )
+            if own:
+                entries[id(module)] = own
         return type(self)(entries)
 
     def patched(self, part: nn.Module, gone: Iterable[nn.Module]) -> Self | None:
@@ -125,7 +149,8 @@ class Checksums:
         """For each of today's tensors, the checksum of the one that had its place."""
         return {
             tensor: entry.checksum if (entry := self._entry(module, name)) else None
-            for module, name, tensor in _tensors(model)
+            for module in _owners(model)
+            for name, tensor in own_tensors(module).items()
         }
 
     @property
@@ -135,7 +160,7 @@ class Checksums:
         return sum(torch.Size(shape).numel() for shape in shapes.values())
 
     def matches(self, other: Self) -> bool:
-        return self is other or self._flat() == other._flat()
+        return self._entries == other._entries or self._flat() == other._flat()
 
     def _entry(self, module: nn.Module, name: str) -> _Entry | None:
         return self._entries.get(id(module), {}).get(name)
@@ -145,7 +170,12 @@ class Checksums:
         return {(key, name): e.checksum for key, each in modules for name, e in each.items()}
 
 
-def _tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    for module in model.modules():
-        for store in filter(None, (module._parameters, module._buffers)):
-            yield from ((module, name, t) for name, t in store.items() if t is not None)
+def _owners(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, which takes longer because it spells out every path."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [module for module in modules if module._parameters or module._buffers]
