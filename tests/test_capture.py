@@ -118,6 +118,9 @@ def test_recomputation_is_not_a_call(reentrant):
     squares(model(x)).backward()
     assert {len(calls) for calls in capture.calls.values()} == {1}
     assert torch.equal(capture.weight_gradients["0.0.weight"], model[0][0].weight.grad)
+    plain = wb.capture(nn.Sequential(model[0]), x, loss=squares)
+    torch.testing.assert_close(dict(capture.gradients), dict(plain.gradients))
+    assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
 
 
 def test_a_frozen_model_has_gradients_at_its_rows_even_under_inference_mode():

@@ -55,9 +55,9 @@ def _cures(trial: Trial, finding: Finding) -> bool:
 def _fixed(trial: Trial, fix: Fix) -> Iterator[Trial]:
     from workbench.api.workbench import Workbench
 
-    with trial.copy() as originals:
+    with trial.copy() as sandbox:
         given = trial.settings.optimizer
-        optimizer = trial.optimizer(originals, None) if isinstance(given, Optimizer) else given
+        optimizer = trial.optimizer(sandbox, None) if isinstance(given, Optimizer) else given
         bench = Workbench(trial.model, trial.batches[0][0], optimizer=optimizer)
         bench._session.runs.latest = None  # A loop that is being watched must not hear of this.
         bench.apply(fix)

@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench.checks.examination import has_weights
-from workbench.checks.trial import Trial
-from workbench.engine.calls import CallTracker
+from workbench.checks.trial import Trial, forward
+from workbench.engine.observers import Execution, Observer
 
 _BATCHES = 8
 # So many values tell enough about a unit.
@@ -80,34 +80,34 @@ class Site:
 
 def activity(trial: Trial) -> list[Site]:
     """Over the first batches, before any training, in the order in which the sites ran."""
-    with trial.copy(), ExitStack() as stack:
-        tracker = CallTracker(trial.rows)
+    with trial.copy() as sandbox, ExitStack() as stack:
         if any(isinstance(module, nn.RNNBase) for module in trial.modules.values()):
             # Their fused kernels hide the gates.
             for backend in (torch.backends.mkldnn, torch.backends.cudnn):
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False  # type: ignore[attr-defined]
-        listener = stack.enter_context(_Listener(tracker))
+        listener = _Listener()
         for example, _ in trial.batches[:_BATCHES]:
-            listener.begin()
-            trial.forward(example, tracker)
+            forward(sandbox, example, listener)
             if all(site.count >= _ENOUGH for site in listener.sites.values()):
                 break
     return list(listener.sites.values())
 
 
-class _Listener(TorchDispatchMode):
-    def __init__(self, tracker: CallTracker) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._calls = tracker.stack
-        self.sites: dict[tuple[str, str, tuple[str, ...], int], Site] = {}
-        self.begin()
+class _Listener(TorchDispatchMode, Observer):
+    """Hears each activation function, and notes the rows with weights that ran before it."""
 
-    def begin(self) -> None:
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.sites: dict[tuple[str, str, tuple[str, ...], int], Site] = {}
+
+    def around_forward(self, execution: Execution) -> Self:
+        self._calls = execution.stack
         self._feeders: tuple[str, ...] = ()
         self._has_fired = False
         # Where the last convolution or product put its units, and how many it has.
         self._axis, self._units = -1, 0
+        return self
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

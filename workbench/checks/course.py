@@ -14,7 +14,8 @@ from workbench.checks.examination import Examination, examine
 from workbench.checks.magnitudes import is_finite, norm
 from workbench.checks.origin import Origin, find_origin
 from workbench.checks.trial import Trial
-from workbench.probe.batch import backward
+from workbench.engine.run import backpropagate
+from workbench.engine.sandbox import Sandbox
 from workbench.training.data import Batch
 from workbench.training.loop import running_statistics
 
@@ -53,8 +54,8 @@ def final_loss(losses: Sequence[float]) -> float:
 
 def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> Course:
     """Only `in_depth` finds the course's `origin` and `end`."""
-    with trial.copy() as originals, warnings.catch_warnings(action="ignore"):
-        optimizer, weights = trial.optimizer(originals, lr), dict(trial.model.named_parameters())
+    with trial.copy() as sandbox, warnings.catch_warnings(action="ignore"):
+        optimizer, weights = trial.optimizer(sandbox, lr), dict(trial.model.named_parameters())
         held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         optimised = {path for path, parameter in weights.items() if parameter in held}
         course = Course(float(optimizer.param_groups[0]["lr"]), weights, optimised)
@@ -62,24 +63,25 @@ def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> C
             batch = trial.batches[step % len(trial.batches)]
             rewind = running_statistics(trial.model)
             with trial.seeded(step):
-                loss = _gradients(trial, batch)
+                loss = _gradients(trial, sandbox, batch)
                 if _note(course, loss):
-                    _update(trial, batch, optimizer, course)
+                    _update(trial, sandbox, batch, optimizer, course)
                     continue
             course.has_failed = True
             rewind()
             with trial.seeded(step):
-                course.origin = find_origin(trial, batch) if in_depth else None
+                course.origin = find_origin(trial, sandbox, batch) if in_depth else None
             return course
-        course.end = examine(trial) if in_depth else None
+        course.end = examine(trial, sandbox) if in_depth else None
     return course
 
 
-def _gradients(trial: Trial, batch: Batch) -> Tensor:
-    trial.model.zero_grad()
+def _gradients(trial: Trial, sandbox: Sandbox, batch: Batch) -> Tensor:
+    for owner in (trial.model, trial.settings.loss):
+        if isinstance(owner, nn.Module):
+            owner.zero_grad()
     loss = trial.objective.score(trial.model, batch).loss
-    owners = [trial.model, trial.settings.loss]
-    backward(loss, {id(p) for m in owners if isinstance(m, nn.Module) for p in m.parameters()})
+    backpropagate(loss, sandbox)
     return loss.detach()
 
 
@@ -92,7 +94,9 @@ def _note(course: Course, loss: Tensor) -> bool:
     return all(map(is_finite, [loss, *gradients.values()]))
 
 
-def _update(trial: Trial, batch: Batch, optimizer: Optimizer, course: Course) -> None:
+def _update(
+    trial: Trial, sandbox: Sandbox, batch: Batch, optimizer: Optimizer, course: Course
+) -> None:
     moving = [course.weights[path] for path in course.optimised & course.moved]
     # A bias starts at or near 0, and any update is large beside that.
     moving = [parameter for parameter in moving if parameter.ndim > 1] or moving
@@ -100,7 +104,7 @@ def _update(trial: Trial, batch: Batch, optimizer: Optimizer, course: Course) ->
     if trial.settings.clip:
         nn.utils.clip_grad_norm_(course.weights.values(), trial.settings.clip)
     if isinstance(optimizer, LBFGS):
-        optimizer.step(lambda: _gradients(trial, batch))
+        optimizer.step(lambda: _gradients(trial, sandbox, batch))
     else:
         optimizer.step()
     with torch.no_grad():

@@ -61,8 +61,8 @@ def _findings(trial: Trial) -> Iterator[Finding | None]:
 
 
 def _examined(trial: Trial) -> Examination:
-    with trial.copy():
-        return examine(trial)
+    with trial.copy() as sandbox:
+        return examine(trial, sandbox)
 
 
 def _flow(exam: Examination, sites: Sequence[Site], course: Course) -> Finding | None:

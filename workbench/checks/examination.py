@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -13,13 +12,13 @@ from torch import Tensor, nn
 
 from workbench.checks.magnitudes import norm
 from workbench.checks.trial import Trial
-from workbench.engine.calls import Call, CallTracker
-from workbench.engine.devices import call_arguments, follow
-from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.autograd_graph import Node, NodeOwners, Users, behind, is_move
+from workbench.engine.devices import follow
 from workbench.engine.nested import map_tensors, tensors_in
-from workbench.probe.batch import backward, with_input_gradients
+from workbench.engine.observers import ModuleCall, Observer, Site
+from workbench.engine.run import Prepare, run, with_input_gradients
+from workbench.engine.sandbox import Sandbox
 from workbench.probe.feeding import with_others_targets
-from workbench.probe.graph import Clock, Node, Users, behind, is_move
 from workbench.probe.losses import prediction
 from workbench.probe.taps import on_gradient
 from workbench.rows.errors import TableError
@@ -44,7 +43,7 @@ class Seen:
 @dataclass
 class Examination:
     trial: Trial
-    clock: Clock = field(default_factory=Clock)
+    clock: NodeOwners = field(default_factory=NodeOwners)
     input: Seen = field(default_factory=lambda: Seen(""))
     # In the order in which they returned.
     calls: list[Seen] = field(default_factory=list)
@@ -130,44 +129,54 @@ class Examination:
         if (inputs := with_others_targets(trial.model, *self.arguments)) is None:
             return math.nan
         try:
-            with trial.copy(), trial.seeded(0), torch.no_grad():
-                return trial.objective.judge(trial.model(**inputs), None, (), inputs).loss.item()
+            with trial.copy() as sandbox:
+                return trial.loss_on(None)(run(sandbox, inputs)).item()
         except Exception:  # A target may fit only its own sample, as a picture's mask does.
             return math.nan
 
 
-def examine(trial: Trial) -> Examination:
-    """Call it within `trial.copy()`."""
-    return with_input_gradients(partial(_examine, trial))
+def examine(trial: Trial, sandbox: Sandbox) -> Examination:
+    """`sandbox` is from `trial.copy()`."""
+    return with_input_gradients(partial(_examine, trial, sandbox))
 
 
-def _examine(trial: Trial, free: Callable[[Tensor], Tensor]) -> Examination:
-    found, model, (example, target) = Examination(trial), trial.model, trial.batches[0]
-    given: dict[int, list[Tensor]] = {}
-
-    def enter(call: Call, args: Any, kwargs: Any) -> None:
-        found.clock.note(call.path)
-        given[len(tracker.stack)] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
-
-    def leave(call: Call, output: Any) -> None:
-        found.clock.note(tracker.running)
-        seen = Seen(call.path, has_weights(call.module))
-        found.calls.append(seen)
-        outputs, inputs = _measure(seen, output), given.pop(len(tracker.stack))
-        if inputs and outputs and not any(tensor.requires_grad for tensor in outputs):
-            seen.cuts, seen.only_cuts = True, torch.equal(inputs[0], outputs[0].to(inputs[0]))
-
-    tracker = CallTracker(trial.rows, leave, enter)
-    args, kwargs = found.arguments = map_tensors(free, call_arguments(example, model))
-    _measure(found.input, found.arguments)
-    found.weights = dict(model.named_parameters())
-    model.zero_grad()
+def _examine(trial: Trial, sandbox: Sandbox, prepare: Prepare) -> Examination:
+    found, (example, target) = Examination(trial), trial.batches[0]
+    trial.model.zero_grad()
     with warnings.catch_warnings(record=True, action="always") as caught, trial.seeded(0):
-        found.output, found.target = run_or_refuse(tracker, args, kwargs), follow(target, model)
-        found.loss = trial.objective.judge(found.output, found.target, args, kwargs).loss
-        backward(found.loss, set(map(id, found.weights.values())))
+        done = run(
+            sandbox,
+            example,
+            loss=trial.loss_on(target),
+            backward=True,
+            prepare=prepare,
+            observers=[found.clock, _Examiner(found)],
+        )
+    assert done.loss is not None
+    found.arguments, found.output, found.loss = (done.args, done.kwargs), done.output, done.loss
+    found.target, found.weights = follow(target, trial.model), done.parameters
     found.warned = [str(warning.message) for warning in caught]
     return found
+
+
+class _Examiner(Observer):
+    """Measures the input and each call's output, and notes where a row cuts the graph."""
+
+    def __init__(self, found: Examination) -> None:
+        self._found = found
+        self._inputs: dict[Site, list[Tensor]] = {}
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if call.caller is None:
+            _measure(self._found.input, (args, kwargs))
+        self._inputs[call.site] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        seen = Seen(call.path, has_weights(call.module))
+        self._found.calls.append(seen)
+        outputs, inputs = _measure(seen, output), self._inputs.pop(call.site)
+        if inputs and outputs and not any(tensor.requires_grad for tensor in outputs):
+            seen.cuts, seen.only_cuts = True, torch.equal(inputs[0], outputs[0].to(inputs[0]))
 
 
 def has_weights(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from workbench.checks.magnitudes import is_finite
 from workbench.checks.trial import Trial
-from workbench.engine.calls import CallTracker
-from workbench.engine.devices import call_arguments, follow
-from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.autograd_graph import NodeOwners, name_of
+from workbench.engine.devices import follow
 from workbench.engine.nested import tensors_in
+from workbench.engine.observers import Execution, Observer
 from workbench.engine.ops import signature_of
-from workbench.probe.batch import backward
-from workbench.probe.graph import Clock, name_of
+from workbench.engine.run import backpropagate, run
+from workbench.engine.sandbox import Sandbox
 from workbench.rows.row import parent_path
 from workbench.training.data import Batch
 
@@ -35,37 +35,37 @@ class Origin(NamedTuple):
     is_mask: bool = False
 
 
-def find_origin(trial: Trial, batch: Batch) -> Origin | None:
+def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> Origin | None:
     """That of what makes this batch's loss, or else a weight's gradient, NaN or infinite."""
-    model, clock = trial.model, Clock()
-    tracker = CallTracker(
-        trial.rows,
-        lambda *_: clock.note(tracker.running),
-        lambda call, *_: clock.note(call.path),
-    )
-    (args, kwargs), target = call_arguments(batch[0], model), follow(batch[1], model)
-    taint = _Taint(clock)
-    for what, value in {"input": (args, kwargs), "target": target}.items():
-        for tensor in tensors_in(value):
-            taint.start(tensor, Origin(0, None, f"A batch's {what}", is_data=True))
+    model, owners = trial.model, NodeOwners()
+    taint, target = _Taint(owners), follow(batch[1], model)
+    for tensor in tensors_in(target):
+        taint.start(tensor, Origin(0, None, "A batch's target", is_data=True))
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         taint.start(tensor, Origin(1, parent_path(path), path, is_weight=True))
     model.zero_grad()
+    done = run(sandbox, batch[0], autograd=True, observers=[owners, taint])
     with taint:
-        output = run_or_refuse(tracker, args, kwargs)
-        loss = trial.objective.judge(output, target, args, kwargs).loss
+        loss = trial.objective.judge(done.output, target, done.args, done.kwargs).loss
         if is_finite(loss):
-            backward(loss, set(map(id, model.parameters())))
+            backpropagate(loss, sandbox)
     gradients = (p.grad for p in model.parameters() if p.grad is not None)
     return min(taint.origins([loss, *gradients]), key=lambda o: o.order, default=None)
 
 
-class _Taint(TorchDispatchMode):
-    def __init__(self, clock: Clock) -> None:
+class _Taint(TorchDispatchMode, Observer):
+    """Gives each tensor that is not finite the origin of the first such value behind it."""
+
+    def __init__(self, clock: NodeOwners) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._clock, self._count = clock, 1
         # By storage, which views share. An entry counts only for a tensor that is not finite.
         self._origins: dict[int, Origin] = {}
+
+    def around_forward(self, execution: Execution) -> Self:
+        for tensor in tensors_in((execution.args, execution.kwargs)):
+            self.start(tensor, Origin(0, None, "A batch's input", is_data=True))
+        return self
 
     def start(self, tensor: Tensor, origin: Origin) -> None:
         if not is_finite(tensor):

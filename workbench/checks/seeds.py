@@ -14,7 +14,7 @@ from workbench.engine.sandbox import random_state
 def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
     """The generators are left as they were. `torch.manual_seed` would reach every GPU's."""
     devices = [device for device in devices if device.type not in ("cpu", "meta")]
-    rewind, python, numpy = random_state(devices), random.getstate(), np.random.get_state()
+    rewind = random_state(devices)
     torch.default_generator.manual_seed(seed)
     for device in devices:
         state = torch.Generator(device).manual_seed(seed).get_state()
@@ -25,5 +25,3 @@ def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
         yield
     finally:
         rewind()
-        random.setstate(python)
-        np.random.set_state(numpy)

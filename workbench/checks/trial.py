@@ -1,7 +1,7 @@
 """A model, some batches and a way to train, with which to try things on copies of the model."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from workbench.checks.seeds import seeded
-from workbench.engine.calls import CallTracker, module_paths
-from workbench.engine.devices import call_arguments
-from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.calls import module_paths
+from workbench.engine.devices import follow, model_placement
 from workbench.engine.nested import map_tensors
+from workbench.engine.observers import Execution, Observer
 from workbench.engine.read import unwrap
-from workbench.engine.sandbox import devices_of, sandbox
+from workbench.engine.run import run
+from workbench.engine.sandbox import Sandbox, devices_of, isolate
 from workbench.engine.trace import is_lazy_row
 from workbench.probe.batch import require_values
 from workbench.probe.feeding import suited
@@ -82,34 +83,42 @@ class Trial:
         return devices_of(self.modules.values())
 
     @contextmanager
-    def copy(self, *, training: bool = True) -> Iterator[dict[int, Tensor]]:
-        """Until the end of `with` the model is a copy. Gives its tensors by their copies' ids.
+    def copy(self, *, training: bool = True) -> Iterator[Sandbox]:
+        """Until the end of `with` the model is a copy.
 
         The modules stay the same objects, so hooks and closures that know them work on the copy.
         """
-        loss = self.settings.loss
-        modules = [*self.modules.values(), *(loss.modules() if isinstance(loss, nn.Module) else ())]
-        with sandbox(modules, "copy") as originals, self.seeded(0), torch.enable_grad():
+        loss = self.settings.loss if isinstance(self.settings.loss, nn.Module) else None
+        with isolate(self.rows, "all", loss, self.batches) as sandbox, self.seeded(0):
+            if loss is not None:
+                loss.to(model_placement(self.model).device)
             # As in `fit`, a model in train mode keeps any part that the user has put in eval.
             if not (training and self.model.training):
                 self.model.train(training)
-            if any(map(is_lazy_row, modules)):
-                self.forward(self.batches[0][0])
-            yield originals
+            if any(map(is_lazy_row, self.modules.values())):
+                forward(sandbox, self.batches[0][0])
+            with torch.enable_grad():
+                yield sandbox
 
     def seeded(self, step: int) -> Any:
         return seeded(1000 * (self.settings.seed or 0) + step, self.devices)
 
-    def forward(self, example: Any, tracker: CallTracker | None = None) -> Any:
-        tracker = tracker or CallTracker(self.rows)
-        output = run_or_refuse(tracker, *call_arguments(example, self.model))
-        return map_tensors(Tensor.detach, output)
+    def loss_on(self, target: Any) -> Callable[[Execution], Tensor]:
+        """The loss against a batch's target, as `run` takes it."""
 
-    def optimizer(self, originals: dict[int, Tensor], lr: float | None) -> Optimizer:
+        def loss(done: Execution) -> Tensor:
+            moved = follow(target, self.model)
+            return self.objective.judge(done.output, moved, done.args, done.kwargs).loss
+
+        return loss
+
+    def optimizer(self, sandbox: Sandbox, lr: float | None) -> Optimizer:
         """One for the copy. The user's own is copied too, with its groups and its state."""
         given, lr = self.settings.optimizer, self.settings.lr if lr is None else lr
         if isinstance(given, Optimizer):
-            made = _copied(given, {id(originals.get(id(p), p)): p for p in self.model.parameters()})
+            # An optimiser that the model itself holds has the stand-ins already.
+            copies = map(sandbox.stand_ins, sandbox.stand_ins.originals.values())
+            made = _copied(given, {id(t): c for c in copies for t in (c, sandbox.original(c))})
             # A warm-up starts at or near 0, where nothing could be seen.
             for group in made.param_groups:
                 group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
@@ -118,6 +127,12 @@ class Trial:
         if lr is not None:
             set_rate(made, lr)
         return made
+
+
+def forward(sandbox: Sandbox, example: Any, *observers: Observer) -> Any:
+    """The detached output of a trial's copy. Some models take derivatives inside `forward`."""
+    output = run(sandbox, example, autograd=True, observers=observers).output
+    return map_tensors(Tensor.detach, output)
 
 
 def on_the_outputs(output: Any) -> Tensor:

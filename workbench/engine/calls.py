@@ -1,15 +1,17 @@
 """Follows a forward pass from row to row."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from workbench.engine import interrupts
 from workbench.engine.nested import shape_of
+from workbench.engine.observers import Execution, ModuleCall, Observer, Site
 from workbench.engine.read import children_of
 from workbench.engine.recurrent import portable_rnns
 from workbench.rows.extent import require_depth
@@ -19,10 +21,8 @@ from workbench.rows.row import is_within, join
 _SLOT = "_compiled_call_impl"
 
 
-class Call(NamedTuple):
-    path: str
-    module: nn.Module
-    input: Any
+# By site or by path, a function from a row's output to the output that takes its place.
+Patches = Mapping[Site | str, Callable[[Any], Any]]
 
 
 def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -62,29 +62,24 @@ class Paths(dict[int, list[str]]):
 
 
 class CallTracker:
-    """Reports the calls of a model's modules during one pass."""
+    """Tells observers of the calls of a model's modules during one pass, and applies patches."""
 
     def __init__(
         self,
         rows: Sequence[tuple[str, nn.Module]],
-        on_output: Callable[[Call, Any], None] | None = None,
-        on_input: Callable[..., Any] | None = None,
+        execution: Execution,
+        observers: Sequence[Observer] = (),
+        patches: Patches | None = None,
     ) -> None:
-        """Where `on_input` gives something, that is the output, and the module does not run."""
-        # The calls under way. After an error, the last one is where it arose.
-        self.stack: list[Call] = []
-        self._model, self._modules = rows[0][1], list({id(m): m for _, m in rows}.values())
-        self._on_output, self._on_input = on_output, on_input
+        self._execution, self._observers, self._patches = execution, observers, patches
+        self._modules = list({id(module): module for _, module in rows}.values())
         self._paths = Paths(rows)
-
-    @property
-    def running(self) -> str | None:
-        """The path of the row whose own code is running, if any is."""
-        return self.stack[-1].path if self.stack else None
+        self._counts: dict[str, int] = {}
 
     @interrupts.held()
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """One forward pass. Later calls, such as a checkpoint's recomputation, are not reported."""
+    def forward(self) -> None:
+        """Call the model. Later calls, such as a checkpoint's recomputation, are not reported."""
+        execution = self._execution
         # Without gradients, torch runs an attention layer as one operation that hides its rows.
         fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
@@ -93,8 +88,12 @@ class CallTracker:
         for module in self._modules:
             vars(module)[_SLOT] = partial(self._call, module)
         try:
-            with portable_rnns(self._modules), interrupts.released():
-                return self._model(*args, **kwargs)
+            with ExitStack() as stack:
+                stack.enter_context(portable_rnns(self._modules))
+                for observer in self._observers:
+                    stack.enter_context(observer.around_forward(execution))
+                with interrupts.released():
+                    execution.output = execution.model(*execution.args, **execution.kwargs)
         finally:
             for attributes, compiled in slots:
                 if compiled is None:
@@ -103,19 +102,20 @@ class CallTracker:
                     attributes[_SLOT] = compiled
             torch.backends.mha.set_fastpath_enabled(fused)
 
-    def failed(self, example: Any) -> Call:
-        """The call in which the pass raised an error."""
-        return self.stack[-1] if self.stack else Call("", self._model, shape_of(example))
-
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        depth = len(self.stack)
-        path = self._paths.next_of(id(module), self.stack[-1].path if depth else "")
-        call = Call(path, module, shape_of((*args, *kwargs.values())))
-        if self._on_input and (known := self._on_input(call, args, kwargs)) is not None:
-            return known
-        self.stack.append(call)
+        stack = self._execution.stack
+        depth, caller = len(stack), stack[-1] if stack else None
+        path = self._paths.next_of(id(module), caller.path if caller else "")
+        number = self._counts[path] = self._counts.get(path, -1) + 1
+        call = ModuleCall(path, number, module, shape_of((*args, *kwargs.values())), caller)
+        for observer in self._observers:
+            if (known := observer.enter(call, args, kwargs)) is not None:
+                return known
+        stack.append(call)
         output = module._call_impl(*args, **kwargs)
-        del self.stack[depth:]  # With any calls that ended in an error which the model caught.
-        if self._on_output:
-            self._on_output(call, output)
+        del stack[depth:]  # With any calls that ended in an error which the model caught.
+        if self._patches and (patch := self._patches.get(call.site, self._patches.get(path))):
+            output = patch(output)
+        for observer in self._observers:
+            observer.leave(call, output)
         return output

@@ -14,6 +14,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.flop_counter import flop_registry
 
 from workbench.catalog.quiet import Quiet
+from workbench.engine.flops import own_flops
 
 aten = torch.ops.aten
 
@@ -83,7 +84,7 @@ def outcome(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...
     try:
         with counter:
             if func in _RECURRENT:
-                result = _recur(func, operands, counter)
+                result = _recur(func, operands)
             else:
                 result = func(*operands, **{name: _thaw(value) for name, value in kwargs})
     except Exception as error:
@@ -95,7 +96,8 @@ def outcome(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...
     is_operand = isinstance(result, Tensor) and bool(operands) and result is operands[0]
     if is_operand and Form.of(result) != args[0]:
         raise NeedsValues  # A fake tensor cannot change its shape in place.
-    return Outcome(_forms(result), counter.flops, is_operand)
+    flops = own_flops(func, operands, result) if func in _RECURRENT else counter.flops
+    return Outcome(_forms(result), flops or 0, is_operand)
 
 
 def _thaw(frozen: Any) -> Any:
@@ -114,12 +116,11 @@ def _forms(result: Any) -> Any:
     return Form.of(result) if isinstance(result, Tensor) else result
 
 
-def _recur(func: Any, operands: Sequence[Any], counter: "_Flops") -> Any:
+def _recur(func: Any, operands: Sequence[Any]) -> Any:
     """The meta device would go through the steps one by one, and they are all alike."""
     inputs, *others = operands
     time = int(others[-1])  # batch_first
     output, *states = func(inputs.narrow(time, 0, 1), *others)
-    counter.flops *= inputs.shape[time]
     steps = output.new_empty(inputs.shape[time], inputs.shape[1 - time], output.shape[-1])
     return steps.transpose(0, time), *states
 
@@ -142,7 +143,9 @@ class _Flops(Quiet):
         if func is aten.native_batch_norm.default:  # Its meta kernel takes milliseconds.
             return torch.empty_like(args[0]), args[0].new_empty(0), args[0].new_empty(0)
         result = func(*args, **kwargs)
-        if formula:
+        if not formula:
+            self.flops += own_flops(func, args, result) or 0
+        else:
             if args[0].dtype != args[1].dtype:
                 raise NeedsValues  # The meta device lets this pass, and real ones mostly do not.
             self.flops += formula(*args, **kwargs, out_val=result)

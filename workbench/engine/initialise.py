@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from workbench.engine.calls import module_paths
-from workbench.engine.sandbox import devices_of, random_state, sandbox
+from workbench.engine.sandbox import devices_of, isolate, random_state
 from workbench.engine.weights import own_tensors
 from workbench.rows.errors import TableError, first_line, suggest
 from workbench.rows.row import join
@@ -58,7 +58,7 @@ def own_reset(module: nn.Module) -> Callable[[], None] | None:
 def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]:
     """As the constructors do it: children first, then what their owner does to them."""
     modules = list(dict.fromkeys(module for _, module in rows))
-    with sandbox(modules, "copy") as originals:
+    with isolate(rows) as sandbox:
         before = {tensor: tensor._version for m in modules for tensor in own_tensors(m).values()}
         for module in sorted(modules, key=lambda module: sum(1 for _ in module.modules())):
             if reset := own_reset(module):
@@ -67,7 +67,7 @@ def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]
         advance = random_state(devices_of(modules))
     advance()
     for tensor, version in before.items():
-        old = originals[id(tensor)]
+        old = sandbox.original(tensor)
         if tensor._version != version or not (
             is_lazy(old) or old.is_meta or torch.equal(tensor, old)
         ):

@@ -8,11 +8,10 @@ from torch import nn
 
 from workbench.catalog.graph import Graph
 from workbench.catalog.kind import Kind
-from workbench.catalog.memory import NoRoom
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.engine.arguments import inputs_of
-from workbench.engine.calls import Call, CallTracker
+from workbench.engine.observers import ModuleCall
 from workbench.rows.errors import TableError, describe_row, first_line
 from workbench.rows.options import format_shape
 
@@ -26,7 +25,7 @@ class SizeFix(NamedTuple):
     needs: int
 
 
-def size_fix(call: Call) -> SizeFix | None:
+def size_fix(call: ModuleCall) -> SizeFix | None:
     kind, shape = kind_of(type(call.module)), call.input
     if not (kind and kind.reads and _is_one_shape(shape) and _rank_fits(kind, call)):
         return None
@@ -39,7 +38,9 @@ def size_fix(call: Call) -> SizeFix | None:
     return None
 
 
-def explain(error: Exception, call: Call, source: str | None = None, operation: str = "") -> str:
+def explain(
+    error: Exception, call: ModuleCall, source: str | None = None, operation: str = ""
+) -> str:
     """Why `call` failed. `source` is the row that fed it, and `operation` what torch was doing."""
     shape = call.input
     if isinstance(error, TableError) and isinstance(call.module, Graph | Operator):
@@ -73,22 +74,11 @@ def _lacks_row(error: Exception, module: nn.Module) -> bool:
     return isinstance(error, IndexError) and str(error).endswith("out of range")
 
 
-def run_or_refuse(tracker: CallTracker, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A forward pass whose failure is a TableError on the row where it arose."""
-    try:
-        return tracker.run(args, kwargs)
-    except NoRoom:
-        raise
-    except Exception as error:
-        failed = tracker.failed(args)
-        raise TableError(explain(error, failed), row=failed.path) from error
-
-
 def _is_one_shape(shape: Any) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
 
 
-def _rank_fits(kind: Kind, call: Call) -> bool:
+def _rank_fits(kind: Kind, call: ModuleCall) -> bool:
     """With the wrong number of axes, matching one size would cure nothing."""
     any_rank = (
         nn.Linear | nn.GroupNorm | nn.BatchNorm1d | nn.SyncBatchNorm | nn.LayerNorm | nn.RMSNorm

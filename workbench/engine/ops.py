@@ -27,15 +27,18 @@ class Signature(NamedTuple):
     # By name: each argument's position and default.
     arguments: dict[str, tuple[int, Any]]
     is_mutable: bool
+    # Whether its result may be a view of its first operand, or that operand itself.
+    returns_operand: bool
 
 
 @cache
 def signature_of(func: Any) -> Signature:
     name = str(func.__name__).partition(".")[0].strip("_")
     if not isinstance(func, torch._ops.OpOverload):
-        return Signature(name, {}, False)
+        return Signature(name, {}, False, False)
     arguments = {arg.name: (at, arg.default_value) for at, arg in enumerate(func._schema.arguments)}
-    return Signature(name, arguments, func._schema.is_mutable)
+    is_alias = any(result.alias_info is not None for result in func._schema.returns)
+    return Signature(name, arguments, func._schema.is_mutable, is_alias)
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.catalog.quiet import Quiet
-from workbench.engine.fake import Fake, Form, NeedsValues, Outcome, aten, outcome
+from workbench.engine.fake import LAZY, Fake, Form, NeedsValues, Outcome, aten, outcome
+from workbench.engine.flops import own_flops
 from workbench.engine.nested import is_real_or_complex, tensors_in
+from workbench.engine.observers import Execution
 from workbench.engine.ops import Op, Value, signature_of
 
 # Masks and positions depend on no weight, and forwards branch on them. Up to this many elements
@@ -21,17 +23,21 @@ MAX_CONSTANT = 2**24
 # For the operations that take tokens or labels: the axis of their first operand that those number.
 _COUNTS = {"embedding": 0, "cross_entropy_loss": 1, "nll_loss_nd": 1}
 _CPU = torch.device("cpu")
+_NO_DISPATCH = Tensor.__torch_dispatch__
 # How `parameter.data = ...` announces itself.
 _SET_DATA = aten._has_compatible_shallow_copy_type.default
 
 
 class Recorder(Quiet):
-    """`where` gives the path of the running row, and `originals` what stand-ins stand for."""
+    """Lists a pass's operations. `originals` are the model's tensors, by their stand-ins' ids."""
 
-    def __init__(self, where: Callable[[], str], originals: Mapping[int, Tensor]) -> None:
+    def __init__(self, execution: Execution, originals: Mapping[int, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Op] = []
-        self._where = where
+        # The operations of a pass from before an edit, whose values this one may reuse.
+        self.earlier: Sequence[Op] = ()
+        # Not the execution, which refers to the recorder: a cycle would keep the model alive.
+        self._stack = execution.stack
         self._originals = originals
         self._values: dict[int, Value] = {}
         # Whether no tensor so far was sparse, quantised or of a subclass.
@@ -65,7 +71,7 @@ class Recorder(Quiet):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _SET_DATA:
             return self._set_data(*args)
-        op = Op(func, signature_of(func), [], {}, [], self._where())
+        op = Op(func, signature_of(func), [], {}, [], self._stack[-1].path if self._stack else "")
         self.ops.append(op)
         frozen = self._freeze(args, op.args, op.operands)
         named: tuple[Any, ...] = ()
@@ -117,9 +123,8 @@ class Recorder(Quiet):
 class FakeRecorder(Recorder):
     """Computes nothing that depends on a parameter or a float input, and changes no old tensor."""
 
-    def __init__(self, where: Callable[[], str], earlier: Sequence[Op] = ()) -> None:
-        super().__init__(where, {})
-        self._earlier = earlier
+    def __init__(self, execution: Execution, originals: Mapping[int, Tensor]) -> None:
+        super().__init__(execution, originals)
         self._copies: dict[int, Tensor] = {}
         # Real tensors that a fake one was written into, by their storage.
         self._spoilt: dict[int, Tensor] = {}
@@ -170,8 +175,8 @@ class FakeRecorder(Recorder):
     def _as_before(self, form: Form) -> Value | None:
         """The earlier pass's value for this operation, so that what came of it can be copied."""
         at = len(self.ops) - 1
-        if at < len(self._earlier) and self._earlier[at].func is self.ops[at].func:
-            for value in self._earlier[at].outputs or ():
+        if at < len(self.earlier) and self.earlier[at].func is self.ops[at].func:
+            for value in self.earlier[at].outputs or ():
                 if value.form == form and not value.is_known and value.source is None:
                     return value
         return None
@@ -195,11 +200,10 @@ class FakeRecorder(Recorder):
 class RealRecorder(Recorder):
     """Runs each operation, and afterwards undoes any writes to the model's parameters."""
 
-    def __init__(
-        self, where: Callable[[], str], originals: Mapping[int, Tensor], model: nn.Module
-    ) -> None:
-        super().__init__(where, originals)
-        self._guarded = {_storage(p) for p in model.parameters() if not is_lazy(p)} - {0}
+    def __init__(self, execution: Execution, originals: Mapping[int, Tensor]) -> None:
+        super().__init__(execution, originals)
+        shared = (t for t in originals.values() if isinstance(t, nn.Parameter) and not is_lazy(t))
+        self._guarded = set(map(_storage, shared)) - {0}
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
@@ -209,7 +213,9 @@ class RealRecorder(Recorder):
                     self._overwritten.append((tensor, tensor.clone()))
         op.is_backward = torch._C._current_graph_task_id() != -1
         result = op.func(*args, **kwargs)
-        if len(op.operands) > 1 and (found := _outcome_if_any(op.func, key)):
+        if (flops := own_flops(op.func, args, result)) is not None:
+            op.flops = flops
+        elif len(op.operands) > 1 and (found := _outcome_if_any(op.func, key)):
             op.flops = found.flops
         return result
 
@@ -261,7 +267,10 @@ def _fakes(result: Any, device: torch.device) -> Any:
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_dense and type(tensor) in (Tensor, nn.Parameter)
+    # A subclass of Parameter is plain too, unless it takes over the operations.
+    cls = type(tensor)
+    is_parameter = issubclass(cls, nn.Parameter) and cls not in LAZY
+    return is_dense and (cls is Tensor or (is_parameter and cls.__torch_dispatch__ is _NO_DISPATCH))
 
 
 def _storage(tensor: Tensor) -> int:

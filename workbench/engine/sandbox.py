@@ -1,76 +1,93 @@
 """Lets a model run and leaves no trace: not in its tensors, attributes, hooks or random state."""
 
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
 from workbench.engine import interrupts
-from workbench.engine.contents import Contents, HookState, stored_tensors
-from workbench.engine.devices import Placement
+from workbench.engine.calls import module_paths
+from workbench.engine.contents import Contents, stored_tensors
 from workbench.engine.spread import require_whole
+from workbench.engine.stand_ins import StandIns
 from workbench.engine.turns import turn
 
-Tensors = Literal["keep", "share", "copy"]
+# Which tensors are copied. With "buffers" the parameters' stand-ins share their storage, and with
+# "none" there are no stand-ins. In both cases the caller must guard against writes.
+Copies = Literal["all", "buffers", "none"]
 
 _looking = ContextVar("looking", default=False)
 # Whether this thread is in a sandbox, whose passes are no part of any training.
 is_looking: Callable[[], bool] = _looking.get
 
 
+@dataclass(frozen=True)
+class Sandbox:
+    """A model while it is isolated. The modules are the same objects, with other tensors."""
+
+    rows: Sequence[tuple[str, nn.Module]]
+    # What the model held before, and will hold again.
+    contents: Contents
+    stand_ins: StandIns
+
+    @property
+    def model(self) -> nn.Module:
+        return self.rows[0][1]
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """The model's own tensor for a stand-in. Any other tensor is its own original."""
+        return self.stand_ins.originals.get(id(tensor), tensor)
+
+
 @contextmanager
-def sandbox(
-    modules: Sequence[nn.Module], tensors: Tensors, contents: Contents | None = None
-) -> Iterator[dict[int, Tensor]]:
-    """Undo all that happens to the modules. Gives the model's tensors by their stand-ins' ids.
+def isolate(
+    model: nn.Module | Sequence[tuple[str, nn.Module]], copies: Copies = "all", *others: Any
+) -> Iterator[Sandbox]:
+    """Undo all that happens to a model, to the `others` and to the global random generators.
 
-    With "copy" the tensors have copies standing in for them. With "share" the parameters'
-    stand-ins share their storage, and with "keep" there are none: the caller guards against writes.
+    The model may be given as its `module_paths`. `others` are such as a loss module or a batch.
     """
+    rows = module_paths(model) if isinstance(model, nn.Module) else model
+    modules = [module for _, module in rows]
     require_whole(modules)
-    stand_ins: dict[int, Tensor] = {}
-    originals: dict[int, Tensor] = {}
-
-    def stand_in(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) not in stand_ins:
-            stand_ins[id(value)] = _stand_in(value, copy_parameters=tensors == "copy")
-            originals[id(stand_ins[id(value)])] = value
-        return stand_ins[id(value)]
-
+    given = tree_leaves(others)
     with ExitStack() as stack:
         stack.enter_context(turn())
         stack.enter_context(interrupts.held())
         stack.callback(_looking.reset, _looking.set(True))
         stack.enter_context(torch.inference_mode(False))
-        contents = contents or Contents(modules)
+        # A batch's bare tensors are copied on their way into the model.
+        contents = Contents(modules, *(value for value in given if not isinstance(value, Tensor)))
+        reachable = contents.reachable
+        if copies == "none" and (hooks := _forward_hooks(modules)):
+            # What a hook would collect from fake tensors is of no use.
+            stack.callback(Contents((), *hooks).restore)
         stack.callback(contents.restore)
-        if tensors == "keep":  # What a hook would collect from fake tensors is of no use.
-            hooks = HookState(modules)
-            stack.callback(hooks.restore)
-            stack.callback(Contents((), *hooks.containers).restore)
-        else:
-            contents.replace_values(stand_in)
-        stack.callback(random_state(devices_of(modules)))
+        replaced = [] if copies == "none" else reachable.tensors
+        stand_ins = StandIns(replaced, reachable.iterators, copy_parameters=copies == "all")
+        if replaced or reachable.iterators:
+            contents.replace_values(stand_ins)
+        devices = {t.device for t in (*reachable.tensors, *given) if isinstance(t, Tensor)}
+        stack.callback(random_state(devices))
         if "torch._dynamo" in sys.modules:  # Compiled code would hide its rows from the caller.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(interrupts.released())
-        yield originals
+        yield Sandbox(rows, contents, stand_ins)
 
 
-def _stand_in(tensor: Tensor, *, copy_parameters: bool) -> Tensor:
-    if is_lazy(tensor):
-        return Placement().move(tensor)
-    if not isinstance(tensor, nn.Parameter):
-        return tensor.detach().clone().requires_grad_(tensor.is_leaf and tensor.requires_grad)
-    data = tensor.detach()
-    return nn.Parameter(data.clone() if copy_parameters else data, tensor.requires_grad)
+def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
+    registry = nn.modules.module
+    stores = [registry._global_forward_hooks, registry._global_forward_pre_hooks]
+    stores += [store for m in modules for store in (m._forward_hooks, m._forward_pre_hooks)]
+    return [hook for store in filter(None, stores) for hook in store.values()]
 
 
 def devices_of(modules: Iterable[nn.Module]) -> set[torch.device]:
@@ -78,7 +95,11 @@ def devices_of(modules: Iterable[nn.Module]) -> set[torch.device]:
 
 
 def random_state(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """A function that puts the CPU's and the devices' generators back to where they are now."""
+    """A function that puts the global generators back: Python's, NumPy's and torch's.
+
+    Of torch's, those are the CPU's and the given devices'.
+    """
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     cpu = torch.get_rng_state()
     others = [
         (backend := torch.get_device_module(device), backend.get_rng_state(device), device)
@@ -87,6 +108,8 @@ def random_state(devices: Iterable[torch.device]) -> Callable[[], None]:
     ]
 
     def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         for backend, state, device in others:
             backend.set_rng_state(state, device)

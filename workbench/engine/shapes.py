@@ -10,6 +10,8 @@ from torch import nn
 
 from workbench.catalog.onnx.control import Unknown
 from workbench.engine.fake import LAZY
+from workbench.engine.lost_batch import lost_batch
+from workbench.engine.overwrites import overwritten
 from workbench.engine.read import children_of
 from workbench.engine.trace import Trace
 from workbench.engine.widths.demands import find_fix
@@ -53,7 +55,7 @@ def shapes(trace: Trace) -> pd.DataFrame:
 def _problems(trace: Trace) -> dict[str, str]:
     unknown = {path: module.problem for path, module in trace.rows if isinstance(module, Unknown)}
     if trace.failure is None:
-        return unknown
+        return unknown | overwritten(trace) | lost_batch(trace)
     path, text = trace.failure.call.path, trace.failure.describe()
     if (fix := find_fix(trace)) and fix.path != path:
         text += f" To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."

@@ -2,30 +2,27 @@
 
 import sys
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
 
-import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from workbench.engine import interrupts
-from workbench.engine.calls import Call, CallTracker, module_paths
+from workbench.engine.calls import module_paths
 from workbench.engine.contents import Contents
-from workbench.engine.devices import as_tensors, call_arguments
+from workbench.engine.devices import as_tensors
 from workbench.engine.fake import NeedsValues
 from workbench.engine.mismatch import explain, size_fix
-from workbench.engine.nested import differentiable, map_tensors, tensors_in
+from workbench.engine.nested import differentiable, tensors_in
+from workbench.engine.observers import ModuleCall
 from workbench.engine.ops import Op, Value
-from workbench.engine.recorder import FakeRecorder, RealRecorder
-from workbench.engine.sandbox import Tensors, sandbox
+from workbench.engine.run import ForwardError, run
+from workbench.engine.sandbox import isolate
 from workbench.engine.spans import Earlier, Span, Spans
 from workbench.engine.spread import SHARDED, is_sharded
-from workbench.engine.turns import turn
-from workbench.rows.errors import TableError, describe_row, first_line
+from workbench.rows.errors import describe_row, first_line
 from workbench.rows.options import format_shape
 
 Way = Literal["fake", "real", "gradients"]
@@ -59,7 +56,7 @@ _PLAIN_OPS = (
 
 @dataclass(frozen=True)
 class Failure:
-    call: Call
+    call: ModuleCall
     error: Exception
     # The operation that raised it, unless the forward's own code did.
     op: Op | None
@@ -82,6 +79,7 @@ class Trace:
     rows: Sequence[tuple[str, nn.Module]]
     way: Way
     training: bool | None = None
+    example: Any = None
     ops: list[Op] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     given: list[Value] = field(default_factory=list)
@@ -165,54 +163,38 @@ def one_pass(
     earlier: Earlier | None = None,
 ) -> Trace:
     """`training` puts all rows into that mode for the pass."""
-    model, found, example = rows[0][1], Trace(rows, way, training), as_tensors(example)
-
-    def where() -> str:
-        return tracker.running or ""
-
-    with ExitStack() as stack:
+    found = Trace(rows, way, training, example := as_tensors(example))
+    spans, is_fake = Spans(example, earlier), way == "fake"
+    with isolate(rows, "none" if is_fake else "buffers", example) as sandbox:
+        found.contents = sandbox.contents
         modules = [module for _, module in rows]
-        stack.enter_context(turn())
-        found.contents = Contents(modules)
-        tensors: Tensors = "keep" if way == "fake" else "share"
-        originals = stack.enter_context(sandbox(modules, tensors, found.contents))
-        stack.enter_context(interrupts.held())
-        stack.enter_context(torch.set_grad_enabled(way == "gradients"))
-        if way != "gradients":
-            # Below autograd, linear, reshape and attention arrive whole. Inference mode would do
-            # that too, but leave tensors in a forward's caches that no training could use.
-            stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
         for module in modules if training is not None else filter(attrgetter("training"), modules):
             if isinstance(module, _BatchNorm):
                 vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
             elif training is not None:
                 vars(module)["training"] = training
-        recorder = (
-            FakeRecorder(where, earlier.ops if earlier else ())
-            if way == "fake"
-            else RealRecorder(where, originals, model)
-        )
-        spans = Spans(recorder, earlier)
-        tracker = CallTracker(rows, spans.leave, spans.enter)
-        found.given = list(map(recorder.given, tensors_in(example)))
         try:
-            with recorder:
-                args, kwargs = call_arguments(example, model)
-                if way == "gradients":
-                    args, kwargs = map_tensors(differentiable, (args, kwargs))
-                output = tracker.run(args, kwargs)
-            found.results = list(map(recorder.value, tensors_in(output)))
-        except Exception as error:
-            if isinstance(error, TableError) and not tracker.stack:
-                raise
-            call = tracker.failed(example)
-            op = recorder.ops[-1] if recorder.ops and recorder.ops[-1].outputs is None else None
-            last = spans.last_returned
-            source = last.call.path if last and last.output == call.input else None
-            # The traceback would keep a real pass's activations alive.
-            found.failure = Failure(call, error.with_traceback(None), op, source)
-        found.ops, found.spans = recorder.ops, spans.found
-        if way != "fake":
-            sized = (p for p in model.parameters() if not nn.parameter.is_lazy(p))
-            found.lazy_sizes = {id(originals.get(id(p), p)): p.numel() for p in sized}
+            execution = run(
+                sandbox,
+                example,
+                tensors="fake" if is_fake else "shared",
+                autograd=way == "gradients",
+                prepare=differentiable if way == "gradients" else None,
+                observers=[spans],
+            )
+            found.results = list(map(spans.recorder.value, tensors_in(execution.output)))
+        except ForwardError as error:
+            found.failure = _failure(error, spans)
+        found.ops, found.spans, found.given = spans.recorder.ops, spans.found, spans.given
+        if not is_fake:
+            sized = (p for p in sandbox.model.parameters() if not nn.parameter.is_lazy(p))
+            found.lazy_sizes = {id(sandbox.original(p)): p.numel() for p in sized}
     return found
+
+
+def _failure(failed: ForwardError, spans: Spans) -> Failure:
+    ops, last = spans.recorder.ops, spans.last_returned
+    op = ops[-1] if ops and ops[-1].outputs is None else None
+    source = last.call.path if last and last.output == failed.call.input else None
+    # The traceback would keep a real pass's activations alive.
+    return Failure(failed.call, failed.error.with_traceback(None), op, source)

@@ -1,10 +1,11 @@
 """One forward and backward pass, with every row's output and its gradient."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Number
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,24 +14,21 @@ from torch import Tensor, nn
 
 from workbench.catalog.memory import require_room, size_of
 from workbench.engine.arguments import example_of
-from workbench.engine.calls import CallTracker, module_paths
 from workbench.engine.devices import call_arguments, follow, model_placement
-from workbench.engine.mismatch import run_or_refuse
-from workbench.engine.nested import differentiable, map_tensors
+from workbench.engine.observers import Execution, ModuleCall, Observer
 from workbench.engine.read import read, unwrap
-from workbench.engine.sandbox import sandbox
-from workbench.probe import graph
+from workbench.engine.run import Prepare, run, with_input_gradients
+from workbench.engine.sandbox import isolate
 from workbench.probe.attention import Attention
+from workbench.probe.checkpointing import non_reentrant_checkpoints
 from workbench.probe.feeding import with_target
 from workbench.probe.keeper import Budget, Keeper, Record, Tap
 from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, own_loss, require_loss
 from workbench.probe.moment import Moment
 from workbench.probe.stats import Summary
-from workbench.rows.errors import TableError, first_line
+from workbench.rows.errors import TableError
 from workbench.rows.row import walk
-
-Result = TypeVar("Result")
 
 
 class Aim(NamedTuple):
@@ -86,14 +84,43 @@ class Pass:
             raise self.budget.refusal(path)
 
 
-def with_input_gradients(work: Callable[[Callable[[Tensor], Tensor]], Result]) -> Result:
-    """Gives `work` what makes an input differentiable or, if the model objects, what does not."""
-    try:
-        return work(differentiable)
-    except TableError as error:
-        if "requires_grad" not in error.cause.replace(" ", "_"):
-            raise
-    return work(lambda tensor: tensor)
+class _Capturer(Observer):
+    """Keeps the input and every row's output, with their gradients, and the attention maps."""
+
+    input: Tap
+    listener: AttentionListener
+
+    def __init__(self, budget: Budget) -> None:
+        self.keeper = Keeper(budget)
+
+    @contextmanager
+    def around_forward(self, execution: Execution) -> Iterator[None]:
+        args, kwargs = execution.args, execution.kwargs
+        self.input = Tap(args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs))
+        self.listener = AttentionListener(execution.stack)
+        with non_reentrant_checkpoints(), self.listener:
+            yield
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        self.keeper.add(call.path, output, self.listener.found)
+
+
+class _Objective:
+    """The loss of a pass, with its name and its aim."""
+
+    name: str
+    aim: Aim
+
+    def __init__(self, target: Any, loss: Loss | None) -> None:
+        self._target, self._loss = target, loss
+
+    def __call__(self, execution: Execution) -> Tensor:
+        if isinstance(self._loss, nn.Module):
+            self._loss.to(model_placement(execution.model).device)
+        target = follow(_as_array(self._target), execution.model)
+        value, self.name = compute_loss(execution.output, target, self._loss)
+        self.aim = _aim(value, execution.output, target, self._loss)
+        return value
 
 
 def run_batch(
@@ -111,7 +138,7 @@ def _run_batch(
     target: Any,
     loss: Loss | None,
     budget: Budget,
-    free: Callable[[Tensor], Tensor],
+    prepare: Prepare,
 ) -> Pass:
     modules = {path: row.module for path, _, row in walk(read(model))}
     model = unwrap(model)
@@ -119,42 +146,27 @@ def _run_batch(
     require_values(model)
     budget.require_rows(modules)
     _require_room(model)
-    keeper = Keeper(budget)
-    owners = [model, loss] if isinstance(loss, nn.Module) else [model]
-
-    with (
-        sandbox([part for owner in owners for part in owner.modules()], "copy"),
-        torch.enable_grad(),
-    ):
-        again = partial(
-            _again, Moment([*model.modules()]), model, call_arguments(example, model), budget
+    capturer, objective = _Capturer(budget), _Objective(target, loss)
+    with isolate(model, "all", example, loss if isinstance(loss, nn.Module) else None) as sandbox:
+        again = partial(_again, Moment(sandbox), model, call_arguments(example, model), budget)
+        execution = run(
+            sandbox, example, loss=objective, backward=True, prepare=prepare, observers=[capturer]
         )
-        args, kwargs = map_tensors(free, call_arguments(example, model))
-        source = Tap(args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs))
-        tracker = CallTracker(
-            module_paths(model), lambda call, output: keeper.add(call.path, output, listener.found)
-        )
-        with AttentionListener(tracker.stack) as listener:
-            output = run_or_refuse(tracker, args, kwargs)
-        target = follow(_as_array(target), model)
-        value, objective = compute_loss(output, target, loss)
-        aim = _aim(value, output, target, loss)
-        backward(value, {id(parameter) for parameter in model.parameters()})
-        weights = {
-            path: Record(parameter.detach(), parameter.grad)
-            for path, parameter in model.named_parameters()
-            if not nn.parameter.is_lazy(parameter)
-        }
-    calls = {path: [tap.record() for tap in row] for path, row in keeper.taps.items()}
+    assert execution.loss is not None
+    keeper = capturer.keeper
     return Pass(
-        calls,
-        weights,
-        source.record(),
-        value.item(),
-        objective,
+        {path: [tap.record() for tap in row] for path, row in keeper.taps.items()},
+        {
+            path: Record(parameter.detach(), parameter.grad)
+            for path, parameter in execution.parameters.items()
+            if not nn.parameter.is_lazy(parameter)
+        },
+        capturer.input.record(),
+        execution.loss.item(),
+        objective.name,
         modules,
-        listener.found,
-        aim,
+        capturer.listener.found,
+        objective.aim,
         again,
         budget,
         tuple(path for path in modules if path in keeper.left_out),
@@ -196,29 +208,6 @@ def _aim(value: Tensor, output: Any, target: Any, loss: Loss | None) -> Aim:
         node = node.next_functions[0][0]
     is_loss = node is not None and any(word in node.name() for word in ("Loss", "CrossEntropy"))
     return Aim(None, True, -1 if is_loss else 1)
-
-
-def backward(loss: Tensor, own: set[int]) -> None:
-    """Fill in the `.grad` of the parameters whose ids are `own`, and of no other tensor.
-
-    `backward(inputs=...)` would do that, but reentrant checkpoints refuse it.
-    """
-    if not loss.requires_grad:
-        return
-    before = [(leaf, leaf.grad) for leaf in _leaves(loss) if id(leaf) not in own]
-    for leaf, _ in before:
-        leaf.grad = None
-    try:
-        loss.backward()
-    except RuntimeError as error:
-        raise TableError(f"The backward pass fails: {first_line(error)}") from error
-    finally:
-        for leaf, gradient in before:
-            leaf.grad = gradient
-
-
-def _leaves(loss: Tensor) -> Iterator[Tensor]:
-    return (node.variable for node in graph.walk(loss.grad_fn) if hasattr(node, "variable"))
 
 
 def _as_array(target: Any) -> Any:

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.engine.calls import CallTracker, module_paths
-from workbench.engine.devices import call_arguments
-from workbench.engine.mismatch import run_or_refuse
-from workbench.engine.nested import differentiable, map_tensors, tensors_in
+from workbench.engine.nested import differentiable, tensors_in
 from workbench.engine.overlap import Overlap
-from workbench.engine.sandbox import sandbox
+from workbench.engine.run import run
+from workbench.engine.sandbox import isolate
 from workbench.rows.errors import TableError
 from workbench.rows.options import format_shape
 
@@ -50,15 +48,12 @@ def outputs(
     model: nn.Module, example: Any, *, gradients: bool, training: Collection[nn.Module] = ()
 ) -> list[Tensor]:
     """With only the modules of `training` in train mode, so that dropout adds no noise."""
-    rows = module_paths(model)
-    with sandbox([module for _, module in rows], "copy"), torch.set_grad_enabled(gradients):
-        for _, module in rows:
+    with isolate(model, "all", example) as sandbox:
+        for _, module in sandbox.rows:
             module.training = module in training
-        args, kwargs = call_arguments(example, model)
-        if gradients:
-            args, kwargs = map_tensors(differentiable, (args, kwargs))
-        output = run_or_refuse(CallTracker(rows), args, kwargs)
-        return [tensor.detach() for tensor in tensors_in(output)]
+        prepare = differentiable if gradients else None
+        output = run(sandbox, example, autograd=gradients, prepare=prepare).output
+    return [tensor.detach() for tensor in tensors_in(output)]
 
 
 def drift(

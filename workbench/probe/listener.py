@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.engine.calls import Call
 from workbench.engine.nested import tensors_in
+from workbench.engine.observers import ModuleCall
 from workbench.probe.attention import Attention, Explicit, Fused, MultiHead, Weights
 from workbench.probe.recipes import Copies, Recipe, is_plain
 
@@ -45,13 +45,13 @@ class _Softmax(NamedTuple):
     """A softmax of scores. It is attention once it weights some values."""
 
     weights: Explicit
-    stack: tuple[Call, ...]
+    stack: tuple[ModuleCall, ...]
 
 
 class AttentionListener(TorchFunctionMode):
     """Every operation runs just as it was called, so the pass keeps its exact results."""
 
-    def __init__(self, stack: Sequence[Call]) -> None:
+    def __init__(self, stack: Sequence[ModuleCall]) -> None:
         super().__init__()
         self.found: list[Attention] = []
         self._stack = stack
@@ -140,7 +140,9 @@ class AttentionListener(TorchFunctionMode):
         bound.apply_defaults()
         return MultiHead(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
 
-    def _add(self, weights: Weights, began: Sequence[Call], ended: Sequence[Call]) -> None:
+    def _add(
+        self, weights: Weights, began: Sequence[ModuleCall], ended: Sequence[ModuleCall]
+    ) -> None:
         """The attention is of the innermost row that saw both its softmax and its values."""
         common = [first for first, last in zip(began, ended, strict=False) if first is last]
         if common and all(weights.shape):

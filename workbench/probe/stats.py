@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.engine.devices import convert
+
 SAMPLE_SIZE = 1 << 15
 QUANTILES = (0.005, 0.25, 0.5, 0.75, 0.995)
 
@@ -115,7 +117,7 @@ def _summary(values: Tensor) -> Summary:
     mean = low if low == high else values.mean().item()
     std = math.sqrt((values - mean).square_().mean().item())
     size = len(values)
-    sample = _sample(values).to("cpu", torch.float64, copy=True)
+    sample = convert(_sample(values), "cpu", torch.float64, copy=True)
     return Summary(
         count=count,
         nonfinite=count - size,

@@ -134,7 +134,8 @@ class _Probe:
 
     def _noise(self, like: Tensor) -> Tensor:
         kind = torch.complex64 if like.is_complex() else torch.float32
-        return torch.randn(like.shape, dtype=kind, generator=self._generator).to(like)
+        noise = torch.randn(like.shape, dtype=kind, generator=self._generator, device="cpu")
+        return noise.to(like)
 
     def _way(self, variables: Sequence[Tensor], least: float) -> Values:
         return {variable: self._direction(variable, least) for variable in variables}

@@ -13,7 +13,7 @@ from workbench.catalog.registry import kind_of
 from workbench.checks.rowwise.double import in_float64
 from workbench.checks.rowwise.replay import Entangled, Replay, Result, Values, real
 from workbench.checks.rowwise.verdicts import Verdict, by_row, skip
-from workbench.engine.devices import Device, best_device, model_placement, usable_device
+from workbench.engine.devices import Device, best_device, convert, model_placement, usable_device
 from workbench.rows.errors import TableError, first_line
 
 # Of the norm of the difference over the norm of the truth.
@@ -81,7 +81,7 @@ class _Comparison:
     def _moved(self, value: Tensor) -> Tensor:
         if value.is_complex():
             is_double = self._dtype is torch.float64
-            return value.to(self._device, torch.complex128 if is_double else torch.complex64)
+            return convert(value, self._device, torch.complex128 if is_double else torch.complex64)
         if value.is_floating_point():
             is_mask = value.isfinite() & (value < -_HUGE)
             value = value.masked_fill(is_mask, self._range.min).to(self._dtype)
@@ -99,9 +99,9 @@ class _Comparison:
         """Exact in any dtype, and of a size at which float16 neither overflows nor underflows."""
         generator, found = torch.Generator().manual_seed(0), []
         for output in outputs:
-            noise = torch.randint(-16, 17, output.shape, generator=generator).to(output)
+            noise = torch.randint(-16, 17, output.shape, generator=generator, device="cpu")
             scale = 2.0 ** -(4 + output.numel().bit_length() // 4)
-            found.append(noise * scale * (output.abs() < self._range.max))
+            found.append(noise.to(output) * scale * (output.abs() < self._range.max))
         return found
 
     def _compare(self, replay: Replay, truth: Result, found: Result, calm: bool) -> Verdict:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from workbench.catalog.onnx.operator import Operator
 from workbench.checks.rowwise.visits import OBJECTS, Visit
 from workbench.checks.seeds import seeded
-from workbench.engine.calls import Call, CallTracker
 from workbench.engine.nested import is_real_or_complex, map_tensors
-from workbench.probe.batch import backward
+from workbench.engine.observers import ModuleCall, Observer
+from workbench.engine.run import backpropagate, call_part
 from workbench.rows.errors import describe_row
 
 # By the recorded tensor that each stands for.
@@ -94,24 +94,15 @@ class Replay:
     def _forward(self, leaves: Values) -> list[Tensor]:
         # The clones are no leaves, so the code may change them in place.
         given = {tensor: leaf.clone() for tensor, leaf in leaves.items() if tensor is not leaf}
-        waiting = list(reversed(self._callees))
-        outputs: list[Tensor] = []
-
-        def stand_in(call: Call, args: Any, kwargs: Any) -> Any:
-            if not tracker.stack:
-                return None
-            if not waiting or (callee := waiting.pop()).module is not call.module:
-                raise Entangled("It calls other rows each time.")
-            if torch.is_grad_enabled():
-                outputs.extend(_copies((args, kwargs)))
-            return map_tensors(lambda tensor: given[tensor].clone(), callee.output, OBJECTS)
-
         rows = {part.module: part.path for part in (self.visit, *self._callees)}
-        tracker = CallTracker([(p, m) for m, p in rows.items()], on_input=stand_in)
-        output = tracker.run(*map_tensors(given.__getitem__, self.visit.arguments, OBJECTS))
+        output = call_part(
+            [(path, module) for module, path in rows.items()],
+            map_tensors(given.__getitem__, self.visit.arguments, OBJECTS),
+            [callees := _RecordedCallees(self._callees, given)],
+        )
         if self._callees and len(_tensors(output)) != len(_tensors(self.visit.output)):
             raise Entangled("It gathers its output with hooks.")
-        return outputs + _copies(output)
+        return callees.inputs + _copies(output)
 
     def _backward(
         self, outputs: list[Tensor], weights: Sequence[Tensor], leaves: Values
@@ -121,12 +112,30 @@ class Replay:
         with ExitStack() as stack:
             for callee in self._callees:
                 stack.enter_context(callee.module.register_forward_pre_hook(_refuse))
-            backward(sum(terms, torch.zeros(())), set(map(id, leaves.values())))
+            total = sum(terms, torch.zeros((), device="cpu"))
+            backpropagate(total, self.visit.sandbox, *leaves.values())
         found = {tensor: leaves[tensor].grad for tensor in self.variables}
         return {
             tensor: torch.zeros_like(leaves[tensor]) if gradient is None else gradient.to_dense()
             for tensor, gradient in found.items()
         }
+
+
+class _RecordedCallees(Observer):
+    """Gives what the called rows once returned without running them, and keeps their inputs."""
+
+    def __init__(self, callees: Sequence[Visit], given: Values) -> None:
+        self.inputs: list[Tensor] = []
+        self._waiting, self._given = list(reversed(callees)), given
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if call.caller is None:
+            return None
+        if not self._waiting or (callee := self._waiting.pop()).module is not call.module:
+            raise Entangled("It calls other rows each time.")
+        if torch.is_grad_enabled():
+            self.inputs += _copies((args, kwargs))
+        return map_tensors(lambda tensor: self._given[tensor].clone(), callee.output, OBJECTS)
 
 
 def _refuse(*_: Any) -> None:

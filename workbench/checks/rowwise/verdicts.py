@@ -14,7 +14,8 @@ from workbench.catalog.memory import is_out_of_memory
 from workbench.checks.rowwise.replay import Replay
 from workbench.checks.rowwise.visits import Visit, visited
 from workbench.engine.calls import module_paths
-from workbench.probe.batch import require_values, with_input_gradients
+from workbench.engine.run import with_input_gradients
+from workbench.probe.batch import require_values
 from workbench.rows.errors import describe_row, first_line
 
 # A recurrent cell's first call has a state of zeros, and its later ones are all alike.

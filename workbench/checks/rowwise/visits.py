@@ -14,12 +14,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.checks.magnitudes import MASKED
 from workbench.checks.rowwise.double import in_float64, widened
 from workbench.checks.seeds import seeded
-from workbench.engine.calls import Call, CallTracker, module_paths
 from workbench.engine.contents import Contents
-from workbench.engine.devices import call_arguments
-from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.devices import convert
 from workbench.engine.nested import map_tensors
-from workbench.engine.sandbox import sandbox
+from workbench.engine.observers import Execution, ModuleCall, Observer
+from workbench.engine.run import run
+from workbench.engine.sandbox import Sandbox, isolate
 from workbench.engine.trace import is_lazy_row
 from workbench.rows.row import join
 
@@ -31,6 +31,7 @@ OBJECTS = 3
 class Visit:
     """One call of a row. Its tensors are copies, and require a gradient if the real ones did."""
 
+    sandbox: Sandbox
     path: str
     module: nn.Module
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -52,11 +53,10 @@ def visited(
     model: nn.Module, example: Any, device: torch.device, free: Callable[[Tensor], Tensor]
 ) -> Iterator[Visit]:
     """The root's call. Until the end of `with`, the model is a copy in float64 on the device."""
-    rows = module_paths(model)
-    modules = [module for _, module in rows]
-    with sandbox(modules, "share") as originals, seeded(0, [device]), torch.enable_grad():
-        if any(map(is_lazy_row, modules)):
-            run_or_refuse(CallTracker(rows), *call_arguments(example, model))
+    with isolate(model, "all", example) as sandbox, seeded(0, [device]), torch.enable_grad():
+        rows = sandbox.rows
+        if any(is_lazy_row(module) for _, module in rows):
+            run(sandbox, example, autograd=True)
         names = {
             tensor: join(path, name)
             for path, module in reversed(rows)
@@ -64,19 +64,14 @@ def visited(
             if isinstance(tensor, Tensor)
         }
         for tensor in names:
-            tensor.data = tensor.data.to(device, widened(tensor.dtype), copy=True)
-            # A hook on a weight is part of its backward.
-            for hook in (originals.get(id(tensor), tensor)._backward_hooks or {}).values():
-                tensor.register_hook(hook)
+            tensor.data = convert(tensor.data, device, widened(tensor.dtype), copy=True)
 
         def prepared(tensor: Tensor) -> Tensor:
-            tensor = tensor.to(device, widened(tensor.dtype))
+            tensor = convert(tensor, device, widened(tensor.dtype))
             return tensor if _is_mask(tensor) else free(tensor)
 
-        args, kwargs = map_tensors(prepared, call_arguments(example, model))
-        recorder = _Recorder(names)
-        with in_float64(), recorder:
-            run_or_refuse(CallTracker(rows, recorder.leave, recorder.enter), args, kwargs)
+        recorder = _Recorder(sandbox, names)
+        run(sandbox, example, autograd=True, prepare=prepared, observers=[recorder])
         yield recorder.root
 
 
@@ -85,11 +80,13 @@ def _is_mask(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and bool((tensor < -MASKED).any())
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(TorchFunctionMode, Observer):
+    """Records each call with copies of its inputs and outputs, and the tensors that it uses."""
+
     root: Visit
 
-    def __init__(self, names: dict[Tensor, str]) -> None:
-        self._names = names
+    def __init__(self, sandbox: Sandbox, names: dict[Tensor, str]) -> None:
+        self._sandbox, self._names = sandbox, names
         self._stack: list[Visit] = []
         self._copies = WeakIdKeyDictionary()
 
@@ -101,8 +98,14 @@ class _Recorder(TorchFunctionMode):
                 self._stack[-1].held[value] = self._names[value]
         return func(*args, **kwargs or {})
 
-    def enter(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        visit = Visit(call.path, call.module, self._copy((args, kwargs)), Contents([call.module]))
+    @contextmanager
+    def around_forward(self, execution: Execution) -> Iterator[None]:
+        with in_float64(), self:
+            yield
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments, contents = self._copy((args, kwargs)), Contents([call.module])
+        visit = Visit(self._sandbox, call.path, call.module, arguments, contents)
         # A compiled operation uses them unseen.
         visit.held = {p: self._names[p] for p in call.module.parameters(False) if p in self._names}
         if self._stack:
@@ -111,7 +114,7 @@ class _Recorder(TorchFunctionMode):
             self.root = visit
         self._stack.append(visit)
 
-    def leave(self, call: Call, output: Any) -> None:
+    def leave(self, call: ModuleCall, output: Any) -> None:
         while self._stack[-1].module is not call.module:  # It caught an error of a callee's.
             self._stack.pop()
         self._stack[-1].output = self._copy(output)

@@ -13,11 +13,11 @@ from workbench.checks.activity import Site
 from workbench.checks.examination import Examination, has_weights
 from workbench.checks.finding import Finding
 from workbench.checks.magnitudes import MASKED
-from workbench.checks.trial import Trial
-from workbench.engine.calls import Call, CallTracker
+from workbench.checks.trial import Trial, forward
+from workbench.engine import autograd_graph as graph
 from workbench.engine.devices import as_tensors
 from workbench.engine.nested import map_tensors, tensors_in
-from workbench.probe import graph
+from workbench.engine.observers import ModuleCall, Observer
 
 # The root mean square above which an input is large, and the first layer's answer to it.
 _LARGE, _LARGE_ANSWER = 15.0, 8.0
@@ -69,21 +69,27 @@ def standardised(trial: Trial) -> Trial:
 
 
 def _entry(trial: Trial) -> tuple[str, Tensor, Tensor] | None:
-    """The first row with weights that gets such an input, with that and its output."""
-    found: list[tuple[str, Tensor, Tensor]] = []
-    given: dict[str, list[Tensor]] = {}
+    with trial.copy() as sandbox:
+        forward(sandbox, trial.batches[0][0], entry := _Entry())
+    return entry.found
 
-    def enter(call: Call, args: Any, kwargs: Any) -> None:
-        inputs = tensors_in((args, kwargs))[:1] if has_weights(call.module) and not found else []
-        given[call.path] = [x.detach().float().clone() for x in inputs if _is_off(x)]
 
-    def leave(call: Call, output: Any) -> None:
-        for x, answer in zip(given[call.path], tensors_in(output), strict=False):
-            found.append((call.path, x, answer.detach().float().clone()))
+class _Entry(Observer):
+    """Finds the first row with weights that gets an input far from unit scale."""
 
-    with trial.copy():
-        trial.forward(trial.batches[0][0], CallTracker(trial.rows, leave, enter))
-    return found[0] if found else None
+    def __init__(self) -> None:
+        # Its path, that input and its output.
+        self.found: tuple[str, Tensor, Tensor] | None = None
+        self._inputs: dict[str, list[Tensor]] = {}
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        is_candidate = has_weights(call.module) and not self.found
+        inputs = tensors_in((args, kwargs))[:1] if is_candidate else []
+        self._inputs[call.path] = [x.detach().float().clone() for x in inputs if _is_off(x)]
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        for x, answer in zip(self._inputs[call.path], tensors_in(output), strict=False):
+            self.found = self.found or (call.path, x, answer.detach().float().clone())
 
 
 def _is_off(x: Tensor) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from workbench.checks import fixes
 from workbench.checks.finding import Finding, Fix
 from workbench.checks.magnitudes import usual_sizes
-from workbench.checks.trial import Trial
-from workbench.engine.calls import Call, CallTracker
+from workbench.checks.trial import Trial, forward
 from workbench.engine.nested import map_tensors, tensors_in
+from workbench.engine.observers import ModuleCall, Observer, Site
 from workbench.rows.errors import TableError
 
 
@@ -25,6 +25,23 @@ class _Step(NamedTuple):
     caller: str
     input: Tensor | None
     output: Tensor | None
+
+
+class _Steps(Observer):
+    """Records every call or, without `keep`, only the model's output."""
+
+    def __init__(self, keep: bool) -> None:
+        self.steps: list[_Step] = []
+        self._keep = keep
+        self._inputs: dict[Site, Tensor | None] = {}
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._inputs[call.site] = _first((args, kwargs)) if self._keep else None
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        if self._keep or call.caller is None:
+            caller = call.caller.path if call.caller else ""
+            self.steps.append(_Step(call.path, caller, self._inputs[call.site], _first(output)))
 
 
 def batch_mixing(trial: Trial) -> Finding | None:
@@ -55,7 +72,7 @@ class _Experiment:
         self._trial, self._example, self._axis, self._size = trial, example, axis, size
         # Each takes the place of a neighbour, which keeps masks valid and lengths sorted.
         places, generator = torch.arange(size, device="cpu"), torch.Generator().manual_seed(0)
-        flips = torch.randint(2, (size,), generator=generator)[places // 2]
+        flips = torch.randint(2, (size,), generator=generator, device="cpu")[places // 2]
         self._half = (places % 2 == flips) & (places ^ 1 < size)
         neighbours = (places ^ 1).clamp(max=size - 1)
         self._picks = (
@@ -106,25 +123,13 @@ class _Experiment:
         )
 
     def _run(self, picks: Tensor, *, keep: bool) -> list[_Step]:
-        steps: list[_Step] = []
-        given: dict[int, Tensor | None] = {}
-
         def pick(tensor: Tensor) -> Tensor:
             axes = [a for a in (self._axis, 0) if tensor.shape[a : a + 1] == (self._size,)]
             return tensor.index_select(axes[0], picks.to(tensor.device)) if axes else tensor
 
-        def enter(call: Call, args: Any, kwargs: Any) -> None:
-            given[len(tracker.stack)] = _first((args, kwargs)) if keep else None
-
-        def leave(call: Call, output: Any) -> None:
-            if keep or not tracker.stack:
-                caller = tracker.running or ""
-                steps.append(_Step(call.path, caller, given[len(tracker.stack)], _first(output)))
-
-        tracker = CallTracker(self._trial.rows, leave, enter)
-        with self._trial.copy(training=False):
-            self._trial.forward(map_tensors(pick, self._example), tracker)
-        return steps
+        with self._trial.copy(training=False) as sandbox:
+            forward(sandbox, map_tensors(pick, self._example), recorder := _Steps(keep))
+        return recorder.steps
 
     def _is_apart(self, moves: Sequence[Tensor]) -> bool:
         """Whether some axis has the samples, each of which moved only with its own half."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from workbench.checks import fixes
 from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Severity
-from workbench.probe import graph
+from workbench.checks.trial import forward
+from workbench.engine import autograd_graph as graph
 from workbench.probe.losses import prediction
 from workbench.rows.errors import TableError
 from workbench.rows.row import parent_path
@@ -138,13 +139,13 @@ def _reach(
     rows = {exam.last_layer, *(parent_path(path) for path in final if path)}
     scale = 1e4 * max(target.float().abs().nan_to_num(0, 0).amax().item(), 1)
     ends, (low, high) = [], values.detach().aminmax()
-    with trial.copy(), suppress(TableError):
+    with trial.copy() as sandbox, suppress(TableError):
         driven = [p for path, p in trial.model.named_parameters() if parent_path(path) in rows]
         for sign, is_random in ((1, True), (-1, True), (1, False), (-1, False)):
             for parameter in driven:
                 pattern = torch.randn_like(parameter) if is_random else float(parameter.ndim < 2)
                 parameter.data = torch.zeros_like(parameter) + sign * scale * pattern
-            ends.append(prediction(trial.forward(trial.batches[0][0])).float().flatten())
+            ends.append(prediction(forward(sandbox, trial.batches[0][0])).float().flatten())
     if len(ends) < 4 or (found := torch.cat(ends)).isnan().any():
         return None
     least, most = found.aminmax()

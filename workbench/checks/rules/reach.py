@@ -10,7 +10,7 @@ from workbench.checks import fixes
 from workbench.checks.course import Course
 from workbench.checks.examination import Examination
 from workbench.checks.finding import Finding, Fix, Order, Severity, named
-from workbench.probe import graph
+from workbench.engine import autograd_graph as graph
 from workbench.rows.row import ancestors, is_within, parent_path
 
 

@@ -69,7 +69,8 @@ def _twins(units: Tensor) -> Tensor:
 
 def _still_alike(weights: Tensor, gradients: Tensor) -> int:
     """Sorted along a random direction, copies are neighbours."""
-    direction = torch.randn(weights.shape[1], generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    direction = torch.randn(weights.shape[1], generator=generator, device="cpu")
     order = (weights @ direction.to(weights)).argsort()
     is_near = torch.ones(max(len(order) - 1, 0), dtype=torch.bool, device=weights.device)
     for values, tolerance in ((weights[order], _WEIGHTS), (gradients[order], _GRADIENTS)):

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, version_converter
 from torch import Tensor, nn
 
 from workbench.engine.nested import map_tensors
-from workbench.engine.sandbox import sandbox
+from workbench.engine.sandbox import isolate
 from workbench.files.onnx import require
 from workbench.files.onnx.facts import CHANGED, graphs_in, subgraphs
 from workbench.files.onnx.functions import opsets_of
@@ -49,7 +49,7 @@ def export(
         "verbose": False,
         "output_names": outputs,
     }
-    with sandbox([*module.modules()], "share"), _quiet():
+    with isolate(module, "buffers"), _quiet():
         module.eval()
         try:
             with suppress(torch.onnx.OnnxExporterError, ValueError, TypeError):

@@ -14,11 +14,11 @@ from workbench.catalog.graph import Graph, plan_of
 from workbench.catalog.onnx.control import Unknown, WithGraphs
 from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
-from workbench.engine.calls import Call, CallTracker, module_paths
 from workbench.engine.devices import call_arguments
-from workbench.engine.mismatch import run_or_refuse
+from workbench.engine.observers import ModuleCall, Observer
 from workbench.engine.read import read, unwrap
-from workbench.engine.sandbox import sandbox
+from workbench.engine.run import run
+from workbench.engine.sandbox import isolate
 from workbench.engine.weights import own_tensors
 from workbench.files.onnx import facts, functions, nodes, pieces, signature
 from workbench.files.onnx.facts import facts_of, unpacked
@@ -48,20 +48,24 @@ def write_model(model: nn.Module, path: Path, example: Any) -> None:
 
 
 def _calls(model: nn.Module, example: Any) -> dict[nn.Module, tuple[Any, Any]]:
-    """What each module first gets and gives."""
-    given: dict[nn.Module, Any] = {}
-    found: dict[nn.Module, tuple[Any, Any]] = {}
+    with isolate(model, "buffers", example) as sandbox:
+        model.eval()
+        run(sandbox, example, tensors="shared", observers=[calls := _FirstCalls()])
+    return calls.found
 
-    def enter(call: Call, args: Any, kwargs: Any) -> None:
-        given.setdefault(call.module, args)
 
-    def leave(call: Call, output: Any) -> None:
-        found.setdefault(call.module, (given[call.module], output))
+class _FirstCalls(Observer):
+    """Keeps what each module first gets and gives."""
 
-    with sandbox([*model.modules()], "share"), torch.no_grad():
-        tracker = CallTracker(module_paths(model.eval()), leave, enter)
-        run_or_refuse(tracker, *call_arguments(example, model))
-    return found
+    def __init__(self) -> None:
+        self.found: dict[nn.Module, tuple[Any, Any]] = {}
+        self._given: dict[nn.Module, Any] = {}
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._given.setdefault(call.module, args)
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        self.found.setdefault(call.module, (self._given[call.module], output))
 
 
 class _Writer:

@@ -12,7 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from workbench.engine.runtime import lasting_class
-from workbench.engine.sandbox import sandbox
+from workbench.engine.sandbox import isolate
 from workbench.rows.errors import TableError
 
 
@@ -47,7 +47,7 @@ def unwrapped(module: nn.Module) -> tuple[nn.Module, list[Wrapper]]:
     chains: Any = bare._modules.pop("parametrizations") if is_parametrized else {}
     for name, chain in chains.items():
         # Computing it may step a power iteration, or draw random numbers.
-        with sandbox(list(module.modules()), "share"), torch.no_grad():
+        with isolate(module, "buffers"), torch.no_grad():
             computed = torch.empty_like(getattr(module, name), device="meta")
         if chain._parameters:
             bare._parameters[name] = nn.Parameter(computed)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.engine.observers import ModuleCall, Observer
+
 Node = Any
 
 # These move values about and leave them as they are. A last B is the start of "Backward".
@@ -18,20 +20,26 @@ _MOVES = re.compile(
 )
 
 
-class Clock:
+class NodeOwners(Observer):
     """Autograd numbers its nodes as it makes them, so a number tells which row was running."""
 
     def __init__(self) -> None:
         self._numbers: list[int] = [0]
         self._paths: list[str | None] = [None]
 
-    def note(self, path: str | None) -> None:
-        """From now on this row's own code runs or, with None, code outside the model."""
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._note(call.path)
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        self._note(call.caller.path if call.caller else None)
+
+    def _note(self, path: str | None) -> None:
         self._numbers.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
         self._paths.append(path)
 
     @property
     def now(self) -> str | None:
+        """The row whose own code is running, or None for code outside the model."""
         return self._paths[-1]
 
     def row_of(self, node: Node) -> str | None:

@@ -1,0 +1,62 @@
+"""The runner's observers and patches, against forward hooks."""
+
+import pytest
+import torch
+from torch import nn
+
+from workbench.engine.observers import Observer, Site
+from workbench.engine.run import ForwardError, run
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.head = nn.Linear(3, 3), nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.head(self.fc(self.fc(x)))
+
+
+class Outputs(Observer):
+    def __init__(self):
+        self.by_site = {}
+
+    def leave(self, call, output):
+        self.by_site[call.site] = output.clone()
+
+
+def test_an_observer_sees_each_call_as_a_forward_hook_does():
+    model, x, outputs, hooked = Twice(), torch.randn(4, 3), Outputs(), []
+    run(model, x, observers=[outputs])
+    for module in model.modules():
+        module.register_forward_hook(lambda _, __, output: hooked.append(output))
+    model(x)
+
+    assert list(outputs.by_site) == [("fc", 0), ("fc", 1), ("head", 0), ("", 0)]
+    torch.testing.assert_close(list(outputs.by_site.values()), hooked)
+
+
+def test_a_patch_replaces_one_call_or_all_calls_of_a_row():
+    model, x = Twice(), torch.randn(4, 3)
+    fc, head = model.fc, model.head
+    first = run(model, x, patches={Site("fc", 0): torch.tanh})
+    both = run(model, x, patches={"fc": torch.tanh})
+    torch.testing.assert_close(first.output, head(fc(fc(x).tanh())))
+    torch.testing.assert_close(both.output, head(fc(fc(x).tanh()).tanh()))
+
+
+def test_backward_fills_the_copies_and_not_the_model():
+    model, x = Twice(), torch.randn(4, 3)
+    execution = run(model, x, backward=True, loss=lambda execution: execution.output.sum())
+    assert model.fc.weight.grad is None
+    model(x).sum().backward()
+    torch.testing.assert_close(execution.parameters["fc.weight"].grad, model.fc.weight.grad)
+
+
+@pytest.mark.parametrize("tensors", ["real", "shared", "fake"])
+def test_a_failure_names_the_call(tensors):
+    model = Twice()
+    model.fc = nn.Linear(3, 5)
+    with pytest.raises(ForwardError) as caught:
+        run(model, torch.randn(4, 3), tensors=tensors)
+    assert caught.value.call.site == Site("fc", 1)
