@@ -111,6 +111,22 @@ def test_other_arguments_of_the_constructor_name_the_row_that_was_made_from_them
         wb.Workbench(Mlp(), torch.randn(5, 4)).set("", **options)
 
 
+@pytest.mark.parametrize("options", [{"has_bias": False}, {"act_name": "Tanh"}, {"sizes": [8, 8]}])
+def test_an_argument_that_was_stored_under_another_name_or_form_is_refused_too(options):
+    class Block(nn.Sequential):
+        def __init__(self, width=6, bias=True, act="ReLU", title="block"):
+            super().__init__(nn.Linear(width, 2 * width, bias), getattr(nn, act)())
+            self.has_bias, self.act_name = bias, act
+            self.title = title
+            self.sizes = [width, 2 * width]
+
+    bench = wb.Workbench(Block(), torch.randn(5, 6))
+    with pytest.raises(wb.TableError, match="Only the constructor of Block"):
+        bench.set("", **options)
+    bench.set("", title="first")
+    assert bench.model.title == "first"
+
+
 def test_a_width_that_several_layers_have_names_each_of_them():
     class Deep(nn.Sequential):
         def __init__(self, hidden):

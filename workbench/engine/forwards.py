@@ -164,22 +164,32 @@ def other_methods_use(cls: type, name: str) -> bool:
 def constructor_uses(cls: type, name: str) -> bool:
     """Whether the constructor does more with an attribute's value than to store it."""
     for code in _reachable(cls, "__init__"):
-        steps = list(_name_steps(code))
-        # In `self.name = value`, the value is loaded two steps before the store.
-        stored = {at - 2 for at, step in enumerate(steps) if step == ("STORE_ATTR", name)}
-        aliases = {name, *(steps[at][1] for at in stored if steps[at][0] == "LOAD")}
-        loads = (at for at, (kind, word) in enumerate(steps) if kind == "LOAD" and word in aliases)
-        if any(at not in stored for at in loads):
+        loaded: dict[bool, set[str]] = {True: set(), False: set()}
+        for statement in _statements(code):
+            is_store = any(s.opname == "STORE_ATTR" and s.argval == name for s in statement)
+            loaded[is_store].update(_loads(statement))
+        if not loaded[False].isdisjoint({name, *loaded[True]} - {*code.co_varnames[:1]}):
             return True
     return False
 
 
-def _name_steps(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """The instructions, with each load of a variable or an attribute as a step "LOAD"."""
-    for step in dis.get_instructions(code):
+def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
+    """The instructions in runs that each end with their stores, as `a, self.b = c, d` does."""
+    statement: list[dis.Instruction] = []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        statement.append(step)
+        stores_more = any(later.opname == "STORE_ATTR" for later in steps[at + 1 : at + 3])
+        # Newer Pythons load a value and its target with one instruction.
+        stores_more = stores_more and not isinstance(steps[at + 1].argval, tuple)
+        if step.opname.startswith(("STORE_", "POP_", "RETURN_")) and not stores_more:
+            yield statement
+            statement = []
+
+
+def _loads(statement: Sequence[dis.Instruction]) -> Iterator[str]:
+    """The variables and attributes that it reads. Of `config.size`, that is only `size`."""
+    for step, following in pairwise(statement):
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR")):
-            # Newer Pythons load two variables with one instruction.
             names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            yield from (("LOAD", name) for name in names)
-        elif step.opname != "EXTENDED_ARG":
-            yield step.opname, step.argval
+            yield from names[:-1] if following.opname == "LOAD_ATTR" else names
