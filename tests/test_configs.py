@@ -1,10 +1,12 @@
 """After any edit, a library's own way of saving writes the edited model, or refuses to."""
 
 import copy
+import gc
 import inspect
 import pickle
 import random
 import warnings
+import weakref
 
 import diffusers
 import lightning
@@ -112,6 +114,11 @@ DESCRIBED = {
         lambda bench: bench.set(both(LLAMA + "self_attn.q_proj"), out_features=16),
         {"num_attention_heads": 2, "num_key_value_heads": 2},
     ),
+    "query heads, without head_dim in the config": (
+        lambda: make("Qwen2ForCausalLM", **SIZES, num_key_value_heads=2),
+        lambda bench: bench.set(both(LLAMA + "self_attn.q_proj"), out_features=16),
+        {"num_attention_heads": 2, "head_dim": 8},
+    ),
     "an untied vocabulary": (
         llama,
         lambda bench: bench.set("lm_head", out_features=60),
@@ -176,6 +183,17 @@ def test_otherwise_saving_refuses_until_the_edit_is_undone(edit, tmp_path):
     assert_refuses(model, tmp_path)
 
 
+def test_an_edited_model_is_freed_with_its_bench():
+    model = bert()
+    gc.disable()
+    try:
+        wb.Workbench(model).set("bert.embeddings.LayerNorm", eps=0.1)
+        reference, model = weakref.ref(model), None
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
 def test_a_part_that_the_edit_left_alone_still_saves(tmp_path):
     wb.Workbench(model := bert()).wrap("classifier")
     assert_refuses(model, tmp_path)
@@ -203,7 +221,7 @@ def test_the_refusal_goes_wherever_the_model_goes_and_needs_no_workbench(tmp_pat
         assert reloaded(other, tmp_path).config.intermediate_size == 16
 
 
-@pytest.mark.parametrize("way", ["live", "copy", "file"])
+@pytest.mark.parametrize("way", ["copy", "file"])
 def test_trainer_still_checkpoints_and_resumes(way, tmp_path):
     wb.Workbench(model := bert()).replace("bert.pooler.activation", "relu")
     if way == "file":

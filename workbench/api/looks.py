@@ -1,7 +1,7 @@
 """Remembers a pass for as long as the model stays as it was."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -67,6 +67,11 @@ class Looks:
     def offer(self, made: Trace) -> None:
         self._add(made)
         self._is_unseen = True
+
+    def restamp(self, made: Trace) -> None:
+        """Keep a pass through a change of attributes that no forward reads."""
+        self._recent = [look for look in self._recent if look.trace is not made]
+        self.offer(replace(made, contents=None))
 
     def note_edit(self) -> None:
         """A pass keeps its model's tensors alive, which only the history may do for long."""

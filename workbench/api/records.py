@@ -1,6 +1,5 @@
 """The last part of every edit: the model's stored sizes and configs follow it."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -22,6 +21,6 @@ def update_records(
     amendments = Amendments(model, example, lambda: looks.recent(model))
     records.update(model, amendments)
     if latest and amendments.undo and amendments.keeps_pass:
-        looks.offer(replace(latest, contents=None))
+        looks.restamp(latest)
     followed = dict(amendments.followed)
     return amendments.undo, Report("", followed=followed, notes=tuple(amendments.notes))

@@ -13,6 +13,8 @@ from workbench.api.session import Session
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
 from workbench.conventions import COUNT
+from workbench.engine.configs.libraries import config_of
+from workbench.engine.derived import measure
 from workbench.engine.read import read
 from workbench.engine.widths.demands import may_be_width
 from workbench.engine.widths.follow import change_width
@@ -185,9 +187,15 @@ def _notes(surgery: Surgery) -> Iterator[str]:
     if unused := left_behind(ties, surgery.sizes):
         yield f"Unused by the example, and so left as they were: {few(unused)}."
     # A loss goes by these, and the example may have no labels to show that.
-    for name, size in {
-        s.name: s.store[s.name] for s in surgery.stale if COUNT.fullmatch(s.name)
-    }.items():
+    # Those that the layers or a config account for follow at the end of the edit.
+    counts = {
+        name: store[name]
+        for row, store, name, new in surgery.stale
+        if COUNT.fullmatch(name)
+        and measure(ties.modules[row], name) != new
+        and config_of(ties.modules[row]) is None
+    }
+    for name, size in counts.items():
         yield f"{name} is still {size}, as other tensors have that size."
     if before.failure:
         where = describe_row(before.failure.call.path)

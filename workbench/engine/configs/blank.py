@@ -12,10 +12,9 @@ from torch.overrides import TorchFunctionMode
 from workbench.engine.sandbox import random_state
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-_FILLS = {*filter(callable, vars(nn.init).values())} | {
-    getattr(Tensor, f"{name}_")
-    for name in ("normal", "uniform", "zero", "fill", "erfinv", "mul", "add", "clamp")
-}
+# By name, since transformers swaps `nn.init`'s functions for its own while it initialises.
+_FILLS = {name for name in vars(nn.init) if name[0] != "_" and name[-1] == "_"}
+_FILLS |= {"zero_", "fill_", "erfinv_", "mul_", "add_", "clamp_"}
 _MOST_ELEMENTS = 2**16
 
 
@@ -34,7 +33,8 @@ class _WeightsOnMeta(TorchFunctionMode):
             blank = func(*args, **{**kwargs, "device": "meta"})
             if func is torch.empty or blank.numel() > _MOST_ELEMENTS:
                 return blank
-        elif func in _FILLS:  # These are slow on the meta device, and do nothing there.
+        elif getattr(func, "__name__", None) in _FILLS:
+            # These are slow on the meta device, and do nothing there.
             target = args[0] if args else kwargs.get("tensor")
             if isinstance(target, Tensor) and target.is_meta:
                 return target

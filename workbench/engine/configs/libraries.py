@@ -66,6 +66,14 @@ def _changed(old: Values, new: Values) -> Values:
     return {name: v for name, v in new.items() if v is not old.get(name) and v != old.get(name)}
 
 
+def _implied_head_dim(values: Values) -> Values:
+    """Decoders such as Qwen2 read this key if it is there, though their configs lack it."""
+    keys = ("hidden_size", "num_attention_heads", "num_key_value_heads")
+    if not all(type(values.get(key)) is int and values[key] for key in keys):
+        return {}
+    return {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
+
+
 class TransformersConfig(Config):
     """`model.config` of a transformers model."""
 
@@ -78,7 +86,7 @@ class TransformersConfig(Config):
         if values.pop("id2label", None) is not None:
             values["num_labels"] = config.num_labels
         values.pop("label2id", None)
-        return values
+        return _implied_head_dim(values) | values
 
     def _parts(self, config: Any) -> dict[str, Any]:
         return {name: part for name, part in vars(config).items() if is_shared_config(part)}
@@ -115,7 +123,8 @@ class TransformersConfig(Config):
         self, path: str, config: Any, values: Values, *, same_head: bool
     ) -> Iterator[Setting]:
         parts, store = self._parts(config), vars(config)
-        for name, value in _changed(self._values(config), values).items():
+        old = self._values(config) | ({} if "head_dim" in store else _implied_head_dim(values))
+        for name, value in _changed(old, values).items():
             if name in parts:
                 yield from self._settings(path, parts[name], value, same_head=same_head)
             elif name == "num_labels":

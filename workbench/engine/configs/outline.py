@@ -70,7 +70,7 @@ class Difference(NamedTuple):
     @property
     def place(self) -> str:
         """It is the same for like layers of a list, and so outlasts their renumbering."""
-        return join(_POSITION.sub("*", self.path), self.name)
+        return join(without_positions(self.path), self.name)
 
     def describe(self, root: str) -> str:
         row = describe_row(join(root, self.path) if self.path else root)
@@ -87,22 +87,24 @@ class Difference(NamedTuple):
         return f"{row} has {self.name}={format_value(self.live)}, not {format_value(self.built)}"
 
 
+def without_positions(path: str) -> str:
+    return _POSITION.sub("*", path)
+
+
 def outline(model: nn.Module, *, adapters: bool = False) -> Outline:
     """Without `adapters`, a layer that peft has wrapped stands in its wrapper's place."""
     parts: dict[str, Part] = {}
     first_paths: dict[int, str] = {}
-
-    def visit(module: nn.Module, path: str, row: str) -> None:
+    pending = [(model, "", "")]
+    while pending:
+        module, path, row = pending.pop()
         children = children_of(module)
-        for name in () if adapters else conventions.ADAPTED_LAYERS:
-            if name in children and type(module).__module__.startswith("peft."):
-                return visit(children[name], path, join(row, name))
-        parts[path] = _part(module, path, row, tuple(children), first_paths)
-        for name, child in children.items():
-            visit(child, join(path, name), join(row, name))
-        return None
-
-    visit(model, "", "")
+        is_wrapper = not adapters and type(module).__module__.startswith("peft.")
+        if is_wrapper and (inner := [n for n in conventions.ADAPTED_LAYERS if n in children]):
+            pending.append((children[inner[0]], path, join(row, inner[0])))
+        else:
+            parts[path] = _part(module, path, row, tuple(children), first_paths)
+            pending += [(m, join(path, n), join(row, n)) for n, m in reversed(children.items())]
     return parts
 
 

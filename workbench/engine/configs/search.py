@@ -1,8 +1,12 @@
 """Looks for the config that describes an edited model, by building the model from it."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, islice
+from weakref import WeakKeyDictionary
+
+from torch import nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
@@ -10,11 +14,21 @@ from workbench.engine import interrupts
 from workbench.engine.configs.blank import without_weights
 from workbench.engine.configs.guesses import Changes, guesses, with_changes
 from workbench.engine.configs.libraries import Config, Values
-from workbench.engine.configs.outline import Aspect, Difference, Outline, differences, outline
+from workbench.engine.configs.outline import (
+    Aspect,
+    Difference,
+    Outline,
+    differences,
+    outline,
+    without_positions,
+)
 
 # How many models one search may build, and how many of its guesses it tries in pairs.
 _MOST_BUILDS = 60
 _MOST_PAIRED = 6
+# The last few that were built for each model, since the next edit starts from one of them.
+_MOST_KEPT = 8
+_BUILT: WeakKeyDictionary[nn.Module, dict[str, Outline]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -22,6 +36,7 @@ class Candidate:
     """A config, and how the edited model differs from the one that it builds."""
 
     values: Values
+    built: Outline
     # These would make the checkpoint fail to load, or compute something else.
     faults: list[Difference] = field(default_factory=list)
     # Attributes that still have the value which the constructor derived from the old config.
@@ -34,6 +49,10 @@ class Candidate:
     def distance(self) -> tuple[int, int, int]:
         return len(self.faults), len(self.doubtful), len(self.training)
 
+    @property
+    def wrong_lengths(self) -> set[str]:
+        return {fault.path for fault in self.faults if fault.aspect is Aspect.LENGTH}
+
     def breaks_nothing_of(self, other: "Candidate") -> bool:
         """Whether it describes every part of the model that `other` describes."""
         own, others = ({d[:3] for d in (*c.faults, *c.training)} for c in (self, other))
@@ -43,11 +62,17 @@ class Candidate:
 def built_outline(config: Config, values: Values) -> Outline | None:
     """None if the library rejects these values."""
     interrupts.deliver()
-    try:
-        with without_weights():
-            return outline(config.construct(values))
-    except Exception:  # Constructors reject a config with any kind of error.
-        return None
+    known, key = _BUILT.setdefault(config.module, {}), repr(values)
+    if key not in known:
+        try:
+            with without_weights():
+                known[key] = outline(config.construct(values))
+        except Exception:  # Constructors reject a config with any kind of error.
+            return None
+    known[key] = built = known.pop(key)
+    if len(known) > _MOST_KEPT:
+        del known[next(iter(known))]
+    return built
 
 
 class Search:
@@ -88,10 +113,16 @@ class Search:
         return safe if best.faults else best, best
 
     def _improve(self, current: Candidate) -> Candidate | None:
-        singles = guesses(current.values, [*current.faults, *current.doubtful, *current.training])
+        found = [*current.faults, *current.doubtful, *current.training]
+        general = self._in_all_like_layers(found, current.built)
+        singles = guesses(current.values, general)
+        if len(general) < len(found):  # A list in the config may have an entry for each layer.
+            for changes in guesses(current.values, found):
+                if all(type(key[-1]) is int for key in changes) and changes not in singles:
+                    singles.append(changes)
         # A width and a number of heads may only be valid together.
         pairs = ({**a, **b} for a, b in combinations(singles[:_MOST_PAIRED], 2) if not a.keys() & b)
-        for options in (singles, pairs if self._may_fit(current) else ()):
+        for options in (singles, pairs if current.faults and len(general) == len(found) else ()):
             better = []
             for candidate in self._improvements(current, options):
                 if not any(candidate.distance):
@@ -106,19 +137,21 @@ class Search:
             found = self._try(with_changes(current.values, changes))
             if found is None or found.distance >= current.distance:
                 continue
+            if found.wrong_lengths - current.wrong_lengths:
+                continue  # With fewer layers it has fewer faults, but is no closer.
             if len(found.faults) < len(current.faults) or found.breaks_nothing_of(current):
                 yield found
 
-    def _may_fit(self, current: Candidate) -> bool:
-        """No two numbers describe a list in which some layers have changed and others have not."""
-        faulty = {(d.place, d.path) for d in current.faults if d.aspect is Aspect.SIZE}
-        return bool(faulty) and all(
-            (place, path) in faulty
-            for fault in current.faults[:: max(len(current.faults) // 4, 1)]
-            for path in self._live
-            if fault.aspect is Aspect.SIZE
-            and (place := fault._replace(path=path).place) == fault.place
-        )
+    def _in_all_like_layers(self, found: list[Difference], built: Outline) -> list[Difference]:
+        """No single number describes a list in which some layers have changed and others not."""
+
+        def likeness(path: str) -> tuple[object, ...]:
+            part, (parent, _, name) = built.get(path), path.rpartition(".")
+            return (without_positions(parent), name, part and (part.cls, *part.shapes.values()))
+
+        layers = Counter(map(likeness, built))
+        changed = Counter((likeness(d.path), d.name) for d in found)
+        return [d for d in found if changed[likeness(d.path), d.name] >= layers[likeness(d.path)]]
 
     def _try(self, values: Values) -> Candidate | None:
         self._builds += 1
@@ -129,7 +162,7 @@ class Search:
         return (d for d in differences(self._live, built) if _identity(d) not in self._ignored)
 
     def _judge(self, values: Values, built: Outline) -> Candidate:
-        found = Candidate(values)
+        found = Candidate(values, built)
         for difference in self._differences(built):
             if difference.aspect is Aspect.TRAINING:
                 found.training.append(difference)
