@@ -28,11 +28,11 @@ def non_reentrant_checkpoints() -> Iterator[None]:
             function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
         )
 
-    CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = staticmethod(apply)
     try:
         yield
     finally:
         if replaced is None:
             del CheckpointFunction.apply
         else:
-            CheckpointFunction.apply = replaced  # type: ignore[method-assign]
+            CheckpointFunction.apply = replaced
