@@ -258,6 +258,23 @@ def test_trained_weights_are_offered_a_file_and_overwrite_no_other(open_file, fi
     assert "edits are back" not in notice
 
 
+def test_restoring_other_weights_after_a_save_is_unsaved_work(open_file, file):
+    wb.save(wb.load(file), file := file.with_name("m.safetensors"))
+    page = open_file(file, choice={"data": "digits"})
+    page.bench.replace("act", "gelu")
+    page.bench.fit(progress=False)
+    page.bench.undo()  # This keeps the trained model as version 1.
+    page.bench.redo()
+    page.bench.fit(progress=False)
+    page.document.save(file)
+    assert not page.kept["dirty"]
+
+    page.bench.restore(1)
+
+    assert not torch.equal(page.bench.model.fc.weight, wb.build(wb.load(file)).fc.weight)
+    assert (page.kept["dirty"], page.kept["trained"]) == (True, True)
+
+
 def test_writing_into_an_open_file_leaves_the_model_and_is_a_conflict(open_file, tmp_path):
     wb.save(model := cnn(), file := tmp_path / "m.safetensors")
     wb.save(cnn(), other := tmp_path / "other.safetensors")

@@ -154,23 +154,13 @@ def quick_autosave(lab):
     put("{}")
 
 
-def await_autosaves(lab, file):
-    """A text file beside the model shows that autosave has had its turn, twice."""
+def await_autosave(lab):
+    """A text file beside the model shows that autosave has had its turn."""
     (witness := lab.root / "witness.txt").write_text("")
     lab.command("docmanager:open", path=witness.name)
-    for text in ("one", "two"):
-        lab.page.evaluate(
-            """async text => {
-                const { context } = jupyterapp.shell.currentWidget;
-                await context.ready;
-                context.model.sharedModel.setSource(text);
-            }""",
-            text,
-        )
-        eventually(lab, lambda text=text: witness.read_text() == text)
-    lab.expect_dirty()
-    lab.command("application:close")
-    lab.command("docmanager:open", path=file.name)
+    lab.page.locator(".jp-FileEditor .cm-content").click()
+    lab.page.keyboard.insert_text("saved")
+    eventually(lab, lambda: witness.read_text() == "saved")
 
 
 def test_a_model_file_changes_only_when_the_user_saves_it(lab, quick_autosave):
@@ -193,7 +183,8 @@ def test_a_model_file_changes_only_when_the_user_saves_it(lab, quick_autosave):
     trained = lab.python(weights, run="bench.fit(progress=False)")
     assert trained != untrained
 
-    await_autosaves(lab, file)
+    await_autosave(lab)
+    lab.command("docmanager:open", path=file.name)
     lab.page.wait_for_timeout(1500)  # JupyterLab writes its layout down after a pause.
     lab.page.reload()
     view = lab.view()

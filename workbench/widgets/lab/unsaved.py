@@ -11,6 +11,8 @@ from workbench.widgets.lab.draft import Draft
 
 
 class Unsaved:
+    """Follows a session to tell whether it has edits or trained weights that no file has."""
+
     def __init__(
         self,
         session: Session,
@@ -22,7 +24,7 @@ class Unsaved:
         """`report` gets the draft's news whenever there is something to tell."""
         self._session, self._report = session, report
         self.draft = Draft(session, sources)
-        self.has_weights = False
+        self.has_weights = self._was_trained = False
         # The saved table's place in the history, or None if no undo leads to it.
         self._saved: tuple[int, Step | None] | None = None if is_edited else self._position()
         self._steps = 0
@@ -60,6 +62,8 @@ class Unsaved:
 
     def _changed(self, report: Report | None) -> None:
         if report:
+            # After a save, restoring a version may bring back other trained weights.
+            self.has_weights |= self._was_trained
             self._report(self.draft.news())
 
     def _run_began(self) -> None:
@@ -70,5 +74,5 @@ class Unsaved:
     def _stepped(self, steps: int) -> None:
         is_news, self._steps = steps > self._steps and not self.has_weights, steps
         if is_news:
-            self.has_weights = True
+            self.has_weights = self._was_trained = True
             self._report({})
