@@ -19,6 +19,7 @@ from tests.onnx_cases import (  # noqa: E402
     nodes_in,
     to_torch,
 )
+from tests.simulated_mps import on_mps  # noqa: E402
 from tests.test_devices import needs_cuda  # noqa: E402
 from workbench.catalog.registry import KINDS, kind_of  # noqa: E402
 from workbench.engine.nested import shape_of  # noqa: E402
@@ -128,3 +129,11 @@ def test_operators_pass_the_shape_gradient_and_parity_checks(device, tmp_path):
         ), case.name
     assert faults == {}
     assert len(with_gradients) > 85
+
+
+def test_each_operator_runs_without_float64_on_the_device(tmp_path):
+    for case in small_cases():
+        model, inputs = built(case.model, tmp_path), to_torch(list(case.data_sets[0][0]))
+        if not is_random(model):
+            expected = listed(model(*inputs))
+            torch.testing.assert_close(on_mps(model, inputs), expected, equal_nan=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
+from workbench.catalog.dtypes import convert
 from workbench.engine.arguments import Arguments, arguments_of
 from workbench.engine.nested import map_tensors, tensors_in
 from workbench.rows.errors import TableError, first_line
@@ -38,20 +39,6 @@ class Placement:
 
     def over(self, other: "Placement") -> "Placement":
         return Placement(self.device or other.device, self.dtype or other.dtype)
-
-
-def convert(
-    tensor: Tensor, device: Device | None, dtype: torch.dtype | None, *, copy: bool = False
-) -> Tensor:
-    """`Tensor.to`, but a dtype that MPS lacks is only ever made or read off that device.
-
-    From MPS, `.to("cpu", torch.float64)` in one step returns unwritten memory in torch 2.14.
-    """
-    if dtype in (torch.float64, torch.complex128):
-        return tensor.to(device=device).to(dtype=dtype, copy=copy)
-    if tensor.dtype in (torch.float64, torch.complex128):
-        return tensor.to(dtype=dtype).to(device=device, copy=copy)
-    return tensor.to(device=device, dtype=dtype, copy=copy)
 
 
 def placement_of(tensors: Iterable[Tensor]) -> Placement:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from workbench.catalog.dtypes import to_dtype, to_float64, to_same_as
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.types import (
     Alike,
@@ -121,7 +122,7 @@ def mod(A: Number, B: Number, *, fmod: int = 0) -> Tensor:
 @operator("Pow")
 def power(X: Number, Y: Fixed) -> Tensor:
     if not X.is_floating_point():
-        return (X.double() ** Y if Y.is_floating_point() else X**Y).to(X.dtype)
+        return to_same_as(to_float64(X) ** to_float64(Y) if Y.is_floating_point() else X**Y, X)
     # torch has quick ways for squares and roots, but only if it is given a number.
     is_number = type(Y) is Tensor and Y.is_cpu and not (Y.ndim or Y.requires_grad)
     return X ** float(Y) if is_number else (X**Y).to(X.dtype)
@@ -161,7 +162,7 @@ def prelu(X: Number, slope: Number) -> Tensor:
 def cast(input: Tensor, *, to: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
     if saturate and to.is_floating_point and to.itemsize == 1:
         input = input.float().clamp(torch.finfo(to).min, torch.finfo(to).max)
-    return input.to(to)
+    return to_dtype(input, to)
 
 
 @operator("CastLike")
@@ -194,10 +195,11 @@ def gemm(
     A, B = A.mT if transA and A.ndim > 1 else A, B.T if transB else B
     C = C if beta else None
     if not A.is_floating_point():
-        product = matmul(A, B) if alpha == 1 else alpha * matmul(A, B).double()
-        return (product if C is None else product + (C if beta == 1 else beta * C.double())).to(
-            A.dtype
-        )
+        product = matmul(A, B)
+        if alpha == 1 and (C is None or beta == 1):
+            return product if C is None else (product + C).to(A.dtype)
+        added = 0 if C is None else beta * to_float64(C)
+        return to_same_as(alpha * to_float64(product) + added, A)
     if C is not None and A.ndim == 2:
         return torch.addmm(C, A, B, alpha=alpha, beta=beta)
     product = A @ B if alpha == 1 else alpha * (A @ B)

@@ -1,10 +1,12 @@
 """Operators that make values from nothing but sizes. Without a tensor to go by, on the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.catalog.dtypes import device_for
 from workbench.catalog.holders import as_tensor
 from workbench.catalog.onnx.operator import Operator, operator
 from workbench.catalog.onnx.types import (
@@ -76,12 +78,24 @@ def range_(start: Fixed, limit: Fixed, delta: Fixed, *, stash_type: int = 1) -> 
 def eye_like(input: Fixed, *, dtype: torch.dtype | None = None, k: int = 0) -> Tensor:
     if input.ndim != 2:
         raise misshapen("input", f"it has {input.ndim} axes, not 2")
-    return torch.ones_like(input, dtype=dtype).triu(k).tril(k)
+    ones = torch.ones_like(input, dtype=dtype, device=device_for(dtype, input.device))
+    return ones.triu(k).tril(k)
 
 
-def generator(seed: float | None, device: torch.device) -> torch.Generator | None:
-    """With a seed, each call draws the same."""
-    return None if seed is None else torch.Generator(device).manual_seed(hash(seed))
+def random_like(
+    like: Tensor,
+    dtype: torch.dtype | None,
+    seed: float | None,
+    fill: Callable[..., Tensor],
+    *args: float,
+) -> Tensor:
+    """A tensor filled by `fill`. A seed gives the same values in each call, on any device."""
+    dtype = dtype or like.dtype
+    device = device_for(dtype, like.device)
+    if seed is None:
+        return fill(torch.empty(like.shape, dtype=dtype, device=device), *args)
+    values = torch.empty(like.shape, dtype=dtype, device="cpu")
+    return fill(values, *args, generator=torch.Generator("cpu").manual_seed(hash(seed))).to(device)
 
 
 _RANDOM: Any = {"deterministic": False, "differentiable": False}
@@ -96,9 +110,7 @@ def random_normal_like(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    return input.new_empty(input.shape, dtype=dtype).normal_(
-        mean, scale, generator=generator(seed, input.device)
-    )
+    return random_like(input, dtype, seed, Tensor.normal_, mean, scale)
 
 
 @operator("RandomUniformLike", **_RANDOM)
@@ -110,9 +122,7 @@ def random_uniform_like(
     high: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    return input.new_empty(input.shape, dtype=dtype).uniform_(
-        low, high, generator=generator(seed, input.device)
-    )
+    return random_like(input, dtype, seed, Tensor.uniform_, low, high)
 
 
 @operator("RandomNormal", **_RANDOM)
@@ -124,7 +134,7 @@ def random_normal(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    return random_normal_like(torch.empty(shape), dtype=dtype, mean=mean, scale=scale, seed=seed)
+    return random_like(torch.empty(shape, device="cpu"), dtype, seed, Tensor.normal_, mean, scale)
 
 
 @operator("RandomUniform", **_RANDOM)
@@ -136,4 +146,4 @@ def random_uniform(
     high: float = 1.0,
     seed: float | None = None,
 ) -> Tensor:
-    return random_uniform_like(torch.empty(shape), dtype=dtype, low=low, high=high, seed=seed)
+    return random_like(torch.empty(shape, device="cpu"), dtype, seed, Tensor.uniform_, low, high)

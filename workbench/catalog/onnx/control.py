@@ -102,7 +102,10 @@ def loop(
 ) -> Any:
     """Runs the graph `body` below it on the trip's number, the condition and the carried values."""
     body, carried = graphs[0], list(v_initial)
-    goes_on, trips = torch.tensor(True) if cond is None else cond, list[list[Tensor]]()
+    goes_on, trips = (
+        torch.tensor(True, device="cpu") if cond is None else cond,
+        list[list[Tensor]](),
+    )
     with _counting() as made:
         while (M is None or len(trips) < M) and _truth("cond", goes_on):
             # Exporters give a `while` the largest M, so a large one alone says nothing.
@@ -112,7 +115,7 @@ def loop(
                 raise _too_many(f"It would take {number} trips")
             if (total := next(made)) > limits.MAX_TRIPS:
                 raise _too_many(f"It takes {total:,} trips or more, with the loops around it")
-            goes_on, *results = body(torch.tensor(len(trips)), goes_on, *carried)
+            goes_on, *results = body(torch.tensor(len(trips), device="cpu"), goes_on, *carried)
             carried = results[: len(carried)]
             trips.append(results[len(carried) :])
     if trips:
@@ -139,9 +142,11 @@ def _too_many(what: str) -> TableError:
 def _no_trips(body: Any, carried: list[Any]) -> list[Tensor]:
     """Only a trip can tell the shape of what each would have given."""
     try:
-        results = body(torch.tensor(0), torch.tensor(True), *carried)[1 + len(carried) :]
+        results = body(torch.tensor(0, device="cpu"), torch.tensor(True, device="cpu"), *carried)[
+            1 + len(carried) :
+        ]
     except TableError:
-        return [torch.empty(0)] * (body.count - 1 - len(carried))
+        return [torch.empty(0, device="cpu")] * (body.count - 1 - len(carried))
     return [result.new_empty(0, *result.shape) for result in results]
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workbench.catalog.onnx.constants import generator
+from workbench.catalog.onnx.constants import random_like
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.types import (
     Bool,
@@ -108,7 +108,5 @@ def dropout(
         raise invalid("ratio", f"it must be from 0 to under 1, not {ratio}")
     if training_mode is None or not training_mode or not ratio:
         return (data,) if results == 1 else (data, torch.ones_like(data, dtype=torch.bool))
-    kept = (
-        torch.rand(data.shape, generator=generator(seed, data.device), device=data.device) >= ratio
-    )
+    kept = random_like(data, torch.float32, seed, Tensor.uniform_, 0, 1) >= ratio
     return data * kept / (1 - ratio), kept

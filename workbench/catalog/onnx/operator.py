@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from workbench.catalog.chain import Container
+from workbench.catalog.dtypes import device_for
+from workbench.catalog.memory import is_out_of_memory
 from workbench.catalog.onnx.types import SEQUENCE, Refused, Takes, dtype_of, misshapen, sort_of
 from workbench.catalog.option import Option, plain
 from workbench.catalog.registry import register
@@ -66,7 +68,7 @@ class Operator(Container):
         try:
             result = type(self).function(*values, **self.attributes)
         except (Refused, RuntimeError, ValueError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError | TableError) or "allocate" in str(error):
+            if isinstance(error, TableError) or is_out_of_memory(error):
                 raise
             raise self._explained(error, values) from error
         if type(result) is tuple:
@@ -163,7 +165,9 @@ class Operator(Container):
         for value in values:
             # Shapes are worked out on the host, so that a GPU is not waited for.
             if isinstance(value, Tensor) and not value.is_cpu:
-                return [v.to(value.device) if isinstance(v, Tensor) else v for v in values]
+                widest = torch.float64 if torch.float64 in dtypes else None
+                device = device_for(widest, value.device)
+                return [v.to(device) if isinstance(v, Tensor) else v for v in values]
         return values
 
     def _explained(self, error: Exception, values: Sequence[Any]) -> TableError:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from workbench.catalog.dtypes import to_float64
 from workbench.catalog.onnx.arithmetic import cast
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.types import (
@@ -72,17 +73,17 @@ def dynamic_quantize_linear(x: Float, *, results: int = 1) -> tuple[Tensor, Tens
 
 
 def _centred(values: Tensor, zero: Tensor | None, axes_after: int = 0) -> Tensor:
-    """In float64, which is exact for any sum that int32 holds, and which a GPU can multiply."""
+    """In float64, which is exact for any sum that int32 holds, and which CUDA can multiply."""
     if zero is not None and zero.ndim == 1:
         zero = zero.reshape(-1, *[1] * min(axes_after, values.ndim - 1))
-    return values.double() if zero is None else values.double() - zero
+    return to_float64(values) if zero is None else to_float64(values) - to_float64(zero)
 
 
 @operator("MatMulInteger", differentiable=False)
 def matmul_integer(
     A: Integer, B: Integer, a_zero_point: Integer | None = None, b_zero_point: Integer | None = None
 ) -> Tensor:
-    return (_centred(A, a_zero_point, 1) @ _centred(B, b_zero_point)).long().int()
+    return (_centred(A, a_zero_point, 1) @ _centred(B, b_zero_point)).long().int().to(A.device)
 
 
 @operator("ConvInteger", differentiable=False)
@@ -103,4 +104,4 @@ def conv_integer(
     sums = conv(
         X, W, strides=strides, pads=pads, dilations=dilations, group=group, auto_pad=auto_pad
     )
-    return sums.round().long().int()
+    return sums.round().long().int().to(x.device)

@@ -7,6 +7,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
+from workbench.catalog.dtypes import to_float64, to_same_as
 from workbench.catalog.onnx.operator import LATEST, operator
 from workbench.catalog.onnx.types import (
     Float,
@@ -30,7 +31,7 @@ def _reduction(name: str, apply: Reducer, before: Callable[[Tensor], Tensor] = t
         if not axes and (noop_with_empty_axes or not data.ndim):
             return before(data)
         dims = sorted({axis_of(axis, data.ndim, "axes") for axis in axes or range(data.ndim)})
-        return apply(data, tuple(dims), bool(keepdims)).to(data.dtype)
+        return to_same_as(apply(data, tuple(dims), bool(keepdims)), data)
 
 
 def _extreme(is_max: bool, data: Tensor, dims: tuple[int, ...], keep: bool) -> Tensor:
@@ -51,7 +52,7 @@ def _product(data: Tensor, dims: tuple[int, ...], keep: bool) -> Tensor:
 
 
 def _real(data: Tensor) -> Tensor:
-    return data if data.is_floating_point() else data.double()
+    return data if data.is_floating_point() else to_float64(data)
 
 
 _reduction("ReduceSum", torch.sum)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from workbench.catalog.dtypes import device_for
+from workbench.catalog.memory import CPU
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.types import (
     Alike,
@@ -77,5 +79,5 @@ def split_to_sequence(
 
 def together(tensors: Sequence) -> Sequence:
     """On one device, since some may have been made on the host."""
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
-    return [tensor.to(device) for tensor in tensors]
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
+    return [tensor.to(device_for(tensor.dtype, device)) for tensor in tensors]

@@ -39,10 +39,8 @@ def options_of(node: NodeProto, opset: int, file: Path) -> tuple[dict[str, Any],
         elif node.op_type == "Constant":
             if not name.startswith(("value_int", "value_float")):
                 raise NoDtype(name)
-            options |= _constant(
-                torch.tensor(value, dtype=torch.int64 if "int" in name else torch.float32),
-                node.op_type,
-            )
+            dtype = torch.int64 if "int" in name else torch.float32
+            options |= _constant(torch.tensor(value, dtype=dtype, device="cpu"), node.op_type)
         else:
             options[new if name == old else name] = _plain(value)
     if opset < CHANGED.get(node.op_type, 0):
@@ -112,7 +110,7 @@ def attributes_for(
         values = (
             options["tensor"]
             if "tensor" in options
-            else torch.tensor(options.get("value", 0.0), dtype=options.get("dtype"))
+            else torch.tensor(options.get("value", 0.0), dtype=options.get("dtype"), device="cpu")
         )
         return [
             helper.make_attribute(
