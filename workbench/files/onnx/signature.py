@@ -1,6 +1,6 @@
 """The types that a file declares for its inputs and outputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,50 +8,119 @@ import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 from torch import Tensor
 
+from workbench.catalog.onnx.types import DTYPES, sort_of
 from workbench.files.onnx.facts import graphs_in
 from workbench.files.onnx.tensors import NUMBERS
-from workbench.rows.errors import TableError
+from workbench.rows.errors import TableError, first_line
 
 _FAULTS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 # Inference reads the values of tensors no larger than this, such as a Reshape's shape.
 _SMALL = 1024
 
 
+class InvalidGraph(TableError):
+    """The graph breaks ONNX's rules for types or shapes, so no runtime would load it."""
+
+
 def declare(values: Sequence[ValueInfoProto], examples: Iterable[Any]) -> None:
-    """Those without a type, or one that their example belies, get its own with all sizes open."""
+    """Give each value that has no type or no rank those of its example, with all sizes open."""
     for value, example in zip(values, examples, strict=False):
-        if value.type.ByteSize() and not _belies(example, value):
+        if is_declared(value):
             continue
         if not isinstance(example, Tensor):
             raise TableError(f"ONNX needs a type for {value.name!r}, which is no tensor.")
-        value.type.CopyFrom(
-            helper.make_tensor_type_proto(NUMBERS[example.dtype], [None] * example.ndim)
-        )
+        sizes = [None] * example.ndim
+        value.type.CopyFrom(helper.make_tensor_type_proto(NUMBERS[example.dtype], sizes))
 
 
-def _belies(example: Any, value: ValueInfoProto) -> bool:
-    if not (isinstance(example, Tensor) and value.type.tensor_type.HasField("shape")):
+def is_declared(value: ValueInfoProto) -> bool:
+    if value.type.HasField("tensor_type"):
+        return bool(value.type.tensor_type.HasField("shape"))
+    return bool(value.type.ByteSize())
+
+
+def fit_inputs(model: ModelProto, examples: Sequence[Any], *, exact: bool = False) -> bool:
+    """Change what the examples contradict in the inputs' types. Returns whether anything changed.
+
+    Another batch size opens that axis, and any other size is taken from the example. So is its
+    dtype, if that is of another sort or with `exact`: a float32 example also suits a float16 file.
+    """
+    before = [value.SerializeToString() for value in model.graph.input]
+    for value, example in _tensors(model.graph.input, examples):
+        declared = value.type.tensor_type
+        if exact or sort_of(DTYPES.get(declared.elem_type)) != sort_of(example.dtype):
+            declared.elem_type = NUMBERS[example.dtype]
+        if len(declared.shape.dim) != example.ndim:
+            del declared.shape.dim[:]
+            declared.shape.dim.extend({"dim_value": size} for size in example.shape)
+        for at, (axis, size) in enumerate(zip(declared.shape.dim, example.shape, strict=True)):
+            if 0 < axis.dim_value != size and at:
+                axis.dim_value = size
+            elif 0 < axis.dim_value != size:
+                axis.dim_param = f"{value.name}_batch"
+    if before == [value.SerializeToString() for value in model.graph.input]:
         return False
-    sizes = [axis.dim_value for axis in value.type.tensor_type.shape.dim]
-    pairs = zip(sizes, example.shape, strict=False)
-    return len(sizes) != example.ndim or any(0 < size != own for size, own in pairs)
+    # A runtime would fold the old sizes that subgraphs declare into constants.
+    for graph in list(graphs_in(model.graph))[1:]:
+        for value in (*graph.input, *graph.output):
+            for axis in value.type.tensor_type.shape.dim:
+                axis.Clear()
+    return True
 
 
-def infer_outputs(model: ModelProto) -> bool:
-    """Keeps what was declared unless an edit has made it wrong. Returns whether all have a type."""
-    light = _without_weights(model)
-    for is_afresh in (False, True):
-        for graph in graphs_in(light.graph) if is_afresh else ():
+def fit_outputs(model: ModelProto, examples: Sequence[Any]) -> None:
+    """Open the outputs' sizes that the examples contradict, for inference to fill in."""
+    for value, example in _tensors(model.graph.output, examples):
+        axes = value.type.tensor_type.shape.dim
+        if len(axes) != example.ndim:
+            value.ClearField("type")
+            continue
+        for axis, size in zip(axes, example.shape, strict=True):
+            if 0 < axis.dim_value != size:
+                axis.Clear()
+
+
+def _tensors(
+    values: Sequence[ValueInfoProto], examples: Sequence[Any]
+) -> Iterator[tuple[ValueInfoProto, Tensor]]:
+    for value, example in zip(values, examples, strict=False):
+        if isinstance(example, Tensor) and value.type.tensor_type.HasField("shape"):
+            yield value, example
+
+
+def infer_outputs(model: ModelProto) -> None:
+    """Check the graph, and complete its outputs' types. Those that an edit made wrong are replaced.
+
+    Raises:
+        InvalidGraph: It is invalid whatever its outputs declare.
+    """
+    light, inferred = _without_weights(model), None
+    with suppress(InvalidGraph):
+        inferred = _inferred(light)
+    if is_stale := inferred is None:
+        for graph in graphs_in(light.graph):
             for value in graph.output:
                 value.ClearField("type")
-        with suppress(*_FAULTS):
-            inferred = onnx.shape_inference.infer_shapes(light, strict_mode=True)
-            for old, new in zip(graphs_in(model.graph), graphs_in(inferred.graph), strict=True):
-                for value, found in zip(old.output, new.output, strict=True):
-                    if is_afresh or not value.type.ByteSize():
-                        value.CopyFrom(found)
-            break
-    return all(value.type.ByteSize() for value in model.graph.output)
+        inferred = _inferred(light)
+    for old, new in zip(graphs_in(model.graph), graphs_in(inferred.graph), strict=True):
+        for value, found in zip(old.output, new.output, strict=True):
+            if found.type.ByteSize() and (is_stale or not is_declared(value)):
+                value.type.CopyFrom(found.type)
+            axes = value.type.tensor_type.shape.dim, found.type.tensor_type.shape.dim
+            for axis, known in zip(*axes, strict=False):
+                if not axis.ByteSize() and not known.dim_param.startswith("unk__"):
+                    axis.CopyFrom(known)
+
+
+def _inferred(model: ModelProto) -> ModelProto:
+    try:
+        return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except _FAULTS as error:
+        raise InvalidGraph(
+            f"The graph is not valid ONNX, so it was not written: {first_line(error)} "
+            "Mend that row, as with an onnx.Cast before it. "
+            "If the model now takes another input, pass one as example=."
+        ) from None
 
 
 def _without_weights(model: ModelProto) -> ModelProto:

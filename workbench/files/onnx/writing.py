@@ -105,18 +105,39 @@ class _Writer:
         )  # Before, weights were inputs too.
         del model.opset_import[:]
         model.opset_import.extend(helper.make_opsetid(*opset) for opset in self._opsets.items())
-        if self._example is not None or not all(v.type.ByteSize() for v in model.graph.input):
+        if not all(value.type.ByteSize() for value in model.graph.input):
             signature.declare(model.graph.input, self._inputs())
+        has_new_inputs = self._example is not None and signature.fit_inputs(model, self._inputs())
         for name, weight in self._weights.values():
             model.graph.initializer.append(
                 to_proto(weight, name) if isinstance(weight, Tensor) else weight
             )
         if self._pieces:
             model = pieces.fill_places(model, self._pieces)
-        if not signature.infer_outputs(model):
-            output = self._seen[root][1]
-            signature.declare(model.graph.output, output if len(root.outputs) > 1 else [output])
+        self._settle_types(model, has_new_inputs)
         return model
+
+    def _settle_types(self, model: ModelProto, has_new_inputs: bool) -> None:
+        can_run = not any(isinstance(row, Unknown) for row in self._root.modules())
+        if self._example is not None and can_run:
+            try:
+                signature.fit_outputs(model, self._outputs())
+            except TableError:
+                # Otherwise the example may be a guess from the file's own types, as Lab's is.
+                if has_new_inputs:
+                    raise
+        try:
+            signature.infer_outputs(model)
+        except signature.InvalidGraph:
+            if self._example is None or not signature.fit_inputs(model, self._inputs(), exact=True):
+                raise
+            signature.infer_outputs(model)
+        if not all(map(signature.is_declared, model.graph.output)) and can_run:
+            signature.declare(model.graph.output, self._outputs())
+
+    def _outputs(self) -> Sequence[Any]:
+        output = self._seen[self._root][1]
+        return list(output) if len(self._root.outputs) > 1 else [output]
 
     def _inputs(self) -> Sequence[Any]:
         if self._example is None:
@@ -227,7 +248,7 @@ class _Writer:
             if isinstance(value, Tensor):
                 wired[slot.name] = self._weight(id(value), name, value)
             else:
-                tensor = torch.tensor(value, dtype=slot.takes.dtype)
+                tensor = torch.tensor(value, dtype=slot.takes.dtype, device="cpu")
                 wired[slot.name] = self._weight((name, value), name, tensor)
         inputs = nodes.trimmed(wired.get(slot.name, "") for slot in slots)
         node = NodeProto(
