@@ -1,21 +1,30 @@
 """`run.findings()`, on loops that a user might write."""
 
+import json
+
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.numpy import load, save
 from torch import nn
 from torch.nn import functional as F
 
 import workbench as wb
 from tests.setups.broken import BROKEN
 from tests.setups.healthy import HEALTHY
-from tests.setups.parts import filled, mlp, table
+from tests.setups.parts import filled, mlp, table, two
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training stopped")
 
 # With the row that a run blames, where it cannot see as closely as a trial.
 SUPPORTED = {
     "nonfinite": {"log of a ReLU": "2", "root of 0, backwards": "2", "a weight is NaN": "rnn"},
-    "dead": {"bias far below 0": "3", "most of the channels": "1", "GELU": "1"},
+    "dead": {
+        "bias far below 0": "3",
+        "in a forward": "a",
+        "most of the channels": "1",
+        "GELU": "1",
+    },
     "saturated": {"tanh": "1", "sigmoid": "1"},
     "vanishing": {"deep sigmoids": None, "deep ReLUs": None, "one tiny factor": "2"},
     "exploding": {"unit weights": None, "with SGD": None},
@@ -92,3 +101,64 @@ def test_masked_logits_are_no_fault():
             return x.masked_fill(torch.arange(5) == 4, -torch.inf)
 
     assert wb.fit(mlp(out=5, last=[Mask()]), table(), every=1, progress=False).findings().empty
+
+
+def own_loop(model, optimizer=None, steps=30, every=1):
+    (x, y), losses = table(), []
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.003)
+    with wb.watch(model, optimizer, every=every) as run:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+    return run, losses
+
+
+class Slanted(nn.LeakyReLU):
+    pass
+
+
+@pytest.mark.parametrize(
+    "act", [nn.LeakyReLU, nn.PReLU, nn.RReLU, nn.ELU, nn.CELU, nn.SELU, nn.SiLU, nn.Mish, Slanted]
+)
+def test_units_that_learn_below_zero_are_not_dead(act):
+    model = filled(mlp(act=act), lambda bias: bias.fill_(-2), "2.bias")
+    before = model[0].weight.clone()
+    run, losses = own_loop(model, torch.optim.Adam(model.parameters(), 1e-3), steps=10)
+    assert run.units().query("path == '3'")["activity"].eq(0).mean() > 0.9
+    assert losses[-1] < losses[0]
+    assert (model[0].weight - before).norm() > 0.01 * before.norm()
+    assert run.findings().to_dict("records") == []
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("function", [F.relu, F.relu6, F.gelu, lambda x: F.dropout(x.relu())])
+def test_a_dead_call_in_a_forward_is_not_blamed_on_the_rate(make, function):
+    model = filled(two(lambda m, x: m.b(function(m.a(x)))), lambda b: b.fill_(-9), "a.bias")
+    found = own_loop(model, make(model.parameters(), 0.01), steps=8)[0].findings()
+    assert found[["rule", "path"]].to_numpy().tolist() == [["dead", "a"]]
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_an_optimiser_of_another_model_is_named(every, tmp_path):
+    run, losses = own_loop(mlp(), torch.optim.Adam(mlp().parameters()), 8, every)
+    assert len(set(losses)) == 1
+    (finding,) = run.findings().itertuples()
+    assert (finding.rule, finding.severity) == ("not_optimised", "error")
+    assert "another model" in finding.message
+    run.save(tmp_path)
+    assert wb.Run.open(tmp_path).findings().equals(run.findings())
+
+
+@pytest.mark.parametrize(
+    ("rows", "lr", "rule"), [(2, 0.01, "not_optimised"), (5, 1e-9, "learning_rate")]
+)
+def test_a_run_in_format_1_still_tells_a_missing_row_from_a_tiny_rate(tmp_path, rows, lr, rule):
+    model = mlp()
+    own_loop(model, torch.optim.Adam(model[:rows].parameters(), lr), 8)[0].save(tmp_path)
+    with safe_open(file := tmp_path / "run.safetensors", "np") as stored:
+        about = json.loads(stored.metadata()["workbench.run"]) | {"format": 1}
+    del about["not_optimised"]
+    file.write_bytes(save(load(file.read_bytes()), {"workbench.run": json.dumps(about)}))
+    assert list(wb.Run.open(tmp_path).findings()["rule"]) == [rule]

@@ -119,11 +119,29 @@ def test_a_run_without_steps_saves_and_draws(tmp_path):
     assert "No step" in run.gradient_map().layout.annotations[0].text
 
 
-def test_format_1_still_opens():
-    run = wb.Run.open(SAMPLE)
-    frame = pd.read_csv(SAMPLE / "frame.csv", dtype={"path": str}).fillna({"path": ""})
+def opened_sample(folder):
+    run = wb.Run.open(folder)
+    frame = pd.read_csv(folder / "frame.csv", dtype={"path": str}).fillna({"path": ""})
     pd.testing.assert_frame_equal(run.frame(), frame)
-    pd.testing.assert_frame_equal(run.metrics, pd.read_csv(SAMPLE / "metrics.csv"))
+    pd.testing.assert_frame_equal(run.metrics, pd.read_csv(folder / "metrics.csv"))
+    return run
+
+
+def test_format_2_still_opens():
+    found = opened_sample(SAMPLE.with_name("run_format_2")).findings()
+    assert found[["rule", "path"]].to_numpy().tolist() == [["not_optimised", "2"]]
+
+
+def test_a_changed_figure_fails_the_checksum(tmp_path):
+    content = bytearray((SAMPLE.with_name("run_format_2") / "run.safetensors").read_bytes())
+    content[8 + int.from_bytes(content[:8], "little")] ^= 1
+    (tmp_path / "run.safetensors").write_bytes(content)
+    with pytest.raises(wb.TableError, match="checksum"):
+        wb.Run.open(tmp_path)
+
+
+def test_format_1_still_opens():
+    run = opened_sample(SAMPLE)
     assert run.units()["path"].value_counts().to_dict() == {"1": 6, "3": 6}
     assert run.curves().layout.annotations[0].hovertext == 'Replaced row "1" with gelu.'
     assert run.histograms("0.weight", "update").data[0].z.shape == (48, 3)
@@ -142,7 +160,7 @@ def test_a_failed_save_leaves_the_last_one(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "format 2.*Upgrade"),
+        ({"format": 3}, "format 3.*Upgrade"),
         ({"records": [[0, 0]]}, "no whole run"),
         ({"records": [[0, 9]]}, "no whole run"),
         ({"layouts": None}, "no whole run"),

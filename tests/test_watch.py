@@ -352,14 +352,8 @@ def test_a_watched_model_pickles_copies_and_saves_as_an_ordinary_one(tmp_path):
     assert run.steps == 1
 
 
-def test_a_run_does_not_keep_its_model_alive_and_a_dropped_run_stops():
+def test_a_run_does_not_keep_its_model_alive():
     model = mlp()
-    optimizer = torch.optim.SGD(model.parameters())
-    run = wb.watch(model, optimizer)
-    del run
-    gc.collect()
-    assert not hooks_on(model, optimizer)
-
     run, alive = wb.watch(model, every=1), weakref.ref(model)
     squared(X)(model).backward()
     model(X)

@@ -9,8 +9,9 @@ from weakref import finalize
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
+from torch import Tensor, nn
 
+from workbench.api import run_registry
 from workbench.api.display import run_html, run_text, widgets_can_run
 from workbench.checks import recorded
 from workbench.checks.finding import as_frame
@@ -39,9 +40,33 @@ class Run:
         self._tail = source if isinstance(source, Tail) else None
         self._history = source.timeline
         self._dashboard: Dashboard | None = None
+        # Whether a display or a Workbench may hold it, and whether `with` will close it.
+        self._is_shown = self._is_entered = False
         if self._watcher:
-            # A cell that is run again must not leave its last watch at work unseen.
             finalize(self, self._watcher.close).atexit = False
+
+    @staticmethod
+    def latest(model: nn.Module | None = None) -> "Run":
+        """Find the run of a `wb.watch` whose result was not kept.
+
+        Args:
+            model: The model that was watched. By default, any model.
+
+        Returns:
+            The run of the latest `wb.watch` of that model, whether it still records or not.
+
+        >>> import workbench as wb
+        >>> model = nn.Linear(4, 1)
+        >>> with wb.watch(model):
+        ...     model.weight.sum().backward()
+        >>> wb.Run.latest(model).steps
+        1
+        """
+        if not isinstance(model, nn.Module | None):
+            raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+        if runs := run_registry.runs(model):
+            return runs[-1]
+        raise TableError(f"wb.watch has not been called{' on this model' * (model is not None)}.")
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -54,12 +79,16 @@ class Run:
         store.write(self._timeline, Path(folder).expanduser())
 
     def log(self, /, **metrics: float | Tensor) -> None:
-        """Add numbers of your own, such as `loss=loss`. A tensor's device is not waited for."""
+        """Add numbers of your own, such as `loss=loss`, to the step that the loop is at.
+
+        It may be called anywhere in an iteration. Of several values in one step, the last counts.
+        A tensor's device is not waited for.
+        """
         if self._watcher is None:
             raise TableError("A run that was opened from a folder takes no more metrics.")
         if "step" in metrics:
             raise TableError("The run counts its steps itself, so no metric can be named step.")
-        self._watcher.log({name: _number(name, value) for name, value in metrics.items()})
+        self._watcher.metrics.log({name: _number(name, value) for name, value in metrics.items()})
 
     def close(self) -> None:
         """Stop recording, and take all hooks off. The figures stay."""
@@ -68,6 +97,7 @@ class Run:
         self._timeline.notify()
 
     def __enter__(self) -> Self:
+        self._is_entered = True
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,7 +107,7 @@ class Run:
     def _timeline(self) -> Timeline:
         """With all that was still on its way from a GPU, or from other processes."""
         if self._watcher:
-            self._watcher.inbox.collect(wait=True)
+            self._watcher.collect()
         if self._tail:
             self._tail.refresh()
         return self._history
@@ -101,8 +131,8 @@ class Run:
         """step, path, call, what, mean, std, min, max, norm, zeros (a fraction), nonfinite.
 
         `what` is activation or gradient for a row; weight, weight_gradient or update for a
-        parameter. `zeros`, an update's figures, and `min` and `max` of all but activations come
-        from a sample. The rest are exact.
+        parameter. `zeros` comes from a sample, and so does a large update that is evenly spread.
+        The rest are exact.
         """
         return figures_frame(list(self._timeline.records))
 
@@ -149,6 +179,7 @@ class Run:
         """A dashboard of this run with another behind it, such as the one from before an edit."""
         from workbench.widgets.dashboard import Dashboard
 
+        self._is_shown = True
         return Dashboard(self, _timeline_of(other))
 
     def _chart(self, pick: Callable[[Any], Callable[..., Any]], *arguments: Any) -> "Figure":
@@ -160,6 +191,7 @@ class Run:
         return run_text(self._timeline)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
+        self._is_shown = True
         bundle = {"text/plain": repr(self), "text/html": run_html(self._timeline)}
         if not widgets_can_run():
             return bundle

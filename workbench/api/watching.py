@@ -9,6 +9,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from workbench.api import run_registry
 from workbench.api.run import Run
 from workbench.engine.read import unwrap
 from workbench.probe.live.pace import Every
@@ -34,8 +35,9 @@ def watch(
     """Record a training loop, from now until `close()` or the end of `with`. It trains the same.
 
     A step ends at `optimizer.step()` or, without an optimiser, at the end of backward. Every
-    `every`th step is recorded, and "auto" records as many as cost about 2% of the time. Pass the
-    loop's `scaler`, if it has one, to see the gradients unscaled.
+    `every`th step is recorded, and "auto" records as many as cost about 2% of the time. Gradients
+    are shown without a GradScaler's factor. It records without a variable too, until the model is
+    watched again: `Run.latest(model)` returns the run.
 
     >>> model = nn.Linear(4, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -52,7 +54,10 @@ def watch(
         raise TableError(f"optimizer must be your loop's torch.optim.Optimizer, not {optimizer!r}.")
     if not isinstance(scaler, GradScaler | None):
         raise TableError(f"scaler must be your loop's torch.amp.GradScaler, not {scaler!r}.")
-    return announce(Watcher(model, optimizer, every, scaler))
+    watcher = Watcher(model, optimizer, every, scaler)
+    run = announce(watcher)
+    run_registry.hold(run, watcher)
+    return run
 
 
 def fit(
@@ -133,9 +138,9 @@ class Follower:
         self.listeners: list[Callable[[], None]] = []
         self._model = model
         _followers.add(self)
-        for run in list(_runs):
-            if run._history.is_live:
-                self.offer(run)
+        live = [run for run in _runs if run._history.is_live]
+        for run in dict.fromkeys([*run_registry.runs(model()), *live]):
+            self.offer(run)
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -146,7 +151,7 @@ class Follower:
         if run._watcher and run._watcher.model() is unwrap(self._model()):
             if self.latest and self.latest.steps:
                 self.previous = self.latest
-            self.latest, self.edited_at = run, 0
+            self.latest, self.edited_at, run._is_shown = run, 0, True
             for listener in self.listeners:
                 listener()
 

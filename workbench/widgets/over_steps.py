@@ -75,12 +75,12 @@ def alarm(steps: Array, heights: Any) -> list[Plot]:
 def lines_by_row(
     run: Timeline,
     against: Timeline | None,
-    measure: Callable[[list[StepRecord]], Mapping[str, Array]],
+    measure: Callable[[list[StepRecord], Mapping[str, str]], Mapping[str, Array]],
     why_not: str,
 ) -> Plot:
     """A line for each row, coloured by depth. The other run is there as its median."""
     records = list(run.records)
-    series, steps = measure(records), steps_of(records)
+    series, steps = measure(records, run.modules), steps_of(records)
     if not series:
         return nothing(why_not if records else NOT_YET)
     data, names, values = [], list(series), np.array(list(series.values()))
@@ -106,7 +106,7 @@ def lines_by_row(
             "hovertemplate": "%{hovertext}<br>step %{x}: %{y}<extra></extra>",
         }
         data.append(line(steps, values[at], tick(run.modules, names[at]), style) | hover)
-    if against and (others := measure(earlier := list(against.records))):
+    if against and (others := measure(earlier := list(against.records), against.modules)):
         median = _quantiles(np.array(list(others.values())), (0.5,))[0]
         style = {"color": GREY, "dash": "dash", "width": 2}
         data.append(line(steps_of(earlier), median, "other run, median", style))

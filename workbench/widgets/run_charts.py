@@ -179,7 +179,7 @@ def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
     made = lines_by_row(
         run,
         against,
-        columns.update_ratios,
+        lambda records, _: columns.update_ratios(records),
         "Updates need the optimiser, as in wb.watch(model, optimizer).",
     )
     if made["data"]:
@@ -193,7 +193,7 @@ def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
 
 def dead_units(run: Timeline, against: Timeline | None = None) -> Plot:
     made = lines_by_row(
-        run, against, columns.dead_shares, "The model has no activation rows, such as relu."
+        run, against, columns.dead_shares, "No row has units that can die, as a relu has."
     )
     if made["data"]:
         made["layout"]["yaxis"] = value_axis(

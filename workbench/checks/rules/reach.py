@@ -13,6 +13,11 @@ from workbench.checks.finding import Finding, Fix, Order, Severity, named
 from workbench.engine import autograd_graph as graph
 from workbench.rows.row import ancestors, is_within, parent_path
 
+OTHER_MODEL = (
+    "The optimiser has none of this model's parameters, so nothing trains. Was it made for another "
+    "model, such as the one from before a cell ran again?"
+)
+
 
 def no_gradient(exam: Examination, course: Course, *, zeros_count: bool) -> Iterator[Finding]:
     """With `zeros_count`, so do rows whose gradients were all exactly 0 at every step."""
@@ -83,6 +88,7 @@ def not_optimised(course: Course) -> Finding | None:
     rows = list(dict.fromkeys(row_of(top, course.weights) for top in tops))
     said = f"The optimiser lacks {named(tops)}, so {_count(course, lacking, tops)} never train."
     said += " Was it made before they were? If they are meant to stay, freeze them."
+    said = said if course.optimised else OTHER_MODEL
     # `unfreeze` takes whole rows, and must not thaw what was frozen on purpose.
     frozen = course.weights.keys() - trainable
     is_safe = not any(is_within(path, row) for path in frozen for row in rows)

@@ -12,6 +12,7 @@ from workbench.checks.finding import Finding, Severity, and_others
 
 NEARLY_ALL = 0.9
 SATURATED = 0.55
+_ELU_SATURATED = 0.99
 # A unit is far from firing if its highest input is this many of its deviations short.
 _FAR = 2.0
 _MANY_FAR = 0.4
@@ -20,6 +21,8 @@ _GAP = 1.5
 # With fewer values for each unit, silence says little.
 _LEAST_VALUES = 16
 _CHANCE = 1e-4
+# These flatten out at a negative value, as a tanh does, and keep a slope on the way there.
+_ELUS = ("elu", "celu")
 
 
 def dead(exam: Examination, sites: Sequence[Site]) -> Finding | None:
@@ -42,7 +45,7 @@ def dead(exam: Examination, sites: Sequence[Site]) -> Finding | None:
 
 def _dead_units(site: Site, is_trained: bool) -> int:
     """Random weights leave as many units always on as never on, so only a surplus counts."""
-    if not site.is_rectifier or site.count < _LEAST_VALUES:
+    if not site.is_rectifier or site.name in _ELUS or site.count < _LEAST_VALUES:
         return 0
     edge, units, margin = site.live[0], len(site.most), _FAR * site.std
     off, on = int((site.most <= edge).sum()), int((site.least >= -edge).sum())
@@ -67,7 +70,7 @@ def is_lopsided(heads: int, tails: int) -> bool:
 
 
 def saturated(exam: Examination, sites: Sequence[Site]) -> Finding | None:
-    found = [site for site in _trainable(exam, sites) if _flat_share(site) >= SATURATED]
+    found = [site for site in _trainable(exam, sites) if _is_saturated(site)]
     if not found or exam.is_trained:
         return None
     site, paths = found[0], list(dict.fromkeys(_row(exam, each) for each in found))
@@ -80,10 +83,15 @@ def saturated(exam: Examination, sites: Sequence[Site]) -> Finding | None:
     return Finding(paths[0], "saturated", "warning", said, fix)
 
 
+def _is_saturated(site: Site) -> bool:
+    """An ELU learns from the few values that are off its flat, so nearly all must be on it."""
+    return _flat_share(site) >= (_ELU_SATURATED if site.name in _ELUS else SATURATED)
+
+
 def _flat_share(site: Site) -> float:
     """A rectifier's zeros are ordinary sparsity."""
     values = site.count * len(site.most)
-    if site.is_rectifier:
+    if site.is_rectifier and site.name not in _ELUS:
         return site.above / max(values - site.below, 0.1 * values)
     return (site.below + site.above) / values if values >= _LEAST_VALUES else 0
 

@@ -41,6 +41,28 @@ class BackwardEnds:
         for _, handle in old.values():
             handle.remove()
 
+    def adopt_gradients(self) -> bool:
+        """Takes the present gradients as those of a pass that was not heard, if there are any."""
+        for reference, _ in self._hooks.values():
+            parameter = reference()
+            if parameter is not None and parameter.grad is not None and parameter.grad.any():
+                self._remember(parameter)
+                return True
+        return False
+
+    def allow_for_clipping(self) -> None:
+        """Clipping between two passes changes the gradients in place, as clearing them may."""
+        if self._witness and (parameter := self._witness[0]()) is not None:
+            gradient = self._witness[1]()
+            if gradient is None or gradient is not parameter.grad:
+                return
+            if gradient._version != self._witness[2] and gradient.any():
+                self._remember(parameter)
+
+    def _remember(self, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is not None:
+            self._witness = weakref.ref(parameter), weakref.ref(gradient), gradient._version
+
     def _accumulated(self, parameter: Tensor) -> None:
         if (task := torch._C._current_graph_task_id()) != self._task:
             self._task, self._first = task, weakref.ref(parameter)
@@ -65,8 +87,8 @@ class BackwardEnds:
         if has_added is None:
             has_added = self._is_witness_intact(additions=0)
         first, self._first, self._has_added, self._witness = self._first(), None, None, None
-        if first is not None and first.grad is not None:
-            self._witness = weakref.ref(first), weakref.ref(first.grad), first.grad._version
+        if first is not None:
+            self._remember(first)
         self._ended(torch._C._current_graph_task_id(), has_added)
 
     def _is_witness_intact(self, additions: int) -> bool:

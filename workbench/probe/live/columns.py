@@ -1,12 +1,13 @@
 """A history's figures as arrays, with a column for each record."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench.probe.live.record import Key, StepRecord
+from workbench.probe.live.units import can_die
 from workbench.rows.row import parent_path
 
 Array = NDArray[np.float64]
@@ -72,11 +73,13 @@ def update_ratios(records: Records) -> dict[str, Array]:
     return ratios
 
 
-def dead_shares(records: Records) -> dict[str, Array]:
+def dead_shares(records: Records, modules: Mapping[str, str]) -> dict[str, Array]:
     """By activation row, and call after the first: the share of units that were never active."""
     shares: dict[str, Array] = {}
     for at, record in enumerate(records):
         for (path, call), share in record.dead.items():
+            if not can_die(modules.get(path, "")):
+                continue
             name = f"{path} (call {call})" if call else path
             if name not in shares:
                 shares[name] = np.full(len(records), np.nan)

@@ -30,8 +30,9 @@ class Tally:
     readings: dict[Key, Reading | None] = field(default_factory=dict)
     # For each unit, how many of its outputs were active; and how many outputs each unit had.
     units: dict[_Row, tuple[Values, int]] = field(default_factory=dict)
-    # By `what`: the factor by which a GradScaler has inflated it.
-    scales: dict[str, Tensor] = field(default_factory=dict)
+    # The factor by which a GradScaler has inflated the rows' gradients, and the `scaled` weights'.
+    scale: Tensor | None = None
+    scaled: set[str] = field(default_factory=set)
     # Not zero if the scaler withheld the step. None leaves that to the weights' gradients.
     skipped: Tensor | bool | None = False
 
@@ -52,7 +53,7 @@ def tensors_of(tally: Tally) -> list[Tensor]:
     """All that `digest` needs from the devices."""
     away = (r for r in tally.readings.values() if r and type(r.sample) is not np.ndarray)
     values = [part for reading in away for part in reading]
-    values += [*(active for active, _ in tally.units.values()), *tally.scales.values()]
+    values += [*(active for active, _ in tally.units.values()), tally.scale]
     return [value for value in (*values, tally.skipped) if isinstance(value, Tensor)]
 
 
@@ -67,10 +68,13 @@ def digest(step: int, tally: Tally, arrived: Mapping[Tensor, Array]) -> StepReco
         readings = [Reading(*map(here, reading)) for reading in readings]
     with np.errstate(all="ignore"):
         figures, quantiles = _reduce(readings)
-        for what, scale in tally.scales.items():
-            rows = [key[2] == what for key in keys]
-            figures[rows, :5] /= here(scale).item()
-            quantiles[rows] /= here(scale).item()
+        if tally.scale is not None:
+            rows = [
+                what == "gradient" or (what == "weight_gradient" and path in tally.scaled)
+                for path, _, what in keys
+            ]
+            figures[rows, :5] /= here(tally.scale).item()
+            quantiles[rows] /= here(tally.scale).item()
     units = _shares({key: (here(active), count) for key, (active, count) in tally.units.items()})
     record = StepRecord(step, keys, figures, quantiles, units)
     if tally.skipped is None:
@@ -107,7 +111,7 @@ def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.fl
     mean = total / finite
     spread = squares - total * mean
     std = np.sqrt(np.where(spread > 1e-14 * squares, spread, 0) / np.maximum(finite - 1, 1))
-    # Where the extremes of some of the values were not looked for, the sample stands in.
+    # Where the sums come from the sample, so do the extremes.
     low, high = np.fmin(low, marks[:, -2]), np.fmax(high, marks[:, -1])
     figures = np.array([mean, std, low, high, np.sqrt(squares), zeros, bad, sizes]).T.copy()
     figures[finite == 0, :6] = np.nan

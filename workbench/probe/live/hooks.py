@@ -40,11 +40,11 @@ def stop_listening(listener: Listener) -> None:
 
 def _entering(module: nn.Module, args: Any) -> None:
     if not is_compiling():
-        for listener in _listeners:
+        for listener in tuple(_listeners):
             listener.entering(module)
 
 
 def _leaving(module: nn.Module, args: Any, output: Any) -> None:
     if not is_compiling():
-        for listener in _listeners:
+        for listener in tuple(_listeners):
             listener.leaving(module, output)

@@ -25,6 +25,15 @@ class _Metric(NamedTuple):
     value: float | Tensor
 
 
+def snapshot(value: float | Tensor) -> float | Tensor:
+    """A copy, since loops add to their running totals in place. A GPU is not waited for."""
+    if not isinstance(value, Tensor):
+        return value
+    if readings.stays_on_device(value):
+        return value.detach().to(torch.float64, copy=True)
+    return float(value.item())
+
+
 class Inbox:
     def __init__(self, timeline: Timeline, team: Team, on_fault: Callable[[], None]) -> None:
         self._timeline, self._team, self._on_fault = timeline, team, on_fault
@@ -35,13 +44,7 @@ class Inbox:
         self._lock = threading.RLock()
 
     def log(self, step: int, name: str, value: float | Tensor) -> None:
-        if isinstance(value, Tensor):
-            # A copy, since loops add to their running totals in place.
-            value = (
-                value.detach().to(torch.float64, copy=True)
-                if readings.stays_on_device(value)
-                else float(value.item())
-            )
+        value = snapshot(value)
         with self._lock:
             if isinstance(value, Tensor) or self._waiting or self._sent:
                 self._waiting.append(_Metric(step, name, value))

@@ -59,14 +59,10 @@ class Passes:
         self._handles: list[RemovableHandle] = []
         self._is_closed = False
 
-    @property
-    def is_mid_step(self) -> bool:
-        return bool(self.tally.readings) or any(each.is_training for each in self._pending)
-
     def entering(self, module: nn.Module) -> None:
         if self.roster is None or (id(module) == self._root and torch.is_grad_enabled()):
             self._guard.run(self._list_rows)
-        if self.roster is None or id(module) not in self.roster.paths or _is_aside():
+        if self.roster is None or id(module) not in self.roster.paths or is_aside():
             return
         calls = self._stack.calls
         # An error leaves its calls on the stack.
@@ -83,7 +79,7 @@ class Passes:
     def leaving(self, module: nn.Module, output: Any) -> None:
         if self.roster is None or id(module) not in self.roster.paths:
             return
-        if _is_aside():
+        if is_aside():
             if self._unwired.get(id(module)) and _backward_task() >= 0:
                 self._guard.run(self._wire, module, output)
             return
@@ -117,7 +113,7 @@ class Passes:
                     output.count_arrival()
                     each.is_confirmed = True
 
-    def forget_confirmed(self, task: int) -> Tally:
+    def forget_confirmed(self, task: int) -> None:
         """Takes out the batches before this backward pass: their gradients have been cleared."""
         for each in self._pending:
             if each.is_confirmed and any(o.has_arrived_since(task) for o in each.outputs()):
@@ -125,8 +121,7 @@ class Passes:
                 for output in each.outputs():
                     output.gradient = output.total = None
         self._settle()
-        tally, self.tally = self.tally, Tally()
-        return tally
+        self.tally = Tally()
 
     def close(self) -> Tally:
         if not self.tally.readings and not any(each.is_confirmed for each in self._pending):
@@ -139,7 +134,7 @@ class Passes:
         return self.tally
 
     def _list_rows(self) -> None:
-        if (model := self._model()) is not None and not _is_aside():
+        if (model := self._model()) is not None and not is_aside():
             self.roster = Roster(model)
 
     def _begin(self, module: nn.Module) -> None:
@@ -171,7 +166,7 @@ class Passes:
         if known and known[0]() is tensor and known[1] == version:
             output = known[2]
         else:
-            output = Output(read(tensor, extremes=True))
+            output = Output(read(tensor))
             current.seen[id(tensor)] = weakref.ref(tensor), version, output
         if tensor.requires_grad and not output.is_tapped:
             self._tap(current, output, tensor)
@@ -219,7 +214,7 @@ class Passes:
                 self.tally.add_units((path, number), *units)
 
 
-def _is_aside() -> bool:
+def is_aside() -> bool:
     """A recomputation is no call, nor is a look at the model, a trace or a `vmap`."""
     is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
     return is_transformed or _backward_task() >= 0 or is_looking()

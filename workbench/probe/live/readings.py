@@ -14,11 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from workbench.probe.live.sums import SMALL, Array, Sums, array_sums, combined, tensor_sums
+from workbench.probe.live.sums import CHUNK, SMALL, Array, Sums, array_sums, combined, tensor_sums
 
 SAMPLE_SIZE = 1024
-# An update's norm is estimated from a weight's sample, which is therefore larger. The start of a
-# sample is a fair sample too.
+# An update's norm may be estimated from a weight's sample, which is therefore larger. The start of
+# a sample is a fair sample too.
 WEIGHT_SAMPLE_SIZE = 2048
 
 Values = Array | Tensor
@@ -47,22 +47,39 @@ def is_readable(tensor: Tensor) -> bool:
     return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
 
 
-def read(tensor: Tensor, count: int = SAMPLE_SIZE, *, extremes: bool = False) -> Reading:
-    """The `extremes` take passes of their own, and are otherwise left to the sample."""
+def read(tensor: Tensor, count: int = SAMPLE_SIZE) -> Reading:
     if (array := borrow(tensor)) is not None:
         if (size := len(array)) <= SAMPLE_SIZE:
             return Reading(size, None, array.copy())
-        exact = array_sums(array, extremes) if size <= SMALL else _sums(_flat(tensor), extremes)
+        exact = array_sums(array) if size <= SMALL else _sums(_flat(tensor))
         return Reading(size, exact, array.take(_host_places(size, count)))
     if tensor.layout is not torch.strided:
         return _read_sparse(tensor)
     values = _flat(tensor)
-    sums = _sums(values, extremes) if len(values) > SAMPLE_SIZE else None
+    sums = _sums(values) if len(values) > SAMPLE_SIZE else None
     return Reading(len(values), sums, _sample(values, count))
 
 
-def read_change(tensor: Tensor, before: Reading) -> Reading:
-    """Estimates how a tensor has changed since it was read, from the places sampled then."""
+def copy_values(tensor: Tensor, *, to_host: bool) -> Tensor:
+    """A flat copy, for `read_change`."""
+    if (array := borrow(tensor)) is not None:
+        return torch.from_numpy(array.copy())
+    device = "cpu" if to_host else tensor.device
+    return _flat(tensor).to(device, non_blocking=tensor.is_cuda, copy=True)
+
+
+def read_change(tensor: Tensor, before: Tensor) -> Reading:
+    """How a tensor has changed since `copy_values`. This uses up the copy."""
+    if (new := borrow(tensor)) is not None and (old := borrow(before)) is not None:
+        np.subtract(new, old, out=old)
+        return read(before)
+    # Chunks keep the extra memory small.
+    parts = zip(_flat(tensor).split(CHUNK), before.split(CHUNK), strict=True)
+    return pool([read(_real(a) - b.to(a.device, non_blocking=a.is_cuda)) for a, b in parts])
+
+
+def estimate_change(tensor: Tensor, before: Reading) -> Reading:
+    """How a tensor has changed since it was read, judged by the places sampled then."""
     array, count = borrow(tensor), len(before.sample)
     now = _sample(_flat(tensor), count) if array is None else _draw(array, count)
     return Reading(before.size, None, now - before.sample)
@@ -73,7 +90,7 @@ def pool(readings: Sequence[Reading]) -> Reading:
     if len(readings) == 1:
         return readings[0]
     size = sum(reading.size for reading in readings)
-    sums = combined([_sums(r.sample, True) if r.sums is None else r.sums for r in readings])
+    sums = combined([_sums(r.sample) if r.sums is None else r.sums for r in readings])
     samples: list[Any] = [_draw(r.sample, SAMPLE_SIZE * r.size // size or 1) for r in readings]
     join = torch.cat if isinstance(samples[0], Tensor) else np.concatenate
     return Reading(size, sums, join(samples))
@@ -109,10 +126,10 @@ def _real(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
-def _sums(values: Values, extremes: bool) -> Sums:
+def _sums(values: Values) -> Sums:
     if isinstance(values, np.ndarray):
-        return array_sums(values, extremes)
-    return tensor_sums(values, extremes, on_device=stays_on_device(values))
+        return array_sums(values)
+    return tensor_sums(values, on_device=stays_on_device(values))
 
 
 def _sample(values: Tensor, count: int) -> Values:
@@ -133,6 +150,8 @@ def _draw(values: Values, count: int) -> Values:
 @lru_cache(maxsize=512)
 def _places(size: int, count: int, device: torch.device) -> Tensor:
     """One at random in each of `count` equal stretches. A stride would keep to a few channels."""
+    if device.type not in ("cpu", "cuda"):  # Not every backend has generators and 64-bit sorts.
+        return _places(size, count, torch.device("cpu")).to(device)
     count = min(count, size)
     generator = torch.Generator(device).manual_seed(size)  # The global one is the user's.
     order, offsets = torch.randint(2**62, (2, count), generator=generator, device=device)

@@ -37,6 +37,12 @@ class StepRecord:
     def figure(self, name: str) -> NDArray[np.float64]:
         return self.figures[:, FIGURES.index(name)]
 
+    def by_path(self, what: str, figure: str) -> dict[str, float]:
+        """One of FIGURES, or "rms", for each parameter or each row's first call."""
+        values = self.rms if figure == "rms" else self.figure(figure)
+        pairs = zip(self.keys, values.tolist(), strict=True)
+        return {path: value for (path, call, kind), value in pairs if kind == what and not call}
+
     @cached_property
     def rms(self) -> NDArray[np.float64]:
         finite = np.maximum(self.figure("count") - self.figure("nonfinite"), 1)

@@ -8,6 +8,8 @@ from workbench.engine.read import is_compiled
 from workbench.engine.spread import is_fsdp
 from workbench.rows.row import join
 
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
 
 class Roster:
     """It holds none of the modules."""
@@ -18,6 +20,8 @@ class Roster:
         # By path, each row's kind or class.
         self.modules: dict[str, str] = {}
         self.compiled: list[str] = []
+        # The paths of the parameters that are looked up by row.
+        self.embeddings: set[str] = set()
         firsts: dict[int, tuple[str, Tensor]] = {}
         for path, module in rows:
             cls = type(module)
@@ -28,6 +32,8 @@ class Roster:
             for name, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in firsts:
                     firsts[id(parameter)] = join(path, name), parameter
+            if isinstance(module, _EMBEDDINGS):
+                self.embeddings.update(firsts[id(p)][0] for p in module.parameters(recurse=False))
             if module._compiled_call_impl is not None:
                 self.compiled.append(path)
             for name, child in module._modules.items():

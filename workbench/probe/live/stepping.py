@@ -19,6 +19,10 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
 class OptimizerSteps:
     """`before` is called when the gradients are there and the weights have not moved yet."""
 

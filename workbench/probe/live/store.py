@@ -4,11 +4,13 @@ With all in one file, a save that is killed, or read while it is made, never sho
 """
 
 import json
+import os
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -19,10 +21,11 @@ from workbench.probe.live.timeline import Series, Timeline
 from workbench.rows.errors import DAMAGE, TableError, first_line
 from workbench.rows.sheet import escape
 
-FORMAT = 1
+FORMAT = 2
 FILE = "run.safetensors"
 FILES = ("frame.csv", "metrics.csv", FILE)
 _METADATA_KEY = "workbench.run"
+_CHECKSUM_KEY = "workbench.run.crc32"
 
 
 def write(timeline: Timeline, folder: Path) -> None:
@@ -39,6 +42,7 @@ def write(timeline: Timeline, folder: Path) -> None:
         "modules": timeline.modules,
         "marks": timeline.marks,
         "notes": timeline.notes,
+        "not_optimised": timeline.not_optimised,
         "metrics": {name: len(points) for name, points in metrics.items()},
         "layouts": [{"keys": keys, "units": units} for keys, units in layouts],
         "records": [(record.step, numbers[_layout(record)]) for record in records],
@@ -53,7 +57,9 @@ def write(timeline: Timeline, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         frame, logged, whole = (stack.enter_context(replacing(folder / name)) for name in FILES)
-        whole.write_bytes(save(arrays, {_METADATA_KEY: json.dumps(about)}))
+        text = json.dumps(about)
+        metadata = {_METADATA_KEY: text, _CHECKSUM_KEY: _checksum(text, arrays)}
+        whole.write_bytes(save(arrays, metadata))
         table = figures_frame(records)
         table.assign(path=table["path"].map(escape)).to_csv(frame, index=False)
         metrics_frame(timeline).rename(columns=escape).to_csv(logged, index=False)
@@ -72,26 +78,46 @@ def file_in(folder: Path) -> Path:
 
 
 def read(folder: Path) -> Timeline:
-    from safetensors import SafetensorError, safe_open
+    """It maps nothing into memory: a mapped file that is cut short kills the process."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
 
-    file = file_in(folder)
-    file.open("rb").close()  # A missing or unreadable file gets Python's own error.
-    try:
-        with safe_open(file, "np") as stored:
-            text = (stored.metadata() or {}).get(_METADATA_KEY)
-            if text is None:
+    with file_in(folder).open("rb") as stream:
+        try:
+            metadata = _metadata(stream)
+            if (text := metadata.get(_METADATA_KEY)) is None:
                 raise TableError("It holds no run. Open the folder that `run.save` wrote.")
             about = json.loads(text)
-            if about["format"] != FORMAT:
+            if about["format"] not in (1, FORMAT):
                 raise TableError(
                     f"The run is in format {about['format']!r}, and this Workbench reads "
-                    f"format {FORMAT}. Upgrade it."
+                    f"formats up to {FORMAT}. Upgrade it."
                 )
-            return _timeline(about, {name: stored.get_tensor(name) for name in stored.keys()})  # noqa: SIM118
-    except TableError:
-        raise
-    except (SafetensorError, *DAMAGE) as error:
-        raise TableError(f"It is no whole {FILE} of a run: {first_line(error)}") from error
+            stream.seek(0)
+            arrays = load(stream.read())
+            timeline = _timeline(about, arrays)
+            if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(text, arrays):
+                raise ValueError("its contents do not match their checksum.")
+            return timeline
+        except TableError:
+            raise
+        except (SafetensorError, *DAMAGE) as error:
+            raise TableError(f"It is no whole {FILE} of a run: {first_line(error)}") from error
+
+
+def _metadata(stream: BinaryIO) -> dict[str, str]:
+    """From the header alone, so that a large model is not read only to be refused."""
+    length = int.from_bytes(stream.read(8), "little")
+    if not 0 < length <= os.fstat(stream.fileno()).st_size - 8:
+        raise ValueError("its header is missing or cut short.")
+    return dict(json.loads(stream.read(length)).get("__metadata__") or {})
+
+
+def _checksum(text: str, arrays: dict[str, Any]) -> str:
+    value = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].tobytes(), value)
+    return f"{value:08x}"
 
 
 def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
@@ -119,7 +145,23 @@ def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
     for step, keys, units in chosen:
         found = {(str(path), _whole(call)): next(shares) for path, call, _ in units}
         timeline.records.append(StepRecord(step, keys, next(figures), next(quantiles), found))
+    if about["format"] > 1:
+        timeline.not_optimised = list(map(str, about["not_optimised"]))
+    elif timeline.records:
+        timeline.not_optimised = _unmoved(timeline.records[-1])
     return timeline
+
+
+def _unmoved(record: StepRecord) -> list[str]:
+    """Format 1 does not say which parameters the optimiser lacks, so they are told by figures."""
+    weights, gradients, updates = (record.by_path(what, "norm") for what in WHATS[2:])
+    paths = [path for path in updates if weights.get(path) and gradients.get(path)]
+    moved = [path for path in paths if updates[path]]
+    # A tiny rate, or a gradient far below the others, is lost in rounding.
+    if moved and max(updates[path] / weights[path] for path in moved) < 1e-4:
+        return []
+    least = 0.01 * min((gradients[path] / weights[path] for path in moved), default=0)
+    return [path for path in paths if not updates[path] and gradients[path] / weights[path] > least]
 
 
 def _require_sound(arrays: dict[str, Any]) -> None:

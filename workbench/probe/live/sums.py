@@ -11,35 +11,32 @@ from torch import Tensor
 
 Array = NDArray[np.floating[Any]]
 # The count of non-finite values; the sum, sum of squares, least and greatest of the others.
-# They are floats on the host, and one float64 tensor on a device. Extremes that were not looked
-# for are inf and -inf.
+# They are floats on the host, and one float64 tensor on a device.
 Sums = Sequence[float] | Tensor
 
 # Up to this size, starting torch's threads takes longer than numpy takes on one.
 SMALL = 2**17
 # Float32 sums of this many values stay accurate, and the later passes find them in the cache.
-_CHUNK = 2**20
+CHUNK = 2**20
 # On a device a chunk is copied as float64, which must not be what runs out of memory.
 _DEVICE_CHUNK = 2**23
 _ONES = np.ones(SMALL, np.float32)
 
 
-def array_sums(values: Array, extremes: bool) -> Sequence[float]:
+def array_sums(values: Array) -> Sums:
     size = len(values)
     # Unlike `dot`, this does not warn of an overflow.
     squares, total = float(np.vdot(values, values)), float(np.vdot(values, _ONES[:size]))
     if not _are_accurate(total, squares, size):
         return _careful_sums(values)
-    if extremes:
-        return 0, total, squares, float(values[values.argmin()]), float(values[values.argmax()])
-    return 0, total, squares, math.inf, -math.inf
+    return 0, total, squares, float(values[values.argmin()]), float(values[values.argmax()])
 
 
-def tensor_sums(values: Tensor, extremes: bool, *, on_device: bool) -> Sums:
-    size, chunk = len(values), _DEVICE_CHUNK if on_device else _CHUNK
+def tensor_sums(values: Tensor, *, on_device: bool) -> Sums:
+    size, chunk = len(values), _DEVICE_CHUNK if on_device else CHUNK
     if size > chunk:
         parts = values.split(chunk)
-        return combined([tensor_sums(part, extremes, on_device=on_device) for part in parts])
+        return combined([tensor_sums(part, on_device=on_device) for part in parts])
     if on_device:
         return _blind_sums(values)
     if values.dtype is not torch.float64:
@@ -47,8 +44,7 @@ def tensor_sums(values: Tensor, extremes: bool, *, on_device: bool) -> Sums:
     squares, total = values.dot(values).item(), values.sum().item()
     if not _are_accurate(total, squares, size):
         return _careful_sums(values.clone().numpy(force=True))
-    ends = [end.item() for end in values.aminmax()] if extremes else [math.inf, -math.inf]
-    return 0, total, squares, *ends
+    return 0, total, squares, *(end.item() for end in values.aminmax())
 
 
 def combined(parts: Sequence[Sums]) -> Sums:

@@ -1,8 +1,10 @@
 """A run's history, which thins out so that it stays small however long the run is."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +24,15 @@ class Timeline:
 
     def __init__(self) -> None:
         self.records: list[StepRecord] = []
-        self.metrics: dict[str, Series] = {}
+        self._metrics: dict[str, Series] = {}
+        # Logged values whose step is not yet certain, as (step, name, value).
+        self.provisional: list[tuple[int, str, float]] = []
         # The edits, each with the first step that came after it.
         self.marks: list[tuple[int, str]] = []
         # By path, the kind or class that a row had when it was last seen.
         self.modules: dict[str, str] = {}
+        # The trainable parameters that the watched optimiser lacked at the latest record.
+        self.not_optimised: list[str] = []
         # What could not be recorded, and why.
         self.notes: list[str] = []
         # How many steps have ended, recorded or not.
@@ -38,6 +44,19 @@ class Timeline:
         self._surprise = _Surprise()
         self._scores: dict[int, float] = {}
 
+    @property
+    def metrics(self) -> "dict[str, Series]":
+        metrics = self._metrics
+        for step, name, value in self.provisional:
+            series = Series(metrics[name].points if name in metrics else ())
+            series.add(step, value)
+            metrics = {**metrics, name: series}
+        return metrics
+
+    @metrics.setter
+    def metrics(self, metrics: "dict[str, Series]") -> None:
+        self._metrics = metrics
+
     def add(self, record: StepRecord) -> None:
         if self.records and record.keys == self.records[-1].keys:
             record = replace(record, keys=self.records[-1].keys)
@@ -48,9 +67,10 @@ class Timeline:
             self._thin(room * 3 // 4)
 
     def log(self, step: int, name: str, value: float) -> None:
-        if name not in self.metrics:
-            self.metrics = {**self.metrics, name: Series()}
-        self.metrics[name].add(step, value)
+        if name not in self._metrics:
+            self._metrics = {**self._metrics, name: Series([(step, value)])}
+        else:
+            self._metrics[name].add(step, value)
 
     def mark(self, text: str) -> None:
         self.marks = [*self.marks[1 - MAX_MARKS :], (self.steps, text)]
@@ -65,6 +85,7 @@ class Timeline:
         }
         self.marks = [mark for mark in other.marks if mark[0] <= before]
         self.modules, self.notes[:] = other.modules, other.notes
+        self.not_optimised = other.not_optimised
         self.steps = int(min(other.steps, before))
 
     def nearest(self, step: int | None) -> StepRecord | None:
@@ -132,7 +153,8 @@ class Series:
 
     def add(self, step: int, value: float) -> None:
         if self.points and self.points[-1][0] >= step:
-            self.points[-1] = (self.points[-1][0], value)
+            at = bisect_left(self.points, step, key=itemgetter(0))
+            self.points[at : at + (self.points[at][0] == step)] = [(step, value)]
             return
         self.points.append((step, value))
         if len(self.points) > MAX_POINTS:

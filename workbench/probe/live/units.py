@@ -25,6 +25,15 @@ _RANGES = {
 }
 
 
+# These pass a gradient, or a value that varies, below zero too. A unit there still learns.
+_LEAKY = re.compile(r"\w*Leaky\w*|(Onnx)?(PReLU|RReLU|[CS]?ELU)", re.IGNORECASE)
+
+
+def can_die(module: str) -> bool:
+    """Whether an inactive unit has stopped learning, in a row of this kind or class."""
+    return not _LEAKY.fullmatch(module.rpartition(".")[2])
+
+
 class UnitCounter:
     """It sees every row's output in turn, since the rows before tell which axis has the units."""
 

@@ -2,8 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +17,12 @@ from workbench.probe.live.backward import BackwardEnds
 from workbench.probe.live.digest import Tally
 from workbench.probe.live.guard import Guard
 from workbench.probe.live.inbox import Inbox
+from workbench.probe.live.loss_scaling import LossScaling
+from workbench.probe.live.metric_log import MetricLog
 from workbench.probe.live.pace import Every, Pace
 from workbench.probe.live.passes import Passes
 from workbench.probe.live.roster import Roster
-from workbench.probe.live.stepping import OptimizerSteps, innermost
+from workbench.probe.live.stepping import OptimizerSteps, innermost, parameter_ids
 from workbench.probe.live.team import Team
 from workbench.probe.live.timeline import Timeline
 from workbench.probe.live.weights import Weights
@@ -55,16 +56,19 @@ class Watcher:
         self._guard = Guard(self.pace, self.timeline.notes)
         self._team = Team(self.timeline, self.pace, self._guard)
         self.inbox = Inbox(self.timeline, self._team, self.pace.hurry)
-        self._scaler = scaler if scaler and scaler.is_enabled() else None
+        self.metrics = MetricLog(self.timeline, self.inbox, self._is_row, self._track_gradients)
+        self._scaling = LossScaling(scaler, lambda: self.optimizer, self._skip_step)
         self._backward = BackwardEnds(self._backward_ended)
         self._steps: OptimizerSteps | None = None
         # Those of a step that is being recorded, and then its weights while they move.
         self._passes: Passes | None = None
         self._weights: Weights | None = None
-        self._scale: Tensor | None = None
-        self._has_gradients = self._missed_forward = False
+        self._has_gradients = False
+        # Whether backward passes are followed also in the steps that are not recorded.
+        self._tracks_gradients = False
         self._dropped = 0
-        self._logs_early: dict[str, bool] = {}
+        # The ids of the model's modules.
+        self._rows: Container[int] = ()
         self._optimizer: weakref.ref[Optimizer] | None = None
         self.model: Callable[[], nn.Module | None]
         # The warning is that such hooks fire for the wrapper too, which does ours no harm.
@@ -83,11 +87,14 @@ class Watcher:
             optimizer = innermost(optimizer)
             self._steps = OptimizerSteps(optimizer, self._before_update, self._end_step)
             self._optimizer = weakref.ref(optimizer, lambda _: self.close())
+        self._scaling.start()
         self.pace.hurry()
         self._begin_step()
 
     def close(self) -> None:
         self._release()
+        self._scaling.stop()
+        self.metrics.close()
         self.timeline.is_live = False
 
     def mark(self, text: str) -> None:
@@ -114,15 +121,10 @@ class Watcher:
         if self.timeline.is_live:
             self._begin_step()
 
-    def log(self, metrics: Mapping[str, float | Tensor]) -> None:
-        """A metric is of the step that has just ended, unless its loop logs it before the step."""
-        steps = self.timeline.steps
-        for name, value in metrics.items():
-            # Once for each name: most steps have no hooks to tell by.
-            if name not in self._logs_early:
-                self._logs_early[name] = bool(self._passes and self._passes.is_mid_step)
-            is_early = self.timeline.is_live and self._logs_early[name]
-            self.inbox.log(steps if is_early else max(steps - 1, 0), name, value)
+    def collect(self) -> None:
+        """Bring the timeline up to date for a reader. This may wait for a device."""
+        self.inbox.collect(wait=True)
+        self.metrics.show_waiting()
 
     def _release(self) -> None:
         self._take_tally()
@@ -133,22 +135,51 @@ class Watcher:
         self._steps = self._optimizer = None
 
     def _begin_step(self) -> None:
-        self._has_gradients = self._missed_forward = False
-        self._dropped = 0
+        self._has_gradients, self._dropped = False, 0
         if self.pace.is_due(self.timeline.steps):
-            self._passes = Passes(self.model, self._guard, self._take_on)
+            self._passes = Passes(self.model, self._guard, self._after_forward)
             hooks.listen(self._passes)
-            if not self._backward.is_following:
-                self._guard.run(self._take_on)
-        elif self._steps and not self._scaler:
+        self._scaling.begin_step(is_recorded=self._passes is not None)
+        if self._steps and not (self._passes or self._tracks_gradients):
             self._backward.follow(())  # The optimiser alone can count the steps.
+        elif not self._backward.is_following:
+            self._guard.run(self._take_on)
 
     def _take_on(self, roster: Roster | None = None) -> None:
         if (model := self.model()) is not None:
             roster = roster or Roster(model)
-            self._backward.follow(roster.parameters.values())
+            self._backward.follow(self._trained(roster))
             self._team.notice(model, roster.parameters)
+            self._rows = roster.paths
             self.timeline.modules = self.timeline.modules | roster.modules
+
+    def _trained(self, roster: Roster) -> list[Tensor]:
+        """The optimiser's share of the parameters. A pass that misses them is another one's."""
+        # During a pass, FSDP puts other parameters in the place of those that it trains.
+        held = parameter_ids(self.optimizer) if self.optimizer and not is_distributed() else ()
+        parameters = list(roster.parameters.values())
+        return [p for p in parameters if id(p) in held] or parameters
+
+    def _is_row(self, module: nn.Module) -> bool:
+        return id(module) in self._rows or unwrap(module) is self.model()
+
+    def _after_forward(self, roster: Roster) -> None:
+        self._take_on(roster)
+        if self._has_gradients:
+            self._backward.allow_for_clipping()
+
+    def _track_gradients(self) -> bool:
+        """Follow every backward pass from now on. Returns whether one has run since the step."""
+        self._tracks_gradients = True
+        self._guard.run(self._check_gradients)
+        return self._has_gradients
+
+    def _check_gradients(self) -> None:
+        if not self._backward.is_following:
+            self._take_on()
+            self._has_gradients = self._backward.adopt_gradients()
+        elif self._has_gradients:
+            self._backward.allow_for_clipping()
 
     def _backward_ended(self, task: int, has_added: bool) -> None:
         if is_looking() or self._weights:
@@ -156,10 +187,10 @@ class Watcher:
         if self._has_gradients and not has_added:
             self._guard.run(self._drop_batches, task)
         self._has_gradients = True
+        self.metrics.backward_ended()
         if self._passes:
             self._guard.run(self._passes.confirm, task)
-            if self._scaler:
-                self._scale = self._scaler.scale(torch.ones((), device=self._device()))
+            self._guard.run(self._scaling.backward_ended, task, self._device)
         if self._steps is None:
             self.end_step_without_update()
 
@@ -168,21 +199,20 @@ class Watcher:
         return next(model.parameters()).device if model is not None else torch.device("cpu")
 
     def _drop_batches(self, task: int) -> None:
-        """The gradients were cleared without a step. With a scaler, that is a step withheld."""
-        tally = self._passes.forget_confirmed(task) if self._passes else None
-        if not self._scaler:
+        """The gradients were cleared without a step."""
+        self.metrics.gradients_cleared()
+        if self._passes:
+            self._passes.forget_confirmed(task)
             self._dropped += 1
-            if self._steps and self._dropped == _MOST_DROPPED:
-                self._guard.note(_NO_STEPS)
-            return
-        if tally and not self._missed_forward:
-            tally.skipped = True
-            self._send(tally)
-        self.timeline.steps += 1
-        self._missed_forward = False
-        if self._passes is None:
-            self._begin_step()
-            self._missed_forward = True
+        if self._steps and self._dropped == _MOST_DROPPED:
+            self._guard.note(_NO_STEPS)
+
+    def _skip_step(self) -> None:
+        """A scaler has found gradients that overflowed, and has not called the optimiser."""
+        self._before_update(None)
+        if self._weights:
+            self._weights.tally.skipped = True
+        self._end_step()
 
     def _take_tally(self) -> Tally | None:
         passes, self._passes = self._passes, None
@@ -197,42 +227,50 @@ class Watcher:
 
     def _read_weights(self, optimizer: Optimizer | None) -> None:
         model, passes, tally = self.model(), self._passes, self._take_tally()
-        if model is None or passes is None or tally is None or self._missed_forward:
+        if model is None or passes is None or tally is None:
             return
         # During a pass, FSDP puts other parameters in the place of those that it trains.
         roster = passes.roster if passes.roster and not is_distributed() else Roster(model)
-        if not tally.readings and self._has_gradients:
+        is_hidden = self._has_gradients and not tally.readings
+        self.metrics.sees_forward = not is_hidden
+        if is_hidden:
             self._guard.note(_NO_ROWS)
             self._take_on(roster)
         elif roster.compiled:
             self._guard.note(_COMPILED.format(", ".join(map(repr, roster.compiled[:5]))))
-        self._weights = Weights(roster.parameters, tally, self._guard)
-        self._allow_for_scale(tally, optimizer)
-
-    def _allow_for_scale(self, tally: Tally, optimizer: Any) -> None:
-        scale, self._scale = self._scale, None
-        # A fused optimiser unscales the gradients, or withholds the step, by itself.
-        left = getattr(optimizer, "grad_scale", None) if optimizer else scale
-        scales = {"gradient": scale, "weight_gradient": left}
-        tally.scales = {what: value for what, value in scales.items() if value is not None}
+        self._weights = Weights(roster.parameters, roster.embeddings, optimizer, tally, self._guard)
         if optimizer:
-            tally.skipped = getattr(optimizer, "found_inf", False)
-        elif self._scaler:
-            tally.skipped = None
+            self.timeline.not_optimised = self._weights.not_optimised
+        self._allow_for_scale(tally, roster.parameters, optimizer)
+
+    def _allow_for_scale(
+        self, tally: Tally, parameters: Mapping[str, Tensor], optimizer: Optimizer | None
+    ) -> None:
+        tally.scale = self._scaling.scale
+        if tally.scale is not None:
+            unscaled = self._scaling.unscaled_parameters()
+            # Only a fused optimiser is handed gradients that still hold the scale.
+            if optimizer and getattr(optimizer, "grad_scale", None) is None:
+                unscaled |= parameter_ids(optimizer)
+            tally.scaled = {path for path, p in parameters.items() if id(p) not in unscaled}
+            # A fused optimiser withholds the step by itself.
+            tally.skipped = getattr(optimizer, "found_inf", False) if optimizer else None
 
     def _end_step(self) -> None:
         self._take_tally()  # The optimiser never called its closure.
         weights, self._weights = self._weights, None
         if weights:
-            if self._steps:
-                self._guard.run(weights.read_updates)
+            self._guard.run(weights.read_updates)
             self._guard.run(self._send, weights.tally)
             self.pace.recorded(self.timeline.steps)
+        self.metrics.end_step()
+        self._scaling.end_step()
         self.inbox.collect(wait=False)
         self.timeline.steps += 1
         if self.timeline.is_live:
             self._begin_step()
         self.timeline.notify()
+        self.metrics.begin_step()
 
     def _send(self, tally: Tally) -> None:
         if tally.readings:
