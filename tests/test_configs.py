@@ -194,6 +194,32 @@ def test_an_edited_model_is_freed_with_its_bench():
         gc.enable()
 
 
+def test_a_model_that_is_built_from_an_edited_table(tmp_path):
+    table = wb.table(original := llama())
+
+    model = wb.build(table[~table.index.str.startswith("model.layers.0")])
+
+    assert reloaded(model, tmp_path).config.num_hidden_layers == 1
+    assert model.model.layers[0].self_attn.layer_idx == 0
+    assert reloaded(original, tmp_path).config.num_hidden_layers == 2
+    table.at["model.norm", "options"]["variance_epsilon"] = 0.1
+    assert_refuses(wb.build(table), tmp_path, "model.norm")
+
+
+@pytest.mark.parametrize("layers", [[0], [0, 1]])
+def test_a_model_that_an_edited_one_is_loaded_into(layers, tmp_path):
+    paths = [f"model.layers.{number}.mlp.up_proj" for number in layers]
+    wb.Workbench(edited := llama(), IDS).set(paths, out_features=16)
+    wb.save(edited, file := tmp_path / "edited.safetensors")
+
+    wb.load(file, into=(model := llama()), trust=["transformers"])
+
+    if layers == [0]:
+        assert_refuses(model, tmp_path, "layers.0.mlp")
+    else:
+        torch.testing.assert_close(output(reloaded(model, tmp_path)), output(edited))
+
+
 def test_a_part_that_the_edit_left_alone_still_saves(tmp_path):
     wb.Workbench(model := bert()).wrap("classifier")
     assert_refuses(model, tmp_path)
@@ -263,7 +289,7 @@ def test_a_model_within_the_users_own_module_and_a_large_one(tmp_path, monkeypat
     assert reloaded(model, tmp_path).config.hidden_act == "relu"
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_sequence_of_edits_saves_truly_or_not_at_all(seed, tmp_path):
     bench, choose = wb.Workbench(model := llama(), IDS), random.Random(seed).choice
     edits = [

@@ -103,6 +103,15 @@ def test_the_position_bias_goes_to_the_new_first_block_with_its_optimiser_state(
     assert not any("relative_attention_bias" in path for path in report.dropped)
 
 
+def test_a_t5_that_is_built_from_a_table_without_its_first_block():
+    model, layers = t5()
+    table = wb.table(model)
+    built = wb.build(table[~table.index.str.startswith(f"{layers}.0")])
+    wb.Workbench(model).remove(f"{layers}.0")
+    assert built.config.to_dict() == model.config.to_dict()
+    torch.testing.assert_close(generated(built, True), generated(model, False))
+
+
 def test_a_duplicated_layer_shares_the_models_config():
     model, layers = qwen()
     wb.Workbench(model).duplicate(f"{layers}.0")

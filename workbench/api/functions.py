@@ -15,13 +15,12 @@ from workbench.catalog.custom import register_class
 from workbench.catalog.holders import CALLBACKS
 from workbench.catalog.registry import KINDS, kind_named, unknown_kind
 from workbench.engine import shapes as shape_pass
-from workbench.engine.build import Builder, prepare
-from workbench.engine.change import perform
 from workbench.engine.devices import Device, Placement, model_placement, usable_device
 from workbench.engine.edit import plan_edit
 from workbench.engine.read import as_definition, read, unwrap
 from workbench.engine.spec import Spec, from_spec, placed_rows
 from workbench.engine.spread import require_editable
+from workbench.engine.standalone import build_model, edit_in_place
 from workbench.engine.trace import trace
 from workbench.engine.trust import Trust
 from workbench.probe.batch import run_batch
@@ -69,8 +68,7 @@ def build(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TableError(f"dtype must be a floating-point dtype like torch.float16, not {dtype!r}.")
     placement = Placement(None if device is None else usable_device(device), dtype)
-    rows, decoder = prepare(from_spec(spec), Trust.of(trust))
-    return Builder(decoder, placement, strict=strict).build(rows)
+    return build_model(from_spec(spec), Trust.of(trust), placement, strict=strict)
 
 
 def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None) -> Report:
@@ -104,7 +102,7 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
             rows, edits.as_copy(row) if isinstance(spec, pd.DataFrame) else row, level
         )
     plan = plan_edit(current, rows, Trust(), model_placement(model), refill=True, guests=guests)
-    perform(plan.writes)
+    edit_in_place(model, current, plan.writes)
     return Report(f"Appended {', '.join(row.module for _, row in additions)}.", fresh=plan.fresh)
 
 

@@ -15,7 +15,6 @@ from workbench.api.session import Session
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS, kind_named, kind_of
 from workbench.engine import interrupts
-from workbench.engine.build import Builder, prepare
 from workbench.engine.change import Freeze, Refill, perform
 from workbench.engine.devices import Device, Placement, usable_device
 from workbench.engine.forwards import require_order_matters
@@ -25,6 +24,7 @@ from workbench.engine.nested import is_real_or_complex
 from workbench.engine.sandbox import random_state
 from workbench.engine.spec import Spec, from_spec, placed_rows
 from workbench.engine.spread import require_editable
+from workbench.engine.standalone import build_model
 from workbench.engine.trace import Trace, trace
 from workbench.engine.trust import Trust, class_name
 from workbench.engine.turns import turn
@@ -43,8 +43,7 @@ def build_for(spec: Spec, example: Any, trust: Trust, home: Placement) -> nn.Mod
     """`wb.build`, with the input sizes that the spec leaves out taken from the example."""
 
     def build(root: Row) -> nn.Module:
-        rows, decoder = prepare(root, trust)
-        return Builder(decoder, home, strict=True).build(rows)
+        return build_model(root, trust, home, strict=True)
 
     def rehearse(root: Row) -> Trace:
         rewind = random_state(filter(None, [home.device]))

@@ -19,10 +19,12 @@ from workbench.rows.row import ancestors
 class Amendments:
     """Makes the writes, and collects what the edit's undo step and report need to know of them.
 
-    `current_pass` gives a trace of the model, as it is then, on the `example`.
+    `current_pass` gives a trace of the model, as it is then, on the `example`, if there is one.
     """
 
-    def __init__(self, model: nn.Module, example: Any, current_pass: Callable[[], Trace]) -> None:
+    def __init__(
+        self, model: nn.Module, example: Any = None, current_pass: Callable[[], Trace] | None = None
+    ) -> None:
         self._model, self._example, self._current_pass = model, example, current_pass
         self.undo: list[Write] = []
         self.followed: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -53,7 +55,8 @@ class Amendments:
         """Whether the model computes what it did with these attributes, as far as can be told."""
         if not (doubtful := [s for s in settings if self.needs_check(s.path, s.name)]):
             return True
-        if self._example is None or (before := self._current_pass()).failure:
+        before = self._current_pass and self._example is not None and self._current_pass()
+        if not before or before.failure:
             return False
         undo = perform(swaps(doubtful))
         try:

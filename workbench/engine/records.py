@@ -18,10 +18,13 @@ class Records:
     """Made before an edit, and updated after it.
 
     If the edit stays within the rows at the paths `near`, the rest of the model is not walked.
+    With `is_edited` the edit has been made already, and the configs stand for the model before it.
     """
 
-    def __init__(self, model: nn.Module, near: Sequence[str] | None = None) -> None:
-        self._near = near
+    def __init__(
+        self, model: nn.Module, near: Sequence[str] | None = None, *, is_edited: bool = False
+    ) -> None:
+        self._near, self._is_edited = near, is_edited
         self._sizes: list[DerivedSize] = []
         self._adapters: list[AdapterSnapshot] = []
         self._configs: list[ConfigSnapshot] = []
@@ -55,7 +58,7 @@ class Records:
             if is_shared and outer.module in above:
                 self._sharers[outer].append(config)
                 return
-        self._configs.append(snapshot := ConfigSnapshot(config))
+        self._configs.append(snapshot := ConfigSnapshot(config, is_edited=self._is_edited))
         self._sharers[snapshot] = []
 
     @property

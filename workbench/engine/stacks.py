@@ -4,7 +4,7 @@ A transformer's layers find their keys and values in a cache by their own number
 counts them. A plain pass reads neither, so they are known by their customary names.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,9 +17,19 @@ from workbench.rows.row import Row, ancestors, is_position, join, walk
 Layers = Sequence[nn.Module | None]
 
 
-def restacked(before: Row, after: Row) -> Iterator[Setting]:
-    """The attributes that an edit has outdated, with their new values."""
-    earlier = {id(row.live): _layers(row) for _, _, row in walk(before) if _is_stack(row)}
+def restacked(
+    before: Row, after: Row, copies: Mapping[nn.Module | None, nn.Module | None] | None = None
+) -> Iterator[Setting]:
+    """The attributes that an edit has outdated, with their new values.
+
+    If the edit has made a new model, `copies` has its modules by their originals.
+    """
+    successor = (copies or {}).get
+    earlier: dict[int, Layers] = {
+        id(successor(row.live, row.live)): [successor(layer, layer) for layer in _layers(row)]
+        for _, _, row in walk(before)
+        if _is_stack(row)
+    }
     rows = {path: row for path, _, row in walk(after) if row.children}
     for path, row in rows.items():
         old, new = earlier.get(id(row.live)), _layers(row)

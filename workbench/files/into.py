@@ -10,12 +10,12 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_named
 from workbench.engine import interrupts
-from workbench.engine.change import perform
 from workbench.engine.decode import definitions, tagged_in, untrusted
 from workbench.engine.devices import model_placement
 from workbench.engine.edit import plan_edit
 from workbench.engine.read import read
 from workbench.engine.spread import require_editable, require_whole
+from workbench.engine.standalone import edit_in_place
 from workbench.engine.trust import Trust
 from workbench.files.state import Reader
 from workbench.rows.errors import TableError
@@ -42,7 +42,7 @@ def apply(rows: Row, model: nn.Module, trust: Trust, file: Reader | None = None)
     if plan.writes:  # Values alone go in as with `load_state_dict`.
         require_editable(model)
     with interrupts.held(), torch.no_grad():
-        perform(plan.writes)
+        edit_in_place(model, current, plan.writes)
         for target, source in matcher.copies.values():
             target.copy_(file.values(source) if file else source)
 

@@ -15,13 +15,16 @@ from workbench.rows.row import ancestors, is_within, join
 
 
 class ConfigSnapshot:
-    """A module with a config, as both were before an edit."""
+    """A module with a config, as both were before an edit.
 
-    def __init__(self, config: Config) -> None:
+    If it `is_edited` already, it is taken to have been what its config builds.
+    """
+
+    def __init__(self, config: Config, *, is_edited: bool) -> None:
         self.config = config
         self.module: nn.Module = config.module
         self._values = config.values()
-        self._outline = outline(self.module)
+        self._outline = (is_edited and built_outline(config, self._values)) or outline(self.module)
         self._guarded = config.guarded_places()
 
     def update(self, path: str, sharers: Mapping[str, Config], amendments: Amendments) -> None:
