@@ -1,12 +1,10 @@
 """After any edit, a library's own way of saving writes the edited model, or refuses to."""
 
 import copy
-import gc
 import inspect
 import pickle
 import random
 import warnings
-import weakref
 
 import diffusers
 import lightning
@@ -183,15 +181,16 @@ def test_otherwise_saving_refuses_until_the_edit_is_undone(edit, tmp_path):
     assert_refuses(model, tmp_path)
 
 
-def test_an_edited_model_is_freed_with_its_bench():
-    model = bert()
-    gc.disable()
-    try:
-        wb.Workbench(model).set("bert.embeddings.LayerNorm", eps=0.1)
-        reference, model = weakref.ref(model), None
-        assert reference() is None
-    finally:
-        gc.enable()
+@pytest.mark.parametrize("part", ["bert", "bert.encoder"])
+def test_a_bench_on_a_part_keeps_the_whole_model_true(part, tmp_path):
+    bench = wb.Workbench((model := bert()).get_submodule(part))
+    layer = "bert.encoder.layer.0".removeprefix(f"{part}.")
+
+    bench.set(f"{layer}.output.LayerNorm", eps=0.1)
+
+    assert_refuses(model, tmp_path, "bert.encoder.layer.0.output")
+    bench.remove(layer)
+    assert reloaded(model, tmp_path).config.num_hidden_layers == 1
 
 
 def test_a_model_that_is_built_from_an_edited_table(tmp_path):

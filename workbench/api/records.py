@@ -10,6 +10,7 @@ from workbench.engine.amendments import Amendments
 from workbench.engine.change import Write
 from workbench.engine.read import unwrap
 from workbench.engine.records import Records
+from workbench.rows.row import is_within
 
 
 def update_records(
@@ -18,9 +19,14 @@ def update_records(
     """Returns the writes that undo the update, and what the edit's report is to say of it."""
     model = unwrap(model)
     latest = looks.cached(model)
-    amendments = Amendments(model, example, lambda: looks.recent(model))
-    records.update(model, amendments)
+    root = records.root if records.path else model
+    amendments = Amendments(root, example, lambda: looks.recent(model))
+    records.update(root, amendments)
     if latest and amendments.undo and amendments.keeps_pass:
         looks.restamp(latest)
-    followed = dict(amendments.followed)
+    followed: dict[str, dict[str, Any]] = {}
+    for path, values in amendments.followed.items():
+        # What has changed in the model around the bench's is listed under the root.
+        own = path.removeprefix(records.path).lstrip(".") if is_within(path, records.path) else ""
+        followed.setdefault(own, {}).update(values)
     return amendments.undo, Report("", followed=followed, notes=tuple(amendments.notes))

@@ -9,6 +9,7 @@ from workbench.engine.amendments import Amendments, module_at
 from workbench.engine.calls import module_paths
 from workbench.engine.configs.adapters import AdapterSnapshot, saves_adapters
 from workbench.engine.configs.libraries import Config, config_of
+from workbench.engine.configs.owners import saved_with
 from workbench.engine.configs.update import ConfigSnapshot
 from workbench.engine.derived import DerivedSize, derived_sizes
 from workbench.rows.row import ancestors, is_within
@@ -24,19 +25,21 @@ class Records:
     def __init__(
         self, model: nn.Module, near: Sequence[str] | None = None, *, is_edited: bool = False
     ) -> None:
-        self._near, self._is_edited = near, is_edited
+        # The model may be a part of a larger one, whose config describes it.
+        self.root, self.path = (model, "") if is_edited else saved_with(model)
+        self._near, self._is_edited = None if self.path else near, is_edited
         self._sizes: list[DerivedSize] = []
         self._adapters: list[AdapterSnapshot] = []
         self._configs: list[ConfigSnapshot] = []
         # Models within another that use its config, as `BertForMaskedLM.bert` does.
         self._sharers: dict[ConfigSnapshot, list[Config]] = {}
-        for module, path in self._holders(model).items():
+        for module, path in self._holders(self.root).items():
             if not kind_of(type(module)):
                 self._sizes += derived_sizes(module)
             if saves_adapters(module):
                 self._adapters.append(AdapterSnapshot(module))
             elif config := config_of(module):
-                self._add(config, path, model)
+                self._add(config, path)
 
     def _holders(self, model: nn.Module) -> dict[nn.Module, str]:
         """The modules that may hold records, parents first, each with its first path."""
@@ -51,8 +54,8 @@ class Records:
                 found.setdefault(module, path)
         return found
 
-    def _add(self, config: Config, path: str, model: nn.Module) -> None:
-        above = [module_at(model, ancestor) for ancestor in ancestors(path)]
+    def _add(self, config: Config, path: str) -> None:
+        above = [module_at(self.root, ancestor) for ancestor in ancestors(path)]
         for outer in self._configs if config.objects() else ():
             is_shared = any(part is config.objects()[0] for part in outer.config.objects())
             if is_shared and outer.module in above:

@@ -27,7 +27,7 @@ def edit_in_place(model: nn.Module, before: Row, writes: Sequence[Write]) -> Non
     with all_or_nothing():
         perform(writes)
         perform(swaps(restacked(before, read(model))))
-        records.update(model, Amendments(model))
+        records.update(records.root, Amendments(records.root))
 
 
 def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) -> nn.Module:
