@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import workbench as wb
 from workbench.engine.bounds import BoundsGuard, OutOfRange
+from workbench.engine.trace import trace
 
 SCORES = torch.rand(3, 5, generator=torch.Generator().manual_seed(0))
 CALLS = {
@@ -70,6 +71,34 @@ def test_the_forward_pass_is_checked_on_a_device_that_needs_it(monkeypatch, bad,
     data = {"ids": good, "labels": good} | {bad: good.masked_fill(good == 2, 7)}
     with pytest.raises(OutOfRange, match=message):
         wb.fit(OwnLoss(4, 3), data, progress=False, batch_size=1)
+
+
+class Lookup(nn.Module):
+    """Its table is a buffer, so even a pass for shapes looks the ids up for real."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Buffer(SCORES), nn.Linear(5, 3)
+
+    def forward(self, ids):
+        return self.head(self.table[ids])
+
+
+def test_every_way_of_running_a_model_is_checked(monkeypatch):
+    model, good, bad = Lookup(), torch.tensor([0, 1, 2]), torch.tensor([0, 1, 3])
+    unguarded = wb.shapes(model, good), len(trace(model, good).ops)
+    monkeypatch.setattr("workbench.engine.bounds._SAFE_DEVICES", ())
+    message = "index 3 is out of range for a dimension of size 3"
+
+    assert wb.shapes(model, good).equals(unguarded[0])
+    assert len(trace(model, good).ops) == unguarded[1]
+    assert message in wb.shapes(model, bad).at["", "problem"]
+    for look in (wb.capture, wb.gradcheck):
+        with pytest.raises(wb.TableError, match=message):
+            look(model, bad)
+    for work in (wb.diagnose, wb.fit):
+        with pytest.raises(wb.TableError, match=message):
+            work(model, (bad, good))
 
 
 def test_tensors_without_values_pass():

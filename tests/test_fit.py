@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 from functools import partial
 
 import numpy as np
@@ -223,6 +224,27 @@ def test_a_seed_repeats_a_run_and_leaves_the_global_generator():
     assert torch.equal(state, torch.get_rng_state())
     assert_same_state(*models[:2])
     assert not torch.equal(models[0][0].weight, models[2][0].weight)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_seed_covers_the_generators_that_augmentation_uses(draw):
+    def draws(seed):
+        model, found = mlp(), []
+        model.register_forward_hook(lambda *_: found.append(draw()))
+        fit(model, (X, Y), epochs=2, seed=seed)
+        return found
+
+    def next_after(work):
+        random.seed(5)
+        np.random.seed(5)
+        work()
+        return draw()
+
+    first = draws(1)
+    draw()
+    assert draws(np.int64(1)) == first != draws(-1)
+    assert draws(None) != draws(None)
+    assert next_after(lambda: draws(1)) == next_after(lambda: None)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])

@@ -52,6 +52,22 @@ def test_so_does_one_that_the_model_takes_itself(bad):
     assert_refused_and_intact(OwnLoss(2, 2), {"ids": Y, "labels": Y} | {bad: Y + 1})
 
 
+def test_looking_at_a_bad_id_leaves_the_weights_readable():
+    model = nn.Embedding(2, 2).cuda()
+    before = model.weight.cpu()
+    assert "out of range" in wb.shapes(model, Y + 1).at["", "problem"]
+    for look in (partial(wb.capture, model, Y + 1), partial(wb.diagnose, model, (Y + 1, Y))):
+        with pytest.raises(wb.TableError, match="out of range"):
+            look()
+    assert torch.equal(model.weight.cpu(), before)
+
+
+def test_an_lstm_in_eval_mode_can_be_captured():
+    lstm = nn.LSTM(4, 3, 2, dropout=0.5).eval()
+    wanted, found = (wb.capture(lstm.to(device), X).weight_gradients for device in ("cpu", "cuda"))
+    torch.testing.assert_close(dict(found), dict(wanted), atol=1e-3, rtol=0, check_device=False)
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_sigmoid_trains_under_autocast(precision):
     model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()).cuda()

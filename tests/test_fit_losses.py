@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
 from tests.models import assert_same_state, mlp
+from workbench.checks.course import train
+from workbench.checks.trial import Trial
 from workbench.training import inputs
 from workbench.training.data import first_batch
 from workbench.training.loop import Training
@@ -40,10 +42,11 @@ class Tempered(nn.Module):
 def test_a_loss_modules_parameters_train_with_the_model(way, precision):
     model, loss = mlp(), Tempered()
     plain = copy.deepcopy(both := nn.ModuleList([model, loss]))
-    optimizer = optim.SGD(plain.parameters(), 0.5)
+    optimizer, losses = optim.SGD(plain.parameters(), 0.5), []
     for x, y in LOADER:
         optimizer.zero_grad()
-        plain[1](plain[0](x), y).backward()
+        (value := plain[1](plain[0](x), y)).backward()
+        losses.append(value.item())
         nn.utils.clip_grad_norm_(plain.parameters(), 0.05)
         optimizer.step()
     given = {
@@ -53,6 +56,9 @@ def test_a_loss_modules_parameters_train_with_the_model(way, precision):
     }.get(way, "sgd")
     settings = {"optimizer": given, "lr": 0.5, "clip": 0.05, "precision": precision}
 
+    # A diagnosis trains a copy in the same way, and so must leave fit the same start.
+    trial = Trial.of(model, LOADER, Settings(loss=loss, **settings), steps=3)
+    assert train(trial).losses == pytest.approx(losses)
     if way == "bench":
         wb.Workbench(model, data=LOADER, loss=loss).fit(progress=False, **settings)
     else:

@@ -1,5 +1,6 @@
 """`workbench train` in one process."""
 
+import random
 import shutil
 import signal
 import subprocess
@@ -116,6 +117,30 @@ def test_a_job_goes_on_from_the_middle_of_an_epoch(tmp_path, monkeypatch, capsys
     assert "Resuming at step 7, in epoch 2" in capsys.readouterr().out
     found, wanted = weights(tmp_path / "run"), weights(tmp_path / "whole" / "run")
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_resumed_job_draws_what_an_unbroken_one_does(tmp_path, monkeypatch, is_training):
+    interrupts = []
+
+    def noisy(module, x):
+        # The passes that only look at the model have at most 8 samples.
+        if len(x) > 8 and module.training == is_training and interrupts and interrupts.pop():
+            raise KeyboardInterrupt
+        return x.tanh() * (random.random() + np.random.rand() + torch.rand(()))
+
+    monkeypatch.setattr(nn.Tanh, "forward", noisy)
+    monkeypatch.setattr("workbench.training.job.job._LEAST_GAP", 0)
+    monkeypatch.setattr("workbench.training.job.job._GAP_FACTOR", 0)
+    flags = {"count": 64, "validation": 0.5, "device": "cpu"}
+    assert main(train_flags(tmp_path / "whole", **flags)) == 0
+    interrupts += [True, False]
+    assert main(train_flags(tmp_path, **flags)) == 130
+    assert main(train_flags(tmp_path, **flags)) == 0
+
+    found, wanted = tmp_path / "run", tmp_path / "whole" / "run"
+    torch.testing.assert_close(weights(found), weights(wanted), rtol=0, atol=0)
+    assert wb.Run.open(found).metrics.equals(wb.Run.open(wanted).metrics)
 
 
 def test_another_jobs_folder_is_left_alone(tmp_path, capsys):

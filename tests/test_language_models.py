@@ -11,6 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import workbench as wb
+from workbench.checks.course import train
+from workbench.checks.trial import Trial
+from workbench.training.settings import Settings
 
 IDS = torch.randint(2, 20, (4, 7), generator=torch.Generator().manual_seed(0))
 LABELS = IDS.masked_fill(torch.arange(7) > torch.tensor([[6], [5], [3], [2]]), -100)
@@ -79,9 +82,13 @@ MODELS = {
 }
 
 
-def own_figures(model, labels, shift):
+def logits_and_loss(model, labels):
     output = model(**{"ids" if isinstance(model, Gpt) else "input_ids": IDS}, labels=labels)
-    logits, loss = output if isinstance(output, tuple) else (output.logits, output.loss)
+    return output if isinstance(output, tuple) else (output.logits, output.loss)
+
+
+def own_figures(model, labels, shift):
+    logits, loss = logits_and_loss(model, labels)
     guesses = logits.argmax(-1)
     if logits.shape[1] > 7:  # The last token of a learnt prompt predicts the first label.
         guesses = logits[:, -8:-1].argmax(-1)
@@ -98,6 +105,20 @@ def test_fit_and_validation_give_the_models_own_figures(name):
     metrics = fit(model, (IDS, LABELS), lr=0, validation=(IDS, LABELS)).metrics.iloc[0]
     found = metrics[["loss", "accuracy", "val_loss", "val_accuracy"]].tolist()
     assert found == pytest.approx(wanted * 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_capture_and_diagnosis_use_the_models_own_loss(name):
+    model = MODELS[name][0]()
+    capture = wb.capture(model, IDS, target=LABELS)
+    course = train(Trial.of(model, (IDS, LABELS), Settings(lr=0), steps=1), in_depth=True)
+
+    (loss := logits_and_loss(model, LABELS)[1]).backward()
+
+    found = [capture.loss, *course.losses, course.end.loss.item()]
+    assert found == pytest.approx([loss.item()] * 3, rel=1e-5)
+    wanted = {path: p.grad for path, p in model.named_parameters() if p.grad is not None}
+    torch.testing.assert_close({path: capture.weight_gradients[path] for path in wanted}, wanted)
 
 
 class LogitsOnly(nn.Module):
@@ -131,7 +152,11 @@ def shifting_by_hand(output, target):
 def test_a_given_loss_and_a_wrapped_model_are_shifted_once(wrap, loss):
     fit(model := llama(), (IDS, LABELS), lr=0.03, epochs=6)
     wanted = own_figures(model, LABELS, 1)
-    metrics = fit(LogitsOnly(model) if wrap else model, (IDS, LABELS), loss=loss).metrics
+    model = LogitsOnly(model) if wrap else model
+    course = train(Trial.of(model, (IDS, LABELS), Settings(loss=loss, lr=0), 1), in_depth=True)
+    looked = [wb.capture(model, IDS, target=LABELS, loss=loss).loss, course.end.loss.item()]
+    assert [*looked, *course.losses] == pytest.approx([wanted[0]] * 3, rel=1e-5)
+    metrics = fit(model, (IDS, LABELS), loss=loss).metrics
     assert metrics.loc[0, ["loss", "accuracy"]].tolist() == pytest.approx(wanted)
 
 

@@ -18,6 +18,7 @@ from workbench.engine.run import backpropagate
 from workbench.engine.sandbox import Sandbox
 from workbench.training.data import Batch
 from workbench.training.loop import running_statistics
+from workbench.training.recovery import parameters_of
 
 # Later on, a rate that is too large has inflated the weights that updates are measured by.
 _MEASURED_STEPS = 5
@@ -56,7 +57,7 @@ def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> C
     """Only `in_depth` finds the course's `origin` and `end`."""
     with trial.copy() as sandbox, warnings.catch_warnings(action="ignore"):
         optimizer, weights = trial.optimizer(sandbox, lr), dict(trial.model.named_parameters())
-        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        held = set(parameters_of(optimizer))
         optimised = {path for path, parameter in weights.items() if parameter in held}
         course = Course(float(optimizer.param_groups[0]["lr"]), weights, optimised)
         for step in range(trial.steps):
@@ -102,7 +103,7 @@ def _update(
     moving = [parameter for parameter in moving if parameter.ndim > 1] or moving
     before = [(p, p.detach().clone()) for p in moving if len(course.losses) <= _MEASURED_STEPS]
     if trial.settings.clip:
-        nn.utils.clip_grad_norm_(course.weights.values(), trial.settings.clip)
+        nn.utils.clip_grad_norm_(parameters_of(optimizer), trial.settings.clip)
     if isinstance(optimizer, LBFGS):
         optimizer.step(lambda: _gradients(trial, sandbox, batch))
     else:

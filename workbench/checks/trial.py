@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from workbench.checks.seeds import seeded
 from workbench.engine.calls import module_paths
 from workbench.engine.devices import follow, model_placement
 from workbench.engine.nested import map_tensors
@@ -21,12 +20,14 @@ from workbench.engine.observers import Execution, Observer
 from workbench.engine.read import unwrap
 from workbench.engine.run import run
 from workbench.engine.sandbox import Sandbox, devices_of, isolate
+from workbench.engine.seeds import seeded
 from workbench.engine.trace import is_lazy_row
 from workbench.probe.batch import require_values
 from workbench.probe.feeding import suited
-from workbench.probe.losses import compute_loss
+from workbench.probe.tokens import with_labels
 from workbench.rows.errors import TableError
 from workbench.training.data import Batch, some_batches
+from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import Objective
 from workbench.training.optimizers import make_optimizer, require_optimizer, set_rate
 from workbench.training.settings import Settings
@@ -57,7 +58,8 @@ class Trial:
             batches, targets = some_batches(
                 data, settings.target_column, settings.batch_size, steps, _MOST_BYTES
             )
-        batches = [suited(model, *batch, settings.loss) for batch in batches]
+        loss = settings.loss
+        batches = [with_labels(model, *suited(model, *batch, loss), loss) for batch in batches]
         size = (data.batch_size or 0) if isinstance(data, DataLoader) else None
         return cls(unwrap(model), batches, settings, steps, targets, size)
 
@@ -75,8 +77,7 @@ class Trial:
 
     @cached_property
     def objective(self) -> Objective:
-        loss = self.settings.loss or (on_the_outputs if self.is_aimless else None)
-        return Objective(loss, self.targets)
+        return Objective(self.settings.loss, self.targets, needs_loss=not self.is_aimless)
 
     @cached_property
     def devices(self) -> set[torch.device]:
@@ -97,7 +98,7 @@ class Trial:
                 self.model.train(training)
             if any(map(is_lazy_row, self.modules.values())):
                 forward(sandbox, self.batches[0][0])
-            with torch.enable_grad():
+            with torch.enable_grad(), loss_mode(loss, self.model, training=training):
                 yield sandbox
 
     def seeded(self, step: int) -> Any:
@@ -123,7 +124,8 @@ class Trial:
             for group in made.param_groups:
                 group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
         else:
-            made = make_optimizer(given, self.model, lr)
+            made = make_optimizer(given, self.model, lr, self.settings.loss)
+        LossModule(self.settings.loss, made).join_optimizer(self.model)
         if lr is not None:
             set_rate(made, lr)
         return made
@@ -133,10 +135,6 @@ def forward(sandbox: Sandbox, example: Any, *observers: Observer) -> Any:
     """The detached output of a trial's copy. Some models take derivatives inside `forward`."""
     output = run(sandbox, example, autograd=True, observers=observers).output
     return map_tensors(Tensor.detach, output)
-
-
-def on_the_outputs(output: Any) -> Tensor:
-    return compute_loss(output, None, None)[0]
 
 
 def _copied(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from typing import Any
 
-import torch
 from torch import nn
 
 from workbench.api.borrowed import borrowed, to_look_at
@@ -13,6 +12,7 @@ from workbench.api.functions import shapes
 from workbench.checks import static
 from workbench.cli.terminal import say
 from workbench.engine.read import read
+from workbench.engine.seeds import seed_generators
 from workbench.engine.spec import from_spec
 from workbench.files import onnx
 from workbench.files.atomic import replacing
@@ -77,7 +77,7 @@ def convert(arguments: Namespace) -> int:
             with replacing(out) as draft:
                 draft.write_text(source, encoding="utf-8")
         elif suffix in WITH_WEIGHTS:
-            torch.manual_seed(arguments.seed % 2**64)
+            seed_generators(arguments.seed)
             model = borrowed(table)
             example = _example(arguments, model) if arguments.input else None
             try:

@@ -14,6 +14,7 @@ from workbench.api.files import load_model_or_table
 from workbench.api.functions import build
 from workbench.api.report import few
 from workbench.cli import terminal
+from workbench.engine.seeds import seed_generators
 from workbench.engine.trace import trace
 from workbench.probe.classes import require_outputs
 from workbench.rows.errors import TableError, blame_file
@@ -36,7 +37,7 @@ def train(arguments: Namespace) -> int:
         settings = Settings(**given, epochs=arguments.epochs, progress=progress)
         with blame_file(arguments.file):
             loaded = load_model_or_table(arguments.file, arguments.trust)
-            torch.manual_seed(arguments.seed % 2**64)
+            seed_generators(arguments.seed, [ranks.device])
             # On the CPU, so that fresh weights are the same on any device.
             model = (loaded if isinstance(loaded, nn.Module) else build(loaded)).to(ranks.device)
         x, y, left_out = _data(arguments, model)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
 from workbench.engine.devices import model_placement
 from workbench.rows.errors import TableError
@@ -43,7 +44,7 @@ class BoundsGuard(TorchFunctionMode):
         if not torch.compiler.is_compiling() and (check := self._checks.get(func)):
             # A fake or vmapped tensor has no value to read. If the call itself is malformed,
             # torch says so below, before it starts a kernel.
-            with suppress(RuntimeError, TypeError, IndexError, AttributeError):
+            with suppress(RuntimeError, TypeError, IndexError, AttributeError), _unrecorded():
                 check(*args, **kwargs)
         return func(*args, **kwargs)
 
@@ -53,6 +54,12 @@ def bounds_checked(model: nn.Module, *, indexing: bool = False) -> AbstractConte
     device = model_placement(model).device
     is_safe = device is None or device.type in _SAFE_DEVICES
     return nullcontext() if is_safe else BoundsGuard(indexing=indexing)
+
+
+def _unrecorded() -> AbstractContextManager[Any]:
+    """A check is no part of the model, so a dispatch mode that records operations must miss it."""
+    # Disabling the modes imports much of the compiler.
+    return _disable_current_modes() if _get_current_dispatch_mode() else nullcontext()
 
 
 def _first_outside(values: Tensor, low: int, high: int, ignored: int | None = None) -> float | None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from workbench.catalog.memory import NoRoom
 from workbench.engine import autograd_graph, interrupts
 from workbench.engine.arguments import Arguments
+from workbench.engine.bounds import bounds_checked
 from workbench.engine.calls import CallTracker, Patches
 from workbench.engine.devices import as_tensors, call_arguments
 from workbench.engine.mismatch import explain
@@ -90,7 +91,8 @@ def run(
             arguments = call_arguments(example, sandbox.model)
             arguments = map_tensors(prepare, arguments) if prepare else arguments
             execution.args, execution.kwargs = arguments
-            CallTracker(sandbox.rows, execution, observers, patches).forward()
+            with bounds_checked(sandbox.model, indexing=True):
+                CallTracker(sandbox.rows, execution, observers, patches).forward()
         with interrupts.released():
             execution.loss = loss(execution) if loss else None
             if backward:

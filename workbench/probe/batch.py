@@ -27,6 +27,7 @@ from workbench.probe.listener import AttentionListener
 from workbench.probe.losses import Loss, compute_loss, own_loss, require_loss
 from workbench.probe.moment import Moment
 from workbench.probe.stats import Summary
+from workbench.probe.tokens import with_labels
 from workbench.rows.errors import TableError
 from workbench.rows.row import walk
 
@@ -118,15 +119,16 @@ class _Objective:
         if isinstance(self._loss, nn.Module):
             self._loss.to(model_placement(execution.model).device)
         target = follow(_as_array(self._target), execution.model)
-        value, self.name = compute_loss(execution.output, target, self._loss)
-        self.aim = _aim(value, execution.output, target, self._loss)
+        output, inputs = execution.output, execution.kwargs
+        value, self.name = compute_loss(output, target, self._loss, inputs=inputs)
+        self.aim = _aim(value, execution, target, self._loss)
         return value
 
 
 def run_batch(
     model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
 ) -> Pass:
-    example, target = with_target(model, example, target, loss)
+    example, target = with_labels(model, *with_target(model, example, target, loss), loss)
     return with_input_gradients(
         partial(_run_batch, model, example, target, loss, budget or Budget())
     )
@@ -198,9 +200,9 @@ def _without_model(loss: Loss) -> Pass:
     raise TableError("A copy of a capture has no model to run for a class's gradient.")
 
 
-def _aim(value: Tensor, output: Any, target: Any, loss: Loss | None) -> Aim:
+def _aim(value: Tensor, execution: Execution, target: Any, loss: Loss | None) -> Aim:
     if target is not None or loss is None:
-        is_loss = target is not None or own_loss(output) is not None
+        is_loss = target is not None or own_loss(execution.output, execution.kwargs) is not None
         return Aim(target, False, -1 if is_loss else 0)
     # A function is a score, unless it ends in one of torch's losses.
     node = value.grad_fn

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from workbench.engine.arguments import arguments_of, inputs_of
 from workbench.engine.bounds import IGNORE_INDEX
 from workbench.engine.devices import as_tensors
+from workbench.engine.read import unwrap
 from workbench.probe.losses import Loss, is_tokens, loss_name
 
 _DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
@@ -62,12 +63,12 @@ def next_tokens(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
 
 def _generates(module: nn.Module) -> bool:
     """Whether it is one of transformers' language models, or peft's wrapper of one."""
-    can_generate = getattr(module, "can_generate", None)
+    can_generate = getattr(unwrap(module), "can_generate", None)
     return callable(can_generate) and bool(can_generate())
 
 
 def _is_seq2seq(module: nn.Module) -> bool:
-    config = getattr(module, "config", None)
+    config = getattr(unwrap(module), "config", None)
     return bool(getattr(config, "is_encoder_decoder", False)) and _generates(module)
 
 

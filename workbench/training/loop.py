@@ -17,12 +17,13 @@ from workbench.catalog.memory import is_out_of_memory
 from workbench.catalog.registry import kind_of
 from workbench.engine import interrupts
 from workbench.engine.devices import model_placement
-from workbench.engine.sandbox import devices_of, random_state
+from workbench.engine.sandbox import devices_of
+from workbench.engine.seeds import seeded
 from workbench.engine.turns import turn
 from workbench.probe.live.watcher import Watcher
 from workbench.rows.errors import TableError, first_line
 from workbench.training.data import Batch, split
-from workbench.training.loss_modules import LossModule
+from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import NoLoss, Objective, Score
 from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
 from workbench.training.recovery import has_finite_gradients, parameters_of, recovering
@@ -104,8 +105,7 @@ class Training:
         with ExitStack() as stack:
             stack.callback(self.close)
             if self._settings.seed is not None:
-                stack.callback(random_state(devices_of(self._model.modules())))
-                torch.manual_seed(self._settings.seed)
+                stack.enter_context(seeded(self._settings.seed, devices_of(self._model.modules())))
             if self._settings.progress:
                 stack.enter_context(self._progress_bar())
             try:
@@ -166,7 +166,7 @@ class Training:
             try:
                 with (
                     recovering(self.optimizer, self._scaler),
-                    self._loss.mode(self._model, training=True),
+                    loss_mode(self._settings.loss, self._model, training=True),
                     _mode(self._model, training=True),
                     torch.enable_grad(),
                 ):
@@ -235,7 +235,7 @@ class Training:
 
     def _validate(self, batch: Batch) -> None:
         with (
-            self._loss.mode(self._model, training=False),
+            loss_mode(self._settings.loss, self._model, training=False),
             _mode(self._model, training=False),
             torch.set_grad_enabled(not self._objective.is_settled),
         ):

@@ -11,13 +11,13 @@ from workbench.probe.losses import Loss
 from workbench.training.recovery import parameters_of
 
 
-def _trained_modules(loss: nn.Module, model: nn.Module) -> list[nn.Module]:
+def _trained_modules(loss: Loss | None, model: nn.Module) -> list[nn.Module]:
     """The loss and its parts, without the model and without any part that is in eval mode.
 
     Such a part is a fixed network, as a teacher or a perceptual loss's feature extractor is.
     Training it would let the loss fall without the model getting any better.
     """
-    found = [loss]
+    found = [loss] if isinstance(loss, nn.Module) else []
     for module in found:
         found += [c for c in module.children() if c.training and c is not model and c not in found]
     return found
@@ -25,15 +25,26 @@ def _trained_modules(loss: nn.Module, model: nn.Module) -> list[nn.Module]:
 
 def loss_parameters(loss: Loss | None, model: nn.Module) -> list[nn.Parameter]:
     """The parameters to train that the loss has and the model has not."""
-    if not isinstance(loss, nn.Module):
-        return []
     own = (p for module in _trained_modules(loss, model) for p in module.parameters(recurse=False))
     shared = set(model.parameters())
     return [p for p in dict.fromkeys(own) if p.requires_grad and p not in shared]
 
 
+@contextmanager
+def loss_mode(loss: Loss | None, model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Puts the parts of a loss that are trained into train or eval mode, and back afterwards."""
+    before = [(module, module.training) for module in _trained_modules(loss, model)]
+    try:
+        for module, _ in before:
+            module.training = training
+        yield
+    finally:
+        for module, mode in before:
+            module.training = mode
+
+
 class LossModule:
-    """Gives a loss the model's device and mode, and puts its parameters in the optimiser."""
+    """Gives a loss the model's device, and puts its parameters in the optimiser."""
 
     def __init__(self, loss: Loss | None, optimizer: Optimizer) -> None:
         self.module = loss if isinstance(loss, nn.Module) else nn.Module()
@@ -79,14 +90,3 @@ class LossModule:
         if isinstance(self._optimizer, LBFGS):  # Its history is of all parameters as one vector.
             self._optimizer.state.clear()
             self._optimizer._numel_cache = None
-
-    @contextmanager
-    def mode(self, model: nn.Module, *, training: bool) -> Iterator[None]:
-        before = [(module, module.training) for module in _trained_modules(self.module, model)]
-        try:
-            for module, _ in before:
-                module.training = training
-            yield
-        finally:
-            for module, mode in before:
-                module.training = mode

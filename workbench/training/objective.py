@@ -45,9 +45,12 @@ class Score(NamedTuple):
 class Objective:
     """Chooses the loss that suits a model and its data, and scores batches with it."""
 
-    def __init__(self, loss: Loss | None, targets: Any) -> None:
-        """`targets` are all of the data's, if they are known."""
-        self._given, self._targets = loss, targets
+    def __init__(self, loss: Loss | None, targets: Any, *, needs_loss: bool = True) -> None:
+        """`targets` are all of the data's, if they are known.
+
+        Without `needs_loss`, a random weighting of the outputs stands in where there is no loss.
+        """
+        self._given, self._targets, self._needs_loss = loss, targets, needs_loss
         self.forget()
 
     def forget(self) -> None:
@@ -73,7 +76,8 @@ class Objective:
         # Only the model knows how its labels line up with its output: it may shift or resize.
         is_recorded = target is None and isinstance(labels, Tensor) and labels.ndim > 1
         with (
-            bounds_checked(model),
+            # A table that an edit made too short shows in the first batch.
+            bounds_checked(model, indexing=not self._is_settled),
             portable_rnns(model.modules()),
             recorder if is_recorded else nullcontext(),
         ):
@@ -107,6 +111,8 @@ class Objective:
         self._is_settled = True
         if self._given is not None or target is not None:
             return compute_loss(output, target, self._choose(output, target), self._axis)[0]
+        if not self._needs_loss:
+            return compute_loss(output, None, None, inputs=inputs)[0]
         if (loss := own_loss(output, inputs)) is None:
             raise NoLoss(
                 "The data has no targets, and the model returns no loss of its own. Give data "

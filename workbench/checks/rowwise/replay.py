@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from workbench.catalog.onnx.operator import Operator
 from workbench.checks.rowwise.visits import OBJECTS, Visit
-from workbench.checks.seeds import seeded
 from workbench.engine.nested import is_real_or_complex, map_tensors
 from workbench.engine.observers import ModuleCall, Observer
 from workbench.engine.run import backpropagate, call_part
+from workbench.engine.seeds import seeded
 from workbench.rows.errors import describe_row
 
 # By the recorded tensor that each stands for.

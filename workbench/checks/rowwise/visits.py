@@ -13,13 +13,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.checks.magnitudes import MASKED
 from workbench.checks.rowwise.double import in_float64, widened
-from workbench.checks.seeds import seeded
 from workbench.engine.contents import Contents
 from workbench.engine.devices import convert
 from workbench.engine.nested import map_tensors
 from workbench.engine.observers import Execution, ModuleCall, Observer
 from workbench.engine.run import run
 from workbench.engine.sandbox import Sandbox, isolate
+from workbench.engine.seeds import seeded
 from workbench.engine.trace import is_lazy_row
 from workbench.rows.row import join
 

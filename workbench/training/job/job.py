@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.engine.devices import call_arguments
+from workbench.engine.seeds import seed_generators
 from workbench.engine.trace import is_lazy_row
 from workbench.rows.errors import TableError, blame_file, first_line
 from workbench.training.data import Batch, first_batch
@@ -31,7 +32,7 @@ _LEAST_GAP = 2.0
 class Job(Training):
     """`identity` is what must stay the same for a checkpoint to be this job's.
 
-    Each epoch and each step has a seed of its own, so a checkpoint needs no generator's state.
+    Each shuffle, step and validation has its own seed, so a checkpoint needs no generator's state.
     """
 
     def __init__(
@@ -89,7 +90,8 @@ class Job(Training):
 
     def _epochs_batches(self) -> Iterable[Batch]:
         self._seed(0, self.epoch)
-        return islice(self._batches, self._batches_done - self.epoch * self._length, None)
+        yield from islice(self._batches, self._batches_done - self.epoch * self._length, None)
+        self._seed(2, self.epoch)  # For validation, in which a model may sample too.
 
     @property
     def _length(self) -> int:
@@ -99,10 +101,7 @@ class Job(Training):
     def _seed(self, *place: int) -> None:
         entropy = [(self._settings.seed or 0) % 2**64, *place]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        # `torch.manual_seed` goes through every backend, and takes as long as a small step.
-        torch.default_generator.manual_seed(seed)
-        if (device := self._ranks.device).type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        seed_generators(seed, [self._ranks.device])
 
     def _judge(self, batch: Batch) -> Score:
         model = self._replica if self._model.training else self._model
