@@ -118,13 +118,16 @@ IGNORING = {
     "module": lambda o, y, pad: Wrapped(pad)(o, y),
     "weighted": lambda o, y, pad: F.cross_entropy(o, y, (torch.arange(5) != pad).float()),
     "by hand": by_hand,
+    "smoothed": lambda o, y, pad: F.kl_div(
+        o.log_softmax(1), (F.one_hot(y, 5) * 0.5 + 0.1) * (y != pad)[:, None], reduction="sum"
+    ),
 }
 
 
 @pytest.mark.parametrize(
     ("form", "pad"),
     [
-        *((form, 0) for form in IGNORING if form != "by hand"),
+        *((form, 0) for form in IGNORING),
         *((form, pad) for form in ("argument", "module", "by hand") for pad in (255, -1)),
     ],
 )
@@ -138,6 +141,14 @@ def test_accuracy_leaves_out_the_labels_that_a_custom_loss_ignores(form, pad):
     assert metrics.loc[0, ["accuracy", "val_accuracy"]].tolist() == pytest.approx([wanted] * 2)
 
 
+@pytest.mark.parametrize("form", ["multiplied", "by hand"])
+def test_a_detached_output_is_refused_under_a_custom_loss_too(form):
+    model = nn.Linear(4, 5)
+    model.register_forward_hook(lambda _, __, output: output.detach())
+    with pytest.raises(wb.TableError, match="depends on no trainable parameter"):
+        fit(model, (X, Y), loss=partial(IGNORING[form], pad=0))
+
+
 def test_easy_samples_that_the_loss_drops_still_count():
     def hardest(output, target):
         return F.cross_entropy(output, target, reduction="none").topk(4).values.mean()
@@ -146,6 +157,41 @@ def test_easy_samples_that_the_loss_drops_still_count():
     model.bias.data[0] = 9
     run = fit(model, (X, Y), loss=hardest)
     assert run.metrics.at[0, "accuracy"] == pytest.approx((Y == 0).float().mean().item())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda o, y: (1 + o.gather(1, 1 - y[:, None]) - o.gather(1, y[:, None])).relu().mean(),
+        lambda o, y: -o.softmax(1).gather(1, y[:, None]).clamp(1e-7).log().mean(),
+        lambda o, y: -o.log_softmax(1).gather(1, y[:, None]).topk(4, 0, False).values.mean(),
+    ],
+    ids=["hinge", "clamped", "mined"],
+)
+def test_a_class_without_gradient_under_a_hand_written_loss_still_counts(loss):
+    model, gradients = nn.Linear(4, 2), []
+    model.bias.data[0] = 25
+    model.register_forward_hook(lambda _, __, out: out.register_hook(gradients.append) and None)
+    run = fit(model, (X, Y), loss=loss)
+    assert run.metrics.at[0, "accuracy"] == pytest.approx((Y == 0).float().mean().item())
+    assert len(gradients) == 1
+
+
+def test_a_custom_functions_backward_runs_once():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, scores):
+            ctx.scratch = scores.clone()
+            return scores.square().mean()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.scratch.mul_(2 * gradient / ctx.scratch.numel())
+
+    plain = copy.deepcopy(model := nn.Linear(4, 2))
+    fit(model, LOADER, loss=lambda output, _: Fused.apply(output), optimizer="sgd", lr=1)
+    fit(plain, LOADER, loss=lambda output, _: output.square().mean(), optimizer="sgd", lr=1)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def frame(*classes):

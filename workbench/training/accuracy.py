@@ -1,18 +1,23 @@
 """The accuracy of a batch, over the labels that its loss counts."""
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from workbench.engine.autograd_graph import walk
 from workbench.engine.bounds import IGNORE_INDEX
-from workbench.engine.nested import tensors_in
+from workbench.engine.nested import differentiable, map_tensors, tensors_in
 from workbench.probe.losses import BINARY_LOSSES, Loss, loss_name, main_part
 
 _REGRESSION_LOSSES = ("mse", "l1", "huber", "smoothl1", "poissonnll")
+# How far above chance a cross-entropy is, where a loss may have clamped the probability.
+_HOPELESS = 8
 _SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 
 
@@ -41,6 +46,8 @@ class ClassLossRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[_Call] = []
+        # In training, a loss without a graph must stay so: nothing would learn from it.
+        self._may_start_graph = not torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -57,7 +64,8 @@ class ClassLossRecorder(TorchFunctionMode):
         counted = labels != given["ignore_index"]
         if given["weight"] is not None:
             counted &= given["weight"][labels.long() * counted] != 0
-        losses = result.requires_grad_() if result.ndim else None
+        has_graph = result.requires_grad or self._may_start_graph
+        losses = result.requires_grad_() if result.ndim and has_graph else None
         self._calls.append(_Call(scores.argmax(1), labels, counted, losses))
         return result if losses is None else result.clone()  # The caller may mask it in place.
 
@@ -82,9 +90,52 @@ def _counted(call: _Call, loss: Tensor) -> Tensor:
     if weights is None or not (is_used := (weights != 0) & call.counted).any():
         return call.counted
     # Mining for hard examples drops the smallest losses too, but those labels still count.
-    is_masked = ~is_used & (call.losses > call.losses[is_used].min())
-    is_masked &= ~torch.isin(call.labels, call.labels[is_used])
-    return call.counted & ~torch.isin(call.labels, call.labels[is_masked])
+    is_hard = call.losses > call.losses[is_used].min()
+    return call.counted & ~_masked(call.labels, is_used, is_hard)
+
+
+def _masked(labels: Tensor, is_used: Tensor, is_hard: Tensor) -> Tensor:
+    """The places of each label that the loss uses nowhere, not even where it is hard."""
+    return torch.isin(labels, labels[is_hard & ~torch.isin(labels, labels[is_used])])
+
+
+def with_own_scores(output: Any, target: Any) -> Any:
+    """The output with an alias of its class scores, for `labels_with_gradient`.
+
+    The gradient of the alias can be taken in validation too, and calls none of the scores' hooks.
+    """
+    scores = scores_in(output)
+    if scores is None or not isinstance(target, Tensor) or scores.ndim != target.ndim + 1:
+        return output
+    if torch.is_grad_enabled():
+        alias = scores.view_as(scores)
+    else:
+        with torch.enable_grad():
+            alias = differentiable(scores.detach())
+    return map_tensors(lambda tensor: alias if tensor is scores else tensor, output)
+
+
+def labels_with_gradient(loss: Tensor, output: Any, labels: Tensor, axis: int) -> Tensor | None:
+    """The labels that a loss written by hand counts, or None if its gradient does not tell."""
+    scores = scores_in(output)
+    if scores is None or scores.ndim != labels.ndim + 1 or labels.is_floating_point():
+        return None
+    if scores.movedim(axis, -1).shape[:-1] != labels.shape or scores.grad_fn is None:
+        return None
+    # A custom function's backward may overwrite what it saved, and so can run only once.
+    nodes = walk(loss.grad_fn, lambda node: node is not scores.grad_fn)
+    if not loss.requires_grad or any(isinstance(node, BackwardCFunction) for node in nodes):
+        return None
+    (gradient,) = torch.autograd.grad(loss, scores, retain_graph=True, allow_unused=True)
+    if gradient is None or not (is_used := (gradient != 0).any(axis)).any():
+        return None
+    scores, labels = scores.detach().movedim(axis, -1), labels.long()
+    own = scores.gather(-1, labels.clamp(0, scores.shape[-1] - 1)[..., None])[..., 0]
+    losses = scores.float().logsumexp(-1) - own
+    # A hinge or mining passes no gradient for an easy label, nor a clamp for a hopeless one.
+    is_hard = (scores.argmax(-1) != labels) & (losses > losses[is_used].min())
+    is_hard &= losses < math.log(scores.shape[-1]) + _HOPELESS
+    return labels[~_masked(labels, is_used, is_hard)].unique()
 
 
 def scores_in(output: Any) -> Tensor | None:

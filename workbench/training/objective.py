@@ -26,7 +26,13 @@ from workbench.probe.losses import (
 )
 from workbench.probe.tokens import next_tokens, with_labels
 from workbench.rows.errors import TableError
-from workbench.training.accuracy import ClassLossRecorder, accuracy_of, scores_in
+from workbench.training.accuracy import (
+    ClassLossRecorder,
+    accuracy_of,
+    labels_with_gradient,
+    scores_in,
+    with_own_scores,
+)
 from workbench.training.data import Batch
 
 
@@ -85,7 +91,8 @@ class Objective:
         target = follow(target, model)
         is_custom = self._given is not None and not loss_name(self._given)
         if is_custom:
-            # The recorder tells a mask from the loss's graph, in validation too.
+            output = with_own_scores(output, target)
+            # A mask shows in the loss's graph, so validation needs that too.
             with torch.enable_grad(), recorder:
                 loss = self._compute(output, target, kwargs)
             target = next_tokens(model, example, target, self._given)
@@ -96,8 +103,10 @@ class Objective:
             labels = target
         accuracy = recorder.accuracy(loss)
         if accuracy is None and isinstance(labels, Tensor):
-            counted = recorder.counted_labels(loss)
-            accuracy = accuracy_of(output, plain(labels), self._loss, self._axis or 1, counted)
+            labels, axis, counted = plain(labels), self._axis or 1, recorder.counted_labels(loss)
+            if is_custom and counted is None and target is not None:
+                counted = labels_with_gradient(loss, output, labels, axis)
+            accuracy = accuracy_of(output, labels, self._loss, axis, counted)
         if accuracy:
             return Score(loss, accuracy.value, accuracy.labels)
         count = target.numel() if isinstance(target, Tensor) else _samples(args, kwargs)
