@@ -1,6 +1,8 @@
 """Assignments to a bench, wrong arguments to its verbs, and its end."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -9,8 +11,8 @@ import torch
 from torch import nn, optim
 
 import workbench as wb
-from tests.models import assert_same_state, fingerprint, mlp
-from tests.test_weights import X
+from tests.models import Block, assert_same_state, fingerprint, mlp
+from tests.test_weights import X, train
 
 Y = torch.arange(16) % 2
 FRAME = pd.DataFrame(X.numpy()).assign(y=Y.numpy())
@@ -104,3 +106,48 @@ def test_any_argument_works_or_gets_a_table_error(verb):
                 assert fingerprint(bench.model) == before
             else:
                 compile(bench.script(), "script", "exec")
+
+
+def refused(bench):
+    with pytest.raises(wb.TableError):
+        bench.set("0", in_features=9)
+
+
+def travel(bench):
+    bench.set("0", out_features=9)
+    train(bench.model, optim.Adam(bench.model.parameters()))
+    return bench.undo(), bench.remove("1"), bench.restore(1)
+
+
+USES = {
+    "nothing": lambda bench: None,
+    "look": lambda bench: (len(bench.table), bench.shapes, repr(bench), bench.run_batch().loss),
+    "width": lambda bench: bench.set("0", out_features=9),
+    "drift": lambda bench: bench.insert("batchnorm1d", after="0").drift(),
+    "rows": lambda bench: (bench.remove("1"), bench.wrap("0"), bench.freeze("0"), bench.init("")),
+    "copies": lambda bench: (bench.duplicate("2"), bench.insert(Block(2)), bench.script()),
+    "order": lambda bench: (bench.move("1", after="2"), bench.rename("1", "middle")),
+    "table": lambda bench: setattr(bench, "table", bench.table.drop("1")),
+    "root": lambda bench: bench.wrap(""),
+    "broken": lambda bench: (bench.set("0", out_features=9, follow=False), bench.problems),
+    "refused": refused,
+    "travel": travel,
+    "fit": lambda bench: bench.fit(progress=False),
+    "diagnose": lambda bench: bench.diagnose(steps=2),
+    "closed": lambda bench: (bool(bench._open_screen()), bench.remove("1"), bench.close()),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_dropped_bench_frees_its_model_at_once(use):
+    use(wb.Workbench(mlp(), data=(X, Y)))  # A first use imports modules, whose frames linger.
+    gc.disable()
+    try:
+        bench = wb.Workbench(mlp(), data=(X, Y))
+        parts = [weakref.ref(part) for part in (*bench.model.modules(), *bench.model.parameters())]
+        result = use(bench)
+        parts += map(weakref.ref, bench.model.parameters())
+        del bench
+        assert [part() for part in parts] == [None] * len(parts), result
+    finally:
+        gc.enable()

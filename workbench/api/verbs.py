@@ -20,6 +20,7 @@ from workbench.engine.devices import Device, Placement, usable_device
 from workbench.engine.forwards import require_order_matters
 from workbench.engine.infer import with_input_sizes
 from workbench.engine.initialise import initial_values
+from workbench.engine.live_optimizers import optimizers_of
 from workbench.engine.nested import is_real_or_complex
 from workbench.engine.sandbox import random_state
 from workbench.engine.spec import Spec, from_spec, placed_rows
@@ -194,8 +195,8 @@ def move_to(session: Session, device: Device) -> Report:
         session.model.to(old)
         raise TableError(f"The model cannot move to {new}: {first_line(error)}") from error
     session.home = replace(session.home, device=new)
-    if session.optimizer and old != new:  # Loading puts each state beside its parameter.
-        session.optimizer.load_state_dict(session.optimizer.state_dict())
+    for optimizer in optimizers_of([*session.model.parameters()], None) if old != new else ():
+        optimizer.load_state_dict(optimizer.state_dict())  # It puts state beside its parameter.
     report = Report(f"Moved the model to {new}.")
     session.notify(report)
     return report

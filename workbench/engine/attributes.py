@@ -29,9 +29,10 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
         except TypeError:  # Locks, open files and Python modules exist only once.
             copies[name] = value
         else:
+            # deepcopy's list of its temporaries. They stay alive, so that nothing takes their ids.
+            temporaries = attempt.maps[0].pop(id(attempt), [])
             memo.update(attempt.maps[0])
-            # It keeps deepcopy's temporaries alive, so that nothing else can take their ids.
-            memo[id(attempt.maps)] = attempt
+            memo[id(temporaries)] = temporaries
     return copies
 
 

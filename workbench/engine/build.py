@@ -3,7 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +56,8 @@ class Builder:
         self, decoder: Decoder, placement: Placement, *, strict: bool, copy: bool = True
     ) -> None:
         self._decoder = decoder
-        self._decoder.part = self._part
+        # Weakly, or the two would keep the model until a garbage collection.
+        self._decoder.part = partial(type(self)._part, proxy(self))
         self._placement = placement
         self._strict = strict
         self._copy = copy

@@ -28,17 +28,16 @@ Patches = Mapping[Site | str, Callable[[Any], Any]]
 def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """The table's paths with their modules. A shared module's children are listed once."""
     found: list[tuple[str, nn.Module]] = []
-    seen: set[int] = set()
-
-    def visit(path: str, module: nn.Module) -> None:
-        found.append((path, module))
+    seen, waiting = set[int](), [("", model)]
+    while waiting:
+        found.append(row := waiting.pop())
+        path, module = row
         if id(module) not in seen:
             seen.add(id(module))
             require_depth(path.count(".") + 1, path)
-            for name, child in children_of(module).items() if module._modules else ():
-                visit(join(path, name), child)
-
-    visit("", model)
+            if module._modules:
+                children = reversed(children_of(module).items())
+                waiting += [(join(path, name), child) for name, child in children]
     return found
 
 

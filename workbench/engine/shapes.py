@@ -65,11 +65,13 @@ def _problems(trace: Trace) -> dict[str, str]:
 def _parameter_counts(trace: Trace) -> list[int]:
     """For each row and all below it. A tied parameter counts once."""
     sizes: dict[int, dict[int, int]] = {}
+    # `below` refers to itself, so whatever it holds stays until a garbage collection.
+    lazy_sizes = trace.lazy_sizes
 
     def below(module: nn.Module) -> dict[int, int]:
         if id(module) not in sizes:
             own = sizes[id(module)] = {
-                id(p): trace.lazy_sizes.get(id(p), 0) if type(p) in LAZY else p.numel()
+                id(p): lazy_sizes.get(id(p), 0) if type(p) in LAZY else p.numel()
                 for p in module._parameters.values()
                 if p is not None
             }

@@ -50,14 +50,19 @@ def change(root: Row, changes: Mapping[str, Callable[[Row], Row]]) -> Row:
     for path in changes:
         find(root, path)
     above = {ancestor for path in changes for ancestor in ancestors(path)}
+    return _changed(root, "", changes, above)
 
-    def visit(row: Row, path: str) -> Row:
-        if path in above:
-            children = (visit(c, join(path, c.name)) if c.name else c for c in row.children)
-            row = replace(row, children=tuple(children))
-        return changes[path](row) if path in changes else row
 
-    return visit(root, "")
+def _changed(
+    row: Row, path: str, changes: Mapping[str, Callable[[Row], Row]], above: set[str]
+) -> Row:
+    if path in above:
+        children = (
+            _changed(child, join(path, child.name), changes, above) if child.name else child
+            for child in row.children
+        )
+        row = replace(row, children=tuple(children))
+    return changes[path](row) if path in changes else row
 
 
 def rename(root: Row, path: str, name: str) -> Row:

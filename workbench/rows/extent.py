@@ -33,29 +33,35 @@ def require_extent(root: Node, children: Callable[[Node], Iterable[tuple[str, No
 
     It is visited only once, so this is quick even where the rows double with each level.
     """
-    # By id, a node's rows and the levels below it. The node is kept, so that its id stays its own.
-    measured: dict[int, tuple[int, int, Node]] = {}
-    above: set[int] = set()
+    return _measure(root, "", 0, children, {})[0]
 
-    def measure(node: Node, path: str, depth: int) -> tuple[int, int, Node]:
-        require_path(path)
-        if id(node) in above:
-            cause = "It holds itself, so its depth has no end. Take that reference out."
-            raise TableError(cause, row=path, column="depth")
-        if known := measured.get(id(node)):
-            require_depth(depth + known[1], path)
-            return known
-        require_depth(depth, path)
-        above.add(id(node))
-        rows, levels = 1, 0
-        for name, child in children(node):
-            more, below, _ = measure(child, join(path, name), depth + 1)
-            rows, levels = rows + more, max(levels, below + 1)
-            require_rows(rows)
-        above.remove(id(node))
-        return measured.setdefault(id(node), (rows, levels, node))
 
-    return measure(root, "", 0)[0]
+def _measure(
+    node: Node,
+    path: str,
+    depth: int,
+    children: Callable[[Node], Iterable[tuple[str, Node]]],
+    measured: dict[int, tuple[int, int, Node] | None],
+) -> tuple[int, int, Node]:
+    """A node's rows, the levels below it, and the node, which is kept so that its id stays its own.
+
+    `measured` has those results by id, and None for the nodes above this one.
+    """
+    require_path(path)
+    if known := measured.get(id(node)):
+        require_depth(depth + known[1], path)
+        return known
+    if id(node) in measured:
+        cause = "It holds itself, so its depth has no end. Take that reference out."
+        raise TableError(cause, row=path, column="depth")
+    require_depth(depth, path)
+    measured[id(node)], rows, levels = None, 1, 0
+    for name, child in children(node):
+        more, below, _ = _measure(child, join(path, name), depth + 1, children, measured)
+        rows, levels = rows + more, max(levels, below + 1)
+        require_rows(rows)
+    result = measured[id(node)] = rows, levels, node
+    return result
 
 
 def require_shared_extent(root: Row) -> None:

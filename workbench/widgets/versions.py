@@ -9,10 +9,7 @@ from workbench.engine.turns import turn
 from workbench.widgets.records import brief_count
 from workbench.widgets.views import button, set_class, unlabelled
 
-_ABOUT = (
-    "A version marked ★ comes back with its saved weights. Any other is reached on today's "
-    "weights, as by undo and redo. Trained weights that you leave are saved first."
-)
+_ABOUT = "★ has its own weights. The others are reached on today's, as by undo."
 
 
 class VersionList:
@@ -27,8 +24,8 @@ class VersionList:
             lambda name: command(name, {"version": self.choice.value}),
             "Restore",
             "Go to the chosen version",
-            "history",
-        )
+        ).add_class("wb-offer")
+        self.restore.layout.flex = "none"
         footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT).add_class("wb-about")])
         self.widget = widgets.VBox([self.choice, footer]).add_class("wb-versions")
         self.set_open(False)
@@ -45,7 +42,7 @@ class VersionList:
         versions = self._session.versions.frame()
         self.choice.options = [
             (
-                f"{row.Index}{' ★' * bool(row.saved)} · {row.edit} · "
+                f"{row.Index}{' ★' * bool(row.saved)} · {str(row.edit).removesuffix('.')} · "
                 f"{brief_count(row.parameters)} parameters{' · current' * bool(row.current)}",
                 row.Index,
             )
