@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.devices import convert
+from workbench.catalog.dtypes import convert
 
 SAMPLE_SIZE = 1 << 15
 QUANTILES = (0.005, 0.25, 0.5, 0.75, 0.995)

@@ -8,12 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from workbench.catalog.dtypes import convert
 from workbench.catalog.memory import is_out_of_memory
 from workbench.catalog.registry import kind_of
 from workbench.checks.rowwise.double import in_float64
 from workbench.checks.rowwise.replay import Entangled, Replay, Result, Values, real
 from workbench.checks.rowwise.verdicts import Verdict, by_row, skip
-from workbench.engine.devices import Device, best_device, convert, model_placement, usable_device
+from workbench.engine.devices import Device, best_device, model_placement, usable_device
 from workbench.rows.errors import TableError, first_line
 
 # Of the norm of the difference over the norm of the truth.

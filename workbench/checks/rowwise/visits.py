@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.catalog.dtypes import convert
 from workbench.checks.magnitudes import MASKED
 from workbench.checks.rowwise.double import in_float64, widened
 from workbench.engine.contents import Contents
-from workbench.engine.devices import convert
 from workbench.engine.nested import map_tensors
 from workbench.engine.observers import Execution, ModuleCall, Observer
 from workbench.engine.run import run
