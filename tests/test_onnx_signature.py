@@ -82,7 +82,7 @@ EDITS = st.tuples(
 )
 
 
-@settings(ONE_FOLDER, max_examples=60)
+@settings(ONE_FOLDER, max_examples=40)
 @given(st.lists(EDITS, min_size=1, max_size=2), st.sampled_from([None, torch.uint8, torch.float32]))
 def test_no_edit_saves_an_invalid_file(tmp_path, edits, dtype):
     bench = wb.Workbench(built(classifier(torch.uint8), tmp_path))

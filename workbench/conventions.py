@@ -89,6 +89,19 @@ ACTIVATION_NAMES = {
     "Identity": ("linear",),
 }
 
+# State that belongs to one process
+
+# Where Lightning's Fabric attaches itself to a module, and what the constructor puts there.
+TRAINERS = {"_fabric": type(None), "_fabric_optimizers": list}
+# How the name of a temporary Python module starts, into which PyG compiles a class's methods.
+GENERATED_MODULE = "{module}_{cls}_"
+# The first call with `output_hidden_states` makes transformers add hooks, and set this attribute.
+OUTPUT_HOOK_MODULES = ("transformers.utils.output_capturing",)
+OUTPUT_HOOKS_INSTALLED = "_output_capturing_hooks_installed"
+RECORDABLE_OUTPUTS = "_can_record_outputs"
+# Packages whose objects transformers and diffusers put into their models.
+HELPER_PACKAGES = {"accelerate", "kernels"}
+
 
 def is_width(name: str) -> bool:
     """Whether an attribute of this name is a width wherever it is found."""

@@ -8,7 +8,9 @@ from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from workbench.rows.values import too_deep
 
@@ -23,7 +25,8 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
         attempt = ChainMap({}, memo)
         try:
             _prepare(value, memo, set())
-            copies[name] = copy.deepcopy(value, attempt)  # type: ignore[arg-type]
+            with _CopyingAnyTensor():
+                copies[name] = copy.deepcopy(value, attempt)  # type: ignore[arg-type]
         except RecursionError:
             raise too_deep() from None
         except TypeError:  # Locks, open files and Python modules exist only once.
@@ -36,6 +39,16 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
     return copies
 
 
+class _CopyingAnyTensor(TorchFunctionMode):
+    """Lets `deepcopy` take the tensors that it refuses: results of a forward, and sparse ones."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_copy = func is Tensor.__deepcopy__
+        if is_copy and not (args[0].is_leaf and args[0].layout == torch.strided):
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
 def redirect(value: Any, memo: Memo) -> Any:
     """A copy of the value if it refers to something that `memo` replaces, else the value."""
     return copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo) else value
@@ -46,9 +59,7 @@ def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
     if id(value) in memo or id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, Tensor) and not value.is_leaf:
-        memo[id(value)] = value.detach().clone()
-    elif isinstance(value, weakref.ref) and id(value()) in memo:
+    if isinstance(value, weakref.ref) and id(value()) in memo:
         memo[id(value)] = weakref.ref(memo[id(value())])
     elif isinstance(value, MethodType) and isinstance(memo.get(id(value.__self__)), nn.Module):
         owner = memo[id(value.__self__)]
@@ -68,7 +79,9 @@ def _contents(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
         return [*closed_over(value), *(value.__defaults__ or ())]
-    return []
+    # An object may stand between a wrapper and the `forward` that it wraps, as diffusers' hooks do.
+    held = () if callable(value) else getattr(value, "__dict__", {}).values()
+    return [item for item in held if isinstance(item, MethodType | partial)]
 
 
 def parts_in(value: Any, seen: set[int] | None = None) -> Iterator[nn.Module | Tensor]:

@@ -28,6 +28,7 @@ from workbench.engine.nested import is_real_or_complex
 from workbench.engine.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES, empty_hook_stores
 from workbench.engine.resolve import Resolver
 from workbench.engine.room import Need
+from workbench.engine.transient import transient
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line, suggest
 from workbench.rows.notes import attach_notes
@@ -112,8 +113,9 @@ class Builder:
         """The row's own module, still without the children that the table lists."""
         self._nearby = placement_of(row.tensors.values()).over(self._nearby)
         module, attributes = self._make(row, path)
-        for part in module.modules():
-            part.training = training
+        # Listing modules hashes them, which may take the attributes that a restored one lacks yet.
+        for part in module.modules() if module._modules else [module]:
+            vars(part)["training"] = training
         if row.name and not path:
             attributes[ROOT_NAME] = row.name
         self._unfinished.append((path, row, module, attributes))
@@ -145,15 +147,23 @@ class Builder:
 
     def _finish(self) -> None:
         """Attributes may refer to any module or tensor, so they wait until all of those exist."""
+        unpickled = []
         for path, row, module, attributes in self._unfinished:
             with blame(path):
                 self._remember(row, module)
+                left_out = transient(None if row.module in KINDS else row.live)
+                if left_out.needs_setstate or row.options.get("@setstate"):
+                    unpickled.append((path, module))
+                attributes = left_out.removed_from(attributes)
                 wanted = {k: v for k, v in attributes.items() if module._modules.get(k) is None}
                 vars(module).update(self._values(wanted, row))
                 _add_hooks(module, self._values(row.options.get("@hooks", {}), row))
                 if row.module not in KINDS and row.is_restored:
                     runtime.revive(module)
                     rebind_guard(module)
+        for path, module in reversed(unpickled):
+            with blame(path):
+                _set_state(module)
         self._unfinished.clear()
 
     def _values(self, values: Mapping[str, Any], row: Row) -> dict[str, Any]:
@@ -323,6 +333,13 @@ def require_free_names(
         if (taken or shadows or name in row.tensors) and name not in known:
             cause = f"A child cannot be named {name!r}: {cls.__name__} uses that name."
             raise TableError(cause, column="name")
+
+
+def _set_state(module: nn.Module) -> None:
+    try:
+        module.__setstate__(dict(vars(module)))
+    except Exception as error:  # The attributes may have been edited into anything.
+        raise TableError(f"Its __setstate__ fails: {first_line(error)}") from error
 
 
 def _add_hooks(module: nn.Module, hooks: Mapping[str, Any]) -> None:

@@ -4,7 +4,8 @@ import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS, unknown_kind
+from workbench.catalog.restoring import local_function
 from workbench.engine.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
 from workbench.engine.trust import Trust
 from workbench.rows.errors import TableError, blame, first_line
@@ -36,10 +38,14 @@ _CODE = {
     "@object": "an object",
     "@partial": "a partial",
     "@method": "a method",
+    "@bound": "a method",
+    "@closure": "a function",
+    "@call": "an object",
     "@graph": "a graph",
     "@pattern": "a regular expression",
 }
-_LISTING = {*SIMPLE, "@list", "@dict", "@ordered", "@tensor", "@array", "@partial", "@graph"}
+_LISTING = {*SIMPLE, "@list", "@dict", "@ordered", "@tensor", "@array"}
+_LISTING |= {"@partial", "@bound", "@graph"}
 
 
 def _tag(value: Any) -> str | None:
@@ -76,6 +82,7 @@ def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
         raise unknown_kind(row.module)
     names = [row.module] * foreign
     code = ["a hook"] * bool(row.options.get("@hooks"))
+    code += ["a call of __setstate__"] * bool(row.options.get("@setstate"))
     for value in _tagged_options(row):
         tag = str(_tag(value))
         names += [str(value[tag])] * (tag in ("@name", "@enum", "@object"))
@@ -191,8 +198,17 @@ class Decoder:
             case "@weakref":
                 return weakref.ref(self._value(content) if content is not None else nn.Module())
             case "@partial":
+                made = self._keep(value, partial(print))  # Its parts may lead back to it.
                 function, args, keywords = self._value(content)
-                return partial(function, *args, **keywords)
+                made.__setstate__((function, tuple(args), keywords, None))
+                return self._wrapping(made, value)
+            case "@closure":
+                return self._closure(content, value)
+            case "@bound":
+                return MethodType(*self._value(content))
+            case "@call":
+                args = self._value(value.get("args", ()))
+                return self._filled(self._value(content)(*args), value)
             case "@method":
                 return getattr(self._value(value["of"]), content)
             case "@graph":
@@ -206,11 +222,26 @@ class Decoder:
                 return self._object(self._row_trust.find(content), value)
         raise TableError(f"The tag {tag!r} means nothing here.", column="options")
 
+    def _closure(self, name: str, value: dict[str, Any]) -> Any:
+        blanks = dict.fromkeys(variables := value["variables"])
+        made = self._keep(value, local_function(self._value(value["in"]), name, **blanks))
+        for key, cell in zip(made.__code__.co_freevars, made.__closure__ or (), strict=True):
+            cell.cell_contents = self._value(variables[key])
+        for key, attribute in self._value(value["attributes"]).items():
+            setattr(made, key, attribute)
+        return self._wrapping(made, value)
+
+    def _wrapping(self, wrapper: Any, value: dict[str, Any]) -> Any:
+        return update_wrapper(wrapper, self._value(value["wraps"])) if "wraps" in value else wrapper
+
     def _object(self, cls: Any, value: dict[str, Any]) -> Any:
         if not isinstance(cls, type):
             raise TableError(f"{value['@object']} is no class.", column="options")
         args = self._value(value.get("args", ()))
-        made = self._keep(value, cls(*args) if value.get("init") else cls.__new__(cls, *args))
+        return self._filled(cls(*args) if value.get("init") else cls.__new__(cls, *args), value)
+
+    def _filled(self, made: Any, value: dict[str, Any]) -> Any:
+        self._keep(value, made)
         if "vars" in value:
             vars(made).update(self._value(value["vars"]))
         state = self._value(value.get("state"))

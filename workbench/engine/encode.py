@@ -3,7 +3,6 @@
 What is no literal becomes a dict whose first key is a tag, such as `{'@name': 'torch.tanh'}`.
 """
 
-import copyreg
 import enum
 import inspect
 import weakref
@@ -18,9 +17,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS
+from workbench.conventions import OUTPUT_HOOKS_INSTALLED
+from workbench.engine import objects
 from workbench.engine.configs.guard import SaveGuard
 from workbench.engine.decode import SIMPLE, definitions
 from workbench.engine.read import empty_hook_stores
+from workbench.engine.transient import is_empty, is_installed_on_demand, transient
 from workbench.rows import limits
 from workbench.rows.errors import TableError, blame
 from workbench.rows.names import importable_name
@@ -35,13 +37,33 @@ _TAGS = {cls: (tag, parts) for tag, (cls, parts, _) in SIMPLE.items()}
 
 def encode(root: Row, store: Callable[[Tensor], dict[str, Any]]) -> Row:
     """The tree with only plain values as options. `store` says how to find a loose tensor again."""
+    root = _lasting(root)
     # A first pass finds the objects that several places share, since only those need an id.
     survey = _Encoder(root, lambda tensor: {}, shared=set())
     survey.row(root, "")
     return _Encoder(root, store, survey.repeated).row(root, "")
 
 
+def _lasting(row: Row) -> Row:
+    """The tree without what belongs to this process alone."""
+    children = tuple(map(_lasting, row.children))
+    if row.cls is None:
+        return replace(row, children=children)
+    left_out = transient(None if row.module in KINDS or row.module == SHARED else row.live)
+    options = left_out.removed_from(row.options)
+    options.pop(OUTPUT_HOOKS_INSTALLED, None)
+    hooks = dict(options.pop("@hooks", {}))
+    if any(map(is_installed_on_demand, (store := hooks.get("_forward_hooks", {})).values())):
+        hooks["_forward_hooks"] = {k: h for k, h in store.items() if not is_installed_on_demand(h)}
+    hooks = {name: store for name, store in hooks.items() if store != {}}
+    reserved = {"@hooks": hooks, "@setstate": left_out.needs_setstate}
+    options |= {name: value for name, value in reserved.items() if value}
+    return replace(row, options=options, children=children)
+
+
 class _Encoder:
+    """One pass over a tree. Objects whose ids are in `shared` are written once, with an id."""
+
     def __init__(
         self, root: Row, store: Callable[[Tensor], dict[str, Any]], shared: set[int]
     ) -> None:
@@ -104,7 +126,7 @@ class _Encoder:
         if self._depth > limits.MAX_NESTING:
             raise too_deep()
         require_count(self._count)
-        encoded = self._compound(value)
+        encoded = self._compound(objects.uncompiled(value))
         self._depth -= 1
         return encoded
 
@@ -141,7 +163,7 @@ class _Encoder:
             tag, parts = _TAGS[cls]
             require_count((value.stop - value.start) // value.step if cls is range else 0)
             return {tag: self._items(parts(value))}
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout == torch.strided:
             if cls not in (Tensor, nn.Parameter):
                 raise _Unstorable(f"a {cls.__name__}")
             return self._store(value) | (
@@ -154,40 +176,51 @@ class _Encoder:
         if cls is weakref.ref:
             return {"@weakref": self._value(value())}
         if cls in (partial, SaveGuard):
-            return {"@partial": self._items((value.func, value.args, dict(value.keywords)))}
-        if inspect.ismethod(value) and getattr(value.__self__, value.__name__, None) == value:
+            given = value.func, value.args, dict(value.keywords)
+            return {"@partial": self._items(given)} | self._wrapped(value)
+        if inspect.ismethod(value) and objects.is_found_by_name(value):
             return {"@method": value.__name__, "of": self._value(value.__self__)}
+        if inspect.ismethod(value):
+            return {"@bound": self._items((value.__func__, value.__self__))}
+        if closure := objects.closure_of(value):
+            return {
+                "@closure": closure.name,
+                "in": self._value(closure.outer),
+                "variables": self._value(closure.variables),
+                "attributes": self._value(closure.attributes),
+            } | self._wrapped(value)
         if cls is fx.Graph and type(value._codegen) is fx.graph.CodeGen:
             nodes = ((n.op, n.target, n.args, n.kwargs, n.name) for n in value.nodes)
             return {"@graph": self._items(nodes)}
         return self._object(value)
 
+    def _wrapped(self, wrapper: Any) -> dict[str, Any]:
+        """Libraries read a `forward`'s signature, which a wrapper has from what it wraps."""
+        wrapped = vars(wrapper).get("__wrapped__")
+        return {} if wrapped is None else {"wraps": self._value(wrapped)}
+
     def _object(self, value: Any) -> dict[str, Any]:
-        """An instance, as `copy` would take it apart, provided that its class alone remakes it."""
+        """An instance, as `copy` would take it apart."""
         if inspect.isroutine(value) or isinstance(value, type):
             raise _Unstorable(_describe(value))
-        try:
-            recipe: tuple[Any, ...] = (*value.__reduce_ex__(4), None, None, None)
-        except (TypeError, RuntimeError, NotImplementedError):
-            raise _Unstorable(f"a {type(value).__name__}") from None
-        make, args, state, items, pairs = recipe[:5]
-        constructs = make is not copyreg.__newobj__  # type: ignore[attr-defined]
-        if constructs and make is not type(value):
-            # It asks for a function of its own, but a plain Python object is its attributes.
-            cls: Any = type(value)
-            if cls.__new__ is not object.__new__ or not hasattr(value, "__dict__"):
+        if (reduced := objects.reduce(value)) is None:
+            if not objects.is_plain_object(value):
                 raise _Unstorable(f"a {type(value).__name__}")
             return {"@object": self._named(type(value)), "vars": self._value(dict(vars(value)))}
+        head: dict[str, Any]
+        if reduced.make is objects.NEW:
+            head, args = {"@object": self._named(type(value))}, reduced.args[1:]
+        elif reduced.make is type(value):
+            head, args = {"@object": self._named(type(value)), "init": True}, reduced.args
+        else:
+            head, args = {"@call": self._value(reduced.make)}, reduced.args
         parts = {
-            "args": args if constructs else args[1:],
-            "state": dict(state) if type(state) is dict else state,
-            "items": list(items or ()),
-            "pairs": list(pairs or ()),
+            "args": args,
+            "state": dict(reduced.state) if type(reduced.state) is dict else reduced.state,
+            "items": reduced.items,
+            "pairs": reduced.pairs,
         }
-        encoded = {key: self._value(part) for key, part in parts.items() if not _is_empty(part)}
-        return {"@object": self._named(type(value)), **encoded} | (
-            {"init": True} if constructs else {}
-        )
+        return head | {key: self._value(part) for key, part in parts.items() if not is_empty(part)}
 
     def _named(self, cls: type) -> str:
         if name := importable_name(cls):
@@ -209,7 +242,3 @@ def _describe(value: Any) -> str:
 
 def _is_plain_key(key: Any) -> bool:
     return type(key) is int or (type(key) is str and not key.startswith("@"))
-
-
-def _is_empty(part: Any) -> bool:
-    return part is None or (type(part) in (tuple, list, dict) and not part)

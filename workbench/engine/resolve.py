@@ -33,6 +33,7 @@ _RESERVED: dict[str, tuple[type, ...]] = {
     "@attributes": (dict,),
     "@hooks": (dict,),
     "@none": (dict,),
+    "@setstate": (bool,),
     "@children": (bool,),
     "@tensors": (list, tuple),
     "@named": (list, tuple),

@@ -6,6 +6,9 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import parametrizations, parametrize
 
+from workbench.catalog.restoring import register_outputs
+from workbench.conventions import RECORDABLE_OUTPUTS
+
 
 def lasting_class(module: nn.Module) -> type[nn.Module]:
     """The class that exists in any process. A copy gets a run-time class of its own from it."""
@@ -26,6 +29,8 @@ def revive(module: nn.Module) -> None:
     """Give a module its run-time class again, once it has its attributes and children."""
     if isinstance(module, fx.GraphModule):
         module.graph = module._graph
+    if records_outputs(module):
+        register_outputs(module)
     chains = module._modules.get("parametrizations")
     if isinstance(chains, nn.ModuleDict) and parametrize.is_parametrized(module):
         parametrize._inject_new_class(module)
@@ -33,6 +38,11 @@ def revive(module: nn.Module) -> None:
             parametrize._inject_property(module, name)
             if any(type(part) is parametrizations._WeightNorm for part in chain.children()):
                 _accept_old_weight_norm_keys(module, name)
+
+
+def records_outputs(module: nn.Module) -> bool:
+    """Whether it is a transformers model whose constructor registers what it can record."""
+    return bool(getattr(type(module), RECORDABLE_OUTPUTS, None))
 
 
 def is_remade(hook: Any) -> bool:

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from workbench.catalog.custom import FAMILY
 from workbench.catalog.registry import KINDS, unknown_kind
+from workbench.conventions import HELPER_PACKAGES
 from workbench.rows.errors import TableError, first_line
 from workbench.rows.names import importable_name
 from workbench.rows.row import Row
@@ -48,7 +49,8 @@ _TYPED = {
 # What the attributes of any package's models are made of. Trust in one package covers these.
 _COMPANIONS = frozenset(
     {"torch", "numpy", "builtins", "collections", "functools", "math", "operator", "_operator"}
-    | {"argparse", "pathlib", "types"}
+    | {"argparse", "inspect", "logging", "pathlib", "types", "typing", "_functools"}
+    | HELPER_PACKAGES
 )
 
 

@@ -16,6 +16,7 @@ from workbench.engine.edit import plan_edit
 from workbench.engine.read import read
 from workbench.engine.spread import require_editable, require_whole
 from workbench.engine.standalone import edit_in_place
+from workbench.engine.transient import transient
 from workbench.engine.trust import Trust
 from workbench.files.state import Reader
 from workbench.rows.errors import TableError
@@ -77,7 +78,11 @@ class _Matcher:
         # The mark says that these are attributes, even on a row without children or tensors.
         mark: dict[str, Any] = {"@tensors": []}
         options = dict(mark)
+        # The model keeps what belongs to this process, such as its trainer.
+        own = {"@setstate", *transient(live.live).emptied}
         for name, given in row.options.items():
+            if name in own:
+                continue
             value = self._substituted(given)
             alone = replace(row, options=mark | {name: value}, children=())
             if name in live.options and (_is_wired(value) or any(untrusted(alone, self._trust))):
@@ -110,7 +115,7 @@ class _Matcher:
 
 def _is_wired(value: Any) -> bool:
     """Whether a copy of the value would be cut off from the model's own hooks or forward."""
-    return any(part.keys() & {"@method", "@graph", "hooks"} for part in tagged_in(value))
+    return any(part.keys() & {"@method", "@bound", "@graph", "hooks"} for part in tagged_in(value))
 
 
 def _is_same(row: Row, live: Row) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import types
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ def importable_name(value: Any) -> str | None:
     """None for a lambda, a local class, and anything that is no named thing. It imports nothing."""
     if inspect.ismodule(value):
         return value.__name__
+    if value is types.NoneType or value is types.MethodType:  # They claim to be in builtins.
+        return "types.MethodType" if value is types.MethodType else "types.NoneType"
     if isinstance(value, torch.memory_format | torch.layout):
         return str(value)
     if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):

@@ -13,7 +13,11 @@ from torch.nn.utils import parametrize, prune
 from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.holders import Callback
 from workbench.catalog.option import plain
+from workbench.catalog.restoring import register_outputs
+from workbench.conventions import OUTPUT_HOOKS_INSTALLED
 from workbench.engine.read import BASE_ATTRIBUTES, ROOT_NAME, STORES, children_of
+from workbench.engine.runtime import records_outputs
+from workbench.engine.transient import transient
 from workbench.engine.weights import own_tensors
 from workbench.files.python import helpers
 from workbench.files.python.alike import alike
@@ -75,6 +79,16 @@ class Adjuster:
             with blame(self._body.paths[id(job.module)]):
                 add_hooks(job.module, job.made, self._stands_for, self._body, self._values)
                 self._set_attributes(job)
+        self._revive([job for job in self._jobs if job.recipe is None])
+
+    def _revive(self, restored: list[Job]) -> None:
+        """Make up for the constructors that are not called."""
+        body, name = self._body, self._values.name
+        for job in restored:
+            if records_outputs(job.bare):
+                body.do(call(name(register_outputs), [body.place(job.module)]))
+            if transient(job.bare).needs_setstate:
+                body.do(call(name(helpers.set_state), [body.place(job.module)]))
 
     def _remove(self, job: Job) -> None:
         stored = stored_parts(job.bare)
@@ -164,9 +178,10 @@ class Adjuster:
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
-    hidden = {*BASE_ATTRIBUTES, ROOT_NAME, ARGUMENTS}
+    hidden = {*BASE_ATTRIBUTES, ROOT_NAME, ARGUMENTS, OUTPUT_HOOKS_INSTALLED}
     hidden.update(_COMPILED if isinstance(module, fx.GraphModule) else ())
-    return {name: value for name, value in vars(module).items() if name not in hidden}
+    shown = {name: value for name, value in vars(module).items() if name not in hidden}
+    return transient(module).removed_from(shown)
 
 
 def stored_parts(module: nn.Module) -> dict[str, Any]:

@@ -41,6 +41,23 @@ def instance(cls: Any, /, **attributes: Any) -> Any:
     return made
 
 
+def with_attributes(target: Any, /, **attributes: Any) -> Any:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+    return target
+
+
+def set_items(mapping: Any, items: dict[Any, Any]) -> None:
+    """Fill a mapping as pickle does, since its `update` may refuse."""
+    for key, item in items.items():
+        mapping[key] = item
+
+
+def set_state(module: nn.Module) -> None:
+    """Let a module make what its class leaves out of a pickle."""
+    module.__setstate__(dict(vars(module)))
+
+
 def unpack(shape: tuple[int, ...], dtype: torch.dtype, *lines: str) -> Tensor:
     """Decode a tensor whose values are not in the state_dict."""
     data = bytearray(zlib.decompress(base64.b64decode("".join(lines))))

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from workbench.engine.runtime import is_remade
+from workbench.engine.transient import is_installed_on_demand
 from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import is_ours
@@ -65,6 +66,8 @@ def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
     """Without our own, which only watch, and those that come back with a parametrization."""
     for key, hook in vars(module).get(store, {}).items():
         if is_wrapper_hook(hook) or _is_watching(hook) or _is_from_weight_norm(hook):
+            continue
+        if is_installed_on_demand(hook):
             continue
         method = _METHODS[store]
         if store == "_backward_hooks" and not module._is_full_backward_hook:

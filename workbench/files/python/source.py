@@ -1,7 +1,10 @@
 """A live module as Python source: a whole file, or a fragment for a longer script."""
 
+import warnings
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +17,7 @@ from workbench.files.python.modules import Writer
 from workbench.files.python.names import Import, Names, import_lines
 from workbench.files.python.syntax import Expr, assignment, call, mapping, quote, render
 from workbench.files.python.values import Survey, Values, holder
-from workbench.rows.errors import blame
+from workbench.rows.errors import TableError, blame, first_line
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,29 @@ class Fragment:
 def source(model: nn.Module) -> str:
     """A file that defines `build()`, and does not import workbench."""
     whole = fragment(model, function="build", inline=False)
-    return file_text(whole.imports, whole.definitions)
+    text = file_text(whole.imports, whole.definitions)
+    _require_working(text)
+    return text
+
+
+def _require_working(text: str) -> None:
+    """Other packages' objects may object to how they are put together, which only a trial shows."""
+    # The meta device takes no memory, but some code needs its tensors' values.
+    with suppress(Exception):
+        return _build(text, "meta")
+    try:
+        return _build(text, "cpu")
+    except Exception as error:
+        cause = f"Its source would fail with {type(error).__name__}: {first_line(error)}"
+        raise TableError(f"{cause} Store the model with wb.save instead.") from error
+
+
+def _build(text: str, device: str) -> None:
+    names: dict[str, Any] = {"__name__": "generated"}
+    quietly = warnings.catch_warnings(action="ignore")
+    with torch.random.fork_rng(devices=[]), torch.device(device), quietly:
+        exec(text, names)
+        names["build"]()
 
 
 def file_text(imports: Iterable[Import], blocks: Iterable[str]) -> str:

@@ -1,15 +1,15 @@
 """Code for whatever an attribute, an option or a hook holds."""
 
-import copyreg
 import enum
 import inspect
 import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
+from workbench.catalog.restoring import local_function
+from workbench.engine import objects
 from workbench.engine.weights import own_tensors
 from workbench.files.python import helpers, tensors
 from workbench.files.python.body import Body
@@ -117,6 +119,7 @@ class Values:
     def write(self, value: Any, hint: str = "value") -> Expr:
         if type(value) in _SCALARS:
             return literal(value)
+        value = objects.uncompiled(value)
         if id(value) in self._variables:
             return self._variables[id(value)]
         if (simple := self._simple(value, hint)) is not None:
@@ -177,9 +180,9 @@ class Values:
             return call(f"{self.name(weakref)}.ref", [self.write(value())])
         if name := self._name(value):
             return name
-        if inspect.ismethod(value) and is_name(value.__name__):
+        if inspect.ismethod(value):
             return self._method(value)
-        if inspect.isroutine(value) or isinstance(value, type):
+        if (inspect.isroutine(value) and not objects.closure_of(value)) or isinstance(value, type):
             return self.name(value)
         return None
 
@@ -196,18 +199,17 @@ class Values:
         return self.outsider(value)
 
     def _method(self, method: Any) -> Expr:
-        target, name = method.__self__, method.__name__
+        target = method.__self__
         owner = self.write(target, type(target).__name__)
-        is_replaced = name in getattr(target, "__dict__", ())
-        if is_replaced or getattr(type(target), name, None) is not method.__func__:
-            return call(f"{self.name(method.__func__)}.__get__", [owner])
+        if not objects.is_found_by_name(method):
+            return call(self.name(MethodType), [self.write(method.__func__), owner])
         if not isinstance(owner, str):
             owner = self._bind(target, type(target).__name__, owner)
-        return f"{owner}.{name}"
+        return f"{owner}.{method.__name__}"
 
     def _mutable(self, value: Any, hint: str) -> Expr:
         cls = type(value)
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout == torch.strided:
             data = tensors.with_values(value, self.name, self.write)
             trains = {} if value.requires_grad else {"requires_grad": "False"}
             return call(self.name(cls), [data], trains) if cls is nn.Parameter else data
@@ -216,7 +218,10 @@ class Values:
             return call(f"{self.name(Tensor)}.numpy", [data])
         if cls is partial:
             args = self._all((value.func, *value.args))
-            return call(self.name(cls), args, self._named(value.keywords))
+            made = call(self.name(partial), args, self._named(value.keywords))
+            return self._wrapping(made, value)
+        if closure := objects.closure_of(value):
+            return self._wrapping(self._closure(closure), value)
         if cls is set:
             return sequence(self._all(sorted(value, key=repr)), "{}") if value else "set()"
         if cls is RemovableHandle:
@@ -231,6 +236,18 @@ class Values:
             if cls is OrderedDict and not vars(value):
                 return call(self.name(cls), [self._pairs(value.items())] if value else [])
         return self._object(value, hint)
+
+    def _closure(self, closure: objects.Closure) -> Expr:
+        args = [self.write(closure.outer), quote(closure.name)]
+        made = call(self.name(local_function), args, self._named(closure.variables))
+        if not closure.attributes:
+            return made
+        return call(self.name(helpers.with_attributes), [made], self._named(closure.attributes))
+
+    def _wrapping(self, made: Expr, wrapper: Any) -> Expr:
+        if (wrapped := vars(wrapper).get("__wrapped__")) is None:
+            return made
+        return call(self.name(update_wrapper), [made, self.write(wrapped, "wrapped")])
 
     def _handle(self, handle: RemovableHandle) -> Expr:
         """That of a forward hook removes it from the new model. Any other does nothing."""
@@ -248,14 +265,12 @@ class Values:
     def _object(self, value: Any, hint: str) -> Expr:
         """An instance, put together as `copy` would."""
         cls = type(value)
-        recipe: tuple[Any, ...] = ()
-        with suppress(TypeError, RuntimeError):
-            recipe = (*value.__reduce_ex__(4), None, None, None)
-        if not recipe or not callable(recipe[0]):
-            raise Unwritable(f"a {cls.__name__}", "Remove it, and set it again after building.")
-        make, args, state, items, pairs = recipe[:5]
-        items, pairs = list(items or ()), list(pairs or ())
-        is_new = make is copyreg.__newobj__  # type: ignore[attr-defined]
+        if (reduced := objects.reduce(value)) is None:
+            if not objects.is_plain_object(value):
+                raise Unwritable(f"a {cls.__name__}", "Remove it, and set it again after building.")
+            return call(self.name(helpers.instance), [self.name(cls)], self._named(vars(value)))
+        args, state, items, pairs = reduced.args, reduced.state, reduced.items, reduced.pairs
+        is_new = reduced.make is objects.NEW
         is_record = type(state) is dict and not hasattr(value, "__setstate__")
         is_whole = not (items or pairs or id(value) in self.survey.circular)
         if is_new and len(args) == 1 and is_whole and (state is None or is_record):
@@ -264,6 +279,8 @@ class Values:
             made = literal(cls())
         elif is_new and hasattr(cls, "_fields"):
             made = call(self.name(cls), self._all(args[1:]))
+        elif isinstance(make := reduced.make, partial):
+            made = call(self.name(make.func), self._all(args), self._named(make.keywords))
         else:
             made = call(f"{self.name(cls)}.__new__" if is_new else self.name(make), self._all(args))
         if state is None and is_whole:
@@ -275,7 +292,7 @@ class Values:
         if items:
             self._body.do(call(f"{variable}.extend", [sequence(self._all(items))]))
         if pairs:
-            self._body.do(call(f"{variable}.update", [self._pairs(pairs)]))
+            self._body.do(call(self.name(helpers.set_items), [variable, self._pairs(pairs)]))
         return variable
 
     def _fill(self, variable: str, value: Any, state: Any) -> None:
