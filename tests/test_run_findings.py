@@ -103,7 +103,7 @@ def test_masked_logits_are_no_fault():
     assert wb.fit(mlp(out=5, last=[Mask()]), table(), every=1, progress=False).findings().empty
 
 
-def own_loop(model, optimizer=None, steps=30, every=1):
+def own_loop(model, optimizer=None, steps=8, every=1):
     (x, y), losses = table(), []
     optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.003)
     with wb.watch(model, optimizer, every=every) as run:
@@ -136,8 +136,16 @@ def test_units_that_learn_below_zero_are_not_dead(act):
 @pytest.mark.parametrize("function", [F.relu, F.relu6, F.gelu, lambda x: F.dropout(x.relu())])
 def test_a_dead_call_in_a_forward_is_not_blamed_on_the_rate(make, function):
     model = filled(two(lambda m, x: m.b(function(m.a(x)))), lambda b: b.fill_(-9), "a.bias")
-    found = own_loop(model, make(model.parameters(), 0.01), steps=8)[0].findings()
+    found = own_loop(model, make(model.parameters(), 0.01))[0].findings()
     assert found[["rule", "path"]].to_numpy().tolist() == [["dead", "a"]]
+
+
+@pytest.mark.parametrize("function", [F.elu, F.leaky_relu])
+def test_a_call_that_learns_far_below_zero_is_not_dead(function):
+    model = filled(two(lambda m, x: m.b(function(m.a(x)))), lambda b: b.fill_(-9), "a.bias")
+    before = model.a.weight.clone()
+    assert own_loop(model)[0].findings().empty
+    assert (model.a.weight - before).norm() > 0.01 * before.norm()
 
 
 @pytest.mark.parametrize("every", [1, 100])

@@ -132,6 +132,38 @@ def test_a_baseline_does_not_shift_the_validations_after_it():
     assert_filed(run, {"val": {0: 0, 2: 1, 5: 2}})
 
 
+def test_cells_that_run_again_go_on_where_the_last_ended():
+    optimizer = sgd(model := mlp())
+    training = (
+        "for _ in range(3):\n"
+        "    run.log(top=run.steps)\n"
+        "    model(X).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    validation = "run.log(val=run.steps)"
+    with wb.watch(model, optimizer) as run:
+        for cell in (validation, training, validation, f"edited = True\n{training}", validation):
+            exec(cell, {"model": model, "optimizer": optimizer, "run": run, "X": X})
+        wanted = {"val": {0: 0, 2: 3, 5: 6}, "top": dict(enumerate(range(6)))}
+        assert_filed(run, wanted)
+    assert_filed(run, wanted)
+
+
+def test_a_loop_that_is_called_twice_goes_on_where_it_ended():
+    optimizer = sgd(model := mlp())
+
+    def train():
+        for _ in range(3):
+            run.log(top=run.steps)
+            model(X).sum().backward()
+            optimizer.step()
+
+    with wb.watch(model, optimizer) as run:
+        train()
+        train()
+    assert_filed(run, {"top": dict(enumerate(range(6)))})
+
+
 @pytest.mark.parametrize("every", [1, 10])
 def test_a_step_that_a_scaler_skips_keeps_its_metrics(every):
     model, scaler = mlp(), torch.amp.GradScaler("cpu")

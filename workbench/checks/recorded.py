@@ -166,14 +166,20 @@ class _Stretch:
         highest = record.by_path("activation", "max")
         sizes = record.by_path("weight_gradient", "norm")
         layers = [path for path in gradients if path in self._weighted]
+        weights, updates = record.by_path("weight", "norm"), record.by_path("update", "norm")
+        before_rows = self._feeders([path for path, _ in record.units])
         found = []
         for path, following in zip_longest(layers, layers[1:], fillvalue=""):
-            # A layer's weight has no gradient where its output has one only if its input is 0.
-            gives_zeros = sizes.get(join(following, "weight")) == 0 and gradients.get(following)
-            is_cut = gradients[path] == 0 and (highest[path] < 0 or gives_zeros)
-            # Far below zero, a GELU or a SiLU still lets a trace of the gradient through.
-            is_faint = highest[path] < -3 and gradients[path] < 1e-3 * gradients.get(following, 0)
-            if is_cut or is_faint:
+            arriving = gradients.get(following, 0)
+            # A weight's gradient is that of the layer's output, times its input.
+            passed = sizes.get(join(following, "weight"), math.inf) / arriving if arriving else 1
+            is_cut = gradients[path] == 0 and (highest[path] < 0 or passed == 0)
+            # Far below zero, a GELU or a SiLU still lets a trace through, in both directions.
+            is_faint = highest[path] < -3 and gradients[path] < 1e-3 * arriving and passed < 0.1
+            # Adam learns from a trace, and an activation that is a row is judged by its outputs.
+            weight = join(path, "weight")
+            is_moving = updates.get(weight, 0) > 3e-4 * weights.get(weight, 0)
+            if is_cut or (is_faint and not is_moving and path not in before_rows):
                 found.append(path)
         return found
 

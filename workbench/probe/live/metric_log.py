@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
     """A logged value that waits for its step to be known."""
 
     value: float | Tensor
-    # Where it was logged, if that was before the first step had ended.
+    # Where it was logged, if that may decide its step.
     stack: _CallStack | None
 
 
@@ -58,7 +58,10 @@ class MetricLog:
         self._after_backward: dict[str, _Entry] = {}
         # The names that were logged before the first training pass, as at the top of a loop.
         self._leading: dict[str, _CallStack] = {}
+        # Where the last step was taken, if there are such names.
         self._step_stack: _CallStack = []
+        # Their values from after that place, which may be the top of another loop.
+        self._unplaced: dict[str, _Entry] = {}
         # The names whose last value that had to wait was of the step under way.
         self._mid_step: set[str] = set()
 
@@ -67,8 +70,11 @@ class MetricLog:
         stack = _call_stack() if self._leading or not steps else None
         is_between = not is_live or _nodes_made() == self._nodes_at_step
         for name, value in metrics.items():
-            if is_live and steps and stack and self._is_leading(name, stack):
+            may_lead = is_live and steps and name in self._leading
+            if may_lead and stack and self._is_leading(name, stack):
                 self._inbox.log(steps, name, value)
+            elif may_lead and is_between:
+                self._unplaced[name] = _Entry(snapshot(value), stack)
             elif is_between:
                 self._inbox.log(max(steps - 1, 0), name, value)
             else:
@@ -100,27 +106,37 @@ class MetricLog:
         if not (self.sees_forward or self._timeline.steps):
             # Any of them may have come before the pass, and only their place in the source tells.
             self._leading |= {name: [] for name in self._after_backward | self._after_forward}
+        if self._leading:
+            self._step_stack = _call_stack()
+        while self._unplaced:
+            name, entry = self._unplaced.popitem()
+            is_leading = bool(_precedes(entry.stack or [], self._step_stack))
+            self._file({name: entry._replace(stack=None)}, is_mid_step=is_leading)
         self._file(self._after_backward, is_mid_step=True)
         self._file(self._after_forward, is_mid_step=True)
         hooks.stop_listening(self)
-        if self._leading:
-            self._step_stack = _call_stack()
 
     def begin_step(self) -> None:
         self._nodes_at_step = _nodes_made()
 
     def show_waiting(self) -> None:
-        """Lets a reader see the values that still wait, each where its name's last one went."""
+        """Lets a reader see the values that still wait, each at its likeliest step."""
         self._timeline.provisional = [
-            (self._step(is_mid_step=name in self._mid_step), name, float(entry.value))
-            for name, entry in (self._after_backward | self._after_forward).items()
+            (self._step(is_mid_step=is_mid_step), name, float(entry.value))
+            for name, entry, is_mid_step in self._guesses()
         ]
 
     def close(self) -> None:
         hooks.stop_listening(self)
-        for entries in (self._after_backward, self._after_forward):
-            for name in list(entries):
-                self._file({name: entries.pop(name)}, is_mid_step=name in self._mid_step)
+        for name, entry, is_mid_step in self._guesses():
+            self._file({name: entry}, is_mid_step=is_mid_step)
+        self._unplaced, self._after_backward, self._after_forward = {}, {}, {}
+
+    def _guesses(self) -> list[tuple[str, _Entry, bool]]:
+        """Each waiting value, and whether it would be of the step under way if the loop ended."""
+        unplaced = [(name, entry, False) for name, entry in list(self._unplaced.items())]
+        others = self._after_backward | self._after_forward
+        return unplaced + [(name, entry, name in self._mid_step) for name, entry in others.items()]
 
     def _forward_began(self) -> None:
         hooks.stop_listening(self)
@@ -148,17 +164,20 @@ class MetricLog:
 
     def _is_leading(self, name: str, stack: _CallStack) -> bool:
         """A loop's top and bottom are the same moment, so only the source tells them apart."""
-        if name not in self._leading:
-            return False
-        if stack == self._leading[name]:
-            return True
-        # The loop may have been called again from elsewhere, such as another cell.
-        for ours, step in zip(stack, self._step_stack, strict=False):
-            if ours[0] is not step[0]:
-                break
-            if ours[1] != step[1]:
-                return ours[1] < step[1] and ours[2] < step[2]
-        return False
+        order = _precedes(stack, self._step_stack)
+        # A GPU's backward pass ends a step in a thread of its own.
+        is_same_loop = order is not None or stack[:1] != self._step_stack[:1]
+        return bool(order) or (is_same_loop and stack == self._leading[name])
+
+
+def _precedes(first: _CallStack, second: _CallStack) -> bool | None:
+    """Whether one call stands before another in the source, or None if no function has both."""
+    for (code, at, line), (other, other_at, other_line) in zip(first, second, strict=False):
+        if code is not other:
+            break
+        if at != other_at:
+            return (line, at) < (other_line, other_at)
+    return None
 
 
 def _call_stack() -> _CallStack:
