@@ -298,8 +298,11 @@ class Screen:
         was_under_way = self._training.is_under_way
         if self.has_feeding_bar and self._trainer.samples is None and not was_under_way:
             raise TableError("There is nothing to train on. Choose data in the bar above.")
-        self._training.perform(order)
-        if order in ("train", "step") and not was_under_way:
+        if was_under_way or order not in ("train", "step"):
+            self._training.perform(order)
+            return
+        with turn():  # The first step must wait, or showing the tab would wait for all of it.
+            self._training.perform(order)
             self._status.say(_WHILE_TRAINING)
             self._overview.tabs.value = "Loss"
 
