@@ -7,8 +7,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
 
 import workbench as wb
+from workbench.catalog.dtypes import convert
 from workbench.catalog.memory import is_out_of_memory
-from workbench.engine.devices import convert
 from workbench.engine.recurrent import PortableRNNs
 
 X = torch.randn(5, 3, 2, generator=torch.Generator().manual_seed(0))

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from functools import partial
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +98,8 @@ def _counted(call: _Call, loss: Tensor) -> Tensor:
 
 def _masked(labels: Tensor, is_used: Tensor, is_hard: Tensor) -> Tensor:
     """The places of each label that the loss uses nowhere, not even where it is hard."""
-    return torch.isin(labels, labels[is_hard & ~torch.isin(labels, labels[is_used])])
+    is_unused = ~torch.isin(labels, labels[is_used].unique())
+    return torch.isin(labels, labels[is_hard & is_unused].unique())
 
 
 def with_own_scores(output: Any, target: Any) -> Any:
@@ -123,7 +126,7 @@ def labels_with_gradient(loss: Tensor, output: Any, labels: Tensor, axis: int) -
     if scores.movedim(axis, -1).shape[:-1] != labels.shape or scores.grad_fn is None:
         return None
     # A custom function's backward may overwrite what it saved, and so can run only once.
-    nodes = walk(loss.grad_fn, lambda node: node is not scores.grad_fn)
+    nodes = walk(loss.grad_fn, partial(is_not, scores.grad_fn))
     if not loss.requires_grad or any(isinstance(node, BackwardCFunction) for node in nodes):
         return None
     (gradient,) = torch.autograd.grad(loss, scores, retain_graph=True, allow_unused=True)
@@ -135,7 +138,8 @@ def labels_with_gradient(loss: Tensor, output: Any, labels: Tensor, axis: int) -
     # A hinge or mining passes no gradient for an easy label, nor a clamp for a hopeless one.
     is_hard = (scores.argmax(-1) != labels) & (losses > losses[is_used].min())
     is_hard &= losses < math.log(scores.shape[-1]) + _HOPELESS
-    return labels[~_masked(labels, is_used, is_hard)].unique()
+    counted: Tensor = labels[~_masked(labels, is_used, is_hard)].unique()
+    return counted
 
 
 def scores_in(output: Any) -> Tensor | None:

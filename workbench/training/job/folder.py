@@ -81,9 +81,9 @@ def _read_metrics(file: Path) -> Timeline:
         whole_lines = file.read_text(encoding="utf-8").rpartition("\n")[0]
         table = pd.read_csv(io.StringIO(whole_lines), dtype=float, float_precision="round_trip")
         table = table.set_index(table.pop("step").astype(int))
-        timeline.metrics = {
-            str(name): Series(column.dropna().to_dict().items()) for name, column in table.items()
-        }
+        for name, column in table.items():
+            logged = column.dropna()
+            timeline.metrics[str(name)] = Series(zip(logged.index, logged, strict=True))
     return timeline
 
 
