@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from functools import lru_cache
 from weakref import WeakKeyDictionary, ref
 
 from torch import nn
@@ -30,14 +29,13 @@ def saved_with(part: nn.Module) -> tuple[nn.Module, str]:
 
 def _search(part: nn.Module) -> nn.Module:
     objects = gc.get_objects()
-    classes = {c for c in set(map(type, objects)) if issubclass(c, nn.Module)}
-    classes = set(filter(_is_library_class, classes))
+    classes = {c for c in set(map(type, objects)) if _is_library_class(c)}
     # One whose constructor has failed, or is still running in another thread, may be empty.
     modules = (each for each in objects if type(each) in classes and "_modules" in vars(each))
     owners = [m for m in modules if (config_of(m) or saves_adapters(m)) and part in m.modules()]
     return max(owners, key=lambda owner: len(list(owner.modules())), default=part)
 
 
-@lru_cache(maxsize=1024)
 def _is_library_class(cls: type) -> bool:
-    return any(package in _LIBRARIES for package, _ in bases_of(cls))
+    is_module = issubclass(cls, nn.Module)
+    return is_module and any(package in _LIBRARIES for package, _ in bases_of(cls))

@@ -21,7 +21,7 @@ Rows = Sequence[tuple[str, nn.Module]]
 
 def counting_weights(rows: Rows) -> Iterator[list[Tensor]]:
     """Groups of weights that seem to have a row for each token, or for each class."""
-    named = defaultdict(list)
+    named: dict[str, list[Tensor]] = defaultdict(list)
     for path, module in rows:
         if (name := path.rpartition(".")[2]) in conventions.CLASS_HEADS:
             named[name] += _weights([module])
