@@ -79,12 +79,18 @@ def test_a_peft_model_after_checkpointing_generating_and_hidden_states(again):
 
 
 @pytest.mark.parametrize("is_used", [False, True])
-def test_a_model_that_gave_hidden_states_goes_into_another_without_trust(is_used, tmp_path):
+def test_a_used_model_goes_into_the_tensors_of_another_without_trust(is_used, tmp_path):
     model, other = llama(), llama()
     for each in (model, other)[: 1 + is_used]:
+        each.gradient_checkpointing_enable()
         each(IDS, output_hidden_states=True)
+    before = list(other.parameters())
     wb.save(model, tmp_path / "m.safetensors")
+
     wb.load(tmp_path / "m.safetensors", into=other)
+
+    assert all(a is b for a, b in zip(other.parameters(), before, strict=True))
+    assert other.is_gradient_checkpointing == is_used
     assert_same(other, model, IDS, output_hidden_states=True)
 
 

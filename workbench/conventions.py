@@ -99,6 +99,9 @@ GENERATED_MODULE = "{module}_{cls}_"
 OUTPUT_HOOK_MODULES = ("transformers.utils.output_capturing",)
 OUTPUT_HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 RECORDABLE_OUTPUTS = "_can_record_outputs"
+# What enabling gradient checkpointing adds to a model: attributes, and a hook on its embeddings.
+CHECKPOINTING_ATTRIBUTE = re.compile(r"_?gradient_checkpointing(_func)?|_require_grads_hooks?")
+CHECKPOINTING_HOOK = "make_inputs_require_grads"
 # Packages whose objects transformers and diffusers put into their models.
 HELPER_PACKAGES = {"accelerate", "kernels"}
 

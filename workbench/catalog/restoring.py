@@ -17,7 +17,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def local_function(outer: Any, name: str, /, **variables: Any) -> FunctionType:
-    """Make the function `name` that `outer` defines, with the variables that it uses."""
+    """Make the function `name` that `outer` defines, around its variables."""
     outer = inspect.unwrap(outer)
     found = [
         code
@@ -31,7 +31,7 @@ def local_function(outer: Any, name: str, /, **variables: Any) -> FunctionType:
 
 
 def register_outputs(model: nn.Module) -> None:
-    """Tell transformers what `output_hidden_states` collects, as its constructors do."""
+    """Tell transformers which outputs a model records, as its constructor does."""
     home = sys.modules.get("transformers.modeling_utils")
     registry = getattr(home, "_CAN_RECORD_REGISTRY", {})
     dict.setdefault(registry, str(type(model)), model._can_record_outputs)

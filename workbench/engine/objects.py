@@ -45,8 +45,8 @@ def reduce(value: Any) -> Reduced | None:
         return None
     if isinstance(parts, str):
         return None
-    make, args, state, items, pairs = (*parts, None, None, None)[:5]
-    return Reduced(make, args, state, list(items or ()), list(pairs or ()))
+    state, items, pairs = (*parts[2:], None, None, None)[:3]
+    return Reduced(parts[0], parts[1], state, list(items or ()), list(pairs or ()))
 
 
 def _sparse(tensor: Tensor) -> Reduced | None:

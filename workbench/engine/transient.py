@@ -28,14 +28,15 @@ def transient(module: nn.Module | None) -> Transient:
     """What the module's class would leave out of a pickle, by its own `__getstate__`."""
     if module is None:
         return Transient()
-    cls, attributes = lasting_class(module), vars(module)
+    cls: Any = lasting_class(module)
+    attributes = vars(module)
     methods = cls.__getstate__, cls.__setstate__
     if all(method.__module__.startswith("torch.") for method in methods):
         return Transient()
     if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
         return Transient()  # Its `__setstate__` takes whatever that gives.
     # A `__getstate__` may delete from the very dict, so it gets a stand-in.
-    stand_in = object.__new__(cls)
+    stand_in: Any = object.__new__(cls)
     vars(stand_in).update(attributes)
     try:
         state = dict(stand_in.__getstate__())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_named
+from workbench.conventions import CHECKPOINTING_ATTRIBUTE, CHECKPOINTING_HOOK
 from workbench.engine import interrupts
 from workbench.engine.decode import definitions, tagged_in, untrusted
 from workbench.engine.devices import model_placement
@@ -60,6 +61,9 @@ class _Matcher:
 
     def match(self, row: Row, path: str) -> Row:
         live = self._live.get(path)
+        if live and self._has_only_checkpointing_hooks(row):
+            self._stand_ins |= definitions(replace(row, children=()))
+            row = replace(row, options={k: v for k, v in row.options.items() if k != "@hooks"})
         if live and _is_same(row, live):
             # Empty cells would ask for a fresh module.
             parms, buffers = (
@@ -73,19 +77,27 @@ class _Matcher:
         named = ((child, child.name or str(at)) for at, child in enumerate(row.children))
         return replace(row, children=tuple(self.match(c, join(path, name)) for c, name in named))
 
+    def _has_only_checkpointing_hooks(self, row: Row) -> bool:
+        """Those change no output, so the model's own module will do without them."""
+        match self._substituted(row.options.get("@hooks")):
+            case {"_forward_hooks": {"@ordered": list(pairs)}, **others} if not others:
+                return all(map(_is_checkpointing_hook, pairs))
+        return False
+
     def _own_options(self, row: Row, live: Row) -> dict[str, Any]:
         """The row's options, less those that are left as the constructor made them."""
         # The mark says that these are attributes, even on a row without children or tensors.
         mark: dict[str, Any] = {"@tensors": []}
         options = dict(mark)
-        # The model keeps what belongs to this process, such as its trainer.
+        # The model keeps how it is being trained, such as its trainer and its checkpointing.
         own = {"@setstate", *transient(live.live).emptied}
+        own.update(filter(CHECKPOINTING_ATTRIBUTE.fullmatch, row.options))
         for name, given in row.options.items():
-            if name in own:
-                continue
             value = self._substituted(given)
             alone = replace(row, options=mark | {name: value}, children=())
-            if name in live.options and (_is_wired(value) or any(untrusted(alone, self._trust))):
+            if name in own:
+                self._stand_ins |= definitions(alone)
+            elif name in live.options and (_is_wired(value) or any(untrusted(alone, self._trust))):
                 for number, shared in definitions(alone).items():
                     self._stand_ins[number] = live.options[name] if shared is value else shared
             else:
@@ -111,6 +123,13 @@ class _Matcher:
             if self.copies.setdefault(id(target), (target, tensor))[1] is tensor:
                 tensors[name] = target
         return tensors
+
+
+def _is_checkpointing_hook(pair: Any) -> bool:
+    match pair:
+        case (_, {"@closure": str(name)}):
+            return name == CHECKPOINTING_HOOK
+    return False
 
 
 def _is_wired(value: Any) -> bool:
