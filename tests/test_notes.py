@@ -72,6 +72,15 @@ def test_they_follow_edits_in_pandas(tmp_path):
     assert wb.build(wb.load(file)).fc.out_features == 9
 
 
+def test_they_outlive_new_options_and_do_not_hinder_pandas(tmp_path):
+    table = wb.load(file := write(tmp_path / "a.csv", LINES))
+    table["options"] = ["", "4, 9", ""]
+    wb.save(table, file)
+    assert without_options(read(file)) == without_options(LINES)
+    table.to_parquet(other := tmp_path / "a.parquet")
+    assert wb.build(pd.read_parquet(other)).fc.out_features == 9
+
+
 @pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
 @pytest.mark.parametrize("seed", range(4))
 def test_each_note_stays_with_its_row_through_any_edits(tmp_path, suffix, seed):

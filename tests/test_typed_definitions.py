@@ -43,6 +43,7 @@ def test_the_options_are_found(load, header, row, meant):
     [
         ("depth,module,name,settings", "1,drop,d,0.1", "rename that column"),
         ("depth,module,name,notes", "1,drop,d,p=0.1", "rename that column"),
+        ("depth,module,name,parms", "1,drop,d,0.1", "rename that column"),
         ("depth,module,name", "1,drop,d,0.1", "more cells than the header"),
         (f"{HEADER},args", "1,drop,d,,0.1", "two columns"),
         (f"{HEADER},notes", "1,maxpool2d,p,3,stride=1", "quotes around the options"),

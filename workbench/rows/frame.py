@@ -121,13 +121,14 @@ def _frame_notes(
         if isinstance(cell, Cell) and cell.place
     }
     table = next((notes for notes, _ in places.values()), frame.attrs.get(_NOTES))
-    if not (table or own):
+    by_path = table.by_path if isinstance(table, TableNotes) else {}
+    if not (by_path or own):
         return {}
-    unclaimed = dict(table.by_path) if table else {}
+    unclaimed = dict(by_path)
     for _, path in places.values():
         unclaimed.pop(path, None)
     # Every row has the layout, so that the title does not depend on any one of them.
-    layouts = (notes.layout for notes in (table.by_path.values() if table else ()) if notes.layout)
+    layouts = (notes.layout for notes in by_path.values() if notes.layout)
     new = Notes(layout=next(layouts, None))
     found = {}
     for at, cells in records:

@@ -36,11 +36,15 @@ class Notes:
     line: int | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class TableNotes:
-    """The notes of a DataFrame's rows, by the paths that they had when it was made."""
+class TableNotes(dict[str, Any]):
+    """The notes of a DataFrame's rows, by the paths that they had when it was made.
 
-    by_path: Mapping[str, Notes]
+    It is an empty dict, because `to_parquet` writes a DataFrame's `attrs` as JSON.
+    """
+
+    def __init__(self, by_path: Mapping[str, Notes]) -> None:
+        super().__init__()
+        self.by_path = by_path
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # pandas copies a DataFrame's `attrs` deeply in each operation.

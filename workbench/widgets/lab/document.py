@@ -209,7 +209,8 @@ class Document:
         """What the user must confirm before the model is written over its file."""
         version, view, problem = self._version(), self._view, ""
         if self._holds_weights and self._is_dirty and isinstance(view, Workspace):
-            problem = next(iter(view.bench.problems["problem"]), "")
+            found = view.bench.problems["problem"].items()
+            problem = next((str(TableError(cause, row=str(path))) for path, cause in found), "")
         is_changed = self._has_conflict or self._seen != version
         return {"conflict": bool(version) and is_changed, "problem": problem}
 
