@@ -26,7 +26,7 @@ class Moves:
                 title = sheet.removeprefix("'").removesuffix("'").replace("''", "'")
                 if title == self._title if mark else is_on_sheet:
                     token.value = f"{sheet}{mark}{self.cells(cells) or '#REF!'}"
-        return tokens.render()
+        return "=" + "".join(token.value for token in tokens.items)
 
     def cells(self, reference: str) -> str | None:
         """Such as `E4` or `E2:E9`. None if all its lines have been removed."""

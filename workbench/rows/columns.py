@@ -139,9 +139,9 @@ def _misplaced_options(
         )
     # The space is what is left of ", " where another program has split a CSV's unquoted options.
     options = cells.get("options")
-    is_split = follows_options and isinstance(cell, str) and cell.startswith(" ")
+    is_split = follows_options and str(cell).startswith(" ")
     if is_split and isinstance(options, str | Real) and not is_empty(options):
-        found = as_options(cell)
+        found = as_options(str(cell))
         if found and not is_word(found):
             return (
                 f"{brief_repr(cell)} under {key!r} looks like the rest of its options. Put them "

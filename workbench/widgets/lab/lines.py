@@ -69,10 +69,10 @@ class Stored:
         records, notes, layout = (
             definition.content(file, file.suffix.lower()) if file.stat().st_size else ([], {}, None)
         )
-        lines = [
-            TextRow(*(cells.get(name, "") for name in DEFINITION)).with_notes(notes.get(line))
-            for line, cells in records
-        ]
+        lines = []
+        for line, cells in records:
+            depth, module, name, options = (cells.get(column, "") for column in DEFINITION)
+            lines.append(TextRow(depth, module, name, options).with_notes(notes.get(line)))
         return cls(lines or [TextRow("0", "sequential")], layout)
 
     def notes(self, lines: Sequence[TextRow]) -> list[Notes | None]:
