@@ -280,7 +280,7 @@ class Session:
         kept = tuple(filterfalse({*edit.report.resized, *edit.report.fresh}.__contains__, paths))
         measure = DriftMeter(self._lease, step, self._subject)
         edit.report = replace(edit.report, kept=kept, measure=measure)
-        self.versions.record(step, excerpt and excerpt.model)
+        self.versions.record(step, excerpt.model if excerpt else None)
 
     @turn()
     @interrupts.held()
@@ -338,7 +338,7 @@ class Session:
         if survey and step.place and step.place[0]() is survey:
             with suppress(TooWide):
                 survey.absorb(excerpt := survey.excerpt(step.place[1]))
-        step.measure(self.model, excerpt and excerpt.model)
+        step.measure(self.model, excerpt.model if excerpt else None)
         self.history.trim(step, self.model)
         return self._moved(f"{'Undone' if back else 'Redone'}: {step.summary}", left)
 

@@ -138,7 +138,7 @@ def regroups(
     formers: dict[Tensor, Tensor] = {}
     resized = set[Tensor]()
     for slot, (path, parameter) in after.items():
-        former = before[slot][1] if slot in before else by_path.get(path)
+        former: Tensor | None = before[slot][1] if slot in before else by_path.get(path)
         if parameter not in old and former is not None and former in gone:
             formers.setdefault(parameter, former)
             resized.update([parameter] if slot in before else ())

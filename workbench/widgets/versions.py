@@ -1,6 +1,7 @@
 """The Versions tab: the rows of `bench.versions`, and a button that restores one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import ipywidgets as widgets
 
@@ -35,17 +36,17 @@ class VersionList:
         set_class(self.widget, "wb-hidden", not is_open)
         self.refresh()
 
-    @turn()
     def refresh(self) -> None:
         if not self._is_open:
             return
-        versions = self._session.versions.frame()
-        self.choice.options = [
-            (
-                f"{row.Index}{' ★' * bool(row.saved)} · {str(row.edit).removesuffix('.')} · "
-                f"{brief_count(row.parameters)} parameters{' · current' * bool(row.current)}",
-                row.Index,
-            )
-            for row in versions[::-1].itertuples()
-        ]
+        with turn():
+            versions = self._session.versions.frame()
+        rows = reversed(versions.to_dict("index").items())
+        self.choice.options = [(_label(number, row), number) for number, row in rows]
         self.choice.value = versions["current"].idxmax()
+
+
+def _label(number: Hashable, row: Mapping[Hashable, Any]) -> str:
+    parts = [f"{number} ★" if row["saved"] else str(number), row["edit"].removesuffix(".")]
+    parts.append(f"{brief_count(row['parameters'])} parameters")
+    return " · ".join([*parts, "current"] if row["current"] else parts)
