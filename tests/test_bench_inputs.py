@@ -119,6 +119,13 @@ def travel(bench):
     return bench.undo(), bench.remove("1"), bench.restore(1)
 
 
+def shown_and_closed(bench):
+    screen = bench._open_screen()
+    screen._select([screen._table.keys["0"]])
+    bench.optimizer = optim.Adam(bench.model.parameters())
+    bench.remove("1"), bench.fit(progress=False), bench.run_batch(), bench.close()
+
+
 USES = {
     "nothing": lambda bench: None,
     "look": lambda bench: (len(bench.table), bench.shapes, repr(bench), bench.run_batch().loss),
@@ -134,7 +141,7 @@ USES = {
     "travel": travel,
     "fit": lambda bench: bench.fit(progress=False),
     "diagnose": lambda bench: bench.diagnose(steps=2),
-    "closed": lambda bench: (bool(bench._open_screen()), bench.remove("1"), bench.close()),
+    "closed": shown_and_closed,
 }
 
 

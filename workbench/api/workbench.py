@@ -1,6 +1,5 @@
 """The Workbench: a live model, the verbs that edit it, and its display."""
 
-import gc
 import os
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -326,9 +325,7 @@ class Workbench:
             self._trainer.background.stop()
         if self._screen:
             self._screen.close()
-            self._screen = None
-            gc.collect()  # The widgets refer to each other, and would hold the model until then.
-        self._session.snapshot = self._session.survey = None
+        self._screen = self._session.snapshot = self._session.survey = None
 
     def __repr__(self) -> str:
         return text_table(self._session.rows())

@@ -68,9 +68,7 @@ def drift(
         if not pair[0].is_meta:
             # Moved first and converted second, since MPS has no float64.
             old, new = (t.to_dense().cpu() for t in pair)
-            old, new = (
-                t.to(torch.complex128) if t.is_complex() else t.double() for t in (old, new)
-            )
+            old, new = (t.to(torch.promote_types(t.dtype, torch.float64)) for t in (old, new))
             old, new = (t.flatten() for t in _kept_units(old, new, overlaps))
             is_same = (old == new) | (old.isnan() & new.isnan())
             olds.append(old.abs().nan_to_num(posinf=0))

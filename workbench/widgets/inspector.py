@@ -78,6 +78,7 @@ class Inspector:
             self._chart.show([figure for figure in _figures(path, row, captured) if figure], note)
 
     def close(self) -> None:
+        self._first = None
         self._form.close()
 
 

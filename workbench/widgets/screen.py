@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import proxy
 
 import ipywidgets as widgets
 import pandas as pd
@@ -40,11 +41,19 @@ class Screen:
     def __init__(
         self, bench: "Workbench", session: Session, trainer: Trainer, doctor: Doctor
     ) -> None:
+        # Widgets refer to each other in cycles, which would hold the model after `close`.
+        self._owner: Workbench | None = bench
+        bench, session, trainer, doctor = (
+            proxy(bench),
+            proxy(session),
+            proxy(trainer),
+            proxy(doctor),
+        )
         self._bench = bench
         self._session, self._trainer = session, trainer
         self._gestures = Gestures(bench, session)
         # A view outside a notebook puts the lines that make its bench before the edits.
-        self.script: Callable[[], str] = bench.script
+        self.script: Callable[[], str] = lambda: bench.script()
         self.has_feeding_bar = False
         self._selected: list[str] = []
         self._table = Table(session, lambda keys: self._overview.snapshot(keys))
@@ -85,7 +94,9 @@ class Screen:
         self._overview.close()
         self._checks.close()
         self._inspector.close()
+        self._training.close()
         close_all(self.widget)
+        self._owner = None
 
     def _changed(self, report: Report | None) -> None:
         session = self._session

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 import pandas as pd
 
-from workbench.api.history import Step
 from workbench.api.session import Session, Snapshot
 from workbench.api.survey import Survey
 from workbench.catalog.graph import Graph
@@ -29,7 +29,7 @@ class Table:
         self.problem: str | None = None
         self._session, self._snapshot = session, snapshot
         self._changes = Changes()
-        self._step: Step | None = None
+        self._step = ref(session.history.current)
         # By key, the cells that the checks have added.
         self._marks: dict[str, dict[str, Any]] = {}
         self._links: dict[str, str] = {}
@@ -97,5 +97,5 @@ class Table:
         self.grid.patch({key: {"link": self._links.get(key)} for key in (*old, *self._links)})
 
     def _is_new_step(self) -> bool:
-        step, self._step = self._step, next(reversed(self._session.history.undoable), None)
-        return step is not self._step
+        step, self._step = self._step, ref(self._session.history.current)
+        return step() is not self._step()

@@ -44,6 +44,10 @@ class TrainingBar:
         self.widget.add_class("wb-training")
         self.show()
 
+    def close(self) -> None:
+        """Let go of the user's optimiser, which holds the model's parameters."""
+        self._given_optimizer, self._source, self._typed = None, None, {}
+
     @property
     def is_under_way(self) -> bool:
         return bool(self._trainer.background and self._trainer.background.state != "ended")
