@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import workbench as wb
-from workbench.engine.nested import tensors_in
+from workbench.model.nested import tensors_in
 
 
 def resnet():

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import workbench as wb
-from workbench.engine.bounds import BoundsGuard, OutOfRange
-from workbench.engine.trace import trace
+from workbench.execution.bounds import BoundsGuard, OutOfRange
+from workbench.analysis.trace import trace
 
 SCORES = torch.rand(3, 5, generator=torch.Generator().manual_seed(0))
 CALLS = {
@@ -66,7 +66,7 @@ class OwnLoss(nn.Embedding):
 
 @pytest.mark.parametrize(("bad", "message"), [("ids", "id 7 "), ("labels", "label 7 ")])
 def test_the_forward_pass_is_checked_on_a_device_that_needs_it(monkeypatch, bad, message):
-    monkeypatch.setattr("workbench.engine.bounds._SAFE_DEVICES", ())
+    monkeypatch.setattr("workbench.execution.bounds._SAFE_DEVICES", ())
     good = torch.tensor([[0, 1], [1, 2]])
     data = {"ids": good, "labels": good} | {bad: good.masked_fill(good == 2, 7)}
     with pytest.raises(OutOfRange, match=message):
@@ -87,7 +87,7 @@ class Lookup(nn.Module):
 def test_every_way_of_running_a_model_is_checked(monkeypatch):
     model, good, bad = Lookup(), torch.tensor([0, 1, 2]), torch.tensor([0, 1, 3])
     unguarded = wb.shapes(model, good), len(trace(model, good).ops)
-    monkeypatch.setattr("workbench.engine.bounds._SAFE_DEVICES", ())
+    monkeypatch.setattr("workbench.execution.bounds._SAFE_DEVICES", ())
     message = "index 3 is out of range for a dimension of size 3"
 
     assert wb.shapes(model, good).equals(unguarded[0])

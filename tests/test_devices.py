@@ -10,8 +10,8 @@ from tests.handwritten import CASES
 from tests.jobs import ENVIRONMENT, torchrun, train_flags, weights
 from tests.models import cnn, images
 from workbench.cli import main
-from workbench.engine.devices import best_device
-from workbench.engine.nested import tensors_in
+from workbench.model.devices import best_device
+from workbench.model.nested import tensors_in
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -91,7 +91,7 @@ def test_the_tour_runs_learns_and_exports_as_readable_tables():
 
 
 def test_the_toolbars_device_menu_moves_the_model_or_says_why_not(monkeypatch):
-    monkeypatch.setattr("workbench.widgets.toolbar.available_devices", lambda: ["cpu", "meta"])
+    monkeypatch.setattr("workbench.widgets.panels.toolbar.available_devices", lambda: ["cpu", "meta"])
     bench = wb.Workbench(cnn(), images())
     bench._repr_mimebundle_()
     menu = bench._screen._toolbar._device

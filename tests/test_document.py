@@ -14,8 +14,8 @@ import workbench as wb
 from tests.models import Block, Tied, assert_same_state, cnn
 from tests.view import View, until
 from tests.zoo import ZOO
-from workbench.api import survey
-from workbench.widgets.lab import memory
+from workbench.session import model_index
+from workbench.widgets.lab import choices
 from workbench.widgets.lab.document import Document
 
 TABLE = 'depth,module,name,options\n0,sequential,,\n1,linear,fc,"64, 10"\n1,relu,act,\n'
@@ -231,7 +231,7 @@ def test_recovery_says_which_weights_differ_and_that_the_file_has_changed(open_f
 
 
 def test_a_large_models_draft_is_a_patch(open_file, file, monkeypatch):
-    monkeypatch.setattr(survey, "LARGE", 0)
+    monkeypatch.setattr(model_index, "LARGE", 0)
     file.write_text(TABLE + '1,encoderlayer,,"10, 2, 4"\n' + '1,linear,,"10, 10"\n' * 90)
     page = open_file(file)
     page.bench.replace("80", "gelu")
@@ -326,8 +326,8 @@ def test_the_bar_feeds_shapes_and_training_and_is_remembered(open_file, file):
 
 
 def test_a_remembered_choice_of_format_1_is_read(open_file, file):
-    memory.remember(file, {})
-    memory._place(file).write_bytes(
+    choices.remember(file, {})
+    choices._place(file).write_bytes(
         (Path(__file__).parent / "data/choice_format_1.json").read_bytes()
     )
     assert open_file(file).bench.shapes.at["", "input"] == (4, 64)

@@ -12,7 +12,7 @@ from torch import nn
 from tests.models import Block, assert_same_state
 from tests.sample import width_option
 from tests.zoo import ZOO
-from workbench.api import survey
+from workbench.session import model_index
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(2))
 
@@ -20,7 +20,7 @@ X = torch.randn(3, 4, generator=torch.Generator().manual_seed(2))
 @pytest.fixture(autouse=True)
 def _small_excerpts(monkeypatch):
     for name, value in {"LARGE": 0, "_REACH": 5, "_BRANCH": 5, "_STAMPED_TOGETHER": 4}.items():
-        monkeypatch.setattr(survey, name, value)
+        monkeypatch.setattr(model_index, name, value)
 
 
 def chain(layers=10):
@@ -130,8 +130,8 @@ def test_a_forward_that_reads_a_rows_attribute_is_checked_once_the_user_rests(sh
 
 @pytest.mark.parametrize("name", ["mobilenet_v3", "swin", "llama"])
 def test_width_edits_of_other_peoples_models(show, monkeypatch, name):
-    monkeypatch.setattr(survey, "_REACH", 16)
-    monkeypatch.setattr(survey, "_BRANCH", 64)
+    monkeypatch.setattr(model_index, "_REACH", 16)
+    monkeypatch.setattr(model_index, "_BRANCH", 64)
     (model, inputs, _), chance, local = ZOO[name](), random.Random(0), 0
     view, whole = show(model.eval(), inputs), show(copy.deepcopy(model), inputs)
     rows = [(path, module) for path, module in model.named_modules() if width_option(module)]

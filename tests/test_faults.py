@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.engine.sandbox import is_looking
+from workbench.execution.isolation import is_looking
 
 resource = pytest.importorskip("resource")
 SUFFIXES = [".safetensors", ".csv", ".xlsx", ".onnx"]
@@ -212,7 +212,7 @@ def test_one_interrupt_ends_a_forward_that_never_would():
 def test_an_error_after_the_weights_have_moved_takes_them_back(monkeypatch):
     bench, optimizer = trained_bench()
     before = state_of(bench, optimizer)
-    monkeypatch.setattr("workbench.api.surgery._report", lambda *_: [][0])
+    monkeypatch.setattr("workbench.session.surgery._report", lambda *_: [][0])
     with pytest.raises(IndexError):
         bench.set("0", out_features=9)
     assert state_of(bench, optimizer) == before

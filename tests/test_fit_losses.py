@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
 from tests.models import assert_same_state, mlp
-from workbench.checks.course import train
-from workbench.checks.trial import Trial
+from workbench.diagnostics.trial_training import train
+from workbench.diagnostics.trial import Trial
 from workbench.training import inputs
 from workbench.training.data import first_batch
 from workbench.training.loop import Training

@@ -14,7 +14,7 @@ import workbench as wb
 from tests.models import assert_same_state
 from tests.references import REFERENCES
 from workbench.catalog.registry import KINDS
-from workbench.engine.nested import tensors_in
+from workbench.model.nested import tensors_in
 
 ROOT = Path(__file__).parents[1]
 KTORCH = json.loads((ROOT / "tests" / "data" / "ktorch_kinds.json").read_text())

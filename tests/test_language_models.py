@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import workbench as wb
-from workbench.checks.course import train
-from workbench.checks.trial import Trial
+from workbench.diagnostics.trial_training import train
+from workbench.diagnostics.trial import Trial
 from workbench.training.settings import Settings
 
 IDS = torch.randint(2, 20, (4, 7), generator=torch.Generator().manual_seed(0))

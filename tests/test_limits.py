@@ -25,7 +25,7 @@ from torch import nn
 
 import workbench as wb
 from tests.onnx_cases import make_model
-from workbench.catalog.memory import _room_in_groups
+from workbench.memory import _room_in_groups
 from workbench.rows import limits
 from workbench.rows.limits import (
     MAX_CELLS,

@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 from tests.models import cnn, fingerprint, images, mlp
 from tests.zoo import TINY
-from workbench.probe.recipes import Recipe
-from workbench.widgets import maps
+from workbench.analysis.attention.recompute import Recipe
+from workbench.widgets.charts import maps
 
 
 class Forward(nn.Module):

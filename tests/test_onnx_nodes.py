@@ -22,7 +22,7 @@ from tests.onnx_cases import (  # noqa: E402
 from tests.simulated_mps import on_mps  # noqa: E402
 from tests.test_devices import needs_cuda  # noqa: E402
 from workbench.catalog.registry import KINDS, kind_of  # noqa: E402
-from workbench.engine.nested import shape_of  # noqa: E402
+from workbench.model.nested import shape_of  # noqa: E402
 
 # docs/onnx.md says why.
 FAILING = (

@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 import workbench as wb
 from workbench.catalog.dtypes import convert
-from workbench.catalog.memory import is_out_of_memory
-from workbench.engine.recurrent import PortableRNNs
+from workbench.memory import is_out_of_memory
+from workbench.execution.recurrent import PortableRNNs
 
 X = torch.randn(5, 3, 2, generator=torch.Generator().manual_seed(0))
 LENGTHS = torch.tensor([2, 5, 3])

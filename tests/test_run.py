@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from workbench.engine.observers import Observer, Site
-from workbench.engine.run import ForwardError, run
+from workbench.execution.observers import Observer, Site
+from workbench.execution.run import ForwardError, run
 
 
 class Twice(nn.Module):

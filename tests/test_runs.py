@@ -17,8 +17,8 @@ from torch import nn
 
 import workbench as wb
 from tests.models import mlp
-from workbench.probe.live import timeline
-from workbench.probe.live.record import FIGURES, LEVELS, StepRecord
+from workbench.monitoring import timeline
+from workbench.monitoring.record import FIGURES, LEVELS, StepRecord
 
 SAMPLE = Path(__file__).parent / "data" / "run_format_1"
 KEYS = (("a", 0, "gradient"), ("b", 0, "gradient"))

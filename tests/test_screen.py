@@ -251,7 +251,7 @@ def test_the_code_is_written_only_while_it_is_open(show, monkeypatch):
         written.append(model)
         return wb.to_python(model)
 
-    monkeypatch.setattr("workbench.widgets.code.to_python", to_python)
+    monkeypatch.setattr("workbench.widgets.panels.code.to_python", to_python)
     view = show(mlp(), torch.ones(2, 4))
     view.bench.replace("1", "gelu")
     assert written == []

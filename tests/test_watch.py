@@ -28,7 +28,7 @@ from tests.watched import (
     watch_one_step,
 )
 from tests.zoo import ZOO
-from workbench.engine.nested import tensors_in
+from workbench.model.nested import tensors_in
 
 X = torch.randn(16, 4, generator=torch.Generator().manual_seed(2))
 
@@ -365,7 +365,7 @@ def test_a_run_does_not_keep_its_model_alive():
 
 
 def test_a_fault_of_the_recorder_is_a_warning_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr("workbench.probe.live.passes.read", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("workbench.monitoring.passes.read", lambda *_, **__: 1 / 0)
     model = mlp()
     with pytest.warns(UserWarning, match="wb.watch") as caught, wb.watch(model) as run:
         squared(X)(model).backward()

@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench as wb
 from tests.models import assert_same_state, cnn, images
 from tests.watched import assert_agree, expected, recorded
-from workbench.probe.live import readings, units
-from workbench.probe.live.parcel import Parcel
+from workbench.monitoring import readings
+from workbench.monitoring import units
+from workbench.monitoring.host_copy import AsyncHostCopy
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SGD = partial(torch.optim.SGD, lr=0.1)
@@ -59,8 +60,8 @@ def work(device):
 
 
 def test_nothing_waits_and_one_copy_brings_each_record(device, monkeypatch):
-    (model, loss), copies, send = work(device), [], Parcel._send
-    monkeypatch.setattr(Parcel, "_send", lambda *args: copies.append(1) or send(*args))
+    (model, loss), copies, send = work(device), [], AsyncHostCopy._send
+    monkeypatch.setattr(AsyncHostCopy, "_send", lambda *args: copies.append(1) or send(*args))
     wanted, optimizer = expected(model, loss, SGD), SGD(model.parameters())
 
     with wb.watch(model, optimizer, every=2) as run, without_waiting(device):

@@ -273,8 +273,8 @@ def test_auto_waits_until_a_record_is_paid_for_unless_the_loss_is_nan(
 ):
     now = [0.0]
     ticks = iter(range(10**6))
-    monkeypatch.setattr("workbench.probe.live.guard.perf_counter", lambda: next(ticks))
-    monkeypatch.setattr("workbench.probe.live.pace.perf_counter", lambda: now[0])
+    monkeypatch.setattr("workbench.monitoring.guard.perf_counter", lambda: next(ticks))
+    monkeypatch.setattr("workbench.monitoring.schedule.perf_counter", lambda: now[0])
     with wb.watch(model, optimizer) as run:
         train(model, optimizer, 5)
         now[0] = 1e6

@@ -11,7 +11,7 @@ from torch import nn, optim
 import workbench as wb
 from tests.models import mlp
 from tests.watched import assert_agree, expected, recorded
-from workbench.probe.live import weights
+from workbench.monitoring import weights
 
 X = torch.randn(16, 4, generator=torch.Generator().manual_seed(2))
 SGD = partial(optim.SGD, lr=0.1)

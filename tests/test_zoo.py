@@ -15,7 +15,7 @@ from tests.zoo import ZOO, outputs
 
 LOADER = """
 import sys, pathlib, torch, workbench as wb
-from workbench.engine.nested import tensors_in
+from workbench.model.nested import tensors_in
 for file in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
     inputs, trust = torch.load(file.with_suffix(".in"))
     model = wb.build(wb.load(file, trust=[trust]))

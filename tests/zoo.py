@@ -5,7 +5,7 @@ import torch
 import torchvision
 import transformers as hf
 
-from workbench.engine.nested import tensors_in
+from workbench.model.nested import tensors_in
 
 TINY = {
     "hidden_size": 16,

@@ -8,7 +8,7 @@ from workbench.api.functions import build, capture, extend, kinds, register, sha
 from workbench.api.run import Run
 from workbench.api.watching import fit, watch
 from workbench.api.workbench import Workbench
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 __all__ = [
     "Capture",

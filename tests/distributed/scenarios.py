@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 import workbench as wb
 from tests.jobs import assert_same_figures
 from workbench.cli import main
-from workbench.probe.live import team
+from workbench.monitoring import rank_aggregator
 
 SCENARIOS = {}
 SHARE = 4
@@ -167,7 +167,7 @@ def a_process_stops_watching(folder):
     with pytest.MonkeyPatch.context() as patch, wb.watch(model, optimizer, every=1) as run:
         loop(model, optimizer, steps=2)
         run.frame()
-        patch.setattr(team, "_PATIENCE", 0.2)
+        patch.setattr(rank_aggregator, "_PATIENCE", 0.2)
         if dist.get_rank():
             run.close()
         loop(model, optimizer, steps=20)

@@ -3,11 +3,11 @@
 import torch
 from torch import nn
 
-from workbench.catalog.memory import size_of
-from workbench.engine.build import Builder, prepare
-from workbench.engine.devices import Placement
-from workbench.engine.spec import Spec, from_spec
-from workbench.engine.trust import Trust
+from workbench.memory import size_of
+from workbench.model.build import Builder, prepare
+from workbench.model.devices import Placement
+from workbench.model.spec import Spec, from_spec
+from workbench.model.trust import Trust
 from workbench.rows.row import walk
 
 # A pass that depends on its data needs weights, so up to this many bytes of them are made.

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.api.report import few
-from workbench.catalog.memory import format_bytes
-from workbench.probe.batch import Pass
+from workbench.session.report import few
+from workbench.memory import format_bytes
+from workbench.analysis.capture import Pass
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -65,15 +65,17 @@ class Capture:
 
     def gradient_flow(self) -> "Figure":
         """The size of each row's gradient, in the order in which the rows ran."""
-        from workbench.widgets import charts, figures
+        from workbench.widgets.charts import distributions
+        from workbench.widgets.charts import figures
 
-        return figures.as_figure(charts.gradient_flow(self._pass))
+        return figures.as_figure(distributions.gradient_flow(self._pass))
 
     def activation_spread(self) -> "Figure":
         """The range and quartiles of each row's output, in the order in which the rows ran."""
-        from workbench.widgets import charts, figures
+        from workbench.widgets.charts import distributions
+        from workbench.widgets.charts import figures
 
-        return figures.as_figure(charts.activation_spread(self._pass))
+        return figures.as_figure(distributions.activation_spread(self._pass))
 
     def attention(
         self, path: str, sample: int = 0, *, call: int = 0, head: int | None = None, window: int = 0
@@ -83,7 +85,7 @@ class Capture:
         A row with one attention inside it serves too. `window` is for models such as Swin, which
         attend within each window of a sample.
         """
-        from workbench.widgets import maps
+        from workbench.widgets.charts import maps
 
         return maps.attention(self._pass, path, sample, call=call, head=head, window=window)
 
@@ -95,6 +97,6 @@ class Capture:
         The class is `target`, or else the sample's target, or else the predicted one. Where `loss`
         was a function of the output alone, the evidence is for that. The title says which.
         """
-        from workbench.widgets import maps
+        from workbench.widgets.charts import maps
 
         return maps.grad_cam(self._pass, path, sample, call=call, target=target)

@@ -8,13 +8,13 @@ from torch import nn
 
 from workbench.api import doctor
 from workbench.api.watching import require_module
-from workbench.checks.finding import as_frame
-from workbench.checks.rowwise import gradcheck as gradients
-from workbench.checks.rowwise import parity as comparison
-from workbench.checks.trial import STEPS, Trial
-from workbench.engine.devices import Device
-from workbench.engine.read import unwrap
-from workbench.probe.losses import Loss
+from workbench.diagnostics.finding import as_frame
+from workbench.diagnostics.rowwise import gradcheck as gradients
+from workbench.diagnostics.rowwise import parity as comparison
+from workbench.diagnostics.trial import STEPS, Trial
+from workbench.model.devices import Device
+from workbench.model.read import unwrap
+from workbench.execution.losses import Loss
 from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike
 from workbench.training.settings import Settings

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 import pandas as pd
 
-from workbench.api.labels import describe
-from workbench.probe.live.timeline import Timeline
+from workbench.session.labels import describe
+from workbench.monitoring.timeline import Timeline
 from workbench.rows.columns import COLUMNS
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch.optim import Optimizer
 
-from workbench.api.report import Report
-from workbench.api.session import Session
-from workbench.api.trainer import Trainer
-from workbench.checks import diagnosis
-from workbench.checks.course import train
-from workbench.checks.finding import Finding, Fix
-from workbench.checks.trial import STEPS, Trial
-from workbench.engine.read import unwrap
-from workbench.engine.turns import turn
-from workbench.rows.errors import TableError
+from workbench.session.report import Report
+from workbench.session.session import Session
+from workbench.session.trainer import Trainer
+from workbench.diagnostics import diagnosis
+from workbench.diagnostics.trial_training import train
+from workbench.diagnostics.finding import Finding, Fix
+from workbench.diagnostics.trial import STEPS, Trial
+from workbench.model.read import unwrap
+from workbench.model.lock import model_lock
+from workbench.errors import TableError
 from workbench.rows.row import join
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Doctor:
         self._session, self._trainer = session, trainer
         self.listeners: list[Callable[[Diagnosis], None]] = []
 
-    @turn()
+    @model_lock()
     def diagnose(self, *, steps: int = STEPS, **settings: Any) -> list[Finding]:
         trial = self._trial(steps, settings)
         found = Diagnosis(diagnose(trial), trial.is_aimless)
@@ -102,7 +102,7 @@ class Doctor:
             listener(found)
         return found.findings
 
-    @turn()
+    @model_lock()
     def try_fix(self, fix: Fix, *, steps: int = TRY_STEPS, **settings: Any) -> pd.DataFrame:
         _require_fix(fix)
         if (trial := self._trial(steps, settings)).is_aimless:

@@ -12,20 +12,20 @@ import torch
 from torch import nn
 
 from workbench.api.borrowed import borrowed
-from workbench.engine.build import Builder, prepare
-from workbench.engine.decode import Decoder
-from workbench.engine.devices import Placement
-from workbench.engine.read import as_definition, read
-from workbench.engine.resolve import Resolver
-from workbench.engine.spec import Spec, from_spec
-from workbench.engine.spread import require_whole
-from workbench.engine.trust import Trust
-from workbench.engine.turns import turn
+from workbench.model.build import Builder, prepare
+from workbench.model.decode import Decoder
+from workbench.model.devices import Placement
+from workbench.model.read import as_definition, read
+from workbench.model.resolve import Resolver
+from workbench.model.spec import Spec, from_spec
+from workbench.model.distributed import require_whole
+from workbench.model.trust import Trust
+from workbench.model.lock import model_lock
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.files.into import apply
 from workbench.files.python.source import source
-from workbench.rows.errors import TableError, blame_file
+from workbench.errors import TableError, blame_file
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
 
@@ -33,7 +33,7 @@ PathLike = str | os.PathLike[str]
 WITH_WEIGHTS = (state.SUFFIX, onnx.SUFFIX)
 
 
-@turn()
+@model_lock()
 def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = None) -> None:
     """Write a definition (.csv, .tsv, .xlsx), the whole state (.safetensors), or ONNX (.onnx).
 

@@ -10,25 +10,25 @@ from torch import nn
 
 from workbench.api.borrowed import to_look_at
 from workbench.api.capture import Capture
-from workbench.api.report import Report
+from workbench.session.report import Report
 from workbench.catalog.custom import register_class
 from workbench.catalog.holders import CALLBACKS
 from workbench.catalog.registry import KINDS, kind_named, unknown_kind
-from workbench.engine import shapes as shape_pass
-from workbench.engine.devices import Device, Placement, model_placement, usable_device
-from workbench.engine.edit import plan_edit
-from workbench.engine.read import as_definition, read, unwrap
-from workbench.engine.spec import Spec, from_spec, placed_rows
-from workbench.engine.spread import require_editable
-from workbench.engine.standalone import build_model, edit_in_place
-from workbench.engine.trace import trace
-from workbench.engine.trust import Trust
-from workbench.probe.batch import run_batch
-from workbench.probe.keeper import BUDGET, Budget
-from workbench.probe.losses import Loss
+from workbench.analysis import shapes as shape_pass
+from workbench.model.devices import Device, Placement, model_placement, usable_device
+from workbench.editing.plan import plan_edit
+from workbench.model.read import as_definition, read, unwrap
+from workbench.model.spec import Spec, from_spec, placed_rows
+from workbench.model.distributed import require_editable
+from workbench.editing.standalone import build_model, edit_in_place
+from workbench.analysis.trace import trace
+from workbench.model.trust import Trust
+from workbench.analysis.capture import run_batch
+from workbench.analysis.activation_store import BUDGET, Budget
+from workbench.execution.losses import Loss
 from workbench.rows import edits
 from workbench.rows.cells import Options
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.frame import nest, to_frame
 from workbench.rows.row import Row
 

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from workbench.api import run_registry
 from workbench.api.display import run_html, run_text, widgets_can_run
-from workbench.checks import recorded
-from workbench.checks.finding import as_frame
-from workbench.probe.live import store
-from workbench.probe.live.tables import figures_frame, metrics_frame, units_frame
-from workbench.probe.live.tail import Tail
-from workbench.probe.live.timeline import Timeline
-from workbench.probe.live.watcher import Watcher
-from workbench.rows.errors import TableError, blame_file
+from workbench.diagnostics import recorded
+from workbench.diagnostics.finding import as_frame
+from workbench.monitoring import store
+from workbench.monitoring.tables import figures_frame, metrics_frame, units_frame
+from workbench.monitoring.follow import Tail
+from workbench.monitoring.timeline import Timeline
+from workbench.monitoring.watcher import Watcher
+from workbench.errors import TableError, blame_file
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-    from workbench.widgets.dashboard import Dashboard
+    from workbench.widgets.panels.dashboard import Dashboard
 
 
 class Run:
@@ -177,13 +177,14 @@ class Run:
 
     def compare(self, other: "Run") -> "Dashboard":
         """A dashboard of this run with another behind it, such as the one from before an edit."""
-        from workbench.widgets.dashboard import Dashboard
+        from workbench.widgets.panels.dashboard import Dashboard
 
         self._is_shown = True
         return Dashboard(self, _timeline_of(other))
 
     def _chart(self, pick: Callable[[Any], Callable[..., Any]], *arguments: Any) -> "Figure":
-        from workbench.widgets import figures, run_charts
+        from workbench.widgets.charts import figures
+        from workbench.widgets.charts import run_charts
 
         return figures.as_figure(pick(run_charts)(self._timeline, *arguments))
 
@@ -195,7 +196,7 @@ class Run:
         bundle = {"text/plain": repr(self), "text/html": run_html(self._timeline)}
         if not widgets_can_run():
             return bundle
-        from workbench.widgets.dashboard import Dashboard
+        from workbench.widgets.panels.dashboard import Dashboard
 
         self._dashboard = self._dashboard or Dashboard(self)
         return self._dashboard._repr_mimebundle_() | bundle

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from workbench.engine.read import unwrap
-from workbench.probe.live.stepping import parameter_ids
-from workbench.probe.live.watcher import Watcher
+from workbench.model.read import unwrap
+from workbench.monitoring.stepping import parameter_ids
+from workbench.monitoring.watcher import Watcher
 
 if TYPE_CHECKING:
     from workbench.api.run import Run

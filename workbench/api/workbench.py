@@ -10,30 +10,31 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from workbench.api import doctor, verbs
-from workbench.api.arguments import Paths, listed, one_path, place_of, require_type, row_name
+from workbench.api import doctor
+from workbench.session import verbs
+from workbench.session.arguments import Paths, listed, one_path, place_of, require_type, row_name
 from workbench.api.capture import Capture
 from workbench.api.display import html_table, text_table, widgets_can_run
 from workbench.api.files import PathLike, load_model_or_table
-from workbench.api.history import MAX_BYTES, History
-from workbench.api.inputs import Batch, Input, Inputs
-from workbench.api.report import Report
+from workbench.session.history import MAX_BYTES, History
+from workbench.session.inputs import Batch, Input, Inputs
+from workbench.session.report import Report
 from workbench.api.run import Run
-from workbench.api.script import Script, source_of
-from workbench.api.session import Session
-from workbench.api.surgery import set_options
-from workbench.api.trainer import Trainer
-from workbench.api.verbs import Source
+from workbench.session.script import Script, source_of
+from workbench.session.session import Session
+from workbench.session.surgery import set_options
+from workbench.session.trainer import Trainer
+from workbench.session.verbs import Source
 from workbench.catalog.registry import kind_named
-from workbench.checks.finding import Fix, as_frame
-from workbench.engine.devices import Device, Placement, best_device
-from workbench.engine.initialise import DEFAULT, scheme_name
-from workbench.engine.spec import Spec, from_spec
-from workbench.engine.trust import Trust
-from workbench.engine.turns import turn
-from workbench.probe.keeper import BUDGET, Budget
-from workbench.probe.losses import Loss
-from workbench.rows.errors import TableError
+from workbench.diagnostics.finding import Fix, as_frame
+from workbench.model.devices import Device, Placement, best_device
+from workbench.editing.initialise import DEFAULT, scheme_name
+from workbench.model.spec import Spec, from_spec
+from workbench.model.trust import Trust
+from workbench.model.lock import model_lock
+from workbench.analysis.activation_store import BUDGET, Budget
+from workbench.execution.losses import Loss
+from workbench.errors import TableError
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Row, find
 from workbench.training.data import TargetColumn
@@ -275,7 +276,7 @@ class Workbench:
         `edit` is what led to it, `saved` says whether it has a copy of its weights, and `current`
         marks the one that the model is at.
         """
-        with turn():
+        with model_lock():
             return self._session.versions.frame()
 
     def restore(self, version: int) -> Report:
@@ -344,7 +345,7 @@ class Workbench:
         self._screen.show(self.shapes if shapes is None else shapes)
         return self._screen
 
-    @turn()
+    @model_lock()
     def _change_input(self, name: str, value: Any) -> None:
         session, inputs = self._session, replace(self._inputs, **{name: value})
         if name == "trust":

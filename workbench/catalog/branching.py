@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from workbench.catalog.chain import inputs_of_class, run
 from workbench.catalog.registry import register
 from workbench.catalog.slots import Slotted, is_chain
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 
 class Residual(Slotted):

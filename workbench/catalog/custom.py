@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.catalog.kind import Unreadable
 from workbench.catalog.registry import KINDS, kind_named, kind_of, register
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.options import same
 from workbench.rows.row import SHARED
 

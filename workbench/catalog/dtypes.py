@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from workbench.catalog.memory import CPU
+from workbench.memory import CPU
 
 _NOT_ON_MPS = (torch.float64, torch.complex128)
 

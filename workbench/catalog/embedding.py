@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from workbench.catalog.holders import as_tensor
 from workbench.catalog.layer import Layer
 from workbench.catalog.registry import register
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.row import Row
 
 

@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from workbench.catalog.chain import Container
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 Names = tuple[str, ...]
 # For each child: its name, what it reads, what it writes, and what graphs below it read by name.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from workbench.catalog.chain import Container
 from workbench.catalog.registry import no_options, register
-from workbench.rows.errors import TableError, first_line, suggest
+from workbench.errors import TableError, first_line, suggest
 from workbench.rows.row import Row
 
 CALLBACKS: dict[str, Callable[..., Any]] = {}

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from workbench.catalog.ktorch import KTORCH_KEYS
-from workbench.catalog.memory import Rationed
+from workbench.memory import AllocationGuard
 from workbench.catalog.option import REQUIRED, Option, plain
 from workbench.rows import limits
-from workbench.rows.errors import TableError, first_line, suggest
+from workbench.errors import TableError, first_line, suggest
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row
 
@@ -235,7 +235,7 @@ class Kind:
     def blank(self, options: Mapping[str, Any]) -> nn.Module:
         """A module with the right shapes, made without drawing from the random generator."""
         if self.unchecked:  # A user's constructor may need values, or keep tensors as attributes.
-            with torch.random.fork_rng(devices=[]), Rationed(self.name):
+            with torch.random.fork_rng(devices=[]), AllocationGuard(self.name):
                 return self.construct(options)
         with torch.device("meta"):
             return self.construct(options)

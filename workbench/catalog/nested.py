@@ -13,7 +13,7 @@ from torch import nn
 
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS, kind_named, kind_of, unknown_kind
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.frame import read_options, split_spec
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 import numpy as np
 import torch
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.options import format_value
 
 REQUIRED = inspect.Parameter.empty

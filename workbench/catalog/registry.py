@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from workbench.catalog.kind import Kind
-from workbench.rows.errors import TableError, suggest
+from workbench.errors import TableError, suggest
 
 KINDS: dict[str, Kind] = {}
 _BY_CLASS: dict[type, Kind] = {}

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import nn
 
 from workbench.catalog.chain import Container
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 Children = tuple[tuple[str, type], ...]
 

@@ -12,7 +12,7 @@ from workbench.catalog.graph import Graph, Wiring, plan_of
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.onnx.program import OperatorGraph
 from workbench.catalog.registry import KINDS, kind_named, register
-from workbench.rows.errors import TableError, blame, suggest
+from workbench.errors import TableError, blame, suggest
 from workbench.rows.row import Row, join
 from workbench.rows.splices import names, wired
 from workbench.rows.wires import GRAPH, SIDES, Wires, value_names

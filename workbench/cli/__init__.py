@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from workbench.catalog.memory import is_out_of_memory
+from workbench.memory import is_out_of_memory
 from workbench.cli.arguments import parser
 from workbench.cli.terminal import say
-from workbench.engine.trust import NeedsTrust
-from workbench.rows.errors import TableError
+from workbench.model.trust import NeedsTrust
+from workbench.errors import TableError
 from workbench.training.loop import Diverged, describe
 
 

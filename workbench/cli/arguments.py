@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench import __version__
 from workbench.cli import files, train
-from workbench.probe.losses import LOSSES
+from workbench.execution.losses import LOSSES
 from workbench.training.optimizers import OPTIMIZERS, SCHEDULES
 
 

@@ -9,14 +9,14 @@ from workbench.api.borrowed import borrowed, to_look_at
 from workbench.api.display import text_table
 from workbench.api.files import WITH_WEIGHTS, load_table, save, to_python
 from workbench.api.functions import shapes
-from workbench.checks import static
+from workbench.diagnostics import static
 from workbench.cli.terminal import say
-from workbench.engine.read import read
-from workbench.engine.seeds import seed_generators
-from workbench.engine.spec import from_spec
+from workbench.model.read import read
+from workbench.execution.seeds import seed_generators
+from workbench.model.spec import from_spec
 from workbench.files import onnx
 from workbench.files.atomic import replacing
-from workbench.rows.errors import TableError, blame_file
+from workbench.errors import TableError, blame_file
 from workbench.training import inputs
 
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from workbench.api.files import load_model_or_table
 from workbench.api.functions import build
-from workbench.api.report import few
+from workbench.session.report import few
 from workbench.cli import terminal
-from workbench.engine.seeds import seed_generators
-from workbench.engine.trace import trace
-from workbench.probe.classes import require_outputs
-from workbench.rows.errors import TableError, blame_file
+from workbench.execution.seeds import seed_generators
+from workbench.analysis.trace import trace
+from workbench.execution.classes import require_outputs
+from workbench.errors import TableError, blame_file
 from workbench.rows.options import format_shape
 from workbench.training import datafiles, inputs
 from workbench.training.job.folder import Folder

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.catalog.memory import require_room
+from workbench.memory import require_memory
 from workbench.catalog.registry import KINDS
-from workbench.engine.decode import tagged_in
-from workbench.engine.encode import encode
-from workbench.engine.resolve import FORMAT, require_format
+from workbench.model.decode import tagged_in
+from workbench.model.encode import encode
+from workbench.model.resolve import FORMAT, require_format
 from workbench.rows import limits
-from workbench.rows.errors import DAMAGE, TableError, blame, first_line
+from workbench.errors import DAMAGE, TableError, blame, first_line
 from workbench.rows.extent import require_rows
 from workbench.rows.frame import flat_rows, tree
 from workbench.rows.options import format_options, format_shape, require_readable
@@ -253,7 +253,7 @@ def read(path: Path, weights: Weights = "read") -> tuple[Row, dict[str, Tensor]]
     with reading(path, mapped=weights == "mapped") as reader:
         if weights == "read":
             fix = "`workbench show` lists it without reading them."
-            require_room(reader.size, None, "Its tensors need", fix)
+            require_memory(reader.size, None, "Its tensors need", fix)
         return reader.root if weights == "meta" else reader.filled(reader.root), reader.attributes
 
 

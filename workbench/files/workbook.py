@@ -13,7 +13,7 @@ from workbench.files.arrangement import Arrangement, Entry
 from workbench.files.references import Moves
 from workbench.rows import sheet
 from workbench.rows.columns import DEFINITION
-from workbench.rows.errors import TableError, blame, first_line
+from workbench.errors import TableError, blame, first_line
 
 _MAX_CELL = 32_767
 _WIDTHS = {"depth": 7, "module": 24, "name": 18, "options": 90}

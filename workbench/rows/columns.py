@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.rows.errors import TableError, suggest
+from workbench.errors import TableError, suggest
 from workbench.rows.options import Parsed, brief_repr, parse_options
 
 DEFINITION = ("depth", "module", "name", "options")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.row import Row, ancestors, find, is_position, is_within, join, parent_path
 
 IRREMOVABLE = "It cannot be removed, only replaced."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from workbench.rows import limits
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.row import SHARED, Row, is_within, join, walk
 
 Node = TypeVar("Node")

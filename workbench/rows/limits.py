@@ -1,6 +1,6 @@
 """How large a table, a file or a loop may be. docs/limits.md lists these for users."""
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 # The largest mixtures of experts have about 100,000 modules.
 MAX_ROWS = 250_000

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.rows.errors import TableError, suggest
+from workbench.errors import TableError, suggest
 from workbench.rows.layout import Notes
 from workbench.rows.options import same_options
 from workbench.rows.wires import Wires

@@ -14,7 +14,7 @@ from workbench.rows.columns import (
     require_names,
     user_columns,
 )
-from workbench.rows.errors import Line, TableError
+from workbench.errors import Line, TableError
 from workbench.rows.extent import require_rows
 from workbench.rows.frame import flat_rows, is_row, nest
 from workbench.rows.row import Row

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from workbench.rows import limits
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 _LARGEST = 10**limits.MAX_DIGITS
 

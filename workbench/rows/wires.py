@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 GRAPH = "graph"
 SIDES = ("inputs", "outputs")

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from workbench.engine.trace import trace
-from workbench.rows.errors import TableError, suggest
+from workbench.analysis.trace import trace
+from workbench.errors import TableError, suggest
 from workbench.rows.options import format_shape
 
 MAX_VALUES = 2**28

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
-from workbench.catalog.memory import is_out_of_memory
+from workbench.memory import is_out_of_memory
 from workbench.catalog.registry import kind_of
-from workbench.engine import interrupts
-from workbench.engine.devices import model_placement
-from workbench.engine.sandbox import devices_of
-from workbench.engine.seeds import seeded
-from workbench.engine.turns import turn
-from workbench.probe.live.watcher import Watcher
-from workbench.rows.errors import TableError, first_line
+from workbench.model import interrupts
+from workbench.model.devices import model_placement
+from workbench.execution.isolation import devices_of
+from workbench.execution.seeds import seeded
+from workbench.model.lock import model_lock
+from workbench.monitoring.watcher import Watcher
+from workbench.errors import TableError, first_line
 from workbench.training.data import Batch, split
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import NoLoss, Objective, Score
@@ -87,7 +87,7 @@ class Training:
             self.watcher.pace.wanted = range(total - 1, 0, -max(total // count, 1))
 
     def record_next(self) -> None:
-        with turn():
+        with model_lock():
             self.watcher.hurry()
 
     def advance(self) -> bool:
@@ -96,7 +96,7 @@ class Training:
         work = next(self._work, None)
         self.can_go_on = True
         if work is not None:
-            with turn(), torch.inference_mode(False):
+            with model_lock(), torch.inference_mode(False):
                 work()
         return work is not None
 
@@ -124,7 +124,7 @@ class Training:
 
     def close(self) -> None:
         self._work.close()
-        with turn():
+        with model_lock():
             self._zero_grad()
             self._loss.leave_optimizer()
             self._scheduler.close()
@@ -142,7 +142,7 @@ class Training:
 
     def set_rate(self, lr: float) -> None:
         require_rate(lr)
-        with turn():
+        with model_lock():
             set_rate(self.optimizer, lr)
             self.watcher.mark(f"Set the learning rate to {lr:g}.")
 

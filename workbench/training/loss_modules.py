@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from workbench.probe.losses import Loss
+from workbench.execution.losses import Loss
 from workbench.training.recovery import parameters_of
 
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.engine.bounds import bounds_checked
-from workbench.engine.devices import call_arguments, follow
-from workbench.engine.nested import tensors_in
-from workbench.engine.recurrent import portable_rnns
-from workbench.probe.classes import ClassCodes, plain
-from workbench.probe.feeding import is_annotations, suited
-from workbench.probe.losses import (
+from workbench.execution.bounds import bounds_checked
+from workbench.model.devices import call_arguments, follow
+from workbench.model.nested import tensors_in
+from workbench.execution.recurrent import portable_rnns
+from workbench.execution.classes import ClassCodes, plain
+from workbench.execution.feeding import is_annotations, suited
+from workbench.execution.losses import (
     BINARY_LOSSES,
     Loss,
     compute_loss,
@@ -24,8 +24,8 @@ from workbench.probe.losses import (
     prediction,
     usual_loss,
 )
-from workbench.probe.tokens import next_tokens, with_labels
-from workbench.rows.errors import TableError
+from workbench.execution.tokens import next_tokens, with_labels
+from workbench.errors import TableError
 from workbench.training.accuracy import (
     ClassLossRecorder,
     accuracy_of,

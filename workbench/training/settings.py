@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from workbench.probe.live.pace import Every
-from workbench.probe.losses import Loss, require_loss
-from workbench.rows.errors import TableError
+from workbench.monitoring.schedule import Every
+from workbench.execution.losses import Loss, require_loss
+from workbench.errors import TableError
 from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike, Schedule
 

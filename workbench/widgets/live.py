@@ -7,7 +7,7 @@ from time import perf_counter
 import ipywidgets as widgets
 
 from workbench.api.run import Run
-from workbench.probe.live.timeline import Timeline
+from workbench.monitoring.timeline import Timeline
 
 _LEAST_GAP = 0.5
 # The wait after a redraw, as a multiple of the time that it took.

@@ -10,24 +10,24 @@ import pandas as pd
 
 from workbench.api.doctor import Doctor
 from workbench.api.files import to_python
-from workbench.api.report import Report
-from workbench.api.session import Session, Snapshot
-from workbench.api.trainer import Trainer
-from workbench.engine.turns import turn
-from workbench.probe.batch import Pass
-from workbench.rows.errors import TableError
+from workbench.session.report import Report
+from workbench.session.session import Session, Snapshot
+from workbench.session.trainer import Trainer
+from workbench.model.lock import model_lock
+from workbench.analysis.capture import Pass
+from workbench.errors import TableError
 from workbench.widgets.after_cells import AfterCells
-from workbench.widgets.checks import Checks
-from workbench.widgets.code import CodePanel
-from workbench.widgets.gestures import Gestures
-from workbench.widgets.inspector import Inspector
-from workbench.widgets.overview import FINDINGS, Overview
-from workbench.widgets.refusals import Refusal, alone_label
-from workbench.widgets.status import Status
-from workbench.widgets.table import Table
-from workbench.widgets.toolbar import Toolbar
-from workbench.widgets.training import TrainingBar
-from workbench.widgets.versions import VersionList
+from workbench.widgets.panels.checks import Checks
+from workbench.widgets.panels.code import CodePanel
+from workbench.widgets.grid.gestures import Gestures
+from workbench.widgets.panels.inspector import Inspector
+from workbench.widgets.panels.overview import FINDINGS, Overview
+from workbench.widgets.grid.refusals import Refusal, alone_label
+from workbench.widgets.panels.status import Status
+from workbench.widgets.grid.table import Table
+from workbench.widgets.panels.toolbar import Toolbar
+from workbench.widgets.panels.training import TrainingBar
+from workbench.widgets.panels.versions import VersionList
 from workbench.widgets.views import close_all, set_class
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Screen:
         self._after_cells = AfterCells(self._catch_up)
         self._status.say(_WELCOME)
 
-    @turn()
+    @model_lock()
     def show(self, shapes: pd.DataFrame) -> None:
         """Bring the screen up to date."""
         self._catch_up()
@@ -120,7 +120,7 @@ class Screen:
             self._status.say(f"Ran one batch. Gradients are of {objective}: {loss:.4g}.")
             self._toolbar.figures.value = "gradients"
 
-    @turn()
+    @model_lock()
     def _catch_up(self) -> None:
         """Follow what the user's own code has done to the model since the screen was drawn."""
         self._overview.feed.catch_up()
@@ -173,7 +173,7 @@ class Screen:
 
     def _show_run(self) -> None:
         """Only the figures, which is quick enough to do while the model trains."""
-        with turn():
+        with model_lock():
             self._table.show_figures(snapshot := self._snapshot())
             self._overview.draw(snapshot)
             self._checks.follow(self._overview.feed.timeline, self._table.keys)
@@ -188,13 +188,13 @@ class Screen:
         self._toolbar.figures.value = "gradients"
 
     def _training_rests(self) -> None:
-        with turn():
+        with model_lock():
             self._overview.feed.catch_up()
             self._training.show()
             if not self._training.is_under_way:
                 self._status.take_back(_WHILE_TRAINING)
 
-    @turn()
+    @model_lock()
     def _select(self, keys: list[str], source: str | None = None) -> None:
         """All views share one selection. The `source` view knows of it, and may have moved on."""
         self._grid.send({"type": "select", "keys": keys, "source": source})
@@ -221,7 +221,7 @@ class Screen:
         outcome = self._command(name, {"keys": self._selected, **arguments})
         return outcome if isinstance(outcome, Refusal) else None
 
-    @turn()
+    @model_lock()
     def _from_grid(self, message: Mapping[str, Any]) -> None:
         # A thread or another widget's callback changes a model outside any cell. Looking
         # for that in a large one waits until the user rests.
@@ -312,7 +312,7 @@ class Screen:
         if was_under_way or order not in ("train", "step"):
             self._training.perform(order)
             return
-        with turn():  # The first step must wait, or showing the tab would wait for all of it.
+        with model_lock():  # The first step must wait, or showing the tab would wait for all of it.
             self._training.perform(order)
             self._status.say(_WHILE_TRAINING)
             self._overview.tabs.value = "Loss"

@@ -21,7 +21,7 @@ from workbench.catalog.onnx.types import (
 )
 from workbench.catalog.registry import kind_of
 from workbench.rows import limits
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 _ROLES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
 # Counts the trips of the outermost loop that is running, and of all within it.

@@ -19,7 +19,7 @@ from workbench.catalog.graph import Graph, given_values, plan_of
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.onnx.types import Refused
 from workbench.catalog.registry import kind_of
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 _MOST_PROGRAMS = 64
 # A larger value is worked out each time rather than kept.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from workbench.catalog.dtypes import device_for
-from workbench.catalog.memory import CPU
+from workbench.memory import CPU
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.types import (
     Alike,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 # By the number that ONNX gives each.
 DTYPES: dict[int, torch.dtype] = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 SUFFIX = ".onnx"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.catalog.onnx.types import DTYPES
 from workbench.files.atomic import replacing
-from workbench.rows.errors import TableError, first_line
+from workbench.errors import TableError, first_line
 
 NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 # A protobuf message ends at 2 GB.

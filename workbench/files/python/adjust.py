@@ -15,10 +15,10 @@ from workbench.catalog.holders import Callback
 from workbench.catalog.option import plain
 from workbench.catalog.restoring import register_outputs
 from workbench.conventions import OUTPUT_HOOKS_INSTALLED
-from workbench.engine.read import BASE_ATTRIBUTES, ROOT_NAME, STORES, children_of
-from workbench.engine.runtime import records_outputs
-from workbench.engine.transient import transient
-from workbench.engine.weights import own_tensors
+from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, STORES, children_of
+from workbench.model.dynamic_classes import records_outputs
+from workbench.model.transient import transient
+from workbench.model.weights import own_tensors
 from workbench.files.python import helpers
 from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
@@ -28,7 +28,7 @@ from workbench.files.python.settings import CASTS
 from workbench.files.python.syntax import Expr, call, quote
 from workbench.files.python.values import Values, holder
 from workbench.files.python.wrappers import Wrapper, unwrapped
-from workbench.rows.errors import blame
+from workbench.errors import blame
 from workbench.rows.options import is_literal, same
 
 # An fx module compiles these again when it is given its graph.

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from workbench.engine.attributes import closed_over
+from workbench.model.attributes import closed_over
 from workbench.rows.options import is_literal, same
 
 _DEEPEST = 12

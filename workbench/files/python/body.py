@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from workbench.catalog.chain import AnyNames
-from workbench.engine.read import children_of
+from workbench.model.read import children_of
 from workbench.files.python.names import Names
 from workbench.files.python.syntax import (
     WIDTH,

@@ -11,7 +11,7 @@ from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.files.python.syntax import Expr, call
 from workbench.files.python.values import Values
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 
 # The kinds that options describe, where those do not say.
 _USUAL = {"encoder_layer": "encoderlayer", "decoder_layer": "decoderlayer", "norm": "layernorm"}

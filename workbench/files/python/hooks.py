@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from workbench.engine.runtime import is_remade
-from workbench.engine.transient import is_installed_on_demand
+from workbench.model.dynamic_classes import is_remade
+from workbench.model.transient import is_installed_on_demand
 from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import is_ours

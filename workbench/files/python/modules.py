@@ -9,9 +9,9 @@ from torch import nn
 
 from workbench.catalog.holders import Callback, registered_name
 from workbench.catalog.onnx.operator import Operator
-from workbench.engine.read import children_of, is_compiled, unwrap
-from workbench.engine.runtime import lasting_class
-from workbench.engine.weights import own_tensors
+from workbench.model.read import children_of, is_compiled, unwrap
+from workbench.model.dynamic_classes import lasting_class
+from workbench.model.weights import own_tensors
 from workbench.files.python import helpers, settings
 from workbench.files.python.adjust import Adjuster, Job, attributes, stored_parts
 from workbench.files.python.body import Body, is_numbered
@@ -31,7 +31,7 @@ from workbench.files.python.syntax import (
 )
 from workbench.files.python.values import TooEarly, Values, holder
 from workbench.files.python.wrappers import unwrapped
-from workbench.rows.errors import TableError, blame
+from workbench.errors import TableError, blame
 
 # A block whose brackets nest deeper than this gets a function of its own.
 _DEEPEST = 4

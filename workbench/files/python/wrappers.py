@@ -11,9 +11,9 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from workbench.engine.runtime import lasting_class
-from workbench.engine.sandbox import isolate
-from workbench.rows.errors import TableError
+from workbench.model.dynamic_classes import lasting_class
+from workbench.execution.isolation import isolate
+from workbench.errors import TableError
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.training.datafiles.arrays import Arrays
 from workbench.training.datafiles.base import DataFile, require_size
 from workbench.training.datafiles.parquet import read_parquet

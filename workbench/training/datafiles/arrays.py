@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.rows.errors import TableError, first_line
+from workbench.errors import TableError, first_line
 from workbench.training.datafiles.base import DataFile, as_targets, require_size
 
 _INPUTS = re.compile(r"(train_?)?(x|data|features|images|inputs?)(_?train)?", re.IGNORECASE)

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.probe.classes import ClassCodes
-from workbench.rows.errors import TableError, suggest
+from workbench.execution.classes import ClassCodes
+from workbench.errors import TableError, suggest
 
 MAX_BYTES = 2**31
 _TARGETS = re.compile(r"(train_?)?(y|labels?|targets?|class(es)?)(_?train)?", re.IGNORECASE)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.training.datafiles.base import DataFile, as_targets
 
 NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)

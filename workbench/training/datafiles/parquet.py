@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.rows.errors import TableError, first_line
+from workbench.errors import TableError, first_line
 from workbench.training.datafiles.base import require_size
 from workbench.training.datafiles.columns import Columns, with_text
 

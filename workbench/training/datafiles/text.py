@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from workbench.rows.errors import TableError, first_line
+from workbench.errors import TableError, first_line
 from workbench.rows.sheet import read_text
 from workbench.training.datafiles.columns import NUMBER, TOO_LITTLE, Columns, with_text
 

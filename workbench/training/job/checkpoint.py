@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from workbench.rows.errors import TableError, first_line
+from workbench.errors import TableError, first_line
 
 FORMAT = 1
 _METADATA_KEY = "workbench.checkpoint"

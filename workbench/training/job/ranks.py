@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from workbench.catalog.registry import kind_of
-from workbench.engine.devices import best_device, usable_device
-from workbench.probe.batch import run_batch
-from workbench.rows.errors import TableError
+from workbench.model.devices import best_device, usable_device
+from workbench.analysis.capture import run_batch
+from workbench.errors import TableError
 from workbench.training.data import Batch
 from workbench.training.job.share import Share
 from workbench.training.objective import Objective, Score

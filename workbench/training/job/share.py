@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from workbench.catalog.quiet import Quiet
-from workbench.engine.nested import map_tensors, tensors_in
+from workbench.model.nested import map_tensors, tensors_in
 
 _BATCH_NORM = inspect.signature(F.batch_norm)
 

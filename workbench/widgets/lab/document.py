@@ -14,28 +14,28 @@ import ipywidgets as widgets
 from torch import nn
 
 from workbench.api.files import WITH_WEIGHTS, save
-from workbench.api.report import few
-from workbench.api.script import source_of
+from workbench.session.report import few
+from workbench.session.script import source_of
 from workbench.api.workbench import Workbench
-from workbench.engine.calls import module_paths
-from workbench.engine.devices import Placement, best_device, usable_device
-from workbench.engine.trust import NeedsTrust, Trust
-from workbench.engine.turns import turn
+from workbench.execution.calls import module_paths
+from workbench.model.devices import Placement, best_device, usable_device
+from workbench.model.trust import NeedsTrust, Trust
+from workbench.model.lock import model_lock
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.notes import attach_notes
 from workbench.rows.options import format_shape
 from workbench.training.inputs import DTYPES
-from workbench.widgets.lab import memory
+from workbench.widgets.lab import choices
 from workbench.widgets.lab.draft import Draft
 from workbench.widgets.lab.lines import Built, Stored, TextRow
 from workbench.widgets.lab.listing import Listing, tensor_tree
-from workbench.widgets.lab.mending import Mending
+from workbench.widgets.lab.repair import RepairView
 from workbench.widgets.lab.notice import Notice
 from workbench.widgets.lab.unsaved import Unsaved
 from workbench.widgets.lab.workspace import Workspace
-from workbench.widgets.refusals import Refusal
+from workbench.widgets.grid.refusals import Refusal
 
 _CHANGED = "The file has changed on disk since these edits began."
 
@@ -68,7 +68,7 @@ class Document:
         # Whether the unsaved edits began on another version of it than that.
         self._has_conflict = False
         if choice:
-            memory.remember(file, choice)
+            choices.remember(file, choice)
         self.load(kept if kept.get("dirty") or kept.get("trained") else None)
 
     def attach(self, file: Path) -> None:
@@ -125,9 +125,9 @@ class Document:
         try:
             built = self._stored.build(lines, Trust.of(self._trust), home)
         except TableError as error:
-            if not isinstance(self._view, Mending):
-                self._show(Mending(lines, self._try_again))
-            assert isinstance(self._view, Mending)
+            if not isinstance(self._view, RepairView):
+                self._show(RepairView(lines, self._try_again))
+            assert isinstance(self._view, RepairView)
             self._view.show(self._explained(error))
             return
         is_edited = list(lines) != self._stored.lines
@@ -142,7 +142,7 @@ class Document:
         self._stored = Stored([])  # The model has the tensors now.
 
     def _try_again(self) -> None:
-        assert isinstance(self._view, Mending)
+        assert isinstance(self._view, RepairView)
         importlib.invalidate_caches()
         self._try(self._view.lines)
         self._report(self._all_lines())
@@ -180,8 +180,8 @@ class Document:
         view = Workspace(
             bench,
             self._file.parent,
-            memory.recall(self._file) or self._declared_input(bench),
-            chosen=lambda choice: memory.remember(self._file, choice),
+            choices.recall(self._file) or self._declared_input(bench),
+            chosen=lambda choice: choices.remember(self._file, choice),
             script=self._script,
         )
         self._show(view)
@@ -204,7 +204,7 @@ class Document:
         if old:
             old.close()
 
-    @turn()
+    @model_lock()
     def check_save(self) -> dict[str, Any]:
         """What the user must confirm before the model is written over its file."""
         version, view, problem = self._version(), self._view, ""
@@ -214,7 +214,7 @@ class Document:
         is_changed = self._has_conflict or self._seen != version
         return {"conflict": bool(version) and is_changed, "problem": problem}
 
-    @turn()
+    @model_lock()
     def save(self, file: Path) -> None:
         """To another `file` than its own, it writes a copy."""
         view, is_own = self._view, file == self._file
@@ -222,7 +222,7 @@ class Document:
             return
         if isinstance(view, Workspace):
             save(view.bench.model, file, example=view.bench._session.example)
-        elif isinstance(view, Mending) and self._is_dirty:
+        elif isinstance(view, RepairView) and self._is_dirty:
             if self._holds_weights or file.suffix.lower() not in definition.SUFFIXES:
                 raise TableError("Mend the marked row first: weights are saved from a whole model.")
             with replacing(file) as draft:
@@ -234,12 +234,12 @@ class Document:
         else:
             with replacing(file) as draft:
                 shutil.copyfile(self._file, draft)
-        memory.remember(file, memory.recall(self._file))
+        choices.remember(file, choices.recall(self._file))
         if self._unsaved:
             self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() in WITH_WEIGHTS)
         if is_own:
             self._seen, self._has_conflict = self._version(), False
-            if isinstance(view, Mending):
+            if isinstance(view, RepairView):
                 self._stored = Stored(view.lines, self._stored.layout)
             elif isinstance(view, Workspace) and not self._holds_weights:
                 self._renumber_notes(view.bench.model)
@@ -261,7 +261,7 @@ class Document:
         return file.name
 
     def move(self, file: Path) -> None:
-        memory.remember(file, memory.recall(self._file))
+        choices.remember(file, choices.recall(self._file))
         old, self._file = self._file, file
         if self._unsaved and old.suffix.lower() != file.suffix.lower():
             self._unsaved.note_other_format(had_weights=old.suffix.lower() in WITH_WEIGHTS)
@@ -279,13 +279,13 @@ class Document:
     def _is_dirty(self) -> bool:
         if unsaved := self._unsaved:
             return unsaved.has_edits or (self._holds_weights and unsaved.has_weights)
-        return isinstance(self._view, Mending) and self._view.lines != self._stored.lines
+        return isinstance(self._view, RepairView) and self._view.lines != self._stored.lines
 
     def _version(self) -> str:
         return str(self._file.stat().st_mtime_ns) if self._file.exists() else ""
 
     def _all_lines(self) -> dict[str, Any]:
-        if isinstance(self._view, Mending):
+        if isinstance(self._view, RepairView):
             return {"lines": self._view.lines, "patch": {}}
         return self._unsaved.draft.whole() if self._unsaved else {}
 

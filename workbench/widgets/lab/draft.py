@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from workbench.api.session import Session
-from workbench.engine.calls import module_paths
-from workbench.engine.read import read
+from workbench.session.session import Session
+from workbench.execution.calls import module_paths
+from workbench.model.read import read
 from workbench.files import definition
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.notes import with_notes
 from workbench.rows.row import SHARED, Row, walk
 from workbench.widgets.lab.lines import TextRow

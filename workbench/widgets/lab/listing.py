@@ -8,12 +8,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.rows.errors import TableError
+from workbench.errors import TableError
 from workbench.rows.options import format_shape
 from workbench.rows.row import ancestors
-from workbench.widgets.records import brief_count
-from workbench.widgets.refusals import Refusal
-from workbench.widgets.toolbar import filter_box
+from workbench.widgets.grid.records import brief_count
+from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.panels.toolbar import filter_box
 from workbench.widgets.views import Grid, close_all
 
 

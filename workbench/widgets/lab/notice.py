@@ -6,7 +6,7 @@ from html import escape
 
 import ipywidgets as widgets
 
-from workbench.widgets.refusals import Refusal
+from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.views import Styles, button, set_class
 
 

@@ -10,7 +10,7 @@ from IPython.display import JSON, display
 
 from workbench.widgets.lab.document import Document
 from workbench.widgets.lab.variable import Variable
-from workbench.widgets.refusals import Refusal
+from workbench.widgets.grid.refusals import Refusal
 
 # A model file has a kernel of its own.
 _documents: list[Document] = []

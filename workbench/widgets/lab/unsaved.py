@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from workbench.api.history import Step
-from workbench.api.report import Report
-from workbench.api.script import Line
-from workbench.api.session import Session
+from workbench.session.history import Step
+from workbench.session.report import Report
+from workbench.session.script import Line
+from workbench.session.session import Session
 from workbench.widgets.lab.draft import Draft
 
 

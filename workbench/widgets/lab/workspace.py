@@ -8,14 +8,14 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.api.inputs import Batch
-from workbench.api.report import few
+from workbench.session.inputs import Batch
+from workbench.session.report import few
 from workbench.api.workbench import Workbench
-from workbench.probe.feeding import suited
-from workbench.rows.errors import TableError
+from workbench.execution.feeding import suited
+from workbench.errors import TableError
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
-from workbench.widgets.refusals import Refusal
+from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.views import close_all, set_class
 
 _OTHER = "another path…"

@@ -1,0 +1,1 @@
+"""Shapes, captures and drift: what one pass of a model shows."""

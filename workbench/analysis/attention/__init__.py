@@ -1,0 +1,1 @@
+"""Finds the attention in a pass, and computes its weights on request."""

@@ -1,0 +1,197 @@
+"""Finds attention by the operations that a pass runs, whatever its classes are called."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.model.nested import tensors_in
+from workbench.execution.observers import ModuleCall
+from workbench.analysis.attention.weights import Attention, Explicit, Fused, MultiHead, Weights
+from workbench.analysis.attention.recompute import Copies, Recipe, is_plain
+
+_PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
+_SOFTMAXES = {"softmax", "special_softmax"}
+# Scores that only these have touched can be made again. Any other operation may be random.
+_REPEATABLE = {
+    *("add", "sub", "mul", "div", "truediv", "neg", "tanh", "clamp", "masked_fill", "where"),
+    *("view", "reshape", "flatten", "unflatten", "unsqueeze", "transpose", "permute"),
+    *("to", "float", "type", "contiguous", "tril", "getitem", "cat"),
+    *_PRODUCTS,
+    *_SOFTMAXES,
+}
+# A longer recipe is of something other than scores, and would only hold on to memory.
+_STEPS = 24
+_FUSED = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+
+
+class _Scores(NamedTuple):
+    """A product of two tensors, perhaps scaled and masked since."""
+
+    recipe: Recipe | None
+    version: int
+    # An einsum's axes for the queries and keys, which may be anywhere.
+    axes: tuple[int, ...]
+
+
+class _Softmax(NamedTuple):
+    """A softmax of scores. It is attention once it weights some values."""
+
+    weights: Explicit
+    stack: tuple[ModuleCall, ...]
+
+
+class AttentionListener(TorchFunctionMode):
+    """Every operation runs just as it was called, so the pass keeps its exact results."""
+
+    def __init__(self, stack: Sequence[ModuleCall]) -> None:
+        super().__init__()
+        self.found: list[Attention] = []
+        self._stack = stack
+        self._copy = Copies()
+        self._marks = WeakIdKeyDictionary()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").strip("_")
+        if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
+            result = func(*args, **kwargs)
+            if all(map(is_plain, tensors_in((args, kwargs)))):
+                read = self._multi_head if name.startswith("multi") else self._fused
+                self._add(read(args, kwargs), self._stack, self._stack)
+            return result
+        if not self._marks and name not in _PRODUCTS:
+            return func(*args, **kwargs)
+        tensors = tensors_in((*args, *kwargs.values()))
+        marked = [tensor for tensor in tensors if tensor in self._marks]
+        if not (marked or name in _PRODUCTS) or not all(map(is_plain, tensors)):
+            return func(*args, **kwargs)
+        return self._follow(name, Recipe(func, args, kwargs), tensors, marked)
+
+    def _follow(self, name: str, call: Recipe, tensors: list[Tensor], marked: list[Tensor]) -> Any:
+        """Run an operation, and carry the marks from its arguments to its result."""
+        marks = [self._marks[tensor] for tensor in marked]
+        softmax = next((mark for mark in marks if isinstance(mark, _Softmax)), None)
+        # A product with a weight is a linear layer, such as a classifier or a router.
+        starts = name in _PRODUCTS and len(tensors) > 1 and not _is_weight(tensors[-1])
+        # The copies come first, since the operation may work in place.
+        recipe = None if softmax or not (marked or starts) else self._recipe(name, call, starts)
+        result = call.function(*call.args, **call.kwargs)
+        if not isinstance(result, Tensor) or not result.is_floating_point() or not result.ndim:
+            return result
+        if softmax and (name in _PRODUCTS or _spreads(name, result, marked[0])):
+            if all(found.weights is not softmax.weights for found in self.found):
+                self._add(softmax.weights, softmax.stack, self._stack)
+        elif starts:
+            axes = _einsum_axes(call.args[0]) if name == "einsum" else ()
+            self._marks[result] = _Scores(recipe, _version(result), axes)
+        elif not marked or _is_layer(name, result):
+            pass
+        elif softmax:
+            self._marks[result] = softmax
+        elif name in _SOFTMAXES:
+            weights = _explicit(result, call, recipe, marks[0].axes)
+            self._marks[result] = _Softmax(weights, tuple(self._stack))
+        else:
+            axes = marks[0].axes if result.shape == marked[0].shape else ()
+            self._marks[result] = _Scores(recipe, _version(result), axes)
+        return result
+
+    def _recipe(self, name: str, call: Recipe, starts: bool) -> Recipe | None:
+        if name not in _REPEATABLE and name[1:] not in _REPEATABLE:  # As in `iadd` and `rmul`.
+            return None
+        lost = False
+
+        def ingredient(tensor: Tensor) -> Tensor | Recipe | None:
+            nonlocal lost
+            mark = None if starts else self._marks.get(tensor)
+            lost |= tensor.is_inference() or _under_autocast(tensor)
+            if not isinstance(mark, _Scores):
+                return self._copy(tensor)
+            # A write through a view leaves no mark, but it does raise the version.
+            lost |= mark.recipe is None or mark.version != _version(tensor)
+            return mark.recipe
+
+        args, kwargs = tree_map_only(Tensor, ingredient, (call.args, call.kwargs))
+        recipe = Recipe(call.function, args, kwargs)
+        return None if lost or recipe.steps() > _STEPS else recipe
+
+    def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fused:
+        given = dict(zip(_FUSED, args, strict=False)) | kwargs
+        query, key, mask = given["query"], given["key"], given.get("attn_mask")
+        if mask is not None:
+            # Torch's `CausalBias` is a tensor only in name.
+            dense: Callable[..., Tensor] | None = getattr(mask, "_materialize", None)
+            mask = dense(query.device) if dense else self._copy(mask)
+        causal, grouped = (bool(given.get(flag)) for flag in ("is_causal", "enable_gqa"))
+        return Fused(self._copy(query), self._copy(key), mask, causal, given.get("scale"), grouped)
+
+    def _multi_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MultiHead:
+        bound = _MULTI_HEAD.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return MultiHead(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
+
+    def _add(
+        self, weights: Weights, began: Sequence[ModuleCall], ended: Sequence[ModuleCall]
+    ) -> None:
+        """The attention is of the innermost row that saw both its softmax and its values."""
+        common = [first for first, last in zip(began, ended, strict=False) if first is last]
+        if common and all(weights.shape):
+            given = common[-1].input or ()
+            given = given[0] if given and isinstance(given[0], tuple) else given
+            callers = tuple(call.path for call in began)
+            self.found.append(Attention(common[-1].path, callers, given, weights))
+
+
+def _explicit(
+    result: Tensor, call: Recipe, recipe: Recipe | None, axes: tuple[int, ...]
+) -> Explicit:
+    dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("axis"))
+    keys = (-1 if dim is None else dim) % result.ndim
+    others = [axis for axis in range(result.ndim) if axis != keys]
+    if keys in axes:
+        others.sort(key=lambda axis: axis in axes)
+    order = (*others, keys)
+    # A short sequence's weights take less room than its queries and keys.
+    source = recipe if recipe and recipe.size() < result.nbytes else result.detach().clone()
+    return Explicit(source, order, tuple(result.shape[axis] for axis in order))
+
+
+def _einsum_axes(equation: Any) -> tuple[int, ...]:
+    """The axes of the result that only one operand has."""
+    if not isinstance(equation, str) or "." in equation:
+        return ()
+    operands, _, result = equation.replace(" ", "").partition("->")
+    return tuple(axis for axis, letter in enumerate(result) if operands.count(letter) == 1)
+
+
+def _spreads(name: str, result: Tensor, weights: Tensor) -> bool:
+    """Whether it is the first half of `(weights[..., None] * values).sum(-2)`."""
+    return name == "mul" and weights.shape[-1] == 1 < result.shape[-1]
+
+
+def _is_layer(name: str, result: Tensor) -> bool:
+    """Whether it makes new features. A linear layer across the heads does not."""
+    return (name.startswith(("conv", "linear", "addmm")) or name in _PRODUCTS) and result.ndim < 4
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _under_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)

@@ -1,0 +1,177 @@
+"""Grad-CAM (Selvaraju et al., 2017): where a row found the evidence for a class."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.analysis.attention.weights import require_index
+from workbench.analysis.capture import Pass
+from workbench.analysis.spatial_axes import Grids, main_tensor
+from workbench.analysis.activation_store import Record
+from workbench.execution.losses import NAMELESS
+from workbench.errors import TableError
+from workbench.rows.options import format_shape
+
+
+class Cam(NamedTuple):
+    # Height × width, or a length.
+    values: Tensor
+    # What it is the evidence for.
+    subject: str
+    # Channels × height × width, if the input is a picture.
+    picture: Tensor | None
+
+
+class _Score(NamedTuple):
+    subject: str
+    sign: int
+    # Of the model's output. With none, the score is what the pass itself differentiated.
+    column: int | None = None
+
+
+def grad_cam(result: Pass, path: str, sample: int, call: int, target: int | None) -> Cam:
+    grids = Grids(result)
+    if path not in result.calls:
+        raise TableError("The pass never calls this row.", row=path)
+    require_index("call", call, len(result.calls[path]), path)
+    result.require_kept(path)
+    result.require_kept("")
+    call %= len(result.calls[path])
+    output = main_tensor(result.calls[path][call].value)
+    folded = _fold(grids, path, output, 0)
+    if folded is None or folded[0].numel() < 2:
+        shape = "none" if output is None or output.is_nested else format_shape(output.shape)
+        raise TableError(
+            "Grad-CAM needs the input's batch axis first, and then channels at several places, as "
+            f"in a convolution's output or a picture's patches. This row's output is {shape}.",
+            row=path,
+        )
+    require_index("sample", sample, grids.samples, path)
+    sample %= grids.samples
+    score = _score(result, grids.samples, sample, target)
+    if score.column is None:
+        signed = _weighted(grids, path, result.calls[path][call], sample)
+    else:
+        signed = _class_maps(result, grids, sample, score.column).get((path, call))
+    if signed is None:
+        raise TableError(f"No gradient of {score.subject} reaches this row.", row=path)
+    if signed.isnan().all():
+        raise TableError("Its output or its gradient has NaN or inf in it.", row=path)
+    picture = None if grids.pictures is None or signed.ndim == 1 else grids.pictures[sample]
+    return Cam((signed * score.sign).relu(), score.subject, picture)
+
+
+def _fold(grids: Grids, path: str, tensor: Tensor | None, sample: int) -> Tensor | None:
+    if tensor is None or tensor.is_nested or not tensor.numel() or len(tensor) != grids.samples:
+        return None
+    return grids.fold(path, tensor.to_dense()[sample])
+
+
+def _weighted(grids: Grids, path: str, record: Record, sample: int) -> Tensor | None:
+    """The channels, each weighted by its mean gradient, and summed."""
+    value = main_tensor(record.value)
+    gradient = next((g for v, g in _pairs(record.value, record.gradient) if v is value), None)
+    channels, slopes = (_fold(grids, path, tensor, sample) for tensor in (value, gradient))
+    if channels is None or slopes is None:
+        return None
+    dtype = torch.promote_types(channels.dtype, torch.float32)
+    return torch.einsum("c,c...->...", slopes.to(dtype).flatten(1).mean(1), channels.to(dtype))
+
+
+def _pairs(value: Any, gradient: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Tensors with their gradients. `tensors_in` would skip a None, and so lose step."""
+    if isinstance(value, Tensor):
+        yield value, gradient
+    elif isinstance(value, Mapping):
+        yield from _pairs([*value.values()], [gradient.get(key) for key in value])
+    elif isinstance(value, list | tuple):
+        for pair in zip(value, gradient, strict=True):
+            yield from _pairs(*pair)
+    elif is_dataclass(value):
+        yield from _pairs(
+            *([getattr(r, f.name, None) for f in fields(r)] for r in (value, gradient))
+        )
+
+
+def _class_maps(
+    result: Pass, grids: Grids, sample: int, column: int
+) -> dict[tuple[str, int], Tensor | None]:
+    """By row and call. The loss's gradient is not a class's, so this takes a pass of its own."""
+    if (sample, column) not in result.class_maps:
+        again = result.again(partial(_class_score, sample, column))
+        result.class_maps[sample, column] = {
+            (path, call): _weighted(grids, path, record, sample)
+            for path, calls in again.calls.items()
+            for call, record in enumerate(calls)
+        }
+    return result.class_maps[sample, column]
+
+
+def _class_score(sample: int, column: int, output: Any) -> Tensor:
+    scores = main_tensor(output)
+    assert scores is not None
+    node = scores.grad_fn
+    while node and node.name().startswith(("View", "Squeeze")):
+        node = node.next_functions[0][0]
+    if node and node.name().startswith(("Softmax", "LogSoftmax", "Sigmoid")):
+        # The score is the logit. A probability has no gradient left once the model is sure.
+        node.register_hook(lambda _, incoming: incoming)
+    # Only this sample's, since a batch norm in training mode lets the others' gradients in.
+    return (scores[sample, column] if scores.ndim > 1 else scores[sample]).sum()
+
+
+def _score(result: Pass, samples: int, sample: int, target: int | None) -> _Score:
+    root = result.calls[""][-1]
+    output = main_tensor(root.value)
+    scores = None if output is None or len(output) != samples else torch.atleast_1d(output[sample])
+    if target is not None:
+        if scores is None:
+            raise TableError("The model returns no scores by sample, so target= picks nothing.")
+        if len(scores) == 1 and target in (0, 1):
+            return _Score(f"class {int(target)}", 1 if target else -1, 0)
+        require_index("class", target, len(scores), "")
+        column = int(target) % len(scores)
+        return _Score(f"class {column}", 1, column)
+    if result.aim.sign > 0:
+        slopes = main_tensor(root.gradient)
+        if slopes is not None and slopes.ndim == 2 and len(slopes) == samples:
+            moved = slopes[sample].nonzero().flatten().tolist()
+            if len(moved) == 1 < slopes.shape[1] and slopes[sample, moved[0]] > 0:
+                return _Score(f"class {moved[0]}", 1)
+        name = "value of your function" if result.objective == NAMELESS else result.objective
+        return _Score(f"a higher {name.removesuffix(' loss')}", 1)
+    if scores is not None and scores.numel() == len(scores) and not result.aim.is_function:
+        found = _class_of(scores.flatten(), result.aim.target, samples, sample)
+        if found:
+            return found
+    if result.aim.sign < 0:
+        return _Score("a lower loss", -1)
+    raise TableError(
+        "The model's output is not one score for each class, so say whose evidence to show: give "
+        "grad_cam a class as target=, or give capture a function of the output as loss=."
+    )
+
+
+def _class_of(scores: Tensor, targets: Any, samples: int, sample: int) -> _Score | None:
+    """The sample's target class or, without targets, the predicted one."""
+    is_tensor = isinstance(targets, Tensor) and targets.shape[:1] == (samples,)
+    target = targets[sample].flatten() if is_tensor else None
+    if len(scores) == 1:
+        if target is not None and len(target) == 1 and ((targets == 0) | (targets == 1)).all():
+            return _Score(f"class {int(target)} (target)", 1 if target else -1, 0)
+        return _Score("a higher output", 1, 0)
+    if targets is None:
+        best = int(scores.argmax())
+        return _Score(f"class {best} (predicted)", 1, best)
+    if target is None:
+        return None
+    # A label may also be spelt as a probability for each class.
+    if len(target) == len(scores) and target.min() >= 0 and abs(target.sum() - 1) < 0.01:
+        target = target.float().argmax()
+    if target.numel() == 1 and not target.is_floating_point() and 0 <= target < len(scores):
+        return _Score(f"class {int(target)} (target)", 1, int(target))
+    return None

@@ -1,0 +1,218 @@
+"""One forward and backward pass, with every row's output and its gradient."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from workbench.memory import require_memory, size_of
+from workbench.model.arguments import example_of
+from workbench.model.devices import call_arguments, follow, model_placement
+from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.model.read import read, unwrap
+from workbench.execution.run import Prepare, run, with_input_gradients
+from workbench.execution.isolation import isolate
+from workbench.analysis.attention.weights import Attention
+from workbench.analysis.checkpointing import non_reentrant_checkpoints
+from workbench.execution.feeding import with_target
+from workbench.analysis.activation_store import Budget, ActivationStore, Record, Tap
+from workbench.analysis.attention.listener import AttentionListener
+from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
+from workbench.analysis.model_state import ModelState
+from workbench.execution.statistics import Summary
+from workbench.execution.tokens import with_labels
+from workbench.errors import TableError
+from workbench.rows.row import walk
+
+
+class Aim(NamedTuple):
+    """What the objective of a pass was meant to do."""
+
+    target: Any
+    # Whether it was a function of the output alone.
+    is_function: bool
+    # 1 for a score, where higher is better, -1 for a loss, and 0 for a random weighting.
+    sign: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    # By row, in the order in which rows first returned; one record for each call.
+    calls: dict[str, list[Record]]
+    # By parameter path. A tied parameter stands once.
+    weights: dict[str, Record]
+    input: Record
+    loss: float
+    objective: str
+    # What the table's module column said of each row.
+    modules: dict[str, str]
+    attentions: list[Attention]
+    aim: Aim
+    # The same pass, on the model as it was then, with a function of the output as its loss.
+    again: Callable[[Loss], "Pass"]
+    budget: Budget
+    # The rows whose records have only figures.
+    left_out: tuple[str, ...]
+    # Grad-CAM's maps before their ReLU, by sample and class, and then by row and call.
+    class_maps: dict[tuple[int, int], dict[tuple[str, int], Tensor | None]] = field(
+        default_factory=dict
+    )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy does not take the model along."""
+        return vars(self) | {"again": _without_model}
+
+    @cached_property
+    def summaries(self) -> dict[tuple[str, int, str], Summary]:
+        """By path, call and what: activation, gradient, weight or weight_gradient."""
+        found = {}
+        for path, calls in self.calls.items():
+            for call, record in enumerate(calls):
+                found[path, call, "activation"], found[path, call, "gradient"] = record.summaries()
+        for path, record in self.weights.items():
+            found[path, 0, "weight"], found[path, 0, "weight_gradient"] = record.summaries()
+        return {key: summary for key, summary in found.items() if summary}
+
+    def require_kept(self, path: str) -> None:
+        if path in self.left_out:
+            raise self.budget.refusal(path)
+
+
+class _Capturer(Observer):
+    """Keeps the input and every row's output, with their gradients, and the attention maps."""
+
+    input: Tap
+    listener: AttentionListener
+
+    def __init__(self, budget: Budget) -> None:
+        self.keeper = ActivationStore(budget)
+
+    @contextmanager
+    def around_forward(self, execution: Execution) -> Iterator[None]:
+        args, kwargs = execution.args, execution.kwargs
+        self.input = Tap(args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs))
+        self.listener = AttentionListener(execution.stack)
+        with non_reentrant_checkpoints(), self.listener:
+            yield
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        self.keeper.add(call.path, output, self.listener.found)
+
+
+class _Objective:
+    """The loss of a pass, with its name and its aim."""
+
+    name: str
+    aim: Aim
+
+    def __init__(self, target: Any, loss: Loss | None) -> None:
+        self._target, self._loss = target, loss
+
+    def __call__(self, execution: Execution) -> Tensor:
+        if isinstance(self._loss, nn.Module):
+            self._loss.to(model_placement(execution.model).device)
+        target = follow(_as_array(self._target), execution.model)
+        output, inputs = execution.output, execution.kwargs
+        value, self.name = compute_loss(output, target, self._loss, inputs=inputs)
+        self.aim = _aim(value, execution, target, self._loss)
+        return value
+
+
+def run_batch(
+    model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
+) -> Pass:
+    example, target = with_labels(model, *with_target(model, example, target, loss), loss)
+    return with_input_gradients(
+        partial(_run_batch, model, example, target, loss, budget or Budget())
+    )
+
+
+def _run_batch(
+    model: nn.Module,
+    example: Any,
+    target: Any,
+    loss: Loss | None,
+    budget: Budget,
+    prepare: Prepare,
+) -> Pass:
+    modules = {path: row.module for path, _, row in walk(read(model))}
+    model = unwrap(model)
+    require_loss(loss)
+    require_values(model)
+    budget.require_rows(modules)
+    _require_room(model)
+    capturer, objective = _Capturer(budget), _Objective(target, loss)
+    with isolate(model, "all", example, loss if isinstance(loss, nn.Module) else None) as sandbox:
+        again = partial(_again, ModelState(sandbox), model, call_arguments(example, model), budget)
+        execution = run(
+            sandbox, example, loss=objective, backward=True, prepare=prepare, observers=[capturer]
+        )
+    assert execution.loss is not None
+    keeper = capturer.keeper
+    return Pass(
+        {path: [tap.record() for tap in row] for path, row in keeper.taps.items()},
+        {
+            path: Record(parameter.detach(), parameter.grad)
+            for path, parameter in execution.parameters.items()
+            if not nn.parameter.is_lazy(parameter)
+        },
+        capturer.input.record(),
+        execution.loss.item(),
+        objective.name,
+        modules,
+        capturer.listener.found,
+        objective.aim,
+        again,
+        budget,
+        tuple(path for path in modules if path in keeper.left_out),
+    )
+
+
+def require_values(model: nn.Module) -> None:
+    if model_placement(model).device == torch.device("meta"):
+        raise TableError("The model is on the meta device, so it has shapes but no values.")
+
+
+def _require_room(model: nn.Module) -> None:
+    parameters = list(model.parameters())
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for device in {parameter.device for parameter in parameters}:
+        size = size_of(p for p in (*parameters, *trainable) if p.device == device)
+        what = "The pass's own copy of the weights, with their gradients, needs"
+        require_memory(size, device, what, "Freeze some rows, or look at a part of the model.")
+
+
+def _again(
+    moment: ModelState, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
+) -> Pass:
+    with moment.revisited():
+        return run_batch(model, example_of(*arguments), None, loss, budget)
+
+
+def _without_model(loss: Loss) -> Pass:
+    raise TableError("A copy of a capture has no model to run for a class's gradient.")
+
+
+def _aim(value: Tensor, execution: Execution, target: Any, loss: Loss | None) -> Aim:
+    if target is not None or loss is None:
+        is_loss = target is not None or own_loss(execution.output, execution.kwargs) is not None
+        return Aim(target, False, -1 if is_loss else 0)
+    # A function is a score, unless it ends in one of torch's losses.
+    node = value.grad_fn
+    while node and node.name().startswith(("Mean", "Sum")):
+        node = node.next_functions[0][0]
+    is_loss = node is not None and any(word in node.name() for word in ("Loss", "CrossEntropy"))
+    return Aim(None, True, -1 if is_loss else 1)
+
+
+def _as_array(target: Any) -> Any:
+    """Labels are often a list or a column of a DataFrame."""
+    numbers = isinstance(target, list) and all(isinstance(item, Number) for item in target)
+    return np.asarray(target) if numbers or isinstance(target, pd.Series) else target

@@ -1,0 +1,34 @@
+"""A model as a pass found it, so that the pass can be made again after edits or training."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from workbench.execution.snapshot import ModuleSnapshot
+from workbench.execution.isolation import Sandbox, devices_of, isolate, random_state
+from workbench.execution.stand_ins import StandIns
+from workbench.model.lock import model_lock
+
+
+class ModelState:
+    """Make it inside a sandbox, whose copies of the weights it then keeps."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        modules = [module for _, module in sandbox.rows]
+        self._rows, self._contents = sandbox.rows, ModuleSnapshot(modules)
+        # The pass is about to update running statistics and the like in place.
+        reachable = self._contents.reachable
+        self._copies = StandIns(reachable.tensors, reachable.iterators, copy_parameters=False)
+        self._devices = devices_of(modules)
+        self._rewind = random_state(self._devices)
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Inside, the modules and the random state are as they were then."""
+        with model_lock(), ExitStack() as stack:
+            stack.callback(random_state(self._devices))
+            stack.callback(self._contents.retaken().restore)
+            self._contents.replace_values(self._copies)
+            self._rewind()
+            # This takes out again what the user's hooks collect.
+            with isolate(self._rows, "none"):
+                yield

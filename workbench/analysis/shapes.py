@@ -1,0 +1,82 @@
+"""Shapes, sizes and FLOPs by row."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from workbench.catalog.onnx.control import Unknown
+from workbench.execution.fake import LAZY
+from workbench.analysis.lost_batch import lost_batch
+from workbench.analysis.overwrites import overwritten
+from workbench.model.read import children_of
+from workbench.analysis.trace import Trace
+from workbench.editing.widths.size_constraints import find_fix
+from workbench.errors import describe_row
+from workbench.rows.row import parent_path
+
+
+def shapes(trace: Trace) -> pd.DataFrame:
+    """By path: input, output, parameters, flops, memory, problem. No example, no shapes."""
+    paths = [path for path, _ in trace.rows]
+    flops: Counter[str] = Counter()
+    for op in trace.ops:
+        flops[op.path] += op.flops
+    for path in reversed(paths[1:]):
+        flops[parent_path(path)] += flops[path]
+    memory: Counter[str] = Counter()
+    for span in trace.spans:
+        memory[span.call.path] += span.memory
+    firsts = {span.call.path: span for span in reversed(trace.spans)}
+    index = pd.Index(paths, name="path")
+
+    def column(values: Mapping[str, Any]) -> "pd.Series[Any]":
+        return pd.Series(
+            np.fromiter(map(values.get, paths), object), index, dtype=object, copy=False
+        )
+
+    columns = {
+        "input": column({path: span.call.input for path, span in firsts.items()}),
+        "output": column({path: span.output for path, span in firsts.items()}),
+        "parameters": np.array(_parameter_counts(trace)),
+        "flops": np.array([flops[path] for path in paths]),
+        "memory": np.array([memory[path] for path in paths]),
+        "problem": column(_problems(trace)),
+    }
+    frame = pd.DataFrame(columns, index, copy=False)
+    if trace.note:
+        frame.attrs["note"] = trace.note
+    return frame
+
+
+def _problems(trace: Trace) -> dict[str, str]:
+    unknown = {path: module.problem for path, module in trace.rows if isinstance(module, Unknown)}
+    if trace.failure is None:
+        return unknown | overwritten(trace) | lost_batch(trace)
+    path, text = trace.failure.call.path, trace.failure.describe()
+    if (fix := find_fix(trace)) and fix.path != path:
+        text += f" To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."
+    return unknown | {path: text}
+
+
+def _parameter_counts(trace: Trace) -> list[int]:
+    """For each row and all below it. A tied parameter counts once."""
+    sizes: dict[int, dict[int, int]] = {}
+    # `below` refers to itself, so whatever it holds stays until a garbage collection.
+    lazy_sizes = trace.lazy_sizes
+
+    def below(module: nn.Module) -> dict[int, int]:
+        if id(module) not in sizes:
+            own = sizes[id(module)] = {
+                id(p): lazy_sizes.get(id(p), 0) if type(p) in LAZY else p.numel()
+                for p in module._parameters.values()
+                if p is not None
+            }
+            for child in children_of(module).values() if module._modules else ():
+                own.update(below(child))
+        return sizes[id(module)]
+
+    return [sum(below(module).values()) for _, module in trace.rows]

@@ -1,0 +1,200 @@
+"""One forward pass, as the rows that it calls and the operations that they run."""
+
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Literal
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from workbench.execution.calls import module_paths
+from workbench.execution.snapshot import ModuleSnapshot
+from workbench.model.devices import as_tensors
+from workbench.execution.fake import NeedsValues
+from workbench.execution.mismatch import explain, size_fix
+from workbench.model.nested import differentiable, tensors_in
+from workbench.execution.observers import ModuleCall
+from workbench.execution.ops import Op, Value
+from workbench.execution.run import ForwardError, run
+from workbench.execution.isolation import isolate
+from workbench.analysis.spans import Earlier, Span, Spans
+from workbench.model.distributed import SHARDED, is_sharded
+from workbench.errors import describe_row, first_line
+from workbench.rows.options import format_shape
+
+Way = Literal["fake", "real", "gradients"]
+
+# These fail on the meta device only where they fail on any. Rarer ones may ask more of it.
+_PLAIN_OPS = (
+    "linear",
+    "conv",
+    "cross_entropy",
+    "nll_loss",
+    "matmul",
+    "addmm",
+    "bmm",
+    "embedding",
+    "batch_norm",
+    "layer_norm",
+    "group_norm",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "cat",
+    "stack",
+    "view",
+    "reshape",
+    "permute",
+    "max_pool",
+    "avg_pool",
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    call: ModuleCall
+    error: Exception
+    # The operation that raised it, unless the forward's own code did.
+    op: Op | None
+    # The row whose output the failed one got, if that is plain.
+    source: str | None
+
+    def describe(self) -> str:
+        operation = ""
+        if self.op and len(self.op.operands) > 1:
+            operands = [format_shape(value.shape) for value in self.op.operands[:3]]
+            operation = f", at {self.op.name} of {' and '.join(operands)}"
+        error = self.error
+        if operation and str(error).startswith("Attempting to broadcast"):
+            error = RuntimeError("the sizes do not match")
+        return explain(error, self.call, self.source, operation)
+
+
+@dataclass
+class Trace:
+    rows: Sequence[tuple[str, nn.Module]]
+    way: Way
+    training: bool | None = None
+    example: Any = None
+    ops: list[Op] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    given: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    failure: Failure | None = None
+    # Why the pass had to be a real one, or could not be made.
+    note: str = ""
+    # What the modules held, before the pass and after it.
+    contents: ModuleSnapshot | None = None
+    # How many operations ran before the first that may depend on the data.
+    certain: int = sys.maxsize
+    # The sizes that a real pass gave the parameters of lazy rows.
+    lazy_sizes: dict[int, int] = field(default_factory=dict)
+
+
+def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Trace:
+    """A pass on fake tensors or, where that cannot tell, a real one. The model does not change."""
+    rows = module_paths(model)
+    if example is None:
+        return Trace(rows, "fake")
+    if is_sharded(module for _, module in rows):
+        return Trace(rows, "fake", note=f"{SHARDED}, and cannot find its shapes.")
+    certain = 0
+    lazy = (path for path, module in rows if is_lazy_row(module))
+    if (path := next(lazy, None)) is not None:
+        reason = "is lazy"
+    else:
+        found = one_pass(rows, example, "fake", training=training)
+        failure = found.failure
+        # A forward that catches errors may have gone on another way than with real tensors.
+        stopped = next((op for op in found.ops if op.outputs is None), None)
+        is_caught = stopped is not None and (failure is None or stopped is not failure.op)
+        if not is_caught and (failure is None or _is_certain(failure)):
+            return found
+        certain = next((at for at, op in enumerate(found.ops) if op is stopped), len(found.ops) - 1)
+        path, reason = stopped.path if stopped else "", "depends on its data"
+        if failure and not is_caught:
+            path = failure.call.path
+            if not isinstance(failure.error, NeedsValues):
+                reason = f"does not run on fake tensors ({first_line(failure.error).rstrip('.')})"
+    found = one_pass(rows, example, "real", training=training)
+    # Some models, such as force fields, take derivatives inside their own forward.
+    if found.failure and "require grad" in str(found.failure.error):
+        found = one_pass(rows, example, "gradients", training=training)
+    found.certain = certain
+    if found.failure is None or len(found.ops) > certain + 1:
+        found.note = f"Shapes come from a real pass, as {describe_row(path)} {reason}."
+    return found
+
+
+def again(before: Trace, example: Any, touched: Collection[str] | None = None) -> Trace:
+    """The same sort of pass, after an edit that left the rows where they were.
+
+    Given the rows that the edit `touched`, others run only if other shapes reach them.
+    """
+    earlier = None if touched is None else Earlier(before.spans, before.ops, touched)
+    found = one_pass(before.rows, example, before.way, training=before.training, earlier=earlier)
+    found.note, found.certain = before.note, before.certain
+    return found
+
+
+def is_lazy_row(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _is_certain(failure: Failure) -> bool:
+    """Whether real tensors would fail too."""
+    if isinstance(failure.error, NeedsValues):
+        return False
+    return (failure.op is not None and failure.op.name.startswith(_PLAIN_OPS)) or size_fix(
+        failure.call
+    ) is not None
+
+
+def one_pass(
+    rows: Sequence[tuple[str, nn.Module]],
+    example: Any,
+    way: Way,
+    *,
+    training: bool | None = None,
+    earlier: Earlier | None = None,
+) -> Trace:
+    """`training` puts all rows into that mode for the pass."""
+    found = Trace(rows, way, training, example := as_tensors(example))
+    spans, is_fake = Spans(example, earlier), way == "fake"
+    with isolate(rows, "none" if is_fake else "buffers", example) as sandbox:
+        found.contents = sandbox.contents
+        modules = [module for _, module in rows]
+        for module in modules if training is not None else filter(attrgetter("training"), modules):
+            if isinstance(module, _BatchNorm):
+                vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
+            elif training is not None:
+                vars(module)["training"] = training
+        try:
+            execution = run(
+                sandbox,
+                example,
+                tensors="fake" if is_fake else "shared",
+                autograd=way == "gradients",
+                prepare=differentiable if way == "gradients" else None,
+                observers=[spans],
+            )
+            found.results = list(map(spans.recorder.value, tensors_in(execution.output)))
+        except ForwardError as error:
+            found.failure = _failure(error, spans)
+        found.ops, found.spans, found.given = spans.recorder.ops, spans.found, spans.given
+        if not is_fake:
+            sized = (p for p in sandbox.model.parameters() if not nn.parameter.is_lazy(p))
+            found.lazy_sizes = {id(sandbox.original(p)): p.numel() for p in sized}
+    return found
+
+
+def _failure(failed: ForwardError, spans: Spans) -> Failure:
+    ops, last = spans.recorder.ops, spans.last_returned
+    op = ops[-1] if ops and ops[-1].outputs is None else None
+    source = last.call.path if last and last.output == failed.call.input else None
+    # The traceback would keep a real pass's activations alive.
+    return Failure(failed.call, failed.error.with_traceback(None), op, source)

@@ -1,0 +1,80 @@
+"""The edits that fixes are made of, suited to where a row stands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from torch import nn
+
+from workbench.diagnostics.finding import Fix, Order, named
+from workbench.editing.initialise import own_reset
+from workbench.rows.options import format_options
+from workbench.rows.row import join, parent_path
+
+# By path.
+Modules = Mapping[str, nn.Module]
+
+
+def take_out(modules: Modules, path: str) -> Fix:
+    if _is_in_sequence(modules, path):
+        return Fix(f"Remove {named([path])}", (Order("remove", (path,)),))
+    return replace([path], "identity")
+
+
+def put_beside(
+    modules: Modules,
+    side: Literal["before", "after"],
+    paths: Sequence[str],
+    kind: str,
+    options: Mapping[str, Any] | None = None,
+) -> Fix:
+    orders = []
+    for path in reversed(paths):  # An insertion renumbers the rows after it.
+        if not _is_in_sequence(modules, path):
+            orders.append(Order("wrap", (path, "sequential")))
+            path = join(path, "0")
+        orders.append(Order("insert", (kind, options), {side: path}))
+    return Fix(f"Insert {kind} {side} {named(paths)}", tuple(orders))
+
+
+def replace(paths: Sequence[str], kind: str, options: Mapping[str, Any] | None = None) -> Fix:
+    order = Order("replace", (list(paths), kind, options))
+    return Fix(f"Replace {named(paths)} with {kind}", (order,))
+
+
+def set_options(paths: Sequence[str], **options: Any) -> Fix:
+    order = Order("set", (list(paths),), options)
+    return Fix(f"Set {format_options(options)} on {named(paths)}", (order,))
+
+
+def initialise(paths: Sequence[str], scheme: str = "default", **settings: Any) -> Fix | None:
+    if not (paths := list(dict.fromkeys(paths))):
+        return None
+    how = "afresh" if scheme == "default" else f"by {scheme}"
+    return Fix(f"Initialise {named(paths)} {how}", (Order("init", (paths, scheme), settings),))
+
+
+def reset(modules: Modules, paths: Sequence[str]) -> Fix | None:
+    """Each row as its constructor made it or, if it cannot do that again, as torch would."""
+    able = [path for path in paths if own_reset(modules[path])]
+    others = [path for path in paths if path not in able and has_matrix(modules[path])]
+    return together(initialise(others, "xavier_uniform"), initialise(able))
+
+
+def set_rate(lr: float) -> Fix:
+    return Fix(f"Set the learning rate to {lr:g}", (Order("set_lr", (lr,)),))
+
+
+def together(*fixes: Fix | None) -> Fix | None:
+    if not (parts := list(filter(None, fixes))):
+        return None
+    first, *rest = (fix.summary for fix in parts)
+    summary = ", then ".join([first, *(text[0].lower() + text[1:] for text in rest)])
+    return Fix(summary, tuple(order for fix in parts for order in fix.orders))
+
+
+def has_matrix(module: nn.Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+
+
+def _is_in_sequence(modules: Modules, path: str) -> bool:
+    return bool(path) and type(modules[parent_path(path)]).forward is nn.Sequential.forward

@@ -1,0 +1,131 @@
+"""One pass in float64, as the calls that it makes and what goes into and out of each."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.catalog.dtypes import convert
+from workbench.diagnostics.magnitudes import MASKED
+from workbench.diagnostics.rowwise.double import in_float64, widened
+from workbench.execution.snapshot import ModuleSnapshot
+from workbench.model.nested import map_tensors
+from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.run import run
+from workbench.execution.isolation import Sandbox, isolate
+from workbench.execution.seeds import seeded
+from workbench.analysis.trace import is_lazy_row
+from workbench.rows.row import join
+
+# How deep to go into objects such as a cache, which each run of a row must find as it was.
+OBJECTS = 3
+
+
+@dataclass(eq=False)
+class Visit:
+    """One call of a row. Its tensors are copies, and require a gradient if the real ones did."""
+
+    sandbox: Sandbox
+    path: str
+    module: nn.Module
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    # The module's attributes as the call found them.
+    contents: ModuleSnapshot
+    output: Any = None
+    callees: list["Visit"] = field(default_factory=list)
+    # The model's tensors that its own code used, with their paths.
+    held: dict[Tensor, str] = field(default_factory=dict)
+
+    def descendants(self) -> Iterator["Visit"]:
+        for callee in self.callees:
+            yield callee
+            yield from callee.descendants()
+
+
+@contextmanager
+def visited(
+    model: nn.Module, example: Any, device: torch.device, free: Callable[[Tensor], Tensor]
+) -> Iterator[Visit]:
+    """The root's call. Until the end of `with`, the model is a copy in float64 on the device."""
+    with isolate(model, "all", example) as sandbox, seeded(0, [device]), torch.enable_grad():
+        rows = sandbox.rows
+        if any(is_lazy_row(module) for _, module in rows):
+            run(sandbox, example, autograd=True)
+        names = {
+            tensor: join(path, name)
+            for path, module in reversed(rows)
+            for name, tensor in (vars(module) | module._buffers | module._parameters).items()
+            if isinstance(tensor, Tensor)
+        }
+        for tensor in names:
+            tensor.data = convert(tensor.data, device, widened(tensor.dtype), copy=True)
+
+        def prepared(tensor: Tensor) -> Tensor:
+            tensor = convert(tensor, device, widened(tensor.dtype))
+            return tensor if _is_mask(tensor) else free(tensor)
+
+        recorder = _Recorder(sandbox, names)
+        run(sandbox, example, autograd=True, prepare=prepared, observers=[recorder])
+        yield recorder.root
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """One that hides with minus infinity, or with the least number there is."""
+    return tensor.is_floating_point() and bool((tensor < -MASKED).any())
+
+
+class _Recorder(TorchFunctionMode, Observer):
+    """Records each call with copies of its inputs and outputs, and the tensors that it uses."""
+
+    root: Visit
+
+    def __init__(self, sandbox: Sandbox, names: dict[Tensor, str]) -> None:
+        self._sandbox, self._names = sandbox, names
+        self._stack: list[Visit] = []
+        self._copies = WeakIdKeyDictionary()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for value in tree_leaves((args, kwargs)) if self._stack else ():
+            if isinstance(value, Tensor) and value in self._names:
+                self._stack[-1].held[value] = self._names[value]
+        return func(*args, **kwargs or {})
+
+    @contextmanager
+    def around_forward(self, execution: Execution) -> Iterator[None]:
+        with in_float64(), self:
+            yield
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments, contents = self._copy((args, kwargs)), ModuleSnapshot([call.module])
+        visit = Visit(self._sandbox, call.path, call.module, arguments, contents)
+        # A compiled operation uses them unseen.
+        visit.held = {p: self._names[p] for p in call.module.parameters(False) if p in self._names}
+        if self._stack:
+            self._stack[-1].callees.append(visit)
+        else:
+            self.root = visit
+        self._stack.append(visit)
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        while self._stack[-1].module is not call.module:  # It caught an error of a callee's.
+            self._stack.pop()
+        self._stack[-1].output = self._copy(output)
+        self._stack.pop()
+
+    def _copy(self, value: Any) -> Any:
+        def copy(tensor: Tensor) -> Tensor:
+            state, known = self._copies.get(tensor, (None, None))
+            if state != (tensor._version, tensor.requires_grad):
+                known = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+                self._copies[tensor] = (tensor._version, tensor.requires_grad), known
+            return cast(Tensor, known)
+
+        return map_tensors(copy, value, OBJECTS)

@@ -1,0 +1,150 @@
+"""A model, some batches and a way to train, with which to try things on copies of the model."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from workbench.execution.calls import module_paths
+from workbench.model.devices import follow, model_placement
+from workbench.model.nested import map_tensors
+from workbench.execution.observers import Execution, Observer
+from workbench.model.read import unwrap
+from workbench.execution.run import run
+from workbench.execution.isolation import Sandbox, devices_of, isolate
+from workbench.execution.seeds import seeded
+from workbench.analysis.trace import is_lazy_row
+from workbench.analysis.capture import require_values
+from workbench.execution.feeding import suited
+from workbench.execution.tokens import with_labels
+from workbench.errors import TableError
+from workbench.training.data import Batch, some_batches
+from workbench.training.loss_modules import LossModule, loss_mode
+from workbench.training.objective import Objective
+from workbench.training.optimizers import make_optimizer, require_optimizer, set_rate
+from workbench.training.settings import Settings
+
+STEPS = 20
+# A trial keeps its batches, so that every run of it gets the same. Beyond this it repeats them.
+_MOST_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: nn.Module
+    batches: list[Batch]
+    settings: Settings
+    steps: int = STEPS
+    # All of the data's, if they are at hand.
+    targets: Any = None
+    # Where a loader makes the batches, the size that it says they have, or 0 if it does not.
+    loader_size: int | None = None
+    # Whether there is only an example, and a random weighting of the outputs stands for a loss.
+    is_aimless: bool = False
+
+    @classmethod
+    def of(cls, model: nn.Module, data: Any, settings: Settings, steps: int) -> Self:
+        if not (isinstance(steps, Integral) and steps > 0):
+            raise TableError(f"steps must be a whole number above 0, not {steps!r}.")
+        with seeded(settings.seed or 0):
+            batches, targets = some_batches(
+                data, settings.target_column, settings.batch_size, steps, _MOST_BYTES
+            )
+        loss = settings.loss
+        batches = [with_labels(model, *suited(model, *batch, loss), loss) for batch in batches]
+        size = (data.batch_size or 0) if isinstance(data, DataLoader) else None
+        return cls(unwrap(model), batches, settings, steps, targets, size)
+
+    def __post_init__(self) -> None:
+        require_values(self.model)
+        require_optimizer(self.settings.optimizer)
+
+    @cached_property
+    def rows(self) -> list[tuple[str, nn.Module]]:
+        return module_paths(self.model)
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        return dict(self.rows)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return Objective(self.settings.loss, self.targets, needs_loss=not self.is_aimless)
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        return devices_of(self.modules.values())
+
+    @contextmanager
+    def copy(self, *, training: bool = True) -> Iterator[Sandbox]:
+        """Until the end of `with` the model is a copy.
+
+        The modules stay the same objects, so hooks and closures that know them work on the copy.
+        """
+        loss = self.settings.loss if isinstance(self.settings.loss, nn.Module) else None
+        with isolate(self.rows, "all", loss, self.batches) as sandbox, self.seeded(0):
+            if loss is not None:
+                loss.to(model_placement(self.model).device)
+            # As in `fit`, a model in train mode keeps any part that the user has put in eval.
+            if not (training and self.model.training):
+                self.model.train(training)
+            if any(map(is_lazy_row, self.modules.values())):
+                forward(sandbox, self.batches[0][0])
+            with torch.enable_grad(), loss_mode(loss, self.model, training=training):
+                yield sandbox
+
+    def seeded(self, step: int) -> Any:
+        return seeded(1000 * (self.settings.seed or 0) + step, self.devices)
+
+    def loss_on(self, target: Any) -> Callable[[Execution], Tensor]:
+        """The loss against a batch's target, as `run` takes it."""
+
+        def loss(done: Execution) -> Tensor:
+            moved = follow(target, self.model)
+            return self.objective.judge(done.output, moved, done.args, done.kwargs).loss
+
+        return loss
+
+    def optimizer(self, sandbox: Sandbox, lr: float | None) -> Optimizer:
+        """One for the copy. The user's own is copied too, with its groups and its state."""
+        given, lr = self.settings.optimizer, self.settings.lr if lr is None else lr
+        if isinstance(given, Optimizer):
+            # An optimiser that the model itself holds has the stand-ins already.
+            copies = map(sandbox.stand_ins, sandbox.stand_ins.originals.values())
+            made = _copied(given, {id(t): c for c in copies for t in (c, sandbox.original(c))})
+            # A warm-up starts at or near 0, where nothing could be seen.
+            for group in made.param_groups:
+                group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
+        else:
+            made = make_optimizer(given, self.model, lr, self.settings.loss)
+        LossModule(self.settings.loss, made).join_optimizer(self.model)
+        if lr is not None:
+            set_rate(made, lr)
+        return made
+
+
+def forward(sandbox: Sandbox, example: Any, *observers: Observer) -> Any:
+    """The detached output of a trial's copy. Some models take derivatives inside `forward`."""
+    output = run(sandbox, example, autograd=True, observers=observers).output
+    return map_tensors(Tensor.detach, output)
+
+
+def _copied(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """Without its hooks, and without the `step` that a scheduler has bound to the original."""
+    made = memo[id(optimizer)] = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):  # A wrapper, such as Lookahead.
+            vars(made)[name] = _copied(value, memo)
+        elif name != "step":
+            vars(made)[name] = (
+                type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)
+            )
+    return made

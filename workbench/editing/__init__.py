@@ -1,0 +1,1 @@
+"""Plans edits to a live model, with the widths, weights and optimiser state that follow."""

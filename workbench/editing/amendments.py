@@ -1,0 +1,80 @@
+"""The writes that bring a model's records of itself up to date at the end of an edit."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from workbench import conventions
+from workbench.model.writes import Write, perform
+from workbench.model.forward_source import mentions
+from workbench.model.read import unwrap
+from workbench.model.settings import Setting, swaps
+from workbench.analysis.trace import Trace, again
+from workbench.editing.widths.verify import computes_alike
+from workbench.rows.row import ancestors
+
+
+class Amendments:
+    """Makes the writes, and collects what the edit's undo step and report need to know of them.
+
+    `current_pass` gives a trace of the model, as it is then, on the `example`, if there is one.
+    """
+
+    def __init__(
+        self, model: nn.Module, example: Any = None, current_pass: Callable[[], Trace] | None = None
+    ) -> None:
+        self._model, self._example, self._current_pass = model, example, current_pass
+        self.undo: list[Write] = []
+        self.followed: dict[str, dict[str, Any]] = defaultdict(dict)
+        self.notes: list[str] = []
+        # Whether a pass from before the writes is still a pass of the model.
+        self.keeps_pass = True
+
+    def write(self, settings: Iterable[Setting], *, is_read: bool) -> None:
+        """`is_read` says whether a forward may read any of them."""
+        if writes := swaps(settings):
+            self.undo[:0] = perform(writes)
+            self.keeps_pass &= not is_read
+
+    def report(self, path: str, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self.followed[path][name] = value
+
+    def is_read(self, path: str, name: str) -> bool:
+        """Whether the forward of the module at `path`, or of one above it, names the attribute."""
+        modules = (module_at(self._model, row) for row in (path, *ancestors(path)))
+        return any(mentions(type(module), name) for module in modules if module is not None)
+
+    def needs_check(self, path: str, name: str) -> bool:
+        """Whether a new value of the attribute might change what the model computes."""
+        return self.is_read(path, name) and not conventions.ALWAYS_FOLLOWS.fullmatch(name)
+
+    def is_harmless(self, settings: Sequence[Setting]) -> bool:
+        """Whether the model computes what it did with these attributes, as far as can be told."""
+        if not (doubtful := [s for s in settings if self.needs_check(s.path, s.name)]):
+            return True
+        before = self._current_pass and self._example is not None and self._current_pass()
+        if not before or before.failure:
+            return False
+        undo = perform(swaps(doubtful))
+        try:
+            return computes_alike(before, again(before, self._example))
+        finally:
+            perform(undo)
+
+    def write_attributes(self, settings: Sequence[Setting]) -> None:
+        """Write them, and report those that are sizes."""
+        # A function that is handed the module may read any name but a plain record of a width.
+        is_read = any(self.is_read(p, n) or not conventions.is_width(n) for p, _, n, _ in settings)
+        self.write(settings, is_read=is_read)
+        for path, _, name, value in settings:
+            self.report(path, {name: value} if type(value) is int else {})
+
+
+def module_at(model: nn.Module, path: str) -> nn.Module | None:
+    module: nn.Module | None = model
+    for name in path.split(".") if path else ():
+        module = None if module is None else unwrap(module)._modules.get(name)
+    return None if module is None else unwrap(module)

@@ -1,0 +1,181 @@
+"""Checksums of a model's tensors, which tell whether it has been trained since.
+
+A tensor's version counter cannot tell that: fused optimisers and writes to `.data` bypass it.
+"""
+
+import ctypes
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.model.weights import own_tensors
+
+# A tensor of up to so many bytes is its own checksum. A larger one is summed on its device.
+_SMALL = 2**14
+_TAIL = 2**10
+
+
+class Checksum(NamedTuple):
+    """Equal for tensors with the same values, wherever they are."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # A small tensor's bytes, or the last few of a large one.
+    tail: bytes
+    # Of all the bytes of a large tensor, and None for a small one.
+    digest: int | None
+
+    def values(self) -> Tensor | None:
+        """The tensor itself, if it is a small one."""
+        if self.digest is not None or not self.tail:
+            return None
+        return torch.frombuffer(bytearray(self.tail), dtype=self.dtype).view(self.shape)
+
+
+def has_plain_values(tensor: Tensor) -> bool:
+    """Whether its values are simply the bytes in its memory."""
+    if is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return False
+    is_usual = type(tensor) in (nn.Parameter, Tensor) or type(tensor.data) is Tensor
+    return is_usual and tensor.layout == torch.strided
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.data.resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def checksum(tensor: Tensor) -> Checksum:
+    if not has_plain_values(tensor):
+        shape = (0,) if is_lazy(tensor) or tensor.is_nested else tensor.shape
+        return Checksum(shape, tensor.dtype, b"", _write_count(tensor))
+    digest = None if tensor.nbytes <= _SMALL else _digest(tensor)
+    return Checksum(tensor.shape, tensor.dtype, _tail(tensor), digest)
+
+
+def _has_tail(tensor: Tensor, tail: bytes) -> bool:
+    return bool(tail) and tail == _tail(tensor)
+
+
+def _tail(tensor: Tensor) -> bytes:
+    size = tensor.nbytes
+    count = size if size <= _SMALL else _TAIL
+    if tensor.is_cpu and tensor.is_contiguous() and (start := tensor.data_ptr()):
+        # Every edit reads every tail, and torch's own calls take ten times as long.
+        return ctypes.string_at(start + size - count, count)
+    if size > count and not tensor.is_contiguous():
+        tensor = tensor.data[-(count * len(tensor) // size + 1) :]
+    return b"" if tensor.is_meta else _bytes(as_bytes(tensor)[-count:])
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.cpu().numpy().tobytes()
+
+
+def _digest(tensor: Tensor) -> int:
+    """The sum notices a change of any element, and the sample a change of their order."""
+    data = as_bytes(tensor)
+    is_aligned = len(data) % 8 == 0 and data.storage_offset() % 8 == 0
+    words = (data if is_aligned else nn.functional.pad(data, (0, -len(data) % 8))).view(torch.int64)
+    return int(words.sum()) << 32 | zlib.crc32(_bytes(words[:: len(data) // _SMALL | 1]))
+
+
+def _write_count(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor that was made in inference mode has no counter.
+        return 0
+
+
+class _Entry(NamedTuple):
+    """A tensor's checksum, and what tells cheaply that it is out of date."""
+
+    checksum: Checksum
+    tensor_id: int
+    writes: int
+    is_parameter: bool
+
+
+class Checksums:
+    """Those of a model's parameters and buffers at one moment. It keeps none of them alive."""
+
+    def __init__(self, entries: dict[int, dict[str, _Entry]]) -> None:
+        # By a module's id and a tensor's name, since moving a model replaces its buffers.
+        self._entries = entries
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Self:
+        return cls({}).updated(model)
+
+    def updated(self, model: nn.Module, *, read_tails: bool = True) -> Self:
+        """Those of the model as it is now. It skips the tensors that seem unchanged.
+
+        Without `read_tails` it goes by their version counters alone.
+        """
+        entries = {}
+        for module in _owners(model):
+            known, own = self._entries.get(id(module), {}), {}
+            for name, tensor in own_tensors(module).items():
+                entry, writes = known.get(name), _write_count(tensor)
+                if entry and (entry.tensor_id != id(tensor) or entry.writes != writes):
+                    entry = None
+                # Whatever is done to a whole tensor through `data` changes its tail too.
+                if entry and read_tails and not _has_tail(tensor, entry.checksum.tail):
+                    entry = None
+                own[name] = entry or _Entry(
+                    checksum(tensor), id(tensor), writes, name in module._parameters
+                )
+            if own:
+                entries[id(module)] = own
+        return type(self)(entries)
+
+    def patched(self, part: nn.Module, gone: Iterable[nn.Module]) -> Self | None:
+        """As `updated`, after an edit of one part. None if something else has changed that too."""
+        entries, news = dict(self._entries), self.updated(part)._entries
+        for module in (*gone, *part.modules()):
+            for name, old in entries.pop(id(module), {}).items():
+                new = news.get(id(module), {}).get(name)
+                if new and new.tensor_id == old.tensor_id and new.checksum != old.checksum:
+                    return None
+        return type(self)(entries | news)
+
+    def lookup(self, model: nn.Module) -> dict[Tensor, Checksum | None]:
+        """For each of today's tensors, the checksum of the one that had its place."""
+        return {
+            tensor: entry.checksum if (entry := self._entry(module, name)) else None
+            for module in _owners(model)
+            for name, tensor in own_tensors(module).items()
+        }
+
+    @property
+    def parameter_count(self) -> int:
+        entries = (entry for each in self._entries.values() for entry in each.values())
+        shapes = {entry.tensor_id: entry.checksum.shape for entry in entries if entry.is_parameter}
+        return sum(torch.Size(shape).numel() for shape in shapes.values())
+
+    def matches(self, other: Self) -> bool:
+        return self._entries == other._entries or self._flat() == other._flat()
+
+    def _entry(self, module: nn.Module, name: str) -> _Entry | None:
+        return self._entries.get(id(module), {}).get(name)
+
+    def _flat(self) -> dict[tuple[int, str], Checksum]:
+        modules = self._entries.items()
+        return {(key, name): e.checksum for key, each in modules for name, e in each.items()}
+
+
+def _owners(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, which takes longer because it spells out every path."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [module for module in modules if module._parameters or module._buffers]

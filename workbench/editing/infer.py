@@ -1,0 +1,64 @@
+"""Gives new rows the input size that was left out, from the shape that reaches them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+
+from workbench.catalog.kind import Kind
+from workbench.catalog.registry import kind_named
+from workbench.analysis.trace import Trace
+from workbench.errors import TableError
+from workbench.rows.row import Row, walk
+from workbench.rows.wires import SIDES
+
+_MARK = "_workbench_probe"
+
+
+def with_input_sizes(root: Row, run: Callable[[Row], Trace]) -> Row:
+    """`run` traces a tree. Rows that its pass does not reach stay as they are."""
+    while open_rows := [row for _, _, row in walk(root) if _open_kind(row)]:
+        probes = dict(zip(open_rows, map(_probe, open_rows, count()), strict=False))
+        trace = run(_swapped(root, probes))
+        # In the order of the pass: until a row has its size, what comes after it is not known.
+        call = next((span.call for span in trace.spans if _MARK in vars(span.call.module)), None)
+        if call is None or not call.input:
+            break
+        row = open_rows[vars(call.module)[_MARK]]
+        shape = call.input[0] if isinstance(call.input[0], tuple) else call.input
+        kind = _open_kind(row)
+        assert kind
+        assert kind.reads
+        option, axis = kind.reads
+        if not -len(shape) <= axis < len(shape):
+            break
+        root = _swapped(root, {row: replace(row, options={option: shape[axis], **row.options})})
+    return root
+
+
+def _open_kind(row: Row) -> Kind | None:
+    """The row's kind, if it has an input size that the row does not give."""
+    kind = kind_named(row.module)
+    if (
+        not (kind and kind.reads)
+        or (option := kind.reads[0]) in row.options
+        or "@args" in row.options
+    ):
+        return None
+    try:
+        named = {kind.option_name(key) for key in row.plain_options if key not in SIDES}
+    except TableError:
+        return None
+    return None if option in named or option in list(kind.options)[: len(row.args)] else kind
+
+
+def _probe(row: Row, number: int) -> Row:
+    wires = {side: row.options[side] for side in SIDES if side in row.options}
+    return Row(
+        "passthrough", row.name, {"@attributes": {_MARK: number}, **wires}, parms={}, buffers={}
+    )
+
+
+def _swapped(row: Row, others: dict[Row, Row]) -> Row:
+    if row in others:
+        return others[row]
+    return replace(row, children=tuple(_swapped(child, others) for child in row.children))

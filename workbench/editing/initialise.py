@@ -1,0 +1,128 @@
+"""Torch's initialisation schemes, applied to a subtree."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+
+from workbench.execution.calls import module_paths
+from workbench.execution.isolation import devices_of, isolate, random_state
+from workbench.model.weights import own_tensors
+from workbench.errors import TableError, first_line, suggest
+from workbench.rows.row import join
+
+DEFAULT = "default"
+_FUNCTIONS = """kaiming_normal kaiming_uniform xavier_normal xavier_uniform orthogonal normal
+    trunc_normal uniform zeros ones constant eye dirac sparse"""
+SCHEMES = (DEFAULT, *_FUNCTIONS.split())
+
+
+def scheme_name(scheme: str | Callable[..., Any]) -> str:
+    name = str(getattr(scheme, "__name__", scheme)).strip().lower().removesuffix("_")
+    if name not in SCHEMES or not (
+        isinstance(scheme, str) or scheme is getattr(nn.init, f"{name}_", None)
+    ):
+        hint = suggest(name, SCHEMES, f"The schemes are {', '.join(SCHEMES)}.")
+        raise TableError(f"There is no scheme {name!r}{hint}")
+    return name
+
+
+def initial_values(
+    module: nn.Module, path: str, scheme: str, settings: Mapping[str, Any]
+) -> dict[Tensor, tuple[str, Tensor]]:
+    """New values for the tensors of a subtree, with their paths. The model does not change."""
+    rows = [(join(path, below).rstrip("."), part) for below, part in module_paths(module)]
+    tensors = {
+        tensor: (row, name, part)
+        for row, part in reversed(rows)
+        for name, tensor in reversed(own_tensors(part).items())
+        if not is_lazy(tensor)
+    }
+    tensors = dict(reversed(tensors.items()))
+    if scheme == DEFAULT and settings:
+        raise TableError("The default scheme takes no settings.", row=path)
+    found = _reset(rows) if scheme == DEFAULT else _drawn(tensors, scheme, settings)
+    values = {old: (join(*tensors[old][:2]), new) for old, new in found if old in tensors}
+    if not values:
+        raise TableError(f"It has no weights that {scheme} applies to.", row=path)
+    return values
+
+
+def own_reset(module: nn.Module) -> Callable[[], None] | None:
+    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+
+
+def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """As the constructors do it: children first, then what their owner does to them."""
+    modules = list(dict.fromkeys(module for _, module in rows))
+    with isolate(rows) as sandbox:
+        before = {tensor: tensor._version for m in modules for tensor in own_tensors(m).values()}
+        for module in sorted(modules, key=lambda module: sum(1 for _ in module.modules())):
+            if reset := own_reset(module):
+                _reset_through_wrappers(module, reset)
+        # The sandbox winds the generator back, and these draws are to count.
+        advance = random_state(devices_of(modules))
+    advance()
+    for tensor, version in before.items():
+        old = sandbox.original(tensor)
+        if tensor._version != version or not (
+            is_lazy(old) or old.is_meta or torch.equal(tensor, old)
+        ):
+            yield old, tensor.detach()
+
+
+@torch.no_grad()
+def _reset_through_wrappers(module: nn.Module, reset: Callable[[], None]) -> None:
+    """Under weight norm or pruning, `reset` fills a computed weight and not the stored one."""
+    with parametrize.cached():
+        reset()
+        chains: Any = module._modules.get("parametrizations") or {}
+        drawn = {name: getattr(module, name) for name in chains}
+    for name, values in drawn.items():
+        setattr(module, name, values)
+    stored = module._parameters
+    for name, values in vars(module).items():
+        for source in (stored.get(f"{name}_orig"), stored.get(f"{name}_v")):
+            if source is not None:
+                source.copy_(values)
+        if (length := stored.get(f"{name}_g")) is not None:
+            length.copy_(values.square().sum_to_size(length.shape).sqrt())
+
+
+def _drawn(
+    tensors: Mapping[Tensor, tuple[str, str, nn.Module]], scheme: str, settings: Mapping[str, Any]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The scheme for matrices and kernels, and zero for their biases.
+
+    Norms and scales are left alone, unless there is nothing else, as on a norm's own row.
+    """
+    parameters = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+    biases = {tensor for tensor in parameters if "bias" in tensors[tensor][1]}
+    weights = [tensor for tensor in parameters if tensor not in biases]
+    matrices = [tensor for tensor in weights if _is_matrix(tensor, tensors[tensor][1])]
+    weights = matrices or weights
+    owners = {tensors[tensor][2] for tensor in weights}
+    for tensor in weights:
+        row, name, owner = tensors[tensor]
+        # Some schemes do not run in half precision.
+        blank = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        try:
+            values = getattr(nn.init, f"{scheme}_")(blank, **settings)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise TableError(
+                f"{scheme} cannot make its {name}: {first_line(error)}", row=row
+            ) from None
+        if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.padding_idx is not None:
+            values[owner.padding_idx] = 0
+        yield tensor, values
+    for tensor in parameters:
+        if tensor in biases and tensors[tensor][2] in owners:
+            yield tensor, torch.zeros_like(tensor)
+
+
+def _is_matrix(tensor: Tensor, name: str) -> bool:
+    """A layer scale of 96×1×1 is none, but a convolution's weight of that shape is."""
+    return tensor.squeeze().ndim > 1 or (tensor.ndim > 1 and "weight" in name)

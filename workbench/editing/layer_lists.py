@@ -1,0 +1,141 @@
+"""What a model records of a list of layers, and must follow when the list changes.
+
+A transformer's layers find their keys and values in a cache by their own numbers, and its config
+counts them. A plain pass reads neither, so they are known by their customary names.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench import conventions
+from workbench.catalog.registry import kind_of
+from workbench.model.settings import Setting
+from workbench.rows.row import Row, ancestors, is_position, join, walk
+
+Layers = Sequence[nn.Module | None]
+
+
+def restacked(
+    before: Row, after: Row, copies: Mapping[nn.Module | None, nn.Module | None] | None = None
+) -> Iterator[Setting]:
+    """The attributes that an edit has outdated, with their new values.
+
+    If the edit has made a new model, `copies` has its modules by their originals.
+    """
+    successor = (copies or {}).get
+    earlier: dict[int, Layers] = {
+        id(successor(row.live, row.live)): [successor(layer, layer) for layer in _layers(row)]
+        for _, _, row in walk(before)
+        if _is_stack(row)
+    }
+    rows = {path: row for path, _, row in walk(after) if row.children}
+    for path, row in rows.items():
+        old, new = earlier.get(id(row.live)), _layers(row)
+        if not old or old == new or not _is_stack(row) or len(set(new)) < len(new):
+            continue
+        is_numbered = all(s.value == at for at, layer in enumerate(old) for s in _numbers(layer))
+        sources = _sources(old, new, is_numbered)
+        for at, layer in enumerate(new if is_numbered else ()):
+            outdated = (s for s in _numbers(layer, join(path, str(at))) if s.value != at)
+            yield from (number._replace(value=at) for number in outdated)
+        for owner, store in _stores(rows, path):
+            counts = list(_recounted(owner, store, path, len(old), sources))
+            if counts and not _has_rival(rows[owner], earlier, owner, path, (len(old), len(new))):
+                yield from counts
+
+
+def _is_stack(row: Row) -> bool:
+    is_list = isinstance(row.live, nn.ModuleList | nn.Sequential)
+    return is_list and all(child.name == str(at) for at, child in enumerate(row.children))
+
+
+def _layers(row: Row) -> Layers:
+    return [child.live for child in row.children]
+
+
+def _numbers(layer: nn.Module | None, path: str = "") -> Iterator[Setting]:
+    for below, module in layer.named_modules(prefix=path) if layer is not None else ():
+        for name in conventions.LAYER_NUMBERS:
+            if type(value := vars(module).get(name)) is int:
+                yield Setting(below, vars(module), name, value)
+
+
+def _sources(old: Layers, new: Layers, is_numbered: bool) -> list[int]:
+    """For each layer, its old place, or that of its original, or that of the one before it."""
+    places, found = {layer: at for at, layer in enumerate(old)}, [0]
+    for layer in new:
+        own = (s.value for s in _numbers(layer) if is_numbered and 0 <= s.value < len(old))
+        found.append(places[layer] if layer in places else next(own, found[-1]))
+    return found[1:]
+
+
+def _stores(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The attributes of the rows above, and their configs, each at its outermost holder."""
+    seen = set()
+    for owner in sorted(ancestors(path), key=len):
+        module = rows[owner].live
+        if module is None or ((kind := kind_of(type(module))) and kind.family != "transformer"):
+            continue
+        parts = (v for v in vars(module).values() if not (callable(v) or isinstance(v, Tensor)))
+        stores = [vars(holder) for holder in (module, *parts) if hasattr(holder, "__dict__")]
+        if isinstance(hyperparameters := vars(module).get(conventions.HYPERPARAMETERS), dict):
+            stores.append(hyperparameters)
+        for store in stores:
+            if id(store) not in seen:
+                seen.add(id(store))
+                yield owner, store
+
+
+def _has_rival(
+    holder: Row, earlier: dict[int, Layers], owner: str, path: str, lengths: tuple[int, int]
+) -> bool:
+    """Whether the owner's count could mean a list that has not changed alike, as one of norms."""
+    lists = dict(_outside_lists(holder, owner))
+    return path not in lists or any(
+        other != path
+        and isinstance(row.live, nn.ModuleList)
+        and _side(other) == _side(path)
+        and len(earlier.get(id(row.live), ())) == lengths[0]
+        and (len(row.children) != lengths[1] or lengths[0] == lengths[1])
+        for other, row in lists.items()
+    )
+
+
+def _outside_lists(row: Row, path: str) -> Iterator[tuple[str, Row]]:
+    yield path, row
+    for child in row.children:
+        if child.children and not is_position(child.name):
+            yield from _outside_lists(child, join(path, child.name))
+
+
+def _side(text: str) -> str:
+    return match[0] if (match := conventions.STACK_SIDE.search(text)) else ""
+
+
+def _recounted(
+    owner: str, store: dict[str, Any], path: str, length: int, sources: list[int]
+) -> Iterator[Setting]:
+    names = [
+        n
+        for n, value in store.items()
+        if type(value) is int and conventions.LAYER_COUNT.fullmatch(n)
+    ]
+    # Beside `num_decoder_layers`, a plain `num_layers` is the encoder's.
+    own = [n for n in names if _side(n) == _side(path)] or [n for n in names if not _side(n)]
+    if _side(owner):  # T5's decoder has a config of its own, where both are its count.
+        own += [n for n in names if not _side(n) and n not in own]
+    if not (counts := [name for name in own if store[name] == length]):
+        return
+    if len(sources) != length:
+        yield from (Setting(owner, store, name, len(sources)) for name in counts)
+    for name, value in store.items():  # Such as `layer_types`, with an entry for each.
+        if (
+            conventions.PER_LAYER_LIST.fullmatch(name)
+            and type(value) in (list, tuple)
+            and len(value) == length
+        ):
+            entries = type(value)(value[at] for at in sources)
+            if all(isinstance(entry, str | int | float) for entry in value) and entries != value:
+                yield Setting(owner, store, name, entries)

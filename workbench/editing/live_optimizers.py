@@ -1,0 +1,91 @@
+"""Finds the optimisers that train a model, whoever made them.
+
+A parameter does not know its optimisers, and torch keeps no list of them. Searching the heap takes
+longer than an edit, so that is done once, and optimisers report themselves from then on.
+"""
+
+import gc
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, wraps
+from typing import Any, Protocol
+from weakref import WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from workbench.execution.isolation import is_looking
+
+
+class StepListener(Protocol):
+    """Hears of the step of any optimiser, before that changes a weight."""
+
+    def before_step(self, optimizer: Optimizer) -> None: ...
+
+
+def announce_steps_to(listener: StepListener) -> None:
+    """For as long as it lives."""
+    listeners = _listeners()
+    # Not a WeakSet, whose callbacks would swallow an interrupt that arrives in them.
+    listeners[:] = [*(each for each in listeners if each()), ref(listener)]
+
+
+@cache
+def _listeners() -> list[ref[StepListener]]:
+    listeners: list[ref[StepListener]] = []
+
+    def announce(optimizer: Optimizer, *_: Any) -> None:
+        if not (torch.compiler.is_compiling() or is_looking()):
+            for listener in filter(None, [each() for each in listeners]):
+                listener.before_step(optimizer)
+
+    register_optimizer_step_pre_hook(announce)
+    return listeners
+
+
+@cache
+def _registry() -> WeakValueDictionary[int, Optimizer]:
+    found = WeakValueDictionary[int, Optimizer]()
+
+    def reporting(method: Callable[..., None]) -> Callable[..., None]:
+        @wraps(method)
+        def report(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+            method(self, *args, **kwargs)
+            found[id(self)] = self
+
+        return report
+
+    # Copying and unpickling go through `__setstate__` instead of `__init__`.
+    for name in ("__init__", "__setstate__"):
+        setattr(Optimizer, name, reporting(getattr(Optimizer, name)))
+    classes = set(_with_subclasses(Optimizer))
+    found.update((id(each), each) for each in gc.get_objects() if type(each) in classes)
+    return found
+
+
+def _with_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
+        yield from _with_subclasses(subclass)
+
+
+def live_optimizers() -> list[Optimizer]:
+    """Without wrappers, such as Lightning's and accelerate's, which only pass calls on to these."""
+    everyone = list(_registry().values())
+    return [each for each in everyone if {"param_groups", "state"} <= vars(each).keys()]
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def optimizers_of(parameters: Collection[Tensor], given: Optimizer | None) -> list[Optimizer]:
+    """Those that hold any of the parameters. The `given` one counts anyway, and comes first."""
+    ids, everyone = set(map(id, parameters)), live_optimizers()
+    found = [each for each in everyone if not ids.isdisjoint(map(id, parameters_of(each)))]
+    if given is None:
+        return found
+    inner = next((each for each in everyone if each.state is given.state), given)
+    return [inner, *(each for each in found if each.state is not inner.state)]

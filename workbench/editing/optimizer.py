@@ -1,0 +1,308 @@
+"""Keeps optimisers in step with an edited model."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Adagrad, Muon, Optimizer, SparseAdam
+
+from workbench.model.writes import Write
+from workbench.editing.live_optimizers import parameters_of
+from workbench.model.overlap import Overlap
+from workbench.rows.row import ancestors, join
+
+State = dict[str, Any]
+# A model's parameters in order, by their module and their name in it, with their paths.
+Slots = dict[tuple[nn.Module, str], tuple[str, nn.Parameter]]
+
+
+def slots(model: nn.Module) -> Slots:
+    return {
+        (module, name): (join(path, name), parameter)
+        for path, module in model.named_modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    }
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A parameter's place in an optimiser."""
+
+    parameter: Tensor
+    group: int
+    position: int
+    name: str
+
+
+class Regroup(Write):
+    """Takes some parameters out of an optimiser and puts others in, each with its state.
+
+    It looks the groups up each time, since `load_state_dict` replaces them.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        leaving: Collection[Tensor],
+        coming: dict[Tensor, State],
+        members: list[_Member],
+    ) -> None:
+        self._optimizer, self._leaving = ref(optimizer), set(leaving)
+        self._coming, self._members = coming, members
+
+    def __bool__(self) -> bool:
+        return bool(self._leaving or self._coming)
+
+    def __call__(self) -> None:
+        if (optimizer := self._optimizer()) is None:
+            self._leaving, self._coming, self._members = set(), {}, []
+            return
+        forget_joint_state(optimizer)
+        states = {parameter: optimizer.state.pop(parameter, {}) for parameter in self._leaving}
+        left = []
+        for number, group in enumerate(optimizer.param_groups):
+            parameters = group["params"]
+            names = group.get("param_names", [""] * len(parameters))
+            for at in reversed([at for at, p in enumerate(parameters) if p in self._leaving]):
+                left.append(_Member(parameters.pop(at), number, at, names.pop(at)))
+        # Two optimisers may share their groups, as SAM does with its base.
+        present = set(parameters_of(optimizer))
+        for member in sorted(self._members, key=lambda member: member.position):
+            if member.parameter not in present and member.group < len(optimizer.param_groups):
+                group = optimizer.param_groups[member.group]
+                group["params"].insert(member.position, member.parameter)
+                group.get("param_names", []).insert(member.position, member.name)
+        for parameter, state in self._coming.items():
+            if state:
+                optimizer.state[parameter] = beside(parameter, state)
+        self._leaving, self._coming, self._members = set(self._coming), states, left
+
+    def held(self) -> Iterator[Any]:
+        return (value for state in self._coming.values() for value in state.values())
+
+
+def forget_joint_state(optimizer: Optimizer) -> None:
+    """The history of L-BFGS is of all parameters as one vector, so it starts again."""
+    if isinstance(optimizer, LBFGS):
+        optimizer.state.clear()
+        optimizer._numel_cache = None
+
+
+def beside(parameter: Tensor, state: State) -> State:
+    """The state on the parameter's device, in its dtype, and with its strides.
+
+    Fused optimisers walk through the memory of a parameter and of its state side by side.
+    """
+
+    def follow(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.ndim:
+            return value
+        value = value.to(parameter if value.is_floating_point() else parameter.device)
+        is_alike = value.shape == parameter.shape and value.layout == torch.strided
+        if is_alike and value.stride() != parameter.stride():
+            return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        return value
+
+    return {key: follow(value) for key, value in state.items()}
+
+
+def regroups(
+    optimizers: Sequence[Optimizer],
+    before: Slots,
+    after: Slots,
+    overlaps: Mapping[Tensor, Overlap | None],
+    *,
+    given: Optimizer | None,
+    settled: Collection[Optimizer] = (),
+    restarted: Collection[Tensor] = (),
+    joining: Collection[Tensor] = (),
+) -> list[Write]:
+    """What the optimisers must do about an edit.
+
+    Args:
+        overlaps: By old parameter, the units that its resized successor has kept.
+        given: The optimiser that takes `joining`, and the new parameters that no other takes.
+        settled: Optimisers that have been given their share of the new parameters already.
+        restarted: Parameters that lose their state.
+    """
+    old, new = (set[Tensor](p for _, p in side.values()) for side in (before, after))
+    gone, by_path = old - new, dict(before.values())
+    # By new parameter: the one that it stands for.
+    formers: dict[Tensor, Tensor] = {}
+    resized = set[Tensor]()
+    for slot, (path, parameter) in after.items():
+        former: Tensor | None = before[slot][1] if slot in before else by_path.get(path)
+        if parameter not in old and former is not None and former in gone:
+            formers.setdefault(parameter, former)
+            resized.update([parameter] if slot in before else ())
+    members = [set(parameters_of(optimizer)) for optimizer in optimizers]
+    held = set[Tensor]().union(*members)
+    # A resized parameter that the user had left out stays out.
+    added = {p for p in new - old - resized - held if formers.get(p) not in held}
+    shares = _shares(optimizers, members, before, after, added) if added else {}
+
+    writes: list[Write] = []
+    for optimizer, own in zip(optimizers, members, strict=True):
+        taken = {p for p, takers in shares.items() if optimizer in takers}
+        if optimizer is given:
+            taken |= {*joining, *(p for p, takers in shares.items() if not takers)}
+        groups, leaving = _Groups(optimizer), (gone | set(restarted)) & own
+        coming: dict[Tensor, tuple[str, State]] = {}
+        for path, parameter in after.values():
+            state, former = None, formers.get(parameter)
+            if parameter in groups.homes:
+                is_coming = parameter in leaving and parameter not in coming
+            elif former is not None and former in own:
+                is_coming = True
+                groups.add(parameter, beside=former)
+                if parameter in resized and (overlap := overlaps.get(former)):
+                    today = optimizer.state.get(former, {})
+                    rate = optimizer.param_groups[groups.homes[former]]["lr"]
+                    state = carried_state(today, {}, overlap, parameter, rate)
+            elif is_coming := parameter in taken and optimizer not in settled:
+                groups.add(parameter)
+            if is_coming:
+                coming[parameter] = path, state or _fresh_state(optimizer, parameter)
+            groups.note(parameter)
+        places = [
+            _Member(parameter, number, at, coming[parameter][0])
+            for number, group in enumerate(groups.lists())
+            for at, parameter in enumerate(p for p in group if p in coming or p not in leaving)
+            if parameter in coming
+        ]
+        states = {parameter: state for parameter, (_, state) in coming.items()}
+        writes += filter(None, [Regroup(optimizer, leaving, states, places)])
+    return writes
+
+
+def _shares(
+    optimizers: Sequence[Optimizer],
+    members: Sequence[set[Tensor]],
+    before: Slots,
+    after: Slots,
+    added: set[Tensor],
+) -> dict[Tensor, list[Optimizer]]:
+    """For each added parameter, the optimisers that hold its nearest neighbour in the tree.
+
+    So a layer that is added to a GAN's generator is not trained with its discriminator.
+    """
+    held = set[Tensor]().union(*members)
+    order, present = list(after.values()), {parameter for _, parameter in after.values()}
+    # The parameters that a replaced row had, by that row and each row above it.
+    replaced: dict[str, list[Tensor]] = defaultdict(list)
+    for path, parameter in before.values():
+        for row in ancestors(path) if parameter not in present else ():
+            replaced[row].append(parameter)
+    # By added parameter: others, with the depth of the row that holds both.
+    near: dict[Tensor, list[tuple[int, Tensor]]] = defaultdict(list)
+    for path, parameter in order:
+        for row in ancestors(path) if parameter in added else ():
+            if row and row in replaced:
+                near[parameter] += [(row.count(".") + 1, other) for other in replaced[row][:2]]
+    for direction in (order, order[::-1]):
+        # The last matrix and the last vector. Those that are frozen and left out say nothing.
+        last: dict[bool, tuple[list[str], Tensor]] = {}
+        for path, parameter in direction:
+            names = path.split(".")[:-1]
+            if parameter in added:
+                near[parameter] += [(_shared_depth(names, at), p) for at, p in last.values()]
+            elif parameter.requires_grad or parameter in held:
+                last[parameter.ndim > 1] = names, parameter
+
+    def takers(parameter: Tensor) -> list[Optimizer]:
+        is_matrix, closest = parameter.ndim > 1, None
+        ranked = sorted(near[parameter], key=lambda n: (-n[0], (n[1].ndim > 1) != is_matrix))
+        for depth, other in ranked:
+            if closest is not None and depth < closest:
+                break
+            holders = [each for each, own in zip(optimizers, members, strict=True) if other in own]
+            if able := [each for each in holders if _can_train(each, parameter)]:
+                return able
+            if not holders and other.requires_grad:  # The user leaves this part of the model out.
+                closest = depth
+        return []
+
+    return {parameter: takers(parameter) for parameter in added}
+
+
+def _shared_depth(one: Sequence[str], other: Sequence[str]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
+
+
+def _can_train(optimizer: Optimizer, parameter: Tensor) -> bool:
+    if isinstance(optimizer, Muon):
+        return parameter.ndim == 2
+    return not isinstance(optimizer, SparseAdam)
+
+
+class _Groups:
+    """The optimiser's lists as they are to be, in the order that a new optimiser would have."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._lists: list[list[Tensor]] = [group["params"] for group in optimizer.param_groups]
+        self.homes = {p: number for number, group in enumerate(self._lists) for p in group}
+        # Weights and biases are often in different groups, so a new one joins the last of its sort.
+        self._sorts = {p.ndim > 1: number for p, number in reversed(self.homes.items())}
+        self._latest: dict[int, Tensor] = {}
+        # By group and parameter, those that were added right after it, or else at the start.
+        self._added: dict[tuple[int, Tensor | None], list[Tensor]] = defaultdict(list)
+
+    def note(self, parameter: Tensor) -> None:
+        """Call this for each of the model's parameters in turn."""
+        if (number := self.homes.get(parameter)) is not None:
+            self._sorts[parameter.ndim > 1], self._latest[number] = number, parameter
+
+    def add(self, parameter: Tensor, beside: Tensor | None = None) -> None:
+        number = self._sorts.get(parameter.ndim > 1, 0) if beside is None else self.homes[beside]
+        self._added[number, self._latest.get(number) if beside is None else beside].append(
+            parameter
+        )
+        self.homes[parameter] = number
+
+    def lists(self) -> Iterator[list[Tensor]]:
+        for number, old in enumerate(self._lists):
+            group, waiting = [], [*reversed(old), *self._added.pop((number, None), ())]
+            while waiting:
+                group.append(parameter := waiting.pop())
+                waiting += self._added.pop((number, parameter), ())
+            yield group
+
+
+def _fresh_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    """Adagrad alone makes its state in its constructor, and not at the first step."""
+    if not isinstance(optimizer, Adagrad):
+        return {}
+    start = optimizer.defaults["initial_accumulator_value"]
+    return dict(Adagrad([parameter], initial_accumulator_value=start).state[parameter])
+
+
+def carried_state(
+    today: State, earlier: State, overlap: Overlap, parameter: Tensor, rate: Any
+) -> State:
+    """The state for a resized `parameter`: `today`'s for the kept units, and else `earlier`'s.
+
+    If a part of the state is not laid out like the parameter, it is `earlier` as a whole.
+    """
+    tensors = {key: v for key, v in today.items() if isinstance(v, Tensor) and v.ndim}
+    shapes = {key: overlap.shape_for(value) for key, value in tensors.items()}
+    if not today or None in shapes.values():
+        return earlier
+    state = {}
+    for key, value in today.items():
+        if (shape := shapes.get(key)) is None:
+            state[key] = value.clone() if isinstance(value, Tensor) else value
+            continue
+        if getattr(base := earlier.get(key), "shape", None) != shape:
+            # Rprop only ever scales its step sizes, so one of zero would stay zero.
+            base = value.new_full(shape, float(rate) if key == "step_size" else 0.0)
+        assert base is not None
+        overlap.copy(value, base)
+        state[key] = base
+    return beside(parameter, state)

@@ -1,0 +1,138 @@
+"""A change to a model that can be reversed, and made again, on the weights of the day."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from workbench.model.writes import Swap, Write, perform_nested
+from workbench.editing.live_optimizers import live_optimizers, optimizers_of
+from workbench.editing.optimizer import Slots, carried_state, regroups, slots
+from workbench.model.overlap import Overlap
+from workbench.model.read import unwrap
+
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """A model's parameters at one moment, and the optimisers that train them."""
+
+    slots: Slots
+    optimizers: list[Optimizer]
+    # The one that the user gave, or that is inside the wrapper that they gave.
+    given: Optimizer | None
+
+    @classmethod
+    def of(cls, model: nn.Module, given: Optimizer | None) -> "Trainee":
+        if given is None and not live_optimizers():
+            return cls({}, [], None)
+        found = slots(unwrap(model))
+        optimizers = optimizers_of([parameter for _, parameter in found.values()], given)
+        return cls(found, optimizers, optimizers[0] if given else None)
+
+
+@dataclass
+class _Resized:
+    """A place in a module whose tensor the change swaps for one of another size."""
+
+    store: dict[str, Any]
+    name: str
+    # From the tensor that is there to the one that is not. None if no values are to pass.
+    overlap: Overlap | None
+    shares_freezing: bool
+
+
+class Change:
+    """Writes that have been made, with the units that their resized tensors have in common."""
+
+    def __init__(
+        self,
+        undo: list[Write],
+        overlaps: Mapping[Tensor, Overlap | None],
+        optimizers: Iterable[Optimizer] = (),
+    ) -> None:
+        """`overlaps` is by displaced tensor. The writes keep `optimizers` in step."""
+        self.writes = undo
+        self._optimizers = WeakSet(optimizers)
+        self._resized = []
+        for store, name, old, new in swapped_tensors(undo) if overlaps else ():
+            if old in overlaps:
+                overlap, is_alike = overlaps[old], old.requires_grad == new.requires_grad
+                self._resized.append(_Resized(store, name, overlap and overlap.inverse(), is_alike))
+                hand_on_hooks(old, new)
+
+    @property
+    def overlaps(self) -> list[Overlap]:
+        """From the tensors that are in the model to those that `reverse` would put there."""
+        return [place.overlap for place in self._resized if place.overlap]
+
+    def reverse(self, model: Callable[[], nn.Module], given: Optimizer | None) -> None:
+        """Take it back or, if it has been taken back, make it again."""
+        before = Trainee.of(model(), given)
+        outgoing = [place.store.get(place.name) for place in self._resized]
+        states = [
+            {old: optimizer.state.get(old, {}) for old in outgoing if old is not None}
+            for optimizer in before.optimizers
+        ]
+        self.writes = perform_nested(self.writes)
+        pairs = self._carry(outgoing)
+        if not before.optimizers:
+            return
+        # For optimisers that have been made, or given more parameters, since.
+        catching_up = regroups(
+            before.optimizers,
+            before.slots,
+            slots(unwrap(model())),
+            {},
+            given=before.given,
+            settled=self._optimizers,
+        )
+        self.writes[:0] = perform_nested(catching_up)
+        self._optimizers.update(before.optimizers)
+        for optimizer, today in zip(before.optimizers, states, strict=True):
+            rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
+            for old, (new, overlap) in pairs.items():
+                if today[old] and new in rates:
+                    earlier = optimizer.state.get(new, {})
+                    state = carried_state(today[old], earlier, overlap, new, rates[new])
+                    optimizer.state[new] = state
+
+    def _carry(self, outgoing: Sequence[Any]) -> dict[Tensor, tuple[Tensor, Overlap]]:
+        pairs = {}
+        for place, old in zip(self._resized, outgoing, strict=True):
+            new, overlap = place.store.get(place.name), place.overlap
+            place.overlap = overlap and overlap.inverse()
+            if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or old in pairs:
+                continue
+            if place.shares_freezing and isinstance(new, nn.Parameter):
+                new.requires_grad_(old.requires_grad)
+            hand_on_hooks(old, new)
+            # The user's own code may have resized it again.
+            if overlap and (old.shape, new.shape) == (overlap.old_shape, overlap.new_shape):
+                pairs[old] = new, overlap
+                if not (old.is_meta or new.is_meta or overlap.agrees(old, new)):
+                    overlap.copy(old, new)
+                    new.grad = None  # It was the gradient of other weights.
+        return pairs
+
+
+def swapped_tensors(undo: Iterable[Write]) -> Iterator[tuple[dict[str, Any], str, Tensor, Tensor]]:
+    """Each dict and key where the writes have put one tensor for another, with both tensors."""
+    for swap in (write for write in undo if isinstance(write, Swap)):
+        for name, old in swap.values.items():
+            if isinstance(old, Tensor) and isinstance(new := swap.target.get(name), Tensor):
+                yield swap.target, name, old, new
+
+
+def hand_on_hooks(old: Tensor, new: Tensor) -> None:
+    """Give a tensor its predecessor's hooks and attributes."""
+    vars(new).update(vars(old))
+    for name in _TENSOR_HOOKS:
+        # The very dict, since that is what a handle's `remove` deletes from.
+        if (hooks := getattr(old, name)) is not None and getattr(new, name) is not hooks:
+            hooks.update(getattr(new, name) or {})
+            setattr(new, name, hooks)

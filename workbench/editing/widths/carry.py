@@ -1,0 +1,193 @@
+"""Gives resized tensors their values: the old ones where they go, and new ones around them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.memory import require_memory
+from workbench.model.overlap import Overlap, Positions
+from workbench.model.weights import memory_format_of
+from workbench.editing.widths.axes import Axes, Axis, Role
+from workbench.editing.widths.importance import worth
+from workbench.editing.widths.dependencies import Sizes, DependencyGraph
+from workbench.editing.widths.units import Choice, Indices, Units
+from workbench.errors import TableError, blame
+from workbench.rows.options import format_shape
+
+_MATRIX_ROLES = {Role.READS, Role.WRITES, Role.MEETS, Role.NUMBERED}
+# Whatever reads a new unit starts at zero, so the outputs stay. A norm starts as the identity.
+_CONSTANTS = {
+    Role.READS: 0,
+    Role.MEETS: 0,
+    Role.BIAS: 0,
+    Role.MEAN: 0,
+    Role.GAIN: 1,
+    Role.VARIANCE: 1,
+}
+
+# Makes a tensor's new units, given the tensor, the dimension and their shape.
+Filler = Callable[[Tensor, int, list[int]], Tensor]
+
+
+@dataclass(frozen=True)
+class Resize:
+    old: Tensor
+    new: Tensor
+    axes: Axes
+
+
+def blank_tensors(ties: DependencyGraph, sizes: Sizes) -> list[Resize]:
+    """New tensors of the right sizes. Untouched memory costs nothing, so trials can be many."""
+    resizes, changed = [], list(ties.changed_tensors(sizes))
+    _require_room(
+        ties, {old: prod(ties.shape(axes, sizes)) * old.itemsize for old, axes in changed}
+    )
+    for old, axes in changed:
+        layout = memory_format_of(old)
+        shape = ties.shape(axes, sizes)
+        try:
+            new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
+        except RuntimeError as error:
+            holder = ties.holders[id(old)][0]
+            cause = f"No tensor can be as large as a {holder.name} of {format_shape(shape)}."
+            raise TableError(cause, row=holder.path, column="options") from error
+        # A parameter is a new one, as `old.data = ...` would break a backward that is pending.
+        new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new.zero_()
+        vars(new).update(vars(old))
+        resizes.append(Resize(old, new, axes))
+    return resizes
+
+
+def _require_room(ties: DependencyGraph, sizes: dict[Tensor, int]) -> None:
+    for device in {old.device for old in sizes}:
+        here = {old: size for old, size in sizes.items() if old.device == device}
+        largest = max(here, key=here.__getitem__)
+        with blame(ties.holders[id(largest)][0].path, "options"):
+            require_memory(sum(here.values()), device, "The resized tensors need")
+            # One at a time is put together from parts, which takes up to twice its size again.
+            require_memory(
+                sum(here.values()) + 2 * here[largest], device, "Resizing the tensors needs"
+            )
+
+
+class Carrier:
+    def __init__(self, ties: DependencyGraph, sizes: Sizes) -> None:
+        self._ties, self._sizes = ties, sizes
+        self._owners = {axis: t for t, axes in ties.changed_tensors(sizes) for axis in axes}
+        self._roles: dict[Axis, set[Role]] = defaultdict(set)
+        # The rows that take in all units at once, so that new ones count however they start.
+        self.blending = [path for axis, path in ties.blends if ties.root(axis) in sizes]
+        self._find_roles()
+        units = Units(ties, sizes)
+        self.grows = any(size > ties.sizes[axis] for axis, size in sizes.items())
+        self.choice: Choice = units.choose(
+            None if self.grows else worth(ties, sizes, units, self._roles)
+        )
+
+    def _find_roles(self) -> None:
+        ties = self._ties
+        for axis, role in ties.roles:
+            if ties.root(axis) in self._sizes:
+                for own in ties.upstream(axis) & self._owners.keys():
+                    tensor = self._owners[own]
+                    is_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
+                    if role is Role.SCALE:
+                        if isinstance(tensor, nn.Parameter) and tensor.numel() == ties.sizes[own]:
+                            self._roles[own].add(role)
+                    elif own == axis or is_matrix == (role in _MATRIX_ROLES):
+                        self._roles[own].add(role)
+        for one, other, path in ties.meetings:
+            if ties.root(one) in self._sizes:
+                first, second = (
+                    {own for own in ties.upstream(axis) if Role.WRITES in self._roles.get(own, ())}
+                    for axis in (one, other)
+                )
+                # With both sides at zero neither would ever get a gradient.
+                if second and first.isdisjoint(second):
+                    for own in second:
+                        self._roles[own].add(Role.MEETS)
+                else:
+                    self.blending.append(path)
+
+    def fill(self, resize: Resize) -> None:
+        if not resize.new.is_meta:
+            values = self._moved(resize)
+            if values.stride() == resize.new.stride():  # Nothing has used the blank's memory yet.
+                resize.new.data = values
+            else:
+                resize.new.detach().copy_(values)
+
+    def overlap(self, resize: Resize) -> Overlap:
+        """Where the kept units are. Undo and the optimisers' state go by it."""
+        old: list[Positions] = []
+        new: list[Positions] = []
+        for axis, was, now in zip(resize.axes, resize.old.shape, resize.new.shape, strict=True):
+            common = self.choice.common.get(self._ties.root(axis))
+            every = None if common is None else np.arange(min(was, now))
+            old.append(common if now < was else every)
+            new.append(every if now < was else common)
+        return Overlap(tuple(resize.old.shape), tuple(resize.new.shape), tuple(old), tuple(new))
+
+    def _moved(self, resize: Resize) -> Tensor:
+        tensor = resize.old.detach()
+        dims = [
+            (dim, axis)
+            for dim, axis in enumerate(resize.axes)
+            if self._ties.root(axis) in self._sizes
+        ]
+        # Zeros go in last, so that they reach across the other axes' new units too.
+        for dim, axis in sorted(
+            dims, key=lambda pair: bool(self._roles[pair[1]] & _CONSTANTS.keys())
+        ):
+            common = self.choice.common[self._ties.root(axis)]
+            filler = self._filler(resize, axis)
+            tensor = _with_units(tensor, dim, resize.new.shape[dim], common, filler)
+        return tensor
+
+    def _filler(self, resize: Resize, axis: Axis) -> Filler:
+        roles = self._roles[axis]
+        for role, value in _CONSTANTS.items():
+            if role in roles:
+                return lambda tensor, _, shape: tensor.new_full(shape, value)
+        if roles & _MATRIX_ROLES and resize.old.is_floating_point():
+            is_table = Role.NUMBERED in self._roles[resize.axes[0]] and axis != resize.axes[0]
+            return partial(_random, is_table=is_table)
+        return _typical
+
+
+def _with_units(tensor: Tensor, dim: int, size: int, common: Indices, filler: Filler) -> Tensor:
+    if size < tensor.shape[dim]:
+        return tensor.index_select(dim, torch.from_numpy(common).to(tensor.device))
+    shape = list(tensor.shape)
+    shape[dim] = size - shape[dim]
+    joined = torch.cat([tensor, filler(tensor, dim, shape)], dim)
+    if not len(common) or common[-1] == len(common) - 1:
+        return joined
+    places = np.concatenate([common, np.setdiff1d(np.arange(size), common)])
+    return joined.index_select(dim, torch.from_numpy(places.argsort()).to(tensor.device))
+
+
+def _random(tensor: Tensor, dim: int, shape: list[int], *, is_table: bool) -> Tensor:
+    """At the scale of the old weights, which training may have taken far from torch's default."""
+    scale = float(
+        torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.itemsize < 4 else None)
+    )
+    scale = scale / tensor.numel() ** 0.5 or (tensor.shape[dim] / tensor.numel()) ** 0.5
+    values: Tensor = tensor.new_empty(shape).uniform_(-1, 1) * (3**0.5 * scale)
+    # An embedding's row for padding stays empty.
+    return values * tensor.any(dim, keepdim=True) if is_table and tensor.any() else values
+
+
+def _typical(tensor: Tensor, dim: int, shape: list[int]) -> Tensor:
+    """For a tensor whose use is not known, such as a layer scale: what the other units have."""
+    if ((tensor == 0) | (tensor == 1)).all():
+        return tensor.new_full(shape, int(tensor.any()))  # A mask lets new units through.
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.mean(dim, keepdim=True).expand(shape)
+    return tensor.narrow(dim, -1, 1).expand(shape)

@@ -1,0 +1,137 @@
+"""A model's graph of ties, with the rows that hold its tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.model.forward_source import mentions
+from workbench.analysis.trace import Trace
+from workbench.editing.widths import layers
+from workbench.editing.widths import layouts
+from workbench.editing.widths import losses
+from workbench.editing.widths import products
+from workbench.editing.widths import recurrent
+from workbench.editing.widths import slices
+from workbench.editing.widths.axes import Axes, Axis, Graph, Pin
+from workbench.editing.widths.rules import add_operation
+
+Sizes = Mapping[Axis, int]
+
+
+class Holder(NamedTuple):
+    path: str
+    module: nn.Module
+    store: dict[str, Any]
+    name: str
+
+
+class DependencyGraph(Graph):
+    """The ties that passes of one model show, in one mode or both."""
+
+    def __init__(self, trace: Trace, *, is_partial: bool = False) -> None:
+        """A partial graph starts without operations, and may never get them all."""
+        super().__init__()
+        self.is_partial = is_partial
+        self.traces: list[Trace] = []
+        self.modules = dict(trace.rows)
+        self.holders = _holders(trace)
+        self._used: set[int] = set()
+        self._changed: tuple[Sizes, list[tuple[Tensor, Axes]]] = {}, []
+        self.add(trace)
+
+    def add(self, trace: Trace) -> None:
+        self.traces.append(trace)
+        self.is_real = trace.way != "fake"
+        self.activations.update(trace.given)
+        self._used.update([id(v.source) for op in trace.ops if op.outputs for v in op.operands])
+        if not self.is_partial:
+            for op in trace.ops:
+                add_operation(self, op)
+            self.pin_outsiders(trace)
+
+    def pin_outsiders(self, trace: Trace) -> None:
+        """Note the tensors that an edit cannot resize, or not freely."""
+        for value in trace.given:
+            self.pins += [(a, Pin("", "that size comes from the example")) for a in self[value]]
+        for key, (_, axes) in self.tensors.items():
+            if key in self.holders and _is_unsaved(self.holders[key][0]):
+                self.ordered += axes  # No state_dict would say which of its values were kept.
+            elif key not in self.holders:
+                cause = "it uses a tensor of that size which no row holds"
+                self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
+
+    def unused(self) -> Iterator[Tensor]:
+        """The tensors that no operation used, and that are not tied to any that one did."""
+        for key in [key for key in self.holders if key not in self._used]:
+            holder = self.holders[key][0]
+            if key not in self.tensors and not is_lazy(tensor := holder.store[holder.name]):
+                yield tensor
+
+    def has_other_mode(self) -> bool:
+        """Whether the other of train and eval may run other code, such as an auxiliary head."""
+        classes = set(map(type, self.modules.values()))
+        own_code = (cls for cls in classes if not cls.__module__.startswith("torch.nn."))
+        return any(mentions(cls, "training") for cls in own_code) or any(
+            isinstance(tensor, nn.Parameter) for tensor in self.unused()
+        )
+
+    def axes_of(self, tensor: Tensor | None) -> Axes:
+        """Nothing, for a tensor that is not in the graph."""
+        return self.tensors[id(tensor)][1] if id(tensor) in self.tensors else ()
+
+    def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
+        """The sizes of the axes after an edit."""
+        return tuple(sizes.get(self.root(axis), self.sizes[axis]) for axis in axes)
+
+    def changed_tensors(self, sizes: Sizes) -> list[tuple[Tensor, Axes]]:
+        if self._changed[0] is not sizes:
+            changed = {axis for axis in range(len(self.sizes)) if self.root(axis) in sizes}
+            tensors = (pair for pair in self.tensors.values() if not changed.isdisjoint(pair[1]))
+            found = [pair for pair in tensors if not is_lazy(pair[0])]
+            # By row, so that the random draws do not depend on how the graph was built.
+            found.sort(
+                key=lambda pair: [h.path + h.name for h in self.holders.get(id(pair[0]), ())]
+            )
+            self._changed = sizes, found
+        return self._changed[1]
+
+    def owners(self, sizes: Sizes) -> list[str]:
+        """The rows that hold a tensor which changes."""
+        tensors = self.changed_tensors(sizes)
+        return sorted({holder.path for tensor, _ in tensors for holder in self.holders[id(tensor)]})
+
+    def moves(self, sizes: Sizes) -> dict[int, list[int]]:
+        """For each old size that changes somewhere, what it becomes."""
+        found: dict[int, list[int]] = defaultdict(list)
+        for axis, size in sizes.items():
+            if size not in found[self.sizes[axis]]:
+                found[self.sizes[axis]].append(size)
+        return dict(found)
+
+
+def _holders(trace: Trace) -> dict[int, list[Holder]]:
+    """By a tensor's id: each place that has it."""
+    holders: dict[int, list[Holder]] = defaultdict(list)
+    for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
+        stores: list[dict[str, Any]] = [module._parameters, module._buffers]
+        if any(map(_is_tensor_type, set(map(type, vars(module).values())))):
+            stores.append(vars(module))
+        for store in stores:
+            for name, value in store.items():
+                if value is not None and issubclass(type(value), Tensor):
+                    holders[id(value)].append(Holder(path, module, store, name))
+    return holders
+
+
+@lru_cache(maxsize=256)
+def _is_tensor_type(cls: type) -> bool:
+    return issubclass(cls, Tensor)
+
+
+def _is_unsaved(holder: Holder) -> bool:
+    module = holder.module
+    return holder.store is vars(module) or holder.name in module._non_persistent_buffers_set

@@ -1,0 +1,118 @@
+"""How much each unit matters, going by the weights and the norms' statistics alone."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workbench.editing.widths.axes import Axis, Role
+from workbench.editing.widths.dependencies import Sizes, DependencyGraph
+from workbench.editing.widths.units import Units
+
+# By group. NaN marks the groups that a row has nothing to do with.
+Scores = NDArray[np.float64]
+
+_TINY = 1e-30
+_NORM_EPS = 1e-5
+# A trained batch norm undoes its writers' scale. Only this far from the usual does that count.
+_USUAL_SPREAD = math.log(25)
+
+
+class _Use(NamedTuple):
+    tensor: Tensor
+    dim: int
+    axis: Axis
+
+
+def worth(ties: DependencyGraph, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]]) -> Scores:
+    """By group, as a logarithm: how large its activation is, times how strongly that is read.
+
+    A unit that nothing writes, or that nothing reads, is worth least whatever the other side does.
+    """
+    count, tensors = len(units.groups), ties.changed_tensors(sizes)
+    if _is_numbered(ties, sizes, roles) or any(tensor.is_meta for tensor, _ in tensors):
+        return np.zeros(count)
+    rows: dict[str, dict[Role, list[_Use]]] = defaultdict(lambda: defaultdict(list))
+    for tensor, axes in tensors:
+        for dim, axis in enumerate(axes):
+            for role in roles.get(axis, ()):
+                rows[ties.holders[id(tensor)][0].path][role].append(_Use(tensor, dim, axis))
+
+    def grouped(axis: Axis, values: Tensor) -> Scores:
+        groups = units.groups[units.of(axis)]
+        sums = np.bincount(groups, values.cpu().double().numpy(), count)
+        return np.where(np.bincount(groups, minlength=count), sums, np.nan)
+
+    def squares(uses: list[_Use]) -> Scores:
+        return _added([grouped(u.axis, _squares(u, ties.offsets.get(u.axis, 0))) for u in uses])
+
+    readers, writers, gains, variances = [], [], [], []
+    is_rectified = any(ties.root(axis) in sizes for axis in ties.rectified)
+    for row in rows.values():
+        if row[Role.READS]:
+            readers.append(squares(row[Role.READS]))
+        if row[Role.WRITES]:
+            writers.append(squares(row[Role.WRITES] + row[Role.BIAS]))
+        if (variance := row[Role.VARIANCE]) and (variance[0].tensor != 1).any():
+            gains.append(grouped(variance[0].axis, _normalised_power(row, is_rectified)))
+            variances.append(grouped(variance[0].axis, variance[0].tensor + _NORM_EPS))
+        elif row[Role.GAIN]:
+            gains.append(squares(row[Role.GAIN]))
+        if row[Role.SCALE]:
+            gains.append(squares(row[Role.SCALE]))
+
+    # Rows that add to one stream stand side by side. Otherwise a unit goes through each in turn.
+    is_stream = any(ties.root(axis) in sizes for axis in ties.streams)
+
+    def combined(scores: list[Scores], side_by_side: bool = is_stream) -> Scores:
+        factors = [_added(scores)] if side_by_side and scores else scores
+        return sum((np.nan_to_num(np.log(f + _TINY)) for f in factors), np.zeros(count))
+
+    written = combined(writers)
+    if variances and writers:
+        written = written - combined(variances)
+        written -= np.median(written[~np.isnan(_added(writers))])
+        written -= written.clip(-_USUAL_SPREAD, _USUAL_SPREAD)
+    return combined(readers, side_by_side=True) + written + combined(gains)
+
+
+def _is_numbered(ties: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
+    """A class, a token or a position is known by its number, so the lowest numbers stay."""
+    used = set().union(*roles.values())
+    outputs = [axis for trace in ties.traces for value in trace.results for axis in ties[value]]
+    numbered = ties.ordered + outputs * (Role.READS not in used)
+    return Role.NUMBERED in used or any(ties.root(axis) in sizes for axis in numbered)
+
+
+def _normalised_power(row: Mapping[Role, list[_Use]], is_rectified: bool) -> Tensor:
+    """The mean square of what a trained batch norm gives, taken as normal, after any ReLU."""
+    variance = row[Role.VARIANCE][0].tensor.float()
+    gain, mean = (
+        row[role][0].tensor.detach().float() if row[role] else torch.full_like(variance, usual)
+        for role, usual in ((Role.GAIN, 1), (Role.BIAS, 0))
+    )
+    spread = gain.abs() * (variance / (variance + _NORM_EPS)).sqrt() + 1e-12
+    power = mean.square() + spread.square()
+    if not is_rectified:
+        return power
+    z = mean / spread
+    density = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi)
+    return torch.clamp_min(power * torch.special.ndtr(z) + mean * spread * density, 0)
+
+
+def _added(scores: list[Scores]) -> Scores:
+    return np.where(np.isnan(scores).all(0), np.nan, np.nansum(scores, 0))
+
+
+def _squares(use: _Use, offset: float) -> Tensor:
+    tensor, dim = use.tensor.detach(), use.dim
+    values = tensor if tensor.itemsize > 2 else tensor.float()
+    values = values + offset if offset else values
+    squares = (values * values.conj()).real
+    # In two steps, which is several times faster than summing over both sides at once.
+    return squares.reshape(-1, *tensor.shape[dim:]).sum(0).reshape(tensor.shape[dim], -1).sum(1)

@@ -1,0 +1,59 @@
+"""Most widths reach a few operations, unit for unit. Then only those are looked at."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from workbench.catalog.registry import kind_of
+from workbench.conventions import NO_OBJECT_HEADS
+from workbench.execution.ops import Value
+from workbench.analysis.trace import Trace
+from workbench.editing.widths.customary import counting_weights
+from workbench.editing.widths.axes import Axis
+from workbench.editing.widths.rules import add_operation
+from workbench.editing.widths.dependencies import DependencyGraph
+
+
+def nearby_ties(trace: Trace, path: str, seeds: Callable[[DependencyGraph], Collection[Axis]]) -> DependencyGraph | None:
+    """The ties of the classes that `seeds` finds, or None if that takes the whole graph."""
+    kinds = filter(None, map(kind_of, {type(module) for _, module in trace.rows}))
+    if trace.way != "fake" or trace.failure or any(kind.implied for kind in kinds):
+        return None
+    ties = DependencyGraph(trace, is_partial=True)
+    if ties.has_other_mode() or any(tensor.ndim for tensor in ties.unused()):
+        return None
+    meetings: dict[object, list[int]] = defaultdict(list)
+    for number, op in enumerate(trace.ops):
+        assert op.outputs is not None
+        if not ties.activations.isdisjoint(op.operands):
+            ties.activations.update(op.outputs)
+        for value in op.operands + op.outputs:
+            meetings[_key(value)].append(number)
+
+    added: set[int] = set()
+    values: list[Value] = []
+    pending = {number for number, op in enumerate(trace.ops) if op.path == path}
+    while pending:
+        for op in (trace.ops[number] for number in sorted(pending)):
+            if ties.activations.isdisjoint(op.operands):
+                return None  # What a computed weight does is only seen in the order of the pass.
+            add_operation(ties, op)
+            values += op.operands + op.outputs if op.outputs else ()
+        added |= pending
+        roots = set(seeds(ties))
+        related = (ties.root(axis) for r in ties.relations for axis in (r.whole, *r.parts))
+        # An axis of size 1 may have been taken for one that only broadcasts.
+        if not roots or not roots.isdisjoint(related) or any(ties.sizes[a] == 1 for a in roots):
+            return None
+        reached = (value for value in values if not roots.isdisjoint(map(ties.root, ties[value])))
+        pending = {number for value in reached for number in meetings[_key(value)]} - added
+    counting = [weight for group in counting_weights(trace.rows) for weight in group]
+    counts = {ties.root(axis) for weight in counting for axis in ties.axes_of(weight)[:1]}
+    if path.rpartition(".")[2] in NO_OBJECT_HEADS or not counts.isdisjoint(seeds(ties)):
+        return None  # Only the whole graph has the ties that go by names.
+    ties.pin_outsiders(trace)
+    return ties if added else None
+
+
+def _key(value: Value) -> object:
+    """Operations that were copied from an earlier pass have their own values for a weight."""
+    return value if value.source is None else id(value.source)

@@ -1,0 +1,108 @@
+"""Rules for matrix products and attention, which sum over the units of an axis."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from workbench.execution.ops import Op, Value
+from workbench.editing.widths.axes import ONE, Axes, Axis, Graph, Role
+from workbench.editing.widths.layers import add_per_unit
+from workbench.editing.widths.rules import broadcast, positions, rule, shape
+
+
+@rule("matmul mm bmm mv dot vdot addmm baddbmm sparse_mm linalg_matmul")
+def _matmul(graph: Graph, op: Op) -> list[Axes]:
+    *added, left, right = op.operands
+    one, other = graph[left], graph[right]
+    rows, columns = one[-2:-1], other[-1:] if len(other) > 1 else ()
+    _contract(graph, [(left, one[-1], rows), (right, other[-2:][0], columns)])
+    batch = shape(op)[: len(shape(op)) - len(rows) - len(columns)]
+    axes = (*broadcast(graph, batch, [one[:-2], other[:-2]]), *rows, *columns)
+    if added and added[0] in graph.activations:
+        return [broadcast(graph, shape(op), [axes, graph[added[0]]])]
+    add_per_unit(graph, axes, bias=added[0] if added else None)
+    return [axes]
+
+
+def _contract(graph: Graph, factors: Sequence[tuple[Value, Axis, Axes]]) -> None:
+    """Each factor comes with the axis that is summed over, and those that only it has."""
+    for _, axis, _ in factors:
+        graph.tie(factors[0][1], axis)
+    weights = [factor for factor in factors if factor[0] not in graph.activations]
+    if len(weights) > 1:  # A bare vector is the one to start at zero, as in a spectral norm.
+        vectors = {axes[0] for _, axes in graph.tensors.values() if len(axes) == 1}
+        weights.sort(key=lambda factor: factor[1] in vectors)
+    if weights:
+        graph.roles.append((weights[-1][1], Role.READS))
+        graph.roles += [(axis, Role.WRITES) for _, axis, _ in weights[:-1]]
+        graph.roles += [(axis, Role.WRITES) for _, _, own in weights for axis in own]
+    else:
+        graph.meetings.append((factors[0][1], factors[-1][1], graph.path))
+
+
+@rule("grouped_mm")
+def _experts(graph: Graph, op: Op) -> list[Axes]:
+    left, right = op.args[:2]
+    (tokens, features), (_, reads, writes) = graph[left], graph[right]
+    _contract(graph, [(left, features, ()), (right, reads, (writes,))])
+    return [(tokens, writes)]
+
+
+@rule("outer")
+def _outer(graph: Graph, op: Op) -> list[Axes]:
+    return [tuple(graph[value][0] for value in op.operands)]
+
+
+@rule("tensordot")
+def _tensordot(graph: Graph, op: Op) -> list[Axes]:
+    sides = []
+    for value, dims in zip(op.args[:2], op.args[2:], strict=True):
+        summed = positions(dims, len(value.shape)) if dims else []
+        own = tuple(axis for at, axis in enumerate(graph[value]) if at not in summed)
+        sides.append((own, [(value, graph[value][at], own) for at in summed]))
+    for factors in zip(sides[0][1], sides[1][1], strict=True):
+        _contract(graph, factors)
+    return [sides[0][0] + sides[1][0]]
+
+
+@rule("einsum")
+def _einsum(graph: Graph, op: Op) -> list[Axes]:
+    inputs, arrow, output = op.args[0].replace(" ", "").partition("->")
+    if not arrow:
+        output = "..." * ("..." in inputs) + "".join(
+            sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
+        )
+    uses: dict[str, list[tuple[Value, Axis]]] = defaultdict(list)
+    for term, value in zip(inputs.split(","), op.operands, strict=True):
+        for label, axis in zip(_labels(term, len(value.shape)), graph[value], strict=True):
+            uses[label].append((value, axis))
+    labels = _labels(output, len(shape(op)))
+    for label in uses.keys() - labels:
+        own = [use[0] for kept in labels if len(use := uses[kept]) == 1]
+        if len(uses[label]) == 1:
+            graph.blend([uses[label][0][1]])
+        else:
+            _contract(graph, [(v, a, tuple(b for w, b in own if w is v)) for v, a in uses[label]])
+    pairs = zip(labels, shape(op), strict=True)
+    return [tuple(graph.joined(size, [axis for _, axis in uses[label]]) for label, size in pairs)]
+
+
+def _labels(term: str, rank: int) -> list[str]:
+    """One for each axis. Those of an ellipsis are numbered from its end."""
+    before, _, after = term.partition("...")
+    return [*before, *map(str, range(rank - len(before) - len(after), 0, -1)), *after]
+
+
+@rule("scaled_dot_product_attention")
+def _attention(graph: Graph, op: Op) -> list[Axes]:
+    query, key, value = (graph[operand] for operand in op.args[:3])
+    graph.tie_last(key[:-1], value[:-1])
+    graph.tie(query[-1], key[-1])
+    graph.meetings.append((query[-1], key[-1], graph.path))
+    graph.blend([key[-2], query[-1] if op.arg("scale") is None else ONE])
+    if op.arg("enable_gqa") and graph.sizes[query[-3]] > graph.sizes[key[-3]]:
+        each = graph.new(graph.sizes[query[-3]] // graph.sizes[key[-3]])
+        graph.product(query[-3], (key[-3], each), (each, key[-3]))
+    sides = [(*query[:-1], ONE), (*key[:-2], ONE, key[-2])]
+    sides += [graph[mask] for mask in op.operands[3:]]
+    scores = broadcast(graph, (*shape(op)[:-1], graph.sizes[key[-2]]), sides)
+    return [(*scores[:-1], value[-1])]

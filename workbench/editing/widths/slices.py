@@ -1,0 +1,191 @@
+"""Rules for the operations that join, cut or look up units."""
+
+from collections.abc import Sequence
+
+import torch
+
+from workbench.execution.ops import Op, Value
+from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
+from workbench.editing.widths.rules import broadcast, operand, pointwise, put, rule, shape
+
+
+@rule("cat concat concatenate")
+def _cat(graph: Graph, op: Op) -> list[Axes]:
+    sizes = shape(op)
+    at = op.arg("dim") % len(sizes)
+    operands = [graph[value] for value in op.operands if len(value.shape) == len(sizes)]
+    parts = [axes[at] for axes in operands]
+    whole = graph.new(sizes[at], *parts)
+    graph.sum(whole, parts, reversed(parts), even=False)
+    others = broadcast(graph, put(sizes, at), [put(axes, at) for axes in operands])
+    return [(*others[:at], whole, *others[at:])]
+
+
+@rule("stack")
+def _stack(graph: Graph, op: Op) -> list[Axes]:
+    at = op.arg("dim") % len(shape(op))
+    axes = broadcast(graph, op.operands[0].shape, [graph[value] for value in op.operands])
+    count = graph.new(len(op.operands))
+    graph.pin([count], "that size is the number of tensors that the row stacks")
+    return [(*axes[:at], count, *axes[at:])]
+
+
+@rule("chunk unsafe_chunk split unsafe_split split_with_sizes tensor_split")
+def _split(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    axes, at = operand(graph, op)
+    sizes = [value.shape[at] for value in op.outputs]
+    parts = [graph.new(size, axes[at]) for size in sizes]
+    even = len(set(sizes)) == 1
+    is_strict = even and op.name.endswith("chunk")
+    graph.sum(axes[at], parts, () if is_strict else reversed(parts), even)
+    return [put(axes, at, part) for part in parts]
+
+
+@rule("glu")
+def _glu(graph: Graph, op: Op) -> list[Axes]:
+    axes, at = operand(graph, op)
+    half = graph.new(shape(op)[at], axes[at])
+    graph.sum(axes[at], (half, half), (half,), even=False)
+    return [put(axes, at, half)]
+
+
+@rule("unbind")
+def _unbind(graph: Graph, op: Op) -> list[Axes]:
+    axes, at = operand(graph, op)
+    graph.pin([axes[at]], "that size is the number of tensors that the row unpacks")
+    return [put(axes, at)] * graph.sizes[axes[at]]
+
+
+@rule("select")
+def _select(graph: Graph, op: Op) -> list[Axes]:
+    axes, at = operand(graph, op)
+    _cut(graph, axes[at], op.arg("index"), ONE, is_open=False)
+    return [put(axes, at)]
+
+
+@rule("slice narrow")
+def _slice(graph: Graph, op: Op) -> list[Axes]:
+    axes, at = operand(graph, op)
+    whole, size = graph.sizes[axes[at]], shape(op)[at]
+    start, step = op.arg("start") or 0, op.arg("step", 1)
+    if size == whole:
+        return [axes]
+    part = graph.new(size, axes[at])
+    if step == 1:
+        _cut(graph, axes[at], start, part, is_open=(op.arg("end") or 0) > whole)
+    elif size * step == whole:
+        graph.product(axes[at], (part, graph.new(step)), (part,))
+    else:
+        graph.pin((axes[at], part), "it takes a slice of it in steps")
+    return [put(axes, at, part)]
+
+
+def _cut(graph: Graph, whole: Axis, start: int, part: Axis, *, is_open: bool) -> None:
+    size, total = graph.sizes[part], graph.sizes[whole]
+    offset = max(total + start, 0) if start < 0 else min(start, total)
+    before, after = graph.new(offset), graph.new(total - offset - size)
+    likeliest = before if start < 0 else part if is_open else after
+    parts = [axis for axis in (before, part, after) if graph.sizes[axis] or axis == likeliest]
+    # Halves are far more often `size // 2` than a number that happens to be half.
+    even = part != ONE and 2 * size == total and offset in (0, size)
+    if even:
+        parts = [axis for axis in parts if graph.sizes[axis]]
+    takers = [likeliest] if part == ONE else [likeliest, part, after, before]
+    graph.sum(whole, parts, [axis for axis in takers if axis in parts], even)
+
+
+@rule("pad constant_pad_nd")
+def _pad(graph: Graph, op: Op) -> list[Axes]:
+    axes, amounts = list(graph[op.operands[0]]), op.arg("pad")
+    for back, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        if left or right:
+            inner, axes[-back] = axes[-back], graph.new(shape(op)[-back], axes[-back])
+            if min(left, right) < 0:
+                graph.pin((inner, axes[-back]), "it crops that axis")
+            else:
+                parts = graph.new(left), inner, graph.new(right)
+                graph.sum(axes[-back], parts, (inner, parts[2]), even=False)
+    return [tuple(axes)]
+
+
+@rule("index_select gather take_along_dim topk")
+def _lookup(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    axes, at = operand(graph, op)
+    graph.blend([axes[at]])
+    result = put(axes, at, graph.free(shape(op)[at]))
+    if op.name == "index_select":
+        result = put(axes, at, *graph[op.operands[1]] or (ONE,))
+    elif op.name != "topk":
+        result = broadcast(graph, shape(op), [put(axes, at, ONE), graph[op.operands[1]]])
+    if op.name != "topk":
+        graph.pin([axes[at]], "it picks units from it by their numbers")
+    return [result] * len(op.outputs)
+
+
+@rule("index index_put")
+def _index(graph: Graph, op: Op) -> list[Axes]:
+    axes = graph[op.operands[0]]
+    mask = op.arg("indices")[0]
+    if (
+        op.name == "index_put"
+        and _is_mask(mask)
+        and mask.shape == shape(op)
+        and not op.arg("values").shape
+    ):
+        return [broadcast(graph, shape(op), [axes, graph[mask]])]  # As in `x[x < 0] = 0`.
+    taken: list[int] = []
+    at = 0
+    for index in op.arg("indices"):
+        width = len(index.shape) if _is_mask(index) else 1
+        if index is not None:
+            taken += range(at, at + width)
+            _pick(graph, op.operands[0], axes[at : at + width], index)
+        at += width
+    kept = [axis for at, axis in enumerate(axes) if at not in taken]
+    start = taken[0] if taken[-1] - taken[0] == len(taken) - 1 else 0
+    if op.name == "index_put":
+        graph.tie_last(kept[start:], graph[op.arg("values")])
+        return [axes]
+    picked = shape(op)[start : start + len(shape(op)) - len(kept)]
+    return [(*kept[:start], *map(graph.free, picked), *kept[start:])]
+
+
+def _pick(graph: Graph, whole: Value, axes: Axes, index: Value) -> None:
+    """Numbers that come from the data, as a detector's classes do, suit any size that has them."""
+    if not (graph.is_real and {whole, index} <= graph.activations):
+        graph.pin(axes, "it picks units from it by their numbers")
+        return
+    graph.ordered += axes
+    # What one index picks from must stay in step, as boxes do with their scores.
+    graph.tie_last(graph[index] if _is_mask(index) else graph.picked.setdefault(index, axes), axes)
+
+
+@rule("nonzero nonzero_numpy argwhere")
+def _positions(graph: Graph, op: Op) -> list[Axes]:
+    assert op.outputs
+    axes = graph[op.operands[0]]
+    graph.ordered += axes
+    if len(op.outputs[0].shape) == 1:
+        graph.picked.update(zip(op.outputs, zip(axes), strict=False))
+    return [tuple(map(graph.free, value.shape)) for value in op.outputs]
+
+
+@rule("where")
+def _where(graph: Graph, op: Op) -> Sequence[Axes] | None:
+    return _positions(graph, op) if len(op.args) == 1 else pointwise(graph, op)
+
+
+@rule("index_add index_copy scatter scatter_add scatter_reduce")
+def _scatter(graph: Graph, op: Op) -> list[Axes]:
+    axes, at = operand(graph, op)
+    graph.pin([axes[at]], "it puts units into it by their numbers")
+    for other in op.operands[1:]:
+        if len(other.shape) == len(axes):
+            graph.tie_last(put(axes, at), put(graph[other], at))
+    return [axes]
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.form.dtype in (torch.bool, torch.uint8)

@@ -1,0 +1,103 @@
+"""Compares a pass after an edit with what the ties predicted.
+
+A trace cannot tell a number in the code from `x.shape[1]`. Only running again shows which it was.
+"""
+
+from typing import NamedTuple
+
+from workbench.execution.ops import Op
+from workbench.analysis.trace import Trace
+from workbench.editing.widths.axes import Axis
+from workbench.editing.widths.layouts import asked_sizes
+from workbench.editing.widths.dependencies import Sizes, DependencyGraph
+from workbench.rows.options import format_shape
+
+
+class Gap(NamedTuple):
+    """The first place where a pass goes another way."""
+
+    # How far the edit got: the number of the pass, the operations that agreed, and all that ran.
+    progress: tuple[int, int, int]
+    path: str
+    # The sizes that the forward insisted on, by class.
+    found: dict[Axis, int]
+    cause: str
+    # Where the pass first took another branch, if that was before it failed.
+    fork: str | None = None
+
+
+def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) -> Gap | None:
+    """`number` says which of the ties' passes `after` repeats."""
+    before = ties.traces[number]
+    old, new = _steps(before), _steps(after)
+    ran = len(new) - bool(after.failure and after.failure.op)
+    agreed, fork = ran, None
+    for position, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was is now:
+            continue
+        if was.func is not now.func or was.path != now.path or was.outputs is None:
+            agreed, fork = position, now.path
+            break
+        found = _surprises(ties, sizes, was, now)
+        is_uneven = now.outputs is not None and len(now.outputs) != len(was.outputs)
+        if position >= before.certain and now.outputs is not None:
+            found, is_uneven = {a: size for a, size in found.items() if a in sizes}, False
+        if found or is_uneven:
+            cause = f"its {now.name} would give other sizes"
+            return Gap((number, position, position), now.path, found, cause)
+    progress = number, agreed, ran
+    if after.failure and not (before.failure and len(new) >= len(old)):
+        cause = after.failure.describe().partition(" To match")[0].rstrip(".")
+        return Gap(progress, after.failure.call.path, {}, cause.replace("It ", "it then ", 1), fork)
+    for was_result, result in zip(before.results, after.results, strict=False):
+        if before.way == "fake" and result.shape != ties.shape(ties[was_result], sizes):
+            return Gap(progress, "", {}, f"it would then return {format_shape(result.shape)}", fork)
+    return None
+
+
+def _surprises(ties: DependencyGraph, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
+    assert was.outputs is not None
+    asked = asked_sizes(now)
+    shapes = [asked] if asked else [value.shape for value in now.outputs or ()]
+    found: dict[Axis, int] = {}
+    for value, shape in zip(was.outputs, shapes, strict=False):
+        axes = ties[value]
+        if len(axes) == len(shape):
+            for axis, size in zip(axes, shape, strict=True):
+                root = ties.root(axis)
+                if size not in (-1, sizes.get(root, ties.sizes[root])):
+                    found.setdefault(root, size)
+        if found:
+            break  # A split's later parts only get what is left.
+    return found
+
+
+def rescaled(before: Trace, after: Trace) -> str | None:
+    """The first row that now computes with another number, as in `x / x.shape[-1] ** 0.5`."""
+    for was, now in zip(_steps(before), _steps(after), strict=False):
+        if was.func is not now.func:
+            break
+        # A lazy row draws its weights in the pass.
+        if was is not now and now.name != "uniform" and _numbers(was) != _numbers(now):
+            return now.path
+    return None
+
+
+def computes_alike(before: Trace, after: Trace) -> bool:
+    """Whether two passes run the same operations, with the same sizes, numbers and flags."""
+
+    def facts(op: Op) -> tuple[object, ...]:
+        constants = [a for a in (*op.args, *op.kwargs.values()) if type(a) in (bool, float, str)]
+        return op.func, [value.shape for value in op.outputs or ()], constants, _numbers(op)
+
+    return not after.failure and [*map(facts, _steps(before))] == [*map(facts, _steps(after))]
+
+
+def _numbers(op: Op) -> list[float]:
+    types = (int, float) if op.name in ("mul", "div", "add", "sub", "pow") else (float,)
+    return [arg for arg in (*op.args, *op.kwargs.values()) if type(arg) in types]
+
+
+def _steps(trace: Trace) -> list[Op]:
+    """Only `contiguous` comes and goes with the strides."""
+    return [op for op in trace.ops if op.name != "contiguous"]

@@ -1,1 +1,0 @@
-"""Reads a module as rows, builds rows into a module, edits a live one, and finds shapes."""

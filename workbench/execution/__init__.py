@@ -1,0 +1,1 @@
+"""Runs a model in isolation, with observers and patches."""

@@ -1,0 +1,107 @@
+"""A pass's autograd graph, which shows what a hand-written forward did, with each node's row."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.execution.observers import ModuleCall, Observer
+
+Node = Any
+
+# These move values about and leave them as they are. A last B is the start of "Backward".
+_MOVES = re.compile(
+    "(Unsafe)?View|Reshape|(Uns|S)queeze|Transpose|Permute|TB|Clone|Alias|ToCopy|Select|Slice"
+    "|Expand|AsStrided|IndexB|Unbind|Split|Stack|Cat"
+)
+
+
+class NodeOwners(Observer):
+    """Autograd numbers its nodes as it makes them, so a number tells which row was running."""
+
+    def __init__(self) -> None:
+        self._numbers: list[int] = [0]
+        self._paths: list[str | None] = [None]
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._note(call.path)
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        self._note(call.caller.path if call.caller else None)
+
+    def _note(self, path: str | None) -> None:
+        self._numbers.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+        self._paths.append(path)
+
+    @property
+    def now(self) -> str | None:
+        """The row whose own code is running, or None for code outside the model."""
+        return self._paths[-1]
+
+    def row_of(self, node: Node) -> str | None:
+        return self._paths[bisect_right(self._numbers, node._sequence_nr()) - 1]
+
+
+def name_of(node: Node) -> str:
+    """`log_softmax`, for `LogSoftmaxBackward0`."""
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def sources(node: Node) -> list[Node]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def is_move(node: Node) -> bool:
+    return bool(_MOVES.match(node.name()))
+
+
+def behind(node: Node, is_passed: Callable[[Node], bool] = is_move) -> Node:
+    """The node that made the values which this one has."""
+    while node is not None and is_passed(node) and sources(node):
+        node = sources(node)[0]
+    return node
+
+
+def walk(start: Node, goes_on: Callable[[Node], bool] = bool) -> Iterator[Node]:
+    """Backwards from a node, the nearest first."""
+    pending, seen = [start] if start else [], {start}
+    for node in pending:
+        yield node
+        for source in sources(node) if goes_on(node) else ():
+            if source not in seen:
+                seen.add(source)
+                pending.append(source)
+
+
+def weights_of(node: Node) -> list[Tensor]:
+    """The trainable parameters that it takes."""
+    leaves = (getattr(behind(source), "variable", None) for source in sources(node))
+    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+
+
+def last_stretch(start: Node) -> Iterator[Node]:
+    """The nodes from one back to the last that take parameters."""
+    return walk(start, lambda node: not weights_of(node))
+
+
+class Users:
+    def __init__(self, loss: Node) -> None:
+        self._direct: dict[Node, list[Node]] = defaultdict(list)
+        for node in walk(loss):
+            for source in sources(node):
+                self._direct[source].append(node)
+
+    def of(self, node: Node, is_passed: Callable[[Node], bool] = is_move) -> set[Node]:
+        """The nodes that compute something from its values."""
+        found, pending = set(), list(self._direct.get(node, ()))
+        for user in pending:
+            if is_passed(user):
+                pending += [next_one for next_one in self._direct[user] if next_one not in pending]
+            else:
+                found.add(user)
+        return found

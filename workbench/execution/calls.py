@@ -1,0 +1,120 @@
+"""Follows a forward pass from row to row."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.model import interrupts
+from workbench.model.nested import shape_of
+from workbench.execution.observers import Execution, ModuleCall, Observer, Site
+from workbench.model.read import children_of
+from workbench.execution.recurrent import portable_rnns
+from workbench.rows.extent import require_depth
+from workbench.rows.row import is_within, join
+
+# Where `Module.compile` puts what is called in the module's stead.
+_SLOT = "_compiled_call_impl"
+
+
+# By site or by path, a function from a row's output to the output that takes its place.
+Patches = Mapping[Site | str, Callable[[Any], Any]]
+
+
+def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The table's paths with their modules. A shared module's children are listed once."""
+    found: list[tuple[str, nn.Module]] = []
+    seen, waiting = set[int](), [("", model)]
+    while waiting:
+        found.append(row := waiting.pop())
+        path, module = row
+        if id(module) not in seen:
+            seen.add(id(module))
+            require_depth(path.count(".") + 1, path)
+            if module._modules:
+                children = reversed(children_of(module).items())
+                waiting += [(join(path, name), child) for name, child in children]
+    return found
+
+
+class Paths(dict[int, list[str]]):
+    """The paths of a model's rows, by the id of their module."""
+
+    def __init__(self, rows: Sequence[tuple[str, nn.Module]]) -> None:
+        self._counts: Counter[str] = Counter()
+        for path, module in rows:
+            self.setdefault(id(module), []).append(path)
+
+    def next_of(self, module: int, caller: str) -> str:
+        """A shared module's calls go in turn to its rows below the row that is calling."""
+        paths = self[module]
+        if len(paths) == 1:
+            return paths[0]
+        below = [path for path in paths if is_within(path, caller)]
+        path = min(below or paths, key=self._counts.__getitem__)
+        self._counts[path] += 1
+        return path
+
+
+class CallTracker:
+    """Tells observers of the calls of a model's modules during one pass, and applies patches."""
+
+    def __init__(
+        self,
+        rows: Sequence[tuple[str, nn.Module]],
+        execution: Execution,
+        observers: Sequence[Observer] = (),
+        patches: Patches | None = None,
+    ) -> None:
+        self._execution, self._observers, self._patches = execution, observers, patches
+        self._modules = list({id(module): module for _, module in rows}.values())
+        self._paths = Paths(rows)
+        self._counts: dict[str, int] = {}
+
+    @interrupts.held()
+    def forward(self) -> None:
+        """Call the model. Later calls, such as a checkpoint's recomputation, are not reported."""
+        execution = self._execution
+        # Without gradients, torch runs an attention layer as one operation that hides its rows.
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        # A pair of hooks on each module would cost twice the time.
+        slots = [(vars(module), vars(module).get(_SLOT)) for module in self._modules]
+        for module in self._modules:
+            vars(module)[_SLOT] = partial(self._call, module)
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(portable_rnns(self._modules))
+                for observer in self._observers:
+                    stack.enter_context(observer.around_forward(execution))
+                with interrupts.released():
+                    execution.output = execution.model(*execution.args, **execution.kwargs)
+        finally:
+            for attributes, compiled in slots:
+                if compiled is None:
+                    del attributes[_SLOT]
+                else:
+                    attributes[_SLOT] = compiled
+            torch.backends.mha.set_fastpath_enabled(fused)
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        stack = self._execution.stack
+        depth, caller = len(stack), stack[-1] if stack else None
+        path = self._paths.next_of(id(module), caller.path if caller else "")
+        number = self._counts[path] = self._counts.get(path, -1) + 1
+        call = ModuleCall(path, number, module, shape_of((*args, *kwargs.values())), caller)
+        for observer in self._observers:
+            if (known := observer.enter(call, args, kwargs)) is not None:
+                return known
+        stack.append(call)
+        output = module._call_impl(*args, **kwargs)
+        del stack[depth:]  # With any calls that ended in an error which the model caught.
+        if self._patches and (patch := self._patches.get(call.site, self._patches.get(path))):
+            output = patch(output)
+        for observer in self._observers:
+            observer.leave(call, output)
+        return output

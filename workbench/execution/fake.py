@@ -1,0 +1,152 @@
+"""Tensors without values, and what an operation would make of them.
+
+Torch's own FakeTensorMode takes as long as a small real pass. Here each distinct operation runs
+once on the meta device, and after that costs a lookup.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+from torch.utils.flop_counter import flop_registry
+
+from workbench.catalog.quiet import Quiet
+from workbench.execution.flops import own_flops
+
+aten = torch.ops.aten
+
+# Several times faster to test for than `is_lazy`.
+LAZY: tuple[type, ...] = (UninitializedBuffer, UninitializedParameter)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+# How the meta device says that it lacks values, or may have laid a tensor out another way.
+_NO_VERDICT = ("meta", "data-dependent", "data dependent", "stride")
+
+
+class NeedsValues(Exception):
+    """Only a real pass can tell how this goes on."""
+
+
+class TensorMeta(NamedTuple):
+    """All that there is to a fake tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        if type(tensor) in LAZY or tensor.is_nested:
+            return cls((), (), tensor.dtype)
+        if tensor.layout != torch.strided:
+            return cls(tuple(tensor.shape), (0,) * tensor.ndim, tensor.dtype)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+class Fake(Tensor):
+    """Unlike a meta tensor it names a real device, so a forward takes its usual branches."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, form: TensorMeta, device: torch.device) -> Self:
+        fake: Self = Tensor._make_wrapper_subclass(
+            cls, form.shape, form.stride, dtype=form.dtype, device=device
+        )
+        # A compiled extension that reads it gets an exception, and not a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        return fake
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        raise RuntimeError("This tensor has no values. It is left over from finding shapes.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"FakeTensor(size={tuple(self.shape)}, dtype={self.dtype})"
+
+
+class Outcome(NamedTuple):
+    """An operation's result, with a Form for each tensor, and what it cost."""
+
+    result: Any
+    flops: int
+    # Whether the result is the first operand itself, as for an operation in place.
+    is_operand: bool
+
+
+@lru_cache(maxsize=16384)
+def outcome(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Outcome:
+    """Arguments are Forms, tuples of arguments, and `(type, value)` for all else: 1 is not 1.0."""
+    operands = [_thaw(arg) for arg in args]
+    counter = _Flops()  # type: ignore[no-untyped-call]
+    try:
+        with counter:
+            if func in _RECURRENT:
+                result = _recur(func, operands)
+            else:
+                result = func(*operands, **{name: _thaw(value) for name, value in kwargs})
+    except Exception as error:
+        if isinstance(error, NotImplementedError) or any(
+            word in str(error).lower() for word in _NO_VERDICT
+        ):
+            raise NeedsValues from error
+        raise
+    is_operand = isinstance(result, Tensor) and bool(operands) and result is operands[0]
+    if is_operand and TensorMeta.of(result) != args[0]:
+        raise NeedsValues  # A fake tensor cannot change its shape in place.
+    flops = own_flops(func, operands, result) if func in _RECURRENT else counter.flops
+    return Outcome(_forms(result), flops or 0, is_operand)
+
+
+def _thaw(frozen: Any) -> Any:
+    if isinstance(frozen, TensorMeta):
+        return torch.empty_strided(frozen.shape, frozen.stride, dtype=frozen.dtype, device="meta")
+    if frozen and isinstance(frozen[0], type):
+        return torch.device("meta") if frozen[0] is torch.device else frozen[1]
+    return [_thaw(item) for item in frozen]
+
+
+def _forms(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return type(result)(map(_forms, result))
+    if isinstance(result, Tensor) and (result.is_nested or result.layout != torch.strided):
+        raise NeedsValues
+    return TensorMeta.of(result) if isinstance(result, Tensor) else result
+
+
+def _recur(func: Any, operands: Sequence[Any]) -> Any:
+    """The meta device would go through the steps one by one, and they are all alike."""
+    inputs, *others = operands
+    time = int(others[-1])  # batch_first
+    output, *states = func(inputs.narrow(time, 0, 1), *others)
+    steps = output.new_empty(inputs.shape[time], inputs.shape[1 - time], output.shape[-1])
+    return steps.transpose(0, time), *states
+
+
+class _Flops(Quiet):
+    """Applies torch's formulas, which are for the operations that others break down into."""
+
+    flops = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        formula = flop_registry.get(func.overloadpacket)
+        if formula is None and torch._C._dispatch_has_kernel_for_dispatch_key(
+            func.name(), _COMPOSITE
+        ):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func is aten.native_batch_norm.default:  # Its meta kernel takes milliseconds.
+            return torch.empty_like(args[0]), args[0].new_empty(0), args[0].new_empty(0)
+        result = func(*args, **kwargs)
+        if not formula:
+            self.flops += own_flops(func, args, result) or 0
+        else:
+            if args[0].dtype != args[1].dtype:
+                raise NeedsValues  # The meta device lets this pass, and real ones mostly do not.
+            self.flops += formula(*args, **kwargs, out_val=result)
+        return result

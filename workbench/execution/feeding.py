@@ -1,0 +1,108 @@
+"""Lines a batch up with what a model's `forward` takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.model.arguments import Inputs, arguments_of, example_of, inputs_of
+from workbench.model.nested import tensors_in
+from workbench.execution.losses import Loss, is_of_output_alone
+from workbench.execution.tokens import with_decoder_labels
+
+_TARGETS = ("targets", "target", "labels", "label", "y")
+
+
+def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
+    """A loader's batch as the model's example, and the target that is left for the loss."""
+    inputs = inputs_of(model)
+    if isinstance(example, Mapping) and not inputs.is_open:
+        example, target = _by_name(inputs, example, target)
+    elif is_annotations(target) and type(example) is tuple and _are_samples(inputs, example):
+        example = list(example)
+    elif type(example) is list and _has_masks(inputs, example):
+        example = tuple(example)
+    elif type(example) is tuple and isinstance(target, Tensor):
+        example, target = _by_place(inputs, example, target)
+    return with_target(model, example, target, loss)
+
+
+def with_target(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
+    """A target that only the model can judge goes among its inputs, as a detector's boxes do."""
+    if not is_annotations(target) or not (loss is None or is_of_output_alone(loss)):
+        return with_decoder_labels(model, example, target), target
+    names = inputs_of(model).names
+    if (name := next((name for name in _TARGETS if name in names[1:]), None)) is None:
+        return example, target
+    if isinstance(example, Mapping):
+        return {**example, name: list(target)}, None
+    given, named = arguments_of(example if isinstance(example, tuple) else (example,), model)
+    if len(given) == names.index(name):
+        return example_of((*given, list(target)), named), None
+    return dict(zip(names, given, strict=False)) | named | {name: list(target)}, None
+
+
+def has_targets(example: Any) -> bool:
+    """Whether the targets are among the inputs, as for a model that works out its own loss."""
+    if isinstance(example, Mapping):
+        return any(example.get(name) is not None for name in _TARGETS)
+    return type(example) is tuple and len(example) == 2 and is_annotations(example[1])
+
+
+def with_others_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The inputs by name, each sample with its neighbour's target. None if they hold no targets."""
+    names = inputs_of(model).names
+    named = dict(zip(names, args, strict=False)) | kwargs
+    for name in _TARGETS if len(args) <= len(names) else ():
+        if isinstance(target := named.get(name), Tensor) and target.ndim:
+            return named | {name: target.roll(1, 0)}
+        if is_annotations(target):
+            return named | {name: [*named[name][1:], named[name][0]]}
+    return None
+
+
+def is_annotations(target: Any) -> bool:
+    """Whether it has a dict for each sample."""
+    return _is_listed(target) and all(isinstance(item, Mapping) for item in target)
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 0
+
+
+def _are_samples(inputs: Inputs, example: tuple[Any, ...]) -> bool:
+    """`tuple(zip(*batch))`, the usual collation for detectors, gives a tuple of pictures."""
+    return len(inputs.names) < 2 or inputs.names[1] in _TARGETS
+
+
+def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
+    """torch's collation turns a sample's `(ids, mask)` into a list, which could be one input."""
+    return 1 < len(parts) <= len(inputs.names) and all(
+        ("mask" in name or "len" in name)
+        and isinstance(parts[0], Tensor)
+        and isinstance(part, Tensor)
+        and part.shape[:1] == parts[0].shape[:1]
+        and not part.is_floating_point()
+        for name, part in zip(inputs.names[1:], parts[1:], strict=False)
+    )
+
+
+def _by_place(inputs: Inputs, parts: tuple[Any, ...], last: Tensor) -> tuple[Any, Any]:
+    """What `forward` has no room for is for the loss, as in `TensorDataset(x, label, price)`."""
+    count = len(inputs.names)
+    spare = parts[count:]
+    if inputs.places is None or not spare or not all(isinstance(part, Tensor) for part in spare):
+        return parts, last
+    return parts[:count], (*spare, last)
+
+
+def _by_name(inputs: Inputs, batch: Mapping[str, Any], target: Any) -> tuple[Any, Any]:
+    known = {name: value for name, value in batch.items() if name in inputs.names}
+    if not known:
+        return (batch,) if len(inputs.required) == 1 else batch, target
+    others = {name: value for name, value in batch.items() if name not in known}
+    if target is None and len(named := others.keys() & _TARGETS) == 1:
+        target = others.pop(named.pop())
+    # While an input is lacking, a spare tensor may be that one misspelt, and must not go unnoticed.
+    is_whole = all(name in known or name in _TARGETS for name in inputs.names)
+    return known | {n: v for n, v in others.items() if not is_whole and tensors_in(v)}, target

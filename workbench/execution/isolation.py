@@ -1,0 +1,117 @@
+"""Lets a model run and leaves no trace: not in its tensors, attributes, hooks or random state."""
+
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from workbench.model import interrupts
+from workbench.execution.calls import module_paths
+from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
+from workbench.model.distributed import require_whole
+from workbench.execution.stand_ins import StandIns
+from workbench.model.lock import model_lock
+
+# Which tensors are copied. With "buffers" the parameters' stand-ins share their storage, and with
+# "none" there are no stand-ins. In both cases the caller must guard against writes.
+Copies = Literal["all", "buffers", "none"]
+
+_looking = ContextVar("looking", default=False)
+# Whether this thread is in a sandbox, whose passes are no part of any training.
+is_looking: Callable[[], bool] = _looking.get
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """A model while it is isolated. The modules are the same objects, with other tensors."""
+
+    rows: Sequence[tuple[str, nn.Module]]
+    # What the model held before, and will hold again.
+    contents: ModuleSnapshot
+    stand_ins: StandIns
+
+    @property
+    def model(self) -> nn.Module:
+        return self.rows[0][1]
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """The model's own tensor for a stand-in. Any other tensor is its own original."""
+        return self.stand_ins.originals.get(id(tensor), tensor)
+
+
+@contextmanager
+def isolate(
+    model: nn.Module | Sequence[tuple[str, nn.Module]], copies: Copies = "all", *others: Any
+) -> Iterator[Sandbox]:
+    """Undo all that happens to a model, to the `others` and to the global random generators.
+
+    The model may be given as its `module_paths`. `others` are such as a loss module or a batch.
+    """
+    rows = module_paths(model) if isinstance(model, nn.Module) else model
+    modules = [module for _, module in rows]
+    require_whole(modules)
+    given = tree_leaves(others)
+    with ExitStack() as stack:
+        stack.enter_context(model_lock())
+        stack.enter_context(interrupts.held())
+        stack.callback(_looking.reset, _looking.set(True))
+        stack.enter_context(torch.inference_mode(False))
+        # A batch's bare tensors are copied on their way into the model.
+        contents = ModuleSnapshot(modules, *(value for value in given if not isinstance(value, Tensor)))
+        reachable = contents.reachable
+        if copies == "none" and (hooks := _forward_hooks(modules)):
+            # What a hook would collect from fake tensors is of no use.
+            stack.callback(ModuleSnapshot((), *hooks).restore)
+        stack.callback(contents.restore)
+        replaced = [] if copies == "none" else reachable.tensors
+        stand_ins = StandIns(replaced, reachable.iterators, copy_parameters=copies == "all")
+        if replaced or reachable.iterators:
+            contents.replace_values(stand_ins)
+        devices = {t.device for t in (*reachable.tensors, *given) if isinstance(t, Tensor)}
+        stack.callback(random_state(devices))
+        if "torch._dynamo" in sys.modules:  # Compiled code would hide its rows from the caller.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(interrupts.released())
+        yield Sandbox(rows, contents, stand_ins)
+
+
+def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
+    registry = nn.modules.module
+    stores = [registry._global_forward_hooks, registry._global_forward_pre_hooks]
+    stores += [store for m in modules for store in (m._forward_hooks, m._forward_pre_hooks)]
+    return [hook for store in filter(None, stores) for hook in store.values()]
+
+
+def devices_of(modules: Iterable[nn.Module]) -> set[torch.device]:
+    return {tensor.device for tensor in stored_tensors(modules)}
+
+
+def random_state(devices: Iterable[torch.device]) -> Callable[[], None]:
+    """A function that puts the global generators back: Python's, NumPy's and torch's.
+
+    Of torch's, those are the CPU's and the given devices'.
+    """
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    cpu = torch.get_rng_state()
+    others = [
+        (backend := torch.get_device_module(device), backend.get_rng_state(device), device)
+        for device in devices
+        if device.type not in ("cpu", "meta")
+    ]
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for backend, state, device in others:
+            backend.set_rng_state(state, device)
+
+    return rewind

@@ -1,0 +1,72 @@
+"""The interface through which an analysis follows a pass."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from workbench.execution.recorder import Recorder
+
+
+class Site(NamedTuple):
+    """A place in a pass: a row, and which of its calls, counting from 0."""
+
+    path: str
+    call: int = 0
+
+
+class ModuleCall(NamedTuple):
+    """One call of a row. `input` is the shape of what it got, and `caller` the call around it."""
+
+    path: str
+    number: int
+    module: nn.Module
+    input: Any
+    caller: "ModuleCall | None"
+
+    @property
+    def site(self) -> Site:
+        return Site(self.path, self.number)
+
+
+@dataclass
+class Execution:
+    """One pass of a model. `run` fills it in as the pass goes on, and returns it."""
+
+    model: nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    # The calls under way, the outermost first. After an error, the last is where it arose.
+    stack: list[ModuleCall] = field(default_factory=list)
+    output: Any = None
+    loss: Tensor | None = None
+    # The copies that stood in for the model's parameters, by path, with their gradients.
+    parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+    # The operations of a pass on fake or shared tensors.
+    recorder: "Recorder | None" = None
+
+    @property
+    def running(self) -> str | None:
+        """The path of the row whose own code is running, if any is."""
+        return self.stack[-1].path if self.stack else None
+
+
+class Observer:
+    """Follows a pass. An analysis overrides the methods that it needs, and is given to `run`."""
+
+    def around_pass(self, execution: Execution) -> AbstractContextManager[Any]:
+        """A context around all of the pass: copying the inputs, forward, the loss and backward."""
+        return nullcontext()
+
+    def around_forward(self, execution: Execution) -> AbstractContextManager[Any]:
+        """A context around the model's call alone. The arguments are ready by then."""
+        return nullcontext()
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A row is about to run. Return a value to skip the row, and have that as its output."""
+        return None
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        """A row has returned. Later rows may overwrite the output in place, so copy what counts."""

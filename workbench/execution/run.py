@@ -1,0 +1,180 @@
+"""The one way to run a model: in isolation, with observers and patches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from workbench.memory import OutOfMemory
+from workbench.execution import autograd_graph
+from workbench.model import interrupts
+from workbench.model.arguments import Arguments
+from workbench.execution.bounds import bounds_checked
+from workbench.execution.calls import CallTracker, Patches
+from workbench.model.devices import as_tensors, call_arguments
+from workbench.execution.mismatch import explain
+from workbench.model.nested import differentiable, map_tensors, shape_of, tensors_in
+from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.recorder import FakeRecorder, RealRecorder
+from workbench.execution.isolation import Copies, Sandbox, isolate
+from workbench.errors import TableError, first_line
+
+Tensors = Literal["real", "shared", "fake"]
+Prepare = Callable[[Tensor], Tensor]
+Result = TypeVar("Result")
+
+
+class ForwardError(TableError):
+    """The model's own `error`, on the row of the `call` in which it arose."""
+
+    error: Exception
+    call: ModuleCall
+
+    @classmethod
+    def of(cls, error: Exception, call: ModuleCall) -> Self:
+        made = cls(
+            error.cause if isinstance(error, OutOfMemory) else explain(error, call), row=call.path
+        )
+        made.error, made.call = error, call
+        return made
+
+
+def run(
+    model: nn.Module | Sandbox,
+    example: Any,
+    *,
+    tensors: Tensors = "real",
+    loss: Callable[[Execution], Tensor] | None = None,
+    backward: bool = False,
+    autograd: bool = False,
+    prepare: Prepare | None = None,
+    observers: Sequence[Observer] = (),
+    patches: Patches | None = None,
+) -> Execution:
+    """Run a model on one batch, and leave it as it was.
+
+    Args:
+        model: A module, which is isolated for this pass. For several passes on the same copy of a
+            model, pass the `Sandbox` that `isolate` gives.
+        example: The batch, in any form that `call_arguments` takes.
+        tensors: "real" computes with a copy of the weights. "shared" saves that copy, and undoes
+            any write to them. "fake" computes only shapes. The last two record the operations.
+        loss: Gives the scalar to differentiate, once the execution has its output.
+        backward: Whether to differentiate the loss.
+        autograd: Whether to record autograd's graph even without `backward`.
+        prepare: Applied to each input tensor, for example to make it differentiable.
+        observers: They are told of the pass, and of each call of a row.
+        patches: By path or `Site`, a function that replaces a row's output.
+
+    Returns:
+        The inputs, the output, the loss, and the parameters' copies with their gradients.
+
+    Raises:
+        ForwardError: The model failed.
+    """
+    autograd, example = autograd or backward, as_tensors(example)
+    with ExitStack() as stack:
+        if isinstance(sandbox := model, nn.Module):
+            sandbox = stack.enter_context(isolate(sandbox, _copies(tensors, autograd), example))
+        execution = Execution(sandbox.model)
+        stack.enter_context(interrupts.held())
+        stack.enter_context(torch.set_grad_enabled(autograd))
+        if tensors != "real":
+            recorder = FakeRecorder if tensors == "fake" else RealRecorder
+            execution.recorder = recorder(execution, sandbox.stand_ins.originals)
+            for tensor in tensors_in(example):
+                execution.recorder.given(tensor)
+        for observer in observers:
+            stack.enter_context(observer.around_pass(execution))
+        with _recording(execution, autograd), _blaming(execution, example):
+            arguments = call_arguments(example, sandbox.model)
+            arguments = map_tensors(prepare, arguments) if prepare else arguments
+            execution.args, execution.kwargs = arguments
+            with bounds_checked(sandbox.model, indexing=True):
+                CallTracker(sandbox.rows, execution, observers, patches).forward()
+        with interrupts.released():
+            execution.loss = loss(execution) if loss else None
+            if backward:
+                assert execution.loss is not None
+                execution.parameters = dict(sandbox.model.named_parameters())
+                backpropagate(execution.loss, sandbox)
+    return execution
+
+
+def call_part(
+    rows: Sequence[tuple[str, nn.Module]], arguments: Arguments, observers: Sequence[Observer]
+) -> Any:
+    """Within a sandbox, call the first of some rows on these very arguments."""
+    execution = Execution(rows[0][1], *arguments)
+    CallTracker(rows, execution, observers).forward()
+    return execution.output
+
+
+def _copies(tensors: Tensors, autograd: bool) -> Copies:
+    if tensors == "real":
+        return "all"
+    # With autograd, a write to one of the model's own tensors would give it a history.
+    return "none" if tensors == "fake" and not autograd else "buffers"
+
+
+@contextmanager
+def _recording(execution: Execution, autograd: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if execution.recorder is not None:
+            if not autograd:
+                # Below autograd, linear, reshape and attention arrive whole. Inference mode would
+                # do that too, but leave tensors in a forward's caches that no training could use.
+                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+            stack.enter_context(execution.recorder)
+        yield
+
+
+@contextmanager
+def _blaming(execution: Execution, example: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TableError) and not execution.stack:
+            raise  # It is about the example, and not about a row.
+        root = ModuleCall("", 0, execution.model, shape_of(example), None)
+        raise ForwardError.of(error, execution.stack[-1] if execution.stack else root) from error
+
+
+def with_input_gradients(work: Callable[[Prepare], Result]) -> Result:
+    """Gives `work` what makes an input differentiable or, if the model objects, what does not."""
+    try:
+        return work(differentiable)
+    except TableError as error:
+        # The cause is torch's own error, which has no code.
+        if "requires_grad" not in str(error.__cause__).replace(" ", "_"):
+            raise
+    return work(lambda tensor: tensor)
+
+
+def backpropagate(loss: Tensor, sandbox: Sandbox, *inputs: Tensor) -> None:
+    """Fill in the `.grad` of the sandbox's tensors and of `inputs`, and of no other tensor.
+
+    `backward(inputs=...)` would do that, but reentrant checkpoints refuse it.
+    """
+    if not loss.requires_grad:
+        return
+    own = {*sandbox.stand_ins.originals, *map(id, (*sandbox.model.parameters(), *inputs))}
+    nodes = autograd_graph.walk(loss.grad_fn)
+    leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+    outside = [(leaf, leaf.grad) for leaf in leaves if id(leaf) not in own]
+    for leaf, _ in outside:
+        leaf.grad = None
+    try:
+        loss.backward()
+        for leaf, _ in outside:
+            # A loss function or a hook may hold one of the model's own parameters.
+            if (copy := sandbox.stand_ins(leaf)) is not leaf and leaf.grad is not None:
+                gradient = leaf.grad.to(copy)
+                copy.grad = gradient if copy.grad is None else copy.grad + gradient
+    except RuntimeError as error:
+        raise TableError(f"The backward pass fails: {first_line(error)}") from error
+    finally:
+        for leaf, gradient in outside:
+            leaf.grad = gradient

@@ -1,0 +1,112 @@
+"""Token targets for language models, which shift their labels or feed them to a decoder."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from workbench.model.arguments import arguments_of, inputs_of
+from workbench.execution.bounds import IGNORE_INDEX
+from workbench.model.devices import as_tensors
+from workbench.model.read import unwrap
+from workbench.execution.losses import Loss, is_tokens, loss_name
+
+_DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
+
+
+def with_labels(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
+    """The example and the target that give a language model the loss of its own `labels=`.
+
+    Without a `loss`, the target goes to the model as `labels`. For a short name or one of torch's
+    losses, it is shifted here. A function gets it unchanged, and so does every other model.
+    """
+    if not is_tokens(tokens := as_tensors(target)):
+        return example, target
+    if loss is None and (inputs := _named_inputs(model, example)) is not None:
+        ids = _input_ids(model, example)
+        is_shifted = ids is not None and _is_shifted(ids, tokens)
+        if (
+            _is_seq2seq(model)
+            or (_is_causal(model) and not is_shifted)
+            or (ids is not None and _repeats(ids, tokens, IGNORE_INDEX))
+        ):
+            return inputs | {"labels": tokens.long()}, None
+    example = with_decoder_labels(model, example, tokens)
+    if loss is None or loss_name(loss):
+        return example, next_tokens(model, example, tokens, loss)
+    return example, target
+
+
+def with_decoder_labels(model: nn.Module, example: Any, target: Any) -> Any:
+    """An encoder-decoder model needs the labels to run at all: they are its decoder's input."""
+    if not (is_tokens(target) and _is_seq2seq(model)):
+        return example
+    inputs = _named_inputs(model, example)
+    if inputs is None or any(inputs.get(name) is not None for name in _DECODER_INPUTS):
+        return example
+    return inputs | {"labels": target.long()}
+
+
+def next_tokens(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Any:
+    """A target that repeats a causal model's input, shifted so that each position has the next."""
+    ignored = getattr(loss, "ignore_index", IGNORE_INDEX)
+    if not (is_tokens(target) and isinstance(ignored, int)):
+        return target
+    ids = _input_ids(model, example)
+    if ids is None or not _repeats(ids, target, ignored):
+        return target
+    # The language model may be inside the user's own module, which returns its logits.
+    if not any(map(_is_causal, model.modules())) or any(map(_is_seq2seq, model.modules())):
+        return target
+    return F.pad(target[:, 1:].long(), (0, 1), value=ignored)
+
+
+def _generates(module: nn.Module) -> bool:
+    """Whether it is one of transformers' language models, or peft's wrapper of one."""
+    can_generate = getattr(unwrap(module), "can_generate", None)
+    return callable(can_generate) and bool(can_generate())
+
+
+def _is_seq2seq(module: nn.Module) -> bool:
+    config = getattr(unwrap(module), "config", None)
+    return bool(getattr(config, "is_encoder_decoder", False)) and _generates(module)
+
+
+def _is_causal(module: nn.Module) -> bool:
+    return _generates(module) and not _is_seq2seq(module)
+
+
+def _named_inputs(model: nn.Module, example: Any) -> dict[str, Any] | None:
+    """The example by name, or None if `forward` takes no `labels`."""
+    names = inputs_of(model).names
+    if not names and _generates(model):  # peft's plain wrapper passes on *args and **kwargs.
+        inner = (module for module in model.modules() if hasattr(type(module), "can_generate"))
+        names = inputs_of(next(inner, model)).names
+    args, kwargs = arguments_of(example, model)
+    if "labels" not in names[len(args) :]:
+        return None
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _input_ids(model: nn.Module, example: Any) -> Tensor | None:
+    args, kwargs = arguments_of(example, model)
+    name = next(iter(inputs_of(model).names), "input_ids")
+    ids = as_tensors(args[0] if args else kwargs.get(name))
+    return ids if is_tokens(ids) else None
+
+
+def _repeats(ids: Tensor, target: Tensor, ignored: int) -> bool:
+    """Whether the target is the input itself, apart from ignored positions."""
+    if ids.shape != target.shape:
+        return False
+    is_same, is_ignored = ids.to(target.device) == target, target == ignored
+    return bool((is_same | is_ignored).all() and not is_ignored.all())
+
+
+def _is_shifted(ids: Tensor, target: Tensor) -> bool:
+    """Whether most of the target is the input's next token. Padding may differ between the two."""
+    if ids.shape != target.shape:
+        return False
+    ids, counted = ids.to(target.device), target[:, :-1] != IGNORE_INDEX
+    following, same = ((target[:, :-1] == part).sum() for part in (ids[:, 1:], ids[:, :-1]))
+    return bool(following > same and 2 * following > counted.sum())

@@ -1,0 +1,115 @@
+"""Refuses what would not fit. Linux grants any request, and kills the process that then uses it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from workbench.catalog.quiet import Quiet
+from workbench.errors import TableError
+
+CPU = torch.device("cpu")
+# Less than this is not worth asking the system about.
+_SMALL = 2**26
+# A control group's limit, its use, and the part of that which is only cached files.
+_GROUPS = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+# Only CUDA's caching allocator has an error class. These are the words of the CPU's allocator on
+# Unix and on Windows, of MPS, of C++ itself, and of CUDA's driver and libraries.
+_OUT_OF_MEMORY = re.compile(
+    "can't allocate memory|not enough memory|out of memory|Invalid buffer size"
+    "|Insufficient Memory|bad[_ ]alloc|_STATUS_ALLOC_FAILED"
+)
+
+
+class OutOfMemory(TableError):
+    pass
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python or torch raised the error because an allocation failed, on any device."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    """In bytes, as if a meta tensor had values."""
+    dense = (t for t in tensors if not is_lazy(t) and t.layout is torch.strided)
+    return sum(tensor.numel() * tensor.itemsize for tensor in dense)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.0f} PB"
+
+
+def require_memory(
+    size: int, device: torch.device | None, what: str, fix: str = "Is a size mistyped?"
+) -> None:
+    """`what` begins the sentence that goes on "… 3 GB of memory"."""
+    device = device or CPU
+    if size > _SMALL and device.type != "meta" and size > (free := free_memory(device)):
+        where = f" on {device}" * (device != CPU)
+        raise OutOfMemory(
+            f"{what} {format_bytes(size)} of memory, and {format_bytes(free)} is free{where}. {fix}"
+        )
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    import psutil
+
+    limits = [psutil.virtual_memory().available, *_room_in_groups()]
+    if psutil.LINUX:
+        used = (process := psutil.Process()).memory_info()
+        for name, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(name)[0]) != psutil.RLIM_INFINITY:
+                limits.append(limit - size)
+    return max(min(limits), 0)
+
+
+def _room_in_groups(root: Path = Path("/")) -> Iterator[int]:
+    """In a container or a cluster's job, psutil still speaks of the whole machine."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        for above in (Path(group), *Path(group).parents) if controller in _GROUPS else ():
+            folder = root / "sys/fs/cgroup" / controller / above.relative_to("/")
+            limit, use, cached = _GROUPS[controller]
+            with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
+                room = int((folder / limit).read_text()) - int((folder / use).read_text())
+                parts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield room + sum(int(parts.get(name, 0)) for name in cached)
+
+
+class AllocationGuard(Quiet):
+    """Checks each tensor of a constructor that cannot be tried on the meta device."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._name = name
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("device") and not any(isinstance(arg, Tensor) for arg in args):
+            with suppress(NotImplementedError):
+                blank = func(*args, **kwargs | {"device": torch.device("meta")})
+                require_memory(size_of([blank]), kwargs["device"], f"A tensor of {self._name} needs")
+        return func(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Reads a module into rows, and builds one from rows."""

@@ -1,0 +1,100 @@
+"""What a model's `forward` takes, and an example as the arguments for it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from workbench.model.read import unwrap
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Inputs(NamedTuple):
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    # How many it takes by position. None if it has *args.
+    places: int | None
+    # Whether it has *args or **kwargs, and so may take more than it names.
+    is_open: bool
+
+
+def arguments_of(example: Any, model: nn.Module) -> Arguments:
+    """An example as positional and keyword arguments."""
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if not isinstance(example, tuple | list) or isinstance(example, PackedSequence):
+        return (example,), {}
+    inputs, kwargs = inputs_of(model), {}
+    args = example if isinstance(example, tuple) else (example,)
+    if len(args) == 2 and _is_call(inputs, *args):
+        return tuple(args[0]), dict(args[1])
+    if len(args) > 1 and _are_keywords(inputs, args):
+        args, kwargs = args[:-1], dict(args[-1])
+    if len(args) == 1 and _is_packed(inputs, args[0], kwargs):
+        args = tuple(args[0])
+    if inputs.places is not None and inputs.places < len(args) <= len(inputs.names):
+        by_name = zip(inputs.names[inputs.places :], args[inputs.places :], strict=False)
+        if not (named := dict(by_name)).keys() & kwargs:
+            args, kwargs = args[: inputs.places], named | kwargs
+    return tuple(args), kwargs
+
+
+def example_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The reverse of `arguments_of`."""
+    return (*args, kwargs) if args and kwargs else args or kwargs
+
+
+def _are_keywords(inputs: Inputs, args: tuple[Any, ...]) -> bool:
+    """Whether the last is a dict of keyword arguments, and not an input that is a dict."""
+    at, last = len(args) - 1, args[-1]
+    if not isinstance(last, Mapping):
+        return False
+    if inputs.places is not None and at >= inputs.places:
+        return all(isinstance(name, str) for name in last)
+    return bool(last) and set(inputs.required[at:]) <= last.keys() <= set(inputs.names[at:])
+
+
+def _is_call(inputs: Inputs, args: Any, kwargs: Any) -> bool:
+    """Whether a pair is `(args, kwargs)`, and not two inputs."""
+    if type(args) is not tuple or not isinstance(kwargs, Mapping):
+        return False
+    is_named = bool(kwargs) and kwargs.keys() <= set(inputs.names[len(args) :])
+    return is_named and (len(args) == 1 or _is_packed(inputs, args, kwargs))
+
+
+def _is_packed(inputs: Inputs, value: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a lone argument must hold several, as a loader's list of a sample's inputs does."""
+    lacking = sum(name not in kwargs for name in inputs.required)
+    return type(value) in (tuple, list) and 1 < lacking <= len(value) <= len(inputs.names)
+
+
+def inputs_of(model: nn.Module) -> Inputs:
+    forward = unwrap(model).forward
+    if inspect.ismethod(forward):
+        return _of_method(forward.__func__)
+    return _read(forward, 0)
+
+
+@lru_cache(maxsize=64)
+def _of_method(function: Callable[..., Any]) -> Inputs:
+    return _read(function, 1)
+
+
+def _read(function: Callable[..., Any], skipped: int) -> Inputs:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return Inputs((), (), None, True)
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    is_endless = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    return Inputs(
+        tuple(p.name for p in named[skipped:]),
+        tuple(p.name for p in named[skipped:] if p.default is Parameter.empty),
+        None if is_endless else sum(p.kind is not p.KEYWORD_ONLY for p in named[skipped:]),
+        len(named) < len(parameters),
+    )

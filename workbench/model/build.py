@@ -1,0 +1,361 @@
+"""Builds rows into a new module."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import proxy
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from workbench.catalog.chain import AnyNames
+from workbench.catalog.kind import Kind
+from workbench.memory import AllocationGuard
+from workbench.catalog.registry import KINDS
+from workbench.catalog.slots import Slotted
+from workbench.model import interrupts
+from workbench.model import memory_estimate
+from workbench.model import dynamic_classes
+from workbench.model import weights
+from workbench.model.attributes import Memo, copy_attributes
+from workbench.model.save_guard import rebind_guard
+from workbench.model.decode import Decoder, require_trust
+from workbench.model.devices import Placement, placement_of
+from workbench.model.forward_source import require_usable
+from workbench.model.fresh_tensors import Owners
+from workbench.model.implied import require_agreement
+from workbench.model.nested import is_real_or_complex
+from workbench.model.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES, empty_hook_stores
+from workbench.model.resolve import Resolver
+from workbench.model.memory_estimate import Need
+from workbench.model.transient import transient
+from workbench.model.trust import Trust
+from workbench.errors import TableError, blame, first_line, suggest
+from workbench.rows.notes import attach_notes
+from workbench.rows.row import SHARED, Row, ancestors, join, walk
+
+
+def prepare(
+    root: Row, trust: Trust, stored: Mapping[str, Tensor] | None = None, *, refill: bool = True
+) -> tuple[Row, Decoder]:
+    """Resolved rows that ask for no more trust than they have, and the decoder of their text."""
+    decoder = Decoder(root, replace(trust, classes=dict(trust.classes)), stored)
+    root = Resolver(decoder, refill=refill).resolve(root)
+    require_trust(root, decoder.trust)
+    for path, _, row in walk(root):
+        if before := row.options.get("@named"):
+            with blame(path):
+                cls = decoder.trust.for_row(row).find_class(row.module)
+                require_usable(cls, path, before, row.children)
+    return root, decoder
+
+
+class Builder:
+    """Makes one model from prepared rows. Tensors go to `placement`, or stay where they are."""
+
+    def __init__(
+        self, decoder: Decoder, placement: Placement, *, strict: bool, copy: bool = True
+    ) -> None:
+        self._decoder = decoder
+        # Weakly, or the two would keep the model until a garbage collection.
+        self._decoder.part = partial(type(self)._part, proxy(self))
+        self._placement = placement
+        self._strict = strict
+        self._copy = copy
+        # Fresh tensors go where the last tensors before them are.
+        self._nearby = Placement()
+        self._owners = Owners()
+        self._modules: dict[str, nn.Module] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._memo: Memo = {}
+        self._blanks: dict[Row, nn.Module] = {}
+        self._unfinished: list[tuple[str, Row, nn.Module, dict[str, Any]]] = []
+        self.resized: list[str] = []
+        self.fresh: list[str] = []
+
+    def build(self, root: Row) -> nn.Module:
+        self._nearby = placement_of(t for _, _, row in walk(root) for t in row.tensors.values())
+        memory_estimate.require(root, self._needs)
+        model = self._subtree(root, "", parent_training=True)
+        self._finish()
+        attach_notes(root, self._modules)
+        return model
+
+    def _blank(self, row: Row) -> nn.Module:
+        """Once, for the reckoning of memory and then for the row itself."""
+        if row not in self._blanks:
+            self._blanks[row] = KINDS[row.module].blank(row.plain_options)
+        return self._blanks[row]
+
+    def _needs(self, row: Row) -> Iterator[Need]:
+        home = self._placement.over(self._nearby)
+        yield from memory_estimate.for_copies(row, self._placement, copy=self._copy)
+        if row.module in KINDS:
+            yield from memory_estimate.for_fresh(row, self._blank(row), home)
+
+    def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
+        interrupts.deliver()
+        with blame(path):
+            if row.module == SHARED:
+                module = self._shared(row)
+                if any(self._modules[above] is module for above in ancestors(path)):
+                    raise TableError("It cannot share a row that holds it.", column="options")
+                return module
+            training = row.options.get("@training", parent_training)
+            module = self._modules[path] = self._module(row, path, training)
+            children = {
+                c.name: self._subtree(c, join(path, c.name), training) for c in row.children
+            }
+            self._adopt(module, row, children)
+        return module
+
+    def _module(self, row: Row, path: str, training: bool) -> nn.Module:
+        """The row's own module, still without the children that the table lists."""
+        self._nearby = placement_of(row.tensors.values()).over(self._nearby)
+        module, attributes = self._make(row, path)
+        # Listing modules hashes them, which may take the attributes that a restored one lacks yet.
+        for part in module.modules() if module._modules else [module]:
+            vars(part)["training"] = training
+        if row.name and not path:
+            attributes[ROOT_NAME] = row.name
+        self._unfinished.append((path, row, module, attributes))
+        self._remember(row, module)
+        return module
+
+    def _remember(self, row: Row, module: nn.Module) -> None:
+        if (original := row.replaces if row.live is None else row.live) is not None:
+            self._memo[id(original)] = module
+            for name, store in empty_hook_stores(original).items():
+                self._memo[id(store)] = vars(module)[name]
+
+    def _adopt(self, module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
+        kind = KINDS.get(row.module)
+        require_free_names(type(module), vars(module), row, children)
+        for name in children.keys() & {k for k, value in vars(module).items() if value is None}:
+            del vars(module)[name]
+        if kind:
+            module._modules.clear()
+        module._modules.update(children)
+        if kind and kind.derive:
+            vars(module).update(kind.derive(children, module._parameters))
+        if kind and kind.wire:
+            vars(module).update(kind.wire(row))
+        if kind and kind.implied:
+            require_agreement(kind, row, module)
+        if self._strict and isinstance(module, Slotted):
+            module.filled()
+
+    def _finish(self) -> None:
+        """Attributes may refer to any module or tensor, so they wait until all of those exist."""
+        unpickled = []
+        for path, row, module, attributes in self._unfinished:
+            with blame(path):
+                self._remember(row, module)
+                left_out = transient(None if row.module in KINDS else row.live)
+                if left_out.needs_setstate or row.options.get("@setstate"):
+                    unpickled.append((path, module))
+                attributes = left_out.removed_from(attributes)
+                wanted = {k: v for k, v in attributes.items() if module._modules.get(k) is None}
+                vars(module).update(self._values(wanted, row))
+                _add_hooks(module, self._values(row.options.get("@hooks", {}), row))
+                if row.module not in KINDS and row.is_restored:
+                    dynamic_classes.revive(module)
+                    rebind_guard(module)
+        for path, module in reversed(unpickled):
+            with blame(path):
+                _set_state(module)
+        self._unfinished.clear()
+
+    def _values(self, values: Mapping[str, Any], row: Row) -> dict[str, Any]:
+        if row.cls is None:
+            return {name: self._decoder.decode(value, row) for name, value in values.items()}
+        return copy_attributes(values, self._memo)
+
+    def _make(self, row: Row, path: str) -> tuple[nn.Module, dict[str, Any]]:
+        """A module with its tensors, and the attributes that it is still to be given."""
+        if kind := KINDS.get(row.module):
+            module, added = self._make_kind(kind, row, path), row.options.get("@attributes", {})
+            # What a user's constructor derives from its options is stale once those are edited.
+            stale = vars(module) if kind.unchecked and row.has_new_options else ()
+            return module, {name: value for name, value in added.items() if name not in stale}
+        cls = row.cls or self._decoder.trust.for_row(row).find_class(row.module)
+        if row.is_restored:
+            return self._restore(cls, row, path), row.plain_options
+        return self._construct(cls, row, path), {}
+
+    def _make_kind(self, kind: Kind, row: Row, path: str) -> nn.Module:
+        module = self._blank(row)
+        del self._blanks[row]  # A spec may have the same row in two places.
+        if kind.implied:
+            self._owners.add(path, kind, row, module)
+        fit = weights.fit(kind, row, module, strict=self._strict)
+        home = self._placement.over(self._nearby)
+        if (fit.missing or fit.misfits) and home.device != torch.device("meta"):
+            module = self._owners.construct(path, kind, row, module)
+        if kind.variants:
+            module.__class__ = self._class_of(kind, row, path)
+        for name, made in weights.own_tensors(module).items():
+            if name in row.options.get("@attributes", {}):
+                delattr(module, name)
+            elif name in fit.misfits:
+                self.resized.append(join(path, name))
+                resized = weights.carried(kind, row, name, fit.misfits[name], home.move(made))
+                self._store(module, row, path, name, resized)
+            elif name in fit.missing:
+                tied = self._tied(row, name, None)
+                if name == "bias" and "weight" in row.tensors:
+                    made = torch.zeros_like(made)  # What the row computes stays.
+                self.fresh += [join(path, name)] * (tied is None)
+                self._store(module, row, path, name, home.move(made) if tied is None else tied)
+        self._store_given(module, row, path, fit.given)
+        return module
+
+    def _class_of(self, kind: Kind, row: Row, path: str) -> type[nn.Module]:
+        if kind.choose_class:
+            return kind.choose_class(row)
+        part = self._owners.find(path, lambda part: type(part) in kind.variants, real=False)
+        return row.cls or (kind.cls if part is None else type(part))
+
+    def _restore(self, cls: type[nn.Module], row: Row, path: str) -> nn.Module:
+        """A foreign module, from its attributes and without its constructor."""
+        if row.args:
+            cause = f"The options of {cls.__name__} are its attributes, so each needs its name."
+            raise TableError(cause, column="options")
+        if weights.lost_tensors(row):
+            made = self._owners.find(path, lambda part: type(part) is cls, real=True)
+            if made is not None:
+                home = self._placement.over(self._nearby)
+                tensors = {name: home.move(t) for name, t in weights.own_tensors(made).items()}
+                parms = {name: tensors.pop(name) for name in made._parameters if name in tensors}
+                row = replace(row, parms=parms, buffers=tensors)
+        weights.require_tensors(row)
+        module = dynamic_classes.instantiate(cls)
+        self._store_given(module, row, path, row.tensors)
+        for name, column in row.options.get("@none", {}).items():
+            vars(module)[STORES.get(str(column), "_modules")].setdefault(name, None)
+        return module
+
+    def _construct(self, cls: type[nn.Module], row: Row, path: str) -> nn.Module:
+        """A class that the user has newly typed: its options are the constructor's arguments."""
+        args, named = self._decoder.decode((row.args, row.plain_options), row)
+        try:
+            with AllocationGuard(cls.__name__), interrupts.released():
+                module = cls(*args, **named)
+        except TableError:
+            raise
+        except Exception as error:
+            cause = f"{cls.__name__} cannot be built: {first_line(error)}"
+            raise TableError(cause, column="options") from error
+        home = self._placement.over(self._nearby)
+        self.fresh += [join(path, name) for name, _ in module.named_parameters()]
+        return module.to(device=home.device, dtype=home.dtype)
+
+    def _store_given(
+        self, module: nn.Module, row: Row, path: str, given: Mapping[str, Tensor]
+    ) -> None:
+        for name, tensor in given.items():
+            tied = self._tied(row, name, tensor)
+            carried = self._carry(row, name) if tied is None else tied
+            self._memo[id(tensor)] = self._store(module, row, path, name, carried)
+
+    def _carry(self, row: Row, name: str) -> Tensor:
+        return self._placement.move(row.tensors[name], copy=self._copy)
+
+    def _store(self, module: nn.Module, row: Row, path: str, name: str, tensor: Tensor) -> Tensor:
+        if name in (row.parms or {}) or name in module._parameters:
+            if not isinstance(tensor, nn.Parameter):
+                tensor = nn.Parameter(tensor, requires_grad=is_trainable(row, name, tensor))
+            if name in module._parameters:
+                setattr(module, name, tensor)  # Recurrent layers list their weights a second time.
+            else:
+                module._parameters[name] = tensor
+        else:
+            module._buffers[name] = tensor
+            if name in row.options.get("@nonpersistent", ()):
+                module._non_persistent_buffers_set.add(name)
+        self._tensors[join(path, name)] = tensor
+        return tensor
+
+    def _part(self, path: str, tensor: str | None) -> Any:
+        """An earlier row's module, or one of its tensors."""
+        if tensor is None:
+            return self._modules[path]
+        stored = self._tensors.get(join(path, tensor))
+        return weights.own_tensors(self._modules[path])[tensor] if stored is None else stored
+
+    def _tied(self, row: Row, name: str, tensor: Tensor | None) -> Tensor | None:
+        """The earlier tensor that `@tied` says this one is, if there is one."""
+        target = row.options.get("@tied", {}).get(name)
+        if target is None:
+            return None
+        # Paths shift when rows move, so a tie that was read from a model goes by identity.
+        as_read = row.cls and row.origin and row.origin.options.get("@tied", {}).get(name) == target
+        if tensor is not None and as_read:
+            tied: Tensor | None = self._memo.get(id(tensor))
+            return tied
+        path, _, key = str(target).rpartition(".")
+        try:
+            found: Tensor = self._part(path, key)
+        except KeyError:
+            cause = f"@tied names {target!r}, which no earlier row has."
+            raise TableError(cause, column="options") from None
+        return found
+
+    def _shared(self, row: Row) -> nn.Module:
+        target = row.options["path"]
+        if row.origin and row.origin.options["path"] == target and id(row.live) in self._memo:
+            module: nn.Module = self._memo[id(row.live)]
+            return module
+        if target not in self._modules:
+            cause = f"It shares {target!r}, which is no earlier row{suggest(target, self._modules)}"
+            raise TableError(cause, column="options")
+        return self._modules[target]
+
+
+def is_trainable(row: Row, name: str, tensor: Tensor) -> bool:
+    frozen, parms = row.options.get("@frozen", ()), row.parms or {}
+    joins_frozen = bool(parms) and name not in parms and all(other in frozen for other in parms)
+    return is_real_or_complex(tensor) and name not in frozen and not joins_frozen
+
+
+def require_free_names(
+    cls: type[nn.Module], attributes: Mapping[str, Any], row: Row, children: Mapping[str, Any]
+) -> None:
+    """An attribute that is None is a free slot, such as a ResNet block's `downsample`."""
+    if issubclass(cls, AnyNames):
+        return
+    known = row.origin.children if row.origin else ()
+    options = {} if row.module in KINDS else row.options
+    for name in children:
+        taken = attributes.get(name) is not None or options.get(name) is not None
+        # A file's rows may shadow what their class says, as its constructor made them do.
+        shadows = hasattr(cls, name) and (row.module in KINDS or row.origin is not None)
+        if (taken or shadows or name in row.tensors) and name not in known:
+            cause = f"A child cannot be named {name!r}: {cls.__name__} uses that name."
+            raise TableError(cause, column="name")
+
+
+def _set_state(module: nn.Module) -> None:
+    try:
+        module.__setstate__(dict(vars(module)))
+    except Exception as error:  # The attributes may have been edited into anything.
+        raise TableError(f"Its __setstate__ fails: {first_line(error)}") from error
+
+
+def _add_hooks(module: nn.Module, hooks: Mapping[str, Any]) -> None:
+    for name, store in hooks.items():
+        if name not in HOOK_ATTRIBUTES:
+            raise TableError(f"A module keeps no hooks under {name!r}.", column="options")
+        if not isinstance(store, dict):
+            vars(module)[name] = store
+            continue
+        # A hook that is registered later must not get the id of one from another process.
+        RemovableHandle.next_id = max(RemovableHandle.next_id, max(store, default=0) + 1)
+        # Handles refer to the very dict, so the one that has any takes in the other's hooks.
+        if vars(module)[name] or not isinstance(store, OrderedDict):
+            vars(module)[name].update(store)
+        else:
+            vars(module)[name] = store

@@ -1,0 +1,105 @@
+"""Refuses to change an attribute of a foreign row that only its constructor went by.
+
+The constructor is not called again, so the table would say one thing and the model do another.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from workbench import conventions
+from workbench.catalog.registry import KINDS
+from workbench.model.derived_sizes import measure
+from workbench.model.forward_source import constructor_uses, mentions, other_methods_use
+from workbench.errors import TableError
+from workbench.rows.options import format_options, is_literal, same
+from workbench.rows.row import Row, walk
+
+
+def require_effect(row: Row, path: str) -> None:
+    """`row` is a foreign row that was read from a live module."""
+    assert row.origin
+    assert row.cls
+    before = row.origin.options
+    for name, new in row.plain_options.items():
+        old = before.get(name, new)
+        if same(old, new) or mentions(row.cls, name) or _has_changed_below(row):
+            continue
+        holders = list(_holders(row, path, old))
+        is_used = constructor_uses(row.cls, name)
+        if _is_size(row, old) or holders:
+            is_label = is_used or conventions.is_width(name)
+        else:
+            is_label = is_used and not other_methods_use(row.cls, name)
+        if is_label and not _is_catching_up(row, name, old, new):
+            cause = (
+                f"Only the constructor of {row.cls.__name__} goes by {name}, so "
+                f"{format_options({name: new})} would change nothing in the model. "
+            )
+            advice = _advice(row, path, name, old, new, holders)
+            raise TableError(cause + advice, row=path, column="options")
+
+
+def _has_changed_below(row: Row) -> bool:
+    """Whether the same edit, such as an assigned table, changes what the constructor made."""
+    for _, depth, part in walk(row):
+        origin = part.origin
+        if origin is None or (depth and part.has_new_options):
+            return True
+        names = tuple(child.name for child in part.children)
+        tensors = {name: id(tensor) for name, tensor in part.tensors.items()}
+        if names != origin.children or (tensors and tensors != origin.tensor_ids):
+            return True
+    return False
+
+
+def _is_catching_up(row: Row, name: str, old: Any, new: Any) -> bool:
+    """Whether the rows below have been changed already, and the attribute is to say so."""
+    if row.live is not None and measure(row.live, name) == new:
+        return True
+    if type(new) is not int:
+        return any(_holders(row, "", new))
+    has_new, has_old = (_is_size(row, n) or any(_holders(row, "", n)) for n in (new, old))
+    return has_new and not has_old
+
+
+def _is_size(row: Row, value: Any) -> bool:
+    tensors = (tensor for _, _, part in walk(row) for tensor in part.tensors.values())
+    return type(value) is int and any(not is_lazy(t) and value in t.shape for t in tensors)
+
+
+def _holders(row: Row, path: str, value: Any) -> Iterator[tuple[str, str | None]]:
+    """The rows below that have the value, with the option, or with None as their length."""
+    if not is_literal(value) or value is None or type(value) is bool:
+        return
+    for below, depth, part in walk(row, path):
+        kind = KINDS.get(part.module)
+        if kind and kind.container and same(len(part.children), value):
+            yield below, None
+        options = {**(kind.defaults if kind else {}), **part.plain_options} if depth else {}
+        for name, option in options.items():
+            if same(option, value) or (type(option) is tuple and same(option, (value,) * 2)):
+                yield below, name
+
+
+def _advice(
+    row: Row, path: str, name: str, old: Any, new: Any, holders: list[tuple[str, str | None]]
+) -> str:
+    is_width = conventions.may_be_width(name) and _is_size(row, old)
+    lists = [below for below, option in holders if option is None and not is_width]
+    if lists and not any(option == name for _, option in holders):
+        return f"Add or remove rows of {lists[0]!r} instead, with duplicate or remove."
+    options = [(below, option) for below, option in holders if option]
+    # A row that writes a width is the natural place to set it.
+    options.sort(key=lambda o: (o[1] != name, not conventions.OUTPUT_WIDTH.fullmatch(o[1])))
+    kinds = {below for below, _, part in walk(row, path) if part.module in KINDS}
+    for below, option in options:
+        if below in kinds or not is_width:
+            call = f"bench.set({below!r}, {format_options({option: new})})"
+            return f"Set it on the row that was made from it, as in {call}."
+    if is_width:
+        below, option = options[0] if options else (path, name)
+        call = f"bench.set({below!r}, {option}={new})"
+        return f"On a Workbench that has an example, {call} resizes its tensors."
+    return f"Edit the rows below it, or replace the row by a new {row.module.rpartition('.')[2]}."

@@ -1,0 +1,264 @@
+"""Turns the plain values that `encode` wrote back into objects, as far as trust allows."""
+
+import re
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from workbench.catalog.registry import KINDS, unknown_kind
+from workbench.catalog.restoring import local_function
+from workbench.model.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
+from workbench.model.trust import Trust
+from workbench.errors import TableError, blame, first_line
+from workbench.rows.row import SHARED, Row, walk
+from workbench.rows.values import require_count
+
+# By tag: the class, its parts, and how it is made from them.
+SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "@set": (set, lambda value: sorted(value, key=repr), set),
+    "@frozenset": (frozenset, lambda value: sorted(value, key=repr), frozenset),
+    "@size": (torch.Size, list, torch.Size),
+    "@slice": (slice, lambda s: (s.start, s.stop, s.step), lambda parts: slice(*parts)),
+    "@range": (range, lambda r: (r.start, r.stop, r.step), lambda parts: range(*parts)),
+    "@complex": (complex, lambda c: (c.real, c.imag), lambda parts: complex(*parts)),
+    "@bytes": (bytes, lambda value: [value.hex()], lambda parts: bytes.fromhex(*parts)),
+    "@device": (torch.device, lambda value: [str(value)], lambda parts: torch.device(*parts)),
+    "@ellipsis": (type(...), lambda value: [], lambda parts: ...),
+    "@pattern": (re.Pattern, lambda p: (p.pattern, p.flags), lambda parts: re.compile(*parts)),
+}
+# These run code whatever they name.
+_CODE = {
+    "@object": "an object",
+    "@partial": "a partial",
+    "@method": "a method",
+    "@bound": "a method",
+    "@closure": "a function",
+    "@call": "an object",
+    "@graph": "a graph",
+    "@pattern": "a regular expression",
+}
+_LISTING = {*SIMPLE, "@list", "@dict", "@ordered", "@tensor", "@array"}
+_LISTING |= {"@partial", "@bound", "@graph"}
+
+
+def _tag(value: Any) -> str | None:
+    key = next(iter(value), None) if type(value) is dict else None
+    return key if isinstance(key, str) and key.startswith("@") else None
+
+
+def tagged_in(value: Any) -> Iterator[dict[str, Any]]:
+    if _tag(value):
+        yield value
+    if type(value) in (list, tuple, dict):
+        for item in value.values() if type(value) is dict else value:
+            yield from tagged_in(item)
+
+
+def _tagged_options(row: Row) -> Iterator[dict[str, Any]]:
+    return tagged_in([*row.args, *row.options.values()] if row.cls is None else [])
+
+
+def definitions(root: Row) -> dict[int, dict[str, Any]]:
+    """The values that several places share, by the id that `@same` refers to them with."""
+    found = (value for _, _, row in walk(root) for value in _tagged_options(row))
+    return {value["id"]: value for value in found if isinstance(value.get("id"), int)}
+
+
+def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
+    """What a row says in text that takes more trust, each with the package to ask for."""
+    if row.cls is not None:
+        return
+    trust = trust.for_row(row)
+    foreign = row.module not in KINDS and row.module != SHARED
+    is_dotted = "." in row.module and all(row.module.split("."))
+    if foreign and not is_dotted and trust.known(row.module) is None:
+        raise unknown_kind(row.module)
+    names = [row.module] * foreign
+    code = ["a hook"] * bool(row.options.get("@hooks"))
+    code += ["a call of __setstate__"] * bool(row.options.get("@setstate"))
+    for value in _tagged_options(row):
+        tag = str(_tag(value))
+        names += [str(value[tag])] * (tag in ("@name", "@enum", "@object"))
+        code += [_CODE[tag]] if tag in _CODE else []
+    cls = trust.known(row.module) if foreign else KINDS.get(row.module) and KINDS[row.module].cls
+    attributes = (
+        row.plain_options if foreign and row.is_restored else row.options.get("@attributes", {})
+    )
+    for name in attributes:
+        if name in BASE_ATTRIBUTES or _tag(attributes):
+            raise TableError(f"{name} cannot be set as an attribute.", column="options")
+        code += [f"its own {name}"] * (cls is not None and hasattr(cls, name))
+    yield from ((name, package) for name in names if (package := trust.lacks(name)))
+    yield from ((what, "torch") for what in code if not trust.packages)
+
+
+def require_trust(root: Row, trust: Trust) -> None:
+    """Refuse before anything is imported, and name all the packages at once."""
+    found = []
+    for path, _, row in walk(root):
+        with blame(path):
+            found += [(path, *need) for need in untrusted(row, trust)]
+    if found:
+        path, what, _ = found[0]
+        with blame(path):
+            raise trust.refusal(what, (package for _, _, package in found))
+
+
+class Decoder:
+    def __init__(self, root: Row, trust: Trust, stored: Mapping[str, Tensor] | None = None) -> None:
+        self.trust = trust
+        # Finds a row's module, or one of its tensors, once a builder has set it.
+        self.part: Callable[[str, str | None], Any] | None = None
+        self._row_trust = trust
+        self._stored = stored or {}
+        self._definitions = definitions(root)
+        self._made: dict[int, Any] = {}
+        self._nodes: dict[str, fx.Node] = {}
+
+    def decode(self, value: Any, row: Row) -> Any:
+        """A value from the options of `row`. If that came from a live model, it is as it was."""
+        if row.cls is not None:
+            return value
+        self._row_trust = self.trust.for_row(row)
+        try:
+            return self._value(value)
+        except TableError:
+            raise
+        except Exception as error:  # The text may have been edited into anything.
+            cause = f"An option cannot be restored: {type(error).__name__}: {first_line(error)}"
+            raise TableError(cause, column="options") from error
+
+    def _value(self, value: Any) -> Any:
+        tag = _tag(value)
+        if tag is None:
+            if type(value) is dict:
+                return {key: self._value(item) for key, item in value.items()}
+            return type(value)(map(self._value, value)) if type(value) in (list, tuple) else value
+        if tag == "@same":
+            return self._value(self._definitions[value[tag]])
+        if tag in _CODE and not self._row_trust.packages:
+            raise self._row_trust.refusal(_CODE[tag], ["torch"])
+        if value.get("id") not in self._made:
+            return self._keep(value, self._tagged(tag, value[tag], value))
+        return self._made[value["id"]]
+
+    def _keep(self, value: dict[str, Any], made: Any) -> Any:
+        """Note a shared value. A container is noted while still empty, as it may hold itself."""
+        if "id" in value:
+            self._made[value["id"]] = made
+        return made
+
+    def _tagged(self, tag: str, content: Any, value: dict[str, Any]) -> Any:
+        if tag in _LISTING and type(content) not in (list, tuple):
+            # Such as a range, which would be spelled out, or a number, which would be a size.
+            raise TableError(f"The tag {tag!r} takes a list.", column="options")
+        if tag in SIMPLE:
+            made = SIMPLE[tag][2](self._value(content))
+            if isinstance(made, range):  # Whatever takes it as an option may list it.
+                require_count((made.stop - made.start) // made.step)
+            return made
+        match tag:
+            case "@name":
+                return self._row_trust.find(content)
+            case "@enum":
+                members = self._row_trust.find(content)
+                return next(
+                    member for member in members if member.value == self._value(value["value"])
+                )
+            case "@row" if self.part and value.get("hooks") in HOOK_ATTRIBUTES:
+                return vars(self.part(content, None))[value["hooks"]]
+            case "@row" if self.part:
+                return self.part(content, value.get("tensor"))
+            case "@list":
+                items = self._keep(value, [])
+                items += self._value(content)
+                return items
+            case "@dict" | "@ordered":
+                mapping = self._keep(value, {} if tag == "@dict" else OrderedDict())
+                mapping.update(self._value(content))
+                return mapping
+            case "@tensor" | "@stored":
+                tensor = (
+                    self._stored[content] if tag == "@stored" else _inline_tensor(content, value)
+                )
+                return nn.Parameter(tensor, value["parameter"]) if "parameter" in value else tensor
+            case "@array":
+                # In any other dtype, one value could take gigabytes.
+                if np.dtype(value["dtype"]).kind not in "biuf":
+                    raise TableError("An @array holds numbers or booleans.", column="options")
+                array = np.array(content, value["dtype"])
+                return array[0] if value["shape"] is None else array.reshape(value["shape"])
+            case "@weakref":
+                return weakref.ref(self._value(content) if content is not None else nn.Module())
+            case "@partial":
+                made = self._keep(value, partial(print))  # Its parts may lead back to it.
+                function, args, keywords = self._value(content)
+                made.__setstate__((function, tuple(args), keywords, None))
+                return self._wrapping(made, value)
+            case "@closure":
+                return self._closure(content, value)
+            case "@bound":
+                return MethodType(*self._value(content))
+            case "@call":
+                args = self._value(value.get("args", ()))
+                return self._filled(self._value(content)(*args), value)
+            case "@method":
+                return getattr(self._value(value["of"]), content)
+            case "@graph":
+                graph = fx.Graph()
+                for parts in content:
+                    self._nodes[parts[-1]] = graph.create_node(*self._value(parts))
+                return graph
+            case "@node":
+                return self._nodes[content]
+            case "@object":
+                return self._object(self._row_trust.find(content), value)
+        raise TableError(f"The tag {tag!r} means nothing here.", column="options")
+
+    def _closure(self, name: str, value: dict[str, Any]) -> Any:
+        blanks = dict.fromkeys(variables := value["variables"])
+        made = self._keep(value, local_function(self._value(value["in"]), name, **blanks))
+        for key, cell in zip(made.__code__.co_freevars, made.__closure__ or (), strict=True):
+            cell.cell_contents = self._value(variables[key])
+        for key, attribute in self._value(value["attributes"]).items():
+            setattr(made, key, attribute)
+        return self._wrapping(made, value)
+
+    def _wrapping(self, wrapper: Any, value: dict[str, Any]) -> Any:
+        return update_wrapper(wrapper, self._value(value["wraps"])) if "wraps" in value else wrapper
+
+    def _object(self, cls: Any, value: dict[str, Any]) -> Any:
+        if not isinstance(cls, type):
+            raise TableError(f"{value['@object']} is no class.", column="options")
+        args = self._value(value.get("args", ()))
+        return self._filled(cls(*args) if value.get("init") else cls.__new__(cls, *args), value)
+
+    def _filled(self, made: Any, value: dict[str, Any]) -> Any:
+        self._keep(value, made)
+        if "vars" in value:
+            vars(made).update(self._value(value["vars"]))
+        state = self._value(value.get("state"))
+        if state is not None and hasattr(made, "__setstate__"):
+            made.__setstate__(state)
+        elif state is not None:
+            attributes, slots = state if isinstance(state, tuple) else (state, {})
+            for name, item in slots.items():
+                object.__setattr__(made, name, item)
+            if attributes:
+                vars(made).update(attributes)
+        for item in self._value(value.get("items", ())):
+            made.append(item)
+        for key, item in self._value(value.get("pairs", ())):
+            made[key] = item
+        return made
+
+
+def _inline_tensor(values: list[Any], value: dict[str, Any]) -> Tensor:
+    return torch.tensor(values, dtype=value["dtype"]).reshape(value["shape"])

@@ -1,0 +1,116 @@
+"""Where a model's tensors live, and making its inputs follow them."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.rnn import PackedSequence
+
+from workbench.catalog.dtypes import convert
+from workbench.model.arguments import Arguments, arguments_of
+from workbench.model.nested import map_tensors, tensors_in
+from workbench.errors import TableError, first_line
+
+Device = torch.device | str | int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A device and a floating-point dtype. None leaves that side of a tensor as it is."""
+
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+
+    def move(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
+        """The tensor here, detached. An uninitialised one gives another."""
+        if is_lazy(tensor):
+            empty = self.move(torch.empty(0, device=tensor.device, dtype=tensor.dtype))
+            lazy: Any = type(tensor)
+            return cast(Tensor, lazy(tensor.requires_grad, empty.device, empty.dtype))
+        dtype = self.dtype if tensor.is_floating_point() else None
+        return convert(tensor.detach(), self.device, dtype, copy=copy)
+
+    def over(self, other: "Placement") -> "Placement":
+        return Placement(self.device or other.device, self.dtype or other.dtype)
+
+
+def placement_of(tensors: Iterable[Tensor]) -> Placement:
+    """That of the first floating-point tensor, or failing that the device of any."""
+    device = None
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            return Placement(tensor.device, tensor.dtype)
+        device = device or tensor.device
+    return Placement(device)
+
+
+def model_placement(model: nn.Module) -> Placement:
+    return placement_of(chain(model.parameters(), model.buffers()))
+
+
+def available_devices() -> list[str]:
+    cuda = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    mps = ["mps:0"] if torch.backends.mps.is_available() else []
+    return [*(f"cuda:{index}" for index in cuda), *mps, "cpu"]
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def usable_device(device: Device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        usable = ", ".join(available_devices())
+        cause = f"Cannot use the device {device!r}: {first_line(error)} This machine has {usable}."
+        raise TableError(cause) from None
+
+
+def follow(value: Any, model: nn.Module) -> Any:
+    """A detached copy of a batch on the model's device, with floats in the model's dtype."""
+    home = model_placement(model)
+
+    def bring(tensor: Tensor) -> Tensor:
+        # A model in mixed precision knows which of its dtypes it wants.
+        is_usual = any(parameter.dtype == tensor.dtype for parameter in model.parameters())
+        place = Placement(home.device) if is_usual else home
+        return place.move(tensor, copy=True)
+
+    if isinstance(value, PackedSequence):  # Its indices must move too, and its sizes must not.
+        value = cast(Any, value).to(device=home.device)
+    if hasattr(value, "__dict__") and not callable(value) and not tensors_in(value):
+        with suppress(TypeError, RuntimeError):  # A pass would fill a cache that it is given.
+            return copy.deepcopy(value)
+    return map_tensors(bring, _from_numpy(value))
+
+
+def _from_numpy(value: Any) -> Any:
+    return torch.tensor(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def as_tensors(example: Any) -> Any:
+    """The example with tensors for those of its inputs that are arrays."""
+    if isinstance(example, Mapping):
+        return {name: _from_numpy(value) for name, value in example.items()}
+    return tuple(map(as_tensors, example)) if type(example) is tuple else _from_numpy(example)
+
+
+def call_arguments(example: Any, model: nn.Module) -> Arguments:
+    """The positional and keyword arguments with which to call `model` on an example."""
+    args, kwargs = arguments_of(example, model)
+    if example is None or (args and not kwargs and all(isinstance(value, int) for value in args)):
+        raise TableError(
+            f"An example is a batch of input, such as torch.randn(8, 3, 32, 32), not {example!r}."
+        )
+    brought = tuple(follow(value, model) for value in args)
+    return brought, {name: follow(value, model) for name, value in kwargs.items()}

@@ -1,0 +1,181 @@
+"""Reads a live module as a tree of rows. Nothing is copied and nothing is computed."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from workbench.catalog.custom import ARGUMENTS
+from workbench.catalog.graph import Graph
+from workbench.catalog.kind import Kind, Unreadable
+from workbench.catalog.registry import KINDS, kind_of
+from workbench.catalog.wiring import wires_of
+from workbench.model.dynamic_classes import is_remade, lasting_class
+from workbench.model.trust import class_name
+from workbench.errors import TableError
+from workbench.rows.extent import require_extent
+from workbench.rows.row import SHARED, Origin, Row, join
+from workbench.rows.wires import GRAPH
+
+# What every module has. `Module.compile` adds the last one.
+BASE_ATTRIBUTES = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
+HOOK_ATTRIBUTES = tuple(name for name in vars(nn.Module()) if "hook" in name)
+STORES = {"parms": "_parameters", "buffers": "_buffers", "children": "_modules"}
+ROOT_NAME = "_workbench_name"
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"  # Importing the class takes seconds.
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` or DistributedDataParallel wrapped, or the module itself."""
+    if is_compiled(module):
+        return unwrap(module.get_submodule("_orig_mod"))
+    if isinstance(module, DistributedDataParallel):
+        return unwrap(module.module)
+    return module
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this lists a child as often as it appears."""
+    return {name: unwrap(child) for name, child in module._modules.items() if child is not None}
+
+
+def empty_hook_stores(module: nn.Module) -> dict[str, Any]:
+    """A hook's handle refers to these too, weakly, so a copy of it needs the copy's own."""
+    return {name: store for name in HOOK_ATTRIBUTES if (store := vars(module).get(name)) == {}}
+
+
+def read(model: nn.Module, *, defaults: bool = False) -> Row:
+    if not isinstance(model, nn.Module):
+        raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    model = unwrap(model)
+    require_extent(model, lambda module: children_of(module).items() if module._modules else ())
+    return _Reader(defaults).row(model, "", vars(model).get(ROOT_NAME, ""), parent_training=True)
+
+
+def as_definition(row: Row) -> Row:
+    """The tree with the tensors that define a kind, such as a parmdict's, among its options."""
+    kind = KINDS.get(row.module)
+    if kind and kind.to_options:
+        row = replace(row, options=kind.to_options(row) | dict(row.options))
+    return replace(row, children=tuple(map(as_definition, row.children)))
+
+
+class _Reader:
+    def __init__(self, defaults: bool) -> None:
+        self._defaults = defaults
+        self._first_seen: dict[int, str] = {}
+
+    def row(
+        self,
+        module: nn.Module,
+        path: str,
+        name: str,
+        parent_training: bool,
+        parent: Origin | None = None,
+    ) -> Row:
+        if isinstance(module, torch.jit.ScriptModule):
+            cause = "TorchScript modules cannot be read or edited. Use the model before scripting."
+            raise TableError(cause, row=path)
+        cls, source = lasting_class(module), weakref.ref(module)
+        if id(module) in self._first_seen:
+            target = {"path": self._first_seen[id(module)]}
+            origin = Origin(SHARED, cls, target, (), {}, source)
+            return Row(SHARED, name, target, parms={}, buffers={}, origin=origin)
+        self._first_seen[id(module)] = path
+
+        kind = kind_of(type(module))
+        try:
+            label, options = (
+                (kind.name, self._kind_options(module, kind)) if kind else _foreign(module)
+            )
+        except Unreadable:
+            label, options = _foreign(module)
+        parms, buffers = _present(module._parameters), _present(module._buffers)
+        options |= self._facts(module, path, parms, buffers)
+        if hooks := _hooks(module, remade=label in KINDS or cls is not type(module)):
+            options["@hooks"] = hooks
+        if module.training != parent_training:
+            options["@training"] = module.training
+        parts = children_of(module)
+        tensor_ids = {key: id(tensor) for key, tensor in (parms | buffers).items()}
+        origin = Origin(label, cls, options, tuple(parts), tensor_ids, source, parent=parent)
+        children = tuple(
+            self.row(parts[key], join(path, key), key, module.training, origin) for key in parts
+        )
+        if label == GRAPH and isinstance(module, Graph):
+            wires = wires_of(module)
+            children = tuple(
+                replace(c, options={**c.options, **wires.get(c.name, {})}) for c in children
+            )
+        return Row(label, name, options, (), parms, buffers, children, origin)
+
+    def _kind_options(self, module: nn.Module, kind: Kind) -> dict[str, Any]:
+        options = kind.read_options(module, defaults=self._defaults)
+        if added := kind.added_attributes(_attributes(module), options):
+            options["@attributes"] = added
+        if module._modules and not (kind.container or kind.implied):
+            options["@children"] = True
+        derived = kind.derive(module._modules, module._parameters) if kind.derive else {}
+        if any(vars(module).get(name) != value for name, value in derived.items()):
+            raise Unreadable
+        return options
+
+    def _facts(
+        self, module: nn.Module, path: str, parms: dict[str, Tensor], buffers: dict[str, Tensor]
+    ) -> dict[str, Any]:
+        """The rarer facts about a module's tensors, as reserved options."""
+        tied = {}
+        for name, tensor in (parms | buffers).items():
+            first = self._first_seen.setdefault(id(tensor), join(path, name))
+            if first != join(path, name):
+                tied[name] = first
+        facts = {
+            "@tied": tied,
+            "@frozen": [name for name, parm in parms.items() if not parm.requires_grad],
+            "@nonpersistent": sorted(module._non_persistent_buffers_set),
+        }
+        return {key: value for key, value in facts.items() if value}
+
+
+def _present(store: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in store.items() if tensor is not None}
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    hidden = (ROOT_NAME, ARGUMENTS)
+    return {k: v for k, v in vars(module).items() if k not in BASE_ATTRIBUTES and k not in hidden}
+
+
+def _hooks(module: nn.Module, *, remade: bool) -> dict[str, Any]:
+    """By the attribute that holds them. With `remade`, without those that building adds again."""
+    stores = {name: vars(module).get(name) for name in HOOK_ATTRIBUTES}
+    stores = {name: store for name, store in stores.items() if store not in (None, {})}
+    dicts = [store for store in stores.values() if isinstance(store, dict)]
+    if own := {key for store in dicts for key, hook in store.items() if remade and is_remade(hook)}:
+        stores = {
+            name: {key: store[key] for key in store if key not in own}
+            if isinstance(store, dict)
+            else store
+            for name, store in stores.items()
+        }
+    return {name: store for name, store in stores.items() if store != {}}
+
+
+def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
+    options = _attributes(module)
+    empty_slots = {
+        name: column
+        for column, store in STORES.items()
+        for name, value in vars(module)[store].items()
+        if value is None
+    }
+    return class_name(lasting_class(module)), options | (
+        {"@none": empty_slots} if empty_slots else {}
+    )

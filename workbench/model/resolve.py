@@ -1,0 +1,234 @@
+"""Checks a tree and gives it one spelling: kinds by short name, options by name, rows named."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from torch import nn
+
+from workbench.catalog.kind import Kind
+from workbench.catalog.registry import KINDS, kind_named
+from workbench.catalog.slots import Children, Slotted
+from workbench.catalog.wiring import require_wired, with_defaults
+from workbench.model import implied
+from workbench.model.decode import Decoder
+from workbench.model.forward_source import optional_children, require_unreferenced, require_usable
+from workbench.model.constructor_options import require_effect
+from workbench.model.read import BASE_ATTRIBUTES
+from workbench.errors import TableError, blame, suggest
+from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
+from workbench.rows.options import brief_repr, same
+from workbench.rows.row import SHARED, Row, child_names, join, walk
+from workbench.rows.values import require_plain
+from workbench.rows.wires import GRAPH, unwired, wires_in
+
+FORMAT = 1
+
+_RESERVED: dict[str, tuple[type, ...]] = {
+    "@training": (bool,),
+    "@frozen": (list, tuple),
+    "@nonpersistent": (list, tuple),
+    "@tied": (dict,),
+    "@attributes": (dict,),
+    "@hooks": (dict,),
+    "@none": (dict,),
+    "@setstate": (bool,),
+    "@children": (bool,),
+    "@tensors": (list, tuple),
+    "@named": (list, tuple),
+    "@format": (int,),
+}
+
+
+class Resolver:
+    """With `refill`, implied rows that were taken out are made anew. Without, that is refused."""
+
+    def __init__(self, decoder: Decoder, *, refill: bool = True) -> None:
+        self._decoder = decoder
+        self._refill = refill
+        self._rows = count(1)
+
+    def resolve(self, root: Row) -> Row:
+        root = self._resolve(root, "", is_wired=False)
+        require_shared_extent(root)
+        require_wired(root)
+        return root
+
+    def _resolve(self, row: Row, path: str, *, is_wired: bool) -> Row:
+        # Edits and implied rows add to what was counted as the rows came in.
+        require_rows(next(self._rows))
+        require_path(path)
+        require_depth(path.count(".") + bool(path), path)
+        # A row that has been taken out of a graph leaves its wiring behind.
+        if wires := wires_in(row.options):
+            row = replace(row, options=unwired(row.options))
+        with blame(path):
+            row = self._own_cells(row)
+            kind = KINDS.get(row.module)
+            owns = bool(kind and kind.implied)
+            row = replace(row, children=_named_children(row, kind))
+            if row.module == GRAPH:
+                row = with_defaults(row, path)
+            if row.origin and row.cls and (owns or (not kind and row.module != SHARED)):
+                row = self._with_usable_children(row, path, owns=owns)
+            if row.cls and not kind and row.module != SHARED and row.has_new_options:
+                require_effect(row, path)
+            if isinstance(row.live, Slotted) and row.module != SHARED:
+                row.live.require_same_roles(_slot_facts(row))
+            if kind and owns and not implied.is_settled(row):
+                row = self._with_implied_rows(kind, row, path)
+        is_graph = row.module == GRAPH
+        children = (self._resolve(c, join(path, c.name), is_wired=is_graph) for c in row.children)
+        options = {**row.options, **wires} if wires and is_wired else row.options
+        return replace(row, options=options, children=tuple(children))
+
+    def _with_usable_children(self, row: Row, path: str, *, owns: bool) -> Row:
+        assert row.origin
+        assert row.cls
+        before, now = row.origin.children, {child.name for child in row.children}
+        if not owns and row.live is not None:
+            require_unreferenced(row, path)
+        if set(before) == now:
+            return row
+        # A child that `forward` can do without leaves None in its place.
+        emptied = set() if owns else (set(before) - now) & optional_children(row.cls)
+        needed = [name for name in before if name not in emptied]
+        require_usable(row.cls, path, needed, row.children, removals=not (owns and self._refill))
+        return replace(row, options={**row.options, **dict.fromkeys(emptied)})
+
+    def _with_implied_rows(self, kind: Kind, row: Row, path: str) -> Row:
+        made = implied.blueprint(kind, row.plain_options)
+        # A class that the kind itself makes is one that the user's own code handed over.
+        parts = (part for child in made for _, _, part in walk(child))
+        self._decoder.trust.classes.update((part.module, part.cls) for part in parts if part.cls)
+        listed = tuple(self._bound(child, join(path, child.name)) for child in row.children)
+        return replace(row, children=implied.complete(kind, replace(row, children=listed), made))
+
+    def _bound(self, row: Row, path: str) -> Row:
+        """The subtree with names and named options, which can be compared with a blueprint's."""
+        with blame(path):
+            row = self._own_cells(row)
+            children = _named_children(row, KINDS.get(row.module))
+        return replace(row, children=tuple(self._bound(c, join(path, c.name)) for c in children))
+
+    def _own_cells(self, row: Row) -> Row:
+        kind = kind_named(row.module)
+        module = kind.name if kind else SHARED if row.module.lower() == SHARED else row.module
+        row = replace(row, module=module)
+        # In a definition, only the options cell knows its origin, and that may have been replaced.
+        above = row.children[0].origin if row.children and not row.origin else None
+        if kind and kind.implied and above and above.parent and above.parent.module == module:
+            row = replace(row, origin=above.parent)
+        if row.origin and row.origin.module != module:
+            row = _without_old_module(row, kind)
+        with blame(column="options"):
+            if isinstance(args := row.options.get("@args"), list | tuple):
+                others = {key: value for key, value in row.options.items() if key != "@args"}
+                row = replace(row, options=others, args=tuple(args))
+            if kind and kind.to_columns:
+                row = kind.to_columns(row)
+            reserved = _reserved_options(row)
+            if kind:
+                args, named = self._decoder.decode((row.args, row.plain_options), row)
+                if row.cls is None and not kind.unchecked:  # `@same` can make a short text vast.
+                    require_plain([*args, *named.values()])
+                options = kind.bind(args, named, row.origin.options if row.origin else {})
+                return replace(row, options=options | reserved, args=())
+            if module == SHARED:
+                return replace(row, options={"path": _shared_path(row)}, args=())
+        return replace(row, options=row.plain_options | reserved)
+
+
+def carried_options(options: Mapping[str, Any], kind: Kind | None) -> dict[str, Any]:
+    """The options that still mean something once a row has become another kind."""
+    known = {"@training", *(kind.options if kind else ())}
+    return {key: value for key, value in options.items() if key in known}
+
+
+def _without_old_module(row: Row, kind: Kind | None) -> Row:
+    """Only the module cell was edited: what the others still hold of the old module goes."""
+    origin = row.origin
+    assert origin
+    inherited = {k for k, v in row.options.items() if same(v, origin.options.get(k, ...))}
+    stale = inherited - carried_options(row.options, kind).keys()
+    old_ids = set(origin.tensor_ids.values())
+    return replace(
+        row,
+        options={key: value for key, value in row.options.items() if key not in stale},
+        parms={k: t for k, t in (row.parms or {}).items() if id(t) not in old_ids},
+        buffers={k: t for k, t in (row.buffers or {}).items() if id(t) not in old_ids},
+        origin=None,
+        replaces=origin.live if origin.module != SHARED else None,
+    )
+
+
+def _reserved_options(row: Row) -> dict[str, Any]:
+    reserved = {key: value for key, value in row.options.items() if key.startswith("@")}
+    for key, value in reserved.items():
+        if key not in _RESERVED:
+            raise TableError(f"There is no reserved option {key!r}{suggest(key, _RESERVED)}")
+        names = value if isinstance(value, list | tuple | dict) else ()
+        if not isinstance(value, _RESERVED[key]) or not all(isinstance(n, str) for n in names):
+            raise TableError(f"{key} must be a {_RESERVED[key][0].__name__}, not {value!r}.")
+    if taken := sorted(BASE_ATTRIBUTES.intersection(reserved.get("@none", ()))):
+        raise TableError(f"@none cannot name {taken[0]!r}, which every module uses.")
+    require_format(reserved.pop("@format", FORMAT))
+    return reserved
+
+
+def require_format(version: Any) -> None:
+    if version != FORMAT:
+        found = f"It is in format {brief_repr(version)}"
+        raise TableError(f"{found}, and this Workbench reads format {FORMAT}. Upgrade it.")
+
+
+def _shared_path(row: Row) -> str:
+    paths = [*row.args, *row.plain_options.values()]
+    if (
+        len(paths) != 1
+        or row.plain_options.keys() - {"path"}
+        or not isinstance(paths[0], str | int)
+    ):
+        raise TableError("A shared row has one option, such as path='encoder.0'. Edit that row.")
+    return str(paths[0])
+
+
+def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
+    if not row.children:
+        return ()
+    holds = not kind or kind.container or kind.implied or row.options.get("@children")
+    if row.module == SHARED or not holds:
+        first = row.children[0]
+        raise TableError(
+            f"{row.module} cannot hold other rows, but {first.name or first.module!r} is one level "
+            "below it. To group rows, put them under a sequential.",
+            column="depth",
+        )
+    cls = kind.cls if kind else row.cls or nn.Module
+    if issubclass(cls, nn.ModuleList):
+        names = [str(position) for position in range(len(row.children))]
+    else:
+        names = child_names(row.children, _default_names(row, kind))
+    if dotted := [name for name in names if "." in name]:
+        raise TableError(f"A child's name cannot hold a dot: {dotted[0]!r}.", column="name")
+    return tuple(replace(child, name=n) for child, n in zip(row.children, names, strict=True))
+
+
+def _default_names(row: Row, kind: Kind | None) -> list[str]:
+    """What unnamed children are called, where that is not their position."""
+    if kind and issubclass(kind.cls, Slotted):
+        facts = _slot_facts(row)
+        return list(map(kind.cls.default_name, kind.cls.assign(facts), (cls for _, cls in facts)))
+    if kind and kind.implied and not row.origin and not all(c.name for c in row.children):
+        made = [child.name for child in implied.blueprint(kind, row.plain_options)]
+        return [*made, *map(str, range(len(made), len(row.children)))][: len(row.children)]
+    return []
+
+
+def _slot_facts(row: Row) -> Children:
+    kinds = (kind_named(child.module) for child in row.children)
+    pairs = zip(kinds, row.children, strict=True)
+    return tuple(
+        (child.name, kind.cls if kind else child.cls or nn.Module) for kind, child in pairs
+    )

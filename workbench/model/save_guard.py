@@ -1,0 +1,93 @@
+"""Makes one model's `save_pretrained` raise an error instead of writing a broken checkpoint."""
+
+import json
+import operator
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench import conventions
+from workbench.model.settings import DELETE, Setting
+
+METHOD = "save_pretrained"
+ADVICE = (
+    "Use wb.save(model, 'model.safetensors'), which stores the edited model whole, "
+    "or wb.to_python(model) with the state_dict."
+)
+_RESUME_ONLY = (
+    "No config describes this edited model, so from_pretrained cannot load its checkpoint. "
+    "Give it to Trainer.train as resume_from_checkpoint, or load its weights into the edited model."
+)
+# `format` ignores the arguments that this does not name, and looks the key up in the first.
+_LOOKUP = "{0[error]}"
+
+
+class SaveGuard(partial[Any]):
+    """An attribute that hides `save_pretrained`, and raises for all but Trainer's checkpoints.
+
+    Those are for resuming with the live model, and an error there would end the training.
+    A pickle or exported source gets the plain partial, which needs no Workbench and always raises.
+    """
+
+    module: weakref.ref[Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        folder, module = Path(str(args[0]) if args else ""), self.module()
+        is_trainers = "state_dict" in kwargs and conventions.TRAINER_FOLDER.fullmatch(folder.name)
+        if module is None or not is_trainers:
+            return super().__call__()
+        type(module).save_pretrained(module, *args, **kwargs)
+        if kwargs.get("is_main_process", True) and (config := folder / "config.json").exists():
+            # Resuming ignores this key. from_pretrained rejects it as a file name, and quotes it.
+            values = json.loads(config.read_bytes()) | {"transformers_weights": _RESUME_ONLY}
+            config.write_text(json.dumps(values, indent=2))
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.func, *self.args)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> partial[Any]:
+        module = memo.get(id(self.module()))
+        return partial(self.func, *self.args) if module is None else _bound(self, module)
+
+
+def _bound(method: partial[Any], module: nn.Module) -> SaveGuard:
+    bound = SaveGuard(method.func, *method.args)
+    bound.module = weakref.ref(module)
+    return bound
+
+
+def guard(path: str, module: nn.Module, reason: str, places: Iterable[str]) -> Setting:
+    """`places` are where the model and its config differ, for the next edit to look at."""
+    message = (
+        f"{METHOD} would write a checkpoint that does not load as this edited model: {reason}. "
+        f"{ADVICE} To write it anyway, `del model.{METHOD}` first."
+    )
+    # Pickle stores a function by its name, so this is made only of the standard library and torch.
+    # It amounts to `def save_pretrained(*args, **kwargs): raise RuntimeError(message)`.
+    raises_on_lookup: Any = defaultdict(partial(torch._check, False, partial(str, message)))
+    method = partial(operator.call, str.format, _LOOKUP, raises_on_lookup, sorted(places))
+    return Setting(path, vars(module), METHOD, _bound(method, module))
+
+
+def unguard(path: str, module: nn.Module) -> Setting:
+    return Setting(path, vars(module), METHOD, DELETE)
+
+
+def rebind_guard(module: nn.Module) -> None:
+    """Make the plain guard of a module that was built from a file a `SaveGuard` again."""
+    if guarded_places(module) is not None:
+        vars(module)[METHOD] = _bound(vars(module)[METHOD], module)
+
+
+def guarded_places(module: nn.Module) -> list[str] | None:
+    """What `guard` was given, or None if the module's method is its own."""
+    method = vars(module).get(METHOD)
+    is_guard = isinstance(method, partial) and method.args[:2] == (str.format, _LOOKUP)
+    return method.args[3] if method and is_guard else None

@@ -1,0 +1,177 @@
+"""Decides which of a row's tensors fit its options, and carries over what it can of the rest."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from workbench.catalog.kind import Kind
+from workbench.catalog.registry import KINDS
+from workbench.model.overlap import Overlap, Positions
+from workbench.errors import TableError
+from workbench.rows.options import format_size
+from workbench.rows.row import Row, plain, walk
+
+
+@dataclass
+class Fit:
+    """The tensors that a row will have, by where their values come from."""
+
+    given: dict[str, Tensor] = field(default_factory=dict)
+    misfits: dict[str, Tensor] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    stored = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in stored.items() if tensor is not None}
+
+
+def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
+    """Match the row's tensors with those of its blank `module`."""
+    wanted, given = own_tensors(module), row.tensors
+    result = Fit()
+    # Tensors that come and go with an edit of the options, as a bias does, are no misfits.
+    usual = wanted
+    if row.origin and row.has_new_options and wanted.keys() != given.keys():
+        usual = own_tensors(kind.blank(plain(row.origin.options)))
+    require_tensors(row, can_make=usual)
+
+    for name, model in wanted.items():
+        column = "parms" if name in module._parameters else "buffers"
+        computed = row.options.get("@attributes", {}).get(name)
+        if computed is not None:
+            if isinstance(computed, Tensor) and computed.shape != model.shape:
+                cause = f"Its {name} is computed by a hook, such as pruning's. Remove that first."
+                raise TableError(cause, column="options")
+        elif name in given and is_lazy(model):
+            result.given[name] = given[name]
+        elif kind.constant_buffers and row.has_new_options:
+            result.missing.append(name)
+        elif name not in given:
+            if strict and getattr(row, column) and name in usual and not is_lazy(model):
+                raise _misfit(f"Its {column} lack {name!r}.", column)
+            result.missing.append(name)
+        elif given[name].is_floating_point() != model.is_floating_point() and (
+            not given[name].is_complex()
+        ):
+            cause = f"Its {name} is {given[name].dtype}, but {kind.name} needs {model.dtype}."
+            raise TableError(cause, column=column)
+        elif given[name].shape == model.shape:
+            result.given[name] = given[name]
+        elif strict:
+            sizes = f"is {format_size(given[name])}, but its options need {format_size(model)}"
+            raise _misfit(f"Its {name} {sizes}.", column)
+        else:
+            result.misfits[name] = given[name]
+
+    for name in (name for name in given if name not in wanted and name not in usual):
+        if name.startswith("_") or not hasattr(module, name):
+            result.given[name] = given[name]
+        elif strict:
+            raise _misfit(f"Its options leave no place for the tensor {name!r}.", "parms")
+    return result
+
+
+def lost_tensors(row: Row) -> list[str]:
+    """The tensors that a row had, if it now comes without any."""
+    had = [*(row.origin.tensor_ids if row.origin else ()), *row.options.get("@tensors", ())]
+    return [] if row.tensors else list(dict.fromkeys(had))
+
+
+def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
+    if lost := [name for name in lost_tensors(row) if name not in can_make]:
+        cause = (
+            f"It cannot make its own {', '.join(lost)} afresh, so a definition alone will not do."
+        )
+        raise TableError(cause, column="parms")
+
+
+def _misfit(cause: str, column: str) -> TableError:
+    fix = f"Empty the {column} cell for fresh values, or pass strict=False to keep what fits."
+    return TableError(f"{cause} {fix}", column=column)
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """By its strides, since a 1×1 kernel is contiguous in either format."""
+    if tensor.ndim not in (4, 5) or tensor.stride(1) != 1 or tensor.stride(2) == 1:
+        return torch.contiguous_format
+    return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
+
+
+def carried(kind: Kind, row: Row, name: str, old: Tensor, fresh: Tensor) -> Tensor:
+    """`fresh` with the old values where they overlap, so that what the row computes stays."""
+    if old.ndim != fresh.ndim or old.is_meta:
+        return fresh
+    fresh = fresh.to(memory_format=memory_format_of(old))
+    was = row.origin.options.get("groups", 1) if row.origin else None
+    overlap = overlap_of(kind, name, old.shape, fresh.shape, (was, row.options.get("groups", 1)))
+    # New inputs, new connections between groups and a kernel's new border all start at zero.
+    if overlap.is_paired:
+        fresh.zero_()
+    elif old.shape[2:] != fresh.shape[2:]:
+        fresh[: old.shape[0], : old.shape[1]] = 0
+    if _reads_inputs(kind, old.shape):
+        axis = 0 if "transpose" in kind.name else 1
+        fresh.transpose(0, axis)[old.shape[axis] :] = 0
+    overlap.copy(old, fresh)
+    return fresh
+
+
+def overlaps_between(before: Row, after: Row) -> dict[Tensor, Overlap | None]:
+    """By old tensor, what an edit's resized tensors have kept. None where that is nothing."""
+    rows = {id(row.live): row for _, _, row in walk(after) if row.tensors}
+    present = {id(tensor) for row in rows.values() for tensor in row.tensors.values()}
+    found: dict[Tensor, Overlap | None] = {}
+    for _, _, row in walk(before):
+        if (heir := rows.get(id(row.live))) is None:
+            continue
+        for name, old in row.tensors.items():
+            new = heir.tensors.get(name)
+            if new is None or new is old or is_lazy(old) or is_lazy(new):
+                continue
+            found.setdefault(old, None)
+            kind = KINDS.get(row.module)
+            # A tensor whose tie was cut goes on training in its other row.
+            if kind and old.shape != new.shape and old.ndim == new.ndim and id(old) not in present:
+                groups = row.options.get("groups", 1), heir.options.get("groups", 1)
+                overlap = overlap_of(kind, name, old.shape, new.shape, groups)
+                # An assigned table may have brought other values.
+                found[old] = overlap if old.is_meta or overlap.agrees(old, new) else None
+    return found
+
+
+def _reads_inputs(kind: Kind, shape: Sequence[int]) -> bool:
+    return bool(kind.reads) and len(shape) > 1 and kind.family != "normalization"
+
+
+def overlap_of(
+    kind: Kind, name: str, old: Sequence[int], new: Sequence[int], groups: tuple[int | None, int]
+) -> Overlap:
+    """What a tensor keeps when no widths follow: the first units, and a kernel's centre.
+
+    Each of its blocks, such as an LSTM's gates, keeps its own first units. `groups` has the row's
+    old and new number of groups.
+    """
+
+    def kept(axis: int, size: int) -> Positions:
+        count, blocks = min(old[axis], new[axis]), kind.blocks(name) if axis == 0 else 1
+        if axis >= 2:  # An even kernel's centre is where `padding="same"` has it.
+            return np.arange(count) + (size - 1) // 2 - (count - 1) // 2
+        return (np.arange(blocks)[:, None] * (size // blocks) + np.arange(count // blocks)).ravel()
+
+    sources, targets = ([kept(*each) for each in enumerate(shape)] for shape in (old, new))
+    was, now = groups
+    has_new_groups = was is not None and was != now and _reads_inputs(kind, old)
+    is_regrouped = has_new_groups and (old[0], (was or 1) * old[1]) == (new[0], now * new[1])
+    if was and is_regrouped:
+        # The weights between channels that meet under both groupings.
+        rows = np.arange(old[0])[:, None]
+        shift = rows // (old[0] // now) * new[1] - rows // (old[0] // was) * old[1]
+        columns = shift + np.arange(new[1])
+        targets[:2] = pairs = np.nonzero((columns >= 0) & (columns < old[1]))
+        sources[:2] = pairs[0], columns[pairs]
+    return Overlap(tuple(old), tuple(new), tuple(sources), tuple(targets), is_regrouped)

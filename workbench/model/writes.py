@@ -1,0 +1,168 @@
+"""An edit to live modules as a list of reversible writes. It holds only what it displaced."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.model import interrupts
+from workbench.errors import TableError
+
+_ABSENT = object()
+
+
+class Write(ABC):
+    """Calling it makes a change, and calling it again takes that back."""
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+    def held(self) -> Iterable[Any]:
+        """The displaced values that it keeps alive."""
+        return ()
+
+
+class Swap(Write):
+    """Makes a dict hold `wanted`, in its order."""
+
+    def __init__(self, target: dict[str, Any], wanted: Mapping[str, Any]) -> None:
+        self.target = target
+        self.order = list(wanted)
+        self.values = {
+            key: wanted.get(key, _ABSENT)
+            for key in (*target, *wanted)
+            if wanted.get(key, _ABSENT) is not target.get(key, _ABSENT)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self.values) or self.order != list(self.target)
+
+    def __call__(self) -> None:
+        current = dict(self.target)
+        merged = current | self.values
+        keys = [*self.order, *merged]
+        wanted = {key: merged[key] for key in keys if merged.get(key, _ABSENT) is not _ABSENT}
+        displaced = {key: current.get(key, _ABSENT) for key in self.values}, list(current)
+        self.target.clear()
+        self.target.update(wanted)
+        self.values, self.order = displaced
+
+    def held(self) -> Iterable[Any]:
+        return self.values.values()
+
+
+class ChildSwap(Swap):
+    """A swap of a module's children, which refuses if other code has rearranged them since."""
+
+    def __init__(self, parent: nn.Module, wanted: Mapping[str, nn.Module | None]) -> None:
+        super().__init__(parent._modules, wanted)
+        self._left = self._now()
+
+    def __call__(self) -> None:
+        if self._now() != self._left:
+            raise TableError("Other code has changed the same rows since, so this would lose work.")
+        super().__call__()
+        self._left = self._now()
+
+    def _now(self) -> list[Any]:
+        return [*self.target, *self.target.values()]
+
+
+class Freeze(Write):
+    """Turns a parameter's `requires_grad` over. A gradient left on it would go on being applied."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self._parameter = parameter
+        self._trainable = not parameter.requires_grad
+        self._gradient: Tensor | None = None
+
+    def __call__(self) -> None:
+        parameter, gradient = self._parameter, self._gradient
+        parameter.requires_grad_(self._trainable)
+        self._trainable, self._gradient = not self._trainable, parameter.grad
+        parameter.grad = None if gradient is None else gradient.to(parameter)
+
+    def held(self) -> Iterable[Any]:
+        return [self._gradient]
+
+
+class Refill(Write):
+    """Gives a tensor other values, in place."""
+
+    def __init__(self, tensor: Tensor, values: Tensor) -> None:
+        self.tensor, self._values = tensor, values
+
+    def __call__(self) -> None:
+        old = self.tensor.detach().clone()
+        self.tensor.detach().copy_(self._values)
+        self._values = old
+
+    def held(self) -> Iterable[Any]:
+        return [self._values]
+
+
+class Retype(Write):
+    """Changes a module's class, to another of the same kind."""
+
+    def __init__(self, module: nn.Module, cls: type[nn.Module]) -> None:
+        self._module = module
+        self._cls = cls
+
+    def __call__(self) -> None:
+        self._module.__class__, self._cls = self._cls, type(self._module)
+
+
+# The writes that are in force, in their order, of each `all_or_nothing` under way.
+_journals: ContextVar[tuple[dict[int, Write], ...]] = ContextVar("journals", default=())
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """After an error or an interrupt, every write that was performed inside is taken back."""
+    outer, journal = _journals.get(), dict[int, Write]()
+    with interrupts.held():
+        try:
+            _journals.set((*outer, journal))
+            yield
+        except BaseException:
+            for write in reversed(list(journal.values())):
+                _make(write)
+            raise
+        finally:
+            _journals.set(outer)
+
+
+def perform(writes: Sequence[Write]) -> list[Write]:
+    """Make all the writes or none. Returns the writes that undo them."""
+    with all_or_nothing():
+        for write in writes:
+            _make(write)
+    return list(reversed(writes))
+
+
+def perform_nested(writes: Sequence[Write]) -> list[Write]:
+    """`perform` for the parts of a larger write, which `all_or_nothing` takes back as a whole."""
+    return Context().run(perform, writes)
+
+
+def merged(writes: Sequence[Write]) -> list[Write]:
+    """Writes with the same effect on the structure, which hold none of the states in between."""
+    swaps: dict[int, Swap] = {}
+    others = []
+    for write in writes:
+        if isinstance(write, Swap):
+            swap = swaps.setdefault(id(write.target), Swap(write.target, write.target))
+            swap.values, swap.order = swap.values | write.values, write.order
+        elif not isinstance(write, Refill):
+            others.append(write)
+    return [*swaps.values(), *others]
+
+
+def _make(write: Write) -> None:
+    write()
+    for journal in _journals.get():
+        if journal.pop(id(write), None) is None:
+            journal[id(write)] = write

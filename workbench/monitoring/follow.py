@@ -1,0 +1,64 @@
+"""Follows a run that another process is still writing."""
+
+import threading
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from workbench.monitoring import store
+from workbench.errors import TableError
+
+_POLL = 1.0
+# A job that is killed cannot say so. After this many seconds of silence it counts as ended.
+_SILENCE = 900
+
+
+class Tail:
+    """A run that had ended when it was last read stays as it is, whatever is saved over it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = store.file_in(folder.absolute())
+        self._seen = self._version()
+        self.timeline = store.read(self._file)
+        self._is_following = self.timeline.is_live
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self.refresh()
+
+    def refresh(self) -> None:
+        # What was last read stands while the file is away, or half copied from another machine.
+        with self._lock, suppress(OSError, TableError):
+            if not self._is_following:
+                return
+            if (version := self._version()) != self._seen:
+                self.timeline.take_over(newer := store.read(self._file))
+                self._seen, self._is_following = version, newer.is_live
+            self.timeline.is_live = self._is_following and time.time() - version[0] < _SILENCE
+
+    def keep_up(self) -> None:
+        """From now on, tell the timeline's listeners of news without being asked."""
+        if self._is_following and self._thread is None:
+            self._thread = threading.Thread(
+                target=self._poll, args=[weakref.ref(self)], name="workbench-run", daemon=True
+            )
+            self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_following = self.timeline.is_live = False
+
+    def _version(self) -> tuple[float, int, int]:
+        status = self._file.stat()
+        return status.st_mtime, status.st_ino, status.st_size
+
+    @staticmethod
+    def _poll(reference: "weakref.ref[Tail]") -> None:
+        while tail := reference():
+            tail.refresh()
+            is_last = not tail._is_following
+            tail.timeline.notify()
+            if is_last:
+                return
+            del tail
+            time.sleep(_POLL)

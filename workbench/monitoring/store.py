@@ -1,0 +1,192 @@
+"""A history as a folder: one file that holds it all, and two tables of it for other programs.
+
+With all in one file, a save that is killed, or read while it is made, never shows half a run.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from workbench.files.atomic import replacing
+from workbench.monitoring.record import FIGURES, LEVELS, WHATS, StepRecord
+from workbench.monitoring.tables import figures_frame, metrics_frame
+from workbench.monitoring.timeline import Series, Timeline
+from workbench.errors import DAMAGE, TableError, first_line
+from workbench.rows.sheet import escape
+
+FORMAT = 2
+FILE = "run.safetensors"
+FILES = ("frame.csv", "metrics.csv", FILE)
+_METADATA_KEY = "workbench.run"
+_CHECKSUM_KEY = "workbench.run.crc32"
+
+
+def write(timeline: Timeline, folder: Path) -> None:
+    from safetensors.numpy import save
+
+    records = list(timeline.records)
+    layouts = dict.fromkeys(map(_layout, records))
+    numbers = {layout: number for number, layout in enumerate(layouts)}
+    metrics = {name: list(series.points) for name, series in timeline.metrics.items()}
+    about = {
+        "format": FORMAT,
+        "steps": timeline.steps,
+        "live": timeline.is_live,
+        "modules": timeline.modules,
+        "marks": timeline.marks,
+        "notes": timeline.notes,
+        "not_optimised": timeline.not_optimised,
+        "metrics": {name: len(points) for name, points in metrics.items()},
+        "layouts": [{"keys": keys, "units": units} for keys, units in layouts],
+        "records": [(record.step, numbers[_layout(record)]) for record in records],
+    }
+    units = [shares for record in records for shares in record.units.values()]
+    arrays = {
+        "figures": _joined([record.figures for record in records], "float64", len(FIGURES)),
+        "quantiles": _joined([record.quantiles for record in records], "float32", len(LEVELS)),
+        "metrics": _joined([np.array(points) for points in metrics.values()], "float64", 2),
+        "units": _joined(units, "float16"),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        frame, logged, whole = (stack.enter_context(replacing(folder / name)) for name in FILES)
+        text = json.dumps(about)
+        metadata = {_METADATA_KEY: text, _CHECKSUM_KEY: _checksum(text, arrays)}
+        whole.write_bytes(save(arrays, metadata))
+        table = figures_frame(records)
+        table.assign(path=table["path"].map(escape)).to_csv(frame, index=False)
+        metrics_frame(timeline).rename(columns=escape).to_csv(logged, index=False)
+
+
+def _layout(record: StepRecord) -> tuple[Any, Any]:
+    return record.keys, tuple((*key, len(shares)) for key, shares in record.units.items())
+
+
+def _joined(arrays: list[Any], dtype: str, *columns: int) -> Any:
+    return np.concatenate([np.empty((0, *columns), dtype), *arrays], dtype=dtype)
+
+
+def file_in(folder: Path) -> Path:
+    return folder if folder.is_file() else folder / FILE
+
+
+def read(folder: Path) -> Timeline:
+    """It maps nothing into memory: a mapped file that is cut short kills the process."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    with file_in(folder).open("rb") as stream:
+        try:
+            metadata = _metadata(stream)
+            if (text := metadata.get(_METADATA_KEY)) is None:
+                raise TableError("It holds no run. Open the folder that `run.save` wrote.")
+            about = json.loads(text)
+            if about["format"] not in (1, FORMAT):
+                raise TableError(
+                    f"The run is in format {about['format']!r}, and this Workbench reads "
+                    f"formats up to {FORMAT}. Upgrade it."
+                )
+            stream.seek(0)
+            arrays = load(stream.read())
+            timeline = _timeline(about, arrays)
+            if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(text, arrays):
+                raise ValueError("its contents do not match their checksum.")
+            return timeline
+        except TableError:
+            raise
+        except (SafetensorError, *DAMAGE) as error:
+            raise TableError(f"It is no whole {FILE} of a run: {first_line(error)}") from error
+
+
+def _metadata(stream: BinaryIO) -> dict[str, str]:
+    """From the header alone, so that a large model is not read only to be refused."""
+    length = int.from_bytes(stream.read(8), "little")
+    if not 0 < length <= os.fstat(stream.fileno()).st_size - 8:
+        raise ValueError("its header is missing or cut short.")
+    return dict(json.loads(stream.read(length)).get("__metadata__") or {})
+
+
+def _checksum(text: str, arrays: dict[str, Any]) -> str:
+    value = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].tobytes(), value)
+    return f"{value:08x}"
+
+
+def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
+    _require_sound(arrays)
+    timeline = Timeline()
+    timeline.steps, timeline.is_live = _whole(about["steps"]), bool(about.get("live"))
+    timeline.modules = {str(path): str(name) for path, name in about["modules"].items()}
+    timeline.marks = [(_whole(step), str(text)) for step, text in about["marks"]]
+    timeline.notes = list(map(str, about["notes"]))
+    lengths = about["metrics"]
+    for name, points in zip(lengths, _cut(arrays["metrics"], lengths.values()), strict=True):
+        timeline.metrics[name] = Series([(_whole(step), value) for step, value in points.tolist()])
+    layouts = [
+        (
+            tuple((str(p), _whole(c), WHATS[WHATS.index(w)]) for p, c, w in layout["keys"]),
+            layout["units"],
+        )
+        for layout in about["layouts"]
+    ]
+    chosen: list[Any] = [(_whole(step), *layouts[number]) for step, number in about["records"]]
+    sizes = [len(keys) for _, keys, _ in chosen]
+    figures = _cut(arrays["figures"], sizes)
+    quantiles = _cut(arrays["quantiles"], sizes)
+    shares = _cut(arrays["units"], [size for _, _, units in chosen for _, _, size in units])
+    for step, keys, units in chosen:
+        found = {(str(path), _whole(call)): next(shares) for path, call, _ in units}
+        timeline.records.append(StepRecord(step, keys, next(figures), next(quantiles), found))
+    if about["format"] > 1:
+        timeline.not_optimised = list(map(str, about["not_optimised"]))
+    elif timeline.records:
+        timeline.not_optimised = _unmoved(timeline.records[-1])
+    return timeline
+
+
+def _unmoved(record: StepRecord) -> list[str]:
+    """Format 1 does not say which parameters the optimiser lacks, so they are told by figures."""
+    weights, gradients, updates = (record.by_path(what, "norm") for what in WHATS[2:])
+    paths = [path for path in updates if weights.get(path) and gradients.get(path)]
+    moved = [path for path in paths if updates[path]]
+    # A tiny rate, or a gradient far below the others, is lost in rounding.
+    if moved and max(updates[path] / weights[path] for path in moved) < 1e-4:
+        return []
+    least = 0.01 * min((gradients[path] / weights[path] for path in moved), default=0)
+    return [path for path in paths if not updates[path] and gradients[path] / weights[path] > least]
+
+
+def _require_sound(arrays: dict[str, Any]) -> None:
+    columns = {
+        "figures": (len(FIGURES),),
+        "quantiles": (len(LEVELS),),
+        "metrics": (2,),
+        "units": (),
+    }
+    for name, shape in columns.items():
+        if arrays[name].dtype.kind != "f" or arrays[name].shape != (len(arrays[name]), *shape):
+            raise ValueError(f"its {name} have the wrong shape or dtype.")
+    counts = arrays["figures"][:, [FIGURES.index("nonfinite"), FIGURES.index("count")]]
+    if not ((counts >= 0) & (counts < 2**63)).all():
+        raise ValueError("its figures have counts that cannot be.")
+
+
+def _whole(number: Any) -> int:
+    if not 0 <= int(number) < 2**63:
+        raise ValueError("a step or a count is out of range.")
+    return int(number)
+
+
+def _cut(array: Any, sizes: Any) -> Iterator[Any]:
+    bounds = np.cumsum([0, *map(_whole, sizes)])
+    if bounds[-1] != len(array):
+        raise ValueError("its arrays do not match their description.")
+    return (array[start:end] for start, end in pairwise(bounds))

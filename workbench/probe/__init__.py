@@ -1,1 +1,0 @@
-"""Looks inside a running model: one forward and backward pass, its loss, and statistics."""

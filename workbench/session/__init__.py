@@ -1,0 +1,1 @@
+"""The open model: its edits, history, events and training thread."""

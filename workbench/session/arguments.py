@@ -1,0 +1,41 @@
+"""Checks the arguments of the verbs, so that a wrong one is refused by its name."""
+
+from collections.abc import Iterable
+from reprlib import repr as brief
+from typing import Any
+
+from workbench.errors import TableError
+
+# One row's path, or those of several, such as a part of the table's index.
+Paths = str | Iterable[str]
+
+
+def one_path(path: Any) -> str:
+    if not isinstance(path, str):
+        hint = f"{str(path)!r}" if isinstance(path, int) else "'layer1.0'"
+        raise TableError(f"A row is named by its path as text, such as {hint}, not {brief(path)}.")
+    return str(path)
+
+
+def listed(paths: Any) -> list[str]:
+    try:
+        items = [paths] if isinstance(paths, str | bytes) else list(paths)
+    except TypeError:
+        items = [paths]
+    return list(dict.fromkeys(map(one_path, items)))
+
+
+def place_of(before: Any, after: Any, into: Any) -> dict[str, str]:
+    given = {"before": before, "after": after, "into": into}
+    return {name: one_path(path) for name, path in given.items() if path is not None}
+
+
+def row_name(name: Any) -> str:
+    if isinstance(name, bool) or not isinstance(name, str | int):
+        raise TableError(f"A row's name is text, not {brief(name)}.", column="name")
+    return str(name)
+
+
+def require_type(name: str, value: Any, expected: Any, wording: str) -> None:
+    if not isinstance(value, expected):
+        raise TableError(f"{name} is {wording}, not {brief(value)}.")

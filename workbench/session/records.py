@@ -1,0 +1,32 @@
+"""The last part of every edit: the model's stored sizes and configs follow it."""
+
+from typing import Any
+
+from torch import nn
+
+from workbench.session.trace_cache import TraceCache
+from workbench.session.report import Report
+from workbench.editing.amendments import Amendments
+from workbench.model.writes import Write
+from workbench.model.read import unwrap
+from workbench.editing.records import Records
+from workbench.rows.row import is_within
+
+
+def update_records(
+    records: Records, model: nn.Module, example: Any, looks: TraceCache
+) -> tuple[list[Write], Report]:
+    """Returns the writes that undo the update, and what the edit's report is to say of it."""
+    model = unwrap(model)
+    latest = looks.cached(model)
+    root = records.root if records.path else model
+    amendments = Amendments(root, example, lambda: looks.recent(model))
+    records.update(root, amendments)
+    if latest and amendments.undo and amendments.keeps_pass:
+        looks.restamp(latest)
+    followed: dict[str, dict[str, Any]] = {}
+    for path, values in amendments.followed.items():
+        # What has changed in the model around the bench's is listed under the root.
+        own = path.removeprefix(records.path).lstrip(".") if is_within(path, records.path) else ""
+        followed.setdefault(own, {}).update(values)
+    return amendments.undo, Report("", followed=followed, notes=tuple(amendments.notes))

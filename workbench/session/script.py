@@ -1,0 +1,163 @@
+"""The edits of a bench as Python source."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from workbench.session.table_script import NO_WEIGHTS, cells_of, table_statements
+from workbench.catalog.option import plain
+from workbench.catalog.registry import kind_of
+from workbench.execution.calls import module_paths
+from workbench.model.read import as_definition, read, unwrap
+from workbench.model.spec import placed_rows
+from workbench.files.python.names import Import
+from workbench.files.python.source import file_text, fragment
+from workbench.files.python.syntax import Expr, call, literal, quote, render
+from workbench.errors import TableError
+from workbench.rows.frame import nest
+from workbench.rows.names import importable_name
+from workbench.rows.options import is_literal
+from workbench.rows.row import Row, ancestors, walk
+from workbench.rows.values import require_plain
+
+
+@dataclass
+class Line:
+    """The statements that make one edit again, and what they need."""
+
+    statements: list[str] = field(default_factory=list)
+    imports: set[Import] = field(default_factory=set)
+    definitions: list[str] = field(default_factory=list)
+
+
+def source_of(lines: Sequence[Line]) -> str:
+    if not lines:
+        return "# No edits yet.\n"
+    definitions = dict.fromkeys(block for line in lines for block in line.definitions)
+    statements = "\n".join(statement for line in lines for statement in line.statements)
+    return file_text({name for line in lines for name in line.imports}, [*definitions, statements])
+
+
+class Script:
+    """Writes each call down before it is made, while the model is as its arguments mean it."""
+
+    def __init__(self, model: Callable[[], nn.Module]) -> None:
+        self._model = model
+        self._numbers = count(1)
+        self._imports: set[Import] = set()
+        # The line that took each row out, and its path, in case the row is put back elsewhere.
+        self._removals: WeakKeyDictionary[nn.Module, tuple[Line, str]] = WeakKeyDictionary()
+
+    def call(self, verb: str, /, *args: Any, **named: Any) -> Line:
+        line, values = Line(), list(args)
+        if verb != "insert" and isinstance(paths := values[0], list):
+            values[0] = paths[0] if len(paths) == 1 else paths
+            if verb == "remove":
+                rows, gone = module_paths(unwrap(self._model())), set(paths)
+                self._removals.update((part, (line, path)) for path, part in rows if path in gone)
+        while values[-1] is None and len(values) > 1:
+            values.pop()
+        source = {"insert": 0, "replace": 1}.get(verb)
+        require_plain([*(v for at, v in enumerate(values) if at != source), *named.values()])
+        written = [
+            self._source(line, value) if at == source else self._value(line, value)
+            for at, value in enumerate(values)
+        ]
+        options = {name: self._value(line, value) for name, value in named.items()}
+        line.statements.append(render(call(f"bench.{verb}", written, options)))
+        self._imports |= line.imports
+        return line
+
+    def assignment(self, rows: Row) -> Line:
+        line = Line()
+        statements = table_statements(read(self._model()), rows, lambda v: self._value(line, v))
+        line.statements += statements
+        if any("pd." in statement for statement in statements):
+            line.imports.add(Import("pandas", alias="pd"))
+        return line
+
+    def _source(self, line: Line, source: Any) -> Expr:
+        """What a new row is made from."""
+        if isinstance(source, type):
+            return quote(kind.name) if (kind := kind_of(source)) else self._value(line, source)
+        if isinstance(source, str | nn.Module) or is_literal(source):
+            return self._value(line, source)
+        try:
+            row = source if isinstance(source, Row) else nest(placed_rows(source))[0]
+        except TableError:
+            return "None"  # The verb is about to refuse it.
+        is_whole = all(part.cls and not part.has_new_options for _, _, part in walk(row))
+        if row.live is not None and (
+            isinstance(source, Row) or (is_whole and _size(row) == _size(read(row.live)))
+        ):
+            return self._module(line, row.live)
+        return self._rows(line, row)
+
+    def _value(self, line: Line, value: Any) -> Expr:
+        return literal(value, lambda other: self._object(line, other))
+
+    def _object(self, line: Line, value: Any) -> Expr:
+        if isinstance(value, nn.Module):
+            return self._module(line, value)
+        if isinstance(value, torch.dtype):
+            line.imports.add(Import("torch"))
+            return str(value)
+        if isinstance(value, dict):
+            return self._value(line, dict(value))
+        if is_literal(plainly := plain(value)):
+            return self._value(line, plainly)
+        if name := importable_name(value):
+            module = next(prefix for prefix in (name, *ancestors(name)) if prefix in sys.modules)
+            if module == "__main__":
+                return name.removeprefix("__main__.")
+            line.imports.add(Import(module))
+            return name
+        return self._unknown(line, getattr(value, "__name__", type(value).__name__))
+
+    def _unknown(self, line: Line, what: str) -> str:
+        name = f"given_{next(self._numbers)}"
+        line.statements.append(f"# Define {name} first: it was {quote(what)}, which has no source.")
+        return name
+
+    def _module(self, line: Line, module: nn.Module) -> Expr:
+        """One from this model, even if it was cut out since, is copied with its weights again."""
+        for path, part in module_paths(unwrap(self._model())):
+            if part is module:
+                return call("bench.model.get_submodule", [quote(path)])
+        if module in self._removals:
+            (removal, path), name = self._removals[module], f"cut_{next(self._numbers)}"
+            found = call("bench.model.get_submodule", [quote(path)])
+            removal.statements.insert(0, render(found, f"{name} = "))
+            return name
+        try:
+            made = fragment(
+                module,
+                function=f"part_{next(self._numbers)}",
+                import_kinds=True,
+                taken=("bench", "table", "pd"),
+                imported=self._imports | line.imports,
+            )
+        except Exception:  # An edit does not depend on whether it can be written down.
+            return self._unknown(line, type(module).__name__)
+        line.imports |= made.imports
+        line.definitions += made.definitions
+        if module.state_dict():
+            line.statements.append(NO_WEIGHTS)
+        return made.expression
+
+    def _rows(self, line: Line, root: Row) -> Expr:
+        if any(row.tensors for _, _, row in walk(root)):
+            line.statements.append(NO_WEIGHTS)
+        return self._value(
+            line, [cells_of(row, depth) for _, depth, row in walk(as_definition(root))]
+        )
+
+
+def _size(row: Row) -> int:
+    return sum(1 for _ in walk(row))

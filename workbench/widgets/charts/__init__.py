@@ -1,0 +1,1 @@
+"""Plotly figures of captures and runs."""

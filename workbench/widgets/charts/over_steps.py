@@ -1,0 +1,120 @@
+"""The parts of a chart whose x axis is a run's steps. A dotted line marks each edit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from plotly.colors import sample_colorscale
+
+from workbench.monitoring.columns import Array, steps_of
+from workbench.monitoring.record import StepRecord
+from workbench.monitoring.timeline import Timeline
+from workbench.widgets.charts.figures import (
+    BLUE,
+    GREY,
+    RED,
+    Plot,
+    nothing,
+    plot,
+    row_label,
+    step_axis,
+    text,
+    tick,
+)
+
+NOT_YET = "No step has been recorded yet."
+_MOST_MARKS = 40
+# Beyond this many lines, a band stands for all but the highest and the lowest.
+_MOST_LINES = 12
+# Viridis without its ends, which are lost on a dark or a white page.
+_BY_DEPTH = sample_colorscale("Viridis", np.linspace(0.25, 0.9, 64).tolist())
+
+
+def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout: Any) -> Plot:
+    axes = ["x", *(f"x{number}" for number in range(2, panels + 1))]
+    texts: dict[int, list[str]] = {}
+    for step, what in run.marks[-_MOST_MARKS:]:
+        texts.setdefault(step, []).append(text(what))
+    dots = {"color": GREY, "dash": "dot", "width": 1.5}
+    places = [(step - 0.5, axis, said) for step, said in texts.items() for axis in axes]
+    shapes = [
+        {
+            "type": "line",
+            "x0": x,
+            "x1": x,
+            "xref": axis,
+            "y0": 0,
+            "y1": 1,
+            "yref": "paper",
+            "line": dots,
+        }
+        for x, axis, _ in places
+    ]
+    pencil = {"text": "✎", "y": 1, "yref": "paper", "yanchor": "top", "xanchor": "left"}
+    pencil["bgcolor"] = "rgba(140,140,140,0.6)"  # It must show on a heat map too.
+    annotations = [
+        {**pencil, "x": x, "xref": axis, "showarrow": False, "hovertext": "<br>".join(said)}
+        for x, axis, said in places
+    ]
+    steps = {f"xaxis{name[1:]}": step_axis() for name in axes}
+    return plot(data, shapes=shapes, annotations=annotations, **steps, **layout)
+
+
+def line(steps: Array, values: Array, name: str, style: Plot) -> Plot:
+    mode = "lines+markers" if len(steps) < 30 else "lines"
+    points = {"x": steps, "y": np.where(np.isfinite(values), values, np.nan), "marker": {"size": 4}}
+    return {"type": "scatter", "mode": mode, "name": name, "line": style, **points}
+
+
+def alarm(steps: Array, heights: Any) -> list[Plot]:
+    marker = {"color": RED, "symbol": "x", "size": 7}
+    points = {"type": "scatter", "mode": "markers", "x": steps, "y": heights, "marker": marker}
+    return [points | {"name": "NaN or inf", "hoverinfo": "x+name"}] if len(steps) else []
+
+
+def lines_by_row(
+    run: Timeline,
+    against: Timeline | None,
+    measure: Callable[[list[StepRecord], Mapping[str, str]], Mapping[str, Array]],
+    why_not: str,
+) -> Plot:
+    """A line for each row, coloured by depth. The other run is there as its median."""
+    records = list(run.records)
+    series, steps = measure(records, run.modules), steps_of(records)
+    if not series:
+        return nothing(why_not if records else NOT_YET)
+    data, names, values = [], list(series), np.array(list(series.values()))
+    shown: Sequence[int] = range(len(names))
+    if len(names) > _MOST_LINES:
+        low, median, high = _quantiles(values, (0.05, 0.5, 0.95))
+        edge, wash = {"width": 0}, {"mode": "lines", "hoverinfo": "skip"}
+        data.append(line(steps, low, "", edge) | wash | {"showlegend": False})
+        fill = {"fill": "tonexty", "fillcolor": "rgba(61,155,217,0.25)"}
+        data.append(line(steps, high, f"90% of {len(names)} rows", edge) | wash | fill)
+        data.append(line(steps, median, "median", {"color": BLUE, "width": 2}))
+        typical = _quantiles(values.T, (0.5,))[0]
+        order = np.argsort(typical)[: max(np.count_nonzero(~np.isnan(typical)), 1)]
+        shown = sorted({*order[:2].tolist(), *order[-3:].tolist()})
+    for at in shown:
+        style = {
+            "color": _BY_DEPTH[at * (len(_BY_DEPTH) - 1) // max(len(names) - 1, 1)],
+            "width": 1.5,
+        }
+        label = row_label(run.modules, names[at]).strip()
+        hover = {
+            "hovertext": label,
+            "hovertemplate": "%{hovertext}<br>step %{x}: %{y}<extra></extra>",
+        }
+        data.append(line(steps, values[at], tick(run.modules, names[at]), style) | hover)
+    if against and (others := measure(earlier := list(against.records), against.modules)):
+        median = _quantiles(np.array(list(others.values())), (0.5,))[0]
+        style = {"color": GREY, "dash": "dash", "width": 2}
+        data.append(line(steps_of(earlier), median, "other run, median", style))
+    legend = {"font": {"size": 10}, "itemwidth": 30, "tracegroupgap": 0, "traceorder": "normal"}
+    return over_steps(run, data, showlegend=True, legend=legend)
+
+
+def _quantiles(values: Array, levels: Sequence[float]) -> list[Array]:
+    """Of each column, without its NaNs. numpy's own takes a Python call for each column."""
+    ordered, last = np.sort(values, 0), np.maximum((~np.isnan(values)).sum(0) - 1, 0)
+    return [ordered[np.rint(level * last).astype(int), np.arange(len(last))] for level in levels]

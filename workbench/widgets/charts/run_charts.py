@@ -1,0 +1,202 @@
+"""Charts of a run."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench.monitoring import columns
+from workbench.monitoring.record import LEVELS, WHATS
+from workbench.monitoring.timeline import Timeline
+from workbench.errors import TableError, suggest
+from workbench.widgets.charts import distributions
+from workbench.widgets.charts.figures import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Plot,
+    log_axis,
+    metric_axis,
+    nothing,
+    row_axis,
+    text,
+    value_axis,
+)
+from workbench.widgets.charts.over_steps import NOT_YET, alarm, line, lines_by_row, over_steps
+
+_MOST_PANELS = 4
+_BINS = 48
+
+
+def gradient_flow(run: Timeline, step: int | None, against: Timeline | None = None) -> Plot:
+    if (now := run.figures(step)) is None:
+        return nothing(NOT_YET)
+    return distributions.gradient_flow(now, against.figures(step) if against else None)
+
+
+def activation_spread(run: Timeline, step: int | None) -> Plot:
+    return distributions.activation_spread(now) if (now := run.figures(step)) else nothing(NOT_YET)
+
+
+def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = None) -> Plot:
+    """One panel for each metric, shared with its namesake on the validation data."""
+    metrics = run.metrics
+    for name in set(names) - metrics.keys():
+        raise TableError(f"The run has no metric {name!r}{suggest(name, metrics)}")
+    panels: dict[str, list[str]] = {}
+    for name in names or sorted(metrics, key=lambda name: "loss" not in name):
+        if names or name != "lr" or len({value for _, value in metrics[name].points}) > 1:
+            subject = re.sub(r"^(train|val|valid|validation|eval|test)[_/]", "", name)
+            panels.setdefault(subject, []).append(name)
+    if not panels:
+        return nothing("Call run.log(loss=loss) in your loop to see the loss here.")
+    data, layout = [], {}
+    shown = list(panels.items())[: None if names else _MOST_PANELS]
+    for number, (subject, members) in enumerate(shown, 1):
+        suffix, lines = str(number) * (number > 1), []
+        for at, name in enumerate(members):
+            if against and name in against.metrics:
+                lines.append(_curve(against, name, GREY, "dash" if at else "solid", ", other run"))
+            lines.append(_curve(run, name, ORANGE if at else BLUE))
+        values = np.concatenate([each["y"] for each in lines])
+        values = values[np.isfinite(values)]
+        for name in members:
+            lines += _faults(run, name, values.max() if len(values) else 1)
+        axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
+        data += [each | axes for each in lines]
+        layout[f"yaxis{suffix}"] = metric_axis(text(subject), values)
+    grid = {"rows": 1, "columns": len(shown), "pattern": "independent", "xgap": 0.25}
+    made = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
+    made["layout"] |= {"grid": grid} if len(shown) > 1 else {}
+    return made
+
+
+def _curve(run: Timeline, name: str, colour: str, dash: str = "solid", suffix: str = "") -> Plot:
+    steps, values = np.array(run.metrics[name].points, float).T
+    style = {"color": colour, "dash": dash, "width": 1 if len(steps) > 100 else 2}
+    return line(steps, values, text(name) + suffix, style)
+
+
+def _faults(run: Timeline, name: str, height: float) -> list[Plot]:
+    steps, values = np.array(run.metrics[name].points, float).T
+    steps = steps[~np.isfinite(values)]
+    return alarm(steps, np.full(len(steps), height))
+
+
+def gradient_map(run: Timeline) -> Plot:
+    records = list(run.records)
+    keys, sizes = columns.by_step(records, "gradient", lambda record: record.rms)
+    if not keys:
+        return nothing("No row has had a gradient yet." if records else NOT_YET)
+    paths, steps = [path for path, _, _ in keys], columns.steps_of(records)
+    axis = row_axis(run.modules, paths, most_ticks=14)
+    labels = axis["categoryarray"]
+    # Zero has no logarithm. It takes the darkest colour, and NaN is left for rows that did not run.
+    floor = np.log10(sizes[sizes > 0].min(initial=1.0)) - 1
+    with np.errstate(divide="ignore"):
+        powers = np.maximum(np.log10(sizes), floor).astype(np.float32)
+    heat = {
+        "type": "heatmap",
+        "x": steps,
+        "y": labels,
+        "z": powers,
+        "colorscale": "Viridis",
+        "colorbar": {
+            "thickness": 10,
+            "tickprefix": "1e",
+            "outlinewidth": 0,
+            "xpad": 4,
+            "nticks": 6,
+        },
+        "hoverongaps": False,
+        "hovertemplate": "%{y}<br>step %{x}: 10<sup>%{z:.1f}</sup><extra></extra>",
+    }
+    rows, places = np.nonzero(
+        columns.by_step(records, "gradient", lambda r: r.figure("nonfinite"))[1] > 0
+    )
+    first = np.unique(rows, return_index=True)[1]
+    data = [heat, *alarm(steps[places[first]], [labels[row] for row in rows[first]])]
+    axis["range"].reverse()
+    return over_steps(run, data, yaxis=axis, meta={"axis": "y", "paths": paths})
+
+
+def histograms(run: Timeline, path: str, what: str | None = None, call: int = 0) -> Plot:
+    """A column for each step, on bins that all steps share."""
+    records = list(run.records)
+    known = set(columns.keys_in(records))
+    what = what or ("weight" if (path, 0, "weight") in known else "activation")
+    if what not in WHATS:
+        raise TableError(f"There is no what={what!r}{suggest(what, WHATS, f'Use one of {WHATS}.')}")
+    if (key := (path, call, what)) not in known:
+        hint = suggest(path, {p for p, _, w in known if w == what and p != path})
+        raise TableError(
+            f"The run has no {what} of {path!r}{f' in call {call}' * (call > 0)}{hint}"
+        )
+    records, quantiles = columns.quantiles_of(records, key)
+    finite = quantiles[np.isfinite(quantiles).all(1)]
+    if not len(finite):
+        return nothing("It has no finite values.")
+    edges, heights, ticks = _bins(finite)
+    below = np.array([np.interp(edges[1:-1], row, LEVELS, 0, 1) for row in quantiles])
+    shares = np.diff(below, prepend=0, append=1).T
+    near = "" if ticks else ", near %{y:.3g}"
+    heat = {
+        "type": "heatmap",
+        "x": columns.steps_of(records),
+        "y": (heights[1:] + heights[:-1]) / 2,
+        "z": np.sqrt(shares).astype(np.float32),
+        "customdata": shares.astype(np.float32),
+        "colorscale": "Viridis",
+        "showscale": False,
+        "hovertemplate": f"step %{{x}}{near}: %{{customdata:.1%}}<extra></extra>",
+    }
+    axis = value_axis(what.replace("_", " "), zeroline=False, **ticks)
+    return over_steps(run, [heat], yaxis=axis)
+
+
+def _bins(quantiles: columns.Array) -> tuple[columns.Array, columns.Array, Plot]:
+    """Their edges, where those are drawn, and the axis's ticks if it is not linear."""
+    # A few wild steps must not flatten the others. The end bins take what lies beyond.
+    low, high = np.quantile(quantiles[:, 0], 0.05), np.quantile(quantiles[:, -1], 0.95)
+    sizes = np.abs(quantiles[:, [1, -2]]).max(1)
+    unit = np.quantile(sizes[sizes > 0], 0.2) / 4 if sizes.any() else np.inf
+    if max(-low, high) < 100 * unit:
+        margin = (low == high) * (abs(low) or 1.0)
+        edges = np.linspace(low - margin, high + margin, _BINS + 1)
+        return edges, edges, {}
+    # Gradients shrink by powers of ten in a run, so this axis is logarithmic each side of zero.
+    heights = np.linspace(np.arcsinh(low / unit), np.arcsinh(high / unit), _BINS + 1)
+    least, most = int(np.log10(unit) // 1) + 2, int(np.log10(max(-low, high)) // 1)
+    powers = range(most, min(least, most) - 1, -max((most - least + 2) // 2, 1))
+    marks = {"0": 0.0} | {
+        f"{sign}1e{p}": float(f"{sign}1e{p}") for p in powers for sign in ("", "-")
+    }
+    places = np.arcsinh(np.array(list(marks.values())) / unit).tolist()
+    return np.sinh(heights) * unit, heights, {"tickvals": places, "ticktext": list(marks)}
+
+
+def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
+    made = lines_by_row(
+        run,
+        against,
+        lambda records, _: columns.update_ratios(records),
+        "Updates need the optimiser, as in wb.watch(model, optimizer).",
+    )
+    if made["data"]:
+        ends = np.array([0, max(run.steps - 1, 1)], float)
+        usual = line(ends, np.full(2, 1e-3), "1e-3", {"color": ORANGE, "dash": "dash", "width": 2})
+        made["data"].append(usual | {"mode": "lines", "hoverinfo": "skip"})
+        heights = np.concatenate([each["y"] for each in made["data"]])
+        made["layout"]["yaxis"] = log_axis("update ÷ weight", heights)
+    return made
+
+
+def dead_units(run: Timeline, against: Timeline | None = None) -> Plot:
+    made = lines_by_row(
+        run, against, columns.dead_shares, "No row has units that can die, as a relu has."
+    )
+    if made["data"]:
+        made["layout"]["yaxis"] = value_axis(
+            "units never active", tickformat=".0%", hoverformat=".1%", range=[-0.03, 1.03]
+        )
+    return made

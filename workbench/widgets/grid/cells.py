@@ -1,0 +1,116 @@
+"""Turns the text of a module or an options cell into verbs, on one row or on several."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from workbench.session.labels import typeable_options
+from workbench.catalog.kind import Kind
+from workbench.catalog.registry import KINDS, kind_named
+from workbench.model.resolve import carried_options
+from workbench.errors import TableError, blame
+from workbench.rows.options import parse_options, same
+from workbench.rows.row import SHARED, Row, is_within
+from workbench.rows.wires import unwired, value_names, wires_in
+
+if TYPE_CHECKING:
+    from workbench.api.workbench import Workbench
+
+Cells = Mapping[str, str]
+
+# A kind, perhaps with its options: `linear`, `linear 4, 3`, or `Linear(4, 3)` as torch prints it.
+_MODULE_CELL = re.compile(r"([^\s(]*)\s*(?:\((.*)\)|(.+))?", re.DOTALL)
+
+
+def split_module(text: str) -> tuple[str, str | None]:
+    match = _MODULE_CELL.fullmatch(text.strip())
+    assert match
+    if not match[1]:
+        raise TableError("Type a kind, such as linear or conv2d.", column="module")
+    return match[1], match[2] or match[3]
+
+
+def carried(row: Row, module: str) -> dict[str, Any]:
+    return carried_options(row.plain_options if row.module in KINDS else {}, kind_named(module))
+
+
+def type_module(bench: "Workbench", rows: Mapping[str, Row], cells: Cells, follow: bool) -> None:
+    """Rows that are that module already keep their weights, and only take its options."""
+    module, inline = split_module(cells["module"])
+    text, kind = cells.get("options", inline), kind_named(module)
+    name = kind.name if kind else module
+    others = [path for path, row in rows.items() if row.module != name]
+    # Only a container takes over the children of the row that it replaces.
+    lost = set() if kind and kind.container else {p for p in rows if _is_below(p, others)}
+    for options, paths in groupby(
+        (path for path in others if path not in lost),
+        lambda path: (carried(rows[path], module) or None) if text is None else text,
+    ):
+        bench.replace(list(paths), module, options)
+    for path, row in rows.items():
+        if text is not None and row.module == name and path not in lost:
+            type_options(bench, [path], (path, row), text, follow, is_whole=True)
+
+
+def type_options(
+    bench: "Workbench",
+    paths: Sequence[str],
+    typed_in: tuple[str, Row],
+    text: str,
+    follow: bool,
+    *,
+    is_whole: bool = False,
+) -> None:
+    """Set on all rows the options that the text changes in the row that it was typed in.
+
+    Text that came with a module `is_whole`: it describes the row anew.
+    """
+    path, row = typed_in
+    with blame(path, "options"):
+        args, named = parse_options(text)
+        wires = wires_in(row.options)
+        typed = {side: value_names(named.pop(side)) for side in wires if side in named}
+        kind = KINDS.get(row.module)
+        # Text without the row's sizes was typed over the cell, and did not delete the rest of it.
+        sizes = typeable_options(row).keys() & kind.required if kind else set()
+        if not is_whole and kind and named and not args and sizes - _names(kind, named):
+            changes = named
+        else:
+            changes = _changes(row, args, named)
+    changes |= {side: names for side, names in typed.items() if names != wires[side]}
+    bench.set(paths, follow=follow, **changes)
+
+
+def _changes(row: Row, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    """What the text leaves out is reset on a kind, and stays on a foreign row."""
+    kind = KINDS.get(row.module)
+    if kind and kind.to_columns and not kind.options:
+        return named  # A parmdict's options are tensors, under any names.
+    if kind:
+        current, shown = row.plain_options, unwired(typeable_options(row))
+        staying = {k: v for k, v in current.items() if k not in shown and k in kind.required}
+        given = {*list(kind.options)[: len(args)], *_names(kind, named)}
+        if kind.reads and (size := kind.reads[0]) in current.keys() - given:
+            staying[size] = current[size]
+        left_out = {name: kind.defaults.get(name) for name in shown}
+        named = left_out | kind.bind(args, staying | named, current)
+    elif row.module == SHARED and args:
+        return {"path": args[0]}
+    elif args:
+        raise TableError("A foreign row's options are its attributes, so each needs its name.")
+    return {k: v for k, v in named.items() if k not in row.options or not same(v, row.options[k])}
+
+
+def _names(kind: Kind, named: Mapping[str, Any]) -> set[str]:
+    """Torch's names for the options. An unknown one is left for `bind` or `set` to refuse."""
+    names = set()
+    for key in named:
+        with suppress(TableError):
+            names.add(kind.option_name(key))
+    return names
+
+
+def _is_below(path: str, others: Sequence[str]) -> bool:
+    return any(is_within(path, other) for other in others if other != path)

@@ -1,0 +1,35 @@
+"""The panel that shows the edits and the model as Python."""
+
+from typing import TYPE_CHECKING
+
+from workbench.api.files import to_python
+from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.views import Listings
+
+if TYPE_CHECKING:
+    from workbench.api.workbench import Workbench
+
+
+class CodePanel:
+    def __init__(self, bench: "Workbench") -> None:
+        self._bench = bench
+        self.is_open = False
+        self.widget = Listings().add_class("wb-code-area")
+
+    def toggle(self) -> None:
+        self.is_open = not self.is_open
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.widget.listings = [self._edits(), self._model()] if self.is_open else []
+
+    def _edits(self) -> dict[str, str]:
+        code = self._bench.script()
+        return {"title": "Edits", "call": "bench.script()", "code": code, "note": ""}
+
+    def _model(self) -> dict[str, str]:
+        try:
+            code, note = to_python(self._bench.model), ""
+        except Exception as error:  # The edit that asked for this has been made all the same.
+            code, note = "", str(Refusal.of(error).error)
+        return {"title": "Model", "call": "wb.to_python(bench.model)", "code": code, "note": note}

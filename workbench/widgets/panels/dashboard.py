@@ -1,0 +1,101 @@
+"""A run's charts, all on show at once: while a cell is running, no click reaches the kernel."""
+
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.api.display import run_summary
+from workbench.api.run import Run
+from workbench.monitoring.columns import keys_in
+from workbench.monitoring.record import WHATS
+from workbench.monitoring.timeline import Timeline
+from workbench.rows.row import parent_path
+from workbench.widgets.charts import run_charts
+from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.charts.figures import Plot, nothing, titled
+from workbench.widgets.live import Feed, StepSlider
+from workbench.widgets.charts.over_steps import NOT_YET
+from workbench.widgets.views import Chart, Styles, unlabelled
+
+
+class Dashboard:
+    def __init__(self, run: Run, against: Timeline | None = None) -> None:
+        self._timeline, self._against = run._timeline, against
+        self._filling = False
+        self._summary = widgets.HTML().add_class("wb-run-summary")
+        self._slider = StepSlider(self._draw)
+        self._what = widgets.Dropdown(
+            options=[(what.replace("_", " "), what) for what in WHATS],
+            tooltip="What the histograms are of",
+        )
+        self._path = widgets.Dropdown(tooltip="Whose histograms to show")
+        self._chart = Chart()
+        label = widgets.Label("Histograms")
+        controls = widgets.HBox(
+            [self._slider.widget, label, *map(unlabelled, (self._what, self._path))]
+        )
+        parts = [Styles(), self._summary, controls.add_class("wb-toolbar"), self._chart]
+        self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
+
+        for control in (self._what, self._path):
+            control.observe(lambda _: None if self._filling else self._draw(), "value")
+        self._chart.on_msg(lambda _, message, __: self._row_clicked(message["path"]))
+        self._feed = Feed(self._draw)
+        self._feed.follow(run)
+        self._feed.catch_up()
+        self._after_cells = AfterCells(self._feed.catch_up)
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
+        self._feed.catch_up()
+        return dict(self.widget._repr_mimebundle_()) | {"text/plain": run_summary(self._timeline)}
+
+    def _draw(self) -> None:
+        run, against, step = self._timeline, self._against, self._slider.step
+        state = "Recording" if run.is_live else "Ended"
+        notes = "".join(
+            f'<span class="wb-details">⚠ {escape(note)}</span>' for note in run.notes[:5]
+        )
+        self._summary.value = f"<b>{state}</b> · {escape(run_summary(run))}{notes}"
+        self._slider.show(run)
+        self._list_paths()
+        path, what = self._path.value, self._what.value
+        figures = {
+            "Loss and metrics": run_charts.curves(run, (), against),
+            "Gradient flow": run_charts.gradient_flow(run, step, against),
+            "Gradient size by row and step": run_charts.gradient_map(run),
+            "Activations": run_charts.activation_spread(run, step),
+            f"Histograms of {path or 'the root'}": self._histograms(path, what),
+            "Updates": run_charts.update_ratios(run, against),
+            "Dead units": run_charts.dead_units(run, against),
+        }
+        self._chart.marked = path
+        self._chart.show([titled(figure, title) for title, figure in figures.items()])
+
+    def _histograms(self, path: str | None, what: str) -> Plot:
+        if path is None:
+            return nothing(f"The run has no {what}s." if self._timeline.records else NOT_YET)
+        return run_charts.histograms(self._timeline, path, what)
+
+    def _list_paths(self) -> None:
+        wanted = (0, self._what.value)
+        paths = [key[0] for key in keys_in(self._timeline.records) if key[1:] == wanted]
+        options = tuple((path or "(root)", path) for path in paths)
+        if options != self._path.options:
+            chosen = _nearest(self._path.value, paths)
+            self._filling = True
+            self._path.options = options
+            self._path.value = next(iter(paths), None) if chosen is None else chosen
+            self._filling = False
+
+    def _row_clicked(self, path: str) -> None:
+        if (chosen := _nearest(path, [value for _, value in self._path.options])) is not None:
+            self._path.value = chosen
+
+
+def _nearest(path: str | None, paths: list[str]) -> str | None:
+    """The path itself, or else a row's first parameter, or a parameter's row."""
+    if path is None or path in paths:
+        return path
+    kin = (each for each in paths if path == parent_path(each) or each == parent_path(path))
+    return next(kin, None)

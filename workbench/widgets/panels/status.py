@@ -1,0 +1,66 @@
+"""The lines below the grid: the model's totals, and what the last command did."""
+
+from collections.abc import Callable
+from html import escape
+
+import ipywidgets as widgets
+import pandas as pd
+
+from workbench.session.report import Report
+from workbench.errors import describe_row
+from workbench.widgets.grid.records import brief_count, with_unit
+from workbench.widgets.views import button, set_class
+
+
+class Status:
+    def __init__(self, command: Callable[[str], object]) -> None:
+        self._report: Report | None = None
+        self._totals = widgets.HTML().add_class("wb-totals")
+        self._text = widgets.HTML().add_class("wb-said")
+        tooltip = "How far this edit moved the outputs. It takes two passes of the example."
+        self._drift = button("drift", command, "Measure drift", tooltip).add_class("wb-offer")
+        line = widgets.HBox([self._text, self._drift]).add_class("wb-status")
+        self.widget = widgets.VBox([self._totals, line]).add_class("wb-footer")
+
+    def show_totals(self, shapes: pd.DataFrame, *, training: bool) -> None:
+        root = shapes.iloc[0]
+        totals = [f"{brief_count(root['parameters'])} parameters"]
+        if root["output"] is not None and root["flops"]:
+            totals.append(with_unit(root["flops"], "FLOP"))
+        totals.append("train mode" if training else "eval mode")
+        note = _span(shapes.attrs.get("note", ""), 'class="wb-real"')
+        self._totals.value = f"{' · '.join(totals)} {note}"
+
+    def say(self, message: str, *, alarm: bool = False) -> None:
+        self.withdraw()
+        self._text.value = _span(message, f'role="{"alert" if alarm else "status"}"')
+
+    def take_back(self, message: str) -> None:
+        if escape(message) in self._text.value:
+            self.say("")
+
+    def report(self, report: Report, problem: str | None, *, has_example: bool) -> None:
+        """What was asked for on one line, and all that came of it below."""
+        parts = [_span(report.summary, 'class="wb-summary"')]
+        if problem is not None:
+            parts.append(_span(f"There is a problem at {describe_row(problem)}.", 'role="alert"'))
+        parts.append(_span(repr(report).removeprefix(report.summary).strip(), 'class="wb-details"'))
+        self._text.value = f'<span role="status">{" ".join(parts)}</span>'
+        self._report = report if report.measure and has_example and problem is None else None
+        set_class(self._drift, "wb-hidden", self._report is None)
+
+    def measure(self) -> None:
+        if report := self._report:
+            self.withdraw()
+            said = self._text.value
+            self._text.value = said + _span("Measuring…", 'class="wb-details"')
+            self._text.value = said + _span(str(report.drift()), 'role="status" class="wb-moved"')
+
+    def withdraw(self) -> None:
+        """Drift is offered only while the model is as the edit left it."""
+        self._report = None
+        set_class(self._drift, "wb-hidden", True)
+
+
+def _span(text: str, attributes: str) -> str:
+    return f"<span {attributes}>{escape(text)}</span>" if text else ""

@@ -1,0 +1,52 @@
+"""The Versions tab: the rows of `bench.versions`, and a button that restores one."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.session.session import Session
+from workbench.model.lock import model_lock
+from workbench.widgets.grid.records import brief_count
+from workbench.widgets.views import button, set_class, unlabelled
+
+_ABOUT = "★ has its own weights. The others are reached on today's, as by undo."
+
+
+class VersionList:
+    """It reads the model's weights to tell versions apart, so it is filled only while it shows."""
+
+    def __init__(self, session: Session, command: Callable[..., object]) -> None:
+        self._session, self._is_open = session, False
+        self.choice = unlabelled(widgets.Select(rows=7, tooltip="Versions of the model"))
+        self.choice.layout.width = "auto"
+        self.restore = button(
+            "restore",
+            lambda name: command(name, {"version": self.choice.value}),
+            "Restore",
+            "Go to the chosen version",
+        ).add_class("wb-offer")
+        self.restore.layout.flex, self.restore.layout.margin = "none", "2px 8px"
+        footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT).add_class("wb-about")])
+        self.widget = widgets.VBox([self.choice, footer]).add_class("wb-versions")
+        self.set_open(False)
+
+    def set_open(self, is_open: bool) -> None:
+        self._is_open = is_open
+        set_class(self.widget, "wb-hidden", not is_open)
+        self.refresh()
+
+    def refresh(self) -> None:
+        if not self._is_open:
+            return
+        with model_lock():
+            versions = self._session.versions.frame()
+        rows = reversed(versions.to_dict("index").items())
+        self.choice.options = [(_label(number, row), number) for number, row in rows]
+        self.choice.value = versions["current"].idxmax()
+
+
+def _label(number: Hashable, row: Mapping[Hashable, Any]) -> str:
+    parts = [f"{number} ★" if row["saved"] else str(number), row["edit"].removesuffix(".")]
+    parts.append(f"{brief_count(row['parameters'])} parameters")
+    return " · ".join([*parts, "current"] if row["current"] else parts)
