@@ -12,9 +12,9 @@ import torch
 import torchvision
 
 import workbench as wb
-from tests.setups.broken import BROKEN
-from tests.setups.healthy import HEALTHY
-from tests.setups.parts import Setup
+from tests.support.setups.broken import BROKEN
+from tests.support.setups.healthy import HEALTHY
+from tests.support.setups.parts import Setup
 
 # The tests, and so the choice of thresholds, use seed 0.
 SEEDS = range(1, 6)

@@ -4,8 +4,8 @@ Run `python -m benchmarks.widths` from the checkout.
 """
 
 import workbench as wb
-from tests.sample import EDITS, sampled_models
-from tests.zoo import outputs
+from tests.support.sample import EDITS, sampled_models
+from tests.support.zoo import outputs
 
 
 def main():

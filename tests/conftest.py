@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.view import View
+from tests.support.view import View
 
 if find_spec("hypothesis"):  # The CUDA tests also run where only torch, pandas and pytest are.
     from hypothesis import settings

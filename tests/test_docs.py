@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import ENVIRONMENT
+from tests.support.jobs import ENVIRONMENT
+from tests.support.paths import ROOT
 from workbench.cli import main
 
-ROOT = Path(__file__).parents[1]
 PAGES = {
     page: page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

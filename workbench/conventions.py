@@ -5,6 +5,7 @@ code that uses it checks the value as well. Patterns are matched against a whole
 """
 
 import re
+from collections.abc import Callable
 
 # Sizes
 
@@ -92,7 +93,7 @@ ACTIVATION_NAMES = {
 # State that belongs to one process
 
 # Where Lightning's Fabric attaches itself to a module, and what the constructor puts there.
-TRAINERS = {"_fabric": type(None), "_fabric_optimizers": list}
+TRAINERS: dict[str, Callable[[], object]] = {"_fabric": type(None), "_fabric_optimizers": list}
 # How the name of a temporary Python module starts, into which PyG compiles a class's methods.
 GENERATED_MODULE = "{module}_{cls}_"
 # The first call with `output_hidden_states` makes transformers add hooks, and set this attribute.

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from workbench.catalog.registry import KINDS
-from workbench.model.nested import map_tensors
 from workbench.errors import TableError
+from workbench.model.nested import map_tensors
 
 _TENSOR_KEYS = ("weight", "bias")
 

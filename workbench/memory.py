@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from workbench.catalog.quiet import Quiet
+from workbench._torch import DispatchMode
 from workbench.errors import TableError
 
 CPU = torch.device("cpu")
@@ -99,7 +99,7 @@ def _room_in_groups(root: Path = Path("/")) -> Iterator[int]:
                 yield room + sum(int(parts.get(name, 0)) for name in cached)
 
 
-class AllocationGuard(Quiet):
+class AllocationGuard(DispatchMode):
     """Checks each tensor of a constructor that cannot be tried on the meta device."""
 
     def __init__(self, name: str) -> None:
@@ -111,5 +111,7 @@ class AllocationGuard(Quiet):
         if kwargs.get("device") and not any(isinstance(arg, Tensor) for arg in args):
             with suppress(NotImplementedError):
                 blank = func(*args, **kwargs | {"device": torch.device("meta")})
-                require_memory(size_of([blank]), kwargs["device"], f"A tensor of {self._name} needs")
+                require_memory(
+                    size_of([blank]), kwargs["device"], f"A tensor of {self._name} needs"
+                )
         return func(*args, **kwargs)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from safetensors.torch import save_file
 
 import workbench as wb
-from tests.models import Block, cnn
+from tests.support.models import Block, cnn
 
 TABLE = """depth,module,name,options
 0,sequential,,

@@ -1,4 +1,4 @@
-"""What comes with an edit: marks, offers and code. tests/test_screen.py has the finer points."""
+"""What comes with an edit: marks, offers and code."""
 
 from playwright.sync_api import expect
 

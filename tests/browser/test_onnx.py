@@ -3,7 +3,7 @@
 import onnx
 from playwright.sync_api import expect
 
-from tests.test_onnx_files import mlp
+from tests.files.test_onnx_files import mlp
 
 
 def test_a_double_click_opens_it_and_an_edit_is_saved(lab):

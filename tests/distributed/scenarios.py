@@ -20,7 +20,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import workbench as wb
-from tests.jobs import assert_same_figures
+from tests.support.jobs import assert_same_figures
 from workbench.cli import main
 from workbench.monitoring import rank_aggregator
 

@@ -9,7 +9,7 @@ import torch
 
 import workbench as wb
 from tests.distributed.scenarios import SCENARIOS
-from tests.jobs import (
+from tests.support.jobs import (
     ATTENDING,
     ENVIRONMENT,
     MLP,

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from workbench.analysis.attention.weights import Attention
+from workbench.errors import TableError, suggest
+from workbench.execution.gradient_hooks import on_gradient
+from workbench.execution.statistics import Summary, pool, summarise
 from workbench.memory import format_bytes, require_memory, size_of
 from workbench.model.nested import map_tensors, tensors_in
-from workbench.analysis.attention.weights import Attention
-from workbench.execution.statistics import Summary, pool, summarise
-from workbench.execution.gradient_hooks import on_gradient
-from workbench.errors import TableError, suggest
 
 BUDGET = 2e9
 # Autograd holds most outputs until the backward pass. After so many bytes, ask if more will fit.

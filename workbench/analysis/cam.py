@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from workbench.analysis.activation_store import Record
 from workbench.analysis.attention.weights import require_index
 from workbench.analysis.capture import Pass
 from workbench.analysis.spatial_axes import Grids, main_tensor
-from workbench.analysis.activation_store import Record
-from workbench.execution.losses import NAMELESS
 from workbench.errors import TableError
+from workbench.execution.losses import NAMELESS
 from workbench.rows.options import format_shape
 
 

@@ -12,23 +12,23 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from workbench.analysis.activation_store import ActivationStore, Budget, Record, Tap
+from workbench.analysis.attention.listener import AttentionListener
+from workbench.analysis.attention.weights import Attention
+from workbench.analysis.checkpointing import non_reentrant_checkpoints
+from workbench.analysis.model_state import ModelState
+from workbench.errors import TableError
+from workbench.execution.feeding import with_target
+from workbench.execution.isolation import isolate
+from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
+from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.run import Prepare, run, with_input_gradients
+from workbench.execution.statistics import Summary
+from workbench.execution.tokens import with_labels
 from workbench.memory import require_memory, size_of
 from workbench.model.arguments import example_of
 from workbench.model.devices import call_arguments, follow, model_placement
-from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.model.read import read, unwrap
-from workbench.execution.run import Prepare, run, with_input_gradients
-from workbench.execution.isolation import isolate
-from workbench.analysis.attention.weights import Attention
-from workbench.analysis.checkpointing import non_reentrant_checkpoints
-from workbench.execution.feeding import with_target
-from workbench.analysis.activation_store import Budget, ActivationStore, Record, Tap
-from workbench.analysis.attention.listener import AttentionListener
-from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
-from workbench.analysis.model_state import ModelState
-from workbench.execution.statistics import Summary
-from workbench.execution.tokens import with_labels
-from workbench.errors import TableError
 from workbench.rows.row import walk
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.errors import TableError
+from workbench.execution.isolation import isolate
+from workbench.execution.run import run
 from workbench.model.nested import differentiable, tensors_in
 from workbench.model.overlap import Overlap
-from workbench.execution.run import run
-from workbench.execution.isolation import isolate
-from workbench.errors import TableError
 from workbench.rows.options import format_shape
 
 

@@ -4,8 +4,8 @@ import math
 from itertools import accumulate
 from operator import mul
 
-from workbench.execution.ops import Op
 from workbench.analysis.trace import Trace
+from workbench.execution.ops import Op
 from workbench.rows.options import format_shape
 
 _RESHAPES = ("view", "reshape", "unsafe_view")

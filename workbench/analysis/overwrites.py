@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench.analysis.trace import Trace
+from workbench.errors import describe_row, first_line
 from workbench.execution.observers import Execution, Observer
 from workbench.execution.ops import Op, Value
 from workbench.execution.run import ForwardError, Tensors, run
-from workbench.analysis.trace import Trace
-from workbench.errors import describe_row, first_line
 
 # The backward of these needs neither their inputs nor their outputs.
 _SAVE_NOTHING = ("add", "sub", "cat", "stack", "clone", "copy", "sum", "mean", "dropout", "neg")

@@ -1,26 +1,27 @@
 """Shapes, sizes and FLOPs by row."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import nn
 
-from workbench.catalog.onnx.control import Unknown
-from workbench.execution.fake import LAZY
 from workbench.analysis.lost_batch import lost_batch
 from workbench.analysis.overwrites import overwritten
-from workbench.model.read import children_of
 from workbench.analysis.trace import Trace
-from workbench.editing.widths.size_constraints import find_fix
-from workbench.errors import describe_row
+from workbench.catalog.onnx.control import Unknown
+from workbench.execution.fake import LAZY
+from workbench.model.read import children_of
 from workbench.rows.row import parent_path
 
 
-def shapes(trace: Trace) -> pd.DataFrame:
-    """By path: input, output, parameters, flops, memory, problem. No example, no shapes."""
+def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
+    """By path: input, output, parameters, flops, memory and problem.
+
+    `advise` gives the sentence, if there is one, that says which edit mends a failed pass.
+    """
     paths = [path for path, _ in trace.rows]
     flops: Counter[str] = Counter()
     for op in trace.ops:
@@ -44,7 +45,7 @@ def shapes(trace: Trace) -> pd.DataFrame:
         "parameters": np.array(_parameter_counts(trace)),
         "flops": np.array([flops[path] for path in paths]),
         "memory": np.array([memory[path] for path in paths]),
-        "problem": column(_problems(trace)),
+        "problem": column(_problems(trace, advise)),
     }
     frame = pd.DataFrame(columns, index, copy=False)
     if trace.note:
@@ -52,14 +53,12 @@ def shapes(trace: Trace) -> pd.DataFrame:
     return frame
 
 
-def _problems(trace: Trace) -> dict[str, str]:
+def _problems(trace: Trace, advise: Callable[[Trace], str]) -> dict[str, str]:
     unknown = {path: module.problem for path, module in trace.rows if isinstance(module, Unknown)}
     if trace.failure is None:
         return unknown | overwritten(trace) | lost_batch(trace)
-    path, text = trace.failure.call.path, trace.failure.describe()
-    if (fix := find_fix(trace)) and fix.path != path:
-        text += f" To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."
-    return unknown | {path: text}
+    text = f"{trace.failure.describe()} {advise(trace)}"
+    return unknown | {trace.failure.call.path: text.rstrip()}
 
 
 def _parameter_counts(trace: Trace) -> list[int]:

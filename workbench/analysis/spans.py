@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from workbench.execution.fake import Fake
-from workbench.model.nested import shape_of, tensors_in
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.ops import Op, Value
 from workbench.execution.recorder import Recorder
+from workbench.model.nested import shape_of, tensors_in
 
 
 @dataclass(slots=True)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from workbench.model.nested import tensors_in
 from workbench.analysis.capture import Pass
+from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
 
 # A class token, a distillation token and registers.

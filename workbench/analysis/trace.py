@@ -7,22 +7,22 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from workbench._torch import BatchNormBase
+from workbench.analysis.spans import Earlier, Span, Spans
+from workbench.errors import describe_row, first_line
 from workbench.execution.calls import module_paths
-from workbench.execution.snapshot import ModuleSnapshot
-from workbench.model.devices import as_tensors
 from workbench.execution.fake import NeedsValues
+from workbench.execution.isolation import isolate
 from workbench.execution.mismatch import explain, size_fix
-from workbench.model.nested import differentiable, tensors_in
 from workbench.execution.observers import ModuleCall
 from workbench.execution.ops import Op, Value
 from workbench.execution.run import ForwardError, run
-from workbench.execution.isolation import isolate
-from workbench.analysis.spans import Earlier, Span, Spans
+from workbench.execution.snapshot import ModuleSnapshot
+from workbench.model.devices import as_tensors
 from workbench.model.distributed import SHARDED, is_sharded
-from workbench.errors import describe_row, first_line
+from workbench.model.nested import differentiable, tensors_in
 from workbench.rows.options import format_shape
 
 Way = Literal["fake", "real", "gradients"]
@@ -169,7 +169,7 @@ def one_pass(
         found.contents = sandbox.contents
         modules = [module for _, module in rows]
         for module in modules if training is not None else filter(attrgetter("training"), modules):
-            if isinstance(module, _BatchNorm):
+            if isinstance(module, BatchNormBase):
                 vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
             elif training is not None:
                 vars(module)["training"] = training

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.session.report import few
-from workbench.memory import format_bytes
 from workbench.analysis.capture import Pass
+from workbench.memory import format_bytes
+from workbench.session.report import few
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -65,15 +65,13 @@ class Capture:
 
     def gradient_flow(self) -> "Figure":
         """The size of each row's gradient, in the order in which the rows ran."""
-        from workbench.widgets.charts import distributions
-        from workbench.widgets.charts import figures
+        from workbench.widgets.charts import distributions, figures
 
         return figures.as_figure(distributions.gradient_flow(self._pass))
 
     def activation_spread(self) -> "Figure":
         """The range and quartiles of each row's output, in the order in which the rows ran."""
-        from workbench.widgets.charts import distributions
-        from workbench.widgets.charts import figures
+        from workbench.widgets.charts import distributions, figures
 
         return figures.as_figure(distributions.activation_spread(self._pass))
 

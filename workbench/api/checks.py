@@ -12,9 +12,9 @@ from workbench.diagnostics.finding import as_frame
 from workbench.diagnostics.rowwise import gradcheck as gradients
 from workbench.diagnostics.rowwise import parity as comparison
 from workbench.diagnostics.trial import STEPS, Trial
+from workbench.execution.losses import Loss
 from workbench.model.devices import Device
 from workbench.model.read import unwrap
-from workbench.execution.losses import Loss
 from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike
 from workbench.training.settings import Settings

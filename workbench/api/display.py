@@ -7,11 +7,11 @@ from importlib.util import find_spec
 
 import pandas as pd
 
-from workbench.session.labels import describe
 from workbench.monitoring.timeline import Timeline
 from workbench.rows.columns import COLUMNS
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk
+from workbench.session.labels import describe
 
 
 def widgets_can_run() -> bool:

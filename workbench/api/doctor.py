@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from torch.optim import Optimizer
 
+from workbench.diagnostics import diagnosis
+from workbench.diagnostics.finding import Finding, Fix
+from workbench.diagnostics.trial import STEPS, Trial
+from workbench.diagnostics.trial_training import train
+from workbench.errors import TableError
+from workbench.model.lock import model_lock
+from workbench.model.read import unwrap
+from workbench.rows.row import join
 from workbench.session.report import Report
 from workbench.session.session import Session
 from workbench.session.trainer import Trainer
-from workbench.diagnostics import diagnosis
-from workbench.diagnostics.trial_training import train
-from workbench.diagnostics.finding import Finding, Fix
-from workbench.diagnostics.trial import STEPS, Trial
-from workbench.model.read import unwrap
-from workbench.model.lock import model_lock
-from workbench.errors import TableError
-from workbench.rows.row import join
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench

@@ -12,20 +12,20 @@ import torch
 from torch import nn
 
 from workbench.api.borrowed import borrowed
-from workbench.model.build import Builder, prepare
-from workbench.model.decode import Decoder
-from workbench.model.devices import Placement
-from workbench.model.read import as_definition, read
-from workbench.model.resolve import Resolver
-from workbench.model.spec import Spec, from_spec
-from workbench.model.distributed import require_whole
-from workbench.model.trust import Trust
-from workbench.model.lock import model_lock
+from workbench.errors import TableError, blame_file
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.files.into import apply
 from workbench.files.python.source import source
-from workbench.errors import TableError, blame_file
+from workbench.model.build import Builder, prepare
+from workbench.model.decode import Decoder
+from workbench.model.devices import Placement
+from workbench.model.distributed import require_whole
+from workbench.model.lock import model_lock
+from workbench.model.read import as_definition, read
+from workbench.model.resolve import Resolver
+from workbench.model.spec import Spec, from_spec
+from workbench.model.trust import Trust
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
 

@@ -8,29 +8,30 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.analysis import shapes as shape_pass
+from workbench.analysis.activation_store import BUDGET, Budget
+from workbench.analysis.capture import run_batch
+from workbench.analysis.trace import trace
 from workbench.api.borrowed import to_look_at
 from workbench.api.capture import Capture
-from workbench.session.report import Report
 from workbench.catalog.custom import register_class
 from workbench.catalog.holders import CALLBACKS
 from workbench.catalog.registry import KINDS, kind_named, unknown_kind
-from workbench.analysis import shapes as shape_pass
-from workbench.model.devices import Device, Placement, model_placement, usable_device
 from workbench.editing.plan import plan_edit
+from workbench.editing.standalone import build_model, edit_in_place
+from workbench.editing.widths.size_constraints import mismatch_advice
+from workbench.errors import TableError
+from workbench.execution.losses import Loss
+from workbench.model.devices import Device, Placement, model_placement, usable_device
+from workbench.model.distributed import require_editable
 from workbench.model.read import as_definition, read, unwrap
 from workbench.model.spec import Spec, from_spec, placed_rows
-from workbench.model.distributed import require_editable
-from workbench.editing.standalone import build_model, edit_in_place
-from workbench.analysis.trace import trace
 from workbench.model.trust import Trust
-from workbench.analysis.capture import run_batch
-from workbench.analysis.activation_store import BUDGET, Budget
-from workbench.execution.losses import Loss
 from workbench.rows import edits
 from workbench.rows.cells import Options
-from workbench.errors import TableError
 from workbench.rows.frame import nest, to_frame
 from workbench.rows.row import Row
+from workbench.session.report import Report
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
@@ -187,7 +188,7 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
     (2, 3)
     """
     model = model_or_table if isinstance(model_or_table, nn.Module) else to_look_at(model_or_table)
-    return shape_pass.shapes(trace(unwrap(model), example))
+    return shape_pass.shapes(trace(unwrap(model), example), mismatch_advice)
 
 
 def capture(

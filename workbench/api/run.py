@@ -15,12 +15,12 @@ from workbench.api import run_registry
 from workbench.api.display import run_html, run_text, widgets_can_run
 from workbench.diagnostics import recorded
 from workbench.diagnostics.finding import as_frame
+from workbench.errors import TableError, blame_file
 from workbench.monitoring import store
-from workbench.monitoring.tables import figures_frame, metrics_frame, units_frame
 from workbench.monitoring.follow import Tail
+from workbench.monitoring.tables import figures_frame, metrics_frame, units_frame
 from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.watcher import Watcher
-from workbench.errors import TableError, blame_file
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -183,8 +183,7 @@ class Run:
         return Dashboard(self, _timeline_of(other))
 
     def _chart(self, pick: Callable[[Any], Callable[..., Any]], *arguments: Any) -> "Figure":
-        from workbench.widgets.charts import figures
-        from workbench.widgets.charts import run_charts
+        from workbench.widgets.charts import figures, run_charts
 
         return figures.as_figure(pick(run_charts)(self._timeline, *arguments))
 

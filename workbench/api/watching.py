@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from workbench.api import run_registry
 from workbench.api.run import Run
+from workbench.errors import TableError
+from workbench.execution.losses import Loss
 from workbench.model.read import unwrap
 from workbench.monitoring.schedule import Every
 from workbench.monitoring.watcher import Watcher
-from workbench.execution.losses import Loss
-from workbench.errors import TableError
 from workbench.training.data import TargetColumn
 from workbench.training.loop import Training
 from workbench.training.optimizers import OptimizerLike, Schedule

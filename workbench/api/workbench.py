@@ -10,33 +10,33 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.api import doctor
-from workbench.session import verbs
-from workbench.session.arguments import Paths, listed, one_path, place_of, require_type, row_name
 from workbench.api.capture import Capture
 from workbench.api.display import html_table, text_table, widgets_can_run
 from workbench.api.files import PathLike, load_model_or_table
+from workbench.api.run import Run
+from workbench.catalog.registry import kind_named
+from workbench.diagnostics.finding import Fix, as_frame
+from workbench.editing.initialise import DEFAULT, scheme_name
+from workbench.errors import TableError
+from workbench.execution.losses import Loss
+from workbench.model.devices import Device, Placement, best_device
+from workbench.model.lock import model_lock
+from workbench.model.spec import Spec, from_spec
+from workbench.model.trust import Trust
+from workbench.rows.frame import to_frame
+from workbench.rows.row import Row, find
+from workbench.session import verbs
+from workbench.session.arguments import Paths, listed, one_path, place_of, require_type, row_name
 from workbench.session.history import MAX_BYTES, History
 from workbench.session.inputs import Batch, Input, Inputs
 from workbench.session.report import Report
-from workbench.api.run import Run
 from workbench.session.script import Script, source_of
 from workbench.session.session import Session
 from workbench.session.surgery import set_options
 from workbench.session.trainer import Trainer
 from workbench.session.verbs import Source
-from workbench.catalog.registry import kind_named
-from workbench.diagnostics.finding import Fix, as_frame
-from workbench.model.devices import Device, Placement, best_device
-from workbench.editing.initialise import DEFAULT, scheme_name
-from workbench.model.spec import Spec, from_spec
-from workbench.model.trust import Trust
-from workbench.model.lock import model_lock
-from workbench.analysis.activation_store import BUDGET, Budget
-from workbench.execution.losses import Loss
-from workbench.errors import TableError
-from workbench.rows.frame import to_frame
-from workbench.rows.row import Row, find
 from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike
 

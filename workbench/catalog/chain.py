@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.conv import _ConvTransposeNd
 
 MAX_INPUTS = 8
 
@@ -75,7 +74,8 @@ def inputs_of(module: nn.Module) -> int:
 
 def inputs_of_class(cls: type[nn.Module]) -> int:
     # A transposed convolution's second argument is a size, and a list has no forward at all.
-    if issubclass(cls, _ConvTransposeNd) or cls.forward is nn.Module.forward:
+    transposed = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+    if issubclass(cls, transposed) or cls.forward is nn.Module.forward:
         return 1
     return _positional_count(cls.forward)
 

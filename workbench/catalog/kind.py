@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from workbench.catalog.ktorch import KTORCH_KEYS
-from workbench.memory import AllocationGuard
 from workbench.catalog.option import REQUIRED, Option, plain
-from workbench.rows import limits
 from workbench.errors import TableError, first_line, suggest
+from workbench.memory import AllocationGuard
+from workbench.rows import limits
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row
 

@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from workbench.memory import is_out_of_memory
 from workbench.cli.arguments import parser
 from workbench.cli.terminal import say
-from workbench.model.trust import NeedsTrust
 from workbench.errors import TableError
+from workbench.memory import is_out_of_memory
+from workbench.model.trust import NeedsTrust
 from workbench.training.loop import Diverged, describe
 
 

@@ -9,14 +9,14 @@ from workbench.api.borrowed import borrowed, to_look_at
 from workbench.api.display import text_table
 from workbench.api.files import WITH_WEIGHTS, load_table, save, to_python
 from workbench.api.functions import shapes
-from workbench.diagnostics import static
 from workbench.cli.terminal import say
-from workbench.model.read import read
+from workbench.diagnostics import static
+from workbench.errors import TableError, blame_file
 from workbench.execution.seeds import seed_generators
-from workbench.model.spec import from_spec
 from workbench.files import onnx
 from workbench.files.atomic import replacing
-from workbench.errors import TableError, blame_file
+from workbench.model.read import read
+from workbench.model.spec import from_spec
 from workbench.training import inputs
 
 

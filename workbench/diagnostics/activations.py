@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from workbench._torch import DispatchMode
 from workbench.diagnostics.pass_analysis import has_weights
 from workbench.diagnostics.trial import Trial, forward
 from workbench.execution.observers import Execution, Observer
@@ -94,7 +94,7 @@ def activity(trial: Trial) -> list[Site]:
     return list(listener.sites.values())
 
 
-class _Listener(TorchDispatchMode, Observer):
+class _Listener(DispatchMode, Observer):
     """Hears each activation function, and notes the rows with weights that ran before it."""
 
     def __init__(self) -> None:

@@ -9,14 +9,9 @@ from torch import nn
 
 from workbench.diagnostics import fixes
 from workbench.diagnostics.activations import Site, activity
-from workbench.diagnostics.trial_training import TrainingResult, train
-from workbench.diagnostics.pass_analysis import PassAnalysis, examine
 from workbench.diagnostics.finding import Finding, Fix
-from workbench.diagnostics.rules import depth
-from workbench.diagnostics.rules import inputs
-from workbench.diagnostics.rules import outputs
-from workbench.diagnostics.rules import reach
-from workbench.diagnostics.rules import units
+from workbench.diagnostics.pass_analysis import PassAnalysis, examine
+from workbench.diagnostics.rules import depth, inputs, outputs, reach, units
 from workbench.diagnostics.rules.broadcast import loss_broadcast
 from workbench.diagnostics.rules.mixing import batch_mixing
 from workbench.diagnostics.rules.nonfinite import nonfinite
@@ -24,6 +19,7 @@ from workbench.diagnostics.rules.rate import SMALL, learning_rate
 from workbench.diagnostics.rules.redundant import redundant
 from workbench.diagnostics.rules.symmetric import symmetric
 from workbench.diagnostics.trial import Trial
+from workbench.diagnostics.trial_training import TrainingResult, train
 
 
 def diagnose(trial: Trial) -> list[Finding]:

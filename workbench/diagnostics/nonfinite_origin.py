@@ -6,18 +6,18 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from workbench import _torch
+from workbench._torch import DispatchMode, tree_leaves
 from workbench.diagnostics.magnitudes import is_finite
 from workbench.diagnostics.trial import Trial
 from workbench.execution.autograd_graph import NodeOwners, name_of
-from workbench.model.devices import follow
-from workbench.model.nested import tensors_in
+from workbench.execution.isolation import Sandbox
 from workbench.execution.observers import Execution, Observer
 from workbench.execution.ops import signature_of
 from workbench.execution.run import backpropagate, run
-from workbench.execution.isolation import Sandbox
+from workbench.model.devices import follow
+from workbench.model.nested import tensors_in
 from workbench.rows.row import parent_path
 from workbench.training.data import Batch
 
@@ -53,7 +53,7 @@ def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> Origin | None:
     return min(taint.origins([loss, *gradients]), key=lambda o: o.order, default=None)
 
 
-class _Taint(TorchDispatchMode, Observer):
+class _Taint(DispatchMode, Observer):
     """Gives each tensor that is not finite the origin of the first such value behind it."""
 
     def __init__(self, clock: NodeOwners) -> None:
@@ -102,7 +102,7 @@ class _Taint(TorchDispatchMode, Observer):
 
     def _new(self, name: str, output: Tensor, span: Any) -> Origin:
         self._count += 1
-        if (node := torch._C._current_autograd_node()) is not None:
+        if (node := _torch.current_autograd_node()) is not None:
             path, said = self._clock.row_of(node), f"The gradient of {name_of(node)}"
         else:
             path, said = self._clock.now, name

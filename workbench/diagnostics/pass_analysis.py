@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from workbench.diagnostics.magnitudes import norm
 from workbench.diagnostics.trial import Trial
+from workbench.errors import TableError
 from workbench.execution.autograd_graph import Node, NodeOwners, Users, behind, is_move
-from workbench.model.devices import follow
-from workbench.model.nested import map_tensors, tensors_in
+from workbench.execution.feeding import with_others_targets
+from workbench.execution.gradient_hooks import on_gradient
+from workbench.execution.isolation import Sandbox
+from workbench.execution.losses import prediction
 from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.execution.run import Prepare, run, with_input_gradients
-from workbench.execution.isolation import Sandbox
-from workbench.execution.feeding import with_others_targets
-from workbench.execution.losses import prediction
-from workbench.execution.gradient_hooks import on_gradient
-from workbench.errors import TableError
+from workbench.model.devices import follow
+from workbench.model.nested import map_tensors, tensors_in
 
 
 @dataclass(eq=False)

@@ -8,12 +8,9 @@ from itertools import zip_longest
 import numpy as np
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.trial_training import final_loss
 from workbench.diagnostics.finding import Finding, Fix, Severity, and_others, named
-from workbench.diagnostics.rules import depth
-from workbench.diagnostics.rules import rate
-from workbench.diagnostics.rules import reach
-from workbench.diagnostics.rules import units
+from workbench.diagnostics.rules import depth, rate, reach, units
+from workbench.diagnostics.trial_training import final_loss
 from workbench.monitoring.record import LEVELS, StepRecord
 from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.units import can_die

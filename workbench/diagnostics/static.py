@@ -4,15 +4,15 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from workbench.memory import require_memory, size_of
-from workbench.catalog.registry import kind_of
-from workbench.execution.calls import module_paths
-from workbench.model.devices import best_device
-from workbench.execution.mismatch import size_fix
-from workbench.model.nested import is_real_or_complex
 from workbench.analysis.trace import Trace, one_pass
-from workbench.model.weights import own_tensors
+from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
+from workbench.execution.calls import module_paths
+from workbench.execution.mismatch import size_fix
+from workbench.memory import require_memory, size_of
+from workbench.model.devices import best_device
+from workbench.model.nested import is_real_or_complex
+from workbench.model.weights import own_tensors
 
 
 def nonfinite_weights(model: nn.Module) -> dict[str, str]:

@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from workbench.analysis.capture import require_values
+from workbench.analysis.trace import is_lazy_row
+from workbench.errors import TableError
 from workbench.execution.calls import module_paths
+from workbench.execution.feeding import suited
+from workbench.execution.isolation import Sandbox, devices_of, isolate
+from workbench.execution.observers import Execution, Observer
+from workbench.execution.run import run
+from workbench.execution.seeds import seeded
+from workbench.execution.tokens import with_labels
 from workbench.model.devices import follow, model_placement
 from workbench.model.nested import map_tensors
-from workbench.execution.observers import Execution, Observer
 from workbench.model.read import unwrap
-from workbench.execution.run import run
-from workbench.execution.isolation import Sandbox, devices_of, isolate
-from workbench.execution.seeds import seeded
-from workbench.analysis.trace import is_lazy_row
-from workbench.analysis.capture import require_values
-from workbench.execution.feeding import suited
-from workbench.execution.tokens import with_labels
-from workbench.errors import TableError
 from workbench.training.data import Batch, some_batches
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import Objective

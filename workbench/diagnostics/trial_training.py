@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from workbench.diagnostics.pass_analysis import PassAnalysis, examine
 from workbench.diagnostics.magnitudes import is_finite, norm
 from workbench.diagnostics.nonfinite_origin import Origin, find_origin
+from workbench.diagnostics.pass_analysis import PassAnalysis, examine
 from workbench.diagnostics.trial import Trial
-from workbench.execution.run import backpropagate
 from workbench.execution.isolation import Sandbox
+from workbench.execution.run import backpropagate
 from workbench.training.data import Batch
 from workbench.training.loop import running_statistics
 from workbench.training.recovery import parameters_of

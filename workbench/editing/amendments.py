@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
-from workbench.model.writes import Write, perform
+from workbench.analysis.trace import Trace, again
+from workbench.editing.widths.verify import computes_alike
 from workbench.model.forward_source import mentions
 from workbench.model.read import unwrap
 from workbench.model.settings import Setting, swaps
-from workbench.analysis.trace import Trace, again
-from workbench.editing.widths.verify import computes_alike
+from workbench.model.writes import Write, perform
 from workbench.rows.row import ancestors
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 
+from workbench.analysis.trace import Trace
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import kind_named
-from workbench.analysis.trace import Trace
 from workbench.errors import TableError
 from workbench.rows.row import Row, walk
 from workbench.rows.wires import SIDES

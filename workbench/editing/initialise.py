@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
+from workbench.errors import TableError, first_line, suggest
 from workbench.execution.calls import module_paths
 from workbench.execution.isolation import devices_of, isolate, random_state
 from workbench.model.weights import own_tensors
-from workbench.errors import TableError, first_line, suggest
 from workbench.rows.row import join
 
 DEFAULT = "default"

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Adagrad, Muon, Optimizer, SparseAdam
 
-from workbench.model.writes import Write
 from workbench.editing.live_optimizers import parameters_of
 from workbench.model.overlap import Overlap
+from workbench.model.writes import Write
 from workbench.rows.row import ancestors, join
 
 State = dict[str, Any]

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.registry import KINDS
+from workbench.editing.configs.libraries import is_shared_config
+from workbench.editing.first_layer import with_parts_in_first_layers
 from workbench.model import memory_estimate
 from workbench.model.attributes import redirect
 from workbench.model.build import Builder, is_trainable, prepare, require_free_names
-from workbench.model.writes import ChildSwap, Freeze, Retype, Swap, Write
-from workbench.editing.configs.libraries import is_shared_config
 from workbench.model.decode import Decoder
 from workbench.model.devices import Placement, placement_of
-from workbench.editing.first_layer import with_parts_in_first_layers
-from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
 from workbench.model.memory_estimate import Need
+from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
 from workbench.model.trust import Trust
+from workbench.model.writes import ChildSwap, Freeze, Retype, Swap, Write
 from workbench.rows.options import same, same_options
 from workbench.rows.row import SHARED, Row, ancestors, walk
 from workbench.rows.wires import unwired

@@ -6,11 +6,11 @@ from torch import nn
 
 from workbench.catalog.registry import kind_of
 from workbench.editing.amendments import Amendments, module_at
-from workbench.execution.calls import module_paths
 from workbench.editing.configs.adapters import AdapterSnapshot, saves_adapters
 from workbench.editing.configs.libraries import Config, config_of
 from workbench.editing.configs.owners import saved_with
 from workbench.editing.configs.update import ConfigSnapshot
+from workbench.execution.calls import module_paths
 from workbench.model.derived_sizes import DerivedSize, derived_sizes
 from workbench.rows.row import ancestors, is_within
 

@@ -8,11 +8,11 @@ from weakref import WeakSet
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from workbench.model.writes import Swap, Write, perform_nested
 from workbench.editing.live_optimizers import live_optimizers, optimizers_of
 from workbench.editing.optimizer import Slots, carried_state, regroups, slots
 from workbench.model.overlap import Overlap
 from workbench.model.read import unwrap
+from workbench.model.writes import Swap, Write, perform_nested
 
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 

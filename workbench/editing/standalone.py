@@ -6,15 +6,15 @@ from torch import nn
 
 from workbench.catalog.registry import KINDS
 from workbench.editing.amendments import Amendments, module_at
-from workbench.model.build import Builder, prepare
-from workbench.model.writes import Write, all_or_nothing, perform
-from workbench.model.devices import Placement
 from workbench.editing.first_layer import with_parts_in_first_layers
-from workbench.model.read import read, unwrap
-from workbench.editing.records import Records
-from workbench.model.settings import swaps
 from workbench.editing.layer_lists import restacked
+from workbench.editing.records import Records
+from workbench.model.build import Builder, prepare
+from workbench.model.devices import Placement
+from workbench.model.read import read, unwrap
+from workbench.model.settings import swaps
 from workbench.model.trust import Trust
+from workbench.model.writes import Write, all_or_nothing, perform
 from workbench.rows.row import Row, walk
 
 

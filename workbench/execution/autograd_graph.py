@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench import _torch
 from workbench.execution.observers import ModuleCall, Observer
 
 Node = Any
@@ -34,7 +35,7 @@ class NodeOwners(Observer):
         self._note(call.caller.path if call.caller else None)
 
     def _note(self, path: str | None) -> None:
-        self._numbers.append(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+        self._numbers.append(_torch.next_node_number())
         self._paths.append(path)
 
     @property
@@ -43,7 +44,7 @@ class NodeOwners(Observer):
         return self._paths[-1]
 
     def row_of(self, node: Node) -> str | None:
-        return self._paths[bisect_right(self._numbers, node._sequence_nr()) - 1]
+        return self._paths[bisect_right(self._numbers, _torch.node_number(node)) - 1]
 
 
 def name_of(node: Node) -> str:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
-from workbench.model.devices import model_placement
+from workbench._torch import current_dispatch_mode, without_dispatch_modes
 from workbench.errors import TableError
+from workbench.model.devices import model_placement
 
 # The label that torch's losses skip, unless they are told another.
 IGNORE_INDEX = -100
@@ -59,7 +59,7 @@ def bounds_checked(model: nn.Module, *, indexing: bool = False) -> AbstractConte
 def _unrecorded() -> AbstractContextManager[Any]:
     """A check is no part of the model, so a dispatch mode that records operations must miss it."""
     # Disabling the modes imports much of the compiler.
-    return _disable_current_modes() if _get_current_dispatch_mode() else nullcontext()
+    return without_dispatch_modes() if current_dispatch_mode() else nullcontext()
 
 
 def _first_outside(values: Tensor, low: int, high: int, ignored: int | None = None) -> float | None:

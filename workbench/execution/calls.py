@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.execution.observers import Execution, ModuleCall, Observer, Site
+from workbench.execution.recurrent import portable_rnns
 from workbench.model import interrupts
 from workbench.model.nested import shape_of
-from workbench.execution.observers import Execution, ModuleCall, Observer, Site
 from workbench.model.read import children_of
-from workbench.execution.recurrent import portable_rnns
 from workbench.rows.extent import require_depth
 from workbench.rows.row import is_within, join
 

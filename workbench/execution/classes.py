@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from workbench.model.nested import map_tensors
 from workbench.errors import TableError
+from workbench.model.nested import map_tensors
 
 # What takes some of the samples, or moves them, gives class codes again.
 _KEEP_CLASSES = (

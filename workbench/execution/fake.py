@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils.flop_counter import flop_registry
 
-from workbench.catalog.quiet import Quiet
+from workbench import _torch
+from workbench._torch import DispatchMode
 from workbench.execution.flops import own_flops
 
 aten = torch.ops.aten
 
 # Several times faster to test for than `is_lazy`.
 LAZY: tuple[type, ...] = (UninitializedBuffer, UninitializedParameter)
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 # How the meta device says that it lacks values, or may have laid a tensor out another way.
 _NO_VERDICT = ("meta", "data-dependent", "data dependent", "stride")
@@ -49,14 +49,14 @@ class TensorMeta(NamedTuple):
 class Fake(Tensor):
     """Unlike a meta tensor it names a real device, so a forward takes its usual branches."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.no_torch_function
 
     def __new__(cls, form: TensorMeta, device: torch.device) -> Self:
-        fake: Self = Tensor._make_wrapper_subclass(
+        fake: Self = _torch.make_wrapper_subclass(
             cls, form.shape, form.stride, dtype=form.dtype, device=device
         )
         # A compiled extension that reads it gets an exception, and not a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(fake)
+        _torch.forbid_data_pointer(fake)
         return fake
 
     @classmethod
@@ -125,7 +125,7 @@ def _recur(func: Any, operands: Sequence[Any]) -> Any:
     return steps.transpose(0, time), *states
 
 
-class _Flops(Quiet):
+class _Flops(DispatchMode):
     """Applies torch's formulas, which are for the operations that others break down into."""
 
     flops = 0
@@ -135,11 +135,9 @@ class _Flops(Quiet):
     ) -> Any:
         kwargs = kwargs or {}
         formula = flop_registry.get(func.overloadpacket)
-        if formula is None and torch._C._dispatch_has_kernel_for_dispatch_key(
-            func.name(), _COMPOSITE
-        ):
+        if formula is None and (kernel := _torch.composite_kernel(func)):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return kernel(*args, **kwargs)
         if func is aten.native_batch_norm.default:  # Its meta kernel takes milliseconds.
             return torch.empty_like(args[0]), args[0].new_empty(0), args[0].new_empty(0)
         result = func(*args, **kwargs)

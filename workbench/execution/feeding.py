@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.model.arguments import Inputs, arguments_of, example_of, inputs_of
-from workbench.model.nested import tensors_in
 from workbench.execution.losses import Loss, is_of_output_alone
 from workbench.execution.tokens import with_decoder_labels
+from workbench.model.arguments import Inputs, arguments_of, example_of, inputs_of
+from workbench.model.nested import tensors_in
 
 _TARGETS = ("targets", "target", "labels", "label", "y")
 

@@ -1,7 +1,6 @@
 """Lets a model run and leaves no trace: not in its tensors, attributes, hooks or random state."""
 
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -11,13 +10,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from workbench.model import interrupts
+from workbench import _torch
+from workbench._torch import tree_leaves
 from workbench.execution.calls import module_paths
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
-from workbench.model.distributed import require_whole
 from workbench.execution.stand_ins import StandIns
+from workbench.model import interrupts
+from workbench.model.distributed import require_whole
 from workbench.model.lock import model_lock
 
 # Which tensors are copied. With "buffers" the parameters' stand-ins share their storage, and with
@@ -65,7 +65,9 @@ def isolate(
         stack.callback(_looking.reset, _looking.set(True))
         stack.enter_context(torch.inference_mode(False))
         # A batch's bare tensors are copied on their way into the model.
-        contents = ModuleSnapshot(modules, *(value for value in given if not isinstance(value, Tensor)))
+        contents = ModuleSnapshot(
+            modules, *(value for value in given if not isinstance(value, Tensor))
+        )
         reachable = contents.reachable
         if copies == "none" and (hooks := _forward_hooks(modules)):
             # What a hook would collect from fake tensors is of no use.
@@ -77,15 +79,14 @@ def isolate(
             contents.replace_values(stand_ins)
         devices = {t.device for t in (*reachable.tensors, *given) if isinstance(t, Tensor)}
         stack.callback(random_state(devices))
-        if "torch._dynamo" in sys.modules:  # Compiled code would hide its rows from the caller.
+        if _torch.is_compiler_loaded():  # Compiled code would hide its rows from the caller.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(interrupts.released())
         yield Sandbox(rows, contents, stand_ins)
 
 
 def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
-    registry = nn.modules.module
-    stores = [registry._global_forward_hooks, registry._global_forward_pre_hooks]
+    stores = [_torch.global_forward_hooks, _torch.global_forward_pre_hooks]
     stores += [store for m in modules for store in (m._forward_hooks, m._forward_pre_hooks)]
     return [hook for store in filter(None, stores) for hook in store.values()]
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from workbench.memory import is_out_of_memory
-from workbench.execution.bounds import BoundsGuard, OutOfRange
-from workbench.model.nested import is_real_or_complex, tensors_in
-from workbench.execution.recurrent import PortableRNNs
-from workbench.execution.classes import plain, require_outputs
 from workbench.errors import TableError, first_line, suggest
+from workbench.execution.bounds import BoundsGuard, OutOfRange
+from workbench.execution.classes import plain, require_outputs
+from workbench.execution.recurrent import PortableRNNs
+from workbench.memory import is_out_of_memory
+from workbench.model.nested import is_real_or_complex, tensors_in
 from workbench.rows.options import format_shape
 
 Loss = str | Callable[..., Tensor]

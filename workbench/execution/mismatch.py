@@ -10,9 +10,9 @@ from workbench.catalog.graph import Graph
 from workbench.catalog.kind import Kind
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
-from workbench.model.arguments import inputs_of
-from workbench.execution.observers import ModuleCall
 from workbench.errors import TableError, describe_row, first_line
+from workbench.execution.observers import ModuleCall
+from workbench.model.arguments import inputs_of
 from workbench.rows.options import format_shape
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from workbench import _torch
 from workbench.execution.fake import TensorMeta
 
 
@@ -17,7 +17,9 @@ class Value:
 
     __slots__ = ("form", "is_known", "ref", "shape", "source")
 
-    def __init__(self, tensor: Tensor, form: TensorMeta, is_known: bool, source: Tensor | None) -> None:
+    def __init__(
+        self, tensor: Tensor, form: TensorMeta, is_known: bool, source: Tensor | None
+    ) -> None:
         self.ref, self.form, self.shape = weakref.ref(tensor), form, form.shape
         self.is_known, self.source = is_known, source
 
@@ -34,7 +36,7 @@ class Signature(NamedTuple):
 @cache
 def signature_of(func: Any) -> Signature:
     name = str(func.__name__).partition(".")[0].strip("_")
-    if not isinstance(func, torch._ops.OpOverload):
+    if not isinstance(func, _torch.OpOverload):
         return Signature(name, {}, False, False)
     arguments = {arg.name: (at, arg.default_value) for at, arg in enumerate(func._schema.arguments)}
     is_alias = any(result.alias_info is not None for result in func._schema.returns)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.catalog.quiet import Quiet
-from workbench.execution.fake import LAZY, Fake, TensorMeta, NeedsValues, Outcome, aten, outcome
+from workbench import _torch
+from workbench._torch import DispatchMode
+from workbench.execution.fake import LAZY, Fake, NeedsValues, Outcome, TensorMeta, aten, outcome
 from workbench.execution.flops import own_flops
-from workbench.model.nested import is_real_or_complex, tensors_in
 from workbench.execution.observers import Execution
 from workbench.execution.ops import Op, Value, signature_of
+from workbench.model.nested import is_real_or_complex, tensors_in
 
 # Masks and positions depend on no weight, and forwards branch on them. Up to this many elements
 # they are computed for real.
@@ -28,7 +29,7 @@ _NO_DISPATCH = Tensor.__torch_dispatch__
 _SET_DATA = aten._has_compatible_shallow_copy_type.default
 
 
-class Recorder(Quiet):
+class Recorder(DispatchMode):
     """Lists a pass's operations. `originals` are the model's tensors, by their stand-ins' ids."""
 
     def __init__(self, execution: Execution, originals: Mapping[int, Tensor]) -> None:
@@ -135,7 +136,7 @@ class FakeRecorder(Recorder):
             op.operands.clear()
             del self._values[id(args[0])]
             return args[0]
-        if type(func) is not torch._ops.OpOverload or not self._is_plain:
+        if type(func) is not _torch.OpOverload or not self._is_plain:
             raise NeedsValues
         is_known = not op.operands or op.operands[0].is_known
         if is_known and all(map(self._has_values, op.operands)) and not _is_large(func, key):
@@ -211,7 +212,7 @@ class RealRecorder(Recorder):
             for tensor in tensors_in((args, kwargs)):
                 if _storage(tensor) in self._guarded:
                     self._overwritten.append((tensor, tensor.clone()))
-        op.is_backward = torch._C._current_graph_task_id() != -1
+        op.is_backward = _torch.current_backward_id() != -1
         result = op.func(*args, **kwargs)
         if (flops := own_flops(op.func, args, result)) is not None:
             op.flops = flops

@@ -7,19 +7,20 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from workbench.memory import OutOfMemory
+from workbench import _torch
+from workbench.errors import TableError, first_line
 from workbench.execution import autograd_graph
-from workbench.model import interrupts
-from workbench.model.arguments import Arguments
 from workbench.execution.bounds import bounds_checked
 from workbench.execution.calls import CallTracker, Patches
-from workbench.model.devices import as_tensors, call_arguments
+from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import explain
-from workbench.model.nested import differentiable, map_tensors, shape_of, tensors_in
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.recorder import FakeRecorder, RealRecorder
-from workbench.execution.isolation import Copies, Sandbox, isolate
-from workbench.errors import TableError, first_line
+from workbench.memory import OutOfMemory
+from workbench.model import interrupts
+from workbench.model.arguments import Arguments
+from workbench.model.devices import as_tensors, call_arguments
+from workbench.model.nested import differentiable, map_tensors, shape_of, tensors_in
 
 Tensors = Literal["real", "shared", "fake"]
 Prepare = Callable[[Tensor], Tensor]
@@ -126,7 +127,7 @@ def _recording(execution: Execution, autograd: bool) -> Iterator[None]:
             if not autograd:
                 # Below autograd, linear, reshape and attention arrive whole. Inference mode would
                 # do that too, but leave tensors in a forward's caches that no training could use.
-                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+                stack.enter_context(_torch.below_autograd())
             stack.enter_context(execution.recorder)
         yield
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.model.devices import Placement
 from workbench.execution.holders import are_identical
 from workbench.execution.reachable import Reachable
+from workbench.model.devices import Placement
 
 
 class StandIns:

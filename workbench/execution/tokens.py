@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from workbench.model.arguments import arguments_of, inputs_of
 from workbench.execution.bounds import IGNORE_INDEX
+from workbench.execution.losses import Loss, is_tokens, loss_name
+from workbench.model.arguments import arguments_of, inputs_of
 from workbench.model.devices import as_tensors
 from workbench.model.read import unwrap
-from workbench.execution.losses import Loss, is_tokens, loss_name
 
 _DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
 

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from workbench.catalog.registry import KINDS
+from workbench.errors import Line, TableError, blame
+from workbench.files import unquoted, workbook
+from workbench.files.arrangement import Arrangement, Entry, arrange
 from workbench.model.encode import encode
 from workbench.model.forward_source import names_its_children
 from workbench.model.read import as_definition
 from workbench.model.resolve import FORMAT
 from workbench.model.weights import own_tensors
-from workbench.files import unquoted, workbook
-from workbench.files.arrangement import Arrangement, Entry, arrange
 from workbench.rows import limits, sheet
 from workbench.rows.columns import DEFINITION
-from workbench.errors import Line, TableError, blame
 from workbench.rows.frame import flat_rows, tree
 from workbench.rows.layout import Layout, Notes
 from workbench.rows.notes import with_notes

@@ -10,17 +10,17 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_named
 from workbench.conventions import CHECKPOINTING_ATTRIBUTE, CHECKPOINTING_HOOK
+from workbench.editing.plan import plan_edit
+from workbench.editing.standalone import edit_in_place
+from workbench.errors import TableError
+from workbench.files.state import Reader
 from workbench.model import interrupts
 from workbench.model.decode import definitions, tagged_in, untrusted
 from workbench.model.devices import model_placement
-from workbench.editing.plan import plan_edit
-from workbench.model.read import read
 from workbench.model.distributed import require_editable, require_whole
-from workbench.editing.standalone import edit_in_place
+from workbench.model.read import read
 from workbench.model.transient import transient
 from workbench.model.trust import Trust
-from workbench.files.state import Reader
-from workbench.errors import TableError
 from workbench.rows.names import importable_name
 from workbench.rows.row import Row, join, walk
 

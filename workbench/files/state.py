@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.memory import require_memory
 from workbench.catalog.registry import KINDS
+from workbench.errors import DAMAGE, TableError, blame, first_line
+from workbench.memory import require_memory
 from workbench.model.decode import tagged_in
 from workbench.model.encode import encode
 from workbench.model.resolve import FORMAT, require_format
 from workbench.rows import limits
-from workbench.errors import DAMAGE, TableError, blame, first_line
 from workbench.rows.extent import require_rows
 from workbench.rows.frame import flat_rows, tree
 from workbench.rows.options import format_options, format_shape, require_readable

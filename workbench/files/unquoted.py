@@ -6,8 +6,8 @@ from itertools import count
 from typing import NamedTuple
 
 from workbench.catalog.registry import kind_named
-from workbench.rows.columns import COLUMNS, as_options, is_note_heading, is_word
 from workbench.errors import Line, TableError
+from workbench.rows.columns import COLUMNS, as_options, is_note_heading, is_word
 from workbench.rows.options import brief_repr
 from workbench.rows.row import is_position
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
+from workbench.errors import TableError, blame, first_line
 from workbench.files.arrangement import Arrangement, Entry
 from workbench.files.references import Moves
 from workbench.rows import sheet
 from workbench.rows.columns import DEFINITION
-from workbench.errors import TableError, blame, first_line
 
 _MAX_CELL = 32_767
 _WIDTHS = {"depth": 7, "module": 24, "name": 18, "options": 90}

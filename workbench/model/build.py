@@ -13,27 +13,24 @@ from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.chain import AnyNames
 from workbench.catalog.kind import Kind
-from workbench.memory import AllocationGuard
 from workbench.catalog.registry import KINDS
 from workbench.catalog.slots import Slotted
-from workbench.model import interrupts
-from workbench.model import memory_estimate
-from workbench.model import dynamic_classes
-from workbench.model import weights
+from workbench.errors import TableError, blame, first_line, suggest
+from workbench.memory import AllocationGuard
+from workbench.model import dynamic_classes, interrupts, memory_estimate, weights
 from workbench.model.attributes import Memo, copy_attributes
-from workbench.model.save_guard import rebind_guard
 from workbench.model.decode import Decoder, require_trust
 from workbench.model.devices import Placement, placement_of
 from workbench.model.forward_source import require_usable
 from workbench.model.fresh_tensors import Owners
 from workbench.model.implied import require_agreement
+from workbench.model.memory_estimate import Need
 from workbench.model.nested import is_real_or_complex
 from workbench.model.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES, empty_hook_stores
 from workbench.model.resolve import Resolver
-from workbench.model.memory_estimate import Need
+from workbench.model.save_guard import rebind_guard
 from workbench.model.transient import transient
 from workbench.model.trust import Trust
-from workbench.errors import TableError, blame, first_line, suggest
 from workbench.rows.notes import attach_notes
 from workbench.rows.row import SHARED, Row, ancestors, join, walk
 

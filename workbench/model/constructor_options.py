@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from workbench import conventions
 from workbench.catalog.registry import KINDS
+from workbench.errors import TableError
 from workbench.model.derived_sizes import measure
 from workbench.model.forward_source import constructor_uses, mentions, other_methods_use
-from workbench.errors import TableError
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row, walk
 

@@ -14,9 +14,9 @@ from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS, unknown_kind
 from workbench.catalog.restoring import local_function
+from workbench.errors import TableError, blame, first_line
 from workbench.model.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
 from workbench.model.trust import Trust
-from workbench.errors import TableError, blame, first_line
 from workbench.rows.row import SHARED, Row, walk
 from workbench.rows.values import require_count
 

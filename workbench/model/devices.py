@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
 from workbench.catalog.dtypes import convert
+from workbench.errors import TableError, first_line
 from workbench.model.arguments import Arguments, arguments_of
 from workbench.model.nested import map_tensors, tensors_in
-from workbench.errors import TableError, first_line
 
 Device = torch.device | str | int
 

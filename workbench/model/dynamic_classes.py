@@ -6,6 +6,7 @@ import torch
 from torch import fx, nn
 from torch.nn.utils import parametrizations, parametrize
 
+from workbench import _torch
 from workbench.catalog.restoring import register_outputs
 from workbench.conventions import RECORDABLE_OUTPUTS
 
@@ -33,9 +34,9 @@ def revive(module: nn.Module) -> None:
         register_outputs(module)
     chains = module._modules.get("parametrizations")
     if isinstance(chains, nn.ModuleDict) and parametrize.is_parametrized(module):
-        parametrize._inject_new_class(module)
+        _torch.inject_parametrized_class(module)
         for name, chain in chains.items():
-            parametrize._inject_property(module, name)
+            _torch.inject_parametrized_property(module, name)
             if any(type(part) is parametrizations._WeightNorm for part in chain.children()):
                 _accept_old_weight_norm_keys(module, name)
 

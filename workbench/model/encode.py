@@ -18,13 +18,13 @@ from torch import Tensor, fx, nn
 
 from workbench.catalog.registry import KINDS
 from workbench.conventions import OUTPUT_HOOKS_INSTALLED
+from workbench.errors import TableError, blame
 from workbench.model import objects
-from workbench.model.save_guard import SaveGuard
 from workbench.model.decode import SIMPLE, definitions
 from workbench.model.read import empty_hook_stores
+from workbench.model.save_guard import SaveGuard
 from workbench.model.transient import is_empty, is_installed_on_demand, transient
 from workbench.rows import limits
-from workbench.errors import TableError, blame
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import SHARED, Row, join, walk

@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 
 from workbench.catalog.registry import KINDS
+from workbench.errors import TableError
 from workbench.model.attributes import closed_over, reaches
 from workbench.model.read import children_of
-from workbench.errors import TableError
 from workbench.rows.row import Row, join
 
 # With these, code reaches children that it does not name.

@@ -8,8 +8,8 @@ from torch import nn
 
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS
-from workbench.model.read import read
 from workbench.errors import TableError
+from workbench.model.read import read
 from workbench.rows.options import format_options, format_value, same
 from workbench.rows.row import Row, plain, walk
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.errors import blame
 from workbench.memory import CPU, require_memory, size_of
 from workbench.model.devices import Placement
 from workbench.model.weights import own_tensors
-from workbench.errors import blame
 from workbench.rows.row import Row, walk
 
 Need = tuple[torch.device, int]

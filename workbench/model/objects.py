@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench import _torch
 from workbench.catalog.restoring import local_function, nested_code
 from workbench.rows.names import importable_name
 
@@ -116,7 +117,7 @@ def _assigns_outer_variables(function: FunctionType) -> bool:
 def uncompiled(value: Any) -> Any:
     """The function that `torch.compile` wrapped, or the value itself."""
     is_function = isinstance(value, FunctionType)
-    if is_function and value.__globals__.get("__name__") == "torch._dynamo.eval_frame":
+    if is_function and _torch.is_compiled_function(value):
         return uncompiled(getattr(value, "__wrapped__", None)) or value
     return value
 

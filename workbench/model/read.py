@@ -14,9 +14,9 @@ from workbench.catalog.graph import Graph
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.catalog.wiring import wires_of
+from workbench.errors import TableError
 from workbench.model.dynamic_classes import is_remade, lasting_class
 from workbench.model.trust import class_name
-from workbench.errors import TableError
 from workbench.rows.extent import require_extent
 from workbench.rows.row import SHARED, Origin, Row, join
 from workbench.rows.wires import GRAPH

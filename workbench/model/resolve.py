@@ -11,12 +11,12 @@ from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS, kind_named
 from workbench.catalog.slots import Children, Slotted
 from workbench.catalog.wiring import require_wired, with_defaults
+from workbench.errors import TableError, blame, suggest
 from workbench.model import implied
+from workbench.model.constructor_options import require_effect
 from workbench.model.decode import Decoder
 from workbench.model.forward_source import optional_children, require_unreferenced, require_usable
-from workbench.model.constructor_options import require_effect
 from workbench.model.read import BASE_ATTRIBUTES
-from workbench.errors import TableError, blame, suggest
 from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
 from workbench.rows.options import brief_repr, same
 from workbench.rows.row import SHARED, Row, child_names, join, walk

@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from workbench import conventions
+from workbench import _torch, conventions
 from workbench.model.settings import DELETE, Setting
 
 METHOD = "save_pretrained"
@@ -71,7 +70,7 @@ def guard(path: str, module: nn.Module, reason: str, places: Iterable[str]) -> S
     )
     # Pickle stores a function by its name, so this is made only of the standard library and torch.
     # It amounts to `def save_pretrained(*args, **kwargs): raise RuntimeError(message)`.
-    raises_on_lookup: Any = defaultdict(partial(torch._check, False, partial(str, message)))
+    raises_on_lookup: Any = defaultdict(partial(_torch.check, False, partial(str, message)))
     method = partial(operator.call, str.format, _LOOKUP, raises_on_lookup, sorted(places))
     return Setting(path, vars(module), METHOD, _bound(method, module))
 

@@ -10,9 +10,9 @@ import pandas as pd
 from torch import nn
 
 from workbench.catalog.registry import kind_named
+from workbench.errors import TableError, blame
 from workbench.model.read import read
 from workbench.rows.columns import COLUMNS
-from workbench.errors import TableError, blame
 from workbench.rows.extent import require_extent, require_rows
 from workbench.rows.frame import (
     Placed,

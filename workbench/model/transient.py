@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
-from workbench.model.read import BASE_ATTRIBUTES
 from workbench.model.dynamic_classes import lasting_class
+from workbench.model.read import BASE_ATTRIBUTES
 
 
 @dataclass(frozen=True)

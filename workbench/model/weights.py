@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
-from workbench.model.overlap import Overlap, Positions
 from workbench.errors import TableError
+from workbench.model.overlap import Overlap, Positions
 from workbench.rows.options import format_size
 from workbench.rows.row import Row, plain, walk
 

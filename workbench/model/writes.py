@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.model import interrupts
 from workbench.errors import TableError
+from workbench.model import interrupts
 
 _ABSENT = object()
 

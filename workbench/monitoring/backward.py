@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-_at_the_end: Callable[[Callable[[], None]], None]
-_at_the_end = torch.autograd.Variable._execution_engine.queue_callback
+from workbench import _torch
 
 
 class BackwardEnds:
@@ -64,7 +63,7 @@ class BackwardEnds:
             self._witness = weakref.ref(parameter), weakref.ref(gradient), gradient._version
 
     def _accumulated(self, parameter: Tensor) -> None:
-        if (task := torch._C._current_graph_task_id()) != self._task:
+        if (task := _torch.current_backward_id()) != self._task:
             self._task, self._first = task, weakref.ref(parameter)
             self._wait()
         if self._has_added is None and self._witness and self._witness[0]() is parameter:
@@ -72,10 +71,10 @@ class BackwardEnds:
 
     def _wait(self, *_: Any) -> None:
         # Twice, so as to come after DistributedDataParallel has averaged the gradients.
-        _at_the_end(lambda: _at_the_end(self._end))
+        _torch.after_backward(lambda: _torch.after_backward(self._end))
 
     def _end(self) -> None:
-        if (outer := torch._C._current_autograd_node()) is not None:
+        if (outer := _torch.current_autograd_node()) is not None:
             # This was a reentrant checkpoint's own pass. The real one goes on from its node.
             for node, _ in outer.next_functions:
                 if node is not None:
@@ -89,7 +88,7 @@ class BackwardEnds:
         first, self._first, self._has_added, self._witness = self._first(), None, None, None
         if first is not None:
             self._remember(first)
-        self._ended(torch._C._current_graph_task_id(), has_added)
+        self._ended(_torch.current_backward_id(), has_added)
 
     def _is_witness_intact(self, additions: int) -> bool:
         if self._witness is None:

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import distributed as dist
 
+from workbench import _torch
+
 # The store takes no message above 8 MB.
 _CHUNK = 2**22
 # Each process opens its exchanges on a topic in the same order.
@@ -24,7 +26,7 @@ class Exchange:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
         name = sha256(repr((topic, self.ranks, attempt)).encode()).hexdigest()[:16]
         _opened[name] += 1
-        store = dist.distributed_c10d._get_default_store()
+        store = _torch.default_store()
         # torch's stubs lack half of a store's methods.
         self._store: Any = dist.PrefixStore(f"workbench/{name}/{_opened[name]}", store)  # type: ignore[attr-defined]
         self._store.add("present", 1)

@@ -6,8 +6,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
-from workbench.monitoring import store
 from workbench.errors import TableError
+from workbench.monitoring import store
 
 _POLL = 1.0
 # A job that is killed cannot say so. After this many seconds of silence it counts as ended.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from workbench.monitoring.schedule import RecordingSchedule
 from workbench.errors import first_line
+from workbench.monitoring.schedule import RecordingSchedule
 
 _MAX_NOTES = 50
 

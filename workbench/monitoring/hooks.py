@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from torch import nn
 from torch.compiler import is_compiling
-from torch.nn.modules import module as registry
+
+from workbench import _torch
 
 # Compiled code is tied to the hooks' keys. With a new handle each time, it would compile again.
 _KEY: Any = -1
@@ -26,16 +27,16 @@ _listeners: list[Listener] = []
 def listen(listener: Listener) -> None:
     if listener not in _listeners:
         _listeners.append(listener)
-        registry._global_forward_pre_hooks[_KEY] = _entering
-        registry._global_forward_hooks[_KEY] = _leaving
+        _torch.global_forward_pre_hooks[_KEY] = _entering
+        _torch.global_forward_hooks[_KEY] = _leaving
 
 
 def stop_listening(listener: Listener) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
         if not _listeners:
-            registry._global_forward_pre_hooks.pop(_KEY, None)
-            registry._global_forward_hooks.pop(_KEY, None)
+            _torch.global_forward_pre_hooks.pop(_KEY, None)
+            _torch.global_forward_hooks.pop(_KEY, None)
 
 
 def _entering(module: nn.Module, args: Any) -> None:

@@ -15,6 +15,7 @@ from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from workbench import _torch
 from workbench.model.nested import tensors_in
 from workbench.monitoring.stepping import innermost, parameter_ids
 
@@ -75,7 +76,7 @@ class LossScaling:
                 loss.grad_fn.register_prehook(partial(self._backward_began, scaler))
 
     def _backward_began(self, scaler: GradScaler, _: Any) -> None:
-        self._scaled_pass = torch._C._current_graph_task_id(), scaler
+        self._scaled_pass = _torch.current_backward_id(), scaler
 
     def _gradients_unscaled(self, optimizer: Optimizer) -> None:
         if self._is_recorded and self.scale is not None:

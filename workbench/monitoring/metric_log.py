@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench import _torch
 from workbench.monitoring import hooks
-from workbench.monitoring.transfer_queue import TransferQueue, snapshot
 from workbench.monitoring.passes import is_aside
 from workbench.monitoring.timeline import Timeline
+from workbench.monitoring.transfer_queue import TransferQueue, snapshot
 
 # How many autograd nodes this thread has made. It stands still unless a graph is being built.
-_nodes_made: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
 
 # The code, instruction and line of each frame, the outermost first.
 _CallStack = list[tuple[CodeType, int, int]]
@@ -68,7 +69,7 @@ class MetricLog:
     def log(self, metrics: Mapping[str, float | Tensor]) -> None:
         steps, is_live = self._timeline.steps, self._timeline.is_live
         stack = _call_stack() if self._leading or not steps else None
-        is_between = not is_live or _nodes_made() == self._nodes_at_step
+        is_between = not is_live or _torch.next_node_number() == self._nodes_at_step
         for name, value in metrics.items():
             may_lead = is_live and steps and name in self._leading
             if may_lead and stack and self._is_leading(name, stack):
@@ -117,7 +118,7 @@ class MetricLog:
         hooks.stop_listening(self)
 
     def begin_step(self) -> None:
-        self._nodes_at_step = _nodes_made()
+        self._nodes_at_step = _torch.next_node_number()
 
     def show_waiting(self) -> None:
         """Lets a reader see the values that still wait, each at its likeliest step."""

@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
 from workbench.execution.calls import Paths, module_paths
-from workbench.model.read import is_compiled
 from workbench.model.distributed import is_fsdp
+from workbench.model.read import is_compiled
 from workbench.rows.row import join
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)

@@ -15,19 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from workbench.model.nested import tensors_in
+from workbench import _torch
+from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import is_looking
+from workbench.model.nested import tensors_in
 from workbench.monitoring.digest import Tally
 from workbench.monitoring.guard import Guard
+from workbench.monitoring.module_index import ModuleIndex
 from workbench.monitoring.pending import Arrival, Call, Output, Pending, Token
 from workbench.monitoring.readings import is_readable, read
-from workbench.monitoring.module_index import ModuleIndex
 from workbench.monitoring.units import UnitCounter
-from workbench.execution.gradient_hooks import on_gradient
 
 MAX_CALLS = 256
-
-_backward_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
 class _Stack(threading.local):
@@ -80,7 +79,7 @@ class Passes:
         if self.roster is None or id(module) not in self.roster.paths:
             return
         if is_aside():
-            if self._unwired.get(id(module)) and _backward_task() >= 0:
+            if self._unwired.get(id(module)) and _torch.current_backward_id() >= 0:
                 self._guard.run(self._wire, module, output)
             return
         calls = self._stack.calls
@@ -157,7 +156,7 @@ class Passes:
         outputs = [self._output(current, tensor) for tensor in tensors]
         current.calls.append(Call(path, outputs, self._units.count(module, tensors[0])))
         if not torch.is_grad_enabled() and _is_checkpointing():
-            clock = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+            clock = _torch.next_node_number()
             self._unwired[id(module)].append((clock, current, outputs))
 
     def _output(self, current: Pending, tensor: Tensor) -> Output:
@@ -175,7 +174,7 @@ class Passes:
     def _wire(self, module: nn.Module, value: Any) -> None:
         """A reentrant checkpoint makes its graph only when it runs the forward again."""
         calls = self._unwired[id(module)]
-        began = torch._C._current_autograd_node()._sequence_nr()
+        began = _torch.node_number(_torch.current_autograd_node())
         if call := next((call for call in calls if call[0] > began), None):
             calls.remove(call)
             for output, tensor in zip(call[2], _telling(value), strict=False):
@@ -193,8 +192,10 @@ class Passes:
     def _arrived(self, output: Output, token: Token, gradient: Tensor) -> None:
         if self._is_closed or not is_readable(gradient):
             return
-        keeps = output.total is not None or torch._C._autograd._get_current_graph_task_keep_graph()
-        output.arrival = Arrival(_backward_task(), read(gradient), gradient if keeps else None)
+        keeps = output.total is not None or _torch.backward_keeps_graph()
+        output.arrival = Arrival(
+            _torch.current_backward_id(), read(gradient), gradient if keeps else None
+        )
 
     def _settle(self) -> None:
         calls = [call for each in self._pending if each.is_confirmed for call in each.calls]
@@ -216,13 +217,13 @@ class Passes:
 
 def is_aside() -> bool:
     """A recomputation is no call, nor is a look at the model, a trace or a `vmap`."""
-    is_transformed = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    return is_transformed or _backward_task() >= 0 or is_looking()
+    is_transformed = _torch.is_functorch_active() or _torch.is_jit_tracing()
+    return is_transformed or _torch.current_backward_id() >= 0 or is_looking()
 
 
 def _is_checkpointing() -> bool:
     """An autograd Function's forward turns both of autograd's modes off, and `no_grad` only one."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_torch.is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 def _telling(value: Any) -> list[Tensor]:

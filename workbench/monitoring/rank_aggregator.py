@@ -10,14 +10,14 @@ from typing import Any
 from torch import distributed as dist
 from torch import nn
 
+from workbench.errors import first_line
 from workbench.model.distributed import is_distributed, is_fsdp, is_shard, replicator
 from workbench.monitoring.exchange import Exchange
 from workbench.monitoring.guard import Guard
-from workbench.monitoring.schedule import RecordingSchedule
 from workbench.monitoring.pooling import from_bytes, pooled, to_bytes
 from workbench.monitoring.record import Key, StepRecord
+from workbench.monitoring.schedule import RecordingSchedule
 from workbench.monitoring.timeline import Timeline
-from workbench.errors import first_line
 
 # The processes end a step together, so one that is this many seconds late has left.
 _PATIENCE = 10.0

@@ -14,11 +14,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from workbench.errors import DAMAGE, TableError, first_line
 from workbench.files.atomic import replacing
 from workbench.monitoring.record import FIGURES, LEVELS, WHATS, StepRecord
 from workbench.monitoring.tables import figures_frame, metrics_frame
 from workbench.monitoring.timeline import Series, Timeline
-from workbench.errors import DAMAGE, TableError, first_line
 from workbench.rows.sheet import escape
 
 FORMAT = 2

@@ -9,22 +9,22 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from workbench.model.read import unwrap
 from workbench.execution.isolation import is_looking
 from workbench.model.distributed import is_distributed
+from workbench.model.read import unwrap
 from workbench.monitoring import hooks
 from workbench.monitoring.backward import BackwardEnds
 from workbench.monitoring.digest import Tally
 from workbench.monitoring.guard import Guard
-from workbench.monitoring.transfer_queue import TransferQueue
 from workbench.monitoring.loss_scaling import LossScaling
 from workbench.monitoring.metric_log import MetricLog
-from workbench.monitoring.schedule import Every, RecordingSchedule
-from workbench.monitoring.passes import Passes
 from workbench.monitoring.module_index import ModuleIndex
-from workbench.monitoring.stepping import OptimizerSteps, innermost, parameter_ids
+from workbench.monitoring.passes import Passes
 from workbench.monitoring.rank_aggregator import Team
+from workbench.monitoring.schedule import Every, RecordingSchedule
+from workbench.monitoring.stepping import OptimizerSteps, innermost, parameter_ids
 from workbench.monitoring.timeline import Timeline
+from workbench.monitoring.transfer_queue import TransferQueue
 from workbench.monitoring.weights import Weights
 
 _NO_ROWS = (

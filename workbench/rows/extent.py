@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from workbench.rows import limits
 from workbench.errors import TableError
+from workbench.rows import limits
 from workbench.rows.row import SHARED, Row, is_within, join, walk
 
 Node = TypeVar("Node")

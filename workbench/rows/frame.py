@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 import torch
 
+from workbench.errors import TableError, blame
 from workbench.rows.cells import Cell, Options, Place, Tensors
 from workbench.rows.columns import DEFINITION, column_keys, is_empty, require_names, user_columns
-from workbench.errors import TableError, blame
 from workbench.rows.extent import require_depth, require_path, require_rows
 from workbench.rows.layout import Notes, TableNotes
 from workbench.rows.notes import with_notes

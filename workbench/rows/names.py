@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from workbench import _torch
+
 
 def importable_name(value: Any) -> str | None:
     """None for a lambda, a local class, and anything that is no named thing. It imports nothing."""
@@ -16,7 +18,7 @@ def importable_name(value: Any) -> str | None:
         return "types.MethodType" if value is types.MethodType else "types.NoneType"
     if isinstance(value, torch.memory_format | torch.layout):
         return str(value)
-    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(value, _torch.OpOverload | _torch.OpOverloadPacket):
         return f"torch.ops.{value}"
     if not callable(value) or isinstance(value, torch.nn.Module):
         return None

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from workbench.rows import limits
 from workbench.errors import TableError
+from workbench.rows import limits
 from workbench.rows.names import importable_name
 from workbench.rows.values import require_count, require_plain, too_deep, too_many_digits, within
 from workbench.rows.wires import Wires

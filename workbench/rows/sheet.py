@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from workbench.errors import Line, TableError
 from workbench.rows import limits
 from workbench.rows.columns import (
     DEFINITION,
@@ -14,7 +15,6 @@ from workbench.rows.columns import (
     require_names,
     user_columns,
 )
-from workbench.errors import Line, TableError
 from workbench.rows.extent import require_rows
 from workbench.rows.frame import flat_rows, is_row, nest
 from workbench.rows.row import Row

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from workbench.rows import limits
 from workbench.errors import TableError
+from workbench.rows import limits
 
 _LARGEST = 10**limits.MAX_DIGITS
 

@@ -7,20 +7,20 @@ from typing import Any
 from weakref import WeakSet, ref
 
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 
-from workbench.session.history import History, Step
-from workbench.model import interrupts
-from workbench.model.writes import Refill, Write, perform
+from workbench._torch import DropoutBase
+from workbench.analysis.drift import Drift, drift, outputs
+from workbench.analysis.trace import trace
 from workbench.editing.checksums import checksum
 from workbench.editing.live_optimizers import announce_steps_to, parameters_of
 from workbench.editing.optimizer import Regroup
-from workbench.model.read import unwrap
-from workbench.analysis.trace import trace
-from workbench.model.lock import model_lock
-from workbench.analysis.drift import Drift, drift, outputs
 from workbench.errors import TableError
+from workbench.model import interrupts
+from workbench.model.lock import model_lock
+from workbench.model.read import unwrap
+from workbench.model.writes import Refill, Write, perform
+from workbench.session.history import History, Step
 
 # The other mode's figure is mentioned if it differs by more than this.
 _NOTABLE = 1e-4
@@ -166,9 +166,9 @@ def _measure(step: Step, model: Callable[[], nn.Module], example: Any, was_train
 def _train_mode_modules(model: nn.Module) -> set[tuple[nn.Module, float | None]]:
     """The norms that keep running statistics, and the dropouts with their rates."""
     return {
-        (module, module.p if isinstance(module, _DropoutNd) else None)
+        (module, module.p if isinstance(module, DropoutBase) else None)
         for module in model.modules()
-        if isinstance(module, _DropoutNd) or module._buffers.get("running_var") is not None
+        if isinstance(module, DropoutBase) or module._buffers.get("running_var") is not None
     }
 
 

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from workbench.session.script import Line
-from workbench.session.model_index import Extent, ModelIndex
-from workbench.model.writes import Swap, Write, merged
 from workbench.editing.checksums import Checksum, Checksums, checksum, has_plain_values
-from workbench.model.devices import Placement, model_placement
 from workbench.editing.optimizer import Regroup
 from workbench.editing.reversible import Change
 from workbench.editing.saved_weights import SavedWeights, TensorStore
+from workbench.model.devices import Placement, model_placement
+from workbench.model.writes import Swap, Write, merged
+from workbench.session.model_index import Extent, ModelIndex
+from workbench.session.script import Line
 
 MAX_STEPS = 100
 MAX_BYTES = 2**31

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from workbench.session.history import MAX_BYTES
-from workbench.model.trust import Trust
+from workbench.errors import TableError
 from workbench.execution.feeding import suited, with_target
 from workbench.execution.losses import Loss, require_loss
-from workbench.errors import TableError
+from workbench.model.trust import Trust
+from workbench.session.history import MAX_BYTES
 from workbench.training.data import TargetColumn, first_batch
 from workbench.training.optimizers import OptimizerLike, require_optimizer
 

@@ -13,15 +13,16 @@ import pandas as pd
 import torch
 from torch import nn
 
-from workbench.session.trace_cache import TraceCache, Stamp
-from workbench.catalog.registry import KINDS
-from workbench.model.attributes import parts_in
-from workbench.model.writes import ChildSwap, Write
-from workbench.execution.fake import TensorMeta
-from workbench.model.read import read
 from workbench.analysis.shapes import shapes
 from workbench.analysis.trace import Trace
+from workbench.catalog.registry import KINDS
+from workbench.editing.widths.size_constraints import mismatch_advice
+from workbench.execution.fake import TensorMeta
+from workbench.model.attributes import parts_in
+from workbench.model.read import read
+from workbench.model.writes import ChildSwap, Write
 from workbench.rows.row import SHARED, Row, ancestors, is_position, join, parent_path, walk
+from workbench.session.trace_cache import Stamp, TraceCache
 
 # A smaller model is as quickly read whole.
 LARGE = 300
@@ -153,7 +154,10 @@ class ModelIndex:
             last = len(depths) - 1 - depths[::-1].index(depth)
             if flows.get("", (None, None))[1] != self._flows[self.paths[span][last]][1]:
                 raise TooWide
-        found, above = shapes(trace), [self.index[path] for path in ancestors(paths[0])]
+        found, above = (
+            shapes(trace, mismatch_advice),
+            [self.index[path] for path in ancestors(paths[0])],
+        )
         self._add_up(extent, found, depth, above)
         for path in self.paths[span]:
             del self.index[path]

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from workbench.session.trace_cache import TraceCache
-from workbench.session.report import Report
 from workbench.editing.amendments import Amendments
-from workbench.model.writes import Write
-from workbench.model.read import unwrap
 from workbench.editing.records import Records
+from workbench.model.read import unwrap
+from workbench.model.writes import Write
 from workbench.rows.row import is_within
+from workbench.session.report import Report
+from workbench.session.trace_cache import TraceCache
 
 
 def update_records(

@@ -10,21 +10,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from workbench.session.table_script import NO_WEIGHTS, cells_of, table_statements
 from workbench.catalog.option import plain
 from workbench.catalog.registry import kind_of
+from workbench.errors import TableError
 from workbench.execution.calls import module_paths
-from workbench.model.read import as_definition, read, unwrap
-from workbench.model.spec import placed_rows
 from workbench.files.python.names import Import
 from workbench.files.python.source import file_text, fragment
 from workbench.files.python.syntax import Expr, call, literal, quote, render
-from workbench.errors import TableError
+from workbench.model.read import as_definition, read, unwrap
+from workbench.model.spec import placed_rows
 from workbench.rows.frame import nest
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import Row, ancestors, walk
 from workbench.rows.values import require_plain
+from workbench.session.table_script import NO_WEIGHTS, cells_of, table_statements
 
 
 @dataclass

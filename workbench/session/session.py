@@ -13,46 +13,47 @@ import pandas as pd
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from workbench.analysis.activation_store import Budget
+from workbench.analysis.capture import Pass, run_batch
+from workbench.analysis.shapes import shapes
+from workbench.analysis.trace import Trace, trace
+from workbench.api.watching import Follower
+from workbench.catalog.graph import Graph
+from workbench.catalog.wiring import wires_of
+from workbench.editing.infer import with_input_sizes
+from workbench.editing.layer_lists import restacked
+from workbench.editing.plan import Plan, plan_edit
+from workbench.editing.records import Records
+from workbench.editing.reversible import Trainee
+from workbench.editing.widths.size_constraints import mismatch_advice
+from workbench.errors import TableError, blame
+from workbench.execution.calls import module_paths
+from workbench.execution.isolation import random_state
+from workbench.execution.statistics import Figures
+from workbench.memory import require_memory
+from workbench.model import interrupts
+from workbench.model.devices import Placement, model_placement
+from workbench.model.distributed import require_editable
+from workbench.model.lock import model_lock
+from workbench.model.overlap import Overlap
+from workbench.model.read import read, unwrap
+from workbench.model.settings import swaps
+from workbench.model.trust import Trust
+from workbench.model.weights import overlaps_between, own_tensors
+from workbench.model.writes import Swap, Write, all_or_nothing, perform
+from workbench.rows.row import Row, find, join, parent_path
 from workbench.session.additions import Additions
 from workbench.session.drift_meter import DriftMeter, HistoryLease, Subject
 from workbench.session.history import History, Step, Version
 from workbench.session.inputs import Batch
 from workbench.session.keys import Keys
-from workbench.session.trace_cache import TraceCache
+from workbench.session.model_index import ModelIndex, Submodel, TooWide
 from workbench.session.records import update_records
 from workbench.session.report import Report, combine, losses
 from workbench.session.script import Line
-from workbench.session.model_index import Submodel, ModelIndex, TooWide
+from workbench.session.trace_cache import TraceCache
 from workbench.session.transaction import Transaction, outside_inference_mode
 from workbench.session.versions import Versions
-from workbench.api.watching import Follower
-from workbench.catalog.graph import Graph
-from workbench.memory import require_memory
-from workbench.catalog.wiring import wires_of
-from workbench.model import interrupts
-from workbench.execution.calls import module_paths
-from workbench.model.writes import Swap, Write, all_or_nothing, perform
-from workbench.model.devices import Placement, model_placement
-from workbench.editing.plan import Plan, plan_edit
-from workbench.editing.infer import with_input_sizes
-from workbench.model.overlap import Overlap
-from workbench.model.read import read, unwrap
-from workbench.editing.records import Records
-from workbench.editing.reversible import Trainee
-from workbench.execution.isolation import random_state
-from workbench.model.settings import swaps
-from workbench.analysis.shapes import shapes
-from workbench.model.distributed import require_editable
-from workbench.editing.layer_lists import restacked
-from workbench.analysis.trace import Trace, trace
-from workbench.model.trust import Trust
-from workbench.model.lock import model_lock
-from workbench.model.weights import overlaps_between, own_tensors
-from workbench.analysis.capture import Pass, run_batch
-from workbench.analysis.activation_store import Budget
-from workbench.execution.statistics import Figures
-from workbench.errors import TableError, blame
-from workbench.rows.row import Row, find, join, parent_path
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,8 @@ class Session:
 
     @model_lock()
     def shapes(self) -> pd.DataFrame:
-        return self._additions.mark(shapes(self.looks.fresh(unwrap(self.model))), self.model)
+        found = shapes(self.looks.fresh(unwrap(self.model)), mismatch_advice)
+        return self._additions.mark(found, self.model)
 
     @model_lock()
     def run_batch(self, budget: Budget) -> Pass:

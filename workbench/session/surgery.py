@@ -8,27 +8,27 @@ from typing import Any
 
 from torch import nn
 
-from workbench.session.report import Report, few, joined
-from workbench.session.session import Session
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
 from workbench.conventions import COUNT
 from workbench.editing.configs.libraries import config_of
-from workbench.model.derived_sizes import measure
-from workbench.model.read import read
-from workbench.editing.widths.size_constraints import may_be_width
 from workbench.editing.widths.follow import change_width
-from workbench.editing.widths.unused import left_behind
 from workbench.editing.widths.options import as_sizes
+from workbench.editing.widths.size_constraints import may_be_width
 from workbench.editing.widths.solve import Conflict
 from workbench.editing.widths.trial import Surgery
+from workbench.editing.widths.unused import left_behind
 from workbench.editing.widths.verify import rescaled
-from workbench.rows import edits
 from workbench.errors import TableError, blame, describe_row, suggest
+from workbench.model.derived_sizes import measure
+from workbench.model.read import read
+from workbench.rows import edits
 from workbench.rows.options import format_options, same
 from workbench.rows.row import SHARED, Row, find, join, parent_path
 from workbench.rows.splices import follow_names, names
 from workbench.rows.wires import GRAPH, SIDES, wires_in
+from workbench.session.report import Report, few, joined
+from workbench.session.session import Session
 
 _NO_EXAMPLE = "Without an example, no other sizes follow."
 

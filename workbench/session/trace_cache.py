@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
-from workbench.execution.fake import LAZY
 from workbench.analysis.trace import Trace, trace
+from workbench.execution.fake import LAZY
+from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
 
 _FACTS = [attrgetter(name) for name in ("shape", "dtype", "device", "requires_grad")]
 
@@ -18,7 +18,11 @@ class Stamp:
     """Tells whether any code has changed a model since."""
 
     def __init__(
-        self, modules: Sequence[nn.Module], contents: ModuleSnapshot | None = None, *, values: bool = True
+        self,
+        modules: Sequence[nn.Module],
+        contents: ModuleSnapshot | None = None,
+        *,
+        values: bool = True,
     ) -> None:
         self.model = modules[0]
         self._contents = contents or ModuleSnapshot(modules)

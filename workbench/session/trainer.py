@@ -8,15 +8,15 @@ from weakref import proxy
 
 from torch.optim import Optimizer
 
+from workbench.api.run import Run
+from workbench.api.watching import announce, finish
+from workbench.errors import TableError, suggest
+from workbench.execution.feeding import has_targets
+from workbench.model.lock import model_lock
+from workbench.model.writes import Swap, Write, perform
 from workbench.session.inputs import Inputs
 from workbench.session.report import Report
-from workbench.api.run import Run
 from workbench.session.session import Session
-from workbench.api.watching import announce, finish
-from workbench.model.writes import Swap, Write, perform
-from workbench.model.lock import model_lock
-from workbench.execution.feeding import has_targets
-from workbench.errors import TableError, suggest
 from workbench.training.background import Background
 from workbench.training.loop import Training
 from workbench.training.optimizers import LR, Rate

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from workbench.session.report import Report
-from workbench.session.script import Line
-from workbench.session.model_index import Submodel
-from workbench.model.writes import Write, perform
 from workbench.editing.optimizer import regroups, slots
+from workbench.editing.reversible import Change, Trainee
 from workbench.model.overlap import Overlap
 from workbench.model.read import unwrap
-from workbench.editing.reversible import Change, Trainee
+from workbench.model.writes import Write, perform
+from workbench.session.model_index import Submodel
+from workbench.session.report import Report
+from workbench.session.script import Line
 
 
 @dataclass

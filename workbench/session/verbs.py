@@ -10,31 +10,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.session.report import Report, few, joined
-from workbench.session.session import Session
+from workbench.analysis.trace import Trace, trace
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS, kind_named, kind_of
-from workbench.model import interrupts
-from workbench.model.writes import Freeze, Refill, perform
-from workbench.model.devices import Device, Placement, usable_device
-from workbench.model.forward_source import require_order_matters
 from workbench.editing.infer import with_input_sizes
 from workbench.editing.initialise import initial_values
 from workbench.editing.live_optimizers import optimizers_of
-from workbench.model.nested import is_real_or_complex
-from workbench.execution.isolation import random_state
-from workbench.model.spec import Spec, from_spec, placed_rows
-from workbench.model.distributed import require_editable
 from workbench.editing.standalone import build_model
-from workbench.analysis.trace import Trace, trace
-from workbench.model.trust import Trust, class_name
-from workbench.model.lock import model_lock
-from workbench.rows import edits, splices
 from workbench.errors import TableError, blame, describe_row, first_line
+from workbench.execution.isolation import random_state
+from workbench.model import interrupts
+from workbench.model.devices import Device, Placement, usable_device
+from workbench.model.distributed import require_editable
+from workbench.model.forward_source import require_order_matters
+from workbench.model.lock import model_lock
+from workbench.model.nested import is_real_or_complex
+from workbench.model.spec import Spec, from_spec, placed_rows
+from workbench.model.trust import Trust, class_name
+from workbench.model.writes import Freeze, Refill, perform
+from workbench.rows import edits, splices
 from workbench.rows.frame import nest, read_options
 from workbench.rows.notes import notes_of
 from workbench.rows.row import SHARED, Row, ancestors, find, join, parent_path, walk
 from workbench.rows.wires import GRAPH, unwired
+from workbench.session.report import Report, few, joined
+from workbench.session.session import Session
 
 # What a new row can be made from.
 Source = str | type[nn.Module] | nn.Module | Spec | Row

@@ -9,13 +9,13 @@ import pandas as pd
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench.session.history import History, Step, Version
-from workbench.session.report import few
 from workbench.editing.checksums import Checksums
 from workbench.editing.live_optimizers import announce_steps_to
 from workbench.editing.reversible import Trainee
 from workbench.editing.saved_weights import SavedWeights
 from workbench.errors import TableError
+from workbench.session.history import History, Step, Version
+from workbench.session.report import few
 
 
 class Versions:

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from workbench.execution.autograd_graph import walk
 from workbench.execution.bounds import IGNORE_INDEX
-from workbench.model.nested import differentiable, map_tensors, tensors_in
 from workbench.execution.losses import BINARY_LOSSES, Loss, loss_name, main_part
+from workbench.model.nested import differentiable, map_tensors, tensors_in
 
 _REGRESSION_LOSSES = ("mse", "l1", "huber", "smoothl1", "poissonnll")
 # How far above chance a cross-entropy is, where a loss may have clamped the probability.

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from workbench.model.nested import map_tensors, tensors_in
+from workbench.errors import TableError, first_line, suggest
 from workbench.execution.classes import ClassCodes
 from workbench.execution.feeding import is_annotations
-from workbench.errors import TableError, first_line, suggest
+from workbench.model.nested import map_tensors, tensors_in
 
 BATCH_SIZE = 64
 

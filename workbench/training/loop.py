@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
-from workbench.memory import is_out_of_memory
 from workbench.catalog.registry import kind_of
-from workbench.model import interrupts
-from workbench.model.devices import model_placement
+from workbench.errors import TableError, first_line
 from workbench.execution.isolation import devices_of
 from workbench.execution.seeds import seeded
+from workbench.memory import is_out_of_memory
+from workbench.model import interrupts
+from workbench.model.devices import model_placement
 from workbench.model.lock import model_lock
 from workbench.monitoring.watcher import Watcher
-from workbench.errors import TableError, first_line
 from workbench.training.data import Batch, split
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import NoLoss, Objective, Score

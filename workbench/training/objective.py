@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench.errors import TableError
 from workbench.execution.bounds import bounds_checked
-from workbench.model.devices import call_arguments, follow
-from workbench.model.nested import tensors_in
-from workbench.execution.recurrent import portable_rnns
 from workbench.execution.classes import ClassCodes, plain
 from workbench.execution.feeding import is_annotations, suited
 from workbench.execution.losses import (
@@ -24,8 +22,10 @@ from workbench.execution.losses import (
     prediction,
     usual_loss,
 )
+from workbench.execution.recurrent import portable_rnns
 from workbench.execution.tokens import next_tokens, with_labels
-from workbench.errors import TableError
+from workbench.model.devices import call_arguments, follow
+from workbench.model.nested import tensors_in
 from workbench.training.accuracy import (
     ClassLossRecorder,
     accuracy_of,

@@ -9,9 +9,9 @@ from torch import nn, optim
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from workbench.model.writes import Write
-from workbench.execution.losses import Loss
 from workbench.errors import TableError, first_line, suggest
+from workbench.execution.losses import Loss
+from workbench.model.writes import Write
 from workbench.training.loss_modules import loss_parameters
 
 OptimizerLike = str | Optimizer | Callable[..., Optimizer]

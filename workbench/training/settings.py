@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from workbench.monitoring.schedule import Every
-from workbench.execution.losses import Loss, require_loss
 from workbench.errors import TableError
+from workbench.execution.losses import Loss, require_loss
+from workbench.monitoring.schedule import Every
 from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike, Schedule
 

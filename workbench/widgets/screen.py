@@ -8,23 +8,23 @@ from weakref import proxy
 import ipywidgets as widgets
 import pandas as pd
 
+from workbench.analysis.capture import Pass
 from workbench.api.doctor import Doctor
 from workbench.api.files import to_python
+from workbench.errors import TableError
+from workbench.model.lock import model_lock
 from workbench.session.report import Report
 from workbench.session.session import Session, Snapshot
 from workbench.session.trainer import Trainer
-from workbench.model.lock import model_lock
-from workbench.analysis.capture import Pass
-from workbench.errors import TableError
 from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.grid.gestures import Gestures
+from workbench.widgets.grid.refusals import Refusal, alone_label
+from workbench.widgets.grid.table import Table
 from workbench.widgets.panels.checks import Checks
 from workbench.widgets.panels.code import CodePanel
-from workbench.widgets.grid.gestures import Gestures
 from workbench.widgets.panels.inspector import Inspector
 from workbench.widgets.panels.overview import FINDINGS, Overview
-from workbench.widgets.grid.refusals import Refusal, alone_label
 from workbench.widgets.panels.status import Status
-from workbench.widgets.grid.table import Table
 from workbench.widgets.panels.toolbar import Toolbar
 from workbench.widgets.panels.training import TrainingBar
 from workbench.widgets.panels.versions import VersionList

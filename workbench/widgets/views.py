@@ -9,8 +9,8 @@ import ipywidgets as widgets
 import traitlets
 from plotly.graph_objects import Figure
 
-from workbench.widgets.grid.catalogue import catalogue
 from workbench.widgets.charts.figures import Plot, as_json
+from workbench.widgets.grid.catalogue import catalogue
 
 
 def _static(name: str) -> str:

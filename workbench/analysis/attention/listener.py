@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.model.nested import tensors_in
-from workbench.execution.observers import ModuleCall
-from workbench.analysis.attention.weights import Attention, Explicit, Fused, MultiHead, Weights
+from workbench._torch import tree_map_only
 from workbench.analysis.attention.recompute import Copies, Recipe, is_plain
+from workbench.analysis.attention.weights import Attention, Explicit, Fused, MultiHead, Weights
+from workbench.execution.observers import ModuleCall
+from workbench.model.nested import tensors_in
 
 _PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
 _SOFTMAXES = {"softmax", "special_softmax"}

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench import _torch
+from workbench._torch import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,7 @@ class Copies:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it has dense values that are still good after the pass, which `vmap`'s are not."""
-    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    wrapped = _torch.is_functorch_tensor(tensor)
     return tensor.layout == torch.strided and not (tensor.is_nested or wrapped)
 
 

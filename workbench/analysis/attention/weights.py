@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workbench.model.nested import map_tensors
 from workbench.analysis.attention.recompute import Recipe
 from workbench.errors import TableError, describe_row
+from workbench.model.nested import map_tensors
 from workbench.rows.row import is_within
 
 _LISTED = 12

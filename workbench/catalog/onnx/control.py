@@ -20,8 +20,8 @@ from workbench.catalog.onnx.types import (
     misshapen,
 )
 from workbench.catalog.registry import kind_of
-from workbench.rows import limits
 from workbench.errors import TableError
+from workbench.rows import limits
 
 _ROLES = {"If": ("then_branch", "else_branch"), "Loop": ("body",)}
 # Counts the trips of the outermost loop that is running, and of all within it.

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from workbench.catalog.chain import Container
 from workbench.catalog.dtypes import device_for
-from workbench.memory import is_out_of_memory
 from workbench.catalog.onnx.types import SEQUENCE, Refused, Takes, dtype_of, misshapen, sort_of
 from workbench.catalog.option import Option, plain
 from workbench.catalog.registry import register
 from workbench.errors import TableError, first_line
+from workbench.memory import is_out_of_memory
 from workbench.rows.options import format_options, format_shape
 
 FAMILY = "onnx"

@@ -13,8 +13,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import _has_any_global_hook
 
+from workbench import _torch
+from workbench._torch import has_global_module_hooks
 from workbench.catalog.graph import Graph, given_values, plan_of
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.onnx.types import Refused
@@ -46,8 +47,8 @@ _FORM = attrgetter("shape", "dtype", "device")
 
 class OperatorGraph(Graph):
     def forward(self, /, *args: Any, **named: Any) -> Any:
-        is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-        if not (is_traced or _has_any_global_hook()):
+        is_traced = torch.compiler.is_compiling() or _torch.is_jit_tracing()
+        if not (is_traced or has_global_module_hooks()):
             if not ((known := _KNOWN.get(self)) and known.is_current(self)):
                 known = _KNOWN[self] = _Programs(self)
             # Row by row, it fails again, and says where and why.
@@ -129,7 +130,7 @@ class _Programs:
         modes = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            torch._C._is_any_autocast_enabled(),
+            _torch.is_any_autocast_enabled(),
         )
         # Rows that hold the same tensor read it from one place.
         firsts: dict[int, int] = {}

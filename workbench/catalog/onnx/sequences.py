@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from workbench.catalog.dtypes import device_for
-from workbench.memory import CPU
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.types import (
     Alike,
@@ -14,6 +13,7 @@ from workbench.catalog.onnx.types import (
     axis_of,
     invalid,
 )
+from workbench.memory import CPU
 
 
 def _position(position: int, sequence: Sequence, *, may_be_end: bool = False) -> int:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.dtypes import convert
-from workbench.memory import is_out_of_memory
 from workbench.catalog.registry import kind_of
 from workbench.diagnostics.rowwise.double import in_float64
 from workbench.diagnostics.rowwise.replay import Entangled, Replay, Result, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
-from workbench.model.devices import Device, best_device, model_placement, usable_device
 from workbench.errors import TableError, first_line
+from workbench.memory import is_out_of_memory
+from workbench.model.devices import Device, best_device, model_placement, usable_device
 
 # Of the norm of the difference over the norm of the truth.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from workbench.catalog.onnx.operator import Operator
 from workbench.diagnostics.rowwise.visits import OBJECTS, Visit
-from workbench.model.nested import is_real_or_complex, map_tensors
+from workbench.errors import describe_row
 from workbench.execution.observers import ModuleCall, Observer
 from workbench.execution.run import backpropagate, call_part
 from workbench.execution.seeds import seeded
-from workbench.errors import describe_row
+from workbench.model.nested import is_real_or_complex, map_tensors
 
 # By the recorded tensor that each stands for.
 Values = Mapping[Tensor, Tensor]

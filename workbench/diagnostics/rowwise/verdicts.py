@@ -10,13 +10,13 @@ import pandas as pd
 import torch
 from torch import nn
 
-from workbench.memory import is_out_of_memory
+from workbench.analysis.capture import require_values
 from workbench.diagnostics.rowwise.replay import Replay
 from workbench.diagnostics.rowwise.visits import Visit, visited
+from workbench.errors import describe_row, first_line
 from workbench.execution.calls import module_paths
 from workbench.execution.run import with_input_gradients
-from workbench.analysis.capture import require_values
-from workbench.errors import describe_row, first_line
+from workbench.memory import is_out_of_memory
 
 # A recurrent cell's first call has a state of zeros, and its later ones are all alike.
 _CALLS = 3

@@ -8,19 +8,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench._torch import tree_leaves
+from workbench.analysis.trace import is_lazy_row
 from workbench.catalog.dtypes import convert
 from workbench.diagnostics.magnitudes import MASKED
 from workbench.diagnostics.rowwise.double import in_float64, widened
-from workbench.execution.snapshot import ModuleSnapshot
-from workbench.model.nested import map_tensors
+from workbench.execution.isolation import Sandbox, isolate
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.run import run
-from workbench.execution.isolation import Sandbox, isolate
 from workbench.execution.seeds import seeded
-from workbench.analysis.trace import is_lazy_row
+from workbench.execution.snapshot import ModuleSnapshot
+from workbench.model.nested import map_tensors
 from workbench.rows.row import join
 
 # How deep to go into objects such as a cache, which each run of a row must find as it was.

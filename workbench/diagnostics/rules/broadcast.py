@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.finding import Finding, Fix
+from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.model.nested import map_tensors, tensors_in
 
 Shape = tuple[int, ...]

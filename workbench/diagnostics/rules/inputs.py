@@ -10,14 +10,14 @@ from torch import Tensor
 
 from workbench.diagnostics import fixes
 from workbench.diagnostics.activations import Site
-from workbench.diagnostics.pass_analysis import PassAnalysis, has_weights
 from workbench.diagnostics.finding import Finding
 from workbench.diagnostics.magnitudes import MASKED
+from workbench.diagnostics.pass_analysis import PassAnalysis, has_weights
 from workbench.diagnostics.trial import Trial, forward
 from workbench.execution import autograd_graph as graph
+from workbench.execution.observers import ModuleCall, Observer
 from workbench.model.devices import as_tensors
 from workbench.model.nested import map_tensors, tensors_in
-from workbench.execution.observers import ModuleCall, Observer
 
 # The root mean square above which an input is large, and the first layer's answer to it.
 _LARGE, _LARGE_ANSWER = 15.0, 8.0

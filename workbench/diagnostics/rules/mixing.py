@@ -13,9 +13,9 @@ from workbench.diagnostics import fixes
 from workbench.diagnostics.finding import Finding, Fix
 from workbench.diagnostics.magnitudes import usual_sizes
 from workbench.diagnostics.trial import Trial, forward
-from workbench.model.nested import map_tensors, tensors_in
-from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.errors import TableError
+from workbench.execution.observers import ModuleCall, Observer, Site
+from workbench.model.nested import map_tensors, tensors_in
 
 
 class _Step(NamedTuple):

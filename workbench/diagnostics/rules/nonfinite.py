@@ -3,9 +3,9 @@
 import math
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.trial_training import TrainingResult
 from workbench.diagnostics.finding import Finding
 from workbench.diagnostics.trial import Trial
+from workbench.diagnostics.trial_training import TrainingResult
 
 # By the operation that made it.
 _ADVICE = {

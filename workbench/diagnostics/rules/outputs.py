@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.finding import Finding, Severity
+from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.trial import forward
+from workbench.errors import TableError
 from workbench.execution import autograd_graph as graph
 from workbench.execution.losses import prediction
-from workbench.errors import TableError
 from workbench.rows.row import parent_path
 
 _TAKE_LOGITS = ("log_softmax", "softmax", "logsumexp", "binary_cross_entropy_with_logits")

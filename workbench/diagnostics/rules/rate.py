@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from torch.optim import LBFGS
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.trial_training import TrainingResult, train
-from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.finding import Finding, Severity
+from workbench.diagnostics.pass_analysis import PassAnalysis
+from workbench.diagnostics.trial_training import TrainingResult, train
 
 # Of the norm of an update over that of its weight: in the median layer, and in every layer.
 LARGE, SMALL = 0.3, 2e-5

@@ -7,9 +7,9 @@ from itertools import groupby
 from torch import nn
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.trial_training import TrainingResult
-from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.finding import Finding, Fix, Order, Severity, named
+from workbench.diagnostics.pass_analysis import PassAnalysis
+from workbench.diagnostics.trial_training import TrainingResult
 from workbench.execution import autograd_graph as graph
 from workbench.rows.row import ancestors, is_within, parent_path
 
@@ -19,7 +19,9 @@ OTHER_MODEL = (
 )
 
 
-def no_gradient(exam: PassAnalysis, course: TrainingResult, *, zeros_count: bool) -> Iterator[Finding]:
+def no_gradient(
+    exam: PassAnalysis, course: TrainingResult, *, zeros_count: bool
+) -> Iterator[Finding]:
     """With `zeros_count`, so do rows whose gradients were all exactly 0 at every step."""
     trainable = [path for path, p in course.weights.items() if p.requires_grad and p.numel()]
     lacking = {path for path in trainable if path not in course.reached}

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from torch import nn
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.pass_analysis import PassAnalysis, Seen
 from workbench.diagnostics.finding import Finding, and_others, named
 from workbench.diagnostics.magnitudes import norm
+from workbench.diagnostics.pass_analysis import PassAnalysis, Seen
 from workbench.rows.row import join
 
 

@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 
+from workbench._torch import ConvBase, ConvTransposeBase
 from workbench.diagnostics import fixes
-from workbench.diagnostics.trial_training import TrainingResult
-from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.finding import Finding, and_others
+from workbench.diagnostics.pass_analysis import PassAnalysis
+from workbench.diagnostics.trial_training import TrainingResult
 from workbench.rows.row import parent_path
 
 _SHARE = 0.1
@@ -27,7 +27,7 @@ def symmetric(exam: PassAnalysis, course: TrainingResult) -> Finding | None:
                 continue
             alike.append(row)
             # The units of a last layer are classes, some of which no batch may have had.
-            if row == exam.last_layer and isinstance(modules[row], nn.Linear | _ConvNd):
+            if row == exam.last_layer and isinstance(modules[row], nn.Linear | ConvBase):
                 continue
             weights, gradients = _by_unit(end, axis), _by_unit(end.grad, axis)
             # Units that were pruned to 0 are no fault, unless they are all that there is.
@@ -50,7 +50,7 @@ def _is_table(module: nn.Module) -> bool:
 
 def _unit_axes(module: nn.Module) -> tuple[int, ...]:
     if type(module).__module__.startswith("torch.nn") and type(module) is not nn.ParameterList:
-        return (int(isinstance(module, _ConvTransposeNd)),)
+        return (int(isinstance(module, ConvTransposeBase)),)
     return 0, 1
 
 

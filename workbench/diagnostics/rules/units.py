@@ -7,8 +7,8 @@ import torch
 
 from workbench.diagnostics import fixes
 from workbench.diagnostics.activations import Site
-from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.finding import Finding, Severity, and_others
+from workbench.diagnostics.pass_analysis import PassAnalysis
 
 NEARLY_ALL = 0.9
 SATURATED = 0.55

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from workbench.editing.amendments import Amendments
-from workbench.model import save_guard
 from workbench.editing.configs.libraries import bases_of
 from workbench.editing.configs.outline import Aspect, Difference, differences, outline
-from workbench.model.settings import Setting
 from workbench.errors import describe_row
+from workbench.model import save_guard
+from workbench.model.settings import Setting
 from workbench.rows.row import join
 
 # What `update` puts into the config: a LoRA layer's rank and scale.
@@ -68,7 +68,7 @@ class AdapterSnapshot:
         if reason and save_guard.guarded_places(self.module) is None:
             reason += ", and only the adapters are saved"
             amendments.write([save_guard.guard(path, self.module, reason, ())], is_read=False)
-            note = f"Only adapters are saved, not this edit, so {guard.METHOD} now refuses."
+            note = f"Only adapters are saved, not this edit, so {save_guard.METHOD} now refuses."
             amendments.notes.append(f"{note} Use wb.save, or merge_and_unload first.")
 
     def _reasons(self, path: str, found: list[Difference]) -> Iterator[str]:

@@ -229,7 +229,7 @@ class TimmConfig(Config):
 
     def guard(self, path: str, reason: str, places: Iterable[str]) -> Setting:
         """Saving is no method here. It refuses an argument that is no JSON, and quotes its name."""
-        message = f"timm cannot build this edited model again: {reason}. {guard.ADVICE}"
+        message = f"timm cannot build this edited model again: {reason}. {save_guard.ADVICE}"
         arguments = self._arguments() | {message: set(places)}
         return Setting(path, vars(self.module), self.ARGUMENTS, arguments)
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench import conventions
-from workbench.model.read import BASE_ATTRIBUTES, children_of
-from workbench.model.dynamic_classes import lasting_class
 from workbench.errors import describe_row
+from workbench.model.dynamic_classes import lasting_class
+from workbench.model.read import BASE_ATTRIBUTES, children_of
 from workbench.rows.names import importable_name
 from workbench.rows.options import format_value, is_literal
 from workbench.rows.row import join

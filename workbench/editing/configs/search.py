@@ -10,7 +10,6 @@ from torch import nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.model import interrupts
 from workbench.editing.configs.blank import without_weights
 from workbench.editing.configs.guesses import Changes, guesses, with_changes
 from workbench.editing.configs.libraries import Config, Values
@@ -22,6 +21,7 @@ from workbench.editing.configs.outline import (
     outline,
     without_positions,
 )
+from workbench.model import interrupts
 
 # How many models one search may build, and how many of its guesses it tries in pairs.
 _MOST_BUILDS = 60

@@ -9,8 +9,8 @@ from workbench.editing.amendments import Amendments
 from workbench.editing.configs.libraries import Config, Values
 from workbench.editing.configs.outline import Aspect, Difference, Outline, differences, outline
 from workbench.editing.configs.search import Search, built_outline
-from workbench.model.settings import Setting
 from workbench.errors import describe_row
+from workbench.model.settings import Setting
 from workbench.rows.row import ancestors, is_within, join
 
 

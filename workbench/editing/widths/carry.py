@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.editing.widths.axes import Axes, Axis, Role
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
+from workbench.editing.widths.importance import worth
+from workbench.editing.widths.units import Choice, Indices, Units
+from workbench.errors import TableError, blame
 from workbench.memory import require_memory
 from workbench.model.overlap import Overlap, Positions
 from workbench.model.weights import memory_format_of
-from workbench.editing.widths.axes import Axes, Axis, Role
-from workbench.editing.widths.importance import worth
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
-from workbench.editing.widths.units import Choice, Indices, Units
-from workbench.errors import TableError, blame
 from workbench.rows.options import format_shape
 
 _MATRIX_ROLES = {Role.READS, Role.WRITES, Role.MEETS, Role.NUMBERED}

@@ -8,12 +8,12 @@ from torch.nn.parameter import is_lazy
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.model.forward_source import constructor_uses, mentions
-from workbench.model.settings import Setting
 from workbench.editing.widths.axes import Axis, Pin, Role
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stating, stored_sizes
 from workbench.editing.widths.solve import Conflict
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
+from workbench.model.forward_source import constructor_uses, mentions
+from workbench.model.settings import Setting
 from workbench.rows.row import ancestors, is_within
 
 Rows = Sequence[tuple[str, nn.Module]]

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.model.forward_source import mentions
 from workbench.analysis.trace import Trace
-from workbench.editing.widths import layers
-from workbench.editing.widths import layouts
-from workbench.editing.widths import losses
-from workbench.editing.widths import products
-from workbench.editing.widths import recurrent
-from workbench.editing.widths import slices
+from workbench.editing.widths import (  # noqa: F401
+    layers,
+    layouts,
+    losses,
+    products,
+    recurrent,
+    slices,
+)
 from workbench.editing.widths.axes import Axes, Axis, Graph, Pin
 from workbench.editing.widths.rules import add_operation
+from workbench.model.forward_source import mentions
 
 Sizes = Mapping[Axis, int]
 

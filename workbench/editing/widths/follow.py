@@ -5,20 +5,20 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from workbench.catalog.registry import kind_of
-from workbench.model.writes import perform
-from workbench.model.settings import Setting, swaps
 from workbench.analysis.trace import Trace, again
-from workbench.editing.widths.customary import descriptions, recorded_width
-from workbench.editing.widths.size_constraints import demands_of, ties_of
+from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import ONE, Axis, Pin
+from workbench.editing.widths.customary import descriptions, recorded_width
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.local import nearby_ties
 from workbench.editing.widths.options import Kinds, named_settings
+from workbench.editing.widths.size_constraints import demands_of, ties_of
 from workbench.editing.widths.solve import CONTRADICTION, Conflict, Solver
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
 from workbench.editing.widths.trial import Surgery, Trials
 from workbench.editing.widths.units import Units
 from workbench.editing.widths.verify import first_gap
+from workbench.model.settings import Setting, swaps
+from workbench.model.writes import perform
 from workbench.rows.options import is_literal
 from workbench.rows.row import is_within
 
@@ -53,7 +53,9 @@ def change_width(
 class _Follower:
     """`given` has the options or attributes that the user chose, by path."""
 
-    def __init__(self, ties: DependencyGraph, example: Any, given: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(
+        self, ties: DependencyGraph, example: Any, given: Mapping[str, Mapping[str, Any]]
+    ) -> None:
         self._ties, self._example = ties, example
         self._kinds = Kinds(ties, given)
         self._trials = Trials(ties, example)

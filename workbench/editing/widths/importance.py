@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.editing.widths.axes import Axis, Role
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.units import Units
 
 # By group. NaN marks the groups that a row has nothing to do with.
@@ -29,7 +29,9 @@ class _Use(NamedTuple):
     axis: Axis
 
 
-def worth(ties: DependencyGraph, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]]) -> Scores:
+def worth(
+    ties: DependencyGraph, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]]
+) -> Scores:
     """By group, as a logarithm: how large its activation is, times how strongly that is read.
 
     A unit that nothing writes, or that nothing reads, is worth least whatever the other side does.

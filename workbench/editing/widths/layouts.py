@@ -7,9 +7,9 @@ from operator import mul
 
 import torch
 
-from workbench.execution.ops import Op
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
 from workbench.editing.widths.rules import broadcast, operand, positions, put, rule, shape
+from workbench.execution.ops import Op
 
 
 @rule(

@@ -3,17 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
+from workbench.analysis.trace import Trace
 from workbench.catalog.registry import kind_of
 from workbench.conventions import NO_OBJECT_HEADS
-from workbench.execution.ops import Value
-from workbench.analysis.trace import Trace
-from workbench.editing.widths.customary import counting_weights
 from workbench.editing.widths.axes import Axis
-from workbench.editing.widths.rules import add_operation
+from workbench.editing.widths.customary import counting_weights
 from workbench.editing.widths.dependencies import DependencyGraph
+from workbench.editing.widths.rules import add_operation
+from workbench.execution.ops import Value
 
 
-def nearby_ties(trace: Trace, path: str, seeds: Callable[[DependencyGraph], Collection[Axis]]) -> DependencyGraph | None:
+def nearby_ties(
+    trace: Trace, path: str, seeds: Callable[[DependencyGraph], Collection[Axis]]
+) -> DependencyGraph | None:
     """The ties of the classes that `seeds` finds, or None if that takes the whole graph."""
     kinds = filter(None, map(kind_of, {type(module) for _, module in trace.rows}))
     if trace.way != "fake" or trace.failure or any(kind.implied for kind in kinds):

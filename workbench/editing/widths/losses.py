@@ -2,9 +2,9 @@
 
 import torch
 
-from workbench.execution.ops import Op
 from workbench.editing.widths.axes import ONE, Axes, Graph
 from workbench.editing.widths.rules import broadcast, put, rule, shape
+from workbench.execution.ops import Op
 
 
 @rule("cross_entropy_loss nll_loss nll_loss_nd nll_loss2d")

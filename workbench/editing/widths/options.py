@@ -12,14 +12,14 @@ from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.conventions import HYPERPARAMETERS
 from workbench.editing.configs.libraries import is_shared_config
+from workbench.editing.widths.axes import Axis, Name, Pin
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
+from workbench.editing.widths.solve import Conflict
+from workbench.errors import TableError
 from workbench.execution.snapshot import is_record
 from workbench.model.read import BASE_ATTRIBUTES
 from workbench.model.settings import Setting
 from workbench.model.weights import own_tensors
-from workbench.editing.widths.axes import Axis, Name, Pin
-from workbench.editing.widths.solve import Conflict
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
-from workbench.errors import TableError
 from workbench.rows.options import is_literal, same
 from workbench.rows.row import ancestors
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.execution.ops import Op, Value
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph, Role
 from workbench.editing.widths.layers import add_per_unit
 from workbench.editing.widths.rules import broadcast, positions, rule, shape
+from workbench.execution.ops import Op, Value
 
 
 @rule("matmul mm bmm mv dot vdot addmm baddbmm sparse_mm linalg_matmul")

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from workbench.execution.ops import Op, Value
 from workbench.editing.widths.axes import Axes, Axis, Graph
 from workbench.editing.widths.layers import add_matrix, add_per_unit
 from workbench.editing.widths.rules import rule, shape
+from workbench.execution.ops import Op, Value
 
 
 def _gates(graph: Graph, tensors: Sequence[Value], x: Axis, h: Axis, hidden: Axis) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from workbench.execution.ops import Op
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph, Role
+from workbench.execution.ops import Op
 
 # Gives the axes of each output, or None where the operation is used in a way that it cannot follow.
 Rule = Callable[[Graph, Op], Sequence[Axes] | None]

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from workbench.catalog.kind import SPATIAL, Kind, Unreadable
-from workbench.catalog.registry import kind_of
-from workbench.execution.mismatch import size_fix
 from workbench.analysis.trace import Trace
 from workbench.analysis.trace import trace as take_trace
-from workbench.editing.widths.customary import tie_counts
+from workbench.catalog.kind import SPATIAL, Kind, Unreadable
+from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axis
-from workbench.editing.widths.unused import tie_unused
-from workbench.editing.widths.options import as_sizes, stated_axes, stating, tensors_of
+from workbench.editing.widths.customary import tie_counts
 from workbench.editing.widths.dependencies import DependencyGraph
-from workbench.errors import TableError
+from workbench.editing.widths.options import as_sizes, stated_axes, stating, tensors_of
+from workbench.editing.widths.unused import tie_unused
+from workbench.errors import TableError, describe_row
+from workbench.execution.mismatch import size_fix
 
 # These follow a width, but editing one of them means something else.
 _NO_WIDTHS = frozenset({*SPATIAL, "groups", "num_groups", "num_parameters"})
@@ -35,7 +35,9 @@ def ties_of(trace: Trace, example: Any) -> DependencyGraph:
     return ties
 
 
-def demands_of(ties: DependencyGraph, path: str, options: Mapping[str, Any], option: str) -> dict[Axis, int]:
+def demands_of(
+    ties: DependencyGraph, path: str, options: Mapping[str, Any], option: str
+) -> dict[Axis, int]:
     """What one of the user's `options` asks for. Nothing, if it is no width that the pass used."""
     module = ties.modules[path]
     stated, kind = stated_axes(ties, module), kind_of(type(module))
@@ -77,6 +79,14 @@ class Fix(NamedTuple):
     option: str
     old: int
     new: int
+
+
+def mismatch_advice(trace: Trace) -> str:
+    """Names the edit that mends a failed pass, if that edit is on another row."""
+    fix = find_fix(trace)
+    if fix is None or trace.failure is None or fix.path == trace.failure.call.path:
+        return ""
+    return f"To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."
 
 
 def find_fix(trace: Trace) -> Fix | None:

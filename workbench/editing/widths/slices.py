@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.execution.ops import Op, Value
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
 from workbench.editing.widths.rules import broadcast, operand, pointwise, put, rule, shape
+from workbench.execution.ops import Op, Value
 
 
 @rule("cat concat concatenate")

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.model.writes import Write, perform
-from workbench.model.settings import Setting, swaps
 from workbench.analysis.trace import Trace, again
 from workbench.editing.widths.carry import Carrier, Resize, blank_tensors
 from workbench.editing.widths.customary import customary_sizes
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stored_sizes
 from workbench.editing.widths.solve import CONTRADICTION, Conflict
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
 from workbench.editing.widths.verify import Gap, first_gap, rescaled
+from workbench.model.settings import Setting, swaps
+from workbench.model.writes import Write, perform
 from workbench.rows.row import ancestors
 
 

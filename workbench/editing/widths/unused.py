@@ -5,8 +5,8 @@ from collections import defaultdict
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import tensors_of
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
 from workbench.rows.row import is_within, join
 
 

@@ -5,11 +5,11 @@ A trace cannot tell a number in the code from `x.shape[1]`. Only running again s
 
 from typing import NamedTuple
 
-from workbench.execution.ops import Op
 from workbench.analysis.trace import Trace
 from workbench.editing.widths.axes import Axis
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.layouts import asked_sizes
-from workbench.editing.widths.dependencies import Sizes, DependencyGraph
+from workbench.execution.ops import Op
 from workbench.rows.options import format_shape
 
 

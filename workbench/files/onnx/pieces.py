@@ -11,12 +11,12 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, version_converter
 from torch import Tensor, nn
 
-from workbench.model.nested import map_tensors
+from workbench.errors import TableError, first_line
 from workbench.execution.isolation import isolate
 from workbench.files.onnx import require
 from workbench.files.onnx.facts import CHANGED, graphs_in, subgraphs
 from workbench.files.onnx.functions import opsets_of
-from workbench.errors import TableError, first_line
+from workbench.model.nested import map_tensors
 
 # The domain of a node that holds the place of a piece, whose key is its name.
 PLACE = "workbench.piece"

@@ -17,16 +17,16 @@ from workbench.catalog.kind import Kind
 from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
+from workbench.errors import TableError, blame, first_line
+from workbench.files.onnx import facts, functions, nodes
+from workbench.files.onnx.facts import FACTS, facts_of, packed
+from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.read import read
 from workbench.model.trust import Trust
-from workbench.files.onnx import facts, functions, nodes
-from workbench.files.onnx.facts import FACTS, facts_of, packed
-from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
 from workbench.rows import limits
 from workbench.rows.edits import unused
-from workbench.errors import TableError, blame, first_line
 from workbench.rows.extent import require_depth, require_rows
 from workbench.rows.row import Row, join, walk
 from workbench.rows.wires import GRAPH

@@ -9,9 +9,9 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 from torch import Tensor
 
 from workbench.catalog.onnx.types import DTYPES, sort_of
+from workbench.errors import TableError, first_line
 from workbench.files.onnx.facts import graphs_in
 from workbench.files.onnx.tensors import NUMBERS
-from workbench.errors import TableError, first_line
 
 _FAULTS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 # Inference reads the values of tensors no larger than this, such as a Reshape's shape.

@@ -10,8 +10,8 @@ from onnx import TensorProto, external_data_helper, numpy_helper
 from torch import Tensor
 
 from workbench.catalog.onnx.types import DTYPES
-from workbench.files.atomic import replacing
 from workbench.errors import TableError, first_line
+from workbench.files.atomic import replacing
 
 NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 # A protobuf message ends at 2 GB.

@@ -14,17 +14,17 @@ from workbench.catalog.graph import Graph, plan_of
 from workbench.catalog.onnx.control import Unknown, WithGraphs
 from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
-from workbench.model.devices import call_arguments
-from workbench.execution.observers import ModuleCall, Observer
-from workbench.model.read import read, unwrap
-from workbench.execution.run import run
+from workbench.errors import TableError, blame
 from workbench.execution.isolation import isolate
-from workbench.model.weights import own_tensors
+from workbench.execution.observers import ModuleCall, Observer
+from workbench.execution.run import run
 from workbench.files.onnx import facts, functions, nodes, pieces, signature
 from workbench.files.onnx.facts import facts_of, unpacked
 from workbench.files.onnx.tensors import store, to_proto
+from workbench.model.devices import call_arguments
+from workbench.model.read import read, unwrap
+from workbench.model.weights import own_tensors
 from workbench.rows.edits import unused
-from workbench.errors import TableError, blame
 from workbench.rows.row import join
 
 # For a graph that was typed by hand.

@@ -15,10 +15,7 @@ from workbench.catalog.holders import Callback
 from workbench.catalog.option import plain
 from workbench.catalog.restoring import register_outputs
 from workbench.conventions import OUTPUT_HOOKS_INSTALLED
-from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, STORES, children_of
-from workbench.model.dynamic_classes import records_outputs
-from workbench.model.transient import transient
-from workbench.model.weights import own_tensors
+from workbench.errors import blame
 from workbench.files.python import helpers
 from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
@@ -28,7 +25,10 @@ from workbench.files.python.settings import CASTS
 from workbench.files.python.syntax import Expr, call, quote
 from workbench.files.python.values import Values, holder
 from workbench.files.python.wrappers import Wrapper, unwrapped
-from workbench.errors import blame
+from workbench.model.dynamic_classes import records_outputs
+from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, STORES, children_of
+from workbench.model.transient import transient
+from workbench.model.weights import own_tensors
 from workbench.rows.options import is_literal, same
 
 # An fx module compiles these again when it is given its graph.

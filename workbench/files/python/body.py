@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from workbench.catalog.chain import AnyNames
-from workbench.model.read import children_of
 from workbench.files.python.names import Names
 from workbench.files.python.syntax import (
     WIDTH,
@@ -20,6 +19,7 @@ from workbench.files.python.syntax import (
     render,
     width,
 )
+from workbench.model.read import children_of
 from workbench.rows.row import join
 
 # Two such places and an equals sign fit on a line.

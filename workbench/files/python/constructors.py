@@ -9,9 +9,9 @@ from torch import nn
 
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS, kind_of
+from workbench.errors import TableError
 from workbench.files.python.syntax import Expr, call
 from workbench.files.python.values import Values
-from workbench.errors import TableError
 
 # The kinds that options describe, where those do not say.
 _USUAL = {"encoder_layer": "encoderlayer", "decoder_layer": "decoderlayer", "norm": "layernorm"}

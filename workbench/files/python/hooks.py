@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from workbench.model.dynamic_classes import is_remade
-from workbench.model.transient import is_installed_on_demand
 from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import is_ours
 from workbench.files.python.syntax import Expr, mapping
 from workbench.files.python.values import Values, holder
 from workbench.files.python.wrappers import is_wrapper_hook
+from workbench.model.dynamic_classes import is_remade
+from workbench.model.transient import is_installed_on_demand
 
 _METHODS = {
     "_forward_pre_hooks": "register_forward_pre_hook",

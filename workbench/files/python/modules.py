@@ -9,9 +9,7 @@ from torch import nn
 
 from workbench.catalog.holders import Callback, registered_name
 from workbench.catalog.onnx.operator import Operator
-from workbench.model.read import children_of, is_compiled, unwrap
-from workbench.model.dynamic_classes import lasting_class
-from workbench.model.weights import own_tensors
+from workbench.errors import TableError, blame
 from workbench.files.python import helpers, settings
 from workbench.files.python.adjust import Adjuster, Job, attributes, stored_parts
 from workbench.files.python.body import Body, is_numbered
@@ -31,7 +29,9 @@ from workbench.files.python.syntax import (
 )
 from workbench.files.python.values import TooEarly, Values, holder
 from workbench.files.python.wrappers import unwrapped
-from workbench.errors import TableError, blame
+from workbench.model.dynamic_classes import lasting_class
+from workbench.model.read import children_of, is_compiled, unwrap
+from workbench.model.weights import own_tensors
 
 # A block whose brackets nest deeper than this gets a function of its own.
 _DEEPEST = 4

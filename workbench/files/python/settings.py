@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.model.nested import is_real_or_complex
-from workbench.model.read import children_of
-from workbench.model.weights import own_tensors
 from workbench.files.python.body import Body
 from workbench.files.python.syntax import assignment, call
 from workbench.files.python.values import Values
+from workbench.model.nested import is_real_or_complex
+from workbench.model.read import children_of
+from workbench.model.weights import own_tensors
 
 CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}
 

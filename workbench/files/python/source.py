@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from workbench.catalog.holders import CALLBACKS as REGISTERED
-from workbench.model.read import unwrap
+from workbench.errors import TableError, blame, first_line
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import CALLBACKS, definitions
 from workbench.files.python.modules import Writer
 from workbench.files.python.names import Import, Names, import_lines
 from workbench.files.python.syntax import Expr, assignment, call, mapping, quote, render
 from workbench.files.python.values import Survey, Values, holder
-from workbench.errors import TableError, blame, first_line
+from workbench.model.read import unwrap
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_of
-from workbench.model.nested import is_real_or_complex
-from workbench.model.weights import own_tensors
 from workbench.files.python import helpers
 from workbench.files.python.syntax import Expr, call, literal, quote
+from workbench.model.nested import is_real_or_complex
+from workbench.model.weights import own_tensors
 
 _MOST_LISTED = 32
 _MOST_PACKED = 2**22

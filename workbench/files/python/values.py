@@ -18,8 +18,7 @@ from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.restoring import local_function
-from workbench.model import objects
-from workbench.model.weights import own_tensors
+from workbench.errors import TableError
 from workbench.files.python import helpers, tensors
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import Key, can_copy, is_ours
@@ -35,7 +34,8 @@ from workbench.files.python.syntax import (
     sequence,
 )
 from workbench.files.python.tensors import Unwritable
-from workbench.errors import TableError
+from workbench.model import objects
+from workbench.model.weights import own_tensors
 
 _DEEPEST = 8
 _NAME_IT = "Use a class or function that is defined at the top of a module, or remove it."

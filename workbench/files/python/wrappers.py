@@ -11,9 +11,9 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from workbench.model.dynamic_classes import lasting_class
-from workbench.execution.isolation import isolate
 from workbench.errors import TableError
+from workbench.execution.isolation import isolate
+from workbench.model.dynamic_classes import lasting_class
 
 
 @dataclass(frozen=True)

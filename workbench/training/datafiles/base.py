@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.execution.classes import ClassCodes
 from workbench.errors import TableError, suggest
+from workbench.execution.classes import ClassCodes
 
 MAX_BYTES = 2**31
 _TARGETS = re.compile(r"(train_?)?(y|labels?|targets?|class(es)?)(_?train)?", re.IGNORECASE)

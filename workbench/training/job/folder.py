@@ -11,12 +11,12 @@ import pandas as pd
 from filelock import FileLock, Timeout
 from torch import nn
 
-from workbench.model.read import read
+from workbench.errors import DAMAGE, TableError
 from workbench.files import state
 from workbench.files.atomic import replacing, sweep
+from workbench.model.read import read
 from workbench.monitoring import store
 from workbench.monitoring.timeline import Series, Timeline
-from workbench.errors import DAMAGE, TableError
 from workbench.training.job import checkpoint
 
 ELSEWHERE = "Choose another --out, or pass --restart to overwrite it."

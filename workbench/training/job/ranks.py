@@ -11,10 +11,10 @@ from torch import distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from workbench.catalog.registry import kind_of
-from workbench.model.devices import best_device, usable_device
 from workbench.analysis.capture import run_batch
+from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
+from workbench.model.devices import best_device, usable_device
 from workbench.training.data import Batch
 from workbench.training.job.share import Share
 from workbench.training.objective import Objective, Score

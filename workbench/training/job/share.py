@@ -12,7 +12,7 @@ from torch import distributed as dist
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from workbench.catalog.quiet import Quiet
+from workbench._torch import DispatchMode
 from workbench.model.nested import map_tensors, tensors_in
 
 _BATCH_NORM = inspect.signature(F.batch_norm)
@@ -90,7 +90,7 @@ class _Sum(torch.autograd.Function):
         return _Sum.forward(ctx, *gradients)
 
 
-class _WholeNoise(Quiet):
+class _WholeNoise(DispatchMode):
     """Every process has the same seed, draws the whole batch's noise, and keeps its own part."""
 
     def __init__(self, share: Share) -> None:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workbench.model.nested import tensors_in
 from workbench.analysis import cam
 from workbench.analysis.attention.weights import attention_of, require_index
 from workbench.analysis.capture import Pass
 from workbench.errors import TableError, suggest
+from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
 from workbench.widgets.charts.distributions import small_figure
 from workbench.widgets.charts.pictures import WIDTH, picture_height, plain, shrunk

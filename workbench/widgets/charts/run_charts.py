@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from workbench.errors import TableError, suggest
 from workbench.monitoring import columns
 from workbench.monitoring.record import LEVELS, WHATS
 from workbench.monitoring.timeline import Timeline
-from workbench.errors import TableError, suggest
 from workbench.widgets.charts import distributions
 from workbench.widgets.charts.figures import (
     BLUE,

@@ -6,14 +6,14 @@ from contextlib import suppress
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from workbench.session.labels import typeable_options
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS, kind_named
-from workbench.model.resolve import carried_options
 from workbench.errors import TableError, blame
+from workbench.model.resolve import carried_options
 from workbench.rows.options import parse_options, same
 from workbench.rows.row import SHARED, Row, is_within
 from workbench.rows.wires import unwired, value_names, wires_in
+from workbench.session.labels import typeable_options
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench

@@ -6,15 +6,15 @@ The grid names rows by key, which stays good while earlier gestures are still on
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workbench.session.session import Session
 from workbench.catalog.registry import kind_named
 from workbench.editing.widths.size_constraints import Fix, find_fix
-from workbench.rows import edits
 from workbench.errors import TableError, blame
+from workbench.rows import edits
 from workbench.rows.frame import parse_depth
 from workbench.rows.options import format_options
 from workbench.rows.row import Row, find, is_within, join, parent_path, walk
 from workbench.rows.sheet import parse_clipboard
+from workbench.session.session import Session
 from workbench.widgets.grid.cells import Cells, carried, split_module, type_module, type_options
 from workbench.widgets.grid.records import has_parameters
 

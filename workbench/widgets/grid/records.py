@@ -8,13 +8,13 @@ import pandas as pd
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.session.labels import describe, typeable_options
-from workbench.session.session import Snapshot
 from workbench.catalog.registry import KINDS
 from workbench.editing.widths.size_constraints import Fix
 from workbench.execution.statistics import Summary
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
+from workbench.session.labels import describe, typeable_options
+from workbench.session.session import Snapshot
 from workbench.widgets.charts.distributions import bar_heights
 
 _BINS = 16

@@ -3,8 +3,8 @@
 import logging
 from typing import NamedTuple
 
-from workbench.session.surgery import ALONE_ADVICE
 from workbench.errors import TableError, first_line
+from workbench.session.surgery import ALONE_ADVICE
 
 
 class Refusal(NamedTuple):

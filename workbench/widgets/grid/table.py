@@ -6,12 +6,12 @@ from weakref import ref
 
 import pandas as pd
 
-from workbench.session.session import Session, Snapshot
-from workbench.session.model_index import ModelIndex
 from workbench.catalog.graph import Graph
 from workbench.catalog.wiring import neighbours
 from workbench.editing.widths.size_constraints import find_fix
 from workbench.rows.row import ancestors, join
+from workbench.session.model_index import ModelIndex
+from workbench.session.session import Session, Snapshot
 from workbench.widgets.grid.changes import Changes
 from workbench.widgets.grid.records import figure_cells, records, total_cells
 from workbench.widgets.views import Grid

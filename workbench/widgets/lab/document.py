@@ -14,28 +14,28 @@ import ipywidgets as widgets
 from torch import nn
 
 from workbench.api.files import WITH_WEIGHTS, save
-from workbench.session.report import few
-from workbench.session.script import source_of
 from workbench.api.workbench import Workbench
+from workbench.errors import TableError
 from workbench.execution.calls import module_paths
-from workbench.model.devices import Placement, best_device, usable_device
-from workbench.model.trust import NeedsTrust, Trust
-from workbench.model.lock import model_lock
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
-from workbench.errors import TableError
+from workbench.model.devices import Placement, best_device, usable_device
+from workbench.model.lock import model_lock
+from workbench.model.trust import NeedsTrust, Trust
 from workbench.rows.notes import attach_notes
 from workbench.rows.options import format_shape
+from workbench.session.report import few
+from workbench.session.script import source_of
 from workbench.training.inputs import DTYPES
+from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab import choices
 from workbench.widgets.lab.draft import Draft
 from workbench.widgets.lab.lines import Built, Stored, TextRow
 from workbench.widgets.lab.listing import Listing, tensor_tree
-from workbench.widgets.lab.repair import RepairView
 from workbench.widgets.lab.notice import Notice
+from workbench.widgets.lab.repair import RepairView
 from workbench.widgets.lab.unsaved import Unsaved
 from workbench.widgets.lab.workspace import Workspace
-from workbench.widgets.grid.refusals import Refusal
 
 _CHANGED = "The file has changed on disk since these edits began."
 

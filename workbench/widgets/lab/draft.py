@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from workbench.session.session import Session
-from workbench.execution.calls import module_paths
-from workbench.model.read import read
-from workbench.files import definition
 from workbench.errors import TableError
+from workbench.execution.calls import module_paths
+from workbench.files import definition
+from workbench.model.read import read
 from workbench.rows.notes import with_notes
 from workbench.rows.row import SHARED, Row, walk
+from workbench.session.session import Session
 from workbench.widgets.lab.lines import TextRow
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 from torch import Tensor, nn
 
 from workbench.api.files import WITH_WEIGHTS
+from workbench.files import definition, onnx, state
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.read import read
 from workbench.model.trust import Trust
-from workbench.files import definition, onnx, state
 from workbench.rows.columns import DEFINITION
 from workbench.rows.frame import flat_rows, tree
 from workbench.rows.layout import Layout, Notes

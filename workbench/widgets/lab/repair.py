@@ -5,8 +5,8 @@ from itertools import count
 from typing import Any
 
 from workbench.catalog.registry import kind_named
-from workbench.rows.columns import DEFINITION
 from workbench.errors import TableError
+from workbench.rows.columns import DEFINITION
 from workbench.rows.frame import parse_depth
 from workbench.rows.row import is_within, join
 from workbench.widgets.grid.cells import split_module

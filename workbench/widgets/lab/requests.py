@@ -8,9 +8,9 @@ from typing import Any
 
 from IPython.display import JSON, display
 
+from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab.document import Document
 from workbench.widgets.lab.variable import Variable
-from workbench.widgets.grid.refusals import Refusal
 
 # A model file has a kernel of its own.
 _documents: list[Document] = []

@@ -9,9 +9,9 @@ from torch import nn
 
 from workbench.api.workbench import Workbench
 from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab.notice import Notice
 from workbench.widgets.lab.workspace import Workspace
-from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.views import close_all
 
 # By a variable's name: its input and data, for as long as the kernel lives.

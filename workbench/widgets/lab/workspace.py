@@ -8,11 +8,11 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.api.workbench import Workbench
+from workbench.errors import TableError
+from workbench.execution.feeding import suited
 from workbench.session.inputs import Batch
 from workbench.session.report import few
-from workbench.api.workbench import Workbench
-from workbench.execution.feeding import suited
-from workbench.errors import TableError
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
 from workbench.widgets.grid.refusals import Refusal

@@ -11,12 +11,12 @@ import torch
 
 from workbench.api.checks import gradcheck, parity
 from workbench.api.doctor import Diagnosis, Doctor
-from workbench.session.session import Session
 from workbench.diagnostics import recorded
 from workbench.diagnostics.finding import Finding, gravest_first
+from workbench.errors import TableError
 from workbench.model.devices import available_devices
 from workbench.monitoring.timeline import Timeline
-from workbench.errors import TableError
+from workbench.session.session import Session
 from workbench.widgets.panels.findings import MARKS, FindingList
 from workbench.widgets.views import button, set_class, unlabelled
 

@@ -11,11 +11,11 @@ from workbench.monitoring.columns import keys_in
 from workbench.monitoring.record import WHATS
 from workbench.monitoring.timeline import Timeline
 from workbench.rows.row import parent_path
-from workbench.widgets.charts import run_charts
 from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.charts import run_charts
 from workbench.widgets.charts.figures import Plot, nothing, titled
-from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.charts.over_steps import NOT_YET
+from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.views import Chart, Styles, unlabelled
 
 

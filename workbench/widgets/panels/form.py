@@ -6,13 +6,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.session.labels import typeable_options
 from workbench.catalog.option import Option
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError
 from workbench.rows.options import format_value, is_literal, parse_value
 from workbench.rows.row import Row
 from workbench.rows.wires import wires_in
+from workbench.session.labels import typeable_options
 from workbench.widgets.grid.refusals import Refusal, alone_label
 from workbench.widgets.views import button, close_all, set_class
 

@@ -7,20 +7,18 @@ import ipywidgets as widgets
 from plotly.graph_objects import Figure
 from torch.nn.parameter import is_lazy
 
-from workbench.editing.initialise import SCHEMES
-from workbench.model.nested import tensors_in
 from workbench.analysis.capture import Pass
+from workbench.editing.initialise import SCHEMES
+from workbench.execution.statistics import Figures, summarise
+from workbench.model.nested import tensors_in
 from workbench.monitoring.record import WHATS, StepFigures
 from workbench.monitoring.timeline import Timeline
-from workbench.execution.statistics import Figures, summarise
 from workbench.rows.row import Row, join, parent_path
-from workbench.widgets.charts import maps
-from workbench.widgets.charts import pictures
-from workbench.widgets.charts import run_charts
+from workbench.widgets.charts import maps, pictures, run_charts
 from workbench.widgets.charts.distributions import histogram
 from workbench.widgets.charts.figures import BLUE, GREEN, ORANGE, Plot, small
-from workbench.widgets.panels.form import Command, Form
 from workbench.widgets.grid.records import has_parameters
+from workbench.widgets.panels.form import Command, Form
 from workbench.widgets.views import Chart, button, set_class, unlabelled
 
 # These two need a setting, which only `bench.init` takes.

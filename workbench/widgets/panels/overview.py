@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from workbench.session.session import Session, Snapshot
 from workbench.monitoring.timeline import Timeline
-from workbench.widgets.charts import distributions
-from workbench.widgets.charts import run_charts
+from workbench.session.session import Session, Snapshot
+from workbench.widgets.charts import distributions, run_charts
 from workbench.widgets.charts.figures import Plot
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.panels.versions import VersionList

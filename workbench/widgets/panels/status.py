@@ -6,8 +6,8 @@ from html import escape
 import ipywidgets as widgets
 import pandas as pd
 
-from workbench.session.report import Report
 from workbench.errors import describe_row
+from workbench.session.report import Report
 from workbench.widgets.grid.records import brief_count, with_unit
 from workbench.widgets.views import button, set_class
 

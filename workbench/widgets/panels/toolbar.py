@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import ipywidgets as widgets
 import pandas as pd
 
-from workbench.session.session import Session
 from workbench.model.devices import available_devices
+from workbench.session.session import Session
 from workbench.widgets.views import button, set_class, unlabelled
 
 # Command, icon, label and tooltip.

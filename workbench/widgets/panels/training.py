@@ -6,8 +6,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.session.trainer import Trainer
 from workbench.errors import TableError
+from workbench.session.trainer import Trainer
 from workbench.training.optimizers import OPTIMIZERS
 from workbench.widgets.views import button, set_class
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.session.session import Session
 from workbench.model.lock import model_lock
+from workbench.session.session import Session
 from workbench.widgets.grid.records import brief_count
 from workbench.widgets.views import button, set_class, unlabelled
 

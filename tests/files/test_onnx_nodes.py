@@ -1,0 +1,139 @@
+"""ONNX's own node tests, through file, table and build, and back to a file."""
+
+import re
+from collections import defaultdict
+
+import pytest
+import torch
+
+onnx = pytest.importorskip("onnx")
+
+import workbench as wb  # noqa: E402
+from tests.model.test_devices import needs_cuda  # noqa: E402
+from tests.support.onnx_cases import (  # noqa: E402
+    CATALOGUE,
+    all_cases,
+    built,
+    has_ordinary_types,
+    is_covered,
+    listed,
+    nodes_in,
+    to_torch,
+)
+from tests.support.simulated_mps import on_mps  # noqa: E402
+from workbench.catalog.registry import KINDS, kind_of  # noqa: E402
+from workbench.model.nested import shape_of  # noqa: E402
+
+# docs/onnx.md says why.
+FAILING = (
+    r"logsoftmax_small_log_probability_.*_expanded",
+    r"attention_4d_causal_fp16_expanded",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+)
+FUNCTIONS = ("attention_3d_gqa", "attention_4d_causal", "mish", "group_normalization_example")
+FUNCTIONS += ("rms_normalization_2d_axis0", "swish", "sce_mean_weight", "rotary_embedding", "celu")
+
+
+def is_random(model):
+    return not all(kind_of(type(module)).deterministic for module in model.modules())
+
+
+def check(case, folder):
+    model = built(case.model, folder)
+    for inputs, outputs in case.data_sets:
+        found, expected = listed(model(*to_torch(list(inputs)))), to_torch(list(outputs))
+        # ONNX's own runner allows bfloat16 two steps.
+        is_brief = getattr(expected[0], "dtype", None) is torch.bfloat16
+        if is_random(model) and re.search("bernoulli|training_dropout(?!_zero)", case.name):
+            assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in expected]
+        else:
+            rtol = 2**-6 if is_brief else case.rtol
+            torch.testing.assert_close(found, expected, rtol=rtol, atol=case.atol, equal_nan=True)
+    if not is_random(model):  # Later calls take a quicker way, and without gradients another.
+        for mode in (torch.enable_grad, torch.no_grad, torch.no_grad):
+            with mode():
+                torch.testing.assert_close(
+                    listed(model(*to_torch(list(inputs)))), found, equal_nan=True
+                )
+    wb.save(model, folder / "again.onnx")
+    again = onnx.load(folder / "again.onnx")
+    wiring = [
+        [
+            (n.op_type, [*filter(None, n.input)], [*filter(None, n.output)])
+            for n in nodes_in(m.graph)
+        ]
+        for m in (again, case.model)
+    ]
+    assert sorted(wiring[0]) == sorted(wiring[1])
+    if not is_random(model):
+        rebuilt = wb.build(wb.load(folder / "again.onnx"))
+        torch.testing.assert_close(listed(rebuilt(*to_torch(list(inputs)))), found, equal_nan=True)
+
+
+def test_the_node_cases_pass(tmp_path):
+    covered, failed = [case for case in all_cases().values() if is_covered(case)], {}
+    for case in covered:
+        try:
+            check(case, tmp_path)
+        except (AssertionError, wb.TableError) as error:
+            failed[case.name] = str(error)[:300]
+    print(f"{len(covered) - len(failed)} of {len(covered)} pass")
+    assert {n: why for n, why in failed.items() if not re.search("|".join(FAILING), n)} == {}
+    assert len(covered) - len(failed) >= 1225
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_an_operator_that_we_lack_runs_by_its_function_and_is_written_back_whole(name, tmp_path):
+    case = all_cases()[f"test_{name}"]
+    check(case, tmp_path)
+    assert list(wb.load(tmp_path / "model.onnx")["module"][:2]) == ["graph", "graph"]
+
+
+def test_every_operator_of_the_catalogue_is_a_kind():
+    names = [*CATALOGUE["standard"], "Constant", *CATALOGUE["fused"]]
+    assert {f"onnx.{name}" for name in names} <= set(wb.kinds().index)
+    for name in (name for name, kind in KINDS.items() if kind.family == "onnx"):
+        table = wb.table(wb.build([(0, name.lower(), "", dict(KINDS[name].example))]))
+        assert table.loc["", ["module", "options"]].tolist() == [name, KINDS[name].example]
+
+
+def small_cases():
+    """A few for each operator, spread over its cases."""
+    by_kind = defaultdict(list)
+    for case in all_cases().values():
+        (node, *others), inputs = case.model.graph.node, case.data_sets[0][0]
+        is_small = sum(getattr(x, "size", 0) for x in inputs) < 2000
+        is_known = not node.domain and f"onnx.{node.op_type}" in KINDS
+        if is_known and is_small and not others and inputs and has_ordinary_types(case):
+            by_kind[node.op_type].append(case)
+    return [case for cases in by_kind.values() for case in cases[:: len(cases) // 3 or 1]]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_operators_pass_the_shape_gradient_and_parity_checks(device, tmp_path):
+    faults, with_gradients = {}, set()
+    for case in small_cases():
+        model, example = (
+            built(case.model, tmp_path).to(device),
+            tuple(to_torch(list(case.data_sets[0][0]))),
+        )
+        kind, row = kind_of(type(model[0])), wb.table(model).index[1]
+        gradients = wb.gradcheck(model, example)
+        assert kind.differentiable or gradients.at[row, "status"] == "skip"
+        with_gradients.update([kind.name] * (gradients.at[row, "status"] == "pass"))
+        for found in (gradients, wb.parity(model, example, device=device)):
+            if not (failed := found[found["status"] == "fail"]).empty:
+                faults[case.name] = failed["reason"].iloc[0]
+        assert wb.shapes(model, example).at["", "output"] == shape_of(
+            to_torch(list(case.data_sets[0][1]))
+        ), case.name
+    assert faults == {}
+    assert len(with_gradients) > 85
+
+
+def test_each_operator_runs_without_float64_on_the_device(tmp_path):
+    for case in small_cases():
+        model, inputs = built(case.model, tmp_path), to_torch(list(case.data_sets[0][0]))
+        if not is_random(model):
+            expected = listed(model(*inputs))
+            torch.testing.assert_close(on_mps(model, inputs), expected, equal_nan=True)

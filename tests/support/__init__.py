@@ -1,0 +1,1 @@
+"""Models, references and tools that several test files use."""

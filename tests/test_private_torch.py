@@ -1,0 +1,210 @@
+"""What Workbench assumes of torch's private parts. A failure here names what a release changed."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from tests.support.paths import ROOT
+from workbench import _torch
+
+PRIVATE = re.compile(
+    r"(?<![\w`])(torch|Tensor|dist)(\.\w+)*\._(?!_)\w|from torch\S* import .*\b_[A-Za-z]"
+)
+
+
+def test_no_other_file_imports_or_calls_a_private_name():
+    uses = [
+        f"{file.relative_to(ROOT)}: {line.strip()}"
+        for file in (ROOT / "workbench").rglob("*.py")
+        if file.name != "_torch.py"
+        for line in file.read_text(encoding="utf-8").splitlines()
+        if PRIVATE.search(line)
+    ]
+    assert uses == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (nn.Linear(1, 1), "_modules _parameters _buffers _non_persistent_buffers_set"),
+        (
+            nn.Linear(1, 1),
+            "_forward_hooks _forward_pre_hooks _backward_hooks _is_full_backward_hook",
+        ),
+        (nn.Linear(1, 1), "_load_state_dict_pre_hooks _call_impl _compiled_call_impl"),
+        (nn.LSTM(1, 1), "_flat_weights _flat_weights_names"),
+        (torch.ones(1), "_version _base _backward_hooks _post_accumulate_grad_hooks"),
+        (torch.ops.aten.add.Tensor, "_schema"),
+    ],
+)
+def test_the_attributes_that_are_read_in_place_exist(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+def test_a_module_calls_its_compiled_slot_instead_of_its_forward():
+    module = nn.Identity()
+    module._compiled_call_impl = lambda x: module._call_impl(x) + 1
+    assert module(1) == 2
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_what_a_hook_can_learn_of_its_backward_pass(retain_graph):
+    number, seen = _torch.next_node_number(), []
+    y = torch.ones(1, requires_grad=True).exp()
+
+    def hook(_):
+        _torch.after_backward(lambda: seen.append("the end"))
+        is_inside = _torch.current_backward_id() >= 0
+        seen.extend([is_inside, _torch.current_autograd_node(), _torch.backward_keeps_graph()])
+
+    y.register_hook(hook)
+    y.backward(retain_graph=retain_graph)
+
+    assert seen == [True, y.grad_fn, retain_graph, "the end"]
+    assert _torch.node_number(y.grad_fn) == number == _torch.next_node_number() - 1
+    assert (_torch.current_backward_id(), _torch.current_autograd_node()) == (-1, None)
+
+
+def test_forward_ad_is_off_inside_a_custom_function():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.tensor(_torch.is_forward_ad_enabled())
+
+    assert _torch.is_forward_ad_enabled()
+    assert not Probe.apply(torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("question", "context"),
+    [
+        (lambda x: _torch.is_functorch_active(), torch.vmap),
+        (_torch.is_functorch_tensor, torch.vmap),
+        (lambda x: _torch.is_any_autocast_enabled(), torch.autocast("cpu")),
+        (lambda x: _torch.is_jit_tracing(), lambda f: lambda x: torch.jit.trace(f, x)),
+    ],
+    ids=["is_functorch_active", "is_functorch_tensor", "is_any_autocast_enabled", "is_jit_tracing"],
+)
+def test_a_mode_is_seen_only_from_inside(question, context):
+    answers = []
+
+    def ask(x):
+        answers.append(question(x))
+        return x + 1
+
+    ask(torch.ones(2))
+    context(ask)(torch.ones(2))
+    assert answers[:2] == [False, True]
+
+
+class Names(_torch.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert isinstance(func, _torch.OpOverload)
+        assert isinstance(func.overloadpacket, _torch.OpOverloadPacket)
+        self.seen.append(func.overloadpacket.__name__)
+        return func(*args, **kwargs or {})
+
+
+def test_below_autograd_a_dispatch_mode_sees_whole_operations():
+    x = torch.ones(2, 2)
+    with _torch.below_autograd(), Names() as names:
+        nn.functional.linear(x, x)
+        assert _torch.current_dispatch_mode() is names
+        with _torch.without_dispatch_modes():
+            x.exp()
+    assert names.seen == ["linear"]
+
+
+def test_composite_kernel():
+    x = torch.randn(2, 2)
+    assert torch.equal(_torch.composite_kernel(torch.ops.aten.linear.default)(x, x), x @ x.T)
+    assert _torch.composite_kernel(torch.ops.aten.mm.default) is None
+
+
+def test_only_compiling_loads_the_compiler():
+    program = """
+import torch
+from workbench import _torch
+class Mode(_torch.DispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+with Mode():
+    torch.ones(1)
+assert not _torch.is_compiler_loaded(), "DispatchMode imports the compiler"
+def plain(): pass
+assert _torch.is_compiled_function(torch.compile(plain)) and not _torch.is_compiled_function(plain)
+assert _torch.is_compiler_loaded()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+
+
+def test_a_wrapper_subclass_has_a_shape_and_no_memory():
+    class Hollow(torch.Tensor):
+        __torch_function__ = _torch.no_torch_function
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    tensor = _torch.make_wrapper_subclass(Hollow, (10**6, 10**6))
+    _torch.forbid_data_pointer(tensor)
+    assert tensor.shape == (10**6, 10**6)
+    with pytest.raises(RuntimeError):
+        tensor.data_ptr()
+
+
+def test_the_global_hook_dicts_are_the_ones_that_modules_use():
+    registry = nn.modules.module
+    assert not _torch.has_global_module_hooks()
+    with (
+        registry.register_module_forward_hook(print),
+        registry.register_module_forward_pre_hook(id),
+    ):
+        assert _torch.has_global_module_hooks()
+        assert [*_torch.global_forward_hooks.values()] == [print]
+        assert [*_torch.global_forward_pre_hooks.values()] == [id]
+
+
+def test_injection_makes_a_module_parametrized():
+    source, module = (
+        parametrize.register_parametrization(nn.Linear(2, 2), "bias", nn.Tanh()),
+        nn.Identity(),
+    )
+    module.parametrizations = source.parametrizations
+    _torch.inject_parametrized_class(module)
+    _torch.inject_parametrized_property(module, "bias")
+    assert torch.equal(module.bias, source.bias)
+
+
+def test_the_base_classes_cover_their_families():
+    assert issubclass(nn.SyncBatchNorm, _torch.BatchNormBase)
+    assert issubclass(nn.Conv3d, _torch.ConvBase)
+    assert issubclass(nn.ConvTranspose1d, _torch.ConvTransposeBase)
+    assert issubclass(nn.AlphaDropout, _torch.DropoutBase)
+
+
+def test_pytrees():
+    tree = _torch.tree_map_only(int, str, {"a": [1, (2.0,)]})
+    assert (tree, _torch.tree_leaves(tree)) == ({"a": ["1", (2.0,)]}, ["1", 2.0])
+
+
+def test_check_raises_its_message():
+    with pytest.raises(RuntimeError, match="the reason"):
+        _torch.check(False, lambda: "the reason")
+
+
+def test_the_default_store_is_the_process_groups():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        _torch.default_store().set("key", "value")
+        assert _torch.default_store().get("key") == b"value"
+    finally:
+        torch.distributed.destroy_process_group()

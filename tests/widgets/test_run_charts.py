@@ -1,0 +1,157 @@
+"""A run's charts show the figures of its frame."""
+
+import json
+import math
+from collections import OrderedDict
+
+import numpy as np
+import plotly.graph_objects as go
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.support.models import mlp
+
+X = torch.randn(32, 4, generator=torch.Generator().manual_seed(2))
+Y = (X[:, 0] > 0).long()
+CHARTS = ["curves", "gradient_flow", "activation_spread", "gradient_map", "update_ratios"]
+CHARTS += ["dead_units"]
+
+
+def trained(model, epochs=5, **settings):
+    return wb.fit(model, (X, Y), epochs=epochs, every=1, progress=False, **settings)
+
+
+@pytest.fixture
+def run():
+    return trained(mlp(), validation=(X, Y))
+
+
+def trace(figure, name):
+    (found,) = figure.select_traces({"name": name})
+    return found
+
+
+def norms(run, what):
+    return run.frame().query("what == @what").pivot(index="path", columns="step", values="norm")
+
+
+def test_the_gradient_charts_show_each_rows_root_mean_square(run):
+    widths = {"0": 6, "1": 6, "2": 6, "3": 6, "4": 2, "": 2}
+    wanted = norms(run, "gradient").loc[list(widths)].to_numpy()
+    wanted = wanted / np.sqrt(32 * np.array(list(widths.values())))[:, None]
+    assert 10.0 ** run.gradient_map().data[0].z == pytest.approx(wanted, rel=1e-5)
+    for step, column in ((None, 4), (1, 1), (-2, 3), (99, 4)):
+        assert trace(run.gradient_flow(step), "output gradient").y == pytest.approx(
+            wanted[:, column]
+        )
+
+
+def test_update_ratios_stand_against_a_thousandth(run):
+    figure, wanted = run.update_ratios(), norms(run, "update") / norms(run, "weight")
+    assert trace(figure, "2.weight").y == pytest.approx(wanted.loc["2.weight"].to_numpy())
+    assert list(trace(figure, "1e-3").y) == [1e-3, 1e-3]
+
+
+def test_validation_shares_the_panel_of_its_metric(run):
+    figure = run.curves()
+    assert list(trace(figure, "val_loss").y) == run.metrics["val_loss"].tolist()
+    assert trace(figure, "val_loss").yaxis == trace(figure, "loss").yaxis
+    assert trace(figure, "accuracy").yaxis != trace(figure, "loss").yaxis
+
+
+def test_histograms_follow_a_distribution_that_moves():
+    model = nn.Sequential(nn.Identity(), nn.Linear(500, 1))
+    with wb.watch(model, every=1) as run:
+        for step in range(6):
+            model(torch.randn(8, 500) + step).sum().backward()
+    heat = run.histograms("0").data[0]
+    assert heat.y @ heat.customdata == pytest.approx(range(6), abs=0.15)
+
+
+def test_histograms_show_every_step_of_values_that_shrink_by_powers_of_ten():
+    model = nn.Sequential(nn.Identity(), nn.Linear(500, 1))
+    with wb.watch(model, every=1) as run:
+        for power in (0, 0, -2, -2, -4, -4):
+            model(torch.randn(8, 500) * 10.0**power).sum().backward()
+    figure = run.histograms("0")
+    heat, axis = figure.data[0], figure.layout.yaxis
+    assert heat.customdata.max() < 0.3
+    beyond = heat.y > axis.tickvals[axis.ticktext.index("1e-2")]
+    assert heat.customdata[beyond].sum(0)[::2] == pytest.approx([0.5, 0.16, 0], abs=0.07)
+
+
+def test_two_runs_overlay(run):
+    other = trained(mlp(), 8)
+    assert list(trace(run.curves(against=other), "loss, other run").y) == list(
+        other.metrics["loss"]
+    )
+    behind = trace(run.gradient_flow(against=other), "other run")
+    assert behind.y == trace(other.gradient_flow(), "output gradient").y
+    assert len(trace(run.update_ratios(against=other), "other run, median").y) == 8
+    assert "other run" in run.compare(other)._chart.figures[0]
+
+
+def test_500_rows_leave_few_lines_and_labels():
+    layers = [layer for _ in range(250) for layer in (nn.Linear(4, 4), nn.Tanh())]
+    run = trained(nn.Sequential(*layers), 3)
+    for name in CHARTS:
+        figure = getattr(run, name)()
+        assert isinstance(figure, go.Figure)
+        assert len(figure.data) <= 12
+        assert max(len(figure.layout[axis].tickvals or ()) for axis in ("xaxis", "yaxis")) <= 40
+    assert run.gradient_map().data[0].z.shape == (501, 3)
+
+
+@pytest.mark.filterwarnings("ignore:Training stopped")
+@pytest.mark.parametrize("scale", [1, 0, 1e30, math.nan])
+def test_the_dashboard_draws_any_run_and_keeps_names_as_text(scale):
+    name = "<img src=x onerror=alert(1)>$a$"
+    model = nn.Sequential(OrderedDict({name: nn.Linear(4, 2), f"{name}2": nn.ReLU()}))
+    with torch.no_grad():
+        model[0].weight *= scale
+    run = trained(model)
+    run.log(**{name: 1})
+    run._repr_mimebundle_()
+    dashboard = run._dashboard
+    assert len(dashboard._chart.figures) == 7
+    assert "<img" not in dashboard._summary.value + run._repr_mimebundle_()["text/html"]
+    for text in dashboard._chart.figures:
+        figure = json.loads(text, parse_constant=pytest.fail)
+        figure["layout"].pop("meta", None)
+        for each in figure["data"]:
+            each.pop("customdata", None)
+        assert "<img" not in str(figure)
+        assert "$a" not in str(figure)
+
+
+def test_a_dashboard_redraws_while_the_loop_runs(monkeypatch):
+    monkeypatch.setattr("workbench.widgets.live._LEAST_GAP", 0)
+    monkeypatch.setattr("workbench.widgets.live._GAP_FACTOR", 0)
+    model = mlp()
+    with wb.watch(model, every=1) as run:
+        run._repr_mimebundle_()
+        dashboard = run._dashboard
+        for step in range(1, 4):
+            model(X * step).sum().backward()
+            assert f"<b>Recording</b> · {step} step" in dashboard._summary.value
+        dashboard._slider._slider.value = 1
+        model(X).sum().backward()
+    shown = json.loads(dashboard._chart.figures[1])["data"][0]["y"]
+    assert shown == list(run.gradient_flow(1).data[0].y)
+    assert "Ended" in dashboard._summary.value
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda run: run.histograms("0.wieght", "weight"), "0.weight"),
+        (lambda run: run.histograms("0", "gradients"), "gradient"),
+        (lambda run: run.curves("los"), "loss"),
+        (lambda run: run.curves(against="folder"), "another Run"),
+    ],
+)
+def test_a_chart_of_what_is_not_there_is_refused(run, draw, message):
+    with pytest.raises(wb.TableError, match=message):
+        draw(run)

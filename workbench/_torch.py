@@ -1,0 +1,125 @@
+"""Every private name of torch's that Workbench imports or calls.
+
+None of these has a public equivalent. `tests/test_private_torch.py` checks each one's behaviour,
+so that a new release of torch fails a test that names what changed. It also lists the private
+attributes of modules and tensors, such as `_parameters` and `_version`, which are read in place.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.nn.modules.conv import _ConvNd as ConvBase
+from torch.nn.modules.conv import _ConvTransposeNd as ConvTransposeBase
+from torch.nn.modules.dropout import _DropoutNd as DropoutBase
+from torch.nn.modules.module import _has_any_global_hook as has_global_module_hooks
+from torch.nn.utils.parametrize import _inject_new_class as inject_parametrized_class
+from torch.nn.utils.parametrize import _inject_property as inject_parametrized_property
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "BatchNormBase",
+    "ConvBase",
+    "ConvTransposeBase",
+    "DropoutBase",
+    "OpOverload",
+    "OpOverloadPacket",
+    "current_dispatch_mode",
+    "has_global_module_hooks",
+    "inject_parametrized_class",
+    "inject_parametrized_property",
+    "tree_leaves",
+    "tree_map_only",
+    "without_dispatch_modes",
+]
+
+# Autograd
+
+# The number of the backward pass that this thread is in, or -1.
+current_backward_id: Callable[[], int] = torch._C._current_graph_task_id
+# The node that the backward pass is running, or None.
+current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# Runs a function when the current backward pass ends.
+after_backward: Callable[[Callable[[], None]], None] = (
+    torch.autograd.Variable._execution_engine.queue_callback
+)
+# Autograd numbers the nodes that a thread makes. This is the number of the next one.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+is_forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+
+
+def node_number(node: Any) -> int:
+    """The value that `next_node_number` had when autograd made this node."""
+    number: int = node._sequence_nr()
+    return number
+
+
+# Modes and transforms
+
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+is_functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_functorch_tensor: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+# In this context, operations reach a dispatch mode before autograd has decomposed them.
+below_autograd: Callable[[], AbstractContextManager[Any]] = (
+    torch._C._AutoDispatchBelowADInplaceOrView
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that neither imports the compiler, which takes seconds, nor pays to switch it off."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The code that defines an operator in terms of others, if there is any."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return partial(operator._op_dk, key) if has_kernel else None
+
+
+def is_compiler_loaded() -> bool:
+    """Whether anything may have been compiled. Asking `torch.compiler` would import it."""
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiled_function(function: Any) -> bool:
+    """Whether `torch.compile` made this function around another."""
+    return bool(function.__globals__.get("__name__") == "torch._dynamo.eval_frame")
+
+
+# Tensor subclasses
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
+# Makes code that asks for a tensor's memory raise an error instead of crashing.
+forbid_data_pointer: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+
+# Raises a RuntimeError with a message unless a condition holds. Pickles can refer to it.
+check: Callable[..., None] = torch._check
+
+
+# The hooks that apply to all modules, by key.
+global_forward_hooks: dict[Any, Callable[..., Any]] = _module._global_forward_hooks
+global_forward_pre_hooks: dict[Any, Callable[..., Any]] = _module._global_forward_pre_hooks
+
+
+def default_store() -> Any:
+    """The key-value store through which the processes of a distributed job met."""
+    return torch.distributed.distributed_c10d._get_default_store()
