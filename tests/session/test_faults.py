@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.execution.isolation import is_looking
+from workbench.execution.isolation import is_isolated
 
 resource = pytest.importorskip("resource")
 SUFFIXES = [".safetensors", ".csv", ".xlsx", ".onnx"]
@@ -160,7 +160,7 @@ def state_of(bench, optimizer):
         *bench.model.state_dict().values(),
         *(s["exp_avg"] for s in optimizer.state.values()),
     ]
-    flags = torch.is_grad_enabled(), is_looking(), torch._C._len_torch_dispatch_stack()
+    flags = torch.is_grad_enabled(), is_isolated(), torch._C._len_torch_dispatch_stack()
     return modules, members, sorted(str(t.tolist()) for t in tensors), flags, bench.script()
 
 

@@ -19,7 +19,7 @@ from workbench.model.nested import map_tensors, tensors_in
 
 BUDGET = 2e9
 # Autograd holds most outputs until the backward pass. After so many bytes, ask if more will fit.
-_STRETCH = 2**27
+_MEMORY_CHECK_INTERVAL = 2**27
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,13 @@ class Record:
     figures: tuple[Summary | None, Summary | None] | None = None
 
     def summaries(self) -> tuple[Summary | None, Summary | None]:
-        return self.figures or (_summary(_telling(self.value)), _summary(tensors_in(self.gradient)))
+        return self.figures or (
+            _summary(_activations_in(self.value)),
+            _summary(tensors_in(self.gradient)),
+        )
 
 
-class Tap:
+class TensorRecorder:
     """The tensors in a value as they are now, and their gradients once those arrive."""
 
     def __init__(self, value: Any, *, keeps: bool = True) -> None:
@@ -81,7 +84,7 @@ class Tap:
 
     def reduce(self) -> None:
         """From now on, only figures."""
-        self._value, self._keeps = _summary(_telling(self._value)), False
+        self._value, self._keeps = _summary(_activations_in(self._value)), False
 
     def record(self) -> Record:
         if not self._keeps:
@@ -95,7 +98,7 @@ class ActivationStore:
     """The largest rows go first, so that the most remain. The model's own output goes last."""
 
     def __init__(self, budget: Budget) -> None:
-        self.taps: dict[str, list[Tap]] = defaultdict(list)
+        self.taps: dict[str, list[TensorRecorder]] = defaultdict(list)
         self.left_out: set[str] = set()
         self._budget = budget
         self._sizes: Counter[str] = Counter()
@@ -114,7 +117,7 @@ class ActivationStore:
             self._make_room(path, size + size_of(tensors_in([found.weights for found in new])))
         if self.left_out:
             attentions[:] = [found for found in attentions if found.row not in self.left_out]
-        self.taps[path].append(Tap(output, keeps=path not in self.left_out))
+        self.taps[path].append(TensorRecorder(output, keeps=path not in self.left_out))
 
     def _make_room(self, path: str, size: int) -> None:
         self._sizes[path] += size
@@ -135,13 +138,18 @@ class ActivationStore:
 
     def _require_room(self, size: int, tensors: list[Tensor]) -> None:
         self._unchecked += size
-        if self._unchecked > _STRETCH:
+        if self._unchecked > _MEMORY_CHECK_INTERVAL:
             self._unchecked = 0
             fix = "Try a smaller batch."
-            require_memory(max(size, _STRETCH), tensors[0].device, "The pass needs a further", fix)
+            require_memory(
+                max(size, _MEMORY_CHECK_INTERVAL),
+                tensors[0].device,
+                "The pass needs a further",
+                fix,
+            )
 
 
-def _telling(value: Any) -> list[Tensor]:
+def _activations_in(value: Any) -> list[Tensor]:
     """Masks and indices beside an activation would only blur its figures."""
     tensors = tensors_in(value)
     return [tensor for tensor in tensors if tensor.is_floating_point()] or tensors

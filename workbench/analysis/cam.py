@@ -10,8 +10,8 @@ from torch import Tensor
 
 from workbench.analysis.activation_store import Record
 from workbench.analysis.attention.weights import require_index
-from workbench.analysis.capture import Pass
-from workbench.analysis.spatial_axes import Grids, main_tensor
+from workbench.analysis.capture import CapturedPass
+from workbench.analysis.spatial_axes import SpatialAxes, main_tensor
 from workbench.errors import TableError
 from workbench.execution.losses import NAMELESS
 from workbench.rows.options import format_shape
@@ -33,8 +33,8 @@ class _Score(NamedTuple):
     column: int | None = None
 
 
-def grad_cam(result: Pass, path: str, sample: int, call: int, target: int | None) -> Cam:
-    grids = Grids(result)
+def grad_cam(result: CapturedPass, path: str, sample: int, call: int, target: int | None) -> Cam:
+    grids = SpatialAxes(result)
     if path not in result.calls:
         raise TableError("The pass never calls this row.", row=path)
     require_index("call", call, len(result.calls[path]), path)
@@ -65,13 +65,13 @@ def grad_cam(result: Pass, path: str, sample: int, call: int, target: int | None
     return Cam((signed * score.sign).relu(), score.subject, picture)
 
 
-def _fold(grids: Grids, path: str, tensor: Tensor | None, sample: int) -> Tensor | None:
+def _fold(grids: SpatialAxes, path: str, tensor: Tensor | None, sample: int) -> Tensor | None:
     if tensor is None or tensor.is_nested or not tensor.numel() or len(tensor) != grids.samples:
         return None
     return grids.fold(path, tensor.to_dense()[sample])
 
 
-def _weighted(grids: Grids, path: str, record: Record, sample: int) -> Tensor | None:
+def _weighted(grids: SpatialAxes, path: str, record: Record, sample: int) -> Tensor | None:
     """The channels, each weighted by its mean gradient, and summed."""
     value = main_tensor(record.value)
     gradient = next((g for v, g in _pairs(record.value, record.gradient) if v is value), None)
@@ -98,7 +98,7 @@ def _pairs(value: Any, gradient: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
 
 
 def _class_maps(
-    result: Pass, grids: Grids, sample: int, column: int
+    result: CapturedPass, grids: SpatialAxes, sample: int, column: int
 ) -> dict[tuple[str, int], Tensor | None]:
     """By row and call. The loss's gradient is not a class's, so this takes a pass of its own."""
     if (sample, column) not in result.class_maps:
@@ -124,7 +124,7 @@ def _class_score(sample: int, column: int, output: Any) -> Tensor:
     return (scores[sample, column] if scores.ndim > 1 else scores[sample]).sum()
 
 
-def _score(result: Pass, samples: int, sample: int, target: int | None) -> _Score:
+def _score(result: CapturedPass, samples: int, sample: int, target: int | None) -> _Score:
     root = result.calls[""][-1]
     output = main_tensor(root.value)
     scores = None if output is None or len(output) != samples else torch.atleast_1d(output[sample])

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from workbench.analysis.activation_store import ActivationStore, Budget, Record, Tap
+from workbench.analysis.activation_store import ActivationStore, Budget, Record, TensorRecorder
 from workbench.analysis.attention.listener import AttentionListener
 from workbench.analysis.attention.weights import Attention
 from workbench.analysis.checkpointing import non_reentrant_checkpoints
@@ -32,7 +32,7 @@ from workbench.model.read import read, unwrap
 from workbench.rows.row import walk
 
 
-class Aim(NamedTuple):
+class ObjectiveInfo(NamedTuple):
     """What the objective of a pass was meant to do."""
 
     target: Any
@@ -43,7 +43,7 @@ class Aim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class CapturedPass:
     # By row, in the order in which rows first returned; one record for each call.
     calls: dict[str, list[Record]]
     # By parameter path. A tied parameter stands once.
@@ -54,9 +54,9 @@ class Pass:
     # What the table's module column said of each row.
     modules: dict[str, str]
     attentions: list[Attention]
-    aim: Aim
+    aim: ObjectiveInfo
     # The same pass, on the model as it was then, with a function of the output as its loss.
-    again: Callable[[Loss], "Pass"]
+    again: Callable[[Loss], "CapturedPass"]
     budget: Budget
     # The rows whose records have only figures.
     left_out: tuple[str, ...]
@@ -88,7 +88,7 @@ class Pass:
 class _Capturer(Observer):
     """Keeps the input and every row's output, with their gradients, and the attention maps."""
 
-    input: Tap
+    input: TensorRecorder
     listener: AttentionListener
 
     def __init__(self, budget: Budget) -> None:
@@ -97,7 +97,9 @@ class _Capturer(Observer):
     @contextmanager
     def around_forward(self, execution: Execution) -> Iterator[None]:
         args, kwargs = execution.args, execution.kwargs
-        self.input = Tap(args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs))
+        self.input = TensorRecorder(
+            args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs)
+        )
         self.listener = AttentionListener(execution.stack)
         with non_reentrant_checkpoints(), self.listener:
             yield
@@ -110,7 +112,7 @@ class _Objective:
     """The loss of a pass, with its name and its aim."""
 
     name: str
-    aim: Aim
+    aim: ObjectiveInfo
 
     def __init__(self, target: Any, loss: Loss | None) -> None:
         self._target, self._loss = target, loss
@@ -121,13 +123,13 @@ class _Objective:
         target = follow(_as_array(self._target), execution.model)
         output, inputs = execution.output, execution.kwargs
         value, self.name = compute_loss(output, target, self._loss, inputs=inputs)
-        self.aim = _aim(value, execution, target, self._loss)
+        self.aim = _objective_info(value, execution, target, self._loss)
         return value
 
 
 def run_batch(
     model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
-) -> Pass:
+) -> CapturedPass:
     example, target = with_labels(model, *with_target(model, example, target, loss), loss)
     return with_input_gradients(
         partial(_run_batch, model, example, target, loss, budget or Budget())
@@ -141,7 +143,7 @@ def _run_batch(
     loss: Loss | None,
     budget: Budget,
     prepare: Prepare,
-) -> Pass:
+) -> CapturedPass:
     modules = {path: row.module for path, _, row in walk(read(model))}
     model = unwrap(model)
     require_loss(loss)
@@ -156,7 +158,7 @@ def _run_batch(
         )
     assert execution.loss is not None
     keeper = capturer.keeper
-    return Pass(
+    return CapturedPass(
         {path: [tap.record() for tap in row] for path, row in keeper.taps.items()},
         {
             path: Record(parameter.detach(), parameter.grad)
@@ -191,25 +193,27 @@ def _require_room(model: nn.Module) -> None:
 
 def _again(
     moment: ModelState, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
-) -> Pass:
+) -> CapturedPass:
     with moment.revisited():
         return run_batch(model, example_of(*arguments), None, loss, budget)
 
 
-def _without_model(loss: Loss) -> Pass:
+def _without_model(loss: Loss) -> CapturedPass:
     raise TableError("A copy of a capture has no model to run for a class's gradient.")
 
 
-def _aim(value: Tensor, execution: Execution, target: Any, loss: Loss | None) -> Aim:
+def _objective_info(
+    value: Tensor, execution: Execution, target: Any, loss: Loss | None
+) -> ObjectiveInfo:
     if target is not None or loss is None:
         is_loss = target is not None or own_loss(execution.output, execution.kwargs) is not None
-        return Aim(target, False, -1 if is_loss else 0)
+        return ObjectiveInfo(target, False, -1 if is_loss else 0)
     # A function is a score, unless it ends in one of torch's losses.
     node = value.grad_fn
     while node and node.name().startswith(("Mean", "Sum")):
         node = node.next_functions[0][0]
     is_loss = node is not None and any(word in node.name() for word in ("Loss", "CrossEntropy"))
-    return Aim(None, True, -1 if is_loss else 1)
+    return ObjectiveInfo(None, True, -1 if is_loss else 1)
 
 
 def _as_array(target: Any) -> Any:

@@ -13,7 +13,7 @@ _RESHAPES = ("view", "reshape", "unsafe_view")
 
 def lost_batch(trace: Trace) -> dict[str, str]:
     """The row of such a reshape with the cause, if the model then returns that many samples."""
-    inputs = [value.shape for value in trace.given if value.shape]
+    inputs = [value.shape for value in trace.inputs if value.shape]
     outputs = [value.shape for value in trace.results if value.shape]
     if not inputs or not outputs or (samples := inputs[0][0]) == (returned := outputs[0][0]):
         return {}

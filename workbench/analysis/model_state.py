@@ -14,9 +14,9 @@ class ModelState:
 
     def __init__(self, sandbox: Sandbox) -> None:
         modules = [module for _, module in sandbox.rows]
-        self._rows, self._contents = sandbox.rows, ModuleSnapshot(modules)
+        self._rows, self._snapshot = sandbox.rows, ModuleSnapshot(modules)
         # The pass is about to update running statistics and the like in place.
-        reachable = self._contents.reachable
+        reachable = self._snapshot.reachable
         self._copies = StandIns(reachable.tensors, reachable.iterators, copy_parameters=False)
         self._devices = devices_of(modules)
         self._rewind = random_state(self._devices)
@@ -26,8 +26,8 @@ class ModelState:
         """Inside, the modules and the random state are as they were then."""
         with model_lock(), ExitStack() as stack:
             stack.callback(random_state(self._devices))
-            stack.callback(self._contents.retaken().restore)
-            self._contents.replace_values(self._copies)
+            stack.callback(self._snapshot.retaken().restore)
+            self._snapshot.replace_values(self._copies)
             self._rewind()
             # This takes out again what the user's hooks collect.
             with isolate(self._rows, "none"):

@@ -38,7 +38,7 @@ def overwritten(trace: Trace) -> dict[str, str]:
     if not suspects:
         return {}
     model, saved = trace.rows[0][1], _SavedTensors()
-    tensors: Tensors = "fake" if trace.way == "fake" else "shared"
+    tensors: Tensors = "fake" if trace.kind == "fake" else "shared"
     try:
         # The output holds the graph, and the graph holds what is still needed.
         execution = run(model, trace.example, tensors=tensors, autograd=True, observers=[saved])
@@ -76,7 +76,7 @@ def _suspects(ops: list[Op]) -> Iterator[tuple[Op, Op]]:
     for op in ops:
         name, outputs = op.name, op.outputs or []
         operands = [bases.get(value, value) for value in op.operands]
-        if op.signature.is_mutable and operands and operands[0].form.dtype.is_floating_point:
+        if op.signature.is_mutable and operands and operands[0].meta.dtype.is_floating_point:
             yield from ((op, reader) for reader in readers[operands[0]])
             if isinstance(operands[0].source, nn.Parameter):
                 yield op, op

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from workbench.execution.fake import Fake
+from workbench.execution.fake import FakeTensor
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.ops import Op, Value
 from workbench.execution.recorder import Recorder
@@ -15,13 +15,13 @@ from workbench.model.nested import shape_of, tensors_in
 
 
 @dataclass(slots=True)
-class Span:
+class CallSpan:
     """One call of a row. It has no `ends` if it did not return."""
 
     call: ModuleCall
     # Its operations start here, and it was given these values, if it was given only fake tensors.
     first_op: int
-    given: list[Value] | None
+    inputs: list[Value] | None
     # The numbers of the first operation, and of the first call, that come after it.
     ends: tuple[int, int] | None = None
     output: Any = None
@@ -31,38 +31,42 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Earlier:
+class PreviousPass:
     """A pass from before an edit, and the rows that must run again whatever they are given."""
 
-    spans: Sequence[Span]
+    spans: Sequence[CallSpan]
     ops: Sequence[Op]
     touched: Collection[str]
 
 
-class Spans(Observer):
+class SpanRecorder(Observer):
     """Notes which of the recorded operations belong to each call."""
 
     recorder: Recorder
 
-    def __init__(self, example: Any, earlier: Earlier | None) -> None:
-        self.found: list[Span] = []
-        self.last_returned: Span | None = None
-        self.given: list[Value] = []
-        self._example, self._earlier = example, earlier
-        self._open: dict[int, Span] = {}
+    def __init__(self, example: Any, previous: PreviousPass | None) -> None:
+        self.found: list[CallSpan] = []
+        self.last_returned: CallSpan | None = None
+        self.inputs: list[Value] = []
+        self._example, self._previous = example, previous
+        self._open: dict[int, CallSpan] = {}
 
     def around_pass(self, execution: Execution) -> AbstractContextManager[Any]:
         assert execution.recorder is not None
         self.recorder = execution.recorder
-        self.recorder.earlier = self._earlier.ops if self._earlier else ()
-        self.given = list(map(self.recorder.value, tensors_in(self._example)))
+        self.recorder.previous_ops = self._previous.ops if self._previous else ()
+        self.inputs = list(map(self.recorder.value, tensors_in(self._example)))
         return nullcontext()
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fake | None:
+    def enter(
+        self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> FakeTensor | None:
         """Gives the call's output, if it is known from the earlier pass."""
         recorder = self.recorder
-        is_plain = not kwargs and all(type(arg) is Fake for arg in args)
-        span = Span(call, len(recorder.ops), list(map(recorder.value, args)) if is_plain else None)
+        is_plain = not kwargs and all(type(arg) is FakeTensor for arg in args)
+        span = CallSpan(
+            call, len(recorder.ops), list(map(recorder.value, args)) if is_plain else None
+        )
         if (output := self._copy(span)) is None:
             self.found.append(span)
             self._open[id(call)] = span
@@ -73,24 +77,24 @@ class Spans(Observer):
         span.ends, span.output = (len(self.recorder.ops), len(self.found)), shape_of(output)
         for tensor in tensors_in(output):
             span.memory += tensor.numel() * tensor.itemsize
-        if type(output) is Fake:
+        if type(output) is FakeTensor:
             span.result = self.recorder.value(output), output.device
 
-    def _copy(self, span: Span) -> Fake | None:
-        earlier, number = self._earlier, len(self.found)
-        if earlier is None or span.call.path in earlier.touched or number >= len(earlier.spans):
+    def _copy(self, span: CallSpan) -> FakeTensor | None:
+        previous, number = self._previous, len(self.found)
+        if previous is None or span.call.path in previous.touched or number >= len(previous.spans):
             return None
-        old = earlier.spans[number]
-        is_same = (old.call.path, old.first_op, old.given) == (
+        old = previous.spans[number]
+        is_same = (old.call.path, old.first_op, old.inputs) == (
             span.call.path,
             span.first_op,
-            span.given,
+            span.inputs,
         )
-        if not (is_same and old.given and old.ends and old.result):
+        if not (is_same and old.inputs and old.ends and old.result):
             return None
-        self.recorder.ops += earlier.ops[old.first_op : old.ends[0]]
-        self.found += earlier.spans[number : old.ends[1]]
+        self.recorder.ops += previous.ops[old.first_op : old.ends[0]]
+        self.found += previous.spans[number : old.ends[1]]
         self.last_returned = old
-        output = Fake(old.result[0].form, old.result[1])
+        output = FakeTensor(old.result[0].meta, old.result[1])
         self.recorder.bind(output, old.result[0])
         return output

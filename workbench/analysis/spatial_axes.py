@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from workbench.analysis.capture import Pass
+from workbench.analysis.capture import CapturedPass
 from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
 
@@ -14,8 +14,8 @@ def main_tensor(value: object) -> Tensor | None:
     return next((t for t in tensors_in(value) if t.is_floating_point() and t.ndim), None)
 
 
-class Grids:
-    def __init__(self, result: Pass) -> None:
+class SpatialAxes:
+    def __init__(self, result: CapturedPass) -> None:
         inputs = [t for t in tensors_in(result.input.value) if t.ndim and not t.is_nested]
         # Samples × channels × height × width.
         self.pictures = next((_channels_first(t) for t in inputs if t.ndim == 4), None)

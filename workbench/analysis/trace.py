@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from workbench._torch import BatchNormBase
-from workbench.analysis.spans import Earlier, Span, Spans
+from workbench.analysis.spans import CallSpan, PreviousPass, SpanRecorder
 from workbench.errors import describe_row, first_line
 from workbench.execution.calls import module_paths
 from workbench.execution.fake import NeedsValues
@@ -25,7 +25,7 @@ from workbench.model.distributed import SHARDED, is_sharded
 from workbench.model.nested import differentiable, tensors_in
 from workbench.rows.options import format_shape
 
-Way = Literal["fake", "real", "gradients"]
+PassKind = Literal["fake", "real", "gradients"]
 
 # These fail on the meta device only where they fail on any. Rarer ones may ask more of it.
 _PLAIN_OPS = (
@@ -77,20 +77,20 @@ class Failure:
 @dataclass
 class Trace:
     rows: Sequence[tuple[str, nn.Module]]
-    way: Way
+    kind: PassKind
     training: bool | None = None
     example: Any = None
     ops: list[Op] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
-    given: list[Value] = field(default_factory=list)
+    spans: list[CallSpan] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     failure: Failure | None = None
     # Why the pass had to be a real one, or could not be made.
     note: str = ""
     # What the modules held, before the pass and after it.
-    contents: ModuleSnapshot | None = None
+    snapshot: ModuleSnapshot | None = None
     # How many operations ran before the first that may depend on the data.
-    certain: int = sys.maxsize
+    reliable_ops: int = sys.maxsize
     # The sizes that a real pass gave the parameters of lazy rows.
     lazy_sizes: dict[int, int] = field(default_factory=dict)
 
@@ -102,42 +102,46 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
         return Trace(rows, "fake")
     if is_sharded(module for _, module in rows):
         return Trace(rows, "fake", note=f"{SHARDED}, and cannot find its shapes.")
-    certain = 0
+    reliable_ops = 0
     lazy = (path for path, module in rows if is_lazy_row(module))
     if (path := next(lazy, None)) is not None:
         reason = "is lazy"
     else:
-        found = one_pass(rows, example, "fake", training=training)
+        found = trace_pass(rows, example, "fake", training=training)
         failure = found.failure
         # A forward that catches errors may have gone on another way than with real tensors.
         stopped = next((op for op in found.ops if op.outputs is None), None)
         is_caught = stopped is not None and (failure is None or stopped is not failure.op)
         if not is_caught and (failure is None or _is_certain(failure)):
             return found
-        certain = next((at for at, op in enumerate(found.ops) if op is stopped), len(found.ops) - 1)
+        reliable_ops = next(
+            (at for at, op in enumerate(found.ops) if op is stopped), len(found.ops) - 1
+        )
         path, reason = stopped.path if stopped else "", "depends on its data"
         if failure and not is_caught:
             path = failure.call.path
             if not isinstance(failure.error, NeedsValues):
                 reason = f"does not run on fake tensors ({first_line(failure.error).rstrip('.')})"
-    found = one_pass(rows, example, "real", training=training)
+    found = trace_pass(rows, example, "real", training=training)
     # Some models, such as force fields, take derivatives inside their own forward.
     if found.failure and "require grad" in str(found.failure.error):
-        found = one_pass(rows, example, "gradients", training=training)
-    found.certain = certain
-    if found.failure is None or len(found.ops) > certain + 1:
+        found = trace_pass(rows, example, "gradients", training=training)
+    found.reliable_ops = reliable_ops
+    if found.failure is None or len(found.ops) > reliable_ops + 1:
         found.note = f"Shapes come from a real pass, as {describe_row(path)} {reason}."
     return found
 
 
-def again(before: Trace, example: Any, touched: Collection[str] | None = None) -> Trace:
+def retrace(before: Trace, example: Any, touched: Collection[str] | None = None) -> Trace:
     """The same sort of pass, after an edit that left the rows where they were.
 
     Given the rows that the edit `touched`, others run only if other shapes reach them.
     """
-    earlier = None if touched is None else Earlier(before.spans, before.ops, touched)
-    found = one_pass(before.rows, example, before.way, training=before.training, earlier=earlier)
-    found.note, found.certain = before.note, before.certain
+    previous = None if touched is None else PreviousPass(before.spans, before.ops, touched)
+    found = trace_pass(
+        before.rows, example, before.kind, training=before.training, previous=previous
+    )
+    found.note, found.reliable_ops = before.note, before.reliable_ops
     return found
 
 
@@ -154,19 +158,19 @@ def _is_certain(failure: Failure) -> bool:
     ) is not None
 
 
-def one_pass(
+def trace_pass(
     rows: Sequence[tuple[str, nn.Module]],
     example: Any,
-    way: Way,
+    kind: PassKind,
     *,
     training: bool | None = None,
-    earlier: Earlier | None = None,
+    previous: PreviousPass | None = None,
 ) -> Trace:
     """`training` puts all rows into that mode for the pass."""
-    found = Trace(rows, way, training, example := as_tensors(example))
-    spans, is_fake = Spans(example, earlier), way == "fake"
+    found = Trace(rows, kind, training, example := as_tensors(example))
+    spans, is_fake = SpanRecorder(example, previous), kind == "fake"
     with isolate(rows, "none" if is_fake else "buffers", example) as sandbox:
-        found.contents = sandbox.contents
+        found.snapshot = sandbox.snapshot
         modules = [module for _, module in rows]
         for module in modules if training is not None else filter(attrgetter("training"), modules):
             if isinstance(module, BatchNormBase):
@@ -178,21 +182,21 @@ def one_pass(
                 sandbox,
                 example,
                 tensors="fake" if is_fake else "shared",
-                autograd=way == "gradients",
-                prepare=differentiable if way == "gradients" else None,
+                autograd=kind == "gradients",
+                prepare=differentiable if kind == "gradients" else None,
                 observers=[spans],
             )
             found.results = list(map(spans.recorder.value, tensors_in(execution.output)))
         except ForwardError as error:
             found.failure = _failure(error, spans)
-        found.ops, found.spans, found.given = spans.recorder.ops, spans.found, spans.given
+        found.ops, found.spans, found.inputs = spans.recorder.ops, spans.found, spans.inputs
         if not is_fake:
             sized = (p for p in sandbox.model.parameters() if not nn.parameter.is_lazy(p))
             found.lazy_sizes = {id(sandbox.original(p)): p.numel() for p in sized}
     return found
 
 
-def _failure(failed: ForwardError, spans: Spans) -> Failure:
+def _failure(failed: ForwardError, spans: SpanRecorder) -> Failure:
     ops, last = spans.recorder.ops, spans.last_returned
     op = ops[-1] if ops and ops[-1].outputs is None else None
     source = last.call.path if last and last.output == failed.call.input else None

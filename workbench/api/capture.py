@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from workbench.analysis.capture import Pass
+from workbench.analysis.capture import CapturedPass
 from workbench.memory import format_bytes
 from workbench.session.report import few
 
@@ -15,7 +15,7 @@ _FIGURES = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite")
 
 
 class _ByRow(dict[str, Any]):
-    def __init__(self, found: dict[str, Any], result: Pass) -> None:
+    def __init__(self, found: dict[str, Any], result: CapturedPass) -> None:
         super().__init__(found)
         self._left_out, self._budget = result.left_out, result.budget
 
@@ -33,7 +33,7 @@ class Capture:
     tensors did not fit the budget; `frame()` and the charts have them all the same.
     """
 
-    def __init__(self, result: Pass) -> None:
+    def __init__(self, result: CapturedPass) -> None:
         self.left_out = list(result.left_out)
         kept = {path: calls for path, calls in result.calls.items() if not calls[0].figures}
         self.calls = _ByRow(kept, result)

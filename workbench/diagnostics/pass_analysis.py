@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from workbench.diagnostics.magnitudes import norm
 from workbench.diagnostics.trial import Trial
 from workbench.errors import TableError
-from workbench.execution.autograd_graph import Node, NodeOwners, Users, behind, is_move
+from workbench.execution.autograd_graph import (
+    Consumers,
+    Node,
+    NodeOwners,
+    is_data_movement,
+    producer_of,
+)
 from workbench.execution.feeding import with_others_targets
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import Sandbox
@@ -62,8 +68,8 @@ class PassAnalysis:
         return prediction(self.output) if floats else None
 
     @cached_property
-    def users(self) -> Users:
-        return Users(self.loss.grad_fn)
+    def users(self) -> Consumers:
+        return Consumers(self.loss.grad_fn)
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -85,9 +91,9 @@ class PassAnalysis:
 
         def is_passed(node: Node) -> bool:
             module = self.trial.modules.get(self.clock.row_of(node) or "")
-            return is_move(node) or isinstance(module, nn.Dropout)
+            return is_data_movement(node) or isinstance(module, nn.Dropout)
 
-        return behind(node, is_passed)
+        return producer_of(node, is_passed)
 
     def row_behind(self, output: Tensor) -> str:
         return (output.grad_fn and self.clock.row_of(self.maker(output.grad_fn))) or ""

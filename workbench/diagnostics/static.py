@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from workbench.analysis.trace import Trace, one_pass
+from workbench.analysis.trace import Trace, trace_pass
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
@@ -72,4 +72,4 @@ def _guesses(model: nn.Module) -> list[Trace]:
         inputs = [torch.zeros(()).expand(shape) for shape in shapes]
     else:
         return []
-    return [one_pass(rows, example, "fake") for example in inputs]
+    return [trace_pass(rows, example, "fake") for example in inputs]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
-from workbench.analysis.trace import Trace, again
+from workbench.analysis.trace import Trace, retrace
 from workbench.editing.widths.verify import computes_alike
 from workbench.model.forward_source import mentions
 from workbench.model.read import unwrap
@@ -60,7 +60,7 @@ class Amendments:
             return False
         undo = perform(swaps(doubtful))
         try:
-            return computes_alike(before, again(before, self._example))
+            return computes_alike(before, retrace(before, self._example))
         finally:
             perform(undo)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from workbench.execution.isolation import is_looking
+from workbench.execution.isolation import is_isolated
 
 
 class StepListener(Protocol):
@@ -36,7 +36,7 @@ def _listeners() -> list[ref[StepListener]]:
     listeners: list[ref[StepListener]] = []
 
     def announce(optimizer: Optimizer, *_: Any) -> None:
-        if not (torch.compiler.is_compiling() or is_looking()):
+        if not (torch.compiler.is_compiling() or is_isolated()):
             for listener in filter(None, [each() for each in listeners]):
                 listener.before_step(optimizer)
 

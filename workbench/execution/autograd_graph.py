@@ -15,7 +15,7 @@ from workbench.execution.observers import ModuleCall, Observer
 Node = Any
 
 # These move values about and leave them as they are. A last B is the start of "Backward".
-_MOVES = re.compile(
+_DATA_MOVEMENTS = re.compile(
     "(Unsafe)?View|Reshape|(Uns|S)queeze|Transpose|Permute|TB|Clone|Alias|ToCopy|Select|Slice"
     "|Expand|AsStrided|IndexB|Unbind|Split|Stack|Cat"
 )
@@ -57,23 +57,23 @@ def sources(node: Node) -> list[Node]:
     return [source for source, _ in node.next_functions if source is not None]
 
 
-def is_move(node: Node) -> bool:
-    return bool(_MOVES.match(node.name()))
+def is_data_movement(node: Node) -> bool:
+    return bool(_DATA_MOVEMENTS.match(node.name()))
 
 
-def behind(node: Node, is_passed: Callable[[Node], bool] = is_move) -> Node:
+def producer_of(node: Node, is_transparent: Callable[[Node], bool] = is_data_movement) -> Node:
     """The node that made the values which this one has."""
-    while node is not None and is_passed(node) and sources(node):
+    while node is not None and is_transparent(node) and sources(node):
         node = sources(node)[0]
     return node
 
 
-def walk(start: Node, goes_on: Callable[[Node], bool] = bool) -> Iterator[Node]:
+def walk(start: Node, should_descend: Callable[[Node], bool] = bool) -> Iterator[Node]:
     """Backwards from a node, the nearest first."""
     pending, seen = [start] if start else [], {start}
     for node in pending:
         yield node
-        for source in sources(node) if goes_on(node) else ():
+        for source in sources(node) if should_descend(node) else ():
             if source not in seen:
                 seen.add(source)
                 pending.append(source)
@@ -81,27 +81,29 @@ def walk(start: Node, goes_on: Callable[[Node], bool] = bool) -> Iterator[Node]:
 
 def weights_of(node: Node) -> list[Tensor]:
     """The trainable parameters that it takes."""
-    leaves = (getattr(behind(source), "variable", None) for source in sources(node))
+    leaves = (getattr(producer_of(source), "variable", None) for source in sources(node))
     return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
 
 
-def last_stretch(start: Node) -> Iterator[Node]:
+def nodes_after_last_weights(start: Node) -> Iterator[Node]:
     """The nodes from one back to the last that take parameters."""
     return walk(start, lambda node: not weights_of(node))
 
 
-class Users:
+class Consumers:
     def __init__(self, loss: Node) -> None:
         self._direct: dict[Node, list[Node]] = defaultdict(list)
         for node in walk(loss):
             for source in sources(node):
                 self._direct[source].append(node)
 
-    def of(self, node: Node, is_passed: Callable[[Node], bool] = is_move) -> set[Node]:
+    def of(
+        self, node: Node, is_transparent: Callable[[Node], bool] = is_data_movement
+    ) -> set[Node]:
         """The nodes that compute something from its values."""
         found, pending = set(), list(self._direct.get(node, ()))
         for user in pending:
-            if is_passed(user):
+            if is_transparent(user):
                 pending += [next_one for next_one in self._direct[user] if next_one not in pending]
             else:
                 found.add(user)

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 LAZY: tuple[type, ...] = (UninitializedBuffer, UninitializedParameter)
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 # How the meta device says that it lacks values, or may have laid a tensor out another way.
-_NO_VERDICT = ("meta", "data-dependent", "data dependent", "stride")
+_META_DEVICE_FAILURES = ("meta", "data-dependent", "data dependent", "stride")
 
 
 class NeedsValues(Exception):
@@ -46,14 +46,14 @@ class TensorMeta(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-class Fake(Tensor):
+class FakeTensor(Tensor):
     """Unlike a meta tensor it names a real device, so a forward takes its usual branches."""
 
     __torch_function__ = _torch.no_torch_function
 
-    def __new__(cls, form: TensorMeta, device: torch.device) -> Self:
+    def __new__(cls, meta: TensorMeta, device: torch.device) -> Self:
         fake: Self = _torch.make_wrapper_subclass(
-            cls, form.shape, form.stride, dtype=form.dtype, device=device
+            cls, meta.shape, meta.stride, dtype=meta.dtype, device=device
         )
         # A compiled extension that reads it gets an exception, and not a null pointer.
         _torch.forbid_data_pointer(fake)
@@ -67,7 +67,7 @@ class Fake(Tensor):
         return f"FakeTensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
 
-class Outcome(NamedTuple):
+class MetaResult(NamedTuple):
     """An operation's result, with a Form for each tensor, and what it cost."""
 
     result: Any
@@ -77,19 +77,21 @@ class Outcome(NamedTuple):
 
 
 @lru_cache(maxsize=16384)
-def outcome(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Outcome:
+def run_on_meta(
+    func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]
+) -> MetaResult:
     """Arguments are Forms, tuples of arguments, and `(type, value)` for all else: 1 is not 1.0."""
-    operands = [_thaw(arg) for arg in args]
-    counter = _Flops()  # type: ignore[no-untyped-call]
+    operands = [_unfreeze(arg) for arg in args]
+    counter = _FlopCounter()  # type: ignore[no-untyped-call]
     try:
         with counter:
             if func in _RECURRENT:
-                result = _recur(func, operands)
+                result = _run_recurrent(func, operands)
             else:
-                result = func(*operands, **{name: _thaw(value) for name, value in kwargs})
+                result = func(*operands, **{name: _unfreeze(value) for name, value in kwargs})
     except Exception as error:
         if isinstance(error, NotImplementedError) or any(
-            word in str(error).lower() for word in _NO_VERDICT
+            word in str(error).lower() for word in _META_DEVICE_FAILURES
         ):
             raise NeedsValues from error
         raise
@@ -97,26 +99,26 @@ def outcome(func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...
     if is_operand and TensorMeta.of(result) != args[0]:
         raise NeedsValues  # A fake tensor cannot change its shape in place.
     flops = own_flops(func, operands, result) if func in _RECURRENT else counter.flops
-    return Outcome(_forms(result), flops or 0, is_operand)
+    return MetaResult(_metas(result), flops or 0, is_operand)
 
 
-def _thaw(frozen: Any) -> Any:
+def _unfreeze(frozen: Any) -> Any:
     if isinstance(frozen, TensorMeta):
         return torch.empty_strided(frozen.shape, frozen.stride, dtype=frozen.dtype, device="meta")
     if frozen and isinstance(frozen[0], type):
         return torch.device("meta") if frozen[0] is torch.device else frozen[1]
-    return [_thaw(item) for item in frozen]
+    return [_unfreeze(item) for item in frozen]
 
 
-def _forms(result: Any) -> Any:
+def _metas(result: Any) -> Any:
     if isinstance(result, list | tuple):
-        return type(result)(map(_forms, result))
+        return type(result)(map(_metas, result))
     if isinstance(result, Tensor) and (result.is_nested or result.layout != torch.strided):
         raise NeedsValues
     return TensorMeta.of(result) if isinstance(result, Tensor) else result
 
 
-def _recur(func: Any, operands: Sequence[Any]) -> Any:
+def _run_recurrent(func: Any, operands: Sequence[Any]) -> Any:
     """The meta device would go through the steps one by one, and they are all alike."""
     inputs, *others = operands
     time = int(others[-1])  # batch_first
@@ -125,7 +127,7 @@ def _recur(func: Any, operands: Sequence[Any]) -> Any:
     return steps.transpose(0, time), *states
 
 
-class _Flops(DispatchMode):
+class _FlopCounter(DispatchMode):
     """Applies torch's formulas, which are for the operations that others break down into."""
 
     flops = 0

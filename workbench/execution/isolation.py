@@ -24,9 +24,9 @@ from workbench.model.lock import model_lock
 # "none" there are no stand-ins. In both cases the caller must guard against writes.
 Copies = Literal["all", "buffers", "none"]
 
-_looking = ContextVar("looking", default=False)
+_isolated = ContextVar("looking", default=False)
 # Whether this thread is in a sandbox, whose passes are no part of any training.
-is_looking: Callable[[], bool] = _looking.get
+is_isolated: Callable[[], bool] = _isolated.get
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Sandbox:
 
     rows: Sequence[tuple[str, nn.Module]]
     # What the model held before, and will hold again.
-    contents: ModuleSnapshot
+    snapshot: ModuleSnapshot
     stand_ins: StandIns
 
     @property
@@ -62,27 +62,27 @@ def isolate(
     with ExitStack() as stack:
         stack.enter_context(model_lock())
         stack.enter_context(interrupts.held())
-        stack.callback(_looking.reset, _looking.set(True))
+        stack.callback(_isolated.reset, _isolated.set(True))
         stack.enter_context(torch.inference_mode(False))
         # A batch's bare tensors are copied on their way into the model.
-        contents = ModuleSnapshot(
+        snapshot = ModuleSnapshot(
             modules, *(value for value in given if not isinstance(value, Tensor))
         )
-        reachable = contents.reachable
+        reachable = snapshot.reachable
         if copies == "none" and (hooks := _forward_hooks(modules)):
             # What a hook would collect from fake tensors is of no use.
             stack.callback(ModuleSnapshot((), *hooks).restore)
-        stack.callback(contents.restore)
+        stack.callback(snapshot.restore)
         replaced = [] if copies == "none" else reachable.tensors
         stand_ins = StandIns(replaced, reachable.iterators, copy_parameters=copies == "all")
         if replaced or reachable.iterators:
-            contents.replace_values(stand_ins)
+            snapshot.replace_values(stand_ins)
         devices = {t.device for t in (*reachable.tensors, *given) if isinstance(t, Tensor)}
         stack.callback(random_state(devices))
         if _torch.is_compiler_loaded():  # Compiled code would hide its rows from the caller.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(interrupts.released())
-        yield Sandbox(rows, contents, stand_ins)
+        yield Sandbox(rows, snapshot, stand_ins)
 
 
 def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:

@@ -15,12 +15,12 @@ from workbench.execution.fake import TensorMeta
 class Value:
     """A tensor as one operation left it. `source` is the tensor, if it predates the pass."""
 
-    __slots__ = ("form", "is_known", "ref", "shape", "source")
+    __slots__ = ("is_known", "meta", "ref", "shape", "source")
 
     def __init__(
-        self, tensor: Tensor, form: TensorMeta, is_known: bool, source: Tensor | None
+        self, tensor: Tensor, meta: TensorMeta, is_known: bool, source: Tensor | None
     ) -> None:
-        self.ref, self.form, self.shape = weakref.ref(tensor), form, form.shape
+        self.ref, self.meta, self.shape = weakref.ref(tensor), meta, meta.shape
         self.is_known, self.source = is_known, source
 
 

@@ -12,7 +12,15 @@ from torch.nn.parameter import is_lazy
 
 from workbench import _torch
 from workbench._torch import DispatchMode
-from workbench.execution.fake import LAZY, Fake, NeedsValues, Outcome, TensorMeta, aten, outcome
+from workbench.execution.fake import (
+    LAZY,
+    FakeTensor,
+    MetaResult,
+    NeedsValues,
+    TensorMeta,
+    aten,
+    run_on_meta,
+)
 from workbench.execution.flops import own_flops
 from workbench.execution.observers import Execution
 from workbench.execution.ops import Op, Value, signature_of
@@ -36,7 +44,7 @@ class Recorder(DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[Op] = []
         # The operations of a pass from before an edit, whose values this one may reuse.
-        self.earlier: Sequence[Op] = ()
+        self.previous_ops: Sequence[Op] = ()
         # Not the execution, which refers to the recorder: a cycle would keep the model alive.
         self._stack = execution.stack
         self._originals = originals
@@ -55,7 +63,7 @@ class Recorder(DispatchMode):
     def bind(self, tensor: Tensor, value: Value) -> None:
         value.ref, self._values[id(tensor)] = weakref.ref(tensor), value
 
-    def given(self, tensor: Tensor) -> Value:
+    def add_input(self, tensor: Tensor) -> Value:
         """Take note of an input. Whole numbers, such as tokens and masks, keep their values."""
         value = self._values[id(tensor)] = Value(tensor, TensorMeta.of(tensor), False, tensor)
         value.is_known = not (is_real_or_complex(tensor) or tensor.is_meta)
@@ -96,12 +104,12 @@ class Recorder(DispatchMode):
         before = self._values.get(id(tensor))
         if before is not None and before.source is not None and before.ref() is tensor:
             return before  # A model's tensor stays itself through `to` and writes in place.
-        value = Value(tensor, TensorMeta.of(tensor), type(tensor) is not Fake, None)
+        value = Value(tensor, TensorMeta.of(tensor), type(tensor) is not FakeTensor, None)
         self._values[id(tensor)] = value
         return value
 
     def _freeze(self, args: Iterable[Any], into: list[Any], operands: list[Value]) -> Any:
-        """The arguments as `outcome` takes them. `into` gets them with Values for tensors."""
+        """The arguments as `run_on_meta` takes them. `into` gets them with Values for tensors."""
         frozen: list[Any] = []
         for arg in args:
             cls = type(arg)
@@ -114,7 +122,7 @@ class Recorder(DispatchMode):
             elif issubclass(cls, Tensor):
                 arg = self.value(arg)
                 operands.append(arg)
-                frozen.append(arg.form)
+                frozen.append(arg.meta)
             else:
                 frozen.append((cls, arg))
             into.append(arg)
@@ -128,7 +136,7 @@ class FakeRecorder(Recorder):
         super().__init__(execution, originals)
         self._copies: dict[int, Tensor] = {}
         # Real tensors that a fake one was written into, by their storage.
-        self._spoilt: dict[int, Tensor] = {}
+        self._invalidated: dict[int, Tensor] = {}
 
     def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
         func = op.func
@@ -150,22 +158,22 @@ class FakeRecorder(Recorder):
             return func(*args)
         if op.name in _COUNTS and self._has_values(op.args[1]):
             _require_in_range(op, self._real(args[1]))
-        found = outcome(func, *key)
+        found = run_on_meta(func, *key)
         op.flops = found.flops
         device = _device(op)
         if op.signature.is_mutable:
             target = kwargs.get("out", args[0])
             if isinstance(target, Tensor) and self.value(target).is_known:
                 written = self._real(target)
-                self._spoilt[_storage(written)] = written
+                self._invalidated[_storage(written)] = written
         if isinstance(kwargs.get("out"), Tensor):
             return kwargs["out"]
         is_itself = found.is_operand and args[0].device == device
-        if is_itself and type(args[0]) is not Fake:
+        if is_itself and type(args[0]) is not FakeTensor:
             return args[0]
         if type(found.result) is not TensorMeta:
             return _fakes(found.result, device)
-        fake = args[0] if is_itself else Fake(found.result, device)
+        fake = args[0] if is_itself else FakeTensor(found.result, device)
         op.outputs = [self._as_before(found.result) or Value(fake, found.result, False, None)]
         self.bind(fake, op.outputs[0])
         return fake
@@ -173,19 +181,19 @@ class FakeRecorder(Recorder):
     def _set_data(self, tensor: Tensor, data: Tensor) -> Any:
         raise NeedsValues
 
-    def _as_before(self, form: TensorMeta) -> Value | None:
+    def _as_before(self, meta: TensorMeta) -> Value | None:
         """The earlier pass's value for this operation, so that what came of it can be copied."""
         at = len(self.ops) - 1
-        if at < len(self.earlier) and self.earlier[at].func is self.ops[at].func:
-            for value in self.earlier[at].outputs or ():
-                if value.form == form and not value.is_known and value.source is None:
+        if at < len(self.previous_ops) and self.previous_ops[at].func is self.ops[at].func:
+            for value in self.previous_ops[at].outputs or ():
+                if value.meta == meta and not value.is_known and value.source is None:
                     return value
         return None
 
     def _has_values(self, value: Value) -> bool:
-        if not (value.is_known and self._spoilt):
+        if not (value.is_known and self._invalidated):
             return value.is_known
-        return _storage(self._real(value.ref())) not in self._spoilt
+        return _storage(self._real(value.ref())) not in self._invalidated
 
     def _real(self, arg: Any) -> Any:
         """An argument to compute with: an older tensor's copy, and the CPU for the meta device."""
@@ -227,16 +235,16 @@ class RealRecorder(Recorder):
                 tensor.data.copy_(before)
 
 
-def _outcome_if_any(func: Any, key: tuple[Any, Any]) -> Outcome | None:
+def _outcome_if_any(func: Any, key: tuple[Any, Any]) -> MetaResult | None:
     with suppress(Exception):  # A meta kernel may be missing, or raise anything without values.
-        return outcome(func, *key)
+        return run_on_meta(func, *key)
     return None
 
 
 def _is_large(func: Any, key: tuple[Any, Any]) -> bool:
     found = _outcome_if_any(func, key)
-    form = found.result if found else None
-    return isinstance(form, TensorMeta) and math.prod(form.shape) > MAX_CONSTANT
+    meta = found.result if found else None
+    return isinstance(meta, TensorMeta) and math.prod(meta.shape) > MAX_CONSTANT
 
 
 def _require_in_range(op: Op, numbers: Tensor) -> None:
@@ -260,7 +268,7 @@ def _device(op: Op) -> torch.device:
 
 def _fakes(result: Any, device: torch.device) -> Any:
     if isinstance(result, TensorMeta):
-        return Fake(result, device)
+        return FakeTensor(result, device)
     if isinstance(result, list | tuple):
         return type(result)(_fakes(item, device) for item in result)
     return result

@@ -86,7 +86,7 @@ def run(
             recorder = FakeRecorder if tensors == "fake" else RealRecorder
             execution.recorder = recorder(execution, sandbox.stand_ins.originals)
             for tensor in tensors_in(example):
-                execution.recorder.given(tensor)
+                execution.recorder.add_input(tensor)
         for observer in observers:
             stack.enter_context(observer.around_pass(execution))
         with _recording(execution, autograd), _blaming(execution, example):

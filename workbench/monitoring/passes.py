@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from workbench import _torch
 from workbench.execution.gradient_hooks import on_gradient
-from workbench.execution.isolation import is_looking
+from workbench.execution.isolation import is_isolated
 from workbench.model.nested import tensors_in
 from workbench.monitoring.digest import Tally
 from workbench.monitoring.guard import Guard
@@ -218,7 +218,7 @@ class Passes:
 def is_aside() -> bool:
     """A recomputation is no call, nor is a look at the model, a trace or a `vmap`."""
     is_transformed = _torch.is_functorch_active() or _torch.is_jit_tracing()
-    return is_transformed or _torch.current_backward_id() >= 0 or is_looking()
+    return is_transformed or _torch.current_backward_id() >= 0 or is_isolated()
 
 
 def _is_checkpointing() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from workbench.execution.isolation import is_looking
+from workbench.execution.isolation import is_isolated
 from workbench.model.distributed import is_distributed
 from workbench.model.read import unwrap
 from workbench.monitoring import hooks
@@ -182,7 +182,7 @@ class Watcher:
             self._backward.allow_for_clipping()
 
     def _backward_ended(self, task: int, has_added: bool) -> None:
-        if is_looking() or self._weights:
+        if is_isolated() or self._weights:
             return
         if self._has_gradients and not has_added:
             self._guard.run(self._drop_batches, task)

@@ -141,7 +141,7 @@ def _measure(step: Step, model: Callable[[], nn.Module], example: Any, was_train
     # Dropout that the edit has not touched would only add noise.
     modules = {module for module, rate in before ^ after if rate}
     modules |= {module for module, rate in before | after if rate is None}
-    run = partial(outputs, example=example, gradients=trace(model(), example).way == "gradients")
+    run = partial(outputs, example=example, gradients=trace(model(), example).kind == "gradients")
     overlaps = [overlap.inverse() for change in step.changes for overlap in change.overlaps]
 
     def compare(training: Collection[nn.Module]) -> Drift:

@@ -94,7 +94,7 @@ class ModelIndex:
         self.news: tuple[Extent, Row, pd.DataFrame] | None = None
         # A forward of the user's own may read a row's attributes, which only a whole pass shows.
         self.is_unchecked = False
-        self.is_divisible = len(self.rows) > LARGE and trace.way == "fake"
+        self.is_divisible = len(self.rows) > LARGE and trace.kind == "fake"
         self.is_divisible &= not found["problem"].notna().any()
         if self.is_divisible:
             self._has_example = bool(trace.spans)
@@ -147,7 +147,7 @@ class ModelIndex:
         span = slice(extent.start, extent.stop)
         trace, root = excerpt.looks.fresh(excerpt.model), read(excerpt.model)
         paths, depths, rows = (list(part[depth:]) for part in zip(*walk(root), strict=True))
-        if depths != self._depths[span] or trace.failure or trace.way != "fake":
+        if depths != self._depths[span] or trace.failure or trace.kind != "fake":
             raise TooWide
         flows = _flows(trace)
         if self._has_example:
@@ -249,8 +249,8 @@ def _flows(trace: Trace) -> dict[str, tuple[TensorMeta, TensorMeta]]:
     for span in trace.spans:
         if span.call.path in seen:
             flows.pop(span.call.path, None)
-        elif span.given and len(span.given) == 1 and span.result:
-            flows[span.call.path] = span.given[0].form, span.result[0].form
+        elif span.inputs and len(span.inputs) == 1 and span.result:
+            flows[span.call.path] = span.inputs[0].meta, span.result[0].meta
         seen.add(span.call.path)
     return flows
 

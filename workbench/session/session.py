@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench.analysis.activation_store import Budget
-from workbench.analysis.capture import Pass, run_batch
+from workbench.analysis.capture import CapturedPass, run_batch
 from workbench.analysis.shapes import shapes
 from workbench.analysis.trace import Trace, trace
 from workbench.api.watching import Follower
@@ -146,7 +146,7 @@ class Session:
         return self._additions.mark(found, self.model)
 
     @model_lock()
-    def run_batch(self, budget: Budget) -> Pass:
+    def run_batch(self, budget: Budget) -> CapturedPass:
         if self.batch.example is None:
             raise TableError("There is no batch to run. Give the Workbench an example or data=.")
         self.snapshot = None  # The last pass may hold as much memory as the next one needs.

@@ -75,7 +75,7 @@ class TraceCache:
     def restamp(self, made: Trace) -> None:
         """Keep a pass through a change of attributes that no forward reads."""
         self._recent = [look for look in self._recent if look.trace is not made]
-        self.offer(replace(made, contents=None))
+        self.offer(replace(made, snapshot=None))
 
     def note_edit(self) -> None:
         """A pass keeps its model's tensors alive, which only the history may do for long."""
@@ -87,13 +87,15 @@ class TraceCache:
         """A pass of the model as it is, if one has been made."""
         for look in self._recent:
             is_same = look.stamp.model is model and look.stamp.has_same_rows()
-            if is_same and (look.trace.way == "fake" or look.stamp.has_same_values()):
+            if is_same and (look.trace.kind == "fake" or look.stamp.has_same_values()):
                 self._recent.sort(key=lambda other: other is not look)
                 look.age = 0
                 return look.trace
         return None
 
     def _add(self, made: Trace) -> Trace:
-        stamp = Stamp([module for _, module in made.rows], made.contents, values=made.way != "fake")
+        stamp = Stamp(
+            [module for _, module in made.rows], made.snapshot, values=made.kind != "fake"
+        )
         self._recent = [_Look(stamp, made), *self._recent[:1]]
         return made

@@ -8,7 +8,7 @@ from weakref import proxy
 import ipywidgets as widgets
 import pandas as pd
 
-from workbench.analysis.capture import Pass
+from workbench.analysis.capture import CapturedPass
 from workbench.api.doctor import Doctor
 from workbench.api.files import to_python
 from workbench.errors import TableError
@@ -115,7 +115,7 @@ class Screen:
             self._status.report(
                 report, self._table.problem, has_example=session.example is not None
             )
-        elif session.snapshot and isinstance(session.snapshot.result, Pass):
+        elif session.snapshot and isinstance(session.snapshot.result, CapturedPass):
             objective, loss = session.snapshot.result.objective, session.snapshot.result.loss
             self._status.say(f"Ran one batch. Gradients are of {objective}: {loss:.4g}.")
             self._toolbar.figures.value = "gradients"

@@ -11,8 +11,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench._torch import tree_map_only
-from workbench.analysis.attention.recompute import Copies, Recipe, is_plain
-from workbench.analysis.attention.weights import Attention, Explicit, Fused, MultiHead, Weights
+from workbench.analysis.attention.recompute import Recipe, TensorCopies, is_plain
+from workbench.analysis.attention.weights import (
+    Attention,
+    ExplicitWeights,
+    FusedWeights,
+    MultiHeadWeights,
+    Weights,
+)
 from workbench.execution.observers import ModuleCall
 from workbench.model.nested import tensors_in
 
@@ -44,7 +50,7 @@ class _Scores(NamedTuple):
 class _Softmax(NamedTuple):
     """A softmax of scores. It is attention once it weights some values."""
 
-    weights: Explicit
+    weights: ExplicitWeights
     stack: tuple[ModuleCall, ...]
 
 
@@ -55,7 +61,7 @@ class AttentionListener(TorchFunctionMode):
         super().__init__()
         self.found: list[Attention] = []
         self._stack = stack
-        self._copy = Copies()
+        self._copy = TensorCopies()
         self._marks = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -125,7 +131,7 @@ class AttentionListener(TorchFunctionMode):
         recipe = Recipe(call.function, args, kwargs)
         return None if lost or recipe.steps() > _STEPS else recipe
 
-    def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fused:
+    def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FusedWeights:
         given = dict(zip(_FUSED, args, strict=False)) | kwargs
         query, key, mask = given["query"], given["key"], given.get("attn_mask")
         if mask is not None:
@@ -133,12 +139,14 @@ class AttentionListener(TorchFunctionMode):
             dense: Callable[..., Tensor] | None = getattr(mask, "_materialize", None)
             mask = dense(query.device) if dense else self._copy(mask)
         causal, grouped = (bool(given.get(flag)) for flag in ("is_causal", "enable_gqa"))
-        return Fused(self._copy(query), self._copy(key), mask, causal, given.get("scale"), grouped)
+        return FusedWeights(
+            self._copy(query), self._copy(key), mask, causal, given.get("scale"), grouped
+        )
 
-    def _multi_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MultiHead:
+    def _multi_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MultiHeadWeights:
         bound = _MULTI_HEAD.bind(*args, **kwargs)
         bound.apply_defaults()
-        return MultiHead(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
+        return MultiHeadWeights(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
 
     def _add(
         self, weights: Weights, began: Sequence[ModuleCall], ended: Sequence[ModuleCall]
@@ -154,7 +162,7 @@ class AttentionListener(TorchFunctionMode):
 
 def _explicit(
     result: Tensor, call: Recipe, recipe: Recipe | None, axes: tuple[int, ...]
-) -> Explicit:
+) -> ExplicitWeights:
     dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("axis"))
     keys = (-1 if dim is None else dim) % result.ndim
     others = [axis for axis in range(result.ndim) if axis != keys]
@@ -163,7 +171,7 @@ def _explicit(
     order = (*others, keys)
     # A short sequence's weights take less room than its queries and keys.
     source = recipe if recipe and recipe.size() < result.nbytes else result.detach().clone()
-    return Explicit(source, order, tuple(result.shape[axis] for axis in order))
+    return ExplicitWeights(source, order, tuple(result.shape[axis] for axis in order))
 
 
 def _einsum_axes(equation: Any) -> tuple[int, ...]:

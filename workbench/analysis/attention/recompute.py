@@ -40,7 +40,7 @@ class Recipe:
         return held + sum(p.size() for p in parts if isinstance(p, Recipe))
 
 
-class Copies:
+class TensorCopies:
     """Tensors as they are now. A mask that every layer is given is copied once."""
 
     def __init__(self) -> None:

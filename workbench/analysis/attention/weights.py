@@ -89,7 +89,7 @@ def require_index(name: str, index: int, count: int, row: str) -> None:
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedWeights:
     """A call of `scaled_dot_product_attention`, which never shows its weights."""
 
     query: Tensor
@@ -123,7 +123,7 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class MultiHead:
+class MultiHeadWeights:
     """A call of `multi_head_attention_forward`, by the names of its arguments."""
 
     arguments: dict[str, Any]
@@ -155,12 +155,12 @@ class MultiHead:
         weights = F.multi_head_attention_forward(**given)[1]
         assert weights is not None
         sound = given["query"].isfinite().all() and given["key"].isfinite().all()
-        # As in `Fused`, which is what ran.
+        # As in `FusedWeights`, which is what ran.
         return weights.nan_to_num(0) if sound and not asked else weights
 
 
 @dataclass(frozen=True)
-class Explicit:
+class ExplicitWeights:
     """The output of a softmax, or the recipe for it."""
 
     source: Tensor | Recipe

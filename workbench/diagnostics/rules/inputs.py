@@ -34,7 +34,9 @@ def input_scale(exam: PassAnalysis, sites: Sequence[Site]) -> Finding | None:
         return None
     path, x, answer = entry
     node = next(seen.node for seen in exam.calls if seen.path == path)
-    users = exam.users.of(node, lambda n: graph.is_move(n) or bool(_KEEP_SCALE.search(n.name())))
+    users = exam.users.of(
+        node, lambda n: graph.is_data_movement(n) or bool(_KEEP_SCALE.search(n.name()))
+    )
     is_large = _rms(x) > _LARGE
     if users and all(("Norm" if is_large else "BatchNorm") in user.name() for user in users):
         return None

@@ -24,7 +24,7 @@ _LEAST_SPAN, _LEAST_LOGIT = 2.5, 1.25
 
 
 def softmax_twice(exam: PassAnalysis) -> Finding | None:
-    for node in graph.last_stretch(exam.loss.grad_fn):
+    for node in graph.nodes_after_last_weights(exam.loss.grad_fn):
         taker = graph.name_of(node)
         if taker not in (*_TAKE_LOGITS, *_TAKE_LOGARITHMS, "sigmoid") or not graph.sources(node):
             continue
@@ -134,7 +134,9 @@ def _reach(
     """The least and the most that comes out, when the last weights are driven to extremes."""
     trial, paths = exam.trial, {id(parameter): path for path, parameter in exam.weights.items()}
     final = {
-        paths.get(id(p)) for n in graph.last_stretch(values.grad_fn) for p in graph.weights_of(n)
+        paths.get(id(p))
+        for n in graph.nodes_after_last_weights(values.grad_fn)
+        for p in graph.weights_of(n)
     }
     rows = {exam.last_layer, *(parent_path(path) for path in final if path)}
     scale = 1e4 * max(target.float().abs().nan_to_num(0, 0).amax().item(), 1)

@@ -105,7 +105,7 @@ def unregistered(exam: PassAnalysis) -> Finding | None:
     rows = {
         parameter: row
         for node in graph.walk(exam.loss.grad_fn)
-        if not graph.is_move(node)
+        if not graph.is_data_movement(node)
         for parameter in graph.weights_of(node)
         if parameter not in known and (row := exam.clock.row_of(node)) is not None
     }

@@ -47,8 +47,8 @@ class DependencyGraph(Graph):
 
     def add(self, trace: Trace) -> None:
         self.traces.append(trace)
-        self.is_real = trace.way != "fake"
-        self.activations.update(trace.given)
+        self.is_real = trace.kind != "fake"
+        self.activations.update(trace.inputs)
         self._used.update([id(v.source) for op in trace.ops if op.outputs for v in op.operands])
         if not self.is_partial:
             for op in trace.ops:
@@ -57,7 +57,7 @@ class DependencyGraph(Graph):
 
     def pin_outsiders(self, trace: Trace) -> None:
         """Note the tensors that an edit cannot resize, or not freely."""
-        for value in trace.given:
+        for value in trace.inputs:
             self.pins += [(a, Pin("", "that size comes from the example")) for a in self[value]]
         for key, (_, axes) in self.tensors.items():
             if key in self.holders and _is_unsaved(self.holders[key][0]):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from workbench.analysis.trace import Trace, again
+from workbench.analysis.trace import Trace, retrace
 from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import ONE, Axis, Pin
 from workbench.editing.widths.customary import descriptions, recorded_width
@@ -65,7 +65,7 @@ class _Follower:
         """Follow the sizes that a forward asks for with these attributes, if it fails otherwise."""
         before, undo = self._ties.traces[0], perform(swaps(settings))
         try:
-            after = again(before, self._example)
+            after = retrace(before, self._example)
         finally:
             perform(undo)
         gap = first_gap(self._ties, {}, 0, after) if after.failure and not before.failure else None

@@ -18,7 +18,7 @@ def nearby_ties(
 ) -> DependencyGraph | None:
     """The ties of the classes that `seeds` finds, or None if that takes the whole graph."""
     kinds = filter(None, map(kind_of, {type(module) for _, module in trace.rows}))
-    if trace.way != "fake" or trace.failure or any(kind.implied for kind in kinds):
+    if trace.kind != "fake" or trace.failure or any(kind.implied for kind in kinds):
         return None
     ties = DependencyGraph(trace, is_partial=True)
     if ties.has_other_mode() or any(tensor.ndim for tensor in ties.unused()):

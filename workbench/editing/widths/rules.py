@@ -148,7 +148,7 @@ def _reduction(graph: Graph, op: Op) -> Sequence[Axes] | None:
         return pointwise(graph, op)
     axes = graph[op.operands[0]]
     reduced = positions(op.arg("dim"), len(axes))
-    if op.outputs[0].form.dtype != torch.bool:  # A check of the values is no part of the output.
+    if op.outputs[0].meta.dtype != torch.bool:  # A check of the values is no part of the output.
         graph.blend(axes[at] for at in reduced)
     kept = len(shape(op)) == len(axes)
     result = tuple(

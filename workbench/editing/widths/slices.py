@@ -188,4 +188,4 @@ def _scatter(graph: Graph, op: Op) -> list[Axes]:
 
 
 def _is_mask(index: Value | None) -> bool:
-    return index is not None and index.form.dtype in (torch.bool, torch.uint8)
+    return index is not None and index.meta.dtype in (torch.bool, torch.uint8)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.analysis.trace import Trace, again
+from workbench.analysis.trace import Trace, retrace
 from workbench.editing.widths.carry import Carrier, Resize, blank_tensors
 from workbench.editing.widths.customary import customary_sizes
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
@@ -46,7 +46,7 @@ class Trials:
         """
         ties, resizes = self._ties, blank_tensors(self._ties, sizes)
         # Only a real pass needs the values before the edit is known to stand.
-        carrier = None if all(t.way == "fake" for t in ties.traces) else self._fill(sizes, resizes)
+        carrier = None if all(t.kind == "fake" for t in ties.traces) else self._fill(sizes, resizes)
         known = [s for s in self._stored if _is_among(s, stored_sizes(ties, sizes, [s.path]))]
         tensors = [
             Setting(holder.path, holder.store, holder.name, resize.new)
@@ -115,7 +115,7 @@ class Trials:
     ) -> list[Trace] | None:
         """Run only the rows that the edit can have touched. Any surprise calls for a full check."""
         ties, before = self._ties, self._ties.traces[0]
-        if len(ties.traces) > 1 or before.way != "fake" or before.failure:
+        if len(ties.traces) > 1 or before.kind != "fake" or before.failure:
             return None
         replaced, counts = {id(resize.old) for resize in resizes}, Counter(ties.modules.values())
         rows = {op.path for op in before.ops for v in op.operands if id(v.source) in replaced}
@@ -124,14 +124,14 @@ class Trials:
         rows.update(
             p for p, m in before.rows if m._forward_hooks or m._forward_pre_hooks or counts[m] > 1
         )
-        after = again(before, self._example, rows.union(*map(ancestors, rows)))
+        after = retrace(before, self._example, rows.union(*map(ancestors, rows)))
         old, new = ([(op.func, op.path) for op in trace.ops] for trace in (before, after))
         return [after] if old == new and first_gap(ties, sizes, 0, after) is None else None
 
     def _check(self, sizes: Sizes) -> tuple[list[Trace], Gap | None]:
         traces = []
         for number, before in enumerate(self._ties.traces):
-            traces.append(again(before, self._example))
+            traces.append(retrace(before, self._example))
             if gap := first_gap(self._ties, sizes, number, traces[-1]):
                 return traces, gap
         return traces, None

@@ -40,7 +40,7 @@ def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) ->
             break
         found = _surprises(ties, sizes, was, now)
         is_uneven = now.outputs is not None and len(now.outputs) != len(was.outputs)
-        if position >= before.certain and now.outputs is not None:
+        if position >= before.reliable_ops and now.outputs is not None:
             found, is_uneven = {a: size for a, size in found.items() if a in sizes}, False
         if found or is_uneven:
             cause = f"its {now.name} would give other sizes"
@@ -50,7 +50,7 @@ def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) ->
         cause = after.failure.describe().partition(" To match")[0].rstrip(".")
         return Gap(progress, after.failure.call.path, {}, cause.replace("It ", "it then ", 1), fork)
     for was_result, result in zip(before.results, after.results, strict=False):
-        if before.way == "fake" and result.shape != ties.shape(ties[was_result], sizes):
+        if before.kind == "fake" and result.shape != ties.shape(ties[was_result], sizes):
             return Gap(progress, "", {}, f"it would then return {format_shape(result.shape)}", fork)
     return None
 

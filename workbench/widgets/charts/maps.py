@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from workbench.analysis import cam
 from workbench.analysis.attention.weights import attention_of, require_index
-from workbench.analysis.capture import Pass
+from workbench.analysis.capture import CapturedPass
 from workbench.errors import TableError, suggest
 from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
@@ -27,7 +27,7 @@ _FULL_WIDTH = 720
 _COLOUR_BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "e"}
 
 
-def suitable(result: Pass, path: str) -> Iterator[go.Figure]:
+def suitable(result: CapturedPass, path: str) -> Iterator[go.Figure]:
     """The inspector's figures: those of the two that the row has, for the first sample."""
     for draw in (attention, grad_cam):
         with suppress(TableError):
@@ -35,7 +35,7 @@ def suitable(result: Pass, path: str) -> Iterator[go.Figure]:
 
 
 def attention(
-    result: Pass,
+    result: CapturedPass,
     path: str,
     sample: int,
     *,
@@ -81,7 +81,7 @@ def attention(
 
 
 def grad_cam(
-    result: Pass,
+    result: CapturedPass,
     path: str,
     sample: int,
     *,
@@ -123,7 +123,7 @@ def grad_cam(
     return figure.update_layout(margin_b=20 if rows == 1 else 4, margin_t=22 if small else 30)
 
 
-def _require_row(result: Pass, path: str) -> None:
+def _require_row(result: CapturedPass, path: str) -> None:
     if path not in result.modules:
         raise TableError(f"There is no row {path!r}{suggest(str(path), result.modules)}")
 

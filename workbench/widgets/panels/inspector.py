@@ -7,7 +7,7 @@ import ipywidgets as widgets
 from plotly.graph_objects import Figure
 from torch.nn.parameter import is_lazy
 
-from workbench.analysis.capture import Pass
+from workbench.analysis.capture import CapturedPass
 from workbench.editing.initialise import SCHEMES
 from workbench.execution.statistics import Figures, summarise
 from workbench.model.nested import tensors_in
@@ -72,7 +72,7 @@ class Inspector:
         if run and isinstance(result, StepFigures):
             self._chart.show(list(_over_time(path, result, run)), note)
         else:
-            captured = result if isinstance(result, Pass) else None
+            captured = result if isinstance(result, CapturedPass) else None
             if captured and path in captured.left_out:
                 note = f"To save memory, it has no pictures: bench.run_batch(keep={path!r})."
             self._chart.show([figure for figure in _figures(path, row, captured) if figure], note)
@@ -96,7 +96,7 @@ def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:
             yield small(made, f"{what.replace('_', ' ').capitalize()}s by step")
 
 
-def _figures(path: str, row: Row, result: Pass | None) -> Iterator[Figure | None]:
+def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Figure | None]:
     summaries = result.summaries if result else {}
     for what, title, colour in (
         ("activation", "Activations", BLUE),
