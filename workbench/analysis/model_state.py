@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from workbench.execution.isolation import Sandbox, devices_of, isolate, random_state
+from workbench.execution.isolation import Sandbox, devices_of, isolate
+from workbench.execution.seeds import random_state
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.execution.stand_ins import StandIns
 from workbench.model.lock import model_lock

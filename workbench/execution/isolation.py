@@ -1,19 +1,18 @@
 """Lets a model run and leaves no trace: not in its tensors, attributes, hooks or random state."""
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from workbench import _torch
 from workbench._torch import tree_leaves
 from workbench.execution.calls import module_paths
+from workbench.execution.seeds import random_state
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
 from workbench.execution.stand_ins import StandIns
 from workbench.model import interrupts
@@ -93,26 +92,3 @@ def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
 
 def devices_of(modules: Iterable[nn.Module]) -> set[torch.device]:
     return {tensor.device for tensor in stored_tensors(modules)}
-
-
-def random_state(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """A function that puts the global generators back: Python's, NumPy's and torch's.
-
-    Of torch's, those are the CPU's and the given devices'.
-    """
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    cpu = torch.get_rng_state()
-    others = [
-        (backend := torch.get_device_module(device), backend.get_rng_state(device), device)
-        for device in devices
-        if device.type not in ("cpu", "meta")
-    ]
-
-    def rewind() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for backend, state, device in others:
-            backend.set_rng_state(state, device)
-
-    return rewind

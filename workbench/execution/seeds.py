@@ -1,19 +1,40 @@
-"""The same random draws each time, whichever generator a model or its data uses."""
+"""Seeds, saves and restores the global random generators of Python, NumPy and torch."""
 
 import random
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from workbench.execution.isolation import random_state
+
+def random_state(devices: Iterable[torch.device] = ()) -> Callable[[], None]:
+    """Save the global generators' states, and return a function that restores them.
+
+    These are Python's, NumPy's, and torch's for the CPU and the given devices.
+    """
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    cpu = torch.get_rng_state()
+    others = [
+        (backend := torch.get_device_module(device), backend.get_rng_state(device), device)
+        for device in devices
+        if device.type not in ("cpu", "meta")
+    ]
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for backend, state, device in others:
+            backend.set_rng_state(state, device)
+
+    return restore
 
 
 def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
-    """Seed Python's, NumPy's and torch's generators: of torch's, the CPU's and the devices'.
+    """Seed Python's and NumPy's generators, and torch's for the CPU and the given devices.
 
-    `torch.manual_seed` would reach every GPU's, and takes as long as a small training step.
+    `torch.manual_seed` would seed every GPU, and takes as long as a small training step.
     """
     seed = int(seed) % 2**64
     random.seed(seed)
@@ -27,10 +48,10 @@ def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
 
 @contextmanager
 def seeded(seed: int, devices: Collection[torch.device] = ()) -> Iterator[None]:
-    """Seed the generators, and put them back afterwards."""
-    rewind = random_state(devices)
+    """Seed the generators for a `with` block, and restore their states afterwards."""
+    restore = random_state(devices)
     try:
         seed_generators(seed, devices)
         yield
     finally:
-        rewind()
+        restore()

@@ -28,7 +28,7 @@ from workbench.editing.reversible import Trainee
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError, blame
 from workbench.execution.calls import module_paths
-from workbench.execution.isolation import random_state
+from workbench.execution.seeds import random_state
 from workbench.execution.statistics import Figures
 from workbench.memory import require_memory
 from workbench.model import interrupts

@@ -18,7 +18,7 @@ from workbench.editing.initialise import initial_values
 from workbench.editing.live_optimizers import optimizers_of
 from workbench.editing.standalone import build_model
 from workbench.errors import TableError, blame, describe_row, first_line
-from workbench.execution.isolation import random_state
+from workbench.execution.seeds import random_state
 from workbench.model import interrupts
 from workbench.model.devices import Device, Placement, usable_device
 from workbench.model.distributed import require_editable

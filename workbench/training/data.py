@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.classes import ClassCodes
 from workbench.execution.feeding import is_annotations
+from workbench.execution.seeds import random_state
 from workbench.model.nested import map_tensors, tensors_in
 
 BATCH_SIZE = 64
@@ -71,8 +72,9 @@ def _load(loader: DataLoader[Any]) -> Iterator[Any]:
 
 def first_batch(data: Any, target_column: TargetColumn = None) -> Batch:
     batches = _batches(_source(data, target_column), BATCH_SIZE, target_column, shuffle=False)
-    # Starting a loader draws a seed from the global generator.
-    with torch.random.fork_rng(devices=[]):
+    # Starting a loader draws a seed, and a dataset may draw augmentations.
+    with ExitStack() as stack:
+        stack.callback(random_state())
         batch = next(iter(batches), None)
     if batch is None:
         raise TableError("The data is empty.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.execution.isolation import random_state
+from workbench.execution.seeds import random_state
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 # By name, since transformers swaps `nn.init`'s functions for its own while it initialises.
