@@ -1,45 +1,120 @@
-"""The one error that bad tables and edits raise."""
+"""`TableError`, which every bad table, edit or file raises, and helpers for its messages."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from enum import StrEnum, auto
+from typing import Any
 
 # What reading JSON raises where a part is missing, too large, too deep or of another type.
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError)
-# Comparing takes quadratic time.
+# Finding a close match takes quadratic time in the length of the word.
 _LONGEST_WORD = 200
 
 
-class TableError(ValueError):
-    """A table or an edit that cannot be built. Nothing has changed when it is raised.
+class ErrorCode(StrEnum):
+    """Why a `TableError` was raised. The comments name the keys of its `facts`."""
 
-    `row` is the path of the row at fault (or its position, before it has a path), `column` the
-    cell, `file` the file that was being read, and `cause` the message without the place.
+    # Any fault that has no code of its own.
+    INVALID = auto()
+    # A file names code that is not trusted. `packages` is the whole list to trust.
+    NEEDS_TRUST = auto()
+    # A class or function cannot be imported. `name` is its full name.
+    NOT_FOUND = auto()
+    # The work needs an example of the model's input, or a better one.
+    NEEDS_EXAMPLE = auto()
+    # The widths that depend on an edited one cannot change with it.
+    CANNOT_FOLLOW = auto()
+    # The model's own forward pass raised an error.
+    FORWARD_FAILED = auto()
+    # A label, an index or a probability is outside what a function takes.
+    OUT_OF_RANGE = auto()
+    # The batch has no target, and the model returned no loss.
+    NO_LOSS = auto()
+    # The tensors would not fit in the device's free memory.
+    OUT_OF_MEMORY = auto()
+    # The graph breaks ONNX's rules for types or shapes.
+    INVALID_GRAPH = auto()
+
+
+class TableError(ValueError):
+    """A table, an edit or a file that cannot be used. Nothing has changed when it is raised.
+
+    Attributes:
+        code: Why it was raised. Branch on this, since the wording of a message may change.
+        facts: The details that belong to the code, by name. `ErrorCode` lists them.
+        cause: The message without the place, and without advice about Python arguments.
+        row: The path of the row at fault, or its position if it has no path yet.
+        column: The column of the cell at fault.
+        file: The file that was being read.
+
+    Example:
+        >>> try:
+        ...     wb.build([(0, "timm.layers.Mlp", "", "4")])
+        ... except wb.TableError as error:
+        ...     print(error.code, error.facts)
+        needs_trust {'packages': ['timm']}
     """
 
+    code = ErrorCode.INVALID
+
     def __init__(
-        self, cause: str, *, row: str | int | None = None, column: str | None = None
+        self,
+        cause: str,
+        *,
+        row: str | int | None = None,
+        column: str | None = None,
+        code: ErrorCode | None = None,
+        **facts: Any,
     ) -> None:
         super().__init__(cause)
+        self.code = code or self.code
+        self.facts = facts
         self.cause = cause
         self.row = row
         self.column = column
         self.file: str | None = None
 
     def __str__(self) -> str:
+        return self.message(python_advice(self))
+
+    def message(self, advice: str = "") -> str:
+        """The place, the cause and `advice`, which differs between Python, a shell and a screen."""
+        text = f"{self.cause} {advice}" if advice else self.cause
         if self.row is None:
-            return f"{self.file}: {self.cause}" if self.file else self.cause
+            return f"{self.file}: {text}" if self.file else text
         where = describe_row(self.row)
         if self.file:
-            return f"{self.file}, {where}: {self.cause}"
-        return f"{where[0].upper()}{where[1:]}: {self.cause}"
+            return f"{self.file}, {where}: {text}"
+        return f"{where[0].upper()}{where[1:]}: {text}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A subclass may also hold a live module, which must not travel between processes.
+        kept = ("code", "facts", "row", "column", "file", "__notes__")
+        return type(self), (self.cause,), {k: v for k, v in vars(self).items() if k in kept}
+
+
+def python_advice(error: TableError) -> str:
+    """The argument that would cure the error, for a caller in Python. It is empty if none would."""
+    match error.code:
+        case ErrorCode.NEEDS_TRUST:
+            packages = error.facts["packages"]
+            return f"If you trust the table's author completely, pass trust={packages}."
+        case ErrorCode.NEEDS_EXAMPLE:
+            return "Pass example=."
+        case ErrorCode.INVALID_GRAPH:
+            return "If the model now takes another input, pass one as example=."
+        case ErrorCode.CANNOT_FOLLOW:
+            return "To change that row alone, pass follow=False."
+    return ""
 
 
 class Line(int):
-    """A row's place in a file, counting from 1."""
+    """A row's line number in a file, counting from 1."""
 
 
 def describe_row(row: str | int) -> str:
+    """How a message refers to a row, given its path, its position or its line."""
     if isinstance(row, Line):
         return f"line {int(row)}"
     if isinstance(row, int):
@@ -61,6 +136,7 @@ def blame(row: str | int | None = None, column: str | None = None) -> Iterator[N
 
 @contextmanager
 def blame_file(file: object) -> Iterator[None]:
+    """Give a TableError raised inside its file, unless it already knows one."""
     try:
         yield
     except TableError as error:
@@ -78,5 +154,5 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float 
 
 
 def first_line(error: BaseException) -> str:
-    """Torch appends signatures and stack frames to its messages; a cell has room for one line."""
+    """An error's first line. torch appends signatures and stack frames, which no cell can show."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,6 +1,5 @@
 """Refuses what would not fit. Linux grants any request, and kills the process that then uses it."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from workbench._torch import DispatchMode
-from workbench.errors import TableError
+from workbench.errors import ErrorCode, TableError
+from workbench.library_errors import Symptom, has_symptom
 
 CPU = torch.device("cpu")
 # Less than this is not worth asking the system about.
@@ -25,23 +25,19 @@ _GROUPS = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
-# Only CUDA's caching allocator has an error class. These are the words of the CPU's allocator on
-# Unix and on Windows, of MPS, of C++ itself, and of CUDA's driver and libraries.
-_OUT_OF_MEMORY = re.compile(
-    "can't allocate memory|not enough memory|out of memory|Invalid buffer size"
-    "|Insufficient Memory|bad[_ ]alloc|_STATUS_ALLOC_FAILED"
-)
 
 
 class OutOfMemory(TableError):
-    pass
+    """The tensors that were about to be made would not fit in the device's free memory."""
+
+    code = ErrorCode.OUT_OF_MEMORY
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether Python or torch raised the error because an allocation failed, on any device."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, RuntimeError) and has_symptom(error, Symptom.OUT_OF_MEMORY)
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:

@@ -19,6 +19,7 @@ from workbench.errors import describe_row, first_line
 from workbench.execution.observers import Execution, Observer
 from workbench.execution.ops import Op, Value
 from workbench.execution.run import ForwardError, Tensors, run
+from workbench.library_errors import Symptom, has_symptom
 
 # The backward of these needs neither their inputs nor their outputs.
 _SAVE_NOTHING = ("add", "sub", "cat", "stack", "clone", "copy", "sum", "mean", "dropout", "neg")
@@ -43,8 +44,8 @@ def overwritten(trace: Trace) -> dict[str, str]:
         # The output holds the graph, and the graph holds what is still needed.
         execution = run(model, trace.example, tensors=tensors, autograd=True, observers=[saved])
     except ForwardError as failure:
-        # These are autograd's words. Any other failure is one of fake tensors.
-        if "inplace" not in str(failure.error).replace("-", ""):
+        # Any other failure is one of fake tensors.
+        if not has_symptom(failure.error, Symptom.IN_PLACE_WRITE):
             return {}
         cause = f"It writes in place, which fails in training: {first_line(failure.error)}"
         return {failure.call.path: cause}

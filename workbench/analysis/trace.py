@@ -15,11 +15,12 @@ from workbench.errors import describe_row, first_line
 from workbench.execution.calls import module_paths
 from workbench.execution.fake import NeedsValues
 from workbench.execution.isolation import isolate
-from workbench.execution.mismatch import explain, size_fix
+from workbench.execution.mismatch import describe_failure, explain, size_fix
 from workbench.execution.observers import ModuleCall
 from workbench.execution.ops import Op, Value
 from workbench.execution.run import ForwardError, run
 from workbench.execution.snapshot import ModuleSnapshot
+from workbench.library_errors import Symptom, has_symptom
 from workbench.model.devices import as_tensors
 from workbench.model.distributed import SHARDED, is_sharded
 from workbench.model.nested import differentiable, tensors_in
@@ -64,14 +65,22 @@ class Failure:
     source: str | None
 
     def describe(self) -> str:
+        """Why the pass failed, and what to do about it if that is plain."""
+        return explain(*self._details())
+
+    def consequence(self) -> str:
+        """The failure as a clause about what an edit leads to, without advice."""
+        return describe_failure(*self._details(), subject="it then").rstrip(".")
+
+    def _details(self) -> tuple[Exception, ModuleCall, str | None, str]:
         operation = ""
         if self.op and len(self.op.operands) > 1:
             operands = [format_shape(value.shape) for value in self.op.operands[:3]]
             operation = f", at {self.op.name} of {' and '.join(operands)}"
         error = self.error
-        if operation and str(error).startswith("Attempting to broadcast"):
+        if operation and has_symptom(error, Symptom.CANNOT_BROADCAST):
             error = RuntimeError("the sizes do not match")
-        return explain(error, self.call, self.source, operation)
+        return error, self.call, self.source, operation
 
 
 @dataclass
@@ -124,7 +133,7 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
                 reason = f"does not run on fake tensors ({first_line(failure.error).rstrip('.')})"
     found = trace_pass(rows, example, "real", training=training)
     # Some models, such as force fields, take derivatives inside their own forward.
-    if found.failure and "require grad" in str(found.failure.error):
+    if found.failure and has_symptom(found.failure.error, Symptom.NEEDS_GRAD):
         found = trace_pass(rows, example, "gradients", training=training)
     found.reliable_ops = reliable_ops
     if found.failure is None or len(found.ops) > reliable_ops + 1:

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 
 from workbench.cli.arguments import parser
 from workbench.cli.terminal import say
-from workbench.errors import TableError
+from workbench.errors import ErrorCode, TableError
 from workbench.memory import is_out_of_memory
-from workbench.model.trust import NeedsTrust
 from workbench.training.loop import Diverged, describe
 
 
@@ -27,10 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted.", sys.stderr)
         return 130
-    except NeedsTrust as error:
-        flags = " ".join(f"--trust {package}" for package in error.packages)
-        message = str(error).replace(f"trust={error.packages}", flags)
-    except (TableError, Diverged, OSError) as error:
+    except TableError as error:
+        message = error.message(_advice(error))
+    except (Diverged, OSError) as error:
         message = str(error)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -38,3 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = describe(error)
     say(f"workbench: {message}", sys.stderr)
     return 1
+
+
+def _advice(error: TableError) -> str:
+    """The flag that would cure the error. It is empty if none would."""
+    match error.code:
+        case ErrorCode.NEEDS_TRUST:
+            flags = " ".join(f"--trust {package}" for package in error.facts["packages"])
+            return f"If you trust the table's author completely, pass {flags}."
+        case ErrorCode.NEEDS_EXAMPLE:
+            return "Pass --input, such as --input 1x3x32x32."
+        case ErrorCode.INVALID_GRAPH:
+            return "If the model now takes another input, pass its shape as --input."
+    return ""

@@ -80,11 +80,7 @@ def convert(arguments: Namespace) -> int:
             seed_generators(arguments.seed)
             model = borrowed(table)
             example = _example(arguments, model) if arguments.input else None
-            try:
-                save(model, out, example=example)
-            except TableError as error:
-                error.cause = error.cause.replace("example=", "--input, such as --input 1x3x32x32")
-                raise
+            save(model, out, example=example)
         else:
             save(table, out)
     say(f"Wrote {out}{remark}.")

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from workbench._torch import current_dispatch_mode, without_dispatch_modes
-from workbench.errors import TableError
+from workbench.errors import ErrorCode, TableError
 from workbench.model.devices import model_placement
 
 # The label that torch's losses skip, unless they are told another.
@@ -25,6 +25,8 @@ _SAFE_DEVICES = ("cpu", "meta")
 
 class OutOfRange(TableError):
     """A label, an index or a probability that the function it was passed to cannot take."""
+
+    code = ErrorCode.OUT_OF_RANGE
 
 
 class BoundsGuard(TorchFunctionMode):

@@ -16,14 +16,13 @@ from torch.utils.flop_counter import flop_registry
 from workbench import _torch
 from workbench._torch import DispatchMode
 from workbench.execution.flops import own_flops
+from workbench.library_errors import Symptom, has_symptom
 
 aten = torch.ops.aten
 
 # Several times faster to test for than `is_lazy`.
 LAZY: tuple[type, ...] = (UninitializedBuffer, UninitializedParameter)
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-# How the meta device says that it lacks values, or may have laid a tensor out another way.
-_META_DEVICE_FAILURES = ("meta", "data-dependent", "data dependent", "stride")
 
 
 class NeedsValues(Exception):
@@ -90,9 +89,7 @@ def run_on_meta(
             else:
                 result = func(*operands, **{name: _unfreeze(value) for name, value in kwargs})
     except Exception as error:
-        if isinstance(error, NotImplementedError) or any(
-            word in str(error).lower() for word in _META_DEVICE_FAILURES
-        ):
+        if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NEEDS_VALUES):
             raise NeedsValues from error
         raise
     is_operand = isinstance(result, Tensor) and bool(operands) and result is operands[0]

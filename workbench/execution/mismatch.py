@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError, describe_row, first_line
 from workbench.execution.observers import ModuleCall
+from workbench.library_errors import Symptom, has_symptom
 from workbench.model.arguments import inputs_of
 from workbench.rows.options import format_shape
 
@@ -41,28 +42,53 @@ def size_fix(call: ModuleCall) -> SizeFix | None:
 def explain(
     error: Exception, call: ModuleCall, source: str | None = None, operation: str = ""
 ) -> str:
-    """Why `call` failed. `source` is the row that fed it, and `operation` what torch was doing."""
+    """Why `call` failed, and what to do about it if that is plain."""
+    return describe_failure(error, call, source, operation) + _advice(error, call)
+
+
+def describe_failure(
+    error: Exception, call: ModuleCall, source: str | None, operation: str, subject: str = "It"
+) -> str:
+    """Why `call` failed, as a sentence that begins with `subject`.
+
+    `source` is the row that fed it, and `operation` says what torch was doing.
+    """
     shape = call.input
-    if isinstance(error, TableError) and isinstance(call.module, Graph | Operator):
+    if _explains_itself(error, call):
         return error.cause
     if fix := size_fix(call):
         expected = list(shape)
         expected[fix.axis] = fix.has
         giver = "it gets" if source is None else f"{describe_row(source)} gives it"
         return (
-            f"It expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
-            f"{format_shape(shape)}. To match them, set {fix.option}={fix.needs}."
+            f"{subject} expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
+            f"{format_shape(shape)}."
         )
     given = (
         "" if shape is None else f" on input {shorten(format_shape(shape), 120, placeholder=' …')}"
     )
-    cause = f"It fails{given}{operation}: {first_line(error).rstrip('.')}."
+    return f"{subject} fails{given}{operation}: {first_line(error).rstrip('.')}."
+
+
+def _explains_itself(error: Exception, call: ModuleCall) -> TypeGuard[TableError]:
+    return isinstance(error, TableError) and isinstance(call.module, Graph | Operator)
+
+
+def _advice(error: Exception, call: ModuleCall) -> str:
+    if _explains_itself(error, call):
+        return ""
+    if fix := size_fix(call):
+        return f" To match them, set {fix.option}={fix.needs}."
     if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
-        cause += " If its forward needs a row that was removed, undo and replace it by identity."
-    if not call.path and isinstance(error, TypeError) and "forward() " in str(error):
-        names = ", ".join(inputs_of(call.module).names)
-        cause += f" Its inputs are {names}: give a tuple of them, or a dict by name." * bool(names)
-    return cause
+        return " If its forward needs a row that was removed, undo and replace it by identity."
+    if (
+        not call.path
+        and isinstance(error, TypeError)
+        and has_symptom(error, Symptom.WRONG_FORWARD_ARGUMENTS)
+        and (names := ", ".join(inputs_of(call.module).names))
+    ):
+        return f" Its inputs are {names}: give a tuple of them, or a dict by name."
+    return ""
 
 
 def _lacks_row(error: Exception, module: nn.Module) -> bool:
@@ -71,7 +97,7 @@ def _lacks_row(error: Exception, module: nn.Module) -> bool:
         return isinstance(error.obj, nn.Module)
     if isinstance(error, KeyError):
         return any(isinstance(part, nn.ModuleDict) for part in module.modules())
-    return isinstance(error, IndexError) and str(error).endswith("out of range")
+    return isinstance(error, IndexError) and has_symptom(error, Symptom.INDEX_OUT_OF_RANGE)
 
 
 def _is_one_shape(shape: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench import _torch
-from workbench.errors import TableError, first_line
+from workbench.errors import ErrorCode, TableError, first_line
 from workbench.execution import autograd_graph
 from workbench.execution.bounds import bounds_checked
 from workbench.execution.calls import CallTracker, Patches
@@ -16,6 +16,7 @@ from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import explain
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.recorder import FakeRecorder, RealRecorder
+from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import OutOfMemory
 from workbench.model import interrupts
 from workbench.model.arguments import Arguments
@@ -30,6 +31,7 @@ Result = TypeVar("Result")
 class ForwardError(TableError):
     """The model's own `error`, on the row of the `call` in which it arose."""
 
+    code = ErrorCode.FORWARD_FAILED
     error: Exception
     call: ModuleCall
 
@@ -148,8 +150,7 @@ def with_input_gradients(work: Callable[[Prepare], Result]) -> Result:
     try:
         return work(differentiable)
     except TableError as error:
-        # The cause is torch's own error, which has no code.
-        if "requires_grad" not in str(error.__cause__).replace(" ", "_"):
+        if not has_symptom(error.__cause__, Symptom.REFUSES_GRAD):
             raise
     return work(lambda tensor: tensor)
 

@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import KINDS
 from workbench.errors import DAMAGE, TableError, blame, first_line
+from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import require_memory
 from workbench.model.decode import tagged_in
 from workbench.model.encode import encode
@@ -85,7 +86,7 @@ def write(root: Row, path: Path) -> None:
     try:
         save_file(store.tensors, path, {"format": "pt", _METADATA_KEY: text})
     except SafetensorError as error:
-        if "header too large" in str(error):
+        if has_symptom(error, Symptom.HEADER_TOO_LARGE):
             _require_header(limits.MAX_HEADER_BYTES + 1)
         raise OSError(first_line(error)) from error
     _require_header(_header_size(path))  # Older versions write what they cannot read.

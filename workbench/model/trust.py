@@ -14,7 +14,7 @@ from torch.nn.utils import parametrizations, parametrize
 from workbench.catalog.custom import FAMILY
 from workbench.catalog.registry import KINDS, unknown_kind
 from workbench.conventions import HELPER_PACKAGES
-from workbench.errors import TableError, first_line
+from workbench.errors import ErrorCode, TableError, first_line
 from workbench.rows.names import importable_name
 from workbench.rows.row import Row
 
@@ -52,16 +52,6 @@ _COMPANIONS = frozenset(
     | {"argparse", "inspect", "logging", "pathlib", "types", "typing", "_functools"}
     | HELPER_PACKAGES
 )
-
-
-class NeedsTrust(TableError):
-    def __init__(self, what: str, packages: list[str]) -> None:
-        super().__init__(
-            f"It names {what}, which could run any code. "
-            f"If you trust the table's author completely, pass trust={packages}."
-        )
-        self.what, self.packages = what, packages
-        self.args = what, packages  # So that it pickles, as between a pool's processes.
 
 
 @dataclass(frozen=True)
@@ -114,7 +104,11 @@ class Trust:
             return pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
             fix = "Is it defined yet" if name.startswith("__main__.") else "Is it installed"
-            raise TableError(f"Cannot find {name}: {first_line(error)}. {fix}?") from error
+            raise TableError(
+                f"Cannot find {name}: {first_line(error)}. {fix}?",
+                code=ErrorCode.NOT_FOUND,
+                name=name,
+            ) from error
 
     def find_class(self, name: str) -> type[nn.Module]:
         found = self.find(name)
@@ -124,7 +118,11 @@ class Trust:
 
     def refusal(self, what: str, lacking: Iterable[str]) -> TableError:
         packages = {*self.packages, *lacking}
-        return NeedsTrust(what, sorted(packages - {"torch"} or packages))
+        return TableError(
+            f"It names {what}, which could run any code.",
+            code=ErrorCode.NEEDS_TRUST,
+            packages=sorted(packages - {"torch"} or packages),
+        )
 
 
 def class_name(cls: type) -> str:

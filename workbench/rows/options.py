@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from workbench.errors import TableError
+from workbench.library_errors import Symptom, has_symptom
 from workbench.rows import limits
 from workbench.rows.names import importable_name
 from workbench.rows.values import require_count, require_plain, too_deep, too_many_digits, within
@@ -74,9 +75,11 @@ def parse_options(text: str) -> Parsed:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         cause = str(getattr(error, "msg", error)).partition(". ")[0].rstrip(".?")
         # Python's parser has limits of its own, beyond ours.
-        if "too many nested" in cause or isinstance(error, RecursionError | MemoryError):
+        if has_symptom(error, Symptom.NESTED_TOO_DEEP) or isinstance(
+            error, RecursionError | MemoryError
+        ):
             raise too_deep() from None
-        if "integer string conversion" in cause:
+        if has_symptom(error, Symptom.TOO_MANY_DIGITS):
             raise too_many_digits() from None
         raise TableError(f"Cannot read {_brief(text)}: {cause}. {_EXAMPLE}") from None
     if source.startswith("{") and len(args) == 1 and not keys:

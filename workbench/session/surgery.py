@@ -19,7 +19,7 @@ from workbench.editing.widths.solve import Conflict
 from workbench.editing.widths.trial import Surgery
 from workbench.editing.widths.unused import left_behind
 from workbench.editing.widths.verify import rescaled
-from workbench.errors import TableError, blame, describe_row, suggest
+from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
 from workbench.model.derived_sizes import measure
 from workbench.model.read import read
 from workbench.rows import edits
@@ -31,8 +31,6 @@ from workbench.session.report import Report, few, joined
 from workbench.session.session import Session
 
 _NO_EXAMPLE = "Without an example, no other sizes follow."
-
-ALONE_ADVICE = " To change that row alone, pass follow=False."
 
 
 def set_options(
@@ -158,7 +156,10 @@ def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableE
     pin = conflict.pin
     what = format_options(change) + ("" if pin.path == path else f" on {describe_row(path)}")
     return TableError(
-        f"{what} cannot follow here: {pin.cause}.{ALONE_ADVICE}", row=pin.path, column="options"
+        f"{what} cannot follow here: {pin.cause}.",
+        row=pin.path,
+        column="options",
+        code=ErrorCode.CANNOT_FOLLOW,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import TableError
+from workbench.errors import ErrorCode, TableError
 from workbench.execution.bounds import bounds_checked
 from workbench.execution.classes import ClassCodes, plain
 from workbench.execution.feeding import is_annotations, suited
@@ -38,6 +38,8 @@ from workbench.training.data import Batch
 
 class NoLoss(TableError):
     """The batch has no target, and the model returned no loss."""
+
+    code = ErrorCode.NO_LOSS
 
 
 class Score(NamedTuple):

@@ -20,6 +20,7 @@ from workbench.catalog.onnx.types import SEQUENCE, Refused, Takes, dtype_of, mis
 from workbench.catalog.option import Option, plain
 from workbench.catalog.registry import register
 from workbench.errors import TableError, first_line
+from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import is_out_of_memory
 from workbench.rows.options import format_options, format_shape
 
@@ -178,10 +179,10 @@ class Operator(Container):
             label = labels.get(error.name, f"its {error.name}")
             return TableError(f"{label[0].upper()}{label[1:]} {error.cause}.")
         said = first_line(error).rstrip(".")
-        if isinstance(error, NotImplementedError) or "not implemented" in said:
+        if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NO_KERNEL):
             cause, is_typed = "Valid but not supported", True
         else:
-            is_typed = "type" in said.lower()
+            is_typed = has_symptom(error, Symptom.WRONG_DTYPE)
             cause = "Wrong type" if is_typed else "Incompatible shapes"
         shown = (
             (v.dtype if is_typed else format_shape(v.shape)) if isinstance(v, Tensor) else v

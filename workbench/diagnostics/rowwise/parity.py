@@ -14,6 +14,7 @@ from workbench.diagnostics.rowwise.double import in_float64
 from workbench.diagnostics.rowwise.replay import Entangled, Replay, Result, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
 from workbench.errors import TableError, first_line
+from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import is_out_of_memory
 from workbench.model.devices import Device, best_device, model_placement, usable_device
 
@@ -68,7 +69,7 @@ class _Comparison:
             if is_out_of_memory(error) or isinstance(error, Entangled):
                 raise
             cause = first_line(error)
-            if isinstance(error, NotImplementedError) or "not implemented for" in cause:
+            if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NO_KERNEL):
                 return skip(f"torch cannot run it in {self.name}: {cause}")
             return Verdict("fail", math.inf, f"It does not run in {self.name}: {cause}")
         verdict = self._compare(replay, truth, found, calm)

@@ -47,8 +47,7 @@ def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) ->
             return Gap((number, position, position), now.path, found, cause)
     progress = number, agreed, ran
     if after.failure and not (before.failure and len(new) >= len(old)):
-        cause = after.failure.describe().partition(" To match")[0].rstrip(".")
-        return Gap(progress, after.failure.call.path, {}, cause.replace("It ", "it then ", 1), fork)
+        return Gap(progress, after.failure.call.path, {}, after.failure.consequence(), fork)
     for was_result, result in zip(before.results, after.results, strict=False):
         if before.kind == "fake" and result.shape != ties.shape(ties[was_result], sizes):
             return Gap(progress, "", {}, f"it would then return {format_shape(result.shape)}", fork)

@@ -21,6 +21,7 @@ from workbench.errors import TableError, blame, first_line
 from workbench.files.onnx import facts, functions, nodes
 from workbench.files.onnx.facts import FACTS, facts_of, packed
 from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
+from workbench.library_errors import Symptom, has_symptom
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.read import read
@@ -42,7 +43,7 @@ def read_model(path: Path) -> nn.Module:
     try:
         proto = ModelProto.FromString(path.read_bytes())
     except DecodeError as error:
-        if "MaxDepth" in str(error):
+        if has_symptom(error, Symptom.NESTED_TOO_DEEP):
             what = f"Its subgraphs are nested more than {limits.MAX_SUBGRAPHS} deep"
             raise limits.exceeded(what, limits.MAX_SUBGRAPHS, "protobuf reads no more.") from None
         raise TableError(f"It is no ONNX file, or is cut off: {first_line(error)}") from None

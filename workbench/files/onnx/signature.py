@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 from torch import Tensor
 
 from workbench.catalog.onnx.types import DTYPES, sort_of
-from workbench.errors import TableError, first_line
+from workbench.errors import ErrorCode, TableError, first_line
 from workbench.files.onnx.facts import graphs_in
 from workbench.files.onnx.tensors import NUMBERS
 
@@ -20,6 +20,8 @@ _SMALL = 1024
 
 class InvalidGraph(TableError):
     """The graph breaks ONNX's rules for types or shapes, so no runtime would load it."""
+
+    code = ErrorCode.INVALID_GRAPH
 
 
 def declare(values: Sequence[ValueInfoProto], examples: Iterable[Any]) -> None:
@@ -118,8 +120,7 @@ def _inferred(model: ModelProto) -> ModelProto:
     except _FAULTS as error:
         raise InvalidGraph(
             f"The graph is not valid ONNX, so it was not written: {first_line(error)} "
-            "Mend that row, as with an onnx.Cast before it. "
-            "If the model now takes another input, pass one as example=."
+            "Mend that row, as with an onnx.Cast before it."
         ) from None
 
 

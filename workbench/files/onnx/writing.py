@@ -14,7 +14,7 @@ from workbench.catalog.graph import Graph, plan_of
 from workbench.catalog.onnx.control import Unknown, WithGraphs
 from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
-from workbench.errors import TableError, blame
+from workbench.errors import ErrorCode, TableError, blame
 from workbench.execution.isolation import isolate
 from workbench.execution.observers import ModuleCall, Observer
 from workbench.execution.run import run
@@ -29,7 +29,7 @@ from workbench.rows.row import join
 
 # For a graph that was typed by hand.
 _OPSET, _IR_VERSION = 21, 10
-_NO_EXAMPLE = "Writing this as ONNX takes an example of its input. Pass example=."
+_NO_EXAMPLE = "Writing this as ONNX takes an example of its input."
 
 
 def write_model(model: nn.Module, path: Path, example: Any) -> None:
@@ -37,7 +37,7 @@ def write_model(model: nn.Module, path: Path, example: Any) -> None:
     if isinstance(model, Graph) and any(isinstance(row, Operator) for row in model.modules()):
         proto = _Writer(model, example).model()
     elif example is None:
-        raise TableError(_NO_EXAMPLE)
+        raise TableError(_NO_EXAMPLE, code=ErrorCode.NEEDS_EXAMPLE)
     else:
         # If it does not run, this says where, as the exporter would not.
         output = _calls(model, example)[model][1]
@@ -87,7 +87,7 @@ class _Writer:
         example = self._example
         if example is None:
             if not (declared := facts.declared(self._root)):
-                raise TableError(_NO_EXAMPLE)
+                raise TableError(_NO_EXAMPLE, code=ErrorCode.NEEDS_EXAMPLE)
             example = tuple(torch.ones(shape, dtype=dtype) for shape, dtype in declared)
         return _calls(self._root, example)
 
@@ -141,7 +141,7 @@ class _Writer:
 
     def _inputs(self) -> Sequence[Any]:
         if self._example is None:
-            raise TableError(_NO_EXAMPLE)
+            raise TableError(_NO_EXAMPLE, code=ErrorCode.NEEDS_EXAMPLE)
         args, kwargs = call_arguments(self._example, self._root)
         return [*args, *map(kwargs.get, self._root.inputs[len(args) :])]
 
@@ -298,7 +298,9 @@ class _Writer:
 
     def _inputs_of(self, module: nn.Module) -> Any:
         if module not in self._seen:
-            raise TableError("Writing this row takes an example that reaches it. Pass example=.")
+            raise TableError(
+                "Writing this row takes an example that reaches it.", code=ErrorCode.NEEDS_EXAMPLE
+            )
         return self._seen[module][0]
 
     def _weight(self, key: Any, name: str, tensor: Tensor) -> str:

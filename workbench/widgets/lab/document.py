@@ -15,13 +15,13 @@ from torch import nn
 
 from workbench.api.files import WITH_WEIGHTS, save
 from workbench.api.workbench import Workbench
-from workbench.errors import TableError
+from workbench.errors import ErrorCode, TableError
 from workbench.execution.calls import module_paths
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
 from workbench.model.devices import Placement, best_device, usable_device
 from workbench.model.lock import model_lock
-from workbench.model.trust import NeedsTrust, Trust
+from workbench.model.trust import Trust
 from workbench.rows.notes import attach_notes
 from workbench.rows.options import format_shape
 from workbench.session.report import few
@@ -149,19 +149,20 @@ class Document:
 
     def _explained(self, error: TableError) -> TableError:
         """Says what to do about it, and returns what to say at its row."""
-        if isinstance(error, NeedsTrust):
+        if error.code is ErrorCode.NEEDS_TRUST:
+            packages = error.facts["packages"]
 
             def trust() -> None:
-                self._trust = error.packages
+                self._trust = packages
                 self._try_again()
 
             self._notice.say(
-                f"This file names code from {', '.join(error.packages)}. Opening it can run any "
+                f"This file names code from {', '.join(packages)}. Opening it can run any "
                 "code at all, so go on only if you trust its author completely.",
                 "Trust and open",
                 trust,
             )
-            return TableError(f"It names {error.what}.", row=error.row)
+            return TableError(error.cause, row=error.row)
         advice = "Mend the marked row, and the file opens as a model."
         if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name:
             package = error.__cause__.name.partition(".")[0]
@@ -170,7 +171,7 @@ class Document:
                 f"beside the file. Otherwise install it, usually with {sys.executable} -m pip "
                 f"install {package}, or choose another kernel."
             )
-        elif "__main__." in error.cause:
+        elif error.code is ErrorCode.NOT_FOUND and error.facts["name"].startswith("__main__."):
             advice = "The class was defined in a notebook or a script. Use wb.load there."
         self._notice.say(advice, "Try again", self._try_again, alarm=True)
         return error
