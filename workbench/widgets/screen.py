@@ -331,7 +331,7 @@ class Screen:
     def _refusal(self, refusal: Refusal, arguments: Mapping[str, Any]) -> dict[str, Any]:
         cells, column = arguments.get("cells", {}), refusal.error.column
         path = next(iter(self._table.paths([arguments.get("key", "")])), None)
-        answer = {"message": refusal.beside(path), "column": column}
+        answer = {"message": refusal.message_at(path), "column": column}
         if refusal.is_tied:
             answer["alone"] = alone_label(1 + len(arguments.get("others", ())))
         elif column == "options" and "module" in cells and "options" not in cells:

@@ -110,7 +110,7 @@ class Styles(anywidget.AnyWidget):
     _css = _static("screen.css")
 
 
-class Listings(anywidget.AnyWidget):
+class CodeListings(anywidget.AnyWidget):
     """Pieces of source, each with a button that copies it."""
 
     _esm = _static("code.js")
@@ -125,7 +125,7 @@ def button(
     return made.add_class(f"wb-{name}")
 
 
-def unlabelled(control: widgets.DOMWidget) -> Any:
+def hide_label(control: widgets.DOMWidget) -> Any:
     """Its tooltip becomes a label that only a screen reader meets."""
     control.description = control.tooltip
     return control.add_class("wb-unlabelled")

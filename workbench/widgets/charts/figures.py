@@ -35,12 +35,12 @@ def plot(data: Sequence[Plot], **layout: Any) -> Plot:
     return {"data": list(data), "layout": usual | layout}
 
 
-def nothing(why: str) -> Plot:
+def placeholder(why: str) -> Plot:
     note = {"text": text(why), "showarrow": False, "xref": "paper", "yref": "paper"}
     return plot([], annotations=[note], xaxis={"visible": False}, yaxis={"visible": False})
 
 
-def titled(made: Plot, title: str) -> Plot:
+def with_title(made: Plot, title: str) -> Plot:
     layout = made["layout"]
     heading = {"text": f"<b>{text(title)}</b>", "x": 0.01, "y": 1, "yanchor": "top"}
     layout["title"] = heading | {"pad": {"t": 8}, "font": {"size": 12}}
@@ -49,9 +49,9 @@ def titled(made: Plot, title: str) -> Plot:
     return made
 
 
-def small(made: Plot, title: str) -> Plot:
+def as_thumbnail(made: Plot, title: str) -> Plot:
     """For the inspector, where the title says what the axes would."""
-    layout = titled(made, title)["layout"]
+    layout = with_title(made, title)["layout"]
     layout |= {"height": 112, "font": {"size": 10}, "margin": {"l": 6, "r": 6, "t": 22, "b": 4}}
     layout["title"] |= {"text": text(title), "font": {"size": 11}}
     for name in ("xaxis", "yaxis"):

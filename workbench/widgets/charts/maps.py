@@ -27,7 +27,7 @@ _FULL_WIDTH = 720
 _COLOUR_BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "e"}
 
 
-def suitable(result: CapturedPass, path: str) -> Iterator[go.Figure]:
+def inspector_figures(result: CapturedPass, path: str) -> Iterator[go.Figure]:
     """The inspector's figures: those of the two that the row has, for the first sample."""
     for draw in (attention, grad_cam):
         with suppress(TableError):

@@ -14,7 +14,7 @@ from workbench.widgets.charts.figures import (
     GREY,
     RED,
     Plot,
-    nothing,
+    placeholder,
     plot,
     row_label,
     step_axis,
@@ -22,7 +22,7 @@ from workbench.widgets.charts.figures import (
     tick,
 )
 
-NOT_YET = "No step has been recorded yet."
+NO_STEPS = "No step has been recorded yet."
 _MOST_MARKS = 40
 # Beyond this many lines, a band stands for all but the highest and the lowest.
 _MOST_LINES = 12
@@ -66,7 +66,7 @@ def line(steps: Array, values: Array, name: str, style: Plot) -> Plot:
     return {"type": "scatter", "mode": mode, "name": name, "line": style, **points}
 
 
-def alarm(steps: Array, heights: Any) -> list[Plot]:
+def nonfinite_markers(steps: Array, heights: Any) -> list[Plot]:
     marker = {"color": RED, "symbol": "x", "size": 7}
     points = {"type": "scatter", "mode": "markers", "x": steps, "y": heights, "marker": marker}
     return [points | {"name": "NaN or inf", "hoverinfo": "x+name"}] if len(steps) else []
@@ -82,7 +82,7 @@ def lines_by_row(
     records = list(run.records)
     series, steps = measure(records, run.modules), steps_of(records)
     if not series:
-        return nothing(why_not if records else NOT_YET)
+        return placeholder(why_not if records else NO_STEPS)
     data, names, values = [], list(series), np.array(list(series.values()))
     shown: Sequence[int] = range(len(names))
     if len(names) > _MOST_LINES:

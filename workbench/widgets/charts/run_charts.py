@@ -17,12 +17,18 @@ from workbench.widgets.charts.figures import (
     Plot,
     log_axis,
     metric_axis,
-    nothing,
+    placeholder,
     row_axis,
     text,
     value_axis,
 )
-from workbench.widgets.charts.over_steps import NOT_YET, alarm, line, lines_by_row, over_steps
+from workbench.widgets.charts.over_steps import (
+    NO_STEPS,
+    line,
+    lines_by_row,
+    nonfinite_markers,
+    over_steps,
+)
 
 _MOST_PANELS = 4
 _BINS = 48
@@ -30,12 +36,16 @@ _BINS = 48
 
 def gradient_flow(run: Timeline, step: int | None, against: Timeline | None = None) -> Plot:
     if (now := run.figures(step)) is None:
-        return nothing(NOT_YET)
+        return placeholder(NO_STEPS)
     return distributions.gradient_flow(now, against.figures(step) if against else None)
 
 
 def activation_spread(run: Timeline, step: int | None) -> Plot:
-    return distributions.activation_spread(now) if (now := run.figures(step)) else nothing(NOT_YET)
+    return (
+        distributions.activation_spread(now)
+        if (now := run.figures(step))
+        else placeholder(NO_STEPS)
+    )
 
 
 def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = None) -> Plot:
@@ -49,7 +59,7 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
             subject = re.sub(r"^(train|val|valid|validation|eval|test)[_/]", "", name)
             panels.setdefault(subject, []).append(name)
     if not panels:
-        return nothing("Call run.log(loss=loss) in your loop to see the loss here.")
+        return placeholder("Call run.log(loss=loss) in your loop to see the loss here.")
     data, layout = [], {}
     shown = list(panels.items())[: None if names else _MOST_PANELS]
     for number, (subject, members) in enumerate(shown, 1):
@@ -80,14 +90,14 @@ def _curve(run: Timeline, name: str, colour: str, dash: str = "solid", suffix: s
 def _faults(run: Timeline, name: str, height: float) -> list[Plot]:
     steps, values = np.array(run.metrics[name].points, float).T
     steps = steps[~np.isfinite(values)]
-    return alarm(steps, np.full(len(steps), height))
+    return nonfinite_markers(steps, np.full(len(steps), height))
 
 
 def gradient_map(run: Timeline) -> Plot:
     records = list(run.records)
     keys, sizes = columns.by_step(records, "gradient", lambda record: record.rms)
     if not keys:
-        return nothing("No row has had a gradient yet." if records else NOT_YET)
+        return placeholder("No row has had a gradient yet." if records else NO_STEPS)
     paths, steps = [path for path, _, _ in keys], columns.steps_of(records)
     axis = row_axis(run.modules, paths, most_ticks=14)
     labels = axis["categoryarray"]
@@ -115,7 +125,7 @@ def gradient_map(run: Timeline) -> Plot:
         columns.by_step(records, "gradient", lambda r: r.figure("nonfinite"))[1] > 0
     )
     first = np.unique(rows, return_index=True)[1]
-    data = [heat, *alarm(steps[places[first]], [labels[row] for row in rows[first]])]
+    data = [heat, *nonfinite_markers(steps[places[first]], [labels[row] for row in rows[first]])]
     axis["range"].reverse()
     return over_steps(run, data, yaxis=axis, meta={"axis": "y", "paths": paths})
 
@@ -135,7 +145,7 @@ def histograms(run: Timeline, path: str, what: str | None = None, call: int = 0)
     records, quantiles = columns.quantiles_of(records, key)
     finite = quantiles[np.isfinite(quantiles).all(1)]
     if not len(finite):
-        return nothing("It has no finite values.")
+        return placeholder("It has no finite values.")
     edges, heights, ticks = _bins(finite)
     below = np.array([np.interp(edges[1:-1], row, LEVELS, 0, 1) for row in quantiles])
     shares = np.diff(below, prepend=0, append=1).T

@@ -89,12 +89,12 @@ def figure_cells(
     return {r["key"]: figures.cells(r["key"], holder=r["gradient"] is _HOLDER) for r in shown}
 
 
-def brief_count(number: float) -> str:
+def format_count(number: float) -> str:
     """`9,408`, `11.7 M`."""
-    return f"{number:,.0f}" if number < 1e6 else with_unit(number, "")
+    return f"{number:,.0f}" if number < 1e6 else format_quantity(number, "")
 
 
-def with_unit(number: float, unit: str) -> str:
+def format_quantity(number: float, unit: str) -> str:
     """`640 B`, `9.41 kB`, `2.37 GFLOP`."""
     for prefix in ("", "k", "M", "G"):
         if number < 999.5:
@@ -115,7 +115,7 @@ def _parms(row: Row, own: str, total: int) -> Figure:
         return {"text": "❄ " * bool(frozen) + _count(row.parms), "hint": hint}
     is_frozen = bool(frozen) or not any(p.requires_grad for p in row.live.parameters())
     hint = f"With all the rows below it.\n{hint}".strip()
-    return {"text": "❄ " * is_frozen + brief_count(total), "hint": hint, "total": True}
+    return {"text": "❄ " * is_frozen + format_count(total), "hint": hint, "total": True}
 
 
 def _count(tensors: Mapping[str, Tensor] | None) -> str:
@@ -123,7 +123,7 @@ def _count(tensors: Mapping[str, Tensor] | None) -> str:
         return ""
     if any(map(is_lazy, tensors.values())):
         return "lazy"
-    return brief_count(sum(tensor.numel() for tensor in tensors.values()))
+    return format_count(sum(tensor.numel() for tensor in tensors.values()))
 
 
 def _why(text: str, hint: str) -> Figure:
@@ -143,8 +143,11 @@ def _flow(found: Mapping[Any, Any], why_not: Figure) -> dict[str, Figure]:
     elif found["output"] is not None:
         flops, memory = found["flops"], found["memory"]
         hint = f"{flops:,} floating-point operations, with those of the rows below it."
-        cells["flops"] = {"text": with_unit(flops, "").strip(), "hint": hint}
-        cells["memory"] = {"text": with_unit(memory, "B"), "hint": f"{memory:,} bytes of output."}
+        cells["flops"] = {"text": format_quantity(flops, "").strip(), "hint": hint}
+        cells["memory"] = {
+            "text": format_quantity(memory, "B"),
+            "hint": f"{memory:,} bytes of output.",
+        }
     return cells
 
 

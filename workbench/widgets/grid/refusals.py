@@ -32,7 +32,7 @@ class Refusal(NamedTuple):
         shown = TableError(f"{error.cause} {advice}".rstrip(), row=error.row, column=error.column)
         return cls(shown, error.code is ErrorCode.CANNOT_FOLLOW)
 
-    def beside(self, path: str | None) -> str:
+    def message_at(self, path: str | None) -> str:
         """The message at a row. It names the row at fault if that is another one."""
         return self.error.cause if path in (None, self.error.row) else str(self.error)
 

@@ -11,7 +11,7 @@ import ipywidgets as widgets
 from workbench.errors import TableError
 from workbench.rows.options import format_shape
 from workbench.rows.row import ancestors
-from workbench.widgets.grid.records import brief_count
+from workbench.widgets.grid.records import format_count
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.panels.toolbar import filter_box
 from workbench.widgets.views import Grid, close_all
@@ -84,7 +84,7 @@ def tensor_tree(title: str, tensors: Mapping[str, tuple[list[int], str]]) -> Lis
         found = tensors.get(path[1:]) if path else None
         about = f"{format_shape(found[0])}  {found[1]}" if found else ""
         label = path.rpartition(".")[2] if path else title
-        size = {"text": brief_count(totals[path]), "hint": f"{totals[path]:,}", "total": not found}
+        size = {"text": format_count(totals[path]), "hint": f"{totals[path]:,}", "total": not found}
         record = listing.record(f"t{len(records)}", path[1:], path.count("."), label, "", about)
         records.append(record | {"parms": size})
     listing.grid.show(records)

@@ -18,7 +18,7 @@ from workbench.model.devices import available_devices
 from workbench.monitoring.timeline import Timeline
 from workbench.session.session import Session
 from workbench.widgets.panels.findings import MARKS, FindingList
-from workbench.widgets.views import button, set_class, unlabelled
+from workbench.widgets.views import button, hide_label, set_class
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
@@ -62,7 +62,7 @@ class Checks:
             button("gradcheck", command, "Check gradients", "Against finite differences"),
             button("parity", command, "Check parity", "Against the CPU in float64"),
         ]
-        bar = widgets.HBox([*self._buttons, unlabelled(self._target)]).add_class("wb-toolbar")
+        bar = widgets.HBox([*self._buttons, hide_label(self._target)]).add_class("wb-toolbar")
         self._checked = widgets.HTML().add_class("wb-checked")
         self._about = widgets.HTML(_WELCOME).add_class("wb-diagnosed")
         self._list = FindingList(command)

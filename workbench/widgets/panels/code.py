@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from workbench.api.files import to_python
 from workbench.widgets.grid.refusals import Refusal
-from workbench.widgets.views import Listings
+from workbench.widgets.views import CodeListings
 
 if TYPE_CHECKING:
     from workbench.api.workbench import Workbench
@@ -14,7 +14,7 @@ class CodePanel:
     def __init__(self, bench: "Workbench") -> None:
         self._bench = bench
         self.is_open = False
-        self.widget = Listings().add_class("wb-code-area")
+        self.widget = CodeListings().add_class("wb-code-area")
 
     def toggle(self) -> None:
         self.is_open = not self.is_open

@@ -13,10 +13,10 @@ from workbench.monitoring.timeline import Timeline
 from workbench.rows.row import parent_path
 from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.charts import run_charts
-from workbench.widgets.charts.figures import Plot, nothing, titled
-from workbench.widgets.charts.over_steps import NOT_YET
+from workbench.widgets.charts.figures import Plot, placeholder, with_title
+from workbench.widgets.charts.over_steps import NO_STEPS
 from workbench.widgets.live import Feed, StepSlider
-from workbench.widgets.views import Chart, Styles, unlabelled
+from workbench.widgets.views import Chart, Styles, hide_label
 
 
 class Dashboard:
@@ -33,7 +33,7 @@ class Dashboard:
         self._chart = Chart()
         label = widgets.Label("Histograms")
         controls = widgets.HBox(
-            [self._slider.widget, label, *map(unlabelled, (self._what, self._path))]
+            [self._slider.widget, label, *map(hide_label, (self._what, self._path))]
         )
         parts = [Styles(), self._summary, controls.add_class("wb-toolbar"), self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
@@ -70,11 +70,11 @@ class Dashboard:
             "Dead units": run_charts.dead_units(run, against),
         }
         self._chart.marked = path
-        self._chart.show([titled(figure, title) for title, figure in figures.items()])
+        self._chart.show([with_title(figure, title) for title, figure in figures.items()])
 
     def _histograms(self, path: str | None, what: str) -> Plot:
         if path is None:
-            return nothing(f"The run has no {what}s." if self._timeline.records else NOT_YET)
+            return placeholder(f"The run has no {what}s." if self._timeline.records else NO_STEPS)
         return run_charts.histograms(self._timeline, path, what)
 
     def _list_paths(self) -> None:

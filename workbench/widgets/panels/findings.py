@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.diagnostics.finding import Finding
 from workbench.widgets.charts.figures import BLUE, GREY, Plot, metric_axis, plot, step_axis
-from workbench.widgets.charts.over_steps import alarm, line
+from workbench.widgets.charts.over_steps import line, nonfinite_markers
 from workbench.widgets.views import Chart, button, close_all, set_class
 
 MARKS = {"error": "✖", "warning": "⚠", "note": "•"}
@@ -86,6 +86,8 @@ def _curves(losses: pd.DataFrame) -> Plot:
     for name, label, colour in (("before", "as it is", GREY), ("after", "with the fix", BLUE)):
         curve = losses[name].to_numpy()
         data.append(line(steps, curve, label, {"color": colour, "width": 2}))
-        data += alarm(fault := steps[~np.isfinite(curve)][:1], [values.max(initial=1)] * len(fault))
+        data += nonfinite_markers(
+            fault := steps[~np.isfinite(curve)][:1], [values.max(initial=1)] * len(fault)
+        )
     scale = metric_axis("loss", values)
     return plot(data, height=190, showlegend=True, xaxis=step_axis(), yaxis=scale)

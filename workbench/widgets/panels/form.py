@@ -95,5 +95,5 @@ class Form:
         self._show_refusal(self._command("set", options=options, follow=follow))
 
     def _show_refusal(self, refusal: Refusal | None) -> None:
-        self._error.value = escape(refusal.beside(self._path)) if refusal else ""
+        self._error.value = escape(refusal.message_at(self._path)) if refusal else ""
         set_class(self._alone, "wb-hidden", not (refusal and refusal.is_tied))

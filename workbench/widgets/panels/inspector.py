@@ -16,10 +16,10 @@ from workbench.monitoring.timeline import Timeline
 from workbench.rows.row import Row, join, parent_path
 from workbench.widgets.charts import maps, pictures, run_charts
 from workbench.widgets.charts.distributions import histogram
-from workbench.widgets.charts.figures import BLUE, GREEN, ORANGE, Plot, small
+from workbench.widgets.charts.figures import BLUE, GREEN, ORANGE, Plot, as_thumbnail
 from workbench.widgets.grid.records import has_parameters
 from workbench.widgets.panels.form import Command, Form
-from workbench.widgets.views import Chart, button, set_class, unlabelled
+from workbench.widgets.views import Chart, button, hide_label, set_class
 
 # These two need a setting, which only `bench.init` takes.
 _SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")]
@@ -35,7 +35,7 @@ class Inspector:
         actions = [
             button("freeze", command, "Freeze", f"Stop training {below}"),
             button("unfreeze", command, "Unfreeze", f"Train {below} again"),
-            unlabelled(scheme),
+            hide_label(scheme),
             button("init", lambda n: command(n, scheme=scheme.value), "Init", f"Renew {below}"),
         ]
         self._weights = widgets.Box(actions).add_class("wb-weights")
@@ -93,7 +93,7 @@ def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:
         key = (path if what in ("activation", "gradient") else weight, 0, what)
         if key in now.summaries:
             made = run_charts.histograms(run, key[0], what)
-            yield small(made, f"{what.replace('_', ' ').capitalize()}s by step")
+            yield as_thumbnail(made, f"{what.replace('_', ' ').capitalize()}s by step")
 
 
 def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Figure | None]:
@@ -112,7 +112,7 @@ def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Figur
         if summary := summaries.get((join(path, name), 0, "weight_gradient")):
             yield histogram(summary, f"{name} gradient", ORANGE)
     if result and path in result.calls:
-        yield from maps.suitable(result, path)
+        yield from maps.inspector_figures(result, path)
         record = result.calls[path][0]
         for value, title in ((record.value, "Feature maps"), (record.gradient, "Their gradients")):
             yield from (pictures.feature_maps(t, title) for t in tensors_in(value)[:1])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.errors import describe_row
 from workbench.session.report import Report
-from workbench.widgets.grid.records import brief_count, with_unit
+from workbench.widgets.grid.records import format_quantity
 from workbench.widgets.views import button, set_class
 
 
@@ -26,7 +26,7 @@ class Status:
         root = shapes.iloc[0]
         totals = [f"{brief_count(root['parameters'])} parameters"]
         if root["output"] is not None and root["flops"]:
-            totals.append(with_unit(root["flops"], "FLOP"))
+            totals.append(format_quantity(root["flops"], "FLOP"))
         totals.append("train mode" if training else "eval mode")
         note = _span(shapes.attrs.get("note", ""), 'class="wb-real"')
         self._totals.value = f"{' · '.join(totals)} {note}"

@@ -7,7 +7,7 @@ import pandas as pd
 
 from workbench.model.devices import available_devices
 from workbench.session.session import Session
-from workbench.widgets.views import button, set_class, unlabelled
+from workbench.widgets.views import button, hide_label, set_class
 
 # Command, icon, label and tooltip.
 _BUTTONS = (
@@ -27,7 +27,7 @@ _BUTTONS = (
 
 def filter_box() -> widgets.Text:
     box = widgets.Text(placeholder="filter…", tooltip="Filter rows (Ctrl+F)")
-    return unlabelled(box).add_class("wb-filter")
+    return hide_label(box).add_class("wb-filter")
 
 
 class Toolbar:
@@ -37,7 +37,7 @@ class Toolbar:
             name: button(name, command, label, tooltip, icon)
             for name, icon, label, tooltip in _BUTTONS
         }
-        self._device = unlabelled(widgets.Dropdown(tooltip="The model's device")).add_class(
+        self._device = hide_label(widgets.Dropdown(tooltip="The model's device")).add_class(
             "wb-device"
         )
         self._device.observe(self._device_chosen, "value")

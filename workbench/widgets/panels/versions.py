@@ -7,8 +7,7 @@ import ipywidgets as widgets
 
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
-from workbench.widgets.grid.records import brief_count
-from workbench.widgets.views import button, set_class, unlabelled
+from workbench.widgets.views import button, hide_label, set_class
 
 _ABOUT = "★ has its own weights. The others are reached on today's, as by undo."
 
@@ -18,7 +17,7 @@ class VersionList:
 
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, self._is_open = session, False
-        self.choice = unlabelled(widgets.Select(rows=7, tooltip="Versions of the model"))
+        self.choice = hide_label(widgets.Select(rows=7, tooltip="Versions of the model"))
         self.choice.layout.width = "auto"
         self.restore = button(
             "restore",
