@@ -15,7 +15,7 @@ from workbench.rows import edits
 from workbench.rows.row import Row, find, join, parent_path, walk
 
 
-def with_parts_in_first_layers(current: Row, wanted: Row) -> Row:
+def move_parts_to_first_layers(current: Row, wanted: Row) -> Row:
     parts = {id(stack.live): (stack, path) for stack, path in _first_layer_parts(current)}
     for path, _, stack in walk(wanted) if parts else ():
         if stack.is_copy or id(stack.live) not in parts:

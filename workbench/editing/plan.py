@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from workbench.catalog.registry import KINDS
-from workbench.editing.configs.libraries import is_shared_config
-from workbench.editing.first_layer import with_parts_in_first_layers
+from workbench.editing.configs.libraries import is_transformers_config
+from workbench.editing.first_layer import move_parts_to_first_layers
 from workbench.model import memory_estimate
 from workbench.model.attributes import redirect
 from workbench.model.build import Builder, is_trainable, prepare, require_free_names
@@ -50,7 +50,7 @@ def plan_edit(
     classes = {row.module: row.cls for _, _, row in walk(current) if row.cls}
     trust = replace(trust, classes=classes | trust.classes)
     rows, decoder = prepare(wanted, trust, stored, refill=refill)
-    rows = with_parts_in_first_layers(current, rows)
+    rows = move_parts_to_first_layers(current, rows)
     editor = _Editor(current, guests, decoder, home, strict)
     return Plan(editor.build(rows), editor.writes, tuple(editor.resized), tuple(editor.fresh))
 
@@ -123,7 +123,7 @@ class _Editor(Builder):
     def _configs_above(self, path: str) -> dict[int, Any]:
         """A copied layer must go on seeing its model's config, as the other layers do."""
         values = (v for above in ancestors(path) for v in vars(self._modules[above]).values())
-        return {id(value): value for value in values if is_shared_config(value)}
+        return {id(value): value for value in values if is_transformers_config(value)}
 
     def _module(self, row: Row, path: str, training: bool) -> nn.Module:
         before = self._reused.get(row)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from torch import nn
 
 from workbench.catalog.registry import KINDS
-from workbench.editing.amendments import Amendments, module_at
-from workbench.editing.first_layer import with_parts_in_first_layers
-from workbench.editing.layer_lists import restacked
-from workbench.editing.records import Records
+from workbench.editing.first_layer import move_parts_to_first_layers
+from workbench.editing.metadata.layer_lists import layer_list_updates
+from workbench.editing.metadata.snapshot import MetadataSnapshot
+from workbench.editing.metadata.writer import MetadataWriter, module_at
+from workbench.editing.settings import swaps
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.read import read, unwrap
-from workbench.model.settings import swaps
 from workbench.model.trust import Trust
 from workbench.model.writes import Write, all_or_nothing, perform
 from workbench.rows.row import Row, walk
@@ -23,11 +23,11 @@ def edit_in_place(model: nn.Module, before: Row, writes: Sequence[Write]) -> Non
     if not (writes and _has_foreign_rows(before)):
         perform(writes)
         return
-    records = Records(model := unwrap(model))
+    records = MetadataSnapshot(model := unwrap(model))
     with all_or_nothing():
         perform(writes)
-        perform(swaps(restacked(before, read(model))))
-        records.update(records.root, Amendments(records.root))
+        perform(swaps(layer_list_updates(before, read(model))))
+        records.update(records.root, MetadataWriter(records.root))
 
 
 def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) -> nn.Module:
@@ -36,13 +36,13 @@ def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) 
     is_edited = _has_foreign_rows(rows) and any(_is_edited(row) for _, _, row in walk(root))
     before = read(rows.live) if is_edited and rows.live is not None else None
     if before:
-        rows = with_parts_in_first_layers(before, rows)
+        rows = move_parts_to_first_layers(before, rows)
     model = Builder(decoder, placement, strict=strict).build(rows)
     if before:
         copies = {row.live: module_at(model, path) for path, _, row in walk(rows)}
-        perform(swaps(restacked(before, read(model), copies)))
+        perform(swaps(layer_list_updates(before, read(model), copies)))
     if is_edited:
-        Records(model, is_edited=True).update(model, Amendments(model))
+        MetadataSnapshot(model, is_edited=True).update(model, MetadataWriter(model))
     return model
 
 

@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 from workbench import conventions
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError
-from workbench.model.derived_sizes import measure
 from workbench.model.forward_source import constructor_uses, mentions, other_methods_use
+from workbench.model.layer_sizes import size_from_layers
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row, walk
 
@@ -56,7 +56,7 @@ def _has_changed_below(row: Row) -> bool:
 
 def _is_catching_up(row: Row, name: str, old: Any, new: Any) -> bool:
     """Whether the rows below have been changed already, and the attribute is to say so."""
-    if row.live is not None and measure(row.live, name) == new:
+    if row.live is not None and size_from_layers(row.live, name) == new:
         return True
     if type(new) is not int:
         return any(_holders(row, "", new))

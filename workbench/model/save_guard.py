@@ -12,7 +12,6 @@ from typing import Any
 from torch import nn
 
 from workbench import _torch, conventions
-from workbench.model.settings import DELETE, Setting
 
 METHOD = "save_pretrained"
 ADVICE = (
@@ -62,7 +61,7 @@ def _bound(method: partial[Any], module: nn.Module) -> SaveGuard:
     return bound
 
 
-def guard(path: str, module: nn.Module, reason: str, places: Iterable[str]) -> Setting:
+def make_guard(module: nn.Module, reason: str, places: Iterable[str]) -> SaveGuard:
     """`places` are where the model and its config differ, for the next edit to look at."""
     message = (
         f"{METHOD} would write a checkpoint that does not load as this edited model: {reason}. "
@@ -72,11 +71,7 @@ def guard(path: str, module: nn.Module, reason: str, places: Iterable[str]) -> S
     # It amounts to `def save_pretrained(*args, **kwargs): raise RuntimeError(message)`.
     raises_on_lookup: Any = defaultdict(partial(_torch.check, False, partial(str, message)))
     method = partial(operator.call, str.format, _LOOKUP, raises_on_lookup, sorted(places))
-    return Setting(path, vars(module), METHOD, _bound(method, module))
-
-
-def unguard(path: str, module: nn.Module) -> Setting:
-    return Setting(path, vars(module), METHOD, DELETE)
+    return _bound(method, module)
 
 
 def rebind_guard(module: nn.Module) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from workbench.editing.amendments import Amendments
-from workbench.editing.records import Records
+from workbench.editing.metadata.snapshot import MetadataSnapshot
+from workbench.editing.metadata.writer import MetadataWriter
 from workbench.model.read import unwrap
 from workbench.model.writes import Write
 from workbench.rows.row import is_within
@@ -14,13 +14,13 @@ from workbench.session.trace_cache import TraceCache
 
 
 def update_records(
-    records: Records, model: nn.Module, example: Any, looks: TraceCache
+    records: MetadataSnapshot, model: nn.Module, example: Any, looks: TraceCache
 ) -> tuple[list[Write], Report]:
     """Returns the writes that undo the update, and what the edit's report is to say of it."""
     model = unwrap(model)
     latest = looks.cached(model)
     root = records.root if records.path else model
-    amendments = Amendments(root, example, lambda: looks.recent(model))
+    amendments = MetadataWriter(root, example, lambda: looks.recent(model))
     records.update(root, amendments)
     if latest and amendments.undo and amendments.keeps_pass:
         looks.restamp(latest)

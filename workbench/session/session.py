@@ -21,10 +21,11 @@ from workbench.api.watching import Follower
 from workbench.catalog.graph import Graph
 from workbench.catalog.wiring import wires_of
 from workbench.editing.infer import with_input_sizes
-from workbench.editing.layer_lists import restacked
+from workbench.editing.metadata.layer_lists import layer_list_updates
+from workbench.editing.metadata.snapshot import MetadataSnapshot
 from workbench.editing.plan import Plan, plan_edit
-from workbench.editing.records import Records
 from workbench.editing.reversible import Trainee
+from workbench.editing.settings import swaps
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError, blame
 from workbench.execution.calls import module_paths
@@ -37,7 +38,6 @@ from workbench.model.distributed import require_editable
 from workbench.model.lock import model_lock
 from workbench.model.overlap import Overlap
 from workbench.model.read import read, unwrap
-from workbench.model.settings import swaps
 from workbench.model.trust import Trust
 from workbench.model.weights import overlaps_between, own_tensors
 from workbench.model.writes import Swap, Write, all_or_nothing, perform
@@ -181,7 +181,7 @@ class Session:
 
     def _follow_stacks(self, before: Row, after: Row) -> None:
         followed: dict[str, dict[str, Any]] = {}
-        settings = list(restacked(before, after))
+        settings = list(layer_list_updates(before, after))
         # The rows above come first, and a report shows only the first few.
         for path, _, name, value in sorted(settings, key=lambda setting: setting.path.count(".")):
             followed.setdefault(path, {})[name] = value
@@ -246,7 +246,7 @@ class Session:
             require_editable(self.model)
             self.versions.before_edit()
         edit = Transaction(outer.trainee if outer else Trainee.of(self.model, self.optimizer))
-        records = None if outer else Records(unwrap(self.model), near)
+        records = None if outer else MetadataSnapshot(unwrap(self.model), near)
         rewind = self._random_state()
         try:
             self._edit = edit

@@ -12,15 +12,15 @@ from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
 from workbench.conventions import COUNT
 from workbench.editing.configs.libraries import config_of
-from workbench.editing.widths.follow import change_width
+from workbench.editing.widths.change import change_width
 from workbench.editing.widths.options import as_sizes
 from workbench.editing.widths.size_constraints import may_be_width
-from workbench.editing.widths.solve import Conflict
-from workbench.editing.widths.trial import Surgery
-from workbench.editing.widths.unused import left_behind
-from workbench.editing.widths.verify import rescaled
+from workbench.editing.widths.solve import WidthConflict
+from workbench.editing.widths.trial import WidthEdit
+from workbench.editing.widths.unused import unresized_parameters
+from workbench.editing.widths.verify import first_rescaled_row
 from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
-from workbench.model.derived_sizes import measure
+from workbench.model.layer_sizes import size_from_layers
 from workbench.model.read import read
 from workbench.rows import edits
 from workbench.rows.options import format_options, same
@@ -142,17 +142,17 @@ def _follow(
     """Whether the option is a width that the pass shows, and has been set."""
     try:
         surgery = change_width(session.trace(), session.example, path, changes, option)
-    except Conflict as conflict:
+    except WidthConflict as conflict:
         raise _refusal(path, {option: changes[option]}, conflict) from None
     if surgery is None:
         return False
-    overlaps = {r.old: surgery.carrier.overlap(r) for r in surgery.resizes}
+    overlaps = {r.old: surgery.transfer.overlap(r) for r in surgery.resizes}
     session.adopt(surgery.undo, _report(summary, path, changes, surgery), overlaps)
     session.looks.offer(surgery.traces[0])
     return True
 
 
-def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableError:
+def _refusal(path: str, change: Mapping[str, Any], conflict: WidthConflict) -> TableError:
     pin = conflict.pin
     what = format_options(change) + ("" if pin.path == path else f" on {describe_row(path)}")
     return TableError(
@@ -163,8 +163,8 @@ def _refusal(path: str, change: Mapping[str, Any], conflict: Conflict) -> TableE
     )
 
 
-def _report(summary: str, path: str, changes: Mapping[str, Any], surgery: Surgery) -> Report:
-    ties = surgery.ties
+def _report(summary: str, path: str, changes: Mapping[str, Any], surgery: WidthEdit) -> Report:
+    ties = surgery.graph
     order = {row: at for at, row in enumerate(ties.modules)}
     followed: dict[str, dict[str, Any]] = defaultdict(dict)
     for row, _, name, value in sorted(surgery.settings, key=lambda setting: order[setting.path]):
@@ -175,17 +175,17 @@ def _report(summary: str, path: str, changes: Mapping[str, Any], surgery: Surger
     return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(surgery),))
 
 
-def _notes(surgery: Surgery) -> Iterator[str]:
-    ties, carrier, before = surgery.ties, surgery.carrier, surgery.ties.traces[0]
+def _notes(surgery: WidthEdit) -> Iterator[str]:
+    ties, carrier, before = surgery.graph, surgery.transfer, surgery.graph.traces[0]
     if carrier.choice.scrambled:
         where = describe_row(carrier.choice.scrambled[0])
         yield f"Not all units keep their route through {where}, so the outputs move."
-    elif carrier.grows and carrier.blending:
-        where = describe_row(carrier.blending[0])
+    elif carrier.grows and carrier.mixing_rows:
+        where = describe_row(carrier.mixing_rows[0])
         yield f"The new units count in {where} from the start, so the outputs move."
-    elif (path := rescaled(before, surgery.traces[0])) is not None:
+    elif (path := first_rescaled_row(before, surgery.traces[0])) is not None:
         yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
-    if unused := left_behind(ties, surgery.sizes):
+    if unused := unresized_parameters(ties, surgery.sizes):
         yield f"Unused by the example, and so left as they were: {few(unused)}."
     # A loss goes by these, and the example may have no labels to show that.
     # Those that the layers or a config account for follow at the end of the edit.
@@ -193,7 +193,7 @@ def _notes(surgery: Surgery) -> Iterator[str]:
         name: store[name]
         for row, store, name, new in surgery.stale
         if COUNT.fullmatch(name)
-        and measure(ties.modules[row], name) != new
+        and size_from_layers(ties.modules[row], name) != new
         and config_of(ties.modules[row]) is None
     }
     for name, size in counts.items():

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from workbench.editing.amendments import Amendments
 from workbench.editing.configs.libraries import bases_of
 from workbench.editing.configs.outline import Aspect, Difference, differences, outline
+from workbench.editing.metadata.writer import MetadataWriter
+from workbench.editing.settings import Setting
 from workbench.errors import describe_row
 from workbench.model import save_guard
-from workbench.model.settings import Setting
 from workbench.rows.row import join
 
 # What `update` puts into the config: a LoRA layer's rank and scale.
@@ -54,7 +54,7 @@ class AdapterSnapshot:
     def _is_adapters(self, path: str) -> bool:
         return not self.module.peft_config.keys().isdisjoint(path.split("."))
 
-    def update(self, path: str, amendments: Amendments) -> None:
+    def update(self, path: str, amendments: MetadataWriter) -> None:
         live = outline(self.module, adapters=True)
         found = [d for d in differences(live, self._outline) if d.aspect is not Aspect.TRAINING]
         if found:
@@ -67,7 +67,9 @@ class AdapterSnapshot:
         # The base model's old weights are gone, so only undo makes the checkpoint true again.
         if reason and save_guard.guarded_places(self.module) is None:
             reason += ", and only the adapters are saved"
-            amendments.write([save_guard.guard(path, self.module, reason, ())], is_read=False)
+            guard = save_guard.make_guard(self.module, reason, ())
+            setting = Setting(path, vars(self.module), save_guard.METHOD, guard)
+            amendments.write([setting], is_read=False)
             note = f"Only adapters are saved, not this edit, so {save_guard.METHOD} now refuses."
             amendments.notes.append(f"{note} Use wb.save, or merge_and_unload first.")
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.editing.settings import DELETE, Setting
 from workbench.model import save_guard
-from workbench.model.settings import Setting
 from workbench.rows.options import is_literal
 
 # A config as plain values. A config within it is a dict.
@@ -52,10 +52,11 @@ class Config(ABC):
         return save_guard.guarded_places(self.module)
 
     def guard(self, path: str, reason: str, places: Iterable[str]) -> Setting:
-        return save_guard.guard(path, self.module, reason, places)
+        guard = save_guard.make_guard(self.module, reason, places)
+        return Setting(path, vars(self.module), save_guard.METHOD, guard)
 
     def unguard(self, path: str) -> Setting:
-        return save_guard.unguard(path, self.module)
+        return Setting(path, vars(self.module), save_guard.METHOD, DELETE)
 
 
 def _public(values: Mapping[str, Any]) -> Values:
@@ -89,7 +90,7 @@ class TransformersConfig(Config):
         return _implied_head_dim(values) | values
 
     def _parts(self, config: Any) -> dict[str, Any]:
-        return {name: part for name, part in vars(config).items() if is_shared_config(part)}
+        return {name: part for name, part in vars(config).items() if is_transformers_config(part)}
 
     def repairs(self, path: str) -> Iterator[Setting]:
         # `generate` gives T5's cache as many layers as the encoder has, unless this key is there.
@@ -266,7 +267,7 @@ def config_of(module: nn.Module) -> Config | None:
     return TimmConfig(module) if is_timm else None
 
 
-def is_shared_config(value: Any) -> bool:
+def is_transformers_config(value: Any) -> bool:
     """Whether it is a transformers config, which all the layers of one model refer to."""
     cls: type = type(value)
     return not {("transformers", f"Pre{t}rainedConfig") for t in "Tt"}.isdisjoint(bases_of(cls))

@@ -10,9 +10,9 @@ from torch import nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.editing.configs.blank import without_weights
 from workbench.editing.configs.guesses import Changes, guesses, with_changes
 from workbench.editing.configs.libraries import Config, Values
+from workbench.editing.configs.meta_init import without_weights
 from workbench.editing.configs.outline import (
     Aspect,
     Difference,

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from workbench.editing.amendments import Amendments
 from workbench.editing.configs.libraries import Config, Values
 from workbench.editing.configs.outline import Aspect, Difference, Outline, differences, outline
 from workbench.editing.configs.search import Search, built_outline
+from workbench.editing.metadata.writer import MetadataWriter
+from workbench.editing.settings import Setting
 from workbench.errors import describe_row
-from workbench.model.settings import Setting
 from workbench.rows.row import ancestors, is_within, join
 
 
@@ -27,7 +27,7 @@ class ConfigSnapshot:
         self._outline = (is_edited and built_outline(config, self._values)) or outline(self.module)
         self._guarded = config.guarded_places()
 
-    def update(self, path: str, sharers: Mapping[str, Config], amendments: Amendments) -> None:
+    def update(self, path: str, sharers: Mapping[str, Config], amendments: MetadataWriter) -> None:
         """`sharers` are the models within this one that use the same config, by path."""
         live = outline(self.module)
         is_same = not any(differences(live, self._outline)) and self.config.values() == self._values
@@ -57,7 +57,7 @@ class ConfigSnapshot:
         live: Outline,
         original: Outline,
         ignored: Sequence[Difference],
-        amendments: Amendments,
+        amendments: MetadataWriter,
     ) -> tuple[list[Difference], list[Difference]]:
         """Write the best config. Returns the faults that remain, and the outdated attributes."""
 
@@ -104,7 +104,7 @@ def _set_guard(
     root: str,
     faults: Sequence[Difference],
     places: set[str],
-    amendments: Amendments,
+    amendments: MetadataWriter,
 ) -> None:
     """The paths of the `faults` start at `root`."""
     was_guarded = config.guarded_places() is not None

@@ -18,7 +18,7 @@ from workbench.editing.widths import (  # noqa: F401
     slices,
 )
 from workbench.editing.widths.axes import Axes, Axis, Graph, Pin
-from workbench.editing.widths.rules import add_operation
+from workbench.editing.widths.rule_registry import add_operation
 from workbench.model.forward_source import mentions
 
 Sizes = Mapping[Axis, int]

@@ -30,20 +30,20 @@ class _Use(NamedTuple):
 
 
 def worth(
-    ties: DependencyGraph, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]]
+    graph: DependencyGraph, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]]
 ) -> Scores:
     """By group, as a logarithm: how large its activation is, times how strongly that is read.
 
     A unit that nothing writes, or that nothing reads, is worth least whatever the other side does.
     """
-    count, tensors = len(units.groups), ties.changed_tensors(sizes)
-    if _is_numbered(ties, sizes, roles) or any(tensor.is_meta for tensor, _ in tensors):
+    count, tensors = len(units.groups), graph.changed_tensors(sizes)
+    if _is_numbered(graph, sizes, roles) or any(tensor.is_meta for tensor, _ in tensors):
         return np.zeros(count)
     rows: dict[str, dict[Role, list[_Use]]] = defaultdict(lambda: defaultdict(list))
     for tensor, axes in tensors:
         for dim, axis in enumerate(axes):
             for role in roles.get(axis, ()):
-                rows[ties.holders[id(tensor)][0].path][role].append(_Use(tensor, dim, axis))
+                rows[graph.holders[id(tensor)][0].path][role].append(_Use(tensor, dim, axis))
 
     def grouped(axis: Axis, values: Tensor) -> Scores:
         groups = units.groups[units.of(axis)]
@@ -51,10 +51,10 @@ def worth(
         return np.where(np.bincount(groups, minlength=count), sums, np.nan)
 
     def squares(uses: list[_Use]) -> Scores:
-        return _added([grouped(u.axis, _squares(u, ties.offsets.get(u.axis, 0))) for u in uses])
+        return _added([grouped(u.axis, _squares(u, graph.offsets.get(u.axis, 0))) for u in uses])
 
     readers, writers, gains, variances = [], [], [], []
-    is_rectified = any(ties.root(axis) in sizes for axis in ties.rectified)
+    is_rectified = any(graph.root(axis) in sizes for axis in graph.rectified)
     for row in rows.values():
         if row[Role.READS]:
             readers.append(squares(row[Role.READS]))
@@ -69,7 +69,7 @@ def worth(
             gains.append(squares(row[Role.SCALE]))
 
     # Rows that add to one stream stand side by side. Otherwise a unit goes through each in turn.
-    is_stream = any(ties.root(axis) in sizes for axis in ties.streams)
+    is_stream = any(graph.root(axis) in sizes for axis in graph.streams)
 
     def combined(scores: list[Scores], side_by_side: bool = is_stream) -> Scores:
         factors = [_added(scores)] if side_by_side and scores else scores
@@ -83,12 +83,12 @@ def worth(
     return combined(readers, side_by_side=True) + written + combined(gains)
 
 
-def _is_numbered(ties: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
+def _is_numbered(graph: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
     """A class, a token or a position is known by its number, so the lowest numbers stay."""
     used = set().union(*roles.values())
-    outputs = [axis for trace in ties.traces for value in trace.results for axis in ties[value]]
-    numbered = ties.ordered + outputs * (Role.READS not in used)
-    return Role.NUMBERED in used or any(ties.root(axis) in sizes for axis in numbered)
+    outputs = [axis for trace in graph.traces for value in trace.results for axis in graph[value]]
+    numbered = graph.ordered + outputs * (Role.READS not in used)
+    return Role.NUMBERED in used or any(graph.root(axis) in sizes for axis in numbered)
 
 
 def _normalised_power(row: Mapping[Role, list[_Use]], is_rectified: bool) -> Tensor:

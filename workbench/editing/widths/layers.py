@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from workbench.editing.widths.axes import Axes, Axis, Graph, Role
-from workbench.editing.widths.rules import broadcast, rule, shape
+from workbench.editing.widths.rule_registry import broadcast, rule, shape
 from workbench.execution.ops import Op, Value
 
 _ROLES = {role.name.lower(): role for role in Role}

@@ -8,7 +8,7 @@ from operator import mul
 import torch
 
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
-from workbench.editing.widths.rules import broadcast, operand, positions, put, rule, shape
+from workbench.editing.widths.rule_registry import broadcast, operand, positions, put, rule, shape
 from workbench.execution.ops import Op
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from workbench.editing.widths.axes import ONE, Axes, Graph
-from workbench.editing.widths.rules import broadcast, put, rule, shape
+from workbench.editing.widths.rule_registry import broadcast, put, rule, shape
 from workbench.execution.ops import Op
 
 

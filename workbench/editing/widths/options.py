@@ -11,14 +11,14 @@ from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.conventions import HYPERPARAMETERS
-from workbench.editing.configs.libraries import is_shared_config
+from workbench.editing.configs.libraries import is_transformers_config
+from workbench.editing.settings import Setting
 from workbench.editing.widths.axes import Axis, Name, Pin
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.solve import Conflict
+from workbench.editing.widths.solve import WidthConflict
 from workbench.errors import TableError
 from workbench.execution.snapshot import is_record
 from workbench.model.read import BASE_ATTRIBUTES
-from workbench.model.settings import Setting
 from workbench.model.weights import own_tensors
 from workbench.rows.options import is_literal, same
 from workbench.rows.row import ancestors
@@ -27,22 +27,22 @@ from workbench.rows.row import ancestors
 _MAX_OPTIONS = 6
 
 
-def stated_axes(ties: DependencyGraph, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
+def stated_axes(graph: DependencyGraph, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
     """The options of a module that the operations showed to be sizes of axes."""
     own = set(map(id, own_tensors(module).values()))
-    names = (n for n in ties.names if id(n.weight) in own or ties.modules[n.path] is module)
+    names = (n for n in graph.names if id(n.weight) in own or graph.modules[n.path] is module)
     return {
         name.option: name.axes
         for name in names
-        if any(ties.modules[path] is module for path in stating(ties, name))
+        if any(graph.modules[path] is module for path in stating(graph, name))
     }
 
 
-def stating(ties: DependencyGraph, name: Name) -> Iterator[str]:
+def stating(graph: DependencyGraph, name: Name) -> Iterator[str]:
     """The rows that have an attribute of this name, with the size of these axes."""
-    paths = [holder.path for holder in ties.holders.get(id(name.weight), ())] or [name.path]
-    sizes = tuple(ties.sizes[axis] for axis in name.axes)
-    return (p for p in paths if as_sizes(vars(ties.modules[p]).get(name.option)) == sizes)
+    paths = [holder.path for holder in graph.holders.get(id(name.weight), ())] or [name.path]
+    sizes = tuple(graph.sizes[axis] for axis in name.axes)
+    return (p for p in paths if as_sizes(vars(graph.modules[p]).get(name.option)) == sizes)
 
 
 def as_sizes(value: Any) -> tuple[int, ...]:
@@ -55,12 +55,12 @@ def _like(value: Any, sizes: tuple[int, ...]) -> Any:
     return type(value)(sizes) if isinstance(value, list | tuple) else sizes[0]
 
 
-def named_settings(ties: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
-    for name in ties.names:
-        if not sizes.keys().isdisjoint(map(ties.root, name.axes)):
-            for path in stating(ties, name):
-                store = vars(ties.modules[path])
-                value = _like(store[name.option], ties.shape(name.axes, sizes))
+def named_settings(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
+    for name in graph.names:
+        if not sizes.keys().isdisjoint(map(graph.root, name.axes)):
+            for path in stating(graph, name):
+                store = vars(graph.modules[path])
+                value = _like(store[name.option], graph.shape(name.axes, sizes))
                 yield Setting(path, store, name.option, value)
 
 
@@ -71,19 +71,19 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 class Kinds:
     """Finds the options of the other kinds by making blank modules until the shapes agree."""
 
-    def __init__(self, ties: DependencyGraph, given: Mapping[str, Mapping[str, Any]]) -> None:
+    def __init__(self, graph: DependencyGraph, given: Mapping[str, Mapping[str, Any]]) -> None:
         """`given` has the options that the user chose, by path."""
-        self._ties, self._given = ties, given
+        self._graph, self._given = graph, given
         self._blanks: dict[tuple[str, str], nn.Module | TableError] = {}
 
     def refit(self, sizes: Sizes, named: list[Setting]) -> tuple[list[Setting], dict[Axis, int]]:
         """The attributes to set, and further sizes that the kinds' own tensors must then have."""
-        ties, settings = self._ties, []
+        graph, settings = self._graph, []
         demands: dict[Axis, int] = {}
-        owners = set(ties.owners(sizes))
+        owners = set(graph.owners(sizes))
         above = {path for owner in owners for path in ancestors(owner)}
         for path in sorted((owners | above) - {setting.path for setting in named}):
-            module = ties.modules[path]
+            module = graph.modules[path]
             kind = kind_of(type(module))
             if kind is None or not (kind.implied or (path in owners and kind.options)):
                 continue
@@ -101,22 +101,22 @@ class Kinds:
                 and not same(value, before.get(name))
             ]
             for name, tensor in tensors_of(module).items():
-                if "." not in name and id(tensor) in ties.tensors:
-                    axes, shape = ties.axes_of(tensor), tensors_of(blank).get(name, tensor).shape
-                    pairs = zip(axes, shape, ties.shape(axes, sizes), strict=False)
-                    demands |= {ties.root(axis): size for axis, size, now in pairs if size != now}
+                if "." not in name and id(tensor) in graph.tensors:
+                    axes, shape = graph.axes_of(tensor), tensors_of(blank).get(name, tensor).shape
+                    pairs = zip(axes, shape, graph.shape(axes, sizes), strict=False)
+                    demands |= {graph.root(axis): size for axis, size, now in pairs if size != now}
         return settings, demands
 
     def _best_blank(
         self, path: str, kind: Kind, options: dict[str, Any], sizes: Sizes
     ) -> nn.Module:
         """With the fewest changed options that explain its own tensors, and most of the others."""
-        ties, module, moves = self._ties, self._ties.modules[path], self._ties.moves(sizes)
+        graph, module, moves = self._graph, self._graph.modules[path], self._graph.moves(sizes)
         tensors, given = tensors_of(module), self._given.get(path, {})
         shapes = {
-            name: ties.shape(ties.axes_of(tensor), sizes)
+            name: graph.shape(graph.axes_of(tensor), sizes)
             for name, tensor in tensors.items()
-            if id(tensor) in ties.tensors
+            if id(tensor) in graph.tensors
         }
         # An option that the kind reads from its children follows them by itself.
         stored = vars(module).keys() | vars(module).get(ARGUMENTS, {}).keys()
@@ -144,7 +144,7 @@ class Kinds:
                     if misfits < least:
                         best, least = blank, misfits
         if best is None:
-            raise Conflict(Pin(path, cause))
+            raise WidthConflict(Pin(path, cause))
         return best
 
     def _blank(self, kind: Kind, options: Mapping[str, Any]) -> nn.Module:
@@ -168,11 +168,11 @@ def _explains(made: tuple[int, ...] | None, tensor: Tensor, shape: tuple[int, ..
     )
 
 
-def stored_sizes(ties: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> Iterator[Setting]:
+def stored_sizes(graph: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> Iterator[Setting]:
     """Attributes that hold a size which changes, and that these rows' forwards might go by."""
-    moves, seen = ties.moves(sizes), set()
+    moves, seen = graph.moves(sizes), set()
     for row in dict.fromkeys(row for path in paths for row in (path, *ancestors(path))):
-        module = ties.modules[row]
+        module = graph.modules[row]
         kind = kind_of(type(module))
         if kind and not kind.unchecked and module._parameters:
             continue  # Its options and its tensors go together.
@@ -189,7 +189,7 @@ def stored_sizes(ties: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> I
 
 def _is_config(value: Any) -> bool:
     # One of transformers holds other objects too, such as a dtype or the configs of its parts.
-    return is_record(value) or is_shared_config(value)
+    return is_record(value) or is_transformers_config(value)
 
 
 def _restated(value: Any, moves: Mapping[int, list[int]]) -> Iterator[Any]:

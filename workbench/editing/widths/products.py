@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph, Role
 from workbench.editing.widths.layers import add_per_unit
-from workbench.editing.widths.rules import broadcast, positions, rule, shape
+from workbench.editing.widths.rule_registry import broadcast, positions, rule, shape
 from workbench.execution.ops import Op, Value
 
 

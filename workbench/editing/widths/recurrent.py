@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from workbench.editing.widths.axes import Axes, Axis, Graph
 from workbench.editing.widths.layers import add_matrix, add_per_unit
-from workbench.editing.widths.rules import rule, shape
+from workbench.editing.widths.rule_registry import rule, shape
 from workbench.execution.ops import Op, Value
 
 

@@ -10,7 +10,7 @@ from workbench.analysis.trace import trace as take_trace
 from workbench.catalog.kind import SPATIAL, Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axis
-from workbench.editing.widths.customary import tie_counts
+from workbench.editing.widths.by_name import tie_counts
 from workbench.editing.widths.dependencies import DependencyGraph
 from workbench.editing.widths.options import as_sizes, stated_axes, stating, tensors_of
 from workbench.editing.widths.unused import tie_unused
@@ -27,34 +27,34 @@ def may_be_width(option: str, value: Any) -> bool:
 
 def ties_of(trace: Trace, example: Any) -> DependencyGraph:
     """The whole graph, with a pass in the other mode too if that may differ."""
-    ties, model = DependencyGraph(trace), trace.rows[0][1]
-    if ties.has_other_mode():
-        ties.add(take_trace(model, example, training=not model.training))
-    tie_unused(ties)
-    tie_counts(ties)
-    return ties
+    graph, model = DependencyGraph(trace), trace.rows[0][1]
+    if graph.has_other_mode():
+        graph.add(take_trace(model, example, training=not model.training))
+    tie_unused(graph)
+    tie_counts(graph)
+    return graph
 
 
 def demands_of(
-    ties: DependencyGraph, path: str, options: Mapping[str, Any], option: str
+    graph: DependencyGraph, path: str, options: Mapping[str, Any], option: str
 ) -> dict[Axis, int]:
     """What one of the user's `options` asks for. Nothing, if it is no width that the pass used."""
-    module = ties.modules[path]
-    stated, kind = stated_axes(ties, module), kind_of(type(module))
+    module = graph.modules[path]
+    stated, kind = stated_axes(graph, module), kind_of(type(module))
     if option not in stated:
-        return _of_tensors(ties, module, kind, option, options[option]) if kind else {}
+        return _of_tensors(graph, module, kind, option, options[option]) if kind else {}
     demands: dict[Axis, int] = {}
     # Those of the others that hold already are to stay.
     for name in (*(options.keys() & stated.keys()), option):
         wanted, axes = as_sizes(options[name]), stated[name]
-        holds = wanted == ties.shape(axes, {})
+        holds = wanted == graph.shape(axes, {})
         if len(wanted) == len(axes) and holds != (name == option):
-            demands.update(zip(map(ties.root, axes), wanted, strict=True))
-    return demands if any(ties.sizes[axis] != size for axis, size in demands.items()) else {}
+            demands.update(zip(map(graph.root, axes), wanted, strict=True))
+    return demands if any(graph.sizes[axis] != size for axis, size in demands.items()) else {}
 
 
 def _of_tensors(
-    ties: DependencyGraph, module: nn.Module, kind: Kind, option: str, value: Any
+    graph: DependencyGraph, module: nn.Module, kind: Kind, option: str, value: Any
 ) -> dict[Axis, int]:
     """For an option such as `d_model`: how the tensors of a blank module change with it."""
     try:
@@ -66,9 +66,9 @@ def _of_tensors(
     if kind.constant_buffers or before.keys() != after.keys():
         return demands
     for name, tensor in tensors_of(module).items():
-        if name in before and id(tensor) in ties.tensors:
-            sizes = zip(ties.axes_of(tensor), before[name].shape, after[name].shape, strict=False)
-            demands |= {ties.root(a): new for a, old, new in sizes if ties.sizes[a] == old != new}
+        if name in before and id(tensor) in graph.tensors:
+            sizes = zip(graph.axes_of(tensor), before[name].shape, after[name].shape, strict=False)
+            demands |= {graph.root(a): new for a, old, new in sizes if graph.sizes[a] == old != new}
     return demands
 
 
@@ -102,14 +102,16 @@ def _operand_fixes(trace: Trace) -> Iterator[tuple[int, Fix]]:
     op = trace.failure.op if trace.failure else None
     if op is None or op.name not in ("add", "sub", "mul", "div") or len(op.operands) != 2:
         return
-    ties = DependencyGraph(trace)
-    pairs = zip(*(reversed(ties[value]) for value in op.operands), strict=False)
-    clashes = [pair for pair in pairs if len({ties.sizes[axis] for axis in pair} - {1}) == 2]
+    graph = DependencyGraph(trace)
+    pairs = zip(*(reversed(graph[value]) for value in op.operands), strict=False)
+    clashes = [pair for pair in pairs if len({graph.sizes[axis] for axis in pair} - {1}) == 2]
     if len(clashes) != 1:
         return
-    pinned = {ties.root(axis) for axis, _ in ties.pins}
+    pinned = {graph.root(axis) for axis, _ in graph.pins}
     for axis, other in (clashes[0], clashes[0][::-1]):
-        names = [name for name in ties.names if [*map(ties.root, name.axes)] == [ties.root(axis)]]
-        for name in names[:1] if ties.root(axis) not in pinned else ():
-            for path in stating(ties, name):
-                yield len(names), Fix(path, name.option, ties.sizes[axis], ties.sizes[other])
+        names = [
+            name for name in graph.names if [*map(graph.root, name.axes)] == [graph.root(axis)]
+        ]
+        for name in names[:1] if graph.root(axis) not in pinned else ():
+            for path in stating(graph, name):
+                yield len(names), Fix(path, name.option, graph.sizes[axis], graph.sizes[other])

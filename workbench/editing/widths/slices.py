@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
-from workbench.editing.widths.rules import broadcast, operand, pointwise, put, rule, shape
+from workbench.editing.widths.rule_registry import broadcast, operand, pointwise, put, rule, shape
 from workbench.execution.ops import Op, Value
 
 

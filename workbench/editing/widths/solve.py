@@ -12,7 +12,7 @@ _EFFORT = 50
 CONTRADICTION = Pin("", "the sizes that are tied to it contradict each other")
 
 
-class Conflict(Exception):
+class WidthConflict(Exception):
     """No sizes satisfy all ties. `pin` is the first obstacle that was met."""
 
     def __init__(self, pin: Pin) -> None:
@@ -58,9 +58,9 @@ class Solver:
         changes = {axis: size for axis, size in demands.items() if size != old[axis]}
         self._obstacle, self._grows = None, all(size > old[axis] for axis, size in changes.items())
         if not self._grows and any(size > old[axis] for axis, size in changes.items()):
-            raise Conflict(CONTRADICTION)
+            raise WidthConflict(CONTRADICTION)
         for axis in changes.keys() & self.pins.keys():
-            raise Conflict(self.pins[axis])
+            raise WidthConflict(self.pins[axis])
         unchecked = {number for axis in changes for number in self._touching[axis]}
         attempts = [_Attempt(changes, dict.fromkeys(demands, -1), unchecked)]
         for _ in range(_EFFORT * (len(self._relations) + 1)):
@@ -73,7 +73,7 @@ class Solver:
             attempt.unchecked.remove(number)
             if not self._holds(self._relations[number], attempt.sizes):
                 attempts[-1:] = reversed(list(self._repaired(number, attempt)))
-        raise Conflict(self._obstacle or CONTRADICTION)
+        raise WidthConflict(self._obstacle or CONTRADICTION)
 
     def _holds(self, relation: Relation, new: Mapping[Axis, int]) -> bool:
         if relation.is_product and len(new.keys() & relation.parts) > 1:

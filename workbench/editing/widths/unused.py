@@ -10,27 +10,27 @@ from workbench.editing.widths.options import tensors_of
 from workbench.rows.row import is_within, join
 
 
-def tie_unused(ties: DependencyGraph) -> None:
-    unused = [tensor for tensor in ties.unused() if tensor.ndim]
+def tie_unused(graph: DependencyGraph) -> None:
+    unused = [tensor for tensor in graph.unused() if tensor.ndim]
     for tensor in unused:
-        _tie_to_own_row(ties, tensor)
-    if any(id(tensor) not in ties.tensors for tensor in unused):
-        for path, module in ties.modules.items():
+        _tie_to_own_row(graph, tensor)
+    if any(id(tensor) not in graph.tensors for tensor in unused):
+        for path, module in graph.modules.items():
             if isinstance(module, nn.ModuleList | nn.ModuleDict):
-                _tie_to_siblings(ties, path, module)
+                _tie_to_siblings(graph, path, module)
 
 
-def _tie_to_own_row(ties: DependencyGraph, tensor: Tensor) -> None:
+def _tie_to_own_row(graph: DependencyGraph, tensor: Tensor) -> None:
     """As for a bias that the forward skips, or the weight that pruning computes anew."""
-    for other in ties.holders[id(tensor)][0].module._parameters.values():
-        axes = ties.axes_of(other)
-        if tuple(tensor.shape) in (ties.shape(axes, {}), ties.shape(axes[:1], {})):
-            for pair in zip(axes, ties.of_tensor(tensor, tensor.shape), strict=False):
-                ties.tie(*pair)
+    for other in graph.holders[id(tensor)][0].module._parameters.values():
+        axes = graph.axes_of(other)
+        if tuple(tensor.shape) in (graph.shape(axes, {}), graph.shape(axes[:1], {})):
+            for pair in zip(axes, graph.of_tensor(tensor, tensor.shape), strict=False):
+                graph.tie(*pair)
             return
 
 
-def _tie_to_siblings(ties: DependencyGraph, path: str, parent: nn.Module) -> None:
+def _tie_to_siblings(graph: DependencyGraph, path: str, parent: nn.Module) -> None:
     """An expert that got no token meets the rest of the model where one that did meets it."""
     alike: dict[object, list[tuple[str, list[Tensor]]]] = defaultdict(list)
     for name, child in parent.named_children():
@@ -38,30 +38,30 @@ def _tie_to_siblings(ties: DependencyGraph, path: str, parent: nn.Module) -> Non
         outline = type(child), *((key, tensor.shape) for key, tensor in tensors.items())
         alike[outline].append((join(path, name), list(tensors.values())))
     for group in alike.values():
-        idle = [own for _, own in group if not any(id(t) in ties.tensors for t in own)]
-        busy = next((pair for pair in group if any(id(t) in ties.tensors for t in pair[1])), None)
+        idle = [own for _, own in group if not any(id(t) in graph.tensors for t in own)]
+        busy = next((pair for pair in group if any(id(t) in graph.tensors for t in pair[1])), None)
         if not (idle and busy):
             continue
         outside = {
-            ties.root(axis)
-            for key, (_, axes) in ties.tensors.items()
-            if not any(is_within(holder.path, busy[0]) for holder in ties.holders.get(key, ()))
+            graph.root(axis)
+            for key, (_, axes) in graph.tensors.items()
+            if not any(is_within(holder.path, busy[0]) for holder in graph.holders.get(key, ()))
             for axis in axes
         }
         # A single token's row loses its batch axis on the way, which makes a product of it.
-        for relation in reversed(ties.relations):
-            if relation.is_product and ties.root(relation.whole) in outside:
-                outside.update(map(ties.root, relation.parts))
+        for relation in reversed(graph.relations):
+            if relation.is_product and graph.root(relation.whole) in outside:
+                outside.update(map(graph.root, relation.parts))
         for own in idle:
             for model, tensor in zip(busy[1], own, strict=True):
-                axes = ties.axes_of(model)
-                for pair in zip(axes, ties.of_tensor(tensor, tensor.shape), strict=False):
-                    if ties.root(pair[0]) in outside:
-                        ties.mirror(*pair)
+                axes = graph.axes_of(model)
+                for pair in zip(axes, graph.of_tensor(tensor, tensor.shape), strict=False):
+                    if graph.root(pair[0]) in outside:
+                        graph.mirror(*pair)
 
 
-def left_behind(ties: DependencyGraph, sizes: Sizes) -> list[str]:
+def unresized_parameters(graph: DependencyGraph, sizes: Sizes) -> list[str]:
     """The parameters that nothing used, and that have a size which has changed elsewhere."""
-    moves = ties.moves(sizes)
-    unused = (t for t in ties.unused() if isinstance(t, nn.Parameter) and moves.keys() & t.shape)
-    return sorted(join(holder.path, holder.name) for t in unused for holder in ties.holders[id(t)])
+    moves = graph.moves(sizes)
+    unused = (t for t in graph.unused() if isinstance(t, nn.Parameter) and moves.keys() & t.shape)
+    return sorted(join(holder.path, holder.name) for t in unused for holder in graph.holders[id(t)])

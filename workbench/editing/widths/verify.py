@@ -26,9 +26,9 @@ class Gap(NamedTuple):
     fork: str | None = None
 
 
-def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) -> Gap | None:
+def first_gap(graph: DependencyGraph, sizes: Sizes, number: int, after: Trace) -> Gap | None:
     """`number` says which of the ties' passes `after` repeats."""
-    before = ties.traces[number]
+    before = graph.traces[number]
     old, new = _steps(before), _steps(after)
     ran = len(new) - bool(after.failure and after.failure.op)
     agreed, fork = ran, None
@@ -38,7 +38,7 @@ def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) ->
         if was.func is not now.func or was.path != now.path or was.outputs is None:
             agreed, fork = position, now.path
             break
-        found = _surprises(ties, sizes, was, now)
+        found = _surprises(graph, sizes, was, now)
         is_uneven = now.outputs is not None and len(now.outputs) != len(was.outputs)
         if position >= before.reliable_ops and now.outputs is not None:
             found, is_uneven = {a: size for a, size in found.items() if a in sizes}, False
@@ -49,29 +49,29 @@ def first_gap(ties: DependencyGraph, sizes: Sizes, number: int, after: Trace) ->
     if after.failure and not (before.failure and len(new) >= len(old)):
         return Gap(progress, after.failure.call.path, {}, after.failure.consequence(), fork)
     for was_result, result in zip(before.results, after.results, strict=False):
-        if before.kind == "fake" and result.shape != ties.shape(ties[was_result], sizes):
+        if before.kind == "fake" and result.shape != graph.shape(graph[was_result], sizes):
             return Gap(progress, "", {}, f"it would then return {format_shape(result.shape)}", fork)
     return None
 
 
-def _surprises(ties: DependencyGraph, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
+def _surprises(graph: DependencyGraph, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
     assert was.outputs is not None
     asked = asked_sizes(now)
     shapes = [asked] if asked else [value.shape for value in now.outputs or ()]
     found: dict[Axis, int] = {}
     for value, shape in zip(was.outputs, shapes, strict=False):
-        axes = ties[value]
+        axes = graph[value]
         if len(axes) == len(shape):
             for axis, size in zip(axes, shape, strict=True):
-                root = ties.root(axis)
-                if size not in (-1, sizes.get(root, ties.sizes[root])):
+                root = graph.root(axis)
+                if size not in (-1, sizes.get(root, graph.sizes[root])):
                     found.setdefault(root, size)
         if found:
             break  # A split's later parts only get what is left.
     return found
 
 
-def rescaled(before: Trace, after: Trace) -> str | None:
+def first_rescaled_row(before: Trace, after: Trace) -> str | None:
     """The first row that now computes with another number, as in `x / x.shape[-1] ** 0.5`."""
     for was, now in zip(_steps(before), _steps(after), strict=False):
         if was.func is not now.func:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.model.settings import Setting
+from workbench.editing.settings import Setting
 from workbench.rows.row import Row, ancestors, is_position, join, walk
 
 Layers = Sequence[nn.Module | None]
 
 
-def restacked(
+def layer_list_updates(
     before: Row, after: Row, copies: Mapping[nn.Module | None, nn.Module | None] | None = None
 ) -> Iterator[Setting]:
     """The attributes that an edit has outdated, with their new values.

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from workbench.catalog.registry import kind_of
-from workbench.editing.amendments import Amendments, module_at
 from workbench.editing.configs.adapters import AdapterSnapshot, saves_adapters
 from workbench.editing.configs.libraries import Config, config_of
-from workbench.editing.configs.owners import saved_with
 from workbench.editing.configs.update import ConfigSnapshot
+from workbench.editing.metadata.derived_sizes import DerivedSize, derived_sizes
+from workbench.editing.metadata.outer_model import saved_with
+from workbench.editing.metadata.writer import MetadataWriter, module_at
 from workbench.execution.calls import module_paths
-from workbench.model.derived_sizes import DerivedSize, derived_sizes
 from workbench.rows.row import ancestors, is_within
 
 
-class Records:
+class MetadataSnapshot:
     """Made before an edit, and updated after it.
 
     If the edit stays within the rows at the paths `near`, the rest of the model is not walked.
@@ -68,7 +68,7 @@ class Records:
     def is_empty(self) -> bool:
         return not (self._sizes or self._adapters or self._configs)
 
-    def update(self, model: nn.Module, amendments: Amendments) -> None:
+    def update(self, model: nn.Module, amendments: MetadataWriter) -> None:
         paths = self._holders(model)
         sizes = (size.updated(paths[size.module]) for size in self._sizes if size.module in paths)
         settings = list(filter(None, sizes))

@@ -8,12 +8,12 @@ from torch.nn.parameter import is_lazy
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
+from workbench.editing.settings import Setting
 from workbench.editing.widths.axes import Axis, Pin, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stating, stored_sizes
-from workbench.editing.widths.solve import Conflict
+from workbench.editing.widths.solve import WidthConflict
 from workbench.model.forward_source import constructor_uses, mentions
-from workbench.model.settings import Setting
 from workbench.rows.row import ancestors, is_within
 
 Rows = Sequence[tuple[str, nn.Module]]
@@ -56,62 +56,65 @@ def _weights(modules: Sequence[nn.Module]) -> list[Tensor]:
     return [weight for weight in weights if weight is not None and not is_lazy(weight)]
 
 
-def tie_counts(ties: DependencyGraph) -> None:
+def tie_counts(graph: DependencyGraph) -> None:
     """Tie a vocabulary's embedding to its head, and a detector's heads to one another."""
-    reads = _roots(ties, Role.READS)
-    for weights in counting_weights(ties.traces[0].rows):
+    reads = _roots(graph, Role.READS)
+    for weights in counting_weights(graph.traces[0].rows):
         # What a later layer reads is a hidden width that has that size by chance.
-        axes = [a for w in weights for a in ties.axes_of(w)[:1] if ties.root(a) not in reads]
+        axes = [a for w in weights for a in graph.axes_of(w)[:1] if graph.root(a) not in reads]
         for axis in axes:
-            ties.tie(axes[0], axis)
-    for path, module in ties.modules.items():
+            graph.tie(axes[0], axis)
+    for path, module in graph.modules.items():
         if path.rpartition(".")[2] in conventions.NO_OBJECT_HEADS:
-            for axis in (a for weight in _weights([module]) for a in ties.axes_of(weight)[:1]):
-                classes = ties.new(ties.sizes[axis] - 1)
-                ties.sum(axis, (classes, ties.new(1)), (classes,), even=False)
-                ties.ordered.append(axis)
+            for axis in (a for weight in _weights([module]) for a in graph.axes_of(weight)[:1]):
+                classes = graph.new(graph.sizes[axis] - 1)
+                graph.sum(axis, (classes, graph.new(1)), (classes,), even=False)
+                graph.ordered.append(axis)
 
 
-def customary_sizes(ties: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
+def customary_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
     """Stale sizes such as `hidden_size`, and whether no tensor has the old size now."""
-    moves = ties.moves(sizes)
-    above = sorted({path for row in ties.owners(sizes) for path in ancestors(row)})
-    for setting in stored_sizes(ties, sizes, above):
-        old, is_own = setting.store[setting.name], setting.store is vars(ties.modules[setting.path])
+    moves = graph.moves(sizes)
+    above = sorted({path for row in graph.owners(sizes) for path in ancestors(row)})
+    for setting in stored_sizes(graph, sizes, above):
+        old, is_own = (
+            setting.store[setting.name],
+            setting.store is vars(graph.modules[setting.path]),
+        )
         if conventions.is_width(setting.name) and type(old) is int and len(moves[old]) == 1:
             # A config may be shared with any row.
-            yield setting, old not in _sizes_within(ties, sizes, setting.path if is_own else "")
+            yield setting, old not in _sizes_within(graph, sizes, setting.path if is_own else "")
 
 
-def _sizes_within(ties: DependencyGraph, sizes: Sizes, scope: str) -> Iterator[int]:
+def _sizes_within(graph: DependencyGraph, sizes: Sizes, scope: str) -> Iterator[int]:
     """Those of a row's tensors, and of all below it, that the edit leaves as they were."""
-    for key, holders in ties.holders.items():
+    for key, holders in graph.holders.items():
         if any(is_within(holder.path, scope) for holder in holders):
-            if key in ties.tensors:
+            if key in graph.tensors:
                 yield from (
-                    ties.sizes[a] for a in ties.tensors[key][1] if ties.root(a) not in sizes
+                    graph.sizes[a] for a in graph.tensors[key][1] if graph.root(a) not in sizes
                 )
             elif not is_lazy(tensor := holders[0].store[holders[0].name]):
                 yield from tensor.shape
 
 
-def descriptions(ties: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
+def descriptions(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
     """Attributes of foreign layers that only record a size of the layer's own parameters."""
-    for path in ties.owners(sizes):
-        module = ties.modules[path]
+    for path in graph.owners(sizes):
+        module = graph.modules[path]
         if kind_of(type(module)) or module._modules:
             continue
         for name, value in vars(module).items():
             if type(value) is int and not mentions(type(module), name):
-                news = {sizes.get(root, value) for root in _meant_axes(ties, path, name, value)}
+                news = {sizes.get(root, value) for root in _meant_axes(graph, path, name, value)}
                 if len(news) == 1 and value not in news:
                     yield Setting(path, vars(module), name, news.pop())
 
 
-def recorded_width(ties: DependencyGraph, setting: Setting) -> dict[Axis, int]:
+def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
     """What a size asks for if its row only records it, as many an MLP does."""
     path, store, name, new = setting
-    module, old = ties.modules[path], store.get(name)
+    module, old = graph.modules[path], store.get(name)
     is_width = conventions.is_width(name) or (
         conventions.may_be_width(name)
         and constructor_uses(type(module), name)
@@ -119,56 +122,58 @@ def recorded_width(ties: DependencyGraph, setting: Setting) -> dict[Axis, int]:
     )
     if not (is_width and type(old) is int and type(new) is int):
         return {}
-    outputs = {ties.root(a) for weight in module.parameters() for a in ties.axes_of(weight)[:1]}
-    heads = outputs - _roots(ties, Role.READS)
-    if conventions.COUNT.fullmatch(name) and any(ties.sizes[axis] == new for axis in heads):
+    outputs = {graph.root(a) for weight in module.parameters() for a in graph.axes_of(weight)[:1]}
+    heads = outputs - _roots(graph, Role.READS)
+    if conventions.COUNT.fullmatch(name) and any(graph.sizes[axis] == new for axis in heads):
         return {}  # The head has changed already, and the count is catching up.
     # A detector's head has its classes once for each anchor.
-    products = (r for r in ties.relations if r.is_product and is_within(r.path, path))
-    multiples = {ties.root(r.whole) for r in products if old in ties.shape(r.parts, {})}
-    roots = _meant_axes(ties, path, name, old) or multiples & {*map(ties.root, _axes(ties, path))}
+    products = (r for r in graph.relations if r.is_product and is_within(r.path, path))
+    multiples = {graph.root(r.whole) for r in products if old in graph.shape(r.parts, {})}
+    roots = _meant_axes(graph, path, name, old) or multiples & {
+        *map(graph.root, _axes(graph, path))
+    }
     if len(roots) > 1:
         cause = f"several widths in it are {old}, so set the one you mean on a row below"
-        raise Conflict(Pin(path, cause + _examples(ties, path, roots, new)))
-    return {root: ties.sizes[root] // old * new for root in roots}
+        raise WidthConflict(Pin(path, cause + _examples(graph, path, roots, new)))
+    return {root: graph.sizes[root] // old * new for root in roots}
 
 
-def _axes(ties: DependencyGraph, path: str) -> list[Axis]:
+def _axes(graph: DependencyGraph, path: str) -> list[Axis]:
     """The widths of the parameters in a row and below it. Later axes are a kernel's."""
-    return [a for weight in ties.modules[path].parameters() for a in ties.axes_of(weight)[:2]]
+    return [a for weight in graph.modules[path].parameters() for a in graph.axes_of(weight)[:2]]
 
 
-def _roots(ties: DependencyGraph, role: Role, among: set[Axis] | None = None) -> set[Axis]:
-    return {ties.root(a) for a, r in ties.roles if r is role and (among is None or a in among)}
+def _roots(graph: DependencyGraph, role: Role, among: set[Axis] | None = None) -> set[Axis]:
+    return {graph.root(a) for a, r in graph.roles if r is role and (among is None or a in among)}
 
 
-def _meant_axes(ties: DependencyGraph, path: str, name: str, size: int) -> set[Axis]:
+def _meant_axes(graph: DependencyGraph, path: str, name: str, size: int) -> set[Axis]:
     """The widths of that size in a row. Of several, the name may tell its input or its output."""
-    axes = {axis for axis in _axes(ties, path) if ties.sizes[axis] == size}
-    if len(roots := set(map(ties.root, axes))) < 2:
+    axes = {axis for axis in _axes(graph, path) if graph.sizes[axis] == size}
+    if len(roots := set(map(graph.root, axes))) < 2:
         return roots
-    reads, writes = _roots(ties, Role.READS, axes), _roots(ties, Role.WRITES, axes)
+    reads, writes = _roots(graph, Role.READS, axes), _roots(graph, Role.WRITES, axes)
     if conventions.INPUT_WIDTH.fullmatch(name):
         return reads - writes or roots
     if conventions.OUTPUT_WIDTH.fullmatch(name) or conventions.CLASS_COUNT.fullmatch(name):
         return writes - reads or roots
-    store = vars(ties.modules[path])
+    store = vars(graph.modules[path])
     others = (k for k, v in store.items() if k != name and type(v) is int and v == size)
     is_inner = conventions.INNER_WIDTH.fullmatch
     return (reads & writes if is_inner(name) and not any(map(is_inner, others)) else set()) or roots
 
 
-def _examples(ties: DependencyGraph, path: str, roots: set[Axis], new: int) -> str:
+def _examples(graph: DependencyGraph, path: str, roots: set[Axis], new: int) -> str:
     """A call for each of the widths."""
     calls: dict[Axis, str] = {}
-    for name in ties.names:
-        if len(name.axes) == 1 and (root := ties.root(name.axes[0])) in roots:
-            for row in (row for row in stating(ties, name) if is_within(row, path)):
+    for name in graph.names:
+        if len(name.axes) == 1 and (root := graph.root(name.axes[0])) in roots:
+            for row in (row for row in stating(graph, name) if is_within(row, path)):
                 calls.setdefault(root, f"bench.set({row!r}, {name.option}={new})")
-    for row, module in ties.modules.items():  # Foreign layers have their own names for sizes.
+    for row, module in graph.modules.items():  # Foreign layers have their own names for sizes.
         for option, value in vars(module).items() if is_within(row, path) and row != path else ():
             is_width = type(value) is int and conventions.OUTPUT_WIDTH.fullmatch(option)
-            meant = _meant_axes(ties, row, option, value) if is_width else set()
+            meant = _meant_axes(graph, row, option, value) if is_width else set()
             if len(meant) == 1 and meant <= roots:
                 calls.setdefault(meant.pop(), f"bench.set({row!r}, {option}={new})")
     return f": {' or '.join(list(calls.values())[:4])}" if calls else ""

@@ -8,15 +8,15 @@ from torch import nn
 
 from workbench import conventions
 from workbench.analysis.trace import Trace, retrace
+from workbench.editing.settings import Setting, swaps
 from workbench.editing.widths.verify import computes_alike
 from workbench.model.forward_source import mentions
 from workbench.model.read import unwrap
-from workbench.model.settings import Setting, swaps
 from workbench.model.writes import Write, perform
 from workbench.rows.row import ancestors
 
 
-class Amendments:
+class MetadataWriter:
     """Makes the writes, and collects what the edit's undo step and report need to know of them.
 
     `current_pass` gives a trace of the model, as it is then, on the `example`, if there is one.

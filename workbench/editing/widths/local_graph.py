@@ -7,9 +7,9 @@ from workbench.analysis.trace import Trace
 from workbench.catalog.registry import kind_of
 from workbench.conventions import NO_OBJECT_HEADS
 from workbench.editing.widths.axes import Axis
-from workbench.editing.widths.customary import counting_weights
+from workbench.editing.widths.by_name import counting_weights
 from workbench.editing.widths.dependencies import DependencyGraph
-from workbench.editing.widths.rules import add_operation
+from workbench.editing.widths.rule_registry import add_operation
 from workbench.execution.ops import Value
 
 
@@ -20,14 +20,14 @@ def nearby_ties(
     kinds = filter(None, map(kind_of, {type(module) for _, module in trace.rows}))
     if trace.kind != "fake" or trace.failure or any(kind.implied for kind in kinds):
         return None
-    ties = DependencyGraph(trace, is_partial=True)
-    if ties.has_other_mode() or any(tensor.ndim for tensor in ties.unused()):
+    graph = DependencyGraph(trace, is_partial=True)
+    if graph.has_other_mode() or any(tensor.ndim for tensor in graph.unused()):
         return None
     meetings: dict[object, list[int]] = defaultdict(list)
     for number, op in enumerate(trace.ops):
         assert op.outputs is not None
-        if not ties.activations.isdisjoint(op.operands):
-            ties.activations.update(op.outputs)
+        if not graph.activations.isdisjoint(op.operands):
+            graph.activations.update(op.outputs)
         for value in op.operands + op.outputs:
             meetings[_key(value)].append(number)
 
@@ -36,24 +36,24 @@ def nearby_ties(
     pending = {number for number, op in enumerate(trace.ops) if op.path == path}
     while pending:
         for op in (trace.ops[number] for number in sorted(pending)):
-            if ties.activations.isdisjoint(op.operands):
+            if graph.activations.isdisjoint(op.operands):
                 return None  # What a computed weight does is only seen in the order of the pass.
-            add_operation(ties, op)
+            add_operation(graph, op)
             values += op.operands + op.outputs if op.outputs else ()
         added |= pending
-        roots = set(seeds(ties))
-        related = (ties.root(axis) for r in ties.relations for axis in (r.whole, *r.parts))
+        roots = set(seeds(graph))
+        related = (graph.root(axis) for r in graph.relations for axis in (r.whole, *r.parts))
         # An axis of size 1 may have been taken for one that only broadcasts.
-        if not roots or not roots.isdisjoint(related) or any(ties.sizes[a] == 1 for a in roots):
+        if not roots or not roots.isdisjoint(related) or any(graph.sizes[a] == 1 for a in roots):
             return None
-        reached = (value for value in values if not roots.isdisjoint(map(ties.root, ties[value])))
+        reached = (value for value in values if not roots.isdisjoint(map(graph.root, graph[value])))
         pending = {number for value in reached for number in meetings[_key(value)]} - added
     counting = [weight for group in counting_weights(trace.rows) for weight in group]
-    counts = {ties.root(axis) for weight in counting for axis in ties.axes_of(weight)[:1]}
-    if path.rpartition(".")[2] in NO_OBJECT_HEADS or not counts.isdisjoint(seeds(ties)):
+    counts = {graph.root(axis) for weight in counting for axis in graph.axes_of(weight)[:1]}
+    if path.rpartition(".")[2] in NO_OBJECT_HEADS or not counts.isdisjoint(seeds(graph)):
         return None  # Only the whole graph has the ties that go by names.
-    ties.pin_outsiders(trace)
-    return ties if added else None
+    graph.pin_outsiders(trace)
+    return graph if added else None
 
 
 def _key(value: Value) -> object:

@@ -42,19 +42,19 @@ class Resize:
     axes: Axes
 
 
-def blank_tensors(ties: DependencyGraph, sizes: Sizes) -> list[Resize]:
+def blank_tensors(graph: DependencyGraph, sizes: Sizes) -> list[Resize]:
     """New tensors of the right sizes. Untouched memory costs nothing, so trials can be many."""
-    resizes, changed = [], list(ties.changed_tensors(sizes))
+    resizes, changed = [], list(graph.changed_tensors(sizes))
     _require_room(
-        ties, {old: prod(ties.shape(axes, sizes)) * old.itemsize for old, axes in changed}
+        graph, {old: prod(graph.shape(axes, sizes)) * old.itemsize for old, axes in changed}
     )
     for old, axes in changed:
         layout = memory_format_of(old)
-        shape = ties.shape(axes, sizes)
+        shape = graph.shape(axes, sizes)
         try:
             new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
         except RuntimeError as error:
-            holder = ties.holders[id(old)][0]
+            holder = graph.holders[id(old)][0]
             cause = f"No tensor can be as large as a {holder.name} of {format_shape(shape)}."
             raise TableError(cause, row=holder.path, column="options") from error
         # A parameter is a new one, as `old.data = ...` would break a backward that is pending.
@@ -64,11 +64,11 @@ def blank_tensors(ties: DependencyGraph, sizes: Sizes) -> list[Resize]:
     return resizes
 
 
-def _require_room(ties: DependencyGraph, sizes: dict[Tensor, int]) -> None:
+def _require_room(graph: DependencyGraph, sizes: dict[Tensor, int]) -> None:
     for device in {old.device for old in sizes}:
         here = {old: size for old, size in sizes.items() if old.device == device}
         largest = max(here, key=here.__getitem__)
-        with blame(ties.holders[id(largest)][0].path, "options"):
+        with blame(graph.holders[id(largest)][0].path, "options"):
             require_memory(sum(here.values()), device, "The resized tensors need")
             # One at a time is put together from parts, which takes up to twice its size again.
             require_memory(
@@ -76,36 +76,36 @@ def _require_room(ties: DependencyGraph, sizes: dict[Tensor, int]) -> None:
             )
 
 
-class Carrier:
-    def __init__(self, ties: DependencyGraph, sizes: Sizes) -> None:
-        self._ties, self._sizes = ties, sizes
-        self._owners = {axis: t for t, axes in ties.changed_tensors(sizes) for axis in axes}
+class WeightTransfer:
+    def __init__(self, graph: DependencyGraph, sizes: Sizes) -> None:
+        self._graph, self._sizes = graph, sizes
+        self._owners = {axis: t for t, axes in graph.changed_tensors(sizes) for axis in axes}
         self._roles: dict[Axis, set[Role]] = defaultdict(set)
         # The rows that take in all units at once, so that new ones count however they start.
-        self.blending = [path for axis, path in ties.blends if ties.root(axis) in sizes]
+        self.mixing_rows = [path for axis, path in graph.blends if graph.root(axis) in sizes]
         self._find_roles()
-        units = Units(ties, sizes)
-        self.grows = any(size > ties.sizes[axis] for axis, size in sizes.items())
+        units = Units(graph, sizes)
+        self.grows = any(size > graph.sizes[axis] for axis, size in sizes.items())
         self.choice: Choice = units.choose(
-            None if self.grows else worth(ties, sizes, units, self._roles)
+            None if self.grows else worth(graph, sizes, units, self._roles)
         )
 
     def _find_roles(self) -> None:
-        ties = self._ties
-        for axis, role in ties.roles:
-            if ties.root(axis) in self._sizes:
-                for own in ties.upstream(axis) & self._owners.keys():
+        graph = self._graph
+        for axis, role in graph.roles:
+            if graph.root(axis) in self._sizes:
+                for own in graph.upstream(axis) & self._owners.keys():
                     tensor = self._owners[own]
                     is_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
                     if role is Role.SCALE:
-                        if isinstance(tensor, nn.Parameter) and tensor.numel() == ties.sizes[own]:
+                        if isinstance(tensor, nn.Parameter) and tensor.numel() == graph.sizes[own]:
                             self._roles[own].add(role)
                     elif own == axis or is_matrix == (role in _MATRIX_ROLES):
                         self._roles[own].add(role)
-        for one, other, path in ties.meetings:
-            if ties.root(one) in self._sizes:
+        for one, other, path in graph.meetings:
+            if graph.root(one) in self._sizes:
                 first, second = (
-                    {own for own in ties.upstream(axis) if Role.WRITES in self._roles.get(own, ())}
+                    {own for own in graph.upstream(axis) if Role.WRITES in self._roles.get(own, ())}
                     for axis in (one, other)
                 )
                 # With both sides at zero neither would ever get a gradient.
@@ -113,7 +113,7 @@ class Carrier:
                     for own in second:
                         self._roles[own].add(Role.MEETS)
                 else:
-                    self.blending.append(path)
+                    self.mixing_rows.append(path)
 
     def fill(self, resize: Resize) -> None:
         if not resize.new.is_meta:
@@ -128,7 +128,7 @@ class Carrier:
         old: list[Positions] = []
         new: list[Positions] = []
         for axis, was, now in zip(resize.axes, resize.old.shape, resize.new.shape, strict=True):
-            common = self.choice.common.get(self._ties.root(axis))
+            common = self.choice.common.get(self._graph.root(axis))
             every = None if common is None else np.arange(min(was, now))
             old.append(common if now < was else every)
             new.append(every if now < was else common)
@@ -139,13 +139,13 @@ class Carrier:
         dims = [
             (dim, axis)
             for dim, axis in enumerate(resize.axes)
-            if self._ties.root(axis) in self._sizes
+            if self._graph.root(axis) in self._sizes
         ]
         # Zeros go in last, so that they reach across the other axes' new units too.
         for dim, axis in sorted(
             dims, key=lambda pair: bool(self._roles[pair[1]] & _CONSTANTS.keys())
         ):
-            common = self.choice.common[self._ties.root(axis)]
+            common = self.choice.common[self._graph.root(axis)]
             filler = self._filler(resize, axis)
             tensor = _with_units(tensor, dim, resize.new.shape[dim], common, filler)
         return tensor
