@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.errors import describe_row
 from workbench.session.report import Report
-from workbench.widgets.grid.records import format_quantity
+from workbench.widgets.grid.records import format_count, format_quantity
 from workbench.widgets.views import button, set_class
 
 
@@ -24,7 +24,7 @@ class Status:
 
     def show_totals(self, shapes: pd.DataFrame, *, training: bool) -> None:
         root = shapes.iloc[0]
-        totals = [f"{brief_count(root['parameters'])} parameters"]
+        totals = [f"{format_count(root['parameters'])} parameters"]
         if root["output"] is not None and root["flops"]:
             totals.append(format_quantity(root["flops"], "FLOP"))
         totals.append("train mode" if training else "eval mode")

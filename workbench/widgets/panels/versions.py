@@ -7,6 +7,7 @@ import ipywidgets as widgets
 
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
+from workbench.widgets.grid.records import format_count
 from workbench.widgets.views import button, hide_label, set_class
 
 _ABOUT = "★ has its own weights. The others are reached on today's, as by undo."
@@ -47,5 +48,5 @@ class VersionList:
 
 def _label(number: Hashable, row: Mapping[Hashable, Any]) -> str:
     parts = [f"{number} ★" if row["saved"] else str(number), row["edit"].removesuffix(".")]
-    parts.append(f"{brief_count(row['parameters'])} parameters")
+    parts.append(f"{format_count(row['parameters'])} parameters")
     return " · ".join([*parts, "current"] if row["current"] else parts)
