@@ -1,0 +1,291 @@
+"""The grid's rows, and the messages between the grid and the kernel."""
+
+from typing import Generic, Literal, NotRequired, TypedDict, TypeVar
+
+Name = TypeVar("Name")
+Arguments = TypeVar("Arguments")
+
+# The grid's rows
+
+Column = Literal["depth", "module", "name", "options"]
+"""A column that the user can type in."""
+
+TypedCells = dict[Column, str]
+"""The text that the user typed in a row, by column."""
+
+Tone = Literal["error", "warning", "note", "stale", "pass", "fail", "skip"]
+"""What decides a mark's colour: a finding's severity, or the status of a check."""
+
+
+class Cell(TypedDict):
+    """A read-only cell, with the hint that shows on hover."""
+
+    text: str
+    hint: str
+    absent: NotRequired[bool]
+    """Whether the cell has no value, in which case the text says why."""
+    alarm: NotRequired[bool]
+    """Whether the text reports a problem, such as a NaN."""
+    total: NotRequired[bool]
+    """Whether the count includes the rows below this one."""
+    bars: NotRequired[list[float]]
+    """The heights of a histogram's bars, from 0 to 1."""
+    level: NotRequired[float]
+    """The length of a horizontal bar, from 0 to 1."""
+
+
+class Mark(TypedDict):
+    """A badge beside a row's options, which shows a finding or the result of a check."""
+
+    text: str
+    hint: str
+    tone: Tone
+
+
+class RowDetails(TypedDict, total=False):
+    """The optional parts of a row. A row that is only text from a file has few of them."""
+
+    parms: Cell
+    buffers: Cell
+    input: Cell
+    output: Cell
+    flops: Cell
+    memory: Cell
+    activation: Cell
+    gradient: Cell
+    rank: int
+    """The number of dimensions of the row's input."""
+    problem: str | None
+    """Why the forward pass fails at this row."""
+    fix: str | None
+    """The label of the edit that would solve the problem."""
+    badges: list[Mark] | None
+    """The findings of the last diagnosis."""
+    verdict: Mark | None
+    """The result of the last gradient or parity check."""
+    link: Literal["feeds", "fed"] | None
+    """In a graph, whether this row feeds the selected row or is fed by it."""
+    changed: list[str]
+    """The columns that the last edit changed."""
+    changedInside: bool
+    """Whether the last edit changed a row below this one."""
+
+
+class RowRecord(RowDetails):
+    """One row of the grid."""
+
+    key: str
+    """An identifier that stays the same when the row is renamed or moved."""
+    path: str
+    depth: int
+    module: str
+    label: str
+    """The short form of `module` that the grid shows."""
+    name: str
+    options: str
+    optionNames: list[str]
+    """The names to complete in the options cell, if the module is not a registered kind."""
+    foreign: bool
+    """Whether the module's class is not a registered kind."""
+    container: bool
+    """Whether the row can hold other rows."""
+
+
+class KindInfo(TypedDict):
+    """A registered kind, for completion and for the palette."""
+
+    name: str
+    className: str
+    family: str
+    help: str
+    options: list[str]
+    defaults: dict[str, str]
+    """The defaults as text. An option that has none is required."""
+    example: str
+    inferred: str | None
+    """The option that a new row takes from the shape of its input."""
+    rank: int
+    """The number of dimensions of its usual input."""
+
+
+ColumnSet = Literal["shapes", "gradients"]
+"""Which read-only columns to show when the grid is too narrow for all of them."""
+
+
+class GridTraits(TypedDict):
+    """The grid widget's synchronised state."""
+
+    kinds: list[KindInfo]
+    filter: str
+    figures: ColumnSet
+    stale: bool
+    """Whether the model has changed since the activations and gradients were measured."""
+    headers: dict[str, str]
+    """The titles of the only columns to show. If it is empty, the usual columns show."""
+    editable: bool
+
+
+# From the grid to the kernel
+
+
+class Place(TypedDict):
+    """A position in the tree, relative to the row whose key is `anchor`."""
+
+    where: Literal["before", "after", "into"]
+    anchor: str
+
+
+class NoArguments(TypedDict):
+    """The arguments of a gesture or request that needs none."""
+
+
+class EditArguments(TypedDict):
+    """The text that the user typed in the row with this key."""
+
+    key: str
+    cells: TypedCells
+    place: NotRequired[Place]
+    """Where to add the row, if the model does not have it yet."""
+    others: list[str]
+    """The keys of other selected rows, which get the same module and options."""
+    follow: bool
+    """Whether the sizes that are tied to a changed one change with it."""
+
+
+class RowsArguments(TypedDict):
+    """The keys of the rows to act on."""
+
+    keys: list[str]
+
+
+class ShiftArguments(RowsArguments):
+    """Moves rows one position up (-1) or down (1) among their siblings."""
+
+    by: Literal[-1, 1]
+
+
+class MoveArguments(RowsArguments, Place):
+    """Moves rows to the place where they were dropped."""
+
+
+class CopyArguments(RowsArguments):
+    """The rows that were copied, and the text that went to the clipboard."""
+
+    text: str
+
+
+class PasteArguments(Place):
+    """The clipboard's text, and where to insert its rows."""
+
+    text: str
+    onto_root: bool
+    """Whether the root is selected, in which case a whole table replaces the model."""
+
+
+class Gesture(TypedDict, Generic[Name, Arguments]):
+    """Something that the user did in the grid. The kernel answers with a `Reply`."""
+
+    type: Literal["gesture"]
+    id: str
+    view: str
+    """The view that sent it. One widget can have several views, and each gets every message."""
+    name: Name
+    arguments: Arguments
+
+
+GestureMessage = (
+    Gesture[Literal["edit"], EditArguments]
+    | Gesture[Literal["remove", "duplicate", "wrap", "indent", "outdent"], RowsArguments]
+    | Gesture[Literal["shift"], ShiftArguments]
+    | Gesture[Literal["move"], MoveArguments]
+    | Gesture[Literal["copy"], CopyArguments]
+    | Gesture[Literal["paste"], PasteArguments]
+    | Gesture[Literal["fix", "undo", "redo", "run", "train", "diagnose", "findings"], NoArguments]
+)
+
+SourceKind = Literal["script", "python"]
+"""Python source for either the edits so far or the whole model."""
+
+
+class SourceRequest(TypedDict):
+    """Asks for Python source. The kernel answers with a `Reply`."""
+
+    type: Literal["ask"]
+    id: str
+    view: str
+    what: SourceKind
+
+
+class SelectionChanged(TypedDict):
+    """The rows that are now selected in a view. The first is the active one."""
+
+    type: Literal["select"]
+    view: str
+    keys: list[str]
+
+
+class Hello(TypedDict):
+    """A new view asks for all rows and for the selection."""
+
+    type: Literal["hello"]
+
+
+class Idle(TypedDict):
+    """The user has paused, so the kernel may run the checks that it put off on a large model."""
+
+    type: Literal["idle"]
+
+
+GridMessage = GestureMessage | SourceRequest | SelectionChanged | Hello | Idle
+
+# From the kernel to the grid
+
+
+class RowsUpdate(TypedDict):
+    """The rows that are new or have changed."""
+
+    type: Literal["rows"]
+    changed: list[RowRecord]
+    order: list[str] | None
+    """The keys of all rows in table order, unless that is unchanged."""
+
+
+class Select(TypedDict):
+    """The selection that all views should show."""
+
+    type: Literal["select"]
+    keys: list[str]
+    source: str | None
+    """The view that made the selection, which ignores this message."""
+
+
+class RefusalInfo(TypedDict):
+    """Why the kernel refused a gesture."""
+
+    message: str
+    column: str | None
+    options: NotRequired[str]
+    """Text to offer in the options cell, if a newly typed module needs options."""
+    alone: NotRequired[str]
+    """The label of a button that makes the same edit with `follow` off."""
+
+
+class Reply(TypedDict):
+    """The answer to the gesture or the source request with this `id`."""
+
+    type: Literal["reply"]
+    id: str
+    keys: list[str]
+    """The rows to select now. If it is empty, the selection stays."""
+    refusal: RefusalInfo | None
+    text: NotRequired[str]
+    """The source that was asked for."""
+
+
+class OpenEditor(TypedDict):
+    """A toolbar button asks the grid to begin a new row, or to open the palette of kinds."""
+
+    type: Literal["add", "kinds"]
+
+
+KernelMessage = RowsUpdate | Select | Reply | OpenEditor
