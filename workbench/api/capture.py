@@ -83,9 +83,10 @@ class Capture:
         A row with one attention inside it serves too. `window` is for models such as Swin, which
         attend within each window of a sample.
         """
-        from workbench.widgets.charts import maps
+        from workbench.widgets.charts import figures, maps
 
-        return maps.attention(self._pass, path, sample, call=call, head=head, window=window)
+        chart = maps.attention(self._pass, path, sample, call=call, head=head, window=window)
+        return figures.as_figure(chart)
 
     def grad_cam(
         self, path: str, sample: int = 0, *, call: int = 0, target: int | None = None
@@ -95,6 +96,6 @@ class Capture:
         The class is `target`, or else the sample's target, or else the predicted one. Where `loss`
         was a function of the output alone, the evidence is for that. The title says which.
         """
-        from workbench.widgets.charts import maps
+        from workbench.widgets.charts import figures, maps
 
-        return maps.grad_cam(self._pass, path, sample, call=call, target=target)
+        return figures.as_figure(maps.grad_cam(self._pass, path, sample, call=call, target=target))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import plotly.graph_objects as go
+import numpy as np
 
 from workbench.execution.statistics import Figures, Summary
 from workbench.rows.row import parent_path
@@ -12,41 +12,48 @@ from workbench.widgets.charts.figures import (
     ORANGE,
     RED,
     Plot,
+    compact_plot,
     log_axis,
     plot,
     row_axis,
     row_label,
-    text,
     value_axis,
 )
+from workbench.widgets.protocol.panels import RowAxis
 
 _MOST_TICKS = 40
 # With more rows than this, markers of the usual size would hide each other.
-_CROWD = 100
+_MANY_ROWS = 100
 
 
 def gradient_flow(result: Figures, against: Figures | None = None) -> Plot:
-    """The root mean square of the gradient at each row's output, and of its own weights'."""
+    """The root mean square of the gradient at each row's output and at its own weights."""
     outputs = _by_row(result, "gradient")
     weights: dict[str, list[Summary]] = {}
     for (path, _, what), summary in result.summaries.items():
         if what == "weight_gradient" and parent_path(path) in result.calls:
             weights.setdefault(parent_path(path), []).append(summary)
     sizes = {path: summary.rms for path, summary in outputs.items() if summary.rms > 0}
-    weight_sizes = {path: size for path, parts in weights.items() if (size := _pooled(parts)) > 0}
+    weight_sizes = {
+        path: size for path, parts in weights.items() if (size := _pooled_rms(parts)) > 0
+    }
     data = [
         _points(result, sizes, "output gradient", {"color": BLUE}, mode="lines+markers"),
         _points(result, weight_sizes, "weight gradient", {"color": ORANGE, "symbol": "diamond"}),
     ]
     if against:
         others = _by_row(against, "gradient")
-        behind = {p: others[p].rms for p in result.calls if p in others and others[p].rms > 0}
+        other_sizes = {p: others[p].rms for p in result.calls if p in others and others[p].rms > 0}
         dashes = {"mode": "lines", "line": {"color": GREY, "dash": "dash"}}
-        data.append(_points(result, behind, "other run", {}, **dashes))
-    # A logarithmic axis has no place for these, and they are the rows that matter most.
+        data.append(_points(result, other_sizes, "other run", {}, **dashes))
+    # A log axis cannot show zero or NaN, so those rows get a marker at the bottom.
     floor = min([*sizes.values(), *weight_sizes.values()], default=1.0) / 3
-    data += _flag(result, "zero", floor, [path for path, s in outputs.items() if s.rms == 0])
-    data += _flag(result, "NaN or inf", floor, [path for path, s in outputs.items() if s.nonfinite])
+    data += _warning_markers(
+        result, "zero", floor, [path for path, s in outputs.items() if s.rms == 0]
+    )
+    data += _warning_markers(
+        result, "NaN or inf", floor, [path for path, s in outputs.items() if s.nonfinite]
+    )
     heights = [height for points in data for height in points["y"]]
     return _over_rows(result, data, log_axis("root mean square", heights))
 
@@ -71,46 +78,42 @@ def activation_spread(result: Figures) -> Plot:
         {"color": ORANGE},
         hovertext=[f"std {s.std:.3g}, {s.zeros:.0%} zeros" for s in finite.values()],
     )
-    flags = _flag(result, "NaN or inf", 0, [path for path, s in outputs.items() if s.nonfinite])
+    flags = _warning_markers(
+        result, "NaN or inf", 0, [path for path, s in outputs.items() if s.nonfinite]
+    )
     return _over_rows(result, [boxes, means, *flags], value_axis("output"))
 
 
-def histogram(summary: Summary, title: str, colour: str) -> go.Figure:
+def histogram(summary: Summary, title: str, colour: str) -> Plot:
     centres, shares = summary.histogram(40)
     facts = f"{summary.mean:.2g} ± {summary.std:.2g}"
     if summary.min == summary.max:
         facts = f"all {summary.min:.3g}"
     if summary.nonfinite:
         facts = f"{summary.nonfinite:,} NaN or inf"
-    bars = go.Bar(
-        x=centres,
-        y=bar_heights(shares),
-        customdata=shares,
-        marker_color=colour,
-        hovertemplate="%{x:.3g}: %{customdata:.1%}<extra></extra>",
+    bars = {
+        "type": "bar",
+        "x": np.nan_to_num(centres).tolist(),  # JSON has no infinity.
+        "y": bar_heights(shares),
+        "customdata": shares,
+        "marker": {"color": colour},
+        "hovertemplate": "%{x:.3g}: %{customdata:.1%}<extra></extra>",
+    }
+    return compact_plot(
+        [bars],
+        f"{title}: {facts}",
+        92,
+        bargap=0.05,
+        margin={"b": 20},
+        xaxis={"exponentformat": "e", "nticks": 5, "zeroline": False},
+        yaxis={"visible": False},
     )
-    return small_figure(
-        bars, f"{title}: {facts}", 92, bargap=0.05, yaxis_visible=False
-    ).update_layout(margin_b=20, xaxis={"exponentformat": "e", "nticks": 5, "zeroline": False})
 
 
 def bar_heights(shares: list[float]) -> list[float]:
-    """From 0 to 1. The square root keeps the rest visible beside a ReLU's spike at zero."""
+    """Scales to 0 to 1. A square root keeps small bars visible beside a ReLU's spike at zero."""
     tallest = max(shares, default=1.0)
     return [round((share / tallest) ** 0.5, 3) for share in shares]
-
-
-def small_figure(trace: Any, title: str, height: int, **layout: Any) -> go.Figure:
-    figure = go.Figure(trace, {"template": "none", "height": height, "font_size": 10})
-    heading = {
-        "text": text(title),
-        "x": 0.02,
-        "font_size": 11,
-        "y": 1,
-        "yanchor": "top",
-        "pad_t": 6,
-    }
-    return figure.update_layout(title=heading, margin={"l": 6, "r": 6, "t": 22, "b": 4}, **layout)
 
 
 def _by_row(result: Figures, what: str) -> dict[str, Summary]:
@@ -118,7 +121,7 @@ def _by_row(result: Figures, what: str) -> dict[str, Summary]:
     return {path: summary for path, summary in found if summary}
 
 
-def _pooled(parts: list[Summary]) -> float:
+def _pooled_rms(parts: list[Summary]) -> float:
     return float((sum(p.norm * p.norm for p in parts) / max(sum(p.count for p in parts), 1)) ** 0.5)
 
 
@@ -133,12 +136,12 @@ def _points(
         # JSON has no infinity.
         "y": [min(value, 1e300) for value in values.values()],
         "customdata": list(values),
-        "marker": {"size": 3 if len(result.calls) > _CROWD else 6, **marker},
+        "marker": {"size": 3 if len(result.calls) > _MANY_ROWS else 6, **marker},
         **more,
     }
 
 
-def _flag(result: Figures, name: str, height: float, paths: list[str]) -> list[Plot]:
+def _warning_markers(result: Figures, name: str, height: float, paths: list[str]) -> list[Plot]:
     marker = {"color": RED, "symbol": "x" if name == "zero" else "triangle-up", "size": 9}
     points = _points(result, dict.fromkeys(paths, height), name, marker, hoverinfo="x+name")
     return [points] if paths else []
@@ -152,5 +155,5 @@ def _over_rows(result: Figures, data: list[Plot], yaxis: Plot) -> Plot:
         yaxis=yaxis,
         hovermode="x unified",
         showlegend=True,
-        meta={"axis": "x", "paths": paths},
+        meta=RowAxis(axis="x", paths=paths),
     )

@@ -1,5 +1,8 @@
-"""What all charts share. They are built as plain dicts, since a live one is redrawn often and
-plotly's own objects take many times as long to check as to draw."""
+"""The layouts, axes and colours that all charts share.
+
+Charts are built as plain dicts, because a live chart is redrawn often and plotly's own classes
+take much longer to validate a figure than the browser takes to draw it.
+"""
 
 import base64
 import json
@@ -17,55 +20,67 @@ Plot = dict[str, Any]
 
 # Okabe and Ito's colours, which people with any kind of colour blindness can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#3d9bd9", "#e69f00", "#009e73", "#d55e00", "#8c8c8c"
-HEIGHT = 250
+_HEIGHT = 250
+_SIZE = ("height", "margin")
 
 
 def text(value: str) -> str:
-    """Plotly reads its labels as HTML, and hands what lies between dollar signs to MathJax."""
+    """Escapes a label. Plotly would read it as HTML, and text between dollar signs as LaTeX."""
     return escape(value, quote=False).replace("$", "&#36;")
 
 
 def plot(data: Sequence[Plot], **layout: Any) -> Plot:
-    usual = {
-        "height": HEIGHT,
+    defaults = {
+        "height": _HEIGHT,
         "font": {"size": 11},
         "margin": {"l": 56, "r": 12, "t": 26, "b": 24},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
     }
-    return {"data": list(data), "layout": usual | layout}
+    return {"data": list(data), "layout": defaults | layout}
 
 
 def placeholder(why: str) -> Plot:
+    """An empty chart that says why there is nothing to show."""
     note = {"text": text(why), "showarrow": False, "xref": "paper", "yref": "paper"}
     return plot([], annotations=[note], xaxis={"visible": False}, yaxis={"visible": False})
 
 
-def with_title(made: Plot, title: str) -> Plot:
-    layout = made["layout"]
+def with_title(figure: Plot, title: str) -> Plot:
+    layout = figure["layout"]
     heading = {"text": f"<b>{text(title)}</b>", "x": 0.01, "y": 1, "yanchor": "top"}
     layout["title"] = heading | {"pad": {"t": 8}, "font": {"size": 12}}
     is_above = layout.get("showlegend") and layout["legend"].get("orientation") == "h"
     layout["margin"] = layout["margin"] | {"t": 48 if is_above else 30}
-    return made
+    return figure
 
 
-def as_thumbnail(made: Plot, title: str) -> Plot:
-    """For the inspector, where the title says what the axes would."""
-    layout = with_title(made, title)["layout"]
-    layout |= {"height": 112, "font": {"size": 10}, "margin": {"l": 6, "r": 6, "t": 22, "b": 4}}
-    layout["title"] |= {"text": text(title), "font": {"size": 11}}
+def compact_plot(data: Sequence[Plot], title: str, height: int, **layout: Any) -> Plot:
+    """A chart with small type and narrow margins, as the inspector needs."""
+    heading = {"text": text(title), "x": 0.02, "y": 1, "yanchor": "top"}
+    compact = {
+        "height": height,
+        "font": {"size": 10},
+        "title": heading | {"pad": {"t": 6}, "font": {"size": 11}},
+        "margin": {"l": 6, "r": 6, "t": 22, "b": 4} | layout.pop("margin", {}),
+    }
+    return {"data": list(data), "layout": layout | compact}
+
+
+def as_thumbnail(figure: Plot, title: str) -> Plot:
+    """Shrinks a full-size chart for the inspector. Its title replaces those of the axes."""
+    layout = {key: value for key, value in figure["layout"].items() if key not in _SIZE}
     for name in ("xaxis", "yaxis"):
         layout[name] = layout[name] | {"title": None, "nticks": 4}
-    return made
+    return compact_plot(figure["data"], title, 112, **layout)
 
 
 def value_axis(title: str, **more: Any) -> Plot:
-    usual = {"hoverformat": ".3g", "automargin": True, "nticks": 6, "exponentformat": "e"}
-    return {"title": {"text": title}, **usual, **more}
+    defaults = {"hoverformat": ".3g", "automargin": True, "nticks": 6, "exponentformat": "e"}
+    return {"title": {"text": title}, **defaults, **more}
 
 
 def log_axis(title: str, values: ArrayLike) -> Plot:
-    """Left to itself, plotly labels every digit of a short one, and they overlap."""
+    """A log axis with few ticks. By default, plotly's labels overlap when the range is short."""
     shown = np.array(values, float)
     shown = shown[np.isfinite(shown) & (shown > 0)]
     powers = np.ptp(np.log10(shown)) if len(shown) else 0
@@ -74,7 +89,7 @@ def log_axis(title: str, values: ArrayLike) -> Plot:
 
 
 def metric_axis(title: str, values: NDArray[Any]) -> Plot:
-    """Logarithmic if the values, which must be finite, are positive and far apart."""
+    """An axis for finite values, which is logarithmic if they are positive and far apart."""
     is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
     return log_axis(title, values) if is_wide else value_axis(title)
 
@@ -89,7 +104,7 @@ def row_label(modules: Mapping[str, str], path: str) -> str:
 
 
 def row_axis(modules: Mapping[str, str], paths: Sequence[str], most_ticks: int) -> Plot:
-    """The layout's `meta` must list the same paths, for a click to find its row."""
+    """An axis of rows. For clicks to work, the layout's `meta` must be the matching `RowAxis`."""
     labels = [row_label(modules, path) for path in paths]
     every = max(-(-len(paths) // most_ticks), 1)
     return {
@@ -105,20 +120,22 @@ def row_axis(modules: Mapping[str, str], paths: Sequence[str], most_ticks: int) 
 
 
 def tick(modules: Mapping[str, str], path: str) -> str:
+    """A row's short label. A path that is only a number also gets the module's name."""
     name = path if path.strip("0123456789") else f"{path} {short_name(modules.get(path, ''))}"
     return text(name.strip() if len(name) <= 18 else f"…{name[-17:]}")
 
 
-def as_figure(made: Plot) -> go.Figure:
-    return go.Figure(made).update_layout(template="none")
+def as_figure(figure: Plot) -> go.Figure:
+    """Converts a chart to the plotly object that the public interface returns."""
+    return go.Figure(figure).update_layout(template="none")
 
 
-def as_json(figure: Plot | go.Figure) -> str:
-    return json.dumps(figure, default=_typed) if isinstance(figure, dict) else figure.to_json()
+def as_json(figure: Plot) -> str:
+    return json.dumps(figure, default=_typed_array)
 
 
-def _typed(array: Any) -> Any:
-    """plotly.js takes numbers as bytes, which is far quicker to write than digits."""
+def _typed_array(array: Any) -> Any:
+    """Encodes a numpy array as plotly.js's typed array, which is much faster than digits."""
     kind = "f4" if array.dtype == np.float32 else "f8"
     data = base64.b64encode(array.astype(f"<{kind}").tobytes()).decode()
     return {"dtype": kind, "bdata": data, "shape": ",".join(map(str, array.shape))}

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import plotly.graph_objects as go
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,10 +15,10 @@ from workbench.analysis.capture import CapturedPass
 from workbench.errors import TableError, suggest
 from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
-from workbench.widgets.charts.distributions import small_figure
-from workbench.widgets.charts.pictures import WIDTH, picture_height, plain, shrunk
+from workbench.widgets.charts.figures import Plot, compact_plot
+from workbench.widgets.charts.pictures import WIDTH, downsample, picture_height, to_float
 
-# A figure is cut down to about this many values, and the inspector's to fewer.
+# A figure is downsampled to about this many values. The second is the inspector's limit.
 _VALUES, _SMALL_VALUES = 2**22, 2**16
 _SMALL_HEADS = 16
 _PICTURE_SIDE, _SMALL_PICTURE_SIDE = 256, 96
@@ -27,8 +26,8 @@ _FULL_WIDTH = 720
 _COLOUR_BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "e"}
 
 
-def inspector_figures(result: CapturedPass, path: str) -> Iterator[go.Figure]:
-    """The inspector's figures: those of the two that the row has, for the first sample."""
+def inspector_figures(result: CapturedPass, path: str) -> Iterator[Plot]:
+    """The first sample's attention and Grad-CAM figures, where the row has them."""
     for draw in (attention, grad_cam):
         with suppress(TableError):
             yield draw(result, path, 0, small=True)
@@ -43,7 +42,8 @@ def attention(
     head: int | None = None,
     window: int = 0,
     small: bool = False,
-) -> go.Figure:
+) -> Plot:
+    """A heat map of the attention weights for each head. `small` is for the inspector."""
     _require_row(result, path)
     try:
         found, calls = attention_of(result.attentions, path, call)
@@ -57,8 +57,8 @@ def attention(
     if head is not None:
         require_index("head", head, len(weights), path)
         heads = [heads[head]]
-    whole = plain(weights[heads])
-    shown = _within(whole, (_SMALL_VALUES if small else _VALUES) // len(heads))
+    whole = to_float(weights[heads])
+    shown = _limit_size(whole, (_SMALL_VALUES if small else _VALUES) // len(heads))
 
     windows = found.counts(batch)[1]
     facts = ["Attention"] if small else [f"Attention in {found.row or 'root'}", f"sample {sample}"]
@@ -66,18 +66,25 @@ def attention(
     facts += [f"{len(heads)} of {len(weights)} heads"] * (small and len(heads) < len(weights))
     facts += ["shrunk"] * (shown.shape != whole.shape)
     traces = [
-        go.Heatmap(
-            **_spread(panel, *whole.shape[1:]),
-            name=f"head {number}",
-            coloraxis="coloraxis",
-            hovertemplate=f"head {number}<br>query %{{y:.0f}}, key %{{x:.0f}}<br>%{{z:.3g}}"
+        {
+            "type": "heatmap",
+            **_placed(panel, *whole.shape[1:]),
+            "name": f"head {number}",
+            "coloraxis": "coloraxis",
+            "hovertemplate": f"head {number}<br>query %{{y:.0f}}, key %{{x:.0f}}<br>%{{z:.3g}}"
             "<extra></extra>",
-        )
+        }
         for number, panel in zip(heads, shown, strict=True)
     ]
-    figure = _panels(traces, ", ".join(facts), small)
-    scale = {"colorscale": "Viridis", "cmin": 0, "cmax": _ceiling(shown), "showscale": not small}
-    return figure.update_layout(coloraxis={**scale, "colorbar": _COLOUR_BAR})
+    figure = _head_grid(traces, ", ".join(facts), small)
+    scale = {
+        "colorscale": "Viridis",
+        "cmin": 0,
+        "cmax": _colour_limit(shown),
+        "showscale": not small,
+    }
+    figure["layout"]["coloraxis"] = {**scale, "colorbar": _COLOUR_BAR}
+    return figure
 
 
 def grad_cam(
@@ -88,24 +95,26 @@ def grad_cam(
     call: int = 0,
     target: int | None = None,
     small: bool = False,
-) -> go.Figure:
+) -> Plot:
+    """A row's Grad-CAM map, drawn over the input if that is a picture."""
     _require_row(result, path)
     values, subject, picture = cam.grad_cam(result, path, sample, call, target)
-    whole = torch.atleast_2d(plain(values))
-    shown = _within(whole, _SMALL_VALUES if small else _VALUES)
+    whole = torch.atleast_2d(to_float(values))
+    shown = _limit_size(whole, _SMALL_VALUES if small else _VALUES)
     rows, columns = whole.shape if picture is None else picture.shape[1:]
     peak = shown.nan_to_num(0, 0, 0).max().item()
-    heat = go.Heatmap(
-        **_spread(shown, rows, columns),
-        colorscale="Viridis",
-        zmin=0,
-        zmax=peak or 1,
-        zsmooth=False if picture is None else "best",
-        opacity=1 if picture is None else 0.6,
-        showscale=not small,
-        colorbar=_COLOUR_BAR,
-        hovertemplate="%{z:.3g}<extra></extra>",
-    )
+    heat = {
+        "type": "heatmap",
+        **_placed(shown, rows, columns),
+        "colorscale": "Viridis",
+        "zmin": 0,
+        "zmax": peak or 1,
+        "zsmooth": False if picture is None else "best",
+        "opacity": 1 if picture is None else 0.6,
+        "showscale": not small,
+        "colorbar": _COLOUR_BAR,
+        "hovertemplate": "%{z:.3g}<extra></extra>",
+    }
     none = "no " * (peak == 0)
     title = f"Grad-CAM of {path or 'root'}, sample {sample}: {none}evidence for {subject}"
     if small:
@@ -117,10 +126,11 @@ def grad_cam(
         xaxis["constrain"] = "domain"
         yaxis |= {"scaleanchor": "x", "constrain": "domain"}
         height = 26 + (picture_height(rows, columns) if small else 360)
-    figure = small_figure(heat, title, height, xaxis=xaxis, yaxis=yaxis)
+    data = [heat]
     if picture is not None:  # Plotly draws images below heat maps, whatever their order.
-        figure.add_trace(_grey(picture, _SMALL_PICTURE_SIDE if small else _PICTURE_SIDE))
-    return figure.update_layout(margin_b=20 if rows == 1 else 4, margin_t=22 if small else 30)
+        data.append(_grey_image(picture, _SMALL_PICTURE_SIDE if small else _PICTURE_SIDE))
+    margin = {"b": 20 if rows == 1 else 4, "t": 22 if small else 30}
+    return compact_plot(data, title, height, xaxis=xaxis, yaxis=yaxis, margin=margin)
 
 
 def _require_row(result: CapturedPass, path: str) -> None:
@@ -128,25 +138,25 @@ def _require_row(result: CapturedPass, path: str) -> None:
         raise TableError(f"There is no row {path!r}{suggest(str(path), result.modules)}")
 
 
-def _within(planes: Tensor, budget: int) -> Tensor:
-    """With about `budget` values in each plane at most. A thin one may stay long."""
-    return shrunk(planes, max(math.isqrt(budget), budget // min(planes.shape[-2:])))
+def _limit_size(planes: Tensor, budget: int) -> Tensor:
+    """Downsamples each plane to about `budget` values. A thin plane may stay long."""
+    return downsample(planes, max(math.isqrt(budget), budget // min(planes.shape[-2:])))
 
 
-def _spread(values: Tensor, rows: int, columns: int) -> dict[str, Any]:
+def _placed(values: Tensor, rows: int, columns: int) -> dict[str, Any]:
     """A heat map's values and their places, so that they cover `rows` × `columns` units."""
     dy, dx = rows / values.shape[0], columns / values.shape[1]
     z = values.where(values.isfinite(), math.nan).numpy()
     return {"z": z, "x0": (dx - 1) / 2, "dx": dx, "y0": (dy - 1) / 2, "dy": dy}
 
 
-def _ceiling(weights: Tensor) -> float:
-    """A causal mask's first query has a weight of 1, which would leave all the others dark."""
-    positive = weights[weights > 0]
+def _colour_limit(weights: Tensor) -> float:
+    """The 99th percentile. A causal mask's first weight is 1, which would leave the rest dark."""
+    positive = weights[(weights > 0) & weights.isfinite()]
     return positive.kthvalue(math.ceil(0.99 * len(positive)))[0].item() if len(positive) else 1.0
 
 
-def _panels(traces: list[go.Heatmap], title: str, small: bool) -> go.Figure:
+def _head_grid(traces: list[Plot], title: str, small: bool) -> Plot:
     """A grid of heat maps with queries down and keys across, each under its name."""
     columns = min(len(traces), 4, math.ceil(math.sqrt(len(traces))) if small else 4)
     rows = math.ceil(len(traces) / columns)
@@ -174,16 +184,23 @@ def _panels(traces: list[go.Heatmap], title: str, small: bool) -> go.Figure:
         }
         place = {"x": left, "y": top, "xref": "paper", "yref": "paper"}
         anchors = {"xanchor": "left", "yanchor": "bottom", "borderpad": 0, "showarrow": False}
-        layout["annotations"].append({"text": trace.name, **place, **anchors})
-    figure = small_figure(traces, title, rows * pitch + (26 if small else 66), **layout)
-    return figure if small else figure.update_layout(margin={"l": 44, "b": 38, "t": 28})
+        layout["annotations"].append({"text": trace["name"], **place, **anchors})
+    margin = {} if small else {"l": 44, "b": 38, "t": 28}
+    return compact_plot(
+        traces, title, rows * pitch + (26 if small else 66), margin=margin, **layout
+    )
 
 
-def _grey(picture: Tensor, side: int) -> go.Image:
-    """In colour, the picture could not be told from the map over it."""
+def _grey_image(picture: Tensor, side: int) -> Plot:
+    """The input picture in grey, so that the heat map over it stands out."""
     rows, columns = picture.shape[1:]
-    grey = plain(picture).nan_to_num(0, 0, 0).mean(0, keepdim=True)
+    grey = to_float(picture).nan_to_num(0, 0, 0).mean(0, keepdim=True)
     grey = F.adaptive_avg_pool2d(grey, (min(rows, side), min(columns, side)))[0]
     grey = (grey - grey.min()) / (grey.max() - grey.min()).clamp(min=1e-30)
     pixels = (grey * 255).to(torch.uint8)[..., None].expand(-1, -1, 3)
-    return go.Image(_spread(grey, rows, columns) | {"z": pixels.tolist()}, hoverinfo="skip")
+    return {
+        "type": "image",
+        **_placed(grey, rows, columns),
+        "z": pixels.tolist(),
+        "hoverinfo": "skip",
+    }

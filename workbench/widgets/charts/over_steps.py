@@ -23,20 +23,21 @@ from workbench.widgets.charts.figures import (
 )
 
 NO_STEPS = "No step has been recorded yet."
-_MOST_MARKS = 40
-# Beyond this many lines, a band stands for all but the highest and the lowest.
+_MOST_EDITS = 40
+# With more rows than this, a band replaces all lines but the highest and the lowest few.
 _MOST_LINES = 12
-# Viridis without its ends, which are lost on a dark or a white page.
-_BY_DEPTH = sample_colorscale("Viridis", np.linspace(0.25, 0.9, 64).tolist())
+# Viridis without its ends, which are hard to see on a dark or a white page.
+_DEPTH_COLOURS = sample_colorscale("Viridis", np.linspace(0.25, 0.9, 64).tolist())
 
 
 def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout: Any) -> Plot:
+    """A chart with `panels` step axes side by side, each with a mark at every edit."""
     axes = ["x", *(f"x{number}" for number in range(2, panels + 1))]
     texts: dict[int, list[str]] = {}
-    for step, what in run.marks[-_MOST_MARKS:]:
+    for step, what in run.marks[-_MOST_EDITS:]:
         texts.setdefault(step, []).append(text(what))
     dots = {"color": GREY, "dash": "dot", "width": 1.5}
-    places = [(step - 0.5, axis, said) for step, said in texts.items() for axis in axes]
+    places = [(step - 0.5, axis, edits) for step, edits in texts.items() for axis in axes]
     shapes = [
         {
             "type": "line",
@@ -53,8 +54,8 @@ def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout
     pencil = {"text": "✎", "y": 1, "yref": "paper", "yanchor": "top", "xanchor": "left"}
     pencil["bgcolor"] = "rgba(140,140,140,0.6)"  # It must show on a heat map too.
     annotations = [
-        {**pencil, "x": x, "xref": axis, "showarrow": False, "hovertext": "<br>".join(said)}
-        for x, axis, said in places
+        {**pencil, "x": x, "xref": axis, "showarrow": False, "hovertext": "<br>".join(edits)}
+        for x, axis, edits in places
     ]
     steps = {f"xaxis{name[1:]}": step_axis() for name in axes}
     return plot(data, shapes=shapes, annotations=annotations, **steps, **layout)
@@ -67,6 +68,7 @@ def line(steps: Array, values: Array, name: str, style: Plot) -> Plot:
 
 
 def nonfinite_markers(steps: Array, heights: Any) -> list[Plot]:
+    """A red cross at each of the steps where a value was NaN or infinite."""
     marker = {"color": RED, "symbol": "x", "size": 7}
     points = {"type": "scatter", "mode": "markers", "x": steps, "y": heights, "marker": marker}
     return [points | {"name": "NaN or inf", "hoverinfo": "x+name"}] if len(steps) else []
@@ -76,28 +78,28 @@ def lines_by_row(
     run: Timeline,
     against: Timeline | None,
     measure: Callable[[list[StepRecord], Mapping[str, str]], Mapping[str, Array]],
-    why_not: str,
+    why_empty: str,
 ) -> Plot:
-    """A line for each row, coloured by depth. The other run is there as its median."""
+    """A line for each row, coloured by depth. The other run appears as its median."""
     records = list(run.records)
     series, steps = measure(records, run.modules), steps_of(records)
     if not series:
-        return placeholder(why_not if records else NO_STEPS)
+        return placeholder(why_empty if records else NO_STEPS)
     data, names, values = [], list(series), np.array(list(series.values()))
     shown: Sequence[int] = range(len(names))
     if len(names) > _MOST_LINES:
         low, median, high = _quantiles(values, (0.05, 0.5, 0.95))
-        edge, wash = {"width": 0}, {"mode": "lines", "hoverinfo": "skip"}
-        data.append(line(steps, low, "", edge) | wash | {"showlegend": False})
+        edge, plain_line = {"width": 0}, {"mode": "lines", "hoverinfo": "skip"}
+        data.append(line(steps, low, "", edge) | plain_line | {"showlegend": False})
         fill = {"fill": "tonexty", "fillcolor": "rgba(61,155,217,0.25)"}
-        data.append(line(steps, high, f"90% of {len(names)} rows", edge) | wash | fill)
+        data.append(line(steps, high, f"90% of {len(names)} rows", edge) | plain_line | fill)
         data.append(line(steps, median, "median", {"color": BLUE, "width": 2}))
         typical = _quantiles(values.T, (0.5,))[0]
         order = np.argsort(typical)[: max(np.count_nonzero(~np.isnan(typical)), 1)]
         shown = sorted({*order[:2].tolist(), *order[-3:].tolist()})
     for at in shown:
         style = {
-            "color": _BY_DEPTH[at * (len(_BY_DEPTH) - 1) // max(len(names) - 1, 1)],
+            "color": _DEPTH_COLOURS[at * (len(_DEPTH_COLOURS) - 1) // max(len(names) - 1, 1)],
             "width": 1.5,
         }
         label = row_label(run.modules, names[at]).strip()
@@ -115,6 +117,6 @@ def lines_by_row(
 
 
 def _quantiles(values: Array, levels: Sequence[float]) -> list[Array]:
-    """Of each column, without its NaNs. numpy's own takes a Python call for each column."""
+    """The quantiles of each column, ignoring NaNs. `np.nanquantile` loops in Python and is slow."""
     ordered, last = np.sort(values, 0), np.maximum((~np.isnan(values)).sum(0) - 1, 0)
     return [ordered[np.rint(level * last).astype(int), np.arange(len(last))] for level in levels]

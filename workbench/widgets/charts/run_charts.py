@@ -1,4 +1,4 @@
-"""Charts of a run."""
+"""Charts of a recorded training run."""
 
 import re
 from collections.abc import Sequence
@@ -29,6 +29,7 @@ from workbench.widgets.charts.over_steps import (
     nonfinite_markers,
     over_steps,
 )
+from workbench.widgets.protocol.panels import RowAxis
 
 _MOST_PANELS = 4
 _BINS = 48
@@ -49,7 +50,7 @@ def activation_spread(run: Timeline, step: int | None) -> Plot:
 
 
 def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = None) -> Plot:
-    """One panel for each metric, shared with its namesake on the validation data."""
+    """One panel for each metric, which its training and validation curves share."""
     metrics = run.metrics
     for name in set(names) - metrics.keys():
         raise TableError(f"The run has no metric {name!r}{suggest(name, metrics)}")
@@ -71,14 +72,14 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
         values = np.concatenate([each["y"] for each in lines])
         values = values[np.isfinite(values)]
         for name in members:
-            lines += _faults(run, name, values.max() if len(values) else 1)
+            lines += _nonfinite_steps(run, name, values.max() if len(values) else 1)
         axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
         data += [each | axes for each in lines]
         layout[f"yaxis{suffix}"] = metric_axis(text(subject), values)
     grid = {"rows": 1, "columns": len(shown), "pattern": "independent", "xgap": 0.25}
-    made = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
-    made["layout"] |= {"grid": grid} if len(shown) > 1 else {}
-    return made
+    figure = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
+    figure["layout"] |= {"grid": grid} if len(shown) > 1 else {}
+    return figure
 
 
 def _curve(run: Timeline, name: str, colour: str, dash: str = "solid", suffix: str = "") -> Plot:
@@ -87,13 +88,14 @@ def _curve(run: Timeline, name: str, colour: str, dash: str = "solid", suffix: s
     return line(steps, values, text(name) + suffix, style)
 
 
-def _faults(run: Timeline, name: str, height: float) -> list[Plot]:
+def _nonfinite_steps(run: Timeline, name: str, height: float) -> list[Plot]:
     steps, values = np.array(run.metrics[name].points, float).T
     steps = steps[~np.isfinite(values)]
     return nonfinite_markers(steps, np.full(len(steps), height))
 
 
 def gradient_map(run: Timeline) -> Plot:
+    """A heat map of the size of the gradient, by row and by step."""
     records = list(run.records)
     keys, sizes = columns.by_step(records, "gradient", lambda record: record.rms)
     if not keys:
@@ -127,11 +129,11 @@ def gradient_map(run: Timeline) -> Plot:
     first = np.unique(rows, return_index=True)[1]
     data = [heat, *nonfinite_markers(steps[places[first]], [labels[row] for row in rows[first]])]
     axis["range"].reverse()
-    return over_steps(run, data, yaxis=axis, meta={"axis": "y", "paths": paths})
+    return over_steps(run, data, yaxis=axis, meta=RowAxis(axis="y", paths=paths))
 
 
 def histograms(run: Timeline, path: str, what: str | None = None, call: int = 0) -> Plot:
-    """A column for each step, on bins that all steps share."""
+    """A heat map with one histogram for each step. All steps share the same bins."""
     records = list(run.records)
     known = set(columns.keys_in(records))
     what = what or ("weight" if (path, 0, "weight") in known else "activation")
@@ -165,8 +167,8 @@ def histograms(run: Timeline, path: str, what: str | None = None, call: int = 0)
 
 
 def _bins(quantiles: columns.Array) -> tuple[columns.Array, columns.Array, Plot]:
-    """Their edges, where those are drawn, and the axis's ticks if it is not linear."""
-    # A few wild steps must not flatten the others. The end bins take what lies beyond.
+    """The bins' edges, the edges' positions on the axis, and its ticks if it is not linear."""
+    # A few extreme steps must not squash the others, so the end bins take the outliers.
     low, high = np.quantile(quantiles[:, 0], 0.05), np.quantile(quantiles[:, -1], 0.95)
     sizes = np.abs(quantiles[:, [1, -2]]).max(1)
     unit = np.quantile(sizes[sizes > 0], 0.2) / 4 if sizes.any() else np.inf
@@ -186,27 +188,31 @@ def _bins(quantiles: columns.Array) -> tuple[columns.Array, columns.Array, Plot]
 
 
 def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
-    made = lines_by_row(
+    """The size of each update relative to its weight, with a guide at the usual 1e-3."""
+    figure = lines_by_row(
         run,
         against,
         lambda records, _: columns.update_ratios(records),
         "Updates need the optimiser, as in wb.watch(model, optimizer).",
     )
-    if made["data"]:
+    if figure["data"]:
         ends = np.array([0, max(run.steps - 1, 1)], float)
-        usual = line(ends, np.full(2, 1e-3), "1e-3", {"color": ORANGE, "dash": "dash", "width": 2})
-        made["data"].append(usual | {"mode": "lines", "hoverinfo": "skip"})
-        heights = np.concatenate([each["y"] for each in made["data"]])
-        made["layout"]["yaxis"] = log_axis("update ÷ weight", heights)
-    return made
+        guide = line(ends, np.full(2, 1e-3), "1e-3", {"color": ORANGE, "dash": "dash", "width": 2})
+        figure["data"].append(guide | {"mode": "lines", "hoverinfo": "skip"})
+        heights = np.concatenate([each["y"] for each in figure["data"]])
+        figure["layout"]["yaxis"] = log_axis("update ÷ weight", heights)
+    return figure
 
 
 def dead_units(run: Timeline, against: Timeline | None = None) -> Plot:
-    made = lines_by_row(
-        run, against, columns.dead_shares, "No row has units that can die, as a relu has."
+    figure = lines_by_row(
+        run,
+        against,
+        columns.dead_shares,
+        "The model has no activation, such as a relu, whose units can die.",
     )
-    if made["data"]:
-        made["layout"]["yaxis"] = value_axis(
+    if figure["data"]:
+        figure["layout"]["yaxis"] = value_axis(
             "units never active", tickformat=".0%", hoverformat=".1%", range=[-0.03, 1.03]
         )
-    return made
+    return figure

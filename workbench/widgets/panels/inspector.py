@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from html import escape
 
 import ipywidgets as widgets
-from plotly.graph_objects import Figure
 from torch.nn.parameter import is_lazy
 
 from workbench.analysis.capture import CapturedPass
@@ -96,7 +95,7 @@ def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:
             yield as_thumbnail(made, f"{what.replace('_', ' ').capitalize()}s by step")
 
 
-def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Figure | None]:
+def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Plot | None]:
     summaries = result.summaries if result else {}
     for what, title, colour in (
         ("activation", "Activations", BLUE),
