@@ -6,12 +6,13 @@ SOURCES := pyproject.toml extension/package.json extension/bundle.mjs \
 # The virtual environment has a Node of its own.
 NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
 
-.PHONY: lab test check format wheel screenshot reference
+.PHONY: lab test check format wheel protocol screenshot reference
 
 lab: .venv/.tour
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
 
 test: .venv/.dev
+	$(NPM) test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --maxprocesses 4 $(ARGS)
 
 check: .venv/.dev
@@ -28,6 +29,9 @@ format: .venv/.dev
 
 wheel: | $(BIN)/pip
 	$(BIN)/pip wheel --no-deps --wheel-dir dist .
+
+protocol: .venv/.dev
+	$(BIN)/python extension/generate_protocol.py
 
 screenshot: .venv/.dev
 	$(BIN)/pytest docs/screenshot.py

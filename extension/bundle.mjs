@@ -6,7 +6,7 @@ const outdir = "../workbench/widgets/static";
 
 await build({
   entryPoints: {
-    borrower: "src/borrower.ts",
+    sharedBundle: "src/sharedBundle.ts",
     grid: "src/grid/index.ts",
     charts: "src/charts/index.ts",
     code: "src/code/index.ts",

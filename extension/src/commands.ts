@@ -1,8 +1,12 @@
-/** How JupyterLab's commands reach a grid, which is another bundle: as an event on its element. */
+/**
+ * How JupyterLab's commands reach a grid. The grid's code is in another bundle, so a command is
+ * dispatched as an event on the grid's element.
+ */
+import type { SourceKind } from "./protocol";
 
 export const COMMAND_EVENT = "workbench:command";
 
-export type Verb =
+export type Action =
   | "add"
   | "kinds"
   | "duplicate"
@@ -19,7 +23,5 @@ export type Verb =
   | "train"
   | "diagnose";
 
-/** The edits so far, or the whole model, as Python. */
-export type Source = "script" | "python";
-
-export type Command = { verb: Verb } | { source: Source; answer: (text: Promise<string>) => void };
+export type Command =
+  { action: Action } | { source: SourceKind; answer: (text: Promise<string>) => void };

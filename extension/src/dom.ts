@@ -1,4 +1,4 @@
-/** An element whose content is text, never markup: it often holds names that a user typed. */
+/** Creates an element. Strings become text and never markup, since users type many of them. */
 export function element<Tag extends keyof HTMLElementTagNameMap>(
   tag: Tag,
   className = "",
@@ -10,7 +10,7 @@ export function element<Tag extends keyof HTMLElementTagNameMap>(
   return node;
 }
 
-/** A way out of a problem. Its key stands in for a tab stop, as Tab means other things there. */
+/** A button that offers to solve a problem. Ctrl+. presses it, because Tab has other uses there. */
 export function offerButton(label: string): HTMLButtonElement {
   const button = element("button", "wb-offer", element("span", "wb-text", label));
   button.append(element("kbd", "", "Ctrl+."));

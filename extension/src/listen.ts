@@ -1,6 +1,6 @@
 import type { AnyModel } from "@anywidget/types";
 
-/** Listen to a widget's model for as long as one view of it lives. */
+/** Listens to a widget's model until the signal says that the view is gone. */
 export function listen<Message>(
   model: Pick<AnyModel, "on" | "off">,
   event: `change:${string}` | "msg:custom",

@@ -28,6 +28,7 @@ from workbench.widgets.panels.status import Status
 from workbench.widgets.panels.toolbar import Toolbar
 from workbench.widgets.panels.training import TrainingBar
 from workbench.widgets.panels.versions import VersionList
+from workbench.widgets.protocol.grid import ColumnSet
 from workbench.widgets.views import close_all, set_class
 
 if TYPE_CHECKING:
@@ -167,7 +168,7 @@ class Screen:
     def _snapshot(self) -> Snapshot | None:
         return self._overview.snapshot(self._table.keys)
 
-    def _show_figures(self, which: str) -> None:
+    def _show_figures(self, which: ColumnSet) -> None:
         self._grid.figures = which
         set_class(self._layout, "wb-looking", which == "gradients")
 

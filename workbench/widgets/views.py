@@ -7,126 +7,164 @@ from typing import Any, ClassVar
 import anywidget
 import ipywidgets as widgets
 import traitlets
-from plotly.graph_objects import Figure
 
 from workbench.widgets.charts.figures import Plot, as_json
 from workbench.widgets.grid.catalogue import catalogue
+from workbench.widgets.protocol.grid import (
+    ColumnSet,
+    GridMessage,
+    KernelMessage,
+    KindInfo,
+    RowDetails,
+    RowRecord,
+)
+from workbench.widgets.protocol.panels import ChartClick, CodeListing
 
 
 def _static(name: str) -> str:
-    """Given a path instead, anywidget would keep each widget alive, and with it a model."""
+    """Reads a built file. Given its path, anywidget would keep each widget and its model alive."""
     return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
 
 
-class _Library(anywidget.AnyWidget):
+def _synced(trait: traitlets.TraitType[Any, Any]) -> Any:
+    """Shares a trait with the browser, and leaves its type to the attribute's annotation."""
+    return trait.tag(sync=True)
+
+
+def _merged(record: RowRecord, details: RowDetails) -> RowRecord:
+    return {**record, **details}
+
+
+class _Bundle(anywidget.AnyWidget):
+    """An invisible widget that carries a JavaScript bundle to the browser."""
+
     _esm = traitlets.Unicode().tag(sync=True)
 
 
-class _Borrower(anywidget.AnyWidget):
-    """A widget with megabytes of code, which one library widget holds for the whole kernel.
+class _SharedBundleWidget(anywidget.AnyWidget):
+    """A widget with megabytes of JavaScript, which is sent once for all widgets of its class.
 
     A page that loads asks for every widget's state at once, and gives up after four seconds.
     """
 
-    _esm = _static("borrower.js")
-    _bundle: ClassVar[str]
-    _libraries: ClassVar[dict[str, _Library]] = {}
-    library = anywidget.WidgetTrait().tag(sync=True)
+    _esm = _static("sharedBundle.js")
+    _bundle_file: ClassVar[str]
+    _bundles: ClassVar[dict[str, _Bundle]] = {}
+    _bundle = anywidget.WidgetTrait().tag(sync=True)
 
     def __init__(self, **traits: Any) -> None:
-        library = self._libraries.get(self._bundle)
-        if library is None or library.comm is None:
-            library = self._libraries[self._bundle] = _Library(_esm=_static(self._bundle))
-        super().__init__(library=library, **traits)
+        bundle = self._bundles.get(self._bundle_file)
+        if bundle is None or bundle.comm is None:
+            bundle = self._bundles[self._bundle_file] = _Bundle(_esm=_static(self._bundle_file))
+        super().__init__(_bundle=bundle, **traits)
 
 
-class Grid(_Borrower):
-    """Rows travel as messages, not as a trait, so that an edit sends only what it changed."""
+class Grid(_SharedBundleWidget):
+    """The editable tree of rows. `GridTraits` describes its traits.
 
-    _bundle = "grid.js"
+    Rows travel as messages and not as a trait, so that an edit sends only the rows that it changed.
+    """
+
+    _bundle_file = "grid.js"
     _css = _static("screen.css")
-    kinds: Any = traitlets.List().tag(sync=True)
-    filter = traitlets.Unicode().tag(sync=True)
-    # Which columns of figures show, where there is no room for all: "shapes" or "gradients".
-    figures = traitlets.Unicode("shapes").tag(sync=True)
-    # Whether the model has changed since the activations and gradients were measured.
-    stale = traitlets.Bool().tag(sync=True)
-    # For rows that are no model: the only columns to show, with their titles.
-    headers: Any = traitlets.Dict().tag(sync=True)
-    editable = traitlets.Bool(True).tag(sync=True)
+    kinds: list[KindInfo] = _synced(traitlets.List())
+    filter: str = _synced(traitlets.Unicode())
+    figures: ColumnSet = _synced(traitlets.Unicode("shapes"))
+    stale: bool = _synced(traitlets.Bool())
+    headers: dict[str, str] = _synced(traitlets.Dict())
+    editable: bool = _synced(traitlets.Bool(True))
 
     def __init__(self, **traits: Any) -> None:
         super().__init__(**traits)
-        self._records: dict[str, dict[str, Any]] = {}
+        self._records: dict[str, RowRecord] = {}
 
     @property
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> list[RowRecord]:
         return list(self._records.values())
 
-    def record(self, key: str) -> dict[str, Any] | None:
+    def record(self, key: str) -> RowRecord | None:
         return self._records.get(key)
 
-    def show(self, records: Sequence[dict[str, Any]]) -> None:
+    def post(self, message: KernelMessage) -> None:
+        """Sends a message to every view. Unlike `send`, it is type-checked."""
+        self.send(message)
+
+    def on_message(self, handler: Callable[[GridMessage], object]) -> None:
+        self.on_msg(lambda _, message, __: handler(message))
+
+    def show(self, records: Sequence[RowRecord]) -> None:
+        """Replaces all rows, and sends only the difference."""
         self.kinds = catalogue()
         old, self._records = self._records, {record["key"]: record for record in records}
         changed = [record for record in records if old.get(record["key"]) != record]
         order = None if list(old) == list(self._records) else list(self._records)
         if changed or order:
-            self.send({"type": "rows", "changed": changed, "order": order})
+            self.post({"type": "rows", "changed": changed, "order": order})
 
-    def patch(self, cells: Mapping[str, Mapping[str, Any]]) -> None:
-        """Change some of the rows' cells, by key."""
+    def patch(self, details: Mapping[str, RowDetails]) -> None:
+        """Changes parts of the rows that have these keys."""
         old = self._records
-        merged = ({**old[key], **new} for key, new in cells.items() if key in old)
+        merged = (_merged(old[key], new) for key, new in details.items() if key in old)
         if changed := [record for record in merged if record != old[record["key"]]]:
             old.update((record["key"], record) for record in changed)
-            self.send({"type": "rows", "changed": changed, "order": None})
+            self.post({"type": "rows", "changed": changed, "order": None})
 
     def resend(self) -> None:
-        records, self._records = list(self._records.values()), {}
+        """Sends all rows again, for a view that has just been created."""
+        records, self._records = self.records, {}
         self.show(records)
 
 
-class Chart(_Borrower):
-    """Draws plotly figures. Plotly's own FigureWidget is heavy, and stale after a page reload."""
+class Chart(_SharedBundleWidget):
+    """Draws plotly figures. `ChartTraits` describes its traits.
 
-    _bundle = "charts.js"
-    figures: Any = traitlets.List(traitlets.Unicode()).tag(sync=True)
-    # Shown above the figures, or in their place.
-    note = traitlets.Unicode().tag(sync=True)
-    # The path of the row to highlight.
-    marked = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    Plotly's own FigureWidget is slow to update, and shows old data after a page reload.
+    """
 
-    def show(self, figures: Sequence[Figure | Plot], note: str = "") -> None:
+    _bundle_file = "charts.js"
+    figures: list[str] = _synced(traitlets.List(traitlets.Unicode()))
+    note: str = _synced(traitlets.Unicode())
+    marked: str | None = _synced(traitlets.Unicode(None, allow_none=True))
+
+    def show(self, figures: Sequence[Plot], note: str = "") -> None:
         with self.hold_sync():
             self.figures = list(map(as_json, figures))
             self.note = note
 
+    def on_row_click(self, handler: Callable[[str], object]) -> None:
+        """Calls the handler with the path of each row that the user clicks."""
+
+        def receive(_: object, click: ChartClick, __: object) -> None:
+            handler(click["path"])
+
+        self.on_msg(receive)
+
 
 class Styles(anywidget.AnyWidget):
-    """For a view that may have no grid, which is what brings the styles to a screen."""
+    """Loads the style sheet on a screen that has no grid, which would otherwise load it."""
 
     _esm = "export default { render({ el }) { el.hidden = true; } };"
     _css = _static("screen.css")
 
 
 class CodeListings(anywidget.AnyWidget):
-    """Pieces of source, each with a button that copies it."""
+    """Shows pieces of Python source, each with a button that copies it."""
 
     _esm = _static("code.js")
-    listings: Any = traitlets.List().tag(sync=True)
+    listings: list[CodeListing] = _synced(traitlets.List())
 
 
 def button(
     name: str, command: Callable[[str], object], label: str, tooltip: str, icon: str = ""
 ) -> widgets.Button:
-    made = widgets.Button(icon=icon, description=label, tooltip=tooltip)
-    made.on_click(lambda _: command(name))
-    return made.add_class(f"wb-{name}")
+    """A button that calls `command(name)` and has the CSS class `wb-<name>`."""
+    widget = widgets.Button(icon=icon, description=label, tooltip=tooltip)
+    widget.on_click(lambda _: command(name))
+    return widget.add_class(f"wb-{name}")
 
 
 def hide_label(control: widgets.DOMWidget) -> Any:
-    """Its tooltip becomes a label that only a screen reader meets."""
+    """Labels the control with its tooltip, for screen readers only."""
     control.description = control.tooltip
     return control.add_class("wb-unlabelled")
 
@@ -136,10 +174,10 @@ def set_class(widget: widgets.DOMWidget, name: str, on: bool) -> None:
 
 
 def close_all(widget: widgets.Widget) -> None:
-    """ipywidgets closes neither a box's children nor a widget's layout and style."""
+    """Closes a widget with its children, layout and style, which ipywidgets would leave open."""
     parts = [
         *getattr(widget, "children", ()),
-        *(getattr(widget, n, None) for n in ("layout", "style")),
+        *(getattr(widget, name, None) for name in ("layout", "style")),
     ]
     widget.close()
     for part in filter(None, parts):

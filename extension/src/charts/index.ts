@@ -5,21 +5,16 @@ import Plotly from "plotly.js-cartesian-dist-min";
 
 import { element } from "../dom";
 import { listen } from "../listen";
+import type { ChartClick, ChartTraits, RowAxis } from "../protocol";
 
-interface Traits {
-  figures: string[];
-  note: string;
-  marked: string | null;
-}
-
-/** In a chart over all rows, `meta` names their axis and lists their paths in its order. */
 interface Figure {
   data: Data[];
-  layout: Partial<Layout> & { meta?: { axis: "x" | "y"; paths: string[] } };
+  layout: Partial<Layout> & { meta?: RowAxis };
 }
 
-const LABEL_ROOM = 34;
-const CLEAR = "rgba(0,0,0,0)";
+/** The width that one tick label needs, in pixels. */
+const TICK_WIDTH = 34;
+const TRANSPARENT = "rgba(0,0,0,0)";
 
 function highlight({ layout: { meta } }: Figure, path: string | null): Partial<Shape>[] {
   const at = path === null ? -1 : (meta?.paths.indexOf(path) ?? -1);
@@ -30,8 +25,8 @@ function highlight({ layout: { meta } }: Figure, path: string | null): Partial<S
       { type, x0: 0, x1: 1, xref: "paper", y0: from, y1: to, line: { width: 1, color: "#fff" } },
     ];
   }
-  const look = { fillcolor: "rgba(128,128,128,0.2)", line: { width: 0 } };
-  return [{ type, x0: from, x1: to, y0: 0, y1: 1, yref: "paper", layer: "below", ...look }];
+  const style = { fillcolor: "rgba(128,128,128,0.2)", line: { width: 0 } };
+  return [{ type, x0: from, x1: to, y0: 0, y1: 1, yref: "paper", layer: "below", ...style }];
 }
 
 function pathAt({ layout }: Figure, point: PlotDatum | undefined): string | undefined {
@@ -40,23 +35,23 @@ function pathAt({ layout }: Figure, point: PlotDatum | undefined): string | unde
   return paths[layout[`${axis}axis`]?.categoryarray?.indexOf(point[axis]) ?? -1];
 }
 
-/** The axis with no more of its labels than fit. */
-function thinned(axis: Partial<LayoutAxis> = {}, width: number): Partial<LayoutAxis> {
+/** Drops tick labels evenly until the rest fit the width. */
+function thinTicks(axis: Partial<LayoutAxis> = {}, width: number): Partial<LayoutAxis> {
   const { tickvals, ticktext } = axis;
   if (!tickvals || !ticktext) return axis;
-  const every = Math.ceil((tickvals.length * LABEL_ROOM) / width);
+  const every = Math.ceil((tickvals.length * TICK_WIDTH) / width);
   const kept = (_: unknown, index: number) => index % every === 0;
   return { ...axis, tickvals: tickvals.filter(kept), ticktext: ticktext.filter(kept) };
 }
 
-function render({ model, el, signal }: RenderProps<Traits>): void {
+function render({ model, el, signal }: RenderProps<ChartTraits>): void {
   const note = element("div", "wb-note");
   const plots: HTMLElement[] = [];
   const shown: Figure[] = [];
   const root = element("div", "wb-chart", note);
   el.append(root);
 
-  function trim(count: number): void {
+  function keepPlots(count: number): void {
     for (const plot of plots.splice(count)) {
       Plotly.purge(plot);
       plot.remove();
@@ -69,10 +64,10 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     const plot = (plots[index] ??= root.appendChild(element("div")));
     const layout = {
       ...figure.layout,
-      xaxis: thinned(figure.layout.xaxis, plot.clientWidth),
+      xaxis: thinTicks(figure.layout.xaxis, plot.clientWidth),
       width: plot.clientWidth,
-      paper_bgcolor: CLEAR,
-      plot_bgcolor: CLEAR,
+      paper_bgcolor: TRANSPARENT,
+      plot_bgcolor: TRANSPARENT,
       shapes: [...(figure.layout.shapes ?? []), ...highlight(figure, model.get("marked"))],
     };
     const drawn: PlotlyHTMLElement = await Plotly.react(plot, figure.data, layout, {
@@ -82,7 +77,7 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     if (isNew) {
       drawn.on("plotly_click", ({ points }) => {
         const path = pathAt(shown[index] ?? figure, points[0]);
-        if (path !== undefined) model.send({ path });
+        if (path !== undefined) model.send({ path } satisfies ChartClick);
       });
     }
   }
@@ -93,8 +88,8 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     frame = requestAnimationFrame(() => {
       const figures = model.get("figures");
       note.textContent = model.get("note");
-      trim(figures.length);
-      // ipywidgets gives a slider's handle no name, and has no way to.
+      keepPlots(figures.length);
+      // ipywidgets has no way to give a slider's handle a name for screen readers.
       const handle = root.closest(".wb-screen")?.querySelector(".wb-steps .noUi-handle");
       handle?.setAttribute("aria-label", "Step");
       if (root.clientWidth > 0) void Promise.all(figures.map(drawOne));
@@ -107,13 +102,14 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     width = root.clientWidth;
   });
   observer.observe(root);
-  for (const trait of ["figures", "note", "marked"]) listen(model, `change:${trait}`, draw, signal);
+  for (const trait of ["figures", "note", "marked"] satisfies (keyof ChartTraits)[])
+    listen(model, `change:${trait}`, draw, signal);
   signal.addEventListener("abort", () => {
     cancelAnimationFrame(frame);
     observer.disconnect();
-    trim(0);
+    keepPlots(0);
   });
 }
 
-// A library: borrower.ts calls this for each view.
+// sharedBundle.ts calls this `render` for each view.
 export default { initialize: () => ({ render }) };

@@ -3,25 +3,18 @@ import type { RenderProps } from "@anywidget/types";
 
 import { element } from "../dom";
 import { listen } from "../listen";
-
-interface Listing {
-  title: string;
-  /** The Python that gives the same text. */
-  call: string;
-  code: string;
-  /** Why there is no code. */
-  note: string;
-}
+import type { CodeListing, CodeTraits } from "../protocol";
 
 const COPIED_MS = 1500;
 
+/** One listing, with its title and its Copy button. */
 class Pane {
   private readonly code = element("pre");
   private readonly note = element("div", "wb-note");
   private readonly button = element("button", "wb-offer", "Copy");
   readonly node: HTMLElement;
 
-  constructor({ title, call }: Listing) {
+  constructor({ title, call }: CodeListing) {
     const head = element("header", "", element("b", "", title), element("span", "", call));
     head.append(this.button);
     this.node = element("section", "", head, this.note, this.code);
@@ -30,7 +23,7 @@ class Pane {
     this.button.addEventListener("click", () => void this.copy());
   }
 
-  show({ code, note }: Listing): void {
+  show({ code, note }: CodeListing): void {
     if (this.code.textContent !== code) this.code.textContent = code;
     this.note.textContent = note;
     this.code.hidden = this.button.hidden = !code;
@@ -49,10 +42,10 @@ class Pane {
   }
 }
 
-function render({ model, el, signal }: RenderProps<{ listings: Listing[] }>): void {
+function render({ model, el, signal }: RenderProps<CodeTraits>): void {
   // The last two classes keep MathJax away from dollar signs.
   const root = el.appendChild(element("div", "wb-listings tex2jax_ignore mathjax_ignore"));
-  // Panes are kept over an edit, and with them their focus and how far they were scrolled.
+  // Panes are reused after an edit, so that they keep their focus and scroll position.
   const panes: Pane[] = [];
 
   function draw(): void {

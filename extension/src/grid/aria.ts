@@ -1,4 +1,4 @@
-/** AG Grid's free edition knows no trees, so a screen reader is told of this one here. */
+/** Adds the ARIA attributes of a tree, which AG Grid's community edition does not support. */
 import type { Tree } from "./tree";
 
 export function describeTree(body: HTMLElement, tree: Tree, signal: AbortSignal): void {

@@ -1,25 +1,32 @@
 /** Copy, cut and paste of rows, as the tab-separated text that spreadsheets use. */
+import type { RowRecord } from "../protocol";
 import type { Editing } from "./editing";
-import type { Kernel } from "./kernel";
-import { EDITABLE, type Row } from "./protocol";
+import type { KernelConnection } from "./kernel";
+import { EDITABLE } from "./layout";
 import type { GridView } from "./view";
 
-function cell(value: string | number): string {
+function quoted(value: string | number): string {
   // The apostrophe stops a spreadsheet from taking the text for a formula.
   const text = String(value).replace(/^[=+\-@]/, "'$&");
   return /["\t\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
 
-function asText(rows: Row[]): string {
-  const lines = rows.map((row) => EDITABLE.map((column) => cell(row[column])));
+/** The rows as tab-separated lines. A whole table also gets a line of headings. */
+export function asText(rows: RowRecord[]): string {
+  const lines = rows.map((row) => EDITABLE.map((column) => quoted(row[column])));
   if (rows[0]?.depth === 0) lines.unshift([...EDITABLE]);
   return lines.map((line) => `${line.join("\t")}\n`).join("");
+}
+
+/** Whether pasted text is the content of one cell, and not one or more rows. */
+export function isSingleCell(text: string): boolean {
+  return !/[\t\n]/.test(text.trim());
 }
 
 export function bindClipboard(
   view: GridView,
   editing: Editing,
-  kernel: Kernel,
+  kernel: KernelConnection,
   signal: AbortSignal,
 ): void {
   function handle(event: ClipboardEvent): void {
@@ -30,7 +37,7 @@ export function bindClipboard(
     if (event.type === "paste") {
       const text = event.clipboardData.getData("text/plain");
       const { column, active } = view;
-      if (active && (column === "options" || column === "name") && !/[\t\n]/.test(text.trim())) {
+      if (active && (column === "options" || column === "name") && isSingleCell(text)) {
         return editing.begin(active, column, text.trim());
       }
       const onto_root = keys.includes(tree.root?.key ?? "");
@@ -44,7 +51,7 @@ export function bindClipboard(
     if (event.type === "cut") void kernel.perform("remove", { keys });
   }
 
-  // Where nothing is editable, browsers aim these events at the page, not at the focused cell.
+  // Outside a text field, browsers fire these events on the page and not on the focused cell.
   for (const type of ["copy", "cut", "paste"] as const) {
     document.addEventListener(type, handle, { capture: true, signal });
   }

@@ -1,45 +1,38 @@
-/** How each cell looks. */
+/** The grid's column definitions, and the functions that draw their cells. */
 import type { ColDef, ICellRendererParams } from "ag-grid-community";
 
 import { element, offerButton } from "../dom";
-import type { Column, Figure, Figures, Mark } from "./protocol";
+import type { Cell, Column, Mark } from "../protocol";
+import { INDENT, type ReadOnlyColumn, ROW_HEIGHT } from "./layout";
 import { cellText, type Line } from "./tree";
 
-export const ROW_HEIGHT = 24;
-// Generous sizes for a message, whose row needs its height before it is drawn.
+// Estimates of a message's size in pixels. Its row needs a height before the text is laid out.
 const MESSAGE = { character: 6.5, line: 16, mostLines: 6, margins: 40, button: 70 };
-export const INDENT = 11;
 
 const LINKS = {
-  feeds: { mark: "↘", hint: "It feeds the selected row" },
-  fed: { mark: "↳", hint: "The selected row feeds it" },
-};
-
-type FigureColumn =
-  "parms" | "buffers" | "input" | "output" | "flops" | "memory" | "activation" | "gradient";
-
-/** The columns that each view leaves out, where there is no room for all. */
-export const LEFT_OUT: Record<Figures, FigureColumn[]> = {
-  shapes: ["activation", "gradient"],
-  gradients: ["input", "flops", "memory"],
+  feeds: { mark: "↘", hint: "This row feeds the selected row" },
+  fed: { mark: "↳", hint: "The selected row feeds this row" },
 };
 
 function message(line: Line): string | null | undefined {
   return line.draft?.refusal?.message ?? line.row.problem;
 }
 
-function offer({ row, draft }: Line): string | null | undefined {
+function offerLabel({ row, draft }: Line): string | null | undefined {
   return draft?.refusal ? draft.refusal.alone : row.fix;
 }
 
-/** A row with something wrong has a strip below its cells that says what. */
+/** A row with a problem or a refusal is taller, to show the message below its cells. */
 export function rowHeight(line: Line | undefined, width: number): number {
   const text = line && message(line);
   if (!text) return ROW_HEIGHT;
-  const label = offer(line);
+  const label = offerLabel(line);
   const button = label ? Math.min(label.length * MESSAGE.character + MESSAGE.button, width / 2) : 0;
-  const room = Math.max(width - MESSAGE.margins - button, 1);
-  const lines = Math.min(Math.ceil((text.length * MESSAGE.character) / room), MESSAGE.mostLines);
+  const textWidth = Math.max(width - MESSAGE.margins - button, 1);
+  const lines = Math.min(
+    Math.ceil((text.length * MESSAGE.character) / textWidth),
+    MESSAGE.mostLines,
+  );
   return ROW_HEIGHT + Math.max(lines * MESSAGE.line + 2, ROW_HEIGHT);
 }
 
@@ -52,7 +45,7 @@ function textCell(line: Line, column: Column, shown = cellText(line, column)): H
   return node;
 }
 
-/** A name that is a path, as an ONNX node's often is, says most at its end. */
+/** A long name with slashes, as ONNX nodes often have, is cut at its start and not its end. */
 function nameCell(line: Line): HTMLElement {
   const cell = textCell(line, "name");
   if (!line.row.name.includes("/")) return cell;
@@ -66,13 +59,13 @@ function depthCell(line: Line): HTMLElement {
   const text = message(line);
   if (!text) return cell;
   const strip = cell.appendChild(element("span", "wb-message", element("span", "", text)));
-  const label = offer(line);
+  const label = offerLabel(line);
   if (label) strip.append(offerButton(label));
   return cell;
 }
 
-/** A sign whose meaning shows on hover, and is what a screen reader says. */
-function sign(className: string, text: string, meaning: string): HTMLElement {
+/** A symbol with a meaning, which shows on hover and is read by screen readers. */
+function icon(className: string, text: string, meaning: string): HTMLElement {
   const node = element("span", className, text);
   return Object.assign(node, { role: "img", title: meaning, ariaLabel: meaning });
 }
@@ -84,43 +77,43 @@ function moduleCell(line: Line): HTMLElement {
   const label = textCell(line, "module", row.label);
   label.classList.toggle("wb-foreign", row.foreign);
   const cell = element("span", "wb-module", twisty, label);
-  if (row.link) cell.append(sign("wb-link", LINKS[row.link].mark, LINKS[row.link].hint));
+  if (row.link) cell.append(icon("wb-link", LINKS[row.link].mark, LINKS[row.link].hint));
   if (fold === "closed" && row.changedInside) {
-    cell.append(sign("wb-inside", "", "Rows inside changed"));
+    cell.append(icon("wb-inside", "", "Rows inside changed"));
   }
   return cell;
 }
 
-function markOf(sort: string, { text, hint, tone }: Mark): HTMLElement {
-  return sign(`wb-${sort} wb-tone-${tone}`, text, sort === "badge" ? `${text}: ${hint}` : hint);
+function markIcon(kind: string, { text, hint, tone }: Mark): HTMLElement {
+  return icon(`wb-${kind} wb-tone-${tone}`, text, kind === "badge" ? `${text}: ${hint}` : hint);
 }
 
 function optionsCell(line: Line): HTMLElement {
   const { badges, verdict } = line.row;
-  const marks = (badges ?? []).map((badge) => markOf("badge", badge));
-  if (verdict) marks.push(markOf("verdict", verdict));
+  const marks = (badges ?? []).map((badge) => markIcon("badge", badge));
+  if (verdict) marks.push(markIcon("verdict", verdict));
   return element("span", "wb-options", textCell(line, "options"), ...marks);
 }
 
-function figureCell(figure: Figure | undefined): HTMLElement {
+function readOnlyCell(data: Cell | undefined): HTMLElement {
   const cell = element("span", "wb-figure");
-  if (!figure) return cell;
-  cell.title = figure.hint;
-  cell.classList.toggle("wb-absent", !!figure.absent);
-  cell.classList.toggle("wb-alarm", !!figure.alarm);
-  cell.classList.toggle("wb-total", !!figure.total);
-  if (figure.bars) {
+  if (!data) return cell;
+  cell.title = data.hint;
+  cell.classList.toggle("wb-absent", !!data.absent);
+  cell.classList.toggle("wb-alarm", !!data.alarm);
+  cell.classList.toggle("wb-total", !!data.total);
+  if (data.bars) {
     const bars = cell.appendChild(element("span", "wb-bars"));
     bars.role = "img";
-    bars.ariaLabel = figure.hint;
-    for (const height of figure.bars) {
+    bars.ariaLabel = data.hint;
+    for (const height of data.bars) {
       bars.appendChild(element("i")).style.height = `${height * 100}%`;
     }
   }
-  if (figure.level !== undefined) {
-    cell.appendChild(element("span", "wb-level")).style.width = `${figure.level * 100}%`;
+  if (data.level !== undefined) {
+    cell.appendChild(element("span", "wb-level")).style.width = `${data.level * 100}%`;
   }
-  if (figure.text) cell.append(element("span", "wb-text", figure.text));
+  if (data.text) cell.append(element("span", "wb-text", data.text));
   return cell;
 }
 
@@ -144,8 +137,8 @@ function column(
   };
 }
 
-function figures(id: FigureColumn, rest: ColDef<Line> = {}): ColDef<Line> {
-  return column(id, ({ row }) => figureCell(row[id]), rest);
+function readOnlyColumn(id: ReadOnlyColumn, rest: ColDef<Line> = {}): ColDef<Line> {
+  return column(id, ({ row }) => readOnlyCell(row[id]), rest);
 }
 
 const COUNT = { cellClass: "wb-count", headerClass: "wb-count" };
@@ -157,14 +150,14 @@ export const COLUMNS: ColDef<Line>[] = [
   column("module", moduleCell),
   column("name", nameCell),
   column("options", optionsCell),
-  figures("parms", COUNT),
-  figures("buffers", { cellClass: "wb-count wb-last", headerClass: "wb-count wb-last" }),
-  figures("input"),
-  figures("output"),
-  figures("flops", { ...COUNT, headerName: "FLOPs" }),
-  figures("memory", COUNT),
-  figures("activation"),
-  figures("gradient"),
+  readOnlyColumn("parms", COUNT),
+  readOnlyColumn("buffers", { cellClass: "wb-count wb-last", headerClass: "wb-count wb-last" }),
+  readOnlyColumn("input"),
+  readOnlyColumn("output"),
+  readOnlyColumn("flops", { ...COUNT, headerName: "FLOPs" }),
+  readOnlyColumn("memory", COUNT),
+  readOnlyColumn("activation"),
+  readOnlyColumn("gradient"),
 ];
 
 export const COLUMN_IDS = COLUMNS.flatMap(({ colId }) => colId ?? []);

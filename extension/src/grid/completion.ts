@@ -1,5 +1,5 @@
-/** Completion of kinds and option names, as pure functions of the text before the caret. */
-import type { Kind } from "./protocol";
+/** Completion of kinds and option names, and the search for kinds, as pure functions of text. */
+import type { KindInfo } from "../protocol";
 
 export interface Completion {
   label: string;
@@ -7,42 +7,42 @@ export interface Completion {
   /** What replaces the text from `start` to the caret. */
   insert: string;
   start: number;
-  /** Whether Enter takes it without the user having chosen it. */
-  obvious: boolean;
+  /** Whether Enter accepts it even if the user has not highlighted it. */
+  preselected: boolean;
 }
 
 export type Completer = (beforeCaret: string, whole: string) => Completion[];
 
-/** Kinds whose name or class name holds the text: exact first, then by prefix, then the rest. */
-export function completeKinds(kinds: Kind[], text: string, axes: number): Completion[] {
+/** The kinds whose name or class name contains the text: exact matches, prefixes, then others. */
+export function completeKinds(kinds: KindInfo[], text: string, inputRank: number): Completion[] {
   const typed = text.trimStart().toLowerCase();
-  const rank = ({ name, detail }: Kind): number => {
+  const rank = ({ name, className }: KindInfo): number => {
     const [own, prefix] = [name.toLowerCase(), /^\w+\./.exec(name)?.[0]];
-    // A family with a prefix has namesakes of many kinds, so it waits to be asked for.
+    // Prefixed kinds, such as onnx.relu, repeat common names, so they match only by their prefix.
     if (prefix && !typed.startsWith(prefix.slice(0, 3))) return Infinity;
-    const spellings = [own, detail.toLowerCase()];
+    const spellings = [own, className.toLowerCase()];
     if (spellings.includes(typed)) return 0;
     if (own.startsWith(typed)) return 1;
     if (spellings.some((spelling) => spelling.startsWith(typed))) return 2;
     return spellings.some((spelling) => spelling.includes(typed)) ? 3 : Infinity;
   };
   // Of conv1d, conv2d and conv3d, the one that suits the row's input comes first.
-  const misfit = (kind: Kind) => Number(/\dd$/.test(kind.name) && kind.rank !== axes);
+  const wrongRank = (kind: KindInfo) => Number(/\dd$/.test(kind.name) && kind.rank !== inputRank);
   return kinds
     .filter((kind) => rank(kind) < Infinity)
-    .sort((a, b) => rank(a) - rank(b) || misfit(a) - misfit(b))
+    .sort((a, b) => rank(a) - rank(b) || wrongRank(a) - wrongRank(b))
     .map((kind) => ({
       label: kind.name,
-      detail: kind.detail,
+      detail: kind.className,
       insert: kind.name,
       start: 0,
-      obvious: typed !== "" && rank(kind) < 3,
+      preselected: typed !== "" && rank(kind) < 3,
     }));
 }
 
 /**
- * The options that are not yet given, where the caret is at the start of one.
- * The one that is `inferred` is offered only to a user who begins to type it.
+ * The options that are not yet given, if the caret is where an option's name can be.
+ * The `inferred` option is offered only once the user begins to type it.
  */
 export function completeOptions(
   names: string[],
@@ -69,6 +69,22 @@ export function completeOptions(
       detail: "",
       insert: `${name}=`,
       start: beforeCaret.length - typed.length,
-      obvious: false,
+      preselected: false,
     }));
+}
+
+/** The palette's search, grouped by family. Matches in a name come before those in other text. */
+export function searchKinds(kinds: KindInfo[], text: string): KindInfo[][] {
+  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
+  const rank = ({ name, className, family, options, help }: KindInfo): number => {
+    if (words.length === 1 && [name, className.toLowerCase()].includes(words[0] ?? "")) return 0;
+    const texts = [`${name} ${className}`, `${name} ${className} ${family}`];
+    texts.push(`${texts[1]} ${options.join(" ")} ${help}`);
+    const at = texts.findIndex((each) => words.every((word) => each.toLowerCase().includes(word)));
+    return at < 0 ? Infinity : at + 1;
+  };
+  const found = kinds.filter((kind) => rank(kind) < Infinity);
+  found.sort((a, b) => rank(a) - rank(b) || a.family.localeCompare(b.family));
+  const families = new Set(found.map(({ family }) => family));
+  return [...families].map((family) => found.filter((kind) => kind.family === family));
 }

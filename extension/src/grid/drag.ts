@@ -1,17 +1,28 @@
-/** Dragging rows. AG Grid only shows the drag; the kernel makes the move. */
+/** Dragging rows. AG Grid only shows the drag, and the kernel makes the move. */
 import type { GridOptions, RowDragEvent } from "ag-grid-community";
 
-import type { Place } from "./protocol";
-import { type Line, type Tree } from "./tree";
+import type { Place } from "../protocol";
+import type { Line, Tree } from "./tree";
 
 type Side = "above" | "inside" | "below";
 
-function side({ overNode, y }: RowDragEvent<Line>): Side | null {
-  const row = overNode?.data?.row;
-  if (!row || overNode.data?.place) return null;
-  const fraction = (y - (overNode.rowTop ?? 0)) / (overNode.rowHeight ?? 1);
-  if (row.container && fraction > 0.25 && fraction < 0.75) return "inside";
-  return fraction < 0.5 && row.depth > 0 ? "above" : "below";
+/** Where a dragged row would land. `fraction` is how far down the line the pointer is. */
+export function dropSide(over: Line | undefined, fraction: number): Side | null {
+  if (!over || over.place) return null;
+  if (over.row.container && fraction > 0.25 && fraction < 0.75) return "inside";
+  return fraction < 0.5 && over.row.depth > 0 ? "above" : "below";
+}
+
+/** A row that is dropped on no row goes to the end of the table. */
+export function dropPlace(tree: Tree, over: Line | undefined, fraction: number): Place {
+  const side = dropSide(over, fraction);
+  if (!over || !side) return tree.placeBelow(undefined);
+  if (side === "below") return tree.placeBelow(over.row.key);
+  return { where: side === "above" ? "before" : "into", anchor: over.row.key };
+}
+
+function pointer({ overNode, y }: RowDragEvent<Line>): [over: Line | undefined, fraction: number] {
+  return [overNode?.data, (y - (overNode?.rowTop ?? 0)) / (overNode?.rowHeight ?? 1)];
 }
 
 export function dragOptions(
@@ -24,18 +35,14 @@ export function dragOptions(
     onRowDragMove: (event) =>
       event.api.setRowDropPositionIndicator({
         row: event.overNode,
-        dropIndicatorPosition: side(event) ?? "none",
+        dropIndicatorPosition: dropSide(...pointer(event)) ?? "none",
       }),
     onRowDragLeave: hide,
     onRowDragCancel: hide,
     onRowDragEnd: (event) => {
       hide(event);
-      const [key, anchor] = [event.node.id, event.overNode?.id];
-      if (key === undefined || key === anchor) return;
-      const at = side(event);
-      if (at === null || anchor === undefined) drop(key, tree.placeBelow(undefined));
-      else if (at === "below") drop(key, tree.placeBelow(anchor));
-      else drop(key, { where: at === "above" ? "before" : "into", anchor });
+      const key = event.node.id;
+      if (key && key !== event.overNode?.id) drop(key, dropPlace(tree, ...pointer(event)));
     },
   };
 }

@@ -1,24 +1,26 @@
-/** Typing in cells: from the first key, through the kernel's answer, to mending a refusal. */
+/** Editing a cell, from the first key to the kernel's reply and the correction of refused text. */
+import type { Column, KindInfo } from "../protocol";
 import { type Completer, completeKinds, completeOptions } from "./completion";
 import { Editor, type Outcome } from "./editor";
-import type { Kernel } from "./kernel";
+import type { KernelConnection } from "./kernel";
+import { isEditable } from "./layout";
 import { Palette } from "./palette";
-import { type Column, isEditable, type Kind } from "./protocol";
 import { cellText, type Draft, type Line } from "./tree";
 import type { GridView } from "./view";
 
 const MIN_WIDTH = { depth: 220, module: 260, name: 220, options: 380 };
 
+/** Opens the cell editor or the palette, sends the result to the kernel, and shows refusals. */
 export class Editing {
   private editor: Editor | null = null;
   private palette: Palette | null = null;
-  private place: (() => void) | null = null;
+  private moveEditor: (() => void) | null = null;
 
   constructor(
     private readonly view: GridView,
-    private readonly kernel: Kernel,
-    private readonly kinds: () => Kind[],
-    private readonly isAllowed: boolean,
+    private readonly kernel: KernelConnection,
+    private readonly kinds: () => KindInfo[],
+    private readonly isEnabled: boolean,
   ) {}
 
   get isOpen(): boolean {
@@ -30,12 +32,12 @@ export class Editing {
     return this.view.selected.filter((key) => this.view.tree.drafts.get(key)?.refusal);
   }
 
-  /** Open the editor on a cell, with `typed` in place of its text if a key began the edit. */
+  /** Opens the editor on a cell. If a key began the edit, `typed` replaces the cell's text. */
   begin(key: string, column: Column, typed?: string): void {
     const line = this.view.tree.line(key);
-    if (!line || this.editor || !this.isAllowed) return;
+    if (!line || this.editor || !this.isEnabled) return;
     const refusal = line.draft?.refusal;
-    // Taken now, since the click that ends an edit has changed the selection by then.
+    // Read the selection now, because a click that ends the edit will have changed it.
     const others = this.othersFor(line, column);
     const editor = (this.editor = new Editor(this.view.root, {
       label: column,
@@ -49,25 +51,25 @@ export class Editing {
       done: (outcome) => this.finish(key, column, outcome, others, typed !== undefined),
     }));
     this.view.showCell(key, column);
-    this.place = () => {
+    this.moveEditor = () => {
       const cell = this.view.cellBox(key, column);
       if (cell) editor.cover(cell);
     };
-    this.place();
+    this.moveEditor();
     editor.focus();
     // AG Grid draws rows that have just scrolled into view in the next frame.
-    requestAnimationFrame(() => this.follow());
+    requestAnimationFrame(() => this.reposition());
   }
 
-  /** Keep the editor over its cell. */
-  follow(): void {
-    this.place?.();
+  /** Keeps the editor over its cell. */
+  reposition(): void {
+    this.moveEditor?.();
   }
 
-  /** Without a `kind`, the user types one. */
+  /** Adds a row below the active one. Without a `kind`, it opens the editor to ask for one. */
   addRow(kind?: string): void {
     const { view } = this;
-    if (!this.isAllowed) return;
+    if (!this.isEnabled) return;
     const key = view.tree.beginNewRow(view.tree.placeBelow(view.active));
     view.draw();
     view.moveTo(key);
@@ -78,7 +80,7 @@ export class Editing {
   }
 
   chooseKind(): void {
-    if (this.isOpen || !this.isAllowed) return;
+    if (this.isOpen || !this.isEnabled) return;
     this.palette = new Palette(this.view.root, this.kinds(), (outcome) => {
       this.palette = null;
       if (outcome !== "blur") this.view.focus();
@@ -86,7 +88,7 @@ export class Editing {
     });
   }
 
-  /** Take what a row's message offers or, if it has no refusal, mend the model's problem. */
+  /** Repeats a refused edit for its row alone if that is offered, and otherwise fixes the model. */
   acceptOffer(key: string | undefined): void {
     const line = this.view.tree.line(key);
     if (!line?.draft?.refusal?.alone) return void this.kernel.perform("fix", {});
@@ -99,7 +101,7 @@ export class Editing {
     this.view.draw();
   }
 
-  /** A module and options go to all selected rows. A name or a depth is one row's own. */
+  /** A module or options apply to all selected rows. A name or a depth applies to one. */
   private othersFor({ row, place }: Line, column: Column): string[] {
     const { selected } = this.view;
     const isShared = (column === "module" || column === "options") && !place;
@@ -112,7 +114,9 @@ export class Editing {
         before === whole ? completeKinds(this.kinds(), whole, row.rank ?? 0) : [];
     if (column !== "options") return () => [];
     const module = (draft?.cells.module ?? row.module).toLowerCase().split(/[\s(]/)[0];
-    const kind = this.kinds().find((k) => k.name === module || k.detail.toLowerCase() === module);
+    const kind = this.kinds().find(
+      (k) => k.name === module || k.className.toLowerCase() === module,
+    );
     return (before, whole) =>
       completeOptions(kind?.options ?? row.optionNames, before, whole, kind?.inferred);
   }
@@ -124,13 +128,13 @@ export class Editing {
     others: string[],
     retyped: boolean,
   ): void {
-    this.editor = this.place = null;
+    this.editor = this.moveEditor = null;
     const line = this.view.tree.line(key);
     const position = this.view.tree.indexOf(key);
     const refused = !!line?.draft?.refusal;
-    // The same text is still an edit if it was refused, or is news to the other rows.
-    const insists = outcome.how !== "blur" && (refused || (retyped && others.length > 0));
-    if (line && outcome.how !== "cancel" && (outcome.text !== cellText(line, column) || insists)) {
+    // Unchanged text is still sent if it was refused before, or is meant for other rows too.
+    const resend = outcome.how !== "blur" && (refused || (retyped && others.length > 0));
+    if (line && outcome.how !== "cancel" && (outcome.text !== cellText(line, column) || resend)) {
       const cells = { ...line.draft?.cells, [column]: outcome.text };
       void this.commit(line, column, { cells, others }, outcome.how !== "offer");
     } else if (line?.draft ? refused && outcome.how === "cancel" : line?.place) {
@@ -154,10 +158,10 @@ export class Editing {
 
     const { message, alone, options } = refusal;
     const cells = options === undefined ? draft.cells : { ...draft.cells, options };
-    const blamed = isEditable(refusal.column) && refusal.column in cells ? refusal.column : column;
-    tree.drafts.set(key, { ...draft, cells, refusal: { column: blamed, message, alone } });
+    const faulty = isEditable(refusal.column) && refusal.column in cells ? refusal.column : column;
+    tree.drafts.set(key, { ...draft, cells, refusal: { column: faulty, message, alone } });
     this.view.draw();
     // If the user has moved on, the cell stays marked until they come back to it.
-    if (this.view.hasFocus && key === this.view.active) this.begin(key, blamed);
+    if (this.view.hasFocus && key === this.view.active) this.begin(key, faulty);
   }
 }

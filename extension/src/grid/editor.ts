@@ -12,7 +12,7 @@ export interface EditorOptions {
   text: string;
   selectAll: boolean;
   message?: string;
-  /** The label of a way out of the refusal. */
+  /** The label of a button that offers another way to make a refused edit. */
   offer?: string;
   note?: string;
   minWidth: number;
@@ -20,6 +20,7 @@ export interface EditorOptions {
   done: (outcome: Outcome) => void;
 }
 
+/** A text box for one edit. It calls `done` once, and then removes itself. */
 export class Editor {
   private readonly input = element("input");
   private readonly list = element("ul", "wb-completions");
@@ -49,10 +50,10 @@ export class Editor {
     input.setAttribute("aria-controls", list.id);
     input.value = options.text;
     input.addEventListener("input", () => this.suggest());
-    input.addEventListener("pointerdown", () => this.offer([]));
+    input.addEventListener("pointerdown", () => this.showCompletions([]));
     input.addEventListener("keydown", (event) => this.keydown(event));
     input.addEventListener("blur", () => {
-      // Switching to another window, say to look an option up, is no commit.
+      // Switching to another window, say to look an option up, does not commit the edit.
       if (document.hasFocus()) this.close({ how: "blur", text: input.value });
     });
     this.node.addEventListener("mousedown", (event) => {
@@ -60,7 +61,7 @@ export class Editor {
     });
   }
 
-  /** Lay the editor over a cell or, if that has scrolled away, at the nearest edge. */
+  /** Places the editor over a cell or, if that has scrolled away, at the nearest edge. */
   cover(cell: DOMRect): void {
     const host = this.host.getBoundingClientRect();
     const left = Math.max(cell.left - host.left, 0);
@@ -89,7 +90,7 @@ export class Editor {
     if (event.key === "Escape") {
       this.close({ how: "cancel" });
     } else if (event.key === "Enter") {
-      this.take(chosen);
+      this.acceptAndCommit(chosen);
     } else if (event.key === "." && (event.ctrlKey || event.metaKey) && this.options.offer) {
       this.close({ how: "offer", text: this.input.value });
     } else if (event.key === "Tab") {
@@ -101,15 +102,15 @@ export class Editor {
     } else if (event.key === "ArrowUp" && count) {
       this.choose((Math.max(this.chosen, 0) + count - 1) % count);
     } else {
-      // Completions belong to where the caret was.
-      if (/^(Arrow|Home|End)/.test(event.key)) this.offer([]);
+      // The completions no longer apply once the caret moves.
+      if (/^(Arrow|Home|End)/.test(event.key)) this.showCompletions([]);
       return;
     }
     event.preventDefault();
   }
 
-  /** Accept a completion and commit, unless it is an option's name, which wants its value. */
-  private take(completion: Completion | undefined): void {
+  /** Accepts a completion and commits, unless it is an option's name and still needs a value. */
+  private acceptAndCommit(completion: Completion | undefined): void {
     if (completion) this.accept(completion);
     if (!completion?.insert.endsWith("=")) this.close({ how: "enter", text: this.input.value });
   }
@@ -129,20 +130,20 @@ export class Editor {
 
   private suggest(): void {
     const { value } = this.input;
-    this.offer(this.options.complete(value.slice(0, this.caret), value));
+    this.showCompletions(this.options.complete(value.slice(0, this.caret), value));
   }
 
-  private offer(completions: Completion[]): void {
+  private showCompletions(completions: Completion[]): void {
     this.completions = completions;
     const items = this.completions.map((completion, index) => {
       const item = element("li", "", completion.label, element("span", "", completion.detail));
       Object.assign(item, { role: "option", id: `${this.list.id}-${index}` });
-      item.addEventListener("click", () => this.take(completion));
+      item.addEventListener("click", () => this.acceptAndCommit(completion));
       return item;
     });
     this.list.replaceChildren(...items);
     this.input.ariaExpanded = String(items.length > 0);
-    this.choose(this.completions[0]?.obvious ? 0 : -1);
+    this.choose(this.completions[0]?.preselected ? 0 : -1);
   }
 
   private choose(index: number): void {

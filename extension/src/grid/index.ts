@@ -2,16 +2,18 @@
 import type { RenderProps } from "@anywidget/types";
 
 import { listen } from "../listen";
+import type { GridMessage, GridTraits, KernelMessage } from "../protocol";
+import { bindActions } from "./actions";
 import { bindClipboard } from "./clipboard";
 import { Editing } from "./editing";
-import { Kernel } from "./kernel";
+import { KernelConnection } from "./kernel";
 import { bindKeys } from "./keys";
-import { isEditable, type KernelMessage, type Traits } from "./protocol";
-import { bindVerbs } from "./verbs";
+import { isEditable } from "./layout";
 import { GridView, type ViewEvents } from "./view";
 
-function render({ model, el, signal }: RenderProps<Traits>): void {
-  const kernel = new Kernel(model, {
+function render({ model, el, signal }: RenderProps<GridTraits>): void {
+  const send = (message: GridMessage) => model.send(message);
+  const kernel = new KernelConnection(send, {
     busy: (busy) => (view.root.ariaBusy = String(busy)),
     selected: (keys) => {
       view.showSelection(keys);
@@ -22,32 +24,32 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
     selected: (keys, byUser) => kernel.select(keys, byUser),
     opened: (key, column) => isEditable(column) && editing.begin(key, column),
     dropped: (keys, place) => void kernel.perform("move", { keys, ...place }),
-    accepted: (key) => editing.acceptOffer(key),
+    offerAccepted: (key) => editing.acceptOffer(key),
     badgeClicked: () => void kernel.perform("findings", {}),
-    scrolled: () => editing.follow(),
+    scrolled: () => editing.reposition(),
   };
   const view = new GridView(el, model.get("headers"), events, signal);
   const editing = new Editing(view, kernel, () => model.get("kinds"), model.get("editable"));
-  const verbs = bindVerbs(view, editing, kernel, signal);
+  const actions = bindActions(view, editing, kernel, signal);
 
   function receive(message: KernelMessage): void {
     switch (message.type) {
       case "rows":
         view.tree.patch(message.changed, message.order);
         view.draw();
-        return editing.follow();
+        return editing.reposition();
       case "select":
         if (message.source === kernel.view) return;
         view.showSelection(message.keys);
-        // An older selection of this view's may still be on its way, and must not be the last.
+        // An older selection from this view may still be on its way, and must not override this.
         if (message.source === null && view.hasFocus) kernel.select(view.selected, false);
         return;
       case "reply":
-        return kernel.replied(message.id, message);
+        return kernel.receive(message);
       case "add":
       case "kinds":
-        // Every view hears this; it is meant for the one whose button was pressed.
-        if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) verbs[message.type]();
+        // Every view gets this message, but only the one whose button was pressed should act.
+        if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) actions[message.type]();
     }
   }
 
@@ -63,19 +65,19 @@ function render({ model, el, signal }: RenderProps<Traits>): void {
   listen(model, "change:stale", stale, signal);
   listen(model, "msg:custom", receive, signal);
   listen(model, "change:filter", filter, signal);
-  listen(model, "change:figures", () => view.showFigures(model.get("figures")), signal);
-  bindKeys(view, editing, verbs, signal);
+  listen(model, "change:figures", () => view.showColumnSet(model.get("figures")), signal);
+  bindKeys(view, editing, actions, signal);
   bindClipboard(view, editing, kernel, signal);
   // A toolbar button acts on the selection that the kernel knows.
   view.root.addEventListener("focusout", (event) => {
-    if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flush();
+    if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flushSelection();
   });
-  view.showFigures(model.get("figures"));
+  view.showColumnSet(model.get("figures"));
   signal.addEventListener("abort", () => kernel.dispose());
   stale();
   filter();
   kernel.hello();
 }
 
-// A library: borrower.ts calls this for each view.
+// sharedBundle.ts calls this `render` for each view.
 export default { initialize: () => ({ render }) };

@@ -1,67 +1,48 @@
-/** The keyboard. */
+/** Handles the keys that are pressed on a screen, and keeps them from the notebook around it. */
+import type { Action } from "../commands";
+import type { Actions } from "./actions";
 import type { Editing } from "./editing";
-import { isEditable } from "./protocol";
-import type { Verbs } from "./verbs";
+import { HISTORY_KEYS, type KeyAction, meaningOf, shortcut } from "./keymap";
+import { isEditable } from "./layout";
 import type { GridView } from "./view";
 
 const SCREEN = ".wb-screen";
-const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
+const SUPPRESS_SHORTCUTS = "data-lm-suppress-shortcuts";
 /** Save, Save As and the command palette. */
-const FOR_JUPYTER = ["Mod+s", "Mod+Shift+s", "Mod+Shift+c"];
+const JUPYTER_KEYS = ["Mod+s", "Mod+Shift+s", "Mod+Shift+c"];
 
-/** Rows and columns to move by. */
-const STEPS: Record<string, [number, number]> = {
-  ArrowUp: [-1, 0],
-  ArrowDown: [1, 0],
-  ArrowLeft: [0, -1],
-  ArrowRight: [0, 1],
-  PageUp: [-12, 0],
-  PageDown: [12, 0],
-  Home: [0, -Infinity],
-  End: [0, Infinity],
-  "Mod+Home": [-Infinity, 0],
-  "Mod+End": [Infinity, 0],
-  "Mod+ArrowUp": [-Infinity, 0],
-  "Mod+ArrowDown": [Infinity, 0],
-  "Mod+ArrowLeft": [0, -Infinity],
-  "Mod+ArrowRight": [0, Infinity],
-};
-
-function chord(event: KeyboardEvent): string {
-  const modifiers = [
-    event.ctrlKey || event.metaKey ? "Mod+" : "",
-    event.altKey ? "Alt+" : "",
-    event.shiftKey ? "Shift+" : "",
-  ];
-  return modifiers.join("") + (event.key.length === 1 ? event.key.toLowerCase() : event.key);
-}
-
-function isOurs(event: KeyboardEvent): boolean {
+function belongsToScreen(event: KeyboardEvent): boolean {
   const isInCell = (event.target as Element).closest?.(`.jp-Cell ${SCREEN}`);
-  return !!isInCell && !FOR_JUPYTER.includes(chord(event));
+  return !!isInCell && !JUPYTER_KEYS.includes(shortcut(event));
 }
 
-/** Without this, `b` would add a notebook cell and `d d` delete one. */
-function shield(event: KeyboardEvent): void {
-  if (isOurs(event)) event.stopPropagation();
+/** Without this, `b` would add a notebook cell and `d d` would delete one. */
+function keepFromJupyterLab(event: KeyboardEvent): void {
+  if (belongsToScreen(event)) event.stopPropagation();
 }
 
-let marked: Element | null = null;
+let suppressing: Element | null = null;
 
 /**
- * Notebook 7 takes keys on their way down. Its mark works only on the focused element itself, and
- * one that stayed on an ancestor would hold back Ctrl+S too.
+ * Notebook 7 handles keys in the capture phase, unless the focused element has an attribute.
+ * The attribute is set anew for each key, since it would also block Ctrl+S if it stayed.
  */
-function shieldEarly(event: KeyboardEvent): void {
-  marked?.removeAttribute(NO_SHORTCUTS);
-  marked = isOurs(event) ? (event.target as Element) : null;
-  marked?.setAttribute(NO_SHORTCUTS, "");
+function keepFromNotebook7(event: KeyboardEvent): void {
+  suppressing?.removeAttribute(SUPPRESS_SHORTCUTS);
+  suppressing = belongsToScreen(event) ? (event.target as Element) : null;
+  suppressing?.setAttribute(SUPPRESS_SHORTCUTS, "");
+}
+
+function handle(event: KeyboardEvent, action: () => unknown): void {
+  event.preventDefault();
+  event.stopPropagation();
+  action();
 }
 
 export function bindKeys(
   view: GridView,
   editing: Editing,
-  verbs: Verbs,
+  actions: Actions,
   signal: AbortSignal,
 ): void {
   const find = (selector: string) =>
@@ -70,82 +51,61 @@ export function bindKeys(
   const edit = (typed?: string) => {
     if (view.active && isEditable(view.column)) editing.begin(view.active, view.column, typed);
   };
-  const history: Record<string, () => unknown> = {
-    "Mod+z": verbs.undo,
-    "Mod+Shift+z": verbs.redo,
-    "Mod+y": verbs.redo,
-  };
-  const bindings: Record<string, () => unknown> = {
-    Enter: () => edit(),
-    F2: () => edit(),
-    Backspace: () => edit(""),
-    Escape: () => editing.refused.forEach((key) => editing.discard(key)),
-    " ": () => view.active && view.toggle(view.active),
-    Insert: verbs.add,
-    "Alt+Enter": verbs.add,
-    "Mod+k": verbs.kinds,
-    Delete: verbs.remove,
-    "Mod+Backspace": verbs.remove,
-    "Mod+d": verbs.duplicate,
-    "Mod+g": verbs.wrap,
-    "Alt+ArrowRight": verbs.indent,
-    "Alt+ArrowLeft": verbs.outdent,
-    "Alt+ArrowUp": verbs.up,
-    "Alt+ArrowDown": verbs.down,
-    "Mod+.": verbs.fix,
-    "Mod+a": () => view.selectAll(),
-    "Mod+f": () => filterBox()?.focus(),
-    ...history,
-    "Mod+Enter": verbs.run,
+  const allActions: Record<Action | KeyAction, () => unknown> = {
+    ...actions,
+    edit: () => edit(),
+    clear: () => edit(""),
+    discard: () => editing.refused.forEach((key) => editing.discard(key)),
+    fold: () => view.active && view.toggle(view.active),
+    selectAll: () => view.selectAll(),
+    filter: () => filterBox()?.focus(),
   };
 
-  function inGrid(event: KeyboardEvent): void {
-    if (editing.isOpen) return;
-    // AltGr, which types characters on many keyboards, reports itself as Ctrl and Alt together.
-    const types = event.key.length === 1 && !event.metaKey && event.ctrlKey === event.altKey;
-    const step = STEPS[chord(event).replace("Shift+", "")];
-    const action = step ? () => view.step(...step, event.shiftKey) : bindings[chord(event)];
-    run(event, action ?? (types ? () => edit(event.key) : undefined));
-  }
-
-  /** Keys pressed on the toolbar, the form and the charts. */
-  function besideGrid(event: KeyboardEvent): void {
-    if (event.target === filterBox()) {
-      if (["Enter", "Escape", "ArrowDown"].includes(event.key)) run(event, () => view.focus());
-    } else if (chord(event) === "Mod+." && (event.target as Element).closest(".wb-form")) {
-      run(event, () => find(".wb-form .wb-offer:not(.wb-hidden)")?.click());
-    } else if (!(event.target as Element).matches("input[type=text], .wb-grid *")) {
-      run(event, history[chord(event)]);
+  function onGridKey(event: KeyboardEvent): void {
+    const meaning = editing.isOpen ? null : meaningOf(event);
+    switch (meaning?.type) {
+      case "move":
+        return handle(event, () => view.step(meaning.rows, meaning.columns, meaning.extend));
+      case "action":
+        return handle(event, allActions[meaning.action]);
+      case "text":
+        return handle(event, () => edit(meaning.text));
     }
   }
 
-  function afterClick(event: MouseEvent): void {
+  /** Handles the keys that are pressed on the toolbar, the form and the charts. */
+  function onScreenKey(event: KeyboardEvent): void {
+    const target = event.target as Element;
+    const undoOrRedo = HISTORY_KEYS[shortcut(event)];
+    if (target === filterBox()) {
+      if (["Enter", "Escape", "ArrowDown"].includes(event.key)) handle(event, () => view.focus());
+    } else if (shortcut(event) === "Mod+." && target.closest(".wb-form")) {
+      handle(event, () => find(".wb-form .wb-offer:not(.wb-hidden)")?.click());
+    } else if (undoOrRedo && !target.matches("input[type=text], .wb-grid *")) {
+      handle(event, actions[undoOrRedo]);
+    }
+  }
+
+  function refocusGrid(event: MouseEvent): void {
     const [target, byMouse] = [event.target as Element, event.detail > 0];
-    // An offer vanishes once it is taken, and the focus would fall to the notebook.
+    // An offer's button disappears when it is clicked, and the notebook would get the focus.
     const isOffer = target.closest(".jupyter-button.wb-offer");
     if (isOffer || (byMouse && target.closest(".wb-toolbar button"))) view.focus();
   }
 
-  /** The grid is not yet inside the screen when it is first drawn. Adding a listener again is idle. */
-  function adoptScreen(): void {
+  /** The grid is not yet inside its screen when it is drawn. Adding a listener twice is harmless. */
+  function listenToScreen(): void {
     const screen = view.root.closest<HTMLElement>(SCREEN);
     if (!screen) return;
-    screen.tabIndex = -1; // A click anywhere on it then keeps the keys from the notebook.
-    screen.addEventListener("keydown", besideGrid, { capture: true, signal });
-    screen.addEventListener("keydown", shield, { signal });
-    screen.addEventListener("click", afterClick, { signal });
+    screen.tabIndex = -1; // A click anywhere on the screen then takes the focus from the notebook.
+    screen.addEventListener("keydown", onScreenKey, { capture: true, signal });
+    screen.addEventListener("keydown", keepFromJupyterLab, { signal });
+    screen.addEventListener("click", refocusGrid, { signal });
   }
 
-  window.addEventListener("keydown", shieldEarly, { capture: true, signal });
-  view.root.addEventListener("keydown", inGrid, { capture: true, signal });
+  window.addEventListener("keydown", keepFromNotebook7, { capture: true, signal });
+  view.root.addEventListener("keydown", onGridKey, { capture: true, signal });
   for (const type of ["focusin", "pointerdown"]) {
-    document.addEventListener(type, adoptScreen, { capture: true, signal });
+    document.addEventListener(type, listenToScreen, { capture: true, signal });
   }
-}
-
-function run(event: KeyboardEvent, action: (() => unknown) | undefined): void {
-  if (!action) return;
-  event.preventDefault();
-  event.stopPropagation();
-  action();
 }

@@ -1,26 +1,11 @@
-/** All kinds by family, to search and to add from. */
+/** The palette, in which the user searches all kinds and picks one to add. */
 import { element, randomId } from "../dom";
-import type { Kind } from "./protocol";
+import type { KindInfo } from "../protocol";
+import { searchKinds } from "./completion";
 
-type Outcome = Kind | "cancel" | "blur";
+type Outcome = KindInfo | "cancel" | "blur";
 
-/** A match in the name comes before one in the family, the options or the help. */
-function search(kinds: Kind[], text: string): Kind[][] {
-  const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-  const rank = ({ name, detail, family, options, help }: Kind): number => {
-    const places = [`${name} ${detail}`, `${name} ${detail} ${family}`];
-    places.push(`${places[1]} ${options.join(" ")} ${help}`);
-    const at = places.findIndex((place) => words.every((w) => place.toLowerCase().includes(w)));
-    if (words.length === 1 && [name, detail.toLowerCase()].includes(words[0] ?? "")) return 0;
-    return at < 0 ? Infinity : at + 1;
-  };
-  const found = kinds.filter((kind) => rank(kind) < Infinity);
-  found.sort((a, b) => rank(a) - rank(b) || a.family.localeCompare(b.family));
-  const families = new Set(found.map(({ family }) => family));
-  return [...families].map((family) => found.filter((kind) => kind.family === family));
-}
-
-function describe({ name, detail, help, options, defaults, example }: Kind): Node[] {
+function describe({ name, className, help, options, defaults, example }: KindInfo): Node[] {
   const entries = options.flatMap((option) => [
     element("dt", "", option),
     defaults[option] === undefined
@@ -28,25 +13,26 @@ function describe({ name, detail, help, options, defaults, example }: Kind): Nod
       : element("dd", "", defaults[option]),
   ]);
   return [
-    element("p", "", element("b", "", name), " ", element("span", "", detail)),
+    element("p", "", element("b", "", name), " ", element("span", "", className)),
     element("p", "", help),
     entries.length ? element("dl", "", ...entries) : element("p", "", "It has no options."),
     element("p", "", example && "For example: ", element("code", "", example)),
   ];
 }
 
+/** A search box, the matching kinds by family, and a description of the highlighted one. */
 export class Palette {
   private readonly input = element("input");
   private readonly list = element("div", "wb-palette-list");
   private readonly about = element("div", "wb-palette-about");
   private readonly node = element("div", "wb-palette", this.input, this.list, this.about);
-  private shown: [Kind, HTMLElement][] = [];
+  private shown: [KindInfo, HTMLElement][] = [];
   private chosen = 0;
   private closed = false;
 
   constructor(
     host: HTMLElement,
-    private readonly kinds: Kind[],
+    private readonly kinds: KindInfo[],
     private readonly done: (outcome: Outcome) => void,
   ) {
     const { input, list, about, node } = this;
@@ -69,7 +55,7 @@ export class Palette {
 
   private fill(): void {
     this.shown = [];
-    const groups = search(this.kinds, this.input.value).map((kinds) => {
+    const groups = searchKinds(this.kinds, this.input.value).map((kinds) => {
       const family = kinds[0]?.family ?? "";
       const title = Object.assign(element("div", "wb-family", family), { ariaHidden: "true" });
       const group = element("div", "", title, ...kinds.map((kind) => this.item(kind)));
@@ -80,8 +66,8 @@ export class Palette {
     this.choose(0);
   }
 
-  private item(kind: Kind): HTMLElement {
-    const item = element("div", "", kind.name, element("span", "", kind.detail));
+  private item(kind: KindInfo): HTMLElement {
+    const item = element("div", "", kind.name, element("span", "", kind.className));
     const index = this.shown.push([kind, item]) - 1;
     Object.assign(item, { role: "option", id: `${this.list.id}-${index}`, ariaSelected: "false" });
     item.addEventListener("pointermove", () => index !== this.chosen && this.choose(index));

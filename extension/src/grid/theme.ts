@@ -1,6 +1,6 @@
 import { themeQuartz } from "ag-grid-community";
 
-import { ROW_HEIGHT } from "./columns";
+import { ROW_HEIGHT } from "./layout";
 
 /** Every colour is one of the screen's variables, so the grid changes with JupyterLab's theme. */
 export const THEME = themeQuartz.withParams({

@@ -1,58 +1,61 @@
-/** The rows as this view shows them: folded, filtered, and with text that is not yet the model's. */
+/** The rows as one view shows them: folded, filtered, and with edits that are not yet applied. */
 import { randomId } from "../dom";
-import type { Cells, Column, Place, Row } from "./protocol";
+import type { TypedCells, Column, Place, RowRecord } from "../protocol";
 
 /** Typed text that is on its way to the kernel, or that the kernel refused. */
 export interface Draft {
-  cells: Cells;
-  /** The other rows that it is for. */
+  cells: TypedCells;
+  /** The keys of the other selected rows that the edit applies to. */
   others: string[];
   refusal?: { column: Column; message: string; alone?: string };
 }
 
+/** A visible row, with its state in this view. */
 export interface Line {
-  row: Row;
+  row: RowRecord;
   fold: "open" | "closed" | null;
   draft?: Draft;
   /** Where a row that the model does not have yet is to go. */
   place?: Place;
 }
 
+/** Holds the kernel's rows, and computes the visible `lines` from the folds and the filter. */
 export class Tree {
   readonly drafts = new Map<string, Draft>();
   filter = "";
   lines: Line[] = [];
-  rows: Row[] = [];
-  private byKey = new Map<string, Row>();
-  private readonly parents = new Map<string, Row>();
+  rows: RowRecord[] = [];
+  private byKey = new Map<string, RowRecord>();
+  private readonly parents = new Map<string, RowRecord>();
   private readonly folded = new Set<string>();
   private readonly newRows = new Map<string, Place>();
 
-  get root(): Row | undefined {
+  get root(): RowRecord | undefined {
     return this.rows[0];
   }
 
-  patch(changed: Row[], order: string[] | null): void {
+  /** Applies a `RowsUpdate`, and unfolds the way to any row with a new problem. */
+  patch(changed: RowRecord[], order: string[] | null): void {
     const known = this.byKey;
-    // Only news opens a fold, since a live run sends its rows again and again.
-    const alarming = changed.filter(
-      (row) => row.problem || (isFaulted(row) && !isFaulted(known.get(row.key))),
+    // A warning unfolds its row only when it is new, since a live run keeps sending the rows.
+    const toReveal = changed.filter(
+      (row) => row.problem || (hasWarning(row) && !hasWarning(known.get(row.key))),
     );
     for (const row of changed) known.set(row.key, row);
     this.rows = (order ?? this.rows.map((row) => row.key)).flatMap((key) => known.get(key) ?? []);
     if (order) this.byKey = new Map(this.rows.map((row) => [row.key, row]));
     for (const row of changed) this.newRows.delete(row.key);
     this.parents.clear();
-    const branch: Row[] = [];
+    const branch: RowRecord[] = [];
     for (const row of this.rows) {
       const parent = branch[row.depth - 1];
       if (parent) this.parents.set(row.key, parent);
       branch[row.depth] = row;
     }
-    for (const row of alarming) this.reveal(row.key);
+    for (const row of toReveal) this.reveal(row.key);
   }
 
-  /** Work `lines` out again. One that is as it was, and where it was, stays the same object. */
+  /** Recomputes `lines`. An unchanged line stays the same object, so it is not redrawn. */
   refresh(): void {
     const shown = this.filter.trim() ? this.matchesAndAncestors() : null;
     const [withChildren, before] = [new Set(this.parents.values()), this.lines];
@@ -87,21 +90,21 @@ export class Tree {
   }
 
   /** The given rows and all below them, in table order. */
-  subtrees(keys: string[]): Row[] {
+  subtrees(keys: string[]): RowRecord[] {
     const chosen = new Set(keys);
     return this.rows.filter((row) =>
       [row, ...this.ancestors(row.key)].some(({ key }) => chosen.has(key)),
     );
   }
 
-  /** Whether a row holds every word of the filter. Its ancestors are shown with it regardless. */
-  matches({ path, label, options }: Row): boolean {
+  /** Whether a row contains every word of the filter. Its ancestors are shown with it regardless. */
+  matches({ path, label, options }: RowRecord): boolean {
     const text = `${path} ${label} ${options}`.toLowerCase();
     const words = this.filter.toLowerCase().split(/\s+/);
     return words.every((word) => text.includes(word));
   }
 
-  /** The gap that shows right below a row: inside it if it is open, else after it. */
+  /** The place that appears directly below a row: inside it if it is open, or else after it. */
   placeBelow(key: string | undefined): Place {
     const line = this.line(key);
     if (!line) return { where: "into", anchor: this.root?.key ?? "" };
@@ -113,7 +116,7 @@ export class Tree {
     return { where: inside ? "into" : "after", anchor: row.key };
   }
 
-  /** Returns the new row's key, which the kernel takes over. */
+  /** Shows a blank row and returns its key, which the kernel gives to the real row. */
   beginNewRow(place: Place): string {
     const key = randomId();
     this.newRows.set(key, place);
@@ -125,11 +128,11 @@ export class Tree {
     this.newRows.delete(key);
   }
 
-  private *ancestors(key: string): Generator<Row> {
+  private *ancestors(key: string): Generator<RowRecord> {
     for (let row = this.parents.get(key); row; row = this.parents.get(row.key)) yield row;
   }
 
-  private matchesAndAncestors(): Set<Row> {
+  private matchesAndAncestors(): Set<RowRecord> {
     const found = this.rows.filter((row) => this.matches(row));
     return new Set(found.flatMap((row) => [row, ...this.ancestors(row.key)]));
   }
@@ -156,12 +159,12 @@ export class Tree {
   }
 }
 
-function isFaulted(row: Row | undefined): boolean {
+function hasWarning(row: RowRecord | undefined): boolean {
   const marks = [row?.verdict, ...(row?.badges ?? [])];
   return marks.some((mark) => ["fail", "error", "warning"].includes(mark?.tone ?? ""));
 }
 
-/** What a cell's editor starts with. */
+/** A cell's text, which is the user's draft if there is one. */
 export function cellText({ row, draft }: Line, column: Column): string {
   return draft?.cells[column] ?? String(row[column]);
 }

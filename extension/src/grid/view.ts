@@ -1,4 +1,4 @@
-/** The tree drawn by AG Grid, with its selection and focus. */
+/** The part of the grid that talks to AG Grid. */
 import {
   CellStyleModule,
   ClientSideRowModelApiModule,
@@ -15,13 +15,14 @@ import {
 } from "ag-grid-community";
 
 import { element } from "../dom";
+import type { ColumnSet, Place } from "../protocol";
 import { describeTree } from "./aria";
-import { COLUMN_IDS, COLUMNS, ROW_HEIGHT, rowHeight } from "./columns";
+import { COLUMN_IDS, COLUMNS, rowHeight } from "./columns";
 import { dragOptions } from "./drag";
-import type { Figures, Place } from "./protocol";
+import { ROW_HEIGHT } from "./layout";
 import { THEME } from "./theme";
 import { type Line, Tree } from "./tree";
-import { fittedWidths } from "./widths";
+import { canvasMeasure, fitWidths } from "./widths";
 
 const MODULES = [
   CellStyleModule,
@@ -37,18 +38,19 @@ const MODULES = [
 ];
 const TWISTY = ".wb-open, .wb-closed";
 const SCROLLBAR = 16;
-const LEAST_ROWS = 9;
+const MIN_ROWS = 9;
 
 export interface ViewEvents {
   selected(keys: string[], byUser: boolean): void;
   opened(key: string, column: string): void;
   dropped(keys: string[], place: Place): void;
   /** The button beside a row's message was clicked. */
-  accepted(key: string): void;
+  offerAccepted(key: string): void;
   badgeClicked(): void;
   scrolled(): void;
 }
 
+/** Draws a `Tree` with AG Grid, and keeps the selection, the focus and the column widths. */
 export class GridView {
   readonly tree = new Tree();
   readonly root: HTMLElement;
@@ -56,11 +58,11 @@ export class GridView {
   selected: string[] = [];
   private readonly body = element("div", "wb-grid-body");
   private readonly api: GridApi<Line>;
-  private readonly chosenWidths = new Map<string, number>();
-  /** The rows that the columns were last fitted to, and how. */
-  private fitted: unknown[] = [];
+  private readonly draggedWidths = new Map<string, number>();
+  /** The rows, width and column set that the widths were last fitted to. */
+  private lastFit: unknown[] = [];
   column = "module";
-  private figures: Figures = "shapes";
+  private columnSet: ColumnSet = "shapes";
   private columns = COLUMN_IDS;
   /** Where a selection that is extended with Shift began. */
   private anchor: string | undefined;
@@ -109,7 +111,7 @@ export class GridView {
           if (isOn(event, ".wb-badge")) events.badgeClicked();
           // The second click of a double one would land on the next offer.
           const isFirst = (event as MouseEvent).detail < 2;
-          if (node.id && isFirst && isOn(event, ".wb-offer")) events.accepted(node.id);
+          if (node.id && isFirst && isOn(event, ".wb-offer")) events.offerAccepted(node.id);
         },
         onGridSizeChanged: ({ api }) => {
           api.resetRowHeights();
@@ -117,8 +119,8 @@ export class GridView {
         },
         onColumnResized: ({ source, column, finished }) => {
           if (source !== "uiColumnResized" || !column || !finished) return;
-          this.chosenWidths.set(column.getColId(), column.getActualWidth());
-          this.fitted = [];
+          this.draggedWidths.set(column.getColId(), column.getActualWidth());
+          this.lastFit = [];
           this.resize();
         },
         onBodyScroll: () => events.scrolled(),
@@ -129,7 +131,7 @@ export class GridView {
     describeTree(this.body, this.tree, signal);
     this.resize();
     this.body.tabIndex = -1; // It keeps the focus while no row is shown.
-    this.body.addEventListener("mousedown", (event) => this.pressed(event), {
+    this.body.addEventListener("mousedown", (event) => this.onMouseDown(event), {
       capture: true,
       signal,
     });
@@ -161,13 +163,13 @@ export class GridView {
     if (hadFocus) this.focus(position);
   }
 
-  /** Handing AG Grid 10,000 rows again takes longer than all the rest of an edit. */
+  /** Updates rows in place where it can. Replacing 10,000 rows takes longer than the edit. */
   private show(before: Line[], lines: Line[]): void {
     const height = (line?: Line) => rowHeight(line, this.body.clientWidth);
     const changed = lines.flatMap((line, at) => (line === before[at] ? [] : [{ line, at }]));
-    const staysPut = ({ line, at }: { line: Line; at: number }) =>
+    const keepsItsPlace = ({ line, at }: { line: Line; at: number }) =>
       line.row.key === before[at]?.row.key && height(line) === height(before[at]);
-    if (lines.length && lines.length === before.length && changed.every(staysPut)) {
+    if (lines.length && lines.length === before.length && changed.every(keepsItsPlace)) {
       for (const { line } of changed) this.api.getRowNode(line.row.key)?.updateData(line);
     } else {
       this.api.setGridOption("rowData", lines);
@@ -180,7 +182,7 @@ export class GridView {
     this.draw();
   }
 
-  /** Take over a selection that was made elsewhere, such as in a chart. */
+  /** Shows a selection that was made elsewhere, such as in a chart. */
   showSelection(keys: string[]): void {
     if (keys.join() === this.selected.join()) return;
     this.selected = keys;
@@ -190,9 +192,9 @@ export class GridView {
     if (this.active) this.showCell(this.active, this.column);
   }
 
-  showFigures(figures: Figures): void {
+  showColumnSet(columnSet: ColumnSet): void {
     const hadFocus = this.hasFocus;
-    this.figures = figures;
+    this.columnSet = columnSet;
     this.resize();
     if (hadFocus) this.focus();
   }
@@ -205,7 +207,7 @@ export class GridView {
     this.focus();
   }
 
-  /** Make a row the active one. With `extend`, select all from where that began. */
+  /** Makes a row the active one. With `extend`, it selects all rows from the anchor to that one. */
   moveTo(key: string, extend = false): void {
     const [from, to] = [this.tree.indexOf(this.anchor), this.tree.indexOf(key)];
     if (!extend || from < 0) this.anchor = key;
@@ -214,7 +216,7 @@ export class GridView {
     this.select([key, ...range.map(({ row }) => row.key)], true);
   }
 
-  /** Move the focus by some rows and columns, stopping at the edges. */
+  /** Moves the focus by some rows and columns, stopping at the edges. */
   step(rows: number, columns: number, extend: boolean): void {
     const within = <T>(items: T[], at: number) =>
       items[Math.min(Math.max(at, 0), items.length - 1)];
@@ -225,7 +227,7 @@ export class GridView {
     this.focus();
   }
 
-  /** Focus the active row or, if there is none, the row at `fallback`. */
+  /** Focuses the active row or, if there is none, the row at `fallback`. */
   focus(fallback = 0): boolean {
     const { lines } = this.tree;
     const line = this.tree.line(this.active) ?? lines[Math.max(fallback, 0)] ?? lines.at(-1);
@@ -253,7 +255,7 @@ export class GridView {
     return this.body.querySelector(selector)?.getBoundingClientRect();
   }
 
-  private pressed(event: MouseEvent): void {
+  private onMouseDown(event: MouseEvent): void {
     const target = event.target as Element;
     const key = target.closest("[row-id]")?.getAttribute("row-id");
     if (key) {
@@ -266,7 +268,7 @@ export class GridView {
         this.moveTo(key, event.shiftKey);
       }
     }
-    // A press beside the cells, or on one that is redrawn under it, would focus the notebook.
+    // A click beside the cells, or on a cell that is then redrawn, would focus the notebook.
     setTimeout(() => {
       if (this.root.contains(document.activeElement)) return;
       if (key) this.focus();
@@ -286,20 +288,20 @@ export class GridView {
 
   private resize(): void {
     const { body, tree } = this;
-    body.style.setProperty("--wb-rows", String(Math.max(tree.rows.length + 2, LEAST_ROWS)));
+    body.style.setProperty("--wb-rows", String(Math.max(tree.rows.length + 2, MIN_ROWS)));
     const scrolls = (tree.lines.length + 1) * ROW_HEIGHT > body.clientHeight;
-    const room = body.clientWidth - (scrolls ? SCROLLBAR : 0);
-    const [last, facts] = [this.fitted, [tree.rows, room, this.figures]];
-    this.fitted = facts;
-    if (facts.every((fact, at) => fact === last[at])) return;
-    const font = `12px ${getComputedStyle(body).fontFamily}`;
+    const width = body.clientWidth - (scrolls ? SCROLLBAR : 0);
+    const [last, inputs] = [this.lastFit, [tree.rows, width, this.columnSet]];
+    this.lastFit = inputs;
+    if (inputs.every((input, at) => input === last[at])) return;
+    const measure = canvasMeasure(`12px ${getComputedStyle(body).fontFamily}`);
     const only = Object.keys(this.headers);
-    const widths = fittedWidths(
+    const widths = fitWidths(
       tree.rows,
-      only.length ? only : this.figures,
-      room,
-      font,
-      this.chosenWidths,
+      only.length ? only : this.columnSet,
+      width,
+      measure,
+      this.draggedWidths,
     );
     if (!widths.length) return;
     this.columns = COLUMN_IDS.filter((id) => widths.some(({ key }) => key === id));

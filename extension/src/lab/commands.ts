@@ -6,14 +6,15 @@ import { DocumentWidget } from "@jupyterlab/docregistry";
 import { type INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { CommandRegistry } from "@lumino/commands";
 
-import { type Command, COMMAND_EVENT, type Source, type Verb } from "../commands";
-import { ModelView } from "./models";
+import { type Command, COMMAND_EVENT, type Action } from "../commands";
+import type { SourceKind } from "../protocol";
+import { ModelView } from "./modelsPanel";
 
 export const CATEGORY = "Workbench";
 export const EXPORT = "workbench:export-python";
 export const NO_ARGUMENTS = { args: { type: "object", properties: {} } };
 
-const LABELS: Record<Verb, string> = {
+const LABELS: Record<Action, string> = {
   add: "Add a Row",
   kinds: "Add a Row from the Kinds…",
   duplicate: "Duplicate Rows",
@@ -69,7 +70,7 @@ export function addCommands(
     palette?.addItem({ command: id, category: CATEGORY });
   }
 
-  function source(what: Source): Promise<string> {
+  function source(what: SourceKind): Promise<string> {
     return new Promise((answer, fail) => {
       if (grid()) send({ source: what, answer });
       else fail(new Error("Open a model first."));
@@ -77,14 +78,14 @@ export function addCommands(
   }
 
   /** The document that the current model belongs to. */
-  function home(): DocumentWidget | undefined {
+  function currentDocument(): DocumentWidget | undefined {
     const widget = shell.currentWidget;
     if (widget instanceof ModelView) return widget.notebook;
     return widget instanceof DocumentWidget ? (widget as DocumentWidget) : undefined;
   }
 
   async function insertEdits(): Promise<void> {
-    const [own, code] = [home(), await source("script")];
+    const [own, code] = [currentDocument(), await source("script")];
     const cwd = PathExt.dirname(own?.context.path ?? "");
     const kernelName = own?.context.sessionContext.session?.kernel?.name;
     const panel =
@@ -100,18 +101,18 @@ export function addCommands(
 
   async function exportPython(): Promise<void> {
     const { contents } = app.serviceManager;
-    const [beside, content] = [home()?.context.path ?? "", await source("python")];
+    const [beside, content] = [currentDocument()?.context.path ?? "", await source("python")];
     const folder = PathExt.dirname(beside);
     const { path } = await contents.newUntitled({ path: folder, type: "file", ext: ".py" });
     await contents.save(path, { type: "file", format: "text", content });
-    // The server renames over no other file, and then the untitled name will do.
+    // The rename fails if that name is taken, and the file then keeps its untitled name.
     const name = `${PathExt.basename(beside).split(".")[0]}_model.py`;
     const file = await contents.rename(path, PathExt.join(folder, name)).catch(() => ({ path }));
     await commands.execute("docmanager:open", { path: file.path });
   }
 
-  for (const verb of Object.keys(LABELS) as Verb[]) {
-    add(`workbench:${verb}`, LABELS[verb], () => send({ verb }));
+  for (const action of Object.keys(LABELS) as Action[]) {
+    add(`workbench:${action}`, LABELS[action], () => send({ action }));
   }
   add("workbench:insert-edits", "Insert Edits as a Cell", insertEdits);
   add(EXPORT, "Export Model to Python", exportPython);
@@ -120,8 +121,8 @@ export function addCommands(
     const place = (target as Element).closest?.(".wb-screen, .jp-Cell");
     if (place) lastScreen = place;
   });
-  // A grid keeps its keys from JupyterLab, so those that are bound to these commands go first.
-  const takeKey = (event: KeyboardEvent) => {
+  // A grid stops its key events from reaching JupyterLab, so these commands' keys are caught here.
+  const runBoundCommand = (event: KeyboardEvent) => {
     if (event.defaultPrevented || !(event.target as Element).closest?.(".wb-grid-body")) return;
     const keystroke = CommandRegistry.keystrokeForKeydownEvent(event);
     const binding = commands.keyBindings.find(
@@ -132,5 +133,5 @@ export function addCommands(
     event.stopPropagation();
     void commands.execute(binding.command, binding.args);
   };
-  document.addEventListener("keydown", takeKey, { capture: true });
+  document.addEventListener("keydown", runBoundCommand, { capture: true });
 }

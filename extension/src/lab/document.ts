@@ -5,21 +5,15 @@ import { Context, type DocumentRegistry, DocumentWidget } from "@jupyterlab/docr
 import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import type { Contents, Kernel } from "@jupyterlab/services";
 
-import { type Draft, dropDraft, storedDraft, storeDraft } from "./drafts";
+import type { DocumentState, LabRequest } from "../protocol";
+import { dropDraft, storedDraft, storeDraft } from "./drafts";
 import { type ModelFile, withoutDeleting } from "./file";
 import { request } from "./requests";
 import { settings } from "./settings";
-import { KernelView } from "./view";
-
-/** What the kernel knows against writing the model over its file. */
-interface SaveCheck {
-  conflict: boolean;
-  /** Why the edited model fails on its input, or empty. */
-  problem: string;
-}
+import { KernelView } from "./kernelView";
 
 /** By path: the input and data of a file that has just been made from a template. */
-export const choices = new Map<string, object>();
+export const templateChoices = new Map<string, Record<string, string>>();
 
 const holdsWeights = (path: string) =>
   [".safetensors", ".onnx"].includes(PathExt.extname(path).toLowerCase());
@@ -29,13 +23,14 @@ async function confirmOverwriting(title: string, body: string, ...others: Dialog
   const overwrite = Dialog.warnButton({ label: "Overwrite", accept: true });
   const buttons = [Dialog.cancelButton(), ...others, overwrite];
   const { button } = await showDialog({ title, body, buttons, defaultButton: 0 });
-  // By this name, JupyterLab takes it for the user's choice and not for a failure.
+  // JupyterLab treats an error with this name as a cancellation, and shows no dialog for it.
   if (!button.accept) throw Object.assign(new Error("Cancel"), { name: "ModalCancelError" });
   return button;
 }
 
+/** Connects JupyterLab's save, revert, rename and close to the kernel that has the model. */
 export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
-  private kept: Draft;
+  private state: DocumentState;
   private file: string;
   private isClosing = false;
   private isSaving = false;
@@ -47,16 +42,16 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     private readonly contents: Contents.IManager,
   ) {
     const session = context.sessionContext;
-    const opening = (kernel: Kernel.IKernelConnection) => this.opening(kernel);
-    super({ context, content: new KernelView({ session, dialogs, rendermime, opening }) });
-    this.file = this.onDisk(context.path);
-    this.kept = storedDraft(this.file);
+    const openRequest = (kernel: Kernel.IKernelConnection) => this.openRequest(kernel);
+    super({ context, content: new KernelView({ session, dialogs, rendermime, openRequest }) });
+    this.file = this.kernelPath(context.path);
+    this.state = storedDraft(this.file);
     context.model.write = (path) => this.write(path);
     context.pathChanged.connect(() => {
       dropDraft(this.file);
-      this.file = this.onDisk(context.path);
-      this.keep({});
-      this.ask("move", { file: this.file }).catch(console.warn);
+      this.file = this.kernelPath(context.path);
+      this.updateState({});
+      this.send(["move", { file: this.file }]).catch(console.warn);
     }, this);
     context.disposed.connect(() => dropDraft(this.file));
     context.saveState.connect((_, state) => {
@@ -64,8 +59,8 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
       this.markDirty();
     }, this);
 
-    // JupyterLab asks this only before it autosaves or makes a checkpoint unasked. An edit is often
-    // an experiment, so the file changes only when the user saves, and looking copies no gigabytes.
+    // JupyterLab reads this only before an autosave or an automatic checkpoint. Edits are often
+    // experiments and model files can be huge, so both are turned off.
     Object.defineProperty(context, "canSave", { value: false });
     context.save = () => this.save();
     context.saveAs = () => withoutDeleting(contents, () => Context.prototype.saveAs.call(context));
@@ -75,44 +70,44 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   override close(): void {
     if (this.isClosing) return;
     this.isClosing = true;
-    // Where the file holds weights, JupyterLab's own question covers them.
+    // If the file holds weights, JupyterLab's own question about unsaved changes covers them.
     void (this.holdsWeights ? Promise.resolve(true) : this.offerWeights({ canCancel: true }))
-      .then((goesOn) => goesOn && super.close())
+      .then((proceed) => proceed && super.close())
       .catch((error: Error) => showErrorMessage("The weights were not saved", error))
       .finally(() => (this.isClosing = false));
   }
 
-  private opening(kernel: Kernel.IKernelConnection): [string, object] {
+  private openRequest(kernel: Kernel.IKernelConnection): LabRequest {
     const { path } = this.context;
     kernel.registerCommTarget("workbench.document", (comm) => {
       comm.onMsg = ({ content }) => {
-        this.keep(content.data);
+        this.updateState(content.data);
         this.markDirty();
       };
     });
-    const choice = choices.get(path);
-    choices.delete(path);
-    const { kept } = this;
-    return ["open", { file: this.file, device: settings.device, choice, kept }];
+    const choice = templateChoices.get(path);
+    templateChoices.delete(path);
+    return ["open", { file: this.file, device: settings.device, choice, kept: this.state }];
   }
 
-  private keep(news: Draft): void {
-    this.kept = { ...this.kept, ...news };
-    if (!this.context.isDisposed) storeDraft(this.file, this.kept);
+  private updateState(changes: DocumentState): void {
+    this.state = { ...this.state, ...changes };
+    if (!this.context.isDisposed) storeDraft(this.file, this.state);
   }
 
-  /** A save goes on after the kernel has written, and until it ends the file must stay put. */
+  /** Stays dirty until JupyterLab ends the save, so that nobody renames or closes the file sooner. */
   private markDirty(): void {
-    if (this.kept.dirty || !this.isSaving) this.context.model.dirty = !!this.kept.dirty;
+    if (this.state.dirty || !this.isSaving) this.context.model.dirty = !!this.state.dirty;
   }
 
-  /** The kernel judges conflicts: JupyterLab misses an older file, and a change before a reload. */
+  /** The kernel checks for conflicts: JupyterLab misses older files, and changes before a reload. */
   private async save(): Promise<void> {
     // Without a working kernel, the save itself fails and says why.
-    const check = await this.ask<SaveCheck>("check_save").catch(() => null);
+    const result = await this.send(["check_save", {}]).catch(() => null);
+    const check = typeof result === "object" ? result : null;
     const name = `“${this.title.label}”`;
     if (check?.conflict) {
-      const since = this.kept.dirty ? "these edits began" : "it was opened";
+      const since = this.state.dirty ? "these edits began" : "it was opened";
       const body = `${name} has changed on disk since ${since}. Overwrite it, or revert to it?`;
       const revert = Dialog.createButton({ label: "Revert", accept: true });
       if ((await confirmOverwriting("File Changed", body, revert)) === revert) return this.revert();
@@ -128,8 +123,8 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
   private async revert(): Promise<void> {
     if (!this.holdsWeights) await this.offerWeights({ canCancel: false });
     await this.refreshFileInfo();
-    this.keep({ dirty: (this.context.model.dirty = false) });
-    await this.ask("revert").catch(console.warn);
+    this.updateState({ dirty: (this.context.model.dirty = false) });
+    await this.send(["revert", {}]).catch(console.warn);
   }
 
   /** For a model without content, JupyterLab's revert only reads the file's time of change. */
@@ -139,21 +134,21 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
 
   private async write(path: string): Promise<void> {
     const isOwn = path === this.context.path;
-    if (isOwn && this.kept.dirty) await this.keepFirstVersion().catch(console.warn);
+    if (isOwn && this.state.dirty) await this.checkpointOriginal().catch(console.warn);
     // JupyterLab closes this document once it has been saved as another.
     if (!isOwn && !holdsWeights(path)) {
       await this.offerWeights({ canCancel: false });
     }
-    await this.ask("save", { file: this.onDisk(path) });
+    await this.send(["save", { file: this.kernelPath(path) }]);
   }
 
-  private async keepFirstVersion(): Promise<void> {
+  private async checkpointOriginal(): Promise<void> {
     if (!(await this.context.listCheckpoints()).length) await this.context.createCheckpoint();
   }
 
-  /** Resolves to whether to go on. */
+  /** Offers to save trained weights that are about to be lost. Resolves to false on Cancel. */
   async offerWeights({ canCancel }: { canCancel: boolean }): Promise<boolean> {
-    if (!(this.kept.trained && settings.offerWeights && this.kernel)) return true;
+    if (!(this.state.trained && settings.offerWeights && this.kernel)) return true;
     const [discard, save] = [
       Dialog.warnButton({ label: "Discard", accept: true }),
       Dialog.okButton({ label: "Save weights" }),
@@ -165,9 +160,9 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
         : `“${this.title.label}” holds none. They can go into a .safetensors file beside it.`,
       buttons: [...(canCancel ? [Dialog.cancelButton()] : []), discard, save],
     });
-    // Where there is no going back, Escape takes the side that loses nothing.
+    // If the action cannot be cancelled, Escape saves the weights so that nothing is lost.
     if (button === save || !(button.accept || canCancel)) {
-      await (this.holdsWeights ? this.context.save() : this.ask("save_weights"));
+      await (this.holdsWeights ? this.context.save() : this.send(["save_weights", {}]));
     }
     return button.accept;
   }
@@ -180,13 +175,13 @@ export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
     return this.context.sessionContext.session?.kernel;
   }
 
-  private async ask<Result = void>(name: string, args: object = {}): Promise<Result> {
+  private async send(message: LabRequest): ReturnType<typeof request> {
     if (!this.kernel) throw new Error("The model has no kernel. Choose one, and try again.");
-    return request<Result>(this.kernel, name, args);
+    return request(this.kernel, message);
   }
 
-  private onDisk(path: string): string {
-    // Where the page does not know the root, a kernel starts in its document's folder.
+  private kernelPath(path: string): string {
+    // Without the server's root, use a path relative to the kernel's folder, which is the file's.
     const up = `${"../".repeat(this.context.localPath.split("/").length - 1)}.`;
     return `${PageConfig.getOption("serverRoot") || up}/${this.contents.localPath(path)}`;
   }

@@ -9,6 +9,7 @@ export const MODEL = "workbench";
 
 const byToken = new Map<unknown, ModelFile>();
 
+/** Its text is only a token, by which `saveThroughKernels` recognises its saves. */
 export class ModelFile extends DocumentModel {
   /** Has the kernel write the model to a path. */
   write?: (path: string) => Promise<void>;
@@ -28,7 +29,7 @@ export class ModelFile extends DocumentModel {
     super.dispose();
   }
 
-  /** The widget manager keeps a notebook's widgets through these two. */
+  /** The widget manager expects a notebook, and calls these to store its widgets. */
   getMetadata(): void {}
   setMetadata(): void {}
 }
@@ -46,7 +47,7 @@ export const modelFactory: DocumentRegistry.IModelFactory<ModelFile> = {
 
 /**
  * Sends a model's saves to its kernel. A content provider would be the place for this, but
- * JupyterLab passes it over in Save As, and for a file that has been deleted.
+ * JupyterLab bypasses it in Save As, and for a file that has been deleted.
  */
 export function saveThroughKernels(contents: Contents.IManager): void {
   const save = contents.save.bind(contents);
@@ -61,7 +62,7 @@ export function saveThroughKernels(contents: Contents.IManager): void {
   };
 }
 
-/** Save As deletes the file that it replaces first, which would lose it to a refused save. */
+/** Save As first deletes the file that it replaces, which a refused save would then have lost. */
 export async function withoutDeleting<Result>(
   contents: Contents.IManager,
   saveAs: () => Promise<Result>,

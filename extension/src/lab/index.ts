@@ -12,10 +12,10 @@ import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { ISettingRegistry } from "@jupyterlab/settingregistry";
 
 import { addCommands, CATEGORY, NO_ARGUMENTS } from "./commands";
-import { addEditor } from "./editor";
-import { addCards } from "./launcher";
-import { ModelsPanel } from "./models";
-import { followSettings } from "./settings";
+import { addModelFiles } from "./factory";
+import { addLauncherCards } from "./launcher";
+import { ModelsPanel } from "./modelsPanel";
+import { watchSettings } from "./settings";
 
 const ID = "torch-workbench:plugin";
 const SHOW_MODELS = "workbench:show-models";
@@ -37,12 +37,12 @@ const plugin: JupyterFrontEndPlugin<void> = {
     palette: ICommandPalette | null,
     browser: IDefaultFileBrowser | null,
   ) => {
-    followSettings(registry, ID).catch(console.error);
-    addEditor(app, rendermime, dialogs, restorer);
+    watchSettings(registry, ID).catch(console.error);
+    addModelFiles(app, rendermime, dialogs, restorer);
     addCommands(app, notebooks, palette);
-    addCards(app, launcher, palette, browser);
+    addLauncherCards(app, launcher, palette, browser);
 
-    // Jupyter Notebook shows one document to a page, so it has no room for a model beside it.
+    // Jupyter Notebook shows one document to a page, so a model cannot open beside it.
     if (!restorer) return;
     const models = new ModelsPanel(app, notebooks, dialogs);
     app.shell.add(models, "left", { rank: 450 });

@@ -8,8 +8,8 @@ import { Widget } from "@lumino/widgets";
 
 import { element } from "../dom";
 import { CATEGORY } from "./commands";
-import { choices } from "./document";
-import { FACTORY } from "./editor";
+import { templateChoices } from "./document";
+import { FACTORY } from "./factory";
 import { icon } from "./icon";
 import { STARTER_CELLS } from "./starter";
 import templates from "./templates.json";
@@ -56,7 +56,7 @@ async function newModel(app: JupyterFrontEnd, cwd: string, named?: string): Prom
   const { path } = await contents.newUntitled({ path: cwd, type: "file", ext: ".model.csv" });
   const content = `${["depth,module,name,options", ...template.rows].join("\n")}\n`;
   await contents.save(path, { type: "file", format: "text", content });
-  choices.set(path, { input: template.input, dtype: template.dtype, data: "digits" });
+  templateChoices.set(path, { input: template.input, dtype: template.dtype, data: "digits" });
   return app.commands.execute("docmanager:open", { path, factory: FACTORY });
 }
 
@@ -77,7 +77,7 @@ async function openStarter(app: JupyterFrontEnd, cwd: string): Promise<NotebookP
   return panel;
 }
 
-export function addCards(
+export function addLauncherCards(
   app: JupyterFrontEnd,
   launcher: ILauncher | null,
   palette: ICommandPalette | null,

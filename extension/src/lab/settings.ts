@@ -3,7 +3,7 @@ import type { ISettingRegistry } from "@jupyterlab/settingregistry";
 
 export const settings = { kernel: "", device: "auto", offerWeights: true, rowsInNotebook: 16 };
 
-export async function followSettings(registry: ISettingRegistry, plugin: string): Promise<void> {
+export async function watchSettings(registry: ISettingRegistry, plugin: string): Promise<void> {
   const stored = await registry.load(plugin);
   const read = () => {
     Object.assign(settings, stored.composite);

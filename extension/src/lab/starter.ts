@@ -1,3 +1,5 @@
+/** The cells of the notebook that the launcher's Workbench card opens. */
+
 const INTRODUCTION = `# Workbench
 
 Type in a cell of the grid to change the model, then press **Run batch**. \`bench.model\` is an

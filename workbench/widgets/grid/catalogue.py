@@ -1,27 +1,28 @@
-"""The kinds as plain data, for the grid's completions and its palette."""
+"""The registered kinds as plain data, for the grid's completions and its palette."""
 
 import inspect
 import re
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
 from workbench.rows.options import format_options, format_value
+from workbench.widgets.protocol.grid import KindInfo
 
-_entries: WeakKeyDictionary[Kind, dict[str, Any]] = WeakKeyDictionary()
+_entries: WeakKeyDictionary[Kind, KindInfo] = WeakKeyDictionary()
 
 
-def catalogue() -> list[dict[str, Any]]:
+def catalogue() -> list[KindInfo]:
+    """Describes every kind, in order of name. Each description is computed once."""
     for kind in set(KINDS.values()).difference(_entries):
         _entries[kind] = _entry(kind)
     return [_entries[kind] for _, kind in sorted(KINDS.items())]
 
 
-def _entry(kind: Kind) -> dict[str, Any]:
+def _entry(kind: Kind) -> KindInfo:
     return {
         "name": kind.name,
-        "detail": kind.cls.__name__,
+        "className": kind.cls.__name__,
         "family": kind.family,
         "help": _summary(kind),
         "options": list(kind.options),
@@ -33,7 +34,7 @@ def _entry(kind: Kind) -> dict[str, Any]:
 
 
 def _summary(kind: Kind) -> str:
-    """The first paragraph of the class's own documentation, without its markup."""
+    """The first paragraph of the class's own docstring, without its Sphinx markup."""
     text = inspect.cleandoc(vars(kind.cls).get("__doc__") or "").partition("\n\n")[0]
     text = re.sub(r"(:\w+:)?`+~?([^`<]*?)\s*(<[^`]*>)?`+_*", r"\2", text)
     return " ".join(text.split()) or kind.torch_name

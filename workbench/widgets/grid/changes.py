@@ -1,94 +1,105 @@
-"""Which cells the last edit changed, found by comparing what the grid showed with what it shows."""
+"""Finds the cells that the last edit changed, by comparing the grid's rows before and after."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
-from typing import Any
+from typing import Final
 
 from torch.nn.parameter import is_lazy
 
 from workbench.rows.row import Row, ancestors
+from workbench.widgets.protocol.grid import RowDetails, RowRecord
 
-Record = Mapping[str, Any]
+# By a row's key and a column of tensors: each tensor's identity and its count of in-place writes.
+_Versions = dict[tuple[str, str], list[tuple[int, int]]]
 
-_TYPED = ("depth", "module", "name", "options")
-_TENSORS = ("parms", "buffers")
+_TEXT_COLUMNS: Final = ("depth", "module", "name", "options")
+_TENSOR_COLUMNS: Final = ("parms", "buffers")
+_SHAPE_COLUMNS: Final = ("input", "output")
 
 
 class Changes:
+    """Remembers which cells to highlight as changed, and which rows have a change below them."""
+
     def __init__(self) -> None:
-        self._records: dict[str, Record] = {}
-        self._versions: dict[tuple[str, str], list[tuple[int, int]]] = {}
-        self._cells: dict[str, list[str]] = {}
-        self._above: set[str] = set()
+        self._records: dict[str, RowRecord] = {}
+        self._versions: _Versions = {}
+        self._columns: dict[str, list[str]] = {}
+        self._ancestors: set[str] = set()
 
     def update(
         self,
         rows: Sequence[Row],
-        records: Sequence[Record],
+        records: Sequence[RowRecord],
         *,
         is_edit: bool,
         is_whole: bool = True,
     ) -> bool:
-        """Returns whether any cell differs. The marks stay until one does, or an edit comes."""
+        """Takes the new rows, which are all rows if `is_whole`. Returns whether any cell differs.
+
+        The old highlights stay until a cell differs or another edit is made.
+        """
         new, versions = {record["key"]: record for record in records}, _versions(rows, records)
-        old, before = self._records, self._versions
+        old, old_versions = self._records, self._versions
         if is_whole:
             self._records, self._versions = new, versions
         else:
-            self._records, self._versions = old | new, before | versions
+            self._records, self._versions = old | new, old_versions | versions
         if not old:
             return False
-        cells = {key: set(_differing(old.get(key), record)) for key, record in new.items()}
+        columns = {key: set(_changed_columns(old.get(key), record)) for key, record in new.items()}
         for key in _moved(list(old), list(new)) if is_whole else ():
-            cells[key].add("module")
-        # New values show in no cell's text. Training writes them too, and is no edit.
+            columns[key].add("module")
+        # New weights change no cell's text. Training writes weights too, so only edits count.
         for (key, column), version in versions.items() if is_edit else ():
-            if version != before.get((key, column), []):
-                cells[key].add(column)
-        changed = {key: sorted(columns) for key, columns in cells.items() if columns}
-        gone = old.keys() - cells.keys() if is_whole else set()
-        if is_edit or changed or gone:
-            self._cells = changed
-            self._above = _ancestors(self._records, set(changed)) | _ancestors(old, gone)
-        return bool(changed or gone)
+            if version != old_versions.get((key, column), []):
+                columns[key].add(column)
+        changed = {key: sorted(names) for key, names in columns.items() if names}
+        removed = old.keys() - new.keys() if is_whole else set()
+        if is_edit or changed or removed:
+            self._columns = changed
+            self._ancestors = _ancestors(self._records, set(changed)) | _ancestors(old, removed)
+        return bool(changed or removed)
 
     @property
     def marked(self) -> set[str]:
-        return self._above | self._cells.keys()
+        """The keys of all rows that have a highlight."""
+        return self._ancestors | self._columns.keys()
 
-    def marks(self, key: str) -> Record:
-        return {"changed": self._cells.get(key, []), "changedInside": key in self._above}
+    def marks(self, key: str) -> RowDetails:
+        return {"changed": self._columns.get(key, []), "changedInside": key in self._ancestors}
 
 
-def _differing(old: Record | None, new: Record) -> Iterator[str]:
-    if old is None:
-        yield from (column for column in _TYPED if new[column] != "")
-        return
-    yield from (column for column in _TYPED if old[column] != new[column])
-    # Their hints name the row's own tensors, where their text may be a total of those below.
-    yield from (column for column in _TENSORS if old[column]["hint"] != new[column]["hint"])
-    for column in ("input", "output"):
-        pair = old[column], new[column]
-        are_shapes = not any(cell.get("absent") or cell.get("alarm") for cell in pair)
-        if are_shapes and old[column]["text"] != new[column]["text"]:
+def _changed_columns(old: RowRecord | None, new: RowRecord) -> Iterator[str]:
+    for column in _TEXT_COLUMNS:
+        if new[column] != (old[column] if old else ""):
             yield column
+    if old is None:
+        return
+    for tensors in _TENSOR_COLUMNS:
+        # The hint lists the row's own tensors, while the text may include those of its children.
+        if old[tensors]["hint"] != new[tensors]["hint"]:
+            yield tensors
+    for side in _SHAPE_COLUMNS:
+        before, after = old[side], new[side]
+        are_shapes = not any(cell.get("absent") or cell.get("alarm") for cell in (before, after))
+        if are_shapes and before["text"] != after["text"]:
+            yield side
 
 
 def _moved(old: list[str], new: list[str]) -> set[str]:
+    """The keys that are new or have changed their place among the others."""
     if old == new:
         return set()
     blocks = SequenceMatcher(a=old, b=new, autojunk=False).get_matching_blocks()
     return set(new).difference(*(new[start : start + size] for _, start, size in blocks))
 
 
-def _ancestors(records: Mapping[str, Record], keys: set[str]) -> set[str]:
+def _ancestors(records: Mapping[str, RowRecord], keys: set[str]) -> set[str]:
     paths = {above for key in keys for above in ancestors(records[key]["path"])}
     return {key for key, record in records.items() if record["path"] in paths} if paths else set()
 
 
-def _versions(
-    rows: Sequence[Row], records: Sequence[Record]
-) -> dict[tuple[str, str], list[tuple[int, int]]]:
+def _versions(rows: Sequence[Row], records: Sequence[RowRecord]) -> _Versions:
     return {
         (record["key"], column): [
             (id(tensor), 0 if tensor.is_inference() else tensor._version)
@@ -96,5 +107,5 @@ def _versions(
             if not is_lazy(tensor)
         ]
         for row, record in zip(rows, records, strict=True)
-        for column, tensors in zip(_TENSORS, (row.parms, row.buffers), strict=True)
+        for column, tensors in zip(_TENSOR_COLUMNS, (row.parms, row.buffers), strict=True)
     }

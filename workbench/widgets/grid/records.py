@@ -1,8 +1,8 @@
-"""What the grid shows of each row, as plain data. Every cell without a figure says why."""
+"""Turns rows into the records that the grid shows. A cell that has no value says why."""
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Final
 
 import pandas as pd
 from torch import Tensor, nn
@@ -16,15 +16,19 @@ from workbench.rows.row import SHARED, Row, walk
 from workbench.session.labels import describe, typeable_options
 from workbench.session.session import Snapshot
 from workbench.widgets.charts.distributions import bar_heights
+from workbench.widgets.protocol.grid import Cell, RowDetails, RowRecord
 
+_SIDES: Final = ("input", "output")
 _BINS = 16
-# The gradient bar is empty at this many powers of ten below the largest gradient.
+# A gradient's bar is empty when it is this many powers of ten below the largest gradient.
 _DECADES = 6
 
-Figure = dict[str, Any]
-
-_HOLDER = {"text": "no forward", "hint": "This row only holds others.", "absent": True}
-_NOT_CALLED = {
+_NO_FORWARD: Cell = {
+    "text": "no forward",
+    "hint": "This row only holds other rows.",
+    "absent": True,
+}
+_NOT_CALLED: Cell = {
     "text": "not called",
     "hint": "The forward pass never calls this row itself.",
     "absent": True,
@@ -39,18 +43,19 @@ def records(
     fix: Fix | None,
     *,
     has_example: bool,
-) -> list[dict[str, Any]]:
+) -> list[RowRecord]:
+    """A record for each row. `keys` is by path, and `fix` is offered where a row has a problem."""
     if not has_example:
-        no_shape = _why("no example", "Shapes need an example of the input.")
+        no_shape = _absent("no example", "Shapes need an example of the input.")
     elif shapes["problem"].notna().any() and shapes.at["", "output"] is None:
-        no_shape = _why("stopped", "The pass stops at the marked row, before this one returns.")
+        no_shape = _absent("stopped", "The pass stops at the marked row, before this one returns.")
     else:
         no_shape = _NOT_CALLED
-    figures = _Figures(snapshot)
-    result = []
-    for (path, depth, row), found in zip(walk(root), shapes.to_dict("records"), strict=True):
+    statistics = _StatisticsCells(snapshot)
+    result: list[RowRecord] = []
+    for (path, depth, row), shape_row in zip(walk(root), shapes.to_dict("records"), strict=True):
         label, kind = describe(row), KINDS.get(row.module)
-        holder = getattr(row.cls, "forward", None) is nn.Module.forward
+        no_forward = getattr(row.cls, "forward", None) is nn.Module.forward
         result.append(
             {
                 "key": keys[path],
@@ -63,39 +68,43 @@ def records(
                 "optionNames": [] if kind else list(typeable_options(row)),
                 "foreign": not kind and row.module != SHARED,
                 "container": bool(row.children or (kind and kind.container)),
-                "parms": _parms(row, label.parms, found["parameters"]),
+                "parms": _parms_cell(row, label.parms, shape_row["parameters"]),
                 "buffers": {"text": _count(row.buffers), "hint": label.buffers},
-                **_flow(found, _HOLDER if holder else no_shape),
-                "rank": len(shape) if (shape := found["input"]) else 0,
-                "problem": found["problem"],
-                "fix": _offer(fix, path) if fix and found["problem"] else None,
-                **figures.cells(keys[path], holder=holder),
+                **_shape_cells(shape_row, _NO_FORWARD if no_forward else no_shape),
+                "rank": len(shape) if (shape := shape_row["input"]) else 0,
+                "problem": shape_row["problem"],
+                "fix": _fix_label(fix, path) if fix and shape_row["problem"] else None,
+                **statistics.cells(keys[path], no_forward=no_forward),
             }
         )
     return result
 
 
-def total_cells(row: Row, found: Mapping[Any, Any]) -> dict[str, Figure]:
-    """Those cells of a row that an edit below it changes, if its shapes stay."""
-    cells = {"parms": _parms(row, describe(row).parms, found["parameters"])}
-    return cells if found["output"] is None else cells | {"flops": _flow(found, _HOLDER)["flops"]}
+def total_cells(row: Row, shape_row: Mapping[Any, Any]) -> RowDetails:
+    """The totals of a row, which change when a row below it is edited."""
+    cells: RowDetails = {"parms": _parms_cell(row, describe(row).parms, shape_row["parameters"])}
+    if shape_row["output"] is not None:
+        cells["flops"] = _shape_cells(shape_row, _NO_FORWARD)["flops"]
+    return cells
 
 
-def figure_cells(
-    shown: Iterable[Mapping[str, Any]], snapshot: Snapshot | None
-) -> dict[str, dict[str, Any]]:
-    """By key, those cells of `records` that another snapshot changes."""
-    figures = _Figures(snapshot)
-    return {r["key"]: figures.cells(r["key"], holder=r["gradient"] is _HOLDER) for r in shown}
+def statistics_cells(
+    shown: Iterable[RowRecord], snapshot: Snapshot | None
+) -> dict[str, RowDetails]:
+    """The activation and gradient cells of these rows for a new snapshot, by key."""
+    statistics = _StatisticsCells(snapshot)
+    return {
+        r["key"]: statistics.cells(r["key"], no_forward=r["gradient"] is _NO_FORWARD) for r in shown
+    }
 
 
 def format_count(number: float) -> str:
-    """`9,408`, `11.7 M`."""
+    """Formats a count as `9,408` or `11.7 M`."""
     return f"{number:,.0f}" if number < 1e6 else format_quantity(number, "")
 
 
 def format_quantity(number: float, unit: str) -> str:
-    """`640 B`, `9.41 kB`, `2.37 GFLOP`."""
+    """Formats a number with an SI prefix, as `640 B`, `9.41 kB` or `2.37 GFLOP`."""
     for prefix in ("", "k", "M", "G"):
         if number < 999.5:
             return f"{number:.3g} {prefix}{unit}"
@@ -107,8 +116,8 @@ def has_parameters(row: Row) -> bool:
     return row.live is not None and next(row.live.parameters(), None) is not None
 
 
-def _parms(row: Row, own: str, total: int) -> Figure:
-    """A row with children counts theirs too, which is what a folded row needs to show."""
+def _parms_cell(row: Row, own: str, total: int) -> Cell:
+    """A row with children includes their parameters, so that a folded row shows its total."""
     frozen = row.options.get("@frozen", ())
     hint = own + f"\nFrozen: {', '.join(frozen)}" * bool(frozen)
     if not (row.children and total and row.live is not None):
@@ -126,22 +135,22 @@ def _count(tensors: Mapping[str, Tensor] | None) -> str:
     return format_count(sum(tensor.numel() for tensor in tensors.values()))
 
 
-def _why(text: str, hint: str) -> Figure:
+def _absent(text: str, hint: str) -> Cell:
     return {"text": text, "hint": hint, "absent": True}
 
 
-def _flow(found: Mapping[Any, Any], why_not: Figure) -> dict[str, Figure]:
-    """The four cells of the shapes. Where they are empty, the output's says why for them all."""
-    cells = dict.fromkeys(("input", "flops", "memory"), _why("·", why_not["hint"]))
-    cells["output"] = why_not
-    for column in ("input", "output"):
-        if found[column] is not None:
-            text = format_shape(found[column])
+def _shape_cells(shape_row: Mapping[Any, Any], fallback: Cell) -> RowDetails:
+    """The input, output, FLOPs and memory cells. If they are empty, the output cell says why."""
+    blank = _absent("·", fallback["hint"])
+    cells: RowDetails = {"input": blank, "output": fallback, "flops": blank, "memory": blank}
+    for column in _SIDES:
+        if shape_row[column] is not None:
+            text = format_shape(shape_row[column])
             cells[column] = {"text": text, "hint": text}
-    if found["problem"]:
-        cells["output"] = {"text": "⚠ problem", "hint": found["problem"], "alarm": True}
-    elif found["output"] is not None:
-        flops, memory = found["flops"], found["memory"]
+    if shape_row["problem"]:
+        cells["output"] = {"text": "⚠ problem", "hint": shape_row["problem"], "alarm": True}
+    elif shape_row["output"] is not None:
+        flops, memory = shape_row["flops"], shape_row["memory"]
         hint = f"{flops:,} floating-point operations, with those of the rows below it."
         cells["flops"] = {"text": format_quantity(flops, "").strip(), "hint": hint}
         cells["memory"] = {
@@ -151,32 +160,34 @@ def _flow(found: Mapping[Any, Any], why_not: Figure) -> dict[str, Figure]:
     return cells
 
 
-def _offer(fix: Fix, path: str) -> str:
+def _fix_label(fix: Fix, path: str) -> str:
     where = "" if fix.path == path else f" on {fix.path or 'the root'}"
     return f"Set {fix.option}={fix.new}{where}"
 
 
-class _Figures:
+class _StatisticsCells:
+    """Makes the activation and gradient cells from the summaries in a snapshot."""
+
     def __init__(self, snapshot: Snapshot | None) -> None:
         self._snapshot = snapshot
         self._summaries = snapshot.result.summaries if snapshot else {}
         sizes = [s.rms for (_, _, what), s in self._summaries.items() if what == "gradient"]
         self._largest = max((size for size in sizes if size > 0), default=1.0)
 
-    def cells(self, key: str, *, holder: bool) -> dict[str, Any]:
+    def cells(self, key: str, *, no_forward: bool) -> RowDetails:
         return {
-            "activation": _HOLDER if holder else self._activation(key),
-            "gradient": _HOLDER if holder else self._gradient(key),
+            "activation": _NO_FORWARD if no_forward else self._activation(key),
+            "gradient": _NO_FORWARD if no_forward else self._gradient(key),
         }
 
-    def _activation(self, key: str) -> Figure:
+    def _activation(self, key: str) -> Cell:
         summary = self._find(key, "activation")
         if not isinstance(summary, Summary):
             return summary
         bars = bar_heights(summary.histogram(_BINS)[1])
         return {"text": "", "hint": _hint(summary), "bars": bars}
 
-    def _gradient(self, key: str) -> Figure:
+    def _gradient(self, key: str) -> Cell:
         summary = self._find(key, "gradient")
         if not isinstance(summary, Summary):
             return summary
@@ -188,15 +199,16 @@ class _Figures:
             "level": round(level, 2),
         }
 
-    def _find(self, key: str, what: str) -> Summary | Figure:
+    def _find(self, key: str, what: str) -> Summary | Cell:
+        """The row's summary, or else the cell that says why there is none to show."""
         if self._snapshot is None or key not in self._snapshot.paths:
-            return _why("not run", "Press Run batch.")
+            return _absent("not run", "Press Run batch.")
         path = self._snapshot.paths[key]
         if path not in self._snapshot.result.calls:
             return _NOT_CALLED
         summary = self._summaries.get((path, 0, what))
         if summary is None or not summary.count:
-            return _why("none", f"This row has no {what}: no tensor here leads to the loss.")
+            return _absent("none", f"This row has no {what}: no tensor here leads to the loss.")
         if summary.nonfinite:
             hint = f"{summary.nonfinite:,} of {summary.count:,} values are NaN or infinite."
             return {"text": "⚠ NaN/inf", "hint": hint, "alarm": True}

@@ -1,7 +1,6 @@
 """Keeps the grid's rows in step with the model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 from weakref import ref
 
 import pandas as pd
@@ -13,26 +12,29 @@ from workbench.rows.row import ancestors, join
 from workbench.session.model_index import ModelIndex
 from workbench.session.session import Session, Snapshot
 from workbench.widgets.grid.changes import Changes
-from workbench.widgets.grid.records import figure_cells, records, total_cells
+from workbench.widgets.grid.records import records, statistics_cells, total_cells
+from workbench.widgets.protocol.grid import RowDetails
 from workbench.widgets.views import Grid
 
 
 class Table:
+    """Owns the grid widget, and sends it the rows with their shapes, statistics and marks."""
+
     def __init__(
         self, session: Session, snapshot: Callable[[dict[str, str]], Snapshot | None]
     ) -> None:
-        """`snapshot` gives the figures to show, for the rows with these keys."""
+        """`snapshot` returns the statistics to show, given the rows' keys by path."""
         self.grid = Grid().add_class("wb-grid-area")
-        # By path.
+        # The rows' keys, by path.
         self.keys: dict[str, str] = {}
-        # The first row that has one.
+        # The path of the first row at which the forward pass fails.
         self.problem: str | None = None
         self._session, self._snapshot = session, snapshot
         self._changes = Changes()
         self._step = ref(session.history.current)
-        # By key, the cells that the checks have added.
-        self._marks: dict[str, dict[str, Any]] = {}
-        self._links: dict[str, str] = {}
+        # The badges and verdicts of the checks, by key.
+        self._marks: dict[str, RowDetails] = {}
+        self._links: dict[str, RowDetails] = {}
 
     def paths(self, keys: Sequence[str]) -> list[str]:
         return [record["path"] for record in map(self.grid.record, keys) if record]
@@ -48,8 +50,9 @@ class Table:
         shown = records(rows, self.keys, shapes, snapshot, fix, has_example=has_example)
         differs = self._changes.update(survey.rows, shown, is_edit=self._is_new_step())
         self.grid.stale = bool(snapshot and snapshot.stale)
-        marks = ({**self._changes.marks(r["key"]), **self._marks.get(r["key"], {})} for r in shown)
-        self.grid.show([record | more for record, more in zip(shown, marks, strict=True)])
+        self.grid.show(
+            [{**r, **self._changes.marks(r["key"]), **self._marks.get(r["key"], {})} for r in shown]
+        )
         return differs
 
     def show_excerpt(self) -> bool:
@@ -67,23 +70,23 @@ class Table:
         shown = records(root, keys, shapes, snapshot, None, has_example=has_example)[-len(paths) :]
         unmarked = self._changes.marked
         self._changes.update(survey.rows[span], shown, is_edit=self._is_new_step(), is_whole=False)
-        cells = {record["key"]: record for record in shown}
+        cells: dict[str, RowDetails] = {record["key"]: record for record in shown}
         for path in ancestors(paths[0]):
             at = survey.index[path]
             cells[order[at]] = total_cells(survey.rows[at], survey.shapes.iloc[at].to_dict())
         for key in {*cells, *unmarked}:
-            cells[key] = {**cells.get(key, {}), **self._changes.marks(key)}
+            cells[key] = cells.get(key, {}) | self._changes.marks(key)
         self.grid.stale = bool(snapshot and snapshot.stale)
         self.grid.patch(cells)
         return True
 
     def show_figures(self, snapshot: Snapshot | None) -> None:
         self.grid.stale = bool(snapshot and snapshot.stale)
-        self.grid.patch(figure_cells(self.grid.records, snapshot))
+        self.grid.patch(statistics_cells(self.grid.records, snapshot))
 
-    def show_marks(self, marks: dict[str, dict[str, Any]]) -> None:
+    def show_marks(self, marks: dict[str, RowDetails]) -> None:
         old, self._marks = self._marks, marks
-        blank = {"badges": None, "verdict": None}
+        blank: RowDetails = {"badges": None, "verdict": None}
         self.grid.patch({key: blank | marks.get(key, {}) for key in (*old, *marks)})
 
     def show_neighbours(self, paths: Sequence[str]) -> None:
@@ -92,9 +95,10 @@ class Table:
         if survey and len(paths) == 1 and paths[0]:
             parent, _, name = paths[0].rpartition(".")
             if isinstance(graph := survey.rows[survey.index[parent]].live, Graph):
-                for link, rows in zip(("feeds", "fed"), neighbours(graph, name), strict=True):
-                    self._links |= {self.keys[join(parent, row)]: link for row in rows}
-        self.grid.patch({key: {"link": self._links.get(key)} for key in (*old, *self._links)})
+                inputs, outputs = neighbours(graph, name)
+                self._links |= {self.keys[join(parent, row)]: {"link": "feeds"} for row in inputs}
+                self._links |= {self.keys[join(parent, row)]: {"link": "fed"} for row in outputs}
+        self.grid.patch({key: self._links.get(key, {"link": None}) for key in (*old, *self._links)})
 
     def _is_new_step(self) -> bool:
         step, self._step = self._step, ref(self._session.history.current)

@@ -14,6 +14,7 @@ from workbench.rows.row import ancestors
 from workbench.widgets.grid.records import format_count
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.panels.toolbar import filter_box
+from workbench.widgets.protocol.grid import Cell, GridMessage, RefusalInfo, RowRecord
 from workbench.widgets.views import Grid, close_all
 
 
@@ -26,23 +27,19 @@ class Listing:
         widgets.dlink((box, "value"), (self.grid, "filter"))
         bar = widgets.HBox([box, self._said]).add_class("wb-toolbar")
         self.widget = widgets.VBox([bar, self.grid]).add_class("wb-listing")
-        self.grid.on_msg(lambda _, message, __: self._from_grid(message))
+        self.grid.on_message(self._from_grid)
 
     def close(self) -> None:
         close_all(self.widget)
 
     @staticmethod
-    def record(
-        key: str, path: str, depth: int, module: str, name: str, options: str
-    ) -> dict[str, Any]:
-        cells = {
+    def record(key: str, path: str, depth: int, module: str, name: str, options: str) -> RowRecord:
+        return {
             "depth": depth,
             "module": module,
             "label": module,
             "name": name,
             "options": options,
-        }
-        return cells | {
             "key": key,
             "path": path,
             "optionNames": [],
@@ -52,24 +49,26 @@ class Listing:
 
     def select(self, key: str) -> None:
         self._selected = [key]
-        self.grid.send({"type": "select", "keys": self._selected, "source": None})
+        self.grid.post({"type": "select", "keys": self._selected, "source": None})
 
     def perform(self, name: str, arguments: Mapping[str, Any]) -> None:
         raise TableError("This file is only shown, since it has no table.")
 
-    def _from_grid(self, message: Mapping[str, Any]) -> None:
+    def _from_grid(self, message: GridMessage) -> None:
         if message["type"] == "hello":
             self.grid.resend()
-            self.grid.send({"type": "select", "keys": self._selected, "source": None})
-        elif "id" in message:
-            refusal = None
+            self.grid.post({"type": "select", "keys": self._selected, "source": None})
+        elif message["type"] == "gesture" or message["type"] == "ask":
+            refusal: RefusalInfo | None = None
             try:
-                if (name := message.get("name", "")) != "copy":
-                    self.perform(name, message.get("arguments", {}))
+                if message["type"] == "ask":
+                    raise TableError("It is not open as a model, so it has no Python source.")
+                if message["name"] != "copy":
+                    self.perform(message["name"], message["arguments"])
             except Exception as error:
                 refusal = {"message": Refusal.of(error).error.cause, "column": None}
             self._said.value = refusal["message"] if refusal else ""
-            self.grid.send({"type": "reply", "id": message["id"], "keys": [], "refusal": refusal})
+            self.grid.post({"type": "reply", "id": message["id"], "keys": [], "refusal": refusal})
 
 
 def tensor_tree(title: str, tensors: Mapping[str, tuple[list[int], str]]) -> Listing:
@@ -79,14 +78,18 @@ def tensor_tree(title: str, tensors: Mapping[str, tuple[list[int], str]]) -> Lis
         totals.update(dict.fromkeys((f".{name}", *ancestors(f".{name}")), prod(shape)))
     headers = {"module": "tensor", "options": "shape and dtype", "parms": "values"}
     listing = Listing(headers, editable=False)
-    records: list[dict[str, Any]] = []
+    records: list[RowRecord] = []
     for path in sorted(totals, key=_natural):
         found = tensors.get(path[1:]) if path else None
         about = f"{format_shape(found[0])}  {found[1]}" if found else ""
         label = path.rpartition(".")[2] if path else title
-        size = {"text": format_count(totals[path]), "hint": f"{totals[path]:,}", "total": not found}
+        size: Cell = {
+            "text": format_count(totals[path]),
+            "hint": f"{totals[path]:,}",
+            "total": not found,
+        }
         record = listing.record(f"t{len(records)}", path[1:], path.count("."), label, "", about)
-        records.append(record | {"parms": size})
+        records.append({**record, "parms": size})
     listing.grid.show(records)
     return listing
 

@@ -18,6 +18,7 @@ from workbench.model.devices import available_devices
 from workbench.monitoring.timeline import Timeline
 from workbench.session.session import Session
 from workbench.widgets.panels.findings import MARKS, FindingList
+from workbench.widgets.protocol.grid import Mark, RowDetails
 from workbench.widgets.views import button, hide_label, set_class
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Checks:
         self._run: object = None
         self._is_of_run = False
         # By key: the last gradient or parity check's status, and the words for it.
-        self._verdicts: dict[str, dict[str, str]] = {}
+        self._verdicts: dict[str, Mark] = {}
 
         targets = [f"{dtype} on {device}" for device in available_devices() for dtype in _DTYPES]
         self._target = widgets.Dropdown(options=targets, tooltip="What to compare with float64")
@@ -74,17 +75,18 @@ class Checks:
         self._doctor.listeners.remove(self._diagnosed)
 
     @property
-    def marks(self) -> dict[str, dict[str, Any]]:
+    def marks(self) -> dict[str, RowDetails]:
         """By key, the cells that the checks add to a row's record."""
-        marks: dict[str, dict[str, Any]] = {k: {"verdict": v} for k, v in self._verdicts.items()}
+        marks: dict[str, RowDetails] = {k: {"verdict": v} for k, v in self._verdicts.items()}
         for finding in self.findings:
-            badge = {
+            badge: Mark = {
                 "text": f"{MARKS[finding.severity]} {finding.rule}",
                 "hint": f"{_STALE} {finding.message}" if self._is_stale else finding.message,
                 "tone": "stale" if self._is_stale else finding.severity,
             }
             if key := self._keys.get(finding.path):
-                marks.setdefault(key, {}).setdefault("badges", []).append(badge)
+                details = marks.setdefault(key, {})
+                details["badges"] = [*(details.get("badges") or []), badge]
         return marks
 
     def key_of(self, at: int) -> str:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from workbench.api.files import to_python
 from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.protocol.panels import CodeListing
 from workbench.widgets.views import CodeListings
 
 if TYPE_CHECKING:
@@ -23,11 +24,11 @@ class CodePanel:
     def refresh(self) -> None:
         self.widget.listings = [self._edits(), self._model()] if self.is_open else []
 
-    def _edits(self) -> dict[str, str]:
+    def _edits(self) -> CodeListing:
         code = self._bench.script()
         return {"title": "Edits", "call": "bench.script()", "code": code, "note": ""}
 
-    def _model(self) -> dict[str, str]:
+    def _model(self) -> CodeListing:
         try:
             code, note = to_python(self._bench.model), ""
         except Exception as error:  # The edit that asked for this has been made all the same.

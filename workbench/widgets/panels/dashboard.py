@@ -40,7 +40,7 @@ class Dashboard:
 
         for control in (self._what, self._path):
             control.observe(lambda _: None if self._filling else self._draw(), "value")
-        self._chart.on_msg(lambda _, message, __: self._row_clicked(message["path"]))
+        self._chart.on_row_click(self._row_clicked)
         self._feed = Feed(self._draw)
         self._feed.follow(run)
         self._feed.catch_up()

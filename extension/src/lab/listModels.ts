@@ -1,16 +1,16 @@
-/** Lists a kernel's models. The kernel may lack Workbench and torch, and this imports neither. */
+/** Lists a kernel's models without importing Workbench or torch, which the kernel may lack. */
 import type { Kernel } from "@jupyterlab/services";
 
 import { evaluate, quote } from "./requests";
 
-export interface Model {
+export interface ModelInfo {
   name: string;
   cls: string;
   parameters: number;
   devices: string[];
 }
 
-// It goes by `type`, since isinstance would wake a lazy proxy.
+// It checks `type(value)`, because isinstance would make a lazy proxy load its target.
 const SOURCE = `
 import sys
 from IPython.display import JSON
@@ -35,7 +35,7 @@ def models():
 found = JSON(list(models()))
 `;
 
-export function census(kernel: Kernel.IKernelConnection): Promise<Model[]> {
+export function listModels(kernel: Kernel.IKernelConnection): Promise<ModelInfo[]> {
   const run = `__import__("builtins").exec(${quote(SOURCE)}, scope) or scope["found"]`;
   return evaluate(kernel, `(lambda scope: ${run})({})`);
 }

@@ -1,11 +1,12 @@
-/** A widget of the kernel's, filling a tab. It comes back when the kernel does. */
+/** Shows one of a kernel's widgets in a whole tab. */
 import type { ISessionContext } from "@jupyterlab/apputils";
 import { type IRenderMimeRegistry, MimeModel } from "@jupyterlab/rendermime";
 import type { Kernel, KernelMessage } from "@jupyterlab/services";
 import { Panel, Widget } from "@lumino/widgets";
 
 import { element } from "../dom";
-import { interpreter, request, Unable } from "./requests";
+import type { LabRequest } from "../protocol";
+import { interpreter, request, UnsupportedKernel } from "./requests";
 
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 
@@ -15,15 +16,16 @@ export interface ViewOptions {
   /** It must be able to draw that kernel's widgets. */
   rendermime: Promise<IRenderMimeRegistry>;
   /** The request that displays the widget. */
-  opening: (kernel: Kernel.IKernelConnection) => [name: string, args: object];
+  openRequest: (kernel: Kernel.IKernelConnection) => LabRequest;
 }
 
-type Action = [label: string, act: () => unknown];
+type Button = [label: string, act: () => unknown];
 
+/** Requests the widget, shows progress and errors, and requests it again after a restart. */
 export class KernelView extends Panel {
-  /** Answers to an earlier one are of a kernel that is gone. */
+  /** Counts the attempts to open the widget, so that late answers to earlier ones are ignored. */
   private attempt = 0;
-  private isLost = false;
+  private needsReopening = false;
 
   constructor(private readonly options: ViewOptions) {
     super();
@@ -31,49 +33,51 @@ export class KernelView extends Panel {
     const { session } = options;
     session.kernelChanged.connect(() => void this.open(), this);
     session.statusChanged.connect((_, status) => this.statusChanged(status), this);
-    this.say("Starting the kernel…");
+    this.showMessage("Starting the kernel…");
     if (session.session?.kernel) void this.open();
   }
 
-  private get chooseKernel(): Action {
+  private get chooseKernel(): Button {
     return ["Choose a kernel", () => this.options.dialogs.selectKernel(this.options.session)];
   }
 
   private statusChanged(status: Kernel.Status): void {
     if (status === "restarting" || status === "autorestarting" || status === "dead") {
       this.attempt++;
-      this.isLost = true;
-      if (status === "dead") this.say("The kernel has died.", this.chooseKernel);
-      else this.say("The kernel is restarting…");
-    } else if (status === "idle" && this.isLost) {
+      this.needsReopening = true;
+      if (status === "dead") this.showMessage("The kernel has died.", this.chooseKernel);
+      else this.showMessage("The kernel is restarting…");
+    } else if (status === "idle" && this.needsReopening) {
       void this.open();
     }
   }
 
   private async open(): Promise<void> {
-    const { session, opening } = this.options;
+    const { session, openRequest } = this.options;
     const [attempt, kernel] = [++this.attempt, session.session?.kernel];
     const isCurrent = () => attempt === this.attempt && !this.isDisposed;
-    this.isLost = false;
-    if (!kernel && !session.hasNoKernel) return this.say("Starting the kernel…");
-    if (!kernel) return this.say("The model needs a kernel.", this.chooseKernel);
-    this.say("Opening the model… It waits while the kernel runs a cell or imports torch.");
+    this.needsReopening = false;
+    if (!kernel && !session.hasNoKernel) return this.showMessage("Starting the kernel…");
+    if (!kernel) return this.showMessage("The model needs a kernel.", this.chooseKernel);
+    this.showMessage(
+      "Opening the model… The kernel may first have to finish a cell or import torch.",
+    );
     try {
       const rendermime = await this.options.rendermime;
       if (!isCurrent()) return;
-      await request(kernel, ...opening(kernel), ({ content }) => {
+      await request(kernel, openRequest(kernel), ({ content }) => {
         if (isCurrent() && WIDGET in content.data) this.draw(rendermime, content);
       });
     } catch (error) {
-      const python = error instanceof Unable && (await interpreter(kernel));
+      const python = error instanceof UnsupportedKernel && (await interpreter(kernel));
       if (!isCurrent()) return;
-      const again: Action = ["Try again", () => this.open()];
+      const again: Button = ["Try again", () => this.open()];
       const { message } = error as Error;
-      if (!python) return this.say(message, again);
-      const cure = element("code", "", `${python} -m pip install .`);
+      if (!python) return this.showMessage(message, again);
+      const command = element("code", "", `${python} -m pip install .`);
       const cause = `The kernel “${session.kernelDisplayName}” cannot run Workbench: ${message}.`;
       const advice = " Choose one that has it, or run this in a clone of Workbench:";
-      this.say([cause, advice, cure], this.chooseKernel, again);
+      this.showMessage([cause, advice, command], this.chooseKernel, again);
     }
   }
 
@@ -86,15 +90,15 @@ export class KernelView extends Panel {
     void renderer.renderModel(new MimeModel({ data, trusted: true }));
   }
 
-  private say(text: string | (string | Node)[], ...actions: Action[]): void {
-    const buttons = actions.map(([label, act]) => {
+  private showMessage(text: string | (string | Node)[], ...choices: Button[]): void {
+    const buttons = choices.map(([label, act]) => {
       const button = element("button", "jp-mod-styled jp-mod-accept", label);
       button.addEventListener("click", act);
       return button;
     });
-    const words = element("p", "", ...[text].flat());
-    words.role = actions.length ? "alert" : "status";
-    const node = element("div", "wb-Message", words, element("div", "", ...buttons));
+    const paragraph = element("p", "", ...[text].flat());
+    paragraph.role = choices.length ? "alert" : "status";
+    const node = element("div", "wb-Message", paragraph, element("div", "", ...buttons));
     this.replace(new Widget({ node }));
   }
 

@@ -22,8 +22,8 @@ import { settings } from "./settings";
 
 export const FACTORY = "Workbench";
 
-// A restore that fails tells nobody.
-const LONGEST_RESTORE_MS = 20_000;
+// The widget manager sends no signal when its restore fails, so the wait has a limit.
+const RESTORE_TIMEOUT_MS = 20_000;
 
 const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
   { name: "workbench-model", displayName: "Model", extensions: [".model.csv"] },
@@ -36,6 +36,7 @@ const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
   { name: "onnx", displayName: "ONNX", extensions: [".onnx"], fileFormat: "base64" },
 ];
 
+/** Creates the document and the toolbar for a model file. */
 class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
   constructor(
     private readonly app: JupyterFrontEnd,
@@ -57,12 +58,17 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
 
   protected createNewWidget(context: DocumentRegistry.IContext<ModelFile>): ModelDocument {
     const { contents, kernelspecs: known } = this.app.serviceManager;
-    const { kernelspecs = {}, default: usual = "" } = known.specs ?? {};
+    const { kernelspecs = {}, default: defaultName = "" } = known.specs ?? {};
     const preference = context.sessionContext.kernelPreference;
-    const names = [preference.name ?? "", settings.kernel, usual, ...Object.keys(kernelspecs)];
+    const names = [
+      preference.name ?? "",
+      settings.kernel,
+      defaultName,
+      ...Object.keys(kernelspecs),
+    ];
     const name = names.find((each) => kernelspecs[each]?.language === "python");
     context.sessionContext.kernelPreference = { ...preference, name };
-    const widget = new ModelDocument(context, this.drawer(context), this.dialogs, contents);
+    const widget = new ModelDocument(context, this.widgetRegistry(context), this.dialogs, contents);
     widget.title.icon = icon;
     return widget;
   }
@@ -90,28 +96,28 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
   }
 
   /** A registry that draws the widgets of the document's kernel. */
-  private async drawer(
+  private async widgetRegistry(
     context: DocumentRegistry.IContext<ModelFile>,
   ): Promise<IRenderMimeRegistry> {
     const { registerWidgetManager } = await import("@jupyter-widgets/jupyterlab-manager");
     const rendermime = this.rendermime.clone();
     const asNotebook = context as unknown as DocumentRegistry.IContext<INotebookModel>;
-    // The manager is handed to renderers alone, so this poses as one.
-    const manager = await new Promise<WidgetManager>((hand) => {
-      const renderer = Object.defineProperty({}, "manager", { set: hand }) as WidgetRenderer;
+    // Only renderers are given the manager, so this passes a stand-in that captures it.
+    const manager = await new Promise<WidgetManager>((resolve) => {
+      const renderer = Object.defineProperty({}, "manager", { set: resolve }) as WidgetRenderer;
       const registration = registerWidgetManager(asNotebook, rendermime, [renderer].values());
       context.disposed.connect(() => registration.dispose());
     });
     // After a page reload it fetches the kernel's widgets, and would miss changes made meanwhile.
     await new Promise((done) => {
       manager.restored.connect(done);
-      setTimeout(done, manager.restoredStatus ? 0 : LONGEST_RESTORE_MS);
+      setTimeout(done, manager.restoredStatus ? 0 : RESTORE_TIMEOUT_MS);
     });
     return rendermime;
   }
 }
 
-export function addEditor(
+export function addModelFiles(
   app: JupyterFrontEnd,
   rendermime: IRenderMimeRegistry,
   dialogs: ISessionContext.IDialogs,

@@ -1,27 +1,27 @@
 /** What can be done to the rows, whether by a key, a button or one of JupyterLab's commands. */
-import { type Command, COMMAND_EVENT, type Verb } from "../commands";
+import { type Command, COMMAND_EVENT, type Action } from "../commands";
 import type { Editing } from "./editing";
-import type { Kernel } from "./kernel";
+import type { KernelConnection } from "./kernel";
 import type { GridView } from "./view";
 
-export type Verbs = Record<Verb, () => unknown>;
+export type Actions = Record<Action, () => unknown>;
 
-export function bindVerbs(
+export function bindActions(
   view: GridView,
   editing: Editing,
-  kernel: Kernel,
+  kernel: KernelConnection,
   signal: AbortSignal,
-): Verbs {
+): Actions {
   const onRows = (name: "remove" | "duplicate" | "wrap" | "indent" | "outdent") => () =>
     kernel.perform(name, { keys: view.selected });
-  const verbs: Verbs = {
+  const actions: Actions = {
     add: () => editing.addRow(),
     kinds: () => editing.chooseKind(),
     duplicate: onRows("duplicate"),
     wrap: onRows("wrap"),
     remove: () => {
-      const unborn = editing.refused.filter((key) => view.tree.line(key)?.place);
-      return unborn.length ? unborn.forEach((key) => editing.discard(key)) : onRows("remove")();
+      const unadded = editing.refused.filter((key) => view.tree.line(key)?.place);
+      return unadded.length ? unadded.forEach((key) => editing.discard(key)) : onRows("remove")();
     },
     indent: onRows("indent"),
     outdent: onRows("outdent"),
@@ -35,13 +35,13 @@ export function bindVerbs(
     train: () => kernel.perform("train", {}),
   };
 
-  function obey(event: Event): void {
+  function onCommand(event: Event): void {
     const command = (event as CustomEvent<Command>).detail;
     if ("source" in command) return command.answer(kernel.source(command.source));
     if (!view.hasFocus) view.focus();
-    verbs[command.verb]();
+    actions[command.action]();
   }
 
-  view.root.addEventListener(COMMAND_EVENT, obey, { signal });
-  return verbs;
+  view.root.addEventListener(COMMAND_EVENT, onCommand, { signal });
+  return actions;
 }

@@ -5,10 +5,11 @@ import { type INotebookTracker, NotebookActions, type NotebookPanel } from "@jup
 import { Widget } from "@lumino/widgets";
 
 import { element, randomId } from "../dom";
-import { census, type Model } from "./census";
+import type { LabRequest } from "../protocol";
 import { icon, plainIcon } from "./icon";
-import { request, Unable } from "./requests";
-import { KernelView } from "./view";
+import { listModels, type ModelInfo } from "./listModels";
+import { request, UnsupportedKernel } from "./requests";
+import { KernelView } from "./kernelView";
 
 const COUNT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
@@ -21,8 +22,8 @@ export class ModelView extends MainAreaWidget<KernelView> {
   ) {
     const session = notebook.sessionContext;
     const rendermime = Promise.resolve(notebook.content.rendermime);
-    const opening = (): [string, object] => ["show", { name }];
-    super({ content: new KernelView({ session, dialogs, rendermime, opening }) });
+    const openRequest = (): LabRequest => ["show", { name }];
+    super({ content: new KernelView({ session, dialogs, rendermime, openRequest }) });
     this.id = randomId();
     Object.assign(this.title, { label: name, icon, caption: `${name} in ${notebook.title.label}` });
     notebook.disposed.connect(() => this.dispose(), this);
@@ -30,11 +31,12 @@ export class ModelView extends MainAreaWidget<KernelView> {
 
   override dispose(): void {
     const kernel = this.isDisposed ? null : this.notebook.context?.sessionContext.session?.kernel;
-    if (kernel) request(kernel, "hide", { name: this.name }).catch(console.warn);
+    if (kernel) request(kernel, ["hide", { name: this.name }]).catch(console.warn);
     super.dispose();
   }
 }
 
+/** Lists the models again after each cell, and whenever the notebook or its kernel changes. */
 export class ModelsPanel extends Widget {
   private readonly source = element("div", "wb-Models-source");
   private readonly body = element("div", "wb-Models-body");
@@ -42,7 +44,7 @@ export class ModelsPanel extends Widget {
   private notebook: NotebookPanel | null = null;
   private watched: ISessionContext | undefined;
   private listed = "";
-  private asking = 0;
+  private requestCount = 0;
 
   constructor(
     private readonly app: JupyterFrontEnd,
@@ -74,42 +76,47 @@ export class ModelsPanel extends Widget {
     this.watched?.connectionStatusChanged.disconnect(this.refresh, this);
     this.watched = notebook?.sessionContext;
     this.watched?.kernelChanged.connect(this.refresh, this);
-    this.watched?.connectionStatusChanged.connect(this.refresh, this); // As after a restart.
-    this.say("Waiting for the kernel…");
+    this.watched?.connectionStatusChanged.connect(this.refresh, this); // It changes on a restart.
+    this.showMessage("Waiting for the kernel…");
     this.refresh();
   }
 
   private readonly refresh = (): void => {
-    const [asking, notebook] = [++this.asking, this.notebook];
+    const [count, notebook] = [++this.requestCount, this.notebook];
     const kernel = notebook?.sessionContext.session?.kernel;
     this.source.textContent = notebook?.title.label ?? "";
-    if (!notebook) return this.say("Open a notebook to see the PyTorch models in its kernel.");
-    if (!kernel) return this.say("Give the notebook a kernel to see its models.");
+    if (!notebook)
+      return this.showMessage("Open a notebook to see the PyTorch models in its kernel.");
+    if (!kernel) return this.showMessage("Give the notebook a kernel to see its models.");
     if (!this.isVisible || kernel.connectionStatus !== "connected") return;
-    census(kernel).then(
-      (models) => asking === this.asking && this.list(notebook, models),
+    listModels(kernel).then(
+      (models) => count === this.requestCount && this.list(notebook, models),
       (error: Error) => {
-        if (asking !== this.asking) return;
-        const advice = error instanceof Unable ? "It takes IPython." : "Run a cell to try again.";
-        this.say(`This kernel's models cannot be listed: ${error.message}. ${advice}`);
+        if (count !== this.requestCount) return;
+        const advice =
+          error instanceof UnsupportedKernel
+            ? "This needs an IPython kernel."
+            : "Run a cell to try again.";
+        this.showMessage(`This kernel's models cannot be listed: ${error.message}. ${advice}`);
       },
     );
   };
 
-  private say(text: string): void {
+  private showMessage(text: string): void {
     this.listed = "";
     this.body.replaceChildren(Object.assign(element("p", "", text), { role: "status" }));
   }
 
-  private list(notebook: NotebookPanel, models: Model[]): void {
-    if (!models.length) return this.say("No models yet. Run a cell that makes a torch.nn.Module.");
-    // Drawing the same list again would take the focus from it.
+  private list(notebook: NotebookPanel, models: ModelInfo[]): void {
+    if (!models.length)
+      return this.showMessage("No models yet. Run a cell that makes a torch.nn.Module.");
+    // Drawing the same list again would lose the keyboard focus.
     if (this.listed === JSON.stringify(models)) return;
     this.listed = JSON.stringify(models);
     const items = models.map(({ name, cls, parameters, devices }) => {
-      const facts = [`${COUNT.format(parameters)} parameters`, ...devices].join(" · ");
+      const details = [`${COUNT.format(parameters)} parameters`, ...devices].join(" · ");
       const button = element("button", "", element("b", "", name), element("span", "", cls));
-      button.append(element("small", "", facts));
+      button.append(element("small", "", details));
       button.title = `Open ${name}, with ${parameters.toLocaleString("en")} parameters`;
       button.addEventListener("click", () => this.open(notebook, name));
       return element("li", "", button);

@@ -1,0 +1,328 @@
+// Generated from workbench/widgets/protocol by `make protocol`. Do not edit.
+
+/** A column that the user can type in. */
+export type Column = "depth" | "module" | "name" | "options";
+
+/** The text that the user typed in a row, by column. */
+export type TypedCells = Partial<Record<Column, string>>;
+
+/** What decides a mark's colour: a finding's severity, or the status of a check. */
+export type Tone = "error" | "warning" | "note" | "stale" | "pass" | "fail" | "skip";
+
+/** A read-only cell, with the hint that shows on hover. */
+export interface Cell {
+  text: string;
+  hint: string;
+  /** Whether the cell has no value, in which case the text says why. */
+  absent?: boolean;
+  /** Whether the text reports a problem, such as a NaN. */
+  alarm?: boolean;
+  /** Whether the count includes the rows below this one. */
+  total?: boolean;
+  /** The heights of a histogram's bars, from 0 to 1. */
+  bars?: number[];
+  /** The length of a horizontal bar, from 0 to 1. */
+  level?: number;
+}
+
+/** A badge beside a row's options, which shows a finding or the result of a check. */
+export interface Mark {
+  text: string;
+  hint: string;
+  tone: Tone;
+}
+
+/** The optional parts of a row. A row that is only text from a file has few of them. */
+export interface RowDetails {
+  parms?: Cell;
+  buffers?: Cell;
+  input?: Cell;
+  output?: Cell;
+  flops?: Cell;
+  memory?: Cell;
+  activation?: Cell;
+  gradient?: Cell;
+  /** The number of dimensions of the row's input. */
+  rank?: number;
+  /** Why the forward pass fails at this row. */
+  problem?: string | null;
+  /** The label of the edit that would solve the problem. */
+  fix?: string | null;
+  /** The findings of the last diagnosis. */
+  badges?: Mark[] | null;
+  /** The result of the last gradient or parity check. */
+  verdict?: Mark | null;
+  /** In a graph, whether this row feeds the selected row or is fed by it. */
+  link?: "feeds" | "fed" | null;
+  /** The columns that the last edit changed. */
+  changed?: string[];
+  /** Whether the last edit changed a row below this one. */
+  changedInside?: boolean;
+}
+
+/** One row of the grid. */
+export interface RowRecord extends RowDetails {
+  /** An identifier that stays the same when the row is renamed or moved. */
+  key: string;
+  path: string;
+  depth: number;
+  module: string;
+  /** The short form of `module` that the grid shows. */
+  label: string;
+  name: string;
+  options: string;
+  /** The names to complete in the options cell, if the module is not a registered kind. */
+  optionNames: string[];
+  /** Whether the module's class is not a registered kind. */
+  foreign: boolean;
+  /** Whether the row can hold other rows. */
+  container: boolean;
+}
+
+/** A registered kind, for completion and for the palette. */
+export interface KindInfo {
+  name: string;
+  className: string;
+  family: string;
+  help: string;
+  options: string[];
+  /** The defaults as text. An option that has none is required. */
+  defaults: Record<string, string>;
+  example: string;
+  /** The option that a new row takes from the shape of its input. */
+  inferred: string | null;
+  /** The number of dimensions of its usual input. */
+  rank: number;
+}
+
+/** Which read-only columns to show when the grid is too narrow for all of them. */
+export type ColumnSet = "shapes" | "gradients";
+
+/** The grid widget's synchronised state. */
+export interface GridTraits {
+  kinds: KindInfo[];
+  filter: string;
+  figures: ColumnSet;
+  /** Whether the model has changed since the activations and gradients were measured. */
+  stale: boolean;
+  /** The titles of the only columns to show. If it is empty, the usual columns show. */
+  headers: Record<string, string>;
+  editable: boolean;
+}
+
+/** A position in the tree, relative to the row whose key is `anchor`. */
+export interface Place {
+  where: "before" | "after" | "into";
+  anchor: string;
+}
+
+/** The arguments of a gesture or request that needs none. */
+export type NoArguments = Record<string, never>;
+
+/** The text that the user typed in the row with this key. */
+export interface EditArguments {
+  key: string;
+  cells: TypedCells;
+  /** Where to add the row, if the model does not have it yet. */
+  place?: Place;
+  /** The keys of other selected rows, which get the same module and options. */
+  others: string[];
+  /** Whether the sizes that are tied to a changed one change with it. */
+  follow: boolean;
+}
+
+/** The keys of the rows to act on. */
+export interface RowsArguments {
+  keys: string[];
+}
+
+/** Moves rows one position up (-1) or down (1) among their siblings. */
+export interface ShiftArguments extends RowsArguments {
+  by: -1 | 1;
+}
+
+/** Moves rows to the place where they were dropped. */
+export type MoveArguments = RowsArguments & Place;
+
+/** The rows that were copied, and the text that went to the clipboard. */
+export interface CopyArguments extends RowsArguments {
+  text: string;
+}
+
+/** The clipboard's text, and where to insert its rows. */
+export interface PasteArguments extends Place {
+  text: string;
+  /** Whether the root is selected, in which case a whole table replaces the model. */
+  onto_root: boolean;
+}
+
+/** Something that the user did in the grid. The kernel answers with a `Reply`. */
+export interface Gesture<Name, Arguments> {
+  type: "gesture";
+  id: string;
+  /** The view that sent it. One widget can have several views, and each gets every message. */
+  view: string;
+  name: Name;
+  arguments: Arguments;
+}
+
+export type GestureMessage = Gesture<"edit", EditArguments> | Gesture<"remove" | "duplicate" | "wrap" | "indent" | "outdent", RowsArguments> | Gesture<"shift", ShiftArguments> | Gesture<"move", MoveArguments> | Gesture<"copy", CopyArguments> | Gesture<"paste", PasteArguments> | Gesture<"fix" | "undo" | "redo" | "run" | "train" | "diagnose" | "findings", NoArguments>;
+
+/** Python source for either the edits so far or the whole model. */
+export type SourceKind = "script" | "python";
+
+/** Asks for Python source. The kernel answers with a `Reply`. */
+export interface SourceRequest {
+  type: "ask";
+  id: string;
+  view: string;
+  what: SourceKind;
+}
+
+/** The rows that are now selected in a view. The first is the active one. */
+export interface SelectionChanged {
+  type: "select";
+  view: string;
+  keys: string[];
+}
+
+/** A new view asks for all rows and for the selection. */
+export interface Hello {
+  type: "hello";
+}
+
+/** The user has paused, so the kernel may run the checks that it put off on a large model. */
+export interface Idle {
+  type: "idle";
+}
+
+export type GridMessage = GestureMessage | SourceRequest | SelectionChanged | Hello | Idle;
+
+/** The rows that are new or have changed. */
+export interface RowsUpdate {
+  type: "rows";
+  changed: RowRecord[];
+  /** The keys of all rows in table order, unless that is unchanged. */
+  order: string[] | null;
+}
+
+/** The selection that all views should show. */
+export interface Select {
+  type: "select";
+  keys: string[];
+  /** The view that made the selection, which ignores this message. */
+  source: string | null;
+}
+
+/** Why the kernel refused a gesture. */
+export interface RefusalInfo {
+  message: string;
+  column: string | null;
+  /** Text to offer in the options cell, if a newly typed module needs options. */
+  options?: string;
+  /** The label of a button that makes the same edit with `follow` off. */
+  alone?: string;
+}
+
+/** The answer to the gesture or the source request with this `id`. */
+export interface Reply {
+  type: "reply";
+  id: string;
+  /** The rows to select now. If it is empty, the selection stays. */
+  keys: string[];
+  refusal: RefusalInfo | null;
+  /** The source that was asked for. */
+  text?: string;
+}
+
+/** A toolbar button asks the grid to begin a new row, or to open the palette of kinds. */
+export interface OpenEditor {
+  type: "add" | "kinds";
+}
+
+export type KernelMessage = RowsUpdate | Select | Reply | OpenEditor;
+
+/** What a model file's kernel reports, so that a new kernel can restore unsaved edits. The browser merges each report into the earlier ones, and does not look inside the rows. */
+export interface DocumentState {
+  dirty?: boolean;
+  /** Whether the model has trained weights that are in no file. */
+  trained?: boolean;
+  /** Whether the unsaved edits began on another version of the file. */
+  conflict?: boolean;
+  /** The file's modification time when it was last read or written. */
+  seen?: string;
+  trust?: string[];
+  /** All rows as text, or None if they are the file's. */
+  lines?: unknown[] | null;
+  /** The rows that replace some of `lines`, by position. */
+  patch?: Record<string, unknown>;
+}
+
+/** A path as the kernel sees it. */
+export interface FileArguments {
+  file: string;
+}
+
+/** The model file to open, and how. */
+export interface OpenArguments extends FileArguments {
+  device: string;
+  /** The input and the data of the template that the file was just made from. */
+  choice?: Record<string, string>;
+  kept: DocumentState;
+}
+
+/** The name of a notebook variable that holds a model. */
+export interface VariableArguments {
+  name: string;
+}
+
+export type LabRequest = ["open", OpenArguments] | ["save" | "move", FileArguments] | ["check_save" | "save_weights" | "revert", NoArguments] | ["show" | "hide", VariableArguments];
+
+/** What the user must confirm before a model is written over its file. */
+export interface SaveCheck {
+  conflict: boolean;
+  /** Why the edited model fails on its input, or empty. */
+  problem: string;
+}
+
+/** The answer to a `LabRequest`, which has either a result or an error message. */
+export interface LabReply {
+  result?: SaveCheck | string | null;
+  error?: string;
+}
+
+/** The chart widget's synchronised state. */
+export interface ChartTraits {
+  /** Plotly figures as JSON. */
+  figures: string[];
+  /** Text to show above the figures, or in their place. */
+  note: string;
+  /** The path of the row to highlight. */
+  marked: string | null;
+}
+
+/** The `layout.meta` of a chart over all rows: which axis has the rows, and their paths. */
+export interface RowAxis {
+  axis: "x" | "y";
+  paths: string[];
+}
+
+/** The user clicked a row's point in a chart. */
+export interface ChartClick {
+  path: string;
+}
+
+/** One piece of Python source in the code panel. */
+export interface CodeListing {
+  title: string;
+  /** The Python call that returns the same text. */
+  call: string;
+  code: string;
+  /** Why there is no code, if there is none. */
+  note: string;
+}
+
+/** The code panel's synchronised state. */
+export interface CodeTraits {
+  listings: CodeListing[];
+}
