@@ -5,7 +5,27 @@ code that uses it checks the value as well. Patterns are matched against a whole
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import is_dataclass
+from functools import lru_cache
+
+# Classes
+
+# A class as its top-level package and its name, so that the library need not be imported.
+ClassName = tuple[str, str]
+
+TRANSFORMERS_MODEL = ("transformers", "PreTrainedModel")
+# The spelling changed in transformers 5.
+TRANSFORMERS_CONFIGS = (("transformers", "PreTrainedConfig"), ("transformers", "PretrainedConfig"))
+DIFFUSERS_MODEL = ("diffusers", "ModelMixin")
+SMP_MODEL = ("segmentation_models_pytorch", "SMPHubMixin")
+HUB_MODEL = ("huggingface_hub", "ModelHubMixin")
+PEFT = "peft"
+PEFT_MODEL = (PEFT, "PeftModel")
+# The packages whose models save a config beside their weights.
+MODEL_LIBRARIES = {"transformers", "diffusers", "segmentation_models_pytorch", "timm", PEFT}
+# The names of classes that hold a model's options.
+CONFIG_CLASS = re.compile(r"\w*(Config|Configuration|Cfg|Args|Arguments|Options|Params|Namespace)")
 
 # Sizes
 
@@ -90,6 +110,52 @@ ACTIVATION_NAMES = {
     "Identity": ("linear",),
 }
 
+# How transformers stores a config
+
+SAVE_METHOD = "save_pretrained"
+# The argument of that method which is false in the processes that write nothing.
+IS_MAIN_PROCESS = "is_main_process"
+CONFIG_FILE = "config.json"
+# The config key that names the file with the weights.
+WEIGHTS_FILE_KEY = "transformers_weights"
+LABEL_COUNT, LABEL_NAMES, LABEL_NUMBERS = "num_labels", "id2label", "label2id"
+PROBLEM_TYPE = "problem_type"
+IS_ENCODER_DECODER = "is_encoder_decoder"
+ATTENTION_IMPLEMENTATION = "_attn_implementation"
+HEAD_DIM_KEY = "head_dim"
+# A config with these keys has heads whose size is by default the first divided by the second.
+HEAD_DIM_SOURCES = ("hidden_size", "num_attention_heads", "num_key_value_heads")
+# T5's layer counts: the encoder's, the decoder's, and the one by which `generate` sizes its cache.
+T5_LAYER_COUNTS = ("num_layers", "num_decoder_layers", "decoder_layers")
+# transformers sets this on every module of a model, torch's own layers included.
+TRANSFORMERS_INITIALISED = "_is_hf_initialized"
+TRANSFORMERS_HAS_ADAPTERS = "_hf_peft_config_loaded"
+
+# How other libraries store a config
+
+DIFFUSERS_CONFIG = "_internal_dict"
+# The key that lists the arguments which were left at their defaults.
+DIFFUSERS_DEFAULTS = "_use_default_values"
+HUB_CONFIG = "_hub_mixin_config"
+# The constructor's argument that makes it download weights unless it is None.
+SMP_WEIGHTS = "encoder_weights"
+TIMM_ARGUMENTS = "_model_args"
+TIMM_SOURCE, TIMM_ARCHITECTURE = "pretrained_cfg", "architecture"
+TIMM_CLASSES = "num_classes"
+# The arguments that timm saves from the model's own attributes.
+TIMM_ATTRIBUTES = (TIMM_CLASSES, "in_chans")
+# A dict with the config of each adapter.
+PEFT_CONFIGS = "peft_config"
+LORA_DOWN, LORA_RANK, LORA_ALPHA, LORA_SCALE = "lora_A", "r", "lora_alpha", "scaling"
+# The config keys that hold the exceptions to `r` and `lora_alpha`, by layer.
+LORA_PATTERNS = {LORA_RANK: "rank_pattern", LORA_ALPHA: "alpha_pattern"}
+# The attributes and sizes of a LoRA layer that those keys describe.
+LORA_RANK_OR_SCALE = re.compile(
+    r".*\.lora_A\.[^.]+\.(out_features|out_channels|weight\.shape\[0\])"
+    r"|.*\.lora_B\.[^.]+\.(in_features|in_channels|weight\.shape\[1\])"
+    r"|.*\.(r|lora_alpha|scaling)"
+)
+
 # State that belongs to one process
 
 # Where Lightning's Fabric attaches itself to a module, and what the constructor puts there.
@@ -105,6 +171,34 @@ CHECKPOINTING_ATTRIBUTE = re.compile(r"_?gradient_checkpointing(_func)?|_require
 CHECKPOINTING_HOOK = "make_inputs_require_grads"
 # Packages whose objects transformers and diffusers put into their models.
 HELPER_PACKAGES = {"accelerate", "kernels"}
+
+
+@lru_cache(maxsize=1024)
+def base_classes(cls: type) -> tuple[ClassName, ...]:
+    """The class and all that it inherits from."""
+    return tuple((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
+
+
+def is_instance(value: object, *classes: ClassName) -> bool:
+    """`isinstance` for classes of libraries that may not be installed."""
+    cls: type = type(value)
+    return any(base in classes for base in base_classes(cls))
+
+
+def is_from(cls: type, package: str) -> bool:
+    """Whether the package itself defines the class."""
+    return base_classes(cls)[0][0] == package
+
+
+@lru_cache(maxsize=1024)
+def is_config_class(cls: type) -> bool:
+    """Whether its instances look like a model's options."""
+    return is_dataclass(cls) or any(CONFIG_CLASS.fullmatch(name) for _, name in base_classes(cls))
+
+
+def is_trainer_checkpoint(folder: str, keywords: Collection[str]) -> bool:
+    """Whether a call of `save_pretrained` is the one that Trainer makes while it trains."""
+    return "state_dict" in keywords and bool(TRAINER_FOLDER.fullmatch(folder))
 
 
 def is_width(name: str) -> bool:

@@ -1,6 +1,7 @@
 """After any edit, a library's own way of saving writes the edited model, or refuses to."""
 
 import copy
+import gc
 import inspect
 import pickle
 import random
@@ -191,6 +192,32 @@ def test_a_bench_on_a_part_keeps_the_whole_model_true(part, tmp_path):
     assert_refuses(model, tmp_path, "bert.encoder.layer.0.output")
     bench.remove(layer)
     assert reloaded(model, tmp_path).config.num_hidden_layers == 1
+
+
+def test_a_bench_on_a_plain_torch_part_keeps_the_whole_model_true(tmp_path):
+    wb.Workbench((model := bert()).classifier).set("", out_features=5)
+    assert reloaded(model, tmp_path).config.num_labels == model.num_labels == 5
+    assert model(IDS, labels=torch.tensor([4, 0])).loss.isfinite()
+
+
+def test_a_vocabulary_that_is_as_large_as_another_width(tmp_path):
+    model = make("LlamaForCausalLM", **SIZES | {"vocab_size": 48})
+    wb.Workbench(model, IDS).set("model.embed_tokens", num_embeddings=60)
+    config = reloaded(model, tmp_path).config
+    assert (config.vocab_size, config.intermediate_size) == (60, 48)
+    assert model(IDS, labels=IDS).loss.isfinite()
+
+
+def test_a_model_that_is_built_from_an_edited_table_whose_original_is_gone(tmp_path):
+    wb.save(original := llama(), file := tmp_path / "model.safetensors")
+    table = wb.load(file, trust=["transformers"])
+    gc.collect()
+
+    model = wb.build(table[~table.index.str.startswith("model.layers.0")])
+
+    assert model.model.layers[0].self_attn.layer_idx == 0
+    wb.Workbench(original).remove("model.layers.0")
+    torch.testing.assert_close(output(reloaded(model, tmp_path)), output(original))
 
 
 def test_a_model_that_is_built_from_an_edited_table(tmp_path):

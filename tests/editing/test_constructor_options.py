@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GATConv, GCNConv, SAGEConv
+from torch_geometric.nn import GATConv, GCNConv, MaxAggregation, SAGEConv
 
 import workbench as wb
 from tests.support.models import fingerprint
@@ -138,6 +138,75 @@ def test_a_width_that_several_layers_have_names_each_of_them():
         bench.set("", hidden=9)
     bench.set("0", out_features=9)
     assert bench.set("1", out_features=9).followed[""] == {"hidden": 9}
+
+
+def test_an_aggregation_changes_only_after_the_child_that_was_made_from_it():
+    model, example = GraphNet(SAGEConv), (torch.randn(5, 8), torch.randint(5, (2, 20)))
+    reference = GraphNet(SAGEConv)
+    reference.c1 = SAGEConv(8, 8, aggr="max")
+    reference.load_state_dict(model.state_dict())
+    bench = wb.Workbench(model, example)
+
+    with pytest.raises(wb.TableError, match=r"made aggr_module.* from aggr"):
+        bench.set("c1", aggr="max")
+    assert model.c1.aggr == "mean"
+
+    bench.replace("c1.aggr_module", MaxAggregation())
+    bench.set("c1", aggr="max")
+    torch.testing.assert_close(model(*example), reference(*example))
+
+
+class Derived(nn.Module):
+    """Its forward reads every attribute, and its constructor computes from most of them."""
+
+    def __init__(self, heads=2, rate=0.1, shift=1.5, slope=0.2, skip=True, gain=3.0):
+        super().__init__()
+        if gain <= 0:
+            raise ValueError(gain)
+        self.heads = heads
+        self.p_drop = rate
+        self.shift = shift
+        self.slope = slope
+        self.skip = skip
+        self.gain = gain
+        head_size = 8 // heads
+        self.scale = head_size**-0.5
+        self.drop = nn.Dropout(rate)
+        self.register_buffer("offset", torch.full((8,), shift))
+        self.acts = nn.Sequential()
+        self.acts.append(nn.LeakyReLU(slope))
+        if skip:
+            self.norm = nn.LayerNorm(8)
+
+    def forward(self, x):
+        y = x.view(len(x), self.heads, -1).softmax(-1).flatten(1) * self.scale
+        y = self.acts(self.drop(y + self.offset) * self.p_drop - self.shift) * self.slope
+        return self.gain * (y + self.norm(x) if self.skip else y)
+
+
+@pytest.mark.parametrize(
+    ("options", "made"),
+    [
+        ({"heads": 4}, "scale"),
+        ({"p_drop": 0.5}, "drop"),
+        ({"shift": 2.5}, "offset"),
+        ({"slope": 0.3}, "acts"),
+    ],
+)
+def test_an_attribute_that_forward_reads_too_is_not_changed_by_half(options, made):
+    bench = wb.Workbench(model := Derived(), torch.randn(5, 8))
+    before = fingerprint(model)
+    with pytest.raises(wb.TableError, match=f"made {made} from"):
+        bench.set("", **options)
+    assert fingerprint(model) == before
+
+
+def test_it_changes_with_what_was_made_from_it_or_if_nothing_was():
+    bench = wb.Workbench(model := Derived().eval(), x := torch.randn(5, 8))
+    bench.set("", heads=4, scale=2**-0.5)
+    bench.set("acts.0", negative_slope=0.3)
+    bench.set("", slope=0.3, skip=False, gain=2.0)
+    torch.testing.assert_close(model(x), Derived(4, slope=0.3, skip=False, gain=2.0).eval()(x))
 
 
 def test_attributes_that_other_code_reads_can_be_set():

@@ -6,9 +6,9 @@ from torch import nn
 
 from workbench.catalog.registry import KINDS
 from workbench.editing.first_layer import move_parts_to_first_layers
-from workbench.editing.metadata.layer_lists import layer_list_updates
+from workbench.editing.metadata.layer_lists import built_list_updates, layer_list_updates
 from workbench.editing.metadata.snapshot import MetadataSnapshot
-from workbench.editing.metadata.writer import MetadataWriter, module_at
+from workbench.editing.metadata.writer import MetadataWriter
 from workbench.editing.settings import swaps
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
@@ -34,14 +34,11 @@ def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) 
     """A new model from a table, which may have been edited since it was read from another."""
     rows, decoder = prepare(root, trust)
     is_edited = _has_foreign_rows(rows) and any(_is_edited(row) for _, _, row in walk(root))
-    before = read(rows.live) if is_edited and rows.live is not None else None
-    if before:
-        rows = move_parts_to_first_layers(before, rows)
+    if is_edited and rows.live is not None:
+        rows = move_parts_to_first_layers(read(rows.live), rows)
     model = Builder(decoder, placement, strict=strict).build(rows)
-    if before:
-        copies = {row.live: module_at(model, path) for path, _, row in walk(rows)}
-        perform(swaps(layer_list_updates(before, read(model), copies)))
     if is_edited:
+        perform(swaps(built_list_updates(root, read(model))))
         MetadataSnapshot(model, is_edited=True).update(model, MetadataWriter(model))
     return model
 

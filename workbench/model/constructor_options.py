@@ -11,10 +11,10 @@ from torch.nn.parameter import is_lazy
 from workbench import conventions
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError
-from workbench.model.forward_source import constructor_uses, mentions, other_methods_use
+from workbench.model.forward_source import constructor_uses, made_from, mentions, other_methods_use
 from workbench.model.layer_sizes import size_from_layers
 from workbench.rows.options import format_options, is_literal, same
-from workbench.rows.row import Row, walk
+from workbench.rows.row import Row, is_within, join, walk
 
 
 def require_effect(row: Row, path: str) -> None:
@@ -24,21 +24,54 @@ def require_effect(row: Row, path: str) -> None:
     before = row.origin.options
     for name, new in row.plain_options.items():
         old = before.get(name, new)
-        if same(old, new) or mentions(row.cls, name) or _has_changed_below(row):
+        if same(old, new) or _has_changed_below(row):
             continue
-        holders = list(_holders(row, path, old))
-        is_used = constructor_uses(row.cls, name)
-        if _is_size(row, old) or holders:
-            is_label = is_used or conventions.is_width(name)
-        else:
-            is_label = is_used and not other_methods_use(row.cls, name)
-        if is_label and not _is_catching_up(row, name, old, new):
+        holders, change = list(_holders(row, path, old)), format_options({name: new})
+        if not mentions(row.cls, name):
+            if _is_only_label(row, name, holders) and not _is_catching_up(row, name, old, new):
+                cause = (
+                    f"Only the constructor of {row.cls.__name__} reads {name}, so {change} would "
+                    f"change nothing in the model. {_advice(row, path, name, old, new, holders)}"
+                )
+                raise TableError(cause, row=path, column="options")
+        elif (stale := _left_stale(row, name, new)) and not _is_catching_up(row, name, old, new):
+            holders = [h for h in holders if any(is_within(h[0], join(path, n)) for n in stale)]
+            if all(other in row.plain_options for other in stale):
+                advice = f"Set {' and '.join(stale)} in the same call."
+            else:
+                advice = f"{_advice(row, path, name, old, new, holders)} Then set {name} again."
             cause = (
-                f"Only the constructor of {row.cls.__name__} goes by {name}, so "
-                f"{format_options({name: new})} would change nothing in the model. "
+                f"The constructor of {row.cls.__name__} made {' and '.join(stale)} from {name}, so "
+                f"{change} would change only a part of what the row computes. {advice}"
             )
-            advice = _advice(row, path, name, old, new, holders)
-            raise TableError(cause + advice, row=path, column="options")
+            raise TableError(cause, row=path, column="options")
+
+
+def _is_only_label(row: Row, name: str, holders: list[tuple[str, str | None]]) -> bool:
+    """Whether an attribute that `forward` never reads only records how the row was made."""
+    assert row.cls
+    assert row.origin
+    is_used = constructor_uses(row.cls, name)
+    if holders or _is_size(row, row.origin.options[name]):
+        return is_used or conventions.is_width(name)
+    return is_used and not other_methods_use(row.cls, name)
+
+
+def _left_stale(row: Row, name: str, new: Any) -> list[str]:
+    """What the constructor made from the attribute and `forward` uses, unless the edit sets it."""
+    assert row.cls
+    assert row.origin
+    options, before = row.plain_options, row.origin.options
+    present = {*options, *row.named, *row.tensors}
+    made = sorted(n for n in made_from(row.cls, name) & present if mentions(row.cls, n))
+    for other in made:
+        if other in options and not same(options[other], before.get(other)):
+            return []
+        # The child has been replaced already, as by a `MaxAggregation` before `aggr="max"`.
+        label = row.named[other].module.rpartition(".")[2] if other in row.named else ""
+        if new and type(new) is str and label.lower().startswith(new.lower()):
+            return []
+    return made
 
 
 def _has_changed_below(row: Row) -> bool:

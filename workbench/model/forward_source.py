@@ -173,6 +173,41 @@ def constructor_uses(cls: type, name: str) -> bool:
     return False
 
 
+def made_from(cls: type, name: str) -> set[str]:
+    """The attributes, children and tensors that the constructor computes from an attribute's value.
+
+    The value is followed through variables, but not through conditions.
+    """
+    found: set[str] = set()
+    for code in _reachable(cls, "__init__"):
+        statements, this = list(_statements(code)), {*code.co_varnames[:1]}
+        sources = {name}
+        for statement in statements:  # As in `self.p_drop = rate`.
+            loads = set(_loads(statement)) - this
+            has_key = any(
+                step.opname == "LOAD_CONST" for step in statement
+            )  # As in `options["p"]`.
+            if name in _stores(statement, "STORE_ATTR") and len(loads) == 1 and not has_key:
+                sources |= loads
+        for statement in statements:
+            if sources.isdisjoint(_loads(statement)):
+                continue
+            sources |= _stores(statement, "STORE_FAST", "STORE_DEREF") - this
+            made = _stores(statement, "STORE_ATTR")
+            if statement[-1].opname == "POP_TOP" and statement[0].argval in this:
+                # As in `self.layers.append(...)` and `self.register_buffer("mask", ...)`.
+                made = {step.argval for step in statement[1:3] if isinstance(step.argval, str)}
+            if name not in made:
+                found |= made
+                sources |= made
+    return found
+
+
+def _stores(statement: Sequence[dis.Instruction], *operations: str) -> set[str]:
+    steps = (step for step in statement if step.opname.startswith(operations))
+    return {step.argval[0] if type(step.argval) is tuple else step.argval for step in steps}
+
+
 def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
     """The instructions in runs that each end with their stores, as `a, self.b = c, d` does."""
     statement: list[dis.Instruction] = []
@@ -182,7 +217,7 @@ def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
         stores_more = any(later.opname == "STORE_ATTR" for later in steps[at + 1 : at + 3])
         # Newer Pythons load a value and its target with one instruction.
         stores_more = stores_more and not isinstance(steps[at + 1].argval, tuple)
-        if step.opname.startswith(("STORE_", "POP_", "RETURN_")) and not stores_more:
+        if step.opname.startswith(("STORE_", "POP_", "RETURN_", "RAISE_")) and not stores_more:
             yield statement
             statement = []
 

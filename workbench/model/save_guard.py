@@ -13,7 +13,7 @@ from torch import nn
 
 from workbench import _torch, conventions
 
-METHOD = "save_pretrained"
+METHOD = conventions.SAVE_METHOD
 ADVICE = (
     "Use wb.save(model, 'model.safetensors'), which stores the edited model whole, "
     "or wb.to_python(model) with the state_dict."
@@ -37,13 +37,13 @@ class SaveGuard(partial[Any]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         folder, module = Path(str(args[0]) if args else ""), self.module()
-        is_trainers = "state_dict" in kwargs and conventions.TRAINER_FOLDER.fullmatch(folder.name)
-        if module is None or not is_trainers:
+        if module is None or not conventions.is_trainer_checkpoint(folder.name, kwargs):
             return super().__call__()
         type(module).save_pretrained(module, *args, **kwargs)
-        if kwargs.get("is_main_process", True) and (config := folder / "config.json").exists():
+        config = folder / conventions.CONFIG_FILE
+        if kwargs.get(conventions.IS_MAIN_PROCESS, True) and config.exists():
             # Resuming ignores this key. from_pretrained rejects it as a file name, and quotes it.
-            values = json.loads(config.read_bytes()) | {"transformers_weights": _RESUME_ONLY}
+            values = json.loads(config.read_bytes()) | {conventions.WEIGHTS_FILE_KEY: _RESUME_ONLY}
             config.write_text(json.dumps(values, indent=2))
         return None
 

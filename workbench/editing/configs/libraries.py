@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench import conventions
 from workbench.editing.settings import DELETE, Setting
 from workbench.model import save_guard
 from workbench.rows.options import is_literal
@@ -68,11 +69,11 @@ def _changed(old: Values, new: Values) -> Values:
 
 
 def _implied_head_dim(values: Values) -> Values:
-    """Decoders such as Qwen2 read this key if it is there, though their configs lack it."""
-    keys = ("hidden_size", "num_attention_heads", "num_key_value_heads")
-    if not all(type(values.get(key)) is int and values[key] for key in keys):
-        return {}
-    return {"head_dim": values["hidden_size"] // values["num_attention_heads"]}
+    """Decoders such as Qwen2 read `head_dim` if it is there, although their configs lack it."""
+    width, heads, key_heads = map(values.get, conventions.HEAD_DIM_SOURCES)
+    if isinstance(width, int) and isinstance(heads, int) and heads and isinstance(key_heads, int):
+        return {conventions.HEAD_DIM_KEY: width // heads}
+    return {}
 
 
 class TransformersConfig(Config):
@@ -83,27 +84,25 @@ class TransformersConfig(Config):
 
     def _values(self, config: Any) -> Values:
         values = {k: v for k, v in _public(vars(config)).items() if is_literal(v)}
-        values |= {name: self._values(part) for name, part in self._parts(config).items()}
-        if values.pop("id2label", None) is not None:
-            values["num_labels"] = config.num_labels
-        values.pop("label2id", None)
+        values |= {name: self._values(part) for name, part in sub_configs(config).items()}
+        if (labels := values.pop(conventions.LABEL_NAMES, None)) is not None:
+            values[conventions.LABEL_COUNT] = len(labels)
+        values.pop(conventions.LABEL_NUMBERS, None)
         return _implied_head_dim(values) | values
-
-    def _parts(self, config: Any) -> dict[str, Any]:
-        return {name: part for name, part in vars(config).items() if is_transformers_config(part)}
 
     def repairs(self, path: str) -> Iterator[Setting]:
         # `generate` gives T5's cache as many layers as the encoder has, unless this key is there.
         store = vars(self.module.config)
-        if store.get("is_encoder_decoder") and {"num_layers", "num_decoder_layers"} <= store.keys():
-            count, cached = store["num_decoder_layers"], store.get("decoder_layers")
-            if count != cached and (cached or count > store["num_layers"]):
-                yield Setting(path, store, "decoder_layers", count)
+        encoder, decoder, cached = map(store.get, conventions.T5_LAYER_COUNTS)
+        if not (store.get(conventions.IS_ENCODER_DECODER) and encoder and decoder):
+            return
+        if decoder != cached and (cached or decoder > encoder):
+            yield Setting(path, store, conventions.T5_LAYER_COUNTS[-1], decoder)
 
     def objects(self) -> list[object]:
         found = [self.module.config]
         for config in found:
-            found += self._parts(config).values()
+            found += sub_configs(config).values()
         return found
 
     def construct(self, values: Values) -> nn.Module:
@@ -113,7 +112,7 @@ class TransformersConfig(Config):
             store[name] = value
         # Loading runs the config's constructor, which checks some values and derives others.
         config = type(config).from_dict(config.to_dict())
-        config._attn_implementation = "eager"
+        setattr(config, conventions.ATTENTION_IMPLEMENTATION, "eager")
         model: nn.Module = type(self.module)(config)
         return model
 
@@ -123,18 +122,22 @@ class TransformersConfig(Config):
     def _settings(
         self, path: str, config: Any, values: Values, *, same_head: bool
     ) -> Iterator[Setting]:
-        parts, store = self._parts(config), vars(config)
-        old = self._values(config) | ({} if "head_dim" in store else _implied_head_dim(values))
+        parts, store = sub_configs(config), vars(config)
+        implied = {} if conventions.HEAD_DIM_KEY in store else _implied_head_dim(values)
+        old = self._values(config) | implied
         for name, value in _changed(old, values).items():
             if name in parts:
                 yield from self._settings(path, parts[name], value, same_head=same_head)
-            elif name == "num_labels":
-                known = config.id2label if same_head else {}
+            elif name == conventions.LABEL_COUNT:
+                known = store[conventions.LABEL_NAMES] if same_head else {}
                 labels = {number: known.get(number, f"LABEL_{number}") for number in range(value)}
-                yield Setting(path, store, "id2label", labels)
-                yield Setting(path, store, "label2id", {v: k for k, v in labels.items()})
-                if config.problem_type and 1 in (value, config.num_labels):
-                    yield Setting(path, store, "problem_type", None)  # The next loss chooses it.
+                yield Setting(path, store, conventions.LABEL_NAMES, labels)
+                yield Setting(
+                    path, store, conventions.LABEL_NUMBERS, {v: k for k, v in labels.items()}
+                )
+                if store.get(conventions.PROBLEM_TYPE) and 1 in (value, old[name]):
+                    # It switches between regression and classes. The next loss sets it again.
+                    yield Setting(path, store, conventions.PROBLEM_TYPE, None)
             else:
                 yield Setting(path, store, name, value)
 
@@ -153,16 +156,16 @@ class DiffusersConfig(Config):
         old = self.module.config
         if changed := _changed(old, values):
             # `from_config` ignores the values that are listed as defaults.
-            defaults = [name for name in old.get("_use_default_values", ()) if name not in changed]
-            new = type(old)({**old, **changed, "_use_default_values": defaults})
-            yield Setting(path, vars(self.module), "_internal_dict", new)
+            defaults = [n for n in old.get(conventions.DIFFUSERS_DEFAULTS, ()) if n not in changed]
+            new = type(old)({**old, **changed, conventions.DIFFUSERS_DEFAULTS: defaults})
+            yield Setting(path, vars(self.module), conventions.DIFFUSERS_CONFIG, new)
 
 
 class HubMixinConfig(Config):
     """The constructor's arguments, as huggingface_hub's `PyTorchModelHubMixin` records them."""
 
     def values(self) -> Values:
-        stored: Any = self.module._hub_mixin_config or {}
+        stored: Any = getattr(self.module, conventions.HUB_CONFIG) or {}
         return _public(stored if isinstance(stored, dict) else asdict(stored))
 
     def construct(self, values: Values) -> nn.Module:
@@ -171,7 +174,7 @@ class HubMixinConfig(Config):
             return self._call_constructor(values)
 
     def _call_constructor(self, values: Values) -> nn.Module:
-        cls, stored = type(self.module), self.module._hub_mixin_config
+        cls, stored = type(self.module), getattr(self.module, conventions.HUB_CONFIG)
         parameters, values = inspect.signature(cls.__init__).parameters, copy.deepcopy(values)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         arguments = {k: v for k, v in values.items() if takes_all or k in parameters}
@@ -182,92 +185,107 @@ class HubMixinConfig(Config):
         return model
 
     def settings(self, path: str, values: Values, *, same_head: bool) -> Iterator[Setting]:
-        stored, changed = self.module._hub_mixin_config, _changed(self.values(), values)
+        stored, changed = (
+            getattr(self.module, conventions.HUB_CONFIG),
+            _changed(self.values(), values),
+        )
         if is_dataclass(stored):
             yield from (Setting(path, vars(stored), *item) for item in changed.items())
         elif changed:
-            yield Setting(path, vars(self.module), "_hub_mixin_config", stored | changed)
+            yield Setting(path, vars(self.module), conventions.HUB_CONFIG, stored | changed)
 
 
 class SmpConfig(HubMixinConfig):
     """That of segmentation_models_pytorch, whose constructors download weights by default."""
 
     def construct(self, values: Values) -> nn.Module:
-        return self._call_constructor(values | {"encoder_weights": None})
+        return self._call_constructor(values | {conventions.SMP_WEIGHTS: None})
 
 
 class TimmConfig(Config):
     """The arguments of `timm.create_model`, which `save_for_hf` and `push_to_hf_hub` write."""
 
     saver = "timm's save_for_hf"
-    ARGUMENTS = "_model_args"
-    # It reads these from the model's own attributes.
-    _ATTRIBUTES = ("num_classes", "in_chans")
 
     def values(self) -> Values:
-        own = {k: v for k, v in vars(self.module).items() if k in self._ATTRIBUTES}
-        takes_depth = "depth" in inspect.signature(type(self.module)).parameters
-        return ({"depth": None} if takes_depth else {}) | self._arguments() | own
+        own = {k: v for k, v in vars(self.module).items() if k in conventions.TIMM_ATTRIBUTES}
+        parameters = inspect.signature(type(self.module)).parameters
+        depth = dict.fromkeys(filter(conventions.DEPTH_KEY.fullmatch, parameters))
+        return depth | self._arguments() | own
 
     def _arguments(self) -> Values:
-        return {k: v for k, v in vars(self.module)[self.ARGUMENTS].items() if k.isidentifier()}
+        return {
+            k: v
+            for k, v in vars(self.module)[conventions.TIMM_ARGUMENTS].items()
+            if k.isidentifier()
+        }
 
     def construct(self, values: Values) -> nn.Module:
-        source = dict(self.module.pretrained_cfg)
+        source = dict(getattr(self.module, conventions.TIMM_SOURCE))
         create = sys.modules["timm"].create_model
-        model: nn.Module = create(source["architecture"], pretrained_cfg=source, **values)
+        model: nn.Module = create(
+            source[conventions.TIMM_ARCHITECTURE], pretrained_cfg=source, **values
+        )
         return model
 
     def settings(self, path: str, values: Values, *, same_head: bool) -> Iterator[Setting]:
         store, changed = vars(self.module), _changed(self.values(), values)
         yield from (Setting(path, store, k, v) for k, v in changed.items() if k in store)
         if changed:
-            yield Setting(path, store, self.ARGUMENTS, store[self.ARGUMENTS] | changed)
+            yield Setting(
+                path, store, conventions.TIMM_ARGUMENTS, store[conventions.TIMM_ARGUMENTS] | changed
+            )
 
     def guarded_places(self) -> list[str] | None:
-        stored = vars(self.module)[self.ARGUMENTS]
+        stored = vars(self.module)[conventions.TIMM_ARGUMENTS]
         return next((sorted(v) for k, v in stored.items() if not k.isidentifier()), None)
 
     def guard(self, path: str, reason: str, places: Iterable[str]) -> Setting:
         """Saving is no method here. It refuses an argument that is no JSON, and quotes its name."""
         message = f"timm cannot build this edited model again: {reason}. {save_guard.ADVICE}"
         arguments = self._arguments() | {message: set(places)}
-        return Setting(path, vars(self.module), self.ARGUMENTS, arguments)
+        return Setting(path, vars(self.module), conventions.TIMM_ARGUMENTS, arguments)
 
     def unguard(self, path: str) -> Setting:
-        return Setting(path, vars(self.module), self.ARGUMENTS, self._arguments())
+        return Setting(path, vars(self.module), conventions.TIMM_ARGUMENTS, self._arguments())
 
 
-# By the package and the name of a base class, so that no library has to be imported.
-_CONFIGS: dict[tuple[str, str], type[Config]] = {
-    ("transformers", "PreTrainedModel"): TransformersConfig,
-    ("diffusers", "ModelMixin"): DiffusersConfig,
-    ("segmentation_models_pytorch", "SMPHubMixin"): SmpConfig,
-    ("huggingface_hub", "ModelHubMixin"): HubMixinConfig,
+_CONFIGS: dict[conventions.ClassName, type[Config]] = {
+    conventions.TRANSFORMERS_MODEL: TransformersConfig,
+    conventions.DIFFUSERS_MODEL: DiffusersConfig,
+    conventions.SMP_MODEL: SmpConfig,
+    conventions.HUB_MODEL: HubMixinConfig,
 }
 
 
 @lru_cache(maxsize=1024)
-def bases_of(cls: type) -> tuple[tuple[str, str], ...]:
-    return tuple((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
-
-
-@lru_cache(maxsize=1024)
 def _config_class(cls: type) -> type[Config] | None:
-    return next((_CONFIGS[base] for base in bases_of(cls) if base in _CONFIGS), None)
+    return next((_CONFIGS[b] for b in conventions.base_classes(cls) if b in _CONFIGS), None)
 
 
 def config_of(module: nn.Module) -> Config | None:
+    """The module's config, if it is a model that one of the known libraries can save."""
     cls: type = type(module)
-    if found := _config_class(cls):
-        is_bare = found is DiffusersConfig and "_internal_dict" not in vars(module)
-        return None if is_bare else found(module)
     store = vars(module)
-    is_timm = TimmConfig.ARGUMENTS in store and "num_classes" in store and "timm" in sys.modules
-    return TimmConfig(module) if is_timm else None
+    if found := _config_class(cls):
+        is_bare = found is DiffusersConfig and conventions.DIFFUSERS_CONFIG not in store
+        return None if is_bare else found(module)
+    is_timm = conventions.TIMM_ARGUMENTS in store and conventions.TIMM_CLASSES in store
+    return TimmConfig(module) if is_timm and "timm" in sys.modules else None
+
+
+def saves_adapters(module: nn.Module) -> bool:
+    """Whether it is a `PeftModel`, or a transformers model after `add_adapter`."""
+    if vars(module).get(conventions.TRANSFORMERS_HAS_ADAPTERS):
+        return conventions.is_instance(module, conventions.TRANSFORMERS_MODEL)
+    return conventions.is_instance(module, conventions.PEFT_MODEL)
 
 
 def is_transformers_config(value: Any) -> bool:
     """Whether it is a transformers config, which all the layers of one model refer to."""
-    cls: type = type(value)
-    return not {("transformers", f"Pre{t}rainedConfig") for t in "Tt"}.isdisjoint(bases_of(cls))
+    return conventions.is_instance(value, *conventions.TRANSFORMERS_CONFIGS)
+
+
+def sub_configs(config: Any) -> dict[str, Any]:
+    """The transformers configs inside a config, such as `text_config`, by name."""
+    return {name: part for name, part in vars(config).items() if is_transformers_config(part)}

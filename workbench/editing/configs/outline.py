@@ -99,7 +99,7 @@ def outline(model: nn.Module, *, adapters: bool = False) -> Outline:
     while pending:
         module, path, row = pending.pop()
         children = children_of(module)
-        is_wrapper = not adapters and type(module).__module__.startswith("peft.")
+        is_wrapper = not adapters and conventions.is_from(type(module), conventions.PEFT)
         if is_wrapper and (inner := [n for n in conventions.ADAPTED_LAYERS if n in children]):
             pending.append((children[inner[0]], path, join(row, inner[0])))
         else:

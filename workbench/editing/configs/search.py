@@ -79,7 +79,7 @@ class Search:
     """`live` is the edited model, and `original` the one that its config built before the edit.
 
     Differences that no edit caused, such as what the user's own code has set, are `ignored`.
-    `needs_check` says whether a forward goes by an attribute of the module at a path.
+    `may_change_outputs` says whether a forward goes by an attribute of the module at a path.
     """
 
     def __init__(
@@ -88,10 +88,10 @@ class Search:
         live: Outline,
         original: Outline,
         ignored: Iterable[Difference],
-        needs_check: Callable[[str, str], bool],
+        may_change_outputs: Callable[[str, str], bool],
     ) -> None:
         self._config, self._live, self._original = config, live, original
-        self._needs_check = needs_check
+        self._may_change_outputs = may_change_outputs
         self._ignored: Collection[str] = set(map(_identity, ignored))
         self._builds = 0
         # Otherwise one attribute that the user has set would spread to all like layers.
@@ -170,7 +170,7 @@ class Search:
                 found.faults.append(difference)
             else:
                 found.outdated.append(difference)
-                if self._needs_check(difference.path, difference.name):
+                if self._may_change_outputs(difference.path, difference.name):
                     found.doubtful.append(difference)
         return found
 
@@ -178,7 +178,7 @@ class Search:
         path, aspect, name, live, _ = difference
         if aspect is not Aspect.ATTRIBUTE or kind_of(self._live[path].cls) or type(live) is float:
             return False
-        if conventions.is_width(name) and not self._needs_check(path, name):
+        if conventions.is_width(name) and not self._may_change_outputs(path, name):
             return True
         was = self._original[path].attributes if path in self._original else {}
         return self._has_new_layers and name in was and was[name] == live

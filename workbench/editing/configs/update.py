@@ -27,7 +27,7 @@ class ConfigSnapshot:
         self._outline = (is_edited and built_outline(config, self._values)) or outline(self.module)
         self._guarded = config.guarded_places()
 
-    def update(self, path: str, sharers: Mapping[str, Config], amendments: MetadataWriter) -> None:
+    def update(self, path: str, sharers: Mapping[str, Config], writer: MetadataWriter) -> None:
         """`sharers` are the models within this one that use the same config, by path."""
         live = outline(self.module)
         is_same = not any(differences(live, self._outline)) and self.config.values() == self._values
@@ -36,7 +36,7 @@ class ConfigSnapshot:
         if original := built_outline(self.config, self._values):
             known = differences(self._outline, original)
             ignored = [d for d in known if d.place not in (self._guarded or ())]
-            faults, records = self._fit(path, live, original, ignored, amendments)
+            faults, records = self._fit(path, live, original, ignored, writer)
         else:  # Without a constructor to ask, only the unedited model is known to load.
             faults = [
                 d for d in differences(live, self._outline) if d.aspect is not Aspect.TRAINING
@@ -44,12 +44,12 @@ class ConfigSnapshot:
             records = []
             if self._guarded is not None and not faults:
                 return
-        amendments.write(self.config.repairs(path), is_read=True)
+        writer.write(self.config.repairs(path), affects_forward=True)
         places = {d.place for d in (*faults, *records)}
-        _set_guard(self.config, path, path, faults, places, amendments)
+        _set_guard(self.config, path, path, faults, places, writer)
         for inner_path, inner in sharers.items():
             below = [d for d in faults if is_within(_below(path, d.path), inner_path)]
-            _set_guard(inner, inner_path, path, below, places, amendments)
+            _set_guard(inner, inner_path, path, below, places, writer)
 
     def _fit(
         self,
@@ -57,28 +57,30 @@ class ConfigSnapshot:
         live: Outline,
         original: Outline,
         ignored: Sequence[Difference],
-        amendments: MetadataWriter,
+        writer: MetadataWriter,
     ) -> tuple[list[Difference], list[Difference]]:
         """Write the best config. Returns the faults that remain, and the outdated attributes."""
 
-        def needs_check(part: str, name: str) -> bool:
-            return amendments.needs_check(_below(path, live[part].row), name)
+        def may_change_outputs(part: str, name: str) -> bool:
+            return writer.may_change_outputs(_below(path, live[part].row), name)
 
         def as_setting(found: Difference) -> Setting:
             part = live[found.path]
             return Setting(_below(path, part.row), vars(part.module), found.name, found.built)
 
-        search = Search(self.config, live, original, ignored, needs_check)
+        search = Search(self.config, live, original, ignored, may_change_outputs)
         best, closest = search.run(self._values)
         # What a layer records stays while the config does not describe that layer.
         faulty = {p for fault in best.faults for p in (fault.path, *ancestors(fault.path))}
         ready = [d for d in best.outdated if d.path not in faulty or not d.path]
-        if not amendments.is_harmless(list(map(as_setting, ready))):
+        if not writer.keeps_outputs(list(map(as_setting, ready))):
             return [*best.faults, *best.doubtful], best.outdated
         same_head = self._has_same_modules(live)
-        amendments.report(path, dict(_changes("config", self._values, best.values)))
-        amendments.write(self.config.settings(path, best.values, same_head=same_head), is_read=True)
-        amendments.write_attributes(list(map(as_setting, ready)))
+        writer.report(path, dict(_changes("config", self._values, best.values)))
+        writer.write(
+            self.config.settings(path, best.values, same_head=same_head), affects_forward=True
+        )
+        writer.write_attributes(list(map(as_setting, ready)))
         # What even the closest config gets wrong is the reason that the user can act on.
         return [*closest.faults, *best.faults], [d for d in best.outdated if d not in ready]
 
@@ -104,17 +106,17 @@ def _set_guard(
     root: str,
     faults: Sequence[Difference],
     places: set[str],
-    amendments: MetadataWriter,
+    writer: MetadataWriter,
 ) -> None:
     """The paths of the `faults` start at `root`."""
     was_guarded = config.guarded_places() is not None
     if faults:
         reason = f"{faults[0].describe(root)}, which its config cannot describe"
-        amendments.write([config.guard(path, reason, places)], is_read=False)
+        writer.write([config.guard(path, reason, places)], affects_forward=False)
     elif was_guarded:
-        amendments.write([config.unguard(path)], is_read=False)
-    if was_guarded != bool(faults) and not amendments.notes:
-        amendments.notes.append(guard_note(config.saver, path, is_blocked=bool(faults)))
+        writer.write([config.unguard(path)], affects_forward=False)
+    if was_guarded != bool(faults) and not writer.notes:
+        writer.notes.append(guard_note(config.saver, path, is_blocked=bool(faults)))
 
 
 def guard_note(saver: str, path: str, *, is_blocked: bool) -> str:

@@ -4,32 +4,49 @@ A transformer's layers find their keys and values in a cache by their own number
 counts them. A plain pass reads neither, so they are known by their customary names.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.editing.settings import Setting
+from workbench.editing.settings import Setting, attribute_stores
 from workbench.rows.row import Row, ancestors, is_position, join, walk
 
+# The layers of a list, in order. None stands for a layer that no longer exists.
 Layers = Sequence[nn.Module | None]
 
 
-def layer_list_updates(
-    before: Row, after: Row, copies: Mapping[nn.Module | None, nn.Module | None] | None = None
-) -> Iterator[Setting]:
-    """The attributes that an edit has outdated, with their new values.
+def layer_list_updates(before: Row, after: Row) -> Iterator[Setting]:
+    """The layer numbers and counts that an edit in place has made stale, with their new values."""
+    earlier = {id(row.live): _layers(row) for _, _, row in walk(before) if _is_stack(row)}
+    return _updates(earlier, after)
 
-    If the edit has made a new model, `copies` has its modules by their originals.
-    """
-    successor = (copies or {}).get
-    earlier: dict[int, Layers] = {
-        id(successor(row.live, row.live)): [successor(layer, layer) for layer in _layers(row)]
-        for _, _, row in walk(before)
-        if _is_stack(row)
-    }
+
+def built_list_updates(table: Row, built: Row) -> Iterator[Setting]:
+    """The same for a new model, which was `built` from an edited `table`."""
+    return _updates(dict(_lists_before_edit(table, built)), built)
+
+
+def _lists_before_edit(table: Row, built: Row) -> Iterator[tuple[int, Layers]]:
+    """Each list of the new model by id, with its layers in the order that the table first had."""
+    if len(table.children) == len(built.children):
+        pairs = list(zip(table.children, built.children, strict=True))
+    else:  # A kind has added children of its own.
+        pairs = [(row, built.named[row.name]) for row in table.children if row.name in built.named]
+    if table.origin and _is_stack(built):
+        # If the original model is gone, the name in each row still tells its old position.
+        originals = {} if table.live is None else table.live._modules
+        names = {id(layer): name for name, layer in originals.items()}
+        layers = {names.get(id(a.live), a.name): b.live for a, b in reversed(pairs) if a.origin}
+        yield id(built.live), [layers.get(name) for name in table.origin.children]
+    for pair in pairs:
+        yield from _lists_before_edit(*pair)
+
+
+def _updates(earlier: dict[int, Layers], after: Row) -> Iterator[Setting]:
+    """`earlier` has the layers that each list had before the edit, by the list's id."""
     rows = {path: row for path, _, row in walk(after) if row.children}
     for path, row in rows.items():
         old, new = earlier.get(id(row.live)), _layers(row)
@@ -78,11 +95,7 @@ def _stores(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, An
         module = rows[owner].live
         if module is None or ((kind := kind_of(type(module))) and kind.family != "transformer"):
             continue
-        parts = (v for v in vars(module).values() if not (callable(v) or isinstance(v, Tensor)))
-        stores = [vars(holder) for holder in (module, *parts) if hasattr(holder, "__dict__")]
-        if isinstance(hyperparameters := vars(module).get(conventions.HYPERPARAMETERS), dict):
-            stores.append(hyperparameters)
-        for store in stores:
+        for store in attribute_stores(module):
             if id(store) not in seen:
                 seen.add(id(store))
                 yield owner, store

@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench import conventions
 from workbench.analysis.trace import Trace, retrace
-from workbench.editing.settings import Setting, swaps
+from workbench.editing.settings import Setting, swaps, temporarily
 from workbench.editing.widths.verify import computes_alike
 from workbench.model.forward_source import mentions
 from workbench.model.read import unwrap
@@ -32,11 +32,14 @@ class MetadataWriter:
         # Whether a pass from before the writes is still a pass of the model.
         self.keeps_pass = True
 
-    def write(self, settings: Iterable[Setting], *, is_read: bool) -> None:
-        """`is_read` says whether a forward may read any of them."""
-        if writes := swaps(settings):
+    def write(self, settings: Iterable[Setting], *, affects_forward: bool) -> None:
+        """Make the assignments. `affects_forward` says whether a forward may read any of them."""
+        self.perform(swaps(settings), affects_forward=affects_forward)
+
+    def perform(self, writes: Sequence[Write], *, affects_forward: bool) -> None:
+        if writes:
             self.undo[:0] = perform(writes)
-            self.keeps_pass &= not is_read
+            self.keeps_pass &= not affects_forward
 
     def report(self, path: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -47,28 +50,25 @@ class MetadataWriter:
         modules = (module_at(self._model, row) for row in (path, *ancestors(path)))
         return any(mentions(type(module), name) for module in modules if module is not None)
 
-    def needs_check(self, path: str, name: str) -> bool:
+    def may_change_outputs(self, path: str, name: str) -> bool:
         """Whether a new value of the attribute might change what the model computes."""
         return self.is_read(path, name) and not conventions.ALWAYS_FOLLOWS.fullmatch(name)
 
-    def is_harmless(self, settings: Sequence[Setting]) -> bool:
+    def keeps_outputs(self, settings: Sequence[Setting]) -> bool:
         """Whether the model computes what it did with these attributes, as far as can be told."""
-        if not (doubtful := [s for s in settings if self.needs_check(s.path, s.name)]):
+        if not (doubtful := [s for s in settings if self.may_change_outputs(s.path, s.name)]):
             return True
         before = self._current_pass and self._example is not None and self._current_pass()
         if not before or before.failure:
             return False
-        undo = perform(swaps(doubtful))
-        try:
+        with temporarily(doubtful):
             return computes_alike(before, retrace(before, self._example))
-        finally:
-            perform(undo)
 
     def write_attributes(self, settings: Sequence[Setting]) -> None:
         """Write them, and report those that are sizes."""
         # A function that is handed the module may read any name but a plain record of a width.
         is_read = any(self.is_read(p, n) or not conventions.is_width(n) for p, _, n, _ in settings)
-        self.write(settings, is_read=is_read)
+        self.write(settings, affects_forward=is_read)
         for path, _, name, value in settings:
             self.report(path, {name: value} if type(value) is int else {})
 

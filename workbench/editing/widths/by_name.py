@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.editing.settings import Setting
+from workbench.editing.settings import Setting, attribute_stores
 from workbench.editing.widths.axes import Axis, Pin, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stating, stored_sizes
@@ -43,11 +43,10 @@ def _vocabularies(rows: Rows) -> dict[str, int]:
     modules, found = dict(rows), {}
     for path, embedding in rows:
         for owner in ancestors(path) if isinstance(embedding, nn.Embedding) else ():
-            store = vars(modules[owner])
-            records = store | getattr(store.get("config"), "__dict__", {})
-            for name in filter(conventions.VOCABULARY.fullmatch, records):
-                if type(records[name]) is int and records[name] == embedding.num_embeddings:
-                    found[owner] = records[name]
+            for store in attribute_stores(modules[owner]):
+                for name in filter(conventions.VOCABULARY.fullmatch, store):
+                    if type(store[name]) is int and store[name] == embedding.num_embeddings:
+                        found[owner] = store[name]
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.analysis.trace import Trace, retrace
 from workbench.catalog.registry import kind_of
-from workbench.editing.settings import Setting, swaps
+from workbench.editing.settings import Setting, temporarily
 from workbench.editing.widths.axes import ONE, Axis, Pin
 from workbench.editing.widths.by_name import descriptions, recorded_width
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
@@ -18,7 +18,6 @@ from workbench.editing.widths.solve import CONTRADICTION, Solver, WidthConflict
 from workbench.editing.widths.trial import Trials, WidthEdit
 from workbench.editing.widths.units import Units
 from workbench.editing.widths.verify import first_gap
-from workbench.model.writes import perform
 from workbench.rows.options import is_literal
 from workbench.rows.row import is_within
 
@@ -63,11 +62,9 @@ class _Follower:
 
     def follow_attributes(self, settings: Sequence[Setting]) -> WidthEdit | None:
         """Follow the sizes that a forward asks for with these attributes, if it fails otherwise."""
-        before, undo = self._graph.traces[0], perform(swaps(settings))
-        try:
+        before = self._graph.traces[0]
+        with temporarily(settings):
             after = retrace(before, self._example)
-        finally:
-            perform(undo)
         gap = first_gap(self._graph, {}, 0, after) if after.failure and not before.failure else None
         return self.follow({}, settings) if gap and gap.found else None
 

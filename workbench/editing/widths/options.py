@@ -10,14 +10,11 @@ from torch import Tensor, nn
 from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import kind_of
-from workbench.conventions import HYPERPARAMETERS
-from workbench.editing.configs.libraries import is_transformers_config
-from workbench.editing.settings import Setting
+from workbench.editing.settings import Setting, attribute_stores
 from workbench.editing.widths.axes import Axis, Name, Pin
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.solve import WidthConflict
 from workbench.errors import TableError
-from workbench.execution.snapshot import is_record
 from workbench.model.read import BASE_ATTRIBUTES
 from workbench.model.weights import own_tensors
 from workbench.rows.options import is_literal, same
@@ -176,20 +173,11 @@ def stored_sizes(graph: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> 
         kind = kind_of(type(module))
         if kind and not kind.unchecked and module._parameters:
             continue  # Its options and its tensors go together.
-        own = {name: v for name, v in vars(module).items() if name not in BASE_ATTRIBUTES}
-        stores = [(vars(module), own), *((vars(v), vars(v)) for v in own.values() if _is_config(v))]
-        if isinstance(hyperparameters := own.get(HYPERPARAMETERS), dict):
-            stores.append((hyperparameters, hyperparameters))
-        for store, attributes in stores:
+        for store in attribute_stores(module):
             if id(store) not in seen:
                 seen.add(id(store))
-                for name, value in list(attributes.items()):
+                for name, value in list(store.items()):
                     yield from (Setting(row, store, name, new) for new in _restated(value, moves))
-
-
-def _is_config(value: Any) -> bool:
-    # One of transformers holds other objects too, such as a dtype or the configs of its parts.
-    return is_record(value) or is_transformers_config(value)
 
 
 def _restated(value: Any, moves: Mapping[int, list[int]]) -> Iterator[Any]:

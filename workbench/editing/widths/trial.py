@@ -79,8 +79,10 @@ class Trials:
 
     def _with_customary(self, edit: WidthEdit) -> WidthEdit:
         """Bring sizes that the pass never reads up to date too."""
-        made = {setting.place for setting in edit.settings}
-        found = [(s, g) for s, g in customary_sizes(self._graph, edit.sizes) if s.place not in made]
+        made = {setting.target for setting in edit.settings}
+        found = [
+            (s, g) for s, g in customary_sizes(self._graph, edit.sizes) if s.target not in made
+        ]
         edit.stale.extend(setting for setting, is_gone in found if not is_gone)
         # Each try costs a pass, and each layer may have such a size. Mostly they can all change.
         groups = [[setting for setting, is_gone in found if is_gone]]
@@ -165,9 +167,9 @@ class Trials:
     def _guesses(self, sizes: Sizes, gap: Gap, made: Sequence[Setting]) -> Iterator[list[Setting]]:
         if any(size != self._graph.sizes[axis] for axis, size in gap.found.items()):
             return  # The forward worked this size out, and the solver has yet to hear of it.
-        taken = {setting.place for setting in made}
+        taken = {setting.target for setting in made}
         rows = [gap.path] if gap.fork is None else [gap.fork, gap.path]
-        found = [s for s in stored_sizes(self._graph, sizes, rows) if s.place not in taken]
+        found = [s for s in stored_sizes(self._graph, sizes, rows) if s.target not in taken]
         # Layers are mostly alike, so what cured the last one is likely to cure this.
         cures = {setting.name for setting in made}
         yield from ([setting] for setting in sorted(found, key=lambda s: s.name not in cures))
