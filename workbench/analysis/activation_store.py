@@ -18,13 +18,13 @@ from workbench.memory import format_bytes, require_memory, size_of
 from workbench.model.nested import map_tensors, tensors_in
 
 BUDGET = 2e9
-# Autograd holds most outputs until the backward pass. After so many bytes, ask if more will fit.
+# Autograd holds most outputs until the backward pass. Free memory is checked at this interval.
 _MEMORY_CHECK_INTERVAL = 2**27
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The rows in `keep` count against `size`, but are never left out."""
+    """The bytes that a capture may keep. Rows in `keep` count too, but are never left out."""
 
     size: float = BUDGET
     keep: Collection[str] = ()
@@ -51,10 +51,11 @@ class Record:
 
     value: Any
     gradient: Any
-    # In place of those two, where they were left out.
+    # Their statistics, if the tensors themselves were left out.
     figures: tuple[Summary | None, Summary | None] | None = None
 
     def summaries(self) -> tuple[Summary | None, Summary | None]:
+        """The statistics of the value and of its gradient."""
         return self.figures or (
             _summary(_activations_in(self.value)),
             _summary(tensors_in(self.gradient)),
@@ -62,28 +63,31 @@ class Record:
 
 
 class TensorRecorder:
-    """The tensors in a value as they are now, and their gradients once those arrive."""
+    """Copies the tensors in a value, and collects their gradients in the backward pass.
+
+    Without `keeps`, it stores only their statistics.
+    """
 
     def __init__(self, value: Any, *, keeps: bool = True) -> None:
         self._gradients: list[Tensor | Summary | None] = []
         self._keeps = keeps
-        self._value = map_tensors(self._tap, value)
+        self._value = map_tensors(self._watch, value)
         if not keeps:
             self.reduce()
 
-    def _tap(self, tensor: Tensor) -> Tensor:
+    def _watch(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
-            on_gradient(tensor, partial(self._arrived, len(self._gradients)))
+            on_gradient(tensor, partial(self._store_gradient, len(self._gradients)))
         self._gradients.append(None)
         # `detach` shares storage, so a later in-place ReLU would overwrite the record.
         return tensor.detach().clone() if self._keeps else tensor.detach()
 
-    def _arrived(self, position: int, gradient: Tensor) -> None:
+    def _store_gradient(self, position: int, gradient: Tensor) -> None:
         if self._gradients[position] is None:
             self._gradients[position] = gradient if self._keeps else summarise([gradient])
 
     def reduce(self) -> None:
-        """From now on, only figures."""
+        """Free the tensors, and keep only their statistics from now on."""
         self._value, self._keeps = _summary(_activations_in(self._value)), False
 
     def record(self) -> Record:
@@ -95,10 +99,14 @@ class TensorRecorder:
 
 
 class ActivationStore:
-    """The largest rows go first, so that the most remain. The model's own output goes last."""
+    """Keeps each row's outputs within a budget.
+
+    When the budget is exceeded, the largest rows are reduced to statistics first, so that as many
+    rows as possible keep their tensors. The model's own output is reduced last.
+    """
 
     def __init__(self, budget: Budget) -> None:
-        self.taps: dict[str, list[TensorRecorder]] = defaultdict(list)
+        self.recorders: dict[str, list[TensorRecorder]] = defaultdict(list)
         self.left_out: set[str] = set()
         self._budget = budget
         self._sizes: Counter[str] = Counter()
@@ -107,19 +115,23 @@ class ActivationStore:
         self._total = self._unchecked = 0
 
     def add(self, path: str, output: Any, attentions: list[Attention]) -> None:
-        """`attentions` are all so far. They count with their row, and are taken out with it."""
+        """Store one call's output.
+
+        `attentions` lists the attention found so far. Each entry counts towards its row's size, and
+        is removed from the list when that row is left out.
+        """
         tensors = [tensor for tensor in tensors_in(output) if not tensor.is_nested]
         size = size_of([*tensors, *(tensor for tensor in tensors if tensor.requires_grad)])
-        self._require_room(size, tensors)
+        self._require_memory(size, tensors)
         if path not in self.left_out:
             own = [found for found in attentions if found.row == path]
             new, self._attentions[path] = own[self._attentions[path] :], len(own)
-            self._make_room(path, size + size_of(tensors_in([found.weights for found in new])))
+            self._fit_in_budget(path, size + size_of(tensors_in([found.weights for found in new])))
         if self.left_out:
             attentions[:] = [found for found in attentions if found.row not in self.left_out]
-        self.taps[path].append(TensorRecorder(output, keeps=path not in self.left_out))
+        self.recorders[path].append(TensorRecorder(output, keeps=path not in self.left_out))
 
-    def _make_room(self, path: str, size: int) -> None:
+    def _fit_in_budget(self, path: str, size: int) -> None:
         self._sizes[path] += size
         self._total += size
         if path not in self._budget.keep:
@@ -133,10 +145,10 @@ class ActivationStore:
         if path not in self.left_out:
             self.left_out.add(path)
             self._total -= self._sizes[path]
-            for tap in self.taps.get(path, ()):
-                tap.reduce()
+            for recorder in self.recorders.get(path, ()):
+                recorder.reduce()
 
-    def _require_room(self, size: int, tensors: list[Tensor]) -> None:
+    def _require_memory(self, size: int, tensors: list[Tensor]) -> None:
         self._unchecked += size
         if self._unchecked > _MEMORY_CHECK_INTERVAL:
             self._unchecked = 0
@@ -150,7 +162,7 @@ class ActivationStore:
 
 
 def _activations_in(value: Any) -> list[Tensor]:
-    """Masks and indices beside an activation would only blur its figures."""
+    """The floating-point tensors, if there are any: masks and indices would blur the statistics."""
     tensors = tensors_in(value)
     return [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
 

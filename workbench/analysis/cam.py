@@ -18,6 +18,8 @@ from workbench.rows.options import format_shape
 
 
 class Cam(NamedTuple):
+    """A class activation map for one sample."""
+
     # Height × width, or a length.
     values: Tensor
     # What it is the evidence for.
@@ -27,14 +29,17 @@ class Cam(NamedTuple):
 
 
 class _Score(NamedTuple):
+    """The scalar whose gradient weights the channels, and whether higher is better."""
+
     subject: str
     sign: int
-    # Of the model's output. With none, the score is what the pass itself differentiated.
+    # The index of the class in the model's output. If None, the score is the capture's own loss.
     column: int | None = None
 
 
 def grad_cam(result: CapturedPass, path: str, sample: int, call: int, target: int | None) -> Cam:
-    grids = SpatialAxes(result)
+    """The map of a row's output for one sample, and for the class `target` if it is given."""
+    axes = SpatialAxes(result)
     if path not in result.calls:
         raise TableError("The pass never calls this row.", row=path)
     require_index("call", call, len(result.calls[path]), path)
@@ -42,7 +47,7 @@ def grad_cam(result: CapturedPass, path: str, sample: int, call: int, target: in
     result.require_kept("")
     call %= len(result.calls[path])
     output = main_tensor(result.calls[path][call].value)
-    folded = _fold(grids, path, output, 0)
+    folded = _fold(axes, path, output, 0)
     if folded is None or folded[0].numel() < 2:
         shape = "none" if output is None or output.is_nested else format_shape(output.shape)
         raise TableError(
@@ -50,40 +55,41 @@ def grad_cam(result: CapturedPass, path: str, sample: int, call: int, target: in
             f"in a convolution's output or a picture's patches. This row's output is {shape}.",
             row=path,
         )
-    require_index("sample", sample, grids.samples, path)
-    sample %= grids.samples
-    score = _score(result, grids.samples, sample, target)
+    require_index("sample", sample, axes.samples, path)
+    sample %= axes.samples
+    score = _score(result, axes.samples, sample, target)
     if score.column is None:
-        signed = _weighted(grids, path, result.calls[path][call], sample)
+        signed = _weighted(axes, path, result.calls[path][call], sample)
     else:
-        signed = _class_maps(result, grids, sample, score.column).get((path, call))
+        signed = _class_maps(result, axes, sample, score.column).get((path, call))
     if signed is None:
         raise TableError(f"No gradient of {score.subject} reaches this row.", row=path)
     if signed.isnan().all():
         raise TableError("Its output or its gradient has NaN or inf in it.", row=path)
-    picture = None if grids.pictures is None or signed.ndim == 1 else grids.pictures[sample]
+    picture = None if axes.pictures is None or signed.ndim == 1 else axes.pictures[sample]
     return Cam((signed * score.sign).relu(), score.subject, picture)
 
 
-def _fold(grids: SpatialAxes, path: str, tensor: Tensor | None, sample: int) -> Tensor | None:
-    if tensor is None or tensor.is_nested or not tensor.numel() or len(tensor) != grids.samples:
+def _fold(axes: SpatialAxes, path: str, tensor: Tensor | None, sample: int) -> Tensor | None:
+    """One sample of a row's output with its channels first, or None if it has no spatial axes."""
+    if tensor is None or tensor.is_nested or not tensor.numel() or len(tensor) != axes.samples:
         return None
-    return grids.fold(path, tensor.to_dense()[sample])
+    return axes.fold(path, tensor.to_dense()[sample])
 
 
-def _weighted(grids: SpatialAxes, path: str, record: Record, sample: int) -> Tensor | None:
+def _weighted(axes: SpatialAxes, path: str, record: Record, sample: int) -> Tensor | None:
     """The channels, each weighted by its mean gradient, and summed."""
     value = main_tensor(record.value)
     gradient = next((g for v, g in _pairs(record.value, record.gradient) if v is value), None)
-    channels, slopes = (_fold(grids, path, tensor, sample) for tensor in (value, gradient))
-    if channels is None or slopes is None:
+    channels, gradients = (_fold(axes, path, tensor, sample) for tensor in (value, gradient))
+    if channels is None or gradients is None:
         return None
     dtype = torch.promote_types(channels.dtype, torch.float32)
-    return torch.einsum("c,c...->...", slopes.to(dtype).flatten(1).mean(1), channels.to(dtype))
+    return torch.einsum("c,c...->...", gradients.to(dtype).flatten(1).mean(1), channels.to(dtype))
 
 
 def _pairs(value: Any, gradient: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Tensors with their gradients. `tensors_in` would skip a None, and so lose step."""
+    """Pair each tensor with its gradient. `tensors_in` would skip a missing gradient."""
     if isinstance(value, Tensor):
         yield value, gradient
     elif isinstance(value, Mapping):
@@ -98,13 +104,13 @@ def _pairs(value: Any, gradient: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
 
 
 def _class_maps(
-    result: CapturedPass, grids: SpatialAxes, sample: int, column: int
+    result: CapturedPass, axes: SpatialAxes, sample: int, column: int
 ) -> dict[tuple[str, int], Tensor | None]:
-    """By row and call. The loss's gradient is not a class's, so this takes a pass of its own."""
+    """The maps by row and call. The gradient of a class takes a pass of its own."""
     if (sample, column) not in result.class_maps:
         again = result.again(partial(_class_score, sample, column))
         result.class_maps[sample, column] = {
-            (path, call): _weighted(grids, path, record, sample)
+            (path, call): _weighted(axes, path, record, sample)
             for path, calls in again.calls.items()
             for call, record in enumerate(calls)
         }
@@ -125,6 +131,7 @@ def _class_score(sample: int, column: int, output: Any) -> Tensor:
 
 
 def _score(result: CapturedPass, samples: int, sample: int, target: int | None) -> _Score:
+    """Choose what the map is evidence for, from `target` or else from the loss of the capture."""
     root = result.calls[""][-1]
     output = main_tensor(root.value)
     scores = None if output is None or len(output) != samples else torch.atleast_1d(output[sample])
@@ -137,10 +144,10 @@ def _score(result: CapturedPass, samples: int, sample: int, target: int | None) 
         column = int(target) % len(scores)
         return _Score(f"class {column}", 1, column)
     if result.aim.sign > 0:
-        slopes = main_tensor(root.gradient)
-        if slopes is not None and slopes.ndim == 2 and len(slopes) == samples:
-            moved = slopes[sample].nonzero().flatten().tolist()
-            if len(moved) == 1 < slopes.shape[1] and slopes[sample, moved[0]] > 0:
+        gradients = main_tensor(root.gradient)
+        if gradients is not None and gradients.ndim == 2 and len(gradients) == samples:
+            moved = gradients[sample].nonzero().flatten().tolist()
+            if len(moved) == 1 < gradients.shape[1] and gradients[sample, moved[0]] > 0:
                 return _Score(f"class {moved[0]}", 1)
         name = "value of your function" if result.objective == NAMELESS else result.objective
         return _Score(f"a higher {name.removesuffix(' loss')}", 1)

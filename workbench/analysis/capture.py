@@ -33,7 +33,7 @@ from workbench.rows.row import walk
 
 
 class ObjectiveInfo(NamedTuple):
-    """What the objective of a pass was meant to do."""
+    """What the differentiated scalar means. Grad-CAM uses it to say what a map is evidence for."""
 
     target: Any
     # Whether it was a function of the output alone.
@@ -44,6 +44,8 @@ class ObjectiveInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class CapturedPass:
+    """The outputs, gradients and attention of one forward and backward pass."""
+
     # By row, in the order in which rows first returned; one record for each call.
     calls: dict[str, list[Record]]
     # By parameter path. A tied parameter stands once.
@@ -92,7 +94,7 @@ class _Capturer(Observer):
     listener: AttentionListener
 
     def __init__(self, budget: Budget) -> None:
-        self.keeper = ActivationStore(budget)
+        self.store = ActivationStore(budget)
 
     @contextmanager
     def around_forward(self, execution: Execution) -> Iterator[None]:
@@ -105,11 +107,11 @@ class _Capturer(Observer):
             yield
 
     def leave(self, call: ModuleCall, output: Any) -> None:
-        self.keeper.add(call.path, output, self.listener.found)
+        self.store.add(call.path, output, self.listener.found)
 
 
 class _Objective:
-    """The loss of a pass, with its name and its aim."""
+    """Computes the loss of a pass, and notes its name and meaning."""
 
     name: str
     aim: ObjectiveInfo
@@ -130,6 +132,7 @@ class _Objective:
 def run_batch(
     model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
 ) -> CapturedPass:
+    """Capture one forward and backward pass. The model does not change."""
     example, target = with_labels(model, *with_target(model, example, target, loss), loss)
     return with_input_gradients(
         partial(_run_batch, model, example, target, loss, budget or Budget())
@@ -149,7 +152,7 @@ def _run_batch(
     require_loss(loss)
     require_values(model)
     budget.require_rows(modules)
-    _require_room(model)
+    _require_memory(model)
     capturer, objective = _Capturer(budget), _Objective(target, loss)
     with isolate(model, "all", example, loss if isinstance(loss, nn.Module) else None) as sandbox:
         again = partial(_again, ModelState(sandbox), model, call_arguments(example, model), budget)
@@ -157,9 +160,9 @@ def _run_batch(
             sandbox, example, loss=objective, backward=True, prepare=prepare, observers=[capturer]
         )
     assert execution.loss is not None
-    keeper = capturer.keeper
+    store = capturer.store
     return CapturedPass(
-        {path: [tap.record() for tap in row] for path, row in keeper.taps.items()},
+        {path: [each.record() for each in row] for path, row in store.recorders.items()},
         {
             path: Record(parameter.detach(), parameter.grad)
             for path, parameter in execution.parameters.items()
@@ -173,7 +176,7 @@ def _run_batch(
         objective.aim,
         again,
         budget,
-        tuple(path for path in modules if path in keeper.left_out),
+        tuple(path for path in modules if path in store.left_out),
     )
 
 
@@ -182,7 +185,7 @@ def require_values(model: nn.Module) -> None:
         raise TableError("The model is on the meta device, so it has shapes but no values.")
 
 
-def _require_room(model: nn.Module) -> None:
+def _require_memory(model: nn.Module) -> None:
     parameters = list(model.parameters())
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     for device in {parameter.device for parameter in parameters}:
@@ -192,9 +195,10 @@ def _require_room(model: nn.Module) -> None:
 
 
 def _again(
-    moment: ModelState, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
+    state: ModelState, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
 ) -> CapturedPass:
-    with moment.revisited():
+    """Capture the same batch with another loss, on the model as it was at the first capture."""
+    with state.restored():
         return run_batch(model, example_of(*arguments), None, loss, budget)
 
 

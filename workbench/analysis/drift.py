@@ -16,6 +16,8 @@ from workbench.rows.options import format_shape
 
 
 class _Figures(NamedTuple):
+    """The two numbers that a `Drift` unpacks to."""
+
     largest: float
     relative: float
 

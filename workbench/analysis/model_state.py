@@ -1,4 +1,4 @@
-"""A model as a pass found it, so that the pass can be made again after edits or training."""
+"""Keeps a model's state at the time of a capture, so that the pass can be repeated later."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,10 @@ from workbench.model.lock import model_lock
 
 
 class ModelState:
-    """Make it inside a sandbox, whose copies of the weights it then keeps."""
+    """The weights, attributes and random state of a model, whatever edits or training follow.
+
+    Create it inside a sandbox. It keeps the copies of the weights that the sandbox has made.
+    """
 
     def __init__(self, sandbox: Sandbox) -> None:
         modules = [module for _, module in sandbox.rows]
@@ -23,8 +26,8 @@ class ModelState:
         self._rewind = random_state(self._devices)
 
     @contextmanager
-    def revisited(self) -> Iterator[None]:
-        """Inside, the modules and the random state are as they were then."""
+    def restored(self) -> Iterator[None]:
+        """A context in which the modules and the random generators have the saved state."""
         with model_lock(), ExitStack() as stack:
             stack.callback(random_state(self._devices))
             stack.callback(self._snapshot.retaken().restore)

@@ -1,4 +1,8 @@
-"""The calls of a pass. After an edit, those that it cannot have touched are copied, not made."""
+"""Groups the operations of a pass by the module call that ran them.
+
+After an edit, a call that the edit cannot have affected is copied from the previous pass instead of
+being run.
+"""
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,13 +20,13 @@ from workbench.model.nested import shape_of, tensors_in
 
 @dataclass(slots=True)
 class CallSpan:
-    """One call of a row. It has no `ends` if it did not return."""
+    """One call of a row, with its range of operations. It has no `ends` if it did not return."""
 
     call: ModuleCall
-    # Its operations start here, and it was given these values, if it was given only fake tensors.
     first_op: int
+    # Its arguments, if they were all fake tensors.
     inputs: list[Value] | None
-    # The numbers of the first operation, and of the first call, that come after it.
+    # The indices of the first operation and of the first span that come after this call.
     ends: tuple[int, int] | None = None
     output: Any = None
     memory: int = 0
@@ -61,7 +65,7 @@ class SpanRecorder(Observer):
     def enter(
         self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> FakeTensor | None:
-        """Gives the call's output, if it is known from the earlier pass."""
+        """Start a span. Returns the call's output if it can be copied from the previous pass."""
         recorder = self.recorder
         is_plain = not kwargs and all(type(arg) is FakeTensor for arg in args)
         span = CallSpan(
@@ -81,6 +85,7 @@ class SpanRecorder(Observer):
             span.result = self.recorder.value(output), output.device
 
     def _copy(self, span: CallSpan) -> FakeTensor | None:
+        """Copy the same call of the previous pass, if its row and its inputs are unchanged."""
         previous, number = self._previous, len(self.found)
         if previous is None or span.call.path in previous.touched or number >= len(previous.spans):
             return None

@@ -1,4 +1,4 @@
-"""Which axes of a row's output are places in the input, and which are channels."""
+"""Tells the spatial axes of a row's output from its channels."""
 
 from torch import Tensor
 
@@ -11,10 +11,13 @@ _EXTRA_TOKENS = 9
 
 
 def main_tensor(value: object) -> Tensor | None:
+    """The first floating-point tensor in a value that is not a scalar."""
     return next((t for t in tensors_in(value) if t.is_floating_point() and t.ndim), None)
 
 
 class SpatialAxes:
+    """Infers the layout of outputs from the input's shape and from rows whose layout is known."""
+
     def __init__(self, result: CapturedPass) -> None:
         inputs = [t for t in tensors_in(result.input.value) if t.ndim and not t.is_nested]
         # Samples × channels × height × width.
@@ -64,6 +67,7 @@ class SpatialAxes:
         )
 
     def _token_grid(self, tokens: int) -> tuple[int, int] | None:
+        """The height and width of the grid of patches that so many tokens cover."""
         if self.pictures is None:
             return None
         height, width = self.pictures.shape[2:]

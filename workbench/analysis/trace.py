@@ -1,4 +1,4 @@
-"""One forward pass, as the rows that it calls and the operations that they run."""
+"""Traces a forward pass: the rows that it calls, and the operations that they run."""
 
 import sys
 from collections.abc import Collection, Sequence
@@ -26,9 +26,10 @@ from workbench.model.distributed import SHARDED, is_sharded
 from workbench.model.nested import differentiable, tensors_in
 from workbench.rows.options import format_shape
 
+# On fake tensors, on real ones, or on real ones with autograd switched on.
 PassKind = Literal["fake", "real", "gradients"]
 
-# These fail on the meta device only where they fail on any. Rarer ones may ask more of it.
+# If one of these fails on the meta device, it fails on any. Others may just lack a meta kernel.
 _PLAIN_OPS = (
     "linear",
     "conv",
@@ -57,11 +58,13 @@ _PLAIN_OPS = (
 
 @dataclass(frozen=True)
 class Failure:
+    """Where and why a traced pass failed."""
+
     call: ModuleCall
     error: Exception
     # The operation that raised it, unless the forward's own code did.
     op: Op | None
-    # The row whose output the failed one got, if that is plain.
+    # The row whose output was the failed row's input, if that is clear.
     source: str | None
 
     def describe(self) -> str:
@@ -85,6 +88,8 @@ class Failure:
 
 @dataclass
 class Trace:
+    """The calls and operations of one forward pass. Shapes and width edits are computed from it."""
+
     rows: Sequence[tuple[str, nn.Module]]
     kind: PassKind
     training: bool | None = None
@@ -96,7 +101,7 @@ class Trace:
     failure: Failure | None = None
     # Why the pass had to be a real one, or could not be made.
     note: str = ""
-    # What the modules held, before the pass and after it.
+    # The modules' state at the time of the pass, to tell whether the trace is still current.
     snapshot: ModuleSnapshot | None = None
     # How many operations ran before the first that may depend on the data.
     reliable_ops: int = sys.maxsize
@@ -105,7 +110,10 @@ class Trace:
 
 
 def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Trace:
-    """A pass on fake tensors or, where that cannot tell, a real one. The model does not change."""
+    """Trace a pass on fake tensors or, if the model needs values, on real ones.
+
+    The model does not change. Without an example, the trace has only the rows.
+    """
     rows = module_paths(model)
     if example is None:
         return Trace(rows, "fake")
@@ -142,9 +150,10 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
 
 
 def retrace(before: Trace, example: Any, touched: Collection[str] | None = None) -> Trace:
-    """The same sort of pass, after an edit that left the rows where they were.
+    """Trace the same kind of pass again, after an edit that left the rows in their places.
 
-    Given the rows that the edit `touched`, others run only if other shapes reach them.
+    If `touched` lists the rows that the edit changed, any other row runs only when its input has a
+    new shape. Otherwise its operations are copied from `before`.
     """
     previous = None if touched is None else PreviousPass(before.spans, before.ops, touched)
     found = trace_pass(
@@ -155,11 +164,12 @@ def retrace(before: Trace, example: Any, touched: Collection[str] | None = None)
 
 
 def is_lazy_row(module: nn.Module) -> bool:
+    """Whether the module will get its sizes from its first input."""
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 
 def _is_certain(failure: Failure) -> bool:
-    """Whether real tensors would fail too."""
+    """Whether a failure on fake tensors would happen on real ones too."""
     if isinstance(failure.error, NeedsValues):
         return False
     return (failure.op is not None and failure.op.name.startswith(_PLAIN_OPS)) or size_fix(
@@ -175,7 +185,7 @@ def trace_pass(
     training: bool | None = None,
     previous: PreviousPass | None = None,
 ) -> Trace:
-    """`training` puts all rows into that mode for the pass."""
+    """Trace one pass of the given kind. `training` puts all rows into that mode for the pass."""
     found = Trace(rows, kind, training, example := as_tensors(example))
     spans, is_fake = SpanRecorder(example, previous), kind == "fake"
     with isolate(rows, "none" if is_fake else "buffers", example) as sandbox:

@@ -1,4 +1,4 @@
-"""A pass's autograd graph, which shows what a hand-written forward did, with each node's row."""
+"""Walks a pass's autograd graph, which shows what a hand-written `forward` computed."""
 
 import re
 from bisect import bisect_right
@@ -22,7 +22,7 @@ _DATA_MOVEMENTS = re.compile(
 
 
 class NodeOwners(Observer):
-    """Autograd numbers its nodes as it makes them, so a number tells which row was running."""
+    """Tells which row made each autograd node, from the numbers that autograd gives its nodes."""
 
     def __init__(self) -> None:
         self._numbers: list[int] = [0]
@@ -58,18 +58,19 @@ def sources(node: Node) -> list[Node]:
 
 
 def is_data_movement(node: Node) -> bool:
+    """Whether the node only reshapes, copies or selects values."""
     return bool(_DATA_MOVEMENTS.match(node.name()))
 
 
 def producer_of(node: Node, is_transparent: Callable[[Node], bool] = is_data_movement) -> Node:
-    """The node that made the values which this one has."""
+    """The node that computed the values which this one passes on."""
     while node is not None and is_transparent(node) and sources(node):
         node = sources(node)[0]
     return node
 
 
 def walk(start: Node, should_descend: Callable[[Node], bool] = bool) -> Iterator[Node]:
-    """Backwards from a node, the nearest first."""
+    """The nodes from `start` towards the inputs, the nearest first."""
     pending, seen = [start] if start else [], {start}
     for node in pending:
         yield node
@@ -80,17 +81,19 @@ def walk(start: Node, should_descend: Callable[[Node], bool] = bool) -> Iterator
 
 
 def weights_of(node: Node) -> list[Tensor]:
-    """The trainable parameters that it takes."""
+    """The trainable parameters that are operands of the node."""
     leaves = (getattr(producer_of(source), "variable", None) for source in sources(node))
     return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
 
 
 def nodes_after_last_weights(start: Node) -> Iterator[Node]:
-    """The nodes from one back to the last that take parameters."""
+    """The nodes from `start` back to the last ones that take parameters."""
     return walk(start, lambda node: not weights_of(node))
 
 
 class Consumers:
+    """The edges of an autograd graph in the direction of the forward pass."""
+
     def __init__(self, loss: Node) -> None:
         self._direct: dict[Node, list[Node]] = defaultdict(list)
         for node in walk(loss):
@@ -100,7 +103,7 @@ class Consumers:
     def of(
         self, node: Node, is_transparent: Callable[[Node], bool] = is_data_movement
     ) -> set[Node]:
-        """The nodes that compute something from its values."""
+        """The nodes that compute something from this node's values."""
         found, pending = set(), list(self._direct.get(node, ()))
         for user in pending:
             if is_transparent(user):

@@ -26,11 +26,11 @@ _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_rel
 
 
 class NeedsValues(Exception):
-    """Only a real pass can tell how this goes on."""
+    """The pass cannot go on without real values."""
 
 
 class TensorMeta(NamedTuple):
-    """All that there is to a fake tensor."""
+    """The shape, strides and dtype of a tensor."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -46,7 +46,7 @@ class TensorMeta(NamedTuple):
 
 
 class FakeTensor(Tensor):
-    """Unlike a meta tensor it names a real device, so a forward takes its usual branches."""
+    """A tensor without values. It names a real device, so that `forward` takes its usual path."""
 
     __torch_function__ = _torch.no_torch_function
 
@@ -67,7 +67,7 @@ class FakeTensor(Tensor):
 
 
 class MetaResult(NamedTuple):
-    """An operation's result, with a Form for each tensor, and what it cost."""
+    """An operation's result, with a `TensorMeta` for each tensor, and its FLOPs."""
 
     result: Any
     flops: int
@@ -79,7 +79,11 @@ class MetaResult(NamedTuple):
 def run_on_meta(
     func: Any, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]
 ) -> MetaResult:
-    """Arguments are Forms, tuples of arguments, and `(type, value)` for all else: 1 is not 1.0."""
+    """Run an operation on the meta device, and cache the result.
+
+    A tensor is given as its `TensorMeta`, a list as a tuple, and anything else as `(type, value)`,
+    so that the cache tells 1 from 1.0.
+    """
     operands = [_unfreeze(arg) for arg in args]
     counter = _FlopCounter()  # type: ignore[no-untyped-call]
     try:
@@ -116,7 +120,7 @@ def _metas(result: Any) -> Any:
 
 
 def _run_recurrent(func: Any, operands: Sequence[Any]) -> Any:
-    """The meta device would go through the steps one by one, and they are all alike."""
+    """Run one time step only. The meta device would run them all, and they are alike."""
     inputs, *others = operands
     time = int(others[-1])  # batch_first
     output, *states = func(inputs.narrow(time, 0, 1), *others)
@@ -125,7 +129,7 @@ def _run_recurrent(func: Any, operands: Sequence[Any]) -> Any:
 
 
 class _FlopCounter(DispatchMode):
-    """Applies torch's formulas, which are for the operations that others break down into."""
+    """Decomposes composite operations, and applies torch's FLOP formulas to their parts."""
 
     flops = 0
 

@@ -27,6 +27,7 @@ class SizeFix(NamedTuple):
 
 
 def size_fix(call: ModuleCall) -> SizeFix | None:
+    """The option to change, if the call's input has another size than its row expects."""
     kind, shape = kind_of(type(call.module)), call.input
     if not (kind and kind.reads and _is_one_shape(shape) and _rank_fits(kind, call)):
         return None
@@ -92,7 +93,7 @@ def _advice(error: Exception, call: ModuleCall) -> str:
 
 
 def _lacks_row(error: Exception, module: nn.Module) -> bool:
-    """Whether it is how a module, or a list or dict of them, says that it has no such child."""
+    """Whether the error is that of a module, list or dict that has no such child."""
     if isinstance(error, AttributeError):
         return isinstance(error.obj, nn.Module)
     if isinstance(error, KeyError):

@@ -13,7 +13,7 @@ from workbench.execution.fake import TensorMeta
 
 
 class Value:
-    """A tensor as one operation left it. `source` is the tensor, if it predates the pass."""
+    """A tensor in a recorded pass. `source` is the tensor itself, if it existed before the pass."""
 
     __slots__ = ("is_known", "meta", "ref", "shape", "source")
 
@@ -25,6 +25,8 @@ class Value:
 
 
 class Signature(NamedTuple):
+    """What the recorder needs from an operator's schema."""
+
     name: str
     # By name: each argument's position and default.
     arguments: dict[str, tuple[int, Any]]

@@ -29,7 +29,7 @@ from workbench.model.nested import is_real_or_complex, tensors_in
 # Masks and positions depend on no weight, and forwards branch on them. Up to this many elements
 # they are computed for real.
 MAX_CONSTANT = 2**24
-# For the operations that take tokens or labels: the axis of their first operand that those number.
+# For operations that take tokens or labels: the axis of the first operand that these index.
 _COUNTS = {"embedding": 0, "cross_entropy_loss": 1, "nll_loss_nd": 1}
 _CPU = torch.device("cpu")
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -53,6 +53,7 @@ class Recorder(DispatchMode):
         self._is_plain = True
 
     def value(self, tensor: Tensor) -> Value:
+        """The `Value` that stands for a tensor in the recorded operations."""
         found = self._values.get(id(tensor))
         if found is None or found.ref() is not tensor:
             source = self._originals.get(id(tensor), tensor)
@@ -61,10 +62,11 @@ class Recorder(DispatchMode):
         return found
 
     def bind(self, tensor: Tensor, value: Value) -> None:
+        """Make an existing `Value` stand for this tensor."""
         value.ref, self._values[id(tensor)] = weakref.ref(tensor), value
 
     def add_input(self, tensor: Tensor) -> Value:
-        """Take note of an input. Whole numbers, such as tokens and masks, keep their values."""
+        """Register an input. Integer tensors, such as tokens and masks, keep their real values."""
         value = self._values[id(tensor)] = Value(tensor, TensorMeta.of(tensor), False, tensor)
         value.is_known = not (is_real_or_complex(tensor) or tensor.is_meta)
         self._is_plain &= _is_plain(tensor)
@@ -109,7 +111,10 @@ class Recorder(DispatchMode):
         return value
 
     def _freeze(self, args: Iterable[Any], into: list[Any], operands: list[Value]) -> Any:
-        """The arguments as `run_on_meta` takes them. `into` gets them with Values for tensors."""
+        """The arguments in the hashable form that `run_on_meta` takes.
+
+        `into` receives the arguments with a `Value` for each tensor, and `operands` those values.
+        """
         frozen: list[Any] = []
         for arg in args:
             cls = type(arg)
@@ -130,7 +135,10 @@ class Recorder(DispatchMode):
 
 
 class FakeRecorder(Recorder):
-    """Computes nothing that depends on a parameter or a float input, and changes no old tensor."""
+    """Computes only shapes for whatever depends on a parameter or a floating-point input.
+
+    Constants such as masks and positions are computed for real. No existing tensor is changed.
+    """
 
     def __init__(self, execution: Execution, originals: Mapping[int, Tensor]) -> None:
         super().__init__(execution, originals)
@@ -182,7 +190,7 @@ class FakeRecorder(Recorder):
         raise NeedsValues
 
     def _as_before(self, meta: TensorMeta) -> Value | None:
-        """The earlier pass's value for this operation, so that what came of it can be copied."""
+        """The previous pass's value for this operation, which lets later calls be copied."""
         at = len(self.ops) - 1
         if at < len(self.previous_ops) and self.previous_ops[at].func is self.ops[at].func:
             for value in self.previous_ops[at].outputs or ():
@@ -196,7 +204,7 @@ class FakeRecorder(Recorder):
         return _storage(self._real(value.ref())) not in self._invalidated
 
     def _real(self, arg: Any) -> Any:
-        """An argument to compute with: an older tensor's copy, and the CPU for the meta device."""
+        """An argument to compute with: existing tensors are copied, and meta becomes the CPU."""
         if isinstance(arg, Tensor) and self.value(arg).source is not None:
             if id(arg) not in self._copies:
                 self._copies[id(arg)] = arg.clone()

@@ -55,7 +55,10 @@ class _Softmax(NamedTuple):
 
 
 class AttentionListener(TorchFunctionMode):
-    """Every operation runs just as it was called, so the pass keeps its exact results."""
+    """Follows query-key products through scaling, masking and softmax to their values.
+
+    Every operation runs just as it was called, so the pass keeps its exact results.
+    """
 
     def __init__(self, stack: Sequence[ModuleCall]) -> None:
         super().__init__()

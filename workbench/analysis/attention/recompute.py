@@ -1,4 +1,4 @@
-"""How a tensor was made, so that a large one can be made again instead of being kept."""
+"""Records how a large tensor was computed, so that it can be recomputed instead of kept."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Recipe:
 
 
 class TensorCopies:
-    """Tensors as they are now. A mask that every layer is given is copied once."""
+    """Copies tensors, each version of one only once: every layer may be given the same mask."""
 
     def __init__(self) -> None:
         self._by_base = WeakIdKeyDictionary()
@@ -66,6 +66,6 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """A copy in which an expanded axis still takes no room."""
+    """A copy in which an expanded axis still takes no memory."""
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())
     return tensor.detach()[once].clone().expand(tensor.shape)

@@ -18,6 +18,8 @@ _LISTED = 12
 
 
 class Weights(Protocol):
+    """Attention weights that are computed a slice at a time, since all of them may not fit."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Any leading axes, then queries and keys."""
@@ -28,6 +30,8 @@ class Weights(Protocol):
 
 @dataclass(frozen=True)
 class Attention:
+    """One attention that a pass computed, with the row that it belongs to."""
+
     row: str
     # The rows that were under way. A shared row's path is no prefix of its children's.
     callers: tuple[str, ...]
@@ -36,7 +40,7 @@ class Attention:
     weights: Weights
 
     def counts(self, batch: Sequence[int]) -> tuple[int, int]:
-        """The samples, and the windows of each, where the model's input has the shape `batch`."""
+        """The number of samples, and of windows in each, for a model input of the shape `batch`."""
         groups = self._groups(batch)
         # A sequence may have its batch axis second.
         if not batch or groups in batch[: 1 if len(batch) > 3 else 2] or groups % batch[0]:
@@ -44,7 +48,7 @@ class Attention:
         return batch[0], groups // batch[0]
 
     def heads(self, batch: Sequence[int], sample: int, window: int) -> Tensor:
-        """Heads × queries × keys."""
+        """The weights of one sample and window, as heads × queries × keys."""
         samples, windows = self.counts(batch)
         require_index("sample", sample, samples, self.row)
         require_index("window", window, windows, self.row)
@@ -161,7 +165,7 @@ class MultiHeadWeights:
 
 @dataclass(frozen=True)
 class ExplicitWeights:
-    """The output of a softmax, or the recipe for it."""
+    """The output of a softmax that the model wrote out, or the recipe to compute it again."""
 
     source: Tensor | Recipe
     # Its axes, in the order that puts queries and keys last, and their sizes.
