@@ -169,8 +169,21 @@ RECORDABLE_OUTPUTS = "_can_record_outputs"
 # What enabling gradient checkpointing adds to a model: attributes, and a hook on its embeddings.
 CHECKPOINTING_ATTRIBUTE = re.compile(r"_?gradient_checkpointing(_func)?|_require_grads_hooks?")
 CHECKPOINTING_HOOK = "make_inputs_require_grads"
-# Packages whose objects transformers and diffusers put into their models.
-HELPER_PACKAGES = {"accelerate", "kernels"}
+# Functions that remake an object from the names of a Python module, which they import, and of one
+# of its globals.
+IMPORTING_HELPERS = ("kernels._internals.layer.layer._rebuild_kernel_func",)
+# What transformers and diffusers put into their models from their helper packages.
+HELPER_NAMES = (
+    *IMPORTING_HELPERS,
+    "accelerate.hooks.AlignDevicesHook",
+    "accelerate.hooks.CpuOffload",
+    "accelerate.hooks.LayerwiseCastingHook",
+    "accelerate.hooks.ModelHook",
+    "accelerate.hooks.SequentialHook",
+    "accelerate.hooks.add_hook_to_module",
+    "accelerate.utils.operations.ConvertOutputsToFp32",
+    "accelerate.utils.operations.convert_outputs_to_fp32",
+)
 
 
 @lru_cache(maxsize=1024)

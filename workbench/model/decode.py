@@ -1,5 +1,6 @@
 """Turns the plain values that `encode` wrote back into objects, as far as trust allows."""
 
+import inspect
 import re
 import weakref
 from collections import OrderedDict
@@ -15,8 +16,9 @@ from torch import Tensor, fx, nn
 from workbench.catalog.registry import KINDS, unknown_kind
 from workbench.catalog.restoring import local_function
 from workbench.errors import TableError, blame, first_line
+from workbench.model.allowlist import is_plain_node
 from workbench.model.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
-from workbench.model.trust import Trust
+from workbench.model.trust import ANY_PACKAGE, Trust
 from workbench.rows.row import SHARED, Row, walk
 from workbench.rows.values import require_count
 
@@ -33,7 +35,7 @@ SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "@ellipsis": (type(...), lambda value: [], lambda parts: ...),
     "@pattern": (re.Pattern, lambda p: (p.pattern, p.flags), lambda parts: re.compile(*parts)),
 }
-# These run code whatever they name.
+# These tags run code whatever they name, so they need trust. Each has its words for a message.
 _CODE = {
     "@object": "an object",
     "@partial": "a partial",
@@ -44,8 +46,11 @@ _CODE = {
     "@graph": "a graph",
     "@pattern": "a regular expression",
 }
+# The content of these tags is a list.
 _LISTING = {*SIMPLE, "@list", "@dict", "@ordered", "@tensor", "@array"}
 _LISTING |= {"@partial", "@bound", "@graph"}
+# fx graphs read `x.shape` with it. It is allowed only there, where its arguments can be checked.
+_GETATTR = {"@name": "builtins.getattr"}
 
 
 def _tag(value: Any) -> str | None:
@@ -54,6 +59,7 @@ def _tag(value: Any) -> str | None:
 
 
 def tagged_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every tagged dict in a value, at any depth."""
     if _tag(value):
         yield value
     if type(value) in (list, tuple, dict):
@@ -72,7 +78,7 @@ def definitions(root: Row) -> dict[int, dict[str, Any]]:
 
 
 def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
-    """What a row says in text that takes more trust, each with the package to ask for."""
+    """The names and code in a row's text that need more trust, each with the package to trust."""
     if row.cls is not None:
         return
     trust = trust.for_row(row)
@@ -80,13 +86,15 @@ def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
     is_dotted = "." in row.module and all(row.module.split("."))
     if foreign and not is_dotted and trust.known(row.module) is None:
         raise unknown_kind(row.module)
-    names = [row.module] * foreign
+    names: list[str] = []
     code = ["a hook"] * bool(row.options.get("@hooks"))
     code += ["a call of __setstate__"] * bool(row.options.get("@setstate"))
     for value in _tagged_options(row):
         tag = str(_tag(value))
         names += [str(value[tag])] * (tag in ("@name", "@enum", "@object"))
         code += [_CODE[tag]] if tag in _CODE else []
+    if _CODE["@graph"] in code:
+        names = [name for name in names if name != _GETATTR["@name"]]
     cls = trust.known(row.module) if foreign else KINDS.get(row.module) and KINDS[row.module].cls
     attributes = (
         row.plain_options if foreign and row.is_restored else row.options.get("@attributes", {})
@@ -95,8 +103,10 @@ def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
         if name in BASE_ATTRIBUTES or _tag(attributes):
             raise TableError(f"{name} cannot be set as an attribute.", column="options")
         code += [f"its own {name}"] * (cls is not None and hasattr(cls, name))
+    if foreign and (package := trust.lacks(row.module, is_row=True)):
+        yield row.module, package
     yield from ((name, package) for name in names if (package := trust.lacks(name)))
-    yield from ((what, "torch") for what in code if not trust.packages)
+    yield from ((what, ANY_PACKAGE) for what in code if not trust.packages)
 
 
 def require_trust(root: Row, trust: Trust) -> None:
@@ -112,21 +122,24 @@ def require_trust(root: Row, trust: Trust) -> None:
 
 
 class Decoder:
+    """Decodes the options of one table. `stored` has the tensors of its file, by key."""
+
     def __init__(self, root: Row, trust: Trust, stored: Mapping[str, Tensor] | None = None) -> None:
         self.trust = trust
-        # Finds a row's module, or one of its tensors, once a builder has set it.
+        # The builder sets this function, which finds a row's module or one of its tensors.
         self.part: Callable[[str, str | None], Any] | None = None
-        self._row_trust = trust
+        # The row that is being decoded, and the trust that holds for it.
+        self._row, self._row_trust = root, trust
         self._stored = stored or {}
         self._definitions = definitions(root)
         self._made: dict[int, Any] = {}
         self._nodes: dict[str, fx.Node] = {}
 
     def decode(self, value: Any, row: Row) -> Any:
-        """A value from the options of `row`. If that came from a live model, it is as it was."""
+        """Decode a value from the options of `row`. A live module's row holds no encoded ones."""
         if row.cls is not None:
             return value
-        self._row_trust = self.trust.for_row(row)
+        self._row, self._row_trust = row, self.trust.for_row(row)
         try:
             return self._value(value)
         except TableError:
@@ -144,13 +157,13 @@ class Decoder:
         if tag == "@same":
             return self._value(self._definitions[value[tag]])
         if tag in _CODE and not self._row_trust.packages:
-            raise self._row_trust.refusal(_CODE[tag], ["torch"])
+            raise self._row_trust.refusal(_CODE[tag], [ANY_PACKAGE])
         if value.get("id") not in self._made:
             return self._keep(value, self._tagged(tag, value[tag], value))
         return self._made[value["id"]]
 
     def _keep(self, value: dict[str, Any], made: Any) -> Any:
-        """Note a shared value. A container is noted while still empty, as it may hold itself."""
+        """Remember a shared value. A container is kept while empty, since it may hold itself."""
         if "id" in value:
             self._made[value["id"]] = made
         return made
@@ -210,17 +223,25 @@ class Decoder:
                 args = self._value(value.get("args", ()))
                 return self._filled(self._value(content)(*args), value)
             case "@method":
-                return getattr(self._value(value["of"]), content)
+                return self._row_trust.find_method(self._value(value["of"]), content)
             case "@graph":
-                graph = fx.Graph()
-                for parts in content:
-                    self._nodes[parts[-1]] = graph.create_node(*self._value(parts))
-                return graph
+                return self._graph(content)
             case "@node":
                 return self._nodes[content]
             case "@object":
                 return self._object(self._row_trust.find(content), value)
         raise TableError(f"The tag {tag!r} means nothing here.", column="options")
+
+    def _graph(self, nodes: list[Any]) -> fx.Graph:
+        graph, trust = fx.Graph(), self._row_trust
+        for op, target, *arguments, name in nodes:
+            target = getattr if target == _GETATTR else self._value(target)
+            args, kwargs = self._value(arguments)
+            is_plain = is_plain_node(self._row, op, target, args, kwargs)
+            if not (is_plain or "torch" in trust.packages):
+                raise trust.refusal(f"the graph node {name!r}", ["torch"])
+            self._nodes[name] = graph.create_node(op, target, args, kwargs, name)
+        return graph
 
     def _closure(self, name: str, value: dict[str, Any]) -> Any:
         blanks = dict.fromkeys(variables := value["variables"])
@@ -241,6 +262,10 @@ class Decoder:
         return self._filled(cls(*args) if value.get("init") else cls.__new__(cls, *args), value)
 
     def _filled(self, made: Any, value: dict[str, Any]) -> Any:
+        """Give a new object its state, as pickle does."""
+        is_code = inspect.isroutine(made) or inspect.ismodule(made)
+        if (is_code or isinstance(made, fx.Graph | fx.Node)) and value.keys() & {"vars", "state"}:
+            raise TableError(f"A {type(made).__name__} cannot be given a state.", column="options")
         self._keep(value, made)
         if "vars" in value:
             vars(made).update(self._value(value["vars"]))

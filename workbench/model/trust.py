@@ -1,57 +1,31 @@
-"""Finds what a name in text stands for. Nothing is imported or walked without trust."""
+"""Finds the class or function that a name in text stands for, as far as the user's trust allows."""
 
+import inspect
 import pkgutil
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.nn import functional as F
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
-from torch.nn.utils import parametrizations, parametrize
 
 from workbench.catalog.custom import FAMILY
 from workbench.catalog.registry import KINDS, unknown_kind
-from workbench.conventions import HELPER_PACKAGES
+from workbench.conventions import IMPORTING_HELPERS
 from workbench.errors import ErrorCode, TableError, first_line
+from workbench.model.allowlist import NO_TRUST, TORCH_LAYERS, is_common, is_excluded
 from workbench.rows.names import importable_name
 from workbench.rows.row import Row
 
-_ACTIVATIONS = (
-    "celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_softmax logsigmoid "
-    "mish relu relu6 selu sigmoid silu softmax softmin softplus softshrink softsign tanh tanhshrink"
-)
-_LAYERS = [
-    cls for cls in vars(nn.modules).values() if isinstance(cls, type) and issubclass(cls, nn.Module)
-]
-_FIXED: dict[str, Any] = {
-    str(importable_name(value)): value
-    for value in (
-        *_LAYERS,
-        NonDynamicallyQuantizableLinear,
-        *(kind.cls for kind in KINDS.values()),
-        *(getattr(F, name) for name in _ACTIVATIONS.split()),
-        *(torch.relu, torch.sigmoid, torch.tanh),
-        *(torch.channels_last, torch.channels_last_3d, torch.contiguous_format, torch.strided),
-        parametrize.ParametrizationList,
-        parametrizations._Orthogonal,
-        parametrizations._OrthMaps,
-        parametrizations._SpectralNorm,
-        parametrizations._WeightNorm,
-    )
-}
-_FIXED |= {f"torch.nn.functional.{name}": getattr(F, name) for name in _ACTIVATIONS.split()}
-_TYPED = {
-    f"{prefix}{cls.__name__}".lower(): cls for cls in _LAYERS for prefix in ("", "nn.", "torch.nn.")
-}
+# Stands for a package's name where trust in any one package is enough.
+ANY_PACKAGE = "*"
 
-# What the attributes of any package's models are made of. Trust in one package covers these.
-_COMPANIONS = frozenset(
-    {"torch", "numpy", "builtins", "collections", "functools", "math", "operator", "_operator"}
-    | {"argparse", "inspect", "logging", "pathlib", "types", "typing", "_functools"}
-    | HELPER_PACKAGES
-)
+# torch's layers as people type them, in lower case.
+_TYPED_LAYERS = {
+    f"{prefix}{cls.__name__}".lower(): cls
+    for cls in TORCH_LAYERS
+    for prefix in ("", "nn.", "torch.nn.")
+}
 
 
 @dataclass(frozen=True)
@@ -63,13 +37,14 @@ class Trust:
 
     @classmethod
     def of(cls, packages: Collection[str]) -> "Trust":
+        """The trust that a user's `trust=` argument gives."""
         names = [packages] if isinstance(packages, str) else packages
         if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
             raise TableError(f"trust lists packages by name, such as ['timm'], not {packages!r}.")
-        return cls(tuple(name.partition(".")[0] for name in names))
+        return cls(tuple(map(_package_of, names)))
 
     def for_row(self, row: Row) -> "Trust":
-        """A table that was loaded under some trust brings that along."""
+        """This trust, together with the trust under which the row's table was loaded."""
         return replace(self, packages=self.packages + row.origin.trust) if row.origin else self
 
     def known(self, name: str) -> Any:
@@ -77,53 +52,100 @@ class Trust:
         own = (k.cls for k in KINDS.values() if k.family == FAMILY and class_name(k.cls) == name)
         return (
             self.classes.get(name)
-            or _FIXED.get(name)
-            or _TYPED.get(name.lower())
+            or NO_TRUST.get(name)
+            or _TYPED_LAYERS.get(name.lower())
             or next(own, None)
         )
 
-    def lacks(self, name: str) -> str | None:
-        """The package that must yet be trusted before this name can be looked up."""
+    def lacks(self, name: str, *, is_row: bool = False) -> str | None:
+        """The package that must yet be trusted before this name can be looked up.
+
+        With `is_row`, the name is in a module cell, where it can only stand for an nn.Module class.
+        """
         if self.known(name) is not None:
             return None
         package, _, rest = name.partition(".")
-        if package == "nn" or (name.startswith("torch.nn.") and name.count(".") == 2):
+        if package == "nn" or (is_row and name.startswith("torch.nn.") and name.count(".") == 2):
             raise unknown_kind(rest.rpartition(".")[2])
         if package == "onnx":
             raise unknown_kind(name)
-        if package in _COMPANIONS:
-            return None if self.packages else "torch"
+        if is_common(name) or (is_row and package == "torch"):
+            return None if self.packages else ANY_PACKAGE
         return None if package in self.packages else package
 
+    def require(self, name: str, *, is_row: bool = False) -> None:
+        """Refuse a name that takes more trust."""
+        if package := self.lacks(name, is_row=is_row):
+            raise self.refusal(name, [package])
+
     def find(self, name: str) -> Any:
+        """The class, function or Python module that an option names."""
         if (value := self.known(name)) is not None:
             return value
-        if package := self.lacks(name):
-            raise self.refusal(name, [package])
-        try:
-            return pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            fix = "Is it defined yet" if name.startswith("__main__.") else "Is it installed"
-            raise TableError(
-                f"Cannot find {name}: {first_line(error)}. {fix}?",
-                code=ErrorCode.NOT_FOUND,
-                name=name,
-            ) from error
+        self.require(name)
+        value = _import(name)
+        # `mypackage.os.system` starts in a trusted package, but what it names belongs to another.
+        own_name = importable_name(value) or _global_name(name)
+        if own_name != name and not _is_module_class(value):
+            self.require(own_name)
+        return partial(self._call_importer, value) if own_name in IMPORTING_HELPERS else value
+
+    def _call_importer(self, importer: Any, module: str, name: str) -> Any:
+        self.require(f"{module}.{name}")
+        return importer(module, name)
 
     def find_class(self, name: str) -> type[nn.Module]:
-        found = self.find(name)
-        if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        """The class that a row's module cell names."""
+        self.require(name, is_row=True)
+        found: type[nn.Module] = self.known(name) or _import(name)
+        if not _is_module_class(found):
             raise TableError(f"{name} is not a torch.nn.Module class.", column="module")
         return found
 
+    def find_method(self, target: Any, name: str) -> Any:
+        """A bound method. Any other attribute is refused, since it could lead anywhere."""
+        method = getattr(target, name)
+        if not inspect.ismethod(method):
+            raise TableError(f"{name} is no method of a {type(target).__name__}.", column="options")
+        owner = method.__self__
+        is_layer_method = isinstance(owner, nn.Module) and not is_excluded(name)
+        if not (is_layer_method or _package_of(type(owner).__module__) in self.packages):
+            self.require(f"{method.__module__}.{method.__qualname__}")
+        return method
+
     def refusal(self, what: str, lacking: Iterable[str]) -> TableError:
-        packages = {*self.packages, *lacking}
+        """The error for a table that names `what`, with all the packages to trust."""
         return TableError(
             f"It names {what}, which could run any code.",
             code=ErrorCode.NEEDS_TRUST,
-            packages=sorted(packages - {"torch"} or packages),
+            packages=sorted({*self.packages, *lacking} - {ANY_PACKAGE}) or ["torch"],
         )
 
 
 def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _package_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _is_module_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, nn.Module)
+
+
+def _global_name(name: str) -> str:
+    """The own name of a value that does not know it, which must be a global of a Python module."""
+    home, _, last = name.rpartition(".")
+    if last.startswith("__") or not (home and inspect.ismodule(module := _import(home))):
+        raise TableError(f"{name} is no class, function or Python module.", column="options")
+    return f"{module.__name__}.{last}"
+
+
+def _import(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        fix = "Is it defined yet" if _package_of(name) == "__main__" else "Is it installed"
+        cause = f"Cannot find {name}: {first_line(error)}. {fix}?"
+        raise TableError(cause, code=ErrorCode.NOT_FOUND, name=name) from error

@@ -16,7 +16,7 @@ def importable_name(value: Any) -> str | None:
         return value.__name__
     if value is types.NoneType or value is types.MethodType:  # They claim to be in builtins.
         return "types.MethodType" if value is types.MethodType else "types.NoneType"
-    if isinstance(value, torch.memory_format | torch.layout):
+    if isinstance(value, torch.memory_format | torch.layout | torch.qscheme):
         return str(value)
     if isinstance(value, _torch.OpOverload | _torch.OpOverloadPacket):
         return f"torch.ops.{value}"
