@@ -33,7 +33,7 @@ def test_a_csv_is_plain_and_stable(tmp_path):
     wb.save(load_text(tmp_path, CLEAN), tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_bytes().decode().splitlines(keepends=True) == [
         "depth,module,name,options\n",
-        "0,sequential,,\"{'@format': 1}\"\n",
+        "0,sequential,,\"{'@format': 2}\"\n",
         '1,linear,01,"in_features=4, out_features=3"\n',
         '1,drop,NA,"p=0.25"\n',
     ]
@@ -76,6 +76,19 @@ def test_files_in_format_1_open(suffix):
     if suffix == ".safetensors":
         expected = json.loads((DATA / "format_1.json").read_text())
         torch.testing.assert_close(model(torch.tensor([[1, 2]])), torch.tensor(expected))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_files_in_format_2_open(suffix):
+    model, x = (
+        wb.build(wb.load(DATA / f"format_2{suffix}", trust=["tests"])),
+        torch.tensor([1.0, 2]),
+    )
+
+    assert torch.equal(model(x), 3 * nn.functional.linear(x, model[0].weight, model[0].bias))
+    assert (model[1].calls, model[1].log.name) == (1, "counted")
+    if suffix == ".safetensors":
+        assert model(x).tolist() == [6, 9]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +176,7 @@ def test_names_survive_and_no_cell_is_a_formula(suffix, tmp_path):
         (CLEAN.replace("0.25", "7"), 'row "NA": .*between 0 and 1'),
         ("depth,module,options,name\n0,linear,4, 3,fc\n", "line 2: .*quotes around the options"),
         ("depth;module;options\n0;drop;0,1\n", "inplace must be True or False"),
-        ("depth,module,options\n0,relu,{'@format': 2}\n", "format 2.*Upgrade"),
+        ("depth,module,options\n0,relu,{'@format': 3, '@new': 1}\n", "format 3.*Upgrade"),
     ],
 )
 def test_a_bad_file_names_itself_the_row_and_the_cause(text, message, tmp_path):
@@ -214,7 +227,7 @@ def rewrite(path, change):
         (lambda _, m: m["rows"][-1].update(module="lnear"), 'row "head": There is no kind'),
         (lambda _, m: m["rows"][-1].update(depth=4), "position 6: Its depth is 4"),
         (lambda _, m: m["rows"][-1].update(name="flatten"), "named 'flatten'"),
-        (lambda _, m: m.update(format=2), "format 2"),
+        (lambda _, m: m.update(format=3), "format 3"),
         (lambda _, m: m.update(rows=5), "damaged"),
     ],
 )

@@ -23,7 +23,8 @@ from workbench.rows.row import SHARED, Row, child_names, join, walk
 from workbench.rows.values import require_plain
 from workbench.rows.wires import GRAPH, unwired, wires_in
 
-FORMAT = 1
+# The version of definitions and states. Version 2 added tags for local functions and for calls.
+FORMAT = 2
 
 _RESERVED: dict[str, tuple[type, ...]] = {
     "@training": (bool,),
@@ -165,6 +166,8 @@ def _without_old_module(row: Row, kind: Kind | None) -> Row:
 
 def _reserved_options(row: Row) -> dict[str, Any]:
     reserved = {key: value for key, value in row.options.items() if key.startswith("@")}
+    # First, since a later format may have reserved options that are unknown here.
+    require_format(reserved.pop("@format", FORMAT))
     for key, value in reserved.items():
         if key not in _RESERVED:
             raise TableError(f"There is no reserved option {key!r}{suggest(key, _RESERVED)}")
@@ -173,14 +176,13 @@ def _reserved_options(row: Row) -> dict[str, Any]:
             raise TableError(f"{key} must be a {_RESERVED[key][0].__name__}, not {value!r}.")
     if taken := sorted(BASE_ATTRIBUTES.intersection(reserved.get("@none", ()))):
         raise TableError(f"@none cannot name {taken[0]!r}, which every module uses.")
-    require_format(reserved.pop("@format", FORMAT))
     return reserved
 
 
 def require_format(version: Any) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         found = f"It is in format {brief_repr(version)}"
-        raise TableError(f"{found}, and this Workbench reads format {FORMAT}. Upgrade it.")
+        raise TableError(f"{found}, and this Workbench reads formats up to {FORMAT}. Upgrade it.")
 
 
 def _shared_path(row: Row) -> str:
