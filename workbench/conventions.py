@@ -80,6 +80,47 @@ FIRST_LAYER_PARTS = {
     "rel_attn_embed": "has_relative_position_bias",
 }
 
+# Classes of layers and activations. timm and transformers have their own for the same things.
+
+# These use a sigmoid or a tanh as a gate on their own input, where saturation does no harm.
+SELF_GATED_CLASS = re.compile(r"(?i).*(GELU|Swish|SiLU|Mish).*")
+SMOOTH_RELU_CLASS = re.compile(r"(?i).*(GELU|Swish|SiLU|Mish|Softplus).*")
+# These still pass a gradient below zero, so a unit there goes on learning.
+LEAKY_CLASS = re.compile(r"(?i)\w*Leaky\w*|(Onnx)?(PReLU|RReLU|[CS]?ELU)")
+# By class, the range of outputs within which a unit counts as active.
+ACTIVE_RANGES = {
+    re.compile(r"(?i)\w*(ELU|SiLU|Swish|Mish|Softplus|Threshold)(6|Tanh|Activation)?"): (
+        0.0,
+        float("inf"),
+    ),
+    re.compile(r"(?i)(Onnx)?(Hard)?Sigmoid"): (0.01, 0.99),
+    re.compile(r"(?i)(Onnx)?Tanh|Softsign"): (-0.98, 0.98),
+}
+CHANNELS_FIRST_CLASS = re.compile(
+    r".*(Conv(Transpose)?[123]d|OnnxConv|(Batch|Instance|Group)Norm|Pool|2d$).*"
+)
+CHANNELS_LAST_CLASS = re.compile(
+    r".*(Linear|Gemm|MatMul|LayerNorm|RMSNorm|Embedding|Conv1D|RNN|LSTM|GRU|Attention).*"
+)
+MATRIX_LAYER_CLASS = re.compile(r"(?i)(Linear|Conv).*")
+RECURRENT_CLASS = re.compile(r"(?i)(RNN|LSTM|GRU)(Cell)?")
+QUANTIZER_CLASS = re.compile(r".*Quantize.*")
+
+# Inputs and outputs
+
+TARGET_INPUTS = ("targets", "target", "labels", "label", "y")
+# An input that goes with another, such as an attention mask or the sequences' lengths.
+MASK_INPUT = re.compile(r".*(mask|len).*")
+# An encoder-decoder model of transformers needs one of these to run.
+DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
+PREDICTION_OUTPUTS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
+TOTAL_LOSS_OUTPUTS = ("loss", "total_loss", "loss_total")
+# The method of transformers' language models, and the config key of those with an encoder too.
+CAN_GENERATE = "can_generate"
+IS_ENCODER_DECODER = "is_encoder_decoder"
+# Where the wrappers of Lightning and accelerate keep the optimiser.
+WRAPPED_OPTIMIZER = "optimizer"
+
 # Configs
 
 # A forward that reads one of these is wrong with its old value, so it follows without a check.

@@ -42,13 +42,14 @@ def _cures(trial: Trial, finding: Finding) -> bool:
         return False
     try:
         with _fixed(trial, finding.fix) as after:
-            left = diagnosis.diagnose(replace(after, steps=min(trial.steps, _CONFIRMING_STEPS)))
+            short = replace(after, steps=min(trial.steps, _CONFIRMING_STEPS))
+            left = diagnosis.diagnose(short, finding.rule)
     except TableError:
         return False
     is_anywhere = finding.rule in ("vanishing", "exploding")
     # A fix may have put the row into a sequential of its name.
     paths = finding.path, join(finding.path, "0"), join(finding.path, "1")
-    return not any(f.rule == finding.rule and (is_anywhere or f.path in paths) for f in left)
+    return not any(is_anywhere or f.path in paths for f in left)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from workbench.api import run_registry
 from workbench.api.display import run_html, run_text, widgets_can_run
-from workbench.diagnostics import recorded
+from workbench.diagnostics import diagnosis
 from workbench.diagnostics.finding import as_frame
 from workbench.errors import TableError, blame_file
 from workbench.monitoring import store
@@ -145,7 +145,7 @@ class Run:
 
     def findings(self) -> pd.DataFrame:
         """What `wb.diagnose` gives, by the rules that the figures since the last edit support."""
-        return as_frame(recorded.findings(self._timeline))
+        return as_frame(diagnosis.diagnose_run(self._timeline))
 
     def curves(self, *names: str, against: "Run | None" = None) -> "Figure":
         """The loss and the other metrics by step, or just those named."""

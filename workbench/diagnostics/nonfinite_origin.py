@@ -1,4 +1,4 @@
-"""Follows NaN and inf from operation to operation, back to the one that made them."""
+"""Traces NaN and infinity back through a pass, to the operation or tensor that they came from."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -23,58 +23,65 @@ from workbench.training.data import Batch
 
 
 class Origin(NamedTuple):
-    # Earlier ones come first.
+    """The input, weight or operation in which a value that is not finite first appeared."""
+
+    # Its position in time. Of several origins, the earliest is to blame.
     order: int
     # None for the input, the target or the loss.
     path: str | None
     # A sentence without its full stop.
-    said: str
+    description: str
+    operation: str = ""
     is_weight: bool = False
     is_data: bool = False
-    # An infinity that was put there on purpose, which is to blame only if nothing else is.
+    # Whether it is an infinity put there on purpose, which is blamed only if nothing else is.
     is_mask: bool = False
 
 
 def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> Origin | None:
-    """That of what makes this batch's loss, or else a weight's gradient, NaN or infinite."""
+    """The origin of what makes this batch's loss, or else a weight's gradient, NaN or infinite."""
     model, owners = trial.model, NodeOwners()
-    taint, target = _Taint(owners), follow(batch[1], model)
+    tracker, target = _NonFiniteTracker(owners), follow(batch[1], model)
     for tensor in tensors_in(target):
-        taint.start(tensor, Origin(0, None, "A batch's target", is_data=True))
+        tracker.add_source(tensor, Origin(0, None, "A batch's target", is_data=True))
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-        taint.start(tensor, Origin(1, parent_path(path), path, is_weight=True))
+        tracker.add_source(tensor, Origin(1, parent_path(path), path, is_weight=True))
     model.zero_grad()
-    done = run(sandbox, batch[0], autograd=True, observers=[owners, taint])
-    with taint:
-        loss = trial.objective.judge(done.output, target, done.args, done.kwargs).loss
+    execution = run(sandbox, batch[0], autograd=True, observers=[owners, tracker])
+    with tracker:
+        loss = trial.objective.judge(
+            execution.output, target, execution.args, execution.kwargs
+        ).loss
         if is_finite(loss):
             backpropagate(loss, sandbox)
     gradients = (p.grad for p in model.parameters() if p.grad is not None)
-    return min(taint.origins([loss, *gradients]), key=lambda o: o.order, default=None)
+    return min(tracker.origins([loss, *gradients]), key=lambda o: o.order, default=None)
 
 
-class _Taint(DispatchMode, Observer):
-    """Gives each tensor that is not finite the origin of the first such value behind it."""
+class _NonFiniteTracker(DispatchMode, Observer):
+    """Passes an origin on from each operation's inputs to those outputs that are not finite."""
 
-    def __init__(self, clock: NodeOwners) -> None:
+    def __init__(self, owners: NodeOwners) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._clock, self._count = clock, 1
-        # By storage, which views share. An entry counts only for a tensor that is not finite.
+        self._owners, self._count = owners, 1
+        # By storage, since views share it. An entry counts only for a tensor that is not finite.
         self._origins: dict[int, Origin] = {}
 
     def around_forward(self, execution: Execution) -> Self:
         for tensor in tensors_in((execution.args, execution.kwargs)):
-            self.start(tensor, Origin(0, None, "A batch's input", is_data=True))
+            self.add_source(tensor, Origin(0, None, "A batch's input", is_data=True))
         return self
 
-    def start(self, tensor: Tensor, origin: Origin) -> None:
+    def add_source(self, tensor: Tensor, origin: Origin) -> None:
         if not is_finite(tensor):
-            said = f"{origin.said} holds {_amount(tensor)}"
-            self._origins[_key(tensor)] = origin._replace(said=said, is_mask=_is_mask(tensor))
+            description = f"{origin.description} holds {_describe_values(tensor)}"
+            self._origins[_storage_key(tensor)] = origin._replace(
+                description=description, is_mask=_is_mask(tensor)
+            )
 
     def origins(self, tensors: Iterable[Tensor]) -> list[Origin]:
-        known = (tensor for tensor in tensors if _key(tensor) in self._origins)
-        return [self._origins[_key(tensor)] for tensor in known if not is_finite(tensor)]
+        known = (tensor for tensor in tensors if _storage_key(tensor) in self._origins)
+        return [self._origins[_storage_key(tensor)] for tensor in known if not is_finite(tensor)]
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -82,37 +89,44 @@ class _Taint(DispatchMode, Observer):
         operands = tree_leaves((args, kwargs))
         tensors = [value for value in operands if isinstance(value, Tensor)]
         inherited, name = self.origins(tensors), signature_of(func).name
-        is_given = any(isinstance(value, float) and math.isinf(value) for value in operands)
-        is_given |= any(not is_finite(t) and _is_mask(t) for t in tensors)
+        has_mask = any(isinstance(value, float) and math.isinf(value) for value in operands)
+        has_mask |= any(not is_finite(t) and _is_mask(t) for t in tensors)
         first = next((t for t in tensors if t.is_floating_point() and t.numel()), None)
-        span = [] if first is None or first.is_sparse else torch.aminmax(first)
+        input_range = [] if first is None or first.is_sparse else torch.aminmax(first)
         result = func(*args, **kwargs or {})
         for output in tensors_in(result) if "empty" not in name else ():
             if is_finite(output):
                 continue
-            real = [origin for origin in inherited if not origin.is_mask]
-            is_mask = not real and is_given and not output.isnan().any()
-            if real or (is_mask and inherited):
-                self._origins[_key(output)] = min(real or inherited, key=lambda o: o.order)
+            unmasked = [origin for origin in inherited if not origin.is_mask]
+            is_mask = not unmasked and has_mask and not output.isnan().any()
+            if unmasked or (is_mask and inherited):
+                self._origins[_storage_key(output)] = min(
+                    unmasked or inherited, key=lambda o: o.order
+                )
             else:
-                self._origins[_key(output)] = self._new(name, output, span)._replace(
+                self._origins[_storage_key(output)] = self._new(name, output, input_range)._replace(
                     is_mask=is_mask
                 )
         return result
 
-    def _new(self, name: str, output: Tensor, span: Any) -> Origin:
+    def _new(self, name: str, output: Tensor, input_range: Any) -> Origin:
         self._count += 1
         if (node := _torch.current_autograd_node()) is not None:
-            path, said = self._clock.row_of(node), f"The gradient of {name_of(node)}"
+            name = name_of(node)
+            path, description = self._owners.row_of(node), f"The gradient of {name}"
         else:
-            path, said = self._clock.now, name
-            if span:
-                said += f" of values from {span[0].item():.3g} to {span[1].item():.3g}"
+            path, description = self._owners.now, name
+            if input_range:
+                description += (
+                    f" of values from {input_range[0].item():.3g} to {input_range[1].item():.3g}"
+                )
         where = " in the loss" if path is None else ""
-        return Origin(self._count, path, f"{said}{where} gives {_amount(output)}")
+        return Origin(
+            self._count, path, f"{description}{where} gives {_describe_values(output)}", name
+        )
 
 
-def _key(tensor: Tensor) -> int:
+def _storage_key(tensor: Tensor) -> int:
     return int((tensor._values() if tensor.is_sparse else tensor).untyped_storage().data_ptr())
 
 
@@ -120,7 +134,7 @@ def _is_mask(tensor: Tensor) -> bool:
     return not tensor.is_sparse and not (tensor.isnan() | tensor.isposinf()).any()
 
 
-def _amount(tensor: Tensor) -> str:
+def _describe_values(tensor: Tensor) -> str:
     values = tensor.to_dense()
     kind = "NaN" if values.isnan().any() else "inf"
     return f"{kind} in {int((~values.isfinite()).sum()):,} of {values.numel():,} values"

@@ -1,115 +1,134 @@
-"""A trial's few steps of training, and how they went."""
+"""Trains a copy of a trial's model for a few steps, and measures how that goes."""
 
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import fmean, median
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from workbench.diagnostics.magnitudes import is_finite, norm
-from workbench.diagnostics.nonfinite_origin import Origin, find_origin
-from workbench.diagnostics.pass_analysis import PassAnalysis, examine
+from workbench.diagnostics.evidence import Failure, TrainingSummary
+from workbench.diagnostics.magnitudes import norm
+from workbench.diagnostics.nonfinite_origin import find_origin
+from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
 from workbench.execution.isolation import Sandbox
 from workbench.execution.run import backpropagate
 from workbench.training.data import Batch
-from workbench.training.loop import running_statistics
-from workbench.training.recovery import parameters_of
+from workbench.training.loss_modules import LossModule
+from workbench.training.objective import Score
+from workbench.training.recovery import parameters_of, save_running_statistics
+from workbench.training.step import TrainingStep
 
-# Later on, a rate that is too large has inflated the weights that updates are measured by.
+# Later on, a rate that is too large has inflated the weights that updates are measured against.
 _MEASURED_STEPS = 5
 
 
-@dataclass
-class TrainingResult:
-    lr: float
-    # The copy's parameters by path, as the last step left them and their gradients.
+@dataclass(kw_only=True)
+class TrialTraining(TrainingSummary):
+    """How a trial's training went, with what only a trial can keep."""
+
+    # The copy's parameters by path, with their values and gradients after the last step.
     weights: dict[str, nn.Parameter]
-    # The paths of those that the optimiser has, that ever had a gradient, and one that was not 0.
-    optimised: set[str]
-    reached: set[str] = field(default_factory=set)
-    moved: set[str] = field(default_factory=set)
-    losses: list[float] = field(default_factory=list)
-    # The norm of an update over that of its weight: of the median layer, and of any.
-    typical_update: float = 0.0
-    largest_update: float = 0.0
-    # Whether its last step was not finite, which ended it, and why.
-    has_failed: bool = False
-    origin: Origin | None = None
-    # The first batch again, after the last step.
+    # A pass on the first batch after the last step.
     end: PassAnalysis | None = None
 
-    @property
-    def final_loss(self) -> float:
-        return math.inf if self.has_failed else final_loss(self.losses)
 
+def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> TrialTraining:
+    """Train a copy, and stop at the first step that is not finite.
 
-def final_loss(losses: Sequence[float]) -> float:
-    """The mean of the last quarter, since one batch's loss is noisy."""
-    return fmean(losses[-(len(losses) // 4 or 1) :])
-
-
-def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> TrainingResult:
-    """Only `in_depth` finds the course's `origin` and `end`."""
+    With `in_depth`, it also traces a failure to its origin, or else runs the pass for `end`.
+    """
     with trial.copy() as sandbox, warnings.catch_warnings(action="ignore"):
-        optimizer, weights = trial.optimizer(sandbox, lr), dict(trial.model.named_parameters())
-        held = set(parameters_of(optimizer))
-        optimised = {path for path, parameter in weights.items() if parameter in held}
-        course = TrainingResult(float(optimizer.param_groups[0]["lr"]), weights, optimised)
-        for step in range(trial.steps):
-            batch = trial.batches[step % len(trial.batches)]
-            rewind = running_statistics(trial.model)
-            with trial.seeded(step):
-                loss = _gradients(trial, sandbox, batch)
-                if _note(course, loss):
-                    _update(trial, sandbox, batch, optimizer, course)
-                    continue
-            course.has_failed = True
-            rewind()
-            with trial.seeded(step):
-                course.origin = find_origin(trial, sandbox, batch) if in_depth else None
-            return course
-        course.end = examine(trial, sandbox) if in_depth else None
-    return course
+        optimizer = trial.optimizer(sandbox, lr)
+        step = TrainingStep(
+            trial.model,
+            LossModule(trial.settings.loss, optimizer).module,
+            optimizer,
+            partial(trial.objective.score, trial.model),
+            partial(backpropagate, sandbox=sandbox),
+            trial.settings.clip,
+        )
+        meter = _Meter(trial, optimizer)
+        result = meter.result
+        for number in range(trial.steps):
+            batch = trial.batches[number % len(trial.batches)]
+            restore = save_running_statistics(trial.model)
+            with trial.seeded(number):
+                is_finite = step(batch, meter.before_update)
+            if not is_finite:
+                restore()
+                with trial.seeded(number):
+                    result.failure = _failure(trial, sandbox, batch, result.losses, in_depth)
+                break
+            meter.after_update()
+        if in_depth and not result.failure:
+            result.end = analyse_pass(trial, sandbox)
+    return result
 
 
-def _gradients(trial: Trial, sandbox: Sandbox, batch: Batch) -> Tensor:
-    for owner in (trial.model, trial.settings.loss):
-        if isinstance(owner, nn.Module):
-            owner.zero_grad()
-    loss = trial.objective.score(trial.model, batch).loss
-    backpropagate(loss, sandbox)
-    return loss.detach()
+class _Meter:
+    """Notes each step's loss, which parameters have gradients, and how large the updates are."""
+
+    def __init__(self, trial: Trial, optimizer: Optimizer) -> None:
+        weights, held = dict(trial.model.named_parameters()), set(parameters_of(optimizer))
+        self._optimised = {path for path, parameter in weights.items() if parameter in held}
+        self._uses_lr = not (trial.is_aimless or isinstance(optimizer, LBFGS))
+        self._before: list[tuple[Tensor, Tensor]] = []
+        self.result = TrialTraining(
+            weights=weights,
+            lr=float(optimizer.param_groups[0]["lr"]),
+            is_scheduled="initial_lr" in optimizer.param_groups[0],
+            trainable={path: p.numel() for path, p in weights.items() if p.requires_grad},
+            frozen={path for path, p in weights.items() if not p.requires_grad},
+            is_optimizer_foreign=not self._optimised,
+        )
+
+    def before_update(self, score: Score) -> None:
+        result = self.result
+        result.losses.append(score.loss.item())
+        result.steps += 1
+        result.observed = f"in {result.steps} step{'s' * (result.steps > 1)}"
+        gradients = {path: p.grad for path, p in result.weights.items() if p.grad is not None}
+        result.with_gradient.update(gradients)
+        unknown = gradients.keys() - result.with_nonzero_gradient
+        result.with_nonzero_gradient.update(path for path in unknown if norm(gradients[path]))
+        result.not_optimised = result.with_gradient - self._optimised
+
+        moving = [result.weights[path] for path in self._optimised & result.with_nonzero_gradient]
+        result.can_judge_lr = self._uses_lr and bool(moving)
+        # A bias starts at or near 0, and any update is large beside that.
+        moving = [parameter for parameter in moving if parameter.ndim > 1] or moving
+        self._before = [(p, p.detach().clone()) for p in moving if result.steps <= _MEASURED_STEPS]
+
+    @torch.no_grad()
+    def after_update(self) -> None:
+        ratios = [norm(now - old) / size for now, old in self._before if (size := norm(old))]
+        if ratios := [math.inf if math.isnan(ratio) else ratio for ratio in ratios]:
+            result = self.result
+            result.first_update = result.first_update or median(ratios)
+            result.typical_update = max(result.typical_update, median(ratios))
+            result.largest_update = max(result.largest_update, *ratios)
 
 
-def _note(course: TrainingResult, loss: Tensor) -> bool:
-    """Returns whether all is finite."""
-    course.losses.append(loss.item())
-    gradients = {path: p.grad for path, p in course.weights.items() if p.grad is not None}
-    course.reached.update(gradients)
-    course.moved.update(p for p in gradients.keys() - course.moved if norm(gradients[p]) != 0)
-    return all(map(is_finite, [loss, *gradients.values()]))
-
-
-def _update(
-    trial: Trial, sandbox: Sandbox, batch: Batch, optimizer: Optimizer, course: TrainingResult
-) -> None:
-    moving = [course.weights[path] for path in course.optimised & course.moved]
-    # A bias starts at or near 0, and any update is large beside that.
-    moving = [parameter for parameter in moving if parameter.ndim > 1] or moving
-    before = [(p, p.detach().clone()) for p in moving if len(course.losses) <= _MEASURED_STEPS]
-    if trial.settings.clip:
-        nn.utils.clip_grad_norm_(parameters_of(optimizer), trial.settings.clip)
-    if isinstance(optimizer, LBFGS):
-        optimizer.step(lambda: _gradients(trial, sandbox, batch))
-    else:
-        optimizer.step()
-    with torch.no_grad():
-        ratios = [norm(now - old) / size for now, old in before if (size := norm(old))]
-    if ratios := [math.inf if math.isnan(ratio) else ratio for ratio in ratios]:
-        course.typical_update = max(course.typical_update, median(ratios))
-        course.largest_update = max(course.largest_update, *ratios)
+def _failure(
+    trial: Trial, sandbox: Sandbox, batch: Batch, losses: list[float], in_depth: bool
+) -> Failure:
+    step, symptom = (
+        len(losses) - 1,
+        "A weight's gradient" if math.isfinite(losses[-1]) else "The loss",
+    )
+    message = f"{symptom} is not finite at step {step}."
+    if not (origin := find_origin(trial, sandbox, batch) if in_depth else None):
+        return Failure(step, message)
+    return Failure(
+        step,
+        f"{origin.description}. {message}",
+        origin.path or "",
+        origin.operation,
+        origin.is_data,
+        origin.is_weight,
+    )

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from workbench.conventions import MASK_INPUT, TARGET_INPUTS
 from workbench.execution.losses import Loss, is_of_output_alone
 from workbench.execution.tokens import with_decoder_labels
 from workbench.model.arguments import Inputs, arguments_of, example_of, inputs_of
 from workbench.model.nested import tensors_in
-
-_TARGETS = ("targets", "target", "labels", "label", "y")
 
 
 def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
@@ -32,7 +31,7 @@ def with_target(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
     if not is_annotations(target) or not (loss is None or is_of_output_alone(loss)):
         return with_decoder_labels(model, example, target), target
     names = inputs_of(model).names
-    if (name := next((name for name in _TARGETS if name in names[1:]), None)) is None:
+    if (name := next((name for name in TARGET_INPUTS if name in names[1:]), None)) is None:
         return example, target
     if isinstance(example, Mapping):
         return {**example, name: list(target)}, None
@@ -45,7 +44,7 @@ def with_target(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
 def has_targets(example: Any) -> bool:
     """Whether the targets are among the inputs, as for a model that works out its own loss."""
     if isinstance(example, Mapping):
-        return any(example.get(name) is not None for name in _TARGETS)
+        return any(example.get(name) is not None for name in TARGET_INPUTS)
     return type(example) is tuple and len(example) == 2 and is_annotations(example[1])
 
 
@@ -53,7 +52,7 @@ def with_others_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     """The inputs by name, each sample with its neighbour's target. None if they hold no targets."""
     names = inputs_of(model).names
     named = dict(zip(names, args, strict=False)) | kwargs
-    for name in _TARGETS if len(args) <= len(names) else ():
+    for name in TARGET_INPUTS if len(args) <= len(names) else ():
         if isinstance(target := named.get(name), Tensor) and target.ndim:
             return named | {name: target.roll(1, 0)}
         if is_annotations(target):
@@ -72,13 +71,13 @@ def _is_listed(value: Any) -> bool:
 
 def _are_samples(inputs: Inputs, example: tuple[Any, ...]) -> bool:
     """`tuple(zip(*batch))`, the usual collation for detectors, gives a tuple of pictures."""
-    return len(inputs.names) < 2 or inputs.names[1] in _TARGETS
+    return len(inputs.names) < 2 or inputs.names[1] in TARGET_INPUTS
 
 
 def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
     """torch's collation turns a sample's `(ids, mask)` into a list, which could be one input."""
     return 1 < len(parts) <= len(inputs.names) and all(
-        ("mask" in name or "len" in name)
+        MASK_INPUT.fullmatch(name)
         and isinstance(parts[0], Tensor)
         and isinstance(part, Tensor)
         and part.shape[:1] == parts[0].shape[:1]
@@ -101,8 +100,8 @@ def _by_name(inputs: Inputs, batch: Mapping[str, Any], target: Any) -> tuple[Any
     if not known:
         return (batch,) if len(inputs.required) == 1 else batch, target
     others = {name: value for name, value in batch.items() if name not in known}
-    if target is None and len(named := others.keys() & _TARGETS) == 1:
+    if target is None and len(named := others.keys() & TARGET_INPUTS) == 1:
         target = others.pop(named.pop())
     # While an input is lacking, a spare tensor may be that one misspelt, and must not go unnoticed.
-    is_whole = all(name in known or name in _TARGETS for name in inputs.names)
+    is_whole = all(name in known or name in TARGET_INPUTS for name in inputs.names)
     return known | {n: v for n, v in others.items() if not is_whole and tensors_in(v)}, target

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from workbench import conventions
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.bounds import BoundsGuard, OutOfRange
 from workbench.execution.classes import plain, require_outputs
@@ -40,8 +41,6 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 BINARY_LOSSES = ("bce", "bcelogits")
 _OF_CLASSES = ("ce", "nll", "multimargin")
-_PREDICTIONS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
-_TOTALS = ("loss", "total_loss", "loss_total")
 _OF_MODULES = {
     nn.CrossEntropyLoss: "ce",
     nn.NLLLoss: "nll",
@@ -262,7 +261,7 @@ def main_part(output: Any) -> Any:
     """The entry of a dict, named tuple or dataclass that has a prediction's name, or all of it."""
     if isinstance(output, Tensor):
         return output
-    for name in _PREDICTIONS:
+    for name in conventions.PREDICTION_OUTPUTS:
         part = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if isinstance(part, Tensor) and part.is_floating_point() and part.ndim:
             return part
@@ -294,7 +293,7 @@ def _own_terms(output: Any) -> dict[str, Tensor]:
         for name, value in entries.items()
         if isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
     }
-    if total := next((name for name in _TOTALS if name in scalars), None):
+    if total := next((name for name in conventions.TOTAL_LOSS_OUTPUTS if name in scalars), None):
         return {total: scalars[total]}
     # Beside a prediction, a scalar is a side term such as a router's, and not the whole aim.
     if any(tensor.ndim for tensor in tensors_in(output)):

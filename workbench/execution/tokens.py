@@ -5,13 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from workbench.conventions import CAN_GENERATE, DECODER_INPUTS, IS_ENCODER_DECODER
 from workbench.execution.bounds import IGNORE_INDEX
 from workbench.execution.losses import Loss, is_tokens, loss_name
 from workbench.model.arguments import arguments_of, inputs_of
 from workbench.model.devices import as_tensors
 from workbench.model.read import unwrap
-
-_DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
 
 
 def with_labels(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
@@ -42,7 +41,7 @@ def with_decoder_labels(model: nn.Module, example: Any, target: Any) -> Any:
     if not (is_tokens(target) and _is_seq2seq(model)):
         return example
     inputs = _named_inputs(model, example)
-    if inputs is None or any(inputs.get(name) is not None for name in _DECODER_INPUTS):
+    if inputs is None or any(inputs.get(name) is not None for name in DECODER_INPUTS):
         return example
     return inputs | {"labels": target.long()}
 
@@ -63,13 +62,13 @@ def next_tokens(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
 
 def _generates(module: nn.Module) -> bool:
     """Whether it is one of transformers' language models, or peft's wrapper of one."""
-    can_generate = getattr(unwrap(module), "can_generate", None)
+    can_generate = getattr(unwrap(module), CAN_GENERATE, None)
     return callable(can_generate) and bool(can_generate())
 
 
 def _is_seq2seq(module: nn.Module) -> bool:
     config = getattr(unwrap(module), "config", None)
-    return bool(getattr(config, "is_encoder_decoder", False)) and _generates(module)
+    return bool(getattr(config, IS_ENCODER_DECODER, False)) and _generates(module)
 
 
 def _is_causal(module: nn.Module) -> bool:
@@ -80,7 +79,7 @@ def _named_inputs(model: nn.Module, example: Any) -> dict[str, Any] | None:
     """The example by name, or None if `forward` takes no `labels`."""
     names = inputs_of(model).names
     if not names and _generates(model):  # peft's plain wrapper passes on *args and **kwargs.
-        inner = (module for module in model.modules() if hasattr(type(module), "can_generate"))
+        inner = (module for module in model.modules() if hasattr(type(module), CAN_GENERATE))
         names = inputs_of(next(inner, model)).names
     args, kwargs = arguments_of(example, model)
     if "labels" not in names[len(args) :]:

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workbench.execution.observers import Site
 from workbench.monitoring.readings import SAMPLE_SIZE, Reading, Values, pool
 from workbench.monitoring.record import LEVELS, Key, StepRecord
 from workbench.monitoring.sums import Array
 
-_Row = tuple[str, int]
 _EMPTY = Reading(0, (0, 0, 0, math.inf, -math.inf), np.full(1, np.nan, np.float32))
 _LEVELS_AND_ENDS = np.append(LEVELS, (0, 1))
 _TINY = np.float32(np.finfo(np.float16).smallest_subnormal)
@@ -29,7 +29,7 @@ class Tally:
     # None for a parameter that has no values.
     readings: dict[Key, Reading | None] = field(default_factory=dict)
     # For each unit, how many of its outputs were active; and how many outputs each unit had.
-    units: dict[_Row, tuple[Values, int]] = field(default_factory=dict)
+    units: dict[Site, tuple[Values, int]] = field(default_factory=dict)
     # The factor by which a GradScaler has inflated the rows' gradients, and the `scaled` weights'.
     scale: Tensor | None = None
     scaled: set[str] = field(default_factory=set)
@@ -41,7 +41,7 @@ class Tally:
         earlier = self.readings.get(key)
         self.readings[key] = pool([earlier, *readings] if earlier else readings)
 
-    def add_units(self, key: _Row, active: Any, outputs: int) -> None:
+    def add_units(self, key: Site, active: Any, outputs: int) -> None:
         earlier = self.units.get(key)
         if earlier and earlier[0].shape == active.shape:
             # The counts are as narrow as one batch allows.
@@ -142,7 +142,7 @@ def _ranks(count: int) -> NDArray[np.int64]:
     return np.array(np.rint(_LEVELS_AND_ENDS * (count - 1)), np.int64)
 
 
-def _shares(units: Mapping[_Row, tuple[Array, int]]) -> dict[_Row, NDArray[np.float16]]:
+def _shares(units: Mapping[Site, tuple[Array, int]]) -> dict[Site, NDArray[np.float16]]:
     if not units:
         return {}
     counts, outputs = zip(*units.values(), strict=True)

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from workbench import _torch
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import is_isolated
+from workbench.execution.observers import Site
 from workbench.model.nested import tensors_in
 from workbench.monitoring.digest import Tally
 from workbench.monitoring.guard import Guard
@@ -212,7 +213,7 @@ class Passes:
             if gradients := [output.gradient for output in outputs if output.gradient]:
                 self.tally.add((path, number, "gradient"), gradients)
             if units:
-                self.tally.add_units((path, number), *units)
+                self.tally.add_units(Site(path, number), *units)
 
 
 def is_aside() -> bool:

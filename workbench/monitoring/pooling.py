@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.execution.observers import Site
 from workbench.monitoring.record import FIGURES, LEVELS, StepRecord
 
 _Array = NDArray[Any]
@@ -34,10 +35,10 @@ def pooled(parts: Sequence[StepRecord]) -> StepRecord:
     whole[gradients, :5] /= len(parts)
     marks[gradients] /= len(parts)
 
-    units: dict[tuple[str, int], list[tuple[_Array, float]]] = defaultdict(list)
+    units: dict[Site, list[tuple[_Array, float]]] = defaultdict(list)
     for part, counts in zip(parts, figures[..., -1], strict=True):
         for row, shares in part.units.items():
-            units[row].append((shares, counts[places[*row, "activation"]]))
+            units[row].append((shares, counts[places[row.path, row.call, "activation"]]))
     activity = {row: _activity(found) for row, found in units.items()}
     return StepRecord(parts[0].step, keys, whole, marks, activity)
 
@@ -93,5 +94,5 @@ def from_bytes(message: bytes) -> StepRecord:
     text, figures, quantiles, shares = np.load(io.BytesIO(message)).values()
     step, keys, rows = json.loads(text.tobytes())
     parts = np.split(shares, np.cumsum([size for *_, size in rows], dtype=int))
-    units = {(path, call): part for (path, call, _), part in zip(rows, parts, strict=False)}
+    units = {Site(path, call): part for (path, call, _), part in zip(rows, parts, strict=False)}
     return StepRecord(step, tuple(map(tuple, keys)), figures, quantiles, units)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
+from workbench.execution.observers import Site
 from workbench.execution.statistics import QUANTILES, Summary
 
 # A row's or a parameter's path, the number of the call, and one of WHATS.
@@ -31,11 +32,24 @@ class StepRecord:
     # For each key, its FIGURES and its quantiles at LEVELS. Both are of the finite values.
     figures: NDArray[np.float64]
     quantiles: NDArray[np.float32]
-    # By an activation row's path and call: for each unit, the share of its outputs that are active.
-    units: Mapping[tuple[str, int], NDArray[np.float16]]
+    # By an activation row's site: for each unit, the share of its outputs that are active.
+    units: Mapping[Site, NDArray[np.float16]]
 
     def figure(self, name: str) -> NDArray[np.float64]:
         return self.figures[:, FIGURES.index(name)]
+
+    @cached_property
+    def places(self) -> dict[Key, int]:
+        """By key, its position in `keys`, `figures` and `quantiles`."""
+        return {key: at for at, key in enumerate(self.keys)}
+
+    def figure_of(self, key: Key, name: str) -> float:
+        return float(self.figure(name)[self.places[key]])
+
+    def quantiles_of(self, key: Key, *levels: float) -> list[float]:
+        """A tensor's quantiles at some of the LEVELS."""
+        quantiles = self.quantiles[self.places[key]]
+        return [float(quantiles[np.abs(LEVELS - level).argmin()]) for level in levels]
 
     def by_path(self, what: str, figure: str) -> dict[str, float]:
         """One of FIGURES, or "rms", for each parameter or each row's first call."""
@@ -70,7 +84,7 @@ class StepRecord:
         return [key for key in faulty if key[2] == what][-1 if what == "gradient" else 0]
 
     @cached_property
-    def dead(self) -> dict[tuple[str, int], float]:
+    def dead(self) -> dict[Site, float]:
         return {key: float((shares == 0).mean()) for key, shares in self.units.items()}
 
 

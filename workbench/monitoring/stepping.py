@@ -9,13 +9,15 @@ from typing import Any
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from workbench.conventions import WRAPPED_OPTIMIZER
+
 # The code of the function that calls an optimiser's hooks around its `step`.
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
     """Lightning and accelerate hand out wrappers, whose `step` calls no hooks of its own."""
-    inner = getattr(optimizer, "optimizer", None)
+    inner = getattr(optimizer, WRAPPED_OPTIMIZER, None)
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
 

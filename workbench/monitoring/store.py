@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from workbench.errors import DAMAGE, TableError, first_line
+from workbench.execution.observers import Site
 from workbench.files.atomic import replacing
 from workbench.monitoring.record import FIGURES, LEVELS, WHATS, StepRecord
 from workbench.monitoring.tables import figures_frame, metrics_frame
@@ -143,7 +144,7 @@ def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
     quantiles = _cut(arrays["quantiles"], sizes)
     shares = _cut(arrays["units"], [size for _, _, units in chosen for _, _, size in units])
     for step, keys, units in chosen:
-        found = {(str(path), _whole(call)): next(shares) for path, call, _ in units}
+        found = {Site(str(path), _whole(call)): next(shares) for path, call, _ in units}
         timeline.records.append(StepRecord(step, keys, next(figures), next(quantiles), found))
     if about["format"] > 1:
         timeline.not_optimised = list(map(str, about["not_optimised"]))

@@ -1,7 +1,6 @@
 """Which of an activation row's units respond to their input."""
 
 import math
-import re
 from functools import lru_cache
 from typing import Any, cast
 
@@ -9,29 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench import conventions
 from workbench.monitoring.readings import Values, borrow
 
-# Classes go by their names, since timm and transformers have their own for the same things.
-_CHANNELS_FIRST = re.compile(r"Conv(Transpose)?[123]d|OnnxConv|(Batch|Instance|Group)Norm|Pool|2d$")
-_CHANNELS_LAST = re.compile(
-    r"Linear|Gemm|MatMul|LayerNorm|RMSNorm|Embedding|Conv1D|RNN|LSTM|GRU|Attention"
-)
-# An output is active strictly inside its range. The flats are the last hundredth at each end.
+# Stands for the range of a Hardtanh, which each instance has its own of.
 _OWN_RANGE = (-math.inf, math.inf)
-_RANGES = {
-    r"\w*(ELU|SiLU|Swish|Mish|Softplus|Threshold)(6|Tanh|Activation)?": (0.0, math.inf),
-    r"(Onnx)?(Hard)?Sigmoid": (0.01, 0.99),
-    r"(Onnx)?Tanh|Softsign": (-0.98, 0.98),
-}
 
 
-# These pass a gradient, or a value that varies, below zero too. A unit there still learns.
-_LEAKY = re.compile(r"\w*Leaky\w*|(Onnx)?(PReLU|RReLU|[CS]?ELU)", re.IGNORECASE)
-
-
-def can_die(module: str) -> bool:
+def can_die(kind: str) -> bool:
     """Whether an inactive unit has stopped learning, in a row of this kind or class."""
-    return not _LEAKY.fullmatch(module.rpartition(".")[2])
+    return not conventions.LEAKY_CLASS.fullmatch(kind.rpartition(".")[2])
 
 
 class UnitCounter:
@@ -85,11 +71,11 @@ def _facts(cls: type) -> tuple[int | None, tuple[float, float] | None]:
     if issubclass(cls, nn.Hardtanh) and not issubclass(cls, nn.ReLU6):
         return None, _OWN_RANGE
     for name in (base.__name__ for base in cls.__mro__):
-        for pattern, active in _RANGES.items():
-            if re.fullmatch(pattern, name, re.IGNORECASE):
+        for pattern, active in conventions.ACTIVE_RANGES.items():
+            if pattern.fullmatch(name):
                 return None, active
-        if _CHANNELS_FIRST.search(name):
+        if conventions.CHANNELS_FIRST_CLASS.fullmatch(name):
             return 1, None
-        if _CHANNELS_LAST.search(name):
+        if conventions.CHANNELS_LAST_CLASS.fullmatch(name):
             return -1, None
     return None, None

@@ -4,13 +4,11 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
 from workbench.catalog.registry import kind_of
@@ -26,8 +24,9 @@ from workbench.training.data import Batch, split
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import NoLoss, Objective, Score
 from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
-from workbench.training.recovery import has_finite_gradients, parameters_of, recovering
+from workbench.training.recovery import recovering, save_running_statistics
 from workbench.training.settings import Settings, require_rate
+from workbench.training.step import TrainingStep, default_device_of
 
 # After this many non-finite losses in a row, it is the weights and not the batch.
 _PATIENCE = 10
@@ -47,13 +46,22 @@ class Training:
         )
         self.epoch, self.epochs = 0, settings.epochs
         self.total = self._batches.length and self._batches.length * settings.epochs
-        with _default_device(self._device):
+        with default_device_of(model):
             self.optimizer = make_optimizer(settings.optimizer, model, settings.lr, settings.loss)
         self._loss = LossModule(settings.loss, self.optimizer)
         is_half = settings.autocast is torch.float16
         if is_half and isinstance(self.optimizer, LBFGS):
             raise TableError('L-BFGS cannot scale its gradients for fp16. Use precision="bf16".')
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=is_half)
+        self._step = TrainingStep(
+            model,
+            self._loss.module,
+            self.optimizer,
+            self._score,
+            _backward,
+            settings.clip,
+            self._scaler,
+        )
         self.watcher = Watcher(model, self.optimizer, settings.every, self._scaler)
         with ExitStack() as cleanup:
             cleanup.callback(self.watcher.close)
@@ -125,7 +133,7 @@ class Training:
     def close(self) -> None:
         self._work.close()
         with model_lock():
-            self._zero_grad()
+            self._step.zero_grad()
             self._loss.leave_optimizer()
             self._scheduler.close()
             self.watcher.close()
@@ -138,7 +146,7 @@ class Training:
         self._loss.move_to(self._device)
         if model is not self._model:
             self.watcher.follow(model, self.optimizer)
-            self._model = model
+            self._model = self._step.model = model
 
     def set_rate(self, lr: float) -> None:
         require_rate(lr)
@@ -160,7 +168,7 @@ class Training:
 
     def _train(self, batch: Batch) -> None:
         before, is_finite = self.steps, False
-        rewinds = [running_statistics(part) for part in (self._model, self._loss.module)]
+        rewinds = [save_running_statistics(part) for part in (self._model, self._loss.module)]
         # An interrupt may come in the user's code, but not while we clean up after it.
         with interrupts.held():
             try:
@@ -176,7 +184,7 @@ class Training:
                 is_finite = self.steps > before  # The error came after the update.
                 raise
             finally:
-                self._zero_grad()
+                self._step.zero_grad()
                 for rewind in () if is_finite else rewinds:
                     rewind()
         self._faults = 0 if is_finite else self._faults + 1
@@ -189,41 +197,12 @@ class Training:
             )
 
     def _update(self, batch: Batch) -> bool:
-        """Interrupts are held here, or some weights would take the step and some not."""
-        score = self._backward(batch)
-        self._log_batch(score)
-        # An enabled scaler checks the gradients itself, and must see them to lower its scale.
-        is_finite = self._scaler.is_enabled() or has_finite_gradients(self.optimizer)
-        if not (is_finite and math.isfinite(self.latest["loss"])):
+        if not self._step(batch, self._log_batch):
             self.watcher.end_step_without_update()
             return False
-        if isinstance(self.optimizer, LBFGS):
-            first = [score.loss]  # It has been worked out already.
-            self.optimizer.step(lambda: first.pop() if first else self._backward(batch).loss)
-        else:
-            with _default_device(self._device):
-                self._scaler.step(self.optimizer)
-            self._scaler.update()
         with warnings.catch_warnings(action="ignore") if self._scaler.is_enabled() else ExitStack():
-            self._scheduler.after_step()  # It warns if the scaler withheld the first step.
+            self._scheduler.after_step()  # It warns if the scaler skipped the first step.
         return True
-
-    def _zero_grad(self) -> None:
-        for owner in (self._model, self._loss.module, self.optimizer):
-            owner.zero_grad()
-
-    @interrupts.released()
-    def _backward(self, batch: Batch) -> Score:
-        self._zero_grad()
-        score = self._score(batch)
-        if not score.loss.requires_grad:
-            raise TableError("The loss depends on no trainable parameter.")
-        self._scaler.scale(score.loss).backward()
-        if self._settings.clip and score.loss.isfinite():
-            self._scaler.unscale_(self.optimizer)
-            # The gradients of any other parameter are still scaled.
-            nn.utils.clip_grad_norm_(parameters_of(self.optimizer), self._settings.clip)
-        return score._replace(loss=score.loss.detach())
 
     def _score(self, batch: Batch) -> Score:
         dtype = self._settings.autocast
@@ -296,9 +275,10 @@ class Training:
                 show()
 
 
-def _default_device(device: torch.device) -> AbstractContextManager[Any]:
-    """torch's optimisers make their step counters on the default device, whichever that is."""
-    return nullcontext() if torch.get_default_device().type in ("cpu", device.type) else device
+def _backward(loss: Tensor) -> None:
+    if not loss.requires_grad:
+        raise TableError("The loss depends on no trainable parameter.")
+    loss.backward()
 
 
 def describe(error: BaseException) -> str:
@@ -310,18 +290,6 @@ def describe(error: BaseException) -> str:
     if is_out_of_memory(error):
         return f"It ran out of memory: try a smaller batch. {text}"
     return text
-
-
-def running_statistics(model: nn.Module) -> Callable[[], None]:
-    """Returns what puts them back: one NaN in a batch would stay in a batch norm for good."""
-    norms = (module for module in model.modules() if vars(module).get("track_running_stats"))
-    saved = [(b, b.clone()) for norm in norms for b in norm.buffers(False) if not is_lazy(b)]
-
-    def rewind() -> None:
-        for buffer, values in saved:
-            buffer.copy_(values)
-
-    return rewind
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Keeps a step that fails from harming the weights, the optimiser or its gradient scaler."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
 # What a scaler sets on a fused optimiser for one step, and removes only if the step succeeds.
@@ -24,6 +25,18 @@ def has_finite_gradients(optimizer: Optimizer) -> bool:
     if not dense or nn.utils.get_total_norm(dense).isfinite():
         return True
     return all(gradient.isfinite().all() for gradient in dense)
+
+
+def save_running_statistics(model: nn.Module) -> Callable[[], None]:
+    """Return a function that restores them. One NaN would otherwise stay in a batch norm."""
+    norms = (module for module in model.modules() if vars(module).get("track_running_stats"))
+    saved = [(b, b.clone()) for norm in norms for b in norm.buffers(False) if not is_lazy(b)]
+
+    def restore() -> None:
+        for buffer, values in saved:
+            buffer.copy_(values)
+
+    return restore
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The rules of a diagnosis. Each takes evidence and yields findings."""
+"""The diagnosis rules. Every module here is imported, and registers its rules with `@rule`."""

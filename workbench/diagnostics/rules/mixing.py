@@ -1,6 +1,6 @@
-"""`batch_mixing`: one sample's output depends on another's input, in eval mode.
+"""The rule `batch_mixing`: in eval mode, one sample's output depends on another's input.
 
-Two passes change one half of the batch each. A value that moves in both depends on two samples.
+Two passes each change one half of the batch. A value that changes in both depends on two samples.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench.conventions import QUANTIZER_CLASS
 from workbench.diagnostics import fixes
+from workbench.diagnostics.evidence import Evidence
 from workbench.diagnostics.finding import Finding, Fix
 from workbench.diagnostics.magnitudes import usual_sizes
+from workbench.diagnostics.registry import rule
 from workbench.diagnostics.trial import Trial, forward
 from workbench.errors import TableError
 from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.model.nested import map_tensors, tensors_in
 
 
-class _Step(NamedTuple):
-    """A call, with the first of its inputs and of its outputs that has values for the samples."""
+class _CallValues(NamedTuple):
+    """The first floating-point input and output of one call of a row."""
 
     path: str
     caller: str
@@ -27,36 +30,42 @@ class _Step(NamedTuple):
     output: Tensor | None
 
 
-class _Steps(Observer):
+class _CallObserver(Observer):
     """Records every call or, without `keep`, only the model's output."""
 
     def __init__(self, keep: bool) -> None:
-        self.steps: list[_Step] = []
+        self.calls: list[_CallValues] = []
         self._keep = keep
         self._inputs: dict[Site, Tensor | None] = {}
 
     def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._inputs[call.site] = _first((args, kwargs)) if self._keep else None
+        self._inputs[call.site] = _first_floats((args, kwargs)) if self._keep else None
 
     def leave(self, call: ModuleCall, output: Any) -> None:
         if self._keep or call.caller is None:
             caller = call.caller.path if call.caller else ""
-            self.steps.append(_Step(call.path, caller, self._inputs[call.site], _first(output)))
+            self.calls.append(
+                _CallValues(call.path, caller, self._inputs[call.site], _first_floats(output))
+            )
 
 
-def batch_mixing(trial: Trial) -> Finding | None:
+@rule()
+def batch_mixing(evidence: Evidence) -> Finding | None:
+    trial = evidence.first_pass.trial
     example = trial.batches[0][0]
     try:
-        tried = [_Experiment(trial, example, *way) for way in _batch_axes(trial, example)]
-        telling = [experiment for experiment in tried if experiment.has_samples]
-        is_mixed = telling and all(experiment.is_mixed() for experiment in telling)
-        return telling[0].finding() if is_mixed else None
-    except TableError:  # Its samples cannot stand in for each other, as a graph's nodes cannot.
+        tried = [
+            _Experiment(trial, example, *batch_axis) for batch_axis in _batch_axes(trial, example)
+        ]
+        decisive = [experiment for experiment in tried if experiment.has_samples]
+        is_mixed = decisive and all(experiment.is_mixed() for experiment in decisive)
+        return decisive[0].finding() if is_mixed else None
+    except TableError:  # The samples are not interchangeable, as with the nodes of a graph.
         return None
 
 
 def _batch_axes(trial: Trial, example: Any) -> Iterator[tuple[int, int]]:
-    """A loader may put time first. It is healthy if it is so along any axis that may be meant."""
+    """The axes that may hold the samples, with their sizes. A loader may put time first."""
     inputs = [tensor for tensor in tensors_in(example) if tensor.ndim]
     if not inputs or isinstance(example, list):
         return
@@ -68,76 +77,84 @@ def _batch_axes(trial: Trial, example: Any) -> Iterator[tuple[int, int]]:
 
 
 class _Experiment:
+    """Runs a batch as it is, and with each half of the samples along one axis replaced."""
+
     def __init__(self, trial: Trial, example: Any, axis: int, size: int) -> None:
         self._trial, self._example, self._axis, self._size = trial, example, axis, size
-        # Each takes the place of a neighbour, which keeps masks valid and lengths sorted.
-        places, generator = torch.arange(size, device="cpu"), torch.Generator().manual_seed(0)
-        flips = torch.randint(2, (size,), generator=generator, device="cpu")[places // 2]
-        self._half = (places % 2 == flips) & (places ^ 1 < size)
-        neighbours = (places ^ 1).clamp(max=size - 1)
-        self._picks = (
-            places,
-            neighbours.where(self._half, places),
-            places.where(self._half, neighbours),
+        # A sample is replaced by its neighbour, which keeps masks valid and lengths sorted.
+        indices, generator = torch.arange(size, device="cpu"), torch.Generator().manual_seed(0)
+        flips = torch.randint(2, (size,), generator=generator, device="cpu")[indices // 2]
+        self._half = (indices % 2 == flips) & (indices ^ 1 < size)
+        neighbours = (indices ^ 1).clamp(max=size - 1)
+        self._orders = (
+            indices,
+            neighbours.where(self._half, indices),
+            indices.where(self._half, neighbours),
         )
 
-        self._outputs = [self._run(picks, keep=False)[-1].output for picks in self._picks]
-        self._moves = _moves(self._outputs) or []
+        self._outputs = [self._run(order, keep=False)[-1].output for order in self._orders]
+        self._changes = _changes(self._outputs) or []
 
     @property
     def has_samples(self) -> bool:
-        """Whether the output has an axis for them."""
-        shape = self._moves[0].shape if self._moves else ()
+        """Whether the output has an axis for the samples."""
+        shape = self._changes[0].shape if self._changes else ()
         return self._size in shape[:2] or bool(shape and shape[0] % self._size == 0)
 
     def is_mixed(self) -> bool:
-        first, second = self._moves
+        first, second = self._changes
         if self._size not in first.shape[:2]:
             return bool((first & second).any())
-        return not (self._is_apart(self._moves) or self._is_by_pairs(first.shape))
+        return not (self._keeps_samples_apart(self._changes) or self._is_pairwise(first.shape))
 
     def finding(self) -> Finding:
-        size = max(_change(self._outputs[0], other) for other in self._outputs[1:])
-        share = (self._moves[0] & self._moves[1]).float().mean().item()
-        said = "In eval mode one sample's output depends on other samples: "
+        size = max(_largest_change(self._outputs[0], other) for other in self._outputs[1:])
+        share = (self._changes[0] & self._changes[1]).float().mean().item()
+        message = "In eval mode one sample's output depends on other samples: "
         if share:
-            said += f"{share:.0%} of the outputs move, by up to {size:.2g}, whichever half of the "
-            said += "batch changes."
+            message += (
+                f"{share:.0%} of the outputs move, by up to {size:.2g}, whichever half of the "
+            )
+            message += "batch changes."
         else:
-            said += f"outputs move by up to {size:.2g} when only other samples change."
-        runs = [self._run(picks, keep=True) for picks in self._picks]
-        for steps in zip(*runs, strict=False):
-            made, given = _moves([s.output for s in steps]), _moves([s.input for s in steps])
+            message += f"outputs move by up to {size:.2g} when only other samples change."
+        runs = [self._run(order, keep=True) for order in self._orders]
+        for calls in zip(*runs, strict=False):
+            made, given = _changes([s.output for s in calls]), _changes([s.input for s in calls])
             if made is None or not (made[0] & made[1]).any():
                 continue
-            step = steps[0]
-            if given is None or self._is_apart(given):
-                if "Quantize" in type(self._trial.modules[step.path]).__name__:
-                    said = "It takes one scale from the whole batch, so samples sway each other."
-                    return Finding(step.path, "batch_mixing", "note", said)
-                return Finding(step.path, "batch_mixing", "error", said, self._fix(step, runs[0]))
-            said += f' They are mixed up before "{step.path}": look for a view or a wrong axis.'
-            return Finding(step.caller, "batch_mixing", "error", said)
+            call = calls[0]
+            if given is None or self._keeps_samples_apart(given):
+                if QUANTIZER_CLASS.fullmatch(type(self._trial.modules[call.path]).__name__):
+                    message = (
+                        "It takes one scale from the whole batch, so samples affect each other."
+                    )
+                    return Finding(call.path, "batch_mixing", "note", message)
+                return Finding(
+                    call.path, "batch_mixing", "error", message, self._fix(call, runs[0])
+                )
+            message += f' They are mixed up before "{call.path}": look for a view or a wrong axis.'
+            return Finding(call.caller, "batch_mixing", "error", message)
         return Finding(
-            "", "batch_mixing", "error", f"{said} Look for a view that should transpose."
+            "", "batch_mixing", "error", f"{message} Look for a view that should transpose."
         )
 
-    def _run(self, picks: Tensor, *, keep: bool) -> list[_Step]:
+    def _run(self, order: Tensor, *, keep: bool) -> list[_CallValues]:
         def pick(tensor: Tensor) -> Tensor:
             axes = [a for a in (self._axis, 0) if tensor.shape[a : a + 1] == (self._size,)]
-            return tensor.index_select(axes[0], picks.to(tensor.device)) if axes else tensor
+            return tensor.index_select(axes[0], order.to(tensor.device)) if axes else tensor
 
         with self._trial.copy(training=False) as sandbox:
-            forward(sandbox, map_tensors(pick, self._example), recorder := _Steps(keep))
-        return recorder.steps
+            forward(sandbox, map_tensors(pick, self._example), recorder := _CallObserver(keep))
+        return recorder.calls
 
-    def _is_apart(self, moves: Sequence[Tensor]) -> bool:
-        """Whether some axis has the samples, each of which moved only with its own half."""
-        half = self._half.to(moves[0].device)
-        for axis, length in enumerate(moves[0].shape):
+    def _keeps_samples_apart(self, changes: Sequence[Tensor]) -> bool:
+        """Whether, along some axis, each sample changed only when its own half was replaced."""
+        half = self._half.to(changes[0].device)
+        for axis, length in enumerate(changes[0].shape):
             if length % self._size:
                 continue
-            along = [move.movedim(axis, 0).reshape(length, -1).any(1) for move in moves]
+            along = [change.movedim(axis, 0).reshape(length, -1).any(1) for change in changes]
             for own in (
                 half.repeat_interleave(length // self._size),
                 half.repeat(length // self._size),
@@ -146,42 +163,42 @@ class _Experiment:
                     return True
         return False
 
-    def _is_by_pairs(self, shape: torch.Size) -> bool:
+    def _is_pairwise(self, shape: torch.Size) -> bool:
         """Whether it scores every sample against every other, as a contrastive model does."""
         if shape[:2] != (self._size, self._size):
             return False
-        output = self._run(self._picks[0][:-1], keep=False)[-1].output
+        output = self._run(self._orders[0][:-1], keep=False)[-1].output
         return output is not None and output.shape[1] != self._size
 
-    def _fix(self, step: _Step, steps: Sequence[_Step]) -> Fix | None:
+    def _fix(self, call: _CallValues, calls: Sequence[_CallValues]) -> Fix | None:
         modules = self._trial.modules
-        module = modules[step.path]
+        module = modules[call.path]
         if type(module) in (nn.Softmax, nn.LogSoftmax, nn.Softmin):
             return fixes.set_options(
-                [step.path], dim=1 if step.output is not None and step.output.ndim > 3 else -1
+                [call.path], dim=1 if call.output is not None and call.output.ndim > 3 else -1
             )
         if getattr(module, "track_running_stats", True) is False:
-            return fixes.set_options([step.path], track_running_stats=True)
-        if not isinstance(module, nn.RNNBase | nn.MultiheadAttention) or step.input is None:
+            return fixes.set_options([call.path], track_running_stats=True)
+        if not isinstance(module, nn.RNNBase | nn.MultiheadAttention) or call.input is None:
             return None
         alike = (
             each.path
-            for each in steps
+            for each in calls
             if type(other := modules[each.path]) is type(module)
             and other.batch_first == module.batch_first
             and each.input is not None
-            and each.input.shape[:2] == step.input.shape[:2]
+            and each.input.shape[:2] == call.input.shape[:2]
         )
         return fixes.set_options(list(dict.fromkeys(alike)), batch_first=not module.batch_first)
 
 
-def _first(value: Any) -> Tensor | None:
+def _first_floats(value: Any) -> Tensor | None:
     found = (t for t in tensors_in(value) if t.is_floating_point() and t.ndim and t.numel())
     return next((t.detach().clone() for t in found if not (t.is_nested or t.is_sparse)), None)
 
 
-def _moves(values: Sequence[Tensor | None]) -> list[Tensor] | None:
-    """Where each of the others differs from the first, by more than rounding."""
+def _changes(values: Sequence[Tensor | None]) -> list[Tensor] | None:
+    """For each tensor after the first, where it differs from the first by more than rounding."""
     base, *others = values
     if base is None or any(other is None or other.shape != base.shape for other in others):
         return None
@@ -190,7 +207,7 @@ def _moves(values: Sequence[Tensor | None]) -> list[Tensor] | None:
     return [(other - base).abs() > rounding for other in others if other is not None]
 
 
-def _change(base: Tensor | None, other: Tensor | None) -> float:
+def _largest_change(base: Tensor | None, other: Tensor | None) -> float:
     assert base is not None
     assert other is not None
     return (other - base).abs().nan_to_num(0, 0).amax().item()

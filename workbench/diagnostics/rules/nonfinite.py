@@ -1,13 +1,10 @@
-"""`nonfinite`: where NaN or inf arises."""
+"""The rule `nonfinite`: a loss, a gradient or a weight becomes NaN or infinite."""
 
-import math
-
-from workbench.diagnostics import fixes
+from workbench.diagnostics.evidence import Evidence
 from workbench.diagnostics.finding import Finding
-from workbench.diagnostics.trial import Trial
-from workbench.diagnostics.trial_training import TrainingResult
+from workbench.diagnostics.registry import findings_of, rule
 
-# By the operation that made it.
+# By the operation that made the value.
 _ADVICE = {
     **dict.fromkeys(("sqrt", "rsqrt", "log", "div", "pow"), " Add a small epsilon, or clamp."),
     "exp": " Subtract the maximum first, or clamp.",
@@ -15,16 +12,15 @@ _ADVICE = {
 }
 
 
-def nonfinite(trial: Trial, course: TrainingResult) -> Finding | None:
-    if not course.has_failed:
+@rule(unless=["learning_rate"])
+def nonfinite(evidence: Evidence) -> Finding | None:
+    if (failure := evidence.training.failure) is None:
         return None
-    step, origin = len(course.losses) - 1, course.origin
-    result = "The loss" if not math.isfinite(course.losses[-1]) else "A weight's gradient"
-    result += f" is not finite at step {step}."
-    if origin is None:
-        return Finding("", "nonfinite", "error", result)
-    known = (text for word, text in _ADVICE.items() if word in origin.said.split())
-    advice = " Clean the data, or fill those values in." if origin.is_data else next(known, "")
-    is_stored = origin.is_weight and not step and origin.path is not None
-    fix = fixes.reset(trial.modules, [origin.path or ""]) if is_stored else None
-    return Finding(origin.path or "", "nonfinite", "error", f"{origin.said}. {result}{advice}", fix)
+    if failure.is_in_data:
+        advice = " Clean the data, or fill those values in."
+    elif findings_of(evidence, "exploding"):
+        return None
+    else:
+        advice = _ADVICE.get(failure.operation, "")
+    fix = evidence.reset([failure.path]) if failure.is_in_weight and failure.step == 0 else None
+    return Finding(failure.path, "nonfinite", "error", failure.description + advice, fix)

@@ -1,45 +1,57 @@
-"""`redundant`: parameters that add nothing to what a model can compute."""
+"""The rule `redundant`: parameters that add nothing to what the model can compute."""
 
 from collections.abc import Iterator
 
 from torch import nn
 
 from workbench.diagnostics import fixes
+from workbench.diagnostics.evidence import Evidence, OutputStats
 from workbench.diagnostics.finding import Finding, and_others, named
 from workbench.diagnostics.magnitudes import norm
-from workbench.diagnostics.pass_analysis import PassAnalysis, Seen
+from workbench.diagnostics.pass_analysis import PassAnalysis
+from workbench.diagnostics.registry import rule
 from workbench.rows.row import join
 
 
-def redundant(exam: PassAnalysis) -> Iterator[Finding]:
-    modules = exam.trial.modules
-    once = [seen for seen in exam.calls if seen.node and exam.counts[seen.path] == 1]
-    if paths := [seen.path for seen in once if _has_idle_bias(exam, seen)]:
-        said = "Its bias has no effect, as the norm after it subtracts the batch's mean."
+@rule()
+def redundant(evidence: Evidence) -> Iterator[Finding]:
+    analysis = evidence.first_pass
+    modules = analysis.trial.modules
+    once = [
+        stats for stats in analysis.outputs if stats.node and analysis.call_counts[stats.path] == 1
+    ]
+    if paths := [stats.path for stats in once if _has_idle_bias(analysis, stats)]:
+        message = "Its bias has no effect, as the norm after it subtracts the batch's mean."
         is_kind = all(type(modules[path]).__module__.startswith("torch.nn") for path in paths)
         fix = fixes.set_options(paths, bias=False) if is_kind else None
-        yield Finding(paths[0], "redundant", "note", said + and_others(paths), fix)
-    pairs = {seen.path: after for seen in once if (after := _next_linear(exam, seen))}
+        yield Finding(paths[0], "redundant", "note", message + and_others(paths), fix)
+    pairs = {stats.path: after for stats in once if (after := _next_linear(analysis, stats))}
     if paths := list(pairs):
-        said = f"Nothing lies between it and {named([pairs[paths[0]]])}, so the two compute what "
-        said += f"one linear row could.{and_others(paths)}"
+        message = (
+            f"Nothing lies between it and {named([pairs[paths[0]]])}, so the two compute what "
+        )
+        message += f"one linear row could.{and_others(paths)}"
         fix = fixes.put_beside(modules, "after", paths, "relu")
-        yield Finding(paths[0], "redundant", "note", said, fix)
+        yield Finding(paths[0], "redundant", "note", message, fix)
 
 
-def _has_idle_bias(exam: PassAnalysis, seen: Seen) -> bool:
-    bias, users = exam.weights.get(join(seen.path, "bias")), exam.users.of(seen.node)
-    if bias is None or bias.grad is None or not fixes.has_matrix(exam.trial.modules[seen.path]):
+def _has_idle_bias(analysis: PassAnalysis, stats: OutputStats) -> bool:
+    bias, users = analysis.weights.get(join(stats.path, "bias")), analysis.users.of(stats.node)
+    if (
+        bias is None
+        or bias.grad is None
+        or not fixes.has_matrix(analysis.trial.modules[stats.path])
+    ):
         return False
     is_normed = bool(users) and all("BatchNorm" in user.name() for user in users)
     # A norm that is frozen, or runs along another axis, leaves the bias a gradient.
-    return is_normed and norm(bias.grad) <= 1e-3 * seen.gradient
+    return is_normed and norm(bias.grad) <= 1e-3 * stats.gradient_norm
 
 
-def _next_linear(exam: PassAnalysis, seen: Seen) -> str | None:
-    first, users = exam.trial.modules[seen.path], exam.users.of(seen.node)
-    path = exam.clock.row_of(next(iter(users))) if len(users) == 1 else None
-    second = exam.trial.modules.get(path or "")
+def _next_linear(analysis: PassAnalysis, stats: OutputStats) -> str | None:
+    first, users = analysis.trial.modules[stats.path], analysis.users.of(stats.node)
+    path = analysis.owners.row_of(next(iter(users))) if len(users) == 1 else None
+    second = analysis.trial.modules.get(path or "")
     if not (isinstance(first, nn.Linear) and isinstance(second, nn.Linear)):
         return None
     # A narrow middle limits the rank, as in an adapter, and that is meant.

@@ -1,13 +1,13 @@
-"""`symmetric`: units that are copies of each other, and stay so."""
+"""The rule `symmetric`: units start as copies of each other, and training keeps them so."""
 
 import torch
 from torch import Tensor, nn
 
 from workbench._torch import ConvBase, ConvTransposeBase
 from workbench.diagnostics import fixes
+from workbench.diagnostics.evidence import Evidence
 from workbench.diagnostics.finding import Finding, and_others
-from workbench.diagnostics.pass_analysis import PassAnalysis
-from workbench.diagnostics.trial_training import TrainingResult
+from workbench.diagnostics.registry import rule
 from workbench.rows.row import parent_path
 
 _SHARE = 0.1
@@ -15,36 +15,42 @@ _SHARE = 0.1
 _WEIGHTS, _GRADIENTS = 1e-3, 1e-2
 
 
-def symmetric(exam: PassAnalysis, course: TrainingResult) -> Finding | None:
-    modules, alike = exam.trial.modules, []
+@rule()
+def symmetric(evidence: Evidence) -> Finding | None:
+    analysis, training = evidence.first_pass, evidence.train()
+    if training.failure:
+        return None
+    modules, alike = analysis.trial.modules, []
     found: dict[str, tuple[int, int]] = {}
-    for path, start in exam.weights.items():
-        row, end = parent_path(path), course.weights[path]
-        if start.ndim < 2 or end.grad is None or _is_table(modules[row]):
+    for path, start in analysis.weights.items():
+        row, end = parent_path(path), training.weights[path]
+        if start.ndim < 2 or end.grad is None or _is_embedding(modules[row]):
             continue
         for axis in _unit_axes(modules[row]):
-            if not (twins := _twins(_by_unit(start, axis))).any():
+            if not (has_copy := _has_copy(_by_unit(start, axis))).any():
                 continue
             alike.append(row)
             # The units of a last layer are classes, some of which no batch may have had.
-            if row == exam.last_layer and isinstance(modules[row], nn.Linear | ConvBase):
+            if row == analysis.last_layer and isinstance(modules[row], nn.Linear | ConvBase):
                 continue
             weights, gradients = _by_unit(end, axis), _by_unit(end.grad, axis)
             # Units that were pruned to 0 are no fault, unless they are all that there is.
-            twins &= weights.any(1) | ~weights.any()
-            count = _still_alike(weights[twins], gradients[twins])
-            if count >= _SHARE * len(twins):
-                found.setdefault(row, (count, len(twins)))
+            has_copy &= weights.any(1) | ~weights.any()
+            count = _still_alike(weights[has_copy], gradients[has_copy])
+            if count >= _SHARE * len(has_copy):
+                found.setdefault(row, (count, len(has_copy)))
     if not found:
         return None
     (count, units), paths = next(iter(found.values())), list(found)
-    said = f"{count:,} of its {units:,} units start as copies of each other, and after "
-    said += f"{len(course.losses)} steps still are, so they all learn the same.{and_others(paths)}"
-    return Finding(paths[0], "symmetric", "error", said, fixes.reset(modules, alike))
+    message = f"{count:,} of its {units:,} units start as copies of each other, and after "
+    message += (
+        f"{len(training.losses)} steps still are, so they all learn the same.{and_others(paths)}"
+    )
+    return Finding(paths[0], "symmetric", "error", message, fixes.reset(modules, alike))
 
 
-def _is_table(module: nn.Module) -> bool:
-    """Its rows are no units, and stay as they are until their tokens come up."""
+def _is_embedding(module: nn.Module) -> bool:
+    """An embedding's rows are not units, and stay as they are until their tokens come up."""
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
@@ -58,8 +64,8 @@ def _by_unit(tensor: Tensor, axis: int) -> Tensor:
     return tensor.detach().to_dense().movedim(axis, 0).flatten(1).float()
 
 
-def _twins(units: Tensor) -> Tensor:
-    """Which have an exact copy. Their first few values rule out most layers cheaply."""
+def _has_copy(units: Tensor) -> Tensor:
+    """Which units have an exact copy. Their first few values rule out most layers cheaply."""
     for part in (units[:, :4], units):
         _, groups, sizes = part.unique(dim=0, return_inverse=True, return_counts=True)
         if sizes.amax() == 1:
@@ -68,7 +74,7 @@ def _twins(units: Tensor) -> Tensor:
 
 
 def _still_alike(weights: Tensor, gradients: Tensor) -> int:
-    """Sorted along a random direction, copies are neighbours."""
+    """How many units are still near another. Sorted along a random direction, they are adjacent."""
     generator = torch.Generator().manual_seed(0)
     direction = torch.randn(weights.shape[1], generator=generator, device="cpu")
     order = (weights @ direction.to(weights)).argsort()

@@ -11,7 +11,7 @@ import torch
 
 from workbench.api.checks import gradcheck, parity
 from workbench.api.doctor import Diagnosis, Doctor
-from workbench.diagnostics import recorded
+from workbench.diagnostics.diagnosis import diagnose_run
 from workbench.diagnostics.finding import Finding, gravest_first
 from workbench.errors import TableError
 from workbench.model.devices import available_devices
@@ -137,7 +137,7 @@ class Checks:
             and latest.step >= self._session.runs.edited_at
         ):
             self._run, self._is_of_run, self._seconds = latest, True, float("inf")
-            found = recorded.findings(run)
+            found = diagnose_run(run)
             about = "From the run's figures." if found else "The run's figures show nothing wrong."
             self._show(found, keys, f"{about} Diagnose looks further.")
 

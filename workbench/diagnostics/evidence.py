@@ -1,0 +1,203 @@
+"""What the rules know about a model and its training, whether from a trial or a watched run."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+from workbench.diagnostics import fixes
+from workbench.diagnostics.finding import Finding, Fix
+
+if TYPE_CHECKING:
+    from workbench.diagnostics.activations import ActivationInputs
+    from workbench.diagnostics.input_scale import BadInput
+    from workbench.diagnostics.pass_analysis import PassAnalysis
+    from workbench.diagnostics.trial_training import TrialTraining
+    from workbench.execution.autograd_graph import Node
+
+# The gradients and updates of a run settle in this many steps.
+MIN_STEPS = 5
+
+
+class NeedsModel(Exception):
+    """A rule asked for evidence that only running the model can give. The rule is skipped."""
+
+
+@dataclass(eq=False)
+class OutputStats:
+    """The size of one output of a row, and of its gradient."""
+
+    path: str
+    has_weights: bool = False
+    rms: float = math.nan
+    gradient_norm: float = 0.0
+    # The autograd node that made the output. A run knows neither this nor what follows.
+    node: "Node" = None
+    # Whether the row takes a tensor that requires a gradient, and returns none that does.
+    cuts_graph: bool = False
+    # Whether that is all it does, as `detach` does.
+    only_cuts_graph: bool = False
+
+
+@dataclass(eq=False)
+class Activation:
+    """How the units of one activation function respond."""
+
+    # The activation's own row or, for a call such as `F.relu`, the layer before it.
+    path: str
+    is_row: bool
+    # The function, in lower case.
+    name: str
+    # The last rows with weights that ran before it.
+    feeders: Sequence[str]
+    # What the figures are based on, as in "in 5 recorded steps".
+    observed: str
+    # None if it is not known how many there are.
+    units: int | None = None
+    # Shares of the units. They stay 0 where too little was seen, or inactive units still learn.
+    never_active: float = 0.0
+    always_active: float = 0.0
+    # The share of the values that lie where the function is flat. A ReLU's zeros do not count.
+    saturated: float = 0.0
+    # Whether the units were counted before training, which therefore cannot have killed them.
+    is_initial: bool = False
+    # Each unit's inputs, which a run does not record.
+    inputs: "ActivationInputs | None" = None
+
+
+class Failure(NamedTuple):
+    """The first NaN or infinity in a loss, a gradient or a weight."""
+
+    step: int
+    # What was seen, in full sentences.
+    description: str
+    # The row where it arose, and the operation that made it, as far as they are known.
+    path: str = ""
+    operation: str = ""
+    is_in_data: bool = False
+    is_in_weight: bool = False
+
+
+@dataclass(kw_only=True)
+class TrainingSummary:
+    """How some steps of training went. Parameters are given by their paths."""
+
+    steps: int = 0
+    # What the figures are based on, as in "in 5 recorded steps".
+    observed: str = ""
+    # Empty if a run logged no loss.
+    losses: list[float] = field(default_factory=list)
+    failure: Failure | None = None
+
+    # The learning rate, or 0 if a run logged none.
+    lr: float = 0.0
+    is_scheduled: bool = False
+    # Whether updates were measured, and their size is the learning rate's doing.
+    can_judge_lr: bool = False
+    # The norm of an update over that of its weight: in the median layer at the first step and at
+    # the step where that is largest, and the largest in any layer.
+    first_update: float = 0.0
+    typical_update: float = 0.0
+    largest_update: float = 0.0
+
+    # The trainable parameters, with their numbers of values.
+    trainable: dict[str, int] = field(default_factory=dict)
+    frozen: set[str] = field(default_factory=set)
+    # Those that had a gradient at some step, and those that had one other than 0.
+    with_gradient: set[str] = field(default_factory=set)
+    with_nonzero_gradient: set[str] = field(default_factory=set)
+    # Those that have gradients, but that no optimiser updates.
+    not_optimised: set[str] = field(default_factory=set)
+    # Whether the optimiser holds none of the model's parameters.
+    is_optimizer_foreign: bool = False
+
+    @property
+    def final_loss(self) -> float:
+        """The mean over the last quarter of the steps, since one batch's loss is noisy."""
+        if self.failure or not self.losses:
+            return math.inf
+        return fmean(self.losses[-(len(self.losses) // 4 or 1) :])
+
+
+class Evidence(ABC):
+    """What a rule is given. Each part is worked out when a rule first asks for it.
+
+    The last three parts need the model itself, and raise `NeedsModel` unless `has_model` is true.
+    """
+
+    has_model = False
+    # By path, each row's kind or the name of its class.
+    kinds: Mapping[str, str]
+
+    @cached_property
+    def findings(self) -> dict[str, list[Finding]]:
+        """The findings of the rules that have been applied so far."""
+        return {}
+
+    @property
+    @abstractmethod
+    def starts_finite(self) -> bool:
+        """False if NaN or infinity came before anything could be measured."""
+
+    @property
+    @abstractmethod
+    def is_trained(self) -> bool | None:
+        """Whether the model suited its data before the first step, or None if that is unknown."""
+
+    @property
+    @abstractmethod
+    def training(self) -> TrainingSummary:
+        """The losses, the updates, and which parameters had gradients."""
+
+    @property
+    @abstractmethod
+    def calls(self) -> Sequence[OutputStats]:
+        """An output for each call of a row, in the order in which the calls returned."""
+
+    @property
+    @abstractmethod
+    def first_outputs(self) -> Sequence[OutputStats]:
+        """The outputs at the start of training, after the model's input if that was measured."""
+
+    @property
+    @abstractmethod
+    def last_outputs(self) -> Sequence[OutputStats]:
+        """The same at the end of training."""
+
+    @property
+    @abstractmethod
+    def activations(self) -> Sequence[Activation]:
+        """The activation functions, in the order in which they ran."""
+
+    @abstractmethod
+    def has_matrix(self, path: str) -> bool:
+        """Whether a row multiplies by a matrix or a kernel, as linear layers do."""
+
+    @abstractmethod
+    def is_recurrent(self, path: str) -> bool:
+        """Whether a row is a recurrent layer or cell."""
+
+    def is_from_library(self, path: str) -> bool:
+        """Whether a row's `forward` is known to come from an installed package other than torch."""
+        return False
+
+    def reset(self, paths: Sequence[str]) -> Fix | None:
+        """The fix that gives these rows fresh weights."""
+        return fixes.initialise(paths)
+
+    @property
+    def first_pass(self) -> "PassAnalysis":
+        """A forward and backward pass with its autograd graph. Its `trial` can run more."""
+        raise NeedsModel
+
+    @property
+    def bad_input(self) -> "BadInput | None":
+        """An input so far from unit scale that it harms the first layer."""
+        raise NeedsModel
+
+    def train(self, lr: float | None = None) -> "TrialTraining":
+        """The result of training a copy of the model, at its own learning rate or at another."""
+        raise NeedsModel

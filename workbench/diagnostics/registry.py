@@ -1,0 +1,45 @@
+"""Registers the rules and applies them, so that one cause gives one finding."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+from workbench.diagnostics.evidence import Evidence, NeedsModel
+from workbench.diagnostics.finding import Finding
+
+Rule = Callable[[Evidence], Finding | Iterable[Finding] | None]
+
+# By name: each rule, and the rules whose findings would explain its own.
+RULES: dict[str, tuple[Rule, Sequence[str]]] = {}
+# Faults in how signals and gradients get through the layers. Each can cause those after it.
+FLOW = ("symmetric", "dead", "saturated", "exploding", "vanishing")
+
+
+def rule(*, unless: Sequence[str] = ()) -> Callable[[Rule], Rule]:
+    """Register a function as the rule of its name, for both `diagnose` and `Run.findings`.
+
+    The function takes an `Evidence`, and returns a finding, several, or None. It is applied only
+    if none of the rules in `unless` finds anything.
+    """
+
+    def register(function: Rule) -> Rule:
+        RULES[function.__name__] = function, unless
+        return function
+
+    return register
+
+
+def findings_of(evidence: Evidence, *names: str) -> list[Finding]:
+    """What the named rules find. Each rule is applied to the same evidence only once."""
+    for name in names:
+        if name not in evidence.findings:
+            evidence.findings[name] = _apply(name, evidence)
+    return [finding for name in names for finding in evidence.findings[name]]
+
+
+def _apply(name: str, evidence: Evidence) -> list[Finding]:
+    function, unless = RULES[name]
+    if (evidence.starts_finite or name == "nonfinite") and not findings_of(evidence, *unless):
+        with suppress(NeedsModel):
+            found = function(evidence)
+            return [found] if isinstance(found, Finding) else list(found or ())
+    return []

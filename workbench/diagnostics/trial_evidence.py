@@ -1,0 +1,109 @@
+"""Evidence from a trial, which can run and train copies of the model as often as a rule asks."""
+
+import math
+import sys
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import nn
+
+from workbench.diagnostics import fixes
+from workbench.diagnostics.activations import ActivationInputs, measure_activations
+from workbench.diagnostics.evidence import Activation, Evidence, OutputStats
+from workbench.diagnostics.finding import Fix
+from workbench.diagnostics.input_scale import BadInput, find_bad_input, standardised
+from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
+from workbench.diagnostics.trial import Trial
+from workbench.diagnostics.trial_training import TrialTraining, train
+from workbench.monitoring.module_index import ModuleIndex
+
+
+class TrialEvidence(Evidence):
+    """Runs the passes that the rules need.
+
+    A badly scaled input would hide other faults, or look like them. So if there is one, everything
+    but `first_pass` is measured with standardised inputs.
+    """
+
+    has_model = True
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self.kinds = trial, ModuleIndex(trial.model).modules
+
+    @cached_property
+    def first_pass(self) -> PassAnalysis:
+        return _first_pass(self._trial)
+
+    @cached_property
+    def starts_finite(self) -> bool:
+        return math.isfinite(self.first_pass.loss.item())
+
+    @cached_property
+    def bad_input(self) -> BadInput | None:
+        return find_bad_input(self.first_pass) if self.starts_finite else None
+
+    @cached_property
+    def _start(self) -> PassAnalysis:
+        return _first_pass(standardised(self._trial)) if self.bad_input else self.first_pass
+
+    @property
+    def is_trained(self) -> bool:
+        return self._start.is_trained
+
+    @cached_property
+    def training(self) -> TrialTraining:
+        return train(self._start.trial, in_depth=True)
+
+    def train(self, lr: float | None = None) -> TrialTraining:
+        return self.training if lr is None else train(self._start.trial, lr)
+
+    @property
+    def calls(self) -> list[OutputStats]:
+        return self._start.outputs
+
+    @property
+    def first_outputs(self) -> list[OutputStats]:
+        return [] if self._fails_at_once else [self._start.input, *self._start.outputs]
+
+    @property
+    def last_outputs(self) -> list[OutputStats]:
+        end = self.training.end
+        return [end.input, *end.outputs] if end else []
+
+    @cached_property
+    def activations(self) -> list[Activation]:
+        modules = self._trial.modules
+
+        def is_trainable(inputs: ActivationInputs) -> bool:
+            feeders = (modules[path] for path in inputs.feeders)
+            return any(p.requires_grad for module in feeders for p in module.parameters())
+
+        measured = [] if self._fails_at_once else measure_activations(self._start.trial)
+        return [
+            inputs.summary(is_row=not modules[inputs.path]._modules)
+            for inputs in filter(is_trainable, measured)
+        ]
+
+    @property
+    def _fails_at_once(self) -> bool:
+        return self.training.failure is not None and self.training.failure.step == 0
+
+    def has_matrix(self, path: str) -> bool:
+        module = self._trial.modules[path]
+        return fixes.has_matrix(module) and not isinstance(module, nn.Embedding)
+
+    def is_recurrent(self, path: str) -> bool:
+        return isinstance(self._trial.modules[path], nn.RNNBase | nn.RNNCellBase)
+
+    def is_from_library(self, path: str) -> bool:
+        package = type(self._trial.modules[path]).forward.__module__.partition(".")[0]
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        return "-packages" in file and package not in ("torch", "workbench")
+
+    def reset(self, paths: Sequence[str]) -> Fix | None:
+        return fixes.reset(self._trial.modules, paths)
+
+
+def _first_pass(trial: Trial) -> PassAnalysis:
+    with trial.copy() as sandbox:
+        return analyse_pass(trial, sandbox)
