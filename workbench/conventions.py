@@ -2,6 +2,7 @@
 
 Everything here is a guess from a name. It is used only where a forward pass cannot tell, and the
 code that uses it checks the value as well. Patterns are matched against a whole name.
+`tests/test_conventions.py` checks the guesses against the installed libraries.
 """
 
 import re
@@ -123,7 +124,7 @@ WRAPPED_OPTIMIZER = "optimizer"
 
 # Configs
 
-# A forward that reads one of these is wrong with its old value, so it follows without a check.
+# A forward that reads one of these is wrong with its old value, so it is updated without a check.
 ALWAYS_FOLLOWS = re.compile(rf"{COUNT.pattern}|has_\w+_layers")
 # Where Lightning keeps the arguments that `load_from_checkpoint` passes to the constructor.
 HYPERPARAMETERS = "_hparams"
@@ -261,4 +262,5 @@ def is_width(name: str) -> bool:
 
 
 def may_be_width(name: str) -> bool:
+    """Whether an attribute of this name is a width when the user sets it."""
     return is_width(name) or bool(POSSIBLE_WIDTH.fullmatch(name))

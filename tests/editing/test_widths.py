@@ -415,7 +415,7 @@ def test_the_short_cut_makes_the_same_edit_as_the_whole_graph(case, step, monkey
         report = bench.set("a", **{option: old + (new - old) * step // 4})
         results.append((repr(report), copy.deepcopy(model.state_dict())))
         bench.undo()
-        monkeypatch.setattr("workbench.editing.widths.change.nearby_ties", lambda *_: None)
+        monkeypatch.setattr("workbench.editing.widths.change.local_graph", lambda *_: None)
     assert results[0][0] == results[1][0]
     torch.testing.assert_close(results[0][1], results[1][1], rtol=0, atol=0)
 

@@ -1,6 +1,6 @@
-"""Some stacks keep a part that all layers use in their first layer, as T5 does its position bias.
+"""Keeps a part that all layers use, such as T5's position bias, in the first layer of a list.
 
-When layers are added, removed or moved, that part goes to whichever layer is first then.
+When layers are added, removed or moved, the part goes to whichever layer is first afterwards.
 """
 
 import inspect
@@ -16,34 +16,41 @@ from workbench.rows.row import Row, find, join, parent_path, walk
 
 
 def move_parts_to_first_layers(current: Row, wanted: Row) -> Row:
-    parts = {id(stack.live): (stack, path) for stack, path in _first_layer_parts(current)}
-    for path, _, stack in walk(wanted) if parts else ():
-        if stack.is_copy or id(stack.live) not in parts:
+    """The `wanted` rows, with each such part of the `current` model in its list's first layer."""
+    parts = {
+        id(layer_list.live): (layer_list, path) for layer_list, path in _first_layer_parts(current)
+    }
+    for path, _, layer_list in walk(wanted) if parts else ():
+        if layer_list.is_copy or id(layer_list.live) not in parts:
             continue
-        old, part_path = parts[id(stack.live)]
-        if [(c.live, c.is_copy) for c in stack.children] != [(c.live, False) for c in old.children]:
-            wanted = edits.put(wanted, path, _handed_over(stack, old.children[0], part_path))
+        old, part_path = parts[id(layer_list.live)]
+        if [(c.live, c.is_copy) for c in layer_list.children] != [
+            (c.live, False) for c in old.children
+        ]:
+            wanted = edits.put(
+                wanted, path, _with_part_in_first_layer(layer_list, old.children[0], part_path)
+            )
     return wanted
 
 
 def _first_layer_parts(root: Row) -> Iterator[tuple[Row, str]]:
-    """Each such stack, with the part's path within a layer."""
-    for _, _, stack in walk(root):
+    """Each list whose first layer alone has such a part, with the part's path in that layer."""
+    for _, _, layer_list in walk(root):
         if (
-            stack.children
-            and (first := stack.children[0]).cls
-            and type(stack.live) is nn.ModuleList
+            layer_list.children
+            and (first := layer_list.children[0]).cls
+            and type(layer_list.live) is nn.ModuleList
         ):
             for path, _, part in walk(first):
                 flag = FIRST_LAYER_PARTS.get(part.name)
                 if flag and flag in inspect.signature(first.cls.__init__).parameters:
-                    others = (p for layer in stack.children[1:] for p, _, _ in walk(layer))
+                    others = (p for layer in layer_list.children[1:] for p, _, _ in walk(layer))
                     if path not in others:
-                        yield stack, path
+                        yield layer_list, path
 
 
-def _handed_over(stack: Row, old_first: Row, path: str) -> Row:
-    def is_like(layer: Row) -> bool:
+def _with_part_in_first_layer(layer_list: Row, old_first: Row, path: str) -> Row:
+    def has_place_for_part(layer: Row) -> bool:
         owners = (p for p, _, _ in walk(layer) if p == parent_path(path))
         return layer.cls is old_first.cls and next(owners, None) is not None
 
@@ -55,12 +62,12 @@ def _handed_over(stack: Row, old_first: Row, path: str) -> Row:
         children += [part] if part else []
         return replace(owner, children=tuple(children), options={**owner.options, **options})
 
-    layers = list(filter(is_like, stack.children))
-    # A table may have edited the part too. It is taken from there unless its layer has gone.
+    layers = list(filter(has_place_for_part, layer_list.children))
+    # The same table may have edited the part, so it is taken from there if its layer remains.
     kept = (r for x in layers for p, _, r in walk(x) if p == path and x.live is old_first.live)
     part = min(kept, key=lambda row: row.is_copy, default=find(old_first, path))
     changes = {
         join(layer.name, parent_path(path)).rstrip("."): partial(with_part, None if at else part)
         for at, layer in enumerate(layers)
     }
-    return edits.change(stack, changes)
+    return edits.change(layer_list, changes)

@@ -69,6 +69,6 @@ def _is_config(value: Any) -> bool:
 
 def attribute_stores(module: nn.Module) -> list[Store]:
     """Where a module may store sizes: its attributes, configs and Lightning hyperparameters."""
-    stores = [vars(module), *map(vars, configs_of(module).values())]
+    stores: list[Store] = [vars(holder) for holder in (module, *configs_of(module).values())]
     hyperparameters = vars(module).get(conventions.HYPERPARAMETERS)
     return [*stores, hyperparameters] if isinstance(hyperparameters, dict) else stores

@@ -1,1 +1,5 @@
-"""Reads a module into rows, and builds one from rows."""
+"""Reads a module into a tree of rows, and builds a module from one.
+
+`read.py` does the first. For the second, `spec.py` turns any accepted input into rows, `resolve.py`
+checks and normalises them, and `build.py` makes the modules.
+"""

@@ -1,4 +1,4 @@
-"""What a model's `forward` takes, and an example as the arguments for it."""
+"""The signature of a model's `forward`, and how an example maps to its arguments."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,16 +15,22 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Inputs(NamedTuple):
+    """The names of the arguments of `forward`, and of those without a default."""
+
     names: tuple[str, ...]
     required: tuple[str, ...]
-    # How many it takes by position. None if it has *args.
+    # How many arguments it takes by position, or None if it has *args.
     places: int | None
     # Whether it has *args or **kwargs, and so may take more than it names.
     is_open: bool
 
 
 def arguments_of(example: Any, model: nn.Module) -> Arguments:
-    """An example as positional and keyword arguments."""
+    """An example as positional and keyword arguments.
+
+    An example is one input, a tuple of inputs, a dict of them by name, a tuple that ends in such a
+    dict, or an `(args, kwargs)` pair. The signature of `forward` settles which is meant.
+    """
     if isinstance(example, Mapping):
         return (), dict(example)
     if not isinstance(example, tuple | list) or isinstance(example, PackedSequence):
@@ -68,33 +74,33 @@ def _is_call(inputs: Inputs, args: Any, kwargs: Any) -> bool:
 
 
 def _is_packed(inputs: Inputs, value: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Whether a lone argument must hold several, as a loader's list of a sample's inputs does."""
-    lacking = sum(name not in kwargs for name in inputs.required)
-    return type(value) in (tuple, list) and 1 < lacking <= len(value) <= len(inputs.names)
+    """Whether one argument must stand for several, as a list from a DataLoader does."""
+    missing = sum(name not in kwargs for name in inputs.required)
+    return type(value) in (tuple, list) and 1 < missing <= len(value) <= len(inputs.names)
 
 
 def inputs_of(model: nn.Module) -> Inputs:
     forward = unwrap(model).forward
     if inspect.ismethod(forward):
-        return _of_method(forward.__func__)
-    return _read(forward, 0)
+        return _method_inputs(forward.__func__)
+    return _signature_inputs(forward, 0)
 
 
 @lru_cache(maxsize=64)
-def _of_method(function: Callable[..., Any]) -> Inputs:
-    return _read(function, 1)
+def _method_inputs(function: Callable[..., Any]) -> Inputs:
+    return _signature_inputs(function, 1)
 
 
-def _read(function: Callable[..., Any], skipped: int) -> Inputs:
+def _signature_inputs(function: Callable[..., Any], skipped: int) -> Inputs:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return Inputs((), (), None, True)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    is_endless = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+    has_varargs = any(p.kind is p.VAR_POSITIONAL for p in parameters)
     return Inputs(
         tuple(p.name for p in named[skipped:]),
         tuple(p.name for p in named[skipped:] if p.default is Parameter.empty),
-        None if is_endless else sum(p.kind is not p.KEYWORD_ONLY for p in named[skipped:]),
+        None if has_varargs else sum(p.kind is not p.KEYWORD_ONLY for p in named[skipped:]),
         len(named) < len(parameters),
     )

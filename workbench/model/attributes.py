@@ -1,4 +1,4 @@
-"""Copies modules' plain attributes, so that a copy never points back into its original."""
+"""Copies the plain attributes of modules, so that a copy never refers to its original model."""
 
 import copy
 import weakref
@@ -24,15 +24,15 @@ def copy_attributes(attributes: Mapping[str, Any], memo: Memo) -> dict[str, Any]
         # A copy that fails must leave no half-made object behind.
         attempt = ChainMap({}, memo)
         try:
-            _prepare(value, memo, set())
+            _seed_memo(value, memo, set())
             with _CopyingAnyTensor():
                 copies[name] = copy.deepcopy(value, attempt)  # type: ignore[arg-type]
         except RecursionError:
             raise too_deep() from None
-        except TypeError:  # Locks, open files and Python modules exist only once.
+        except TypeError:  # Locks, open files and Python modules cannot be copied.
             copies[name] = value
         else:
-            # deepcopy's list of its temporaries. They stay alive, so that nothing takes their ids.
+            # Keep deepcopy's temporary objects alive, so that no other object reuses their ids.
             temporaries = attempt.maps[0].pop(id(attempt), [])
             memo.update(attempt.maps[0])
             memo[id(temporaries)] = temporaries
@@ -50,12 +50,12 @@ class _CopyingAnyTensor(TorchFunctionMode):
 
 
 def redirect(value: Any, memo: Memo) -> Any:
-    """A copy of the value if it refers to something that `memo` replaces, else the value."""
+    """A copy of the value if it refers to something that `memo` replaces, or else the value."""
     return copy_attributes({"": value}, memo)[""] if _reaches_model(value, memo) else value
 
 
-def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
-    """Put into the memo what `deepcopy` would get wrong."""
+def _seed_memo(value: Any, memo: Memo, seen: set[int]) -> None:
+    """Add to the memo the weak references, methods and closures that `deepcopy` gets wrong."""
     if id(value) in memo or id(value) in seen:
         return
     seen.add(id(value))
@@ -64,15 +64,16 @@ def _prepare(value: Any, memo: Memo, seen: set[int]) -> None:
     elif isinstance(value, MethodType) and isinstance(memo.get(id(value.__self__)), nn.Module):
         owner = memo[id(value.__self__)]
         if not isinstance(owner, type(value.__self__)) and hasattr(owner, value.__name__):
-            memo[id(value)] = getattr(owner, value.__name__)  # Another class took the row.
+            memo[id(value)] = getattr(owner, value.__name__)  # The row has a new class.
     elif isinstance(value, FunctionType) and _reaches_model(value, memo):
-        _rebind(value, memo)
+        _rebind_closure(value, memo)
     else:
         for item in _contents(value):
-            _prepare(item, memo, seen)
+            _seed_memo(item, memo, seen)
 
 
 def _contents(value: Any) -> list[Any]:
+    """The objects through which a value may refer to a module or a tensor."""
     if isinstance(value, list | tuple | dict):
         return list(value.values() if isinstance(value, dict) else value)
     if isinstance(value, partial):
@@ -97,10 +98,12 @@ def parts_in(value: Any, seen: set[int] | None = None) -> Iterator[nn.Module | T
 
 
 def closed_over(function: FunctionType) -> list[Any]:
+    """The values in a function's closure."""
     return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
 
 
 def reaches(value: Any, module: nn.Module) -> bool:
+    """Whether the value is the module, or refers to it through containers or closures."""
     return _reaches_model(value, {id(module): None})
 
 
@@ -108,17 +111,17 @@ def _reaches_model(value: Any, memo: Memo) -> bool:
     return any(memo.get(id(part), part) is not part for part in parts_in(value))
 
 
-def _rebind(function: FunctionType, memo: Memo) -> None:
-    """Put into the memo a closure such as `lambda x: self.fc(x)` that runs the copy's layers."""
+def _rebind_closure(function: FunctionType, memo: Memo) -> None:
+    """Add to the memo a copy of a closure, such as `lambda x: self.fc(x)`, for the new model."""
     originals = function.__closure__ or ()
     cells = tuple(CellType() for _ in originals)
     rebound = memo[id(function)] = FunctionType(
         function.__code__, function.__globals__, closure=cells
     )
-    # What is no part of the model, such as a list that a hook fills, stays the user's own.
-    follow = partial(redirect, memo=memo)
+    # Objects outside the model, such as a list that a hook fills, are not copied.
+    redirected = partial(redirect, memo=memo)
     for cell, original in zip(cells, originals, strict=True):
         if original != CellType():
-            cell.cell_contents = follow(original.cell_contents)
-    rebound.__defaults__ = function.__defaults__ and tuple(map(follow, function.__defaults__))
+            cell.cell_contents = redirected(original.cell_contents)
+    rebound.__defaults__ = function.__defaults__ and tuple(map(redirected, function.__defaults__))
     rebound.__kwdefaults__ = function.__kwdefaults__

@@ -1,4 +1,4 @@
-"""Builds rows into a new module."""
+"""Builds a new module from a tree of rows."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -38,7 +38,7 @@ from workbench.rows.row import SHARED, Row, ancestors, join, walk
 def prepare(
     root: Row, trust: Trust, stored: Mapping[str, Tensor] | None = None, *, refill: bool = True
 ) -> tuple[Row, Decoder]:
-    """Resolved rows that ask for no more trust than they have, and the decoder of their text."""
+    """Resolve the rows and check that they are trusted. Also returns the decoder for their text."""
     decoder = Decoder(root, replace(trust, classes=dict(trust.classes)), stored)
     root = Resolver(decoder, refill=refill).resolve(root)
     require_trust(root, decoder.trust)
@@ -51,18 +51,23 @@ def prepare(
 
 
 class Builder:
-    """Makes one model from prepared rows. Tensors go to `placement`, or stay where they are."""
+    """Makes one model from prepared rows.
+
+    Tensors are moved to `placement`, and copied if `copy` is true. With `strict`, a tensor that
+    does not fit its row's options is an error. Without it, the tensor is resized and listed in
+    `resized`. Tensors that had to be initialised are listed in `fresh`.
+    """
 
     def __init__(
         self, decoder: Decoder, placement: Placement, *, strict: bool, copy: bool = True
     ) -> None:
         self._decoder = decoder
-        # Weakly, or the two would keep the model until a garbage collection.
+        # The reference is weak, since a cycle would keep the model alive until a collection.
         self._decoder.part = partial(type(self)._part, proxy(self))
         self._placement = placement
         self._strict = strict
         self._copy = copy
-        # Fresh tensors go where the last tensors before them are.
+        # New tensors get the device and dtype of the last tensors before them.
         self._nearby = Placement()
         self._owners = Owners()
         self._modules: dict[str, nn.Module] = {}
@@ -82,12 +87,13 @@ class Builder:
         return model
 
     def _blank(self, row: Row) -> nn.Module:
-        """Once, for the reckoning of memory and then for the row itself."""
+        """The row's module on the meta device, cached between the memory estimate and the build."""
         if row not in self._blanks:
             self._blanks[row] = KINDS[row.module].blank(row.plain_options)
         return self._blanks[row]
 
     def _needs(self, row: Row) -> Iterator[Need]:
+        """The memory that building this row will allocate."""
         home = self._placement.over(self._nearby)
         yield from memory_estimate.for_copies(row, self._placement, copy=self._copy)
         if row.module in KINDS:
@@ -113,7 +119,7 @@ class Builder:
         """The row's own module, still without the children that the table lists."""
         self._nearby = placement_of(row.tensors.values()).over(self._nearby)
         module, attributes = self._make(row, path)
-        # Listing modules hashes them, which may take the attributes that a restored one lacks yet.
+        # `modules()` hashes the module, which may need attributes that a restored one still lacks.
         for part in module.modules() if module._modules else [module]:
             vars(part)["training"] = training
         if row.name and not path:
@@ -123,12 +129,14 @@ class Builder:
         return module
 
     def _remember(self, row: Row, module: nn.Module) -> None:
+        """Record in the memo that `module` replaces the one that the row was read from."""
         if (original := row.replaces if row.live is None else row.live) is not None:
             self._memo[id(original)] = module
             for name, store in empty_hook_stores(original).items():
                 self._memo[id(store)] = vars(module)[name]
 
     def _adopt(self, module: nn.Module, row: Row, children: Mapping[str, nn.Module]) -> None:
+        """Give a module its children, and the attributes that depend on them."""
         kind = KINDS.get(row.module)
         require_free_names(type(module), vars(module), row, children)
         for name in children.keys() & {k for k, value in vars(module).items() if value is None}:
@@ -146,7 +154,7 @@ class Builder:
             module.filled()
 
     def _finish(self) -> None:
-        """Attributes may refer to any module or tensor, so they wait until all of those exist."""
+        """Set attributes and hooks. These come last, since they may refer to any module."""
         unpickled = []
         for path, row, module, attributes in self._unfinished:
             with blame(path):
@@ -167,12 +175,13 @@ class Builder:
         self._unfinished.clear()
 
     def _values(self, values: Mapping[str, Any], row: Row) -> dict[str, Any]:
+        """Attribute values for the new model: decoded from text, or copied from live objects."""
         if row.cls is None:
             return {name: self._decoder.decode(value, row) for name, value in values.items()}
         return copy_attributes(values, self._memo)
 
     def _make(self, row: Row, path: str) -> tuple[nn.Module, dict[str, Any]]:
-        """A module with its tensors, and the attributes that it is still to be given."""
+        """A module with its tensors, and the attributes that `_finish` is to give it."""
         if kind := KINDS.get(row.module):
             module, added = self._make_kind(kind, row, path), row.options.get("@attributes", {})
             # What a user's constructor derives from its options is stale once those are edited.
@@ -204,7 +213,7 @@ class Builder:
             elif name in fit.missing:
                 tied = self._tied(row, name, None)
                 if name == "bias" and "weight" in row.tensors:
-                    made = torch.zeros_like(made)  # What the row computes stays.
+                    made = torch.zeros_like(made)  # The outputs stay the same.
                 self.fresh += [join(path, name)] * (tied is None)
                 self._store(module, row, path, name, home.move(made) if tied is None else tied)
         self._store_given(module, row, path, fit.given)
@@ -217,7 +226,7 @@ class Builder:
         return row.cls or (kind.cls if part is None else type(part))
 
     def _restore(self, cls: type[nn.Module], row: Row, path: str) -> nn.Module:
-        """A foreign module, from its attributes and without its constructor."""
+        """Make a foreign module from its attributes, without calling its constructor."""
         if row.args:
             cause = f"The options of {cls.__name__} are its attributes, so each needs its name."
             raise TableError(cause, column="options")
@@ -236,7 +245,7 @@ class Builder:
         return module
 
     def _construct(self, cls: type[nn.Module], row: Row, path: str) -> nn.Module:
-        """A class that the user has newly typed: its options are the constructor's arguments."""
+        """Call the constructor of a class that the user has typed, with the row's options."""
         args, named = self._decoder.decode((row.args, row.plain_options), row)
         try:
             with AllocationGuard(cls.__name__), interrupts.released():
@@ -262,6 +271,7 @@ class Builder:
         return self._placement.move(row.tensors[name], copy=self._copy)
 
     def _store(self, module: nn.Module, row: Row, path: str, name: str, tensor: Tensor) -> Tensor:
+        """Register a tensor on the module, as a parameter or a buffer, and return it."""
         if name in (row.parms or {}) or name in module._parameters:
             if not isinstance(tensor, nn.Parameter):
                 tensor = nn.Parameter(tensor, requires_grad=is_trainable(row, name, tensor))
@@ -302,6 +312,7 @@ class Builder:
         return found
 
     def _shared(self, row: Row) -> nn.Module:
+        """The earlier module that a `shared` row refers to."""
         target = row.options["path"]
         if row.origin and row.origin.options["path"] == target and id(row.live) in self._memo:
             module: nn.Module = self._memo[id(row.live)]
@@ -313,6 +324,7 @@ class Builder:
 
 
 def is_trainable(row: Row, name: str, tensor: Tensor) -> bool:
+    """Whether a parameter requires a gradient. A new one in a frozen row is frozen too."""
     frozen, parms = row.options.get("@frozen", ()), row.parms or {}
     joins_frozen = bool(parms) and name not in parms and all(other in frozen for other in parms)
     return is_real_or_complex(tensor) and name not in frozen and not joins_frozen
@@ -321,14 +333,14 @@ def is_trainable(row: Row, name: str, tensor: Tensor) -> bool:
 def require_free_names(
     cls: type[nn.Module], attributes: Mapping[str, Any], row: Row, children: Mapping[str, Any]
 ) -> None:
-    """An attribute that is None is a free slot, such as a ResNet block's `downsample`."""
+    """Refuse a child whose name is in use. An attribute that is None leaves its name free."""
     if issubclass(cls, AnyNames):
         return
     known = row.origin.children if row.origin else ()
     options = {} if row.module in KINDS else row.options
     for name in children:
         taken = attributes.get(name) is not None or options.get(name) is not None
-        # A file's rows may shadow what their class says, as its constructor made them do.
+        # A child in a file may shadow a class attribute, if the constructor made it do so.
         shadows = hasattr(cls, name) and (row.module in KINDS or row.origin is not None)
         if (taken or shadows or name in row.tensors) and name not in known:
             cause = f"A child cannot be named {name!r}: {cls.__name__} uses that name."
@@ -351,7 +363,7 @@ def _add_hooks(module: nn.Module, hooks: Mapping[str, Any]) -> None:
             continue
         # A hook that is registered later must not get the id of one from another process.
         RemovableHandle.next_id = max(RemovableHandle.next_id, max(store, default=0) + 1)
-        # Handles refer to the very dict, so the one that has any takes in the other's hooks.
+        # Hook handles refer to the dict itself, so keep whichever dict already has hooks.
         if vars(module)[name] or not isinstance(store, OrderedDict):
             vars(module)[name].update(store)
         else:

@@ -1,4 +1,4 @@
-"""Refuses to change an attribute of a foreign row that only its constructor went by.
+"""Refuses to change an attribute of a foreign row if its constructor made something from it.
 
 The constructor is not called again, so the table would say one thing and the model do another.
 """
@@ -18,7 +18,7 @@ from workbench.rows.row import Row, is_within, join, walk
 
 
 def require_effect(row: Row, path: str) -> None:
-    """`row` is a foreign row that was read from a live module."""
+    """Check the edited options of a foreign row that was read from a live module."""
     assert row.origin
     assert row.cls
     before = row.origin.options
@@ -26,20 +26,22 @@ def require_effect(row: Row, path: str) -> None:
         old = before.get(name, new)
         if same(old, new) or _has_changed_below(row):
             continue
-        holders, change = list(_holders(row, path, old)), format_options({name: new})
+        matches, change = list(_rows_with_value(row, path, old)), format_options({name: new})
         if not mentions(row.cls, name):
-            if _is_only_label(row, name, holders) and not _is_catching_up(row, name, old, new):
+            if _is_only_label(row, name, matches) and not _rows_already_match(row, name, old, new):
                 cause = (
                     f"Only the constructor of {row.cls.__name__} reads {name}, so {change} would "
-                    f"change nothing in the model. {_advice(row, path, name, old, new, holders)}"
+                    f"change nothing in the model. {_advice(row, path, name, old, new, matches)}"
                 )
                 raise TableError(cause, row=path, column="options")
-        elif (stale := _left_stale(row, name, new)) and not _is_catching_up(row, name, old, new):
-            holders = [h for h in holders if any(is_within(h[0], join(path, n)) for n in stale)]
+        elif (stale := _left_stale(row, name, new)) and not _rows_already_match(
+            row, name, old, new
+        ):
+            matches = [h for h in matches if any(is_within(h[0], join(path, n)) for n in stale)]
             if all(other in row.plain_options for other in stale):
                 advice = f"Set {' and '.join(stale)} in the same call."
             else:
-                advice = f"{_advice(row, path, name, old, new, holders)} Then set {name} again."
+                advice = f"{_advice(row, path, name, old, new, matches)} Then set {name} again."
             cause = (
                 f"The constructor of {row.cls.__name__} made {' and '.join(stale)} from {name}, so "
                 f"{change} would change only a part of what the row computes. {advice}"
@@ -47,12 +49,12 @@ def require_effect(row: Row, path: str) -> None:
             raise TableError(cause, row=path, column="options")
 
 
-def _is_only_label(row: Row, name: str, holders: list[tuple[str, str | None]]) -> bool:
+def _is_only_label(row: Row, name: str, matches: list[tuple[str, str | None]]) -> bool:
     """Whether an attribute that `forward` never reads only records how the row was made."""
     assert row.cls
     assert row.origin
     is_used = constructor_uses(row.cls, name)
-    if holders or _is_size(row, row.origin.options[name]):
+    if matches or _is_size(row, row.origin.options[name]):
         return is_used or conventions.is_width(name)
     return is_used and not other_methods_use(row.cls, name)
 
@@ -87,13 +89,13 @@ def _has_changed_below(row: Row) -> bool:
     return False
 
 
-def _is_catching_up(row: Row, name: str, old: Any, new: Any) -> bool:
-    """Whether the rows below have been changed already, and the attribute is to say so."""
+def _rows_already_match(row: Row, name: str, old: Any, new: Any) -> bool:
+    """Whether the rows below were changed earlier, so that the new value only records that."""
     if row.live is not None and size_from_layers(row.live, name) == new:
         return True
     if type(new) is not int:
-        return any(_holders(row, "", new))
-    has_new, has_old = (_is_size(row, n) or any(_holders(row, "", n)) for n in (new, old))
+        return any(_rows_with_value(row, "", new))
+    has_new, has_old = (_is_size(row, n) or any(_rows_with_value(row, "", n)) for n in (new, old))
     return has_new and not has_old
 
 
@@ -102,8 +104,8 @@ def _is_size(row: Row, value: Any) -> bool:
     return type(value) is int and any(not is_lazy(t) and value in t.shape for t in tensors)
 
 
-def _holders(row: Row, path: str, value: Any) -> Iterator[tuple[str, str | None]]:
-    """The rows below that have the value, with the option, or with None as their length."""
+def _rows_with_value(row: Row, path: str, value: Any) -> Iterator[tuple[str, str | None]]:
+    """The rows below that have this value, each with its option, or None for its length."""
     if not is_literal(value) or value is None or type(value) is bool:
         return
     for below, depth, part in walk(row, path):
@@ -117,13 +119,14 @@ def _holders(row: Row, path: str, value: Any) -> Iterator[tuple[str, str | None]
 
 
 def _advice(
-    row: Row, path: str, name: str, old: Any, new: Any, holders: list[tuple[str, str | None]]
+    row: Row, path: str, name: str, old: Any, new: Any, matches: list[tuple[str, str | None]]
 ) -> str:
+    """A sentence with the edit that would have the intended effect."""
     is_width = conventions.may_be_width(name) and _is_size(row, old)
-    lists = [below for below, option in holders if option is None and not is_width]
-    if lists and not any(option == name for _, option in holders):
+    lists = [below for below, option in matches if option is None and not is_width]
+    if lists and not any(option == name for _, option in matches):
         return f"Add or remove rows of {lists[0]!r} instead, with duplicate or remove."
-    options = [(below, option) for below, option in holders if option]
+    options = [(below, option) for below, option in matches if option]
     # A row that writes a width is the natural place to set it.
     options.sort(key=lambda o: (o[1] != name, not conventions.OUTPUT_WIDTH.fullmatch(o[1])))
     kinds = {below for below, _, part in walk(row, path) if part.module in KINDS}

@@ -1,4 +1,4 @@
-"""Where a model's tensors live, and making its inputs follow them."""
+"""The device and dtype of a model's tensors, and moving its inputs there."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -23,13 +23,13 @@ Device = torch.device | str | int
 
 @dataclass(frozen=True)
 class Placement:
-    """A device and a floating-point dtype. None leaves that side of a tensor as it is."""
+    """A device and a floating-point dtype. Where one is None, a tensor keeps its own."""
 
     device: torch.device | None = None
     dtype: torch.dtype | None = None
 
     def move(self, tensor: Tensor, *, copy: bool = False) -> Tensor:
-        """The tensor here, detached. An uninitialised one gives another."""
+        """The tensor on this device and in this dtype, detached. A lazy tensor stays lazy."""
         if is_lazy(tensor):
             empty = self.move(torch.empty(0, device=tensor.device, dtype=tensor.dtype))
             lazy: Any = type(tensor)
@@ -38,11 +38,12 @@ class Placement:
         return convert(tensor.detach(), self.device, dtype, copy=copy)
 
     def over(self, other: "Placement") -> "Placement":
+        """This placement, with each None filled in from `other`."""
         return Placement(self.device or other.device, self.dtype or other.dtype)
 
 
 def placement_of(tensors: Iterable[Tensor]) -> Placement:
-    """That of the first floating-point tensor, or failing that the device of any."""
+    """The placement of the first floating-point tensor, or else the device of the first tensor."""
     device = None
     for tensor in tensors:
         if tensor.is_floating_point():
@@ -68,6 +69,7 @@ def best_device() -> torch.device:
 
 
 def usable_device(device: Device) -> torch.device:
+    """The device with its index. Raises a TableError if this machine cannot use it."""
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -78,20 +80,20 @@ def usable_device(device: Device) -> torch.device:
 
 def follow(value: Any, model: nn.Module) -> Any:
     """A detached copy of a batch on the model's device, with floats in the model's dtype."""
-    home = model_placement(model)
+    placement = model_placement(model)
 
-    def bring(tensor: Tensor) -> Tensor:
-        # A model in mixed precision knows which of its dtypes it wants.
-        is_usual = any(parameter.dtype == tensor.dtype for parameter in model.parameters())
-        place = Placement(home.device) if is_usual else home
+    def move(tensor: Tensor) -> Tensor:
+        # A model with several dtypes gets inputs of any of those dtypes unchanged.
+        has_model_dtype = any(parameter.dtype == tensor.dtype for parameter in model.parameters())
+        place = Placement(placement.device) if has_model_dtype else placement
         return place.move(tensor, copy=True)
 
-    if isinstance(value, PackedSequence):  # Its indices must move too, and its sizes must not.
-        value = cast(Any, value).to(device=home.device)
+    if isinstance(value, PackedSequence):  # Its indices move, but not its batch sizes.
+        value = cast(Any, value).to(device=placement.device)
     if hasattr(value, "__dict__") and not callable(value) and not tensors_in(value):
-        with suppress(TypeError, RuntimeError):  # A pass would fill a cache that it is given.
+        with suppress(TypeError, RuntimeError):  # The pass would fill a key-value cache.
             return copy.deepcopy(value)
-    return map_tensors(bring, _from_numpy(value))
+    return map_tensors(move, _from_numpy(value))
 
 
 def _from_numpy(value: Any) -> Any:
@@ -99,7 +101,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def as_tensors(example: Any) -> Any:
-    """The example with tensors for those of its inputs that are arrays."""
+    """The example with its NumPy arrays converted to tensors."""
     if isinstance(example, Mapping):
         return {name: _from_numpy(value) for name, value in example.items()}
     return tuple(map(as_tensors, example)) if type(example) is tuple else _from_numpy(example)
@@ -112,5 +114,5 @@ def call_arguments(example: Any, model: nn.Module) -> Arguments:
         raise TableError(
             f"An example is a batch of input, such as torch.randn(8, 3, 32, 32), not {example!r}."
         )
-    brought = tuple(follow(value, model) for value in args)
-    return brought, {name: follow(value, model) for name, value in kwargs.items()}
+    moved = tuple(follow(value, model) for value in args)
+    return moved, {name: follow(value, model) for name, value in kwargs.items()}

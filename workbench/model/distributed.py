@@ -1,4 +1,4 @@
-"""Models that are spread over processes, by DistributedDataParallel or by FSDP."""
+"""Recognises models that run in several processes, under DistributedDataParallel or FSDP."""
 
 import gc
 from collections.abc import Iterable
@@ -19,16 +19,17 @@ def is_distributed() -> bool:
 
 
 def _is_a(value: object, *names: str) -> bool:
-    """By name, since importing these classes takes seconds."""
+    """`isinstance` by class name, since importing these classes takes seconds."""
     return any(cls.__name__ in names for cls in type(value).__mro__)
 
 
 def is_shard(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, of which this process holds only a part."""
     return type(tensor) not in (nn.Parameter, Tensor) and _is_a(tensor, "DTensor")
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part of a tensor, which is all of an ordinary one."""
+    """This process's part of a DTensor, or an ordinary tensor itself."""
     part: Tensor = tensor._local_tensor if is_shard(tensor) else tensor
     return part
 
@@ -45,7 +46,7 @@ def is_sharded(modules: Iterable[nn.Module]) -> bool:
 
 
 def replicator(model: nn.Module) -> DistributedDataParallel | None:
-    """The wrapper that keeps some of the model's parameters in step with other processes."""
+    """The DistributedDataParallel that wraps any of the model's parameters, if there is one."""
     if not is_distributed():
         return None
     # A module does not know its wrapper, and torch keeps no list of them.
@@ -57,12 +58,13 @@ def replicator(model: nn.Module) -> DistributedDataParallel | None:
 
 
 def require_whole(modules: Iterable[nn.Module]) -> None:
-    """A pass of a sharded model would wait for the other processes, which may never join it."""
+    """Refuse a sharded model, whose forward pass would wait for the other processes."""
     if is_sharded(modules):
         raise TableError(f"{SHARDED}. Do this {_BEFORE}, or use wb.watch.")
 
 
 def require_editable(model: nn.Module) -> None:
+    """Refuse a model that other processes hold a part or a replica of."""
     if is_sharded(model.modules()):
         raise TableError(f"{SHARDED}, and cannot edit it alone. Edit the model {_BEFORE}.")
     if replicator(model) is not None:

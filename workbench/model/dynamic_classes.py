@@ -1,4 +1,4 @@
-"""Modules whose class torch makes at run time: parametrized ones, and fx graph modules."""
+"""Modules whose class torch creates at run time: parametrized modules and fx graph modules."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from workbench.conventions import RECORDABLE_OUTPUTS
 
 
 def lasting_class(module: nn.Module) -> type[nn.Module]:
-    """The class that exists in any process. A copy gets a run-time class of its own from it."""
+    """The module's class without the subclass that torch has created at run time, if any."""
     cls: type[nn.Module] = parametrize.type_before_parametrizations(module)
     while cls.__qualname__.endswith("GraphModuleImpl"):
         cls = cls.__bases__[0]
@@ -27,7 +27,7 @@ def instantiate(cls: type[nn.Module]) -> nn.Module:
 
 
 def revive(module: nn.Module) -> None:
-    """Give a module its run-time class again, once it has its attributes and children."""
+    """Create a restored module's run-time class, once it has its attributes and children."""
     if isinstance(module, fx.GraphModule):
         module.graph = module._graph
     if records_outputs(module):
@@ -47,13 +47,13 @@ def records_outputs(module: nn.Module) -> bool:
 
 
 def is_remade(hook: Any) -> bool:
-    """Whether torch itself adds this hook again: to a lazy module, or with weight norm."""
+    """Whether torch registers this hook again by itself, for a lazy module or weight norm."""
     name = getattr(getattr(hook, "hook", hook), "__qualname__", "")
     return name.startswith(("LazyModuleMixin.", "weight_norm.<locals>."))
 
 
 def _accept_old_weight_norm_keys(module: nn.Module, name: str) -> None:
-    """Torch's hook for that is a closure, which only `weight_norm` can make."""
+    """Add torch's hook for old checkpoints. It is a closure that only `weight_norm` can make."""
     donor = nn.Module()
     donor.register_parameter(name, nn.Parameter(torch.ones(1, 1)))
     parametrizations.weight_norm(donor, name)

@@ -1,4 +1,4 @@
-"""Tells from a class's code which children its `forward` can reach, without running it."""
+"""Reads a class's bytecode to tell which attributes and children its methods use."""
 
 import dis
 import inspect
@@ -16,7 +16,7 @@ from workbench.model.attributes import closed_over, reaches
 from workbench.model.read import children_of
 from workbench.rows.row import Row, join
 
-# With these, code reaches children that it does not name.
+# Code that uses one of these names can reach children without naming them.
 _LOOPS = frozenset({"children", "named_children", "modules", "named_modules", "_modules"})
 _LOOKUPS = frozenset({"getattr", "get_submodule"})
 
@@ -25,14 +25,14 @@ def require_usable(
     cls: type, path: str, before: Collection[str], children: Sequence[Row], *, removals: bool = True
 ) -> None:
     """Refuse a change of children that the class's own `forward` would ignore, or fail on."""
-    words, now = _words(cls), [child.name for child in children]
+    used, now = _forward_names(cls), [child.name for child in children]
     for name in before if removals else ():
-        if name not in now and name in words:
-            raise _needed(
+        if name not in now and name in used:
+            raise _row_is_needed(
                 f"{cls.__name__}.forward needs this row, under this name.", join(path, name)
             )
     for position, name in enumerate(now if names_its_children(cls, before) else ()):
-        if name not in before and name not in words:
+        if name not in before and name not in used:
             neighbour = next((n for n in (*now[:position][::-1], *now) if n in before), None)
             raise TableError(
                 f"{cls.__name__}.forward would never call this row. "
@@ -41,7 +41,7 @@ def require_usable(
             )
 
 
-def _needed(cause: str, path: str) -> TableError:
+def _row_is_needed(cause: str, path: str) -> TableError:
     return TableError(
         f"{cause} To make it do nothing, replace it by identity: bench.replace({path!r}, "
         "'identity'). If it is given more than one input, replace it by passthrough.",
@@ -50,7 +50,7 @@ def _needed(cause: str, path: str) -> TableError:
 
 
 def require_unreferenced(row: Row, path: str) -> None:
-    """Refuse to take a child away, or from its name, while an attribute of `row` refers to it."""
+    """Refuse to remove or rename a child while an attribute of `row` refers to it."""
     assert row.live is not None
     old = children_of(row.live)
     now = {child.name: child.live for child in row.children}
@@ -61,12 +61,12 @@ def require_unreferenced(row: Row, path: str) -> None:
         if name in now and not stays and not any(now[name] is other for other in old.values()):
             continue  # It was replaced, and references follow the new module.
         for key, value in row.plain_options.items():
-            if _names(value, name) or (not stays and reaches(value, module)):
+            if _contains_name(value, name) or (not stays and reaches(value, module)):
                 owner = type(row.live).__name__
-                raise _needed(f"{owner}.{key} refers to this row.", join(path, name))
+                raise _row_is_needed(f"{owner}.{key} refers to this row.", join(path, name))
 
 
-def _names(value: Any, name: str) -> bool:
+def _contains_name(value: Any, name: str) -> bool:
     """Whether a collection holds the name, as a feature extractor's list of layers does."""
     return isinstance(value, list | tuple | set | dict) and any(
         type(item) is str and item == name for item in value
@@ -75,7 +75,7 @@ def _names(value: Any, name: str) -> bool:
 
 def optional_children(cls: type) -> set[str]:
     """The attributes that `forward` compares with None."""
-    steps = (pair for code in _reachable(cls) for pair in pairwise(dis.get_instructions(code)))
+    steps = (pair for code in _reachable_code(cls) for pair in pairwise(dis.get_instructions(code)))
     return {a.argval for a, b in steps if a.opname == "LOAD_ATTR" and b.opname.endswith("_NONE")}
 
 
@@ -89,6 +89,7 @@ def require_order_matters(parent: Row, path: str) -> None:
 
 
 def wrap_advice(path: str) -> str:
+    """How to add a row beside one that a `forward` calls by name."""
     return (
         "Wrap a row that it does call in a sequential, and add the new one there: "
         f"bench.wrap({path!r}), or Ctrl+G in the grid."
@@ -97,24 +98,25 @@ def wrap_advice(path: str) -> str:
 
 def names_its_children(cls: type, children: Collection[str]) -> bool:
     """Whether `forward` calls children by name alone, so that their order means nothing."""
-    words = _words(cls)
+    used = _forward_names(cls)
     is_container = issubclass(cls, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-    if is_container or not words or words & _LOOPS:
+    if is_container or not used or used & _LOOPS:
         return False
-    return all(name in words for name in children) or not words & _LOOKUPS
+    return all(name in used for name in children) or not used & _LOOKUPS
 
 
 def mentions(cls: type, name: str) -> bool:
     """Whether `forward`, or a method that it leads to, uses an attribute of this name."""
-    return name in _words(cls)
+    return name in _forward_names(cls)
 
 
 @lru_cache(maxsize=256)
-def _words(cls: type) -> frozenset[str]:
-    return frozenset(word for code in _reachable(cls) for word in _words_in(code))
+def _forward_names(cls: type) -> frozenset[str]:
+    """All names and strings in `forward` and in the methods that it leads to."""
+    return frozenset(name for code in _reachable_code(cls) for name in _names_in(code))
 
 
-def _words_in(code: CodeType) -> set[str]:
+def _names_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
 
 
@@ -122,8 +124,8 @@ def _own_classes(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if base not in (nn.Module, object)]
 
 
-def _reachable(cls: type, *methods: str) -> Iterator[CodeType]:
-    """The code of the methods, by default `forward`, and of those that they lead to."""
+def _reachable_code(cls: type, *methods: str) -> Iterator[CodeType]:
+    """The code of these methods, by default `forward`, and of the methods that they name."""
     owners = _own_classes(cls)
     pending, followed = set(methods or ("forward", "__call__")), {"__init__"}
     while pending:
@@ -131,7 +133,7 @@ def _reachable(cls: type, *methods: str) -> Iterator[CodeType]:
         for member in (vars(owner).get(name) for owner in owners):
             for code in _code_of(member, set()):
                 yield code
-                pending |= _words_in(code) - followed
+                pending |= _names_in(code) - followed
 
 
 def _code_of(member: Any, seen: set[int]) -> Iterator[CodeType]:
@@ -155,15 +157,15 @@ def _code_of(member: Any, seen: set[int]) -> Iterator[CodeType]:
 
 def other_methods_use(cls: type, name: str) -> bool:
     """Whether a method that is no part of constructing or printing the module names it."""
-    skipped = {*_reachable(cls, "__init__"), *_reachable(cls, "__repr__", "extra_repr")}
+    skipped = {*_reachable_code(cls, "__init__"), *_reachable_code(cls, "__repr__", "extra_repr")}
     members = (member for owner in _own_classes(cls) for member in vars(owner).values())
     codes = (code for member in members for code in _code_of(member, set()))
-    return any(name in _words_in(code) for code in codes if code not in skipped)
+    return any(name in _names_in(code) for code in codes if code not in skipped)
 
 
 def constructor_uses(cls: type, name: str) -> bool:
     """Whether the constructor does more with an attribute's value than to store it."""
-    for code in _reachable(cls, "__init__"):
+    for code in _reachable_code(cls, "__init__"):
         loaded: dict[bool, set[str]] = {True: set(), False: set()}
         for statement in _statements(code):
             is_store = any(s.opname == "STORE_ATTR" and s.argval == name for s in statement)
@@ -179,7 +181,7 @@ def made_from(cls: type, name: str) -> set[str]:
     The value is followed through variables, but not through conditions.
     """
     found: set[str] = set()
-    for code in _reachable(cls, "__init__"):
+    for code in _reachable_code(cls, "__init__"):
         statements, this = list(_statements(code)), {*code.co_varnames[:1]}
         sources = {name}
         for statement in statements:  # As in `self.p_drop = rate`.
@@ -209,7 +211,7 @@ def _stores(statement: Sequence[dis.Instruction], *operations: str) -> set[str]:
 
 
 def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
-    """The instructions in runs that each end with their stores, as `a, self.b = c, d` does."""
+    """The instructions, split roughly into statements. `a, self.b = c, d` is one of them."""
     statement: list[dis.Instruction] = []
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for at, step in enumerate(steps):
@@ -223,7 +225,7 @@ def _statements(code: CodeType) -> Iterator[list[dis.Instruction]]:
 
 
 def _loads(statement: Sequence[dis.Instruction]) -> Iterator[str]:
-    """The variables and attributes that it reads. Of `config.size`, that is only `size`."""
+    """The variables and attributes that a statement reads. For `config.size` that is `size`."""
     for step, following in pairwise(statement):
         if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR")):
             names = step.argval if isinstance(step.argval, tuple) else (step.argval,)

@@ -1,4 +1,7 @@
-"""Fresh tensors for implied rows. They come from their owner, as they would in plain PyTorch."""
+"""Initialises the children that a kind makes itself, such as a transformer's layers.
+
+Their values come from the kind's own constructor, which may initialise them in its own way.
+"""
 
 from collections.abc import Callable
 from functools import cache, reduce
@@ -12,16 +15,20 @@ from workbench.rows.row import Row, ancestors
 
 
 class Owners:
-    """The kinds that make children of their own. Each is really constructed once, if at all."""
+    """The rows whose kinds make their own children. Each is constructed at most once."""
 
     def __init__(self) -> None:
         self._owners: dict[str, tuple[nn.Module, Callable[[], nn.Module]]] = {}
 
     def add(self, path: str, kind: Kind, row: Row, blank: nn.Module) -> None:
+        """Register the row at `path`. `blank` is its module on the meta device."""
         self._owners[path] = blank, cache(lambda: kind.construct(row.plain_options))
 
     def find(self, path: str, fits: Callable[[nn.Module], bool], *, real: bool) -> nn.Module | None:
-        """What the outermost owner that has a fitting module at `path` puts there."""
+        """The module that the outermost owner puts at `path`, if it `fits`.
+
+        With `real` it has initialised weights. Otherwise it is on the meta device.
+        """
         for above in reversed([path, *ancestors(path)]):
             if above in self._owners:
                 blank, construct = self._owners[above]
@@ -31,7 +38,7 @@ class Owners:
         return None
 
     def construct(self, path: str, kind: Kind, row: Row, blank: nn.Module) -> nn.Module:
-        """The row's module with fresh values."""
+        """The row's module with initialised weights, from its owner if it has one."""
 
         def fits(part: nn.Module) -> bool:
             return part is blank or (

@@ -1,4 +1,4 @@
-"""Children that a kind makes itself. They are optional on input, and can be edited."""
+"""Implied rows: the children that a kind makes itself. A table may list them, or omit them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from workbench.rows.row import Row, plain, walk
 
 
 def is_settled(row: Row) -> bool:
-    """Whether the row came from a live model, and has the options and children that it had."""
+    """Whether the row was read from a live model, and still has its options and children."""
     listed = {child.name for child in row.children}
     return bool(
         row.cls and row.origin and not row.has_new_options and listed >= {*row.origin.children}
@@ -36,7 +36,7 @@ def blueprint(kind: Kind, options: Mapping[str, Any]) -> tuple[Row, ...]:
 
 
 def complete(kind: Kind, row: Row, made: Sequence[Row]) -> tuple[Row, ...]:
-    """The listed children, with those left out added, and edits of the owner passed down."""
+    """The listed children, plus the omitted ones, with edits of the parent's options applied."""
     before = made
     if row.origin and row.has_new_options:
         before = blueprint(kind, plain(row.origin.options))
@@ -46,6 +46,10 @@ def complete(kind: Kind, row: Row, made: Sequence[Row]) -> tuple[Row, ...]:
 def _merge(
     listed: Sequence[Row], before: Sequence[Row], after: Sequence[Row], *, fill: bool
 ) -> tuple[Row, ...]:
+    """Apply to the `listed` rows the change from the kind's rows `before` an edit to those `after`.
+
+    With `fill`, rows that are not listed are added.
+    """
     given, old, new = ({row.name: row for row in rows} for rows in (listed, before, after))
     order = [*new, *given] if fill else [*given, *new]
     merged = []
@@ -54,25 +58,25 @@ def _merge(
         if now and ((not row and (fill or not was)) or (was and was.module != now.module)):
             merged.append(now)
         elif row and was and now and row.module == now.module:
-            merged.append(_follow(row, was, now))
+            merged.append(_with_changed_options(row, was, now))
         elif row and (now or not was):
             merged.append(row)
     return tuple(merged)
 
 
-def _follow(row: Row, was: Row, now: Row) -> Row:
+def _with_changed_options(row: Row, was: Row, now: Row) -> Row:
     changes = {k: v for k, v in now.options.items() if not same(v, was.options.get(k, ...))}
     row = replace(row, options={**row.options, **changes})
     if (kind := KINDS.get(row.module)) and kind.implied:
-        return row  # It passes the changes on when its own turn comes.
-    # The rows of a list of layers may be removed for good, unless all are left out.
+        return row  # Its own children are updated when it is resolved.
+    # Layers that were removed from a list stay removed, unless all of them are omitted.
     return replace(
         row, children=_merge(row.children, was.children, now.children, fill=not row.children)
     )
 
 
 def require_agreement(kind: Kind, row: Row, module: nn.Module) -> None:
-    """Refuse text in which the owner's options say one thing and all its listed rows another.
+    """Refuse a definition in which a row's options contradict all the rows listed below it.
 
     Unlike a table that was read from a model, text does not show which of the two was edited.
     """
@@ -84,7 +88,7 @@ def require_agreement(kind: Kind, row: Row, module: nn.Module) -> None:
     except Unreadable:
         return
     for name in (name for name in asked if not same(asked[name], found[name])):
-        if _all_rows_say(kind, asked, asked | {name: found[name]}, module):
+        if _children_match(kind, asked, asked | {name: found[name]}, module):
             says, has = (format_options({name: options[name]}) for options in (asked, found))
             raise TableError(
                 f"It has {says}, but the rows below it are those of {has}. "
@@ -93,22 +97,22 @@ def require_agreement(kind: Kind, row: Row, module: nn.Module) -> None:
             )
 
 
-def _all_rows_say(
+def _children_match(
     kind: Kind, asked: Mapping[str, Any], other: Mapping[str, Any], module: nn.Module
 ) -> bool:
-    """Whether `module` sides with `other` wherever that makes other rows than `asked` does."""
+    """Whether `module` is as `other` makes it, wherever `asked` makes other rows than that."""
     try:
         one, two, actual = (
-            _outline(kind.blank(asked)),
-            _outline(kind.blank(other)),
-            _outline(module),
+            _child_options(kind.blank(asked)),
+            _child_options(kind.blank(other)),
+            _child_options(module),
         )
     except TableError:
-        return True  # The two do not even fit together.
+        return True  # The two sets of options are incompatible.
     return all(actual.get(key) == two.get(key) for key in one | two if one.get(key) != two.get(key))
 
 
-def _outline(module: nn.Module) -> dict[tuple[str, str], str]:
+def _child_options(module: nn.Module) -> dict[tuple[str, str], str]:
     """Each option of each row below the module, as text."""
     _, *rows = walk(read(module, defaults=True))
     cells = ((path, {"": row.module, **row.plain_options}) for path, _, row in rows)

@@ -1,4 +1,4 @@
-"""Makes Ctrl-C wait while a model is half changed. A second one does not wait."""
+"""Defers Ctrl-C while a model is half changed. A second Ctrl-C is not deferred."""
 
 import signal
 import threading
@@ -9,14 +9,16 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-# An exception in the midst of one of these would leave a context half entered, or never left.
-_SWITCHES = {"__enter__", "__exit__", "enter_context"}
+# An exception inside one of these would leave a context half entered, or never exited.
+_CONTEXT_METHODS = {"__enter__", "__exit__", "enter_context"}
 
 
 class _State(threading.local):
-    is_caught = False
+    """Whether our SIGINT handler is installed, whether it defers, and the deferred interrupt."""
+
+    has_handler = False
     is_held = True
-    waiting: Callable[[], Any] | None = None
+    pending: Callable[[], Any] | None = None
 
 
 _state = _State()
@@ -24,28 +26,28 @@ _state = _State()
 
 @contextmanager
 def held() -> Iterator[None]:
-    """An interrupt comes at the end, at `deliver`, or where it is `released`."""
-    is_outermost = not _state.is_caught and threading.current_thread() is threading.main_thread()
-    usual = signal.getsignal(signal.SIGINT) if is_outermost else None
+    """Defer an interrupt until the block ends, calls `deliver` or enters `released`."""
+    is_outermost = not _state.has_handler and threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT) if is_outermost else None
     was_held = _state.is_held
     try:
         _state.is_held = True
-        if callable(usual):
-            _state.is_caught = True
-            signal.signal(signal.SIGINT, partial(_catch, usual))
+        if callable(handler):
+            _state.has_handler = True
+            signal.signal(signal.SIGINT, partial(_catch, handler))
         yield
     finally:
         _state.is_held = was_held
-        if callable(usual):
-            _state.is_caught = False
-            signal.signal(signal.SIGINT, usual)
-        if callable(usual) or not was_held:
+        if callable(handler):
+            _state.has_handler = False
+            signal.signal(signal.SIGINT, handler)
+        if callable(handler) or not was_held:
             deliver()
 
 
 @contextmanager
 def released() -> Iterator[None]:
-    """For the user's own code, which may take any time."""
+    """Allow interrupts again, for the user's own code, which may run for any time."""
     was_held = _state.is_held
     try:
         _state.is_held = False
@@ -57,20 +59,21 @@ def released() -> Iterator[None]:
 
 @contextmanager
 def whole(context: AbstractContextManager[None]) -> Iterator[None]:
-    """It is entered and left without an interrupt. In between, they come as they did before."""
-    between = nullcontext() if _state.is_caught and _state.is_held else released()
+    """Enter and leave `context` without an interrupt. Inside it they arrive as they did before."""
+    between = nullcontext() if _state.has_handler and _state.is_held else released()
     with held(), context, between:
         yield
 
 
 def deliver() -> None:
-    waiting, _state.waiting = _state.waiting, None
-    if waiting:
-        waiting()
+    """Raise the deferred interrupt, if there is one. Call it where stopping is safe."""
+    pending, _state.pending = _state.pending, None
+    if pending:
+        pending()
 
 
-def _catch(usual: Callable[..., Any], number: int, frame: FrameType | None) -> None:
-    is_switching = any(f.f_code.co_name in _SWITCHES for f, _ in walk_stack(frame))
-    is_second, _state.waiting = _state.waiting is not None, partial(usual, number, None)
-    if is_second or not (_state.is_held or is_switching):
+def _catch(handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+    is_in_context_method = any(f.f_code.co_name in _CONTEXT_METHODS for f, _ in walk_stack(frame))
+    is_second, _state.pending = _state.pending is not None, partial(handler, number, None)
+    if is_second or not (_state.is_held or is_in_context_method):
         deliver()

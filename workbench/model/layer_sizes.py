@@ -1,8 +1,4 @@
-"""Attributes that a constructor worked out from its layers' sizes, and that an edit outdates.
-
-A pass shows only the ones that the example's branch reads. An unpadded batch, for one, never reads
-Llama's `num_key_value_groups`. So these are known by their names, and are worked out again.
-"""
+"""Computes what a size such as `num_heads` or `num_classes` should be, from a module's layers."""
 
 from fractions import Fraction
 from typing import NamedTuple
@@ -22,7 +18,7 @@ _END_SIZES = (conventions.INPUT_WIDTH, conventions.OUTPUT_WIDTH, conventions.CLA
 
 
 class Layer(NamedTuple):
-    """A layer that states its sizes, with its path below the module that holds it."""
+    """A layer that stores its input and output sizes, with its path below the measured module."""
 
     path: str
     module: nn.Module
@@ -31,11 +27,12 @@ class Layer(NamedTuple):
 
 
 def is_end_size(name: str) -> bool:
+    """Whether an attribute of this name is the size of a module's input or output."""
     return any(pattern.fullmatch(name) for pattern in _END_SIZES)
 
 
 def size_from_layers(module: nn.Module, name: str) -> Fraction | None:
-    """What the module's layers say that an attribute of this name should be, if anything."""
+    """The value that the module's layers imply for an attribute of this name, if any."""
     if name in ATTENTION_SIZES:
         return _attention_size(module, name)
     if not (is_end_size(name) and (layers := sized_layers(module))):
@@ -67,7 +64,7 @@ def _width_of(module: nn.Module, names: tuple[str, ...]) -> int:
 
 
 def sized_layers(module: nn.Module) -> list[Layer]:
-    """Those below the module, in order. An adapter counts as the layer that it adapts."""
+    """The layers below the module, in order. An adapter counts as the layer that it wraps."""
     found: list[Layer] = []
     for path, part in module.named_modules():
         adapted = any(name in part._modules for name in conventions.ADAPTED_LAYERS)
@@ -84,8 +81,9 @@ def _adapted(module: nn.Module) -> nn.Module:
 
 
 def _as_layer(path: str, module: nn.Module) -> list[Layer]:
+    """A list with the module as a `Layer`, or an empty list if it is none."""
     if module._modules and "weight" not in module._parameters and sized_layers(module):
-        return []  # Its own sizes are records too.
+        return []  # It only records the sizes of the layers below it.
     for names in conventions.LAYER_SIZES:
         inputs, outputs = map(vars(module).get, names)
         if type(inputs) is int and type(outputs) is int:

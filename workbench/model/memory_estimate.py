@@ -1,4 +1,4 @@
-"""Reckons the memory that a build will take, before any is allocated."""
+"""Estimates the memory that a build will take, before any of it is allocated."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +13,13 @@ from workbench.model.devices import Placement
 from workbench.model.weights import own_tensors
 from workbench.rows.row import Row, walk
 
+# A number of bytes on a device.
 Need = tuple[torch.device, int]
 _ON_META = 'To see its shapes without weights, build it with device="meta".'
 
 
 def require(root: Row, needs_of: Callable[[Row], Iterable[Need]]) -> None:
+    """Refuse a build that will not fit. The error names a row that needs a large share of it."""
     needs: dict[torch.device, Counter[str]] = defaultdict(Counter)
     for path, _, row in walk(root):
         with blame(path):
@@ -33,6 +35,7 @@ def require(root: Row, needs_of: Callable[[Row], Iterable[Need]]) -> None:
 
 
 def for_copies(row: Row, placement: Placement, *, copy: bool) -> Iterator[Need]:
+    """The memory for the row's tensors that must be copied or moved."""
     for name, tensor in row.tensors.items():
         device = placement.device or tensor.device
         if (copy or device != tensor.device) and name not in row.options.get("@tied", ()):
@@ -40,7 +43,7 @@ def for_copies(row: Row, placement: Placement, *, copy: bool) -> Iterator[Need]:
 
 
 def for_fresh(row: Row, blank: nn.Module, home: Placement) -> Iterator[Need]:
-    """Those of a blank module's tensors that the row does not bring."""
+    """The memory for the tensors of `blank` that the row does not supply."""
     given, tied = row.tensors, row.options.get("@tied", ())
     fresh = [
         made

@@ -1,4 +1,4 @@
-"""Tensors inside the containers that models take and return."""
+"""Finds and maps the tensors inside the containers that models take and return."""
 
 import copy
 import dataclasses
@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0) -> Any:
-    """A copy of `value` with `function` applied to each tensor. All else is passed over.
+    """A copy of `value` with `function` applied to each tensor. Other leaves stay as they are.
 
-    Plain objects, such as a cache of keys and values, are copied too, so many `objects` deep.
+    Plain objects, such as a key-value cache, are copied too, down to a depth of `objects`.
     """
     if isinstance(value, Tensor):
         return function(value)
@@ -44,6 +44,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """All tensors in the value's tuples, lists, mappings and dataclasses, in order."""
     if isinstance(value, Tensor):
         return [value]
     found: list[Tensor] = []
@@ -65,14 +66,15 @@ def shape_of(value: Any) -> Any:
     """A tensor's shape as a tuple; for several tensors, a tuple of those. None if there is none."""
     if type(value) in (tuple, list) and len(value) == 1:
         value = value[0]
-    if isinstance(value, Tensor) and not value.is_nested:  # The usual case, and twice for each row.
+    if isinstance(value, Tensor) and not value.is_nested:  # The usual case, kept fast.
         return tuple(value.shape)
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(value) if not tensor.is_nested)
     return shapes[0] if len(shapes) == 1 else shapes or None
 
 
 def differentiable(tensor: Tensor) -> Tensor:
-    # The clone is no leaf, so a first row may change it in place.
+    """The tensor as an input that gets a gradient, if its dtype allows that."""
+    # The clone is not a leaf, so the first layer may change it in place.
     return tensor.requires_grad_().clone() if is_real_or_complex(tensor) else tensor
 
 

@@ -1,4 +1,4 @@
-"""Which elements a tensor has in common with its resized successor."""
+"""The elements that a tensor has in common with the resized tensor that replaces it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Along one dimension. None stands for the whole of a dimension that did not change.
+# Positions along one dimension. None stands for all of a dimension that did not change.
 Positions = NDArray[np.intp] | None
 
 
@@ -43,7 +43,7 @@ class Overlap:
         return tuple(now if has == was else 1 for has, was, now in sizes)
 
     def widths(self, was: int, now: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-        """The kept units' old and new positions, along each dimension with these two sizes."""
+        """The old and new positions of the kept units, for each dimension of these two sizes."""
         dims = zip(self.old_shape, self.new_shape, self.old, self.new, strict=True)
         for *sizes, old, new in () if self.is_paired else dims:
             if sizes == [was, now] and old is not None and new is not None:
@@ -60,6 +60,7 @@ class Overlap:
         new.detach()[target] = old.detach()[source].to(new)
 
     def _indices(self, old: Tensor) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The indices that select the kept units in `old`, and in its replacement."""
         is_whole = [has == was for has, was in zip(old.shape, self.old_shape, strict=True)]
         source, target = (
             [each if whole else None for each, whole in zip(side, is_whole, strict=True)]

@@ -21,7 +21,7 @@ from workbench.rows.extent import require_extent
 from workbench.rows.row import SHARED, Origin, Row, join
 from workbench.rows.wires import GRAPH
 
-# What every module has. `Module.compile` adds the last one.
+# The attributes that every module has. `Module.compile` adds the last one.
 BASE_ATTRIBUTES = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
 HOOK_ATTRIBUTES = tuple(name for name in vars(nn.Module()) if "hook" in name)
 STORES = {"parms": "_parameters", "buffers": "_buffers", "children": "_modules"}
@@ -33,7 +33,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile` or DistributedDataParallel wrapped, or the module itself."""
+    """The module inside `torch.compile` or DistributedDataParallel, or else the module itself."""
     if is_compiled(module):
         return unwrap(module.get_submodule("_orig_mod"))
     if isinstance(module, DistributedDataParallel):
@@ -42,16 +42,17 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module]:
-    """Unlike `named_children`, this lists a child as often as it appears."""
+    """The children by name. Unlike `named_children`, it lists a shared child under each name."""
     return {name: unwrap(child) for name, child in module._modules.items() if child is not None}
 
 
 def empty_hook_stores(module: nn.Module) -> dict[str, Any]:
-    """A hook's handle refers to these too, weakly, so a copy of it needs the copy's own."""
+    """The module's empty hook dicts. Hook handles refer to them, so a copy must remap them."""
     return {name: store for name in HOOK_ATTRIBUTES if (store := vars(module).get(name)) == {}}
 
 
 def read(model: nn.Module, *, defaults: bool = False) -> Row:
+    """The model as a tree of rows. `defaults` includes options that have their default values."""
     if not isinstance(model, nn.Module):
         raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     model = unwrap(model)
@@ -60,7 +61,7 @@ def read(model: nn.Module, *, defaults: bool = False) -> Row:
 
 
 def as_definition(row: Row) -> Row:
-    """The tree with the tensors that define a kind, such as a parmdict's, among its options."""
+    """The tree with the tensors that define a kind, such as a parmdict's, in its options."""
     kind = KINDS.get(row.module)
     if kind and kind.to_options:
         row = replace(row, options=kind.to_options(row) | dict(row.options))
@@ -68,6 +69,8 @@ def as_definition(row: Row) -> Row:
 
 
 class _Reader:
+    """Reads one model, and remembers where each module and tensor first appeared."""
+
     def __init__(self, defaults: bool) -> None:
         self._defaults = defaults
         self._first_seen: dict[int, str] = {}
@@ -98,7 +101,7 @@ class _Reader:
         except Unreadable:
             label, options = _foreign(module)
         parms, buffers = _present(module._parameters), _present(module._buffers)
-        options |= self._facts(module, path, parms, buffers)
+        options |= self._tensor_options(module, path, parms, buffers)
         if hooks := _hooks(module, remade=label in KINDS or cls is not type(module)):
             options["@hooks"] = hooks
         if module.training != parent_training:
@@ -127,10 +130,10 @@ class _Reader:
             raise Unreadable
         return options
 
-    def _facts(
+    def _tensor_options(
         self, module: nn.Module, path: str, parms: dict[str, Tensor], buffers: dict[str, Tensor]
     ) -> dict[str, Any]:
-        """The rarer facts about a module's tensors, as reserved options."""
+        """The reserved options that say which tensors are tied, frozen or not persistent."""
         tied = {}
         for name, tensor in (parms | buffers).items():
             first = self._first_seen.setdefault(id(tensor), join(path, name))
@@ -154,7 +157,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _hooks(module: nn.Module, *, remade: bool) -> dict[str, Any]:
-    """By the attribute that holds them. With `remade`, without those that building adds again."""
+    """The hooks, by the attribute that holds them. `remade` omits those that torch adds again."""
     stores = {name: vars(module).get(name) for name in HOOK_ATTRIBUTES}
     stores = {name: store for name, store in stores.items() if store not in (None, {})}
     dicts = [store for store in stores.values() if isinstance(store, dict)]
@@ -169,6 +172,7 @@ def _hooks(module: nn.Module, *, remade: bool) -> dict[str, Any]:
 
 
 def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
+    """The name and options of a module that is not a kind. Its options are its attributes."""
     options = _attributes(module)
     empty_slots = {
         name: column

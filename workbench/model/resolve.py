@@ -1,4 +1,4 @@
-"""Checks a tree and gives it one spelling: kinds by short name, options by name, rows named."""
+"""Checks a tree of rows and normalises it: short names for kinds, named options, named rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -43,7 +43,7 @@ _RESERVED: dict[str, tuple[type, ...]] = {
 
 
 class Resolver:
-    """With `refill`, implied rows that were taken out are made anew. Without, that is refused."""
+    """Resolves one tree. `refill` says whether removed implied rows are made again or refused."""
 
     def __init__(self, decoder: Decoder, *, refill: bool = True) -> None:
         self._decoder = decoder
@@ -61,59 +61,65 @@ class Resolver:
         require_rows(next(self._rows))
         require_path(path)
         require_depth(path.count(".") + bool(path), path)
-        # A row that has been taken out of a graph leaves its wiring behind.
+        # A row that was moved out of a graph loses its wiring.
         if wires := wires_in(row.options):
             row = replace(row, options=unwired(row.options))
         with blame(path):
-            row = self._own_cells(row)
+            row = self._resolve_cells(row)
             kind = KINDS.get(row.module)
-            owns = bool(kind and kind.implied)
+            has_implied = bool(kind and kind.implied)
             row = replace(row, children=_named_children(row, kind))
             if row.module == GRAPH:
                 row = with_defaults(row, path)
-            if row.origin and row.cls and (owns or (not kind and row.module != SHARED)):
-                row = self._with_usable_children(row, path, owns=owns)
+            if row.origin and row.cls and (has_implied or (not kind and row.module != SHARED)):
+                row = self._with_usable_children(row, path, has_implied=has_implied)
             if row.cls and not kind and row.module != SHARED and row.has_new_options:
                 require_effect(row, path)
             if isinstance(row.live, Slotted) and row.module != SHARED:
-                row.live.require_same_roles(_slot_facts(row))
-            if kind and owns and not implied.is_settled(row):
+                row.live.require_same_roles(_child_classes(row))
+            if kind and has_implied and not implied.is_settled(row):
                 row = self._with_implied_rows(kind, row, path)
         is_graph = row.module == GRAPH
         children = (self._resolve(c, join(path, c.name), is_wired=is_graph) for c in row.children)
         options = {**row.options, **wires} if wires and is_wired else row.options
         return replace(row, options=options, children=tuple(children))
 
-    def _with_usable_children(self, row: Row, path: str, *, owns: bool) -> Row:
+    def _with_usable_children(self, row: Row, path: str, *, has_implied: bool) -> Row:
+        """Refuse a change of children that the row's own `forward` could not work with."""
         assert row.origin
         assert row.cls
         before, now = row.origin.children, {child.name for child in row.children}
-        if not owns and row.live is not None:
+        if not has_implied and row.live is not None:
             require_unreferenced(row, path)
         if set(before) == now:
             return row
         # A child that `forward` can do without leaves None in its place.
-        emptied = set() if owns else (set(before) - now) & optional_children(row.cls)
+        emptied = set() if has_implied else (set(before) - now) & optional_children(row.cls)
         needed = [name for name in before if name not in emptied]
-        require_usable(row.cls, path, needed, row.children, removals=not (owns and self._refill))
+        require_usable(
+            row.cls, path, needed, row.children, removals=not (has_implied and self._refill)
+        )
         return replace(row, options={**row.options, **dict.fromkeys(emptied)})
 
     def _with_implied_rows(self, kind: Kind, row: Row, path: str) -> Row:
         made = implied.blueprint(kind, row.plain_options)
-        # A class that the kind itself makes is one that the user's own code handed over.
+        # The classes that a kind itself makes are trusted, since the user's code registered it.
         parts = (part for child in made for _, _, part in walk(child))
         self._decoder.trust.classes.update((part.module, part.cls) for part in parts if part.cls)
-        listed = tuple(self._bound(child, join(path, child.name)) for child in row.children)
+        listed = tuple(self._with_names(child, join(path, child.name)) for child in row.children)
         return replace(row, children=implied.complete(kind, replace(row, children=listed), made))
 
-    def _bound(self, row: Row, path: str) -> Row:
-        """The subtree with names and named options, which can be compared with a blueprint's."""
+    def _with_names(self, row: Row, path: str) -> Row:
+        """The subtree with named rows and named options, so that it compares with a blueprint."""
         with blame(path):
-            row = self._own_cells(row)
+            row = self._resolve_cells(row)
             children = _named_children(row, KINDS.get(row.module))
-        return replace(row, children=tuple(self._bound(c, join(path, c.name)) for c in children))
+        return replace(
+            row, children=tuple(self._with_names(c, join(path, c.name)) for c in children)
+        )
 
-    def _own_cells(self, row: Row) -> Row:
+    def _resolve_cells(self, row: Row) -> Row:
+        """Normalise the row's own module and options. Its children are left as they are."""
         kind = kind_named(row.module)
         module = kind.name if kind else SHARED if row.module.lower() == SHARED else row.module
         row = replace(row, module=module)
@@ -148,7 +154,7 @@ def carried_options(options: Mapping[str, Any], kind: Kind | None) -> dict[str, 
 
 
 def _without_old_module(row: Row, kind: Kind | None) -> Row:
-    """Only the module cell was edited: what the others still hold of the old module goes."""
+    """After an edit of the module cell alone, drop the old module's options and tensors."""
     origin = row.origin
     assert origin
     inherited = {k for k, v in row.options.items() if same(v, origin.options.get(k, ...))}
@@ -165,6 +171,7 @@ def _without_old_module(row: Row, kind: Kind | None) -> Row:
 
 
 def _reserved_options(row: Row) -> dict[str, Any]:
+    """The options that start with @, checked for their names and types."""
     reserved = {key: value for key, value in row.options.items() if key.startswith("@")}
     # First, since a later format may have reserved options that are unknown here.
     require_format(reserved.pop("@format", FORMAT))
@@ -199,8 +206,8 @@ def _shared_path(row: Row) -> str:
 def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
     if not row.children:
         return ()
-    holds = not kind or kind.container or kind.implied or row.options.get("@children")
-    if row.module == SHARED or not holds:
+    may_have_children = not kind or kind.container or kind.implied or row.options.get("@children")
+    if row.module == SHARED or not may_have_children:
         first = row.children[0]
         raise TableError(
             f"{row.module} cannot hold other rows, but {first.name or first.module!r} is one level "
@@ -218,9 +225,9 @@ def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
 
 
 def _default_names(row: Row, kind: Kind | None) -> list[str]:
-    """What unnamed children are called, where that is not their position."""
+    """The names for unnamed children, for the kinds that do not use their positions."""
     if kind and issubclass(kind.cls, Slotted):
-        facts = _slot_facts(row)
+        facts = _child_classes(row)
         return list(map(kind.cls.default_name, kind.cls.assign(facts), (cls for _, cls in facts)))
     if kind and kind.implied and not row.origin and not all(c.name for c in row.children):
         made = [child.name for child in implied.blueprint(kind, row.plain_options)]
@@ -228,7 +235,7 @@ def _default_names(row: Row, kind: Kind | None) -> list[str]:
     return []
 
 
-def _slot_facts(row: Row) -> Children:
+def _child_classes(row: Row) -> Children:
     kinds = (kind_named(child.module) for child in row.children)
     pairs = zip(kinds, row.children, strict=True)
     return tuple(

@@ -27,10 +27,10 @@ _LOOKUP = "{0[error]}"
 
 
 class SaveGuard(partial[Any]):
-    """An attribute that hides `save_pretrained`, and raises for all but Trainer's checkpoints.
+    """An attribute that shadows `save_pretrained`, and raises except for Trainer's checkpoints.
 
-    Those are for resuming with the live model, and an error there would end the training.
-    A pickle or exported source gets the plain partial, which needs no Workbench and always raises.
+    Those are for resuming with the live model, and an error there would end the training. A pickle
+    or exported source gets the plain partial, which needs no Workbench and always raises.
     """
 
     module: weakref.ref[Any]
@@ -62,7 +62,7 @@ def _bound(method: partial[Any], module: nn.Module) -> SaveGuard:
 
 
 def make_guard(module: nn.Module, reason: str, places: Iterable[str]) -> SaveGuard:
-    """`places` are where the model and its config differ, for the next edit to look at."""
+    """The guard for a module. `places` are where it differs from its config, for the next edit."""
     message = (
         f"{METHOD} would write a checkpoint that does not load as this edited model: {reason}. "
         f"{ADVICE} To write it anyway, `del model.{METHOD}` first."
@@ -81,7 +81,7 @@ def rebind_guard(module: nn.Module) -> None:
 
 
 def guarded_places(module: nn.Module) -> list[str] | None:
-    """What `guard` was given, or None if the module's method is its own."""
+    """The `places` that `make_guard` was given, or None if the module has no guard."""
     method = vars(module).get(METHOD)
     is_guard = isinstance(method, partial) and method.args[:2] == (str.format, _LOOKUP)
     return method.args[3] if method and is_guard else None

@@ -1,4 +1,4 @@
-"""Every form in which a model can be given, as rows: tables, and ktorch's specs and trees."""
+"""Turns each form in which a model can be given into rows: tables, and ktorch's specs and trees."""
 
 import weakref
 from collections.abc import Sequence
@@ -28,6 +28,7 @@ Spec = pd.DataFrame | Sequence[Any] | str
 
 
 def from_spec(spec: Spec) -> Row:
+    """The tree of rows for a DataFrame, a list of rows or a nested spec."""
     if isinstance(spec, nn.Module):
         raise TableError("That is a module already. For a copy, use wb.build(wb.table(model)).")
     return tree(placed_rows(spec))
@@ -68,7 +69,7 @@ def _has_depth(cells: Any) -> bool:
 
 
 def _branches(value: Any) -> list[tuple[str, Any]]:
-    """What `_tree` goes on to. A short list may hold another many times, or itself."""
+    """The parts that `_tree` would recurse into, for checking the size of a spec beforehand."""
     if not _has_branches(value, is_head=False):
         return []
     parts = value if _has_branches(value[0], is_head=True) else value[1:]
@@ -81,6 +82,7 @@ def _has_branches(value: Any, *, is_head: bool) -> bool:
 
 
 def _tree(value: Any, modules: list[nn.Module], *, is_head: bool = False) -> Row:
+    """The rows of a nested spec. `is_head` says that `value` is the first item of a list."""
     if isinstance(value, nn.Module):
         if any(value is earlier for earlier in modules):
             origin = Origin(SHARED, type(value), {"path": ""}, (), {}, weakref.ref(value))
@@ -104,7 +106,7 @@ def _tree(value: Any, modules: list[nn.Module], *, is_head: bool = False) -> Row
 
 
 def _is_tree(value: Sequence[Any], is_head: bool) -> bool:
-    """Whether what follows a bare kind is its children, and not its name and options."""
+    """Whether the items after a kind's name are its children, and not its name and options."""
     kind, rest = kind_named(value[0]), value[1:]
     if not (kind and kind.container):
         return False

@@ -1,4 +1,4 @@
-"""Decides which of a row's tensors fit its options, and carries over what it can of the rest."""
+"""Decides which of a row's tensors fit its options, and keeps what it can of the others."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from workbench.rows.row import Row, plain, walk
 
 @dataclass
 class Fit:
-    """The tensors that a row will have, by where their values come from."""
+    """A row's tensors: those that fit, those of the wrong shape, and those that are missing."""
 
     given: dict[str, Tensor] = field(default_factory=dict)
     misfits: dict[str, Tensor] = field(default_factory=dict)
@@ -26,15 +26,16 @@ class Fit:
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own parameters and buffers, without those of its children."""
     stored = {**module._parameters, **module._buffers}
     return {name: tensor for name, tensor in stored.items() if tensor is not None}
 
 
 def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
-    """Match the row's tensors with those of its blank `module`."""
+    """Match the row's tensors with those of `module`, which is its kind on the meta device."""
     wanted, given = own_tensors(module), row.tensors
     result = Fit()
-    # Tensors that come and go with an edit of the options, as a bias does, are no misfits.
+    # Tensors that an edit of the options adds or removes, such as a bias, are not errors.
     usual = wanted
     if row.origin and row.has_new_options and wanted.keys() != given.keys():
         usual = own_tensors(kind.blank(plain(row.origin.options)))
@@ -53,7 +54,7 @@ def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
             result.missing.append(name)
         elif name not in given:
             if strict and getattr(row, column) and name in usual and not is_lazy(model):
-                raise _misfit(f"Its {column} lack {name!r}.", column)
+                raise _misfit_error(f"Its {column} lack {name!r}.", column)
             result.missing.append(name)
         elif given[name].is_floating_point() != model.is_floating_point() and (
             not given[name].is_complex()
@@ -64,7 +65,7 @@ def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
             result.given[name] = given[name]
         elif strict:
             sizes = f"is {format_size(given[name])}, but its options need {format_size(model)}"
-            raise _misfit(f"Its {name} {sizes}.", column)
+            raise _misfit_error(f"Its {name} {sizes}.", column)
         else:
             result.misfits[name] = given[name]
 
@@ -72,17 +73,18 @@ def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
         if name.startswith("_") or not hasattr(module, name):
             result.given[name] = given[name]
         elif strict:
-            raise _misfit(f"Its options leave no place for the tensor {name!r}.", "parms")
+            raise _misfit_error(f"Its options leave no place for the tensor {name!r}.", "parms")
     return result
 
 
 def lost_tensors(row: Row) -> list[str]:
-    """The tensors that a row had, if it now comes without any."""
+    """The names of the tensors that a row once had, if it now has none."""
     had = [*(row.origin.tensor_ids if row.origin else ()), *row.options.get("@tensors", ())]
     return [] if row.tensors else list(dict.fromkeys(had))
 
 
 def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
+    """Refuse a row that has lost tensors, other than those that its kind `can_make`."""
     if lost := [name for name in lost_tensors(row) if name not in can_make]:
         cause = (
             f"It cannot make its own {', '.join(lost)} afresh, so a definition alone will not do."
@@ -90,20 +92,20 @@ def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
         raise TableError(cause, column="parms")
 
 
-def _misfit(cause: str, column: str) -> TableError:
+def _misfit_error(cause: str, column: str) -> TableError:
     fix = f"Empty the {column} cell for fresh values, or pass strict=False to keep what fits."
     return TableError(f"{cause} {fix}", column=column)
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:
-    """By its strides, since a 1×1 kernel is contiguous in either format."""
+    """The format according to the strides, since a 1×1 kernel is contiguous in both formats."""
     if tensor.ndim not in (4, 5) or tensor.stride(1) != 1 or tensor.stride(2) == 1:
         return torch.contiguous_format
     return torch.channels_last if tensor.ndim == 4 else torch.channels_last_3d
 
 
 def carried(kind: Kind, row: Row, name: str, old: Tensor, fresh: Tensor) -> Tensor:
-    """`fresh` with the old values where they overlap, so that what the row computes stays."""
+    """`fresh` with the old values where they overlap, so that the row's outputs stay the same."""
     if old.ndim != fresh.ndim or old.is_meta:
         return fresh
     fresh = fresh.to(memory_format=memory_format_of(old))
@@ -122,22 +124,22 @@ def carried(kind: Kind, row: Row, name: str, old: Tensor, fresh: Tensor) -> Tens
 
 
 def overlaps_between(before: Row, after: Row) -> dict[Tensor, Overlap | None]:
-    """By old tensor, what an edit's resized tensors have kept. None where that is nothing."""
+    """What each tensor that an edit replaced has in common with its successor, or else None."""
     rows = {id(row.live): row for _, _, row in walk(after) if row.tensors}
     present = {id(tensor) for row in rows.values() for tensor in row.tensors.values()}
     found: dict[Tensor, Overlap | None] = {}
     for _, _, row in walk(before):
-        if (heir := rows.get(id(row.live))) is None:
+        if (successor := rows.get(id(row.live))) is None:
             continue
         for name, old in row.tensors.items():
-            new = heir.tensors.get(name)
+            new = successor.tensors.get(name)
             if new is None or new is old or is_lazy(old) or is_lazy(new):
                 continue
             found.setdefault(old, None)
             kind = KINDS.get(row.module)
-            # A tensor whose tie was cut goes on training in its other row.
+            # A tensor that was untied is still in use in its other row.
             if kind and old.shape != new.shape and old.ndim == new.ndim and id(old) not in present:
-                groups = row.options.get("groups", 1), heir.options.get("groups", 1)
+                groups = row.options.get("groups", 1), successor.options.get("groups", 1)
                 overlap = overlap_of(kind, name, old.shape, new.shape, groups)
                 # An assigned table may have brought other values.
                 found[old] = overlap if old.is_meta or overlap.agrees(old, new) else None
@@ -151,7 +153,7 @@ def _reads_inputs(kind: Kind, shape: Sequence[int]) -> bool:
 def overlap_of(
     kind: Kind, name: str, old: Sequence[int], new: Sequence[int], groups: tuple[int | None, int]
 ) -> Overlap:
-    """What a tensor keeps when no widths follow: the first units, and a kernel's centre.
+    """What a tensor keeps when its row is resized alone: the first units, and a kernel's centre.
 
     Each of its blocks, such as an LSTM's gates, keeps its own first units. `groups` has the row's
     old and new number of groups.
@@ -168,7 +170,7 @@ def overlap_of(
     has_new_groups = was is not None and was != now and _reads_inputs(kind, old)
     is_regrouped = has_new_groups and (old[0], (was or 1) * old[1]) == (new[0], now * new[1])
     if was and is_regrouped:
-        # The weights between channels that meet under both groupings.
+        # Keep the weights between channels that share a group both before and after.
         rows = np.arange(old[0])[:, None]
         shift = rows // (old[0] // now) * new[1] - rows // (old[0] // was) * old[1]
         columns = shift + np.arange(new[1])

@@ -1,4 +1,4 @@
-"""peft saves only a model's adapters, to be loaded onto the base model as that was."""
+"""Keeps a peft model's saved form true. It holds only the adapters, and not the base model."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
-from workbench.editing.configs.outline import Aspect, Difference, differences, outline
+from workbench.editing.configs.outline import Difference, DifferenceKind, differences, outline
 from workbench.editing.metadata.writer import MetadataWriter
 from workbench.editing.settings import Setting
 from workbench.errors import describe_row
@@ -28,19 +28,22 @@ class AdapterSnapshot:
         return base
 
     def _base_weights(self) -> dict[str, tuple[nn.Parameter, int]]:
-        """The weights that are not saved. The version of a tensor counts the writes into it."""
+        """The weights that are not saved, each with the counter of the writes into it."""
         return {
             name: (weight, 0 if weight.is_inference() else weight._version)
             for name, weight in self.module.named_parameters()
-            if not self._is_adapters(name)
+            if not self._belongs_to_adapter(name)
         }
 
-    def _is_adapters(self, path: str) -> bool:
+    def _belongs_to_adapter(self, path: str) -> bool:
         return not self.module.peft_config.keys().isdisjoint(path.split("."))
 
     def update(self, path: str, writer: MetadataWriter) -> None:
+        """Store the LoRA ranks and scales, and block saving if the edit changed anything else."""
         live = outline(self.module, adapters=True)
-        found = [d for d in differences(live, self._outline) if d.aspect is not Aspect.TRAINING]
+        found = [
+            d for d in differences(live, self._outline) if d.kind is not DifferenceKind.TRAINING
+        ]
         if found:
             for name, config in self.module.peft_config.items():
                 settings = list(self._lora_settings(path, name, config))
@@ -48,7 +51,7 @@ class AdapterSnapshot:
                 changed = {f"config.{s.name}": s.value for s in settings if s.store is vars(config)}
                 writer.report(path, changed)
         reason = next(self._reasons(path, found), None)
-        # The base model's old weights are gone, so only undo makes the checkpoint true again.
+        # The base model's old weights are gone, so only undo can remove this guard.
         if reason and save_guard.guarded_places(self.module) is None:
             reason += ", and only the adapters are saved"
             guard = save_guard.make_guard(self.module, reason, ())
@@ -58,6 +61,7 @@ class AdapterSnapshot:
             writer.notes.append(f"{note} Use wb.save, or merge_and_unload first.")
 
     def _reasons(self, path: str, found: list[Difference]) -> Iterator[str]:
+        """Each change that a checkpoint of the adapters would lose, as a clause of a message."""
         yield from (d.describe(path) for d in found if not self._is_described(d))
         for name, (weight, version) in self._base_weights().items():
             old, old_version = self._weights.get(name, (None, 0))
@@ -65,15 +69,16 @@ class AdapterSnapshot:
                 yield f"{describe_row(join(path, name).rpartition('.')[0])} has other weights"
 
     def _is_described(self, difference: Difference) -> bool:
+        """Whether it is a LoRA rank or scale, which the adapter's config can express."""
         path, _, name, _, _ = difference
         part = self._outline.get(path)
-        is_lora = self._is_adapters(path) or (
+        is_lora = self._belongs_to_adapter(path) or (
             part is not None and conventions.LORA_DOWN in part.children
         )
         return is_lora and bool(conventions.LORA_RANK_OR_SCALE.fullmatch(join(path, name)))
 
     def _lora_settings(self, path: str, adapter: str, config: Any) -> Iterator[Setting]:
-        """Each layer keeps its scale, so that its outputs stay, and alpha follows the rank."""
+        """The new ranks. Alpha changes with the rank, so that each layer keeps its scale."""
         ranks, alphas = {}, {}
         for name, layer in self._base().named_modules():
             store, down = vars(layer), layer._modules.get(conventions.LORA_DOWN)
@@ -95,7 +100,7 @@ class AdapterSnapshot:
 
 
 def _by_pattern(path: str, config: Any, key: str, values: dict[str, Any]) -> Iterator[Setting]:
-    """One value for all layers if they agree, or else the exceptions by the layers' paths."""
+    """Store one value if all layers agree on it, and otherwise the exceptions by path."""
     store, distinct = vars(config), set(values.values())
     usual = distinct.pop() if len(distinct) == 1 else store[key]
     exceptions = {name: value for name, value in values.items() if value != usual}

@@ -1,4 +1,4 @@
-"""How each library stores a model's config, and builds a model from it when it loads one."""
+"""How each library stores a model's config, and constructs a model from it when loading."""
 
 import copy
 import inspect
@@ -17,46 +17,50 @@ from workbench.editing.settings import DELETE, Setting
 from workbench.model import save_guard
 from workbench.rows.options import is_literal
 
-# A config as plain values. A config within it is a dict.
+# A config as plain values. A nested config is a dict.
 Values = dict[str, Any]
 
 
 class Config(ABC):
-    """The config of one module that a library can save and load."""
+    """Reads and writes the config of one model. There is a subclass for each library."""
 
-    # The library's way of saving, for messages.
-    saver = save_guard.METHOD
+    # The name of the library's way of saving, for messages.
+    save_method = save_guard.METHOD
 
     def __init__(self, module: Any) -> None:
         self.module = module
 
     @abstractmethod
-    def values(self) -> Values: ...
+    def values(self) -> Values:
+        """The config as it is now."""
 
     @abstractmethod
     def construct(self, values: Values) -> nn.Module:
-        """The module that loading would make from these values, before it reads the weights."""
+        """The module that loading would construct from these values, before reading weights."""
 
     @abstractmethod
     def settings(self, path: str, values: Values, *, same_head: bool) -> Iterator[Setting]:
-        """What stores these values. `same_head` says that classes have kept their meaning."""
+        """The settings that store these values. With `same_head`, class labels are kept."""
 
-    def repairs(self, path: str) -> Iterator[Setting]:
+    def extra_settings(self, path: str) -> Iterator[Setting]:
         """Further values that the library needs after an edit, though no constructor reads them."""
         return iter(())
 
     def objects(self) -> list[object]:
-        """The config objects that it consists of and that other modules may share, own first."""
+        """The config object and those inside it, if other modules may refer to them too."""
         return []
 
     def guarded_places(self) -> list[str] | None:
+        """Where the model differs from its config if saving is blocked, and otherwise None."""
         return save_guard.guarded_places(self.module)
 
     def guard(self, path: str, reason: str, places: Iterable[str]) -> Setting:
+        """The setting that makes saving raise an error which gives `reason`."""
         guard = save_guard.make_guard(self.module, reason, places)
         return Setting(path, vars(self.module), save_guard.METHOD, guard)
 
     def unguard(self, path: str) -> Setting:
+        """The setting that allows saving again."""
         return Setting(path, vars(self.module), save_guard.METHOD, DELETE)
 
 
@@ -90,7 +94,7 @@ class TransformersConfig(Config):
         values.pop(conventions.LABEL_NUMBERS, None)
         return _implied_head_dim(values) | values
 
-    def repairs(self, path: str) -> Iterator[Setting]:
+    def extra_settings(self, path: str) -> Iterator[Setting]:
         # `generate` gives T5's cache as many layers as the encoder has, unless this key is there.
         store = vars(self.module.config)
         encoder, decoder, cached = map(store.get, conventions.T5_LAYER_COUNTS)
@@ -196,7 +200,7 @@ class HubMixinConfig(Config):
 
 
 class SmpConfig(HubMixinConfig):
-    """That of segmentation_models_pytorch, whose constructors download weights by default."""
+    """The same for segmentation_models_pytorch, whose constructors download weights by default."""
 
     def construct(self, values: Values) -> nn.Module:
         return self._call_constructor(values | {conventions.SMP_WEIGHTS: None})
@@ -205,7 +209,7 @@ class SmpConfig(HubMixinConfig):
 class TimmConfig(Config):
     """The arguments of `timm.create_model`, which `save_for_hf` and `push_to_hf_hub` write."""
 
-    saver = "timm's save_for_hf"
+    save_method = "timm's save_for_hf"
 
     def values(self) -> Values:
         own = {k: v for k, v in vars(self.module).items() if k in conventions.TIMM_ATTRIBUTES}
@@ -241,7 +245,7 @@ class TimmConfig(Config):
         return next((sorted(v) for k, v in stored.items() if not k.isidentifier()), None)
 
     def guard(self, path: str, reason: str, places: Iterable[str]) -> Setting:
-        """Saving is no method here. It refuses an argument that is no JSON, and quotes its name."""
+        """timm saves with a function, which refuses an argument that is not JSON and names it."""
         message = f"timm cannot build this edited model again: {reason}. {save_guard.ADVICE}"
         arguments = self._arguments() | {message: set(places)}
         return Setting(path, vars(self.module), conventions.TIMM_ARGUMENTS, arguments)

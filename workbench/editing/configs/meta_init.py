@@ -12,14 +12,14 @@ from torch.overrides import TorchFunctionMode
 from workbench.execution.seeds import random_state
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-# By name, since transformers swaps `nn.init`'s functions for its own while it initialises.
+# These go by name, since transformers replaces the functions of `nn.init` while it initialises.
 _FILLS = {name for name in vars(nn.init) if name[0] != "_" and name[-1] == "_"}
 _FILLS |= {"zero_", "fill_", "erfinv_", "mul_", "add_", "clamp_"}
-_MOST_ELEMENTS = 2**16
+_MAX_REAL_ELEMENTS = 2**16
 
 
 class _WeightsOnMeta(TorchFunctionMode):
-    """Unlike `torch.device("meta")`, it leaves small tables, such as rotary ones, their values."""
+    """Makes weights on the meta device. Small tables, such as rotary ones, keep their values."""
 
     def __torch_function__(
         self,
@@ -31,7 +31,7 @@ class _WeightsOnMeta(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FACTORIES:
             blank = func(*args, **{**kwargs, "device": "meta"})
-            if func is torch.empty or blank.numel() > _MOST_ELEMENTS:
+            if func is torch.empty or blank.numel() > _MAX_REAL_ELEMENTS:
                 return blank
         elif getattr(func, "__name__", None) in _FILLS:
             # These are slow on the meta device, and do nothing there.
@@ -43,7 +43,7 @@ class _WeightsOnMeta(TorchFunctionMode):
 
 @contextmanager
 def without_weights() -> Iterator[None]:
-    """Modules that are made inside have their weights on the meta device."""
+    """Construct modules with their weights on the meta device, and keep the random state."""
     rewind = random_state([])
     try:
         with torch.device("cpu"), _WeightsOnMeta(), warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""A model without its weights' values, to compare it with the one that its config builds."""
+"""A model's structure without its weights, for comparing it with what its config constructs."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -24,27 +24,27 @@ _POSITION = re.compile(r"(?<![^.])\d+(?![^.])")
 _TOLERANCE = 2**-7
 
 
-class Part(NamedTuple):
-    """One module of an outline."""
+class ModuleOutline(NamedTuple):
+    """The class, plain attributes and tensor shapes of one module."""
 
     module: nn.Module
-    # The row's path, which is longer than the part's own where peft has wrapped the module.
+    # The path of its row. That is longer than its key in the outline if peft has wrapped it.
     row: str
     cls: type[nn.Module]
     attributes: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
-    # For each tensor, the path of its first appearance if that is elsewhere.
+    # For each tensor that is shared with an earlier module, its path there.
     ties: dict[str, str | None]
     # The tensors that no checkpoint holds, since the constructor computes them.
     constants: dict[str, Tensor]
     children: tuple[str, ...]
 
 
-Outline = Mapping[str, Part]
+Outline = Mapping[str, ModuleOutline]
 
 
-class Aspect(Enum):
-    """What a difference is about."""
+class DifferenceKind(Enum):
+    """What two modules differ in."""
 
     CLASS = auto()
     LENGTH = auto()
@@ -59,30 +59,31 @@ class Aspect(Enum):
 
 
 class Difference(NamedTuple):
-    """One thing that the `live` model has in one way, and the `built` one in another."""
+    """One way in which the `live` model differs from the one `built` from its config."""
 
     path: str
-    aspect: Aspect
+    kind: DifferenceKind
     name: str
     live: Any
     built: Any
 
     @property
     def place(self) -> str:
-        """It is the same for like layers of a list, and so outlasts their renumbering."""
+        """The path and name with * for each list index, so that it survives renumbering."""
         return join(without_positions(self.path), self.name)
 
     def describe(self, root: str) -> str:
+        """The difference as a clause of a message. `root` is the path of the compared model."""
         row = describe_row(join(root, self.path) if self.path else root)
-        if self.aspect is Aspect.CLASS and None in (self.live, self.built):
+        if self.kind is DifferenceKind.CLASS and None in (self.live, self.built):
             return f"{row} is {'missing' if self.live is None else 'new'}"
-        if self.aspect is Aspect.CLASS:
+        if self.kind is DifferenceKind.CLASS:
             return f"{row} is a {self.live.__name__} instead of a {self.built.__name__}"
-        if self.aspect is Aspect.TENSOR:
+        if self.kind is DifferenceKind.TENSOR:
             return f"{row} has {'a' if self.live else 'no'} {self.name}"
-        if self.aspect is Aspect.VALUES:
+        if self.kind is DifferenceKind.VALUES:
             return f"{row} has other values in {self.name}"
-        if self.aspect is Aspect.TIE:
+        if self.kind is DifferenceKind.TIE:
             return f"{row} has its {self.name} {f'tied to {self.live}' if self.live else 'untied'}"
         return f"{row} has {self.name}={format_value(self.live)}, not {format_value(self.built)}"
 
@@ -92,8 +93,8 @@ def without_positions(path: str) -> str:
 
 
 def outline(model: nn.Module, *, adapters: bool = False) -> Outline:
-    """Without `adapters`, a layer that peft has wrapped stands in its wrapper's place."""
-    parts: dict[str, Part] = {}
+    """Each module's outline by path. Without `adapters`, peft's wrappers are looked through."""
+    parts: dict[str, ModuleOutline] = {}
     first_paths: dict[int, str] = {}
     pending = [(model, "", "")]
     while pending:
@@ -103,14 +104,14 @@ def outline(model: nn.Module, *, adapters: bool = False) -> Outline:
         if is_wrapper and (inner := [n for n in conventions.ADAPTED_LAYERS if n in children]):
             pending.append((children[inner[0]], path, join(row, inner[0])))
         else:
-            parts[path] = _part(module, path, row, tuple(children), first_paths)
+            parts[path] = _module_outline(module, path, row, tuple(children), first_paths)
             pending += [(m, join(path, n), join(row, n)) for n, m in reversed(children.items())]
     return parts
 
 
-def _part(
+def _module_outline(
     module: nn.Module, path: str, row: str, children: tuple[str, ...], first_paths: dict[int, str]
-) -> Part:
+) -> ModuleOutline:
     public = {k: v for k, v in vars(module).items() if k[0] != "_" and k not in BASE_ATTRIBUTES}
     attributes = {k: v for k, v in public.items() if is_literal(v) or _is_function(v)}
     stored = {k: t for k, t in (module._parameters | module._buffers).items() if t is not None}
@@ -121,7 +122,9 @@ def _part(
     for name in (name for name in stored if name not in constants):
         first = first_paths.setdefault(id(stored[name]), join(path, name))
         ties[name] = None if first == join(path, name) else first
-    return Part(module, row, lasting_class(module), attributes, shapes, ties, constants, children)
+    return ModuleOutline(
+        module, row, lasting_class(module), attributes, shapes, ties, constants, children
+    )
 
 
 def _is_function(value: Any) -> bool:
@@ -129,52 +132,64 @@ def _is_function(value: Any) -> bool:
 
 
 def differences(live: Outline, built: Outline, path: str = "") -> Iterator[Difference]:
-    """Parents come first. Below a module of another class, nothing is compared."""
+    """All differences, parents first. Nothing is compared below a module of another class."""
     one, other = live.get(path), built.get(path)
     if one is None or other is None or one.cls is not other.cls:
-        if not (one and other and _compute_alike(one, other)):
+        if not (one and other and _are_same_activation(one, other)):
             classes = [part and part.cls for part in (one, other)]
-            aspect = Aspect.TRAINING if all(map(_only_trains, classes)) else Aspect.CLASS
-            yield Difference(path, aspect, "class", *classes)
+            kind = (
+                DifferenceKind.TRAINING
+                if all(map(_is_training_only, classes))
+                else DifferenceKind.CLASS
+            )
+            yield Difference(path, kind, "class", *classes)
         return
     yield from _attribute_differences(path, one, other)
     yield from _tensor_differences(path, one, other)
     if issubclass(one.cls, nn.Sequential | nn.ModuleList) and one.children != other.children:
         if len(one.children) != len(other.children):
-            yield Difference(path, Aspect.LENGTH, "length", len(one.children), len(other.children))
+            yield Difference(
+                path, DifferenceKind.LENGTH, "length", len(one.children), len(other.children)
+            )
         elif set(one.children) == set(other.children):
-            yield Difference(path, Aspect.ORDER, "order", one.children, other.children)
+            yield Difference(path, DifferenceKind.ORDER, "order", one.children, other.children)
     for name in dict.fromkeys(one.children + other.children):
         yield from differences(live, built, join(path, name))
 
 
-def _only_trains(cls: type | None) -> bool:
+def _is_training_only(cls: type | None) -> bool:
     return cls is not None and bool(conventions.TRAINING_LAYER.fullmatch(cls.__name__))
 
 
-def _attribute_differences(path: str, one: Part, other: Part) -> Iterator[Difference]:
+def _attribute_differences(
+    path: str, one: ModuleOutline, other: ModuleOutline
+) -> Iterator[Difference]:
     for name, value in one.attributes.items():
         if value != (expected := other.attributes.get(name, value)):
-            is_training = _only_trains(one.cls) or conventions.TRAINING_OPTION.fullmatch(name)
-            aspect = Aspect.TRAINING if is_training else Aspect.ATTRIBUTE
-            yield Difference(path, aspect, name, value, expected)
+            is_training = _is_training_only(one.cls) or conventions.TRAINING_OPTION.fullmatch(name)
+            kind = DifferenceKind.TRAINING if is_training else DifferenceKind.ATTRIBUTE
+            yield Difference(path, kind, name, value, expected)
 
 
-def _tensor_differences(path: str, one: Part, other: Part) -> Iterator[Difference]:
+def _tensor_differences(
+    path: str, one: ModuleOutline, other: ModuleOutline
+) -> Iterator[Difference]:
     for name in one.shapes | other.shapes:
         shape, expected = one.shapes.get(name), other.shapes.get(name)
         if shape is None or expected is None:
-            yield Difference(path, Aspect.TENSOR, name, shape is not None, expected is not None)
+            yield Difference(
+                path, DifferenceKind.TENSOR, name, shape is not None, expected is not None
+            )
         elif len(shape) != len(expected):
-            yield Difference(path, Aspect.SIZE, f"{name}.shape", shape, expected)
+            yield Difference(path, DifferenceKind.SIZE, f"{name}.shape", shape, expected)
         elif shape != expected:
             for axis, sizes in enumerate(zip(shape, expected, strict=True)):
                 if sizes[0] != sizes[1]:
-                    yield Difference(path, Aspect.SIZE, f"{name}.shape[{axis}]", *sizes)
+                    yield Difference(path, DifferenceKind.SIZE, f"{name}.shape[{axis}]", *sizes)
         elif not _are_close(one.constants.get(name), other.constants.get(name)):
-            yield Difference(path, Aspect.VALUES, name, shape, shape)
+            yield Difference(path, DifferenceKind.VALUES, name, shape, shape)
         if (tie := one.ties.get(name)) != (expected_tie := other.ties.get(name)):
-            yield Difference(path, Aspect.TIE, name, tie, expected_tie)
+            yield Difference(path, DifferenceKind.TIE, name, tie, expected_tie)
 
 
 def _are_close(live: Tensor | None, built: Tensor | None) -> bool:
@@ -185,11 +200,11 @@ def _are_close(live: Tensor | None, built: Tensor | None) -> bool:
     return torch.allclose(live.cpu(), built.cpu().to(live.dtype), _TOLERANCE, equal_nan=True)
 
 
-def _compute_alike(one: Part, other: Part) -> bool:
-    """Whether two activations are one function, as `nn.GELU` and transformers' own are."""
-    if any(part.shapes or part.children or _only_trains(part.cls) for part in (one, other)):
+def _are_same_activation(one: ModuleOutline, other: ModuleOutline) -> bool:
+    """Whether two classes compute one function, as `nn.GELU` and transformers' own GELU do."""
+    if any(part.shapes or part.children or _is_training_only(part.cls) for part in (one, other)):
         return False
     values = torch.linspace(-9, 9, 64, dtype=torch.float64, device="cpu").view(2, 2, 4, 4)
-    with suppress(Exception), torch.random.fork_rng(devices=[]):  # It may be no activation.
+    with suppress(Exception), torch.random.fork_rng(devices=[]):  # It may not be an activation.
         return torch.allclose(*(part.module.forward(values.clone()) for part in (one, other)))
     return False

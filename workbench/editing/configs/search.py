@@ -1,4 +1,4 @@
-"""Looks for the config that describes an edited model, by building the model from it."""
+"""Searches for the config that describes an edited model, by constructing models from configs."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,12 +10,12 @@ from torch import nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
-from workbench.editing.configs.guesses import Changes, guesses, with_changes
+from workbench.editing.configs.guesses import Changes, guess_changes, with_changes
 from workbench.editing.configs.libraries import Config, Values
 from workbench.editing.configs.meta_init import without_weights
 from workbench.editing.configs.outline import (
-    Aspect,
     Difference,
+    DifferenceKind,
     Outline,
     differences,
     outline,
@@ -23,44 +23,47 @@ from workbench.editing.configs.outline import (
 )
 from workbench.model import interrupts
 
-# How many models one search may build, and how many of its guesses it tries in pairs.
-_MOST_BUILDS = 60
-_MOST_PAIRED = 6
-# The last few that were built for each model, since the next edit starts from one of them.
-_MOST_KEPT = 8
+# How many models one search may construct, and how many of its guesses it tries in pairs.
+_MAX_BUILDS = 60
+_MAX_PAIRED = 6
+# The last few outlines of each model are cached, since the next edit starts from one of them.
+_CACHE_SIZE = 8
 _BUILT: WeakKeyDictionary[nn.Module, dict[str, Outline]] = WeakKeyDictionary()
 
 
 @dataclass
 class Candidate:
-    """A config, and how the edited model differs from the one that it builds."""
+    """The values of a config, and how the edited model differs from what they construct."""
 
     values: Values
     built: Outline
     # These would make the checkpoint fail to load, or compute something else.
-    faults: list[Difference] = field(default_factory=list)
+    mismatches: list[Difference] = field(default_factory=list)
     # Attributes that still have the value which the constructor derived from the old config.
-    outdated: list[Difference] = field(default_factory=list)
-    # Those of the outdated ones that a forward reads, so that the new value may not be harmless.
-    doubtful: list[Difference] = field(default_factory=list)
+    stale: list[Difference] = field(default_factory=list)
+    # The stale attributes that a forward reads, so that updating them may change the outputs.
+    read_by_forward: list[Difference] = field(default_factory=list)
     training: list[Difference] = field(default_factory=list)
 
     @property
     def distance(self) -> tuple[int, int, int]:
-        return len(self.faults), len(self.doubtful), len(self.training)
+        """How far it is from the edited model. Smaller is better, and all zeros is a match."""
+        return len(self.mismatches), len(self.read_by_forward), len(self.training)
 
     @property
     def wrong_lengths(self) -> set[str]:
-        return {fault.path for fault in self.faults if fault.aspect is Aspect.LENGTH}
+        return {
+            mismatch.path for mismatch in self.mismatches if mismatch.kind is DifferenceKind.LENGTH
+        }
 
-    def breaks_nothing_of(self, other: "Candidate") -> bool:
+    def is_no_worse_than(self, other: "Candidate") -> bool:
         """Whether it describes every part of the model that `other` describes."""
-        own, others = ({d[:3] for d in (*c.faults, *c.training)} for c in (self, other))
+        own, others = ({d[:3] for d in (*c.mismatches, *c.training)} for c in (self, other))
         return own <= others
 
 
 def built_outline(config: Config, values: Values) -> Outline | None:
-    """None if the library rejects these values."""
+    """The outline of the model that these values construct, or None if they are rejected."""
     interrupts.deliver()
     known, key = _BUILT.setdefault(config.module, {}), repr(values)
     if key not in known:
@@ -70,16 +73,20 @@ def built_outline(config: Config, values: Values) -> Outline | None:
         except Exception:  # Constructors reject a config with any kind of error.
             return None
     known[key] = built = known.pop(key)
-    if len(known) > _MOST_KEPT:
+    if len(known) > _CACHE_SIZE:
         del known[next(iter(known))]
     return built
 
 
-class Search:
-    """`live` is the edited model, and `original` the one that its config built before the edit.
+class ConfigSearch:
+    """A greedy search through the changes that `guess_changes` proposes.
 
-    Differences that no edit caused, such as what the user's own code has set, are `ignored`.
-    `may_change_outputs` says whether a forward goes by an attribute of the module at a path.
+    Args:
+        config: The model's config.
+        live: The edited model.
+        original: What the config constructed before the edit.
+        ignored: Differences that no edit caused, such as what the user's own code has set.
+        may_change_outputs: Whether a forward reads an attribute, given its path and name.
     """
 
     def __init__(
@@ -94,89 +101,102 @@ class Search:
         self._may_change_outputs = may_change_outputs
         self._ignored: Collection[str] = set(map(_identity, ignored))
         self._builds = 0
-        # Otherwise one attribute that the user has set would spread to all like layers.
-        plain = (Aspect.ATTRIBUTE, Aspect.TRAINING)
-        self._has_new_layers = any(d.aspect not in plain for d in self._differences(original))
+        # Without this, one attribute that the user has set would spread to all similar layers.
+        plain = (DifferenceKind.ATTRIBUTE, DifferenceKind.TRAINING)
+        self._has_new_layers = any(d.kind not in plain for d in self._differences(original))
 
     def run(self, old_values: Values) -> tuple[Candidate, Candidate]:
         """The config to store, and the one that came closest.
 
-        If none describes the model, the first has only the changes that make nothing else untrue.
+        If none describes the model, the first has only the changes that make nothing else wrong.
         """
         values = self._config.values()
         start = None if values == old_values else self._try(values)
-        best = safe = start = start or self._judge(old_values, self._original)
+        best = safe = start = start or self._compare(old_values, self._original)
         while any(best.distance) and (better := self._improve(best)):
             best = better
-            if best.breaks_nothing_of(start):
+            if best.is_no_worse_than(start):
                 safe = best
-        return safe if best.faults else best, best
+        return safe if best.mismatches else best, best
 
     def _improve(self, current: Candidate) -> Candidate | None:
-        found = [*current.faults, *current.doubtful, *current.training]
-        general = self._in_all_like_layers(found, current.built)
-        singles = guesses(current.values, general)
+        """The best candidate that one guess, or failing that a pair of guesses, leads to."""
+        found = [*current.mismatches, *current.read_by_forward, *current.training]
+        general = self._in_all_similar_layers(found, current.built)
+        singles = guess_changes(current.values, general)
         if len(general) < len(found):  # A list in the config may have an entry for each layer.
-            for changes in guesses(current.values, found):
+            for changes in guess_changes(current.values, found):
                 if all(type(key[-1]) is int for key in changes) and changes not in singles:
                     singles.append(changes)
         # A width and a number of heads may only be valid together.
-        pairs = ({**a, **b} for a, b in combinations(singles[:_MOST_PAIRED], 2) if not a.keys() & b)
-        for options in (singles, pairs if current.faults and len(general) == len(found) else ()):
+        pairs = ({**a, **b} for a, b in combinations(singles[:_MAX_PAIRED], 2) if not a.keys() & b)
+        for options in (
+            singles,
+            pairs if current.mismatches and len(general) == len(found) else (),
+        ):
             better = []
             for candidate in self._improvements(current, options):
                 if not any(candidate.distance):
                     return candidate
                 better.append(candidate)
             if better:
-                return min(better, key=lambda c: (not c.breaks_nothing_of(current), c.distance))
+                return min(better, key=lambda c: (not c.is_no_worse_than(current), c.distance))
         return None
 
     def _improvements(self, current: Candidate, options: Iterable[Changes]) -> Iterator[Candidate]:
-        for changes in islice(options, max(_MOST_BUILDS - self._builds, 0)):
+        for changes in islice(options, max(_MAX_BUILDS - self._builds, 0)):
             found = self._try(with_changes(current.values, changes))
             if found is None or found.distance >= current.distance:
                 continue
             if found.wrong_lengths - current.wrong_lengths:
-                continue  # With fewer layers it has fewer faults, but is no closer.
-            if len(found.faults) < len(current.faults) or found.breaks_nothing_of(current):
+                continue  # It has fewer mismatches only because it has fewer layers.
+            if len(found.mismatches) < len(current.mismatches) or found.is_no_worse_than(current):
                 yield found
 
-    def _in_all_like_layers(self, found: list[Difference], built: Outline) -> list[Difference]:
-        """No single number describes a list in which some layers have changed and others not."""
+    def _in_all_similar_layers(self, found: list[Difference], built: Outline) -> list[Difference]:
+        """The differences that all layers of a list have. No single key describes the others."""
 
-        def likeness(path: str) -> tuple[object, ...]:
+        def similarity_key(path: str) -> tuple[object, ...]:
             part, (parent, _, name) = built.get(path), path.rpartition(".")
             return (without_positions(parent), name, part and (part.cls, *part.shapes.values()))
 
-        layers = Counter(map(likeness, built))
-        changed = Counter((likeness(d.path), d.name) for d in found)
-        return [d for d in found if changed[likeness(d.path), d.name] >= layers[likeness(d.path)]]
+        layers = Counter(map(similarity_key, built))
+        changed = Counter((similarity_key(d.path), d.name) for d in found)
+        return [
+            d
+            for d in found
+            if changed[similarity_key(d.path), d.name] >= layers[similarity_key(d.path)]
+        ]
 
     def _try(self, values: Values) -> Candidate | None:
         self._builds += 1
         built = built_outline(self._config, values)
-        return None if built is None else self._judge(values, built)
+        return None if built is None else self._compare(values, built)
 
     def _differences(self, built: Outline) -> Iterator[Difference]:
         return (d for d in differences(self._live, built) if _identity(d) not in self._ignored)
 
-    def _judge(self, values: Values, built: Outline) -> Candidate:
+    def _compare(self, values: Values, built: Outline) -> Candidate:
         found = Candidate(values, built)
         for difference in self._differences(built):
-            if difference.aspect is Aspect.TRAINING:
+            if difference.kind is DifferenceKind.TRAINING:
                 found.training.append(difference)
-            elif not self._is_outdated(difference):
-                found.faults.append(difference)
+            elif not self._is_stale(difference):
+                found.mismatches.append(difference)
             else:
-                found.outdated.append(difference)
+                found.stale.append(difference)
                 if self._may_change_outputs(difference.path, difference.name):
-                    found.doubtful.append(difference)
+                    found.read_by_forward.append(difference)
         return found
 
-    def _is_outdated(self, difference: Difference) -> bool:
-        path, aspect, name, live, _ = difference
-        if aspect is not Aspect.ATTRIBUTE or kind_of(self._live[path].cls) or type(live) is float:
+    def _is_stale(self, difference: Difference) -> bool:
+        """Whether the difference is an attribute to update, instead of a fault of the config."""
+        path, kind, name, live, _ = difference
+        if (
+            kind is not DifferenceKind.ATTRIBUTE
+            or kind_of(self._live[path].cls)
+            or type(live) is float
+        ):
             return False
         if conventions.is_width(name) and not self._may_change_outputs(path, name):
             return True

@@ -1,7 +1,7 @@
-"""Attributes that a constructor worked out from its layers' sizes, and that an edit outdates.
+"""Updates attributes that a constructor computed from its layers' sizes, such as `num_heads`.
 
-A pass shows only the ones that the example's branch reads. An unpadded batch, for one, never reads
-Llama's `num_key_value_groups`. So these are known by their names, and are worked out again.
+A trace shows only the attributes that the example's branch reads. For example, an unpadded batch
+never reads Llama's `num_key_value_groups`. So these are recognised by name, and computed again.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from workbench.rows.row import is_within
 
 
 class DerivedSize:
-    """One such attribute of a module, as it was before an edit."""
+    """One such attribute, with what the module's layers implied for it before an edit."""
 
     def __init__(self, module: nn.Module, store: dict[str, Any], name: str) -> None:
         self.module, self._store, self._name, self._value = module, store, name, store[name]
@@ -25,7 +25,7 @@ class DerivedSize:
         self._head = sized_layers(module)[-1:] if conventions.CLASS_COUNT.fullmatch(name) else []
 
     def updated(self, path: str) -> Setting | None:
-        """The attribute's new value, if the layers have changed and it has not."""
+        """The attribute's new value, if the layers have changed and the attribute has not."""
         store, old, new = self._store, self._measured, size_from_layers(self.module, self._name)
         if not old or not new or old == new or store.get(self._name) != self._value:
             return None
@@ -38,7 +38,7 @@ class DerivedSize:
         return Setting(path, store, self._name, int(new)) if new.denominator == 1 else None
 
     def _has_head(self) -> bool:
-        """Once a classifier is taken out, the last layer's outputs are no classes."""
+        """Whether the classifier is still there. Without it, the last outputs are not classes."""
         layers = sized_layers(self.module)
         return all(
             is_within(layers[-1].path, head.path) or any(x.module is head.module for x in layers)
@@ -47,6 +47,7 @@ class DerivedSize:
 
 
 def derived_sizes(module: nn.Module) -> Iterator[DerivedSize]:
+    """Those among a module's attributes and its Lightning hyperparameters."""
     for store in (vars(module), vars(module).get(conventions.HYPERPARAMETERS)):
         if isinstance(store, dict):
             names = (name for name in _derived_names(tuple(store)) if type(store[name]) is int)

@@ -1,7 +1,7 @@
-"""What a model records of a list of layers, and must follow when the list changes.
+"""Updates layer numbers and layer counts after layers are added, removed or moved.
 
-A transformer's layers find their keys and values in a cache by their own numbers, and its config
-counts them. A plain pass reads neither, so they are known by their customary names.
+A transformer's layers find their keys and values in the cache by `layer_idx`, and its config counts
+them. A plain forward pass reads neither, so they are recognised by name.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ Layers = Sequence[nn.Module | None]
 
 def layer_list_updates(before: Row, after: Row) -> Iterator[Setting]:
     """The layer numbers and counts that an edit in place has made stale, with their new values."""
-    earlier = {id(row.live): _layers(row) for _, _, row in walk(before) if _is_stack(row)}
+    earlier = {id(row.live): _layers(row) for _, _, row in walk(before) if _is_layer_list(row)}
     return _updates(earlier, after)
 
 
@@ -35,7 +35,7 @@ def _lists_before_edit(table: Row, built: Row) -> Iterator[tuple[int, Layers]]:
         pairs = list(zip(table.children, built.children, strict=True))
     else:  # A kind has added children of its own.
         pairs = [(row, built.named[row.name]) for row in table.children if row.name in built.named]
-    if table.origin and _is_stack(built):
+    if table.origin and _is_layer_list(built):
         # If the original model is gone, the name in each row still tells its old position.
         originals = {} if table.live is None else table.live._modules
         names = {id(layer): name for name, layer in originals.items()}
@@ -50,20 +50,24 @@ def _updates(earlier: dict[int, Layers], after: Row) -> Iterator[Setting]:
     rows = {path: row for path, _, row in walk(after) if row.children}
     for path, row in rows.items():
         old, new = earlier.get(id(row.live)), _layers(row)
-        if not old or old == new or not _is_stack(row) or len(set(new)) < len(new):
+        if not old or old == new or not _is_layer_list(row) or len(set(new)) < len(new):
             continue
-        is_numbered = all(s.value == at for at, layer in enumerate(old) for s in _numbers(layer))
-        sources = _sources(old, new, is_numbered)
+        is_numbered = all(
+            s.value == at for at, layer in enumerate(old) for s in _layer_numbers(layer)
+        )
+        sources = _old_positions(old, new, is_numbered)
         for at, layer in enumerate(new if is_numbered else ()):
-            outdated = (s for s in _numbers(layer, join(path, str(at))) if s.value != at)
-            yield from (number._replace(value=at) for number in outdated)
-        for owner, store in _stores(rows, path):
-            counts = list(_recounted(owner, store, path, len(old), sources))
-            if counts and not _has_rival(rows[owner], earlier, owner, path, (len(old), len(new))):
+            stale = (s for s in _layer_numbers(layer, join(path, str(at))) if s.value != at)
+            yield from (number._replace(value=at) for number in stale)
+        for owner, store in _stores_above(rows, path):
+            counts = list(_count_updates(owner, store, path, len(old), sources))
+            if counts and not _may_count_another_list(
+                rows[owner], earlier, owner, path, (len(old), len(new))
+            ):
                 yield from counts
 
 
-def _is_stack(row: Row) -> bool:
+def _is_layer_list(row: Row) -> bool:
     is_list = isinstance(row.live, nn.ModuleList | nn.Sequential)
     return is_list and all(child.name == str(at) for at, child in enumerate(row.children))
 
@@ -72,24 +76,25 @@ def _layers(row: Row) -> Layers:
     return [child.live for child in row.children]
 
 
-def _numbers(layer: nn.Module | None, path: str = "") -> Iterator[Setting]:
+def _layer_numbers(layer: nn.Module | None, path: str = "") -> Iterator[Setting]:
+    """The attributes such as `layer_idx` in a layer, with their present values."""
     for below, module in layer.named_modules(prefix=path) if layer is not None else ():
         for name in conventions.LAYER_NUMBERS:
             if type(value := vars(module).get(name)) is int:
                 yield Setting(below, vars(module), name, value)
 
 
-def _sources(old: Layers, new: Layers, is_numbered: bool) -> list[int]:
-    """For each layer, its old place, or that of its original, or that of the one before it."""
+def _old_positions(old: Layers, new: Layers, is_numbered: bool) -> list[int]:
+    """For each layer, its old position, that of its original, or that of the layer before it."""
     places, found = {layer: at for at, layer in enumerate(old)}, [0]
     for layer in new:
-        own = (s.value for s in _numbers(layer) if is_numbered and 0 <= s.value < len(old))
+        own = (s.value for s in _layer_numbers(layer) if is_numbered and 0 <= s.value < len(old))
         found.append(places[layer] if layer in places else next(own, found[-1]))
     return found[1:]
 
 
-def _stores(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The attributes of the rows above, and their configs, each at its outermost holder."""
+def _stores_above(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The attribute stores of the rows above `path`, each with the outermost row that has it."""
     seen = set()
     for owner in sorted(ancestors(path), key=len):
         module = rows[owner].live
@@ -101,15 +106,15 @@ def _stores(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[str, An
                 yield owner, store
 
 
-def _has_rival(
+def _may_count_another_list(
     holder: Row, earlier: dict[int, Layers], owner: str, path: str, lengths: tuple[int, int]
 ) -> bool:
-    """Whether the owner's count could mean a list that has not changed alike, as one of norms."""
+    """Whether the owner has another list of the old length, which has not changed alike."""
     lists = dict(_outside_lists(holder, owner))
     return path not in lists or any(
         other != path
         and isinstance(row.live, nn.ModuleList)
-        and _side(other) == _side(path)
+        and _encoder_or_decoder(other) == _encoder_or_decoder(path)
         and len(earlier.get(id(row.live), ())) == lengths[0]
         and (len(row.children) != lengths[1] or lengths[0] == lengths[1])
         for other, row in lists.items()
@@ -117,28 +122,34 @@ def _has_rival(
 
 
 def _outside_lists(row: Row, path: str) -> Iterator[tuple[str, Row]]:
+    """The row and those below it that have children, without going into a list's layers."""
     yield path, row
     for child in row.children:
         if child.children and not is_position(child.name):
             yield from _outside_lists(child, join(path, child.name))
 
 
-def _side(text: str) -> str:
+def _encoder_or_decoder(text: str) -> str:
     return match[0] if (match := conventions.STACK_SIDE.search(text)) else ""
 
 
-def _recounted(
+def _count_updates(
     owner: str, store: dict[str, Any], path: str, length: int, sources: list[int]
 ) -> Iterator[Setting]:
+    """The new counts in one store, and the lists that have an entry for each layer."""
     names = [
         n
         for n, value in store.items()
         if type(value) is int and conventions.LAYER_COUNT.fullmatch(n)
     ]
     # Beside `num_decoder_layers`, a plain `num_layers` is the encoder's.
-    own = [n for n in names if _side(n) == _side(path)] or [n for n in names if not _side(n)]
-    if _side(owner):  # T5's decoder has a config of its own, where both are its count.
-        own += [n for n in names if not _side(n) and n not in own]
+    own = [n for n in names if _encoder_or_decoder(n) == _encoder_or_decoder(path)] or [
+        n for n in names if not _encoder_or_decoder(n)
+    ]
+    if _encoder_or_decoder(
+        owner
+    ):  # T5's decoder has a config of its own, where both are its count.
+        own += [n for n in names if not _encoder_or_decoder(n) and n not in own]
     if not (counts := [name for name in own if store[name] == length]):
         return
     if len(sources) != length:

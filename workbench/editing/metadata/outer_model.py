@@ -47,5 +47,6 @@ def _search(part: nn.Module) -> nn.Module:
 
 
 def _is_library_class(cls: type) -> bool:
-    bases = conventions.base_classes(cls) if issubclass(cls, nn.Module) else ()
+    is_module = issubclass(cls, nn.Module)
+    bases = conventions.base_classes(cls) if is_module else ()
     return any(package in conventions.MODEL_LIBRARIES for package, _ in bases)

@@ -1,4 +1,4 @@
-"""The writes that bring a model's records of itself up to date at the end of an edit."""
+"""Makes the writes that update a model's metadata at the end of an edit."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import nn
 from workbench import conventions
 from workbench.analysis.trace import Trace, retrace
 from workbench.editing.settings import Setting, swaps, temporarily
-from workbench.editing.widths.verify import computes_alike
+from workbench.editing.widths.verify import same_computation
 from workbench.model.forward_source import mentions
 from workbench.model.read import unwrap
 from workbench.model.writes import Write, perform
@@ -17,9 +17,10 @@ from workbench.rows.row import ancestors
 
 
 class MetadataWriter:
-    """Makes the writes, and collects what the edit's undo step and report need to know of them.
+    """Makes those writes, and collects what the edit's undo step and report need.
 
-    `current_pass` gives a trace of the model, as it is then, on the `example`, if there is one.
+    `current_pass` returns a trace of the model on `example`. Without those two, no attribute that a
+    forward reads can be checked, and so none is changed.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class MetadataWriter:
         self.undo: list[Write] = []
         self.followed: dict[str, dict[str, Any]] = defaultdict(dict)
         self.notes: list[str] = []
-        # Whether a pass from before the writes is still a pass of the model.
+        # Whether a trace from before the writes is still valid.
         self.keeps_pass = True
 
     def write(self, settings: Iterable[Setting], *, affects_forward: bool) -> None:
@@ -42,6 +43,7 @@ class MetadataWriter:
             self.keeps_pass &= not affects_forward
 
     def report(self, path: str, values: Mapping[str, Any]) -> None:
+        """List new values of the row at `path` in the edit's report."""
         for name, value in values.items():
             self.followed[path][name] = value
 
@@ -55,18 +57,18 @@ class MetadataWriter:
         return self.is_read(path, name) and not conventions.ALWAYS_FOLLOWS.fullmatch(name)
 
     def keeps_outputs(self, settings: Sequence[Setting]) -> bool:
-        """Whether the model computes what it did with these attributes, as far as can be told."""
-        if not (doubtful := [s for s in settings if self.may_change_outputs(s.path, s.name)]):
+        """Whether a trace shows that the model computes the same with these attributes."""
+        if not (risky := [s for s in settings if self.may_change_outputs(s.path, s.name)]):
             return True
         before = self._current_pass and self._example is not None and self._current_pass()
         if not before or before.failure:
             return False
-        with temporarily(doubtful):
-            return computes_alike(before, retrace(before, self._example))
+        with temporarily(risky):
+            return same_computation(before, retrace(before, self._example))
 
     def write_attributes(self, settings: Sequence[Setting]) -> None:
-        """Write them, and report those that are sizes."""
-        # A function that is handed the module may read any name but a plain record of a width.
+        """Assign attributes of modules, and report those that are integers."""
+        # A function that is given the module may read any attribute but a plain record of a width.
         is_read = any(self.is_read(p, n) or not conventions.is_width(n) for p, _, n, _ in settings)
         self.write(settings, affects_forward=is_read)
         for path, _, name, value in settings:
@@ -74,6 +76,7 @@ class MetadataWriter:
 
 
 def module_at(model: nn.Module, path: str) -> nn.Module | None:
+    """The module at a path, looking through `torch.compile`'s wrappers, or None."""
     module: nn.Module | None = model
     for name in path.split(".") if path else ():
         module = None if module is None else unwrap(module)._modules.get(name)

@@ -1,4 +1,4 @@
-"""The axes of a pass's tensors, and the ties between them."""
+"""The axes of the tensors in a forward pass, and the constraints between their sizes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,14 +17,17 @@ ONE: Axis = 0
 
 
 class Role(Enum):
-    """What a model's tensor does with the units on one of its axes."""
+    """What a parameter or buffer does with the units along one of its axes.
+
+    The role decides how new units are initialised, and how the importance of old ones is measured.
+    """
 
     READS = auto()
     WRITES = auto()
-    # It writes units that meet other activations in a product, as keys meet queries.
-    MEETS = auto()
-    # Its units are looked up by their number, as an embedding's rows are.
-    NUMBERED = auto()
+    # It writes units that are multiplied with other activations, as keys are with queries.
+    KEY = auto()
+    # Its units are selected by index, as an embedding's rows are.
+    INDEXED = auto()
     BIAS = auto()
     GAIN = auto()
     # A gain outside torch's norms, such as a layer scale.
@@ -35,64 +38,72 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Relation:
-    """`whole` is its parts end to end or, for a product, nested with the last one innermost."""
+    """The size of the axis `whole` is the sum or the product of the sizes of `parts`.
+
+    A sum is a concatenation or a split. A product is a reshape, such as heads × head size, and its
+    last part varies fastest.
+    """
 
     is_product: bool
     whole: Axis
     parts: Axes
-    # The parts that may take up a change of the whole, the likeliest first.
-    takers: Axes
+    # The parts that may absorb a change in the size of the whole, the likeliest first.
+    adjustable: Axes
     path: str
     # Whether the parts are equal, and are likely to stay so.
     even: bool = False
 
 
 class Pin(NamedTuple):
-    """Why an axis cannot change, and the row to blame."""
+    """The reason why an axis cannot be resized, and the path of the row that causes it."""
 
     path: str
     cause: str
 
 
-class Name(NamedTuple):
-    """The keyword under which torch's layers keep the size of an axis, or of several."""
+class SizeOption(NamedTuple):
+    """The option of a torch layer, such as `in_features`, that holds the sizes of `axes`."""
 
     option: str
     axes: Axes
-    # The weight whose owner would have the option. Without one, the row that ran the operation.
+    # The option belongs to the module that owns this weight or, if there is none, to `path`.
     weight: Tensor | None
     path: str
 
 
-class Graph:
-    """Axes that are the same, unit for unit, form a class, which its `root` stands for."""
+class AxisGraph:
+    """All the axes of a pass, with what the rules have recorded about them.
+
+    An axis is an index into `sizes`. Tied axes form a set in a union-find structure, and `root`
+    gives the axis that represents the set. `graph[value]` gives the axes of a traced tensor.
+    """
 
     def __init__(self) -> None:
         self.sizes: list[int] = [1]
         self.relations: list[Relation] = []
         self.pins: list[tuple[Axis, Pin]] = []
-        self.names: list[Name] = []
+        self.size_options: list[SizeOption] = []
         self.roles: list[tuple[Axis, Role]] = []
-        # Pairs of activations' axes that a product sums over.
-        self.meetings: list[tuple[Axis, Axis, str]] = []
-        # Axes whose units all count towards each output, as in a norm, with the row.
-        self.blends: list[tuple[Axis, str]] = []
-        # The axes of sums of activations, as along a residual stream.
-        self.streams: list[Axis] = []
+        # The pairs of activation axes that a matrix product sums over, each with its row.
+        self.dot_products: list[tuple[Axis, Axis, str]] = []
+        # The axes whose units all affect each output, as in a norm or a softmax, each with its row.
+        self.mixed_axes: list[tuple[Axis, str]] = []
+        # The axes along which two activations are added, as in a residual connection.
+        self.residual_axes: list[Axis] = []
         # The axes of activations that pass through a ReLU or its like.
         self.rectified: list[Axis] = []
-        # Axes whose units are known by their positions.
+        # The axes on which a unit's position has a meaning, so only the last units may be dropped.
         self.ordered: list[Axis] = []
-        # What a parameter's axis has added to it before it is used, as in `x * (1 + weight)`.
+        # The constant that is added to a parameter before use, as in `x * (1 + weight)`, by axis.
         self.offsets: dict[Axis, float] = {}
-        # By id: the tensors that predate the pass.
+        # The tensors that existed before the pass, and the row that first used each, by id.
         self.tensors: dict[int, tuple[Tensor, Axes]] = {}
         self.first_users: dict[int, str] = {}
         # The values that depend on the model's input.
         self.activations: set[Value] = set()
-        # By index: the axis whose positions it holds.
+        # For each index tensor, the axes that it selects from.
         self.picked: dict[Value, Axes] = {}
-        # Whether the pass that is being added had values, and so would fail at an index too large.
+        # Whether the current pass had real values, and so would fail at an index that is too large.
         self.is_real = False
         # The row whose operation is being added.
         self.path = ""
@@ -101,7 +112,7 @@ class Graph:
         self._axes: dict[Value, Axes] = {}
 
     def new(self, size: int, *sources: Axis) -> Axis:
-        """An axis whose values come straight from those of `sources`."""
+        """Add an axis. `sources` are the axes whose values it takes over, unit by unit."""
         axis = len(self.sizes)
         self.sizes.append(size)
         self._parents.append(axis)
@@ -109,10 +120,12 @@ class Graph:
             self._sources[axis] += sources
         return axis
 
-    def free(self, size: int) -> Axis:
+    def untied(self, size: int) -> Axis:
+        """Add an axis that is tied to nothing. One of size 1 is taken to only broadcast."""
         return ONE if size == 1 else self.new(size)
 
     def root(self, axis: Axis) -> Axis:
+        """The axis that represents all those which are tied to this one."""
         parents = self._parents
         while parents[axis] != axis:
             parents[axis] = parents[parents[axis]]
@@ -120,69 +133,77 @@ class Graph:
         return axis
 
     def tie(self, one: Axis, other: Axis) -> None:
+        """Record that two axes hold the same units. Axes of different sizes are left alone."""
         if one != ONE and other != ONE and self.sizes[one] == self.sizes[other]:
             self._parents[self.root(other)] = self.root(one)
 
     def tie_last(self, one: Sequence[Axis], other: Sequence[Axis]) -> None:
-        """Tie them pair by pair from the end, as far as both go."""
+        """Tie two tensors' axes in pairs, starting from the last, as broadcasting does."""
         for pair in zip(reversed(one), reversed(other), strict=False):
             self.tie(*pair)
 
-    def mirror(self, axis: Axis, other: Axis) -> None:
-        """Tie `other` to `axis`, and give it the same roles."""
+    def tie_with_roles(self, axis: Axis, other: Axis) -> None:
+        """Tie `other` to `axis`, and let it have the same roles."""
         self.tie(axis, other)
         if axis != ONE:
             self._sources[axis].append(other)
 
-    def joined(self, size: int, axes: Iterable[Axis]) -> Axis:
-        """The axis that these broadcast to."""
+    def broadcast_axis(self, size: int, axes: Iterable[Axis]) -> Axis:
+        """The output axis of this size that `axes` broadcast to. It is tied to those that match."""
         tied = list({axis: None for axis in axes if axis != ONE and self.sizes[axis] == size})
         if len(tied) < 2:
-            return tied[0] if tied else self.free(size)
+            return tied[0] if tied else self.untied(size)
         result = self.new(size, *tied)
         for axis in tied:
             self.tie(result, axis)
         return result
 
-    def sum(self, whole: Axis, parts: Sequence[Axis], takers: Iterable[Axis], even: bool) -> None:
-        self._relate(False, whole, parts, takers, even)
+    def sum(
+        self, whole: Axis, parts: Sequence[Axis], adjustable: Iterable[Axis], even: bool
+    ) -> None:
+        """Record that `whole` is the concatenation of `parts`. See `Relation` for the rest."""
+        self._relate(False, whole, parts, adjustable, even)
 
-    def product(self, whole: Axis, parts: Sequence[Axis], takers: Iterable[Axis]) -> None:
-        self._relate(True, whole, parts, takers, False)
+    def product(self, whole: Axis, parts: Sequence[Axis], adjustable: Iterable[Axis]) -> None:
+        """Record that `whole` is `parts` flattened. See `Relation` for `adjustable`."""
+        self._relate(True, whole, parts, adjustable, False)
 
     def _relate(
         self,
         is_product: bool,
         whole: Axis,
         parts: Sequence[Axis],
-        takers: Iterable[Axis],
+        adjustable: Iterable[Axis],
         even: bool,
     ) -> None:
         if len(parts) == 1:
             self.tie(whole, parts[0])
         elif parts:
-            takers = tuple(axis for axis in takers if axis != ONE)
+            adjustable = tuple(axis for axis in adjustable if axis != ONE)
             self.relations.append(
-                Relation(is_product, whole, tuple(parts), takers, self.path, even)
+                Relation(is_product, whole, tuple(parts), adjustable, self.path, even)
             )
 
     def pin(self, axes: Iterable[Axis], cause: str) -> None:
+        """Forbid resizing these axes. `cause` becomes a clause of the message for the user."""
         self.pins += [(axis, Pin(self.path, cause)) for axis in axes]
 
-    def blend(self, axes: Iterable[Axis]) -> None:
-        self.blends += [(axis, self.path) for axis in axes]
+    def mark_mixed(self, axes: Iterable[Axis]) -> None:
+        """Record that the current operation combines all the units of each of these axes."""
+        self.mixed_axes += [(axis, self.path) for axis in axes]
 
-    def name(self, weight: Value | None, **options: Axis | Axes) -> None:
+    def add_options(self, weight: Value | None, **options: Axis | Axes) -> None:
+        """Record which options of the layer that owns `weight` hold the sizes of which axes."""
         source = weight.source if weight else None
         for option, axes in options.items():
             several = (axes,) if isinstance(axes, int) else axes
-            self.names.append(Name(option, several, source, self.path))
+            self.size_options.append(SizeOption(option, several, source, self.path))
 
     def __getitem__(self, value: Value) -> Axes:
         axes = self._axes.get(value)
         if axes is None:
             if value.source is None:
-                axes = tuple(map(self.free, value.shape))
+                axes = tuple(map(self.untied, value.shape))
             else:
                 axes = self.of_tensor(value.source, value.shape)
             self._axes[value] = axes
@@ -190,10 +211,12 @@ class Graph:
 
     def __setitem__(self, value: Value, axes: Axes) -> None:
         if value.source is None and (known := self._axes.setdefault(value, axes)) is not axes:
-            for pair in zip(known, axes, strict=True):  # Its reader was added before its writer.
-                self.mirror(*pair)
+            # An operation that reads the value was added first.
+            for pair in zip(known, axes, strict=True):
+                self.tie_with_roles(*pair)
 
     def of_tensor(self, tensor: Tensor, shape: Sequence[int]) -> Axes:
+        """The axes of a parameter, a buffer or another tensor that existed before the pass."""
         # A lazy tensor has no axes until its row runs.
         if id(tensor) not in self.tensors or len(self.tensors[id(tensor)][1]) != len(shape):
             self.tensors[id(tensor)] = tensor, tuple(map(self.new, shape))
@@ -201,7 +224,7 @@ class Graph:
         return self.tensors[id(tensor)][1]
 
     def upstream(self, axis: Axis) -> set[Axis]:
-        """The axis, and all whose values reach it without being summed with other units."""
+        """The axis, and all axes whose values reach it without being summed with other units."""
         found, pending = {axis}, [axis]
         while pending:
             fresh = set(self._sources.get(pending.pop(), ())) - found

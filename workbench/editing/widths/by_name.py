@@ -1,4 +1,4 @@
-"""Widths that a pass does not show, and that are known by their customary names."""
+"""Ties and stored sizes that a pass does not show, recognised by the names in `conventions`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, attribute_stores
 from workbench.editing.widths.axes import Axis, Pin, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.options import stating, stored_sizes
+from workbench.editing.widths.options import rows_with_option, stored_sizes
 from workbench.editing.widths.solve import WidthConflict
 from workbench.model.forward_source import constructor_uses, mentions
 from workbench.rows.row import ancestors, is_within
@@ -20,7 +20,7 @@ Rows = Sequence[tuple[str, nn.Module]]
 
 
 def counting_weights(rows: Rows) -> Iterator[list[Tensor]]:
-    """Groups of weights that seem to have a row for each token, or for each class."""
+    """Groups of weights that seem to have one row for each token, or for each class."""
     named: dict[str, list[Tensor]] = defaultdict(list)
     for path, module in rows:
         if (name := path.rpartition(".")[2]) in conventions.CLASS_HEADS:
@@ -39,7 +39,7 @@ def counting_weights(rows: Rows) -> Iterator[list[Tensor]]:
 
 
 def _vocabularies(rows: Rows) -> dict[str, int]:
-    """The rows that record the size of an embedding below them, on themselves or in a config."""
+    """The vocabulary size by path, for rows that store the size of an embedding below them."""
     modules, found = dict(rows), {}
     for path, embedding in rows:
         for owner in ancestors(path) if isinstance(embedding, nn.Embedding) else ():
@@ -59,7 +59,7 @@ def tie_counts(graph: DependencyGraph) -> None:
     """Tie a vocabulary's embedding to its head, and a detector's heads to one another."""
     reads = _roots(graph, Role.READS)
     for weights in counting_weights(graph.traces[0].rows):
-        # What a later layer reads is a hidden width that has that size by chance.
+        # An axis that a later layer reads is a hidden width, which has that size by chance.
         axes = [a for w in weights for a in graph.axes_of(w)[:1] if graph.root(a) not in reads]
         for axis in axes:
             graph.tie(axes[0], axis)
@@ -71,22 +71,25 @@ def tie_counts(graph: DependencyGraph) -> None:
                 graph.ordered.append(axis)
 
 
-def customary_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
-    """Stale sizes such as `hidden_size`, and whether no tensor has the old size now."""
-    moves = graph.moves(sizes)
-    above = sorted({path for row in graph.owners(sizes) for path in ancestors(row)})
+def sizes_by_name(graph: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:
+    """Settings for attributes that are named like widths, such as `hidden_size`.
+
+    Each comes with whether it is safe to change, because no tensor keeps the old size.
+    """
+    new_sizes = graph.size_changes(sizes)
+    above = sorted({path for row in graph.changed_rows(sizes) for path in ancestors(row)})
     for setting in stored_sizes(graph, sizes, above):
         old, is_own = (
             setting.store[setting.name],
             setting.store is vars(graph.modules[setting.path]),
         )
-        if conventions.is_width(setting.name) and type(old) is int and len(moves[old]) == 1:
+        if conventions.is_width(setting.name) and type(old) is int and len(new_sizes[old]) == 1:
             # A config may be shared with any row.
             yield setting, old not in _sizes_within(graph, sizes, setting.path if is_own else "")
 
 
 def _sizes_within(graph: DependencyGraph, sizes: Sizes, scope: str) -> Iterator[int]:
-    """Those of a row's tensors, and of all below it, that the edit leaves as they were."""
+    """The sizes that the edit leaves unchanged, among the tensors at `scope` and below it."""
     for key, holders in graph.holders.items():
         if any(is_within(holder.path, scope) for holder in holders):
             if key in graph.tensors:
@@ -97,21 +100,27 @@ def _sizes_within(graph: DependencyGraph, sizes: Sizes, scope: str) -> Iterator[
                 yield from tensor.shape
 
 
-def descriptions(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
-    """Attributes of foreign layers that only record a size of the layer's own parameters."""
-    for path in graph.owners(sizes):
+def recorded_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
+    """Settings for attributes of foreign layers that only record a size of their parameters."""
+    for path in graph.changed_rows(sizes):
         module = graph.modules[path]
         if kind_of(type(module)) or module._modules:
             continue
         for name, value in vars(module).items():
             if type(value) is int and not mentions(type(module), name):
-                news = {sizes.get(root, value) for root in _meant_axes(graph, path, name, value)}
+                news = {
+                    sizes.get(root, value) for root in _candidate_axes(graph, path, name, value)
+                }
                 if len(news) == 1 and value not in news:
                     yield Setting(path, vars(module), name, news.pop())
 
 
 def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
-    """What a size asks for if its row only records it, as many an MLP does."""
+    """The axis sizes that the user means by setting an attribute that only records a width.
+
+    An MLP's `hidden` is such an attribute. If it could mean several widths, this raises a
+    WidthConflict that lists an edit for each.
+    """
     path, store, name, new = setting
     module, old = graph.modules[path], store.get(name)
     is_width = conventions.is_width(name) or (
@@ -124,11 +133,11 @@ def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
     outputs = {graph.root(a) for weight in module.parameters() for a in graph.axes_of(weight)[:1]}
     heads = outputs - _roots(graph, Role.READS)
     if conventions.COUNT.fullmatch(name) and any(graph.sizes[axis] == new for axis in heads):
-        return {}  # The head has changed already, and the count is catching up.
-    # A detector's head has its classes once for each anchor.
+        return {}  # The head was resized earlier, and the count now follows.
+    # A detector's head has one output for each class and each anchor.
     products = (r for r in graph.relations if r.is_product and is_within(r.path, path))
     multiples = {graph.root(r.whole) for r in products if old in graph.shape(r.parts, {})}
-    roots = _meant_axes(graph, path, name, old) or multiples & {
+    roots = _candidate_axes(graph, path, name, old) or multiples & {
         *map(graph.root, _axes(graph, path))
     }
     if len(roots) > 1:
@@ -138,16 +147,17 @@ def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
 
 
 def _axes(graph: DependencyGraph, path: str) -> list[Axis]:
-    """The widths of the parameters in a row and below it. Later axes are a kernel's."""
+    """The first two axes of each parameter at `path` and below. Later axes are a kernel's."""
     return [a for weight in graph.modules[path].parameters() for a in graph.axes_of(weight)[:2]]
 
 
 def _roots(graph: DependencyGraph, role: Role, among: set[Axis] | None = None) -> set[Axis]:
+    """The roots of the axes that have this role."""
     return {graph.root(a) for a, r in graph.roles if r is role and (among is None or a in among)}
 
 
-def _meant_axes(graph: DependencyGraph, path: str, name: str, size: int) -> set[Axis]:
-    """The widths of that size in a row. Of several, the name may tell its input or its output."""
+def _candidate_axes(graph: DependencyGraph, path: str, name: str, size: int) -> set[Axis]:
+    """The widths of this size in a row, narrowed down by the attribute's name if there are more."""
     axes = {axis for axis in _axes(graph, path) if graph.sizes[axis] == size}
     if len(roots := set(map(graph.root, axes))) < 2:
         return roots
@@ -163,16 +173,16 @@ def _meant_axes(graph: DependencyGraph, path: str, name: str, size: int) -> set[
 
 
 def _examples(graph: DependencyGraph, path: str, roots: set[Axis], new: int) -> str:
-    """A call for each of the widths."""
+    """The end of a message, with a `bench.set` call for each of the widths."""
     calls: dict[Axis, str] = {}
-    for name in graph.names:
+    for name in graph.size_options:
         if len(name.axes) == 1 and (root := graph.root(name.axes[0])) in roots:
-            for row in (row for row in stating(graph, name) if is_within(row, path)):
+            for row in (row for row in rows_with_option(graph, name) if is_within(row, path)):
                 calls.setdefault(root, f"bench.set({row!r}, {name.option}={new})")
     for row, module in graph.modules.items():  # Foreign layers have their own names for sizes.
         for option, value in vars(module).items() if is_within(row, path) and row != path else ():
             is_width = type(value) is int and conventions.OUTPUT_WIDTH.fullmatch(option)
-            meant = _meant_axes(graph, row, option, value) if is_width else set()
-            if len(meant) == 1 and meant <= roots:
-                calls.setdefault(meant.pop(), f"bench.set({row!r}, {option}={new})")
+            candidates = _candidate_axes(graph, row, option, value) if is_width else set()
+            if len(candidates) == 1 and candidates <= roots:
+                calls.setdefault(candidates.pop(), f"bench.set({row!r}, {option}={new})")
     return f": {' or '.join(list(calls.values())[:4])}" if calls else ""

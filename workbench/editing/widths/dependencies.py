@@ -1,4 +1,4 @@
-"""A model's graph of ties, with the rows that hold its tensors."""
+"""The graph of a model's axes, together with the modules that hold its tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,33 +9,31 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.analysis.trace import Trace
-from workbench.editing.widths import (  # noqa: F401
-    layers,
-    layouts,
-    losses,
-    products,
-    recurrent,
-    slices,
-)
-from workbench.editing.widths.axes import Axes, Axis, Graph, Pin
-from workbench.editing.widths.rule_registry import add_operation
+from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Pin
+from workbench.editing.widths.rules.registry import add_operation
 from workbench.model.forward_source import mentions
 
+# The new size of each axis that changes, by its root.
 Sizes = Mapping[Axis, int]
 
 
 class Holder(NamedTuple):
+    """One place where a module keeps a tensor, as `store[name]`."""
+
     path: str
     module: nn.Module
     store: dict[str, Any]
     name: str
 
 
-class DependencyGraph(Graph):
-    """The ties that passes of one model show, in one mode or both."""
+class DependencyGraph(AxisGraph):
+    """The axes of one or two traced passes of a model: in its current mode, and in the other one.
+
+    `modules` has the model's modules by path, and `holders` the places of each tensor by its id.
+    """
 
     def __init__(self, trace: Trace, *, is_partial: bool = False) -> None:
-        """A partial graph starts without operations, and may never get them all."""
+        """A partial graph starts without operations. The caller adds those that it needs."""
         super().__init__()
         self.is_partial = is_partial
         self.traces: list[Trace] = []
@@ -46,6 +44,7 @@ class DependencyGraph(Graph):
         self.add(trace)
 
     def add(self, trace: Trace) -> None:
+        """Add another pass of the same model."""
         self.traces.append(trace)
         self.is_real = trace.kind != "fake"
         self.activations.update(trace.inputs)
@@ -53,15 +52,15 @@ class DependencyGraph(Graph):
         if not self.is_partial:
             for op in trace.ops:
                 add_operation(self, op)
-            self.pin_outsiders(trace)
+            self.pin_external_tensors(trace)
 
-    def pin_outsiders(self, trace: Trace) -> None:
-        """Note the tensors that an edit cannot resize, or not freely."""
+    def pin_external_tensors(self, trace: Trace) -> None:
+        """Pin the axes of the model's inputs, and of tensors that no module holds."""
         for value in trace.inputs:
             self.pins += [(a, Pin("", "that size comes from the example")) for a in self[value]]
         for key, (_, axes) in self.tensors.items():
             if key in self.holders and _is_unsaved(self.holders[key][0]):
-                self.ordered += axes  # No state_dict would say which of its values were kept.
+                self.ordered += axes  # A checkpoint could not say which units were kept.
             elif key not in self.holders:
                 cause = "it uses a tensor of that size which no row holds"
                 self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
@@ -74,7 +73,7 @@ class DependencyGraph(Graph):
                 yield tensor
 
     def has_other_mode(self) -> bool:
-        """Whether the other of train and eval may run other code, such as an auxiliary head."""
+        """Whether switching between train and eval may run other code, such as a second head."""
         classes = set(map(type, self.modules.values()))
         own_code = (cls for cls in classes if not cls.__module__.startswith("torch.nn."))
         return any(mentions(cls, "training") for cls in own_code) or any(
@@ -82,7 +81,7 @@ class DependencyGraph(Graph):
         )
 
     def axes_of(self, tensor: Tensor | None) -> Axes:
-        """Nothing, for a tensor that is not in the graph."""
+        """The tensor's axes, or () if it is not in the graph."""
         return self.tensors[id(tensor)][1] if id(tensor) in self.tensors else ()
 
     def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
@@ -90,24 +89,25 @@ class DependencyGraph(Graph):
         return tuple(sizes.get(self.root(axis), self.sizes[axis]) for axis in axes)
 
     def changed_tensors(self, sizes: Sizes) -> list[tuple[Tensor, Axes]]:
+        """The tensors that these sizes would resize, with their axes."""
         if self._changed[0] is not sizes:
             changed = {axis for axis in range(len(self.sizes)) if self.root(axis) in sizes}
             tensors = (pair for pair in self.tensors.values() if not changed.isdisjoint(pair[1]))
             found = [pair for pair in tensors if not is_lazy(pair[0])]
-            # By row, so that the random draws do not depend on how the graph was built.
+            # Sorted by row, so that random initial values do not depend on how the graph was built.
             found.sort(
                 key=lambda pair: [h.path + h.name for h in self.holders.get(id(pair[0]), ())]
             )
             self._changed = sizes, found
         return self._changed[1]
 
-    def owners(self, sizes: Sizes) -> list[str]:
-        """The rows that hold a tensor which changes."""
+    def changed_rows(self, sizes: Sizes) -> list[str]:
+        """The paths of the rows that hold a resized tensor."""
         tensors = self.changed_tensors(sizes)
         return sorted({holder.path for tensor, _ in tensors for holder in self.holders[id(tensor)]})
 
-    def moves(self, sizes: Sizes) -> dict[int, list[int]]:
-        """For each old size that changes somewhere, what it becomes."""
+    def size_changes(self, sizes: Sizes) -> dict[int, list[int]]:
+        """For each old size that changes somewhere, the sizes that it becomes."""
         found: dict[int, list[int]] = defaultdict(list)
         for axis, size in sizes.items():
             if size not in found[self.sizes[axis]]:
@@ -116,7 +116,7 @@ class DependencyGraph(Graph):
 
 
 def _holders(trace: Trace) -> dict[int, list[Holder]]:
-    """By a tensor's id: each place that has it."""
+    """The places where each tensor is kept, by the tensor's id."""
     holders: dict[int, list[Holder]] = defaultdict(list)
     for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
         stores: list[dict[str, Any]] = [module._parameters, module._buffers]
@@ -135,5 +135,6 @@ def _is_tensor_type(cls: type) -> bool:
 
 
 def _is_unsaved(holder: Holder) -> bool:
+    """Whether the tensor is left out of the `state_dict`."""
     module = holder.module
     return holder.store is vars(module) or holder.name in module._non_persistent_buffers_set

@@ -1,4 +1,4 @@
-"""How much each unit matters, going by the weights and the norms' statistics alone."""
+"""Estimates how much each unit matters, from the weights and the norms' statistics alone."""
 
 import math
 from collections import defaultdict
@@ -12,32 +12,34 @@ from torch import Tensor
 
 from workbench.editing.widths.axes import Axis, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.units import Units
+from workbench.editing.widths.units import UnitGroups
 
-# By group. NaN marks the groups that a row has nothing to do with.
+# A score for each group of units. NaN marks the groups that a row does not touch.
 Scores = NDArray[np.float64]
 
 _TINY = 1e-30
 _NORM_EPS = 1e-5
-# A trained batch norm undoes its writers' scale. Only this far from the usual does that count.
-_USUAL_SPREAD = math.log(25)
+# A batch norm cancels the scale of the layer before it, so that counts only beyond this range.
+_USUAL_RANGE = math.log(25)
 
 
 class _Use(NamedTuple):
+    """A tensor, and its dimension that lies along a resized axis."""
+
     tensor: Tensor
     dim: int
     axis: Axis
 
 
-def worth(
-    graph: DependencyGraph, sizes: Sizes, units: Units, roles: Mapping[Axis, set[Role]]
+def importance(
+    graph: DependencyGraph, sizes: Sizes, units: UnitGroups, roles: Mapping[Axis, set[Role]]
 ) -> Scores:
-    """By group, as a logarithm: how large its activation is, times how strongly that is read.
+    """A logarithmic score for each group: the size of its activation times that of its readers.
 
-    A unit that nothing writes, or that nothing reads, is worth least whatever the other side does.
+    A unit whose incoming or outgoing weights are all zero gets the lowest score.
     """
     count, tensors = len(units.groups), graph.changed_tensors(sizes)
-    if _is_numbered(graph, sizes, roles) or any(tensor.is_meta for tensor, _ in tensors):
+    if _is_indexed(graph, sizes, roles) or any(tensor.is_meta for tensor, _ in tensors):
         return np.zeros(count)
     rows: dict[str, dict[Role, list[_Use]]] = defaultdict(lambda: defaultdict(list))
     for tensor, axes in tensors:
@@ -68,8 +70,8 @@ def worth(
         if row[Role.SCALE]:
             gains.append(squares(row[Role.SCALE]))
 
-    # Rows that add to one stream stand side by side. Otherwise a unit goes through each in turn.
-    is_stream = any(graph.root(axis) in sizes for axis in graph.streams)
+    # The scores of rows that add to one residual stream are summed. Otherwise they multiply.
+    is_stream = any(graph.root(axis) in sizes for axis in graph.residual_axes)
 
     def combined(scores: list[Scores], side_by_side: bool = is_stream) -> Scores:
         factors = [_added(scores)] if side_by_side and scores else scores
@@ -79,39 +81,41 @@ def worth(
     if variances and writers:
         written = written - combined(variances)
         written -= np.median(written[~np.isnan(_added(writers))])
-        written -= written.clip(-_USUAL_SPREAD, _USUAL_SPREAD)
+        written -= written.clip(-_USUAL_RANGE, _USUAL_RANGE)
     return combined(readers, side_by_side=True) + written + combined(gains)
 
 
-def _is_numbered(graph: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
-    """A class, a token or a position is known by its number, so the lowest numbers stay."""
+def _is_indexed(graph: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
+    """Whether the units are classes, tokens or positions, of which the first must be kept."""
     used = set().union(*roles.values())
     outputs = [axis for trace in graph.traces for value in trace.results for axis in graph[value]]
     numbered = graph.ordered + outputs * (Role.READS not in used)
-    return Role.NUMBERED in used or any(graph.root(axis) in sizes for axis in numbered)
+    return Role.INDEXED in used or any(graph.root(axis) in sizes for axis in numbered)
 
 
 def _normalised_power(row: Mapping[Role, list[_Use]], is_rectified: bool) -> Tensor:
-    """The mean square of what a trained batch norm gives, taken as normal, after any ReLU."""
+    """The mean square of a trained batch norm's output, taken as Gaussian, after any ReLU."""
     variance = row[Role.VARIANCE][0].tensor.float()
     gain, mean = (
         row[role][0].tensor.detach().float() if row[role] else torch.full_like(variance, usual)
         for role, usual in ((Role.GAIN, 1), (Role.BIAS, 0))
     )
-    spread = gain.abs() * (variance / (variance + _NORM_EPS)).sqrt() + 1e-12
-    power = mean.square() + spread.square()
+    std = gain.abs() * (variance / (variance + _NORM_EPS)).sqrt() + 1e-12
+    power = mean.square() + std.square()
     if not is_rectified:
         return power
-    z = mean / spread
+    z = mean / std
     density = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi)
-    return torch.clamp_min(power * torch.special.ndtr(z) + mean * spread * density, 0)
+    return torch.clamp_min(power * torch.special.ndtr(z) + mean * std * density, 0)
 
 
 def _added(scores: list[Scores]) -> Scores:
+    """The sum of the scores. It is NaN only where all of them are."""
     return np.where(np.isnan(scores).all(0), np.nan, np.nansum(scores, 0))
 
 
 def _squares(use: _Use, offset: float) -> Tensor:
+    """The sum of the squared weights of each unit."""
     tensor, dim = use.tensor.detach(), use.dim
     values = tensor if tensor.itemsize > 2 else tensor.float()
     values = values + offset if offset else values

@@ -1,4 +1,4 @@
-"""The options and attributes that state a width, and what they become."""
+"""Finds the options and attributes that hold the size of an axis, and their new values."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, attribute_stores
-from workbench.editing.widths.axes import Axis, Name, Pin
+from workbench.editing.widths.axes import Axis, Pin, SizeOption
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.solve import WidthConflict
 from workbench.errors import TableError
@@ -20,53 +20,60 @@ from workbench.model.weights import own_tensors
 from workbench.rows.options import is_literal, same
 from workbench.rows.row import ancestors
 
-# At most this many of a kind's options are tried in all their combinations.
+# At most this many changes of a kind's options are tried in all their combinations.
 _MAX_OPTIONS = 6
 
 
-def stated_axes(graph: DependencyGraph, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
-    """The options of a module that the operations showed to be sizes of axes."""
+def option_axes(graph: DependencyGraph, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
+    """For each of a module's options that the rules recorded, the axes whose sizes it holds."""
     own = set(map(id, own_tensors(module).values()))
-    names = (n for n in graph.names if id(n.weight) in own or graph.modules[n.path] is module)
+    names = (
+        n for n in graph.size_options if id(n.weight) in own or graph.modules[n.path] is module
+    )
     return {
         name.option: name.axes
         for name in names
-        if any(graph.modules[path] is module for path in stating(graph, name))
+        if any(graph.modules[path] is module for path in rows_with_option(graph, name))
     }
 
 
-def stating(graph: DependencyGraph, name: Name) -> Iterator[str]:
-    """The rows that have an attribute of this name, with the size of these axes."""
+def rows_with_option(graph: DependencyGraph, name: SizeOption) -> Iterator[str]:
+    """The paths of the rows that have this option, with the size of its axes as its value."""
     paths = [holder.path for holder in graph.holders.get(id(name.weight), ())] or [name.path]
     sizes = tuple(graph.sizes[axis] for axis in name.axes)
     return (p for p in paths if as_sizes(vars(graph.modules[p]).get(name.option)) == sizes)
 
 
 def as_sizes(value: Any) -> tuple[int, ...]:
-    """An option's value as sizes, or nothing if it is none."""
+    """An integer, or a sequence of integers, as a tuple. Any other value gives ()."""
     sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
     return sizes if all(type(size) is int for size in sizes) else ()
 
 
-def _like(value: Any, sizes: tuple[int, ...]) -> Any:
+def _in_form_of(value: Any, sizes: tuple[int, ...]) -> Any:
     return type(value)(sizes) if isinstance(value, list | tuple) else sizes[0]
 
 
 def named_settings(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
-    for name in graph.names:
+    """The new values of the options that the rules recorded, such as `in_features`."""
+    for name in graph.size_options:
         if not sizes.keys().isdisjoint(map(graph.root, name.axes)):
-            for path in stating(graph, name):
+            for path in rows_with_option(graph, name):
                 store = vars(graph.modules[path])
-                value = _like(store[name.option], graph.shape(name.axes, sizes))
+                value = _in_form_of(store[name.option], graph.shape(name.axes, sizes))
                 yield Setting(path, store, name.option, value)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers of a module and of all below it, by name."""
     return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers()))
 
 
-class Kinds:
-    """Finds the options of the other kinds by making blank modules until the shapes agree."""
+class KindFitter:
+    """Finds the new options of the kinds that no rule describes, such as a transformer layer.
+
+    It constructs the kind on the meta device, with changed options, until the shapes match.
+    """
 
     def __init__(self, graph: DependencyGraph, given: Mapping[str, Mapping[str, Any]]) -> None:
         """`given` has the options that the user chose, by path."""
@@ -74,10 +81,13 @@ class Kinds:
         self._blanks: dict[tuple[str, str], nn.Module | TableError] = {}
 
     def refit(self, sizes: Sizes, named: list[Setting]) -> tuple[list[Setting], dict[Axis, int]]:
-        """The attributes to set, and further sizes that the kinds' own tensors must then have."""
+        """The attributes to set, and the further sizes that the kinds' own tensors then need.
+
+        The rows that the settings in `named` belong to are skipped.
+        """
         graph, settings = self._graph, []
-        demands: dict[Axis, int] = {}
-        owners = set(graph.owners(sizes))
+        required: dict[Axis, int] = {}
+        owners = set(graph.changed_rows(sizes))
         above = {path for owner in owners for path in ancestors(owner)}
         for path in sorted((owners | above) - {setting.path for setting in named}):
             module = graph.modules[path]
@@ -101,27 +111,31 @@ class Kinds:
                 if "." not in name and id(tensor) in graph.tensors:
                     axes, shape = graph.axes_of(tensor), tensors_of(blank).get(name, tensor).shape
                     pairs = zip(axes, shape, graph.shape(axes, sizes), strict=False)
-                    demands |= {graph.root(axis): size for axis, size, now in pairs if size != now}
-        return settings, demands
+                    required |= {graph.root(axis): size for axis, size, now in pairs if size != now}
+        return settings, required
 
     def _best_blank(
         self, path: str, kind: Kind, options: dict[str, Any], sizes: Sizes
     ) -> nn.Module:
-        """With the fewest changed options that explain its own tensors, and most of the others."""
-        graph, module, moves = self._graph, self._graph.modules[path], self._graph.moves(sizes)
+        """The module whose own tensors match, as do most below it, with fewest options changed."""
+        graph, module, new_sizes = (
+            self._graph,
+            self._graph.modules[path],
+            self._graph.size_changes(sizes),
+        )
         tensors, given = tensors_of(module), self._given.get(path, {})
         shapes = {
             name: graph.shape(graph.axes_of(tensor), sizes)
             for name, tensor in tensors.items()
             if id(tensor) in graph.tensors
         }
-        # An option that the kind reads from its children follows them by itself.
+        # An option that the kind reads from its children changes with them, and needs no setting.
         stored = vars(module).keys() | vars(module).get(ARGUMENTS, {}).keys()
         changes = [
             (name, new)
             for name, value in options.items()
             if name in stored and name not in given and type(value) is int
-            for new in moves.get(value, ())
+            for new in new_sizes.get(value, ())
         ][:_MAX_OPTIONS]
         best, least, cause = None, len(shapes) + 1, f"no options of {kind.name} give it that size"
         for count in range(len(changes) + 1):
@@ -133,7 +147,9 @@ class Kinds:
                     continue
                 made = {name: tuple(t.shape) for name, t in tensors_of(blank).items()}
                 if all(
-                    _explains(made.get(n), tensors[n], shapes[n]) for n in shapes if "." not in n
+                    _has_new_sizes(made.get(n), tensors[n], shapes[n])
+                    for n in shapes
+                    if "." not in n
                 ):
                     misfits = sum(made.get(name) != shape for name, shape in shapes.items())
                     if not misfits:
@@ -156,8 +172,8 @@ class Kinds:
         return found
 
 
-def _explains(made: tuple[int, ...] | None, tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """Whether a blank's tensor has the new size on each axis that changes."""
+def _has_new_sizes(made: tuple[int, ...] | None, tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether the shape `made` has the new size on each axis of the tensor that changes."""
     if made is None:
         return tuple(tensor.shape) == shape
     return all(
@@ -166,27 +182,34 @@ def _explains(made: tuple[int, ...] | None, tensor: Tensor, shape: tuple[int, ..
 
 
 def stored_sizes(graph: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> Iterator[Setting]:
-    """Attributes that hold a size which changes, and that these rows' forwards might go by."""
-    moves, seen = graph.moves(sizes), set()
+    """Candidate settings for attributes that equal a changed size, in these rows and above them.
+
+    An attribute may equal that size by chance, so the caller has to test each candidate.
+    """
+    new_sizes, seen = graph.size_changes(sizes), set()
     for row in dict.fromkeys(row for path in paths for row in (path, *ancestors(path))):
         module = graph.modules[row]
         kind = kind_of(type(module))
         if kind and not kind.unchecked and module._parameters:
-            continue  # Its options and its tensors go together.
+            continue  # `KindFitter` sets the options of such a row.
         for store in attribute_stores(module):
             if id(store) not in seen:
                 seen.add(id(store))
                 for name, value in list(store.items()):
-                    yield from (Setting(row, store, name, new) for new in _restated(value, moves))
+                    yield from (
+                        Setting(row, store, name, new) for new in _changed_values(value, new_sizes)
+                    )
 
 
-def _restated(value: Any, moves: Mapping[int, list[int]]) -> Iterator[Any]:
-    """The value with one of its sizes changed, or with all that are equal changed alike."""
+def _changed_values(value: Any, new_sizes: Mapping[int, list[int]]) -> Iterator[Any]:
+    """Each way to change the value: one of its sizes, or all those that are equal."""
     sizes = as_sizes(value)
     places: dict[int, list[int]] = defaultdict(list)
     for at, size in enumerate(sizes):
         places[size].append(at)
     for old, ats in places.items():
-        for new in moves.get(old, ()):
+        for new in new_sizes.get(old, ()):
             for chosen in dict.fromkeys([tuple(ats), *((at,) for at in ats)]):
-                yield _like(value, tuple(new if at in chosen else s for at, s in enumerate(sizes)))
+                yield _in_form_of(
+                    value, tuple(new if at in chosen else s for at, s in enumerate(sizes))
+                )

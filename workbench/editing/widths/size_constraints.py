@@ -1,4 +1,4 @@
-"""From an edit of a row's options, or from a mismatch, to the sizes that it asks of axes."""
+"""Turns a new option, or a shape mismatch, into the sizes that axes must have."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,21 +12,22 @@ from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axis
 from workbench.editing.widths.by_name import tie_counts
 from workbench.editing.widths.dependencies import DependencyGraph
-from workbench.editing.widths.options import as_sizes, stated_axes, stating, tensors_of
+from workbench.editing.widths.options import as_sizes, option_axes, rows_with_option, tensors_of
 from workbench.editing.widths.unused import tie_unused
 from workbench.errors import TableError, describe_row
 from workbench.execution.mismatch import size_fix
 
-# These follow a width, but editing one of them means something else.
-_NO_WIDTHS = frozenset({*SPATIAL, "groups", "num_groups", "num_parameters"})
+# These options may change along with a width, but setting one of them is no width edit.
+_NOT_WIDTHS = frozenset({*SPATIAL, "groups", "num_groups", "num_parameters"})
 
 
 def may_be_width(option: str, value: Any) -> bool:
-    return option not in _NO_WIDTHS and min(as_sizes(value), default=0) > 0
+    """Whether setting this option to this value may be a width edit."""
+    return option not in _NOT_WIDTHS and min(as_sizes(value), default=0) > 0
 
 
-def ties_of(trace: Trace, example: Any) -> DependencyGraph:
-    """The whole graph, with a pass in the other mode too if that may differ."""
+def build_graph(trace: Trace, example: Any) -> DependencyGraph:
+    """The whole graph. It includes a pass in the other of train and eval, if that may differ."""
     graph, model = DependencyGraph(trace), trace.rows[0][1]
     if graph.has_other_mode():
         graph.add(take_trace(model, example, training=not model.training))
@@ -35,45 +36,47 @@ def ties_of(trace: Trace, example: Any) -> DependencyGraph:
     return graph
 
 
-def demands_of(
+def requested_sizes(
     graph: DependencyGraph, path: str, options: Mapping[str, Any], option: str
 ) -> dict[Axis, int]:
-    """What one of the user's `options` asks for. Nothing, if it is no width that the pass used."""
+    """The axis sizes that `option` asks for. They are empty if the pass shows no such width."""
     module = graph.modules[path]
-    stated, kind = stated_axes(graph, module), kind_of(type(module))
-    if option not in stated:
-        return _of_tensors(graph, module, kind, option, options[option]) if kind else {}
-    demands: dict[Axis, int] = {}
-    # Those of the others that hold already are to stay.
-    for name in (*(options.keys() & stated.keys()), option):
-        wanted, axes = as_sizes(options[name]), stated[name]
+    axes_by_option, kind = option_axes(graph, module), kind_of(type(module))
+    if option not in axes_by_option:
+        return _from_kind_tensors(graph, module, kind, option, options[option]) if kind else {}
+    required: dict[Axis, int] = {}
+    # The user's other options that already have their values must keep them.
+    for name in (*(options.keys() & axes_by_option.keys()), option):
+        wanted, axes = as_sizes(options[name]), axes_by_option[name]
         holds = wanted == graph.shape(axes, {})
         if len(wanted) == len(axes) and holds != (name == option):
-            demands.update(zip(map(graph.root, axes), wanted, strict=True))
-    return demands if any(graph.sizes[axis] != size for axis, size in demands.items()) else {}
+            required.update(zip(map(graph.root, axes), wanted, strict=True))
+    return required if any(graph.sizes[axis] != size for axis, size in required.items()) else {}
 
 
-def _of_tensors(
+def _from_kind_tensors(
     graph: DependencyGraph, module: nn.Module, kind: Kind, option: str, value: Any
 ) -> dict[Axis, int]:
-    """For an option such as `d_model`: how the tensors of a blank module change with it."""
+    """For an option such as `d_model`: compare the kind's shapes under the old and new value."""
     try:
         options = kind.read_options(module)
         before, after = (tensors_of(kind.blank(o)) for o in (options, options | {option: value}))
     except (Unreadable, TableError):
         return {}
-    demands: dict[Axis, int] = {}
+    required: dict[Axis, int] = {}
     if kind.constant_buffers or before.keys() != after.keys():
-        return demands
+        return required
     for name, tensor in tensors_of(module).items():
         if name in before and id(tensor) in graph.tensors:
             sizes = zip(graph.axes_of(tensor), before[name].shape, after[name].shape, strict=False)
-            demands |= {graph.root(a): new for a, old, new in sizes if graph.sizes[a] == old != new}
-    return demands
+            required |= {
+                graph.root(a): new for a, old, new in sizes if graph.sizes[a] == old != new
+            }
+    return required
 
 
 class Fix(NamedTuple):
-    """The edit that mends a mismatch."""
+    """A change of one option that would cure a shape mismatch."""
 
     path: str
     option: str
@@ -82,7 +85,7 @@ class Fix(NamedTuple):
 
 
 def mismatch_advice(trace: Trace) -> str:
-    """Names the edit that mends a failed pass, if that edit is on another row."""
+    """A sentence about the fix for a failed pass, if that fix is on another row, or else ""."""
     fix = find_fix(trace)
     if fix is None or trace.failure is None or fix.path == trace.failure.call.path:
         return ""
@@ -90,6 +93,7 @@ def mismatch_advice(trace: Trace) -> str:
 
 
 def find_fix(trace: Trace) -> Fix | None:
+    """The change of one option that would get a failed pass further, if there is one."""
     if trace.failure is None:
         return None
     if fix := size_fix(trace.failure.call):
@@ -98,7 +102,7 @@ def find_fix(trace: Trace) -> Fix | None:
 
 
 def _operand_fixes(trace: Trace) -> Iterator[tuple[int, Fix]]:
-    """Where two branches do not add up: the rows that set their widths, with how many follow."""
+    """Fixes for two branches that cannot be added, each with the number of options it changes."""
     op = trace.failure.op if trace.failure else None
     if op is None or op.name not in ("add", "sub", "mul", "div") or len(op.operands) != 2:
         return
@@ -110,8 +114,10 @@ def _operand_fixes(trace: Trace) -> Iterator[tuple[int, Fix]]:
     pinned = {graph.root(axis) for axis, _ in graph.pins}
     for axis, other in (clashes[0], clashes[0][::-1]):
         names = [
-            name for name in graph.names if [*map(graph.root, name.axes)] == [graph.root(axis)]
+            name
+            for name in graph.size_options
+            if [*map(graph.root, name.axes)] == [graph.root(axis)]
         ]
         for name in names[:1] if graph.root(axis) not in pinned else ():
-            for path in stating(graph, name):
+            for path in rows_with_option(graph, name):
                 yield len(names), Fix(path, name.option, graph.sizes[axis], graph.sizes[other])

@@ -1,4 +1,4 @@
-"""Chooses which units go, or where new ones come, so that all tied axes agree."""
+"""Chooses which units are dropped, or where new ones go, so that all tied axes agree."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -7,26 +7,30 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.editing.widths.axes import Axis, Graph, Relation
+from workbench.editing.widths.axes import Axis, AxisGraph, Relation
 
 Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Choice:
-    # By class: the positions, at the larger of its two sizes, of the units that both sizes have.
-    common: dict[Axis, Indices]
-    # Rows where no choice keeps every unit on its old route.
+class UnitSelection:
+    """The units that each resized axis keeps."""
+
+    # By root: the positions, within the larger of the two sizes, of the units that are kept.
+    kept: dict[Axis, Indices]
+    # The rows where no selection keeps every unit connected as it was.
     scrambled: list[str]
 
 
-class Units:
-    """All units of the changed classes, at their larger sizes, in groups that come and go together.
+class UnitGroups:
+    """The units of all resized axes, in groups that must be kept or dropped together.
 
-    Widening is narrowing backwards: the new units are the ones that the wide model would lose.
+    A channel and the features that it is flattened into are one such group. Each axis is taken at
+    the larger of its two sizes, since the new units of a widening are those that the wide model
+    would lose by the opposite narrowing. `groups` has the group of each unit.
     """
 
-    def __init__(self, graph: Graph, new: Mapping[Axis, int]) -> None:
+    def __init__(self, graph: AxisGraph, new: Mapping[Axis, int]) -> None:
         self._graph = graph
         self._sizes = {axis: max(size, graph.sizes[axis]) for axis, size in new.items()}
         self._excess = {axis: abs(size - graph.sizes[axis]) for axis, size in new.items()}
@@ -36,14 +40,14 @@ class Units:
         self.groups = self._connect()
 
     def of(self, axis: Axis) -> Indices:
-        """The numbers of a class's units. Those of a class that does not change are all one."""
+        """The numbers of an axis's units. All units of unchanged axes share the last number."""
         axis = self._graph.root(axis)
         if axis not in self._starts:
             return np.full(self._graph.sizes[axis], self._count)
         return np.arange(self._starts[axis], self._starts[axis] + self._sizes[axis], dtype=np.intp)
 
     def _links(self, relation: Relation) -> Indices:
-        """For each unit of the whole, the part's unit that it is."""
+        """For each unit of a relation's whole, the unit of a part that it corresponds to."""
         parts = [self.of(part) for part in relation.parts]
         if not relation.is_product:
             return np.concatenate(parts)
@@ -56,7 +60,7 @@ class Units:
         return parts[at][coordinates[at]]
 
     def _connect(self) -> Indices:
-        """Each unit's group, as the lowest number in it."""
+        """Find the connected components. A group is named by its lowest unit."""
         groups = np.arange(self._count + 1)
         if not self._relations:
             return groups
@@ -69,16 +73,16 @@ class Units:
                 groups = higher
         return groups
 
-    def choose(self, worth: NDArray[np.float64] | None = None) -> Choice:
-        """Leave out the groups of least `worth`. Of equals, the last go first."""
-        values = [0.0] * len(self.groups) if worth is None else worth.tolist()
+    def choose(self, importance: NDArray[np.float64] | None = None) -> UnitSelection:
+        """Drop the groups of least `importance`. Among equals, the last are dropped first."""
+        values = [0.0] * len(self.groups) if importance is None else importance.tolist()
         shares: dict[int, dict[Axis, int]] = defaultdict(dict)
         for axis in self._sizes:
             for group, count in Counter(self.groups[self.of(axis)].tolist()).items():
                 shares[group][axis] = count
         shares.pop(int(self.groups[-1]), None)
         left, is_out = dict(self._excess), np.zeros(len(self.groups), bool)
-        # Groups that reach many classes go first, while there is still room for them.
+        # Groups that span many axes are dropped first, while each axis can still spare them.
         for group in sorted(shares, key=lambda group: (-len(shares[group]), values[group], -group)):
             if all(left[axis] >= count for axis, count in shares[group].items()):
                 is_out[group] = True
@@ -86,13 +90,15 @@ class Units:
                     left[axis] -= count
                 if not any(left.values()):
                     break
-        is_common = ~is_out[self.groups]
+        is_kept = ~is_out[self.groups]
         for axis in filter(left.get, left):
             units = self.of(axis)
-            is_common[units[is_common[units]][-left[axis] :]] = False
+            is_kept[units[is_kept[units]][-left[axis] :]] = False
         scrambled = [
             relation.path
             for relation in (self._relations if any(left.values()) else ())
-            if (is_common[self.of(relation.whole)] != is_common[self._links(relation)]).any()
+            if (is_kept[self.of(relation.whole)] != is_kept[self._links(relation)]).any()
         ]
-        return Choice({a: np.flatnonzero(is_common[self.of(a)]) for a in self._sizes}, scrambled)
+        return UnitSelection(
+            {a: np.flatnonzero(is_kept[self.of(a)]) for a in self._sizes}, scrambled
+        )

@@ -1,4 +1,4 @@
-"""What the example's pass never used, and must follow or be mentioned all the same."""
+"""Handles the tensors that the example's pass never used."""
 
 from collections import defaultdict
 
@@ -11,6 +11,7 @@ from workbench.rows.row import is_within, join
 
 
 def tie_unused(graph: DependencyGraph) -> None:
+    """Tie unused tensors to used ones that evidently have the same axes."""
     unused = [tensor for tensor in graph.unused() if tensor.ndim]
     for tensor in unused:
         _tie_to_own_row(graph, tensor)
@@ -21,7 +22,7 @@ def tie_unused(graph: DependencyGraph) -> None:
 
 
 def _tie_to_own_row(graph: DependencyGraph, tensor: Tensor) -> None:
-    """As for a bias that the forward skips, or the weight that pruning computes anew."""
+    """Tie it to a parameter of its own module, as suits a bias that the forward skips."""
     for other in graph.holders[id(tensor)][0].module._parameters.values():
         axes = graph.axes_of(other)
         if tuple(tensor.shape) in (graph.shape(axes, {}), graph.shape(axes[:1], {})):
@@ -31,37 +32,42 @@ def _tie_to_own_row(graph: DependencyGraph, tensor: Tensor) -> None:
 
 
 def _tie_to_siblings(graph: DependencyGraph, path: str, parent: nn.Module) -> None:
-    """An expert that got no token meets the rest of the model where one that did meets it."""
+    """Tie unused children to a used one of the same shapes, such as experts that got no token.
+
+    Only the axes that connect to the rest of the model are tied, and not the inner widths.
+    """
     alike: dict[object, list[tuple[str, list[Tensor]]]] = defaultdict(list)
     for name, child in parent.named_children():
         tensors = {key: t for key, t in tensors_of(child).items() if not is_lazy(t)}
         outline = type(child), *((key, tensor.shape) for key, tensor in tensors.items())
         alike[outline].append((join(path, name), list(tensors.values())))
     for group in alike.values():
-        idle = [own for _, own in group if not any(id(t) in graph.tensors for t in own)]
-        busy = next((pair for pair in group if any(id(t) in graph.tensors for t in pair[1])), None)
-        if not (idle and busy):
+        unused = [own for _, own in group if not any(id(t) in graph.tensors for t in own)]
+        used = next((pair for pair in group if any(id(t) in graph.tensors for t in pair[1])), None)
+        if not (unused and used):
             continue
         outside = {
             graph.root(axis)
             for key, (_, axes) in graph.tensors.items()
-            if not any(is_within(holder.path, busy[0]) for holder in graph.holders.get(key, ()))
+            if not any(is_within(holder.path, used[0]) for holder in graph.holders.get(key, ()))
             for axis in axes
         }
-        # A single token's row loses its batch axis on the way, which makes a product of it.
+        # For a single token the batch axis gets reshaped away, which puts the width in a product.
         for relation in reversed(graph.relations):
             if relation.is_product and graph.root(relation.whole) in outside:
                 outside.update(map(graph.root, relation.parts))
-        for own in idle:
-            for model, tensor in zip(busy[1], own, strict=True):
+        for own in unused:
+            for model, tensor in zip(used[1], own, strict=True):
                 axes = graph.axes_of(model)
                 for pair in zip(axes, graph.of_tensor(tensor, tensor.shape), strict=False):
                     if graph.root(pair[0]) in outside:
-                        graph.mirror(*pair)
+                        graph.tie_with_roles(*pair)
 
 
 def unresized_parameters(graph: DependencyGraph, sizes: Sizes) -> list[str]:
-    """The parameters that nothing used, and that have a size which has changed elsewhere."""
-    moves = graph.moves(sizes)
-    unused = (t for t in graph.unused() if isinstance(t, nn.Parameter) and moves.keys() & t.shape)
+    """The paths of unused parameters that still have a size which has changed elsewhere."""
+    new_sizes = graph.size_changes(sizes)
+    unused = (
+        t for t in graph.unused() if isinstance(t, nn.Parameter) and new_sizes.keys() & t.shape
+    )
     return sorted(join(holder.path, holder.name) for t in unused for holder in graph.holders[id(t)])

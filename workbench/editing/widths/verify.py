@@ -1,6 +1,6 @@
-"""Compares a pass after an edit with what the ties predicted.
+"""Compares the trace of an edited model with what the dependency graph predicted.
 
-A trace cannot tell a number in the code from `x.shape[1]`. Only running again shows which it was.
+A trace cannot tell a number in the code from `x.shape[1]`. Only a second run shows which it was.
 """
 
 from typing import NamedTuple
@@ -8,53 +8,60 @@ from typing import NamedTuple
 from workbench.analysis.trace import Trace
 from workbench.editing.widths.axes import Axis
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.layouts import asked_sizes
+from workbench.editing.widths.rules.layouts import asked_sizes
 from workbench.execution.ops import Op
 from workbench.rows.options import format_shape
 
 
-class Gap(NamedTuple):
-    """The first place where a pass goes another way."""
+class Divergence(NamedTuple):
+    """The first place where a pass differs from the prediction, and `cause` as a message."""
 
-    # How far the edit got: the number of the pass, the operations that agreed, and all that ran.
+    # How far the trial got: the index of the pass, the operations that agreed, and those that ran.
     progress: tuple[int, int, int]
     path: str
-    # The sizes that the forward insisted on, by class.
+    # The sizes that the forward used instead of the predicted ones, by root.
     found: dict[Axis, int]
     cause: str
     # Where the pass first took another branch, if that was before it failed.
-    fork: str | None = None
+    branch_path: str | None = None
 
 
-def first_gap(graph: DependencyGraph, sizes: Sizes, number: int, after: Trace) -> Gap | None:
-    """`number` says which of the ties' passes `after` repeats."""
+def first_divergence(
+    graph: DependencyGraph, sizes: Sizes, number: int, after: Trace
+) -> Divergence | None:
+    """Compare `after` with the graph's trace at index `number`. None means that they agree."""
     before = graph.traces[number]
-    old, new = _steps(before), _steps(after)
+    old, new = _operations(before), _operations(after)
     ran = len(new) - bool(after.failure and after.failure.op)
-    agreed, fork = ran, None
+    agreed, branch_path = ran, None
     for position, (was, now) in enumerate(zip(old, new, strict=False)):
         if was is now:
             continue
         if was.func is not now.func or was.path != now.path or was.outputs is None:
-            agreed, fork = position, now.path
+            agreed, branch_path = position, now.path
             break
-        found = _surprises(graph, sizes, was, now)
+        found = _unexpected_sizes(graph, sizes, was, now)
         is_uneven = now.outputs is not None and len(now.outputs) != len(was.outputs)
         if position >= before.reliable_ops and now.outputs is not None:
             found, is_uneven = {a: size for a, size in found.items() if a in sizes}, False
         if found or is_uneven:
             cause = f"its {now.name} would give other sizes"
-            return Gap((number, position, position), now.path, found, cause)
+            return Divergence((number, position, position), now.path, found, cause)
     progress = number, agreed, ran
     if after.failure and not (before.failure and len(new) >= len(old)):
-        return Gap(progress, after.failure.call.path, {}, after.failure.consequence(), fork)
+        return Divergence(
+            progress, after.failure.call.path, {}, after.failure.consequence(), branch_path
+        )
     for was_result, result in zip(before.results, after.results, strict=False):
         if before.kind == "fake" and result.shape != graph.shape(graph[was_result], sizes):
-            return Gap(progress, "", {}, f"it would then return {format_shape(result.shape)}", fork)
+            return Divergence(
+                progress, "", {}, f"it would then return {format_shape(result.shape)}", branch_path
+            )
     return None
 
 
-def _surprises(graph: DependencyGraph, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
+def _unexpected_sizes(graph: DependencyGraph, sizes: Sizes, was: Op, now: Op) -> dict[Axis, int]:
+    """The sizes that an operation now has, by root, where others were predicted."""
     assert was.outputs is not None
     asked = asked_sizes(now)
     shapes = [asked] if asked else [value.shape for value in now.outputs or ()]
@@ -72,8 +79,8 @@ def _surprises(graph: DependencyGraph, sizes: Sizes, was: Op, now: Op) -> dict[A
 
 
 def first_rescaled_row(before: Trace, after: Trace) -> str | None:
-    """The first row that now computes with another number, as in `x / x.shape[-1] ** 0.5`."""
-    for was, now in zip(_steps(before), _steps(after), strict=False):
+    """The first row that now computes with another constant, as in `x / x.shape[-1] ** 0.5`."""
+    for was, now in zip(_operations(before), _operations(after), strict=False):
         if was.func is not now.func:
             break
         # A lazy row draws its weights in the pass.
@@ -82,21 +89,24 @@ def first_rescaled_row(before: Trace, after: Trace) -> str | None:
     return None
 
 
-def computes_alike(before: Trace, after: Trace) -> bool:
+def same_computation(before: Trace, after: Trace) -> bool:
     """Whether two passes run the same operations, with the same sizes, numbers and flags."""
 
     def facts(op: Op) -> tuple[object, ...]:
         constants = [a for a in (*op.args, *op.kwargs.values()) if type(a) in (bool, float, str)]
         return op.func, [value.shape for value in op.outputs or ()], constants, _numbers(op)
 
-    return not after.failure and [*map(facts, _steps(before))] == [*map(facts, _steps(after))]
+    return not after.failure and [*map(facts, _operations(before))] == [
+        *map(facts, _operations(after))
+    ]
 
 
 def _numbers(op: Op) -> list[float]:
+    """The operation's scalar arguments that enter its arithmetic, unlike sizes and dimensions."""
     types = (int, float) if op.name in ("mul", "div", "add", "sub", "pow") else (float,)
     return [arg for arg in (*op.args, *op.kwargs.values()) if type(arg) in types]
 
 
-def _steps(trace: Trace) -> list[Op]:
-    """Only `contiguous` comes and goes with the strides."""
+def _operations(trace: Trace) -> list[Op]:
+    """The trace's operations without `contiguous`, which comes and goes with the strides."""
     return [op for op in trace.ops if op.name != "contiguous"]

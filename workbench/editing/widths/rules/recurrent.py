@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from workbench.editing.widths.axes import Axes, Axis, Graph
-from workbench.editing.widths.layers import add_matrix, add_per_unit
-from workbench.editing.widths.rule_registry import rule, shape
+from workbench.editing.widths.axes import Axes, Axis, AxisGraph
+from workbench.editing.widths.rules.layers import add_matrix, add_per_unit
+from workbench.editing.widths.rules.registry import output_shape, rule
 from workbench.execution.ops import Op, Value
 
 
-def _gates(graph: Graph, tensors: Sequence[Value], x: Axis, h: Axis, hidden: Axis) -> None:
-    """`tensors` are the weights for the input and the state, then any biases."""
+def _gates(graph: AxisGraph, tensors: Sequence[Value], x: Axis, h: Axis, hidden: Axis) -> None:
+    """Tie one layer's `tensors`: the weights for the input and for the state, then any biases."""
     gates = add_matrix(graph, tensors[0], x)
     graph.tie(gates, add_matrix(graph, tensors[1], h))
     for bias in tensors[2:]:
         add_per_unit(graph, (gates,), bias=bias)
-    count = graph.free(graph.sizes[gates] // graph.sizes[hidden])
+    count = graph.untied(graph.sizes[gates] // graph.sizes[hidden])
     graph.product(gates, (count, hidden), (hidden,))
 
 
@@ -24,7 +24,7 @@ def _states(op: Op) -> list[Value]:
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
-def _layers(graph: Graph, op: Op) -> list[Axes]:
+def _layers(graph: AxisGraph, op: Op) -> list[Axes]:
     (*steps, features), states = graph[op.args[0]], [graph[state] for state in _states(op)]
     # An LSTM's projection makes its state `h` narrower than its cell.
     h, hidden = graph.new(graph.sizes[states[0][-1]]), graph.new(graph.sizes[states[-1][-1]])
@@ -34,32 +34,32 @@ def _layers(graph: Graph, op: Op) -> list[Axes]:
     count = len(params) // (op.arg("num_layers") * directions)
     if count % 2 == 0:
         graph.tie(h, hidden)
-    out = graph.new(shape(op)[-1])
+    out = graph.new(output_shape(op)[-1])
     graph.sum(out, (h,) * directions, (h,), even=False)
     for position, start in enumerate(range(0, len(params), count)):
         own = params[start : start + count]
         if count % 2:
             graph.tie(h, add_matrix(graph, own.pop(), hidden))
         _gates(graph, own, features if position < directions else out, h, hidden)
-    graph.name(params[0], input_size=graph[params[0]][1], hidden_size=hidden, proj_size=h)
+    graph.add_options(params[0], input_size=graph[params[0]][1], hidden_size=hidden, proj_size=h)
     return [(*steps, out), *states]
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-def _cell(graph: Graph, op: Op) -> list[Axes]:
+def _cell(graph: AxisGraph, op: Op) -> list[Axes]:
     states = [graph[state] for state in _states(op)]
     tensors = op.operands[1 + len(states) :]
     hidden = graph[tensors[1]][1]
     for state in states:
         graph.tie(hidden, state[-1])
     _gates(graph, tensors, graph[op.args[0]][-1], hidden, hidden)
-    graph.name(tensors[0], input_size=graph[tensors[0]][1], hidden_size=hidden)
+    graph.add_options(tensors[0], input_size=graph[tensors[0]][1], hidden_size=hidden)
     return states
 
 
 @rule("pack_padded_sequence pad_packed_sequence")
-def _packing(graph: Graph, op: Op) -> list[Axes]:
+def _packing(graph: AxisGraph, op: Op) -> list[Axes]:
     assert op.outputs
     features = graph[op.args[0]][2 if op.name.startswith("pack") else 1 :]
-    steps = shape(op)[: len(shape(op)) - len(features)]
-    return [(*map(graph.free, steps), *features), (graph.free(op.outputs[1].shape[0]),)]
+    steps = output_shape(op)[: len(output_shape(op)) - len(features)]
+    return [(*map(graph.untied, steps), *features), (graph.untied(op.outputs[1].shape[0]),)]

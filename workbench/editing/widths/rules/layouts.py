@@ -1,4 +1,4 @@
-"""Rules for the operations that lay the same units out another way."""
+"""Rules for the operations that rearrange units: transposes, reshapes and repeats."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,68 +7,76 @@ from operator import mul
 
 import torch
 
-from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
-from workbench.editing.widths.rule_registry import broadcast, operand, positions, put, rule, shape
+from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph
+from workbench.editing.widths.rules.registry import (
+    axes_and_dim,
+    broadcast,
+    output_shape,
+    positions,
+    replace_at,
+    rule,
+)
 from workbench.execution.ops import Op
 
 
 @rule(
     "permute transpose swapaxes swapdims t numpy_T mT mH matrix_H adjoint movedim moveaxis squeeze"
 )
-def _reordering(graph: Graph, op: Op) -> list[Axes]:
-    """The operation itself shows where the axes go, on a tensor whose strides label them."""
+def _reordering(graph: AxisGraph, op: Op) -> list[Axes]:
+    """Run the operation on a meta tensor whose strides label its axes, to see where they go."""
     axes, sizes = graph[op.operands[0]], op.operands[0].shape
     labelled = torch.empty_strided(sizes, [*range(1, len(sizes) + 1)], device="meta")
     return [tuple(axes[label - 1] for label in op.func(labelled, *op.args[1:]).stride())]
 
 
 @rule("view_as_complex")
-def _as_complex(graph: Graph, op: Op) -> list[Axes]:
+def _as_complex(graph: AxisGraph, op: Op) -> list[Axes]:
     *axes, parts = graph[op.operands[0]]
     graph.pin([parts], "that size is the two parts of a complex number")
     return [tuple(axes)]
 
 
 @rule("view_as_real")
-def _as_real(graph: Graph, op: Op) -> list[Axes]:
+def _as_real(graph: AxisGraph, op: Op) -> list[Axes]:
     parts = graph.new(2)
     graph.pin([parts], "that size is the two parts of a complex number")
     return [(*graph[op.operands[0]], parts)]
 
 
 @rule("unsqueeze")
-def _unsqueeze(graph: Graph, op: Op) -> list[Axes]:
-    axes, at = graph[op.operands[0]], op.arg("dim") % len(shape(op))
+def _unsqueeze(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, at = graph[op.operands[0]], op.arg("dim") % len(output_shape(op))
     return [(*axes[:at], ONE, *axes[at:])]
 
 
 @rule("expand broadcast_to expand_as")
-def _expand(graph: Graph, op: Op) -> list[Axes]:
-    return [broadcast(graph, shape(op), [graph[value] for value in op.operands])]
+def _expand(graph: AxisGraph, op: Op) -> list[Axes]:
+    return [broadcast(graph, output_shape(op), [graph[value] for value in op.operands])]
 
 
 @rule("broadcast_tensors")
-def _broadcast_tensors(graph: Graph, op: Op) -> list[Axes]:
-    axes = broadcast(graph, shape(op), [graph[value] for value in op.operands])
+def _broadcast_tensors(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes = broadcast(graph, output_shape(op), [graph[value] for value in op.operands])
     return [axes] * len(op.operands)
 
 
 @rule("meshgrid")
-def _meshgrid(graph: Graph, op: Op) -> list[Axes]:
+def _meshgrid(graph: AxisGraph, op: Op) -> list[Axes]:
     axes = tuple(axis for value in op.operands for axis in graph[value])
     return [(*axes[1::-1], *axes[2:]) if op.arg("indexing") == "xy" else axes] * len(axes)
 
 
-def _nested(graph: Graph, parts: Sequence[Axis], takers: Sequence[Axis]) -> Axis:
+def _nested(graph: AxisGraph, parts: Sequence[Axis], adjustable: Sequence[Axis]) -> Axis:
+    """The axis that these axes flatten into."""
     if len(parts) == 1:
         return parts[0]
     whole = graph.new(math.prod(graph.sizes[part] for part in parts), *parts)
-    graph.product(whole, parts, takers)
+    graph.product(whole, parts, adjustable)
     return whole
 
 
 @rule("flatten")
-def _flatten(graph: Graph, op: Op) -> list[Axes]:
+def _flatten(graph: AxisGraph, op: Op) -> list[Axes]:
     axes = graph[op.operands[0]] or (ONE,)
     first, last = positions([op.arg("start_dim"), op.arg("end_dim")], len(axes))
     parts = axes[first : last + 1]
@@ -76,15 +84,15 @@ def _flatten(graph: Graph, op: Op) -> list[Axes]:
 
 
 @rule("unflatten")
-def _unflatten(graph: Graph, op: Op) -> list[Axes]:
-    (axes, at), asked = operand(graph, op), op.arg("sizes")
-    parts = _reshaped(graph, axes[at : at + 1], shape(op)[at : at + len(asked)], asked)
-    return [put(axes, at, *parts)]
+def _unflatten(graph: AxisGraph, op: Op) -> list[Axes]:
+    (axes, at), asked = axes_and_dim(graph, op), op.arg("sizes")
+    parts = _reshaped(graph, axes[at : at + 1], output_shape(op)[at : at + len(asked)], asked)
+    return [replace_at(axes, at, *parts)]
 
 
 @rule("view reshape unsafe_view reshape_alias view_as reshape_as")
-def _reshape(graph: Graph, op: Op) -> list[Axes] | None:
-    before, sizes = op.operands[0].shape, shape(op)
+def _reshape(graph: AxisGraph, op: Op) -> list[Axes] | None:
+    before, sizes = op.operands[0].shape, output_shape(op)
     if math.prod(before) != math.prod(sizes) or 0 in sizes:
         return None
     axes = _reshaped(graph, graph[op.operands[0]], sizes, asked_sizes(op) or ())
@@ -92,17 +100,18 @@ def _reshape(graph: Graph, op: Op) -> list[Axes] | None:
 
 
 def asked_sizes(op: Op) -> list[int] | None:
-    """The output's sizes as the forward spelled them, with any -1."""
+    """The output's sizes as the forward wrote them, including any -1. None for other operations."""
     if op.name == "unflatten":
         sizes = op.operands[0].shape
-        return list(put(sizes, op.arg("dim") % len(sizes), *op.arg("sizes")))
+        return list(replace_at(sizes, op.arg("dim") % len(sizes), *op.arg("sizes")))
     if op.name in ("view", "reshape", "unsafe_view", "expand"):
         asked: list[int] | None = op.arg("size", op.arg("shape"))
         return asked
     return None
 
 
-def _reshaped(graph: Graph, axes: Axes, sizes: Sequence[int], asked: Sequence[int]) -> Axes:
+def _reshaped(graph: AxisGraph, axes: Axes, sizes: Sequence[int], asked: Sequence[int]) -> Axes:
+    """The axes after a reshape to `sizes`. `asked` has the sizes as they were written."""
     flexible = asked.index(-1) if -1 in asked else -1
     result: list[Axis] = []
     for sources, targets in _groups([graph.sizes[axis] for axis in axes], sizes, flexible):
@@ -124,7 +133,10 @@ def _reshaped(graph: Graph, axes: Axes, sizes: Sequence[int], asked: Sequence[in
 def _groups(
     before: Sequence[int], after: Sequence[int], flexible: int
 ) -> Iterator[tuple[range, range]]:
-    """The shortest runs of positions that hold as many elements before as after."""
+    """Split a reshape into the shortest runs of dimensions that have equally many elements.
+
+    `flexible` is the position of the -1 in `after`, or -1 if there is none.
+    """
     i = j = 0
     while i < len(before) or j < len(after):
         start = i, j
@@ -141,12 +153,14 @@ def _groups(
                 else:
                     other, j = other * after[j], j + 1
             if j == flexible == len(after) - 1 and i == len(before):
-                j += 1  # A last -1 that came out as 1 may become more.
+                j += 1  # A final -1 that came out as 1 may grow.
         yield range(start[0], i), range(start[1], j)
 
 
-def _regroup(graph: Graph, before: Sequence[Axis], after: Sequence[Axis], flexible: Axis) -> None:
-    """Tie two ways to nest the same elements, by the finest factors that both are made of."""
+def _regroup(
+    graph: AxisGraph, before: Sequence[Axis], after: Sequence[Axis], flexible: Axis
+) -> None:
+    """Relate two shapes of the same elements through their finest common factors."""
     if len(before) == 1:
         graph.product(before[0], after, (flexible, *after))
         return
@@ -170,8 +184,8 @@ def _regroup(graph: Graph, before: Sequence[Axis], after: Sequence[Axis], flexib
 
 
 @rule("repeat tile")
-def _repeat(graph: Graph, op: Op) -> list[Axes]:
-    axes, sizes = graph[op.operands[0]], shape(op)
+def _repeat(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, sizes = graph[op.operands[0]], output_shape(op)
     axes = (ONE,) * (len(sizes) - len(axes)) + axes
     return [
         tuple(_repeated(graph, a, size, inner=False) for a, size in zip(axes, sizes, strict=True))
@@ -179,14 +193,14 @@ def _repeat(graph: Graph, op: Op) -> list[Axes]:
 
 
 @rule("repeat_interleave")
-def _repeat_interleave(graph: Graph, op: Op) -> list[Axes] | None:
+def _repeat_interleave(graph: AxisGraph, op: Op) -> list[Axes] | None:
     if len(op.operands) > 1 or op.arg("dim") is None:
         return None
-    axes, at = operand(graph, op)
-    return [put(axes, at, _repeated(graph, axes[at], shape(op)[at], inner=True))]
+    axes, at = axes_and_dim(graph, op)
+    return [replace_at(axes, at, _repeated(graph, axes[at], output_shape(op)[at], inner=True))]
 
 
-def _repeated(graph: Graph, axis: Axis, size: int, *, inner: bool) -> Axis:
+def _repeated(graph: AxisGraph, axis: Axis, size: int, *, inner: bool) -> Axis:
     if size == graph.sizes[axis] or not size:
         return axis
     copies = graph.new(size // graph.sizes[axis])
@@ -194,18 +208,18 @@ def _repeated(graph: Graph, axis: Axis, size: int, *, inner: bool) -> Axis:
 
 
 @rule("pixel_shuffle pixel_unshuffle")
-def _pixel_shuffle(graph: Graph, op: Op) -> list[Axes]:
+def _pixel_shuffle(graph: AxisGraph, op: Op) -> list[Axes]:
     *batch, before, height, width = graph[op.operands[0]]
-    after, *picture = (graph.new(size, before) for size in shape(op)[-3:])
+    after, *spatial = (graph.new(size, before) for size in output_shape(op)[-3:])
     few, many = sorted((before, after), key=graph.sizes.__getitem__)
-    graph.product(many, (few, graph.free(graph.sizes[many] // graph.sizes[few])), (few,))
-    graph.pin((height, width, *picture), "that size is a side of the picture that the row shuffles")
-    return [(*batch, after, *picture)]
+    graph.product(many, (few, graph.untied(graph.sizes[many] // graph.sizes[few])), (few,))
+    graph.pin((height, width, *spatial), "that size is a side of the image that the row shuffles")
+    return [(*batch, after, *spatial)]
 
 
 @rule("channel_shuffle native_channel_shuffle")
-def _channel_shuffle(graph: Graph, op: Op) -> list[Axes]:
-    axes, groups = graph[op.operands[0]], graph.free(op.arg("groups"))
+def _channel_shuffle(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, groups = graph[op.operands[0]], graph.untied(op.arg("groups"))
     each = graph.new(graph.sizes[axes[1]] // graph.sizes[groups], axes[1])
     graph.product(axes[1], (groups, each), (each,))
-    return [put(axes, 1, _nested(graph, (each, groups), (each,)))]
+    return [replace_at(axes, 1, _nested(graph, (each, groups), (each,)))]

@@ -1,29 +1,36 @@
-"""Rules for the operations that join, cut or look up units."""
+"""Rules for the operations that concatenate, split, slice or index tensors."""
 
 from collections.abc import Sequence
 
 import torch
 
-from workbench.editing.widths.axes import ONE, Axes, Axis, Graph
-from workbench.editing.widths.rule_registry import broadcast, operand, pointwise, put, rule, shape
+from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph
+from workbench.editing.widths.rules.elementwise import pointwise
+from workbench.editing.widths.rules.registry import (
+    axes_and_dim,
+    broadcast,
+    output_shape,
+    replace_at,
+    rule,
+)
 from workbench.execution.ops import Op, Value
 
 
 @rule("cat concat concatenate")
-def _cat(graph: Graph, op: Op) -> list[Axes]:
-    sizes = shape(op)
+def _cat(graph: AxisGraph, op: Op) -> list[Axes]:
+    sizes = output_shape(op)
     at = op.arg("dim") % len(sizes)
     operands = [graph[value] for value in op.operands if len(value.shape) == len(sizes)]
     parts = [axes[at] for axes in operands]
     whole = graph.new(sizes[at], *parts)
     graph.sum(whole, parts, reversed(parts), even=False)
-    others = broadcast(graph, put(sizes, at), [put(axes, at) for axes in operands])
+    others = broadcast(graph, replace_at(sizes, at), [replace_at(axes, at) for axes in operands])
     return [(*others[:at], whole, *others[at:])]
 
 
 @rule("stack")
-def _stack(graph: Graph, op: Op) -> list[Axes]:
-    at = op.arg("dim") % len(shape(op))
+def _stack(graph: AxisGraph, op: Op) -> list[Axes]:
+    at = op.arg("dim") % len(output_shape(op))
     axes = broadcast(graph, op.operands[0].shape, [graph[value] for value in op.operands])
     count = graph.new(len(op.operands))
     graph.pin([count], "that size is the number of tensors that the row stacks")
@@ -31,43 +38,43 @@ def _stack(graph: Graph, op: Op) -> list[Axes]:
 
 
 @rule("chunk unsafe_chunk split unsafe_split split_with_sizes tensor_split")
-def _split(graph: Graph, op: Op) -> list[Axes]:
+def _split(graph: AxisGraph, op: Op) -> list[Axes]:
     assert op.outputs
-    axes, at = operand(graph, op)
+    axes, at = axes_and_dim(graph, op)
     sizes = [value.shape[at] for value in op.outputs]
     parts = [graph.new(size, axes[at]) for size in sizes]
     even = len(set(sizes)) == 1
     is_strict = even and op.name.endswith("chunk")
     graph.sum(axes[at], parts, () if is_strict else reversed(parts), even)
-    return [put(axes, at, part) for part in parts]
+    return [replace_at(axes, at, part) for part in parts]
 
 
 @rule("glu")
-def _glu(graph: Graph, op: Op) -> list[Axes]:
-    axes, at = operand(graph, op)
-    half = graph.new(shape(op)[at], axes[at])
+def _glu(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, at = axes_and_dim(graph, op)
+    half = graph.new(output_shape(op)[at], axes[at])
     graph.sum(axes[at], (half, half), (half,), even=False)
-    return [put(axes, at, half)]
+    return [replace_at(axes, at, half)]
 
 
 @rule("unbind")
-def _unbind(graph: Graph, op: Op) -> list[Axes]:
-    axes, at = operand(graph, op)
+def _unbind(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, at = axes_and_dim(graph, op)
     graph.pin([axes[at]], "that size is the number of tensors that the row unpacks")
-    return [put(axes, at)] * graph.sizes[axes[at]]
+    return [replace_at(axes, at)] * graph.sizes[axes[at]]
 
 
 @rule("select")
-def _select(graph: Graph, op: Op) -> list[Axes]:
-    axes, at = operand(graph, op)
+def _select(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, at = axes_and_dim(graph, op)
     _cut(graph, axes[at], op.arg("index"), ONE, is_open=False)
-    return [put(axes, at)]
+    return [replace_at(axes, at)]
 
 
 @rule("slice narrow")
-def _slice(graph: Graph, op: Op) -> list[Axes]:
-    axes, at = operand(graph, op)
-    whole, size = graph.sizes[axes[at]], shape(op)[at]
+def _slice(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, at = axes_and_dim(graph, op)
+    whole, size = graph.sizes[axes[at]], output_shape(op)[at]
     start, step = op.arg("start") or 0, op.arg("step", 1)
     if size == whole:
         return [axes]
@@ -78,29 +85,30 @@ def _slice(graph: Graph, op: Op) -> list[Axes]:
         graph.product(axes[at], (part, graph.new(step)), (part,))
     else:
         graph.pin((axes[at], part), "it takes a slice of it in steps")
-    return [put(axes, at, part)]
+    return [replace_at(axes, at, part)]
 
 
-def _cut(graph: Graph, whole: Axis, start: int, part: Axis, *, is_open: bool) -> None:
+def _cut(graph: AxisGraph, whole: Axis, start: int, part: Axis, *, is_open: bool) -> None:
+    """Record that `part` is a slice of `whole`. `is_open` says that it runs to the end."""
     size, total = graph.sizes[part], graph.sizes[whole]
     offset = max(total + start, 0) if start < 0 else min(start, total)
     before, after = graph.new(offset), graph.new(total - offset - size)
     likeliest = before if start < 0 else part if is_open else after
     parts = [axis for axis in (before, part, after) if graph.sizes[axis] or axis == likeliest]
-    # Halves are far more often `size // 2` than a number that happens to be half.
+    # A half is far more often written `size // 2` than as a number that happens to be half.
     even = part != ONE and 2 * size == total and offset in (0, size)
     if even:
         parts = [axis for axis in parts if graph.sizes[axis]]
-    takers = [likeliest] if part == ONE else [likeliest, part, after, before]
-    graph.sum(whole, parts, [axis for axis in takers if axis in parts], even)
+    adjustable = [likeliest] if part == ONE else [likeliest, part, after, before]
+    graph.sum(whole, parts, [axis for axis in adjustable if axis in parts], even)
 
 
 @rule("pad constant_pad_nd")
-def _pad(graph: Graph, op: Op) -> list[Axes]:
+def _pad(graph: AxisGraph, op: Op) -> list[Axes]:
     axes, amounts = list(graph[op.operands[0]]), op.arg("pad")
     for back, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
         if left or right:
-            inner, axes[-back] = axes[-back], graph.new(shape(op)[-back], axes[-back])
+            inner, axes[-back] = axes[-back], graph.new(output_shape(op)[-back], axes[-back])
             if min(left, right) < 0:
                 graph.pin((inner, axes[-back]), "it crops that axis")
             else:
@@ -110,31 +118,33 @@ def _pad(graph: Graph, op: Op) -> list[Axes]:
 
 
 @rule("index_select gather take_along_dim topk")
-def _lookup(graph: Graph, op: Op) -> list[Axes]:
+def _lookup(graph: AxisGraph, op: Op) -> list[Axes]:
     assert op.outputs
-    axes, at = operand(graph, op)
-    graph.blend([axes[at]])
-    result = put(axes, at, graph.free(shape(op)[at]))
+    axes, at = axes_and_dim(graph, op)
+    graph.mark_mixed([axes[at]])
+    result = replace_at(axes, at, graph.untied(output_shape(op)[at]))
     if op.name == "index_select":
-        result = put(axes, at, *graph[op.operands[1]] or (ONE,))
+        result = replace_at(axes, at, *graph[op.operands[1]] or (ONE,))
     elif op.name != "topk":
-        result = broadcast(graph, shape(op), [put(axes, at, ONE), graph[op.operands[1]]])
+        result = broadcast(
+            graph, output_shape(op), [replace_at(axes, at, ONE), graph[op.operands[1]]]
+        )
     if op.name != "topk":
         graph.pin([axes[at]], "it picks units from it by their numbers")
     return [result] * len(op.outputs)
 
 
 @rule("index index_put")
-def _index(graph: Graph, op: Op) -> list[Axes]:
+def _index(graph: AxisGraph, op: Op) -> list[Axes]:
     axes = graph[op.operands[0]]
     mask = op.arg("indices")[0]
     if (
         op.name == "index_put"
         and _is_mask(mask)
-        and mask.shape == shape(op)
+        and mask.shape == output_shape(op)
         and not op.arg("values").shape
     ):
-        return [broadcast(graph, shape(op), [axes, graph[mask]])]  # As in `x[x < 0] = 0`.
+        return [broadcast(graph, output_shape(op), [axes, graph[mask]])]  # As in `x[x < 0] = 0`.
     taken: list[int] = []
     at = 0
     for index in op.arg("indices"):
@@ -148,42 +158,42 @@ def _index(graph: Graph, op: Op) -> list[Axes]:
     if op.name == "index_put":
         graph.tie_last(kept[start:], graph[op.arg("values")])
         return [axes]
-    picked = shape(op)[start : start + len(shape(op)) - len(kept)]
-    return [(*kept[:start], *map(graph.free, picked), *kept[start:])]
+    picked = output_shape(op)[start : start + len(output_shape(op)) - len(kept)]
+    return [(*kept[:start], *map(graph.untied, picked), *kept[start:])]
 
 
-def _pick(graph: Graph, whole: Value, axes: Axes, index: Value) -> None:
-    """Numbers that come from the data, as a detector's classes do, suit any size that has them."""
+def _pick(graph: AxisGraph, whole: Value, axes: Axes, index: Value) -> None:
+    """Record an indexing. Indices that come from the data work at any size that includes them."""
     if not (graph.is_real and {whole, index} <= graph.activations):
         graph.pin(axes, "it picks units from it by their numbers")
         return
     graph.ordered += axes
-    # What one index picks from must stay in step, as boxes do with their scores.
+    # All axes that one index selects from are tied, as a detector's boxes and scores are.
     graph.tie_last(graph[index] if _is_mask(index) else graph.picked.setdefault(index, axes), axes)
 
 
 @rule("nonzero nonzero_numpy argwhere")
-def _positions(graph: Graph, op: Op) -> list[Axes]:
+def _positions(graph: AxisGraph, op: Op) -> list[Axes]:
     assert op.outputs
     axes = graph[op.operands[0]]
     graph.ordered += axes
     if len(op.outputs[0].shape) == 1:
         graph.picked.update(zip(op.outputs, zip(axes), strict=False))
-    return [tuple(map(graph.free, value.shape)) for value in op.outputs]
+    return [tuple(map(graph.untied, value.shape)) for value in op.outputs]
 
 
 @rule("where")
-def _where(graph: Graph, op: Op) -> Sequence[Axes] | None:
+def _where(graph: AxisGraph, op: Op) -> Sequence[Axes] | None:
     return _positions(graph, op) if len(op.args) == 1 else pointwise(graph, op)
 
 
 @rule("index_add index_copy scatter scatter_add scatter_reduce")
-def _scatter(graph: Graph, op: Op) -> list[Axes]:
-    axes, at = operand(graph, op)
+def _scatter(graph: AxisGraph, op: Op) -> list[Axes]:
+    axes, at = axes_and_dim(graph, op)
     graph.pin([axes[at]], "it puts units into it by their numbers")
     for other in op.operands[1:]:
         if len(other.shape) == len(axes):
-            graph.tie_last(put(axes, at), put(graph[other], at))
+            graph.tie_last(replace_at(axes, at), replace_at(graph[other], at))
     return [axes]
 
 

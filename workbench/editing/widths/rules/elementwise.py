@@ -1,0 +1,108 @@
+"""Rules for elementwise operations, reductions and new constants."""
+
+from collections.abc import Sequence
+
+import torch
+
+from workbench.editing.widths.axes import ONE, Axes, AxisGraph, Role
+from workbench.editing.widths.rules.registry import (
+    CONSTANT,
+    POINTWISE,
+    broadcast,
+    output_shape,
+    positions,
+    rule,
+)
+from workbench.execution.ops import Op
+
+_RECTIFIERS = ("relu", "relu6", "leaky_relu", "gelu", "silu", "mish", "hardswish")
+
+
+@rule(POINTWISE)
+# torch tags most pointwise operations as such, but not these.
+@rule(
+    """add sub mul div rsub pow and or xor iand ior ixor not_equal greater less multiply divide
+    subtract true_divide floor_divide masked_fill copy complex polar isclose isin
+    hardswish hardsigmoid hardtanh relu6 elu selu celu gelu silu mish
+    leaky_relu softplus softshrink hardshrink log_sigmoid threshold clip negative square absolute
+    special_expit special_erf arctan2 arctan arccos arcsin isfinite real imag conj weight_norm"""
+)
+def pointwise(graph: AxisGraph, op: Op) -> list[Axes] | None:
+    """The operands broadcast against each other, and each output has the resulting axes."""
+    assert op.outputs
+    if len(op.operands) == 1:
+        value, number = op.operands[0], op.arg("other")
+        if op.name in _RECTIFIERS or (op.name == "hardtanh" and op.arg("min_val") == 0):
+            graph.rectified += graph[value]
+        if op.name == "add" and value not in graph.activations and isinstance(number, int | float):
+            graph.offsets |= dict.fromkeys(graph[value], number)
+        return [graph[value]] * len(op.outputs)
+    if (
+        op.name == "mul"
+        and len(weights := [v for v in op.operands if v not in graph.activations]) == 1
+    ):
+        graph.roles += [(axis, Role.SCALE) for axis in graph[weights[0]]]
+    axes = broadcast(graph, output_shape(op), [graph[value] for value in op.operands])
+    if op.name in ("add", "sub") and graph.activations.issuperset(op.operands):
+        graph.residual_axes += axes
+    return [axes] * len(op.outputs)
+
+
+@rule(
+    """to to_copy type_as contiguous clone detach alias resolve_conj resolve_neg fill zero
+    dropout native_dropout feature_dropout alpha_dropout feature_alpha_dropout rrelu bernoulli
+    normal uniform exponential zeros_like ones_like empty_like full_like rand_like randn_like
+    randint_like tril triu fake_quantize_per_tensor_affine lift_fresh_copy"""
+)
+def _like_the_first(graph: AxisGraph, op: Op) -> list[Axes]:
+    """Each output has the axes of the first operand."""
+    assert op.outputs
+    return [graph[op.operands[0]]] * len(op.outputs)
+
+
+@rule(CONSTANT)
+@rule("new_zeros new_ones new_empty new_full")
+def _constant(graph: AxisGraph, op: Op) -> list[Axes]:
+    """A new tensor is tied to nothing until another operation combines it with something."""
+    assert op.outputs
+    found = [tuple(map(graph.untied, value.shape)) for value in op.outputs]
+    if op.name in ("arange", "linspace", "logspace"):
+        graph.ordered += found[0]
+    return found
+
+
+@rule("softmax safe_softmax log_softmax cumsum cumprod logcumsumexp sort argsort roll flip")
+def _along_axis(graph: AxisGraph, op: Op) -> list[Axes]:
+    """The shape stays, but each output depends on all the units along `dim`."""
+    assert op.outputs
+    axes = graph[op.operands[0]]
+    graph.mark_mixed(axes[at] for at in positions(op.arg("dim", op.arg("dims")), len(axes)))
+    return [axes] * len(op.outputs)
+
+
+@rule(
+    """sum mean prod var std var_mean std_mean amax amin max min argmax argmin median any all norm
+    linalg_norm linalg_vector_norm frobenius_norm logsumexp nansum nanmean count_nonzero aminmax
+    is_all_true is_any_true"""
+)
+def _reduction(graph: AxisGraph, op: Op) -> Sequence[Axes] | None:
+    assert op.outputs
+    if len(op.operands) > 1:  # `max` of two tensors.
+        return pointwise(graph, op)
+    axes = graph[op.operands[0]]
+    reduced = positions(op.arg("dim"), len(axes))
+    # A Boolean result is only a check, such as `.all()`.
+    if op.outputs[0].meta.dtype != torch.bool:
+        graph.mark_mixed(axes[at] for at in reduced)
+    kept = len(output_shape(op)) == len(axes)
+    result = tuple(
+        ONE if at in reduced else a for at, a in enumerate(axes) if kept or at not in reduced
+    )
+    return [result] * len(op.outputs)
+
+
+@rule("one_hot")
+def _one_hot(graph: AxisGraph, op: Op) -> list[Axes]:
+    classes = graph.new(output_shape(op)[-1])
+    graph.pin([classes], "that size is the number of classes")
+    return [(*graph[op.operands[0]], classes)]
