@@ -9,7 +9,7 @@ from typing import Any
 # What reading JSON raises where a part is missing, too large, too deep or of another type.
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OverflowError)
 # Finding a close match takes quadratic time in the length of the word.
-_LONGEST_WORD = 200
+_MAX_WORD = 200
 
 
 class ErrorCode(StrEnum):
@@ -147,7 +147,7 @@ def blame_file(file: object) -> Iterator[None]:
 def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float = 0.6) -> str:
     """The end of a sentence about an unknown word: the nearest known one, or `otherwise`."""
     spellings = {name.lower(): name for name in known}
-    nearest = get_close_matches(word[:_LONGEST_WORD].lower(), spellings, n=1, cutoff=cutoff)
+    nearest = get_close_matches(word[:_MAX_WORD].lower(), spellings, n=1, cutoff=cutoff)
     if nearest:
         return f"; did you mean {spellings[nearest[0]]!r}?"
     return f". {otherwise}".rstrip()

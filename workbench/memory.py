@@ -1,4 +1,4 @@
-"""Refuses what would not fit. Linux grants any request, and kills the process that then uses it."""
+"""Refuses tensors that would not fit, since Linux grants any request and then kills the process."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 # Less than this is not worth asking the system about.
 _SMALL = 2**26
 # A control group's limit, its use, and the part of that which is only cached files.
-_GROUPS = {
+_CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
         "memory.limit_in_bytes",
@@ -41,12 +41,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:
-    """In bytes, as if a meta tensor had values."""
+    """The tensors' size in bytes. A meta tensor counts as if it had values."""
     dense = (t for t in tensors if not is_lazy(t) and t.layout is torch.strided)
     return sum(tensor.numel() * tensor.itemsize for tensor in dense)
 
 
 def format_bytes(size: float) -> str:
+    """A size as text, such as `1.5 GB`."""
     for unit in ("bytes", "kB", "MB", "GB", "TB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"
@@ -57,7 +58,10 @@ def format_bytes(size: float) -> str:
 def require_memory(
     size: int, device: torch.device | None, what: str, fix: str = "Is a size mistyped?"
 ) -> None:
-    """`what` begins the sentence that goes on "… 3 GB of memory"."""
+    """Raise OutOfMemory unless `size` bytes are free on the device.
+
+    `what` begins the message, as in "Its tensors need".
+    """
     device = device or CPU
     if size > _SMALL and device.type != "meta" and size > (free := free_memory(device)):
         where = f" on {device}" * (device != CPU)
@@ -67,12 +71,13 @@ def require_memory(
 
 
 def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still allocate on a device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     import psutil
 
-    limits = [psutil.virtual_memory().available, *_room_in_groups()]
+    limits = [psutil.virtual_memory().available, *_free_in_cgroups()]
     if psutil.LINUX:
         used = (process := psutil.Process()).memory_info()
         for name, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
@@ -81,22 +86,25 @@ def free_memory(device: torch.device) -> int:
     return max(min(limits), 0)
 
 
-def _room_in_groups(root: Path = Path("/")) -> Iterator[int]:
-    """In a container or a cluster's job, psutil still speaks of the whole machine."""
+def _free_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
+    """The bytes left in each of the process's control groups.
+
+    In a container or a cluster's job, psutil still reports the whole machine's memory.
+    """
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, group = line.split(":", 2)
-        for above in (Path(group), *Path(group).parents) if controller in _GROUPS else ():
+        for above in (Path(group), *Path(group).parents) if controller in _CGROUP_FILES else ():
             folder = root / "sys/fs/cgroup" / controller / above.relative_to("/")
-            limit, use, cached = _GROUPS[controller]
+            limit, use, cached = _CGROUP_FILES[controller]
             with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
-                room = int((folder / limit).read_text()) - int((folder / use).read_text())
+                free = int((folder / limit).read_text()) - int((folder / use).read_text())
                 parts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield room + sum(int(parts.get(name, 0)) for name in cached)
+                yield free + sum(int(parts.get(name, 0)) for name in cached)
 
 
 class AllocationGuard(DispatchMode):
-    """Checks each tensor of a constructor that cannot be tried on the meta device."""
+    """Checks that each new tensor fits, in a constructor that cannot run on the meta device."""
 
     def __init__(self, name: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

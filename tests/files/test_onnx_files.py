@@ -264,7 +264,7 @@ def test_external_data_is_read_only_from_the_models_folder(place, tmp_path):
 
 
 def test_weights_too_large_for_one_file_go_beside_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.files.onnx.tensors._MOST_INLINE", 0)
+    monkeypatch.setattr("workbench.files.onnx.tensors._MAX_INLINE_BYTES", 0)
     x = torch.randn(2, 64)
     model = built(
         make_model(

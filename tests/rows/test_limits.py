@@ -26,7 +26,7 @@ from torch import nn
 import workbench as wb
 from tests.support.onnx_cases import make_model
 from tests.support.paths import ROOT
-from workbench.memory import _room_in_groups
+from workbench.memory import _free_in_cgroups
 from workbench.rows import limits
 from workbench.rows.limits import (
     MAX_CELLS,
@@ -520,7 +520,7 @@ def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path, version
     for name, content in files[version - 1].items():
         (job / f"memory.{name}").write_text(f"{content}\n")
     (job / "step/memory.max").write_text("max\n")
-    assert list(_room_in_groups(tmp_path)) == [250]
+    assert list(_free_in_cgroups(tmp_path)) == [250]
 
 
 def test_the_manual_states_each_limit():

@@ -1,3 +1,5 @@
+"""The kinds for torch's activation functions."""
+
 from torch import nn
 
 from workbench.catalog.registry import register

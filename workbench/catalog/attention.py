@@ -1,3 +1,5 @@
+"""The kinds for attention: torch's multi-head attention, and a fused self-attention."""
+
 import math
 from typing import Any
 

@@ -109,7 +109,7 @@ class Recur(Slotted):
 
 
 def _lstm_state(lstm: nn.LSTM, h: Any, c: Tensor | None) -> Any:
-    """The half of the state that is not given starts at zero, as the whole would."""
+    """An LSTM's (h, c). If only one is given, the other starts at zero."""
     if isinstance(h, tuple | list):
         return tuple(h)
     if h is not None and c is None:
@@ -119,9 +119,9 @@ def _lstm_state(lstm: nn.LSTM, h: Any, c: Tensor | None) -> Any:
     return None if h is None else (h, c)
 
 
-def _slotted(cls: type[Slotted], children: list[Any], **facts: Any) -> None:
+def _slotted(cls: type[Slotted], children: list[Any], **fields: Any) -> None:
     register(
-        cls.__name__.lower(), cls, "container", container=True, example_children=children, **facts
+        cls.__name__.lower(), cls, "container", container=True, example_children=children, **fields
     )
 
 

@@ -1,4 +1,4 @@
-"""What containers share: children under any name, chains, and handing on extra inputs."""
+"""The base classes of containers, and how they pass extra inputs to their children."""
 
 import inspect
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class AnyNames(nn.Module):
 
 
 class Container(AnyNames):
-    """A container of our own."""
+    """A container whose children can be looked up by position or by name."""
 
     def parts(self) -> list[nn.Module]:
         """Unlike `children()`, this lists a shared child as often as it appears."""

@@ -15,6 +15,8 @@ class SeqNest(Chain):
 
 
 class NamedModules(AnyNames, nn.ModuleDict):
+    """A ModuleDict whose keys may be the names of its own methods, such as `train`."""
+
     def _get_name(self) -> str:
         return "ModuleDict"
 
@@ -90,7 +92,7 @@ _BLOCK = [
 ]
 
 
-def _container(name: str, cls: type[nn.Module], children: list[Any], **facts: Any) -> None:
+def _container(name: str, cls: type[nn.Module], children: list[Any], **fields: Any) -> None:
     register(
         name,
         cls,
@@ -98,7 +100,7 @@ def _container(name: str, cls: type[nn.Module], children: list[Any], **facts: An
         signature=no_options,
         container=True,
         example_children=children,
-        **facts,
+        **fields,
     )
 
 

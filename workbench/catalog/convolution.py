@@ -1,14 +1,16 @@
+"""The kinds for torch's convolutions: plain, transposed and lazy."""
+
 from typing import Any
 
 from torch import nn
 
-from workbench.catalog.option import plain
+from workbench.catalog.option import to_python_value
 from workbench.catalog.registry import has_bias, register
 
 for axes in (1, 2, 3):
     for name in (f"Conv{axes}d", f"ConvTranspose{axes}d"):
         example = {"out_channels": 4, "kernel_size": 3}
-        facts: dict[str, Any] = {
+        fields: dict[str, Any] = {
             "inputs": [(2, 3, *[5] * axes)],
             "read": {"bias": has_bias},
             "axes": axes,
@@ -19,13 +21,15 @@ for axes in (1, 2, 3):
             "convolution",
             example={"in_channels": 3, **example},
             reads=("in_channels", -1 - axes),
-            **facts,
+            **fields,
         )
         register(
             f"lazy{name.lower()}",
             getattr(nn, f"Lazy{name}"),
             "convolution",
             example=example,
-            convert={"dilation": plain},  # Some of torch's annotations leave the tuple out.
-            **facts,
+            convert={
+                "dilation": to_python_value
+            },  # Some of torch's annotations leave the tuple out.
+            **fields,
         )

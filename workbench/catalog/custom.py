@@ -18,6 +18,7 @@ ARGUMENTS = "_workbench_arguments"
 
 
 def register_class(cls: type[nn.Module], name: str) -> None:
+    """Make a user's class a kind, whose options are its constructor's parameters."""
     same_name = kind_named(name)
     if name.lower() == SHARED or (same_name and same_name.family != FAMILY):
         raise TableError(f"{name!r} is a built-in kind. Choose another with name=.")
@@ -49,6 +50,7 @@ def _make(cls: type[nn.Module], name: str, /, **options: Any) -> nn.Module:
 
 
 def _read(option: str, module: nn.Module) -> Any:
+    """The value that an option was given, unless its attribute has been changed since."""
     attributes = vars(module)
     value, kept = attributes.get(ARGUMENTS, {}).get(option, (..., ...))
     if not same(kept, attributes.get(option)):
@@ -60,6 +62,7 @@ def _read(option: str, module: nn.Module) -> Any:
 
 
 def _read_more(named: set[str], module: nn.Module) -> dict[str, Any]:
+    """The options that went into the constructor's `**kwargs`."""
     if ARGUMENTS not in vars(module):
         raise Unreadable
     return {name: _read(name, module) for name in vars(module)[ARGUMENTS] if name not in named}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from workbench.catalog.holders import as_tensor
 from workbench.catalog.layer import Layer
-from workbench.catalog.option import plain
+from workbench.catalog.option import to_python_value
 from workbench.catalog.padding import PAD_MODES
 from workbench.catalog.registry import register
 
@@ -31,7 +31,10 @@ class ZScore(Layer):
 
 
 def _statistic(module: ZScore, name: str) -> Any:
-    """As typed, so that 0.4 does not become 0.4000000059, unless the buffer has changed since."""
+    """The mean or std as it was typed, unless its buffer has changed since.
+
+    Reading the buffer would turn 0.4 into 0.4000000059.
+    """
     given, buffer = module.given[name], module.get_buffer(name)
     unchanged = buffer.is_meta or torch.equal(buffer, as_tensor(name, given, real=True).to(buffer))
     return given if unchanged else buffer
@@ -62,10 +65,10 @@ class RandomCrop(Layer):
         sides = (self.padding,) * 4 if isinstance(self.padding, int) else self.padding
         images = nn.functional.pad(_per_sample(x), sides, self.padding_mode, self.value or None)
         for axis, length in zip((2, 3), size, strict=True):
-            room = images.shape[axis] - length
-            if room < 0:
+            slack = images.shape[axis] - length
+            if slack < 0:
                 raise RuntimeError(f"A crop of {length} does not fit {images.shape[axis]} pixels.")
-            starts = torch.randint(room + 1, (len(images), 1, 1, 1), device=x.device)
+            starts = torch.randint(slack + 1, (len(images), 1, 1, 1), device=x.device)
             window = torch.arange(length, device=x.device).view(-1, *[1] * (3 - axis))
             images = images.take_along_dim(starts + window, axis)
         return images.reshape(*x.shape[:-2], *size)
@@ -95,7 +98,7 @@ register(
     "data",
     example={"mean": (0.5, 0.4, 0.3), "std": (0.2, 0.25, 0.3)},
     inputs=_IMAGES,
-    convert={"mean": plain, "std": plain},
+    convert={"mean": to_python_value, "std": to_python_value},
     read={"mean": lambda m: _statistic(m, "mean"), "std": lambda m: _statistic(m, "stddev")},
     constant_buffers=True,
 )

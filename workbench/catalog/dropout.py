@@ -1,3 +1,5 @@
+"""The kinds for dropout and stochastic depth."""
+
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,12 +23,12 @@ class DropPath(Layer):
         return x * nn.functional.dropout(x.new_ones((len(x), *[1] * (x.ndim - 1))), self.p)
 
 
-_FACTS: dict[str, Any] = {"example": {"p": 0.2}, "deterministic": False}
+_FIELDS: dict[str, Any] = {"example": {"p": 0.2}, "deterministic": False}
 
-register("drop", nn.Dropout, "dropout", **_FACTS)
+register("drop", nn.Dropout, "dropout", **_FIELDS)
 for axes in (1, 2, 3):
     cls = getattr(nn, f"Dropout{axes}d")
-    register(f"drop{axes}d", cls, "dropout", **_FACTS, inputs=[(2, 3, *[2] * axes)])
-register("adrop", nn.AlphaDropout, "dropout", **_FACTS)
-register("fadrop", nn.FeatureAlphaDropout, "dropout", **_FACTS, inputs=[(2, 3, 2, 2)])
-register("droppath", DropPath, "dropout", **_FACTS)
+    register(f"drop{axes}d", cls, "dropout", **_FIELDS, inputs=[(2, 3, *[2] * axes)])
+register("adrop", nn.AlphaDropout, "dropout", **_FIELDS)
+register("fadrop", nn.FeatureAlphaDropout, "dropout", **_FIELDS, inputs=[(2, 3, 2, 2)])
+register("droppath", DropPath, "dropout", **_FIELDS)

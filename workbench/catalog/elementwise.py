@@ -11,6 +11,8 @@ from workbench.catalog.registry import register
 
 
 class Unary(Layer):
+    """Applies the class's `function` to each element."""
+
     function: ClassVar[Callable[[Tensor], Tensor]]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -18,50 +20,74 @@ class Unary(Layer):
 
 
 class Abs(Unary):
+    """The absolute value of each element."""
+
     function = torch.abs
 
 
 class Cos(Unary):
+    """The cosine of each element."""
+
     function = torch.cos
 
 
 class Exp(Unary):
+    """e to the power of each element."""
+
     function = torch.exp
 
 
 class Exp2(Unary):
+    """Two to the power of each element."""
+
     function = torch.exp2
 
 
 class Log(Unary):
+    """The natural logarithm of each element."""
+
     function = torch.log
 
 
 class Log10(Unary):
+    """The base-10 logarithm of each element."""
+
     function = torch.log10
 
 
 class Log2(Unary):
+    """The base-2 logarithm of each element."""
+
     function = torch.log2
 
 
 class Neg(Unary):
+    """The negative of each element."""
+
     function = torch.neg
 
 
 class Reciprocal(Unary):
+    """One divided by each element."""
+
     function = torch.reciprocal
 
 
 class Sin(Unary):
+    """The sine of each element."""
+
     function = torch.sin
 
 
 class Sqrt(Unary):
+    """The square root of each element."""
+
     function = torch.sqrt
 
 
 class Tan(Unary):
+    """The tangent of each element."""
+
     function = torch.tan
 
 
@@ -84,6 +110,8 @@ class Scale(Layer):
 
 
 class Pow(Layer):
+    """Raises each element to the power `exponent`."""
+
     def __init__(self, exponent: float) -> None:
         super().__init__()
         self.exponent = exponent
@@ -93,6 +121,8 @@ class Pow(Layer):
 
 
 class LogSumExp(Layer):
+    """`log(sum(exp(x)))` along `dim`, computed without overflow."""
+
     def __init__(self, dim: int | tuple[int, ...], keepdim: bool = False) -> None:
         super().__init__()
         self.dim, self.keepdim = dim, keepdim

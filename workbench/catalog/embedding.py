@@ -1,3 +1,5 @@
+"""The kinds that turn indices into vectors: embeddings and one-hot encoding."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +50,7 @@ class OneHot(Layer):
 
 
 def _given_weight(row: Row) -> Row:
-    """A 2-d `weight`, with `freeze`, may stand for the two sizes."""
+    """Move a `weight` option into the row's parameters. Its shape may give the two sizes."""
     options, args = dict(row.options), row.args
     given = {
         key.lstrip("_"): options.pop(key)

@@ -15,6 +15,8 @@ Wiring = tuple[tuple[str, Names, Names, Names], ...]
 
 
 class Plan(NamedTuple):
+    """The order in which a graph runs its rows."""
+
     # The wiring in an order that can run, each step with the values that it is the last to need.
     steps: tuple[tuple[str, Names, Names, Names, Names], ...]
     # What it reads from the graphs around it.
@@ -32,7 +34,7 @@ class Graph(Container):
     def forward(self, /, *args: Any, **named: Any) -> Any:
         plan, rows = plan_of(self.inputs, self.outputs, self.wiring), self._modules
         values = given_values(self.inputs, plan.captured, args, named)
-        for name, reads, writes, outer, spent in plan.steps:
+        for name, reads, writes, outer, dead in plan.steps:
             row: Any = rows[name]
             try:
                 given = map(values.__getitem__, reads)
@@ -45,7 +47,7 @@ class Graph(Container):
                 name_row(error, name)
                 raise
             values[""] = result = None
-            for value in spent:
+            for value in dead:
                 del values[value]
         results = tuple(values[name] for name in self.outputs)
         return results[0] if len(results) == 1 else results
@@ -58,13 +60,13 @@ class Graph(Container):
 def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
     """Rows run in the table's order, as far as their inputs allow. A cycle is left out."""
     made = [writes for _, _, writes, _ in wiring]
-    makers = {value: at for at, writes in enumerate(made) for value in writes if value}
+    producers = {value: at for at, writes in enumerate(made) for value in writes if value}
     wanted = [(*reads, *outer) for _, reads, _, outer in wiring]
-    needs = [{makers[value] for value in each if value in makers} for each in wanted]
+    needs = [{producers[value] for value in each if value in producers} for each in wanted]
     waiting = defaultdict(list)
     for at, earlier in enumerate(needs):
-        for maker in earlier:
-            waiting[maker].append(at)
+        for producer in earlier:
+            waiting[producer].append(at)
     ready, order = [at for at, earlier in enumerate(needs) if not earlier], []
     while ready:
         order.append(wiring[done := heappop(ready)])
@@ -74,15 +76,16 @@ def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
                 heappush(ready, at)
     steps, later = [], {"", *outputs}
     for name, reads, writes, outer in reversed(order):
-        spent = {*reads, *writes, *outer} - later
-        later |= spent
-        steps.append((name, reads, writes, outer, tuple(spent)))
-    return Plan(tuple(reversed(steps)), tuple(sorted(later - {"", *inputs, *makers})))
+        dead = {*reads, *writes, *outer} - later
+        later |= dead
+        steps.append((name, reads, writes, outer, tuple(dead)))
+    return Plan(tuple(reversed(steps)), tuple(sorted(later - {"", *inputs, *producers})))
 
 
 def given_values(
     inputs: Names, captured: Names, args: Any, named: dict[str, Any]
 ) -> dict[str, Any]:
+    """Bind a call's arguments to the names of the graph's inputs."""
     values = dict(zip(inputs, args, strict=False))
     takes = f"It takes {len(inputs)} inputs ({', '.join(inputs)})"
     if len(args) > len(inputs):
@@ -105,7 +108,7 @@ def _parts(result: Any, count: int) -> Any:
 
 
 def name_row(error: Any, name: str) -> None:
-    """A traceback shows only this file's loop, whichever row it was."""
+    """Add the row's name to an error, since a traceback shows only the loop."""
     if hasattr(error, "row"):
         error.row = f"{name}.{error.row}" if error.row else name
     else:

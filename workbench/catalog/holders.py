@@ -34,6 +34,7 @@ class Callback(Container):
 
 
 def registered_name(fn: Any) -> str:
+    """The name of a registered function, given that name or the function."""
     for name, function in CALLBACKS.items():
         if fn is function or (isinstance(fn, str) and fn == name):
             return name

@@ -8,6 +8,8 @@ from workbench.catalog.registry import register
 
 
 class Cat(Layer):
+    """Concatenates two tensors along `dim`."""
+
     def __init__(self, dim: int = 0) -> None:
         super().__init__()
         self.dim = dim
@@ -17,16 +19,22 @@ class Cat(Layer):
 
 
 class Add(Layer):
+    """`x + y`."""
+
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
 
 class Mul(Layer):
+    """`x * y`, element by element."""
+
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x * y
 
 
 class MatMul(Layer):
+    """The matrix product `x @ y`."""
+
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return x @ y
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from workbench.catalog.ktorch import KTORCH_KEYS
-from workbench.catalog.option import REQUIRED, Option, plain
+from workbench.catalog.option import REQUIRED, Option, to_python_value
 from workbench.errors import TableError, first_line, suggest
 from workbench.memory import AllocationGuard
 from workbench.rows import limits
@@ -27,7 +27,11 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Kind:
-    """Only `name`, `cls` and `family` are needed. The rest is for what a signature cannot tell."""
+    """A type of module that a table knows by a short name, and can make from its options.
+
+    Only `name`, `cls` and `family` are needed. The other fields describe what the constructor's
+    signature cannot tell.
+    """
 
     name: str
     cls: type[nn.Module]
@@ -82,11 +86,12 @@ class Kind:
     choose_class: Callable[[Row], type[nn.Module]] | None = None
     # The attributes that depend on its children and parameters, given those.
     derive: Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None
-    # Those that depend on its children's rows.
+    # The attributes that depend on its children's rows.
     wire: Callable[[Row], dict[str, Any]] | None = None
 
     @cached_property
     def options(self) -> dict[str, Option]:
+        """The constructor's parameters that a row may set, by name."""
         parameters = inspect.signature(self.signature or self.cls).parameters
         # Where a tensor lives is a fact about the tensor, not an option of the row.
         placement = ("device", "dtype") if "device" in parameters else ()
@@ -112,6 +117,7 @@ class Kind:
         return f"torch.nn.{self.cls.__name__}" if in_torch else self.equivalent
 
     def blocks(self, tensor: str) -> int:
+        """How many blocks, such as gates, are stacked along a tensor's first axis."""
         return next((count for start, count in self.stacked.items() if tensor.startswith(start)), 1)
 
     def added_attributes(
@@ -142,6 +148,10 @@ class Kind:
         return {}
 
     def read_options(self, module: nn.Module, *, defaults: bool = False) -> dict[str, Any]:
+        """The options that would construct this module. It may raise `Unreadable`.
+
+        Those at their default values are left out, unless `defaults` is set.
+        """
         options = {}
         for name, option in self.options.items():
             read = self.read.get(name)
@@ -152,15 +162,16 @@ class Kind:
                 raise Unreadable from error
             if value is REQUIRED:
                 raise Unreadable
-            options[name] = self._spell(name, value)
+            options[name] = self._normalize(name, value)
         options |= self.read_more(module) if self.read_more else {}
         if defaults:
             return options
         usual = self.defaults | {name: options[other] for name, other in self.follows.items()}
         return {k: v for k, v in options.items() if k not in usual or not _equal(v, usual[k])}
 
-    def _spell(self, name: str, value: Any) -> Any:
-        value = value if self.unchecked else plain(value)
+    def _normalize(self, name: str, value: Any) -> Any:
+        """A value in its one canonical form, such as 3 for a kernel size of (3, 3)."""
+        value = value if self.unchecked else to_python_value(value)
         if self.axes and name in SPATIAL and isinstance(value, tuple) and len(value) == self.axes:
             is_one = value.count(value[0]) == len(value) and value[0] is not None
             return value[0] if is_one else value
@@ -179,7 +190,10 @@ class Kind:
     def bind(
         self, args: tuple[Any, ...], named: Mapping[str, Any], accepted: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Checked options under torch's names. Values in `accepted` came from a live module."""
+        """Check a row's options, and give each torch's name.
+
+        A value that is also in `accepted` came from a live module, and is not checked.
+        """
         slots = [name for name, option in self.options.items() if option.positional]
         if len(args) > 1 and len(slots) == 1 and tuple in self.options[slots[0]].types:
             args = (args,)  # `reshape -1, 4` can mean only one thing.
@@ -217,13 +231,16 @@ class Kind:
             return self.convert[name](value)
         if self.unchecked:
             return value
-        value = self.options[name].check(self._spell(name, value), self.axes * (name in SPATIAL))
+        value = self.options[name].check(
+            self._normalize(name, value), self.axes * (name in SPATIAL)
+        )
         # Each layer takes memory even on the meta device.
         if name.endswith("_layers") and isinstance(value, int) and value > limits.MAX_LAYERS:
             raise limits.exceeded(f"{name} is {value:,}", limits.MAX_LAYERS, "Is it mistyped?")
         return value
 
     def construct(self, options: Mapping[str, Any]) -> nn.Module:
+        """Make the module. Whatever the constructor raises becomes a TableError."""
         try:
             return (self.make or self.cls)(**options)
         except TableError:

@@ -1,3 +1,5 @@
+"""The kinds for torch's linear and bilinear layers."""
+
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 

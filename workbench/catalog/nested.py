@@ -19,10 +19,12 @@ from workbench.rows.frame import read_options, split_spec
 
 @dataclass(frozen=True)
 class Nested:
+    """An option that describes a module. `usual` is the kind to assume if it names none."""
+
     usual: str | None = None
 
     def convert(self, value: Any) -> Any:
-        """From a dict, option text, a list of positional options, a spec or a built module."""
+        """The canonical form of a dict, option text, a list of options, a spec or a module."""
         if isinstance(value, nn.Module):
             return value
         if value is None or (isinstance(value, Mapping | list | tuple) and not value):
@@ -43,6 +45,7 @@ class Nested:
         return self._describe(kind, kind.bind(args, named, {}))
 
     def make(self, value: Any) -> Any:
+        """Construct the module that a canonical value describes."""
         if isinstance(value, nn.Module):
             return copy.deepcopy(value)
         if not value:
@@ -52,6 +55,7 @@ class Nested:
         return KINDS[str(self.usual)].construct(value)
 
     def read(self, module: nn.Module | None) -> dict[str, Any]:
+        """The canonical value that describes a module."""
         if module is None:
             return {}
         kind = kind_of(type(module))

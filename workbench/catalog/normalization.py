@@ -1,3 +1,5 @@
+"""The kinds for normalisation layers."""
+
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,8 +24,8 @@ def _wants_bias(module: Any) -> bool:
     return has_bias(module) or getattr(module, "weight", True) is None
 
 
-def _norm(name: str, cls: type[nn.Module], example: dict[str, Any], **facts: Any) -> None:
-    register(name, cls, "normalization", example=example, read={"bias": _wants_bias}, **facts)
+def _norm(name: str, cls: type[nn.Module], example: dict[str, Any], **fields: Any) -> None:
+    register(name, cls, "normalization", example=example, read={"bias": _wants_bias}, **fields)
 
 
 _FEATURES = {"num_features": 3}

@@ -24,17 +24,19 @@ _NOUNS: dict[type, str] = {
 }
 
 
-def plain(value: Any) -> Any:
-    """One spelling for a value: Python numbers for NumPy's and torch's, and tuples for lists."""
+def to_python_value(value: Any) -> Any:
+    """A value with Python numbers in place of NumPy's and torch's, and tuples for lists."""
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
-        return plain(value.tolist())
+        return to_python_value(value.tolist())
     if isinstance(value, list | tuple):
-        return tuple(map(plain, value))
+        return tuple(map(to_python_value, value))
     return value
 
 
 @dataclass(frozen=True)
 class Option:
+    """One parameter of a kind's constructor, with the types or the words that it accepts."""
+
     name: str
     default: Any
     types: frozenset[type]

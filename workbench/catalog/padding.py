@@ -1,3 +1,5 @@
+"""The kinds for padding."""
+
 from torch import Tensor, nn
 
 from workbench.catalog.layer import Layer
@@ -18,7 +20,7 @@ class Pad(Layer):
 
 
 def _constant(padding: int | tuple[int, ...], value: float = 0.0) -> None:
-    """Torch gives `value` no default."""
+    """The signature of constant padding, with the default for `value` that torch lacks."""
 
 
 register(

@@ -1,3 +1,5 @@
+"""The kinds for torch's pooling and unpooling layers."""
+
 from typing import Any
 
 from torch import nn
@@ -5,15 +7,15 @@ from torch import nn
 from workbench.catalog.registry import register
 
 
-def _pool(name: str, cls: str, axes: int, example: dict[str, Any], **facts: Any) -> None:
-    facts.setdefault("inputs", [(2, 3, *[4] * axes)])
+def _pool(name: str, cls: str, axes: int, example: dict[str, Any], **fields: Any) -> None:
+    fields.setdefault("inputs", [(2, 3, *[4] * axes)])
     register(
         f"{name}{axes}d",
         getattr(nn, f"{cls}{axes}d"),
         "pooling",
         example=example,
         axes=axes,
-        **facts,
+        **fields,
     )
 
 

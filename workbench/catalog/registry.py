@@ -12,20 +12,20 @@ _BY_CLASS: dict[type, Kind] = {}
 _BY_SPELLING: dict[str, Kind] = {}
 
 
-def register(name: str, cls: type[nn.Module], family: str, **facts: Any) -> None:
-    """Add a kind, or replace the one of that name. `facts` are the other fields of `Kind`."""
+def register(name: str, cls: type[nn.Module], family: str, **fields: Any) -> None:
+    """Add a kind, or replace the one of that name. `fields` are the other fields of `Kind`."""
     if old := KINDS.get(name):
         for index in (_BY_CLASS, _BY_SPELLING):
             for key in [key for key, kind in index.items() if kind is old]:
                 del index[key]  # type: ignore[arg-type]
-    kind = KINDS[name] = _BY_SPELLING[name.lower()] = Kind(name, cls, family, **facts)
+    kind = KINDS[name] = _BY_SPELLING[name.lower()] = Kind(name, cls, family, **fields)
     _BY_CLASS.update(dict.fromkeys((cls, *kind.variants), kind))
     for prefix in ("", "nn.", "torch.nn."):
         _BY_SPELLING.setdefault(f"{prefix}{cls.__name__}".lower(), kind)
 
 
 def kind_of(cls: type) -> Kind | None:
-    """A subclass is no kind: it may compute anything."""
+    """The kind of exactly this class. A subclass has none, since it may compute anything."""
     return _BY_CLASS.get(cls)
 
 
@@ -35,6 +35,7 @@ def kind_named(name: str) -> Kind | None:
 
 
 def unknown_kind(name: str) -> TableError:
+    """The error for a name that is not a kind, with the nearest one that is."""
     classes = (kind.cls.__name__ for kind in KINDS.values())
     otherwise = "wb.kinds() lists them, and wb.register adds your own."
     return TableError(

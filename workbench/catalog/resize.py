@@ -1,3 +1,5 @@
+"""The kinds that change an image's resolution."""
+
 from torch import Tensor, nn
 
 from workbench.catalog.layer import Layer

@@ -23,6 +23,8 @@ class PassThrough(Layer):
 
 
 class Reshape(Layer):
+    """Gives the input this `shape`, in which one size may be -1."""
+
     def __init__(self, shape: Sizes) -> None:
         super().__init__()
         self.shape = _several(shape)
@@ -32,6 +34,8 @@ class Reshape(Layer):
 
 
 class Expand(Layer):
+    """Repeats axes of size 1 up to `size`, without copying. -1 keeps a size."""
+
     def __init__(self, size: Sizes) -> None:
         super().__init__()
         self.size = _several(size)
@@ -41,6 +45,8 @@ class Expand(Layer):
 
 
 class Permute(Layer):
+    """Puts the axes in the order `dims`."""
+
     def __init__(self, dims: Sizes) -> None:
         super().__init__()
         self.dims = _several(dims)
@@ -50,6 +56,8 @@ class Permute(Layer):
 
 
 class Transpose(Layer):
+    """Swaps two axes, by default the last two."""
+
     def __init__(self, dim0: int = -2, dim1: int = -1) -> None:
         super().__init__()
         self.dim0, self.dim1 = dim0, dim1
@@ -59,6 +67,8 @@ class Transpose(Layer):
 
 
 class Squeeze(Layer):
+    """Removes the axes of size 1 among `dim`, or all such axes."""
+
     def __init__(self, dim: Sizes | None = None, inplace: bool = False) -> None:
         super().__init__()
         self.dim, self.inplace = dim, inplace
@@ -69,6 +79,8 @@ class Squeeze(Layer):
 
 
 class Unsqueeze(Layer):
+    """Inserts an axis of size 1 at `dim`."""
+
     def __init__(self, dim: int, inplace: bool = False) -> None:
         super().__init__()
         self.dim, self.inplace = dim, inplace
@@ -78,6 +90,8 @@ class Unsqueeze(Layer):
 
 
 class Select(Layer):
+    """Takes the slice at `index` along `dim`, and removes that axis."""
+
     def __init__(self, dim: int, index: int) -> None:
         super().__init__()
         self.dim, self.index = dim, index
@@ -87,6 +101,8 @@ class Select(Layer):
 
 
 class IndexSelect(Layer):
+    """Takes the entries at `index` along `dim`."""
+
     ind: Tensor
 
     def __init__(self, dim: int, index: Sizes) -> None:
@@ -98,9 +114,9 @@ class IndexSelect(Layer):
         return x.index_select(self.dim, self.ind)
 
 
-def _function(cls: type[nn.Module], function: str, example: dict[str, Any], **facts: Any) -> None:
+def _function(cls: type[nn.Module], function: str, example: dict[str, Any], **fields: Any) -> None:
     name = cls.__name__.lower()
-    register(name, cls, "shape", equivalent=function, example=example, inputs=[(2, 1, 4)], **facts)
+    register(name, cls, "shape", equivalent=function, example=example, inputs=[(2, 1, 4)], **fields)
 
 
 _function(Reshape, "torch.reshape", {"shape": (-1, 2, 2)})

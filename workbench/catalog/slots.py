@@ -13,7 +13,11 @@ Children = tuple[tuple[str, type], ...]
 
 
 class Slotted(Container):
-    """A child that is named after a slot fills it. The others' order and class decide theirs."""
+    """A container whose children each fill a slot, such as a residual's branch.
+
+    A child that is named after a slot fills it. The others get theirs by their order
+    and class.
+    """
 
     SLOTS: ClassVar[tuple[str, ...]]
     REQUIRED: ClassVar[tuple[str, ...]] = ()
@@ -22,10 +26,12 @@ class Slotted(Container):
 
     @classmethod
     def usual_slots(cls, classes: Sequence[type]) -> Sequence[str]:
+        """The slots that children of these classes fill, if no name says."""
         return cls.SLOTS
 
     @classmethod
     def default_name(cls, slot: str, child: type) -> str:
+        """The name of an unnamed child in this slot."""
         return slot
 
     @classmethod

@@ -62,7 +62,7 @@ def _make(cls: type[nn.Module], nested: Mapping[str, Nested], **options: Any) ->
 
 
 def _fast_path(children: Mapping[str, Any], parms: Mapping[str, Any]) -> dict[str, Any]:
-    """In eval mode torch's fused kernel goes by this flag, and calls none of the children."""
+    """Turn off torch's fused kernel once a child is replaced, since it calls no children."""
     if any(type(children.get(name)) not in classes for name, classes in _FUSED_PARTS.items()):
         return {"activation_relu_or_gelu": 0}
     if "activation" not in children:

@@ -1,4 +1,4 @@
-"""Between a graph's rows and its module: defaults for their wiring, and the checks of it."""
+"""Fills in and checks how the rows of a graph are connected, and registers the kind `graph`."""
 
 import inspect
 from collections.abc import Collection
@@ -19,7 +19,10 @@ from workbench.rows.wires import GRAPH, SIDES, Wires, value_names
 
 
 def with_defaults(graph: Row, path: str) -> Row:
-    """A row reads the first output of the row before, and writes a value of its own name."""
+    """Fill in missing inputs and outputs.
+
+    By default a row reads the first output of the row before, and writes a value of its own name.
+    """
     rows, last = [], names(graph, "inputs")
     for row in graph.children:
         with blame(join(path, row.name)):
@@ -63,7 +66,7 @@ def wires_of(graph: Graph) -> dict[str, dict[str, Wires]]:
 
 
 def neighbours(graph: Graph, name: str) -> tuple[list[str], list[str]]:
-    """The children that feed one, and those that it feeds."""
+    """The names of the children that feed this child, and of those that it feeds."""
     reads = {row: {*given, *outer} - {""} for row, given, _, outer in graph.wiring}
     writes = {row: {*made} for row, _, made, _ in graph.wiring}
     feeding = [other for other in writes if writes[other] & reads.get(name, set())]
@@ -77,6 +80,7 @@ def _wiring(graph: Row) -> Wiring:
 
 
 def _captured(row: Row) -> tuple[str, ...]:
+    """The values that a row's subgraphs read from the graphs around them."""
     if row.module == GRAPH:
         return plan_of(names(row, "inputs"), names(row, "outputs"), _wiring(row)).captured
     below = (_captured(child) for child in row.children if _is_operator(row))
@@ -88,7 +92,7 @@ def _is_operator(row: Row) -> bool:
 
 
 def require_wired(row: Row, path: str = "", around: Collection[str] = ()) -> None:
-    """Of a resolved tree. `around` are the values of the graphs that a row stands in."""
+    """Check every graph in a resolved tree. `around` has the enclosing graphs' values."""
     if row.module == GRAPH:
         around = _require_graph(row, path, around)
     elif row.children and not _is_operator(row):
@@ -99,14 +103,14 @@ def require_wired(row: Row, path: str = "", around: Collection[str] = ()) -> Non
 
 def _require_graph(graph: Row, path: str, around: Collection[str]) -> set[str]:
     inputs, outputs = names(graph, "inputs"), names(graph, "outputs")
-    makers = dict.fromkeys(inputs, "is an input of the graph")
+    producers = dict.fromkeys(inputs, "is an input of the graph")
     for row in graph.children:
         for value in filter(None, names(row, "outputs")):
-            if value in makers:
-                cause = f"It writes {value!r}, which {makers[value]}. Give it another name."
+            if value in producers:
+                cause = f"It writes {value!r}, which {producers[value]}. Give it another name."
                 raise TableError(cause, row=join(path, row.name), column="options")
-            makers[value] = f'row "{join(path, row.name)}" writes too'
-    known = {"", *makers, *around}
+            producers[value] = f'row "{join(path, row.name)}" writes too'
+    known = {"", *producers, *around}
     for row in graph.children:
         with blame(join(path, row.name), "options"):
             for at, value in enumerate(names(row, "inputs")):
@@ -134,15 +138,16 @@ def _unknown(value: str, known: Collection[str]) -> str:
 
 def _cycle(wiring: Wiring, free: Collection[str]) -> list[str]:
     needs = {name: (*reads, *outer) for name, reads, _, outer in wiring if name not in free}
-    makers = {v: name for name, _, writes, _ in wiring if name in needs for v in writes if v}
+    producers = {v: name for name, _, writes, _ in wiring if name in needs for v in writes if v}
     trail, name = dict[str, None](), next(iter(needs))
     while name not in trail:
         trail[name] = None
-        name = next(makers[value] for value in needs[name] if value in makers)
+        name = next(producers[value] for value in needs[name] if value in producers)
     return list(trail)[list(trail).index(name) :]
 
 
 def _require_count(row: Row) -> None:
+    """Refuse a row that is given too few or too many inputs."""
     kind, given = KINDS.get(row.module), names(row, "inputs")
     if kind and issubclass(kind.cls, Operator):
         # A definition's row has no tensors, only their names.

@@ -13,6 +13,7 @@ from workbench.training.loop import Diverged, describe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. A user's mistake gets one line on stderr."""
     arguments = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

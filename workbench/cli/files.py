@@ -1,4 +1,4 @@
-"""`show`, `check` and `convert`."""
+"""The commands that work on a model file: `show`, `check` and `convert`."""
 
 from argparse import Namespace
 from typing import Any
@@ -88,7 +88,7 @@ def convert(arguments: Namespace) -> int:
 
 
 def _example(arguments: Namespace, model: nn.Module) -> Any:
-    """From --input, or from an ONNX file that gives every size but the batch's."""
+    """An example from --input, or from an ONNX file that gives every size but the batch's."""
     if arguments.input:
         forms = inputs.parse(";".join(arguments.input), inputs.usual_dtype(model))
     elif arguments.file.suffix.lower() == onnx.SUFFIX:

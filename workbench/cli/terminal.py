@@ -8,7 +8,7 @@ _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """A terminal would obey the control codes in a row's name."""
+    """Print above any progress bar, with control codes escaped, since a terminal obeys them."""
     from tqdm import tqdm
 
     stream = stream or sys.stdout

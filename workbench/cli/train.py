@@ -1,4 +1,4 @@
-"""`train`."""
+"""The command `train`, which trains a model file on a data file."""
 
 import hashlib
 import sys
@@ -53,6 +53,7 @@ def train(arguments: Namespace) -> int:
 
 
 def _data(arguments: Namespace, model: nn.Module) -> tuple[Tensor, Tensor, list[str]]:
+    """The inputs, the targets, and the names of the columns that were left out."""
     name = arguments.data
     with blame_file(name):
         found = datafiles.read(name if name == datafiles.DIGITS else Path(name).expanduser())
@@ -72,6 +73,7 @@ def _data(arguments: Namespace, model: nn.Module) -> tuple[Tensor, Tensor, list[
 
 
 def _require_fit(model: nn.Module, x: Tensor, y: Tensor) -> None:
+    """Refuse data whose inputs or targets do not suit the model."""
     found = trace(model, x)
     if found.failure:
         raise TableError(
@@ -90,6 +92,7 @@ def _require_fit(model: nn.Module, x: Tensor, y: Tensor) -> None:
 
 
 def _identity(arguments: Namespace, given: dict[str, Any], x: Tensor, y: Tensor) -> dict[str, Any]:
+    """What must be the same for a job to resume: the model, the data and the flags."""
     data = hashlib.sha256(repr(tuple(x.shape)).encode())
     for tensor in (x, y):
         data.update(tensor.contiguous().view(torch.uint8).numpy().data)

@@ -1,4 +1,4 @@
-"""Places a model's rows among the user's own lines and columns, as their file had them."""
+"""Places a model's rows among the user's own lines and columns, in the order of their file."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ PLAIN = Layout("", [DEFINITION], 1, DEFINITION)
 
 
 class Entry(NamedTuple):
-    """One line below the header. Without `cells` it is no row, and is copied as it stands."""
+    """One line below the header. Without `cells` it is not a row, and is copied unchanged."""
 
     # The line of the layout that it comes from.
     line: int | None
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrangement:
-    """What is to be written, in any format."""
+    """The columns and lines to write, whatever the file's format."""
 
     layout: Layout
     # By key, each column's position in the layout, or None for one that is new.
@@ -49,7 +49,7 @@ class Arrangement:
 
 
 def arrange(rows: Mapping[str, Sequence[Any]], notes: Sequence[Notes | None]) -> Arrangement:
-    """`rows` has the four cells by path, and `notes` are in the same order."""
+    """Lay rows out for writing. `rows` has the four cells by path, and `notes` the same order."""
     layout = next((each.layout for each in notes if each and each.layout), PLAIN)
     own_keys = dict.fromkeys(key for each in notes if each for key in each.cells)
     entries = []
@@ -67,7 +67,7 @@ def arrange(rows: Mapping[str, Sequence[Any]], notes: Sequence[Notes | None]) ->
 
 
 def _with_other_lines(rows: Sequence[Entry], layout: Layout) -> list[Entry]:
-    """A line that is no row, such as a section's heading, stays above the next row that is left."""
+    """Add the lines that are not rows, such as headings. Each stays above the next kept row."""
     left = {entry.line for entry in rows}
     above: defaultdict[int | None, list[Entry]] = defaultdict(list)
     waiting: list[Entry] = []

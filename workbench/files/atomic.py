@@ -19,13 +19,13 @@ _ABANDONED = 86400
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to. If that goes well, it becomes `path`.
+    """Yield a temporary path to write to, which replaces `path` if no error is raised.
 
     A read-only file is refused. Any other keeps its permissions, and a link keeps pointing at it.
     """
     target = Path(os.path.realpath(path))
     _require_writable(path)
-    sweep(target, _ABANDONED)
+    remove_drafts(target, _ABANDONED)
     with _draft_folder(target) as folder:
         draft = folder / "draft"
         draft.touch()
@@ -39,8 +39,8 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(target)
 
 
-def sweep(target: Path, age: float = 0) -> None:
-    """Remove the drafts that killed saves of a file left so many seconds ago, or more."""
+def remove_drafts(target: Path, age: float = 0) -> None:
+    """Remove the drafts that killed saves of a file left at least `age` seconds ago."""
     for folder in target.parent.glob(f"{glob.escape(_prefix(target))}????????{_SUFFIX}"):
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime >= age:
@@ -64,7 +64,7 @@ def _require_writable(path: Path) -> None:
 
 @contextmanager
 def _draft_folder(target: Path) -> Iterator[Path]:
-    """A folder, since some writers make a draft of their own beside the one that they are given."""
+    """A private folder for the draft, since some writers put temporary files beside it."""
     folder = target.with_name(f"{_prefix(target)}{secrets.token_hex(4)}{_SUFFIX}")
     try:
         # Not `tempfile`: on Windows, the mode 0o700 that it passes replaces the inherited access

@@ -49,6 +49,7 @@ class Content(NamedTuple):
 
 
 def write(root: Row, path: Path, suffix: str) -> None:
+    """Write a tree's definition, with the user's notes, in the format of `suffix`."""
     write_cells(cells(root), [row.notes for _, _, row in walk(with_notes(root))], path, suffix)
 
 
@@ -69,7 +70,7 @@ def cells(root: Row) -> dict[str, list[Any]]:
 def write_cells(
     lines: dict[str, list[Any]], notes: Sequence[Notes | None], path: Path, suffix: str
 ) -> None:
-    """What could not be read again is refused."""
+    """Write rows that are already text. What could not be read again is refused."""
     for row_path, (*_, options) in lines.items():
         with blame(row_path):
             require_readable(options)
@@ -121,7 +122,7 @@ def _write_text(table: Arrangement, path: Path, suffix: str) -> None:
 
 
 def _as_text(value: Any) -> str:
-    """A negative number is no formula."""
+    """A note as text that a spreadsheet will not run. A negative number needs no escape."""
     return str(value) if _NUMBER.fullmatch(str(value)) else sheet.escape(str(value))
 
 
@@ -131,11 +132,13 @@ def _quoted(cell: str, delimiter: str, *, always: bool = False) -> str:
 
 
 def read(path: Path, suffix: str) -> Row:
+    """The tree of rows in a definition file."""
     records, notes, _ = content(path, suffix)
     return tree(flat_rows(records, notes))
 
 
 def content(path: Path, suffix: str) -> Content:
+    """A definition file's cells as text, before any options are parsed."""
     _require_size(path, suffix)
     layout = _read_workbook(path) if suffix == ".xlsx" else _read_text(path, suffix)
     if layout is None:
@@ -166,6 +169,7 @@ def _read_workbook(path: Path) -> Layout | None:
 
 
 def _inline(tensor: Tensor) -> dict[str, Any]:
+    """A small tensor attribute, written out in the options."""
     if tensor.numel() > _MAX_INLINE_VALUES or tensor.is_meta or tensor.is_complex():
         raise TableError("One of its attributes is a tensor that needs a .safetensors file.")
     values = tensor.detach().to_dense().flatten().tolist()
@@ -173,7 +177,7 @@ def _inline(tensor: Tensor) -> dict[str, Any]:
 
 
 def _added_tensors(row: Row) -> dict[str, list[str]]:
-    """Names the tensors that someone added to a kind, so that none goes missing unnoticed."""
+    """List the tensors that someone added to a kind, so that none goes missing unnoticed."""
     kind = KINDS.get(row.module)
     if (
         not (kind and row.origin and row.origin.tensor_ids)
@@ -187,14 +191,14 @@ def _added_tensors(row: Row) -> dict[str, list[str]]:
 
 
 def _named_children(row: Row) -> dict[str, list[str]]:
-    """Lets an edit of the file be checked against a `forward` that calls its children by name."""
+    """List the children that a `forward` calls by name, so that edits can be checked."""
     names = [child.name for child in row.children]
     is_named = names and row.cls and row.module not in KINDS and names_its_children(row.cls, names)
     return {"@named": names} if is_named else {}
 
 
 def option_text(row: Row) -> str:
-    """Text that starts with nothing which a spreadsheet would take for a formula."""
+    """A row's options as text that a spreadsheet will not take for a formula."""
     args, options = row.args, dict(row.options)
     if not args and next(iter(options), "").startswith("@"):
         return format_dict(options)
@@ -238,7 +242,7 @@ def _read_text(path: Path, suffix: str) -> Layout | None:
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str] | None:
-    """Its position, and its separator."""
+    """The header's position among the lines, and the separator that it uses."""
     for number, line in enumerate(lines):
         for delimiter in ",;\t|" if "depth" in line.lower() else "":
             sheet.require_size(number, line.count(delimiter))

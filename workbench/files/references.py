@@ -6,17 +6,21 @@ from collections.abc import Mapping
 _ROW = re.compile(r"(\$?[A-Za-z]{0,3}\$?)(\d+)")
 
 
-class Moves:
-    """The old and new numbers of the lines from `first` to `last` in the sheet of that `title`."""
+class LineMoves:
+    """Maps references in the sheet `title` from the old numbers of its lines to the new.
+
+    The table's lines ran from `first` to `last`. `moved` has the new number of each that was kept,
+    and `end` is the new number of the last line.
+    """
 
     def __init__(
         self, title: str, first: int, last: int, moved: Mapping[int, int], end: int
     ) -> None:
-        """`end` is the new number of the last line."""
         self._title, self._first, self._last = title, first, last
         self._moved, self._kept, self._end = moved, set(moved.values()), end
 
     def formula(self, text: str, *, is_on_sheet: bool) -> str:
+        """A formula with its references updated. `is_on_sheet` says it is in the table's sheet."""
         from openpyxl.formula.tokenizer import Token, Tokenizer
 
         tokens = Tokenizer(text)
@@ -29,7 +33,7 @@ class Moves:
         return "=" + "".join(token.value for token in tokens.items)
 
     def cells(self, reference: str) -> str | None:
-        """Such as `E4` or `E2:E9`. None if all its lines have been removed."""
+        """Update a reference such as `E4` or `E2:E9`. It is None if all its lines are gone."""
         ends = [_ROW.fullmatch(part) for part in reference.split(":")]
         corners = [match for match in ends if match]
         if len(corners) != len(ends):  # A name, or whole columns.

@@ -1,6 +1,6 @@
 """The whole state as a safetensors file, with the table as JSON in its metadata.
 
-safetensors is imported on use, so that the engine runs where only torch and pandas are.
+safetensors is imported on use, so that the package runs where only torch and pandas are.
 """
 
 import json
@@ -55,6 +55,7 @@ Weights = Literal["read", "meta", "mapped"]
 
 
 def write(root: Row, path: Path) -> None:
+    """Write a tree's rows and tensors. A tied tensor is stored once."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -99,7 +100,7 @@ def _option_text(row: Row, path: str) -> str:
 
 
 def _header_size(path: Path) -> int:
-    """0 where the file does not start as the format has it."""
+    """The size of the file's header, or 0 if it does not start as a safetensors file does."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
     return size if size <= path.stat().st_size else 0
@@ -113,7 +114,7 @@ def _require_header(size: int) -> None:
 
 
 class _Store:
-    """Tensors as safetensors wants them: each once, dense, and with memory of its own."""
+    """Collects tensors as safetensors needs them: each once, dense, and with its own memory."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -208,14 +209,14 @@ class Reader:
         self._kept: dict[int, Tensor] = {}
 
     def values(self, placeholder: Tensor) -> Tensor:
-        """A new tensor each time."""
+        """Read a placeholder's values into a new tensor."""
         tensor: Tensor = self._file.get_tensor(self._keys[id(placeholder)])
         if tensor.stride() == placeholder.stride():
             return tensor
         return torch.empty_like(placeholder, device="cpu").copy_(tensor)
 
     def kept(self, placeholder: Tensor) -> Tensor:
-        """The same tensor each time, so that tied ones stay tied."""
+        """Read a placeholder's values only once, so that tied tensors stay tied."""
         if id(placeholder) not in self._kept:
             self._kept[id(placeholder)] = self.values(placeholder)
         return self._kept[id(placeholder)]
@@ -231,7 +232,7 @@ class Reader:
 
     @property
     def attributes(self) -> dict[str, Tensor]:
-        """Also those that are a row's parameter or buffer as well."""
+        """The tensors that options refer to, including a row's own parameters and buffers."""
         options = (row.options for _, _, row in walk(self.root))
         keys = (part.get("@stored") for cell in options for part in tagged_in(dict(cell)))
         known = (key for key in keys if isinstance(key, str) and key in self._placeholders)
@@ -240,7 +241,7 @@ class Reader:
 
 @contextmanager
 def reading(path: Path, *, mapped: bool = False) -> Iterator[Reader]:
-    """A file that is written to in the meantime is refused: it could mix two models."""
+    """Open a state file. One that is written to meanwhile is refused, as it could mix models."""
     with path.open("rb") as handle, _opened(path, "mmap" if mapped else "pread") as file:
         before = os.fstat(handle.fileno())
         yield Reader(file)
@@ -295,6 +296,7 @@ def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
 
 
 def _checked(key: str, tensor: Tensor | None, layout: dict[str, Any]) -> Tensor:
+    """Check a tensor against the table's record of it, and give it the recorded strides."""
     if tensor is None:
         raise TableError(f"Its tensor {key!r} is missing from the file.")
     found = f"{format_shape(tensor.shape)} {tensor.dtype}"

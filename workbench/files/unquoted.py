@@ -1,4 +1,4 @@
-"""Puts together the options of a CSV that were typed without quotes, and split at their commas."""
+"""Rejoins options that were typed into a CSV without quotes, and so were split at their commas."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,11 @@ from workbench.rows.row import is_position
 
 _CELL = re.compile(r'( *)("(?:[^"]|"")*+"|[^,\r\n]*)(,|\r\n?|\n|\Z)')
 # No kind takes as many options. It bounds the work on a line of very many cells.
-_MOST_PIECES = 64
+_MAX_PIECES = 64
 
 
-class _Typed(NamedTuple):
-    """How a cell was typed, which the csv module does not tell."""
+class _CellStyle(NamedTuple):
+    """How a cell was typed, which the csv module does not report."""
 
     has_space: bool
     has_quotes: bool
@@ -35,10 +35,10 @@ def rejoined(
     is_typed = "@format" not in text
     if is_regular and not is_typed and keys[-1] == "options":
         return list(lines)
-    typings = list(_typings(text))
+    styles = list(_cell_styles(text))
     positions = _positions(lines[header + 1 :], keys.index("depth"))
     for number, cells in enumerate(lines[header + 1 :], header + 1):
-        line = _TypedLine(cells, typings[number], keys, width, Line(number + 1))
+        line = _TypedLine(cells, styles[number], keys, width, Line(number + 1))
         result.append(line.rejoined(is_regular=is_regular))
         if is_typed:
             line.require_name(result[-1], next(positions))
@@ -49,12 +49,13 @@ class _TypedLine:
     """One line below the header, with the evidence on where its options end."""
 
     def __init__(
-        self, cells: list[str], typed: list[_Typed], keys: list[str], width: int, number: Line
+        self, cells: list[str], typed: list[_CellStyle], keys: list[str], width: int, number: Line
     ) -> None:
         self._cells, self._typed, self._keys, self._number = cells, typed, keys, number
         self._start, self._surplus = keys.index("options"), len(cells) - width
 
     def rejoined(self, *, is_regular: bool) -> list[str]:
+        """The cells with the options in one. `is_regular` says all lines are equally wide."""
         cells, start, last = self._cells, self._start, len(self._keys) - 1
         if len(cells) <= start + 1:
             return cells
@@ -62,7 +63,9 @@ class _TypedLine:
             return [*cells[:start], self._joined(len(cells))]
         end = start + 1
         if cells[start].strip() and not self._typed[start].has_quotes:
-            while end < min(len(cells), start + _MOST_PIECES) and self._belongs(end, is_regular):
+            while end < min(len(cells), start + _MAX_PIECES) and self._continues_options(
+                end, is_regular
+            ):
                 end += 1
         if end > start + 1 and any(key in COLUMNS for key in self._keys[start + 1 :]):
             raise self._unclear(start + 1)
@@ -72,7 +75,7 @@ class _TypedLine:
         return cells
 
     def require_name(self, cells: list[str], position: int) -> None:
-        """`1,maxpool2d,3,2` may be a row named 3, or one whose name was left out."""
+        """Refuse a line such as `1,maxpool2d,3,2`, where 3 may be the name or an option."""
         at = self._start - 1
         if self._keys[at] != "name" or len(cells) <= at + 1 or self._typed[at + 1].has_quotes:
             return
@@ -85,8 +88,8 @@ class _TypedLine:
             )
             raise TableError(cause, row=self._number, column="name")
 
-    def _belongs(self, at: int, is_regular: bool) -> bool:
-        """Whether the cell goes on with the options before it."""
+    def _continues_options(self, at: int, is_regular: bool) -> bool:
+        """Whether the cell at this position continues the options before it."""
         before, cell, typed = self._joined(at), self._cells[at].strip(), self._typed[at]
         if sum(map(before.count, "([{")) > sum(map(before.count, ")]}")):
             return True
@@ -120,7 +123,7 @@ class _TypedLine:
         return False
 
     def _ends_after(self, at: int) -> range:
-        return range(at + 2, min(len(self._cells), at + _MOST_PIECES) + 1)
+        return range(at + 2, min(len(self._cells), at + _MAX_PIECES) + 1)
 
     def _joined(self, end: int) -> str:
         first, *rest = (cell.strip() for cell in self._cells[self._start : end])
@@ -152,10 +155,11 @@ class _TypedLine:
         return TableError(cause, row=self._number, column="options")
 
 
-def _typings(text: str) -> Iterator[list[_Typed]]:
+def _cell_styles(text: str) -> Iterator[list[_CellStyle]]:
+    """How each cell of each line was typed."""
     line = []
     for match in _CELL.finditer(text):
-        line.append(_Typed(bool(match[1]), match[2].startswith('"')))
+        line.append(_CellStyle(bool(match[1]), match[2].startswith('"')))
         if match[3] != ",":
             yield line
             line = []

@@ -11,7 +11,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 from workbench.errors import TableError, blame, first_line
 from workbench.files.arrangement import Arrangement, Entry
-from workbench.files.references import Moves
+from workbench.files.references import LineMoves
 from workbench.rows import sheet
 from workbench.rows.columns import DEFINITION
 
@@ -20,7 +20,7 @@ _WIDTHS = {"depth": 7, "module": 24, "name": 18, "options": 90}
 
 
 def write(table: Arrangement, path: Path) -> None:
-    """A table that came from a workbook goes back into that, between its title and its totals."""
+    """Write a workbook. A table that came from one goes back into it, and the rest is kept."""
     from openpyxl import load_workbook
 
     if table.layout.workbook:
@@ -37,67 +37,70 @@ def _new_book(table: Arrangement) -> Any:
     from openpyxl.utils import get_column_letter
 
     book, top = Workbook(), table.layout.header_line
-    page = book.worksheets[0]
-    page.title, page.freeze_panes = "model", f"A{top + 1}"
+    worksheet = book.worksheets[0]
+    worksheet.title, worksheet.freeze_panes = "model", f"A{top + 1}"
     for number, line in enumerate(table.layout.lines[: top - 1], 1):
         for column, text in enumerate(line, 1):
-            _put(page.cell(number, column), text)
+            _put(worksheet.cell(number, column), text)
     for column, key in enumerate(table.columns, 1):
-        _put(page.cell(top, column), table.heading(key))
-        page.column_dimensions[get_column_letter(column)].width = _WIDTHS.get(key, 30)
+        _put(worksheet.cell(top, column), table.heading(key))
+        worksheet.column_dimensions[get_column_letter(column)].width = _WIDTHS.get(key, 30)
         for number, entry in enumerate(table.entries, top + 1):
             if entry.cells is None:
-                _put(page.cell(number, column), table.original(entry.line, key))
+                _put(worksheet.cell(number, column), table.original(entry.line, key))
             else:
-                _put_row_cell(page.cell(number, column), entry, key)
+                _put_row_cell(worksheet.cell(number, column), entry, key)
     return book
 
 
 def _rewrite(book: Any, table: Arrangement) -> None:
     layout = table.layout
-    page, top = book[layout.sheet], layout.header_line
+    worksheet, top = book[layout.sheet], layout.header_line
     fresh = count(len(layout.columns) + 1)
     columns = {key: next(fresh) if at is None else at + 1 for key, at in table.columns.items()}
-    _move_lines(book, page, table)
+    _move_lines(book, worksheet, table)
     for key, column in columns.items():
         if table.columns[key] is None:
-            _put(page.cell(top, column), table.heading(key))
+            _put(worksheet.cell(top, column), table.heading(key))
     dropped = [at + 1 for at, key in enumerate(layout.columns) if key not in columns]
     for number, entry in enumerate([Entry(top), *table.entries], top):
         for column in dropped if entry.cells or number == top else ():
-            page.cell(number, column).value = None
+            worksheet.cell(number, column).value = None
         for key, column in columns.items():
             if not table.is_unchanged(entry, key):
-                _put_row_cell(page.cell(number, column), entry, key)
+                _put_row_cell(worksheet.cell(number, column), entry, key)
 
 
-def _move_lines(book: Any, page: Any, table: Arrangement) -> None:
-    """Each line takes its cells along, with their formats, comments and formulas."""
-    first, last = table.layout.header_line + 1, max(len(table.layout.lines), page.max_row)
+def _move_lines(book: Any, worksheet: Any, table: Arrangement) -> None:
+    """Move each line's cells to their new line, with their formats, comments and formulas."""
+    first, last = table.layout.header_line + 1, max(len(table.layout.lines), worksheet.max_row)
     numbered = list(enumerate(table.entries, first))
     moved = {entry.line: number for number, entry in reversed(numbered) if entry.line}
     end = first - 1 + len(numbered)
-    moves = Moves(page.title, first, len(table.layout.lines), moved, end)
-    merges = [area.coord for area in page.merged_cells.ranges if area.max_row >= first]
+    moves = LineMoves(worksheet.title, first, len(table.layout.lines), moved, end)
+    merges = [area.coord for area in worksheet.merged_cells.ranges if area.max_row >= first]
     for area in merges:
-        page.unmerge_cells(area)
-    old = dict(enumerate(page.iter_rows(min_row=first, max_row=last), first))
-    sizes = {line: page.row_dimensions.pop(line) for line in old if line in page.row_dimensions}
-    page.delete_rows(first, len(old))
+        worksheet.unmerge_cells(area)
+    old = dict(enumerate(worksheet.iter_rows(min_row=first, max_row=last), first))
+    sizes = {
+        line: worksheet.row_dimensions.pop(line) for line in old if line in worksheet.row_dimensions
+    }
+    worksheet.delete_rows(first, len(old))
     for number, entry in numbered:
         if entry.line in sizes:
-            page.row_dimensions[number] = copy(sizes[entry.line])
-            page.row_dimensions[number].index = number
+            worksheet.row_dimensions[number] = copy(sizes[entry.line])
+            worksheet.row_dimensions[number].index = number
         for cell in old.get(entry.line or 0, ()):
-            _copy_cell(cell, page.cell(number, cell.column))
+            _copy_cell(cell, worksheet.cell(number, cell.column))
     for area in filter(None, map(moves.cells, merges)):
         # A merge across the model's own cells would swallow all but the first.
-        if not _covers_rows(page[area], table, first):
-            page.merge_cells(area)
-    _follow(book, page, moves)
+        if not _covers_rows(worksheet[area], table, first):
+            worksheet.merge_cells(area)
+    _update_references(book, worksheet, moves)
 
 
 def _covers_rows(area: Any, table: Arrangement, first: int) -> bool:
+    """Whether merging an area would hide a value, or one of the model's own cells."""
     hidden = [cell for line in area for cell in line][1:]
     ours = {at + 1 for key in DEFINITION if (at := table.columns[key]) is not None}
     rows = {number for number, entry in enumerate(table.entries, first) if entry.cells}
@@ -112,17 +115,17 @@ def _copy_cell(cell: Any, target: Any) -> None:
         target.hyperlink = copy(cell.hyperlink)
 
 
-def _follow(book: Any, page: Any, moves: Moves) -> None:
-    """Formulas, names, tables and filters go on referring to the same rows."""
+def _update_references(book: Any, worksheet: Any, moves: LineMoves) -> None:
+    """Update formulas, names, tables and filters, so that they refer to the same rows."""
     for each in book.worksheets:
         # `iter_rows` would make every cell up to the farthest.
         for cell in each._cells.values():
             if cell.data_type == "f" and isinstance(cell.value, str):
-                cell.value = moves.formula(cell.value, is_on_sheet=each is page)
-    for name in (*book.defined_names.values(), *page.defined_names.values()):
+                cell.value = moves.formula(cell.value, is_on_sheet=each is worksheet)
+    for name in (*book.defined_names.values(), *worksheet.defined_names.values()):
         name.attr_text = moves.formula(f"={name.attr_text}", is_on_sheet=False)[1:]
-    tables = list(page.tables.values())
-    for part in (page.auto_filter, *tables, *(each.autoFilter for each in tables)):
+    tables = list(worksheet.tables.values())
+    for part in (worksheet.auto_filter, *tables, *(each.autoFilter for each in tables)):
         if part is not None and part.ref:
             part.ref = moves.cells(part.ref) or part.ref
 
@@ -147,13 +150,17 @@ def _put(cell: Any, value: Any) -> None:
 
 
 def unpacked_size(path: Path) -> int:
-    """As the archive declares it. `sheets` refuses one that holds more."""
+    """The size that the archive declares for its parts. `sheets` refuses one that has more."""
     with _blame_damage(), ZipFile(path) as archive:
         return sum(part.file_size for part in archive.infolist())
 
 
 def sheets(path: Path) -> Iterator[tuple[str, sheet.Lines]]:
-    """Read as a stream: otherwise openpyxl makes every cell up to the farthest, and of a merge."""
+    """Each sheet's name and lines of text.
+
+    They are streamed, since openpyxl would otherwise create every cell up to the farthest one, and
+    every cell of a merged area.
+    """
     from openpyxl import load_workbook
 
     with path.open("rb") as file:

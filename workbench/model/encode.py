@@ -37,16 +37,16 @@ _TAGS = {cls: (tag, parts) for tag, (cls, parts, _) in SIMPLE.items()}
 
 def encode(root: Row, store: Callable[[Tensor], dict[str, Any]]) -> Row:
     """The tree with only plain values as options. `store` says how to find a loose tensor again."""
-    root = _lasting(root)
+    root = _without_transients(root)
     # A first pass finds the objects that several places share, since only those need an id.
-    survey = _Encoder(root, lambda tensor: {}, shared=set())
-    survey.row(root, "")
-    return _Encoder(root, store, survey.repeated).row(root, "")
+    first_pass = _Encoder(root, lambda tensor: {}, shared=set())
+    first_pass.row(root, "")
+    return _Encoder(root, store, first_pass.repeated).row(root, "")
 
 
-def _lasting(row: Row) -> Row:
-    """The tree without what belongs to this process alone."""
-    children = tuple(map(_lasting, row.children))
+def _without_transients(row: Row) -> Row:
+    """The tree without the attributes and hooks that belong to this process alone."""
+    children = tuple(map(_without_transients, row.children))
     if row.cls is None:
         return replace(row, children=children)
     left_out = transient(None if row.module in KINDS or row.module == SHARED else row.live)
@@ -91,7 +91,7 @@ class _Encoder:
             require_plain(options.values())  # What could not be read again is not written.
             module = row.module
             if row.cls and module not in KINDS and module != SHARED:
-                module = self._name(row.cls, "Its class")
+                module = self._class_name(row.cls)
                 # Tells a row that is restored from one whose constructor is to be called.
                 if row.origin and (row.origin.tensor_ids or not row.children):
                     options["@tensors"] = list(row.origin.tensor_ids)
@@ -109,14 +109,14 @@ class _Encoder:
             return self._value(value)
         except _Unstorable as error:
             what = "A hook" if name == "@hooks" else f"Its {name}"
-            fix = "Use a class or function that is defined at the top of a module, or remove it."
-            raise TableError(f"{what} holds {error}, which cannot be stored. {fix}") from None
+            cause = f"{what} holds {error}, which cannot be stored. {objects.NAME_IT}"
+            raise TableError(cause) from None
 
-    def _name(self, cls: type, what: str) -> str:
+    def _class_name(self, cls: type) -> str:
         if name := importable_name(cls):
             return name
         raise TableError(
-            f"{what} {cls.__qualname__} cannot be stored. Define it at the top of a module."
+            f"Its class {cls.__qualname__} cannot be stored. Define it at the top of a module."
         )
 
     def _value(self, value: Any) -> Any:
@@ -195,14 +195,14 @@ class _Encoder:
         return self._object(value)
 
     def _wrapped(self, wrapper: Any) -> dict[str, Any]:
-        """Libraries read a `forward`'s signature, which a wrapper has from what it wraps."""
+        """Keep a wrapper's `__wrapped__`, since libraries read a `forward`'s signature by it."""
         wrapped = vars(wrapper).get("__wrapped__")
         return {} if wrapped is None else {"wraps": self._value(wrapped)}
 
     def _object(self, value: Any) -> dict[str, Any]:
-        """An instance, as `copy` would take it apart."""
+        """Encode an instance as the parts that pickle would store."""
         if inspect.isroutine(value) or isinstance(value, type):
-            raise _Unstorable(_describe(value))
+            raise _Unstorable(objects.describe(value))
         if (reduced := objects.reduce(value)) is None:
             if not objects.is_plain_object(value):
                 raise _Unstorable(f"a {type(value).__name__}")
@@ -225,19 +225,14 @@ class _Encoder:
     def _named(self, cls: type) -> str:
         if name := importable_name(cls):
             return name
-        raise _Unstorable(_describe(cls))
+        raise _Unstorable(objects.describe(cls))
 
     def _items(self, items: Any) -> list[Any]:
         return [self._value(item) for item in items]
 
 
 class _Unstorable(Exception):
-    pass
-
-
-def _describe(value: Any) -> str:
-    name = getattr(value, "__qualname__", type(value).__name__)
-    return "a lambda" if name.endswith("<lambda>") else name
+    """A value cannot be encoded. The message says what it is, such as "a lambda"."""
 
 
 def _is_plain_key(key: Any) -> bool:

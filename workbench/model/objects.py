@@ -20,11 +20,12 @@ from workbench.rows.names import importable_name
 
 # Its arguments are a class, and what that class's `__new__` takes.
 NEW: Any = vars(copyreg)["__newobj__"]
+NAME_IT = "Use a class or function that is defined at the top of a module, or remove it."
 
 
 @dataclass(frozen=True)
 class Reduced:
-    """What `__reduce__` gives: `make(*args)` is to get a state, a list's items and a dict's."""
+    """What `__reduce__` returns: call `make(*args)`, then set `state`, `items` and `pairs`."""
 
     make: Callable[..., Any]
     args: tuple[Any, ...]
@@ -80,7 +81,7 @@ class Closure:
 
 
 def closure_of(function: Any) -> Closure | None:
-    """None for a lambda, which has no name to be found by, and for what would not be the same."""
+    """Take a local function apart. It is None for a lambda, or if a copy would differ."""
     if not isinstance(function, FunctionType):
         return None
     code = function.__code__
@@ -105,13 +106,19 @@ def _attributes(function: FunctionType) -> dict[str, Any]:
 
 
 def _assigns_outer_variables(function: FunctionType) -> bool:
-    """With `nonlocal`, it shares a variable with other functions, which a copy would not."""
+    """Whether it uses `nonlocal`, and so shares a variable that a copy would not share."""
     own = function.__code__
     return any(
         step.opname == "STORE_DEREF" and step.argval in own.co_freevars
         for code in (own, *nested_code(own))
         for step in dis.get_instructions(code)
     )
+
+
+def describe(value: Any) -> str:
+    """What a message calls a class or function that cannot be imported by name."""
+    name = getattr(value, "__qualname__", type(value).__name__)
+    return "a lambda" if name.endswith("<lambda>") else name
 
 
 def uncompiled(value: Any) -> Any:

@@ -15,7 +15,7 @@ from workbench.model.read import read
 from workbench.rows.columns import COLUMNS
 from workbench.rows.extent import require_extent, require_rows
 from workbench.rows.frame import (
-    Placed,
+    FlatRow,
     flat_rows,
     from_frame,
     parse_depth,
@@ -34,7 +34,7 @@ def from_spec(spec: Spec) -> Row:
     return tree(placed_rows(spec))
 
 
-def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) -> list[Placed]:
+def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) -> list[FlatRow]:
     """The rows with their depths. A spec, a tree or a module is one row, at depth 0.
 
     The built modules that the spec holds are added to `modules`.
@@ -46,7 +46,7 @@ def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) 
         spec = [spec]
     if not (isinstance(spec, list | tuple) and (not spec or _has_depth(spec[0]))):
         require_extent(spec, _branches)
-        return [Placed(0, 0, _tree(spec, modules))]
+        return [FlatRow(0, 0, _tree(spec, modules))]
     require_rows(count := len(spec))
     flat = []
     for position, cells in enumerate(spec):
@@ -56,7 +56,7 @@ def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) 
             if len(cells) == 2 and isinstance(cells[1], list | tuple | nn.Module):
                 require_rows(count := count + require_extent(cells[1], _branches) - 1)
                 flat.append(
-                    Placed(position, parse_depth(cells[0]), _tree(cells[1], modules, is_head=True))
+                    FlatRow(position, parse_depth(cells[0]), _tree(cells[1], modules, is_head=True))
                 )
             else:
                 flat += flat_rows([(position, dict(zip(COLUMNS, cells, strict=False)))])

@@ -1,4 +1,4 @@
-"""What a module holds only for this process, such as its trainer, which files and copies omit."""
+"""Finds the attributes that files and copies omit, such as a module's trainer or its lock."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from workbench.model.read import BASE_ATTRIBUTES
 
 @dataclass(frozen=True)
 class Transient:
-    """The attributes to omit or to empty, and whether `__setstate__` is to make up for that."""
+    """The attributes to omit or to empty, and whether `__setstate__` must restore them."""
 
     omitted: set[str] = field(default_factory=set)
     emptied: dict[str, Any] = field(default_factory=dict)
@@ -60,6 +60,7 @@ def is_empty(value: Any) -> bool:
 
 
 def _is_generated(value: Any, cls: type) -> bool:
+    """Whether it is a method that a library generated from a template, as PyG does."""
     prefix = conventions.GENERATED_MODULE.format(module=cls.__module__, cls=cls.__name__)
     return isinstance(value, MethodType) and value.__module__.startswith(prefix)
 

@@ -1,4 +1,4 @@
-"""The dicts in a table's cells. They print briefly and remember where their row came from."""
+"""The dicts in a table's cells, which print briefly and remember where their row came from."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +10,14 @@ from workbench.rows.options import format_options, format_size
 from workbench.rows.row import Origin
 
 # The notes of the table that a row came from, and the row's path there.
-Place = tuple[TableNotes, str]
+NotesKey = tuple[TableNotes, str]
 
 
 class Cell(dict[str, Any]):
-    """A dict that knows the module, and the place in a file, that its row was read from."""
+    """A dict that knows the module that its row was read from, and the row's notes."""
 
     def __init__(
-        self, items: Mapping[str, Any], origin: Origin | None = None, place: Place | None = None
+        self, items: Mapping[str, Any], origin: Origin | None = None, place: NotesKey | None = None
     ) -> None:
         super().__init__(items)
         self.origin, self.place = origin, place
@@ -40,7 +40,7 @@ class Tensors(Cell):
     """A cell of parameters or buffers."""
 
     def __init__(
-        self, items: Mapping[str, Any], origin: Origin | None = None, place: Place | None = None
+        self, items: Mapping[str, Any], origin: Origin | None = None, place: NotesKey | None = None
     ) -> None:
         super().__init__(items, origin, place)
         # A table with state keeps its modules alive, since attributes may refer to them weakly.

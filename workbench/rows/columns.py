@@ -1,4 +1,4 @@
-"""Tells the table's own columns from the user's, so that no options are passed over as notes."""
+"""Separates the table's own columns from the user's, and refuses options in a wrong column."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -24,16 +24,19 @@ _KEYWORD = re.compile(r"[^\W\d]\w*\s*=")
 
 
 def is_empty(cell: Any) -> bool:
+    """Whether a cell is blank text or a missing value."""
     if isinstance(cell, str):
         return not cell.strip()
     return bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
 
 
 def is_note_heading(heading: str) -> bool:
+    """Whether a heading suggests that its column holds remarks."""
     return bool(_NOTE_HEADING.search(heading))
 
 
 def is_unnamed(key: str) -> bool:
+    """Whether a key stands for a column without a heading, as pandas names those."""
     return key.startswith(_UNNAMED)
 
 
@@ -86,7 +89,7 @@ def user_columns(keys: Sequence[str], rows: Sequence[tuple[int, Mapping[str, Any
 
 
 def require_names(rows: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
-    """In rows that were typed, options slip into the name's cell if that is left out."""
+    """Refuse a name that looks like options, as happens when a typed row omits its name."""
     # Rows that were read from a model, or that `save` wrote, have the names that they mean.
     first = rows[0][1].get("options") if rows else None
     if isinstance(first, Mapping) or "@format" in str(first):
@@ -99,7 +102,7 @@ def require_names(rows: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
 
 
 def as_options(text: str) -> Parsed | None:
-    """What the text would mean as options, if anything."""
+    """The text parsed as options, or None if it does not parse."""
     try:
         return parse_options(text)
     except TableError:
@@ -107,13 +110,16 @@ def as_options(text: str) -> Parsed | None:
 
 
 def is_word(options: Parsed) -> bool:
-    """A bare word is a value among options, such as `nearest`, but far more often a note."""
+    """Whether options are only bare words. One may be a value, such as `nearest`, or a note."""
     args, named = options
     return not named and all(isinstance(arg, str) for arg in args)
 
 
 def _holds_paths(rows: Sequence[tuple[int, Mapping[str, Any]]]) -> bool:
-    """Most is enough, since edits in pandas leave the paths of some rows behind."""
+    """Whether the column `path` is a table's index, as pandas writes it.
+
+    Most rows agreeing is enough, since edits in pandas leave some paths out of date.
+    """
 
     def ends_in_name(path: Any, name: Any) -> bool:
         return is_empty(path) or is_empty(name) or str(path).rpartition(".")[2] == str(name)
@@ -125,6 +131,7 @@ def _holds_paths(rows: Sequence[tuple[int, Mapping[str, Any]]]) -> bool:
 def _misplaced_options(
     key: str, cells: Mapping[str, Any], has_options: bool, follows_options: bool
 ) -> str | None:
+    """Why the cell under `key` seems to hold options, or None if it does not."""
     if is_empty(cell := cells.get(key)):
         return None
     if key.lower() in OPTIONS_HEADINGS:

@@ -13,7 +13,7 @@ IRREMOVABLE = "It cannot be removed, only replaced."
 
 @dataclass(frozen=True)
 class Place:
-    """A gap among the children of the row at `parent`."""
+    """Where a row can go: a position among the children of the row at `parent`."""
 
     parent: str
     position: int
@@ -22,7 +22,7 @@ class Place:
 def place(
     root: Row, *, before: str | None = None, after: str | None = None, into: str | None = None
 ) -> Place:
-    """The gap that `before`, `after` or `into` names; the end of the root where none does."""
+    """The place that `before`, `after` or `into` names. By default it is the end of the root."""
     given = [path for path in (before, after, into) if path is not None]
     if len(given) > 1:
         raise TableError("Give only one of before=, after= and into=.")
@@ -34,6 +34,7 @@ def place(
 
 
 def place_of(root: Row, path: str, if_root: str) -> Place:
+    """The place where a row stands. `if_root` is the message for the root, which has none."""
     row = find(root, path)
     if not path:
         raise TableError(if_root, row="")
@@ -46,7 +47,10 @@ def put(root: Row, path: str, row: Row) -> Row:
 
 
 def change(root: Row, changes: Mapping[str, Callable[[Row], Row]]) -> Row:
-    """All in one pass, children first. The paths are those of the rows as they stand."""
+    """Apply each function to the row at its path, children first.
+
+    The paths are those of the tree before any change.
+    """
     for path in changes:
         find(root, path)
     above = {ancestor for path in changes for ancestor in ancestors(path)}
@@ -83,6 +87,7 @@ def remove(root: Row, path: str) -> Row:
 
 
 def without(parent: Row, names: Container[str]) -> Row:
+    """The parent without the children of these names."""
     return _rearranged(parent, leaving=names)
 
 
@@ -113,6 +118,7 @@ def append(root: Row, row: Row, depth: int) -> Row:
 
 
 def as_copy(row: Row) -> Row:
+    """The subtree marked as a copy, so that building it makes new modules."""
     return replace(row, is_copy=True, children=tuple(map(as_copy, row.children)))
 
 

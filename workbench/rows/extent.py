@@ -1,4 +1,4 @@
-"""Holds trees to the limits on rows and depth, before anything recurses into them."""
+"""Checks a tree against the limits on rows and depth, before anything recurses into it."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -29,9 +29,10 @@ def require_path(path: str) -> None:
 
 
 def require_extent(root: Node, children: Callable[[Node], Iterable[tuple[str, Node]]]) -> int:
-    """The number of rows. What is shared counts each time that it appears, as it does in a pass.
+    """Check any tree against the limits, and return its number of rows.
 
-    It is visited only once, so this is quick even where the rows double with each level.
+    A shared node counts each time that it appears, as it does in a forward pass. It is visited only
+    once, so this is quick even where the rows double with each level.
     """
     return _measure(root, "", 0, children, {})[0]
 
@@ -65,7 +66,10 @@ def _measure(
 
 
 def require_shared_extent(root: Row) -> None:
-    """Of resolved rows. One that shares no earlier row is left for the builder to refuse."""
+    """Check resolved rows against the limits, with each shared row expanded.
+
+    A shared row that names no earlier row is left for the builder to refuse.
+    """
     # Paths shift when rows move, so a row that was read from a model goes by its module.
     earlier: dict[str | int, tuple[str, Row]] = {}
     targets: dict[Row, Row] = {}

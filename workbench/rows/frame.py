@@ -1,4 +1,4 @@
-"""Between the row tree and the flat forms that users hold: DataFrames and lists of rows."""
+"""Converts between the row tree and the flat forms that users hold: DataFrames and lists."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from workbench.errors import TableError, blame
-from workbench.rows.cells import Cell, Options, Place, Tensors
+from workbench.rows.cells import Cell, NotesKey, Options, Tensors
 from workbench.rows.columns import DEFINITION, column_keys, is_empty, require_names, user_columns
 from workbench.rows.extent import require_depth, require_path, require_rows
 from workbench.rows.layout import Notes, TableNotes
@@ -26,7 +26,7 @@ from workbench.rows.values import require_plain
 _NOTES = "workbench.notes"
 
 
-class Placed(NamedTuple):
+class FlatRow(NamedTuple):
     """A row without its children, its depth, and the position or line to name in an error."""
 
     place: int
@@ -35,13 +35,16 @@ class Placed(NamedTuple):
 
 
 def to_frame(root: Row, *, state: bool = True) -> pd.DataFrame:
-    """The user's own cells from a file are no columns: they travel in the options cells."""
+    """The tree as a DataFrame, with the columns of tensors if `state` is set.
+
+    The user's notes from a file do not become columns. They travel inside the cells.
+    """
     paths, depths, rows = zip(*walk(with_notes(root)), strict=True)
     notes = TableNotes({p: row.notes for p, row in zip(paths, rows, strict=True) if row.notes})
     placed = [(row, (notes, p) if row.notes else None) for p, row in zip(paths, rows, strict=True)]
     memo: dict[int, Any] = {}
 
-    def own_options(row: Row, place: Place | None) -> Options:
+    def own_options(row: Row, place: NotesKey | None) -> Options:
         # A list that is changed in the table must not change in the model.
         items = {k: copy.deepcopy(v, memo) if is_literal(v) else v for k, v in row.options.items()}
         return Options(items, row.origin, place)
@@ -61,7 +64,7 @@ def to_frame(root: Row, *, state: bool = True) -> pd.DataFrame:
     return frame
 
 
-def tree(flat: Sequence[Placed]) -> Row:
+def tree(flat: Sequence[FlatRow]) -> Row:
     """The tree of a whole table, which has one root at depth 0."""
     for index, (place, depth, _) in enumerate(flat):
         if (depth == 0) != (index == 0):
@@ -74,7 +77,7 @@ def tree(flat: Sequence[Placed]) -> Row:
     return nest(flat)[0]
 
 
-def nest(flat: Sequence[Placed]) -> list[Row]:
+def nest(flat: Sequence[FlatRow]) -> list[Row]:
     """Trees from rows with depths. The first row's depth is the top level."""
     top = flat[0].depth
     levels: list[list[Row]] = [[]]
@@ -99,7 +102,8 @@ def nest(flat: Sequence[Placed]) -> list[Row]:
     return levels[0]
 
 
-def from_frame(frame: pd.DataFrame) -> list[Placed]:
+def from_frame(frame: pd.DataFrame) -> list[FlatRow]:
+    """The rows of a DataFrame. Columns other than the table's own become the rows' notes."""
     keys = column_keys(list(frame.columns))
     require_rows(int(frame.iloc[:, keys.index("module")].count()))
     lines = frame.itertuples(index=False, name=None)
@@ -113,7 +117,7 @@ def from_frame(frame: pd.DataFrame) -> list[Placed]:
 def _frame_notes(
     frame: pd.DataFrame, records: Sequence[tuple[int, Mapping[str, Any]]], own: Sequence[str]
 ) -> dict[int, Notes]:
-    """By position. A row whose cells have all been replaced is known by its label in the index."""
+    """The rows' notes by position. A row with all-new cells is matched by its index label."""
     places = {
         at: cell.place
         for at, cells in records
@@ -146,19 +150,20 @@ def _note(cell: Any) -> str | Real:
 
 
 def is_row(cells: Mapping[str, Any]) -> bool:
+    """Whether a line has anything in the table's own columns."""
     return not all(is_empty(cells.get(column)) for column in DEFINITION)
 
 
 def flat_rows(
     table: Iterable[tuple[int, Mapping[str, Any]]], notes: Mapping[int, Notes | None] | None = None
-) -> list[Placed]:
+) -> list[FlatRow]:
     """Rows from numbered records of cells, with `notes` by number. Empty ones are skipped."""
     flat = []
     for place, cells in table:
         if is_row(cells):
             with blame(place):
                 depth = parse_depth(cells.get("depth"))
-                flat.append(Placed(place, depth, _row(cells, notes.get(place) if notes else None)))
+                flat.append(FlatRow(place, depth, _row(cells, notes.get(place) if notes else None)))
             require_rows(len(flat))
     if not flat:
         raise TableError("The table has no rows.")
@@ -189,6 +194,7 @@ def _row(cells: Mapping[str, Any], notes: Notes | None) -> Row:
 
 
 def parse_depth(cell: Any) -> int:
+    """A depth from a cell, which a spreadsheet may have turned into `1.0` or `1,0`."""
     try:
         depth = float(cell.replace(",", ".") if isinstance(cell, str) else cell)
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -37,7 +37,7 @@ class Notes:
 
 
 class TableNotes(dict[str, Any]):
-    """The notes of a DataFrame's rows, by the paths that they had when it was made.
+    """The notes of a DataFrame's rows, by the paths that the rows had when it was made.
 
     It is an empty dict, because `to_parquet` writes a DataFrame's `attrs` as JSON.
     """

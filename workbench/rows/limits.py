@@ -8,34 +8,36 @@ MAX_ROWS = 250_000
 MAX_DEPTH = 120
 # Each row's path repeats its ancestors' names. Fused ONNX nodes have names of some thousands.
 MAX_PATH = 20_000
-# Of a kind that makes its own, such as lstm or encoder. The deepest transformers have 1,000.
+# The layers of a kind that makes its own, such as lstm or encoder.
+# The deepest transformers have 1,000.
 MAX_LAYERS = 5_000
 
 # These hold for one row's options. Long text is cheap, as an ONNX node that is kept whole needs.
 MAX_OPTION_TEXT = 100_000_000
-# Python's parser takes about a kilobyte for each. A config with 21,843 labels has 90,000.
+# Parsing takes about a kilobyte a value. A config with 21,843 labels has 90,000.
 MAX_OPTION_VALUES = 2_000_000
 # A stored object takes two levels, and Python's parser ends at 200.
 MAX_NESTING = 64
 # Any such number converts to a float, and Python prints it.
 MAX_DIGITS = 300
 
-# Of a definition, and of what a workbook unpacks to. That is 1,000 for each of MAX_ROWS.
+# The size of a definition, or of an unpacked workbook. It allows 1,000 bytes for each of MAX_ROWS.
 MAX_DEFINITION_BYTES = 250_000_000
 # A spreadsheet may save all its lines, empty or not.
 MAX_LINES = 2**20
 MAX_CELLS = 20_000_000
-# The formats' own: of a safetensors header, and of a protobuf message.
+# These are the limits of a safetensors header and of a protobuf message.
 MAX_HEADER_BYTES = 100_000_000
 MAX_ONNX_BYTES = 2**31 - 1
 # protobuf reads 100 levels. Each subgraph takes three, and the types of its values some more.
 MAX_SUBGRAPHS = 31
 
-# Of an ONNX Loop, with those of the loops within it. Decoders take tens of thousands.
+# The trips of an ONNX Loop and the loops within it. Decoders take tens of thousands.
 MAX_TRIPS = 1_000_000
 
 
 def exceeded(
     what: str, limit: int, fix: str, *, row: str | int | None = None, column: str | None = None
 ) -> TableError:
+    """The error for a limit that was passed. `what` says how large the thing is."""
     return TableError(f"{what}, and the limit is {limit:,}. {fix}", row=row, column=column)

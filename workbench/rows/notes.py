@@ -1,6 +1,6 @@
-"""Keeps the user's own cells with a built model, so that they follow its rows through edits.
+"""Keeps the user's notes with a built model, so that they follow its rows through edits.
 
-They stand in a table beside the modules, and the modules themselves stay plain PyTorch.
+The notes are held in a weak dictionary, so the modules themselves stay plain PyTorch.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ from torch import nn
 from workbench.rows.layout import Notes
 from workbench.rows.row import SHARED, Row, walk
 
-# By the number of the module's appearance, since a shared module has several rows.
+# A shared module has several rows, so its notes are numbered in the order of those rows.
 _attached: WeakKeyDictionary[nn.Module, dict[int, Notes]] = WeakKeyDictionary()
 
 

@@ -15,7 +15,13 @@ from workbench.errors import TableError
 from workbench.library_errors import Symptom, has_symptom
 from workbench.rows import limits
 from workbench.rows.names import importable_name
-from workbench.rows.values import require_count, require_plain, too_deep, too_many_digits, within
+from workbench.rows.values import (
+    nested_values,
+    require_count,
+    require_plain,
+    too_deep,
+    too_many_digits,
+)
 from workbench.rows.wires import Wires
 
 Parsed = tuple[tuple[Any, ...], dict[str, Any]]
@@ -94,7 +100,7 @@ def parse_options(text: str) -> Parsed:
 
 
 def require_readable(text: str) -> None:
-    """Refuses text that Python's parser would need too much memory for."""
+    """Refuse text that Python's parser would need too much memory for."""
     if len(text) > limits.MAX_OPTION_TEXT:
         what, fix = f"Its options have {len(text):,} characters", "Keep large data in a buffer."
         raise limits.exceeded(what, limits.MAX_OPTION_TEXT, fix, column="options")
@@ -115,6 +121,7 @@ def parse_value(text: str) -> Any:
 
 
 def named_options(options: Mapping[Any, Any]) -> dict[str, Any]:
+    """The mapping as a dict, whose keys must all be text."""
     for key in options:
         if not isinstance(key, str):
             raise TableError(f"An option's name must be text, not {brief_repr(key)}.")
@@ -145,7 +152,7 @@ def _brief(text: str) -> str:
 
 
 def brief_repr(value: Any) -> str:
-    """For a message about a value that may be of any size and depth."""
+    """A short repr for a message, which is safe for a value of any size and depth."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python prints no integer of thousands of digits.
@@ -157,7 +164,7 @@ def is_literal(value: Any) -> bool:
     if type(value) in (bool, float, str) or (type(value) is int and value.bit_length() < 64):
         return True  # The usual case, several times for each option.
     try:
-        return _LITERALS.issuperset(map(type, within([value])))
+        return _LITERALS.issuperset(map(type, nested_values([value])))
     except TableError:
         return False
 
@@ -172,6 +179,7 @@ def same_options(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
 
 
 def format_value(value: Any) -> str:
+    """A value as option text. One that has no text gets a label in angle brackets."""
     if is_literal(value):
         return repr(value)
     if isinstance(value, torch.Tensor):
@@ -191,6 +199,7 @@ def format_options(options: Mapping[str, Any], positional: tuple[str, ...] = ())
 
 
 def format_dict(options: Mapping[str, Any]) -> str:
+    """Option text in the form of a dict, whose keys may be any text."""
     return f"{{{', '.join(f'{key!r}: {format_value(value)}' for key, value in options.items())}}}"
 
 
@@ -206,4 +215,5 @@ def format_shape(shape: Any) -> str:
 
 
 def format_size(tensor: torch.Tensor) -> str:
+    """A tensor's shape as text, which a lazy tensor does not have yet."""
     return "uninitialised" if torch.nn.parameter.is_lazy(tensor) else format_shape(tensor.shape)

@@ -54,7 +54,7 @@ class Row:
     module: str
     name: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
-    # Options given by position, until the engine binds them to their names.
+    # Options given by position, until `Resolver` binds them to their names.
     args: tuple[Any, ...] = ()
     # None where the table has no such column; empty asks for fresh tensors.
     parms: Mapping[str, Tensor] | None = None
@@ -79,6 +79,7 @@ class Row:
 
     @property
     def live(self) -> nn.Module | None:
+        """The module that the row was read from, if that still exists."""
         return self.origin.live if self.origin else None
 
     @property
@@ -110,6 +111,7 @@ def plain(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def join(parent: str, name: str) -> str:
+    """The path of a parent's child."""
     return f"{parent}.{name}" if parent else name
 
 
@@ -118,12 +120,14 @@ def parent_path(path: str) -> str:
 
 
 def ancestors(path: str) -> Iterator[str]:
+    """The paths above a row, from its parent to the root."""
     while path:
         path = parent_path(path)
         yield path
 
 
 def is_within(path: str, ancestor: str) -> bool:
+    """Whether a row is `ancestor` or lies below it."""
     return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
 
 
@@ -135,6 +139,7 @@ def walk(row: Row, path: str = "", depth: int = 0) -> Iterator[tuple[str, int, R
 
 
 def find(root: Row, path: str) -> Row:
+    """The row at a path. An unknown path is refused, with the nearest known one."""
     if not isinstance(path, str):
         raise TableError(f"A row is named by its path as text, such as {str(path)!r}.")
     row = root

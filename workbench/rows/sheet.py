@@ -27,11 +27,12 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def escape(cell: str) -> str:
-    """A leading apostrophe is how a spreadsheet is told that a cell is no formula."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def unescape(column: str, cell: str) -> str:
+    """Remove the apostrophe that `escape` added."""
     # Among options an apostrophe may open a string, and then it has a partner.
     quoted = column == "options" and cell.count("'") % 2 == 0
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) and not quoted else cell
@@ -48,6 +49,7 @@ def read_text(path: Path) -> str:
 
 
 def require_size(lines: int, cells: int = 0) -> None:
+    """Refuse a sheet with too many lines or cells."""
     fix = "Keep only the model's table in it."
     if lines > limits.MAX_LINES:
         raise limits.exceeded(f"It has {lines:,} lines or more", limits.MAX_LINES, fix)
@@ -60,6 +62,7 @@ def count_lines(text: str) -> int:
 
 
 def split(text: str, delimiter: str) -> list[list[str]]:
+    """The cells of each line of CSV text."""
     require_size(count_lines(text), text.count(delimiter))
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -101,12 +104,12 @@ def read_rows(lines: Lines, start: int, keys: Sequence[str]) -> tuple[Records, l
     own = user_columns(keys, typed)
     records = [(n, {k: unescape(k, c.strip()) for k, c in cells.items()}) for n, cells in typed]
     require_names(records)
-    _mend_positions([record for _, record in records if record.get("name")])
+    _restore_positions([record for _, record in records if record.get("name")])
     return records, own
 
 
-def _mend_positions(named: list[dict[str, str]]) -> None:
-    """Through pandas, a column of positions comes back as floats, as the root has no name."""
+def _restore_positions(named: list[dict[str, str]]) -> None:
+    """Turn names such as `1.0` back into `1`. pandas reads a column of positions as floats."""
     if all(re.fullmatch(r"\d+\.0", record["name"]) for record in named):
         for record in named:
             record["name"] = record["name"].removesuffix(".0")

@@ -1,4 +1,4 @@
-"""Edits that keep a graph wired: a new row is spliced in, and one that goes is bridged."""
+"""Edits that keep a graph connected: splicing a new row in, and bridging a removed one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,13 +9,14 @@ from workbench.rows.wires import GRAPH, SIDES, Wires, value_names
 
 
 def names(row: Row, side: str) -> tuple[str, ...]:
+    """The names of the values that a row reads or writes. `side` is "inputs" or "outputs"."""
     return value_names(
         row.options.get(side, ("x",) if (row.module, side) == (GRAPH, "inputs") else ())
     )
 
 
 def wired(row: Row, **sides: Sequence[str]) -> Row:
-    """A graph's own options serve as its wiring in a graph around it."""
+    """The row with these inputs or outputs. A graph keeps them as ordinary options."""
     kind = tuple if row.module == GRAPH else Wires
     return replace(row, options={**row.options, **{side: kind(v) for side, v in sides.items()}})
 
@@ -26,9 +27,9 @@ def in_place_of(old: Row, new: Row) -> Row:
 
 
 def splice(graph: Row, at: int, *, is_before: bool) -> Row:
-    """The graph, with its new row at that position wired to take the value that passes there.
+    """Connect the graph's new row at position `at` to the value that passes there.
 
-    A row that says what it reads, and writes nothing that another does, is left as it is.
+    A row that names its inputs, and writes nothing that another row writes, is left as it is.
     """
     rows = list(graph.children)
     row = rows.pop(at)
@@ -83,7 +84,7 @@ def bridge(graph: Row, leaving: set[str]) -> tuple[Row, dict[str, str]]:
 
 
 def follow_names(graph: Row, before: Sequence[str], after: Sequence[str]) -> Row:
-    """The graph, with values that have been given other names read under those."""
+    """Update the readers of values that were renamed from `before` to `after`."""
     pairs = zip(before, after, strict=False)
     renamed = {was: now for was, now in pairs if was and now and was not in after}
     outputs = [renamed.get(name, name) for name in names(graph, "outputs")]
@@ -92,11 +93,11 @@ def follow_names(graph: Row, before: Sequence[str], after: Sequence[str]) -> Row
 
 
 def _main_input(row: Row, siblings: Sequence[Row]) -> str:
-    """Its first that is no constant."""
+    """The row's first input that is not a constant."""
     inputs = list(filter(None, names(row, "inputs")))
     if len(inputs) > 1:
-        makers = (each for each in siblings if not each.options.get("inputs", True))
-        constants = {name for each in makers for name in names(each, "outputs")}
+        without_inputs = (each for each in siblings if not each.options.get("inputs", True))
+        constants = {name for each in without_inputs for name in names(each, "outputs")}
         inputs.sort(key=constants.__contains__)
     return inputs[0] if inputs else ""
 
@@ -106,13 +107,14 @@ def has_wiring(row: Row) -> bool:
 
 
 def _reads(row: Row) -> set[str]:
+    """The names of all values that a row, or any row below it, reads."""
     own = names(row, "inputs") if has_wiring(row) else ()
     passed_on = names(row, "outputs") if row.module == GRAPH else ()
     return {*own, *passed_on}.union(*map(_reads, row.children))
 
 
 def _reading(row: Row, renamed: Mapping[str, str], *, is_called: bool = False) -> Row:
-    """Graphs below it read values by name too, unless they have their own of that name."""
+    """The row with its inputs renamed, also in subgraphs that do not shadow those names."""
     if row.module == GRAPH:
         own = {name for child in row.children for name in names(child, "outputs")}
         own.update(names(row, "inputs") if is_called else ())
@@ -126,6 +128,7 @@ def _reading(row: Row, renamed: Mapping[str, str], *, is_called: bool = False) -
 
 
 def _writing(row: Row, renamed: Mapping[str, str]) -> Row:
+    """The row with its outputs renamed."""
     outputs = names(row, "outputs")
     if not (renamed := {old: new for old, new in renamed.items() if old in outputs}):
         return row

@@ -1,4 +1,4 @@
-"""Holds options' values to the limits, before anything recurses into them or prints them."""
+"""Checks options' values against the limits, before anything recurses into or prints them."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,8 +9,8 @@ from workbench.rows import limits
 _LARGEST = 10**limits.MAX_DIGITS
 
 
-def within(values: Iterable[Any]) -> Iterator[Any]:
-    """The values and all that they hold, level by level, or a TableError at a limit.
+def nested_values(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield the values and all that they hold, level by level. A limit raises TableError.
 
     A part counts each time that it appears, as it would in text.
     """
@@ -32,7 +32,8 @@ def within(values: Iterable[Any]) -> Iterator[Any]:
 
 
 def require_plain(values: Iterable[Any]) -> None:
-    for _ in within(values):
+    """Refuse values that are too many, too deeply nested or have too many digits."""
+    for _ in nested_values(values):
         pass
 
 

@@ -10,7 +10,7 @@ SIDES = ("inputs", "outputs")
 
 
 class Wires(tuple[str, ...]):
-    """By its type, it tells a row's wiring from an option that its module is made with."""
+    """A row's inputs or outputs in a graph. The type sets them apart from constructor options."""
 
 
 def value_names(value: Any) -> tuple[str, ...]:
@@ -24,8 +24,10 @@ def value_names(value: Any) -> tuple[str, ...]:
 
 
 def wires_in(options: Mapping[str, Any]) -> dict[str, Wires]:
+    """The wiring among a row's options, by side."""
     return {side: options[side] for side in SIDES if isinstance(options.get(side), Wires)}
 
 
 def unwired(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A row's options without its wiring."""
     return {key: value for key, value in options.items() if not isinstance(value, Wires)}

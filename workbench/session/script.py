@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from workbench.catalog.option import plain
+from workbench.catalog.option import to_python_value
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
@@ -110,7 +110,7 @@ class Script:
             return str(value)
         if isinstance(value, dict):
             return self._value(line, dict(value))
-        if is_literal(plainly := plain(value)):
+        if is_literal(plainly := to_python_value(value)):
             return self._value(line, plainly)
         if name := importable_name(value):
             module = next(prefix for prefix in (name, *ancestors(name)) if prefix in sys.modules)

@@ -18,7 +18,7 @@ from workbench.catalog.onnx.types import (
     Number,
     Real,
     invalid,
-    misshapen,
+    wrong_shape,
 )
 
 
@@ -191,7 +191,7 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     if B.ndim != 2:
-        raise misshapen("B", f"it has {B.ndim} axes, not 2")
+        raise wrong_shape("B", f"it has {B.ndim} axes, not 2")
     A, B = A.mT if transA and A.ndim > 1 else A, B.T if transB else B
     C = C if beta else None
     if not A.is_floating_point():

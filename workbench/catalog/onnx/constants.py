@@ -1,4 +1,4 @@
-"""Operators that make values from nothing but sizes. Without a tensor to go by, on the host."""
+"""Operators that make constant or random tensors. Without an input tensor, they use the CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +14,14 @@ from workbench.catalog.onnx.types import (
     Ints,
     dtype_of,
     invalid,
-    misshapen,
+    wrong_shape,
 )
-from workbench.catalog.option import plain
+from workbench.catalog.option import to_python_value
 
 
 class _Constant(Operator):
+    """Makes its tensor once, and returns that same tensor from each call."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.made = constant(**self.attributes) if "value" in self.attributes else None
@@ -31,7 +33,7 @@ class _Constant(Operator):
 def _numbers(value: Any) -> Any:
     if value is not None:
         as_tensor("value", value, real=False)
-    return plain(value)
+    return to_python_value(value)
 
 
 @operator(
@@ -55,7 +57,7 @@ def constant(
 @operator(
     "ConstantOfShape",
     differentiable=False,
-    convert={"value": _numbers, "dtype": dtype_of, "input": plain},
+    convert={"value": _numbers, "dtype": dtype_of, "input": to_python_value},
 )
 def constant_of_shape(input: Ints, *, value: Any = 0.0, dtype: torch.dtype | None = None) -> Tensor:
     if min(input, default=0) < 0:
@@ -77,7 +79,7 @@ def range_(start: Fixed, limit: Fixed, delta: Fixed, *, stash_type: int = 1) -> 
 @operator("EyeLike", differentiable=False)
 def eye_like(input: Fixed, *, dtype: torch.dtype | None = None, k: int = 0) -> Tensor:
     if input.ndim != 2:
-        raise misshapen("input", f"it has {input.ndim} axes, not 2")
+        raise wrong_shape("input", f"it has {input.ndim} axes, not 2")
     ones = torch.ones_like(input, dtype=dtype, device=device_for(dtype, input.device))
     return ones.triu(k).tril(k)
 

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from workbench.catalog.graph import Graph, name_row, plan_of
 from workbench.catalog.onnx.operator import LATEST, Operator, operator
-from workbench.catalog.onnx.sequences import together
+from workbench.catalog.onnx.sequences import on_one_device
 from workbench.catalog.onnx.types import (
     Anything,
     Bool,
     Int,
-    Refused,
-    misshapen,
+    OperatorError,
+    wrong_shape,
 )
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
@@ -29,7 +29,7 @@ _TRIPS: ContextVar[Iterator[int] | None] = ContextVar("trips", default=None)
 
 
 class WithGraphs(Operator):
-    """The graph around it hands it, by name, the values that its subgraphs read from outside."""
+    """An operator with subgraphs. It gets the outer values that they read as keywords."""
 
     def graphs(self) -> dict[str, tuple[str, Graph]]:
         """By role, each with its row's name. Rows that are not named for one go by their order."""
@@ -48,12 +48,14 @@ class WithGraphs(Operator):
         values = self.arguments(inputs)
         try:
             results = type(self).function(*values, graphs=graphs)
-        except Refused as error:
+        except OperatorError as error:
             raise self._explained(error, values) from None
         return results[0] if len(results) == 1 else results
 
 
 class _Subgraph:
+    """A subgraph bound to the outer values that it reads. A call returns a tuple."""
+
     def __init__(self, name: str, graph: Graph, outer: dict[str, Any]) -> None:
         self._name, self._graph, self.count = name, graph, len(graph.outputs)
         captured = plan_of(graph.inputs, graph.outputs, graph.wiring).captured
@@ -68,7 +70,7 @@ class _Subgraph:
         return (results,) if self.count == 1 else results
 
     def has_fixed_condition(self) -> bool:
-        """Of a loop's body: whether its first output is the same on every trip."""
+        """Whether a loop body's first output, its condition, is the same on every trip."""
         graph = self._graph
         varying = {*graph.inputs[:1], *graph.inputs[2:]}
         for name, reads, writes, outer, _ in plan_of(
@@ -83,7 +85,7 @@ class _Subgraph:
 
 def _truth(name: str, value: Tensor) -> bool:
     if value.numel() != 1:
-        raise misshapen(name, f"it has {value.numel()} values, not 1")
+        raise wrong_shape(name, f"it has {value.numel()} values, not 1")
     return bool(value)
 
 
@@ -119,7 +121,10 @@ def loop(
             carried = results[: len(carried)]
             trips.append(results[len(carried) :])
     if trips:
-        return (*carried, *(torch.stack(together(list(each))) for each in zip(*trips, strict=True)))
+        return (
+            *carried,
+            *(torch.stack(on_one_device(list(each))) for each in zip(*trips, strict=True)),
+        )
     return (
         (*carried, *_no_trips(body, carried)) if body.count > 1 + len(carried) else tuple(carried)
     )
@@ -140,7 +145,7 @@ def _too_many(what: str) -> TableError:
 
 
 def _no_trips(body: Any, carried: list[Any]) -> list[Tensor]:
-    """Only a trip can tell the shape of what each would have given."""
+    """The empty scan outputs of a loop that never ran. One trial trip gives their shapes."""
     try:
         results = body(torch.tensor(0, device="cpu"), torch.tensor(True, device="cpu"), *carried)[
             1 + len(carried) :
@@ -151,6 +156,8 @@ def _no_trips(body: Any, carried: list[Any]) -> list[Tensor]:
 
 
 class Unknown(Operator):
+    """Stands for a node that cannot run, and keeps it so that it can be written back."""
+
     @property
     def problem(self) -> str:
         return (

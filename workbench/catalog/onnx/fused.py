@@ -9,7 +9,7 @@ from workbench.catalog.onnx.types import (
     Fixed,
     Float,
     Integer,
-    Refused,
+    OperatorError,
     axis_of,
 )
 
@@ -38,7 +38,7 @@ def matmul_integer_to_float(
 ) -> Tensor:
     """`((a - a_zero_point) @ (b - b_zero_point)) * scale`."""
     if scale is None:
-        raise Refused("scale", "is missing")
+        raise OperatorError("scale", "is missing")
     return matmul_integer(a, b, a_zero_point, b_zero_point).float() * scale
 
 

@@ -15,15 +15,15 @@ from workbench.catalog.onnx.types import (
     Real,
     axis_of,
     invalid,
-    misshapen,
+    wrong_shape,
 )
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
-def _within(indices: Tensor, size: int) -> Tensor:
-    """Counted from the front. Left to itself, a GPU would lose its context over a bad one."""
+def _checked_indices(indices: Tensor, size: int) -> Tensor:
+    """The indices counted from the front, and checked, since a bad one would crash a GPU."""
     low, high = map(int, indices.aminmax()) if indices.numel() else (0, -1)
     if low < -size or high >= size:
         raise invalid(
@@ -38,23 +38,23 @@ def gather(data: Tensor, indices: Integer, *, axis: int = 0) -> Tensor:
     size = data.shape[axis]
     if not indices.ndim and -size <= (index := int(indices)) < size:
         return data.select(axis, index)
-    picked = data.index_select(axis, _within(indices, size).flatten())
+    picked = data.index_select(axis, _checked_indices(indices, size).flatten())
     return picked.reshape(data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
 
 
 @operator("GatherElements")
 def gather_elements(data: Tensor, indices: Integer, *, axis: int = 0) -> Tensor:
-    return data.gather(axis, _within(indices, data.shape[axis_of(axis, data.ndim)]))
+    return data.gather(axis, _checked_indices(indices, data.shape[axis_of(axis, data.ndim)]))
 
 
 def _places(data: Tensor, indices: Tensor, batch: int = 0) -> tuple[Tensor, Tensor]:
     """The data with the indexed axes as one, and the indices as places along that."""
     if not indices.ndim or (end := batch + indices.shape[-1]) > data.ndim:
-        raise misshapen("indices", f"its last axis must index at most {data.ndim - batch} axes")
+        raise wrong_shape("indices", f"its last axis must index at most {data.ndim - batch} axes")
     places = torch.arange(math.prod(data.shape[:batch]), device=data.device)
     places = places.view(data.shape[:batch] + (1,) * (indices.ndim - 1 - batch))
     for column, size in zip(indices.unbind(-1), data.shape[batch:], strict=False):
-        places = places * size + _within(column, size)
+        places = places * size + _checked_indices(column, size)
     flat = data.reshape(math.prod(data.shape[:end]), *data.shape[end:])
     return flat, places.expand(indices.shape[:-1])
 
@@ -76,8 +76,8 @@ def scatter_elements(
     data: Alike, indices: Integer, updates: Alike, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
     if updates.shape != indices.shape:
-        raise misshapen("updates", "it must have that of the indices")
-    places = _within(indices, data.shape[axis_of(axis, data.ndim)])
+        raise wrong_shape("updates", "it must have that of the indices")
+    places = _checked_indices(indices, data.shape[axis_of(axis, data.ndim)])
     return _scatter(data, axis, places, updates, reduction)
 
 
@@ -94,7 +94,7 @@ def scatter_nd(
 @operator("OneHot", differentiable=False)
 def one_hot(indices: Fixed, depth: Int, values: Fixed, *, axis: int = -1) -> Tensor:
     if values.shape != (2,):
-        raise misshapen("values", "it holds an off and an on value")
+        raise wrong_shape("values", "it holds an off and an on value")
     indices, classes = indices.long(), torch.arange(int(depth), device=indices.device)
     is_on = indices.where(indices >= 0, indices + int(depth))[..., None] == classes
     return torch.where(is_on, values[1], values[0]).movedim(-1, axis_of(axis, is_on.ndim))
@@ -116,8 +116,8 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Tensor:
     if boxes.ndim != 3 or scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
-        raise misshapen("boxes", "it is batch×boxes×4, for scores of batch×classes×boxes")
-    one, other = boxes.detach().cpu().split(2, -1)  # Each choice waits for the last.
+        raise wrong_shape("boxes", "it is batch×boxes×4, for scores of batch×classes×boxes")
+    one, other = boxes.detach().cpu().split(2, -1)  # The choices are sequential.
     ends = (one - other / 2, one + other / 2) if center_point_box else (one, other)
     kept = []
     for sample, (low, high) in enumerate(

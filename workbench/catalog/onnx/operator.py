@@ -1,4 +1,4 @@
-"""Makes a kind of a function. Its parameters are ONNX's inputs, and its keywords the attributes.
+"""Turns a function into a kind, with its parameters as inputs and its keywords as attributes.
 
 An input comes from one of three places: a tensor that the row holds under that name, an option of
 that name, or else the next of the values that the row is called with.
@@ -16,8 +16,15 @@ from torch import Tensor
 
 from workbench.catalog.chain import Container
 from workbench.catalog.dtypes import device_for
-from workbench.catalog.onnx.types import SEQUENCE, Refused, Takes, dtype_of, misshapen, sort_of
-from workbench.catalog.option import Option, plain
+from workbench.catalog.onnx.types import (
+    SEQUENCE,
+    InputSpec,
+    OperatorError,
+    category_of,
+    dtype_of,
+    wrong_shape,
+)
+from workbench.catalog.option import Option, to_python_value
 from workbench.catalog.registry import register
 from workbench.errors import TableError, first_line
 from workbench.library_errors import Symptom, has_symptom
@@ -45,18 +52,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Slot(NamedTuple):
+    """One input of an operator."""
+
     name: str
-    takes: Takes
+    spec: InputSpec
     is_required: bool
     # Whether it stands for any number of inputs, which are then `name_0`, `name_1` and so on.
-    is_many: bool
+    is_variadic: bool
 
 
 class Operator(Container):
+    """The base class of ONNX's operators. `operator` makes a subclass for each function."""
+
     function: ClassVar[Callable[..., Any]]
     op_type: ClassVar[str]
     domain: ClassVar[str]
-    most_outputs: ClassVar[int]
+    max_outputs: ClassVar[int]
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -68,7 +79,7 @@ class Operator(Container):
         values = self.arguments(inputs)
         try:
             result = type(self).function(*values, **self.attributes)
-        except (Refused, RuntimeError, ValueError, IndexError) as error:
+        except (OperatorError, RuntimeError, ValueError, IndexError) as error:
             if isinstance(error, TableError) or is_out_of_memory(error):
                 raise
             raise self._explained(error, values) from error
@@ -78,12 +89,12 @@ class Operator(Container):
         return result
 
     def settings_among(self, inputs: Sequence[Any]) -> list[Any]:
-        """Those of the inputs that it reads as plain numbers, and so has no gradient for."""
+        """The inputs that are read as plain numbers, and so get no gradient."""
         layout = self.layout({**self._parameters, **self._buffers, **self.given}, len(inputs))
         return [
             v
             for slot, at in layout
-            if slot.takes.read and at is not None
+            if slot.spec.read and at is not None
             for v in inputs[at : at + 1]
         ]
 
@@ -94,19 +105,21 @@ class Operator(Container):
     @cache
     def slots(cls) -> tuple[Slot, ...]:
         return tuple(
-            Slot(p.name, _takes(p.annotation), p.default is p.empty, p.kind is p.VAR_POSITIONAL)
+            Slot(
+                p.name, _input_spec(p.annotation), p.default is p.empty, p.kind is p.VAR_POSITIONAL
+            )
             for p in inspect.signature(cls.function).parameters.values()
             if p.kind < p.KEYWORD_ONLY
         )
 
     @classmethod
     def slots_for(cls, count: int) -> list[Slot]:
-        """One for each of so many inputs, if it takes that many, and for all that it may take."""
+        """The slots for a call with `count` inputs, with a variadic one spelled out."""
         slots = list(cls.slots())
-        if slots and slots[-1].is_many:
+        if slots and slots[-1].is_variadic:
             many = slots.pop()
             # Only a slot that is typed as one tensor needs at least one, and each that it has.
-            is_loose = many.takes.sorts[-1] == SEQUENCE
+            is_loose = many.spec.categories[-1] == SEQUENCE
             more = range(max(count - len(slots), not is_loose))
             slots += (
                 many._replace(name=f"{many.name}_{n}", is_required=not is_loose) for n in more
@@ -117,7 +130,7 @@ class Operator(Container):
     def layout(cls, held: Collection[str], count: int) -> list[tuple[Slot, int | None]]:
         """Each slot, with its place among `count` given values unless its input is `held`."""
         slots = cls.slots()
-        starts = tuple(f"{slot.name}_" if slot.is_many else slot.name for slot in slots)
+        starts = tuple(f"{slot.name}_" if slot.is_variadic else slot.name for slot in slots)
         own = [n for n in held if n in starts or n.rstrip("0123456789") in starts[-1:]]
         places = iter(range(count + len(slots) + 1))
         return [
@@ -126,30 +139,30 @@ class Operator(Container):
 
     @classmethod
     def require_fit(cls, held: Collection[str], given: Sequence[Any], outputs: int = 1) -> None:
-        """`given` has something true for each value that is given."""
+        """Refuse missing or surplus inputs or outputs. `given` is true for each input."""
         layout = cls.layout(held, len(given))
         for at, (slot, place) in enumerate(layout):
             if slot.is_required and place is not None and not any(given[place : place + 1]):
                 hint = " A kind such as conv2d or lstm makes weights of its own." * (
                     slot.name == "W"
                 )
-                raise TableError(f"Input {at} ({slot.name}) is missing. {cls._takes()}{hint}")
+                raise TableError(f"Input {at} ({slot.name}) is missing. {cls._usage()}{hint}")
         if len(given) > (most := sum(place is not None for _, place in layout)):
             besides = " besides those that it holds" * (most < len(layout))
             cause = f"Wrong number of inputs: {len(given)}, for at most {most}{besides}."
-            raise TableError(f"{cause} {cls._takes()}")
-        if outputs > cls.most_outputs:
-            raise TableError(
-                f"{cls.op_type} has at most {cls.most_outputs} outputs, not {outputs}."
-            )
+            raise TableError(f"{cause} {cls._usage()}")
+        if outputs > cls.max_outputs:
+            raise TableError(f"{cls.op_type} has at most {cls.max_outputs} outputs, not {outputs}.")
 
     @classmethod
-    def _takes(cls) -> str:
-        words = (s.name + "…" * s.is_many if s.is_required else f"[{s.name}]" for s in cls.slots())
+    def _usage(cls) -> str:
+        words = (
+            s.name + "…" * s.is_variadic if s.is_required else f"[{s.name}]" for s in cls.slots()
+        )
         return f"{cls.op_type} takes {', '.join(words) or 'none'}."
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
-        """The function's arguments: of the right sorts, on one device, and sizes as numbers."""
+        """The function's arguments: type-checked, on one device, and with sizes as numbers."""
         held: dict[str, Any] = self.given
         if self._parameters or self._buffers:
             held = {**self._parameters, **self._buffers, **held}
@@ -160,9 +173,11 @@ class Operator(Container):
         values = [values[place] for place in places]
         for at, slot in readers:
             try:
-                values[at] = slot.takes.read(values[at])
+                values[at] = slot.spec.read(values[at])
             except ValueError:
-                raise self._explained(misshapen(slot.name, "it is no one number"), values) from None
+                raise self._explained(
+                    wrong_shape(slot.name, "it is no one number"), values
+                ) from None
         for value in values:
             # Shapes are worked out on the host, so that a GPU is not waited for.
             if isinstance(value, Tensor) and not value.is_cpu:
@@ -172,13 +187,14 @@ class Operator(Container):
         return values
 
     def _explained(self, error: Exception, values: Sequence[Any]) -> TableError:
+        """A TableError that says which inputs the function failed on."""
         labels = {
             s.name: f"input {at} ({s.name})" for at, s in enumerate(self.slots_for(len(values)))
         }
-        if isinstance(error, Refused):
+        if isinstance(error, OperatorError):
             label = labels.get(error.name, f"its {error.name}")
             return TableError(f"{label[0].upper()}{label[1:]} {error.cause}.")
-        said = first_line(error).rstrip(".")
+        message = first_line(error).rstrip(".")
         if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NO_KERNEL):
             cause, is_typed = "Valid but not supported", True
         else:
@@ -190,53 +206,56 @@ class Operator(Container):
         )
         pairs = zip(labels.values(), shown, strict=False)
         parts = (f"{label} is {v}" for label, v in pairs if not isinstance(v, list | NoneType))
-        return TableError(f"{cause}, where {' and '.join(parts) or 'it has no input'}: {said}.")
+        return TableError(f"{cause}, where {' and '.join(parts) or 'it has no input'}: {message}.")
 
 
 @cache
 def _call_plan(
     cls: type[Operator], held: tuple[str, ...], dtypes: tuple[Any, ...]
 ) -> tuple[list[int], list[tuple[int, Any]]]:
-    """Where each argument is among the given values, the held ones and None; and how to read it."""
+    """Where each argument is among the given values, the held ones and None.
+
+    The second list has the arguments that must be read as plain numbers.
+    """
     count = len(dtypes) - len(held) - 1
     cls.require_fit(held, [dtype is not NoneType for dtype in dtypes[:count]])
     places, readers, first = [], [], None
     for at, (slot, place) in enumerate(cls.layout(held, count)):
         place = count + held.index(slot.name) if place is None else place if place < count else -1
         places.append(place)
-        dtype, takes = dtypes[place], slot.takes
+        dtype, spec = dtypes[place], slot.spec
         is_tensor = isinstance(dtype, torch.dtype)
-        if dtype is NoneType or (takes.read and not is_tensor):
+        if dtype is NoneType or (spec.read and not is_tensor):
             continue
-        sort = sort_of(dtype) if is_tensor else sort_of(None) if dtype is list else ""
-        if takes.is_alike:
-            first = first or (at, sort)
-        if sort not in takes.sorts or (takes.is_alike and first and sort != first[1]):
-            is_unlike = sort in takes.sorts and first
+        category = category_of(dtype) if is_tensor else category_of(None) if dtype is list else ""
+        if spec.must_match:
+            first = first or (at, category)
+        if category not in spec.categories or (spec.must_match and first and category != first[1]):
+            is_unlike = category in spec.categories and first
             wanted = (
                 f"{first[1]}, as input {first[0]} is"
                 if is_unlike and first
-                else " or ".join(takes.sorts)
+                else " or ".join(spec.categories)
             )
-            found = dtype if is_tensor else sort or f"a {dtype.__name__}"
+            found = dtype if is_tensor else category or f"a {dtype.__name__}"
             raise TableError(f"Input {at} ({slot.name}) has the wrong type: {found}, not {wanted}.")
-        readers += [(at, slot)] if takes.read else []
+        readers += [(at, slot)] if spec.read else []
     return places, readers
 
 
-def _bare(annotation: Any) -> Any:
+def _without_none(annotation: Any) -> Any:
     is_optional = get_origin(annotation) in (Union, UnionType) and NoneType in get_args(annotation)
     return get_args(annotation)[0] if is_optional else annotation
 
 
-def _takes(annotation: Any) -> Takes:
-    annotation = _bare(annotation)
-    return get_args(annotation)[1] if get_origin(annotation) is Annotated else Takes()
+def _input_spec(annotation: Any) -> InputSpec:
+    annotation = _without_none(annotation)
+    return get_args(annotation)[1] if get_origin(annotation) is Annotated else InputSpec()
 
 
-def _several(option: Option, value: Any) -> Any:
-    """`strides=2` is not spread over the axes, since only the input says how many there are."""
-    value = plain(value)
+def _as_tuple(option: Option, value: Any) -> Any:
+    """Check a tuple option. `strides=2` means `(2,)`, since the number of axes is unknown."""
+    value = to_python_value(value)
     return option.check(value if value is None or isinstance(value, tuple) else (value,))
 
 
@@ -246,20 +265,23 @@ def operator(
     domain: str = "",
     outputs: int = 1,
     base: type[Operator] = Operator,
-    **facts: Any,
+    **fields: Any,
 ) -> Callable[[Function], Function]:
-    """A function with several `outputs` may take `results`, the number that is wanted."""
+    """Register the decorated function as the kind `onnx.<op_type>`.
+
+    A function with several `outputs` may take `results`, the number of them that is wanted.
+    """
 
     def make(function: Function) -> Function:
         prefix = "microsoft." * (domain == "com.microsoft")
         name = f"Onnx{prefix.title().rstrip('.')}{op_type}"
-        about = {"op_type": op_type, "domain": domain, "most_outputs": outputs}
+        constants = {"op_type": op_type, "domain": domain, "max_outputs": outputs}
         members = {
             "function": staticmethod(function),
             "__doc__": function.__doc__,
             "__module__": __package__,
         }
-        cls = CLASSES[name] = type(name, (base,), members | about)
+        cls = CLASSES[name] = type(name, (base,), members | constants)
         signature, convert = _options(function)
         usual = {
             "signature": signature,
@@ -270,7 +292,7 @@ def operator(
                 p: _EXAMPLES[p] for p, v in _parameters(signature).items() if v.default is v.empty
             },
         }
-        register(f"onnx.{prefix}{op_type}", cls, FAMILY, **usual | facts)
+        register(f"onnx.{prefix}{op_type}", cls, FAMILY, **usual | fields)
         return function
 
     return make
@@ -285,14 +307,14 @@ def _read(name: str, default: Any, module: Operator) -> Any:
 
 
 def _options(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """A stand-in for a constructor, which has the row's options; and the checks of some."""
+    """A function whose signature has the row's options, and the converters for some of them."""
     options, convert = [], {}
     for parameter in _parameters(function).values():
-        annotation = _bare(parameter.annotation)
+        annotation = _without_none(parameter.annotation)
         if parameter.name == "graphs":  # Those are rows.
             continue
         if parameter.kind < parameter.KEYWORD_ONLY:
-            if not _takes(annotation).read:
+            if not _input_spec(annotation).read:
                 continue
             parameter = parameter.replace(default=None)
         if get_origin(annotation) is Annotated:
@@ -301,7 +323,7 @@ def _options(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str
         if annotation is torch.dtype:
             convert[parameter.name] = dtype_of
         elif get_origin(annotation) is tuple:
-            convert[parameter.name] = partial(_several, Option.from_parameter(options[-1], ()))
+            convert[parameter.name] = partial(_as_tuple, Option.from_parameter(options[-1], ()))
 
     def signature() -> None: ...
 

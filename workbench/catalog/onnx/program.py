@@ -1,7 +1,7 @@
-"""A quick way through a graph of operators, for calls that nothing is watching.
+"""A fast path through a graph of operators, for calls that no hook or tracer is watching.
 
-The first call with inputs of some shapes checks every row, and works out all that depends only on
-those shapes. Later ones call just the functions that are left.
+The first call with inputs of some shapes checks every row, and computes all that depends only on
+those shapes. Later calls run just the functions that are left.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +18,13 @@ from workbench import _torch
 from workbench._torch import has_global_module_hooks
 from workbench.catalog.graph import Graph, given_values, plan_of
 from workbench.catalog.onnx.operator import Operator
-from workbench.catalog.onnx.types import Refused
+from workbench.catalog.onnx.types import OperatorError
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
 
-_MOST_PROGRAMS = 64
+_MAX_PROGRAMS = 64
 # A larger value is worked out each time rather than kept.
-_MOST_KEPT = 1024
+_MAX_KEPT_SIZE = 1024
 # What these return has a shape that depends on values which are not plain settings.
 _BY_VALUES = {"NonZero", "NonMaxSuppression", "Range", "SplitToSequence"}
 _OF_SHAPES = {"Shape", "Size"}
@@ -42,17 +42,19 @@ _HOOKS = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 _SETTINGS, _STORES = itemgetter("attributes", "given"), attrgetter("_parameters", "_buffers")
-_FORM = attrgetter("shape", "dtype", "device")
+_TENSOR_META = attrgetter("shape", "dtype", "device")
 
 
 class OperatorGraph(Graph):
+    """A graph of ONNX operators without subgraphs, which can take the fast path."""
+
     def forward(self, /, *args: Any, **named: Any) -> Any:
         is_traced = torch.compiler.is_compiling() or _torch.is_jit_tracing()
         if not (is_traced or has_global_module_hooks()):
-            if not ((known := _KNOWN.get(self)) and known.is_current(self)):
-                known = _KNOWN[self] = _Programs(self)
-            # Row by row, it fails again, and says where and why.
-            with suppress(Refused, TableError, RuntimeError, ValueError, IndexError):
+            if not ((known := _PROGRAMS.get(self)) and known.is_current(self)):
+                known = _PROGRAMS[self] = _Programs(self)
+            # After a failure, the ordinary pass below fails too, and says in which row and why.
+            with suppress(OperatorError, TableError, RuntimeError, ValueError, IndexError):
                 if (results := known.run(self, args, named)) is not None:
                     return results[0] if len(results) == 1 else results
         return super().forward(*args, **named)
@@ -62,16 +64,18 @@ class OperatorGraph(Graph):
 
 
 class _Step(NamedTuple):
-    """It reads and writes places in one list of values."""
+    """One function call, which reads and writes positions in a program's list of values."""
 
     function: Callable[..., Any]
     reads: list[int]
     settings: dict[str, Any]
     writes: list[int]
-    spent: list[int]
+    dead: list[int]
 
 
 class _Program(NamedTuple):
+    """The steps that run a graph for inputs of one shape, dtype and device."""
+
     # The list to start with, which begins with places for the inputs and the rows' tensors.
     values: list[Any]
     steps: list[_Step]
@@ -79,20 +83,20 @@ class _Program(NamedTuple):
 
     def run(self, tensors: list[Tensor]) -> tuple[Any, ...]:
         values = tensors + self.values[len(tensors) :]
-        for function, reads, settings, writes, spent in self.steps:
+        for function, reads, settings, writes, dead in self.steps:
             result = function(*[values[at] for at in reads], **settings)
             if type(result) is tuple:
                 for at, part in zip(writes, result, strict=False):
                     values[at] = part
             else:
                 values[writes[0]] = result
-            for at in spent:
+            for at in dead:
                 values[at] = None
         return tuple(values[at] for at in self.results)
 
 
 class _Programs:
-    """Those of a graph, for as long as its rows stay as they are."""
+    """A graph's programs, which are valid for as long as its rows stay as they are."""
 
     def __init__(self, graph: Graph) -> None:
         self._rows: list[Any] = graph.parts()
@@ -105,15 +109,15 @@ class _Programs:
             for r in self._rows
         )
         self._parts = self._parts_of(graph)
-        self._by_form: dict[Any, _Program] = {}
+        self._by_key: dict[Any, _Program] = {}
 
     def _parts_of(self, graph: Graph) -> list[Any]:
-        """An edit replaces one of these."""
+        """The objects that an edit of the graph would replace."""
         settings = chain.from_iterable(map(_SETTINGS, self._dicts if self._is_plain else ()))
         return [graph.inputs, graph.outputs, graph.wiring, *graph._modules.values(), *settings]
 
     def is_current(self, graph: Graph) -> bool:
-        # What takes a row's calls over does so by a new attribute.
+        # Replacing a row's forward, or compiling it, adds an attribute.
         if sum(map(len, self._dicts)) != self._size or len(graph._modules) != len(self._rows):
             return False
         return all(map(is_, self._parts, self._parts_of(graph)))
@@ -134,20 +138,20 @@ class _Programs:
         )
         # Rows that hold the same tensor read it from one place.
         firsts: dict[int, int] = {}
-        form = (
+        key = (
             modes,
-            *map(_FORM, tensors),
+            *map(_TENSOR_META, tensors),
             *(firsts.setdefault(id(t), at) for at, t in enumerate(tensors)),
         )
-        if program := self._by_form.get(form):
+        if program := self._by_key.get(key):
             return program.run(tensors)
-        if len(self._by_form) == _MOST_PROGRAMS:
-            del self._by_form[next(iter(self._by_form))]
-        self._by_form[form], results = _Compiler(graph, tensors).compile()
+        if len(self._by_key) == _MAX_PROGRAMS:
+            del self._by_key[next(iter(self._by_key))]
+        self._by_key[key], results = _Compiler(graph, tensors).compile()
         return results
 
 
-_KNOWN: WeakKeyDictionary[Graph, _Programs] = WeakKeyDictionary()
+_PROGRAMS: WeakKeyDictionary[Graph, _Programs] = WeakKeyDictionary()
 
 
 class _Compiler:
@@ -160,13 +164,13 @@ class _Compiler:
         # Places whose value, or whose shape, follows from the inputs' shapes alone.
         self._kept: dict[int, Any] = {}
         self._shaped = set(range(len(tensors)))
-        # Those whose memory no other value shares.
+        # Places whose memory no other value shares.
         self._own: set[int] = set()
         self._places[""] = self._keep(None)
 
     def compile(self) -> tuple[_Program, tuple[Any, ...]]:
         graph, steps = self._graph, []
-        for name, reads, writes, _, spent in plan_of(
+        for name, reads, writes, _, dead in plan_of(
             graph.inputs, graph.outputs, graph.wiring
         ).steps:
             row: Any = graph._modules[name]
@@ -176,7 +180,7 @@ class _Compiler:
             outputs = list(range(len(self._values), len(self._values) + len(parts)))
             self._values += parts
             self._places |= {value: at for value, at in zip(writes, outputs, strict=False) if value}
-            freed = [self._places[value] for value in spent]
+            freed = [self._places[value] for value in dead]
             steps += self._steps(
                 row, places, outputs, freed, is_output=bool({*writes} & {*graph.outputs})
             )
@@ -191,11 +195,11 @@ class _Compiler:
         row: Operator,
         reads: list[int],
         writes: list[int],
-        spent: list[int],
+        dead: list[int],
         *,
         is_output: bool,
     ) -> list[_Step]:
-        """One, or none if its results can be kept."""
+        """The step for one row, or none if its results are constant and can be kept."""
         inputs, results = ([self._values[at] for at in places] for places in (reads, writes))
         held = {**row._parameters, **row._buffers}
         layout = row.layout(held | row.given, len(reads))
@@ -207,20 +211,20 @@ class _Compiler:
             for slot, at in layout
         ]
         pairs = zip(layout, sources, strict=True)
-        is_set = all(at in self._kept for (slot, _), at in pairs if slot.takes.read)
+        is_set = all(at in self._kept for (slot, _), at in pairs if slot.spec.read)
         is_shaped = is_set and self._shaped.issuperset(reads) and row.op_type not in _BY_VALUES
         is_shaped &= all(isinstance(result, Tensor) for result in results)
         self._shaped.update(writes if is_shaped else ())
 
         kind = kind_of(type(row))
         is_known = self._kept.keys() >= {*sources} or (is_shaped and row.op_type in _OF_SHAPES)
-        is_small = all(isinstance(r, Tensor) and r.numel() <= _MOST_KEPT for r in results)
+        is_small = all(isinstance(r, Tensor) and r.numel() <= _MAX_KEPT_SIZE for r in results)
         if is_known and is_small and kind and kind.deterministic and not is_output:
             self._kept.update(zip(writes, results, strict=True))
             self._shaped.update(writes)
             return (
                 [_Step(tuple, [], {}, [], left)]
-                if (left := [at for at in spent if at not in self._kept])
+                if (left := [at for at in dead if at not in self._kept])
                 else []
             )
 
@@ -234,20 +238,20 @@ class _Compiler:
             at in self._kept or self._values[at] is value
             for at, value in zip(places, arguments, strict=True)
         )
-        overwrite = self._in_place(row, places, results, spent) if is_shaped and is_direct else None
+        overwrite = self._in_place(row, places, results, dead) if is_shaped and is_direct else None
         is_fresh = row.op_type in _FRESH or row.op_type in _IN_PLACE
         if is_fresh:
             self._own.update(writes)
         else:
             self._own.difference_update(reads)
         if overwrite:
-            return [_Step(overwrite[0], overwrite[1], {}, writes, spent)]
+            return [_Step(overwrite[0], overwrite[1], {}, writes, dead)]
         if is_direct:
-            return [_Step(type(row).function, places, row.attributes, writes, spent)]
-        return [_Step(row.forward, reads, {}, writes, spent)]
+            return [_Step(type(row).function, places, row.attributes, writes, dead)]
+        return [_Step(row.forward, reads, {}, writes, dead)]
 
     def _in_place(
-        self, row: Operator, places: list[int], results: Sequence[Tensor], spent: list[int]
+        self, row: Operator, places: list[int], results: Sequence[Tensor], dead: list[int]
     ) -> tuple[Callable[..., Tensor], list[int]] | None:
         if (
             torch.is_grad_enabled()
@@ -256,8 +260,8 @@ class _Compiler:
         ):
             return None
         for order in (places, places[::-1]) if row.op_type in ("Add", "Mul") else (places,):
-            is_free = order[0] in self._own and order[0] in spent
-            if is_free and _FORM(self._values[order[0]]) == _FORM(results[0]):
+            is_free = order[0] in self._own and order[0] in dead
+            if is_free and _TENSOR_META(self._values[order[0]]) == _TENSOR_META(results[0]):
                 return _IN_PLACE[row.op_type], order
         return None
 

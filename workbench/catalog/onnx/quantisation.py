@@ -16,7 +16,7 @@ from workbench.catalog.onnx.types import (
 from workbench.catalog.onnx.windows import AutoPad, conv
 
 
-def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
+def _broadcast(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """Scales or zero points for the whole of `x`: one, one along an axis, or one for each block."""
     if values.numel() == 1:
         return values.reshape(())
@@ -40,8 +40,8 @@ def quantize_linear(
 ) -> Tensor:
     dtype = output_dtype or (torch.uint8 if y_zero_point is None else y_zero_point.dtype)
     inner = precision or y_scale.dtype
-    steps = (x.to(inner) / _spread(y_scale.to(inner), x, axis, block_size)).float()
-    zero = 0 if y_zero_point is None else _spread(y_zero_point.float(), x, axis, block_size)
+    steps = (x.to(inner) / _broadcast(y_scale.to(inner), x, axis, block_size)).float()
+    zero = 0 if y_zero_point is None else _broadcast(y_zero_point.float(), x, axis, block_size)
     if dtype.is_floating_point:
         return cast(steps + zero, to=dtype, saturate=saturate)
     return (steps.round() + zero).clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
@@ -59,8 +59,8 @@ def dequantize_linear(
 ) -> Tensor:
     steps = x.float()
     if x_zero_point is not None:
-        steps = steps - _spread(x_zero_point.float(), x, axis, block_size)
-    return (steps * _spread(x_scale, x, axis, block_size)).to(output_dtype or x_scale.dtype)
+        steps = steps - _broadcast(x_zero_point.float(), x, axis, block_size)
+    return (steps * _broadcast(x_scale, x, axis, block_size)).to(output_dtype or x_scale.dtype)
 
 
 @operator("DynamicQuantizeLinear", outputs=3, differentiable=False)

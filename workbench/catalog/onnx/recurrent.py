@@ -15,7 +15,7 @@ from workbench.catalog.onnx.types import (
     Floats,
     Integer,
     invalid,
-    misshapen,
+    wrong_shape,
 )
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -43,7 +43,7 @@ _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
 def _activations(
     names: Words | None, usual: Words, W: Tensor, alphas: Floats | None, betas: Floats | None
 ) -> list[list[Activation]]:
-    """For each direction. Alphas and betas go in turn to the functions that take them."""
+    """The activations of each direction. Alphas and betas go in order to those that take them."""
     given, made = (iter(alphas or ()), iter(betas or ())), list[Activation]()
     for name in names or usual * len(W):
         if name.lower() not in _ACTIVATIONS:
@@ -72,9 +72,9 @@ def _recur(
     layout: int,
 ) -> tuple[Tensor, ...]:
     if X.ndim != 3:
-        raise misshapen("X", f"it has {X.ndim} axes, not 3")
+        raise wrong_shape("X", f"it has {X.ndim} axes, not 3")
     if len(W) != 1 + (direction == "bidirectional"):
-        raise misshapen("W", f"it has weights for {len(W)} directions")
+        raise wrong_shape("W", f"it has weights for {len(W)} directions")
     X, outputs, finals = X.transpose(0, layout), [], []
     zeros = X.new_zeros(len(W), X.shape[1], R.shape[-1])
     starts = [zeros if given is None else given.transpose(0, layout) for given in initial]
@@ -98,7 +98,7 @@ def _recur(
 
 
 def _biases(B: Tensor | None, R: Tensor) -> Tensor:
-    """Those that go with R."""
+    """The half of the biases that goes with R."""
     return R.new_zeros(R.shape[:2]) if B is None else B.chunk(2, 1)[1]
 
 

@@ -22,7 +22,7 @@ Reducer = Callable[[Tensor, tuple[int, ...], bool], Tensor]
 
 
 def _reduction(name: str, apply: Reducer, before: Callable[[Tensor], Tensor] = torch.clone) -> None:
-    """`before` is all that is left to do where there is no axis to reduce."""
+    """Register a reduction. `before` is all that it does when there is no axis to reduce."""
 
     @operator(name)
     def function(
@@ -95,7 +95,7 @@ def _softmax(name: str, apply: Callable[[Tensor, int], Tensor]) -> None:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """torch's own rounds the logarithm of a near certainty to 0. The other classes tell it."""
+    """Log-softmax that stays accurate near 0, where torch's own rounds to exactly 0."""
     logs = x.log_softmax(axis, torch.promote_types(x.dtype, torch.float32))
     is_likely = logs > math.log(0.75)
     others = logs.exp().masked_fill(is_likely, 0).sum(axis, keepdim=True).clamp(max=0.5)

@@ -16,7 +16,7 @@ from workbench.catalog.onnx.types import (
     Ints,
     axis_of,
     invalid,
-    misshapen,
+    wrong_shape,
 )
 
 Array = NDArray[Any]
@@ -66,7 +66,7 @@ def resize(
     scales, sizes = _targets(olds, scales, sizes, keep_aspect_ratio_policy)
     is_crop = way == "tf_crop_and_resize"
     if is_crop and len(roi or ()) != 2 * len(axes):
-        raise misshapen("roi", f"it needs a start and an end for each of {len(axes)} axes")
+        raise wrong_shape("roi", f"it needs a start and an end for each of {len(axes)} axes")
     Y, beyond = X if mode == "nearest" or X.is_floating_point() else X.float(), []
     for at, (axis, old, scale, size) in enumerate(zip(axes, olds, scales, sizes, strict=True)):
         span = roi[at :: len(axes)] if roi and is_crop else (0, 1)
@@ -115,7 +115,7 @@ def _targets(
     if not given or (scales and sizes):
         raise invalid("scales", "either scales or sizes must be given")
     if len(given) != len(olds):
-        raise misshapen(name, f"it has {len(given)} values for {len(olds)} axes")
+        raise wrong_shape(name, f"it has {len(given)} values for {len(olds)} axes")
     if min(given) <= 0:
         raise invalid(name, f"each must be above 0, not {given}")
     if not sizes:

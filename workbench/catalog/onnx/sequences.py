@@ -64,7 +64,7 @@ def sequence_insert(
 def concat_from_sequence(input_sequence: Sequence, *, axis: int, new_axis: int = 0) -> Tensor:
     if not input_sequence:
         raise invalid("input_sequence", "it is empty")
-    return (torch.stack if new_axis else torch.cat)(together(input_sequence), axis)
+    return (torch.stack if new_axis else torch.cat)(on_one_device(input_sequence), axis)
 
 
 @operator("SplitToSequence")
@@ -77,7 +77,7 @@ def split_to_sequence(
     return list(input.split(split.tolist(), axis))
 
 
-def together(tensors: Sequence) -> Sequence:
+def on_one_device(tensors: Sequence) -> Sequence:
     """On one device, since some may have been made on the host."""
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
     return [tensor.to(device_for(tensor.dtype, device)) for tensor in tensors]

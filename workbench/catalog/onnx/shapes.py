@@ -1,4 +1,4 @@
-"""Operators that lay values out another way."""
+"""Operators that reshape, slice, join and rearrange tensors."""
 
 import math
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from workbench.catalog.onnx.types import (
     Real,
     axis_of,
     invalid,
-    misshapen,
+    wrong_shape,
 )
 
 
@@ -56,7 +56,7 @@ def flatten(input: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(data: Tensor, axes: Ints | None = None) -> Tensor:
     for axis in axes or ():
         if data.shape[axis_of(axis, data.ndim, "axes")] != 1:
-            raise misshapen("data", f"its axis {axis} has a size of {data.shape[axis]}, not 1")
+            raise wrong_shape("data", f"its axis {axis} has a size of {data.shape[axis]}, not 1")
     return data.squeeze(axes) if axes else data.squeeze()
 
 
@@ -115,7 +115,7 @@ def slice_(
     axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
     for name, values in (("ends", ends), ("axes", axes), ("steps", steps)):
         if len(values) != len(starts):
-            raise misshapen(name, f"it has {len(values)} values, and starts has {len(starts)}")
+            raise wrong_shape(name, f"it has {len(values)} values, and starts has {len(starts)}")
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         if not step:
             raise invalid("steps", "a step cannot be 0")
@@ -144,7 +144,7 @@ def pad(
 ) -> Tensor:
     axes = tuple(axis_of(axis, data.ndim, "axes") for axis in axes or range(data.ndim))
     if len(pads) != 2 * len(axes):
-        raise misshapen("pads", f"it has {len(pads)} values, not 2 for each of {len(axes)} axes")
+        raise wrong_shape("pads", f"it has {len(pads)} values, not 2 for each of {len(axes)} axes")
     sides = dict(zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=True))
     if mode == "constant":
         flat = [side for axis in reversed(range(data.ndim)) for side in sides.get(axis, (0, 0))]

@@ -12,8 +12,8 @@ from workbench.catalog.onnx.types import (
     Float,
     Int,
     invalid,
-    misshapen,
     unsupported,
+    wrong_shape,
 )
 
 
@@ -28,7 +28,7 @@ def stft(
 ) -> Tensor:
     signal = signal[..., None] if signal.ndim == 2 else signal
     if signal.ndim != 3 or signal.shape[2] not in (1, 2):
-        raise misshapen("signal", "it is batch×length×1, or ×2 for complex values")
+        raise wrong_shape("signal", "it is batch×length×1, or ×2 for complex values")
     if frame_step < 1:
         raise invalid("frame_step", f"it must be above 0, not {frame_step}")
     wide = signal if signal.dtype is torch.float64 else signal.float()

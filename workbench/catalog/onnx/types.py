@@ -23,18 +23,20 @@ DTYPES: dict[int, torch.dtype] = {
 FLOATS, INTEGERS, BOOLEANS, SEQUENCE = "floating-point", "integer", "boolean", "a sequence"
 
 
-def sort_of(dtype: torch.dtype | None) -> str:
-    """Widths do not count, so that a model still runs after `half()` or under autocast."""
+def category_of(dtype: torch.dtype | None) -> str:
+    """A dtype's category. Precision is ignored, so that `half()` and autocast still work."""
     if dtype is None:
         return SEQUENCE
     return FLOATS if dtype.is_floating_point else BOOLEANS if dtype is torch.bool else INTEGERS
 
 
 @dataclass(frozen=True)
-class Takes:
-    sorts: tuple[str, ...] = (FLOATS, INTEGERS, BOOLEANS)
+class InputSpec:
+    """What an operator accepts as one of its inputs."""
+
+    categories: tuple[str, ...] = (FLOATS, INTEGERS, BOOLEANS)
     # Whether all inputs that are annotated alike must be of one sort.
-    is_alike: bool = False
+    must_match: bool = False
     # Whether a file's floating-point weight in this place is a parameter.
     trains: bool = True
     # For a size, an axis or the like, which may be an option: it makes Python numbers of a tensor,
@@ -54,49 +56,52 @@ def _one(value: Any) -> Any:
     return only
 
 
-Float = Annotated[Tensor, Takes((FLOATS,))]
-Number = Annotated[Tensor, Takes((FLOATS, INTEGERS), is_alike=True)]
-Integer = Annotated[Tensor, Takes((INTEGERS,))]
-Bool = Annotated[Tensor, Takes((BOOLEANS,))]
-Alike = Annotated[Tensor, Takes(is_alike=True)]
+Float = Annotated[Tensor, InputSpec((FLOATS,))]
+Number = Annotated[Tensor, InputSpec((FLOATS, INTEGERS), must_match=True)]
+Integer = Annotated[Tensor, InputSpec((INTEGERS,))]
+Bool = Annotated[Tensor, InputSpec((BOOLEANS,))]
+Alike = Annotated[Tensor, InputSpec(must_match=True)]
 # Statistics, scales of quantisation, and tensors of which only the shape or the dtype is used.
-Fixed = Annotated[Tensor, Takes(trains=False)]
-Sequence = Annotated[list[Tensor], Takes((SEQUENCE,))]
-Anything = Annotated[Any, Takes((FLOATS, INTEGERS, BOOLEANS, SEQUENCE))]
+Fixed = Annotated[Tensor, InputSpec(trains=False)]
+Sequence = Annotated[list[Tensor], InputSpec((SEQUENCE,))]
+Anything = Annotated[Any, InputSpec((FLOATS, INTEGERS, BOOLEANS, SEQUENCE))]
 
-Ints = Annotated[tuple[int, ...], Takes((INTEGERS,), False, False, _several, torch.int64, 1)]
-Int = Annotated[int, Takes((INTEGERS, FLOATS), False, False, _one, torch.int64)]
-Floats = Annotated[tuple[float, ...], Takes((FLOATS,), False, False, _several, torch.float32, 1)]
-Real = Annotated[float, Takes(trains=False, read=_one, dtype=torch.float32)]
+Ints = Annotated[tuple[int, ...], InputSpec((INTEGERS,), False, False, _several, torch.int64, 1)]
+Int = Annotated[int, InputSpec((INTEGERS, FLOATS), False, False, _one, torch.int64)]
+Floats = Annotated[
+    tuple[float, ...], InputSpec((FLOATS,), False, False, _several, torch.float32, 1)
+]
+Real = Annotated[float, InputSpec(trains=False, read=_one, dtype=torch.float32)]
 
 
-class Refused(Exception):
-    """`name` is the input or the option at fault."""
+class OperatorError(Exception):
+    """An operator cannot use the input or the option `name`. `cause` says why."""
 
     def __init__(self, name: str, cause: str) -> None:
         self.name, self.cause = name, cause
 
 
-def invalid(name: str, why: str) -> Refused:
-    return Refused(name, f"has an invalid value: {why}")
+def invalid(name: str, why: str) -> OperatorError:
+    return OperatorError(name, f"has an invalid value: {why}")
 
 
-def misshapen(name: str, why: str) -> Refused:
-    return Refused(name, f"has an incompatible shape: {why}")
+def wrong_shape(name: str, why: str) -> OperatorError:
+    return OperatorError(name, f"has an incompatible shape: {why}")
 
 
-def unsupported(name: str, why: str) -> Refused:
-    return Refused(name, f"is valid but not supported: {why}")
+def unsupported(name: str, why: str) -> OperatorError:
+    return OperatorError(name, f"is valid but not supported: {why}")
 
 
 def axis_of(axis: int, rank: int, name: str = "axis") -> int:
+    """An axis counted from the front. One that does not exist is refused."""
     if not -rank <= axis < rank:
         raise invalid(name, f"there is no axis {axis} among {rank}")
     return axis % rank
 
 
 def dtype_of(value: Any) -> torch.dtype | None:
-    """From torch's dtype or its name, or from ONNX's number, where 0 is none."""
+    """A dtype from torch's dtype, its name, or ONNX's number for it, where 0 means none."""
     if value is None or (isinstance(value, int | float | np.number) and value == 0):
         return None
     if isinstance(value, str):

@@ -14,15 +14,15 @@ from workbench.catalog.onnx.types import (
     Ints,
     Number,
     invalid,
-    misshapen,
     unsupported,
+    wrong_shape,
 )
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
 
 class _Window(NamedTuple):
-    """Each has a value for each spatial axis."""
+    """The geometry of a convolution or pool. Each field has a value for each spatial axis."""
 
     kernel: tuple[int, ...]
     strides: tuple[int, ...]
@@ -71,7 +71,7 @@ def _window(
 ) -> _Window:
     rank = len(kernel)
     if x.ndim != rank + 2:
-        raise misshapen(
+        raise wrong_shape(
             "X", f"it has {x.ndim - 2} spatial axes, and the kernel {tuple(kernel)} has {rank}"
         )
     if not 1 <= rank <= 3:
@@ -113,7 +113,9 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
 ) -> Tensor:
     if kernel_shape and kernel_shape != W.shape[2:]:
-        raise misshapen("W", f"its kernel is {tuple(W.shape[2:])}, and kernel_shape {kernel_shape}")
+        raise wrong_shape(
+            "W", f"its kernel is {tuple(W.shape[2:])}, and kernel_shape {kernel_shape}"
+        )
     w = _window(X, W.shape[2:], strides, dilations, pads, auto_pad)
     X, padding = (X, w.before) if w.before == w.after else (w.padded(X), 0)
     result: Tensor = _of_rank("conv", X)(X, W, B, w.strides, padding, w.dilations, group)

@@ -13,12 +13,14 @@ SUFFIX = ".onnx"
 
 
 def require(package: str = "onnx") -> None:
+    """Refuse to go on without an optional package."""
     if find_spec(package) is None:
-        cure = f'Install it with: pip install {package}, or pip install "torch-workbench[onnx]"'
-        raise TableError(f"This takes the {package} package. {cure}")
+        fix = f'Install it with: pip install {package}, or pip install "torch-workbench[onnx]"'
+        raise TableError(f"This takes the {package} package. {fix}")
 
 
 def read(path: Path) -> nn.Module:
+    """An ONNX file as a graph with one row for each node."""
     require()
     from workbench.files.onnx.reading import read_model
 
@@ -26,6 +28,7 @@ def read(path: Path) -> nn.Module:
 
 
 def write(model: nn.Module, path: Path, example: Any) -> None:
+    """Write any model as ONNX. A graph that came from a file may do without an `example`."""
     require()
     from workbench.files.onnx.writing import write_model
 
@@ -35,10 +38,10 @@ def write(model: nn.Module, path: Path, example: Any) -> None:
 def declared_inputs(
     model: nn.Module, *, guess: bool = True
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """Shapes and dtypes that suit what an imported graph's file said of its inputs, if all did.
+    """A shape and a dtype for each input that an imported graph's file declared.
 
-    Without `guess`, only the batch's size may be open.
+    It is empty unless all were declared. Without `guess`, only the batch's size may be dynamic.
     """
-    from workbench.files.onnx.facts import declared
+    from workbench.files.onnx.metadata import declared
 
     return declared(model, guess=guess)

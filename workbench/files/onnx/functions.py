@@ -1,4 +1,4 @@
-"""The body of an operator that we have no kind for, by the onnx package's own tools."""
+"""Expands an operator that has no kind into its function body, with the onnx package's tools."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper, inliner
 
-from workbench.files.onnx.facts import graphs_in, row_name, subgraphs
+from workbench.files.onnx.metadata import graphs_in, row_name, subgraphs
 from workbench.rows.extent import require_extent
 
 # By domain, where ONNX's own is "".
@@ -16,7 +16,7 @@ Types = Mapping[str, TypeProto]
 
 
 class NoBody(Exception):
-    """It says why."""
+    """A node cannot be expanded. The message says why."""
 
 
 def domain_of(name: str) -> str:
@@ -34,7 +34,7 @@ def schema_of(op_type: str, domain: str, opsets: Opsets) -> defs.OpSchema | None
 
 
 def types_in(model: ModelProto) -> Types:
-    """Of the values whose type can be inferred."""
+    """The types of all values whose type can be inferred, by name."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         model = onnx.shape_inference.infer_shapes(model)
     found: dict[str, TypeProto] = {}
@@ -51,7 +51,10 @@ def types_in(model: ModelProto) -> Types:
 
 
 def require_bounded(model: ModelProto) -> None:
-    """Before any function is expanded, by us or by inference: each may call the next one twice."""
+    """Refuse a model that would pass the limits once its functions were expanded.
+
+    This must come before type inference too, since each function may call the next one twice.
+    """
     # The same objects each time, so that a function is measured once.
     bodies = {(f.domain, f.name, f.overload): _named(f) for f in reversed(model.functions)}
 
@@ -104,7 +107,7 @@ def expand(
 
 
 def _standard_body(call: NodeProto, opsets: Opsets, types: Callable[[], Types]) -> bytes:
-    """It also gives the call the attributes' defaults."""
+    """The body of a function that ONNX defines. The call gets its default attributes."""
     schema: Any = schema_of(call.op_type, domain := domain_of(call.domain), opsets)
     if schema is None:
         raise NoBody(f"it is an unknown operator{f' of the domain {domain}' * bool(domain)}")

@@ -1,4 +1,4 @@
-"""One node's attributes and inputs, as a row's options and slots, and the other way."""
+"""Converts between a node's attributes and inputs, and a row's options and slots."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,10 +9,17 @@ from onnx import AttributeProto, NodeProto, defs, helper
 from torch import Tensor
 
 from workbench.catalog.onnx.operator import LATEST, Operator, Slot
-from workbench.files.onnx.facts import CHANGED, RENAMED
-from workbench.files.onnx.tensors import NUMBERS, NoDtype, as_option, from_proto, short, to_proto
+from workbench.files.onnx.metadata import CHANGED, RENAMED
+from workbench.files.onnx.tensors import (
+    ONNX_TYPES,
+    NoDtype,
+    as_option,
+    from_proto,
+    shortest_float32,
+    to_proto,
+)
 
-# With the one value at which each changes nothing, if there is just one.
+# Attributes of old opsets that have no effect: at any value, or at the one that is given here.
 _LEGACY = {
     "is_test": None,
     "broadcast": None,
@@ -20,11 +27,14 @@ _LEGACY = {
     "spatial": 1,
     "output_sequence": None,
 }
-_MOST_AS_OPTION = 64
+_MAX_OPTION_SIZE = 64
 
 
 def options_of(node: NodeProto, opset: int, file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options, and the attributes that change nothing. A constant may give a tensor."""
+    """A node's options, and its legacy attributes that have no effect.
+
+    The options of a constant may hold a tensor, under `tensor`.
+    """
     options: dict[str, Any] = {}
     legacy = {}
     old, new = RENAMED.get(node.op_type, ("", ""))
@@ -53,7 +63,7 @@ def _plain(value: Any) -> Any:
         return tuple(map(_plain, value))
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return short(value) if isinstance(value, float) else value
+    return shortest_float32(value) if isinstance(value, float) else value
 
 
 def trimmed(names: Iterable[str]) -> tuple[str, ...]:
@@ -65,41 +75,43 @@ def trimmed(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _constant(tensor: Tensor, op_type: str) -> dict[str, Any]:
-    """Floats with an axis stay a tensor, which follows the model to another dtype."""
+    """A constant's options. An array of floats stays a tensor, which follows the model's dtype."""
     tensor = tensor.reshape(()) if op_type == "ConstantOfShape" and tensor.numel() == 1 else tensor
     if (
         tensor.ndim > (not tensor.is_floating_point())
-        or tensor.numel() > _MOST_AS_OPTION
+        or tensor.numel() > _MAX_OPTION_SIZE
         or tensor.is_complex()
     ):
         return {"tensor": tensor}
     value = as_option(tensor)
     is_usual = tensor.dtype in (torch.float32, torch.int64, torch.bool) and value != ()
-    is_said = is_usual and (op_type == "Constant" or tensor.is_floating_point())
-    return {"value": value} if is_said else {"value": value, "dtype": tensor.dtype}
+    is_dtype_implied = is_usual and (op_type == "Constant" or tensor.is_floating_point())
+    return {"value": value} if is_dtype_implied else {"value": value, "dtype": tensor.dtype}
 
 
 def may_be_option(slot: Slot, tensor: Tensor) -> bool:
-    """Whether it would be written back just as it is."""
-    is_alike = (tensor.dtype, tensor.ndim) == (slot.takes.dtype, slot.takes.rank)
-    return is_alike and tensor.numel() <= _MOST_AS_OPTION
+    """Whether an initializer can become an option, and be written back unchanged."""
+    is_exact = (tensor.dtype, tensor.ndim) == (slot.spec.dtype, slot.spec.rank)
+    return is_exact and tensor.numel() <= _MAX_OPTION_SIZE
 
 
 def slots_of(cls: type[Operator], schema: defs.OpSchema | None, count: int) -> list[Slot]:
-    """Those of a node's inputs, in the order that its opset has them."""
+    """The slots of a node's inputs, in the order that its opset has them."""
     slots = cls.slots_for(count)
     by_name = {slot.name: slot for slot in slots}
     names = [formal.name for formal in schema.inputs] if schema else []
     ordered = [by_name.get(name, slot) for name, slot in zip(names, slots, strict=False)]
     return (
-        ordered + slots[len(ordered) :] if not schema or (slots and slots[-1].is_many) else ordered
+        ordered + slots[len(ordered) :]
+        if not schema or (slots and slots[-1].is_variadic)
+        else ordered
     )
 
 
 def attributes_for(
     op_type: str, options: Mapping[str, Any], schema: defs.OpSchema | None
 ) -> list[AttributeProto] | None:
-    """None if that version of the operator cannot say the same."""
+    """A row's options as attributes, or None if that version of the operator lacks some."""
     options = {name: value for name, value in options.items() if name != "results"}
     opset, changed = options.pop("opset", LATEST), CHANGED.get(op_type, 0)
     if schema and (opset < changed) != (schema.since_version < changed):
@@ -134,7 +146,7 @@ def attributes_for(
             value = [*map(float, value)] if isinstance(value, tuple) else float(value)
         made.append(
             helper.make_attribute(
-                name, NUMBERS[value] if isinstance(value, torch.dtype) else value, attr_type=kind
+                name, ONNX_TYPES[value] if isinstance(value, torch.dtype) else value, attr_type=kind
             )
         )
     return made

@@ -1,4 +1,8 @@
-"""torch's exporter, for a whole model or for those rows of a graph that are no ONNX operators."""
+"""Runs torch's exporter on a whole model, or on the rows of a graph that are not operators.
+
+A row that is exported on its own is a "piece". A placeholder node stands for it until
+`insert_pieces` puts its nodes into the graph.
+"""
 
 import logging
 import warnings
@@ -14,14 +18,14 @@ from torch import Tensor, nn
 from workbench.errors import TableError, first_line
 from workbench.execution.isolation import isolate
 from workbench.files.onnx import require
-from workbench.files.onnx.facts import CHANGED, graphs_in, subgraphs
 from workbench.files.onnx.functions import opsets_of
+from workbench.files.onnx.metadata import CHANGED, graphs_in, subgraphs
 from workbench.model.nested import map_tensors
 
-# The domain of a node that holds the place of a piece, whose key is its name.
-PLACE = "workbench.piece"
-# The oldest that torch's exporter writes by itself.
-OLDEST = 18
+# The domain of a placeholder node. The node's name is the key of its piece.
+PLACEHOLDER = "workbench.piece"
+# The oldest opset that torch's exporter writes by itself.
+OLDEST_OPSET = 18
 
 
 def export(
@@ -33,7 +37,10 @@ def export(
     opset: int | None = None,
     is_row: bool = False,
 ) -> ModelProto:
-    """In eval mode. Where the code allows, the batch's size stays open, or all of a row's."""
+    """Export a module in eval mode.
+
+    Where its code allows, the batch axis is dynamic, and with `is_row` every axis is.
+    """
     require("onnxscript")
 
     def open_axes(tensor: Tensor) -> dict[int, Any]:
@@ -64,7 +71,7 @@ def export(
 
 
 def _proto(program: Any) -> ModelProto:
-    """Without the exporter's notes, which have the paths of the user's source files."""
+    """The exported model without the exporter's metadata, which has paths of the user's files."""
     model: ModelProto = program.model_proto
     for graph in graphs_in(model.graph):
         for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
@@ -83,14 +90,18 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def fill_places(model: ModelProto, pieces: Mapping[str, ModelProto]) -> ModelProto:
-    """The pieces go to the model's opset or, if one cannot, the model goes to theirs."""
+def insert_pieces(model: ModelProto, pieces: Mapping[str, ModelProto]) -> ModelProto:
+    """Replace each placeholder node by its piece.
+
+    The pieces are converted to the model's opset. If one cannot be, the model is converted to
+    theirs.
+    """
     opset = opsets_of(model)[""]
     try:
         pieces = {key: _converted(piece, opset) for key, piece in pieces.items()}
     except TableError:
         opset = max(opsets_of(piece)[""] for piece in pieces.values())
-        model.opset_import.append(onnx.helper.make_opsetid(PLACE, 1))
+        model.opset_import.append(onnx.helper.make_opsetid(PLACEHOLDER, 1))
         model = _converted(onnx.inliner.inline_local_functions(model), opset)
         model.ir_version = max(
             model.ir_version,
@@ -102,7 +113,7 @@ def fill_places(model: ModelProto, pieces: Mapping[str, ModelProto]) -> ModelPro
     }
     del model.opset_import[:], model.graph.value_info[:]
     model.opset_import.extend(
-        onnx.helper.make_opsetid(d, v) for d, v in versions.items() if d != PLACE
+        onnx.helper.make_opsetid(d, v) for d, v in versions.items() if d != PLACEHOLDER
     )
     _fill(model.graph, model.graph, pieces)
     return model
@@ -137,7 +148,7 @@ def _fill(graph: GraphProto, top: GraphProto, pieces: Mapping[str, ModelProto]) 
     for node in graph.node:
         for below in subgraphs(node):
             _fill(below, top, pieces)
-        if node.domain != PLACE:
+        if node.domain != PLACEHOLDER:
             nodes.append(node)
             continue
         piece = onnx.compose.add_prefix(pieces[node.name], f"{node.name}/").graph
@@ -154,6 +165,7 @@ def _fill(graph: GraphProto, top: GraphProto, pieces: Mapping[str, ModelProto]) 
 
 
 def rename(nodes: Sequence[NodeProto], names: Mapping[str, str]) -> None:
+    """Rename values in these nodes and in their subgraphs."""
     for node in nodes:
         for values in (node.input, node.output):
             values[:] = [names.get(value, value) for value in values]

@@ -18,8 +18,8 @@ from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError, blame, first_line
-from workbench.files.onnx import facts, functions, nodes
-from workbench.files.onnx.facts import FACTS, facts_of, packed
+from workbench.files.onnx import functions, metadata, nodes
+from workbench.files.onnx.metadata import METADATA, metadata_of, packed
 from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.build import Builder, prepare
@@ -32,11 +32,12 @@ from workbench.rows.extent import require_depth, require_rows
 from workbench.rows.row import Row, join, walk
 from workbench.rows.wires import GRAPH
 
-# A Constant node that one of these reads, other than first, is a weight.
+# A Constant node is a weight if one of these reads it as any input but the first.
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "PRelu")
 
 
 def read_model(path: Path) -> nn.Module:
+    """Read and build an ONNX file. A damaged one raises TableError."""
     if (size := path.stat().st_size) > limits.MAX_ONNX_BYTES:
         fix = "Save its weights as external data."
         raise limits.exceeded(f"The file has {size:,} bytes", limits.MAX_ONNX_BYTES, fix)
@@ -57,22 +58,26 @@ def read_model(path: Path) -> nn.Module:
         raise TableError(f"It is damaged: {first_line(error)}") from error
     rows, decoder = prepare(root, Trust())
     model = Builder(decoder, Placement(), strict=True, copy=False).build(rows)
-    facts_of(model)["floats"] = facts.floats_of(model)
-    if any("node" in facts_of(module) for module in model.modules()):
+    metadata_of(model)["floats"] = metadata.floats_of(model)
+    if any("node" in metadata_of(module) for module in model.modules()):
         for _, _, row in walk(read(model)):
-            if row.module == GRAPH and "node" in facts_of(row.live):
-                facts_of(row.live)["digest"] = facts.digest(row)
+            if row.module == GRAPH and "node" in metadata_of(row.live):
+                metadata_of(row.live)["digest"] = metadata.digest(row)
     return model
 
 
 @dataclass(frozen=True)
 class _Scope:
+    """What the nodes of a graph can see: the opsets, the values' types and the initializers."""
+
     opsets: functions.Opsets
     types: Callable[[], functions.Types]
     weights: Mapping[str, TensorProto]
 
 
 class _Reader:
+    """Turns the graphs of one ONNX model into rows."""
+
     def __init__(self, model: ModelProto, file: Path) -> None:
         self._model, self._file = model, file
         # By the id of the proto, which is kept so that its id stays its own.
@@ -85,11 +90,13 @@ class _Reader:
         functions.require_bounded(model := self._model)
         scope = _Scope(functions.opsets_of(model), cache(partial(functions.types_in, model)), {})
         fields = {f.name: value for f, value in model.ListFields() if f.name != "graph"}
-        header = ModelProto(**fields, graph=_bare(model.graph))
-        return self._settled(self._graph(model.graph, "", "", scope, {"model": packed(header)}), "")
+        header = ModelProto(**fields, graph=_interface(model.graph))
+        return self._with_parameters(
+            self._graph(model.graph, "", "", scope, {"model": packed(header)}), ""
+        )
 
     def _graph(
-        self, graph: GraphProto, name: str, path: str, scope: _Scope, about: dict[str, Any]
+        self, graph: GraphProto, name: str, path: str, scope: _Scope, info: dict[str, Any]
     ) -> Row:
         if graph.sparse_initializer:
             raise TableError("Sparse initialisers are valid ONNX, but not supported.", row=path)
@@ -106,39 +113,41 @@ class _Reader:
             if value in scope.weights:  # Only a row can hold it.
                 outputs[at] = f"{value}_{at}"
                 listed.append(onnx.helper.make_node("Identity", [value], [outputs[at]]))
-        weighty = {value for node in listed if node.op_type in _LAYERS for value in node.input[1:]}
+        weight_inputs = {
+            value for node in listed if node.op_type in _LAYERS for value in node.input[1:]
+        }
         rows: dict[str, Row] = {}
-        namesakes: Counter[str] = Counter()
+        name_counts: Counter[str] = Counter()
         for at, node in enumerate(listed):
-            wanted = facts.row_name(node.name) or f"{facts.row_name(node.op_type)}_{at}"
-            namesakes[wanted] += 1
-            free = unused(wanted, rows, start=namesakes[wanted])
+            wanted = metadata.row_name(node.name) or f"{metadata.row_name(node.op_type)}_{at}"
+            name_counts[wanted] += 1
+            free = unused(wanted, rows, start=name_counts[wanted])
             with blame(join(path, free)):
                 rows[free] = self._node(node, free, join(path, free), scope)
-            if node.op_type == "Constant" and weighty.intersection(node.output):
+            if node.op_type == "Constant" and weight_inputs.intersection(node.output):
                 self._trainable.update(map(id, rows[free].tensors.values()))
-        options = {"inputs": inputs, "outputs": tuple(outputs), "@attributes": {FACTS: about}}
+        options = {"inputs": inputs, "outputs": tuple(outputs), "@attributes": {METADATA: info}}
         return Row(GRAPH, name, options, children=tuple(rows.values()))
 
     def _node(self, node: NodeProto, name: str, path: str, scope: _Scope) -> Row:
         # ONNX's own functions, and graphs that are handed to one, add to what could be foreseen.
         require_rows(next(self._rows))
         require_depth(path.count(".") + 1)
-        about: dict[str, Any] = {"name": node.name} if node.name not in (name, "") else {}
+        info: dict[str, Any] = {"name": node.name} if node.name not in (name, "") else {}
         try:
             if kind := self._kind(node, scope):
-                return self._operator(kind, node, name, path, scope, about)
+                return self._operator(kind, node, name, path, scope, info)
             body = functions.expand(node, self._model, scope.opsets, scope.types)
         except NoDtype as error:
-            return self._unknown(node, name, scope, about, f"its type {error} is not supported")
+            return self._unknown(node, name, scope, info, f"its type {error} is not supported")
         except functions.NoBody as error:
-            return self._unknown(node, name, scope, about, str(error))
+            return self._unknown(node, name, scope, info, str(error))
         types = cache(partial(functions.types_in, body))
         inner = _Scope(functions.opsets_of(body), types, scope.weights)
         graph = GraphProto(node=body.graph.node, output=body.graph.output)
         graph.input.extend(value for value in body.graph.input if value.name not in scope.weights)
         return self._graph(
-            graph, name, path, inner, about | {"node": packed(GraphProto(node=[node]))}
+            graph, name, path, inner, info | {"node": packed(GraphProto(node=[node]))}
         )
 
     def _kind(self, node: NodeProto, scope: _Scope) -> Kind | None:
@@ -159,7 +168,7 @@ class _Reader:
         name: str,
         path: str,
         scope: _Scope,
-        about: dict[str, Any],
+        info: dict[str, Any],
     ) -> Row:
         assert issubclass(kind.cls, Operator)
         domain = functions.domain_of(node.domain)
@@ -183,7 +192,7 @@ class _Reader:
                 options[slot.name] = as_option(tensor)
             else:
                 tensors[slot.name] = tensor
-                self._trainable.update([id(tensor)] * slot.takes.trains)
+                self._trainable.update([id(tensor)] * slot.spec.trains)
         try:
             options = kind.bind((), options, {})
         except TableError as error:
@@ -195,21 +204,24 @@ class _Reader:
             given.get(s.name, "") for s in every if s.name not in tensors and s.name not in options
         ]
         children = (
-            self._graph(a.g, a.name, join(path, a.name), scope, {"graph": packed(_bare(a.g))})
+            self._graph(a.g, a.name, join(path, a.name), scope, {"graph": packed(_interface(a.g))})
             for a in sorted(node.attribute, key=lambda a: a.name != "then_branch")
             if a.HasField("g")
         )
-        about |= {key: value for key, value in (("tensors", stored), ("legacy", legacy)) if value}
+        info |= {key: value for key, value in (("tensors", stored), ("legacy", legacy)) if value}
         options |= {"inputs": nodes.trimmed(inputs), "outputs": nodes.trimmed(node.output)}
-        options |= {"@attributes": {FACTS: about}} if about else {}
+        options |= {"@attributes": {METADATA: info}} if info else {}
         return Row(kind.name, name, options, buffers=tensors, children=tuple(children))
 
     def _unknown(
-        self, node: NodeProto, name: str, scope: _Scope, about: dict[str, Any], why: str
+        self, node: NodeProto, name: str, scope: _Scope, info: dict[str, Any], why: str
     ) -> Row:
-        """What its subgraphs read from outside counts among its inputs, so that it is kept."""
+        """A row for a node that cannot run, which keeps the node so as to write it back.
+
+        The outer values that its subgraphs read count as its inputs, so that edits keep them.
+        """
         kept, inputs, tensors, stored = GraphProto(node=[node]), [], {}, {}
-        below = [graph for top in facts.subgraphs(node) for graph in facts.graphs_in(top)]
+        below = [graph for top in metadata.subgraphs(node) for graph in metadata.graphs_in(top)]
         reads = [value for graph in below for each in graph.node for value in each.input]
         made = {v.name for graph in below for v in (*graph.input, *graph.initializer)}
         made.update(value for graph in below for each in graph.node for value in each.output)
@@ -225,18 +237,20 @@ class _Reader:
             except NoDtype:
                 inputs.append("")
                 kept.initializer.append(inline(scope.weights[value], self._file))
-        about |= {"node": packed(kept), "tensors": stored}
+        info |= {"node": packed(kept), "tensors": stored}
         op = ".".join(filter(None, [node.domain, node.op_type]))
         options = {"op": op, "reason": why, "inputs": inputs, "outputs": [*node.output]}
-        return Row("onnx.Unknown", name, options | {"@attributes": {FACTS: about}}, buffers=tensors)
+        return Row(
+            "onnx.Unknown", name, options | {"@attributes": {METADATA: info}}, buffers=tensors
+        )
 
     def _tensor(self, proto: TensorProto) -> Tensor:
         if id(proto) not in self._tensors:
             self._tensors[id(proto)] = proto, from_proto(proto, self._file)
         return self._tensors[id(proto)][1]
 
-    def _settled(self, row: Row, path: str) -> Row:
-        """Only when all uses of a tensor are known can it be told a parameter, and tied."""
+    def _with_parameters(self, row: Row, path: str) -> Row:
+        """Sort tensors into parameters and buffers, and tie them, once all uses are known."""
         tensors, tied = row.tensors, dict[str, str]()
         parms = {
             name: t for name, t in tensors.items() if id(t) in self._trainable and _is_weight(t)
@@ -245,18 +259,21 @@ class _Reader:
         for name, tensor in (parms | buffers).items():
             first = self._first_holders.setdefault(id(tensor), join(path, name))
             tied |= {name: first} if first != join(path, name) else {}
-        children = tuple(self._settled(child, join(path, child.name)) for child in row.children)
+        children = tuple(
+            self._with_parameters(child, join(path, child.name)) for child in row.children
+        )
         options = {**row.options, "@tied": tied} if tied else row.options
         return replace(row, options=options, parms=parms, buffers=buffers, children=children)
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """A lone number is an epsilon or the like, and a tensor with infinities a mask."""
+    """Whether a tensor can train. A scalar is a constant, and one with infinities is a mask."""
     is_wide = tensor.is_floating_point() and tensor.element_size() > 1
     return is_wide and tensor.ndim > 0 and tensor.numel() > 0 and not tensor.amin() < -1e30
 
 
-def _bare(graph: GraphProto) -> GraphProto:
+def _interface(graph: GraphProto) -> GraphProto:
+    """A graph's name, inputs and outputs, without its nodes and weights."""
     weights = {weight.name for weight in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     return GraphProto(

@@ -8,12 +8,12 @@ import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper
 from torch import Tensor
 
-from workbench.catalog.onnx.types import DTYPES, sort_of
+from workbench.catalog.onnx.types import DTYPES, category_of
 from workbench.errors import ErrorCode, TableError, first_line
-from workbench.files.onnx.facts import graphs_in
-from workbench.files.onnx.tensors import NUMBERS
+from workbench.files.onnx.metadata import graphs_in
+from workbench.files.onnx.tensors import ONNX_TYPES
 
-_FAULTS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
+_INFERENCE_ERRORS = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
 # Inference reads the values of tensors no larger than this, such as a Reshape's shape.
 _SMALL = 1024
 
@@ -32,7 +32,7 @@ def declare(values: Sequence[ValueInfoProto], examples: Iterable[Any]) -> None:
         if not isinstance(example, Tensor):
             raise TableError(f"ONNX needs a type for {value.name!r}, which is no tensor.")
         sizes = [None] * example.ndim
-        value.type.CopyFrom(helper.make_tensor_type_proto(NUMBERS[example.dtype], sizes))
+        value.type.CopyFrom(helper.make_tensor_type_proto(ONNX_TYPES[example.dtype], sizes))
 
 
 def is_declared(value: ValueInfoProto) -> bool:
@@ -42,16 +42,17 @@ def is_declared(value: ValueInfoProto) -> bool:
 
 
 def fit_inputs(model: ModelProto, examples: Sequence[Any], *, exact: bool = False) -> bool:
-    """Change what the examples contradict in the inputs' types. Returns whether anything changed.
+    """Make the inputs' declared types agree with the examples, and return whether any changed.
 
-    Another batch size opens that axis, and any other size is taken from the example. So is its
-    dtype, if that is of another sort or with `exact`: a float32 example also suits a float16 file.
+    Another batch size makes that axis dynamic, and any other size is taken from the example. So is
+    the dtype, if it is of another category or with `exact`: a float32 example also suits a float16
+    file.
     """
     before = [value.SerializeToString() for value in model.graph.input]
     for value, example in _tensors(model.graph.input, examples):
         declared = value.type.tensor_type
-        if exact or sort_of(DTYPES.get(declared.elem_type)) != sort_of(example.dtype):
-            declared.elem_type = NUMBERS[example.dtype]
+        if exact or category_of(DTYPES.get(declared.elem_type)) != category_of(example.dtype):
+            declared.elem_type = ONNX_TYPES[example.dtype]
         if len(declared.shape.dim) != example.ndim:
             del declared.shape.dim[:]
             declared.shape.dim.extend({"dim_value": size} for size in example.shape)
@@ -71,7 +72,7 @@ def fit_inputs(model: ModelProto, examples: Sequence[Any], *, exact: bool = Fals
 
 
 def fit_outputs(model: ModelProto, examples: Sequence[Any]) -> None:
-    """Open the outputs' sizes that the examples contradict, for inference to fill in."""
+    """Clear the outputs' sizes that the examples contradict, for inference to fill in."""
     for value, example in _tensors(model.graph.output, examples):
         axes = value.type.tensor_type.shape.dim
         if len(axes) != example.ndim:
@@ -117,7 +118,7 @@ def infer_outputs(model: ModelProto) -> None:
 def _inferred(model: ModelProto) -> ModelProto:
     try:
         return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except _FAULTS as error:
+    except _INFERENCE_ERRORS as error:
         raise InvalidGraph(
             f"The graph is not valid ONNX, so it was not written: {first_line(error)} "
             "Mend that row, as with an onnx.Cast before it."
@@ -125,7 +126,7 @@ def _inferred(model: ModelProto) -> ModelProto:
 
 
 def _without_weights(model: ModelProto) -> ModelProto:
-    """Inference copies a model, and takes none of over 2 GB."""
+    """The model with its large weights as inputs, since inference takes at most 2 GB."""
     graph = GraphProto(node=model.graph.node, input=model.graph.input, output=model.graph.output)
     for weight in model.graph.initializer:
         if len(weight.raw_data) <= _SMALL:

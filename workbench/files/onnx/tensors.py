@@ -1,4 +1,4 @@
-"""Tensors between ONNX and torch, and the files beside a model that may hold them."""
+"""Converts tensors between ONNX and torch, and reads and writes external data files."""
 
 import math
 from pathlib import Path
@@ -13,9 +13,9 @@ from workbench.catalog.onnx.types import DTYPES
 from workbench.errors import TableError, first_line
 from workbench.files.atomic import replacing
 
-NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+ONNX_TYPES = {dtype: number for number, dtype in DTYPES.items()}
 # A protobuf message ends at 2 GB.
-_MOST_INLINE = 1_900_000_000
+_MAX_INLINE_BYTES = 1_900_000_000
 
 
 class NoDtype(Exception):
@@ -63,25 +63,28 @@ def to_proto(tensor: Tensor, name: str) -> TensorProto:
     if tensor.is_meta:
         raise TableError(f"{name} has no values, so it cannot be stored.")
     raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-    return TensorProto(name=name, dims=tensor.shape, data_type=NUMBERS[tensor.dtype], raw_data=raw)
+    return TensorProto(
+        name=name, dims=tensor.shape, data_type=ONNX_TYPES[tensor.dtype], raw_data=raw
+    )
 
 
 def as_option(tensor: Tensor) -> float | tuple[float, ...]:
     """A float32 in its shortest digits: 0.1, and not 0.10000000149."""
     if tensor.ndim:
         return tuple(map(as_option, tensor))  # type: ignore[arg-type]
-    return short(tensor.item()) if tensor.dtype is torch.float32 else tensor.item()
+    return shortest_float32(tensor.item()) if tensor.dtype is torch.float32 else tensor.item()
 
 
-def short(value: float) -> float:
+def shortest_float32(value: float) -> float:
+    """The shortest decimal that gives the same float32."""
     return float(str(np.float32(value))) if math.isfinite(value) else value
 
 
 def store(model: onnx.ModelProto, path: Path) -> None:
-    """Weights that one file cannot hold go to another beside it, whose name ends in .data."""
+    """Write a model. Weights that one file cannot hold go to a file beside it, ending in .data."""
     weights = model.graph.initializer
     with replacing(path) as draft:
-        if sum(len(weight.raw_data) for weight in weights) <= _MOST_INLINE:
+        if sum(len(weight.raw_data) for weight in weights) <= _MAX_INLINE_BYTES:
             draft.write_bytes(model.SerializeToString())
             return
         name = f"{path.name}.data"

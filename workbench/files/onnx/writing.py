@@ -18,8 +18,8 @@ from workbench.errors import ErrorCode, TableError, blame
 from workbench.execution.isolation import isolate
 from workbench.execution.observers import ModuleCall, Observer
 from workbench.execution.run import run
-from workbench.files.onnx import facts, functions, nodes, pieces, signature
-from workbench.files.onnx.facts import facts_of, unpacked
+from workbench.files.onnx import functions, metadata, nodes, pieces, signature
+from workbench.files.onnx.metadata import metadata_of, unpacked
 from workbench.files.onnx.tensors import store, to_proto
 from workbench.model.devices import call_arguments
 from workbench.model.read import read, unwrap
@@ -29,7 +29,6 @@ from workbench.rows.row import join
 
 # For a graph that was typed by hand.
 _OPSET, _IR_VERSION = 21, 10
-_NO_EXAMPLE = "Writing this as ONNX takes an example of its input."
 
 
 def write_model(model: nn.Module, path: Path, example: Any) -> None:
@@ -37,7 +36,7 @@ def write_model(model: nn.Module, path: Path, example: Any) -> None:
     if isinstance(model, Graph) and any(isinstance(row, Operator) for row in model.modules()):
         proto = _Writer(model, example).model()
     elif example is None:
-        raise TableError(_NO_EXAMPLE, code=ErrorCode.NEEDS_EXAMPLE)
+        raise _needs_example()
     else:
         # If it does not run, this says where, as the exporter would not.
         output = _calls(model, example)[model][1]
@@ -47,7 +46,13 @@ def write_model(model: nn.Module, path: Path, example: Any) -> None:
     store(proto, path)
 
 
+def _needs_example() -> TableError:
+    cause = "Writing this as ONNX needs an example of its input."
+    return TableError(cause, code=ErrorCode.NEEDS_EXAMPLE)
+
+
 def _calls(model: nn.Module, example: Any) -> dict[nn.Module, tuple[Any, Any]]:
+    """Run the model in eval mode, and return each module's first arguments and output."""
     with isolate(model, "buffers", example) as sandbox:
         model.eval()
         run(sandbox, example, tensors="shared", observers=[calls := _FirstCalls()])
@@ -55,7 +60,7 @@ def _calls(model: nn.Module, example: Any) -> dict[nn.Module, tuple[Any, Any]]:
 
 
 class _FirstCalls(Observer):
-    """Keeps what each module first gets and gives."""
+    """Records the arguments and the output of each module's first call."""
 
     def __init__(self) -> None:
         self.found: dict[nn.Module, tuple[Any, Any]] = {}
@@ -69,9 +74,11 @@ class _FirstCalls(Observer):
 
 
 class _Writer:
+    """Writes a graph of operators node for node, with what its file declared."""
+
     def __init__(self, root: Graph, example: Any) -> None:
         self._root, self._example = root, example
-        self._header = unpacked(ModelProto, facts_of(root).get("model", ""))
+        self._header = unpacked(ModelProto, metadata_of(root).get("model", ""))
         self._opsets = {"": _OPSET} | functions.opsets_of(self._header)
         graphs = [module for module in root.modules() if isinstance(module, Graph)]
         self._taken = {value for graph in graphs for value in graph.inputs}
@@ -83,26 +90,25 @@ class _Writer:
         self._pieces: dict[str, ModelProto] = {}
 
     @cached_property
-    def _seen(self) -> dict[nn.Module, tuple[Any, Any]]:
+    def _first_calls(self) -> dict[nn.Module, tuple[Any, Any]]:
         example = self._example
         if example is None:
-            if not (declared := facts.declared(self._root)):
-                raise TableError(_NO_EXAMPLE, code=ErrorCode.NEEDS_EXAMPLE)
+            if not (declared := metadata.declared(self._root)):
+                raise _needs_example()
             example = tuple(torch.ones(shape, dtype=dtype) for shape, dtype in declared)
         return _calls(self._root, example)
 
     def model(self) -> ModelProto:
         model, root = self._header, self._root
-        was, now = facts_of(root).get("floats"), facts.floats_of(root)
+        was, now = metadata_of(root).get("floats"), metadata.floats_of(root)
         if was and not {*now} <= {*was}:
             raise TableError(
                 f"Its weights are {', '.join(now)}, but the graph's inputs, casts and constants "
                 f"are still for {', '.join(was)}. Bring the model back to that first."
             )
         model.graph.CopyFrom(self._graph(root, "", model.graph))
-        model.ir_version = max(
-            model.ir_version or _IR_VERSION, 4
-        )  # Before, weights were inputs too.
+        # Before version 4, weights had to be listed among the inputs too.
+        model.ir_version = max(model.ir_version or _IR_VERSION, 4)
         del model.opset_import[:]
         model.opset_import.extend(helper.make_opsetid(*opset) for opset in self._opsets.items())
         if not all(value.type.ByteSize() for value in model.graph.input):
@@ -113,11 +119,12 @@ class _Writer:
                 to_proto(weight, name) if isinstance(weight, Tensor) else weight
             )
         if self._pieces:
-            model = pieces.fill_places(model, self._pieces)
-        self._settle_types(model, has_new_inputs)
+            model = pieces.insert_pieces(model, self._pieces)
+        self._update_types(model, has_new_inputs)
         return model
 
-    def _settle_types(self, model: ModelProto, has_new_inputs: bool) -> None:
+    def _update_types(self, model: ModelProto, has_new_inputs: bool) -> None:
+        """Update the declared types of the inputs and outputs, and check the graph."""
         can_run = not any(isinstance(row, Unknown) for row in self._root.modules())
         if self._example is not None and can_run:
             try:
@@ -136,12 +143,12 @@ class _Writer:
             signature.declare(model.graph.output, self._outputs())
 
     def _outputs(self) -> Sequence[Any]:
-        output = self._seen[self._root][1]
+        output = self._first_calls[self._root][1]
         return list(output) if len(self._root.outputs) > 1 else [output]
 
     def _inputs(self) -> Sequence[Any]:
         if self._example is None:
-            raise TableError(_NO_EXAMPLE, code=ErrorCode.NEEDS_EXAMPLE)
+            raise _needs_example()
         args, kwargs = call_arguments(self._example, self._root)
         return [*args, *map(kwargs.get, self._root.inputs[len(args) :])]
 
@@ -149,9 +156,8 @@ class _Writer:
         made, outputs = list(self._nodes(graph, path)), list(graph.outputs)
         written = {value for node in made for value in node.output}
         for at, value in enumerate(outputs):
-            if path and (
-                value not in written or value in outputs[:at]
-            ):  # A subgraph must make its own.
+            # Each output of a subgraph must come from a node of its own.
+            if path and (value not in written or value in outputs[:at]):
                 outputs[at] = self._free(value)
                 made.append(helper.make_node("Identity", [value], [outputs[at]]))
         types = {value.name: value for value in (*known.input, *known.output)}
@@ -170,8 +176,8 @@ class _Writer:
     def _nodes(self, graph: Graph, path: str) -> Iterator[NodeProto]:
         for name, reads, writes, _, _ in plan_of(graph.inputs, graph.outputs, graph.wiring).steps:
             module, where = graph[name], join(path, name)
-            original = facts_of(module).get("name", "")
-            label = original if facts.row_name(original) == name else where
+            original = metadata_of(module).get("name", "")
+            label = original if metadata.row_name(original) == name else where
             with blame(where):
                 if isinstance(module, Graph):
                     yield from self._inner(module, where)
@@ -183,11 +189,11 @@ class _Writer:
                     yield self._exported(module, where, reads, writes)
 
     def _inner(self, graph: Graph, path: str) -> Sequence[NodeProto]:
-        """A function's call as it was, unless its rows were edited; and else just those."""
-        about, pieces_before = facts_of(graph), len(self._pieces)
+        """The nodes of an inner graph. An expanded function that was not edited is one call."""
+        info, pieces_before = metadata_of(graph), len(self._pieces)
         made = list(self._nodes(graph, path))
-        if "node" in about and about.get("digest") == facts.digest(read(graph)):
-            (call,) = unpacked(GraphProto, about["node"]).node
+        if "node" in info and info.get("digest") == metadata.digest(read(graph)):
+            (call,) = unpacked(GraphProto, info["node"]).node
             if {"", *graph.inputs, *(name for name, _ in self._weights.values())} >= {*call.input}:
                 self._pieces = dict(list(self._pieces.items())[:pieces_before])
                 return [call]
@@ -198,7 +204,7 @@ class _Writer:
     def _operator(
         self, module: Operator, path: str, label: str, reads: Sequence[str], writes: Sequence[str]
     ) -> NodeProto:
-        """A row that the file's opset cannot express is a piece, in the first opset that can."""
+        """An operator's node. If it needs another opset than the file's, it becomes a piece."""
         own = self._opsets.setdefault(module.domain, 1)
         later = range(own + 1, onnx.defs.onnx_opset_version() + 1) if not module.domain else ()
         for opset in (own, *later, module.attributes.get("opset", own)):
@@ -222,15 +228,16 @@ class _Writer:
             piece, opset_imports=[helper.make_opsetid("", opset)]
         )
         signature.infer_outputs(self._pieces[path])
-        return helper.make_node("Piece", inputs, outputs, name=path, domain=pieces.PLACE)
+        return helper.make_node("Piece", inputs, outputs, name=path, domain=pieces.PLACEHOLDER)
 
     def _node(
         self, module: Operator, path: str, reads: Sequence[str], writes: Sequence[str], opset: int
     ) -> NodeProto | None:
+        """An operator's node in this opset, or None if the opset cannot express it."""
         schema = functions.schema_of(module.op_type, module.domain, {module.domain: opset})
         if not module.domain and (schema is None or schema.deprecated):
             return None
-        held, about = module.given | own_tensors(module), facts_of(module)
+        held, info = module.given | own_tensors(module), metadata_of(module)
         layout = module.layout(held, len(reads))
         wired = {
             s.name: reads[at] for s, at in layout if at is not None and any(reads[at : at + 1])
@@ -238,17 +245,17 @@ class _Writer:
         slots = nodes.slots_of(type(module), schema, len(layout))
         names = {slot.name for slot in slots}
         settings = {name: value for name, value in held.items() if name not in names}
-        options = _unusual(module) | settings | about.get("legacy", {})
+        options = _non_default_attributes(module) | settings | info.get("legacy", {})
         attributes = nodes.attributes_for(module.op_type, options, schema)
         if attributes is None or not wired.keys() <= names:
             return None
         for slot in (slot for slot in slots if slot.name in held):
             value = held[slot.name]
-            name = about.get("tensors", {}).get(slot.name, join(path, slot.name))
+            name = info.get("tensors", {}).get(slot.name, join(path, slot.name))
             if isinstance(value, Tensor):
                 wired[slot.name] = self._weight(id(value), name, value)
             else:
-                tensor = torch.tensor(value, dtype=slot.takes.dtype, device="cpu")
+                tensor = torch.tensor(value, dtype=slot.spec.dtype, device="cpu")
                 wired[slot.name] = self._weight((name, value), name, tensor)
         inputs = nodes.trimmed(wired.get(slot.name, "") for slot in slots)
         node = NodeProto(
@@ -259,7 +266,7 @@ class _Writer:
             domain=module.domain or None,
         )
         for role, (name, graph) in _subgraphs(module).items():
-            known = unpacked(GraphProto, facts_of(graph).get("graph", ""))
+            known = unpacked(GraphProto, metadata_of(graph).get("graph", ""))
             node.attribute.append(
                 helper.make_attribute(role, self._graph(graph, join(path, name), known))
             )
@@ -268,14 +275,14 @@ class _Writer:
     def _unknown(
         self, module: Unknown, path: str, reads: Sequence[str], writes: Sequence[str]
     ) -> NodeProto:
-        if "node" not in (about := facts_of(module)):
+        if "node" not in (info := metadata_of(module)):
             raise TableError("It stands for no node of a file, so there is nothing to write.")
-        kept, held = unpacked(GraphProto, about["node"]), own_tensors(module)
+        kept, held = unpacked(GraphProto, info["node"]), own_tensors(module)
         node: NodeProto = kept.node[0]
         names = []
         self._weights.update((weight.name, (weight.name, weight)) for weight in kept.initializer)
         for slot, at in module.layout(held, len(reads)):
-            stored = about["tensors"].get(slot.name, join(path, slot.name))
+            stored = info["tensors"].get(slot.name, join(path, slot.name))
             names.append(
                 self._weight(id(held[slot.name]), stored, held[slot.name])
                 if at is None
@@ -288,20 +295,20 @@ class _Writer:
     def _exported(
         self, module: nn.Module, path: str, reads: Sequence[str], writes: Sequence[str]
     ) -> NodeProto:
-        opset = max(self._opsets[""], pieces.OLDEST)
+        opset = max(self._opsets[""], pieces.OLDEST_OPSET)
         self._pieces[path] = pieces.export(
             module, self._inputs_of(module), {}, opset=opset, is_row=True
         )
         return helper.make_node(
-            "Piece", list(filter(None, reads)), writes, name=path, domain=pieces.PLACE
+            "Piece", list(filter(None, reads)), writes, name=path, domain=pieces.PLACEHOLDER
         )
 
     def _inputs_of(self, module: nn.Module) -> Any:
-        if module not in self._seen:
+        if module not in self._first_calls:
             raise TableError(
-                "Writing this row takes an example that reaches it.", code=ErrorCode.NEEDS_EXAMPLE
+                "Writing this row needs an example that reaches it.", code=ErrorCode.NEEDS_EXAMPLE
             )
-        return self._seen[module][0]
+        return self._first_calls[module][0]
 
     def _weight(self, key: Any, name: str, tensor: Tensor) -> str:
         if key not in self._weights:
@@ -314,8 +321,8 @@ class _Writer:
         return free
 
 
-def _unusual(module: Operator) -> dict[str, Any]:
-    """An attribute at its default needs no opset that has it."""
+def _non_default_attributes(module: Operator) -> dict[str, Any]:
+    """The attributes that differ from their defaults. The others need no opset that has them."""
     defaults = type(module).function.__kwdefaults__ or {}
     return {
         k: v

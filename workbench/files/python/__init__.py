@@ -1,1 +1,1 @@
-"""Writes a live module as PyTorch source. `source` is the way in, and `syntax` lays code out."""
+"""Writes a live module as PyTorch source. The entry points are in `source`."""

@@ -1,4 +1,4 @@
-"""Statements that turn what a constructor makes into the live module: only the differences."""
+"""Writes the statements that turn what a constructor makes into the live module."""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,18 +12,18 @@ from torch.nn.utils import parametrize, prune
 
 from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.holders import Callback
-from workbench.catalog.option import plain
+from workbench.catalog.option import to_python_value
 from workbench.catalog.restoring import register_outputs
 from workbench.conventions import OUTPUT_HOOKS_INSTALLED
 from workbench.errors import blame
 from workbench.files.python import helpers
-from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
-from workbench.files.python.constructors import Recipe, recipe_of
+from workbench.files.python.constructors import Construction, construction_of
+from workbench.files.python.equivalence import equivalent
 from workbench.files.python.hooks import add_hooks
 from workbench.files.python.settings import CASTS
 from workbench.files.python.syntax import Expr, call, quote
-from workbench.files.python.values import Values, holder
+from workbench.files.python.values import Values, blame_value
 from workbench.files.python.wrappers import Wrapper, unwrapped
 from workbench.model.dynamic_classes import records_outputs
 from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, STORES, children_of
@@ -36,98 +36,121 @@ _COMPILED = ("_graph", "_code", "_lineno_map", "_prologue_start")
 
 
 @dataclass(frozen=True)
-class Job:
-    """`made` is what the source has made so far. `bare` is `module` without its `wrappers`."""
+class Adjustment:
+    """A live `module`, and what the source has `made` for it so far.
+
+    `bare` is the module without its `wrappers`, such as pruning. `construction` is None if the
+    module is restored from its attributes.
+    """
 
     module: nn.Module
     bare: nn.Module
     wrappers: list[Wrapper]
-    recipe: Recipe | None
+    construction: Construction | None
     made: nn.Module
 
 
 class Adjuster:
+    """Writes the differences between each constructed module and the live one."""
+
     def __init__(self, body: Body, values: Values, new: Callable[[nn.Module], Expr]) -> None:
         self._body, self._values, self._new = body, values, new
-        self._jobs: list[Job] = []
-        self._unshaped: deque[Job] = deque()
+        self._adjustments: list[Adjustment] = []
+        self._pending: deque[Adjustment] = deque()
         # For the id of each module and tensor that a constructor makes, the live one that it is.
-        self._stands_for: dict[int, Any] = {}
+        self._live_by_id: dict[int, Any] = {}
 
-    def plan(self, job: Job) -> None:
-        self._stands_for[id(job.made)] = job.module
-        self._jobs.append(job)
-        self._unshaped.append(job)
+    def plan(self, adjustment: Adjustment) -> None:
+        """Queue a module whose differences are to be written."""
+        self._live_by_id[id(adjustment.made)] = adjustment.module
+        self._adjustments.append(adjustment)
+        self._pending.append(adjustment)
 
     @property
     def modes(self) -> dict[int, bool]:
         """The modes that constructors leave, by the id of the live module."""
-        return {id(job.module): job.made.training for job in self._jobs}
+        return {id(adjustment.module): adjustment.made.training for adjustment in self._adjustments}
 
     def structure(self) -> None:
         """Make the children, tensors and parametrizations those of the live modules."""
-        while self._unshaped:
-            job = self._unshaped.popleft()
-            with blame(self._body.paths[id(job.module)]):
-                self._remove(job)
-                self._add(job)
-                self._wrap(job.module, job.wrappers)
+        while self._pending:
+            adjustment = self._pending.popleft()
+            with blame(self._body.paths[id(adjustment.module)]):
+                self._remove(adjustment)
+                self._add(adjustment)
+                self._wrap(adjustment.module, adjustment.wrappers)
 
     def references(self) -> None:
         """Add the hooks and remaining attributes, which may refer to any part of the model."""
-        for job in self._jobs:  # It grows when an attribute holds a module of its own.
-            with blame(self._body.paths[id(job.module)]):
-                add_hooks(job.module, job.made, self._stands_for, self._body, self._values)
-                self._set_attributes(job)
-        self._revive([job for job in self._jobs if job.recipe is None])
+        for (
+            adjustment
+        ) in self._adjustments:  # It grows when an attribute holds a module of its own.
+            with blame(self._body.paths[id(adjustment.module)]):
+                add_hooks(
+                    adjustment.module, adjustment.made, self._live_by_id, self._body, self._values
+                )
+                self._set_attributes(adjustment)
+        self._finish_restored(
+            [adjustment for adjustment in self._adjustments if adjustment.construction is None]
+        )
 
-    def _revive(self, restored: list[Job]) -> None:
-        """Make up for the constructors that are not called."""
+    def _finish_restored(self, restored: list[Adjustment]) -> None:
+        """Do for restored modules what their constructors, which are not called, would do."""
         body, name = self._body, self._values.name
-        for job in restored:
-            if records_outputs(job.bare):
-                body.do(call(name(register_outputs), [body.place(job.module)]))
-            if transient(job.bare).needs_setstate:
-                body.do(call(name(helpers.set_state), [body.place(job.module)]))
+        for adjustment in restored:
+            if records_outputs(adjustment.bare):
+                body.emit(call(name(register_outputs), [body.reference(adjustment.module)]))
+            if transient(adjustment.bare).needs_setstate:
+                body.emit(call(name(helpers.set_state), [body.reference(adjustment.module)]))
 
-    def _remove(self, job: Job) -> None:
-        stored = stored_parts(job.bare)
-        for name in (*own_tensors(job.made), *children_of(job.made)):
+    def _remove(self, adjustment: Adjustment) -> None:
+        stored = stored_parts(adjustment.bare)
+        for name in (*own_tensors(adjustment.made), *children_of(adjustment.made)):
             if name in stored and stored[name] is None:
-                self._body.set(job.module, name, "None")
-            elif _store_of(job.made, name) != _store_of(job.bare, name):
-                self._body.delete(job.module, name)
+                self._body.set(adjustment.module, name, "None")
+            elif _store_of(adjustment.made, name) != _store_of(adjustment.bare, name):
+                self._body.delete(adjustment.module, name)
 
-    def _add(self, job: Job) -> None:
-        made_tensors = own_tensors(job.made)
-        for name, tensor in own_tensors(job.bare).items():
+    def _add(self, adjustment: Adjustment) -> None:
+        made_tensors = own_tensors(adjustment.made)
+        for name, tensor in own_tensors(adjustment.bare).items():
             made = made_tensors.get(name)
-            if made is not None and (made is tensor or self._will_do(job, name, made, tensor)):
-                self._stands_for[id(made)] = tensor
+            if made is not None and (
+                made is tensor or self._can_keep_tensor(adjustment, name, made, tensor)
+            ):
+                self._live_by_id[id(made)] = tensor
             else:
-                self._body.set(job.module, name, self._values.stored(job.bare, name))
-        for name, child in children_of(job.bare).items():
-            part = job.made._modules.get(name)
-            if part is None or not (part is child or self._keep(child, part)):
-                self._body.set(job.module, name, self._new(child))
+                self._body.set(adjustment.module, name, self._values.stored(adjustment.bare, name))
+        for name, child in children_of(adjustment.bare).items():
+            part = adjustment.made._modules.get(name)
+            if part is None or not (part is child or self._keep_child(child, part)):
+                self._body.set(adjustment.module, name, self._new(child))
 
-    def _will_do(self, job: Job, name: str, made: Tensor, tensor: Tensor) -> bool:
-        unsaved = job.bare._non_persistent_buffers_set | job.made._non_persistent_buffers_set
-        if name in unsaved or _store_of(job.made, name) != _store_of(job.bare, name):
+    def _can_keep_tensor(
+        self, adjustment: Adjustment, name: str, made: Tensor, tensor: Tensor
+    ) -> bool:
+        """Whether the constructor's tensor can stay, and take the live one's values."""
+        unsaved = (
+            adjustment.bare._non_persistent_buffers_set
+            | adjustment.made._non_persistent_buffers_set
+        )
+        if name in unsaved or _store_of(adjustment.made, name) != _store_of(adjustment.bare, name):
             return False
         if is_lazy(made) or is_lazy(tensor):
             return is_lazy(made)
         # The constructor may freeze or tie what the live module no longer does.
-        is_thawed = name in job.bare._parameters and tensor.requires_grad > made.requires_grad
-        is_untied = self._stands_for.get(id(made), tensor) is not tensor
+        is_unfrozen = (
+            name in adjustment.bare._parameters and tensor.requires_grad > made.requires_grad
+        )
+        is_untied = self._live_by_id.get(id(made), tensor) is not tensor
         will_be_cast = made.dtype == torch.float32 and tensor.dtype in CASTS
         fits = made.shape == tensor.shape and (will_be_cast or made.dtype == tensor.dtype)
-        return fits and not (is_thawed or is_untied)
+        return fits and not (is_unfrozen or is_untied)
 
-    def _keep(self, module: nn.Module, made: nn.Module) -> bool:
+    def _keep_child(self, module: nn.Module, made: nn.Module) -> bool:
         """Plan to keep a child that its owner's constructor makes, if that is near enough."""
-        if id(made) in self._stands_for:
-            return self._stands_for[id(made)] is module
+        if id(made) in self._live_by_id:
+            return self._live_by_id[id(made)] is module
         if id(module) in self._body.shared or isinstance(module, Callback):
             return False
         bare, wrappers = unwrapped(module)
@@ -135,49 +158,55 @@ class Adjuster:
             return False
         if list(children_of(made)) != list(children_of(bare)):
             return False
-        recipe, theirs = recipe_of(bare), recipe_of(made)
-        if recipe and not (theirs and alike(theirs.options, recipe.options, {})):
+        construction, theirs = construction_of(bare), construction_of(made)
+        if construction and not (theirs and equivalent(theirs.options, construction.options, {})):
             return False
-        self.plan(Job(module, bare, wrappers, recipe, made))
+        self.plan(Adjustment(module, bare, wrappers, construction, made))
         return True
 
     def _wrap(self, module: nn.Module, wrappers: list[Wrapper]) -> None:
         body, values = self._body, self._values
         for wrapper in wrappers:
-            args: list[Expr] = [body.place(module)]
+            args: list[Expr] = [body.reference(module)]
             if wrapper.parametrization is not None:
                 args += [quote(wrapper.name), self._new(wrapper.parametrization)]
             named = {key: values.write(value) for key, value in wrapper.arguments.items()}
-            body.do(call(values.name(wrapper.function), args, named))
+            body.emit(call(values.name(wrapper.function), args, named))
         is_pruned = any(wrapper.function is prune.identity for wrapper in wrappers)
         if is_pruned and isinstance(body.parent(module), nn.MultiheadAttention):
             refresh = values.name(helpers.apply_masks)
-            body.do(body.method(module, "register_load_state_dict_post_hook", [refresh]))
+            body.emit(body.method(module, "register_load_state_dict_post_hook", [refresh]))
         if wrappers and parametrize.is_parametrized(module):
             for chain in module.get_submodule("parametrizations").children():
                 self._wrap(chain, unwrapped(chain)[1])
 
-    def _set_attributes(self, job: Job) -> None:
-        made = attributes(job.made)
-        for name, value in attributes(job.bare).items():
-            if name not in made or not self._is_made(job.recipe, name, made[name], value):
-                with holder(f"Its {name} holds"):
+    def _set_attributes(self, adjustment: Adjustment) -> None:
+        made = attributes(adjustment.made)
+        for name, value in attributes(adjustment.bare).items():
+            if name not in made or not self._is_made(
+                adjustment.construction, name, made[name], value
+            ):
+                with blame_value(f"Its {name} holds"):
                     expr = self._values.write(value, name)
                 registers = isinstance(value, nn.Module | nn.Parameter | nn.Buffer)
-                self._body.set_attribute(job.module, name, expr, bare=registers)
-        if isinstance(job.module, fx.GraphModule):
-            with holder("Its graph holds"):
-                self._body.assign(job.module, "graph", self._values.write(job.module.graph))
+                self._body.set_attribute(adjustment.module, name, expr, bare=registers)
+        if isinstance(adjustment.module, fx.GraphModule):
+            with blame_value("Its graph holds"):
+                self._body.assign(
+                    adjustment.module, "graph", self._values.write(adjustment.module.graph)
+                )
 
-    def _is_made(self, recipe: Recipe | None, name: str, made: Any, value: Any) -> bool:
-        if recipe is None or recipe.kind.unchecked:
-            return alike(made, value, self._stands_for)
+    def _is_made(self, construction: Construction | None, name: str, made: Any, value: Any) -> bool:
+        """Whether the constructor already gives an attribute its live value."""
+        if construction is None or construction.kind.unchecked:
+            return equivalent(made, value, self._live_by_id)
         # Torch derives what is no literal, such as a recurrent layer's list of its weights.
-        is_derived = name in recipe.kind.options or not is_literal(made)
-        return is_derived or same(plain(made), plain(value))
+        is_derived = name in construction.kind.options or not is_literal(made)
+        return is_derived or same(to_python_value(made), to_python_value(value))
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
+    """The attributes of a module that source must set."""
     hidden = {*BASE_ATTRIBUTES, ROOT_NAME, ARGUMENTS, OUTPUT_HOOKS_INSTALLED}
     hidden.update(_COMPILED if isinstance(module, fx.GraphModule) else ())
     shown = {name: value for name, value in vars(module).items() if name not in hidden}
@@ -185,6 +214,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def stored_parts(module: nn.Module) -> dict[str, Any]:
+    """A module's parameters, buffers and children by name, including those that are None."""
     return {**module._parameters, **module._buffers, **module._modules}
 
 

@@ -1,4 +1,4 @@
-"""The statements of the function that is being written, and the way to each of its modules."""
+"""The body of the function that is being written."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +22,14 @@ from workbench.files.python.syntax import (
 from workbench.model.read import children_of
 from workbench.rows.row import join
 
-# Two such places and an equals sign fit on a line.
-_LONGEST_PLACE = 40
-_LONGEST_CALL = 76
+# Two references to modules and an equals sign fit on a line.
+_MAX_REFERENCE = 40
+_MAX_CALLEE = 76
 
 
 class Body:
+    """Collects statements, and knows an expression that refers to each module of the model."""
+
     def __init__(self, names: Names) -> None:
         self.names = names
         self.statements: list[str] = []
@@ -35,11 +37,12 @@ class Body:
         # By the id of a module: its first path, its first parent and name there, and its code.
         self.paths: dict[int, str] = {}
         self._parents: dict[int, tuple[nn.Module, str]] = {}
-        self._places: dict[int, str] = {}
+        self._references: dict[int, str] = {}
         self.shared = set[int]()
         self.modules: list[nn.Module] = []
 
-    def survey(self, module: nn.Module, path: str) -> None:
+    def index(self, module: nn.Module, path: str) -> None:
+        """Record the path and the parent of each module in a tree, and which are shared."""
         self.paths[id(module)] = path
         self.modules.append(module)
         for name, child in children_of(module).items():
@@ -47,36 +50,38 @@ class Body:
                 self.shared.add(id(child))
             else:
                 self._parents[id(child)] = module, name
-                self.survey(child, join(path, name))
+                self.index(child, join(path, name))
 
-    def do(self, expr: Expr) -> None:
+    def emit(self, expr: Expr) -> None:
+        """Add an expression as a statement."""
         self.statements.append(render(expr, depth=1))
 
     def bind(self, hint: str, expr: Expr) -> str:
+        """Assign an expression to a new variable that is named after `hint`, and return that."""
         variable = self.names.fresh(hint)
         self.statements.append(assignment(variable, expr, depth=1))
         return variable
 
     def bind_module(self, module: nn.Module, hint: str, expr: Expr) -> str:
-        self._places[id(module)] = self.bind(hint, expr)
-        return self._places[id(module)]
+        self._references[id(module)] = self.bind(hint, expr)
+        return self._references[id(module)]
 
     def parent(self, module: nn.Module) -> nn.Module | None:
         return self._parents[id(module)][0] if id(module) in self._parents else None
 
     def variable(self, module: nn.Module) -> str | None:
-        return self._places.get(id(module))
+        return self._references.get(id(module))
 
     def function(self, hint: str, expr: Expr) -> Expr:
-        """A call of a local function that returns `expr`. Blocks that are alike share one."""
+        """A call of a local function that returns `expr`. Equal blocks share one function."""
         key = flat(expr)
         if key not in self._functions:
             name = self._functions[key] = self.names.fresh(hint)
             self.statements.append(f"\n    def {name}():\n{render(expr, 'return ', depth=2)}\n")
         return call(self._functions[key])
 
-    def place(self, module: nn.Module) -> str:
-        """Short code for a module that has been made."""
+    def reference(self, module: nn.Module) -> str:
+        """A short expression that refers to a module, which must already have been made."""
         if variable := self.variable(module):
             return variable
         parent, name = self._parents[id(module)]
@@ -84,22 +89,25 @@ class Body:
         if step := _step(parent, name):
             return self._extend(parent, step)
         lookup = "_modules.get" if _is_hidden(parent, name) else "get_submodule"
-        return self.bind_module(module, path, call(f"{self.place(parent)}.{lookup}", [quote(name)]))
+        return self.bind_module(
+            module, path, call(f"{self.reference(parent)}.{lookup}", [quote(name)])
+        )
 
-    def _extend(self, module: nn.Module, step: str, longest: int = _LONGEST_PLACE) -> str:
-        place = self.place(module)
-        if width(place + step) > longest and not is_name(place):
-            place = self.bind_module(module, self.paths[id(module)], place)
-        return place + step
+    def _extend(self, module: nn.Module, step: str, longest: int = _MAX_REFERENCE) -> str:
+        reference = self.reference(module)
+        if width(reference + step) > longest and not is_name(reference):
+            reference = self.bind_module(module, self.paths[id(module)], reference)
+        return reference + step
 
     def tensor(self, module: nn.Module, name: str) -> str:
+        """An expression that refers to a module's parameter or buffer."""
         if _is_plain(module, name):
             return self._extend(module, f".{name}")
         store = "_parameters" if name in module._parameters else "_buffers"
         return self.bind(name, self.method(module, f"{store}.get", [quote(name)]))
 
     def method(self, module: nn.Module, name: str, args: list[Expr], **named: Expr) -> Expr:
-        return call(self._extend(module, f".{name}", _LONGEST_CALL), args, named)
+        return call(self._extend(module, f".{name}", _MAX_CALLEE), args, named)
 
     def assign(self, module: nn.Module, name: str, value: Expr) -> None:
         self.statements.append(assignment(self._extend(module, f".{name}"), value, depth=1))
@@ -109,17 +117,17 @@ class Body:
         is_child = name in module._modules
         if step := _step(module, name) if is_child else f".{name}" * _is_plain(module, name):
             # A statement that fits on one line has room for a longer target.
-            longest = max(_LONGEST_PLACE, WIDTH - width(f"     = {flat(value)}"))
+            longest = max(_MAX_REFERENCE, WIDTH - width(f"     = {flat(value)}"))
             self.statements.append(assignment(self._extend(module, step, longest), value, depth=1))
         elif is_child:
-            self.do(self.method(module, "add_module", [quote(name), value]))
+            self.emit(self.method(module, "add_module", [quote(name), value]))
         elif name in module._parameters:
-            self.do(self.method(module, "register_parameter", [quote(name), value]))
+            self.emit(self.method(module, "register_parameter", [quote(name), value]))
         else:
-            self.do(call("setattr", [self.place(module), quote(name), value]))
+            self.emit(call("setattr", [self.reference(module), quote(name), value]))
 
     def set_attribute(self, module: nn.Module, name: str, value: Expr, *, bare: bool) -> None:
-        """With `bare`, past `__setattr__`, which would register a module or a parameter."""
+        """Set an attribute. `bare` bypasses `__setattr__`, which registers modules."""
         usual: tuple[Callable[..., Any], ...] = (nn.Module.__setattr__, AnyNames.__setattr__)
         is_stored = name in module._modules or name in module._parameters
         if (
@@ -128,7 +136,9 @@ class Body:
             or not _is_plain(module, name)
             or type(module).__setattr__ not in usual
         ):
-            self.do(call(f"vars({self.place(module)}).update", [mapping([(quote(name), value)])]))
+            self.emit(
+                call(f"vars({self.reference(module)}).update", [mapping([(quote(name), value)])])
+            )
         else:
             self.set(module, name, value)
 
@@ -136,14 +146,15 @@ class Body:
         if _is_plain(module, name):
             self.statements.append(f"    del {self._extend(module, f'.{name}')}")
         else:
-            self.do(call("delattr", [self.place(module), quote(name)]))
+            self.emit(call("delattr", [self.reference(module), quote(name)]))
 
     def text(self) -> str:
         return "\n".join(self.statements).replace("\n\n\n", "\n\n").strip("\n")
 
 
 def _is_plain(module: nn.Module, name: str) -> bool:
-    return is_name(name) and width(name) < _LONGEST_PLACE and not hasattr(type(module), name)
+    """Whether `module.name` can be written in code, and would not find a class attribute."""
+    return is_name(name) and width(name) < _MAX_REFERENCE and not hasattr(type(module), name)
 
 
 def _is_hidden(module: nn.Module, name: str) -> bool:
@@ -161,4 +172,5 @@ def _step(parent: nn.Module, name: str) -> str:
 
 
 def is_numbered(module: nn.Module) -> bool:
+    """Whether a module's children are named 0, 1, 2 and so on."""
     return list(children_of(module)) == list(map(str, range(len(module._modules))))

@@ -18,29 +18,33 @@ _USUAL = {"encoder_layer": "encoderlayer", "decoder_layer": "decoderlayer", "nor
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Construction:
+    """The kind and the options that construct a module."""
+
     kind: Kind
     options: dict[str, Any]
 
 
-def recipe_of(module: nn.Module) -> Recipe | None:
-    """None for a module that no options describe."""
+def construction_of(module: nn.Module) -> Construction | None:
+    """The kind and options of a module, or None if no options describe it."""
     kind = kind_of(type(module))
     try:
-        return Recipe(kind, kind.read_options(module)) if kind else None
+        return Construction(kind, kind.read_options(module)) if kind else None
     except Unreadable:
         return None
 
 
-def blank_of(recipe: Recipe) -> nn.Module | None:
+def blank_of(construction: Construction) -> nn.Module | None:
+    """What the constructor makes, without values, or None if it refuses the options."""
     try:
-        return recipe.kind.blank(recipe.options)
+        return construction.kind.blank(construction.options)
     except TableError:  # Edits of its children gave it options that do not go together.
         return None
 
 
-def constructor(recipe: Recipe, cls: type[nn.Module], values: Values) -> Expr:
-    kind, options = recipe.kind, dict(recipe.options)
+def constructor(construction: Construction, cls: type[nn.Module], values: Values) -> Expr:
+    """The expression that calls the constructor."""
+    kind, options = construction.kind, dict(construction.options)
     for name, parameter in inspect.signature(cls).parameters.items():
         if parameter.default is parameter.empty and name in kind.defaults:
             options.setdefault(name, kind.defaults[name])  # A default that only tables have.
@@ -61,7 +65,7 @@ def _argument(kind: Kind, name: str, value: Any, values: Values) -> Expr:
     if kind.family != "transformer" or not isinstance(value, Mapping):
         return values.write(value, name)
     if "module" in value:
-        inner = Recipe(KINDS[value["module"]], value["options"])
+        inner = Construction(KINDS[value["module"]], value["options"])
     else:
-        inner = Recipe(KINDS[_USUAL[name]], dict(value))
+        inner = Construction(KINDS[_USUAL[name]], dict(value))
     return constructor(inner, inner.kind.cls, values)

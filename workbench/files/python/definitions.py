@@ -14,7 +14,7 @@ from workbench.files.python import helpers
 from workbench.files.python.names import Import
 from workbench.files.python.reflow import reflow
 
-# Generated source has no table to blame, and no registry to ask.
+# Generated source has neither TableError nor the registry of functions.
 _REWRITES = {
     r"\bTableError\(": "ValueError(",
     r', column="\w+"\)': ")",
@@ -32,6 +32,8 @@ Key = tuple[str, str]
 
 @dataclass(frozen=True)
 class Definitions:
+    """Copied source: the names that it defines, the imports that it needs, and its text."""
+
     names: set[str]
     imports: set[Import]
     blocks: list[str]
@@ -39,6 +41,8 @@ class Definitions:
 
 @dataclass(frozen=True)
 class _File:
+    """One of our source files, with its top-level statements and imports by name."""
+
     lines: list[str]
     statements: dict[str, ast.stmt]
     imports: dict[str, Import]
@@ -54,7 +58,10 @@ def can_copy(module: str, name: str) -> bool:
 
 
 def definitions(wanted: Iterable[Key]) -> Definitions:
-    """Those wanted, after all that they use. Methods that only the editor calls are left out."""
+    """Copy the wanted definitions, each after those that it uses.
+
+    Methods that no copied code calls, such as those for editing, are left out.
+    """
     wanted, methods = list(wanted), set(_ALWAYS_KEPT)
     while True:
         found: dict[Key, str] = {}

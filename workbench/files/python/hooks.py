@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from workbench.files.python.alike import alike
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import is_ours
+from workbench.files.python.equivalence import equivalent
 from workbench.files.python.syntax import Expr, mapping
-from workbench.files.python.values import Values, holder
+from workbench.files.python.values import Values, blame_value
 from workbench.files.python.wrappers import is_wrapper_hook
 from workbench.model.dynamic_classes import is_remade
 from workbench.model.transient import is_installed_on_demand
@@ -31,6 +31,8 @@ _FLAGS = {"with_kwargs": "with_kwargs", "always_called": "always_call"}
 
 @dataclass(frozen=True)
 class _Hook:
+    """A live hook, with the method and the flags that register it."""
+
     id: int
     method: str
     function: Any
@@ -38,34 +40,34 @@ class _Hook:
 
 
 def add_hooks(
-    module: nn.Module, made: nn.Module, stands_for: Mapping[int, Any], body: Body, values: Values
+    module: nn.Module, made: nn.Module, live_by_id: Mapping[int, Any], body: Body, values: Values
 ) -> None:
     """Register those hooks of the live module that its constructor has not."""
     for store in _METHODS:
         hooks, present = list(_hooks(module, store)), [h.function for h in _hooks(made, store)]
-        if alike(present, [hook.function for hook in hooks[: len(present)]], stands_for):
+        if equivalent(present, [hook.function for hook in hooks[: len(present)]], live_by_id):
             hooks = hooks[len(present) :]
         else:
-            body.do(body.method(module, f"{store}.clear", []))
+            body.emit(body.method(module, f"{store}.clear", []))
         for hook in hooks:
-            with holder("A hook is"):
+            with blame_value("A hook is"):
                 function = values.write(hook.function, "hook")
-            handle = values.survey.handles.get(hook.id)
+            handle = values.first_pass.handles.get(hook.id)
             if handle is None:
                 flags: dict[str, Expr] = {_FLAGS[flag]: "True" for flag in hook.flags}
-                body.do(body.method(module, hook.method, [function], **flags))
+                body.emit(body.method(module, hook.method, [function], **flags))
                 continue
             # The model keeps its handle, often inside the hook, so that had to be made first.
             key = f"{values.write(handle)}.id"
             entries = {store: function} | {f"{store}_{flag}": "True" for flag in hook.flags}
             for name, value in entries.items():
-                body.do(body.method(module, f"{name}.update", [mapping([(key, value)])]))
+                body.emit(body.method(module, f"{name}.update", [mapping([(key, value)])]))
 
 
 def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
-    """Without our own, which only watch, and those that come back with a parametrization."""
+    """The hooks to write. Workbench's own are skipped, as are those that other calls add again."""
     for key, hook in vars(module).get(store, {}).items():
-        if is_wrapper_hook(hook) or _is_watching(hook) or _is_from_weight_norm(hook):
+        if is_wrapper_hook(hook) or _is_our_hook(hook) or _is_from_weight_norm(hook):
             continue
         if is_installed_on_demand(hook):
             continue
@@ -80,7 +82,7 @@ def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
         yield _Hook(key, method, hook, tuple(flags))
 
 
-def _is_watching(hook: Any) -> bool:
+def _is_our_hook(hook: Any) -> bool:
     return is_ours(getattr(getattr(hook, "func", hook), "__module__", None))
 
 

@@ -1,4 +1,4 @@
-"""Writes a tree of modules: one expression, then statements for all that it does not yet say."""
+"""Writes a tree of modules as one expression, followed by statements for what that leaves out."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -11,9 +11,9 @@ from workbench.catalog.holders import Callback, registered_name
 from workbench.catalog.onnx.operator import Operator
 from workbench.errors import TableError, blame
 from workbench.files.python import helpers, settings
-from workbench.files.python.adjust import Adjuster, Job, attributes, stored_parts
+from workbench.files.python.adjust import Adjuster, Adjustment, attributes, stored_parts
 from workbench.files.python.body import Body, is_numbered
-from workbench.files.python.constructors import Recipe, blank_of, constructor, recipe_of
+from workbench.files.python.constructors import Construction, blank_of, construction_of, constructor
 from workbench.files.python.syntax import (
     Expr,
     Group,
@@ -27,29 +27,33 @@ from workbench.files.python.syntax import (
     repeated,
     sequence,
 )
-from workbench.files.python.values import TooEarly, Values, holder
+from workbench.files.python.values import NeedsModel, Values, blame_value
 from workbench.files.python.wrappers import unwrapped
 from workbench.model.dynamic_classes import lasting_class
 from workbench.model.read import children_of, is_compiled, unwrap
 from workbench.model.weights import own_tensors
 
 # A block whose brackets nest deeper than this gets a function of its own.
-_DEEPEST = 4
+_MAX_DEPTH = 4
 
 
 class Writer:
-    """Each method that writes a module puts the live parts that it passes in into `made`."""
+    """Writes modules as constructor calls, or as `restore` calls where there are no options.
+
+    A method that takes `made` records there the live parts that its expression passes in, so that
+    the `Adjuster` writes only the rest.
+    """
 
     def __init__(self, body: Body, values: Values) -> None:
         self._body, self._values = body, values
-        values.outsider = self._outsider
+        values.write_unregistered = self._unregistered
         self._adjuster = Adjuster(body, values, self._child)
         self._roots: list[nn.Module] = []
         # The registered functions that the model calls, each with the path of a row that does.
         self.callbacks: dict[str, str] = {}
 
     def write(self, given: nn.Module) -> Expr:
-        """Fill the body, and give what it returns. One expression may say it all."""
+        """Fill the body with statements, and return the expression for the finished model."""
         body, model = self._body, unwrap(given)
         expr = self._new(model)
         before = len(body.statements)
@@ -60,7 +64,7 @@ class Writer:
         self._adjuster.references()
         if any(map(is_compiled, given.modules())):
             rename = self._values.name(helpers.accept_compiled_keys)
-            body.do(body.method(model, "register_load_state_dict_pre_hook", [rename]))
+            body.emit(body.method(model, "register_load_state_dict_pre_hook", [rename]))
         settings.freeze(model, body)
         for root in self._roots:
             settings.set_modes(root, body, self._adjuster.modes)
@@ -75,8 +79,9 @@ class Writer:
         self._adjuster.structure()
         return variable
 
-    def _outsider(self, module: nn.Module) -> Expr:
-        self._body.survey(module, type(module).__name__)
+    def _unregistered(self, module: nn.Module) -> Expr:
+        """Write a module that an attribute holds, but that is not a child of any module."""
+        self._body.index(module, type(module).__name__)
         return self._root(module, type(module).__name__, self._new(module))
 
     def _child(self, module: nn.Module) -> Expr:
@@ -85,7 +90,7 @@ class Writer:
             hint = path if is_name(path.rpartition(".")[2]) else "shared"
             return body.variable(module) or body.bind_module(module, hint, self._new(module))
         expr = self._new(module)
-        if height(expr) <= _DEEPEST:
+        if height(expr) <= _MAX_DEPTH:
             return expr
         is_torchs = type(module).__module__.startswith("torch.")
         return body.function(path if is_torchs else lasting_class(module).__name__, expr)
@@ -97,36 +102,42 @@ class Writer:
             if isinstance(module, Operator):
                 raise TableError("ONNX's operators have no source of their own. Save it as .onnx.")
             bare, wrappers = unwrapped(module)
-            with holder("Its class is"):
+            with blame_value("Its class is"):
                 cls = self._values.name(lasting_class(module))
-            recipe = recipe_of(bare)
-            made = blank_of(recipe) if recipe else None
-            if recipe and made is not None and _can_adjust(bare, made, recipe):
-                with suppress(TooEarly), holder("Its options hold"):
-                    expr = self._construct(cls, bare, recipe, made)
-                    self._adjuster.plan(Job(module, bare, wrappers, recipe, made))
+            construction = construction_of(bare)
+            made = blank_of(construction) if construction else None
+            if construction and made is not None and _can_adjust(bare, made, construction):
+                with suppress(NeedsModel), blame_value("Its options hold"):
+                    expr = self._construct(cls, bare, construction, made)
+                    self._adjuster.plan(Adjustment(module, bare, wrappers, construction, made))
                     if isinstance(module, Callback):
                         self.callbacks[registered_name(module.fn)] = self._body.paths[id(module)]
                     return expr
             made = nn.Module()
             expr = self._restore(cls, bare, made)
-            self._adjuster.plan(Job(module, bare, wrappers, None, made))
+            self._adjuster.plan(Adjustment(module, bare, wrappers, None, made))
             return expr
 
-    def _construct(self, cls: str, module: nn.Module, recipe: Recipe, made: nn.Module) -> Expr:
+    def _construct(
+        self, cls: str, module: nn.Module, construction: Construction, made: nn.Module
+    ) -> Expr:
         if isinstance(module, nn.ParameterDict):
             parts = self._tensors(module, made, module._parameters)
             vars(made)["_keys"] = dict.fromkeys(parts)
             return call(cls, [self._ordered(parts)] if parts else [])
-        children = self._children(module, made) if recipe.kind.container else {}
+        children = self._children(module, made) if construction.kind.container else {}
         if children and is_numbered(module) and isinstance(module, nn.Sequential | nn.ModuleList):
-            return _listed(cls, [*children.values()], spread=isinstance(module, nn.Sequential))
+            return _listed(
+                cls, [*children.values()], as_arguments=isinstance(module, nn.Sequential)
+            )
         if children and isinstance(module, nn.Sequential):
             return call(cls, [self._ordered(children)])
         if children and isinstance(module, nn.ModuleDict):
             return call(cls, [mapping((quote(name), part) for name, part in children.items())])
-        expr = constructor(recipe, type(module), self._values)
-        parts = self._tensors(module, made, own_tensors(module)) if recipe.kind.container else {}
+        expr = constructor(construction, type(module), self._values)
+        parts = (
+            self._tensors(module, made, own_tensors(module)) if construction.kind.container else {}
+        )
         # Libraries put marks on every layer. Among foreign rows, those read best in place.
         if self._values.is_copied(helpers.restore):
             added = {k: v for k, v in attributes(module).items() if k not in vars(made)}
@@ -143,7 +154,7 @@ class Writer:
         for name, value in attributes(module).items():
             # `restore` would take these for the module's own children and tensors.
             if name not in stored and not isinstance(value, nn.Module | nn.Parameter | nn.Buffer):
-                with suppress(TooEarly), holder(f"Its {name} holds"):
+                with suppress(NeedsModel), blame_value(f"Its {name} holds"):
                     parts[name] = self._values.write(value, name)
                     vars(made)[name] = value
         parts |= {name: "None" for name, value in stored.items() if value is None}
@@ -167,18 +178,18 @@ class Writer:
         return call(ordered, [mapping((quote(name), part) for name, part in parts.items())])
 
 
-def _can_adjust(module: nn.Module, made: nn.Module, recipe: Recipe) -> bool:
-    """A user's forward may loop over its children, so they must come in the same order."""
+def _can_adjust(module: nn.Module, made: nn.Module, construction: Construction) -> bool:
+    """Whether the constructor's children are in the live order, as a forward may loop over them."""
     names = list(children_of(made))
     in_order = names == list(children_of(module))[: len(names)]
-    return not recipe.kind.unchecked or (in_order and not unwrapped(made)[1])
+    return not construction.kind.unchecked or (in_order and not unwrapped(made)[1])
 
 
-def _listed(function: str, children: list[Expr], *, spread: bool) -> Expr:
+def _listed(function: str, children: list[Expr], *, as_arguments: bool) -> Expr:
     if len(children) > 2 and len(set(map(flat, children))) == 1:
-        items = (("*" * spread, repeated(children[0], len(children))),)
+        items = (("*" * as_arguments, repeated(children[0], len(children))),)
         return Group(f"{function}(", items, ")", shares_line=True)
-    return call(function, children if spread else [sequence(children)])
+    return call(function, children if as_arguments else [sequence(children)])
 
 
 def _with_parts(

@@ -1,4 +1,4 @@
-"""The names that a piece of source uses: what it imports, and variables that collide with none."""
+"""The names that generated source uses: its imports, and variables that collide with none."""
 
 import builtins
 import inspect
@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from workbench.files.python.syntax import INDENT, fits, is_name
 from workbench.rows.names import importable_name
 
-_LONGEST_VARIABLE = 24
+_MAX_VARIABLE = 24
 
 
 class Import(NamedTuple):
@@ -32,7 +32,7 @@ class Import(NamedTuple):
 
 TORCH = Import("torch")
 # What is found in one of these is spelled as people do: `nn.Linear`, `F.gelu`.
-_CUSTOMARY = {
+_CONVENTIONAL = {
     nn: Import("torch", "nn"),
     torch: TORCH,
     nn.functional: Import("torch.nn", "functional", "F"),
@@ -40,20 +40,27 @@ _CUSTOMARY = {
     parametrize: Import("torch.nn.utils", "parametrize"),
     prune: Import("torch.nn.utils", "prune"),
 }
-_CUSTOMARY_NAMES = {usual.name for usual in _CUSTOMARY.values()}
+_CONVENTIONAL_NAMES = {usual.name for usual in _CONVENTIONAL.values()}
 
 
 class Names:
+    """Hands out names for imports and variables, each only once."""
+
     def __init__(self, reserved: Iterable[str], imports: Iterable[Import]) -> None:
         """`imports` are needed anyway, under their own names."""
         self._imported = {needed: needed.name for needed in imports}
-        self._taken = {*reserved, *self._imported.values(), *vars(builtins), "_"} | _CUSTOMARY_NAMES
+        self._taken = {
+            *reserved,
+            *self._imported.values(),
+            *vars(builtins),
+            "_",
+        } | _CONVENTIONAL_NAMES
 
     def fresh(self, hint: str) -> str:
         """A variable that is named after `hint`, which may be any text."""
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", hint).lower()
-        if len(words) > _LONGEST_VARIABLE:
-            words = words[-_LONGEST_VARIABLE:].split("_", 1)[-1]
+        if len(words) > _MAX_VARIABLE:
+            words = words[-_MAX_VARIABLE:].split("_", 1)[-1]
         words = words.strip("_")
         # Linters take a lone l for a 1.
         return self._claim(
@@ -67,15 +74,16 @@ class Names:
         return free
 
     def use(self, needed: Import) -> str:
+        """Add an import, and return the name under which it is available."""
         if needed not in self._imported:
-            is_usual = needed in _CUSTOMARY.values()
+            is_usual = needed in _CONVENTIONAL.values()
             self._imported[needed] = needed.name if is_usual else self._claim(needed.name)
         return self._imported[needed]
 
     def of(self, value: Any) -> str | None:
         """Code for a class, function or Python module, if it can be imported."""
         own_name = getattr(value, "__name__", "") if callable(value) else ""
-        for home, needed in _CUSTOMARY.items():
+        for home, needed in _CONVENTIONAL.items():
             if value is home:
                 return self.use(needed)
             if is_name(own_name) and vars(home).get(own_name) is value:

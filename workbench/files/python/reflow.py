@@ -1,4 +1,4 @@
-"""Fits our own source, whose lines are longer, to the width that formatters assume by default."""
+"""Rewraps copied source to 88 columns, the width that formatters assume by default."""
 
 import ast
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def reflow(text: str) -> str:
         else:
             broken = _broken(node, text).split("\n")
         attempt = [*lines[:first], *broken, *lines[end:]]
-        if all(map(_is_final, broken)) and _means(attempt, tree):
+        if all(map(_is_final, broken)) and _parses_to(attempt, tree):
             lines = attempt
         else:
             lines[end - 1] += _SKIP
@@ -42,8 +42,8 @@ def _is_final(line: str) -> bool:
     return fits(line) or line.lstrip().startswith(('"', 'f"', "#"))
 
 
-def _means(lines: list[str], tree: ast.Module) -> bool:
-    """An operand's own brackets are no part of its text, so a layout may have lost them."""
+def _parses_to(lines: list[str], tree: ast.Module) -> bool:
+    """Whether the lines still mean the same. A layout may have lost an operand's brackets."""
     try:
         return ast.dump(ast.parse("\n".join(lines))) == ast.dump(tree)
     except SyntaxError:
@@ -51,7 +51,7 @@ def _means(lines: list[str], tree: ast.Module) -> bool:
 
 
 def _broken(node: ast.stmt, text: str) -> str:
-    """The statement or its first clause on several lines, or nothing."""
+    """The statement or its first clause on several lines, or "" if no layout is known."""
 
     def source(part: ast.AST) -> str:
         return ast.get_source_segment(text, part) or ""

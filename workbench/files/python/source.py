@@ -16,7 +16,7 @@ from workbench.files.python.definitions import CALLBACKS, definitions
 from workbench.files.python.modules import Writer
 from workbench.files.python.names import Import, Names, import_lines
 from workbench.files.python.syntax import Expr, assignment, call, mapping, quote, render
-from workbench.files.python.values import Survey, Values, holder
+from workbench.files.python.values import FirstPass, Values, blame_value
 from workbench.model.read import unwrap
 
 
@@ -38,7 +38,7 @@ def source(model: nn.Module) -> str:
 
 
 def _require_working(text: str) -> None:
-    """Other packages' objects may object to how they are put together, which only a trial shows."""
+    """Run the source once, since another package's object may refuse to be put together so."""
     # The meta device takes no memory, but some code needs its tensors' values.
     with suppress(Exception):
         return _build(text, "meta")
@@ -83,20 +83,20 @@ def fragment(
     workbench instead of written out. New imports avoid the names in `taken`, and agree with those
     that the script already has, `imported`. A helper's text is the same in every fragment.
     """
-    survey = Survey()
+    first_pass = FirstPass()
     # A first pass finds the objects that several places share, and the definitions that are needed.
     for _ in range(2):
-        copied = definitions(survey.wanted)
+        copied = definitions(first_pass.wanted)
         reserved = {function, CALLBACKS, *taken, *copied.names}
         names = Names(reserved, [*imported, *copied.imports])
         body = Body(names)
-        body.survey(unwrap(module), "")
-        values = Values(body, survey, import_kinds=import_kinds)
+        body.index(unwrap(module), "")
+        values = Values(body, first_pass, import_kinds=import_kinds)
         writer = Writer(body, values)
         with torch.random.fork_rng(devices=[]):
             result = writer.write(module)
         table = [] if import_kinds else _callback_table(writer.callbacks, values)
-        survey.is_complete = True
+        first_pass.is_complete = True
     blocks = [*table, *copied.blocks]
     if body.statements or not inline:
         body.statements.append(render(result, "return ", depth=1))
@@ -108,6 +108,6 @@ def fragment(
 def _callback_table(paths: dict[str, str], values: Values) -> list[str]:
     functions = []
     for name, path in paths.items():
-        with blame(path), holder("Its function is"):
+        with blame(path), blame_value("Its function is"):
             functions.append((quote(name), values.name(REGISTERED[name])))
     return [assignment(CALLBACKS, mapping(functions))] if functions else []

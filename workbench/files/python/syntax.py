@@ -1,4 +1,4 @@
-"""Calls and literals, laid out as `ruff format` would. All text of the user's passes `quote`."""
+"""Lays out calls and literals as `ruff format` would. All user text goes through `quote`."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ Item = tuple[str, Expr]
 
 
 def flat(expr: Expr) -> str:
+    """An expression on one line."""
     return expr if isinstance(expr, str) else expr.opening + expr.inside + expr.closing
 
 
@@ -57,7 +58,7 @@ def height(expr: Expr) -> int:
 
 
 def width(text: str) -> int:
-    """In columns: accents take none, and East Asian characters two."""
+    """The columns that text takes. Accents take none, and East Asian characters two."""
     if text.isascii():
         return len(text)
     visible = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
@@ -83,7 +84,7 @@ def render(expr: Expr, before: str = "", after: str = "", *, depth: int = 0) -> 
 
 
 def assignment(target: str, expr: Expr, *, depth: int = 0) -> str:
-    """A value gets brackets of its own where it cannot start beside its target."""
+    """`target = expr`. The value gets parentheses if it cannot start on the target's line."""
     text = render(expr, f"{target} = ", depth=depth)
     if fits(text.partition("\n")[0]) or not fits(INDENT * (depth + 1) + flat(expr)):
         return text
@@ -97,6 +98,7 @@ def is_name(text: Any) -> bool:
 
 
 def quote(text: str) -> str:
+    """Text as a string literal."""
     mark = "'" if text.count('"') > text.count("'") else '"'
     return mark + "".join("\\" + c if c == mark else repr(c)[1:-1] for c in text) + mark
 
@@ -122,6 +124,7 @@ def mapping(pairs: Iterable[tuple[Expr, Expr]]) -> Group:
 
 
 def repeated(expr: Expr, count: int) -> Group:
+    """`[expr for _ in range(count)]`."""
     items = (("", expr), ("", f"for _ in range({count})"))
     return Group("[", items, "]", shares_line=True, comma="")
 

@@ -1,4 +1,4 @@
-"""Code for a tensor: with its values, or only its shape where the state_dict brings those."""
+"""Writes a tensor with its values, or with only its shape if the state_dict will bring those."""
 
 import base64
 import zlib
@@ -15,29 +15,29 @@ from workbench.files.python.syntax import Expr, call, literal, quote
 from workbench.model.nested import is_real_or_complex
 from workbench.model.weights import own_tensors
 
-_MOST_LISTED = 32
-_MOST_PACKED = 2**22
+_MAX_LISTED = 32
+_MAX_PACKED = 2**22
 _LINE = 52
 
 Write = Callable[[Any], Expr]
 
 
 class Unwritable(Exception):
-    """What a value is, and the cure."""
+    """A value cannot be written as source. `what` describes it, and `fix` is the advice."""
 
-    def __init__(self, what: str, cure: str) -> None:
-        super().__init__(what, cure)
-        self.what, self.cure = what, cure
+    def __init__(self, what: str, fix: str) -> None:
+        super().__init__(what, fix)
+        self.what, self.fix = what, fix
 
 
 def stored(module: nn.Module, key: str, name: Callable[[Any], str], write: Write) -> Expr:
-    """A module's parameter or buffer."""
+    """The expression for a module's parameter or buffer."""
     tensor, is_saved = own_tensors(module)[key], key not in module._non_persistent_buffers_set
     if is_lazy(tensor):
         return call(name(type(tensor)))
     # A definition lists the tensors of a parmdict or a callback, so its source does too.
     kind = kind_of(type(module))
-    is_listed = kind and kind.to_options and tensor.numel() <= _MOST_LISTED and not tensor.is_meta
+    is_listed = kind and kind.to_options and tensor.numel() <= _MAX_LISTED and not tensor.is_meta
     data = (_placeholder if is_saved and not is_listed else with_values)(tensor, name, write)
     if key in module._parameters:
         can_train = is_real_or_complex(tensor)
@@ -53,6 +53,7 @@ def _placeholder(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Ex
 
 
 def with_values(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Expr:
+    """The shortest expression that gives a tensor's exact values."""
     _require_plain(tensor)
     if tensor.is_meta:
         raise Unwritable("a tensor without values", "Move the model off the meta device.")
@@ -64,15 +65,15 @@ def with_values(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Exp
     if is_whole and torch.equal(tensor.flatten().cpu(), torch.arange(count)):
         numbers = call(name(torch.arange), [str(count)])
         return numbers if tensor.ndim == 1 else call(name(torch.reshape), [numbers, literal(shape)])
-    if count <= _MOST_LISTED:
+    if count <= _MAX_LISTED:
         is_implied = tensor.dtype in (torch.float32, torch.int64, torch.bool)
         dtype = {} if is_implied else {"dtype": write(tensor.dtype)}
         return call(name(torch.tensor), [write(_shortest(tensor))], dtype)
     data = tensor.cpu().resolve_conj().contiguous().flatten().view(torch.uint8)
     packed = zlib.compress(data.numpy().tobytes())
-    if len(packed) > _MOST_PACKED:
-        cure = "Make it a persistent buffer, so that the state_dict holds it."
-        raise Unwritable(f"a tensor of {count:,} values", cure)
+    if len(packed) > _MAX_PACKED:
+        fix = "Make it a persistent buffer, so that the state_dict holds it."
+        raise Unwritable(f"a tensor of {count:,} values", fix)
     text = base64.b64encode(packed).decode()
     lines = [quote(text[start : start + _LINE]) for start in range(0, len(text), _LINE)]
     return call(name(helpers.unpack), [literal(shape), write(tensor.dtype), *lines])

@@ -1,4 +1,4 @@
-"""Code for whatever an attribute, an option or a hook holds."""
+"""Writes any value that an attribute, an option or a hook holds."""
 
 import enum
 import inspect
@@ -37,8 +37,7 @@ from workbench.files.python.tensors import Unwritable
 from workbench.model import objects
 from workbench.model.weights import own_tensors
 
-_DEEPEST = 8
-_NAME_IT = "Use a class or function that is defined at the top of a module, or remove it."
+_MAX_DEPTH = 8
 _SCALARS = (type(None), bool, int, float, str)
 # These are made by calling their class.
 _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
@@ -51,13 +50,13 @@ _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-class TooEarly(Exception):
+class NeedsModel(Exception):
     """The value refers to a part of the model, so it must wait until that has been made."""
 
 
 @dataclass
-class Survey:
-    """What a first pass finds out, and the second needs from its start."""
+class FirstPass:
+    """What the first of the two passes over a model finds out, which the second needs at once."""
 
     # Objects by id. Each entry keeps its object alive, so that no other can take the id.
     repeated: dict[int, Any] = field(default_factory=dict)
@@ -68,17 +67,20 @@ class Survey:
 
 
 @contextmanager
-def holder(what: str) -> Iterator[None]:
+def blame_value(what: str) -> Iterator[None]:
+    """Turn `Unwritable` into a TableError that begins with `what`, such as "Its config holds"."""
     try:
         yield
     except Unwritable as error:
-        cause = f"{what} {error.what}, which cannot be written as source. {error.cure}"
+        cause = f"{what} {error.what}, which cannot be written as source. {error.fix}"
         raise TableError(cause) from None
 
 
 class Values:
-    def __init__(self, body: Body, survey: Survey, *, import_kinds: bool) -> None:
-        self._names, self._body, self.survey = body.names, body, survey
+    """Writes values as expressions. One that several places share gets a variable."""
+
+    def __init__(self, body: Body, first_pass: FirstPass, *, import_kinds: bool) -> None:
+        self._names, self._body, self.first_pass = body.names, body, first_pass
         self._import_kinds = import_kinds
         self._owners: dict[int, tuple[nn.Module, str]] = {}
         for module in body.modules:
@@ -89,14 +91,13 @@ class Values:
         self._variables: dict[int, str] = {}
         self.model_exists = False
         # Makes a module that an attribute holds, but that is no child of any.
-        self.outsider: Callable[[nn.Module], Expr] | None = None
+        self.write_unregistered: Callable[[nn.Module], Expr] | None = None
 
     def name(self, value: Any) -> str:
-        """A class or function. Our own are copied into the source."""
+        """The expression for a class or function. Workbench's own are copied into the source."""
         if name := self._name(value):
             return name
-        name = getattr(value, "__qualname__", type(value).__name__)
-        raise Unwritable("a lambda" if name.endswith("<lambda>") else name, _NAME_IT)
+        raise Unwritable(objects.describe(value), objects.NAME_IT)
 
     def _name(self, value: Any) -> str | None:
         is_defined = isinstance(value, type) or inspect.isroutine(value)
@@ -106,17 +107,18 @@ class Values:
             return self._names.of(value)
         if not can_copy(home, value.__qualname__):
             return None
-        self.survey.wanted[home, value.__name__] = None
+        self.first_pass.wanted[home, value.__name__] = None
         return str(value.__name__)
 
     def is_copied(self, value: Any) -> bool:
-        return (value.__module__, value.__name__) in self.survey.wanted
+        return (value.__module__, value.__name__) in self.first_pass.wanted
 
     def stored(self, module: nn.Module, name: str) -> Expr:
-        with holder(f"Its {name} is"):
+        with blame_value(f"Its {name} is"):
             return tensors.stored(module, name, self.name, self.write)
 
     def write(self, value: Any, hint: str = "value") -> Expr:
+        """The expression for a value. Any variable that it needs is named after `hint`."""
         if type(value) in _SCALARS:
             return literal(value)
         value = objects.uncompiled(value)
@@ -125,12 +127,12 @@ class Values:
         if (simple := self._simple(value, hint)) is not None:
             return simple
         if id(value) in self._open:
-            if self.survey.is_complete:
+            if self.first_pass.is_complete:
                 raise Unwritable(f"a {type(value).__name__} that holds itself", "Remove it.")
-            self.survey.circular[id(value)] = value
+            self.first_pass.circular[id(value)] = value
             return "None"  # Only the first pass gets here.
         if id(value) in self._seen:
-            self.survey.repeated[id(value)] = value
+            self.first_pass.repeated[id(value)] = value
         self._open.add(id(value))
         try:
             expr = self._mutable(value, hint)
@@ -138,7 +140,7 @@ class Values:
             self._open.remove(id(value))
         self._seen[id(value)] = value
         is_bound = id(value) in self._variables
-        if not is_bound and (id(value) in self.survey.repeated or height(expr) > _DEEPEST):
+        if not is_bound and (id(value) in self.first_pass.repeated or height(expr) > _MAX_DEPTH):
             return self._bind(value, hint, expr)
         return expr
 
@@ -154,7 +156,7 @@ class Values:
         return {key: self.write(value, key) for key, value in values.items()}
 
     def _simple(self, value: Any, hint: str) -> Expr | None:
-        """What has a name or cannot change, so that it need not be made only once."""
+        """The expression for a value that has a name or is immutable, and None for any other."""
         cls = type(value)
         if isinstance(value, nn.Module) or id(value) in self._owners:
             return self._part(value)
@@ -187,16 +189,17 @@ class Values:
         return None
 
     def _part(self, value: Any) -> Expr:
+        """The expression that refers to one of the model's own modules or tensors."""
         if not self.model_exists:
-            raise TooEarly
+            raise NeedsModel
         if id(value) in self._owners:
             return self._body.tensor(*self._owners[id(value)])
         if id(value) in self._body.paths:
-            return self._body.place(value)
-        if value.state_dict() or not self.outsider:
+            return self._body.reference(value)
+        if value.state_dict() or not self.write_unregistered:
             what = f"a {type(value).__name__} whose weights are not in the state_dict"
             raise Unwritable(what, "Make it a child, or put it in an nn.ModuleList.")
-        return self.outsider(value)
+        return self.write_unregistered(value)
 
     def _method(self, method: Any) -> Expr:
         target = method.__self__
@@ -228,7 +231,7 @@ class Values:
             return self._handle(value)
         if cls is fx.Graph:
             return self._graph(value)
-        if id(value) not in self.survey.circular:
+        if id(value) not in self.first_pass.circular:
             if cls in (list, fx.immutable_collections.immutable_list):
                 return sequence(self._all(value, hint))
             if cls in (dict, fx.immutable_collections.immutable_dict):
@@ -250,12 +253,12 @@ class Values:
         return call(self.name(update_wrapper), [made, self.write(wrapped, "wrapped")])
 
     def _handle(self, handle: RemovableHandle) -> Expr:
-        """That of a forward hook removes it from the new model. Any other does nothing."""
+        """A hook's handle. A forward hook's works in the new model, and any other does nothing."""
         for module in self._body.modules:
             for store in ("_forward_hooks", "_forward_pre_hooks"):
                 if handle.id in vars(module)[store]:
                     hooks = f"{self._part(module)}.{store}"
-                    self.survey.handles[handle.id] = handle
+                    self.first_pass.handles[handle.id] = handle
                     return self._bind(handle, "handle", call(self.name(type(handle)), [hooks]))
         return call(self.name(type(handle)), [call(self.name(OrderedDict))])
 
@@ -263,7 +266,7 @@ class Values:
         return mapping((self.write(key), self.write(item, str(key))) for key, item in pairs)
 
     def _object(self, value: Any, hint: str) -> Expr:
-        """An instance, put together as `copy` would."""
+        """An instance, put together from the parts that pickle would store."""
         cls = type(value)
         if (reduced := objects.reduce(value)) is None:
             if not objects.is_plain_object(value):
@@ -272,7 +275,7 @@ class Values:
         args, state, items, pairs = reduced.args, reduced.state, reduced.items, reduced.pairs
         is_new = reduced.make is objects.NEW
         is_record = type(state) is dict and not hasattr(value, "__setstate__")
-        is_whole = not (items or pairs or id(value) in self.survey.circular)
+        is_whole = not (items or pairs or id(value) in self.first_pass.circular)
         if is_new and len(args) == 1 and is_whole and (state is None or is_record):
             return call(self.name(helpers.instance), [self.name(cls)], self._named(state or {}))
         if cls in (list, dict):
@@ -285,25 +288,25 @@ class Values:
             made = call(f"{self.name(cls)}.__new__" if is_new else self.name(make), self._all(args))
         if state is None and is_whole:
             return made
-        if not self.model_exists:  # It takes statements, which could not be taken back.
-            raise TooEarly
+        if not self.model_exists:  # Its statements could not be undone if a part had to wait.
+            raise NeedsModel
         variable = self._bind(value, hint, made)
         self._fill(variable, value, state)
         if items:
-            self._body.do(call(f"{variable}.extend", [sequence(self._all(items))]))
+            self._body.emit(call(f"{variable}.extend", [sequence(self._all(items))]))
         if pairs:
-            self._body.do(call(self.name(helpers.set_items), [variable, self._pairs(pairs)]))
+            self._body.emit(call(self.name(helpers.set_items), [variable, self._pairs(pairs)]))
         return variable
 
     def _fill(self, variable: str, value: Any, state: Any) -> None:
         if state is not None and hasattr(value, "__setstate__"):
-            self._body.do(call(f"{variable}.__setstate__", [self.write(state, "state")]))
+            self._body.emit(call(f"{variable}.__setstate__", [self.write(state, "state")]))
             return
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         if attributes:
-            self._body.do(call(f"vars({variable}).update", [], self._named(attributes)))
+            self._body.emit(call(f"vars({variable}).update", [], self._named(attributes)))
         for name, item in slots.items():
-            self._body.do(call("object.__setattr__", [variable, quote(name), self.write(item)]))
+            self._body.emit(call("object.__setattr__", [variable, quote(name), self.write(item)]))
 
     def _graph(self, graph: fx.Graph) -> Expr:
         if type(graph._codegen) is not fx.graph.CodeGen:
@@ -315,5 +318,5 @@ class Values:
             if node.users:
                 self._bind(node, node.name, made)
             else:
-                self._body.do(made)
+                self._body.emit(made)
         return variable

@@ -1,4 +1,4 @@
-"""Parametrizations, pruning and the older norms: the calls that added them, and what was there."""
+"""Works out which calls added a module's parametrizations, pruning and hook-based norms."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from workbench.model.dynamic_classes import lasting_class
 
 @dataclass(frozen=True)
 class Wrapper:
-    """`function(module, name, parametrization, **options)`."""
+    """One such call: `function(module, name, parametrization, **options)`."""
 
     function: Callable[..., Any]
     name: str
@@ -27,14 +27,14 @@ class Wrapper:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """The keyword arguments that differ from their defaults."""
         defaults = inspect.signature(self.function).parameters
         given = {"name": self.name} if self.parametrization is None else {}
         return {k: v for k, v in (given | self.options).items() if v != defaults[k].default}
 
 
 def unwrapped(module: nn.Module) -> tuple[nn.Module, list[Wrapper]]:
-    """A stand-in for the module as it was before the calls, and those. It shares all its parts."""
+    """A shallow copy of the module as it was before it was wrapped, and the calls that did so."""
     is_parametrized = parametrize.is_parametrized(module)
     hooks = [hook for hook in module._forward_pre_hooks.values() if is_wrapper_hook(hook)]
     if not (is_parametrized or hooks):
@@ -67,6 +67,7 @@ def is_wrapper_hook(hook: Any) -> bool:
 
 
 def _undo(hook: Any, bare: nn.Module) -> Wrapper:
+    """Take a hook's tensors off `bare`, and return the call that adds the hook."""
     if isinstance(hook, WeightNorm):
         wrapper = Wrapper(nn.utils.weight_norm, hook.name, {"dim": hook.dim})
         original, others = "v", ["g"]
@@ -83,10 +84,8 @@ def _undo(hook: Any, bare: nn.Module) -> Wrapper:
         bare._buffers.pop(name, None)
     kept = f"{wrapper.name}_{original}"
     if kept not in bare._parameters:
-        cure = "Make the first permanent, as prune.remove does."
-        raise TableError(
-            f"Its {wrapper.name} is wrapped in two ways that cannot be written. {cure}"
-        )
+        fix = "Make the first permanent, as prune.remove does."
+        raise TableError(f"Its {wrapper.name} is wrapped in two ways that cannot be written. {fix}")
     bare._parameters[wrapper.name] = bare._parameters.pop(kept)
     return wrapper
 

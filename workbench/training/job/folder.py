@@ -13,7 +13,7 @@ from torch import nn
 
 from workbench.errors import DAMAGE, TableError
 from workbench.files import state
-from workbench.files.atomic import replacing, sweep
+from workbench.files.atomic import remove_drafts, replacing
 from workbench.model.read import read
 from workbench.monitoring import store
 from workbench.monitoring.timeline import Series, Timeline
@@ -38,7 +38,7 @@ class Folder:
             raise TableError(f"Another job is training into {self.path}.") from None
         with lock:
             for file in (self.model, self.checkpoint, *self._history):
-                sweep(file)
+                remove_drafts(file)
             yield
 
     def read_checkpoint(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Whether what a constructor has just made will do for what the live module holds."""
+"""Compares a value that a constructor has just made with the one that the live module holds."""
 
 import inspect
 import weakref
@@ -13,15 +13,18 @@ from torch.utils.hooks import RemovableHandle
 from workbench.model.attributes import closed_over
 from workbench.rows.options import is_literal, same
 
-_DEEPEST = 12
+_MAX_DEPTH = 12
 
 
-def alike(made: Any, live: Any, stands_for: Mapping[int, Any], depth: int = 0) -> bool:
-    """`stands_for` has the live module or tensor for the id of each made one that is kept."""
+def equivalent(made: Any, live: Any, live_by_id: Mapping[int, Any], depth: int = 0) -> bool:
+    """Whether `made` can stand for `live`.
+
+    `live_by_id` has the live module or tensor for the id of each constructed one that is kept.
+    """
     if isinstance(made, nn.Module | Tensor):
         # Values of a loose tensor may have been drawn at random, so they are always written.
-        return made is live or stands_for.get(id(made)) is live
-    if same(made, live) or depth > _DEEPEST:
+        return made is live or live_by_id.get(id(made)) is live
+    if same(made, live) or depth > _MAX_DEPTH:
         return True
     if type(made) is not type(live) or is_literal(made) or isinstance(made, type | np.ndarray):
         return False
@@ -33,7 +36,9 @@ def alike(made: Any, live: Any, stands_for: Mapping[int, Any], depth: int = 0) -
         by_identity = inspect.getattr_static(type(made), "__eq__") is vars(object)["__eq__"]
         return not callable(made) if by_identity else bool(made == live)
     pairs = zip(ours, theirs, strict=False)
-    return len(ours) == len(theirs) and all(alike(*pair, stands_for, depth + 1) for pair in pairs)
+    return len(ours) == len(theirs) and all(
+        equivalent(*pair, live_by_id, depth + 1) for pair in pairs
+    )
 
 
 def _parts(value: Any) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""What a file says beyond what computes. A row keeps it as an attribute, to write it back."""
+"""The parts of an ONNX file that do not compute, which rows keep so as to write them back."""
 
 import base64
 import hashlib
@@ -14,7 +14,7 @@ from workbench.catalog.onnx.types import DTYPES
 from workbench.rows.row import Row, walk
 from workbench.rows.wires import wires_in
 
-# It is a dict, which .safetensors files store, with any of these keys:
+# The name of a module's attribute. It is a dict, which .safetensors files store, with these keys:
 #   name      the node's, where the row's differs
 #   tensors   by input, the name of the initialiser that it was
 #   legacy    attributes of old opsets that change nothing
@@ -23,7 +23,7 @@ from workbench.rows.wires import wires_in
 #   graph     of a subgraph: the same
 #   node      of an unknown operator, or of a function's call: the node, in a graph of its own
 #   digest    of a function's call: of its rows, as they were
-FACTS = "onnx_facts"
+METADATA = "onnx_facts"
 # By operator, the opset from which it has its present meaning.
 CHANGED = {"Softmax": 13, "LogSoftmax": 13, "Resize": 11}
 # By operator, an attribute of old opsets that later became an input of another name.
@@ -32,17 +32,20 @@ RENAMED = {"Pad": ("value", "constant_value"), "TopK": ("k", "K")}
 Proto = TypeVar("Proto", ModelProto, GraphProto)
 
 
-def facts_of(module: nn.Module | None) -> dict[str, Any]:
-    facts: dict[str, Any] = vars(module).get(FACTS, {})
-    return facts
+def metadata_of(module: nn.Module | None) -> dict[str, Any]:
+    """The dict that a module keeps from its file. It is empty if there is none."""
+    metadata: dict[str, Any] = vars(module).get(METADATA, {})
+    return metadata
 
 
 def floats_of(model: nn.Module) -> list[str]:
+    """The names of the floating-point dtypes among a model's tensors."""
     tensors = (*model.parameters(), *model.buffers())
     return sorted({str(tensor.dtype) for tensor in tensors if tensor.is_floating_point()})
 
 
 def packed(proto: ModelProto | GraphProto) -> str:
+    """A proto as text, which any of our formats can store."""
     return base64.b64encode(proto.SerializeToString()).decode()
 
 
@@ -52,10 +55,12 @@ def unpacked(cls: type[Proto], text: str) -> Proto:
 
 
 def row_name(node_name: str) -> str:
+    """A node's name as a row's name, which cannot hold a dot."""
     return node_name.strip("/").replace(".", "_").strip()
 
 
 def digest(graph: Row) -> str:
+    """A hash of a graph's rows, which shows whether they have been edited."""
     rows = [
         (depth, row.module, row.plain_options, depth and wires_in(row.options), [*row.tensors])
         for _, depth, row in walk(graph)
@@ -69,7 +74,7 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
-    """It and all below it."""
+    """The graph and all its subgraphs, at any depth."""
     yield graph
     for node in graph.node:
         for below in subgraphs(node):
@@ -77,7 +82,7 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def declared(model: nn.Module, *, guess: bool = True) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    header = unpacked(ModelProto, facts_of(model).get("model", ""))
+    header = unpacked(ModelProto, metadata_of(model).get("model", ""))
     types, found = {value.name: value.type.tensor_type for value in header.graph.input}, []
     for name in model.inputs if isinstance(model, Graph) else ():
         if name not in types or types[name].elem_type not in DTYPES:
