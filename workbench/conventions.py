@@ -112,8 +112,10 @@ QUANTIZER_CLASS = re.compile(r".*Quantize.*")
 TARGET_INPUTS = ("targets", "target", "labels", "label", "y")
 # An input that goes with another, such as an attention mask or the sequences' lengths.
 MASK_INPUT = re.compile(r".*(mask|len).*")
+# A model of transformers takes its tokens under the first name, and computes a loss for the second.
+TOKEN_INPUT, LABELS_INPUT = "input_ids", "labels"
 # An encoder-decoder model of transformers needs one of these to run.
-DECODER_INPUTS = ("labels", "decoder_input_ids", "decoder_inputs_embeds")
+DECODER_INPUTS = (LABELS_INPUT, "decoder_input_ids", "decoder_inputs_embeds")
 PREDICTION_OUTPUTS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
 TOTAL_LOSS_OUTPUTS = ("loss", "total_loss", "loss_total")
 # The method of transformers' language models, and the config key of those with an encoder too.
@@ -124,6 +126,8 @@ WRAPPED_OPTIMIZER = "optimizer"
 
 # Configs
 
+# The attribute, and the argument of the constructor, under which a model has its config.
+CONFIG = "config"
 # A forward that reads one of these is wrong with its old value, so it is updated without a check.
 ALWAYS_FOLLOWS = re.compile(rf"{COUNT.pattern}|has_\w+_layers")
 # Where Lightning keeps the arguments that `load_from_checkpoint` passes to the constructor.
@@ -162,7 +166,6 @@ CONFIG_FILE = "config.json"
 WEIGHTS_FILE_KEY = "transformers_weights"
 LABEL_COUNT, LABEL_NAMES, LABEL_NUMBERS = "num_labels", "id2label", "label2id"
 PROBLEM_TYPE = "problem_type"
-IS_ENCODER_DECODER = "is_encoder_decoder"
 ATTENTION_IMPLEMENTATION = "_attn_implementation"
 HEAD_DIM_KEY = "head_dim"
 # A config with these keys has heads whose size is by default the first divided by the second.
@@ -188,6 +191,12 @@ TIMM_CLASSES = "num_classes"
 TIMM_ATTRIBUTES = (TIMM_CLASSES, "in_chans")
 # A dict with the config of each adapter.
 PEFT_CONFIGS = "peft_config"
+# The config key that names the method, and its value for LoRA.
+PEFT_TYPE, LORA = "peft_type", "LORA"
+# With this key, a layer's scale is alpha divided by the square root of the rank.
+RANK_STABILISED = "use_rslora"
+# The method that returns the model without peft's wrappers.
+PEFT_BASE_MODEL = "get_base_model"
 LORA_DOWN, LORA_RANK, LORA_ALPHA, LORA_SCALE = "lora_A", "r", "lora_alpha", "scaling"
 # The config keys that hold the exceptions to `r` and `lora_alpha`, by layer.
 LORA_PATTERNS = {LORA_RANK: "rank_pattern", LORA_ALPHA: "alpha_pattern"}
@@ -202,7 +211,12 @@ LORA_RANK_OR_SCALE = re.compile(
 
 # Where Lightning's Fabric attaches itself to a module, and what the constructor puts there.
 TRAINERS: dict[str, Callable[[], object]] = {"_fabric": type(None), "_fabric_optimizers": list}
-# How the name of a temporary Python module starts, into which PyG compiles a class's methods.
+# The modules, by the start of their names, whose objects run a training loop or tokenise its data.
+TRAINING_SERVICES = (
+    *("lightning.fabric.fabric.", "lightning.pytorch.trainer.", "pytorch_lightning.trainer."),
+    *("accelerate.accelerator.", "transformers.trainer.", "transformers.tokenization_"),
+)
+# PyG compiles a class's methods into a temporary Python module, whose name starts like this.
 GENERATED_MODULE = "{module}_{cls}_"
 # The first call with `output_hidden_states` makes transformers add hooks, and set this attribute.
 OUTPUT_HOOK_MODULES = ("transformers.utils.output_capturing",)

@@ -273,7 +273,7 @@ def own_loss(output: Any, inputs: Mapping[str, Any] | None = None) -> Tensor | N
     terms = list(_own_terms(output).values())
     if terms:
         return sum(terms[1:], terms[0])
-    if not (inputs and is_tokens(labels := inputs.get("labels"))):
+    if not (inputs and is_tokens(labels := inputs.get(conventions.LABELS_INPUT))):
         return None
     # Given labels, a language model may also return `(loss, logits)`, or its logits alone.
     parts = output if isinstance(output, tuple | list) else ()

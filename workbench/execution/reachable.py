@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench import conventions
 from workbench.execution import holders
 from workbench.execution.holders import Holder
 from workbench.model.read import BASE_ATTRIBUTES
@@ -37,8 +38,7 @@ _SERVICES = (
     *("IPython.", "ipykernel.", "matplotlib.", "plotly.", "tqdm.", "traitlets.", "zmq."),
     *("torch._", "torch.distributed.", "torch.fx.", "torch.utils.data.", "torch.utils.hooks."),
     *("torch.utils.tensorboard.", "tensorboardX.", "mlflow.", "wandb.", "datasets."),
-    *("lightning.fabric.fabric.", "lightning.pytorch.trainer.", "pytorch_lightning.trainer."),
-    *("accelerate.accelerator.", "transformers.trainer.", "transformers.tokenization_"),
+    *conventions.TRAINING_SERVICES,
 )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from workbench import conventions
 from workbench.conventions import CAN_GENERATE, DECODER_INPUTS, IS_ENCODER_DECODER
 from workbench.execution.bounds import IGNORE_INDEX
 from workbench.execution.losses import Loss, is_tokens, loss_name
@@ -29,7 +30,7 @@ def with_labels(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
             or (_is_causal(model) and not is_shifted)
             or (ids is not None and _repeats(ids, tokens, IGNORE_INDEX))
         ):
-            return inputs | {"labels": tokens.long()}, None
+            return inputs | {conventions.LABELS_INPUT: tokens.long()}, None
     example = with_decoder_labels(model, example, tokens)
     if loss is None or loss_name(loss):
         return example, next_tokens(model, example, tokens, loss)
@@ -43,7 +44,7 @@ def with_decoder_labels(model: nn.Module, example: Any, target: Any) -> Any:
     inputs = _named_inputs(model, example)
     if inputs is None or any(inputs.get(name) is not None for name in DECODER_INPUTS):
         return example
-    return inputs | {"labels": target.long()}
+    return inputs | {conventions.LABELS_INPUT: target.long()}
 
 
 def next_tokens(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Any:
@@ -67,7 +68,7 @@ def _generates(module: nn.Module) -> bool:
 
 
 def _is_seq2seq(module: nn.Module) -> bool:
-    config = getattr(unwrap(module), "config", None)
+    config = getattr(unwrap(module), conventions.CONFIG, None)
     return bool(getattr(config, IS_ENCODER_DECODER, False)) and _generates(module)
 
 
@@ -82,14 +83,14 @@ def _named_inputs(model: nn.Module, example: Any) -> dict[str, Any] | None:
         inner = (module for module in model.modules() if hasattr(type(module), CAN_GENERATE))
         names = inputs_of(next(inner, model)).names
     args, kwargs = arguments_of(example, model)
-    if "labels" not in names[len(args) :]:
+    if conventions.LABELS_INPUT not in names[len(args) :]:
         return None
     return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _input_ids(model: nn.Module, example: Any) -> Tensor | None:
     args, kwargs = arguments_of(example, model)
-    name = next(iter(inputs_of(model).names), "input_ids")
+    name = next(iter(inputs_of(model).names), conventions.TOKEN_INPUT)
     ids = as_tensors(args[0] if args else kwargs.get(name))
     return ids if is_tokens(ids) else None
 

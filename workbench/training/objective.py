@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench import conventions
 from workbench.errors import ErrorCode, TableError
 from workbench.execution.bounds import bounds_checked
 from workbench.execution.classes import ClassCodes, plain
@@ -80,7 +81,7 @@ class Objective:
     def score(self, model: nn.Module, batch: Batch) -> Score:
         example, target = with_labels(model, *suited(model, *batch, self._given), self._given)
         args, kwargs = call_arguments(example, model)
-        labels, recorder = kwargs.get("labels"), ClassLossRecorder()
+        labels, recorder = kwargs.get(conventions.LABELS_INPUT), ClassLossRecorder()
         # Only the model knows how its labels line up with its output: it may shift or resize.
         is_recorded = target is None and isinstance(labels, Tensor) and labels.ndim > 1
         with (

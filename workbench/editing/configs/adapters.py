@@ -20,11 +20,12 @@ class AdapterSnapshot:
 
     def __init__(self, module: Any) -> None:
         self.module = module
+        self._configs = getattr(module, conventions.PEFT_CONFIGS)
         self._outline = outline(module, adapters=True)
         self._weights = self._base_weights()
 
     def _base(self) -> nn.Module:
-        base: nn.Module = getattr(self.module, "get_base_model", lambda: self.module)()
+        base: nn.Module = getattr(self.module, conventions.PEFT_BASE_MODEL, lambda: self.module)()
         return base
 
     def _base_weights(self) -> dict[str, tuple[nn.Parameter, int]]:
@@ -36,7 +37,7 @@ class AdapterSnapshot:
         }
 
     def _belongs_to_adapter(self, path: str) -> bool:
-        return not self.module.peft_config.keys().isdisjoint(path.split("."))
+        return not self._configs.keys().isdisjoint(path.split("."))
 
     def update(self, path: str, writer: MetadataWriter) -> None:
         """Store the LoRA ranks and scales, and block saving if the edit changed anything else."""
@@ -45,7 +46,7 @@ class AdapterSnapshot:
             d for d in differences(live, self._outline) if d.kind is not DifferenceKind.TRAINING
         ]
         if found:
-            for name, config in self.module.peft_config.items():
+            for name, config in self._configs.items():
                 settings = list(self._lora_settings(path, name, config))
                 writer.write(settings, affects_forward=False)
                 changed = {f"config.{s.name}": s.value for s in settings if s.store is vars(config)}
@@ -86,15 +87,14 @@ class AdapterSnapshot:
                 continue
             weight = getattr(down._modules.get(adapter), "weight", None)
             rank = store[conventions.LORA_RANK][adapter] if weight is None else len(weight)
-            alpha = store[conventions.LORA_SCALE][adapter] * (
-                math.sqrt(rank) if config.use_rslora else rank
-            )
+            divisor = math.sqrt(rank) if getattr(config, conventions.RANK_STABILISED) else rank
+            alpha = store[conventions.LORA_SCALE][adapter] * divisor
             alpha = round(alpha) if math.isclose(alpha, round(alpha)) else alpha
             ranks[name], alphas[name] = rank, alpha
             for key, value in ((conventions.LORA_RANK, rank), (conventions.LORA_ALPHA, alpha)):
                 if store[key][adapter] != value:
                     yield Setting(path, store, key, store[key] | {adapter: value})
-        if ranks and config.peft_type == "LORA":
+        if ranks and getattr(config, conventions.PEFT_TYPE) == conventions.LORA:
             yield from _by_pattern(path, config, conventions.LORA_RANK, ranks)
             yield from _by_pattern(path, config, conventions.LORA_ALPHA, alphas)
 

@@ -182,9 +182,9 @@ class HubMixinConfig(Config):
         parameters, values = inspect.signature(cls.__init__).parameters, copy.deepcopy(values)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         arguments = {k: v for k, v in values.items() if takes_all or k in parameters}
-        if "config" in parameters:
+        if conventions.CONFIG in parameters:
             is_record = is_dataclass(stored) and not isinstance(stored, type)
-            arguments["config"] = replace(stored, **values) if is_record else values
+            arguments[conventions.CONFIG] = replace(stored, **values) if is_record else values
         model: nn.Module = cls(**arguments)
         return model
 

@@ -1,0 +1,327 @@
+"""Each guess in `conventions` holds for the installed libraries. A failure names the guess."""
+
+import inspect
+import pkgutil
+import re
+from functools import cache
+
+import diffusers
+import lightning
+import peft
+import pytest
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import transformers as hf
+from accelerate.optimizer import AcceleratedOptimizer
+from huggingface_hub import PyTorchModelHubMixin
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import nn
+from torch_geometric.nn import GCNConv
+from torchvision.models.detection import faster_rcnn, mask_rcnn
+from transformers import activations, modeling_utils
+from transformers.models.wavlm.modeling_wavlm import WavLMEncoderLayer
+
+from tests.support.paths import ROOT
+from workbench import conventions
+from workbench.catalog.restoring import register_outputs
+
+SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 9}
+SIZES |= {"intermediate_size": 8}
+IDS = torch.tensor([[1, 2]])
+
+
+@cache
+def llama():
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES))
+
+
+@cache
+def bert():
+    return hf.BertForSequenceClassification(hf.BertConfig(**SIZES))
+
+
+@cache
+def t5():
+    config = hf.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    return hf.T5ForConditionalGeneration(config)
+
+
+@cache
+def vit():
+    return timm.create_model("test_vit", img_size=32)
+
+
+@cache
+def lora():
+    base = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    return peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"], modules_to_save=["1"]))
+
+
+@cache
+def prior():
+    return diffusers.PriorTransformer(1, 4, 1, 4)
+
+
+class Hub(nn.Module, PyTorchModelHubMixin):
+    def __init__(self, width=2):
+        super().__init__()
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, width=2):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def attentions():
+    first = bert().bert.encoder.layer[0].attention.self
+    return first, llama().model.layers[0].self_attn, t5().encoder.block[0].layer[0].SelfAttention
+
+
+def first_layers():
+    wavlm = WavLMEncoderLayer(hf.WavLMConfig(**SIZES))
+    return (t5().encoder.block[0], attentions()[2]), (wavlm, wavlm.attention)
+
+
+def lora_layer():
+    return lora().base_model.model[0]
+
+
+def lora_config():
+    return lora().peft_config["default"]
+
+
+def hooked():
+    model = hf.LlamaModel(hf.LlamaConfig(**SIZES))
+    model(IDS, output_hidden_states=True)
+    return model
+
+
+def checkpointing():
+    model = hf.LlamaModel(hf.LlamaConfig(**SIZES))
+    before = set(vars(model))
+    model.gradient_checkpointing_enable()
+    return model, set(vars(model)) - before
+
+
+def names(*values):
+    return {name for value in values for name in (*vars(value), *getattr(value, "_modules", ()))}
+
+
+def arguments(function):
+    return inspect.signature(function).parameters
+
+
+def has(value, *attributes):
+    return all(hasattr(value, attribute) for attribute in attributes)
+
+
+def in_each(guesses, values):
+    return all(names(value) & set(guesses) for value in values)
+
+
+def finds(pattern, *values):
+    """Whether each of the objects has an attribute that matches."""
+    return all(any(map(pattern.fullmatch, names(value))) for value in values)
+
+
+def matches(pattern, *classes):
+    return all(pattern.fullmatch(cls.__name__) for cls in classes)
+
+
+def quotes(code, *texts):
+    return all(f'"{text}"' in inspect.getsource(code) for text in texts)
+
+
+def is_base(guess, cls):
+    return guess in conventions.base_classes(cls)
+
+
+# By name: a function of the guess that says whether it holds.
+CHECKS = {
+    "TRANSFORMERS_MODEL": lambda g: is_base(g, hf.LlamaModel),
+    "TRANSFORMERS_CONFIGS": lambda g: conventions.is_instance(llama().config, *g),
+    "DIFFUSERS_MODEL": lambda g: is_base(g, diffusers.UNet2DModel),
+    "SMP_MODEL": lambda g: is_base(g, smp.Unet),
+    "HUB_MODEL": lambda g: is_base(g, Hub),
+    "PEFT": lambda g: conventions.is_from(type(lora_layer()), g),
+    "PEFT_MODEL": lambda g: conventions.is_instance(lora(), g),
+    "MODEL_LIBRARIES": lambda g: g == {m.__name__ for m in (hf, diffusers, smp, timm, peft)},
+    "CONFIG_CLASS": lambda g: matches(g, hf.LlamaConfig, peft.LoraConfig),
+    # Sizes
+    "CLASS_COUNT": lambda g: finds(g, bert(), vit()),
+    "VOCABULARY": lambda g: finds(g, llama(), bert().config),
+    "COUNT": lambda g: finds(g, llama(), vit()),
+    "INPUT_WIDTH": lambda g: finds(g, GCNConv(2, 2), vit()),
+    "OUTPUT_WIDTH": lambda g: finds(g, GCNConv(2, 2), lora_layer()),
+    "INNER_WIDTH": lambda g: finds(g, llama().model.layers[0].mlp, vit(), t5().config),
+    "POSSIBLE_WIDTH": lambda g: finds(g, vit()) and not g.fullmatch("patch_size"),
+    "LAYER_SIZES": lambda g: all(
+        any(has(layer, *pair) for pair in g) for layer in (hf.Conv1D(2, 2), GCNConv(2, 2).lin)
+    ),
+    "POSITION_EMBEDDING": lambda g: (
+        set(filter(g.fullmatch, bert().bert.embeddings._modules))
+        == {"position_embeddings", "token_type_embeddings"}
+    ),
+    "CLASS_HEADS": lambda g: (
+        set(g) <= names(faster_rcnn.FastRCNNPredictor(1, 1), mask_rcnn.MaskRCNNPredictor(1, 1, 1))
+    ),
+    "NO_OBJECT_HEADS": lambda g: all(
+        any(f"self.{name} =" in inspect.getsource(cls.__init__) for name in g)
+        for cls in (hf.DetrForObjectDetection, hf.MaskFormerForInstanceSegmentation)
+    ),
+    # Attention
+    "QUERY_LAYERS": lambda g: in_each(g, [*attentions(), prior().transformer_blocks[0].attn1]),
+    "KEY_LAYERS": lambda g: in_each(g, [*attentions(), prior().transformer_blocks[0].attn1]),
+    "HEAD_SIZES": lambda g: in_each(g, [*attentions(), vit().blocks[0].attn]),
+    "HEAD_COUNTS": lambda g: in_each(g, [*attentions()[::2], vit().blocks[0].attn]),
+    "KEY_HEAD_COUNTS": lambda g: in_each(g, [llama().config]),
+    "QUERIES_PER_KEY": lambda g: in_each(g, [attentions()[1]]),
+    "ALL_HEADS_SIZES": lambda g: in_each(g, attentions()[::2]),
+    # Lists of layers
+    "LAYER_NUMBERS": lambda g: in_each(g, attentions()),
+    "LAYER_COUNT": lambda g: finds(g, llama().config, t5().config, hf.BartConfig()),
+    "PER_LAYER_LIST": lambda g: g.fullmatch("layer_types") and hf.Qwen2Config().layer_types,
+    "STACK_SIDE": lambda g: len(list(filter(g.fullmatch, t5()._modules))) == 2,
+    "FIRST_LAYER_PARTS": lambda g: all(
+        any(
+            flag in arguments(type(layer).__init__) and has(owner, part) for part, flag in g.items()
+        )
+        for layer, owner in first_layers()
+    ),
+    # Classes of layers and activations
+    "SELF_GATED_CLASS": lambda g: matches(g, activations.NewGELUActivation, timm.layers.Swish),
+    "SMOOTH_RELU_CLASS": lambda g: matches(g, activations.GELUActivation, nn.Softplus),
+    "LEAKY_CLASS": lambda g: matches(g, timm.layers.PReLU, nn.ELU) and not matches(g, nn.ReLU),
+    "ACTIVE_RANGES": lambda g: all(
+        any(matches(pattern, cls) for pattern in g)
+        for cls in (activations.GELUActivation, timm.layers.HardSigmoid, timm.layers.Tanh)
+    ),
+    "CHANNELS_FIRST_CLASS": lambda g: matches(g, timm.layers.LayerNorm2d, timm.layers.StdConv2d),
+    "CHANNELS_LAST_CLASS": lambda g: matches(g, hf.Conv1D, type(llama().model.norm)),
+    "MATRIX_LAYER_CLASS": lambda g: matches(g, hf.Conv1D, type(GCNConv(2, 2).lin)),
+    "RECURRENT_CLASS": lambda g: matches(g, nn.LSTM, nn.GRUCell),
+    "QUANTIZER_CLASS": lambda g: matches(g, torch.ao.quantization.FakeQuantize),
+    # Inputs and outputs
+    "TARGET_INPUTS": lambda g: all(
+        arguments(cls.forward).keys() & g for cls in (hf.LlamaForCausalLM, faster_rcnn.FasterRCNN)
+    ),
+    "MASK_INPUT": lambda g: any(map(g.fullmatch, arguments(bert().forward))),
+    "TOKEN_INPUT": lambda g: g in arguments(llama().forward),
+    "LABELS_INPUT": lambda g: llama()(IDS, **{g: IDS}).loss is not None,
+    "DECODER_INPUTS": lambda g: set(g) <= arguments(t5().forward).keys(),
+    "PREDICTION_OUTPUTS": lambda g: llama()(IDS).keys() & g,
+    "TOTAL_LOSS_OUTPUTS": lambda g: llama()(IDS, labels=IDS).keys() & g,
+    "CAN_GENERATE": lambda g: getattr(llama(), g)() and not getattr(bert(), g)(),
+    "IS_ENCODER_DECODER": lambda g: vars(t5().config)[g],
+    "WRAPPED_OPTIMIZER": lambda g: (
+        has(LightningOptimizer(torch.optim.SGD(lora().parameters())), g)
+        and f"self.{g} =" in inspect.getsource(AcceleratedOptimizer.__init__)
+    ),
+    # Configs
+    "CONFIG": lambda g: has(llama(), g) and g in arguments(hf.LlamaModel),
+    "ALWAYS_FOLLOWS": lambda g: finds(g, bert(), llama()),
+    "HYPERPARAMETERS": lambda g: vars(Lit())[g] == {"width": 2},
+    "TRAINER_FOLDER": lambda g: g.fullmatch(f"{hf.trainer_utils.PREFIX_CHECKPOINT_DIR}-10"),
+    "ADAPTED_LAYERS": lambda g: in_each(g, lora().base_model.model),
+    "TRAINING_OPTION": lambda g: finds(g, llama().model, attentions()[1]),
+    "TRAINING_LAYER": lambda g: matches(g, timm.layers.DropPath, timm.layers.DropBlock2d),
+    "HEADS_KEY": lambda g: finds(g, llama().config, t5().config),
+    "RATIO_KEY": lambda g: any(map(g.fullmatch, arguments(type(vit())))),
+    "OFFSET_KEY": lambda g: finds(g, bert().config),
+    "OPTIONAL_SIZE_KEY": lambda g: g.fullmatch("n_inner") and hf.GPT2Config().n_inner is None,
+    "DEPTH_KEY": lambda g: any(map(g.fullmatch, arguments(type(vit())))),
+    "TENSOR_SWITCH_KEY": lambda g: finds(g, llama().config),
+    "ACTIVATION_KEY": lambda g: finds(g, llama().config, hf.GPT2Config()),
+    "TOKEN_KEY": lambda g: finds(g, llama().config),
+    "ACTIVATION_NAMES": lambda g: all(
+        torch.allclose(getattr(nn, cls)()(x := torch.randn(9)), activations.ACT2FN[n](x), atol=1e-3)
+        for cls, spellings in g.items()
+        for n in spellings
+    ),
+    # How transformers stores a config
+    "SAVE_METHOD": lambda g: all(has(model, g) for model in (llama(), prior(), lora(), Hub())),
+    "IS_MAIN_PROCESS": lambda g: g in arguments(llama().save_pretrained),
+    "CONFIG_FILE": lambda g: g == hf.CONFIG_NAME,
+    "WEIGHTS_FILE_KEY": lambda g: quotes(modeling_utils, g),
+    "LABEL_COUNT": lambda g: getattr(bert().config, g) == 2,
+    "LABEL_NAMES": lambda g: vars(bert().config)[g][0] == "LABEL_0",
+    "LABEL_NUMBERS": lambda g: vars(bert().config)[g]["LABEL_0"] == 0,
+    "PROBLEM_TYPE": lambda g: has(bert().config, g),
+    "ATTENTION_IMPLEMENTATION": lambda g: getattr(llama().config, g) == "sdpa",
+    "HEAD_DIM_KEY": lambda g: vars(llama().config)[g] == 4,
+    "HEAD_DIM_SOURCES": lambda g: has(hf.Qwen2Config(), *g),
+    "T5_LAYER_COUNTS": lambda g: has(t5().config, *g[:2]) and has(hf.BartConfig(), g[2]),
+    "TRANSFORMERS_INITIALISED": lambda g: g in vars(bert().classifier),
+    "TRANSFORMERS_HAS_ADAPTERS": lambda g: has(hf.PreTrainedModel, g),
+    # How other libraries store a config
+    "DIFFUSERS_CONFIG": lambda g: vars(prior())[g] is prior().config,
+    "DIFFUSERS_DEFAULTS": lambda g: "dropout" in prior().config[g],
+    "HUB_CONFIG": lambda g: getattr(Hub(), g) == {"width": 2},
+    "SMP_WEIGHTS": lambda g: g in arguments(smp.Unet.__init__),
+    "TIMM_ARGUMENTS": lambda g: vars(vit())[g]["img_size"] == 32,
+    "TIMM_SOURCE": lambda g: has(vit(), g),
+    "TIMM_ARCHITECTURE": lambda g: vit().pretrained_cfg[g] == "test_vit",
+    "TIMM_CLASSES": lambda g: vars(vit())[g] == vit().head.out_features,
+    "TIMM_ATTRIBUTES": lambda g: set(g) <= vars(vit()).keys() & arguments(type(vit())),
+    "PEFT_CONFIGS": lambda g: vars(lora().base_model)[g] is getattr(lora(), g),
+    "PEFT_TYPE": lambda g: has(lora_config(), g),
+    "LORA": lambda g: lora_config().peft_type == g,
+    "RANK_STABILISED": lambda g: has(lora_config(), g),
+    "PEFT_BASE_MODEL": lambda g: type(getattr(lora(), g)()) is nn.Sequential,
+    "LORA_DOWN": lambda g: getattr(lora_layer(), g)["default"].out_features == 8,
+    "LORA_RANK": lambda g: vars(lora_layer())[g] == {"default": getattr(lora_config(), g)},
+    "LORA_ALPHA": lambda g: vars(lora_layer())[g] == {"default": getattr(lora_config(), g)},
+    "LORA_SCALE": lambda g: vars(lora_layer())[g] == {"default": 1},
+    "LORA_PATTERNS": lambda g: has(lora_config(), *g, *g.values()),
+    "LORA_RANK_OR_SCALE": lambda g: (
+        sum(bool(g.fullmatch(f"{n}.shape[{d}]")) for n in lora().state_dict() for d in (0, 1)) == 2
+    ),
+    # State that belongs to one process
+    "TRAINERS": lambda g: all(vars(Lit())[name] == empty() for name, empty in g.items()),
+    "TRAINING_SERVICES": lambda g: all(
+        f"{cls.__module__}.".startswith(g)
+        for cls in (lightning.Fabric, lightning.Trainer, hf.Trainer, hf.PreTrainedTokenizerBase)
+    ),
+    "GENERATED_MODULE": lambda g: GCNConv(2, 2).propagate.__module__.startswith(
+        g.format(module=GCNConv.__module__, cls="GCNConv")
+    ),
+    "OUTPUT_HOOK_MODULES": lambda g: (
+        {hook.__module__ for hook in hooked().layers[0]._forward_hooks.values()} == set(g)
+    ),
+    "OUTPUT_HOOKS_INSTALLED": lambda g: vars(hooked())[g],
+    "RECORDABLE_OUTPUTS": lambda g: getattr(hf.LlamaModel, g),
+    "CHECKPOINTING_ATTRIBUTE": lambda g: (a := checkpointing()[1]) and all(map(g.fullmatch, a)),
+    "CHECKPOINTING_HOOK": lambda g: (
+        [hook.__name__ for hook in checkpointing()[0].embed_tokens._forward_hooks.values()] == [g]
+    ),
+    "IMPORTING_HELPERS": lambda g: all(map(pkgutil.resolve_name, g)),
+    "HELPER_NAMES": lambda g: all(map(pkgutil.resolve_name, g)),
+}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_guess_holds(name):
+    assert CHECKS[name](getattr(conventions, name))
+
+
+def test_every_guess_has_a_check():
+    assert {name for name in vars(conventions) if name.isupper() and name[0] != "_"} == set(CHECKS)
+
+
+def test_transformers_keeps_its_registry_of_outputs_where_exported_source_looks():
+    model = llama().model
+    dict.pop(modeling_utils._CAN_RECORD_REGISTRY, str(type(model)))
+    register_outputs(model)
+    assert len(model(IDS, output_hidden_states=True).hidden_states) == 2
+
+
+def test_no_other_file_spells_out_a_librarys_private_or_specific_name():
+    quoted = re.compile(
+        r"""["'](input_ids|logits|id2label|lora_\w+|peft_\w+|_hf_\w+|_hparams|base_layer"""
+        r"""|vocab_size|layer_idx|num_hidden_layers|is_encoder_decoder|save_pretrained)["']"""
+    )
+    files = (file for file in (ROOT / "workbench").rglob("*.py") if file.name != "conventions.py")
+    lines = (line for file in files for line in file.read_text(encoding="utf-8").splitlines())
+    assert [line for line in lines if quoted.search(line) and ">>>" not in line] == []
