@@ -3,12 +3,12 @@
 from workbench import functional
 from workbench.api.capture import Capture
 from workbench.api.checks import diagnose, gradcheck, parity
-from workbench.api.files import load, save, to_python
 from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
 from workbench.api.run import Run
 from workbench.api.watching import fit, watch
 from workbench.api.workbench import Workbench
 from workbench.errors import TableError
+from workbench.files.model_files import load, save, to_python
 
 __all__ = [
     "Capture",

@@ -163,7 +163,7 @@ def test_try_fix_trains_both_as_plain_pytorch_would_and_changes_nothing():
         losses = bench.try_fix(bench.diagnose().at[0, "fix"], steps=8)
 
     assert state_of(model, optimizer) == before
-    assert (run.steps, run._history.marks, bench.script()) == (0, [], "# No edits yet.\n")
+    assert (run.steps, run._timeline.marks, bench.script()) == (0, [], "# No edits yet.\n")
     for column, plain in (("before", copy.deepcopy(model)), ("after", copy.deepcopy(model)[:-1])):
         own, expected = torch.optim.SGD(plain.parameters(), lr=0.3, momentum=0.5), []
         for batch, labels in [*loader, *loader]:

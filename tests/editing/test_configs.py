@@ -305,7 +305,7 @@ def test_what_changes_no_output_and_what_other_code_did_block_nothing(tmp_path):
 
 
 def test_a_model_within_the_users_own_module_and_a_large_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.session.model_index.LARGE", 10)
+    monkeypatch.setattr("workbench.editing.model_index.LARGE", 10)
     bench = wb.Workbench(nn.Sequential(model := llama()))
     bench._repr_mimebundle_()
     bench._open_screen()

@@ -12,8 +12,8 @@ from torch import nn
 
 import workbench as wb
 from tests.support.models import Tied, assert_same_state, cnn
-from workbench.api.files import load_table
 from workbench.files import state
+from workbench.files.model_files import load_table
 
 
 def awkward():

@@ -20,6 +20,7 @@ from tests.diagnostics.test_diagnose import state_of
 from tests.support.onnx_cases import assert_agrees, built, in_runtime, make_model
 from tests.support.paths import DATA
 from tests.support.setups.parts import Net, tokens, transformer
+from tests.support.view import bench_of
 from workbench.widgets.lab.document import Document
 
 node = helper.make_node
@@ -348,7 +349,7 @@ def test_minilm(name, tmp_path):
 def test_a_document_knows_its_input_and_saves_its_edits(tmp_path):
     onnx.save(mlp(), file := tmp_path / "m.onnx")
     document = Document(file)
-    bench = document._view.bench
+    bench = bench_of(document)
     assert bench.shapes.at["", "output"] == (2, 2)
     bench.replace("act", "onnx.Tanh")
     document.save(file)

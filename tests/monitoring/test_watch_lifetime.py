@@ -11,7 +11,7 @@ from torch import nn
 
 import workbench as wb
 from tests.support.models import mlp
-from workbench.api.run_registry import MAX_RUNS
+from workbench.session.runs import MAX_RUNS
 
 X = torch.ones(2, 4)
 

@@ -12,14 +12,14 @@ from torch import nn
 from tests.support.models import Block, assert_same_state
 from tests.support.sample import width_option
 from tests.support.zoo import ZOO
-from workbench.session import model_index
+from workbench.editing import model_index
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(2))
 
 
 @pytest.fixture(autouse=True)
-def _small_excerpts(monkeypatch):
-    for name, value in {"LARGE": 0, "_REACH": 5, "_BRANCH": 5, "_STAMPED_TOGETHER": 4}.items():
+def _small_submodels(monkeypatch):
+    for name, value in {"LARGE": 0, "_REACH": 5, "_BRANCH": 5, "_CHUNK": 4}.items():
         monkeypatch.setattr(model_index, name, value)
 
 
@@ -80,12 +80,12 @@ def test_any_edits_come_out_as_on_the_whole_model(show, name, example):
     for number in range(40):
         path, cells = some_edit(chance, view.bench.table)
         way = "undo" if len(view.bench.problems) else chance.choice([*"eeeee", "undo", "redo"])
-        before, refusals = view.bench._session.survey, []
-        whole.bench._session.survey.is_divisible = False
+        before, refusals = view.bench._session.view.index, []
+        whole.bench._session.view.index.has_submodels = False
         for each in (view, whole):
             torch.manual_seed(number)
             refusals.append(each.type(path, **cells) if way == "e" else each.perform(way))
-        local += view.bench._session.survey is before and not refusals[0]
+        local += view.bench._session.view.index is before and not refusals[0]
         assert refusals[0] == refusals[1]
         assert seen(view) == seen(whole), (way, path, cells)
         assert_same_state(view.bench.model, whole.bench.model)
@@ -137,14 +137,14 @@ def test_width_edits_of_other_peoples_models(show, monkeypatch, name):
     rows = [(path, module) for path, module in model.named_modules() if width_option(module)]
     for number, (path, module) in enumerate(chance.sample(rows, 8)):
         change = {width_option(module): getattr(module, width_option(module)) + 8}
-        before, refusals = view.bench._session.survey, []
-        whole.bench._session.survey.is_divisible = False
+        before, refusals = view.bench._session.view.index, []
+        whole.bench._session.view.index.has_submodels = False
         for each in (view, whole):
             torch.manual_seed(number)
             refusals.append(
                 each.perform("set", keys=each.keys([path]), options=change, follow=True)
             )
-        local += view.bench._session.survey is before and not refusals[0]
+        local += view.bench._session.view.index is before and not refusals[0]
         assert refusals[0] == refusals[1]
         assert seen(view) == seen(whole), path
         assert_same_state(view.bench.model, whole.bench.model)

@@ -12,6 +12,13 @@ def until(condition):
         time.sleep(0.005)
 
 
+def bench_of(document):
+    """The Python interface to the session of an open file, for a test to edit it with."""
+    bench = wb.Workbench.__new__(wb.Workbench)
+    bench._session, bench._screen = document._view.session, document._view.screen
+    return bench
+
+
 class View:
     def __init__(self, model, example=None, **settings):
         is_bench = isinstance(model, wb.Workbench)

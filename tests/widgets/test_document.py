@@ -12,9 +12,9 @@ from torch import nn
 import workbench as wb
 from tests.support.models import Block, Tied, assert_same_state, cnn
 from tests.support.paths import DATA, ROOT
-from tests.support.view import View, until
+from tests.support.view import View, bench_of, until
 from tests.support.zoo import ZOO
-from workbench.session import model_index
+from workbench.editing import model_index
 from workbench.widgets.lab import choices
 from workbench.widgets.lab.document import Document
 
@@ -35,7 +35,7 @@ class Page:
 
     @property
     def bench(self):
-        return self.document._view.bench
+        return bench_of(self.document)
 
     @property
     def notice(self):

@@ -178,7 +178,7 @@ def test_closing_a_bench_stops_its_training_and_frees_the_model():
     view = View(mlp(), data=DATA)
     view.control("epochs").value = 10**6
     view.control("Train").click()
-    thread, model = view.bench._trainer.background._thread, weakref.ref(view.bench.model)
+    thread, model = view.bench._session.trainer._background._thread, weakref.ref(view.bench.model)
     view.bench.close()
     thread.join(60)
     del view

@@ -1,1 +1,1 @@
-"""What the user holds: the functions, the Workbench with its history, and captures."""
+"""What the user holds: the functions, the Workbench, and the results Run and Capture."""

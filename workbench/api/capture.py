@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench.analysis.capture import CapturedPass
+from workbench.editing.report import few
 from workbench.memory import format_bytes
-from workbench.session.report import few
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -6,8 +6,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from workbench.api import doctor
-from workbench.api.watching import require_module
+from workbench.api.arguments import require_module
 from workbench.diagnostics.finding import as_frame
 from workbench.diagnostics.rowwise import gradcheck as gradients
 from workbench.diagnostics.rowwise import parity as comparison
@@ -15,6 +14,7 @@ from workbench.diagnostics.trial import STEPS, Trial
 from workbench.execution.losses import Loss
 from workbench.model.devices import Device
 from workbench.model.read import unwrap
+from workbench.session import diagnosis
 from workbench.training.data import TargetColumn
 from workbench.training.optimizers import OptimizerLike
 from workbench.training.settings import Settings
@@ -54,7 +54,7 @@ def diagnose(
         clip=clip,
         seed=seed,
     )
-    return as_frame(doctor.diagnose(Trial.of(model, data, settings, steps)))
+    return as_frame(diagnosis.diagnose(Trial.of(model, data, settings, steps)))
 
 
 def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """A bench or a run where widgets cannot run: as text, and as static HTML."""
 
-import math
 import sys
 from html import escape
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from workbench.rows.columns import COLUMNS
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk
 from workbench.session.labels import describe
+from workbench.widgets.run_summary import run_summary
 
 
 def widgets_can_run() -> bool:
@@ -47,28 +47,6 @@ def html_table(root: Row, shapes: pd.DataFrame) -> str:
     # The class keeps MathJax away from names with dollar signs.
     opening = '<table class="tex2jax_ignore mathjax_ignore">'
     return f"{opening}<thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
-
-
-def run_summary(timeline: Timeline) -> str:
-    """`120 steps, 14 recorded · loss 0.31`."""
-    latest = [f"{name} {series.points[-1][1]:.4g}" for name, series in timeline.metrics.items()]
-    steps = f"{timeline.steps:,} step{'s' * (timeline.steps != 1)}"
-    parts = [f"{steps}, {len(timeline.records)} recorded", *latest[:8]]
-    faults = [
-        (step, name)
-        for name, series in timeline.metrics.items()
-        for step, value in series.points
-        if not math.isfinite(value)
-    ]
-    fault = next((record for record in timeline.records if not record.is_finite), None)
-    if is_earlier := faults and (fault is None or min(faults)[0] < fault.step):
-        parts.append(f"{min(faults)[1]} first NaN or inf at step {min(faults)[0]:,}")
-    if fault:
-        path, _, what = fault.first_fault()
-        where = f"the {what.replace('_', ' ')} of {path or 'the root'}"
-        when = "also at" if is_earlier else "from"
-        parts.append(f"NaN or inf {when} step {fault.step:,}, first in {where}")
-    return " · ".join(parts)
 
 
 def run_text(timeline: Timeline) -> str:

@@ -1,7 +1,6 @@
 """The functions that turn models into tables and back, and look at either."""
 
 from collections.abc import Callable, Collection, Iterable
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -12,26 +11,26 @@ from workbench.analysis import shapes as shape_pass
 from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import run_batch
 from workbench.analysis.trace import trace
-from workbench.api.borrowed import to_look_at
+from workbench.api.arguments import require_module
 from workbench.api.capture import Capture
 from workbench.catalog.custom import register_class
 from workbench.catalog.holders import CALLBACKS
 from workbench.catalog.registry import KINDS, kind_named, unknown_kind
-from workbench.editing.plan import plan_edit
-from workbench.editing.standalone import build_model, edit_in_place
+from workbench.editing.edits.draft import edit_in_place
+from workbench.editing.edits.structure import Append
+from workbench.editing.report import Report
+from workbench.editing.standalone import build_model
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
-from workbench.model.devices import Device, Placement, model_placement, usable_device
+from workbench.model.devices import Device, Placement, usable_device
 from workbench.model.distributed import require_editable
 from workbench.model.read import as_definition, read, unwrap
-from workbench.model.spec import Spec, from_spec, placed_rows
+from workbench.model.spec import Spec, from_spec
+from workbench.model.temporary import build_for_shapes
 from workbench.model.trust import Trust
-from workbench.rows import edits
 from workbench.rows.cells import Options
-from workbench.rows.frame import nest, to_frame
-from workbench.rows.row import Row
-from workbench.session.report import Report
+from workbench.rows.frame import to_frame
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
@@ -82,41 +81,9 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
     >>> extend(model, ("relu", "act"))
     Appended relu.
     """
-    current = rows = read(model)
+    require_module(model)
     require_editable(model)
-    modules: list[nn.Module] = []
-    flat = placed_rows(spec, modules)
-    if flat[0].depth == 0:
-        start = depth or _deepest_container(current) + 1
-        if start < 1:
-            raise TableError(f"depth counts from 1, not {depth}.")
-        additions = [(start, row) for row in nest(flat)]
-    else:
-        # Each row that is shallower than all before it starts a tree of its own.
-        least = accumulate((placed.depth for placed in flat), min)
-        tops = [at for at, depth in enumerate(least) if flat[at].depth == depth]
-        spans = zip(tops, [*tops[1:], None], strict=True)
-        additions = [(flat[first].depth, nest(flat[first:last])[0]) for first, last in spans]
-    guests = list(map(read, modules))
-    for level, row in additions:
-        rows = edits.append(
-            rows, edits.as_copy(row) if isinstance(spec, pd.DataFrame) else row, level
-        )
-    plan = plan_edit(current, rows, Trust(), model_placement(model), refill=True, guests=guests)
-    edit_in_place(model, current, plan.writes)
-    return Report(f"Appended {', '.join(row.module for _, row in additions)}.", fresh=plan.fresh)
-
-
-def _deepest_container(root: Row) -> int:
-    """The depth of the last of the containers that lead down the model's last branch."""
-    depth, row, deepest = 0, root, 0
-    while not ((kind := KINDS.get(row.module)) and kind.implied):
-        if kind and kind.container:
-            deepest = depth
-        if not row.children or (depth and not kind):
-            break
-        depth, row = depth + 1, row.children[-1]
-    return deepest
+    return edit_in_place(model, Append(spec, depth))
 
 
 def register(class_or_function: Registered, *, name: str | None = None) -> Registered:
@@ -187,7 +154,11 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
     >>> shapes(nn.Linear(4, 3), torch.ones(2, 4)).at["", "output"]
     (2, 3)
     """
-    model = model_or_table if isinstance(model_or_table, nn.Module) else to_look_at(model_or_table)
+    model = (
+        model_or_table
+        if isinstance(model_or_table, nn.Module)
+        else build_for_shapes(model_or_table)
+    )
     return shape_pass.shapes(trace(unwrap(model), example), mismatch_advice)
 
 

@@ -1,49 +1,43 @@
-"""A training run as the user holds it: its figures, its charts and its folder."""
+"""A training run as the user holds it: its metrics, its statistics and its folder."""
 
 import os
-from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
-from weakref import finalize
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 
-from workbench.api import run_registry
 from workbench.api.display import run_html, run_text, widgets_can_run
+from workbench.api.run_charts import RunCharts
 from workbench.diagnostics import diagnosis
 from workbench.diagnostics.finding import as_frame
 from workbench.errors import TableError, blame_file
 from workbench.monitoring import store
 from workbench.monitoring.follow import Tail
 from workbench.monitoring.tables import figures_frame, metrics_frame, units_frame
-from workbench.monitoring.timeline import Timeline
-from workbench.monitoring.watcher import Watcher
+from workbench.session.runs import Recording, held_recordings
 
 if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
-
     from workbench.widgets.panels.dashboard import Dashboard
 
 
-class Run:
-    """The result of `wb.watch`, `wb.fit` and `Run.open`. It displays as a live dashboard.
+class Run(RunCharts):
+    """A recorded training run, from `wb.watch`, `wb.fit` or `Run.open`.
 
-    Steps count from 0. Where a method takes a `step`, it shows the nearest recorded one, and by
-    default the latest. `against` is another run to draw beside this one.
+    In a notebook it displays as a live dashboard. Steps count from 0.
+
+    Example:
+        >>> data = torch.randn(8, 4), torch.arange(8) % 2
+        >>> wb.fit(nn.Linear(4, 2), data, epochs=3, progress=False).metrics["step"].tolist()
+        [0, 1, 2]
     """
 
-    def __init__(self, source: Watcher | Tail) -> None:
-        self._watcher = source if isinstance(source, Watcher) else None
-        self._tail = source if isinstance(source, Tail) else None
-        self._history = source.timeline
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
         self._dashboard: Dashboard | None = None
-        # Whether a display or a Workbench may hold it, and whether `with` will close it.
-        self._is_shown = self._is_entered = False
-        if self._watcher:
-            finalize(self, self._watcher.close).atexit = False
 
     @staticmethod
     def latest(model: nn.Module | None = None) -> "Run":
@@ -55,67 +49,94 @@ class Run:
         Returns:
             The run of the latest `wb.watch` of that model, whether it still records or not.
 
-        >>> import workbench as wb
-        >>> model = nn.Linear(4, 1)
-        >>> with wb.watch(model):
-        ...     model.weight.sum().backward()
-        >>> wb.Run.latest(model).steps
-        1
+        Example:
+            >>> model = nn.Linear(4, 1)
+            >>> with wb.watch(model):
+            ...     model.weight.sum().backward()
+            >>> wb.Run.latest(model).steps
+            1
         """
         if not isinstance(model, nn.Module | None):
             raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
-        if runs := run_registry.runs(model):
-            return runs[-1]
+        if recordings := held_recordings(model):
+            return run_of(recordings[-1])
         raise TableError(f"wb.watch has not been called{' on this model' * (model is not None)}.")
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
-        """The run that `save` or `workbench train` wrote there. It follows one that goes on."""
+        """Read a run from a folder. If another process is still writing it, follow that.
+
+        Args:
+            folder: A folder that `save` or `workbench train` has written.
+
+        Returns:
+            The run.
+
+        Example:
+            >>> data = torch.randn(8, 4), torch.arange(8) % 2
+            >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
+            >>> run.save("runs/first")
+            >>> wb.Run.open("runs/first").steps
+            1
+        """
         with blame_file(folder):
-            return cls(Tail(Path(folder).expanduser()))
+            return cls(Recording(Tail(Path(folder).expanduser())))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the run so far. `frame.csv` and `metrics.csv` in the folder are for pandas."""
+        """Write the run so far, for `Run.open`. `frame.csv` and `metrics.csv` are for pandas.
+
+        Args:
+            folder: Where to write. It is made if it does not exist.
+
+        Example:
+            >>> data = torch.randn(8, 4), torch.arange(8) % 2
+            >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
+            >>> run.save("runs/first")
+        """
         store.write(self._timeline, Path(folder).expanduser())
 
     def log(self, /, **metrics: float | Tensor) -> None:
-        """Add numbers of your own, such as `loss=loss`, to the step that the loop is at.
+        """Add numbers of your own to the step that the loop is at.
 
-        It may be called anywhere in an iteration. Of several values in one step, the last counts.
-        A tensor's device is not waited for.
+        Call it anywhere in an iteration. Of several values in one step, the last counts.
+
+        Args:
+            **metrics: Numbers, or tensors of one element. A GPU is not waited for.
+
+        Example:
+            >>> model = nn.Linear(4, 1)
+            >>> with wb.watch(model) as run:
+            ...     model.weight.sum().backward()
+            ...     run.log(loss=0.5)
+            >>> run.metrics["loss"].tolist()
+            [0.5]
         """
-        if self._watcher is None:
+        if (watcher := self._recording.watcher) is None:
             raise TableError("A run that was opened from a folder takes no more metrics.")
         if "step" in metrics:
             raise TableError("The run counts its steps itself, so no metric can be named step.")
-        self._watcher.metrics.log({name: _number(name, value) for name, value in metrics.items()})
+        watcher.metrics.log({name: _number(name, value) for name, value in metrics.items()})
 
     def close(self) -> None:
-        """Stop recording, and take all hooks off. The figures stay."""
-        if source := self._watcher or self._tail:
-            source.close()
-        self._timeline.notify()
+        """Stop recording and remove all hooks. What has been recorded stays.
+
+        Example:
+            >>> wb.watch(nn.Linear(4, 1)).close()
+        """
+        self._recording.close()
 
     def __enter__(self) -> Self:
-        self._is_entered = True
+        self._recording.is_entered = True
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     @property
-    def _timeline(self) -> Timeline:
-        """With all that was still on its way from a GPU, or from other processes."""
-        if self._watcher:
-            self._watcher.collect()
-        if self._tail:
-            self._tail.refresh()
-        return self._history
-
-    @property
     def steps(self) -> int:
         """How many steps have ended, recorded or not."""
-        return (self._timeline if self._tail else self._history).steps
+        # A watcher counts steps on the host, so there is nothing to wait for.
+        return (self._timeline if self._recording.tail else self._recording.timeline).steps
 
     @property
     def notes(self) -> list[str]:
@@ -124,87 +145,81 @@ class Run:
 
     @property
     def metrics(self) -> pd.DataFrame:
-        """step, and a column for each name that was logged."""
+        """A DataFrame with the column `step`, and a column for each name that was logged."""
         return metrics_frame(self._timeline)
 
     def frame(self) -> pd.DataFrame:
-        """step, path, call, what, mean, std, min, max, norm, zeros (a fraction), nonfinite.
+        """List the statistics of every row and parameter at every recorded step.
 
-        `what` is activation or gradient for a row; weight, weight_gradient or update for a
-        parameter. `zeros` comes from a sample, and so does a large update that is evenly spread.
-        The rest are exact.
+        Returns:
+            The columns step, path, call, what, mean, std, min, max, norm, zeros (a fraction) and
+                nonfinite (a count). `what` is activation or gradient for a row, and weight,
+                weight_gradient or update for a parameter. `zeros` comes from a sample, and so does
+                a large update that is evenly spread. The rest are exact.
+
+        Example:
+            >>> data = torch.randn(8, 4), torch.arange(8) % 2
+            >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
+            >>> run.frame().query("path == '0.bias'")["what"].tolist()
+            ['weight', 'weight_gradient', 'update']
         """
         return figures_frame(list(self._timeline.records))
 
     def units(self, step: int | None = None) -> pd.DataFrame:
-        """step, path, call, unit, activity: the share of each unit's outputs that were active."""
+        """List how often each unit of each activation row was active.
+
+        Args:
+            step: The recorded step nearest to this one is used. By default, the latest.
+
+        Returns:
+            The columns step, path, call, unit and activity, which is the share of the unit's
+                outputs that were active.
+
+        Example:
+            >>> data = torch.randn(8, 4), torch.arange(8) % 2
+            >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
+            >>> run.units()["unit"].tolist()
+            [0, 1]
+        """
         record = self._timeline.nearest(step)
         if record is None:
             raise TableError("No step has been recorded yet.")
         return units_frame(record)
 
     def findings(self) -> pd.DataFrame:
-        """What `wb.diagnose` gives, by the rules that the figures since the last edit support."""
+        """Apply those rules of `wb.diagnose` that the statistics since the last edit support.
+
+        Returns:
+            A row for each finding: path, rule, severity, message and fix.
+
+        Example:
+            >>> data = torch.randn(8, 4), torch.arange(8) % 2
+            >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
+            >>> list(run.findings())
+            ['path', 'rule', 'severity', 'message', 'fix']
+        """
         return as_frame(diagnosis.diagnose_run(self._timeline))
-
-    def curves(self, *names: str, against: "Run | None" = None) -> "Figure":
-        """The loss and the other metrics by step, or just those named."""
-        return self._chart(lambda c: c.curves, names, _timeline_of(against))
-
-    def gradient_flow(self, step: int | None = None, *, against: "Run | None" = None) -> "Figure":
-        """The size of each row's gradient, in the order in which the rows ran."""
-        return self._chart(lambda c: c.gradient_flow, step, _timeline_of(against))
-
-    def activation_spread(self, step: int | None = None) -> "Figure":
-        """The range and quartiles of each row's output."""
-        return self._chart(lambda c: c.activation_spread, step)
-
-    def gradient_map(self) -> "Figure":
-        """The size of each row's gradient, as a heat map of rows by steps."""
-        return self._chart(lambda c: c.gradient_map)
-
-    def histograms(self, path: str, what: str | None = None, *, call: int = 0) -> "Figure":
-        """How a row's activation or a parameter's weight, or another `what`, spread over time."""
-        return self._chart(lambda c: c.histograms, path, what, call)
-
-    def update_ratios(self, *, against: "Run | None" = None) -> "Figure":
-        """The norm of each layer's update over that of its weight, with a line at 1e-3."""
-        return self._chart(lambda c: c.update_ratios, _timeline_of(against))
-
-    def dead_units(self, *, against: "Run | None" = None) -> "Figure":
-        """For each activation row, the share of its units that were never active in a step."""
-        return self._chart(lambda c: c.dead_units, _timeline_of(against))
-
-    def compare(self, other: "Run") -> "Dashboard":
-        """A dashboard of this run with another behind it, such as the one from before an edit."""
-        from workbench.widgets.panels.dashboard import Dashboard
-
-        self._is_shown = True
-        return Dashboard(self, _timeline_of(other))
-
-    def _chart(self, pick: Callable[[Any], Callable[..., Any]], *arguments: Any) -> "Figure":
-        from workbench.widgets.charts import figures, run_charts
-
-        return figures.as_figure(pick(run_charts)(self._timeline, *arguments))
 
     def __repr__(self) -> str:
         return run_text(self._timeline)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
-        self._is_shown = True
+        self._recording.is_shown = True
         bundle = {"text/plain": repr(self), "text/html": run_html(self._timeline)}
         if not widgets_can_run():
             return bundle
         from workbench.widgets.panels.dashboard import Dashboard
 
-        self._dashboard = self._dashboard or Dashboard(self)
+        self._dashboard = self._dashboard or Dashboard(self._recording)
         return self._dashboard._repr_mimebundle_() | bundle
 
 
-def _timeline_of(run: Run | None) -> Timeline | None:
-    if not isinstance(run, Run | None):
-        raise TableError(f"A run is compared with another Run, not a {type(run).__name__}.")
-    return run._timeline if run else None
+_runs: WeakValueDictionary[Recording, Run] = WeakValueDictionary()
+
+
+def run_of(recording: Recording) -> Run:
+    """The Run of a recording. It is the same object for as long as anything refers to it."""
+    return _runs.setdefault(recording, Run(recording))
 
 
 def _number(name: str, value: Any) -> float | Tensor:

@@ -1,28 +1,23 @@
-"""`watch` and `fit`, and how a Workbench hears of the runs of its model."""
+"""`watch` and `fit`."""
 
-from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from workbench.api import run_registry
-from workbench.api.run import Run
+from workbench.api.arguments import require_module
+from workbench.api.run import Run, run_of
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
-from workbench.model.read import unwrap
 from workbench.monitoring.schedule import Every
 from workbench.monitoring.watcher import Watcher
+from workbench.session.runs import Recording, hold, start_recording
 from workbench.training.data import TargetColumn
 from workbench.training.loop import Training
 from workbench.training.optimizers import OptimizerLike, Schedule
 from workbench.training.settings import Settings
-
-_runs: WeakSet[Run] = WeakSet()
-_followers: "WeakSet[Follower]" = WeakSet()
 
 
 def watch(
@@ -32,31 +27,39 @@ def watch(
     every: Every = "auto",
     scaler: GradScaler | None = None,
 ) -> Run:
-    """Record a training loop, from now until `close()` or the end of `with`. It trains the same.
+    """Record your own training loop, which trains exactly as it did without this.
 
-    A step ends at `optimizer.step()` or, without an optimiser, at the end of backward. Every
-    `every`th step is recorded, and "auto" records as many as cost about 2% of the time. Gradients
-    are shown without a GradScaler's factor. It records without a variable too, until the model is
-    watched again: `Run.latest(model)` returns the run.
+    It records until `close()`, the end of a `with` block, or the next watch of the same model.
+    The result need not be kept: `Run.latest(model)` finds it.
 
-    >>> model = nn.Linear(4, 1)
-    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    >>> with watch(model, optimizer) as run:
-    ...     model(torch.ones(2, 4)).sum().backward()
-    ...     optimizer.step()
-    >>> run.frame().query("what == 'update'")[["path", "mean"]].round(3)
-         path  mean
-    6  weight  -0.2
-    7    bias  -0.2
+    Args:
+        model: The model that the loop trains.
+        optimizer: The loop's optimiser. A step ends at its `step()` or, without one, at the end of
+            the backward pass.
+        every: Record every so many steps. `"auto"` records as many as cost about 2% of the time.
+        scaler: The loop's GradScaler, so that gradients are shown without its factor.
+
+    Returns:
+        The run, which fills as the loop goes and displays as a live dashboard.
+
+    Example:
+        >>> model = nn.Linear(4, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with wb.watch(model, optimizer) as run:
+        ...     model(torch.ones(2, 4)).sum().backward()
+        ...     optimizer.step()
+        >>> run.frame().query("what == 'update'")[["path", "mean"]].round(3)
+             path  mean
+        6  weight  -0.2
+        7    bias  -0.2
     """
     require_module(model)
     if not isinstance(optimizer, Optimizer | None):
         raise TableError(f"optimizer must be your loop's torch.optim.Optimizer, not {optimizer!r}.")
     if not isinstance(scaler, GradScaler | None):
         raise TableError(f"scaler must be your loop's torch.amp.GradScaler, not {scaler!r}.")
-    watcher = Watcher(model, optimizer, every, scaler)
-    run = announce(watcher)
-    run_registry.hold(run, watcher)
+    recording = start_recording(Watcher(model, optimizer, every, scaler))
+    hold(recording, run := run_of(recording))
     return run
 
 
@@ -78,16 +81,37 @@ def fit(
     progress: bool = True,
     every: Every = "auto",
 ) -> Run:
-    """Train a model in place, where it is, and watch it.
+    """Train a model in place, on its own device, and record the run.
 
-    `lr` is 1e-3 unless the optimiser brings its own. `validation` is a share of the data to hold
-    out, or other data. `clip` limits the gradient's norm, and `precision` is "bf16" or "fp16".
-    An interrupt ends it and returns the run so far. An error is raised with the run as its `run`.
+    An interrupt ends the training and returns the run so far. Any other error is raised with the
+    run as its attribute `run`.
 
-    >>> x = torch.randn(256, 4)
-    >>> run = fit(nn.Linear(4, 2), (x, (x[:, 0] > 0).long()), validation=0.25, progress=False)
-    >>> list(run.metrics)
-    ['step', 'loss', 'accuracy', 'lr', 'val_loss', 'val_accuracy']
+    Args:
+        model: The model to train.
+        data: A pair of inputs and targets, a DataFrame, a Dataset or a DataLoader.
+        loss: The name of a loss, or a function of the output and the target. By default, the
+            model's own loss or one that suits the targets.
+        optimizer: The name of an optimiser, or your own.
+        lr: The learning rate. It is 1e-3 unless the optimiser brings its own.
+        epochs: How many times to go through the data.
+        batch_size: The samples in a batch, unless the data comes in batches.
+        validation: The fraction of the data to hold out, or other data.
+        target_column: If `data` is a DataFrame, the column or columns to predict.
+        scheduler: The name of a schedule that spans the run, or your own scheduler.
+        clip: The greatest norm of the gradient.
+        precision: `"bf16"` or `"fp16"` for mixed precision.
+        seed: Makes the run repeatable, and leaves the global random state as it was.
+        progress: Whether to show a progress bar.
+        every: Record the rows' statistics every so many steps, as for `watch`.
+
+    Returns:
+        The run, with its metrics and charts.
+
+    Example:
+        >>> x = torch.randn(256, 4)
+        >>> run = wb.fit(nn.Linear(4, 2), (x, (x[:, 0] > 0).long()), validation=0.2, progress=False)
+        >>> list(run.metrics)
+        ['step', 'loss', 'accuracy', 'lr', 'val_loss', 'val_accuracy']
     """
     require_module(model)
     settings = Settings(
@@ -106,10 +130,12 @@ def fit(
         every=every,
     )
     training = Training(model, data, settings)
-    return finish(training, announce(training.watcher))
+    return train_to_end(training, start_recording(training.watcher))
 
 
-def finish(training: Training, run: Run) -> Run:
+def train_to_end(training: Training, recording: Recording) -> Run:
+    """Run a training in this thread. An error gets the run so far as an attribute."""
+    run = run_of(recording)
     try:
         training.finish()
     except Exception as error:
@@ -117,52 +143,3 @@ def finish(training: Training, run: Run) -> Run:
         error.add_note(f"The model is as {run.steps} steps left it. `error.run` has their history.")
         raise
     return run
-
-
-def announce(watcher: Watcher) -> Run:
-    run = Run(watcher)
-    _runs.add(run)
-    for follower in list(_followers):
-        follower.offer(run)
-    return run
-
-
-class Follower:
-    """The latest run of a Workbench's model and the one before it, whoever started them."""
-
-    def __init__(self, model: Callable[[], nn.Module]) -> None:
-        self.latest: Run | None = None
-        self.previous: Run | None = None
-        # The first step of the latest run that came after the last edit.
-        self.edited_at = 0
-        self.listeners: list[Callable[[], None]] = []
-        self._model = model
-        _followers.add(self)
-        live = [run for run in _runs if run._history.is_live]
-        for run in dict.fromkeys([*run_registry.runs(model()), *live]):
-            self.offer(run)
-
-    @property
-    def optimizer(self) -> Optimizer | None:
-        """That of the loop that is being watched."""
-        return self.latest._watcher.optimizer if self.latest and self.latest._watcher else None
-
-    def offer(self, run: Run) -> None:
-        if run._watcher and run._watcher.model() is unwrap(self._model()):
-            if self.latest and self.latest.steps:
-                self.previous = self.latest
-            self.latest, self.edited_at, run._is_shown = run, 0, True
-            for listener in self.listeners:
-                listener()
-
-    def note_edit(self, summary: str) -> None:
-        if self.latest and (watcher := self.latest._watcher):
-            self.edited_at = self.latest.steps
-            if watcher.timeline.is_live:
-                watcher.mark(summary)
-
-
-def require_module(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        hint = "wb.build makes one from a table, and a Workbench has it as `model`."
-        raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}. {hint}")

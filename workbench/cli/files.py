@@ -5,9 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from workbench.api.borrowed import borrowed, to_look_at
 from workbench.api.display import text_table
-from workbench.api.files import WITH_WEIGHTS, load_table, save, to_python
 from workbench.api.functions import shapes
 from workbench.cli.terminal import say
 from workbench.diagnostics import static
@@ -15,8 +13,10 @@ from workbench.errors import TableError, blame_file
 from workbench.execution.seeds import seed_generators
 from workbench.files import onnx
 from workbench.files.atomic import replacing
+from workbench.files.model_files import WITH_WEIGHTS, load_table, save, to_python
 from workbench.model.read import read
 from workbench.model.spec import from_spec
+from workbench.model.temporary import build_for_shapes, build_sharing_tensors
 from workbench.training import inputs
 
 
@@ -25,7 +25,7 @@ def show(arguments: Namespace) -> int:
     table = load_table(arguments.file, arguments.trust, "mapped" if arguments.input else "meta")
     try:
         with blame_file(arguments.file):
-            model = to_look_at(table)
+            model = build_for_shapes(table)
     except TableError:
         if arguments.input:
             raise
@@ -42,7 +42,7 @@ def show(arguments: Namespace) -> int:
 def check(arguments: Namespace) -> int:
     """List a model's problems. The exit status is 1 if there are any."""
     with blame_file(arguments.file):
-        model = to_look_at(load_table(arguments.file, arguments.trust, "mapped"))
+        model = build_for_shapes(load_table(arguments.file, arguments.trust, "mapped"))
     example = _example(arguments, model)
     problems = [
         *shapes(model, example)["problem"].dropna().items(),
@@ -78,7 +78,7 @@ def convert(arguments: Namespace) -> int:
                 draft.write_text(source, encoding="utf-8")
         elif suffix in WITH_WEIGHTS:
             seed_generators(arguments.seed)
-            model = borrowed(table)
+            model = build_sharing_tensors(table)
             example = _example(arguments, model) if arguments.input else None
             save(model, out, example=example)
         else:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from workbench.analysis.trace import trace
-from workbench.api.files import load_model_or_table
 from workbench.api.functions import build
 from workbench.cli import terminal
+from workbench.editing.report import few
 from workbench.errors import TableError, blame_file
 from workbench.execution.classes import require_outputs
 from workbench.execution.seeds import seed_generators
+from workbench.files.model_files import load_model_or_table
 from workbench.rows.options import format_shape
-from workbench.session.report import few
 from workbench.training import datafiles, inputs
 from workbench.training.job.folder import Folder
 from workbench.training.job.job import Job

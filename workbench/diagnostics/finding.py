@@ -1,33 +1,40 @@
 """What a diagnosis says: findings, and the fixes that they offer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
+from workbench.editing.edits.draft import Draft, Edit
+from workbench.errors import TableError
+
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 
-@dataclass(frozen=True)
-class Order:
-    """A call of one of a Workbench's verbs."""
-
-    verb: str
-    args: tuple[Any, ...]
-    named: Mapping[str, Any] = field(default_factory=dict, hash=False)
-
-
 @dataclass(frozen=True, repr=False)
-class Fix:
-    """An edit that waits for `bench.apply` or `bench.try_fix`. It prints as what it does."""
+class Fix(Edit):
+    """The edits that a finding suggests, for `bench.apply` or `bench.try_fix`.
+
+    It prints as what it does.
+    """
 
     summary: str
-    orders: tuple[Order, ...]
+    edits: tuple[Edit, ...] = field(hash=False)
+
+    def stage(self, draft: Draft) -> None:
+        for edit in self.edits:
+            draft.add(edit)
 
     def __repr__(self) -> str:
         return self.summary
+
+
+def require_fix(fix: Any) -> None:
+    if not isinstance(fix, Fix):
+        given = "This finding has none." if fix is None else f"This is a {type(fix).__name__}."
+        raise TableError(f'Pass one cell of the findings\' column "fix". {given}')
 
 
 class Finding(NamedTuple):

@@ -5,7 +5,11 @@ from typing import Any, Literal
 
 from torch import nn
 
-from workbench.diagnostics.finding import Fix, Order, named
+from workbench.diagnostics.finding import Fix, named
+from workbench.editing.edits.draft import Edit
+from workbench.editing.edits.options import SetOptions
+from workbench.editing.edits.structure import Insert, Remove, Replace, Wrap
+from workbench.editing.edits.training import Initialise, SetLR
 from workbench.editing.initialise import own_reset
 from workbench.rows.options import format_options
 from workbench.rows.row import join, parent_path
@@ -16,7 +20,7 @@ Modules = Mapping[str, nn.Module]
 
 def take_out(modules: Modules, path: str) -> Fix:
     if _is_in_sequence(modules, path):
-        return Fix(f"Remove {named([path])}", (Order("remove", (path,)),))
+        return Fix(f"Remove {named([path])}", (Remove([path]),))
     return replace([path], "identity")
 
 
@@ -27,30 +31,30 @@ def put_beside(
     kind: str,
     options: Mapping[str, Any] | None = None,
 ) -> Fix:
-    orders = []
+    edits: list[Edit] = []
     for path in reversed(paths):  # An insertion renumbers the rows after it.
         if not _is_in_sequence(modules, path):
-            orders.append(Order("wrap", (path, "sequential")))
+            edits.append(Wrap(path, "sequential"))
             path = join(path, "0")
-        orders.append(Order("insert", (kind, options), {side: path}))
-    return Fix(f"Insert {kind} {side} {named(paths)}", tuple(orders))
+        edits.append(Insert(kind, options, place={side: path}))
+    return Fix(f"Insert {kind} {side} {named(paths)}", tuple(edits))
 
 
 def replace(paths: Sequence[str], kind: str, options: Mapping[str, Any] | None = None) -> Fix:
-    order = Order("replace", (list(paths), kind, options))
-    return Fix(f"Replace {named(paths)} with {kind}", (order,))
+    edit = Replace(list(paths), kind, options)
+    return Fix(f"Replace {named(paths)} with {kind}", (edit,))
 
 
 def set_options(paths: Sequence[str], **options: Any) -> Fix:
-    order = Order("set", (list(paths),), options)
-    return Fix(f"Set {format_options(options)} on {named(paths)}", (order,))
+    edit = SetOptions(list(paths), options)
+    return Fix(f"Set {format_options(options)} on {named(paths)}", (edit,))
 
 
 def initialise(paths: Sequence[str], scheme: str = "default", **settings: Any) -> Fix | None:
     if not (paths := list(dict.fromkeys(paths))):
         return None
     how = "afresh" if scheme == "default" else f"by {scheme}"
-    return Fix(f"Initialise {named(paths)} {how}", (Order("init", (paths, scheme), settings),))
+    return Fix(f"Initialise {named(paths)} {how}", (Initialise(paths, scheme, settings),))
 
 
 def reset(modules: Modules, paths: Sequence[str]) -> Fix | None:
@@ -61,7 +65,7 @@ def reset(modules: Modules, paths: Sequence[str]) -> Fix | None:
 
 
 def set_rate(lr: float) -> Fix:
-    return Fix(f"Set the learning rate to {lr:g}", (Order("set_lr", (lr,)),))
+    return Fix(f"Set the learning rate to {lr:g}", (SetLR(lr),))
 
 
 def together(*fixes: Fix | None) -> Fix | None:
@@ -69,7 +73,7 @@ def together(*fixes: Fix | None) -> Fix | None:
         return None
     first, *rest = (fix.summary for fix in parts)
     summary = ", then ".join([first, *(text[0].lower() + text[1:] for text in rest)])
-    return Fix(summary, tuple(order for fix in parts for order in fix.orders))
+    return Fix(summary, tuple(edit for fix in parts for edit in fix.edits))
 
 
 def has_matrix(module: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from workbench.analysis.capture import require_values
 from workbench.analysis.trace import is_lazy_row
+from workbench.editing.learning_rate import set_lr
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
 from workbench.execution.feeding import suited
@@ -29,7 +30,7 @@ from workbench.model.read import unwrap
 from workbench.training.data import Batch, some_batches
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import Objective
-from workbench.training.optimizers import make_optimizer, require_optimizer, set_rate
+from workbench.training.optimizers import make_optimizer, require_optimizer
 from workbench.training.settings import Settings
 
 STEPS = 20
@@ -127,7 +128,7 @@ class Trial:
             made = make_optimizer(given, self.model, lr, self.settings.loss)
         LossModule(self.settings.loss, made).join_optimizer(self.model)
         if lr is not None:
-            set_rate(made, lr)
+            set_lr(made, lr)
         return made
 
 

@@ -24,7 +24,7 @@ class StepListener(Protocol):
     def before_step(self, optimizer: Optimizer) -> None: ...
 
 
-def announce_steps_to(listener: StepListener) -> None:
+def add_step_listener(listener: StepListener) -> None:
     """For as long as it lives."""
     listeners = _listeners()
     # Not a WeakSet, whose callbacks would swallow an interrupt that arrives in them.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
@@ -19,10 +20,10 @@ from workbench.rows.row import ancestors, join
 
 State = dict[str, Any]
 # A model's parameters in order, by their module and their name in it, with their paths.
-Slots = dict[tuple[nn.Module, str], tuple[str, nn.Parameter]]
+ParameterSlots = dict[tuple[nn.Module, str], tuple[str, nn.Parameter]]
 
 
-def slots(model: nn.Module) -> Slots:
+def parameter_slots(model: nn.Module) -> ParameterSlots:
     return {
         (module, name): (join(path, name), parameter)
         for path, module in model.named_modules()
@@ -41,7 +42,7 @@ class _Member:
     name: str
 
 
-class Regroup(Write):
+class ParamGroupUpdate(Write):
     """Takes some parameters out of an optimiser and puts others in, each with its state.
 
     It looks the groups up each time, since `load_state_dict` replaces them.
@@ -64,7 +65,7 @@ class Regroup(Write):
         if (optimizer := self._optimizer()) is None:
             self._leaving, self._coming, self._members = set(), {}, []
             return
-        forget_joint_state(optimizer)
+        reset_lbfgs(optimizer)
         states = {parameter: optimizer.state.pop(parameter, {}) for parameter in self._leaving}
         left = []
         for number, group in enumerate(optimizer.param_groups):
@@ -81,21 +82,32 @@ class Regroup(Write):
                 group.get("param_names", []).insert(member.position, member.name)
         for parameter, state in self._coming.items():
             if state:
-                optimizer.state[parameter] = beside(parameter, state)
+                optimizer.state[parameter] = state_like(parameter, state)
         self._leaving, self._coming, self._members = set(self._coming), states, left
 
     def held(self) -> Iterator[Any]:
         return (value for state in self._coming.values() for value in state.values())
 
 
-def forget_joint_state(optimizer: Optimizer) -> None:
+def reset_lbfgs(optimizer: Optimizer) -> None:
     """The history of L-BFGS is of all parameters as one vector, so it starts again."""
     if isinstance(optimizer, LBFGS):
         optimizer.state.clear()
         optimizer._numel_cache = None
 
 
-def beside(parameter: Tensor, state: State) -> State:
+@contextmanager
+def keeping_lbfgs_state(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """For writes that are taken back at once, which is no reason for L-BFGS to start again."""
+    states = [(each.state, dict(each.state)) for each in optimizers if isinstance(each, LBFGS)]
+    try:
+        yield
+    finally:
+        for state, saved in states:
+            state.update(saved)
+
+
+def state_like(parameter: Tensor, state: State) -> State:
     """The state on the parameter's device, in its dtype, and with its strides.
 
     Fused optimisers walk through the memory of a parameter and of its state side by side.
@@ -113,10 +125,10 @@ def beside(parameter: Tensor, state: State) -> State:
     return {key: follow(value) for key, value in state.items()}
 
 
-def regroups(
+def param_group_updates(
     optimizers: Sequence[Optimizer],
-    before: Slots,
-    after: Slots,
+    before: ParameterSlots,
+    after: ParameterSlots,
     overlaps: Mapping[Tensor, Overlap | None],
     *,
     given: Optimizer | None,
@@ -178,15 +190,15 @@ def regroups(
             if parameter in coming
         ]
         states = {parameter: state for parameter, (_, state) in coming.items()}
-        writes += filter(None, [Regroup(optimizer, leaving, states, places)])
+        writes += filter(None, [ParamGroupUpdate(optimizer, leaving, states, places)])
     return writes
 
 
 def _shares(
     optimizers: Sequence[Optimizer],
     members: Sequence[set[Tensor]],
-    before: Slots,
-    after: Slots,
+    before: ParameterSlots,
+    after: ParameterSlots,
     added: set[Tensor],
 ) -> dict[Tensor, list[Optimizer]]:
     """For each added parameter, the optimisers that hold its nearest neighbour in the tree.
@@ -305,4 +317,4 @@ def carried_state(
         assert base is not None
         overlap.copy(value, base)
         state[key] = base
-    return beside(parameter, state)
+    return state_like(parameter, state)

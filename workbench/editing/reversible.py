@@ -1,15 +1,22 @@
 """A change to a model that can be reversed, and made again, on the weights of the day."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from workbench.editing.live_optimizers import live_optimizers, optimizers_of
-from workbench.editing.optimizer import Slots, carried_state, regroups, slots
+from workbench.editing.optimizer import (
+    ParameterSlots,
+    carried_state,
+    param_group_updates,
+    parameter_slots,
+)
 from workbench.model.overlap import Overlap
 from workbench.model.read import unwrap
 from workbench.model.writes import Swap, Write, perform_nested
@@ -18,19 +25,19 @@ _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @dataclass(frozen=True)
-class Trainee:
+class TrainedParameters:
     """A model's parameters at one moment, and the optimisers that train them."""
 
-    slots: Slots
+    slots: ParameterSlots
     optimizers: list[Optimizer]
     # The one that the user gave, or that is inside the wrapper that they gave.
     given: Optimizer | None
 
     @classmethod
-    def of(cls, model: nn.Module, given: Optimizer | None) -> "Trainee":
+    def of(cls, model: nn.Module, given: Optimizer | None) -> "TrainedParameters":
         if given is None and not live_optimizers():
             return cls({}, [], None)
-        found = slots(unwrap(model))
+        found = parameter_slots(unwrap(model))
         optimizers = optimizers_of([parameter for _, parameter in found.values()], given)
         return cls(found, optimizers, optimizers[0] if given else None)
 
@@ -63,7 +70,7 @@ class Change:
             if old in overlaps:
                 overlap, is_alike = overlaps[old], old.requires_grad == new.requires_grad
                 self._resized.append(_Resized(store, name, overlap and overlap.inverse(), is_alike))
-                hand_on_hooks(old, new)
+                copy_hooks(old, new)
 
     @property
     def overlaps(self) -> list[Overlap]:
@@ -72,7 +79,7 @@ class Change:
 
     def reverse(self, model: Callable[[], nn.Module], given: Optimizer | None) -> None:
         """Take it back or, if it has been taken back, make it again."""
-        before = Trainee.of(model(), given)
+        before = TrainedParameters.of(model(), given)
         outgoing = [place.store.get(place.name) for place in self._resized]
         states = [
             {old: optimizer.state.get(old, {}) for old in outgoing if old is not None}
@@ -83,10 +90,10 @@ class Change:
         if not before.optimizers:
             return
         # For optimisers that have been made, or given more parameters, since.
-        catching_up = regroups(
+        catching_up = param_group_updates(
             before.optimizers,
             before.slots,
-            slots(unwrap(model())),
+            parameter_slots(unwrap(model())),
             {},
             given=before.given,
             settled=self._optimizers,
@@ -110,7 +117,7 @@ class Change:
                 continue
             if place.shares_freezing and isinstance(new, nn.Parameter):
                 new.requires_grad_(old.requires_grad)
-            hand_on_hooks(old, new)
+            copy_hooks(old, new)
             # The user's own code may have resized it again.
             if overlap and (old.shape, new.shape) == (overlap.old_shape, overlap.new_shape):
                 pairs[old] = new, overlap
@@ -128,7 +135,7 @@ def swapped_tensors(undo: Iterable[Write]) -> Iterator[tuple[dict[str, Any], str
                 yield swap.target, name, old, new
 
 
-def hand_on_hooks(old: Tensor, new: Tensor) -> None:
+def copy_hooks(old: Tensor, new: Tensor) -> None:
     """Give a tensor its predecessor's hooks and attributes."""
     vars(new).update(vars(old))
     for name in _TENSOR_HOOKS:
@@ -136,3 +143,8 @@ def hand_on_hooks(old: Tensor, new: Tensor) -> None:
         if (hooks := getattr(old, name)) is not None and getattr(new, name) is not hooks:
             hooks.update(getattr(new, name) or {})
             setattr(new, name, hooks)
+
+
+def outside_inference_mode() -> AbstractContextManager[None]:
+    """For edits, since tensors that are made in inference mode could never be trained."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from workbench.editing.checksums import Checksum, as_bytes, checksum, has_plain_values
 from workbench.editing.live_optimizers import parameters_of
-from workbench.editing.optimizer import State, beside, forget_joint_state
+from workbench.editing.optimizer import State, reset_lbfgs, state_like
 from workbench.errors import TableError
 
 
@@ -122,8 +122,8 @@ class SavedWeights:
                 if parameter in members and path in self._tensors:
                     optimizer.state.pop(parameter, None)
                     if state := {key: _loaded(v) for key, v in states.get(path, {}).items()}:
-                        optimizer.state[parameter] = beside(parameter, state)
-            forget_joint_state(optimizer)
+                        optimizer.state[parameter] = state_like(parameter, state)
+            reset_lbfgs(optimizer)
 
 
 def _by_path(model: nn.Module) -> dict[str, Tensor]:

@@ -1,33 +1,24 @@
-"""Edits that are made without a Workbench. Stored sizes and configs follow these too."""
+"""Builds a new model from rows. Its stored sizes and configs follow any edit of the table."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
+from workbench.analysis.trace import Trace, trace
 from workbench.catalog.registry import KINDS
 from workbench.editing.first_layer import move_parts_to_first_layers
-from workbench.editing.metadata.layer_lists import built_list_updates, layer_list_updates
+from workbench.editing.infer import with_input_sizes
+from workbench.editing.metadata.layer_lists import built_list_updates
 from workbench.editing.metadata.snapshot import MetadataSnapshot
 from workbench.editing.metadata.writer import MetadataWriter
 from workbench.editing.settings import swaps
+from workbench.execution.seeds import random_state
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
-from workbench.model.read import read, unwrap
+from workbench.model.read import read
 from workbench.model.trust import Trust
-from workbench.model.writes import Write, all_or_nothing, perform
+from workbench.model.writes import perform
 from workbench.rows.row import Row, walk
-
-
-def edit_in_place(model: nn.Module, before: Row, writes: Sequence[Write]) -> None:
-    """Make the writes to a model whose rows are `before`."""
-    if not (writes and _has_foreign_rows(before)):
-        perform(writes)
-        return
-    records = MetadataSnapshot(model := unwrap(model))
-    with all_or_nothing():
-        perform(writes)
-        perform(swaps(layer_list_updates(before, read(model))))
-        records.update(records.root, MetadataWriter(records.root))
 
 
 def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) -> nn.Module:
@@ -41,6 +32,19 @@ def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) 
         perform(swaps(built_list_updates(root, read(model))))
         MetadataSnapshot(model, is_edited=True).update(model, MetadataWriter(model))
     return model
+
+
+def build_for_example(root: Row, example: Any, trust: Trust, placement: Placement) -> nn.Module:
+    """`build_model`, with the input sizes that the rows leave out taken from an example."""
+
+    def trace_rows(rows: Row) -> Trace:
+        rewind = random_state(filter(None, [placement.device]))
+        model = build_model(rows, trust, placement, strict=True)
+        rewind()
+        return trace(model, example)
+
+    root = root if example is None else with_input_sizes(root, trace_rows)
+    return build_model(root, trust, placement, strict=True)
 
 
 def _has_foreign_rows(root: Row) -> bool:

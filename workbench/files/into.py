@@ -10,14 +10,16 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_named
 from workbench.conventions import CHECKPOINTING_ATTRIBUTE, CHECKPOINTING_HOOK
-from workbench.editing.plan import plan_edit
-from workbench.editing.standalone import edit_in_place
+from workbench.editing.diff import diff_rows
+from workbench.editing.edits.draft import edit_in_place
+from workbench.editing.edits.structure import WriteDiff
 from workbench.errors import TableError
 from workbench.files.state import Reader
 from workbench.model import interrupts
 from workbench.model.decode import definitions, tagged_in, untrusted
 from workbench.model.devices import model_placement
 from workbench.model.distributed import require_editable, require_whole
+from workbench.model.lock import model_lock
 from workbench.model.read import read
 from workbench.model.transient import transient
 from workbench.model.trust import Trust
@@ -40,11 +42,11 @@ def apply(rows: Row, model: nn.Module, trust: Trust, file: Reader | None = None)
     if home.device == torch.device("meta"):
         home = replace(home, device=None)
     wanted, stored = (file.filled(wanted), file.attributes) if file else (wanted, {})
-    plan = plan_edit(current, wanted, trust, home, refill=True, strict=True, stored=stored)
-    if plan.writes:  # Values alone go in as with `load_state_dict`.
-        require_editable(model)
-    with interrupts.held(), torch.no_grad():
-        edit_in_place(model, current, plan.writes)
+    diff = diff_rows(current, wanted, trust, home, refill=True, strict=True, stored=stored)
+    with model_lock(), interrupts.held(), torch.no_grad():
+        if diff.writes:  # Values alone go in as with `load_state_dict`.
+            require_editable(model)
+            edit_in_place(model, WriteDiff(current, diff))
         for target, source in matcher.copies.values():
             target.copy_(file.values(source) if file else source)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -42,6 +42,13 @@ class Swap(Write):
 
     def __call__(self) -> None:
         current = dict(self.target)
+        if self.order == list(current) and all(
+            key in current and value is not _ABSENT for key, value in self.values.items()
+        ):
+            # Only values change, so a container of thousands of children need not be rebuilt.
+            self.target.update(self.values)
+            self.values = {key: current[key] for key in self.values}
+            return
         merged = current | self.values
         keys = [*self.order, *merged]
         wanted = {key: merged[key] for key in keys if merged.get(key, _ABSENT) is not _ABSENT}
@@ -89,7 +96,7 @@ class Freeze(Write):
         return [self._gradient]
 
 
-class Refill(Write):
+class CopyValues(Write):
     """Gives a tensor other values, in place."""
 
     def __init__(self, tensor: Tensor, values: Tensor) -> None:
@@ -104,7 +111,7 @@ class Refill(Write):
         return [self._values]
 
 
-class Retype(Write):
+class SetClass(Write):
     """Changes a module's class, to another of the same kind."""
 
     def __init__(self, module: nn.Module, cls: type[nn.Module]) -> None:
@@ -119,20 +126,30 @@ class Retype(Write):
 _journals: ContextVar[tuple[dict[int, Write], ...]] = ContextVar("journals", default=())
 
 
-@contextmanager
-def all_or_nothing() -> Iterator[None]:
+def all_or_nothing() -> AbstractContextManager[None]:
     """After an error or an interrupt, every write that was performed inside is taken back."""
-    outer, journal = _journals.get(), dict[int, Write]()
+    return _journal(keep=True)
+
+
+def tentatively() -> AbstractContextManager[None]:
+    """Every write that was performed inside is taken back at the end."""
+    return _journal(keep=False)
+
+
+@contextmanager
+def _journal(*, keep: bool) -> Iterator[None]:
+    outer, journal, has_ended = _journals.get(), dict[int, Write](), False
     with interrupts.held():
         try:
             _journals.set((*outer, journal))
             yield
-        except BaseException:
-            for write in reversed(list(journal.values())):
-                _make(write)
-            raise
+            has_ended = True
         finally:
-            _journals.set(outer)
+            try:
+                for write in () if keep and has_ended else reversed(list(journal.values())):
+                    _make(write)
+            finally:
+                _journals.set(outer)
 
 
 def perform(writes: Sequence[Write]) -> list[Write]:
@@ -156,7 +173,7 @@ def merged(writes: Sequence[Write]) -> list[Write]:
         if isinstance(write, Swap):
             swap = swaps.setdefault(id(write.target), Swap(write.target, write.target))
             swap.values, swap.order = swap.values | write.values, write.order
-        elif not isinstance(write, Refill):
+        elif not isinstance(write, CopyValues):
             others.append(write)
     return [*swaps.values(), *others]
 

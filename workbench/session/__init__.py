@@ -1,1 +1,1 @@
-"""The open model: its edits, history, events and training thread."""
+"""An open model: it commits edits, keeps their history, trains, and emits events."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet, ref
 
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from workbench._torch import DropoutBase
 from workbench.analysis.drift import Drift, drift, outputs
 from workbench.analysis.trace import trace
 from workbench.editing.checksums import checksum
-from workbench.editing.live_optimizers import announce_steps_to, parameters_of
-from workbench.editing.optimizer import Regroup
+from workbench.editing.edits.plan import ModelHolder
+from workbench.editing.live_optimizers import add_step_listener, parameters_of
 from workbench.errors import TableError
 from workbench.model import interrupts
 from workbench.model.lock import model_lock
 from workbench.model.read import unwrap
-from workbench.model.writes import Refill, Write, perform
+from workbench.model.writes import CopyValues, Write, perform
 from workbench.session.history import History, Step
 
 # The other mode's figure is mentioned if it differs by more than this.
@@ -28,10 +28,6 @@ _WEIGHTS_ARE_GONE = (
     "There is no figure, as the weights have changed since that edit and the history has no copy "
     "of them. Call drift() right after an edit."
 )
-
-
-class Subject(dict[str, Any]):
-    """A session's `model` and `example`. A dict, so that replacing the root is one more write."""
 
 
 class HistoryLease:
@@ -50,23 +46,23 @@ class HistoryLease:
 class DriftMeter:
     """A report's `drift`. It keeps no model alive."""
 
-    def __init__(self, lease: HistoryLease, step: Step, subject: Subject) -> None:
+    def __init__(self, lease: HistoryLease, step: Step, holder: ModelHolder) -> None:
         self._lease = lease
-        lease.follow(subject["model"])
-        self._step, self._subject, self._example = ref(step), ref(subject), subject["example"]
-        self._was_training = subject["model"].training
+        lease.follow(holder.model)
+        self._step, self._holder, self._example = ref(step), ref(holder), holder.example
+        self._was_training = holder.model.training
         self._measured: Drift | None = None
         self._optimizers: WeakSet[Optimizer] = WeakSet()
-        announce_steps_to(self)
+        add_step_listener(self)
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Have the history copy the weights that training is about to overwrite."""
         if self._measured or optimizer in self._optimizers:
             return
         self._optimizers.add(optimizer)
-        subject, step = self._current_subject(), self._step()
-        if step and (history := self._lease.history()) and subject["example"] is not None:
-            trained, then = set(parameters_of(optimizer)), step.checksums.lookup(subject["model"])
+        holder, step = self._current_holder(), self._step()
+        if step and (history := self._lease.history()) and holder.example is not None:
+            trained, then = set(parameters_of(optimizer)), step.checksums.lookup(holder.model)
             history.keep_untrained(
                 {t: known for t, known in then.items() if known and t in trained}
             )
@@ -74,8 +70,8 @@ class DriftMeter:
     @model_lock()
     @interrupts.held()
     def __call__(self) -> Drift:
-        subject = self._current_subject()
-        example = subject["example"] if self._example is None else self._example
+        holder = self._current_holder()
+        example = holder.example if self._example is None else self._example
         if example is None:
             raise TableError("There are no outputs to compare. Give the Workbench an example.")
         if (history := self._lease.history()) is None:
@@ -84,18 +80,18 @@ class DriftMeter:
             raise TableError("That edit has been undone, or has left the history.")
 
         def model() -> nn.Module:
-            return unwrap(subject["model"])
+            return unwrap(holder.model)
 
         if self._measured is None:
             with (
                 _taken_back(steps[: steps.index(step) : -1], model),
-                _untrained(history, step, subject["model"]),
+                _untrained(history, step, holder.model),
             ):
                 self._measured = _measure(step, model, example, self._was_training)
         return self._measured
 
-    def _current_subject(self) -> Subject:
-        return self._subject() or Subject(model=self._lease.model(), example=self._example)
+    def _current_holder(self) -> ModelHolder:
+        return self._holder() or ModelHolder(cast(nn.Module, self._lease.model()), self._example)
 
 
 @contextmanager
@@ -104,8 +100,8 @@ def _taken_back(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterat
     redo: list[Write] = []
     try:
         for step in steps:
-            step.catch_up(model())
-            redo[:0] = perform([write for write in step.writes if not isinstance(write, Regroup)])
+            step.sync_mode(model())
+            redo[:0] = perform(step.model_writes)
         yield
     finally:
         perform(redo)
@@ -125,7 +121,7 @@ def _untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]
         if values is None or values.shape != tensor.shape:
             raise TableError(_WEIGHTS_ARE_GONE)
         writes.append(
-            Refill(tensor.data, values)
+            CopyValues(tensor.data, values)
         )  # `data`, so that a pending backward still works.
     undo = perform(writes)
     try:

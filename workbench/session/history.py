@@ -1,13 +1,13 @@
 """The edits that can be undone and redone, and the versions of the model that they lead to.
 
-The steps form a tree. Undo and redo move along one line of it. Another branch stays for as long as
-it leads to a version that is kept.
+The steps form a tree, and undo and redo move along one branch of it. Another branch stays for as
+long as it leads to a version that is kept.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
-from typing import Self
+from typing import NamedTuple, Self
 from weakref import ref
 
 from torch import Tensor, nn
@@ -15,20 +15,22 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from workbench.editing.checksums import Checksum, Checksums, checksum, has_plain_values
-from workbench.editing.optimizer import Regroup
+from workbench.editing.model_index import ModelIndex
+from workbench.editing.optimizer import ParamGroupUpdate
 from workbench.editing.reversible import Change
 from workbench.editing.saved_weights import SavedWeights, TensorStore
 from workbench.model.devices import Placement, model_placement
 from workbench.model.writes import Swap, Write, merged
-from workbench.session.model_index import Extent, ModelIndex
-from workbench.session.script import Line
+from workbench.session.script import ScriptLine
 
 MAX_STEPS = 100
 MAX_BYTES = 2**31
 
+_step_numbers = count()
+
 
 @dataclass(frozen=True)
-class Setting:
+class ModelMode:
     """What `to`, `train` and `eval` change in a whole model."""
 
     placement: Placement
@@ -45,7 +47,7 @@ class Version:
 
     number: int
     edit: str
-    # Weights that differ from these have been trained. None until the first edit.
+    # Weights that differ from these have been trained. It is None until the first edit.
     checksums: Checksums | None
     weights: SavedWeights | None = None
     # Whether its weights came from a saved version, so that leaving them loses nothing.
@@ -54,51 +56,58 @@ class Version:
 
 @dataclass(eq=False)
 class Step:
-    """One edit: the changes that take it back or make it again, and the version that it gives."""
+    """One edit in the history: the changes that undo or redo it, and the version that it gives."""
 
     summary: str
-    lines: list[Line]
+    lines: list[ScriptLine]
     changes: list[Change]
     parent: "Step | None" = None
-    # Where it lies, if it was made in an excerpt of that survey.
-    place: tuple[ref[ModelIndex], Extent] | None = None
+    # If it was made in a submodel: the index, and the submodel's span in it.
+    place: tuple[ref[ModelIndex], slice] | None = None
     # Whether it can no longer be undone.
-    is_settled: bool = False
+    is_permanent: bool = False
+    number: int = field(default_factory=_step_numbers.__next__)
     version: Version = field(init=False)
-    # Those of the weights as the edit first left them.
+    # The checksums of the weights as the edit first left them.
     checksums: Checksums = field(init=False)
-    # Those of the weights as it was last made or undone.
+    # The checksums of the weights when it was last made, undone or redone.
     latest: Checksums = field(init=False)
-    # Whether what it holds is still what the edit displaced, with no training carried into it.
+    # Whether it still holds the values that the edit displaced, with no training copied into them.
     is_pristine: bool = True
-    setting: Setting = field(init=False)
+    mode: ModelMode = field(init=False)
+    # The bytes of the tensors that it keeps alive.
     size: int = 0
 
     @property
     def writes(self) -> list[Write]:
         return [write for change in self.changes for write in change.writes]
 
+    @property
+    def model_writes(self) -> list[Write]:
+        """Its writes without those to optimisers."""
+        return [write for write in self.writes if not isinstance(write, ParamGroupUpdate)]
+
     def ancestry(self) -> Iterator["Step"]:
-        """This step, and those that lead to it, the latest first."""
+        """This step and those that lead to it, the latest first."""
         step: Step | None = self
         while step:
             yield step
             step = step.parent
 
     @property
-    def floor(self) -> "Step":
-        """Where undoing from here would end."""
-        return next(step for step in self.ancestry() if step.is_settled)
+    def base(self) -> "Step":
+        """The step at which undoing from here would end."""
+        return next(step for step in self.ancestry() if step.is_permanent)
 
     def measure(self, model: nn.Module, part: nn.Module | None = None) -> None:
-        """Note how much it holds. It has changed nothing outside `part`."""
+        """Update `size` and `mode`. If `part` is given, the step has changed nothing outside it."""
         displaced = set(_displaced(self.writes, model if part is None else part))
-        self.setting = Setting.of(model)
+        self.mode = ModelMode.of(model)
         self.size = sum(tensor.nbytes for tensor in displaced if _takes_memory(tensor))
 
     def reverse(self, model: Callable[[], nn.Module], optimizer: Optimizer | None) -> None:
-        """Undo it or, if it is undone, redo it. If that is refused, nothing has changed."""
-        self.catch_up(model())
+        """Undo the step or, if it is undone, redo it. If that is refused, nothing has changed."""
+        self.sync_mode(model())
         done: list[Change] = []
         try:
             for change in self.changes:
@@ -110,12 +119,12 @@ class Step:
             raise
         self.changes = done
 
-    def catch_up(self, model: nn.Module) -> None:
-        """Do to what this step holds whatever was done to the whole model in the meantime."""
-        then, self.setting = self.setting, Setting.of(model)
-        if then == self.setting:
+    def sync_mode(self, model: nn.Module) -> None:
+        """Give the tensors and modules that it holds the model's present device, dtype and mode."""
+        then, self.mode = self.mode, ModelMode.of(model)
+        if then == self.mode:
             return
-        old, new = then.placement, self.setting.placement
+        old, new = then.placement, self.mode.placement
         moved = Placement(
             new.device if new.device != old.device else None,
             new.dtype if new.dtype != old.dtype else None,
@@ -139,10 +148,10 @@ class Step:
 def _displaced(writes: list[Write], model: nn.Module) -> Iterator[Tensor]:
     held = [value for write in writes for value in write.held()]
     tensors = {value for value in held if isinstance(value, Tensor)}
-    if modules := [value for value in held if isinstance(value, nn.Module)]:
-        tensors.update(t for module in modules for t in (*module.parameters(), *module.buffers()))
-        # A row that only moved is held too, and costs nothing.
-        tensors -= {*model.parameters(), *model.buffers()}
+    modules = (value for value in held if isinstance(value, nn.Module))
+    if inner := {t for module in modules for t in (*module.parameters(), *module.buffers())}:
+        # A row that has only moved is held too, and costs nothing.
+        tensors = (tensors | inner) - {*model.parameters(), *model.buffers()}
     yield from tensors
     yield from (t.grad for t in tensors if isinstance(t, nn.Parameter) and t.grad is not None)
 
@@ -151,20 +160,29 @@ def _takes_memory(tensor: Tensor) -> bool:
     return not (is_lazy(tensor) or tensor.is_meta or tensor.is_sparse)
 
 
+class Bookmark(NamedTuple):
+    """A place in the history, such as that at which a file was saved."""
+
+    line_count: int
+    # None if nothing could be undone there.
+    step: Step | None
+
+
 class History:
-    """The tree of steps, where the model is in it, and how much memory it may hold."""
+    """The tree of steps, the model's place in it, and the limit on the memory that it holds."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._numbers = count()
-        self.current = Step("", [], [], is_settled=True)
+        self.current = Step("", [], [], is_permanent=True)
         self.current.version = self.new_version("Opened the model.", None)
         # The next to be redone is the last.
         self.redoable: list[Step] = []
-        # The versions that stay when they leave the line: saved ones, and those left by `restore`.
+        # Versions that stay when they are off the current branch: saved ones, and those that
+        # `restore` has left.
         self.kept: dict[Version, Step] = {}
         self.store = TensorStore()
-        # Large parameters as they were before training, for `drift`. The oldest come first.
+        # Copies of large parameters from before training, for `drift`. The oldest come first.
         self.untrained: dict[Checksum, Tensor] = {}
 
     def new_version(self, edit: str, checksums: Checksums | None) -> Version:
@@ -172,26 +190,42 @@ class History:
 
     @property
     def undoable(self) -> list[Step]:
-        """The next to be undone is the last."""
-        return [*takewhile(lambda step: not step.is_settled, self.current.ancestry())][::-1]
+        """The steps that can be undone. The next to be undone is the last."""
+        return [*takewhile(lambda step: not step.is_permanent, self.current.ancestry())][::-1]
+
+    def next_step(self, *, back: bool) -> Step | None:
+        """The step that an undo, or else a redo, would reverse."""
+        if back:
+            return None if self.current.is_permanent else self.current
+        return self.redoable[-1] if self.redoable else None
 
     @property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[ScriptLine]:
         return [line for step in [*self.current.ancestry()][::-1] for line in step.lines]
+
+    def bookmark(self) -> Bookmark:
+        return Bookmark(len(self.lines), self.next_step(back=True))
+
+    def lines_since(self, bookmark: Bookmark) -> list[ScriptLine] | None:
+        """The lines after a bookmark, or None if the current step does not descend from it."""
+        lines, (start, step) = self.lines, bookmark
+        if step and (step in self.redoable or lines[start - 1 : start] != step.lines[-1:]):
+            return None
+        return lines[start:]
 
     @property
     def versions(self) -> dict[Version, Step]:
-        """The saved ones, and all that undo and redo could lead to from a kept one or from here."""
-        floor, found = self.current.floor, dict(self.kept)
+        """The saved versions, and all that undo and redo can reach from here or from a kept one."""
+        base, found = self.current.base, dict(self.kept)
         for tip in (self.current, *self.redoable[:1], *self.kept.values()):
-            if tip.floor is floor:
-                line = takewhile(lambda step: step is not floor, tip.ancestry())
-                found.update((step.version, step) for step in (*line, floor))
+            if tip.base is base:
+                branch = takewhile(lambda step: step is not base, tip.ancestry())
+                found.update((step.version, step) for step in (*branch, base))
         return dict(sorted(found.items(), key=lambda item: item[0].number))
 
     @property
-    def room(self) -> int:
-        """The bytes that the steps leave for saved weights."""
+    def free_bytes(self) -> int:
+        """How much of the limit the steps leave for saved weights."""
         return self.limit - sum(step.size for step in self._forgettable())
 
     def record(self, step: Step, model: nn.Module) -> None:
@@ -201,21 +235,21 @@ class History:
         self.trim(step, model)
 
     def keep_untrained(self, parameters: Mapping[Tensor, Checksum]) -> None:
-        """Copy those that still have their checksums, if they fit into the memory that is left."""
+        """Copy the parameters that still have these checksums, if they fit within the limit."""
         wanted = {
             known: tensor
             for tensor, known in parameters.items()
             if known.digest is not None and known not in self.untrained and tensor.requires_grad
         }
         wanted = {known: t for known, t in wanted.items() if has_plain_values(t)}
-        if sum(tensor.nbytes for tensor in wanted.values()) <= self.room - self.store.memory:
+        if sum(tensor.nbytes for tensor in wanted.values()) <= self.free_bytes - self.store.memory:
             wanted = {known: t for known, t in wanted.items() if checksum(t) == known}
             self._forget_untrained(sum(tensor.nbytes for tensor in wanted.values()))
             self.untrained |= {k: t.detach().to("cpu", copy=True) for k, t in wanted.items()}
 
     def _forget_untrained(self, needed: int = 0) -> None:
         needed += self.store.memory + sum(tensor.nbytes for tensor in self.untrained.values())
-        excess = needed - self.room
+        excess = needed - self.free_bytes
         while excess > 0 and self.untrained:
             excess -= self.untrained.pop(next(iter(self.untrained))).nbytes
 
@@ -230,45 +264,44 @@ class History:
 
         Saved weights are never forgotten. Those that do not fit go to a temporary file.
         """
-        while self._is_over(self._forgettable()):
+        while self._is_over_limit(self._forgettable()):
             if unsaved := [version for version in self.kept if version.weights is None]:
                 del self.kept[unsaved[0]]
             elif self.redoable and self.redoable[0] is not latest:
                 del self.redoable[0]
             elif (steps := self.undoable) and steps[0] is not latest:
-                steps[0].is_settled = True
+                steps[0].is_permanent = True
             else:
                 break
-        floor = self.current.floor
-        self.kept = {v: step for v, step in self.kept.items() if v.weights or step.floor is floor}
+        base = self.current.base
+        self.kept = {v: step for v, step in self.kept.items() if v.weights or step.base is base}
         self._compact(model)
-        self.store.limit_memory(self.room)
+        self.store.limit_memory(self.free_bytes)
         self._forget_untrained()
 
     def _forgettable(self) -> list[Step]:
         tips = [self.current, *(step for v, step in self.kept.items() if v.weights is None)]
-        lines = (takewhile(lambda step: not step.is_settled, tip.ancestry()) for tip in tips)
-        return list({*self.redoable, *(step for line in lines for step in line)})
+        branches = (takewhile(lambda step: not step.is_permanent, tip.ancestry()) for tip in tips)
+        return list({*self.redoable, *(step for branch in branches for step in branch)})
 
-    def _is_over(self, steps: Sequence[Step]) -> bool:
+    def _is_over_limit(self, steps: Sequence[Step]) -> bool:
         return len(steps) > MAX_STEPS or sum(step.size for step in steps) > self.limit
 
     def _compact(self, model: nn.Module) -> None:
-        """Free what settled steps hold, except for the way back to the saved versions."""
-        line = set(self.current.ancestry())
-        forks = {next(s for s in tip.ancestry() if s in line) for tip in self.kept.values()}
-        step = self.current.floor
+        """Free what permanent steps hold, except for the way back to the saved versions."""
+        branch = set(self.current.ancestry())
+        forks = {next(s for s in tip.ancestry() if s in branch) for tip in self.kept.values()}
+        step = self.current.base
         while (parent := step.parent) is not None:
-            step.is_settled = parent.is_settled = True
+            step.is_permanent = parent.is_permanent = True
             if parent in forks:
                 step = parent
                 continue
             if parent.parent is None:
                 step.changes = []
             else:
-                step.catch_up(model)
-                parent.catch_up(model)
-                writes = [w for w in (*step.writes, *parent.writes) if not isinstance(w, Regroup)]
-                step.changes = [Change(merged(writes), {})]
+                step.sync_mode(model)
+                parent.sync_mode(model)
+                step.changes = [Change(merged([*step.model_writes, *parent.model_writes]), {})]
             step.parent, step.lines = parent.parent, [*parent.lines, *step.lines]
             step.place, parent.parent, parent.changes = None, None, []

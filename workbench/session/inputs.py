@@ -1,4 +1,4 @@
-"""What a Workbench is given beside its model. Each can be assigned later, too."""
+"""What a session is given beside its model: example, data, loss, optimiser and limits."""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from workbench.editing.edits.plan import ModelHolder
 from workbench.errors import TableError
 from workbench.execution.feeding import suited, with_target
 from workbench.execution.losses import Loss, require_loss
@@ -17,7 +18,7 @@ from workbench.training.optimizers import OptimizerLike, require_optimizer
 
 @dataclass(frozen=True)
 class Batch:
-    """What Run batch runs."""
+    """The batch that `run_batch` runs, in the form that the model takes."""
 
     example: Any
     target: Any
@@ -26,7 +27,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The arguments as the user gave them, checked."""
+    """A Workbench's arguments as the user gave them. They are checked when it is made."""
 
     example: Any = None
     target: Any = None
@@ -48,19 +49,20 @@ class Inputs:
 
     @property
     def training_data(self) -> Any:
-        """An example with its target is one batch to train on."""
+        """The data or, failing that, the example with its target as a single batch."""
         is_one_batch = self.data is None and self.target is not None
         return (self.example, self.target) if is_one_batch else self.data
 
     def first_batch(self) -> tuple[Any, Any]:
+        """An input and its target, from the data unless the user gave a target."""
         if self._is_from_data:
             return first_batch(self.data, self.target_column)
         return self.example, self.target
 
-    def lined_up(self, model: nn.Module, first: tuple[Any, Any]) -> tuple[Any, Batch]:
+    def example_and_batch(self, model: nn.Module, first: tuple[Any, Any]) -> tuple[Any, Batch]:
         """The example that gives the shapes, and the `first` batch as the model takes it."""
-        line_up = suited if self._is_from_data else with_target
-        batch = Batch(*line_up(model, *first, self.loss), self.loss)
+        convert = suited if self._is_from_data else with_target
+        batch = Batch(*convert(model, *first, self.loss), self.loss)
         has_own_example = self._is_from_data and self.example is not None
         return (self.example if has_own_example else batch.example), batch
 
@@ -69,14 +71,9 @@ class Inputs:
         return self.data is not None and self.target is None
 
 
-class Input:
-    """An attribute of a Workbench that stands for the constructor's argument of that name."""
+@dataclass(eq=False, kw_only=True)
+class Setup(ModelHolder):
+    """A session's model and inputs. Its parts share this one object, and keep no copies."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, bench: Any, owner: type | None = None) -> Any:
-        return self if bench is None else getattr(bench._inputs, self._name)
-
-    def __set__(self, bench: Any, value: Any) -> None:
-        bench._change_input(self._name, value)
+    inputs: Inputs
+    batch: Batch

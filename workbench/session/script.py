@@ -1,8 +1,9 @@
 """The edits of a bench as Python source."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ from torch import nn
 
 from workbench.catalog.option import to_python_value
 from workbench.catalog.registry import kind_of
+from workbench.editing.edits.plan import Call, ModelHolder
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
 from workbench.files.python.names import Import
@@ -28,7 +30,7 @@ from workbench.session.table_script import NO_WEIGHTS, cells_of, table_statement
 
 
 @dataclass
-class Line:
+class ScriptLine:
     """The statements that make one edit again, and what they need."""
 
     statements: list[str] = field(default_factory=list)
@@ -36,7 +38,7 @@ class Line:
     definitions: list[str] = field(default_factory=list)
 
 
-def source_of(lines: Sequence[Line]) -> str:
+def source_of(lines: Sequence[ScriptLine]) -> str:
     if not lines:
         return "# No edits yet.\n"
     definitions = dict.fromkeys(block for line in lines for block in line.definitions)
@@ -44,45 +46,47 @@ def source_of(lines: Sequence[Line]) -> str:
     return file_text({name for line in lines for name in line.imports}, [*definitions, statements])
 
 
-class Script:
-    """Writes each call down before it is made, while the model is as its arguments mean it."""
+class ScriptWriter:
+    """Writes each edit down before it is made, while its paths and modules are still in place."""
 
-    def __init__(self, model: Callable[[], nn.Module]) -> None:
-        self._model = model
+    def __init__(self, holder: ModelHolder) -> None:
+        self._holder = holder
         self._numbers = count(1)
         self._imports: set[Import] = set()
-        # The line that took each row out, and its path, in case the row is put back elsewhere.
-        self._removals: WeakKeyDictionary[nn.Module, tuple[Line, str]] = WeakKeyDictionary()
+        # The line that removed each module, and its path, in case it is put back elsewhere.
+        self._removals: WeakKeyDictionary[nn.Module, tuple[ScriptLine, str]] = WeakKeyDictionary()
 
-    def call(self, verb: str, /, *args: Any, **named: Any) -> Line:
-        line, values = Line(), list(args)
-        if verb != "insert" and isinstance(paths := values[0], list):
-            values[0] = paths[0] if len(paths) == 1 else paths
-            if verb == "remove":
-                rows, gone = module_paths(unwrap(self._model())), set(paths)
-                self._removals.update((part, (line, path)) for path, part in rows if path in gone)
+    def line(self, edit: Call) -> ScriptLine:
+        line, values, source = ScriptLine(), list(edit.args), edit.source_at
+        if edit.method == "table":
+            return self._assignment(values[0])
+        if edit.method == "remove":
+            gone = {values[0]} if isinstance(values[0], str) else set(values[0])
+            self._removals.update((part, (line, p)) for p, part in self._modules() if p in gone)
         while values[-1] is None and len(values) > 1:
             values.pop()
-        source = {"insert": 0, "replace": 1}.get(verb)
-        require_plain([*(v for at, v in enumerate(values) if at != source), *named.values()])
+        require_plain([*(v for at, v in enumerate(values) if at != source), *edit.kwargs.values()])
         written = [
             self._source(line, value) if at == source else self._value(line, value)
             for at, value in enumerate(values)
         ]
-        options = {name: self._value(line, value) for name, value in named.items()}
-        line.statements.append(render(call(f"bench.{verb}", written, options)))
+        options = {name: self._value(line, value) for name, value in edit.kwargs.items()}
+        line.statements.append(render(call(f"bench.{edit.method}", written, options)))
         self._imports |= line.imports
         return line
 
-    def assignment(self, rows: Row) -> Line:
-        line = Line()
-        statements = table_statements(read(self._model()), rows, lambda v: self._value(line, v))
+    def _modules(self) -> list[tuple[str, nn.Module]]:
+        return module_paths(unwrap(self._holder.model))
+
+    def _assignment(self, rows: Row) -> ScriptLine:
+        line = ScriptLine()
+        statements = table_statements(read(self._holder.model), rows, partial(self._value, line))
         line.statements += statements
         if any("pd." in statement for statement in statements):
             line.imports.add(Import("pandas", alias="pd"))
         return line
 
-    def _source(self, line: Line, source: Any) -> Expr:
+    def _source(self, line: ScriptLine, source: Any) -> Expr:
         """What a new row is made from."""
         if isinstance(source, type):
             return quote(kind.name) if (kind := kind_of(source)) else self._value(line, source)
@@ -99,10 +103,10 @@ class Script:
             return self._module(line, row.live)
         return self._rows(line, row)
 
-    def _value(self, line: Line, value: Any) -> Expr:
+    def _value(self, line: ScriptLine, value: Any) -> Expr:
         return literal(value, lambda other: self._object(line, other))
 
-    def _object(self, line: Line, value: Any) -> Expr:
+    def _object(self, line: ScriptLine, value: Any) -> Expr:
         if isinstance(value, nn.Module):
             return self._module(line, value)
         if isinstance(value, torch.dtype):
@@ -120,14 +124,14 @@ class Script:
             return name
         return self._unknown(line, getattr(value, "__name__", type(value).__name__))
 
-    def _unknown(self, line: Line, what: str) -> str:
+    def _unknown(self, line: ScriptLine, what: str) -> str:
         name = f"given_{next(self._numbers)}"
         line.statements.append(f"# Define {name} first: it was {quote(what)}, which has no source.")
         return name
 
-    def _module(self, line: Line, module: nn.Module) -> Expr:
+    def _module(self, line: ScriptLine, module: nn.Module) -> Expr:
         """One from this model, even if it was cut out since, is copied with its weights again."""
-        for path, part in module_paths(unwrap(self._model())):
+        for path, part in self._modules():
             if part is module:
                 return call("bench.model.get_submodule", [quote(path)])
         if module in self._removals:
@@ -151,7 +155,7 @@ class Script:
             line.statements.append(NO_WEIGHTS)
         return made.expression
 
-    def _rows(self, line: Line, root: Row) -> Expr:
+    def _rows(self, line: ScriptLine, root: Row) -> Expr:
         if any(row.tensors for _, _, row in walk(root)):
             line.statements.append(NO_WEIGHTS)
         return self._value(

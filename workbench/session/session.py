@@ -1,374 +1,375 @@
-"""The state behind a Workbench, shared by its verbs and its screen. All edits pass here."""
+"""The state behind a Workbench. Python calls and widgets change a model only through this."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import replace
 from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 import pandas as pd
-from torch import Tensor, nn
-from torch.optim import Optimizer
+import torch
+from torch import nn
 
-from workbench.analysis.activation_store import Budget
+from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import CapturedPass, run_batch
 from workbench.analysis.shapes import shapes
-from workbench.analysis.trace import Trace, trace
-from workbench.api.watching import Follower
-from workbench.catalog.graph import Graph
-from workbench.catalog.wiring import wires_of
-from workbench.editing.infer import with_input_sizes
-from workbench.editing.metadata.layer_lists import layer_list_updates
-from workbench.editing.metadata.snapshot import MetadataSnapshot
-from workbench.editing.plan import Plan, plan_edit
-from workbench.editing.reversible import Trainee
-from workbench.editing.settings import swaps
+from workbench.analysis.trace import Trace
+from workbench.diagnostics.finding import Finding, Fix
+from workbench.diagnostics.trial import STEPS, Trial
+from workbench.editing.edits.draft import Edit
+from workbench.editing.edits.plan import Plan, State
+from workbench.editing.live_optimizers import optimizers_of
+from workbench.editing.model_index import IndexUpdate, ModelIndex, OutsideSubmodel
+from workbench.editing.report import Report
+from workbench.editing.reversible import outside_inference_mode
+from workbench.editing.row_keys import RowKeys
+from workbench.editing.trace_cache import TraceCache
+from workbench.editing.uncalled_rows import mark_uncalled
 from workbench.editing.widths.size_constraints import mismatch_advice
-from workbench.errors import TableError, blame
+from workbench.errors import TableError, blame, first_line
 from workbench.execution.calls import module_paths
-from workbench.execution.seeds import random_state
-from workbench.execution.statistics import Figures
 from workbench.memory import require_memory
 from workbench.model import interrupts
-from workbench.model.devices import Placement, model_placement
+from workbench.model.devices import Device, Placement, model_placement, usable_device
 from workbench.model.distributed import require_editable
 from workbench.model.lock import model_lock
-from workbench.model.overlap import Overlap
 from workbench.model.read import read, unwrap
 from workbench.model.trust import Trust
-from workbench.model.weights import overlaps_between, own_tensors
-from workbench.model.writes import Swap, Write, all_or_nothing, perform
-from workbench.rows.row import Row, find, join, parent_path
-from workbench.session.additions import Additions
-from workbench.session.drift_meter import DriftMeter, HistoryLease, Subject
-from workbench.session.history import History, Step, Version
-from workbench.session.inputs import Batch
-from workbench.session.keys import Keys
-from workbench.session.model_index import ModelIndex, Submodel, TooWide
-from workbench.session.records import update_records
-from workbench.session.report import Report, combine, losses
-from workbench.session.script import Line
-from workbench.session.trace_cache import TraceCache
-from workbench.session.transaction import Transaction, outside_inference_mode
+from workbench.model.weights import own_tensors
+from workbench.model.writes import all_or_nothing
+from workbench.rows.row import Row, join
+from workbench.session import diagnosis
+from workbench.session.drift_meter import DriftMeter, HistoryLease
+from workbench.session.events import (
+    BatchRan,
+    ChangedOutside,
+    Diagnosed,
+    Events,
+    InputsChanged,
+    ModelChanged,
+)
+from workbench.session.history import Bookmark, History, Step, Version
+from workbench.session.inputs import Batch, Inputs, Setup
+from workbench.session.script import ScriptWriter, source_of
+from workbench.session.trainer import Trainer
 from workbench.session.versions import Versions
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A pass or a step, with the path that each row had at the time, by the row's key."""
-
-    result: Figures
-    paths: dict[str, str]
-    stale: bool = False
+from workbench.session.view import Snapshot, View
 
 
 class Session:
-    """An open model with its example, its history and those who listen for changes."""
+    """An open model with its inputs and its history.
+
+    Callers read `view` and the queries, send edits and commands, and subscribe to `events`.
+    `trainer` takes the commands for training.
+    """
 
     def __init__(
         self,
         model: nn.Module,
-        example: Any,
-        batch: Batch,
-        trust: Trust,
-        home: Placement,
-        history: History,
+        inputs: Inputs,
+        first_batch: tuple[Any, Any] = (None, None),
+        placement: Placement | None = None,
     ) -> None:
-        read(model)  # What cannot be a table is refused now, not when it is first shown.
-        self._subject = Subject(model=model, example=example)
-        self.batch = batch
-        self.trust = trust
-        self.own_optimizer: Optimizer | None = None
-        self.history, self._lease = history, HistoryLease(history, model)
-        self.looks = TraceCache(example)
-        self.snapshot: Snapshot | None = None
-        # The screen makes it, and edits of excerpts keep it current.
-        self.survey: ModelIndex | None = None
-        # Called with the report after each change, and with None after a batch.
-        self.listeners: list[Callable[[Report | None], None]] = []
-        self.home = home
-        self._additions = Additions()
-        self.keys = Keys()
-        # The real model, also while an excerpt stands in for it.
-        root = self._whole_model = partial(self._subject.__getitem__, "model")
-        self.runs, self.versions = Follower(root), Versions(history, root)
-        self._edit: Transaction | None = None
+        """`first_batch` is that of `inputs`. `placement` is for a model that has no tensors yet."""
+        example, batch = inputs.example_and_batch(model, first_batch)
+        read(model)  # A model that cannot be a table is refused now, not when it is first shown.
+        setup = self._setup = Setup(model, example, inputs=inputs, batch=batch)
+        self.events = Events()
+        self.trainer = Trainer(setup, self.events)
+        self._trust, self._placement = Trust.of(inputs.trust), placement or Placement()
+        self._history = History(inputs.history_bytes)
+        self._lease = HistoryLease(self._history, model)
+        self._versions = Versions(self._history, setup)
+        self._script, self._keys = ScriptWriter(setup), RowKeys()
+        self._traces = TraceCache(example)
+        self._added: WeakSet[nn.Module] = WeakSet()
+        self._index: ModelIndex | None = None
+        self._snapshot: Snapshot | None = None
+        self._revision = 0
+
+    # Queries. None of them changes the model.
 
     @property
-    def model(self) -> nn.Module:
-        model: nn.Module = self._subject["model"]
-        return model
+    def view(self) -> View:
+        setup, history, runs = self._setup, self._history, self.trainer.runs
+        return View(
+            model=setup.model,
+            inputs=setup.inputs,
+            example=setup.example,
+            has_batch=setup.batch.example is not None,
+            can_undo=not history.current.is_permanent,
+            can_redo=bool(history.redoable),
+            step=history.current.number,
+            index=self._index,
+            snapshot=self._snapshot,
+            run=runs.latest,
+            previous_run=runs.previous,
+            edited_at=runs.edited_at,
+        )
 
-    @property
-    def example(self) -> Any:
-        return self._subject["example"]
-
-    @property
-    def optimizer(self) -> Optimizer | None:
-        """The bench's own. Edits keep any other that trains the model in step too."""
-        return self.own_optimizer or self.runs.optimizer
-
-    @property
     def placement(self) -> Placement:
         """Where the model is or, while it has no tensors, where it last was."""
-        self.home = model_placement(self.model).over(self.home)
-        return self.home
+        self._placement = model_placement(self._setup.model).over(self._placement)
+        return self._placement
 
     def rows(self) -> Row:
-        """Read afresh each time, since the user's own code may have changed the model."""
-        return read(self.model)
+        """The rows, read afresh, since the user's own code may have changed the model."""
+        return read(self._setup.model)
 
-    def some_rows(self, paths: Sequence[str]) -> list[Row]:
-        """The rows' modules and plain options, without reading the rest of the model."""
-        first_paths = {module: path for path, module in reversed(module_paths(unwrap(self.model)))}
-        modules = {path: module for module, path in first_paths.items()}
-        all_rows, wiring = cache(self.rows), cache(wires_of)
-        rows = [read(modules[p]) if p in modules else find(all_rows(), p) for p in paths]
-        for at, path in enumerate(paths):
-            if path and isinstance(graph := modules.get(parent_path(path)), Graph):
-                wires = wiring(graph).get(path.rpartition(".")[2], {})
-                rows[at] = replace(rows[at], options={**rows[at].options, **wires})
-        return rows
-
-    def row_keys(self) -> dict[str, str]:
-        return self.keys.of(self.rows())
+    def row_keys(self, root: Row | None = None) -> dict[str, str]:
+        """By path, the keys of the model's rows, or of rows that have just been read from it."""
+        return self._keys.of(root or self.rows())
 
     @model_lock()
     def trace(self) -> Trace:
-        return self.looks.recent(unwrap(self.model))
+        return self._traces.recent(unwrap(self._setup.model))
 
     @model_lock()
     def shapes(self) -> pd.DataFrame:
-        found = shapes(self.looks.fresh(unwrap(self.model)), mismatch_advice)
-        return self._additions.mark(found, self.model)
+        found = shapes(self._traces.fresh(unwrap(self._setup.model)), mismatch_advice)
+        mark_uncalled(found, self._setup.model, self._added)
+        return found
 
     @model_lock()
-    def run_batch(self, budget: Budget) -> CapturedPass:
-        if self.batch.example is None:
+    def versions(self) -> pd.DataFrame:
+        return self._versions.frame()
+
+    def bookmark(self) -> Bookmark:
+        """A value that is equal to a later one if the model is then at the same edit."""
+        return self._history.bookmark()
+
+    def script(self) -> str:
+        return source_of(self._history.lines)
+
+    def script_since(self, bookmark: Bookmark) -> str | None:
+        """The edits after a bookmark, or None if the model was not reached from there."""
+        lines = self._history.lines_since(bookmark)
+        return None if lines is None else source_of(lines)
+
+    # Edits.
+
+    @model_lock()
+    def plan(self, edit: Edit, *, is_index_current: bool = False) -> Plan:
+        """Plan an edit of the model as it is. See `State` for `is_index_current`."""
+        require_editable(self._setup.model)
+        state = State(
+            holder=self._setup,
+            trust=self._trust,
+            placement=self.placement(),
+            optimizer=self.trainer.optimizer,
+            settings=self.trainer.settings,
+            keys=self._keys,
+            traces=self._traces,
+            index=self._index,
+            is_index_current=is_index_current,
+            write_line=self._script.line,
+            revision=self._revision,
+        )
+        return edit.plan(state)
+
+    @model_lock()
+    @interrupts.held()
+    def commit(self, plan: Plan) -> Report:
+        """Make a planned edit, record it for undo, and emit `ModelChanged`."""
+        if plan.revision != self._revision:
+            raise TableError("The model has changed since this edit was planned. Plan it again.")
+        if not plan.changes:
+            return plan.report
+        self._versions.before_edit()
+        with all_or_nothing(), outside_inference_mode():
+            plan.perform()
+            report = self._record(plan)
+        self._added.update(plan.added)
+        self._traces.note_edit()
+        return self._model_changed(report, plan.index_update)
+
+    @model_lock()
+    @interrupts.held()
+    def apply(self, edit: Edit) -> Report:
+        """Plan an edit and commit it, with no training step in between."""
+        return self.commit(self.plan(edit))
+
+    def undo(self) -> Report:
+        return self._undo_or_redo(back=True)
+
+    def redo(self) -> Report:
+        return self._undo_or_redo(back=False)
+
+    def restore(self, version: Any) -> Report:
+        with self._moving():
+            found = self._versions.find(version)
+            if self._versions.is_at(found):
+                return Report(f"The model is at version {found.number} already.")
+            saved = self._versions.restore(found, self.trainer.optimizer)
+            summary = f"Restored version {found.number}: {found.edit}"
+            return self._model_changed(_move_report(summary, saved))
+
+    # Other commands.
+
+    def move_to(self, device: Device) -> Report:
+        with self._moving():
+            model, old, new = self._setup.model, self.placement().device, usable_device(device)
+            if torch.device("meta") in (old, new) and old != new:
+                raise TableError("The meta device holds no values, so nothing moves to or from it.")
+            try:
+                model.to(new)
+            except (RuntimeError, TypeError) as error:  # Out of memory, or float64 on MPS.
+                model.to(old)
+                raise TableError(f"The model cannot move to {new}: {first_line(error)}") from error
+            self._placement = replace(self._placement, device=new)
+            for optimizer in optimizers_of([*model.parameters()], None) if old != new else ():
+                # Loading a state moves it to the device of its parameter.
+                optimizer.load_state_dict(optimizer.state_dict())
+            return self._model_changed(Report(f"Moved the model to {new}."), is_stale=False)
+
+    @model_lock()
+    def run_batch(self, budget: Budget | None = None) -> CapturedPass:
+        batch = self._setup.batch
+        if batch.example is None:
             raise TableError("There is no batch to run. Give the Workbench an example or data=.")
-        self.snapshot = None  # The last pass may hold as much memory as the next one needs.
+        self._snapshot = None  # The last pass may hold as much memory as the next one needs.
         if largest := max(self.trace().spans, key=attrgetter("memory"), default=None):
             with blame(largest.call.path):
                 what = "Its output, with its gradient, needs"
-                require_memory(2 * largest.memory, self.placement.device, what)
-        batch = self.batch
-        result = run_batch(self.model, batch.example, batch.target, batch.loss, budget)
-        self.snapshot = Snapshot(result, {key: path for path, key in self.row_keys().items()})
-        self.notify(None)
+                require_memory(2 * largest.memory, self.placement().device, what)
+        budget = budget or Budget.of(BUDGET, ())
+        result = run_batch(self._setup.model, batch.example, batch.target, batch.loss, budget)
+        self._snapshot = Snapshot(result, {key: path for path, key in self.row_keys().items()})
+        self.events.emit(BatchRan(result))
         return result
 
-    def apply(self, rows: Row, summary: str, *, refill: bool = False) -> Report:
-        """Make the model match `rows`. With `refill`, implied rows that they lack are made anew."""
-        before = self.rows()
-        if self.example is not None:
-            rows = with_input_sizes(rows, partial(self._rehearse, before, refill))
-        plan = self._plan(before, rows, refill)
-        if not plan.writes:
-            return Report("Nothing changed.")
-        with self.one_step():
-            undo = perform(plan.writes)
-            after = self.rows()
-            report = Report(summary, plan.resized, plan.fresh)
-            self.adopt(undo, report, overlaps_between(before, after))
-            self._additions.note(before, after)
-            self.keys.hand_on(before, after)
-            self.tell(Report("", (), (), *losses(before, after)))
-            self._follow_stacks(before, after)
-        return Report(summary, plan.resized, plan.fresh)
+    @model_lock()
+    def diagnose(self, *, steps: int = STEPS, **settings: Any) -> list[Finding]:
+        trial = self._trial(steps, settings)
+        findings = diagnosis.diagnose(trial)
+        self.events.emit(Diagnosed(findings, has_targets=not trial.is_aimless))
+        return findings
 
-    def _follow_stacks(self, before: Row, after: Row) -> None:
-        followed: dict[str, dict[str, Any]] = {}
-        settings = list(layer_list_updates(before, after))
-        # The rows above come first, and a report shows only the first few.
-        for path, _, name, value in sorted(settings, key=lambda setting: setting.path.count(".")):
-            followed.setdefault(path, {})[name] = value
-        if settings:
-            self.adopt(perform(swaps(settings)), Report("", followed=followed))
+    @model_lock()
+    def try_fix(self, fix: Fix, *, steps: int = 100, **settings: Any) -> pd.DataFrame:
+        return diagnosis.try_fix(self._trial(steps, settings), fix)
 
-    def _plan(self, before: Row, rows: Row, refill: bool) -> Plan:
-        plan = plan_edit(before, rows, self.trust, self.placement, refill=refill)
-        if plan.root is not unwrap(self.model):
-            plan.writes.append(Swap(self._subject, self._subject | {"model": plan.root}))
-        return plan
+    @model_lock()
+    def set_input(self, name: str, value: Any) -> None:
+        """Assign one of the fields of `Inputs`."""
+        model, inputs = self._setup.model, replace(self._setup.inputs, **{name: value})
+        if name == "trust":
+            self._trust = replace(self._trust, packages=Trust.of(value).packages)
+        elif name == "history_bytes":
+            self._history.limit = value
+            self._history.trim(self._history.current, model)
+        elif self.trainer.is_training and name != "example":
+            raise TableError(f"The model is training. Press Stop before you change its {name}.")
+        elif name != "optimizer":
+            self._set_example(*inputs.example_and_batch(model, inputs.first_batch()))
+        self._set_inputs(inputs)
 
-    def _rehearse(self, before: Row, refill: bool, rows: Row) -> Trace:
-        """A pass of the model as it would be."""
-        rewind = self._random_state()
-        undo = perform(self._plan(before, rows, refill).writes)
+    @model_lock()
+    def set_data(self, example: Any, batch: Batch, data: Any) -> None:
+        """Go on with another example and other data. A training under way keeps its own."""
+        self._set_example(example, batch)
+        self._set_inputs(replace(self._setup.inputs, example=example, data=data))
+
+    @model_lock()
+    def reindex(self, found: pd.DataFrame | None = None) -> ModelIndex:
+        """Read the whole model into `view.index`. `found` are its shapes, if they are known."""
         try:
-            return trace(unwrap(self.model), self.example)
-        finally:
-            perform(undo)
-            rewind()
-
-    def _random_state(self) -> Callable[[], None]:
-        return random_state(filter(None, [self.placement.device]))
-
-    def adopt(
-        self,
-        undo: list[Write],
-        report: Report,
-        overlaps: Mapping[Tensor, Overlap | None] | None = None,
-        *,
-        restarted: Collection[Tensor] = (),
-        joining: Collection[Tensor] = (),
-    ) -> None:
-        """Add writes that have been made to the step under way, and let the optimisers follow.
-
-        `overlaps` has the units that each resized tensor has kept, by the old tensor.
-        """
-        assert self._edit is not None
-        self._edit.reports.append(report)
-        self._edit.add(self._whole_model(), undo, overlaps or {}, restarted, joining)
-
-    def tell(self, report: Report) -> None:
-        assert self._edit is not None
-        self._edit.reports.append(report)
-
-    @contextmanager
-    def one_step(
-        self, line: Line | None = None, near: Sequence[str] | None = None
-    ) -> Iterator[Transaction]:
-        """The edits inside are undone together, and all taken back if one of them is refused.
-
-        `line` is the call that makes them again. `near` has the paths of all the rows that they
-        may touch, if those are known.
-        """
-        with model_lock(), interrupts.held(), self._one_step(line, near) as edit:
-            yield edit
-
-    @contextmanager
-    def _one_step(self, line: Line | None, near: Sequence[str] | None) -> Iterator[Transaction]:
-        if (outer := self._edit) is None:
-            require_editable(self.model)
-            self.versions.before_edit()
-        edit = Transaction(outer.trainee if outer else Trainee.of(self.model, self.optimizer))
-        records = None if outer else MetadataSnapshot(unwrap(self.model), near)
-        rewind = self._random_state()
-        try:
-            self._edit = edit
-            with all_or_nothing(), outside_inference_mode():
-                yield edit
-                if records and edit.changes and not records.is_empty:
-                    self.adopt(*update_records(records, self.model, self.example, self.looks))
-                interrupts.deliver()
-                if edit.changes:
-                    self._file(edit, [line] if line else edit.lines, outer)
-        except BaseException:
-            rewind()
+            found = self.shapes() if found is None else found
+            self._index = ModelIndex(self.rows(), found, self.trace())
+        except Exception:
+            if self._index:  # Otherwise every check for changes would find this one again.
+                self._index.invalidate(self._setup.model)
             raise
-        finally:
-            self._edit = outer
-        if edit.changes and not outer:
-            self.looks.note_edit()
-            self._changed(edit.report)
+        self._revision += 1
+        return self._index
 
-    def _file(self, edit: Transaction, lines: list[Line], outer: Transaction | None) -> None:
-        """In the step that it is a part of, or else in the history."""
-        edit.report = combine(edit.reports)
-        if outer:
-            outer.absorb(edit, lines)
-            return
-        step, excerpt = Step(edit.report.summary, lines, edit.changes), edit.excerpt
-        if excerpt and self.survey:
-            step.place, paths = (ref(self.survey), excerpt.extent), self.survey.tensor_paths()
+    @model_lock()
+    def check_for_changes(self) -> None:
+        """Emit `ChangedOutside` if other code has changed the model since it was indexed."""
+        if index := self._index:
+            has_same_rows = index.has_same_rows()
+            if not (has_same_rows and index.has_same_values()):
+                self._mark_snapshot_stale()
+                self.events.emit(ChangedOutside(only_values=has_same_rows))
+
+    def close(self) -> None:
+        """Stop the background training, and free the last batch and the index."""
+        self.trainer.send("stop")
+        self._snapshot = self._index = None
+
+    def _record(self, plan: Plan) -> Report:
+        """Add an edit that has just been made to the history, and complete its report."""
+        report, update = plan.report, plan.index_update
+        step = Step(report.summary, plan.lines, plan.changes)
+        if update and self._index:
+            self._index.apply(update)
+            step.place, paths = (ref(self._index), update.span), self._index.tensor_paths()
         else:
-            rows = module_paths(unwrap(self.model))
+            rows = module_paths(unwrap(self._setup.model))
             owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
             paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
-        kept = tuple(filterfalse({*edit.report.resized, *edit.report.fresh}.__contains__, paths))
-        measure = DriftMeter(self._lease, step, self._subject)
-        edit.report = replace(edit.report, kept=kept, measure=measure)
-        self.versions.record(step, excerpt.model if excerpt else None)
-
-    @model_lock()
-    @interrupts.held()
-    def edit_near(self, paths: Sequence[str], line: Line | None, work: Callable[[], Any]) -> Report:
-        """One step that keeps all rows in their places. In a large model it tries an excerpt."""
-        # A gesture has no line. Since the last cell, no code has run that could change far rows.
-        survey = None if self._edit else self._current_survey(check=line is not None)
-        if survey and (excerpt := survey.excerpt_around(paths)):
-            # A refusal may be the excerpt's and not the model's. It is all taken back either way.
-            with suppress(TooWide, TableError):
-                near = survey.paths[excerpt.extent.start : excerpt.extent.stop]
-                with self.one_step(line, near) as edit:
-                    with self._standing_in(excerpt):
-                        work()
-                    self.adopt(perform(excerpt.handed_back()), Report(""))
-                    if edit.changes:
-                        survey.absorb(excerpt)
-                    edit.excerpt = excerpt
-                return edit.report
-        with self.one_step(line) as edit:
-            work()
-        return edit.report
-
-    def _current_survey(self, *, check: bool) -> ModelIndex | None:
-        survey = self.survey
-        is_usable = survey and survey.is_divisible and (not check or survey.has_same_rows())
-        return survey if is_usable else None
+        kept = tuple(filterfalse({*report.resized, *report.fresh}.__contains__, paths))
+        measure = DriftMeter(self._lease, step, self._setup)
+        self._versions.record(step, update.root.live if update else None)
+        return replace(report, kept=kept, measure=measure)
 
     @contextmanager
-    def _standing_in(self, excerpt: Submodel) -> Iterator[None]:
-        whole = self._subject, self.looks
-        self._subject = Subject(model=excerpt.model, example=excerpt.example)
-        self.looks = excerpt.looks
-        try:
+    def _moving(self) -> Iterator[None]:
+        """For a change that needs no planning, since its writes are known."""
+        with model_lock(), interrupts.held(), outside_inference_mode():
+            require_editable(self._setup.model)
             yield
-        finally:
-            self._subject, self.looks = whole
 
-    @model_lock()
-    def feed(self, example: Any, batch: Batch) -> None:
-        """Go on with another example."""
-        self._subject["example"], self.batch, self.looks = example, batch, TraceCache(example)
-        self.survey = self.snapshot = None
+    def _undo_or_redo(self, *, back: bool) -> Report:
+        with self._moving():
+            if (step := self._history.next_step(back=back)) is None:
+                return Report(f"There is nothing to {'undo' if back else 'redo'}.")
+            index, update = self._index, None
+            span = step.place[1] if step.place and step.place[0]() is index else None
+            is_local = span and index and index.has_submodels and index.has_same_rows()
+            saved = self._versions.step(self.trainer.optimizer, back=back)
+            if is_local and index and span:
+                with suppress(OutsideSubmodel):
+                    index.apply(update := index.update_for(index.submodel(span)))
+            step.measure(self._setup.model, update.root.live if update else None)
+            self._history.trim(step, self._setup.model)
+            summary = f"{'Undone' if back else 'Redone'}: {step.summary}"
+            return self._model_changed(_move_report(summary, saved), update)
 
-    @model_lock()
-    @interrupts.held()
-    def travel(self, *, back: bool) -> Report:
-        """Undo or redo one step."""
-        if not (source := self.history.undoable if back else self.history.redoable):
-            return Report(f"There is nothing to {'undo' if back else 'redo'}.")
-        require_editable(self.model)
-        step, survey, excerpt = source[-1], self._current_survey(check=True), None
-        with outside_inference_mode():
-            left = self.versions.step(self.optimizer, back=back)
-        if survey and step.place and step.place[0]() is survey:
-            with suppress(TooWide):
-                survey.absorb(excerpt := survey.excerpt(step.place[1]))
-        step.measure(self.model, excerpt.model if excerpt else None)
-        self.history.trim(step, self.model)
-        return self._moved(f"{'Undone' if back else 'Redone'}: {step.summary}", left)
-
-    @model_lock()
-    @interrupts.held()
-    def restore(self, number: Any) -> Report:
-        version = self.versions.find(number)
-        require_editable(self.model)
-        if self.versions.is_at(version):
-            return Report(f"The model is at version {version.number} already.")
-        with outside_inference_mode():
-            left = self.versions.restore(version, self.optimizer)
-        return self._moved(f"Restored version {version.number}: {version.edit}", left)
-
-    def _moved(self, summary: str, left: Sequence[Version]) -> Report:
-        notes = [
-            f"The model as it was, with its weights, is saved as version {version.number}. To get "
-            f"it back, call bench.restore({version.number}), or choose it under Versions."
-            for version in left[:1]
-        ]
-        return self._changed(Report(summary, notes=tuple(notes)))
-
-    def _changed(self, report: Report) -> Report:
-        if self.snapshot:
-            self.snapshot = replace(self.snapshot, stale=True)
-        self.notify(report)
+    def _model_changed(
+        self, report: Report, update: IndexUpdate | None = None, *, is_stale: bool = True
+    ) -> Report:
+        """Every change of the model ends here."""
+        self._revision += 1
+        if is_stale:
+            self._mark_snapshot_stale()
+        self.trainer.follow_edit(report)
+        self.events.emit(ModelChanged(report, update))
         return report
 
-    def notify(self, report: Report | None) -> None:
-        for listener in self.listeners:
-            listener(report)
+    def _mark_snapshot_stale(self) -> None:
+        self._snapshot = self._snapshot and replace(self._snapshot, stale=True)
+
+    def _set_example(self, example: Any, batch: Batch) -> None:
+        self._setup.example, self._setup.batch, self._traces = example, batch, TraceCache(example)
+        self._index = self._snapshot = None
+
+    def _set_inputs(self, inputs: Inputs) -> None:
+        self._setup.inputs = inputs
+        self._revision += 1
+        self.events.emit(InputsChanged())
+
+    def _trial(self, steps: int, given: dict[str, Any]) -> Trial:
+        data, settings = self.trainer.resolve(given)
+        return diagnosis.trial_of(self._setup, data, settings, steps)
+
+
+def _move_report(summary: str, saved: Sequence[Version]) -> Report:
+    notes = [
+        f"The model as it was, with its weights, is saved as version {version.number}. To get "
+        f"it back, call bench.restore({version.number}), or choose it under Versions."
+        for version in saved[:1]
+    ]
+    return Report(summary, notes=tuple(notes))

@@ -1,141 +1,140 @@
-"""A Workbench's training: blocking for `fit`, and in a thread for the Train button."""
+"""Trains a session's model: in the caller's thread for `fit`, or in a background thread."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from functools import partial
-from typing import Any
-from weakref import proxy
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-from workbench.api.run import Run
-from workbench.api.watching import announce, finish
+from workbench.editing.edits.plan import ChosenLR
+from workbench.editing.report import Report
 from workbench.errors import TableError, suggest
 from workbench.execution.feeding import has_targets
 from workbench.model.lock import model_lock
-from workbench.model.writes import Swap, Write, perform
-from workbench.session.inputs import Inputs
-from workbench.session.report import Report
-from workbench.session.session import Session
+from workbench.session.events import Events, RunStarted, TrainingHalted
+from workbench.session.inputs import Setup
+from workbench.session.runs import Recording, RunTracker, start_recording
+from workbench.session.view import Progress, TrainingStatus
 from workbench.training.background import Background
 from workbench.training.loop import Training
-from workbench.training.optimizers import LR, Rate
-from workbench.training.settings import Settings, require_rate
+from workbench.training.optimizers import LR
+from workbench.training.settings import Settings
 
-# Whoever presses Train is watching, so even a short run must fill its charts.
-_RECORDS = 50
-
-
-@dataclass(frozen=True, eq=False)
-class _ChosenRate:
-    """One call of `set_lr`. Another with the same rate still overrides what was typed since."""
-
-    lr: float | None
+# Whoever presses Train is watching, so even a short run records enough steps to fill its charts.
+_RECORDED_STEPS = 50
 
 
 class Trainer:
-    """Holds the data and the settings that the bench trains with, and the training under way."""
+    """Decides which data, settings and optimiser a session trains with, and runs the training."""
 
-    def __init__(self, session: Session, inputs: Inputs) -> None:
-        # A dict, so that a new learning rate is a write that can be undone.
-        self._given: dict[str, Any] = {"rate": _ChosenRate(None)}
-        self.background: Background | None = None
-        self._session = session
+    def __init__(self, setup: Setup, events: Events) -> None:
+        self._setup, self._events = setup, events
+        self.runs = RunTracker(setup, lambda recording: events.emit(RunStarted(recording)))
+        # What edits write to. See `State.settings`.
+        self.settings: dict[str, Any] = {"lr": ChosenLR()}
         self._training: Training | None = None
-        self.take(inputs)
-        # Weakly, or the session and its model would wait for the garbage collector.
-        session.listeners.insert(0, partial(Trainer._model_changed, proxy(self)))
+        self._background: Background | None = None
 
-    def take(self, inputs: Inputs) -> None:
-        """For the next training. One that is under way goes on as it began."""
-        self.data, optimizer = inputs.training_data, inputs.optimizer or Settings.optimizer
-        self._settings = Settings(
-            loss=inputs.loss, target_column=inputs.target_column, optimizer=optimizer
-        )
-        if not self._training:
-            self._session.own_optimizer = self._own_optimizer
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The session's optimiser: the one in use, or else the user's, or else the last run's."""
+        if training := self._training:
+            return training.optimizer
+        return self._given_optimizer or self.runs.optimizer
 
     @property
     def is_training(self) -> bool:
         return self._training is not None
 
     @property
-    def _own_optimizer(self) -> Optimizer | None:
-        given = self._settings.optimizer
-        return given if isinstance(given, Optimizer) else None
+    def status(self) -> TrainingStatus:
+        defaults, given, progress = self._defaults, self._given_optimizer, None
+        if loop := self._background:
+            training = loop.training
+            place = training.epoch, training.steps, training.total
+            progress = Progress(*place, dict(training.latest), loop.was_stopped, loop.fault)
+        lr = float(given.param_groups[0]["lr"]) if given else defaults.lr
+        return TrainingStatus(
+            state=loop.state if loop else "ended",
+            has_data=self._data is not None,
+            optimizer=defaults.optimizer,
+            lr=LR if lr is None else lr,
+            lr_source=(self.settings["lr"], given),
+            progress=progress,
+        )
 
-    @property
-    def defaults(self) -> Settings:
-        return replace(self._settings, lr=None if self._own_optimizer else self._given["rate"].lr)
-
-    @property
-    def rate_source(self) -> object:
-        """What decides the learning rate. It is equal to an earlier one after an undo."""
-        return self._given["rate"], self._own_optimizer
-
-    @property
-    def samples(self) -> Any:
-        """What there is to train on: the data, or else an example that has its targets in it."""
-        example = self._session.batch.example
-        return example if self.data is None and has_targets(example) else self.data
-
-    @property
-    def rate(self) -> float:
-        if own := self._own_optimizer:
-            return float(own.param_groups[0]["lr"])
-        return LR if self.defaults.lr is None else self.defaults.lr
-
-    def set_rate(self, lr: float) -> None:
-        """Within an undo step. An optimiser that the user gave keeps the rate itself."""
-        require_rate(lr)
-        writes: list[Write] = [Swap(self._given, {"rate": _ChosenRate(lr)})]
-        writes += [Rate(optimizer, lr)] if (optimizer := self._session.optimizer) else []
-        self._session.adopt(perform(writes), Report(f"Set the learning rate to {lr:g}."))
-
-    def settled(self, settings: dict[str, Any]) -> tuple[Any, Settings]:
-        """The data and the settings, with the bench's own for those that are not given."""
+    def resolve(self, settings: Mapping[str, Any]) -> tuple[Any, Settings]:
+        """The data and the settings for a call, with the session's own for those left out."""
         known = [field.name for field in fields(Settings)]
         for name in settings.keys() - {*known, "data"}:
             raise TableError(f"fit has no setting {name!r}{suggest(name, known)}")
         given = {n: v for n, v in settings.items() if n != "data" and (n != "lr" or v is not None)}
-        return settings.get("data", self.data), replace(self.defaults, **given)
+        data = settings.get("data", self._setup.inputs.training_data)
+        return data, replace(self._defaults, **given)
 
-    def fit(self, **settings: Any) -> Run:
-        training, run = self._begin(settings)
-        try:
-            return finish(training, run)
-        finally:
-            self._end()
-
-    def start(self, changed: Callable[[], None], *, paused: bool, **settings: Any) -> Background:
-        def tell() -> None:
-            if background.state == "ended":
-                self._end()
-            changed()
-
-        training = self._begin(settings)[0]
-        training.record_at_least(_RECORDS)
-        background = self.background = Background(training, tell, paused=paused)
-        background.start()
-        return background
-
-    def _begin(self, settings: dict[str, Any]) -> tuple[Training, Run]:
-        data, chosen = self.settled(settings)
-        if (data := self.samples if data is None else data) is None:
+    def begin(self, settings: Mapping[str, Any]) -> tuple[Training, Recording]:
+        """Set a training up. The caller runs it, and then calls `end`."""
+        data, chosen = self.resolve(settings)
+        if (data := self._data if data is None else data) is None:
             raise TableError("There is nothing to train on. Give the Workbench data=.")
         with model_lock():
             if self._training:
                 raise TableError("The model is training already. Press Stop first.")
-            training = Training(self._session.model, data, chosen)
-            self._training, self._session.own_optimizer = training, training.optimizer
-            return training, announce(training.watcher)
+            training = self._training = Training(self._setup.model, data, chosen)
+            return training, start_recording(training.watcher)
 
-    def _end(self) -> None:
-        with model_lock():
-            self._session.own_optimizer, self._training = self._own_optimizer, None
+    @model_lock()
+    def end(self) -> None:
+        self._training = None
 
-    def _model_changed(self, report: Report | None) -> None:
-        if report and self._training:
-            self._training.follow(self._session.model)
-        if report:
-            self._session.runs.note_edit(report.summary)
+    def start(self, settings: Mapping[str, Any], *, paused: bool) -> None:
+        """Start to train in a background thread."""
+        training = self.begin(settings)[0]
+        training.record_at_least(_RECORDED_STEPS)
+        events = self._events
+
+        def halted() -> None:
+            if background.state == "ended":
+                self.end()
+            events.emit(TrainingHalted())
+
+        background = self._background = Background(training, halted, paused=paused)
+        background.start()
+
+    def send(self, command: Literal["pause", "resume", "step", "stop"]) -> None:
+        """Control the background training, if there is one."""
+        if self._background:
+            getattr(self._background, command)()
+
+    def set_running_lr(self, lr: float) -> None:
+        """Change the learning rate of the background training. This is not an edit."""
+        if self._background:
+            self._background.training.set_rate(lr)
+
+    def follow_edit(self, report: Report) -> None:
+        """Let the training under way go on with the model as an edit has left it."""
+        if self._training:
+            self._training.follow(self._setup.model)
+        self.runs.note_edit(report.summary)
+
+    @property
+    def _given_optimizer(self) -> Optimizer | None:
+        given = self._setup.inputs.optimizer
+        return given if isinstance(given, Optimizer) else None
+
+    @property
+    def _defaults(self) -> Settings:
+        inputs = self._setup.inputs
+        return Settings(
+            loss=inputs.loss,
+            target_column=inputs.target_column,
+            optimizer=inputs.optimizer or Settings.optimizer,
+            # An optimiser that the user gave keeps its learning rate itself.
+            lr=None if self._given_optimizer else self.settings["lr"].lr,
+        )
+
+    @property
+    def _data(self) -> Any:
+        """What there is to train on: the data, or else an example that includes its targets."""
+        data, example = self._setup.inputs.training_data, self._setup.batch.example
+        return example if data is None and has_targets(example) else data

@@ -1,6 +1,6 @@
 """Moves a model through its history, and saves the trained weights that a move leaves behind."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
@@ -10,42 +10,47 @@ from torch import nn
 from torch.optim import Optimizer
 
 from workbench.editing.checksums import Checksums
-from workbench.editing.live_optimizers import announce_steps_to
-from workbench.editing.reversible import Trainee
+from workbench.editing.edits.plan import ModelHolder
+from workbench.editing.live_optimizers import add_step_listener
+from workbench.editing.report import few
+from workbench.editing.reversible import TrainedParameters
 from workbench.editing.saved_weights import SavedWeights
 from workbench.errors import TableError
 from workbench.session.history import History, Step, Version
-from workbench.session.report import few
+
+# The steps to reverse, each with the step that is current afterwards.
+Route = list[tuple[Step, Step]]
 
 
 class Versions:
     """Knows which version the model is at, and whether it has been trained since it got there."""
 
-    def __init__(self, history: History, model: Callable[[], nn.Module]) -> None:
-        self._history, self._model = history, model
-        # The latest that are known. An edit starts from them, and need not read every weight.
-        self._checksums, self._is_outdated = Checksums({}), False
-        announce_steps_to(self)
+    def __init__(self, history: History, holder: ModelHolder) -> None:
+        self._history, self._holder = history, holder
+        # The latest known checksums. Starting from these spares an edit reading every weight.
+        self._checksums, self._has_stepped = Checksums({}), False
+        add_step_listener(self)
 
     def before_step(self, optimizer: Optimizer) -> None:
-        self._is_outdated = True
+        self._has_stepped = True
 
     def before_edit(self) -> None:
+        """The first edit takes the checksums of the model as it was opened."""
         if self._history.current.version.checksums is None:
             self._history.current.version.checksums = self._read()
 
     def record(self, step: Step, part: nn.Module | None) -> None:
-        """Add an edit that has been made, and that has changed nothing outside `part`."""
+        """Add an edit that has been made. If `part` is given, nothing outside it has changed."""
         model, patched = self._model(), None
         step.measure(model, part)
-        if part is not None and not self._is_outdated:
+        if part is not None and not self._has_stepped:
             patched = self._checksums.patched(part, _held_modules(step))
         self._checksums = patched or self._read(thorough=False)
         step.checksums = step.latest = self._checksums
         self._history.record(step, model)
 
     def frame(self) -> pd.DataFrame:
-        now = self._observe()
+        now = self._refresh()
         versions, current = self._history.versions, self._history.current.version
         counts = [(now if v is current else v.checksums or now).parameter_count for v in versions]
         columns = {
@@ -64,58 +69,60 @@ class Versions:
         return versions[int(number)]
 
     def is_at(self, version: Version) -> bool:
-        self._observe()
+        self._refresh()
         return version is self._history.current.version
 
     def step(self, optimizer: Optimizer | None, *, back: bool) -> list[Version]:
         """Undo or redo one step. Returns the saved version that it has left, if any."""
         history = self._history
         step = history.current if back else history.redoable[-1]
-        left = self._walk([(step, step.parent if back and step.parent else step)], optimizer)
+        saved = self._walk([(step, step.parent if back and step.parent else step)], optimizer)
         history.redoable = [*history.redoable, step] if back else history.redoable[:-1]
-        return left
+        return saved
 
     def restore(self, version: Version, optimizer: Optimizer | None) -> list[Version]:
-        """Go to another version. Returns the saved ones that it has left."""
-        self._observe(thorough=False)
+        """Go to another version. Returns the saved versions that it has left on the way."""
+        self._refresh(thorough=False)
         history = self._history
         target, tip = history.versions[version], next(iter(history.redoable), history.current)
         route = history.route(target)
         if version.weights is None:
-            left = self._walk(route, optimizer)
+            saved = self._walk(route, optimizer)
         else:
-            # Every weight is about to be overwritten, so trained or not, this state is saved.
-            left = [self._save(optimizer)]
-            with self._or_back(optimizer):
+            # Every weight is about to be overwritten, so this state is saved, trained or not.
+            saved = [self._save(optimizer)]
+            with self._returning_on_error(optimizer):
                 self._reverse(route, optimizer)
                 version.weights.load(self._model())
             target.version, version.checksums = version, self._read()
-        line = list(tip.ancestry())
-        history.redoable = line[: line.index(target)] if target in line else []
-        if target not in line or any(step.is_settled for step in history.redoable):
+        branch = list(tip.ancestry())
+        history.redoable = branch[: branch.index(target)] if target in branch else []
+        if target not in branch or any(step.is_permanent for step in history.redoable):
             history.redoable = []
             history.kept.setdefault(tip.version, tip)
         for step, _ in route:
             step.measure(self._model())
         history.trim(target, self._model())
-        return left
+        return saved
 
-    def _walk(self, route: list[tuple[Step, Step]], optimizer: Optimizer | None) -> list[Version]:
-        """Follow the route on today's weights."""
-        history, left, now = self._history, [], self._observe(thorough=False)
-        with self._or_back(optimizer):
+    def _model(self) -> nn.Module:
+        return self._holder.model
+
+    def _walk(self, route: Route, optimizer: Optimizer | None) -> list[Version]:
+        """Follow the route on the present weights, saving each trained state before it is left."""
+        history, saved, now = self._history, [], self._refresh(thorough=False)
+        with self._returning_on_error(optimizer):
             for hop in route:
                 version = history.current.version
                 if version.weights or not now.matches(version.checksums or now):
-                    left.append(self._save(optimizer))
+                    saved.append(self._save(optimizer))
                 self._reverse([hop], optimizer)
                 now = self._checksums
-                self._arrive(now, is_safe=version.weights is not None or version.is_derived)
-        return left
+                self._arrive(now, is_derived=version.weights is not None or version.is_derived)
+        return saved
 
     @contextmanager
-    def _or_back(self, optimizer: Optimizer | None) -> Iterator[None]:
-        """After a refusal, the model returns to the step that it is at now."""
+    def _returning_on_error(self, optimizer: Optimizer | None) -> Iterator[None]:
         start = self._history.current
         try:
             yield
@@ -123,24 +130,25 @@ class Versions:
             self._reverse(self._history.route(start), optimizer)
             raise
 
-    def _reverse(self, route: list[tuple[Step, Step]], optimizer: Optimizer | None) -> None:
+    def _reverse(self, route: Route, optimizer: Optimizer | None) -> None:
         for step, reached in route:
             step.is_pristine &= self._checksums.matches(step.latest)
             step.reverse(self._model, optimizer)
             step.latest = self._checksums = self._checksums.updated(self._model(), read_tails=False)
             self._history.current = reached
 
-    def _arrive(self, now: Checksums, *, is_safe: bool) -> None:
+    def _arrive(self, now: Checksums, *, is_derived: bool) -> None:
+        """If the weights are not those that the step was saved with, start a new version."""
         step = self._history.current
         if step.version.checksums and now.matches(step.version.checksums):
             return
         if step.version.weights:
             step.version = self._history.new_version(step.version.edit, step.version.checksums)
-        if is_safe:
+        if is_derived:
             step.version.checksums, step.version.is_derived = now, True
 
-    def _observe(self, *, thorough: bool = True) -> Checksums:
-        """Read the weights. A saved version that has been trained further is a new one."""
+    def _refresh(self, *, thorough: bool = True) -> Checksums:
+        """Read the checksums. A saved version that has been trained further becomes a new one."""
         now, step = self._read(thorough=thorough), self._history.current
         if (old := step.version).weights and not now.matches(old.checksums or now):
             edit = f"Trained version {old.number} further."
@@ -148,16 +156,17 @@ class Versions:
         return now
 
     def _read(self, *, thorough: bool = True) -> Checksums:
-        known = Checksums({}) if thorough or self._is_outdated else self._checksums
-        self._checksums, self._is_outdated = known.updated(self._model()), False
+        """Unless it is `thorough`, this skips the tensors that show no sign of a change."""
+        known = Checksums({}) if thorough or self._has_stepped else self._checksums
+        self._checksums, self._has_stepped = known.updated(self._model()), False
         return self._checksums
 
     def _save(self, optimizer: Optimizer | None) -> Version:
         history, model = self._history, self._model()
         version = history.current.version
         if version.weights is None:
-            history.store.limit_memory(history.room)
-            optimizers = Trainee.of(model, optimizer).optimizers
+            history.store.limit_memory(history.free_bytes)
+            optimizers = TrainedParameters.of(model, optimizer).optimizers
             version.weights = SavedWeights(model, optimizers, history.store)
             version.checksums, history.kept[version] = self._read(), history.current
         return version

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from workbench.catalog.registry import kind_of
+from workbench.editing.learning_rate import require_lr, set_lr
 from workbench.errors import TableError, first_line
 from workbench.execution.isolation import devices_of
 from workbench.execution.seeds import seeded
@@ -23,9 +24,9 @@ from workbench.monitoring.watcher import Watcher
 from workbench.training.data import Batch, split
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import NoLoss, Objective, Score
-from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate, set_rate
+from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate
 from workbench.training.recovery import recovering, save_running_statistics
-from workbench.training.settings import Settings, require_rate
+from workbench.training.settings import Settings
 from workbench.training.step import TrainingStep, default_device_of
 
 # After this many non-finite losses in a row, it is the weights and not the batch.
@@ -67,7 +68,7 @@ class Training:
             cleanup.callback(self.watcher.close)
             if settings.lr is not None:
                 require_free_rate(settings.scheduler, settings.lr)
-                set_rate(self.optimizer, settings.lr)
+                set_lr(self.optimizer, settings.lr)
             self._scheduler = Scheduler(settings.scheduler, self.optimizer, self.total)
             self._loss.move_to(self._device)
             self._loss.join_optimizer(model)
@@ -149,9 +150,9 @@ class Training:
             self._model = self._step.model = model
 
     def set_rate(self, lr: float) -> None:
-        require_rate(lr)
+        require_lr(lr)
         with model_lock():
-            set_rate(self.optimizer, lr)
+            set_lr(self.optimizer, lr)
             self.watcher.mark(f"Set the learning rate to {lr:g}.")
 
     def _plan(self) -> Generator[Callable[[], None], None, None]:

@@ -11,7 +11,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.losses import Loss
-from workbench.model.writes import Write
 from workbench.training.loss_modules import loss_parameters
 
 OptimizerLike = str | Optimizer | Callable[..., Optimizer]
@@ -73,29 +72,6 @@ def make_optimizer(
     if not isinstance(made, Optimizer):
         raise TableError(f"optimizer gave a {type(made).__name__}, not a torch.optim.Optimizer.")
     return made
-
-
-def set_rate(optimizer: Optimizer, lr: float) -> None:
-    """The first group takes it, and the others keep their ratio to the first."""
-    old = float(optimizer.param_groups[0]["lr"])
-    for group in optimizer.param_groups:
-        group["lr"] = lr * (float(group["lr"]) / old) if old else lr
-
-
-class Rate(Write):
-    """`set_rate` as a write. It looks the groups up each time, as loading a state replaces them."""
-
-    def __init__(self, optimizer: Optimizer, lr: float) -> None:
-        self._optimizer, self._lr = optimizer, lr
-        self._rates: list[Any] = []
-
-    def __call__(self) -> None:
-        groups = self._optimizer.param_groups
-        rates, self._rates = self._rates, [group["lr"] for group in groups]
-        if not rates:
-            set_rate(self._optimizer, self._lr)
-        for group, rate in zip(groups, rates, strict=False):
-            group["lr"] = rate
 
 
 def require_free_rate(given: Schedule | None, lr: float) -> None:

@@ -1,12 +1,12 @@
 """What `fit` can be told, checked before anything is touched."""
 
-import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
+from workbench.editing.learning_rate import require_lr
 from workbench.errors import TableError
 from workbench.execution.losses import Loss, require_loss
 from workbench.monitoring.schedule import Every
@@ -42,7 +42,7 @@ class Settings:
             if not (isinstance(value := getattr(self, name), Integral) and int(value) > 0):
                 raise TableError(f"{name} must be a whole number above 0, not {value!r}.")
         if self.lr is not None:
-            require_rate(self.lr)
+            require_lr(self.lr)
         if self.clip is not None and not (isinstance(self.clip, Real) and self.clip > 0):
             raise TableError(f"clip is the gradient's greatest norm, above 0, not {self.clip!r}.")
         if not isinstance(self.seed, Integral | None):
@@ -57,8 +57,3 @@ class Settings:
     @property
     def autocast(self) -> torch.dtype | None:
         return _PRECISIONS[self._precision]
-
-
-def require_rate(lr: Any) -> None:
-    if not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
-        raise TableError(f"The learning rate must be a number from 0 up, not {lr!r}.")

@@ -6,8 +6,8 @@ from time import perf_counter
 
 import ipywidgets as widgets
 
-from workbench.api.run import Run
 from workbench.monitoring.timeline import Timeline
+from workbench.session.runs import Recording
 
 _LEAST_GAP = 0.5
 # The wait after a redraw, as a multiple of the time that it took.
@@ -19,27 +19,27 @@ class Feed:
 
     def __init__(self, draw: Callable[[], None]) -> None:
         self._draw = draw
-        self._run: Run | None = None
+        self._run: Recording | None = None
         self._due = 0.0
         self._drawn: object = None
 
     @property
     def timeline(self) -> Timeline | None:
         """What has reached the host, without a wait for the rest."""
-        return self._run._history if self._run else None
+        return self._run.timeline if self._run else None
 
-    def follow(self, run: Run | None) -> None:
+    def follow(self, run: Recording | None) -> None:
         if self.timeline:
             self.timeline.listeners.remove(self._stepped)
         self._run, self._due, self._drawn = run, 0.0, None
         if self.timeline:
             self.timeline.listeners.append(self._stepped)
-        if run and run._tail:
-            run._tail.keep_up()
+        if run and run.tail:
+            run.tail.keep_up()
 
     def catch_up(self) -> None:
         """Draw what has come since the last time, if anything has."""
-        if self._run and _progress(self._run._timeline) != self._drawn:
+        if self._run and _progress(self._run.collect()) != self._drawn:
             self._redraw()
 
     def _stepped(self) -> None:

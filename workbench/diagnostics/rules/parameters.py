@@ -5,8 +5,9 @@ from itertools import groupby
 
 from workbench.diagnostics import fixes
 from workbench.diagnostics.evidence import Evidence, OutputStats, TrainingSummary
-from workbench.diagnostics.finding import Finding, Fix, Order, Severity, named
+from workbench.diagnostics.finding import Finding, Fix, Severity, named
 from workbench.diagnostics.registry import FLOW, findings_of, rule
+from workbench.editing.edits.training import SetTrainable
 from workbench.execution import autograd_graph as graph
 from workbench.rows.row import ancestors, is_within, parent_path
 
@@ -95,7 +96,7 @@ def not_optimised(evidence: Evidence) -> Iterator[Finding]:
     rows = list(dict.fromkeys(parent_path(t) if t in training.trainable else t for t in tops))
     # `unfreeze` takes whole rows, and must not thaw what was frozen on purpose.
     is_safe = not any(is_within(path, row) for path in training.frozen for row in rows)
-    fix = Fix(f"Add {named(tops)} to the optimiser", (Order("unfreeze", (rows,)),))
+    fix = Fix(f"Add {named(tops)} to the optimiser", (SetTrainable(rows, trainable=True),))
     count, severity = _count(training, training.not_optimised, tops), _severity(evidence)
     message = (
         f"The optimiser lacks {named(tops)}, so {count} never train. Was it made before they were? "
@@ -149,4 +150,4 @@ def _count(training: TrainingSummary, paths: Collection[str], tops: Sequence[str
 
 
 def _freeze(rows: list[str]) -> Fix:
-    return Fix(f"Freeze {named(rows)}", (Order("freeze", (rows,)),))
+    return Fix(f"Freeze {named(rows)}", (SetTrainable(rows, trainable=False),))

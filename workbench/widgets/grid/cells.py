@@ -1,24 +1,23 @@
-"""Turns the text of a module or an options cell into verbs, on one row or on several."""
+"""Turns the text of a module or an options cell into edits, on one row or on several."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS, kind_named
+from workbench.editing.edits.draft import Edit
+from workbench.editing.edits.options import SetOptions
+from workbench.editing.edits.structure import Replace
 from workbench.errors import TableError, blame
 from workbench.model.resolve import carried_options
-from workbench.rows.options import parse_options, same
+from workbench.rows.options import format_options, parse_options, same
 from workbench.rows.row import SHARED, Row, is_within
 from workbench.rows.wires import unwired, value_names, wires_in
 from workbench.session.labels import typeable_options
-
-if TYPE_CHECKING:
-    from workbench.api.workbench import Workbench
-
-Cells = Mapping[str, str]
+from workbench.widgets.protocol.grid import TypedCells
 
 # A kind, perhaps with its options: `linear`, `linear 4, 3`, or `Linear(4, 3)` as torch prints it.
 _MODULE_CELL = re.compile(r"([^\s(]*)\s*(?:\((.*)\)|(.+))?", re.DOTALL)
@@ -32,12 +31,21 @@ def split_module(text: str) -> tuple[str, str | None]:
     return match[1], match[2] or match[3]
 
 
-def carried(row: Row, module: str) -> dict[str, Any]:
+def suggested_options(module_text: str, row: Row | None) -> str:
+    """The text to start from when a newly typed module turns out to need options."""
+    module, inline = split_module(module_text)
+    if inline is not None or row is None or kind_named(module) is None:
+        return inline or ""
+    return format_options(_inherited_options(row, module))
+
+
+def _inherited_options(row: Row, module: str) -> dict[str, Any]:
+    """The row's options that another kind can take over."""
     return carried_options(row.plain_options if row.module in KINDS else {}, kind_named(module))
 
 
-def type_module(bench: "Workbench", rows: Mapping[str, Row], cells: Cells, follow: bool) -> None:
-    """Rows that are that module already keep their weights, and only take its options."""
+def module_edits(rows: Mapping[str, Row], cells: TypedCells, follow: bool) -> Iterator[Edit]:
+    """The edits for a typed module. Rows of that kind keep their weights, and take its options."""
     module, inline = split_module(cells["module"])
     text, kind = cells.get("options", inline), kind_named(module)
     name = kind.name if kind else module
@@ -46,28 +54,21 @@ def type_module(bench: "Workbench", rows: Mapping[str, Row], cells: Cells, follo
     lost = set() if kind and kind.container else {p for p in rows if _is_below(p, others)}
     for options, paths in groupby(
         (path for path in others if path not in lost),
-        lambda path: (carried(rows[path], module) or None) if text is None else text,
+        lambda path: (_inherited_options(rows[path], module) or None) if text is None else text,
     ):
-        bench.replace(list(paths), module, options)
+        yield Replace(list(paths), module, options)
     for path, row in rows.items():
         if text is not None and row.module == name and path not in lost:
-            type_options(bench, [path], (path, row), text, follow, is_whole=True)
+            yield options_edit([path], path, row, text, follow, is_whole=True)
 
 
-def type_options(
-    bench: "Workbench",
-    paths: Sequence[str],
-    typed_in: tuple[str, Row],
-    text: str,
-    follow: bool,
-    *,
-    is_whole: bool = False,
-) -> None:
-    """Set on all rows the options that the text changes in the row that it was typed in.
+def options_edit(
+    paths: Sequence[str], path: str, row: Row, text: str, follow: bool, *, is_whole: bool = False
+) -> Edit:
+    """The edit that sets, on all of `paths`, the options that `text` changes in `row` at `path`.
 
-    Text that came with a module `is_whole`: it describes the row anew.
+    Text that was typed together with a module `is_whole`: it describes the row anew.
     """
-    path, row = typed_in
     with blame(path, "options"):
         args, named = parse_options(text)
         wires = wires_in(row.options)
@@ -80,7 +81,7 @@ def type_options(
         else:
             changes = _changes(row, args, named)
     changes |= {side: names for side, names in typed.items() if names != wires[side]}
-    bench.set(paths, follow=follow, **changes)
+    return SetOptions(paths, changes, follow)
 
 
 def _changes(row: Row, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:

@@ -1,256 +1,305 @@
-"""Turns what the user does in the grid into the Workbench's verbs.
+"""What the user does in the grid, as edits. Each is one undo step, made of the Python verbs' edits.
 
-The grid names rows by key, which stays good while earlier gestures are still on their way.
+The grid names rows by key, which stays valid while earlier gestures are still on their way.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from workbench.catalog.registry import kind_named
+from workbench.editing.edits.draft import Draft, Edit
+from workbench.editing.edits.options import SetOptions
+from workbench.editing.edits.structure import Insert, Move, Remove, Rename, SetTable, Wrap
 from workbench.editing.widths.size_constraints import Fix, find_fix
 from workbench.errors import TableError, blame
 from workbench.rows import edits
 from workbench.rows.frame import parse_depth
-from workbench.rows.options import format_options
 from workbench.rows.row import Row, find, is_within, join, parent_path, walk
-from workbench.rows.sheet import parse_clipboard
-from workbench.session.session import Session
-from workbench.widgets.grid.cells import Cells, carried, split_module, type_module, type_options
+from workbench.widgets.grid.cells import module_edits, options_edit, split_module
 from workbench.widgets.grid.records import has_parameters
-
-if TYPE_CHECKING:
-    from workbench.api.workbench import Workbench
+from workbench.widgets.protocol.grid import Place, TypedCells
 
 _GONE = "That row is not in the model."
 
 
-class Gestures:
-    """Each gesture is one undo step, and returns the keys of the rows to select afterwards."""
+class KeyedRows:
+    """A model's rows at one moment, looked up by key."""
 
-    def __init__(self, bench: "Workbench", session: Session) -> None:
-        self._bench = bench
-        self._session = session
-        self._copied: tuple[list[str], list[Row]] = ([], [])
+    def __init__(self, root: Row, keys: Mapping[str, str]) -> None:
+        """`keys` is by path, in the order of the table."""
+        self.root, self.keys = root, keys
 
-    def perform(self, name: str, arguments: Mapping[str, Any], paths: Sequence[str]) -> list[str]:
-        """`paths` are where the rows that it names were when the grid was last drawn."""
-        gestures: dict[str, Callable[..., list[str]]] = {
-            "edit": self._edit,
-            "set": self._set,
-            "fix": self._fix,
-            "freeze": lambda keys: self._on_weights(self._bench.freeze, keys),
-            "unfreeze": lambda keys: self._on_weights(self._bench.unfreeze, keys),
-            "init": lambda keys, scheme: self._on_weights(self._bench.init, keys, scheme),
-            "remove": self._remove,
-            "duplicate": self._duplicate,
-            "wrap": self._wrap,
-            "move": self._move,
-            "shift": self._shift,
-            "indent": self._indent,
-            "outdent": self._outdent,
-            "copy": self._copy,
-            "paste": self._paste,
-        }
-        moves_rows = arguments.get("place") or "depth" in arguments.get("cells", ())
-        if name in ("edit", "set") and not moves_rows:
-            self._session.edit_near(paths, None, lambda: gestures[name](**arguments))
-            return []
-        with self._session.one_step():
-            return gestures[name](**arguments)
+    @classmethod
+    def of(cls, draft: Draft) -> "KeyedRows":
+        return cls(root := draft.rows(), draft.state.keys.of(root))
 
-    def suggested_options(self, key: str, cells: Cells) -> str:
-        """The text to start from when a newly typed module turns out to need options."""
-        module, inline = split_module(cells.get("module", ""))
-        kind = kind_named(module)
-        if inline is not None or kind is None:
-            return inline or ""
-        return format_options(carried(self._row(key), module) if self._exists(key) else {})
+    def __contains__(self, key: str) -> bool:
+        return key in self.keys.values()
 
-    def _edit(
-        self,
-        key: str,
-        cells: Cells,
-        place: Cells | None = None,
-        others: Sequence[str] = (),
-        follow: bool = True,
-    ) -> list[str]:
-        """With a `place`, a row that is not there yet is added.
+    def path(self, key: str) -> str:
+        for path, known in self.keys.items():
+            if known == key:
+                return path
+        raise TableError(_GONE)
 
-        The `others` take the module and the options too.
-        """
-        if place and not self._exists(key):
+    def row(self, key: str) -> Row:
+        return find(self.root, self.path(key))
+
+    def by_path(self, keys: Sequence[str]) -> dict[str, Row]:
+        chosen = set(keys)
+        return {path: row for path, _, row in walk(self.root) if self.keys[path] in chosen}
+
+    def tops(self, keys: Sequence[str]) -> list[str]:
+        """The keys in the order of the table, without those whose ancestor is among them."""
+        paths: list[str] = []
+        for path in self.by_path(keys):
+            if not (paths and is_within(path, paths[-1])):
+                paths.append(path)
+        if not paths:
+            raise TableError(_GONE if keys else "Select a row first.")
+        return [self.keys[path] for path in paths]
+
+    def sibling(self, key: str, offset: int) -> str | None:
+        """The path of the row that is `offset` places further on under the same parent."""
+        place = edits.place_of(self.root, self.path(key), "It cannot be moved.")
+        siblings, at = find(self.root, place.parent).children, place.position + offset
+        return join(place.parent, siblings[at].name) if 0 <= at < len(siblings) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypeCells(Edit):
+    """Text was typed in a row. `EditArguments` describes the fields."""
+
+    key: str
+    cells: TypedCells
+    place: Place | None = None
+    others: Sequence[str] = ()
+    follow: bool = True
+    # Where the rows were when the grid was last drawn.
+    paths: Sequence[str] = ()
+
+    def local_paths(self) -> Sequence[str]:
+        return () if self.place or "depth" in self.cells else self.paths
+
+    def stage(self, draft: Draft) -> None:
+        key, cells, now = self.key, self.cells, KeyedRows.of(draft)
+        if self.place and key not in now:
             module, inline = split_module(cells.get("module", ""))
-            added = self._insert(
-                place["where"], place["anchor"], module, cells.get("options", inline)
-            )
-            self._session.keys.give(self._row(added), key)
-            cells = {column: cells[column] for column in ("name", "depth") if column in cells}
-        path, rows = self._path(key), self._rows([key, *others])
+            added = _insert(draft, self.place, module, cells.get("options", inline))
+            draft.state.keys.assign(KeyedRows.of(draft).row(added), key)
+            cells = {column: text for column, text in cells.items() if column in ("name", "depth")}
+            now = KeyedRows.of(draft)
+        path, rows = now.path(key), now.by_path([key, *self.others])
         if "module" in cells:
-            type_module(self._bench, rows, cells, follow)
-            # The same, unless the old module lives on in a shared row.
-            key = self._session.row_keys().get(path, key)
+            for edit in module_edits(rows, cells, self.follow):
+                draft.add(edit)
         elif "options" in cells:
-            type_options(self._bench, list(rows), (path, rows[path]), cells["options"], follow)
+            draft.add(options_edit(list(rows), path, rows[path], cells["options"], self.follow))
+        if "depth" in cells and "module" in cells:
+            # The new module has the same key, unless the old one lives on in a shared row.
+            key = KeyedRows.of(draft).keys.get(path, key)
         if "name" in cells:
-            self._bench.rename(path, cells["name"])
+            draft.add(Rename(path, cells["name"]))
         if "depth" in cells:
             levels = parse_depth(cells["depth"]) - (path.count(".") + 1 if path else 0)
             with blame(path, "depth"):
                 for _ in range(abs(levels)):
-                    (self._indent if levels > 0 else self._outdent)([key])
-        return []  # A click on another row commits an edit too, and that row stays selected.
+                    draft.add(Indent([key]) if levels > 0 else Outdent([key]))
+        # A click on another row ends the typing too, and that row must stay selected.
+        draft.selection = []
 
-    def _set(self, keys: list[str], options: Mapping[str, Any], follow: bool) -> list[str]:
-        self._bench.set(list(self._rows(keys)), follow=follow, **options)
-        return []
 
-    def _fix(self) -> list[str]:
-        """Mend the mismatch, and those after it between the same sizes: a norm, the next layer."""
-        fix = find_fix(self._session.trace())
+@dataclass(frozen=True)
+class SetInForm(Edit):
+    """An option of the selected rows was changed in the inspector's form."""
+
+    keys: Sequence[str]
+    options: Mapping[str, Any]
+    follow: bool
+    # Where the rows were when the grid was last drawn.
+    paths: Sequence[str] = ()
+
+    def local_paths(self) -> Sequence[str]:
+        return self.paths
+
+    def stage(self, draft: Draft) -> None:
+        paths = list(KeyedRows.of(draft).by_path(self.keys))
+        draft.add(SetOptions(paths, self.options, self.follow))
+
+
+@dataclass(frozen=True)
+class FixMismatch(Edit):
+    """Corrects a size mismatch, and those after it between the same two sizes, such as a norm's."""
+
+    def stage(self, draft: Draft) -> None:
+        fix = find_fix(draft.trace())
         if fix is None:
             raise TableError("There is no mismatch that one size would mend.")
         sizes, made = (fix.old, fix.new), set[Fix]()
         while fix and (fix.old, fix.new) == sizes and fix not in made:
-            change: dict[str, Any] = {fix.option: fix.new}
             try:
-                self._bench.set(fix.path, **change)
+                draft.add(SetOptions([fix.path], {fix.option: fix.new}))
             except TableError:
                 if not made:
                     raise
                 break  # That row is marked next, and its own fix says why it cannot be made.
             made.add(fix)
-            fix = find_fix(self._session.trace())
-        return []
+            fix = find_fix(draft.trace())
 
-    def _on_weights(self, verb: Callable[..., object], keys: list[str], *more: str) -> list[str]:
-        """A range of rows takes in some without weights, which are no reason to refuse."""
-        rows = self._rows(self._tops(keys))
-        weighty = [path for path, row in rows.items() if has_parameters(row)]
-        verb(weighty or list(rows), *more)
-        return []
 
-    def _remove(self, keys: list[str]) -> list[str]:
-        tops = self._tops(keys)
-        order = list(self._session.row_keys().values())
-        # Backwards, because the key of a shared row counts the appearances before it.
+@dataclass(frozen=True)
+class OnWeights(Edit):
+    """Freezes, unfreezes or initialises those of the selected rows that have parameters."""
+
+    keys: Sequence[str]
+    edit_for: Callable[[list[str]], Edit]
+
+    def stage(self, draft: Draft) -> None:
+        now = KeyedRows.of(draft)
+        rows = now.by_path(now.tops(self.keys))
+        paths = [path for path, row in rows.items() if has_parameters(row)]
+        draft.add(self.edit_for(paths or list(rows)))
+
+
+@dataclass(frozen=True)
+class RemoveRows(Edit):
+    """Removes the selected rows, and selects the row that takes the place of the first."""
+
+    keys: Sequence[str]
+
+    def stage(self, draft: Draft) -> None:
+        now = KeyedRows.of(draft)
+        tops = now.tops(self.keys)
+        position = list(now.keys.values()).index(tops[0])
+        # This goes backwards, because the key of a shared row counts its earlier appearances.
         for key in reversed(tops):
-            self._bench.remove(self._path(key))
-        left = list(self._session.row_keys().values())
-        return [left[min(order.index(tops[0]), len(left) - 1)]]
+            draft.add(Remove([now.path(key)]))
+            now = KeyedRows.of(draft)
+        draft.selection = list(now.keys.values())[: position + 1][-1:]
 
-    def _duplicate(self, keys: list[str]) -> list[str]:
-        tops = self._tops(keys)
-        return self._insert_all("after", tops[-1], [self._row(key) for key in tops])
 
-    def _wrap(self, keys: list[str]) -> list[str]:
-        first, *others = self._tops(keys)
-        self._bench.wrap(self._path(first))
-        wrapper = self._key(parent_path(self._path(first)))
-        return [first, *self._move(others, "into", wrapper)] if others else [first]
+@dataclass(frozen=True)
+class PasteRows(Edit):
+    """Inserts copies of rows one after the other, and selects them."""
 
-    def _move(self, keys: list[str], where: str, anchor: str) -> list[str]:
-        tops = self._tops(keys)
-        for key in reversed(tops) if where == "after" else tops:
-            if key != anchor or where == "into":
-                self._bench.move(self._path(key), **{where: self._path(anchor)})
-        return tops
+    rows: Sequence[Row]
+    place: Place
 
-    def _shift(self, keys: list[str], by: int) -> list[str]:
-        tops = self._tops(keys)
-        neighbour = self._sibling(tops[0] if by < 0 else tops[-1], by)
-        if neighbour is None:
-            return keys
-        return self._move(tops, "before" if by < 0 else "after", self._key(neighbour))
+    def stage(self, draft: Draft) -> None:
+        place, keys = self.place, []
+        for row in self.rows:
+            keys.append(_insert(draft, place, row))
+            place = {"where": "after", "anchor": keys[-1]}
+        draft.selection = keys
 
-    def _indent(self, keys: list[str]) -> list[str]:
-        for key in self._tops(keys):
-            above = self._sibling(key, -1)
-            if above is None:
+
+@dataclass(frozen=True)
+class PasteTable(Edit):
+    """Replaces the whole model by a pasted table, and selects its root."""
+
+    root: Row
+
+    def stage(self, draft: Draft) -> None:
+        draft.add(SetTable(self.root, "Applied the pasted table."))
+        draft.selection = [KeyedRows.of(draft).keys[""]]
+
+
+@dataclass(frozen=True)
+class DuplicateRows(Edit):
+    """Inserts copies of the selected rows after the last of them."""
+
+    keys: Sequence[str]
+
+    def stage(self, draft: Draft) -> None:
+        now = KeyedRows.of(draft)
+        tops = now.tops(self.keys)
+        draft.add(PasteRows([*map(now.row, tops)], {"where": "after", "anchor": tops[-1]}))
+
+
+@dataclass(frozen=True)
+class WrapRows(Edit):
+    """Puts the selected rows into one new container."""
+
+    keys: Sequence[str]
+
+    def stage(self, draft: Draft) -> None:
+        now = KeyedRows.of(draft)
+        first, *others = now.tops(self.keys)
+        draft.add(Wrap(now.path(first)))
+        if others:
+            now = KeyedRows.of(draft)
+            draft.add(MoveRows(others, "into", now.keys[parent_path(now.path(first))]))
+        draft.selection = [first, *others]
+
+
+@dataclass(frozen=True)
+class MoveRows(Edit):
+    """Moves rows before, after or into the row whose key is `anchor`."""
+
+    keys: Sequence[str]
+    where: str
+    anchor: str
+
+    def stage(self, draft: Draft) -> None:
+        tops = KeyedRows.of(draft).tops(self.keys)
+        for key in reversed(tops) if self.where == "after" else tops:
+            if key != self.anchor or self.where == "into":
+                now = KeyedRows.of(draft)
+                draft.add(Move(now.path(key), {self.where: now.path(self.anchor)}))
+        draft.selection = tops
+
+
+@dataclass(frozen=True)
+class ShiftRows(Edit):
+    """Moves rows up (-1) or down (1) past their neighbour, if they have one."""
+
+    keys: Sequence[str]
+    by: int
+
+    def stage(self, draft: Draft) -> None:
+        now, is_up = KeyedRows.of(draft), self.by < 0
+        tops, draft.selection = now.tops(self.keys), list(self.keys)
+        if (neighbour := now.sibling(tops[0] if is_up else tops[-1], self.by)) is not None:
+            draft.add(MoveRows(tops, "before" if is_up else "after", now.keys[neighbour]))
+
+
+@dataclass(frozen=True)
+class Indent(Edit):
+    """Moves each row into the sibling above it."""
+
+    keys: Sequence[str]
+
+    def stage(self, draft: Draft) -> None:
+        for key in KeyedRows.of(draft).tops(self.keys):
+            now = KeyedRows.of(draft)
+            if (above := now.sibling(key, -1)) is None:
                 cause = "There is no row above it at the same depth to go into."
-                raise TableError(cause, row=self._path(key))
-            self._bench.move(self._path(key), into=above)
-        return keys
+                raise TableError(cause, row=now.path(key))
+            draft.add(Move(now.path(key), {"into": above}))
+        draft.selection = list(self.keys)
 
-    def _outdent(self, keys: list[str]) -> list[str]:
-        for key in reversed(self._tops(keys)):
-            path = self._path(key)
-            if "." not in path:
+
+@dataclass(frozen=True)
+class Outdent(Edit):
+    """Moves each row out of its parent, to just after it."""
+
+    keys: Sequence[str]
+
+    def stage(self, draft: Draft) -> None:
+        for key in reversed(KeyedRows.of(draft).tops(self.keys)):
+            if "." not in (path := KeyedRows.of(draft).path(key)):
                 raise TableError("Only the root can have depth 0.", row=path)
-            self._bench.move(path, after=parent_path(path))
-        return keys
+            draft.add(Move(path, {"after": parent_path(path)}))
+        draft.selection = list(self.keys)
 
-    def _copy(self, keys: list[str], text: str) -> list[str]:
-        self._copied = text.split(), [self._row(key) for key in self._tops(keys)]
-        return []
 
-    def _paste(self, where: str, anchor: str, text: str, onto_root: bool) -> list[str]:
-        depth, rows = parse_clipboard(text)
-        if onto_root and depth == 0 and len(rows) == 1:
-            self._bench._assign(rows[0], "Applied the pasted table.")
-            return [self._key("")]
-        # Text has no room for weights or a foreign row's attributes; rows copied here keep both.
-        if text.split() == self._copied[0]:
-            rows = self._copied[1]
-        return self._insert_all(where, anchor, rows)
-
-    def _insert_all(self, where: str, anchor: str, rows: list[Row]) -> list[str]:
-        keys = []
-        for row in rows:
-            anchor, where = self._insert(where, anchor, row), "after"
-            keys.append(anchor)
-        return keys
-
-    def _insert(
-        self, where: str, anchor: str, module: str | Row, options: str | None = None
-    ) -> str:
-        target: dict[str, Any] = {where: self._path(anchor)}
-        place = edits.place(self._session.rows(), **target)
-        self._bench.insert(module, options, **target)
-        added = find(self._session.rows(), place.parent).children[place.position]
-        return self._key(join(place.parent, added.name))
-
-    def _sibling(self, key: str, offset: int) -> str | None:
-        rows = self._session.rows()
-        place = edits.place_of(rows, self._path(key), "It cannot be moved.")
-        siblings = find(rows, place.parent).children
-        position = place.position + offset
-        return (
-            join(place.parent, siblings[position].name) if 0 <= position < len(siblings) else None
-        )
-
-    def _tops(self, keys: list[str]) -> list[str]:
-        """The keys in table order, without those whose ancestor is among them."""
-        chosen = set(keys)
-
-        def tops() -> Iterator[str]:
-            last = None
-            for path, key in self._session.row_keys().items():
-                if key in chosen and (last is None or not is_within(path, last)):
-                    last = path
-                    yield key
-
-        if found := list(tops()):
-            return found
-        raise TableError(_GONE if keys else "Select a row first.")
-
-    def _exists(self, key: str) -> bool:
-        return key in self._session.row_keys().values()
-
-    def _path(self, key: str) -> str:
-        for path, known in self._session.row_keys().items():
-            if known == key:
-                return path
-        raise TableError(_GONE)
-
-    def _key(self, path: str) -> str:
-        return self._session.row_keys()[path]
-
-    def _row(self, key: str) -> Row:
-        return find(self._session.rows(), self._path(key))
-
-    def _rows(self, keys: Sequence[str]) -> dict[str, Row]:
-        """By path, in table order."""
-        root, chosen = self._session.rows(), set(keys)
-        known = self._session.keys.of(root)
-        return {path: row for path, _, row in walk(root) if known[path] in chosen}
+def _insert(draft: Draft, place: Place, module: str | Row, options: str | None = None) -> str:
+    """Insert one row, and return its key."""
+    now = KeyedRows.of(draft)
+    target: dict[str, str] = {place["where"]: now.path(place["anchor"])}
+    where, name = edits.place(now.root, **target), None
+    if isinstance(module, Row):  # The script has to name a copy, as its source has no name there.
+        name = edits.free_name(module.name, find(now.root, where.parent).children) or None
+    draft.add(Insert(module, options, name, target))
+    now = KeyedRows.of(draft)
+    return now.keys[join(where.parent, find(now.root, where.parent).children[where.position].name)]

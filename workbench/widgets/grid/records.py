@@ -14,7 +14,7 @@ from workbench.execution.statistics import Summary
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
 from workbench.session.labels import describe, typeable_options
-from workbench.session.session import Snapshot
+from workbench.session.view import Snapshot
 from workbench.widgets.charts.distributions import bar_heights
 from workbench.widgets.protocol.grid import Cell, RowDetails, RowRecord
 

@@ -7,25 +7,24 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import comm
 import ipywidgets as widgets
 from torch import nn
 
-from workbench.api.files import WITH_WEIGHTS, save
-from workbench.api.workbench import Workbench
+from workbench.editing.report import few
 from workbench.errors import ErrorCode, TableError
 from workbench.execution.calls import module_paths
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
+from workbench.files.model_files import WITH_WEIGHTS, save
 from workbench.model.devices import Placement, best_device, usable_device
 from workbench.model.lock import model_lock
 from workbench.model.trust import Trust
 from workbench.rows.notes import attach_notes
 from workbench.rows.options import format_shape
-from workbench.session.report import few
-from workbench.session.script import source_of
+from workbench.session.inputs import Inputs
+from workbench.session.session import Session
 from workbench.training.inputs import DTYPES
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab import choices
@@ -36,6 +35,7 @@ from workbench.widgets.lab.notice import Notice
 from workbench.widgets.lab.repair import RepairView
 from workbench.widgets.lab.unsaved import Unsaved
 from workbench.widgets.lab.workspace import Workspace
+from workbench.widgets.protocol.lab import DocumentState, SaveCheck
 
 _CHANGED = "The file has changed on disk since these edits began."
 
@@ -49,7 +49,7 @@ class Document:
         *,
         device: str = "auto",
         choice: Mapping[str, str] | None = None,
-        kept: Mapping[str, Any] | None = None,
+        kept: DocumentState | None = None,
     ) -> None:
         """`choice` is a template's input and data. `kept` is what an earlier kernel reported."""
         self._file, self._device, kept = file, device, kept or {}
@@ -61,7 +61,7 @@ class Document:
         self._view: Workspace | Listing | None = None
         self._unsaved: Unsaved | None = None
         self._stored = Stored([])
-        self._line: comm.base_comm.BaseComm | None = None
+        self._comm: comm.base_comm.BaseComm | None = None
         self._weights_file: Path | None = None
         # The file's time of change, as it was read or written.
         self._seen = ""
@@ -80,11 +80,11 @@ class Document:
         elif self._seen != self._version():
             self._has_conflict = True
             self._notice.say(_CHANGED, "OK", alarm=True)
-        self._line = comm.create_comm(target_name="workbench.document")
+        self._comm = comm.create_comm(target_name="workbench.document")
         if self._view:  # Otherwise the browser must not let go of the edits that it has.
             self._report(self._all_lines() if self._is_dirty else {})
 
-    def load(self, kept: Mapping[str, Any] | None = None) -> None:
+    def load(self, kept: DocumentState | None = None) -> None:
         self._show(None)
         self._seen = self._version()
         self._has_conflict = bool(kept and (kept.get("conflict") or kept["seen"] != self._seen))
@@ -109,17 +109,17 @@ class Document:
                 return
         self._report(self._all_lines() if self._is_dirty else {"lines": None, "patch": {}})
 
-    def _recovered(self, kept: Mapping[str, Any]) -> list[TextRow]:
+    def _recovered(self, kept: DocumentState) -> list[TextRow]:
         lines = [TextRow(*line) for line in kept.get("lines") or self._stored.lines]
         patch = kept.get("patch", {})
         if patch and not kept.get("lines"):  # The model has rows that its file may leave out.
             built = self._stored.build(lines, Trust.of(self._trust), Placement())
-            lines = Draft(Workbench(built.model)._session).lines()
+            lines = Draft(Session(built.model, Inputs())).lines()
         for at, line in patch.items():
             lines[int(at)] = TextRow(*line)
         return lines
 
-    def _try(self, lines: Sequence[TextRow], kept: Mapping[str, Any] | None = None) -> None:
+    def _try(self, lines: Sequence[TextRow], kept: DocumentState | None = None) -> None:
         """Show the model if the lines build, and else the lines."""
         home = Placement(best_device() if self._device == "auto" else usable_device(self._device))
         try:
@@ -177,19 +177,19 @@ class Document:
         return error
 
     def _open(self, built: Built, *, is_edited: bool) -> None:
-        bench = Workbench(built.model, trust=self._trust)
+        session = Session(built.model, Inputs(trust=self._trust))
         view = Workspace(
-            bench,
+            session,
             self._file.parent,
-            choices.recall(self._file) or self._declared_input(bench),
+            choices.recall(self._file) or self._declared_input(built.model),
             chosen=lambda choice: choices.remember(self._file, choice),
             script=self._script,
         )
         self._show(view)
-        self._unsaved = Unsaved(bench._session, built.sources, self._report, is_edited=is_edited)
+        self._unsaved = Unsaved(session, built.sources, self._report, is_edited=is_edited)
 
-    def _declared_input(self, bench: Workbench) -> dict[str, str]:
-        declared = onnx.declared_inputs(bench.model) if self._suffix == onnx.SUFFIX else []
+    def _declared_input(self, model: nn.Module) -> dict[str, str]:
+        declared = onnx.declared_inputs(model) if self._suffix == onnx.SUFFIX else []
         dtypes = [str(dtype).removeprefix("torch.") for _, dtype in declared]
         if not (declared and all(shape for shape, _ in declared) and {*dtypes} <= DTYPES.keys()):
             return {}
@@ -206,11 +206,11 @@ class Document:
             old.close()
 
     @model_lock()
-    def check_save(self) -> dict[str, Any]:
+    def check_save(self) -> SaveCheck:
         """What the user must confirm before the model is written over its file."""
         version, view, problem = self._version(), self._view, ""
         if self._holds_weights and self._is_dirty and isinstance(view, Workspace):
-            found = view.bench.problems["problem"].items()
+            found = view.session.shapes()["problem"].dropna().items()
             problem = next((str(TableError(cause, row=str(path))) for path, cause in found), "")
         is_changed = self._has_conflict or self._seen != version
         return {"conflict": bool(version) and is_changed, "problem": problem}
@@ -222,7 +222,7 @@ class Document:
         if is_own and not self._is_dirty and self._seen == self._version():
             return
         if isinstance(view, Workspace):
-            save(view.bench.model, file, example=view.bench._session.example)
+            save(view.session.view.model, file, example=view.session.view.example)
         elif isinstance(view, RepairView) and self._is_dirty:
             if self._holds_weights or file.suffix.lower() not in definition.SUFFIXES:
                 raise TableError("Mend the marked row first: weights are saved from a whole model.")
@@ -243,7 +243,7 @@ class Document:
             if isinstance(view, RepairView):
                 self._stored = Stored(view.lines, self._stored.layout)
             elif isinstance(view, Workspace) and not self._holds_weights:
-                self._renumber_notes(view.bench.model)
+                self._renumber_notes(view.session.view.model)
         self._report({"lines": None, "patch": {}} if is_own else {})
 
     def _renumber_notes(self, model: nn.Module) -> None:
@@ -285,25 +285,31 @@ class Document:
     def _version(self) -> str:
         return str(self._file.stat().st_mtime_ns) if self._file.exists() else ""
 
-    def _all_lines(self) -> dict[str, Any]:
+    def _all_lines(self) -> DocumentState:
         if isinstance(self._view, RepairView):
             return {"lines": self._view.lines, "patch": {}}
         return self._unsaved.draft.whole() if self._unsaved else {}
 
-    def _report(self, draft: Mapping[str, Any]) -> None:
+    def _report(self, draft: DocumentState) -> None:
         """Tell the browser what it must know if this kernel dies."""
         is_trained = bool(self._unsaved and self._unsaved.has_weights)
         at_risk = is_trained and not self._holds_weights
         said = f"{self._file.name} holds no weights, so the trained ones go when it closes."
         self._weights_notice.say(said * at_risk, "Save weights", self.save_weights)
-        if self._line:
-            facts = {"dirty": self._is_dirty, "trained": is_trained, "conflict": self._has_conflict}
-            self._line.send({**facts, "seen": self._seen, "trust": self._trust, **draft})
+        if self._comm:
+            report: DocumentState = {
+                "dirty": self._is_dirty,
+                "trained": is_trained,
+                "conflict": self._has_conflict,
+                "seen": self._seen,
+                "trust": self._trust,
+            }
+            self._comm.send(dict(report | draft))
 
     def _script(self, example: str) -> str:
         assert self._unsaved
-        if (lines := self._unsaved.script_lines()) is None:
+        if (edits := self._unsaved.script()) is None:
             raise TableError("The edits do not start from the file as it is. Save it first.")
         arguments = [repr(str(self._file)), example, f"trust={self._trust!r}" * bool(self._trust)]
         start = f"bench = wb.Workbench({', '.join(filter(None, arguments))})"
-        return f"import torch\nimport workbench as wb\n\n{start}\n{source_of(lines)}"
+        return f"import torch\nimport workbench as wb\n\n{start}\n{edits}"

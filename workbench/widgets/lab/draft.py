@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from workbench.editing.model_index import IndexUpdate
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
 from workbench.files import definition
@@ -15,6 +15,7 @@ from workbench.rows.notes import with_notes
 from workbench.rows.row import SHARED, Row, walk
 from workbench.session.session import Session
 from workbench.widgets.lab.lines import TextRow
+from workbench.widgets.protocol.lab import DocumentState
 
 
 class Draft:
@@ -24,23 +25,21 @@ class Draft:
         """Without `sources`, the file has each row's weights under the path that it has now."""
         self._session = session
         self._sources: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
-        for path, module in reversed(module_paths(session.model)):
+        for path, module in reversed(module_paths(session.view.model)):
             self._sources[module] = path if sources is None else sources.get(path)
         self._patch: dict[int, TextRow] = {}
 
-    def news(self) -> dict[str, Any]:
-        """What the last edit has changed in it. That is little, if it was made in an excerpt."""
-        survey = self._session.survey
+    def after_edit(self, update: IndexUpdate | None) -> DocumentState:
+        """What an edit has changed in the text, which is little if it was made in a submodel."""
         with suppress(TableError):
-            if survey and survey.news:
-                extent, root, _ = survey.news
-                lines = self._lines(root)[extent.start - extent.stop :]
+            if update:
+                lines = self._lines(update.root)[-len(update.paths) :]
                 if not any("'@same'" in line.options for line in lines):  # Its ids are its own.
-                    self._patch.update(enumerate(lines, extent.start))
+                    self._patch.update(enumerate(lines, update.span.start))
                     return {"patch": self._patch}
         return self.whole()
 
-    def whole(self) -> dict[str, Any]:
+    def whole(self) -> DocumentState:
         try:
             lines = self.lines()
         except TableError:  # It has a large tensor as an attribute, which text cannot hold.
@@ -49,7 +48,7 @@ class Draft:
         return {"lines": lines, "patch": self._patch}
 
     def lines(self) -> list[TextRow]:
-        return self._lines(read(self._session.model))
+        return self._lines(read(self._session.view.model))
 
     def _lines(self, root: Row) -> list[TextRow]:
         lines = []

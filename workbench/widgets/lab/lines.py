@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 
 from torch import Tensor, nn
 
-from workbench.api.files import WITH_WEIGHTS
 from workbench.files import definition, onnx, state
+from workbench.files.model_files import WITH_WEIGHTS
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.read import read

@@ -2,15 +2,21 @@
 
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from IPython.display import JSON, display
 
+from workbench.errors import TableError
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab.document import Document
 from workbench.widgets.lab.variable import Variable
+from workbench.widgets.protocol.lab import (
+    FileArguments,
+    LabReply,
+    LabRequest,
+    OpenArguments,
+    SaveCheck,
+)
 
 # A model file has a kernel of its own.
 _documents: list[Document] = []
@@ -18,29 +24,45 @@ _variables: dict[str, Variable] = {}
 
 
 def serve(request: str) -> JSON:
-    """The request is JSON: its name, and its arguments."""
-    name, arguments = json.loads(request)
-    if "file" in arguments:
-        arguments["file"] = Path(arguments["file"]).expanduser().absolute()
-    handlers: dict[str, Callable[..., Any]] = {"open": _open, "show": _show, "hide": _hide}
-    for document in _documents:
-        handlers |= {
-            "check_save": document.check_save,
-            "save": document.save,
-            "save_weights": document.save_weights,
-            "revert": document.load,
-            "move": document.move,
-        }
+    """Answer a `LabRequest`, which comes as JSON, with a `LabReply`."""
+    reply: LabReply
     try:
-        return JSON({"result": handlers[name](**arguments)})
+        reply = {"result": _handle(json.loads(request))}
     except Exception as error:
-        return JSON({"error": str(Refusal.of(error).error)})
+        reply = {"error": str(Refusal.of(error).error)}
+    return JSON(reply)
 
 
-def _open(file: Path, **settings: Any) -> None:
-    """After a page reload, the document is here already."""
-    if not _documents:
-        _documents.append(Document(file, **settings))
+def _handle(request: LabRequest) -> SaveCheck | str | None:
+    if request[0] == "open":
+        _open(request[1])
+    elif request[0] == "show":
+        _show(request[1]["name"])
+    elif request[0] == "hide":
+        _hide(request[1]["name"])
+    elif not _documents:
+        raise TableError("This kernel has not opened the file yet.")
+    elif request[0] == "save":
+        _documents[0].save(_path(request[1]))
+    elif request[0] == "move":
+        _documents[0].move(_path(request[1]))
+    elif request[0] == "revert":
+        _documents[0].load()
+    elif request[0] == "save_weights":
+        return _documents[0].save_weights()
+    else:
+        return _documents[0].check_save()
+    return None
+
+
+def _path(arguments: FileArguments) -> Path:
+    return Path(arguments["file"]).expanduser().absolute()
+
+
+def _open(arguments: OpenArguments) -> None:
+    file, device, kept = _path(arguments), arguments["device"], arguments.get("kept")
+    if not _documents:  # After a page reload, the document is here already.
+        _documents.append(Document(file, device=device, choice=arguments.get("choice"), kept=kept))
     _documents[0].attach(file)
     display(_documents[0].widget)
 

@@ -7,9 +7,11 @@ from typing import Any
 import ipywidgets as widgets
 from torch import nn
 
-from workbench.api.workbench import Workbench
+from workbench.session.inputs import Inputs
+from workbench.session.session import Session
 from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.host import ScreenHost, screen_of
 from workbench.widgets.lab.notice import Notice
 from workbench.widgets.lab.workspace import Workspace
 from workbench.widgets.views import close_all
@@ -48,14 +50,14 @@ class Variable:
         if value is self._value:
             return
         self._let_go()
-        self._value = value if isinstance(value, nn.Module | Workbench) else None
+        self._value = value if isinstance(value, nn.Module | ScreenHost) else None
         self._notice.say("")
         try:
-            if isinstance(value, Workbench):
-                self._body.children = [value._open_screen().widget]
+            if isinstance(value, ScreenHost):
+                self._body.children = [screen_of(value).widget]
             elif isinstance(value, nn.Module):
                 self._workspace = Workspace(
-                    Workbench(value),
+                    Session(value, Inputs()),
                     Path.cwd(),
                     _choices.get(name, {}),
                     chosen=lambda choice: _choices.update({name: choice}),
@@ -76,5 +78,5 @@ class Variable:
             f"# {self._name} has these edits already. This makes them again once it is made anew.\n"
             "import torch\nimport workbench as wb\n\n"
             f"bench = wb.Workbench({', '.join(filter(None, [self._name, example]))})\n"
-            f"{self._workspace.bench.script()}"
+            f"{self._workspace.session.script()}"
         )

@@ -8,14 +8,15 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.api.workbench import Workbench
+from workbench.editing.report import few
 from workbench.errors import TableError
 from workbench.execution.feeding import suited
 from workbench.session.inputs import Batch
-from workbench.session.report import few
+from workbench.session.session import Session
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
 from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.screen import Screen
 from workbench.widgets.views import close_all, set_class
 
 _OTHER = "another path…"
@@ -25,7 +26,7 @@ _MOST_FILES = 200
 class Workspace:
     def __init__(
         self,
-        bench: Workbench,
+        session: Session,
         folder: Path,
         choice: Mapping[str, str],
         *,
@@ -34,7 +35,7 @@ class Workspace:
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         """`script` gets the example as source. A notebook's `variables` serve by their names."""
-        self.bench, self._folder, self._chosen = bench, folder, chosen
+        self.session, self._folder, self._chosen = session, folder, chosen
         self._variables = {} if variables is None else variables
         self._is_filling = True
         self._example_source = ""
@@ -62,12 +63,14 @@ class Workspace:
         for control in controls:
             control.observe(self._changed, "value")
         self._bar = widgets.HBox([*controls, self._said]).add_class("wb-training")
-        screen = bench._open_screen()
-        screen.has_feeding_bar, screen.script = True, lambda: script(self._example_source)
+        screen = self.screen = Screen(session)
+        screen.show()
+        screen.has_input_bar, screen.script = True, lambda: script(self._example_source)
         self.widget = widgets.VBox([self._bar, screen.widget]).add_class("wb-workspace")
 
     def close(self) -> None:
-        self.bench.close()
+        self.screen.close()
+        self.session.close()
         close_all(self.widget)
 
     def _list_data(self, value: str) -> None:
@@ -109,7 +112,8 @@ class Workspace:
             self._is_filling = False
         set_class(self._path, "wb-hidden", self._data.value != _OTHER)
         set_class(self._target, "wb-hidden", not self._target.options)
-        self.bench._feed(example, Batch(example if data is None else first, targets, None), data)
+        batch = Batch(example if data is None else first, targets, None)
+        self.session.set_data(example, batch, data)
 
     def _typed_example(self) -> tuple[Any, list[inputs.Input]]:
         text = self._example_source = self._input.value.strip()
@@ -120,7 +124,7 @@ class Workspace:
         self._example_source = ""
         forms = inputs.parse(text, self._dtype.value)
         self._example_source = inputs.source(forms)
-        return inputs.example(forms, self.bench.model), forms
+        return inputs.example(forms, self.session.view.model), forms
 
     def _read_data(
         self, name: str, target: str | None, forms: list[inputs.Input]
@@ -129,7 +133,7 @@ class Workspace:
         if name in self._variables:
             self._say("")
             data = self._variables[name]
-            return data, *suited(self.bench.model, *first_batch(data), None)
+            return data, *suited(self.session.view.model, *first_batch(data), None)
         found = datafiles.read(
             name if name == datafiles.DIGITS else self._folder / Path(name).expanduser()
         )
@@ -139,7 +143,7 @@ class Workspace:
         if len(forms) > 1:
             raise TableError("This data has one input, and the input field has several.")
         if not forms:
-            forms = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.bench.model)]
+            forms = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.session.view.model)]
             self._input.value, self._example_source = forms[0].text, inputs.source(forms)
         x, size = inputs.fitted(x, forms[0], is_pictures=found.is_pictures), forms[0].shape[0]
         left_out = found.left_out(self._target.value)

@@ -3,26 +3,28 @@
 from collections.abc import Callable
 from html import escape
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import ipywidgets as widgets
 import pandas as pd
 import torch
+from torch import nn
 
-from workbench.api.checks import gradcheck, parity
-from workbench.api.doctor import Diagnosis, Doctor
 from workbench.diagnostics.diagnosis import diagnose_run
 from workbench.diagnostics.finding import Finding, gravest_first
+from workbench.diagnostics.rowwise.gradcheck import gradcheck
+from workbench.diagnostics.rowwise.parity import parity
 from workbench.errors import TableError
 from workbench.model.devices import available_devices
+from workbench.model.read import unwrap
 from workbench.monitoring.timeline import Timeline
+from workbench.session.events import Diagnosed
 from workbench.session.session import Session
 from workbench.widgets.panels.findings import MARKS, FindingList
 from workbench.widgets.protocol.grid import Mark, RowDetails
 from workbench.widgets.views import button, hide_label, set_class
 
-if TYPE_CHECKING:
-    from workbench.api.workbench import Workbench
+Result = TypeVar("Result")
 
 _WELCOME = "Diagnose trains a copy for a few steps, and names what is wrong."
 _STALE = "From before the last change."
@@ -36,15 +38,13 @@ _MOST_FAILURES = 8
 class Checks:
     def __init__(
         self,
-        bench: "Workbench",
         session: Session,
-        doctor: Doctor,
         command: Callable[..., object],
         settings: Callable[[], dict[str, Any]],
         changed: Callable[[], None],
     ) -> None:
         """`settings` gives those of the training bar, and `changed` hears of new marks."""
-        self._bench, self._session, self._doctor = bench, session, doctor
+        self._session = session
         self._settings, self._changed = settings, changed
         self.findings: list[Finding] = []
         # The rows' keys by path, as they were for the findings.
@@ -69,10 +69,6 @@ class Checks:
         self._list = FindingList(command)
         body = widgets.VBox([self._checked, self._about, self._list.widget])
         self.widget = widgets.VBox([bar, body.add_class("wb-results")]).add_class("wb-checks")
-        doctor.listeners.append(self._diagnosed)
-
-    def close(self) -> None:
-        self._doctor.listeners.remove(self._diagnosed)
 
     @property
     def marks(self) -> dict[str, RowDetails]:
@@ -94,31 +90,29 @@ class Checks:
 
     def diagnose(self) -> None:
         start = perf_counter()
-        self._while_busy("Training a copy…", lambda: self._bench.diagnose(**self._settings()))
+        self._while_busy("Training a copy…", lambda: self._session.diagnose(**self._settings()))
         self._seconds = perf_counter() - start
 
     def try_fix(self, at: int) -> None:
         if (fix := self.findings[at].fix) and not self._is_stale:
             losses = self._while_busy(
-                "Training two copies…", lambda: self._bench.try_fix(fix, **self._settings())
+                "Training two copies…", lambda: self._session.try_fix(fix, **self._settings())
             )
             self._list.show_trial(at, losses)
 
     def apply(self, at: int) -> None:
         if (fix := self.findings[at].fix) and not self._is_stale:
-            self._bench.apply(fix)
+            self._session.apply(fix)
             if self._seconds < _QUICK:
                 self.diagnose()
 
     def gradcheck(self) -> None:
-        self._check("Gradients", lambda example: gradcheck(self._session.model, example))
+        self._check("Gradients", gradcheck)
 
     def parity(self) -> None:
-        dtype, _, device = self._target.value.split()
-        self._check(
-            f"Parity of {self._target.value}",
-            lambda x: parity(self._session.model, x, device=device, dtype=getattr(torch, dtype)),
-        )
+        name, _, device = self._target.value.split()
+        dtype, title = getattr(torch, name), f"Parity of {self._target.value}"
+        self._check(title, lambda model, example: parity(model, example, device, dtype))
 
     def note_change(self, *, is_training: bool = False) -> None:
         """That the weights have moved does not outdate what their run shows."""
@@ -134,19 +128,19 @@ class Checks:
             run
             and latest
             and latest is not self._run
-            and latest.step >= self._session.runs.edited_at
+            and latest.step >= self._session.view.edited_at
         ):
             self._run, self._is_of_run, self._seconds = latest, True, float("inf")
             found = diagnose_run(run)
             about = "From the run's figures." if found else "The run's figures show nothing wrong."
             self._show(found, keys, f"{about} Diagnose looks further.")
 
-    def _diagnosed(self, diagnosis: Diagnosis) -> None:
+    def show_diagnosis(self, diagnosis: Diagnosed) -> None:
         about = "" if diagnosis.findings else "The trial found nothing wrong."
-        if diagnosis.is_aimless:
+        if not diagnosis.has_targets:
             about += " There is no data, so the rules on the loss and the rate were left out."
-        run = self._session.runs.latest
-        self._run = run and next(reversed(run._history.records), None)
+        run = self._session.view.run
+        self._run = run and next(reversed(run.timeline.records), None)
         self._is_of_run = False
         self._show(diagnosis.findings, self._session.row_keys(), about)
 
@@ -156,10 +150,11 @@ class Checks:
         self._list.show(self.findings, stale=False)
         self._changed()
 
-    def _check(self, title: str, check: Callable[[Any], pd.DataFrame]) -> None:
-        if (example := self._session.example) is None:
+    def _check(self, title: str, check: Callable[[nn.Module, Any], pd.DataFrame]) -> None:
+        if (example := self._session.view.example) is None:
             raise TableError("There is no batch to check with. Give the Workbench an example.")
-        found = self._while_busy("Checking each row…", lambda: check(example))
+        model = unwrap(self._session.view.model)
+        found = self._while_busy("Checking each row…", lambda: check(model, example))
         keys, self._verdicts = self._session.row_keys(), {}
         for path, status, error, reason in found.itertuples():
             hint = f"{title}: {status}. {reason or f'The relative error is {error:.1e}.'}"
@@ -180,7 +175,7 @@ class Checks:
         )
         self._changed()
 
-    def _while_busy(self, text: str, work: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+    def _while_busy(self, text: str, work: Callable[[], Result]) -> Result:
         set_class(self.widget, "wb-busy", True)
         said, busy = self._about.value, f'<span role="status">{text}</span>'
         self._about.value = busy

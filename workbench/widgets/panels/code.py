@@ -1,19 +1,15 @@
 """The panel that shows the edits and the model as Python."""
 
-from typing import TYPE_CHECKING
-
-from workbench.api.files import to_python
+from workbench.files.model_files import to_python
+from workbench.session.session import Session
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.protocol.panels import CodeListing
 from workbench.widgets.views import CodeListings
 
-if TYPE_CHECKING:
-    from workbench.api.workbench import Workbench
-
 
 class CodePanel:
-    def __init__(self, bench: "Workbench") -> None:
-        self._bench = bench
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self.is_open = False
         self.widget = CodeListings().add_class("wb-code-area")
 
@@ -25,12 +21,12 @@ class CodePanel:
         self.widget.listings = [self._edits(), self._model()] if self.is_open else []
 
     def _edits(self) -> CodeListing:
-        code = self._bench.script()
+        code = self._session.script()
         return {"title": "Edits", "call": "bench.script()", "code": code, "note": ""}
 
     def _model(self) -> CodeListing:
         try:
-            code, note = to_python(self._bench.model), ""
+            code, note = to_python(self._session.view.model), ""
         except Exception as error:  # The edit that asked for this has been made all the same.
             code, note = "", str(Refusal.of(error).error)
         return {"title": "Model", "call": "wb.to_python(bench.model)", "code": code, "note": note}

@@ -5,23 +5,23 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.api.display import run_summary
-from workbench.api.run import Run
 from workbench.monitoring.columns import keys_in
 from workbench.monitoring.record import WHATS
 from workbench.monitoring.timeline import Timeline
 from workbench.rows.row import parent_path
+from workbench.session.runs import Recording
 from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.charts import run_charts
 from workbench.widgets.charts.figures import Plot, placeholder, with_title
 from workbench.widgets.charts.over_steps import NO_STEPS
 from workbench.widgets.live import Feed, StepSlider
+from workbench.widgets.run_summary import run_summary
 from workbench.widgets.views import Chart, Styles, hide_label
 
 
 class Dashboard:
-    def __init__(self, run: Run, against: Timeline | None = None) -> None:
-        self._timeline, self._against = run._timeline, against
+    def __init__(self, run: Recording, against: Timeline | None = None) -> None:
+        self._timeline, self._against = run.collect(), against
         self._filling = False
         self._summary = widgets.HTML().add_class("wb-run-summary")
         self._slider = StepSlider(self._draw)

@@ -43,7 +43,7 @@ class Inspector:
         self.widget = widgets.VBox(parts).add_class("wb-inspector")
         self._first: tuple[str, Row] | None = None
         self.show({})
-        self.show_figures(None, None)
+        self.show_charts(None, None)
 
     def show(self, rows: Mapping[str, Row]) -> None:
         """The selected rows by path. The first is shown, and edits are for them all."""
@@ -58,7 +58,7 @@ class Inspector:
         self._title.value = f"<b>{escape(path or 'root')}</b> <span>{escape(about)}</span>"
         self._form.show(row, list(rows))
 
-    def show_figures(self, result: Figures | None, run: Timeline | None) -> None:
+    def show_charts(self, result: Figures | None, run: Timeline | None) -> None:
         """Apart from the rest, since a run redraws them while the user types in the form."""
         if self._first is None:
             self._chart.show([], "Select a row to see its options, histograms and pictures.")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from workbench.monitoring.timeline import Timeline
-from workbench.session.session import Session, Snapshot
+from workbench.session.session import Session
+from workbench.session.view import Snapshot
 from workbench.widgets.charts import distributions, run_charts
 from workbench.widgets.charts.figures import Plot
 from workbench.widgets.live import Feed, StepSlider
@@ -51,12 +52,13 @@ class Overview:
         for control in (self.tabs, self._compare):
             control.observe(lambda _: self.draw(self.snapshot(None)), "value")
         self.tabs.observe(lambda change: versions.set_open(change["new"] == VERSIONS), "value")
-        session.runs.listeners.append(self._run_began)
-        self._run_began()
+        self.follow_latest_run()
 
     def close(self) -> None:
-        self._session.runs.listeners.remove(self._run_began)
         self.feed.follow(None)
+
+    def open_tab(self, name: str) -> None:
+        self.tabs.value = name
 
     def show_batch(self) -> None:
         self._shows_run = False
@@ -67,8 +69,8 @@ class Overview:
         """`keys` are the rows' keys by path, if they are known to be current."""
         run = self.feed.timeline
         if not (self._shows_run and run and (figures := run.figures(self._slider.step))):
-            return self._session.snapshot
-        is_stale = figures.step < self._session.runs.edited_at
+            return self._session.view.snapshot
+        is_stale = figures.step < self._session.view.edited_at
         if keys and not (is_stale and self._paths):
             self._paths = {key: path for path, key in keys.items()}
         return Snapshot(figures, self._paths, is_stale)
@@ -79,8 +81,8 @@ class Overview:
         set_class(self._charts, "wb-hidden", tab in (FINDINGS, VERSIONS))
         if tab in (FINDINGS, VERSIONS, None):
             return
-        before = self._session.runs.previous
-        against = before._history if before and self._compare.value else None
+        before = self._session.view.previous_run
+        against = before.timeline if before and self._compare.value else None
         set_class(self._compare, "wb-hidden", before is None)
         if run:
             self._slider.show(run)
@@ -110,10 +112,10 @@ class Overview:
         advice = "" if self._shows_run else " Press Run batch again."
         return f"From before the last change.{advice}" * snapshot.stale
 
-    def _run_began(self) -> None:
-        if run := self._session.runs.latest:
+    def follow_latest_run(self) -> None:
+        if run := self._session.view.run:
             self._slider.step, self._paths = None, {}
-            self._shows_run = self._shows_run or self._session.snapshot is None
+            self._shows_run = self._shows_run or self._session.view.snapshot is None
             self.feed.follow(run)
             self._relabel()
             set_class(self._controls, "wb-hidden", False)
@@ -123,7 +125,7 @@ class Overview:
         self._relabel()
 
     def _tabs(self) -> tuple[tuple[str, str], ...]:
-        charts = (*_OF_ONE_MOMENT, *(_OF_A_RUN if self._session.runs.latest else ()))
+        charts = (*_OF_ONE_MOMENT, *(_OF_A_RUN if self._session.view.run else ()))
         label = f"{FINDINGS} ({self._count})" if self._count else FINDINGS
         return (*((name, name) for name in charts), (label, FINDINGS), (VERSIONS, VERSIONS))
 

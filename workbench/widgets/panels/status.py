@@ -6,8 +6,8 @@ from html import escape
 import ipywidgets as widgets
 import pandas as pd
 
+from workbench.editing.report import Report
 from workbench.errors import describe_row
-from workbench.session.report import Report
 from workbench.widgets.grid.records import format_count, format_quantity
 from workbench.widgets.views import button, set_class
 
@@ -32,10 +32,10 @@ class Status:
         self._totals.value = f"{' · '.join(totals)} {note}"
 
     def say(self, message: str, *, alarm: bool = False) -> None:
-        self.withdraw()
+        self.hide_drift()
         self._text.value = _span(message, f'role="{"alert" if alarm else "status"}"')
 
-    def take_back(self, message: str) -> None:
+    def clear_if(self, message: str) -> None:
         if escape(message) in self._text.value:
             self.say("")
 
@@ -49,14 +49,14 @@ class Status:
         self._report = report if report.measure and has_example and problem is None else None
         set_class(self._drift, "wb-hidden", self._report is None)
 
-    def measure(self) -> None:
+    def measure_drift(self) -> None:
         if report := self._report:
-            self.withdraw()
+            self.hide_drift()
             said = self._text.value
             self._text.value = said + _span("Measuring…", 'class="wb-details"')
             self._text.value = said + _span(str(report.drift()), 'role="status" class="wb-moved"')
 
-    def withdraw(self) -> None:
+    def hide_drift(self) -> None:
         """Drift is offered only while the model is as the edit left it."""
         self._report = None
         set_class(self._drift, "wb-hidden", True)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import ipywidgets as widgets
 import pandas as pd
 
-from workbench.model.devices import available_devices
-from workbench.session.session import Session
+from workbench.model.devices import Placement, available_devices
+from workbench.session.view import View
 from workbench.widgets.views import button, hide_label, set_class
 
 # Command, icon, label and tooltip.
@@ -52,22 +52,21 @@ class Toolbar:
         parts = [*edits, *training, code, problem, self._device, self.filter, self.figures]
         self.widget = widgets.HBox(parts).add_class("wb-toolbar")
 
-    def show(self, session: Session, shapes: pd.DataFrame) -> None:
+    def show(self, view: View, shapes: pd.DataFrame) -> None:
         # Dimmed by a class, since a button that is disabled drops the keyboard's focus.
-        set_class(self._buttons["undo"], "wb-idle", not session.history.undoable)
-        set_class(self._buttons["redo"], "wb-idle", not session.history.redoable)
+        set_class(self._buttons["undo"], "wb-idle", not view.can_undo)
+        set_class(self._buttons["redo"], "wb-idle", not view.can_redo)
         problems = shapes["problem"].dropna()
         set_class(self._buttons["problem"], "wb-hidden", problems.empty)
         self._buttons["problem"].tooltip = "".join(
             f"{p}: {text}" for p, text in problems[:1].items()
         )
-        self.show_device(session)
 
     def show_code_is_open(self, is_open: bool) -> None:
         set_class(self._buttons["code"], "wb-pressed", is_open)
 
-    def show_device(self, session: Session) -> None:
-        device = str(session.placement.device or "cpu")
+    def show_device(self, placement: Placement) -> None:
+        device = str(placement.device or "cpu")
         self._filling = True
         self._device.options = list(dict.fromkeys([*available_devices(), device]))
         self._device.value = device

@@ -5,7 +5,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.widgets.grid.records import format_count
 from workbench.widgets.views import button, hide_label, set_class
@@ -39,8 +38,7 @@ class VersionList:
     def refresh(self) -> None:
         if not self._is_open:
             return
-        with model_lock():
-            versions = self._session.versions.frame()
+        versions = self._session.versions()
         rows = reversed(versions.to_dict("index").items())
         self.choice.options = [(_label(number, row), number) for number, row in rows]
         self.choice.value = versions["current"].idxmax()

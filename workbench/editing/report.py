@@ -1,4 +1,4 @@
-"""What an edit says about itself."""
+"""The report that every edit returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,8 @@ from workbench.errors import TableError
 from workbench.rows.options import format_options
 from workbench.rows.row import Row, join, walk
 
-_FATES = {
+# By field of a report: the heading under which its tensors are listed.
+_HEADINGS = {
     "resized": "Resized",
     "fresh": "Made afresh",
     "dropped": "Dropped",
@@ -19,7 +20,23 @@ _FATES = {
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """An edit in words, and what became of the model's tensors, by path."""
+    """What an edit did, in words, and what became of the model's tensors.
+
+    Attributes:
+        summary: The edit in one sentence.
+        resized: The paths of the tensors that changed size and kept what values they could.
+        fresh: The paths of the tensors that have new values.
+        dropped: The old paths of the tensors and hooks that are gone.
+        untied: The old paths of the tensors that are no longer shared with another row.
+        kept: The paths of all the other tensors.
+        followed: By row, the options that changed because they are tied to the edited one.
+        notes: Anything else that is worth knowing, such as why the outputs move.
+
+    Example:
+        >>> bench = wb.Workbench(nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)), torch.ones(1, 4))
+        >>> bench.set("0", out_features=5).followed
+        {'1': {'in_features': 5}}
+    """
 
     summary: str
     resized: tuple[str, ...] = ()
@@ -27,21 +44,29 @@ class Report:
     dropped: tuple[str, ...] = ()
     untied: tuple[str, ...] = ()
     kept: tuple[str, ...] = ()
-    # By row: the options that changed because they are tied to the edited one.
     followed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     notes: tuple[str, ...] = ()
     measure: Callable[[], Drift] | None = field(default=None, compare=False)
 
     def drift(self) -> Drift:
-        """How far the edit moved the outputs on the example. This takes two real passes."""
+        """Measure how far the edit moved the outputs on the example. This takes two real passes.
+
+        Returns:
+            The difference between the outputs just before the edit and just after it.
+
+        Example:
+            >>> bench = wb.Workbench(nn.Sequential(nn.Linear(4, 3)), torch.ones(1, 4))
+            >>> bench.insert("identity").drift().relative
+            0.0
+        """
         if self.measure is None:
             raise TableError("This report is of no edit, so there is nothing to compare.")
         return self.measure()
 
     def __repr__(self) -> str:
         rows = [f"{path or 'root'} ({format_options(o)})" for path, o in self.followed.items()]
-        lists = {"Followed": rows} | {word: getattr(self, fate) for fate, word in _FATES.items()}
-        details = [f"{word}: {few(items)}." for word, items in lists.items() if items]
+        lists = {"Followed": rows} | {head: getattr(self, name) for name, head in _HEADINGS.items()}
+        details = [f"{heading}: {few(items)}." for heading, items in lists.items() if items]
         if self.kept and (self.resized or self.fresh):
             many = f"the other {len(self.kept)} tensors"
             details.append(f"Kept: {few(self.kept) if len(self.kept) < 3 else many}.")
@@ -49,6 +74,7 @@ class Report:
 
 
 def joined(summaries: Sequence[str]) -> str:
+    """One summary for several. Of more than three, only the first is spelt out."""
     if len(summaries) > 3:
         return f"{summaries[0]} And {len(summaries) - 1} more edits."
     return " ".join(summaries)
@@ -59,7 +85,7 @@ def combine(reports: Sequence[Report]) -> Report:
     summaries = [report.summary for report in reports if report.summary] or ["Nothing changed."]
     lists: dict[str, Any] = {
         name: tuple(dict.fromkeys(item for report in reports for item in getattr(report, name)))
-        for name in (*_FATES, "notes")
+        for name in (*_HEADINGS, "notes")
     }
     followed: dict[str, dict[str, Any]] = {}
     for path, options in (item for report in reports for item in report.followed.items()):
@@ -67,8 +93,8 @@ def combine(reports: Sequence[Report]) -> Report:
     return Report(joined(summaries), followed=followed, **lists)
 
 
-def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The tensors and hooks that an edit dropped, and the ties that it cut, by their old paths."""
+def dropped_and_untied(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The old paths of the tensors and hooks that an edit dropped, and of those that it untied."""
     now = {id(row.live): row for _, _, row in walk(after) if row.tensors}
     present = {id(row.live) for _, _, row in walk(after)}
     kept = {id(tensor) for row in now.values() for tensor in row.tensors.values()}
@@ -88,7 +114,8 @@ def losses(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dropped), tuple(untied)
 
 
-def few(paths: Sequence[str]) -> str:
-    return (
-        ", ".join(paths) if len(paths) <= 4 else f"{', '.join(paths[:3])} and {len(paths) - 3} more"
-    )
+def few(items: Sequence[str]) -> str:
+    """`a, b` for a short list, and `a, b, c and 9 more` for a long one."""
+    if len(items) <= 4:
+        return ", ".join(items)
+    return f"{', '.join(items[:3])} and {len(items) - 3} more"

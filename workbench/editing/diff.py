@@ -19,14 +19,14 @@ from workbench.model.devices import Placement, placement_of
 from workbench.model.memory_estimate import Need
 from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
 from workbench.model.trust import Trust
-from workbench.model.writes import ChildSwap, Freeze, Retype, Swap, Write
+from workbench.model.writes import ChildSwap, Freeze, SetClass, Swap, Write
 from workbench.rows.options import same, same_options
 from workbench.rows.row import SHARED, Row, ancestors, walk
 from workbench.rows.wires import unwired
 
 
 @dataclass(frozen=True)
-class Plan:
+class RowDiff:
     """Until the writes are performed, the live model is as it was."""
 
     root: nn.Module
@@ -35,7 +35,7 @@ class Plan:
     fresh: tuple[str, ...]
 
 
-def plan_edit(
+def diff_rows(
     current: Row,
     wanted: Row,
     trust: Trust,
@@ -43,16 +43,16 @@ def plan_edit(
     *,
     refill: bool = False,
     strict: bool = False,
-    guests: Sequence[Row] = (),
+    adopted: Sequence[Row] = (),
     stored: Mapping[str, Tensor] | None = None,
-) -> Plan:
-    """`guests` are modules from outside the model that `wanted` takes in themselves, uncopied."""
+) -> RowDiff:
+    """`adopted` are modules from outside the model that `wanted` takes in themselves, uncopied."""
     classes = {row.module: row.cls for _, _, row in walk(current) if row.cls}
     trust = replace(trust, classes=classes | trust.classes)
     rows, decoder = prepare(wanted, trust, stored, refill=refill)
     rows = move_parts_to_first_layers(current, rows)
-    editor = _Editor(current, guests, decoder, home, strict)
-    return Plan(editor.build(rows), editor.writes, tuple(editor.resized), tuple(editor.fresh))
+    editor = _Editor(current, adopted, decoder, home, strict)
+    return RowDiff(editor.build(rows), editor.writes, tuple(editor.resized), tuple(editor.fresh))
 
 
 class _Editor(Builder):
@@ -63,12 +63,12 @@ class _Editor(Builder):
     """
 
     def __init__(
-        self, current: Row, guests: Sequence[Row], decoder: Decoder, home: Placement, strict: bool
+        self, current: Row, adopted: Sequence[Row], decoder: Decoder, home: Placement, strict: bool
     ) -> None:
         super().__init__(decoder, home, strict=strict)
         self._by_path = {path: row for path, _, row in walk(current) if row.module != SHARED}
         rows = [
-            row for tree in (*guests, current) for _, _, row in walk(tree) if row.module != SHARED
+            row for tree in (*adopted, current) for _, _, row in walk(tree) if row.module != SHARED
         ]
         self._unclaimed = {id(row.live): row for row in rows}
         self._existing = frozenset(self._unclaimed)
@@ -225,7 +225,7 @@ class _Editor(Builder):
         kind, cls = KINDS.get(row.module), type(module)
         row = replace(row, origin=self._reused[row].origin)
         if kind and kind.choose_class and (cls := kind.choose_class(row)) is not type(module):
-            self.writes.append(Retype(module, cls))
+            self.writes.append(SetClass(module, cls))
         if list(children.items()) != list(children_of(module).items()):
             require_free_names(cls, attributes, row, children)
             attributes = {k: v for k, v in attributes.items() if k not in children or v is not None}

@@ -14,12 +14,12 @@ from workbench.rows.row import walk
 _MOST_FRESH = 2**28
 
 
-def borrowed(spec: Spec, trust: Trust | None = None) -> nn.Module:
+def build_sharing_tensors(spec: Spec, trust: Trust | None = None) -> nn.Module:
     rows, decoder = prepare(from_spec(spec), trust or Trust())
     return Builder(decoder, Placement(), strict=True, copy=False).build(rows)
 
 
-def to_look_at(spec: Spec, trust: Trust | None = None) -> nn.Module:
+def build_for_shapes(spec: Spec, trust: Trust | None = None) -> nn.Module:
     """A large definition stays on the meta device. The random generator does not move."""
     rows, decoder = prepare(from_spec(spec), trust or Trust())
     with torch.random.fork_rng(devices=[]):
@@ -27,4 +27,4 @@ def to_look_at(spec: Spec, trust: Trust | None = None) -> nn.Module:
             blank = Builder(decoder, Placement(torch.device("meta")), strict=True).build(rows)
             if size_of(blank.parameters()) > _MOST_FRESH:
                 return blank
-        return borrowed(spec, trust)
+        return build_sharing_tensors(spec, trust)

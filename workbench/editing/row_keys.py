@@ -1,4 +1,4 @@
-"""Keys for rows. A path changes when its row moves; a key stays, so a slow message still fits."""
+"""Stable keys for rows. A path changes when its row moves, but a key stays with the module."""
 
 from collections import Counter
 from itertools import count
@@ -9,13 +9,15 @@ from torch import nn
 from workbench.rows.row import Row, walk
 
 
-class Keys:
+class RowKeys:
+    """Gives each module a key, so that a message from the grid still fits after other edits."""
+
     def __init__(self) -> None:
         self._keys: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._numbers = count()
 
     def of(self, root: Row) -> dict[str, str]:
-        """By path. A shared module's later rows have its key with their number."""
+        """The keys by path. Later rows of a shared module have a number after its key."""
         seen: Counter[str] = Counter()
         keys = {}
         for path, _, row in walk(root):
@@ -27,13 +29,13 @@ class Keys:
             seen[key] += 1
         return keys
 
-    def give(self, row: Row, key: str) -> None:
-        """The grid chooses the key of a row that it adds, so that it can go on without waiting."""
+    def assign(self, row: Row, key: str) -> None:
+        """The grid chooses the key of a row that it adds, so that it need not wait for a reply."""
         assert row.live is not None
         self._keys[row.live] = key
 
-    def hand_on(self, before: Row, after: Row) -> None:
-        """A module that replaced another takes its key."""
+    def transfer(self, before: Row, after: Row) -> None:
+        """Give each module that has replaced another that one's key."""
         old = {path: row.live for path, _, row in walk(before)}
         present = {row.live for _, _, row in walk(after)}
         for path, _, row in walk(after):
@@ -41,4 +43,4 @@ class Keys:
             if gone is None or gone in present or row.live is None:
                 continue
             if gone in self._keys and row.live not in self._keys:
-                self.give(row, self._keys[gone])
+                self.assign(row, self._keys[gone])

@@ -1,8 +1,10 @@
-"""Checks the arguments of the verbs, so that a wrong one is refused by its name."""
+"""Checks the arguments of public calls, so that a wrong one is refused by its name."""
 
 from collections.abc import Iterable
 from reprlib import repr as brief
 from typing import Any
+
+from torch import nn
 
 from workbench.errors import TableError
 
@@ -17,7 +19,8 @@ def one_path(path: Any) -> str:
     return str(path)
 
 
-def listed(paths: Any) -> list[str]:
+def path_list(paths: Any) -> list[str]:
+    """One path or several as a list without repeats."""
     try:
         items = [paths] if isinstance(paths, str | bytes) else list(paths)
     except TypeError:
@@ -39,3 +42,9 @@ def row_name(name: Any) -> str:
 def require_type(name: str, value: Any, expected: Any, wording: str) -> None:
     if not isinstance(value, expected):
         raise TableError(f"{name} is {wording}, not {brief(value)}.")
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        hint = "wb.build makes one from a table, and a Workbench has it as `model`."
+        raise TableError(f"Expected a torch.nn.Module, not a {type(model).__name__}. {hint}")

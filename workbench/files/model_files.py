@@ -11,7 +11,6 @@ import pandas as pd
 import torch
 from torch import nn
 
-from workbench.api.borrowed import borrowed
 from workbench.errors import TableError, blame_file
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
@@ -25,6 +24,7 @@ from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read
 from workbench.model.resolve import Resolver
 from workbench.model.spec import Spec, from_spec
+from workbench.model.temporary import build_sharing_tensors
 from workbench.model.trust import Trust
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
@@ -42,7 +42,7 @@ def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = Non
     """
     file, suffix = _by_suffix(path)
     if suffix in WITH_WEIGHTS and not isinstance(model_or_table, nn.Module):
-        model_or_table = borrowed(model_or_table)
+        model_or_table = build_sharing_tensors(model_or_table)
     if isinstance(model_or_table, nn.Module):
         require_whole(model_or_table.modules())
         if suffix == onnx.SUFFIX:
@@ -144,7 +144,7 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
     with torch.random.fork_rng(devices=[]):
         if isinstance(model_or_table, nn.Module):
             return source(model_or_table)
-        return source(borrowed(model_or_table, Trust.of(trust)))
+        return source(build_sharing_tensors(model_or_table, Trust.of(trust)))
 
 
 def _by_suffix(path: PathLike) -> tuple[Path, str]:

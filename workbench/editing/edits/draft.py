@@ -1,0 +1,298 @@
+"""The base class of all edits, and the draft in which an edit is planned.
+
+Planning has to see the model as it would be: to infer an input size, to check that a new width
+runs, to plan the second of two edits. So a draft makes its writes to the live model, under the
+model's lock, and takes them all back before `plan` returns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.analysis.trace import Trace, trace
+from workbench.catalog.graph import Graph
+from workbench.catalog.wiring import wires_of
+from workbench.editing.diff import RowDiff, diff_rows
+from workbench.editing.edits.plan import Call, ModelHolder, Plan, State
+from workbench.editing.infer import with_input_sizes
+from workbench.editing.metadata.layer_lists import layer_list_updates
+from workbench.editing.metadata.snapshot import MetadataSnapshot
+from workbench.editing.metadata.writer import MetadataWriter
+from workbench.editing.model_index import IndexUpdate, OutsideSubmodel, Submodel
+from workbench.editing.optimizer import keeping_lbfgs_state, param_group_updates, parameter_slots
+from workbench.editing.report import Report, combine, dropped_and_untied
+from workbench.editing.reversible import Change, TrainedParameters, outside_inference_mode
+from workbench.editing.settings import swaps
+from workbench.editing.trace_cache import TraceCache
+from workbench.editing.uncalled_rows import added_modules
+from workbench.errors import TableError
+from workbench.execution.calls import module_paths
+from workbench.execution.seeds import random_state
+from workbench.model import interrupts
+from workbench.model.devices import Placement, model_placement
+from workbench.model.lock import model_lock
+from workbench.model.overlap import Overlap
+from workbench.model.read import read, unwrap
+from workbench.model.weights import overlaps_between
+from workbench.model.writes import Swap, Write, all_or_nothing, perform, tentatively
+from workbench.rows.row import Row, find, is_within, parent_path
+
+
+class Edit(ABC):
+    """A change to a model, as a value. A new verb is a frozen dataclass that subclasses this."""
+
+    @abstractmethod
+    def stage(self, draft: "Draft") -> None:
+        """Make the change in the draft, or raise TableError."""
+
+    def call(self) -> Call | None:
+        """Its line of `bench.script()`. Without one, the edits that it is made of give theirs."""
+        return None
+
+    def local_paths(self) -> Sequence[str]:
+        """The rows that it changes, if it adds, removes and moves none and refers to no others."""
+        return ()
+
+    @model_lock()
+    @interrupts.held()
+    def plan(self, state: State) -> Plan:
+        """Work out the edit's effect. The model, optimisers and random state stay as they are."""
+        paths, index = self.local_paths(), state.index
+        if index and (submodel := index.submodel_around(paths, is_current=state.is_index_current)):
+            # The submodel may refuse an edit that the whole model allows, so both errors retry.
+            with suppress(OutsideSubmodel, TableError):
+                return Draft(state).plan(self, submodel)
+        return Draft(state).plan(self)
+
+
+def edit_in_place(model: nn.Module, edit: Edit) -> Report:
+    """Plan and make an edit of a model that has no session, and so no history."""
+    with model_lock(), interrupts.held():
+        plan = edit.plan(State(ModelHolder(model)))
+        plan.perform()
+    return plan.report
+
+
+class Draft:
+    """The model while an edit is being planned, with the changes and reports so far."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.selection: list[str] = []
+        # These three are a submodel's while the edit is tried on that.
+        self._holder, self._placement = state.holder, state.placement
+        self.traces = state.traces or TraceCache(state.holder.example)
+        self._trained = TrainedParameters.of(state.holder.model, state.optimizer)
+        self._changes: list[Change] = []
+        self._reports: list[Report] = []
+        self._lines: list[Any] = []
+        self._added: list[nn.Module] = []
+        self._postponed: list[Write] = []
+
+    @property
+    def model(self) -> nn.Module:
+        return self._holder.model
+
+    @property
+    def example(self) -> Any:
+        return self._holder.example
+
+    @property
+    def placement(self) -> Placement:
+        """Where the model is or, while it has no tensors, where it last was."""
+        self._placement = model_placement(self.model).over(self._placement)
+        return self._placement
+
+    def rows(self) -> Row:
+        return read(self.model)
+
+    def rows_at(self, paths: Sequence[str]) -> list[Row]:
+        """Some rows' modules and plain options, without reading the rest of the model."""
+        first_paths = {module: path for path, module in reversed(module_paths(unwrap(self.model)))}
+        modules = {path: module for module, path in first_paths.items()}
+        all_rows, wiring = cache(self.rows), cache(wires_of)
+        rows = [read(modules[p]) if p in modules else find(all_rows(), p) for p in paths]
+        for at, path in enumerate(paths):
+            if path and isinstance(graph := modules.get(parent_path(path)), Graph):
+                wires = wiring(graph).get(path.rpartition(".")[2], {})
+                rows[at] = replace(rows[at], options={**rows[at].options, **wires})
+        return rows
+
+    def trace(self) -> Trace:
+        return self.traces.recent(unwrap(self.model))
+
+    def add(self, edit: Edit) -> None:
+        """Stage an edit with its line of script. If it is refused, the draft stays as it was."""
+        perform(self._postponed)
+        self._postponed = []
+        call, write_line = edit.call(), self.state.write_line
+        line = write_line(call) if call and write_line else None
+        changes, reports, lines = len(self._changes), len(self._reports), len(self._lines)
+        trained, rewind = self._trained, self._random_state()
+        try:
+            with all_or_nothing():
+                edit.stage(self)
+                interrupts.deliver()
+        except BaseException:
+            del self._changes[changes:], self._reports[reports:], self._lines[lines:]
+            self._trained, self._postponed = trained, []
+            rewind()
+            raise
+        if len(self._changes) == changes:
+            del self._reports[reports:]
+        elif line:
+            self._lines[lines:] = [line]
+
+    def set_rows(self, before: Row, rows: Row, summary: str, *, refill: bool = False) -> RowDiff:
+        """Turn the model, whose rows are `before`, into `rows`.
+
+        With `refill`, the children that a kind always has are made anew if `rows` lacks them.
+        """
+        if self.example is not None:
+            rows = with_input_sizes(rows, partial(self._trace_rows, before, refill))
+        diff = self._diff(before, rows, refill)
+        self.write_diff(before, diff, summary)
+        return diff
+
+    def write_diff(self, before: Row, diff: RowDiff, summary: str) -> None:
+        """Make a diff's writes, and update the sizes that count the model's layers."""
+        if not diff.writes:
+            return
+        undo = perform(diff.writes)
+        after = self.rows()
+        report = Report(summary, diff.resized, diff.fresh, *dropped_and_untied(before, after))
+        self.record(undo, report, overlaps_between(before, after))
+        self._added += added_modules(before, after)
+        self.state.keys.transfer(before, after)
+        if settings := list(layer_list_updates(before, after)):
+            followed: dict[str, dict[str, Any]] = {}
+            # A report shows only the first few, and the outer rows matter most.
+            for path, _, name, value in sorted(settings, key=lambda s: s.path.count(".")):
+                followed.setdefault(path, {})[name] = value
+            self.record(perform(swaps(settings)), Report("", followed=followed))
+
+    def record(
+        self,
+        undo: list[Write],
+        report: Report,
+        overlaps: Mapping[Tensor, Overlap | None] | None = None,
+        *,
+        restarted: Collection[Tensor] = (),
+        joining: Collection[Tensor] = (),
+    ) -> None:
+        """Add writes that have been made to the plan, with those that optimisers need to follow.
+
+        Args:
+            undo: The writes, in the order that takes them back.
+            report: What to tell the user of them.
+            overlaps: By old tensor, the units that its resized successor has kept.
+            restarted: Parameters that lose their optimiser state.
+            joining: Parameters to add to the state's optimiser.
+        """
+        self._reports.append(report)
+        overlaps, before = overlaps or {}, self._trained
+        if before.optimizers and (undo or joining):
+            self._trained = replace(before, slots=parameter_slots(unwrap(self.state.holder.model)))
+            updates = param_group_updates(
+                before.optimizers,
+                before.slots,
+                self._trained.slots,
+                overlaps,
+                given=before.given,
+                restarted=restarted,
+                joining=joining,
+            )
+            undo = [*perform(updates), *undo]
+        if undo:
+            self._changes.append(Change(undo, overlaps, before.optimizers))
+
+    def postpone(self, writes: list[Write]) -> list[Write]:
+        """Like `perform`, for costly writes of values. They are made only if an edit follows."""
+        self._postponed += writes
+        return writes[::-1]
+
+    def note(self, text: str) -> None:
+        self._reports.append(Report("", notes=(text,)))
+
+    def plan(self, edit: Edit, submodel: Submodel | None = None) -> Plan:
+        """Stage the edit, collect its writes, and take them back. A draft does this once."""
+        metadata = MetadataSnapshot(unwrap(self.model), submodel.paths if submodel else None)
+        rewind, update = self._random_state(), None
+        with keeping_lbfgs_state(self._trained.optimizers), tentatively(), outside_inference_mode():
+            try:
+                if submodel:
+                    update = self._add_in_submodel(edit, submodel)
+                else:
+                    self.add(edit)
+                if self._changes and not metadata.is_empty:
+                    self._update_metadata(metadata)
+                interrupts.deliver()
+                advance = self._random_state()
+            finally:
+                rewind()
+        return Plan(
+            changes=self._changes[::-1],
+            report=combine(self._reports),
+            lines=self._lines,
+            added=self._added,
+            selection=self.selection,
+            index_update=update,
+            advance_rng=advance,
+            revision=self.state.revision,
+        )
+
+    def _add_in_submodel(self, edit: Edit, submodel: Submodel) -> IndexUpdate | None:
+        whole = self._holder, self.traces
+        self._holder, self.traces = ModelHolder(submodel.model, submodel.example), submodel.traces
+        self.add(edit)
+        self._holder, self.traces = whole
+        self.record(perform(submodel.writes_to_parent()), Report(""))
+        index = self.state.index
+        return index.update_for(submodel) if index and self._changes else None
+
+    def _update_metadata(self, metadata: MetadataSnapshot) -> None:
+        """The last part of every edit: the model's stored sizes and configs follow it."""
+        model, traces = unwrap(self.model), self.traces
+        latest = traces.cached(model)
+        root = metadata.root if metadata.path else model
+        writer = MetadataWriter(root, self.example, partial(traces.recent, model))
+        metadata.update(root, writer)
+        if latest and writer.undo and writer.keeps_pass:
+            traces.revalidate(latest)
+        followed: dict[str, dict[str, Any]] = {}
+        for path, values in writer.followed.items():
+            # If the model is part of a larger one, changes outside it are listed under its root.
+            is_own = is_within(path, metadata.path)
+            own = path.removeprefix(metadata.path).lstrip(".") if is_own else ""
+            followed.setdefault(own, {}).update(values)
+        self.record(writer.undo, Report("", followed=followed, notes=tuple(writer.notes)))
+
+    def _diff(self, before: Row, rows: Row, refill: bool) -> RowDiff:
+        diff = diff_rows(before, rows, self.state.trust, self.placement, refill=refill)
+        if diff.root is not unwrap(self.model):
+            diff.writes.append(Swap(vars(self._holder), vars(self._holder) | {"model": diff.root}))
+        return diff
+
+    def _trace_rows(self, before: Row, refill: bool, rows: Row) -> Trace:
+        """Trace the model as it would be with these rows."""
+        rewind = self._random_state()
+        undo = perform(self._diff(before, rows, refill).writes)
+        try:
+            return trace(unwrap(self.model), self.example)
+        finally:
+            perform(undo)
+            rewind()
+
+    def _random_state(self) -> Callable[[], None]:
+        return random_state(filter(None, [self.placement.device]))
+
+
+def path_argument(paths: Iterable[str]) -> str | list[str]:
+    """Paths as a person would write them in a call: a single one needs no list."""
+    listed = list(paths)
+    return listed[0] if len(listed) == 1 else listed

@@ -1,0 +1,206 @@
+"""The edit that sets rows' options, with the widths that follow from them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.registry import KINDS
+from workbench.conventions import COUNT
+from workbench.editing.configs.libraries import config_of
+from workbench.editing.diff import RowDiff
+from workbench.editing.edits.draft import Draft, Edit, path_argument
+from workbench.editing.edits.plan import Call
+from workbench.editing.report import Report, few, joined
+from workbench.editing.widths.change import change_width
+from workbench.editing.widths.options import as_sizes
+from workbench.editing.widths.size_constraints import may_be_width
+from workbench.editing.widths.solve import WidthConflict
+from workbench.editing.widths.trial import WidthEdit
+from workbench.editing.widths.unused import unresized_parameters
+from workbench.editing.widths.verify import first_rescaled_row
+from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
+from workbench.model.layer_sizes import size_from_layers
+from workbench.model.read import read
+from workbench.rows import edits
+from workbench.rows.options import format_options, same
+from workbench.rows.row import SHARED, Row, find, join, parent_path
+from workbench.rows.splices import follow_names, names
+from workbench.rows.wires import GRAPH, SIDES, wires_in
+
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class SetOptions(Edit):
+    """Sets options of rows. With `follow`, a new width changes every size that is tied to it."""
+
+    paths: Sequence[str]
+    options: Options
+    follow: bool = True
+
+    def call(self) -> Call:
+        follow = {} if self.follow else {"follow": False}
+        return Call("set", (path_argument(self.paths),), {**follow, **self.options})
+
+    def local_paths(self) -> Sequence[str]:
+        return self.paths
+
+    def stage(self, draft: Draft) -> None:
+        # Rows that need nothing to follow are set together, since each diff walks the model.
+        alone: dict[str, Options] = {}
+        summaries, has_width = [], False
+        for path, row in zip(self.paths, draft.rows_at(self.paths), strict=True):
+            with blame(path, "options"):
+                changes = {_option_name(row, key): value for key, value in self.options.items()}
+                summary = f"Set {format_options(changes)} on {describe_row(path)}."
+                changes |= _converted(row, changes)
+            widths = _widths(row, changes) if self.follow else []
+            has_width = has_width or bool(widths)
+            if widths and row.module != SHARED and draft.example is not None:
+                assert row.live is not None
+                _set_and_follow(draft, path, row.live, changes, widths, summary)
+            else:
+                alone[path] = changes
+                summaries.append(summary)
+        is_resized = alone and _set_alone(draft, alone, joined(summaries)).resized
+        if is_resized and has_width and draft.example is None:
+            draft.note("Without an example, no other sizes follow.")
+
+
+def _option_name(row: Row, key: str) -> str:
+    """Torch's name for an option, which the user may have given by a short one."""
+    if key.startswith("@") or row.module == SHARED or key in wires_in(row.options):
+        return key
+    if kind := KINDS.get(row.module):
+        try:
+            return kind.option_name(key)
+        except TableError:
+            if not kind.to_columns:  # Options that hold tensors are not in the signature.
+                raise
+            return key
+    if key not in row.options:
+        name = row.module.rpartition(".")[2]
+        hint = suggest(key, row.plain_options, "Its options are the attributes that it has.")
+        raise TableError(f"{name} has no option {key!r}{hint}")
+    return key
+
+
+def _converted(row: Row, changes: Options) -> Options:
+    """The values in the types that the kind takes, so that a NumPy integer counts as a size."""
+    if (kind := KINDS.get(row.module)) is None:
+        return {}
+    plain = kind.options.keys() - kind.convert.keys() - wires_in(row.options).keys()
+    return kind.checked({name: changes[name] for name in changes.keys() & plain}, row.options)
+
+
+def _widths(row: Row, changes: Options) -> list[str]:
+    if isinstance(row.live, Operator):  # An ONNX operator's sizes are those of its tensors.
+        return []
+    found = (name for name, value in changes.items() if may_be_width(name, value))
+    return [name for name in found if name[0] != "@" and name not in SIDES]
+
+
+def _set_alone(draft: Draft, changes: Mapping[str, Options], summary: str) -> RowDiff:
+    """Set options, which are given by path, and change no other row's sizes."""
+
+    def changed(options: Options, row: Row) -> Row:
+        new = replace(row, options={**row.options, **options})
+        if "inputs" in options and row.module == GRAPH:
+            return follow_names(new, names(row, "inputs"), names(new, "inputs"))
+        return new
+
+    before = draft.rows()
+    rows = edits.change(before, {path: partial(changed, each) for path, each in changes.items()})
+    for path, options in changes.items():
+        if "outputs" in options and wires_in(find(before, path).options):
+            old, new = (names(find(tree, path), "outputs") for tree in (before, rows))
+            graph = follow_names(find(rows, parent_path(path)), old, new)
+            rows = edits.put(rows, parent_path(path), graph)
+    return draft.set_rows(before, rows, summary)
+
+
+def _set_and_follow(
+    draft: Draft, path: str, module: nn.Module, changes: Options, widths: list[str], summary: str
+) -> None:
+    followed, row = [], read(module)
+    for name in widths:
+        if not _has(row, name, changes[name]) and _set_width(draft, path, changes, name, summary):
+            followed.append(name)
+            row, summary = read(module), ""
+    if followed and row.module in KINDS:
+        # Refuse what the constructor would refuse, such as a padding index past the end.
+        with blame(path):
+            KINDS[row.module].blank(row.plain_options)
+    left = {name: value for name, value in changes.items() if not _has(row, name, value)}
+    if clash := [name for name in followed if name in left]:
+        cause = f"{clash[0]} is tied to {followed[-1]}, so they cannot have those two sizes."
+        raise TableError(cause, row=path, column="options")
+    if left:
+        _set_alone(draft, {path: left}, summary)
+
+
+def _has(row: Row, option: str, value: Any) -> bool:
+    kind = KINDS.get(row.module)
+    now = row.options.get(option, kind.defaults.get(option, ...) if kind else ...)
+    return same(now, value) or as_sizes(now) == as_sizes(value) != ()
+
+
+def _set_width(draft: Draft, path: str, changes: Options, option: str, summary: str) -> bool:
+    """Set a width and all that is tied to it. Returns False if the option is no width after all."""
+    try:
+        edit = change_width(draft.trace(), draft.example, path, changes, option)
+    except WidthConflict as conflict:
+        pin, what = conflict.pin, format_options({option: changes[option]})
+        where = "" if pin.path == path else f" on {describe_row(path)}"
+        cause, code = f"{what}{where} cannot follow here: {pin.cause}.", ErrorCode.CANNOT_FOLLOW
+        raise TableError(cause, row=pin.path, column="options", code=code) from None
+    if edit is None:
+        return False
+    overlaps = {resize.old: edit.transfer.overlap(resize) for resize in edit.resizes}
+    draft.record(edit.undo, _report(summary, path, changes, edit), overlaps)
+    draft.traces.offer(edit.traces[0])
+    return True
+
+
+def _report(summary: str, path: str, changes: Options, edit: WidthEdit) -> Report:
+    order = {row: at for at, row in enumerate(edit.graph.modules)}
+    followed: dict[str, dict[str, Any]] = defaultdict(dict)
+    for row, _, name, value in sorted(edit.settings, key=lambda setting: order[setting.path]):
+        if not name.startswith("_") and not (row == path and name in changes):
+            followed[row][name] = value
+    holders = [holder for resize in edit.resizes for holder in edit.graph.holders[id(resize.old)]]
+    resized = [join(h.path, h.name) for h in sorted(holders, key=lambda h: order[h.path])]
+    return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(edit),))
+
+
+def _notes(edit: WidthEdit) -> Iterator[str]:
+    graph, transfer, before = edit.graph, edit.transfer, edit.graph.traces[0]
+    if transfer.choice.scrambled:
+        where = describe_row(transfer.choice.scrambled[0])
+        yield f"Not all units keep their route through {where}, so the outputs move."
+    elif transfer.grows and transfer.mixing_rows:
+        where = describe_row(transfer.mixing_rows[0])
+        yield f"The new units count in {where} from the start, so the outputs move."
+    elif (path := first_rescaled_row(before, edit.traces[0])) is not None:
+        yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
+    if unused := unresized_parameters(graph, edit.sizes):
+        yield f"Unused by the example, and so left as they were: {few(unused)}."
+    # A loss may read a count such as `num_labels`, and an example without labels cannot show that.
+    # Counts that the layers or a config account for are updated at the end of the edit.
+    counts = {
+        name: store[name]
+        for row, store, name, new in edit.stale
+        if COUNT.fullmatch(name)
+        and size_from_layers(graph.modules[row], name) != new
+        and config_of(graph.modules[row]) is None
+    }
+    for name, size in counts.items():
+        yield f"{name} is still {size}, as other tensors have that size."
+    if before.failure:
+        where = describe_row(before.failure.call.path)
+        yield f"Sizes followed only as far as {where}, where the example failed."

@@ -1,0 +1,341 @@
+"""The edits that add, remove, replace, move and rename rows."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.registry import KINDS, kind_named, kind_of
+from workbench.editing.diff import RowDiff, diff_rows
+from workbench.editing.edits.draft import Draft, Edit, path_argument
+from workbench.editing.edits.plan import Call
+from workbench.editing.report import few, joined
+from workbench.errors import TableError, blame, describe_row
+from workbench.model.forward_source import require_order_matters
+from workbench.model.read import read
+from workbench.model.spec import Spec, placed_rows
+from workbench.model.trust import class_name
+from workbench.rows import edits, splices
+from workbench.rows.frame import nest, read_options
+from workbench.rows.notes import notes_of
+from workbench.rows.row import SHARED, Row, ancestors, find, join, parent_path, walk
+from workbench.rows.wires import GRAPH, unwired
+
+# What a new row can be made from.
+Source = str | type[nn.Module] | nn.Module | Spec | Row
+# One of "before", "after" and "into", with a path.
+Place = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Replace(Edit):
+    """Puts another module in the place of each row."""
+
+    paths: Sequence[str]
+    module: Source
+    options: Any = None
+
+    def call(self) -> Call:
+        return Call("replace", (path_argument(self.paths), self.module, self.options), source_at=1)
+
+    def local_paths(self) -> Sequence[str]:
+        # A module that the user hands over may refer to any part of the model.
+        return self.paths if isinstance(self.module, str) else ()
+
+    def stage(self, draft: Draft) -> None:
+        rows, summaries = draft.rows(), []
+
+        def successor(path: str, old: Row) -> Row:
+            with blame(path):
+                new = _new_row(draft, self.module, self.options)
+                new = replace(new, name=old.name, notes=notes_of(old))
+            kind = kind_named(new.module)
+            if kind and kind.container and not new.children and not new.origin:
+                new = replace(new, children=old.children)
+            name = kind.name if kind else new.module
+            summaries.append(f"Replaced {describe_row(path)} with {name}.")
+            return _in_mode_of(old, _wired_as(rows, path, new))
+
+        changed = edits.change(rows, {path: partial(successor, path) for path in self.paths})
+        draft.set_rows(rows, changed, joined(summaries))
+
+
+@dataclass(frozen=True)
+class Insert(Edit):
+    """Adds a row, by default at the end of the root."""
+
+    module: Source
+    options: Any = None
+    name: str | None = None
+    place: Place = field(default_factory=dict)
+
+    def call(self) -> Call:
+        named = {} if self.name is None else {"name": self.name}
+        return Call("insert", (self.module, self.options), {**named, **self.place}, source_at=0)
+
+    def stage(self, draft: Draft) -> None:
+        rows = draft.rows()
+        where = edits.place(rows, **self.place)
+        with blame(join(where.parent, self.name or str(where.position))):
+            row = _new_row(draft, self.module, self.options)
+        free = edits.free_name(row.name, find(rows, where.parent).children)
+        row = replace(row, name=free if self.name is None else self.name)
+        path = join(where.parent, row.name or str(where.position))
+        changed = _spliced(edits.insert(rows, row, where), where, self.place)
+        draft.set_rows(rows, changed, f"Inserted {row.module} as {describe_row(path)}.")
+
+
+@dataclass(frozen=True)
+class Duplicate(Edit):
+    """Inserts a copy of a row right after it."""
+
+    path: str
+
+    def call(self) -> Call:
+        return Call("duplicate", (self.path,))
+
+    def stage(self, draft: Draft) -> None:
+        Insert(find(draft.rows(), self.path), place={"after": self.path}).stage(draft)
+
+
+@dataclass(frozen=True)
+class Wrap(Edit):
+    """Puts a row inside a new container, which takes its place and its name."""
+
+    path: str
+    container: str | None = None
+
+    def call(self) -> Call:
+        return Call("wrap", (self.path, self.container))
+
+    def stage(self, draft: Draft) -> None:
+        rows, path = draft.rows(), self.path
+        row = find(rows, path)
+        inputs = 0 if row.live is None else len(inspect.signature(row.live.forward).parameters)
+        default = "seqnest" if inputs > 1 and row.module not in KINDS else "sequential"
+        container = self.container or default
+        wrapper = Row(container, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
+        changed = edits.put(rows, path, _in_mode_of(row, _wired_as(rows, path, wrapper)))
+        draft.set_rows(rows, changed, f"Wrapped {describe_row(path)} in a {container}.")
+
+
+@dataclass(frozen=True)
+class Remove(Edit):
+    """Takes rows out, with everything below them."""
+
+    paths: Sequence[str]
+
+    def call(self) -> Call:
+        return Call("remove", (path_argument(self.paths),))
+
+    def stage(self, draft: Draft) -> None:
+        rows, rewired = draft.rows(), dict[str, str]()
+        names = {path: find(rows, path).name for path in self.paths}
+        if "" in names:
+            raise TableError(edits.IRREMOVABLE, row="")
+        tops = [p for p, _, _ in walk(rows) if p in names and names.keys().isdisjoint(ancestors(p))]
+        by_parent = defaultdict(set)
+        for path in tops:
+            by_parent[parent_path(path)].add(names[path])
+
+        def without(children: set[str], parent: Row) -> Row:
+            if parent.module != GRAPH:
+                return edits.without(parent, children)
+            graph, bridges = splices.bridge(parent, children)
+            rewired.update(bridges)
+            return graph
+
+        changed = edits.change(rows, {p: partial(without, gone) for p, gone in by_parent.items()})
+        draft.set_rows(rows, changed, joined([f"Removed {describe_row(path)}." for path in tops]))
+        if notes := [f"{new} stands for {old}" for old, new in rewired.items()]:
+            draft.note(f"Rewired: {few(notes)}.")
+
+
+@dataclass(frozen=True)
+class Move(Edit):
+    """Moves a row, with everything below it."""
+
+    path: str
+    place: Place
+
+    def call(self) -> Call:
+        return Call("move", (self.path,), self.place)
+
+    def stage(self, draft: Draft) -> None:
+        path, place = self.path, self.place
+        if not place:
+            raise TableError("Say where to move it, with before=, after= or into=.", row=path)
+        before = rows = draft.rows()
+        where = edits.place(rows, **place)
+        if path and where.parent != parent_path(path):
+            rows = _bypassed(rows, path)
+        moved = edits.move(rows, path, where)
+        if where.parent == parent_path(path):
+            require_order_matters(find(rows, where.parent), path)
+        elif find(rows, where.parent).module == GRAPH:
+            # The graph's path may shift, so it is wired before the row leaves its old place.
+            row = replace(find(rows, path), options=unwired(find(rows, path).options))
+            moved = edits.remove(_spliced(edits.insert(rows, row, where), where, place), path)
+        draft.set_rows(before, moved, f"Moved {describe_row(path)}.")
+
+
+@dataclass(frozen=True)
+class Rename(Edit):
+    """Gives a row another name in its parent. An empty name means its position."""
+
+    path: str
+    name: str
+
+    def call(self) -> Call:
+        return Call("rename", (self.path, self.name))
+
+    def local_paths(self) -> Sequence[str]:
+        return [self.path]
+
+    def stage(self, draft: Draft) -> None:
+        rows, path, name = draft.rows(), self.path, self.name.strip()
+        renamed = edits.rename(rows, path, name)
+        if path and name and isinstance(find(rows, parent_path(path)).live, nn.ModuleList):
+            cause = "A modulelist names its children by position. Use a moduledict for names."
+            raise TableError(cause, row=path, column="name")
+        draft.set_rows(rows, renamed, f"Renamed {describe_row(path)} to {name!r}.")
+
+
+@dataclass(frozen=True)
+class SetTable(Edit):
+    """Makes the model match a whole table."""
+
+    rows: Row
+    summary: str = "Applied an edited table."
+
+    def call(self) -> Call:
+        return Call("table", (self.rows,))
+
+    def stage(self, draft: Draft) -> None:
+        draft.set_rows(draft.rows(), self.rows, self.summary, refill=True)
+
+
+@dataclass(frozen=True)
+class WriteDiff(Edit):
+    """Makes the writes that turn the rows `before` into others, such as those of a file."""
+
+    before: Row
+    diff: RowDiff
+
+    def stage(self, draft: Draft) -> None:
+        draft.write_diff(self.before, self.diff, "")
+
+
+@dataclass(frozen=True)
+class Append(Edit):
+    """Adds rows or a module to the model's last branch, for `wb.extend`."""
+
+    spec: Spec | nn.Module
+    depth: int | None = None
+
+    def stage(self, draft: Draft) -> None:
+        before = rows = draft.rows()
+        modules: list[nn.Module] = []
+        flat = placed_rows(self.spec, modules)
+        if flat[0].depth == 0:
+            start = self.depth or _deepest_container(before) + 1
+            if start < 1:
+                raise TableError(f"depth counts from 1, not {self.depth}.")
+            trees = [(start, row) for row in nest(flat)]
+        else:
+            # Each row that is shallower than all before it starts a tree of its own.
+            least = accumulate((placed.depth for placed in flat), min)
+            tops = [at for at, depth in enumerate(least) if flat[at].depth == depth]
+            spans = zip(tops, [*tops[1:], None], strict=True)
+            trees = [(flat[first].depth, nest(flat[first:last])[0]) for first, last in spans]
+        is_copied = isinstance(self.spec, pd.DataFrame)
+        for depth, row in trees:
+            rows = edits.append(rows, edits.as_copy(row) if is_copied else row, depth)
+        adopted, trust = list(map(read, modules)), draft.state.trust
+        diff = diff_rows(before, rows, trust, draft.placement, refill=True, adopted=adopted)
+        draft.write_diff(before, diff, f"Appended {', '.join(row.module for _, row in trees)}.")
+
+
+def _deepest_container(root: Row) -> int:
+    """The depth of the last of the containers that lead down the model's last branch."""
+    depth, row, deepest = 0, root, 0
+    while not ((kind := KINDS.get(row.module)) and kind.implied):
+        if kind and kind.container:
+            deepest = depth
+        if not row.children or (depth and not kind):
+            break
+        depth, row = depth + 1, row.children[-1]
+    return deepest
+
+
+def _new_row(draft: Draft, source: Source, options: Any) -> Row:
+    if isinstance(source, type) and issubclass(source, nn.Module):
+        kind = kind_of(source)
+        # A class that the user's own code hands over needs no trust.
+        draft.state.trust.classes[class_name(source)] = source
+        source = kind.name if kind else class_name(source)
+    if isinstance(source, str):
+        with blame(column="options"):
+            args, named = read_options(options)
+        return Row(source.strip(), options=named, args=args, parms={}, buffers={})
+    if options is not None:
+        raise TableError("A module or a table brings its own options.")
+    if not isinstance(source, Row):
+        source, *others = nest(placed_rows(source))
+        if others:
+            raise TableError("The table has several top rows. Put them under a sequential.")
+    return edits.as_copy(source)
+
+
+def _wired_as(rows: Row, path: str, new: Row) -> Row:
+    """In a graph, a new row takes the old one's wiring, and an operator its tensors too."""
+    if not path or find(rows, parent_path(path)).module != GRAPH:
+        return new
+    old, kind = find(rows, path), kind_named(new.module)
+    if (
+        kind
+        and issubclass(kind.cls, Operator)
+        and isinstance(old.live, Operator)
+        and not new.tensors
+    ):
+        inputs = len(old.tensors) + len(splices.names(old, "inputs"))
+        slots = {slot.name for slot in kind.cls.slots_for(inputs)}
+        parms, buffers = (
+            {name: tensor for name, tensor in (held or {}).items() if name in slots}
+            for held in (old.parms, old.buffers)
+        )
+        new = replace(new, parms=parms, buffers=buffers)
+    return splices.in_place_of(old, new)
+
+
+def _spliced(rows: Row, where: edits.Place, place: Place) -> Row:
+    """If the row that was just inserted is in a graph, wire it to its neighbour."""
+    graph = find(rows, where.parent)
+    if graph.module != GRAPH:
+        return rows
+    is_before = "before" in place
+    return edits.put(rows, where.parent, splices.splice(graph, where.position, is_before=is_before))
+
+
+def _bypassed(rows: Row, path: str) -> Row:
+    """If the row is in a graph, rewire that so that nothing reads the row any more."""
+    row, where = find(rows, path), edits.place(rows, before=path)
+    if (graph := find(rows, where.parent)).module != GRAPH:
+        return rows
+    children = list((graph := splices.bridge(graph, {row.name})[0]).children)
+    children.insert(where.position, row)
+    return edits.put(rows, where.parent, replace(graph, children=tuple(children)))
+
+
+def _in_mode_of(old: Row, new: Row) -> Row:
+    """A new row is in train or eval mode as the old one was."""
+    if "@training" not in old.options or new.module == SHARED:
+        return new
+    return replace(new, options={"@training": old.options["@training"], **new.options})

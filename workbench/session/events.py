@@ -1,0 +1,87 @@
+"""What a session tells its listeners. An event is emitted once the change is complete."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from workbench.analysis.capture import CapturedPass
+from workbench.diagnostics.finding import Finding
+from workbench.editing.model_index import IndexUpdate
+from workbench.editing.report import Report
+from workbench.session.runs import Recording
+
+
+@dataclass(frozen=True)
+class ModelChanged:
+    """The session has made an edit, moved through the history, or moved the model to a device."""
+
+    report: Report
+    # The only rows that have changed, if that is known.
+    update: IndexUpdate | None = None
+
+
+@dataclass(frozen=True)
+class ChangedOutside:
+    """Other code, such as a notebook cell, has changed the model since it was last indexed."""
+
+    only_values: bool
+
+
+@dataclass(frozen=True)
+class InputsChanged:
+    """The example, the data, the loss or another of the session's inputs has been assigned."""
+
+
+@dataclass(frozen=True)
+class BatchRan:
+    """One forward and backward pass has been captured."""
+
+    result: CapturedPass
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    """A training run of the model has begun to be recorded, whoever started it."""
+
+    recording: Recording
+
+
+@dataclass(frozen=True)
+class TrainingHalted:
+    """The background training has paused or ended. This is emitted in its thread."""
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """A diagnosis has ended."""
+
+    findings: list[Finding]
+    # Without targets, the rules on the loss and the learning rate were left out.
+    has_targets: bool
+
+
+Event = (
+    ModelChanged
+    | ChangedOutside
+    | InputsChanged
+    | BatchRan
+    | RunStarted
+    | TrainingHalted
+    | Diagnosed
+)
+
+
+class Events:
+    """Calls each listener with each event, in the order in which they subscribed."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[Event], None]] = []
+
+    def subscribe(self, listener: Callable[[Event], None]) -> None:
+        self._listeners.append(listener)
+
+    def unsubscribe(self, listener: Callable[[Event], None]) -> None:
+        self._listeners.remove(listener)
+
+    def emit(self, event: Event) -> None:
+        for listener in list(self._listeners):
+            listener(event)

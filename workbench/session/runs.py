@@ -1,0 +1,134 @@
+"""Training runs as they are being recorded, and how a session finds those of its model."""
+
+from collections.abc import Callable
+from weakref import WeakSet, finalize
+
+from torch import nn
+from torch.optim import Optimizer
+
+from workbench.editing.edits.plan import ModelHolder
+from workbench.model.read import unwrap
+from workbench.monitoring.follow import Tail
+from workbench.monitoring.stepping import parameter_ids
+from workbench.monitoring.timeline import Timeline
+from workbench.monitoring.watcher import Watcher
+
+# A sweep may keep all its models, and each run that records has a timeline and hooks.
+MAX_RUNS = 16
+
+
+class Recording:
+    """The source of a run's figures: a watcher in this process, or a folder that is followed.
+
+    A watcher is closed when nothing refers to its recording any more.
+
+    Attributes:
+        timeline: The figures that have arrived so far. `collect` waits for the rest.
+        is_shown: Whether a cell's output or a session may refer to it.
+        is_entered: Whether a `with` block is going to close it.
+    """
+
+    def __init__(self, source: Watcher | Tail) -> None:
+        self.watcher = source if isinstance(source, Watcher) else None
+        self.tail = source if isinstance(source, Tail) else None
+        self.timeline = source.timeline
+        self.is_shown = self.is_entered = False
+        if self.watcher:
+            finalize(self, self.watcher.close).atexit = False
+
+    def collect(self) -> Timeline:
+        """The timeline, with all that was still on its way from a GPU or from other processes."""
+        if self.watcher:
+            self.watcher.collect()
+        if self.tail:
+            self.tail.refresh()
+        return self.timeline
+
+    def is_of(self, model: nn.Module) -> bool:
+        return self.watcher is not None and self.watcher.model() is unwrap(model)
+
+    def close(self) -> None:
+        if source := self.watcher or self.tail:
+            source.close()
+        self.collect().notify()
+
+
+_recordings: WeakSet[Recording] = WeakSet()
+_trackers: "WeakSet[RunTracker]" = WeakSet()
+# The recordings of `wb.watch` with the objects that users got for them, the oldest first.
+_held: dict[Recording, object] = {}
+
+
+def start_recording(watcher: Watcher) -> Recording:
+    """Make a watcher's recording, and tell the sessions of its model about it."""
+    _recordings.add(recording := Recording(watcher))
+    for tracker in list(_trackers):
+        tracker.offer(recording)
+    return recording
+
+
+def hold(recording: Recording, handle: object) -> None:
+    """Keep a recording going without a variable, and release those that it replaces.
+
+    One that is released goes on only if the user refers to it. None keeps its model alive.
+    """
+    for old in list(_held):
+        if old.watcher and recording.watcher and _replaces(recording.watcher, old.watcher):
+            del _held[old]
+            # A cell's output or a session would keep it recording for good.
+            if old.is_shown and not old.is_entered:
+                old.close()
+    _held[recording] = handle
+    if len(_held) > MAX_RUNS:
+        del _held[next(iter(_held))]
+
+
+def held_recordings(model: nn.Module | None) -> list[Recording]:
+    """The held recordings of one model, or of all models, the oldest first."""
+    return [recording for recording in _held if model is None or recording.is_of(model)]
+
+
+def _replaces(new: Watcher, old: Watcher) -> bool:
+    """Two watchers of one model coexist only if their optimisers train different parameters."""
+    model = old.model()
+    if model is None or model is not new.model():
+        return model is None
+    if old.optimizer is None or new.optimizer is None:
+        return True
+    trained = parameter_ids(old.optimizer).intersection(map(id, model.parameters()))
+    return not trained or not trained.isdisjoint(parameter_ids(new.optimizer))
+
+
+class RunTracker:
+    """The latest run of a session's model and the one before it, whoever started them."""
+
+    def __init__(self, holder: ModelHolder, on_start: Callable[[Recording], None]) -> None:
+        self.latest: Recording | None = None
+        self.previous: Recording | None = None
+        # The first step of the latest run that came after the last edit.
+        self.edited_at = 0
+        self._holder, self._on_start = holder, on_start
+        _trackers.add(self)
+        live = [recording for recording in _recordings if recording.timeline.is_live]
+        for recording in dict.fromkeys([*held_recordings(holder.model), *live]):
+            self.offer(recording)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The optimiser of the latest run."""
+        return self.latest.watcher.optimizer if self.latest and self.latest.watcher else None
+
+    def offer(self, recording: Recording) -> None:
+        """Make the recording the latest, if it is of this model."""
+        if recording.is_of(self._holder.model):
+            if self.latest and self.latest.timeline.steps:
+                self.previous = self.latest
+            self.latest, self.edited_at, recording.is_shown = recording, 0, True
+            self._on_start(recording)
+
+    def note_edit(self, summary: str) -> None:
+        """Mark an edit in the latest run's charts."""
+        if self.latest and (watcher := self.latest.watcher):
+            self.edited_at = watcher.timeline.steps
+            if watcher.timeline.is_live:
+                watcher.mark(summary)
