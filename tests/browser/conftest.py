@@ -20,18 +20,7 @@ bench = wb.Workbench([
 ], torch.randn(2, 1, 8, 8))
 """
 NAMES = ["", "body", "conv", "act", "flat", "head"]
-RESET = """
-screen, session = bench._screen, bench._session
-session.listeners.clear()
-while session.history.undoable:
-    bench.undo()
-session.listeners.append(screen._changed)
-session.snapshot = None
-screen._toolbar.filter.value, screen._toolbar.figures.value = "", "shapes"
-screen._select([])
-screen._refresh(bench.shapes)
-screen._status.say("")
-"""
+UNDO_ALL = 'while "bench." in bench.script(): bench.undo()'
 
 
 def unavailable(reason):
@@ -57,7 +46,7 @@ def browser():
         path = next(filter(None, map(shutil.which, names)), None)
         if path is None:
             unavailable("no Chromium was found on PATH or in $CHROMIUM")
-        browser = playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         yield browser
         browser.close()
 
@@ -77,20 +66,28 @@ def lab(browser, server):
     )
     lab = Lab(context.new_page(), server)
     yield lab
-    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     context.close()
     assert lab.outside_requests == []
 
 
 @pytest.fixture
 def bench(lab):
-    """A new view of one shared screen, with all edits undone. A new screen would take seconds."""
-    if not lab.page.url.endswith(SHARED):
+    """One shared screen, with all edits undone and the root selected.
+
+    Making a screen or a view is slow, so it is done only if the last test left something on it.
+    """
+    if lab.current_path() != SHARED:
         lab.open_new(SOURCE, "bench", name=SHARED)
-        lab.run_cells(0)
+        lab.run_cells(0, 1)
+    elif lab.page.locator(".wb-overview .js-plotly-plot, .wb-listings section").count():
+        lab.python(run=f"bench.close()\n{UNDO_ALL}")
+        lab.run_cells(1)
     else:
-        lab.python(run=RESET)
-    lab.run_cells(1)
+        lab.python(run=UNDO_ALL)
+        if lab.page.locator(".wb-editor, .wb-draft, .wb-closed").count():
+            lab.run_cells(1)
     bench = lab.bench()
+    bench.screen.locator(".wb-filter input").clear()
+    bench.cell("", "module").click()
     bench.expect_column("name", NAMES)
     return bench

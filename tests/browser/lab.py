@@ -1,6 +1,7 @@
 """What a user does in JupyterLab and in a bench, as methods."""
 
 import ast
+import time
 import uuid
 from pathlib import Path
 
@@ -16,14 +17,22 @@ _PYTHON = """async ([code, expression, silent]) => {
     const request = { code, silent, user_expressions: { value: expression } };
     return (await kernel.requestExecute(request).done).content;
 }"""
+_CLOSE_ALL = """async () => {
+    for (const widget of [...jupyterapp.shell.widgets("main")]) widget.dispose();
+    await jupyterapp.serviceManager.sessions.shutdownAll();
+    jupyterapp.shell.activateById("filebrowser");
+}"""
 
 
 class Lab:
+    """One JupyterLab page. Loading it takes seconds, so the tests share it."""
+
     def __init__(self, page, server):
         self.page = page
         self.server = server
         self.root = Path(server["root_dir"])
         self.outside_requests = []
+        self._workspace = None
         page.set_default_timeout(60_000)
         page.on("request", self._note_request)
         page.on("dialog", lambda dialog: dialog.accept())
@@ -32,28 +41,73 @@ class Lab:
         if request.url.startswith("http") and not request.url.startswith(self.server["url"]):
             self.outside_requests.append(request.url)
 
-    def visit(self, path=""):
-        workspace = f"lab/workspaces/{uuid.uuid4().hex}" + f"/tree/{path}" * bool(path)
-        self.page.goto(f"{self.server['url']}{workspace}?token={self.server['token']}")
-        self.page.wait_for_function("window.jupyterapp")
-        self.page.evaluate("jupyterapp.restored")
+    def visit(self):
+        """Starts from the launcher, with no document open and no kernel running."""
+        # A test that failed may have left a dialog open.
+        if self._workspace is None or self.page.locator(".jp-Dialog").count():
+            self._workspace = uuid.uuid4().hex
+            self.page.goto(self.url(f"lab/workspaces/{self._workspace}"))
+            self.wait_for_app()
+        self.page.evaluate(_CLOSE_ALL)
+        expect(self.page.locator(".jp-Launcher")).to_be_visible()
+
+    def url(self, path):
+        return f"{self.server['url']}{path}?token={self.server['token']}"
+
+    def reload(self):
+        """JupyterLab saves its layout after a delay, so this waits until that has the open tab."""
+        path, url = self.current_path(), self.url(f"lab/api/workspaces/{self._workspace}")
+        saved = lambda: self.page.request.get(url).json()["data"]  # noqa: E731
+        self.wait_until(lambda: any(key.endswith(f":{path}") for key in saved()))
+        self.page.reload()
+        self.wait_for_app()
+
+    def current_path(self):
+        return self.page.evaluate("window.jupyterapp?.shell.currentWidget?.context?.path")
 
     def open(self, path):
-        self.visit(path)
+        self.visit()
+        self.command("docmanager:open", path=path)
         self.wait_for_kernel()
 
-    def open_new(self, *sources, name):
-        self.write(*sources, name=name)
+    def open_new(self, *sources, name, kernel="python3"):
+        self.write(*sources, name=name, kernel=kernel)
         self.open(name)
 
-    def write(self, *sources, name):
+    def write(self, *sources, name, kernel="python3"):
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        notebook.metadata.kernelspec = {"name": kernel, "display_name": kernel}
         nbformat.write(notebook, self.root / name)
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "It did not happen in a minute."
+            self.page.wait_for_timeout(100)
+
+    def wait_for_app(self):
+        self.page.wait_for_function("window.jupyterapp", polling=100)
+        self.page.evaluate("jupyterapp.restored.then(() => {})")
+
+    def wait_for_autosave(self):
+        """Turns autosave on until it has saved a text file that was opened after the document."""
+        path, witness = self.current_path(), self.root / f"{uuid.uuid4().hex}.txt"
+        witness.write_text("")
+        self.command("docmanager:toggle-autosave")
+        try:
+            self.command("docmanager:open", path=witness.name)
+            self.page.locator(".jp-FileEditor .cm-content").click()
+            self.page.keyboard.insert_text("saved")
+            self.wait_until(lambda: witness.read_text() == "saved")
+        finally:
+            self.command("docmanager:toggle-autosave")
+        self.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+        self.command("docmanager:open", path=path)
 
     def wait_for_kernel(self):
         self.page.wait_for_function(
-            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
+            polling=100,
         )
 
     def command(self, name, **arguments):
@@ -99,6 +153,7 @@ class Lab:
         expect(dialog).to_have_count(0)
 
     def file(self, name):
+        self.command("filebrowser:refresh")
         listing = self.page.locator(".jp-DirListing-itemText")
         return listing.filter(has=self.page.get_by_text(name, exact=True))
 
@@ -107,15 +162,15 @@ class Lab:
 
     def kernels(self):
         """The paths of the documents that have one."""
-        reply = self.page.request.get(
-            f"{self.server['url']}api/sessions?token={self.server['token']}"
-        )
+        reply = self.page.request.get(self.url("api/sessions"))
         return [session["path"] for session in reply.json()]
 
     def serious_faults(self, selector):
         """What axe finds against accessibility."""
-        self.page.evaluate(AXE.read_text(encoding="utf-8"))
-        found = self.page.evaluate("selector => axe.run(selector)", selector)["violations"]
+        if not self.page.evaluate("'axe' in window"):
+            self.page.evaluate(AXE.read_text(encoding="utf-8"))
+        script = "async at => (await axe.run(at, { resultTypes: ['violations'] })).violations"
+        found = self.page.evaluate(script, selector)
         serious = (rule for rule in found if rule["impact"] in ("serious", "critical"))
         return [
             (rule["id"], node["html"], node["failureSummary"])
@@ -125,6 +180,8 @@ class Lab:
 
 
 class Bench:
+    """One model's screen."""
+
     def __init__(self, screen):
         self.screen = screen
         self.keyboard = screen.page.keyboard

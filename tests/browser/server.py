@@ -13,31 +13,29 @@ from pathlib import Path
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # `Lab.wait_for_autosave` turns it on.
+    "@jupyterlab/docmanager-extension/plugin": {"autosave": False, "autosaveInterval": 1},
 }
+# These start as new processes, after the code that is given here. The default kernel is forked.
+KERNELS = {"fresh": "", "bare": "import sys; sys.modules['workbench'] = None"}
+_LAUNCH = "from ipykernel.kernelapp import launch_new_instance; launch_new_instance()"
 
-_WITHOUT_WORKBENCH = """
-import sys
-sys.modules["workbench"] = None
-from ipykernel.kernelapp import launch_new_instance
-launch_new_instance()
-"""
-BARE_KERNEL = {
-    "argv": [sys.executable, "-c", _WITHOUT_WORKBENCH, "-f", "{connection_file}"],
-    "display_name": "Bare",
-    "language": "python",
-}
+
+def _write_json(file, content):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(content))
 
 
 @contextmanager
-def serving(home, application="jupyterlab"):
+def serving(home):
+    """Serves both JupyterLab and Notebook 7, and yields the server's description."""
     root = shutil.copytree(NOTEBOOKS, home / "root")
     for plugin, values in SETTINGS.items():
-        file = home / "settings" / f"{plugin}.jupyterlab-settings"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(values))
-    bare = home / "data" / "kernels" / "bare" / "kernel.json"
-    bare.parent.mkdir(parents=True)
-    bare.write_text(json.dumps(BARE_KERNEL))
+        _write_json(home / "settings" / f"{plugin}.jupyterlab-settings", values)
+    for name, code in KERNELS.items():
+        argv = [sys.executable, "-c", f"{code}\n{_LAUNCH}", "-f", "{connection_file}"]
+        spec = {"argv": argv, "display_name": name.title(), "language": "python"}
+        _write_json(home / "data" / "kernels" / name / "kernel.json", spec)
     folders = {
         "JUPYTER_CONFIG_DIR": "config",
         "JUPYTER_DATA_DIR": "data",
@@ -51,13 +49,16 @@ def serving(home, application="jupyterlab"):
     environment["OMP_NUM_THREADS"] = "1"
     command = [
         sys.executable,
-        "-m",
-        application,
+        "-P",
+        Path(__file__).with_name("forking_server.py"),
         "--no-browser",
         "--allow-root",
+        "--ip=127.0.0.1",
         "--expose-app-in-browser",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
+        "--LabApp.extension_manager=readonly",
+        "--LanguageServerManager.autodetect=False",
     ]
-    command += ["--ip=127.0.0.1", "--LabApp.extension_manager=readonly"]
     with socket.socket() as probe:  # Two servers that start together would both take 8888.
         probe.bind(("127.0.0.1", 0))
         command.append(f"--port={probe.getsockname()[1]}")
@@ -65,7 +66,7 @@ def serving(home, application="jupyterlab"):
         process = subprocess.Popen(command, cwd=root, env=environment, stdout=log, stderr=log)
     try:
         # The server writes this page once it listens.
-        deadline = time.monotonic() + 90
+        deadline = time.monotonic() + 180
         while not list(home.glob("runtime/jpserver-*-open.html")):
             assert process.poll() is None, (home / "log").read_text()
             assert time.monotonic() < deadline, "JupyterLab did not start."

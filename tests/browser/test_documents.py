@@ -3,7 +3,6 @@
 import os
 import re
 
-import pytest
 import torch
 from playwright.sync_api import expect
 from safetensors.torch import save_file
@@ -17,24 +16,14 @@ TABLE = """depth,module,name,options
 1,tanh,act,
 1,linear,head,"16, 10"
 """
-
-
-@pytest.fixture(autouse=True)
-def _no_kernels_left(lab):
-    yield
-    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+FIND_BENCH = """
+import gc, workbench as wb
+[bench] = (each for each in gc.get_objects() if type(each) is wb.Workbench)
+"""
 
 
 def modules(file):
     return list(wb.load(file)["module"])
-
-
-def eventually(lab, condition):
-    for _ in range(300):
-        if condition():
-            return
-        lab.page.wait_for_timeout(100)
-    pytest.fail("It did not happen in 30 s.")
 
 
 def test_a_definition_behaves_like_any_document(lab):
@@ -59,8 +48,8 @@ def test_a_definition_behaves_like_any_document(lab):
         lambda route: held.append(route) if modules(file)[2] == "relu" else route.continue_(),
     )
     view.press("Control+s")
-    eventually(lab, lambda: held)
-    lab.page.wait_for_timeout(300)
+    lab.wait_until(lambda: held)
+    assert lab.page.evaluate("jupyterapp.shell.currentWidget.context.model.dirty")
     lab.expect_dirty()
     for route in held:
         route.continue_()
@@ -71,9 +60,8 @@ def test_a_definition_behaves_like_any_document(lab):
     file = file.with_name("new.model.csv")
     view.type("act", "module", "gelu")
     lab.expect_dirty()
-    lab.page.wait_for_timeout(1500)  # JupyterLab writes its layout down after a pause.
     file.write_text(TABLE)
-    lab.page.reload()
+    lab.reload()
     view = lab.view()
     expect(view.cell("act", "module")).to_have_text("gelu")
     expect(view.notice).to_contain_text("changed on disk")
@@ -104,7 +92,7 @@ def test_a_definition_behaves_like_any_document(lab):
     lab.expect_dirty()
     lab.start_command("application:close")
     lab.answer("Save changes", "Save")
-    eventually(lab, lambda: file.name not in lab.kernels())
+    lab.wait_until(lambda: file.name not in lab.kernels())
     assert modules(file)[2] == "elu"
     assert not file.with_name("net.model.csv").exists()
 
@@ -129,7 +117,7 @@ def test_weights_stay_on_the_server_and_edits_outlive_the_kernel(lab):
     lab.start_command("docmanager:save-as")
     lab.page.locator(".jp-Dialog input").fill("copy.safetensors")
     lab.answer("Save File As", "Save")
-    eventually(lab, file.with_name("copy.safetensors").exists)
+    lab.wait_until(file.with_name("copy.safetensors").exists)
     copy = wb.build(wb.load(file.with_name("copy.safetensors")))
     assert torch.equal(copy.last.weight, model.head.weight)
     assert type(copy.features[2]).__name__ == "GELU"
@@ -141,35 +129,10 @@ def test_weights_stay_on_the_server_and_edits_outlive_the_kernel(lab):
     assert all("content=0" in url and not body for url, body in ours)
 
 
-@pytest.fixture
-def quick_autosave(lab):
-    """Every second instead of every two minutes."""
-    settings = f"{lab.server['url']}lab/api/settings/@jupyterlab/docmanager-extension:plugin"
-
-    def put(raw):
-        assert lab.page.request.put(f"{settings}?token={lab.server['token']}", data={"raw": raw}).ok
-
-    put('{"autosaveInterval": 1}')
-    yield
-    put("{}")
-
-
-def await_autosave(lab):
-    """A text file beside the model shows that autosave has had its turn."""
-    (witness := lab.root / "witness.txt").write_text("")
-    lab.command("docmanager:open", path=witness.name)
-    lab.page.locator(".jp-FileEditor .cm-content").click()
-    lab.page.keyboard.insert_text("saved")
-    eventually(lab, lambda: witness.read_text() == "saved")
-
-
-def test_a_model_file_changes_only_when_the_user_saves_it(lab, quick_autosave):
+def test_a_model_file_changes_only_when_the_user_saves_it(lab):
     rows = [(0, "sequential"), (1, "linear", "fc", "64, 16"), (1, "tanh", "act")]
     wb.save([*rows, (1, "linear", "head", "16, 10")], file := lab.root / "kept.safetensors")
     before, weights = file.read_bytes(), "sum(p.sum().item() for p in bench.model.parameters())"
-    find = (
-        "from workbench.widgets.lab.requests import _documents; bench = _documents[0]._view.bench"
-    )
     lab.visit()
     lab.command("docmanager:open", path=file.name)
     view = lab.view()
@@ -178,19 +141,18 @@ def test_a_model_file_changes_only_when_the_user_saves_it(lab, quick_autosave):
     expect(view.cell("head", "output")).to_have_text("8×10")
     view.type("act", "module", "relu")
     lab.expect_dirty()
-    digits = "_documents[0]._view._data.value = 'digits'"
-    untrained = lab.python(weights, run=f"{find}; {digits}")
+    view.screen.get_by_label("data", exact=True).select_option(label="digits")
+    expect(view.screen).to_contain_text("1,797 samples")
+    untrained = lab.python(weights, run=FIND_BENCH)
     trained = lab.python(weights, run="bench.fit(progress=False)")
     assert trained != untrained
 
-    await_autosave(lab)
-    lab.command("docmanager:open", path=file.name)
-    lab.page.wait_for_timeout(1500)  # JupyterLab writes its layout down after a pause.
-    lab.page.reload()
+    lab.wait_for_autosave()
+    lab.reload()
     view = lab.view()
     expect(view.cell("act", "module")).to_have_text("relu")
     lab.expect_dirty()
-    assert lab.python(weights, run=find) == trained
+    assert lab.python(weights, run=FIND_BENCH) == trained
 
     lab.python(run="bench.set('head', in_features=3, follow=False)")
     lab.start_command("docmanager:save-all")
@@ -198,7 +160,7 @@ def test_a_model_file_changes_only_when_the_user_saves_it(lab, quick_autosave):
     assert file.read_bytes() == before
 
     lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
-    lab.page.reload()
+    lab.reload()
     view = lab.view()
     expect(view.notice).to_contain_text("unsaved edits are back")
     assert file.read_bytes() == before
@@ -231,7 +193,7 @@ def test_design_train_and_inspect_without_code(lab):
 
     lab.start_command("application:close")
     lab.answer("Save the trained weights?", "Save weights")
-    eventually(lab, lambda: "untitled.model.csv" not in lab.kernels())
+    lab.wait_until(lambda: "untitled.model.csv" not in lab.kernels())
     lab.file("untitled.safetensors").dblclick()
     view = lab.view()
     expect(view.screen.get_by_label("input")).to_have_value("8×1×16×16")

@@ -112,14 +112,16 @@ def test_keys_typed_ahead_of_the_kernel_all_arrive(lab, bench):
 def test_rows_added_while_the_kernel_is_busy_arrive_in_order(lab, bench):
     bench.cell("head", "module").click()
     lab.page.evaluate(
-        "void jupyterapp.shell.currentWidget.sessionContext.session.kernel"
-        ".requestExecute({ code: 'import time; time.sleep(3)' })"
+        "code => { jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        ".requestExecute({ code }); }",
+        "import os, time\nwhile not os.path.exists('typed'): time.sleep(0.05)",
     )
     for kind in ("relu", "tanh"):
         bench.press("Insert")
         bench.keyboard.type(f"{kind}\n")
     bench.press("ArrowRight")
     bench.keyboard.type("last\n")
+    (lab.root / "typed").touch()
 
     expect(bench.status).to_contain_text("'last'")
     bench.expect_column("name", [*NAMES, "3", "last"])
@@ -319,7 +321,7 @@ def test_it_survives_a_page_reload(lab, bench):
     bench.run_batch()
     lab.command("docmanager:save")
 
-    lab.page.reload()
+    lab.reload()
 
     lab.page.wait_for_selector(".wb-screen .ag-row")
     expect(bench.cell("act", "module")).to_have_text("tanh")

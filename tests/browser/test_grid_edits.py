@@ -1,4 +1,4 @@
-"""What comes with an edit: marks, offers and code."""
+"""What comes with an edit: marks, offers and code. Also the settings and shortcuts."""
 
 from playwright.sync_api import expect
 
@@ -71,3 +71,20 @@ def test_the_grid_and_the_code_follow_a_cell_and_the_code_stays_text(lab, bench)
     lab.python(run="bench.model.body.conv.padding_mode = 'zeros'")
     bench.click("Code")
     expect(model).to_have_count(0)
+
+
+def test_settings_and_shortcuts_are_the_users_to_change(lab, bench):
+    lab.command("settingeditor:open", query="Workbench")
+    lab.page.locator(".jp-PluginList-entry", has_text="Workbench").click()
+    lab.page.locator(".jp-SettingsForm input[id$=rowsInNotebook]").fill("9")
+    lab.page.wait_for_function("document.body.style.getPropertyValue('--wb-most-rows') === '9'")
+    lab.page.get_by_role("button", name="Restore to Defaults").click()
+    lab.answer("Restore to Defaults", "Restore")
+    lab.page.wait_for_function("document.body.style.getPropertyValue('--wb-most-rows') === '16'")
+    lab.command("application:close")
+
+    binding = {"command": "workbench:remove", "keys": ["Alt Q"], "selector": ".wb-grid-body"}
+    lab.page.evaluate("binding => { jupyterapp.commands.addKeyBinding(binding); }", binding)
+    bench.cell("act", "name").click()
+    bench.press("Alt+q")
+    expect(bench.status).to_contain_text('Removed row "body.act"')

@@ -4,7 +4,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.lab import Lab
-from tests.browser.server import serving
 
 NAME = "<img src=x onerror=hacked=1>"
 MODELS = f"""
@@ -24,7 +23,7 @@ def run_from_palette(lab, label):
 
 
 def test_a_notebooks_model_is_one_click_away_and_leaves_no_trace(lab):
-    lab.open_new("1", MODELS, name="models.ipynb")
+    lab.open_new("1", MODELS, name="models.ipynb", kernel="fresh")
     lab.command("workbench:show-models")
     panel = lab.page.locator(".wb-Models")
     lab.run_cells(0)
@@ -79,34 +78,19 @@ def test_a_notebooks_model_is_one_click_away_and_leaves_no_trace(lab):
     assert lab.page.evaluate("window.hacked") is None
 
 
-def test_settings_and_shortcuts_are_the_users_to_change(lab, bench):
-    lab.command("settingeditor:open", query="Workbench")
-    lab.page.locator(".jp-PluginList-entry", has_text="Workbench").click()
-    lab.page.locator(".jp-SettingsForm input[id$=rowsInNotebook]").fill("9")
-    lab.page.wait_for_function("document.body.style.getPropertyValue('--wb-most-rows') === '9'")
-    lab.page.get_by_role("button", name="Restore to Defaults").click()
-    lab.answer("Restore to Defaults", "Restore")
-    lab.page.wait_for_function("document.body.style.getPropertyValue('--wb-most-rows') === '16'")
-    lab.command("application:close")
-
-    binding = {"command": "workbench:remove", "keys": ["Alt Q"], "selector": ".wb-grid-body"}
-    lab.page.evaluate("binding => { jupyterapp.commands.addKeyBinding(binding); }", binding)
-    bench.cell("act", "name").click()
-    bench.press("Alt+q")
-    expect(bench.status).to_contain_text('Removed row "body.act"')
-
-
 @pytest.fixture
-def notebook_7(browser, tmp_path):
-    with serving(tmp_path, "notebook") as server, browser.new_context() as context:
-        yield Lab(context.new_page(), server)
+def notebook_7(lab):
+    """A second tab on the same server."""
+    lab.visit()
+    with lab.page.context.new_page() as page:
+        yield Lab(page, lab.server)
 
 
 def test_the_widget_works_in_notebook_7(notebook_7):
     lab = notebook_7
     lab.write(MODELS + "import workbench as wb\nwb.Workbench(net, x)", name="seven.ipynb")
-    lab.page.goto(f"{lab.server['url']}notebooks/seven.ipynb?token={lab.server['token']}")
-    lab.page.wait_for_function("window.jupyterapp")
+    lab.page.goto(lab.url("notebooks/seven.ipynb"))
+    lab.wait_for_app()
     lab.wait_for_kernel()
     lab.run_cells(0)
     bench = lab.bench()

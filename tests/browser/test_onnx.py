@@ -6,8 +6,9 @@ from playwright.sync_api import expect
 from tests.files.test_onnx_files import mlp
 
 
-def test_a_double_click_opens_it_and_an_edit_is_saved(lab):
+def test_a_double_click_opens_it_and_only_the_user_saves_an_edit(lab):
     onnx.save(mlp(act="Secret", domain="mine"), file := lab.root / "net.onnx")
+    before = file.read_bytes()
     lab.visit()
     lab.file(file.name).dblclick()
     view = lab.view()
@@ -21,8 +22,10 @@ def test_a_double_click_opens_it_and_an_edit_is_saved(lab):
     assert lab.serious_faults(".wb-full") == []
     view.run_batch()
     lab.expect_dirty()
+    lab.wait_for_autosave()
+    assert file.read_bytes() == before
+    view.cell("scale", "name").click()
     view.press("Control+s")
     lab.expect_dirty(False)
 
     assert onnx.load(file).graph.node[1].op_type == "Tanh"
-    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
