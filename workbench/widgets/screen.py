@@ -191,7 +191,7 @@ class Screen:
 
     def _show_columns(self, which: ColumnSet) -> None:
         self._grid.figures = which
-        set_class(self._layout, "wb-looking", which == "gradients")
+        set_class(self._layout, "wb-gradient-columns", which == "gradients")
 
     @model_lock()
     def _show_run(self) -> None:

@@ -50,7 +50,7 @@ function nameCell(line: Line): HTMLElement {
   const cell = textCell(line, "name");
   if (!line.row.name.includes("/")) return cell;
   cell.replaceChildren(element("bdi", "", ...cell.childNodes));
-  cell.classList.add("wb-tail");
+  cell.classList.add("wb-cut-start");
   return cell;
 }
 

@@ -31,7 +31,7 @@ class Notice:
         self._button.description, self._action = label, action or partial(self.say, "")
         set_class(self._button, "wb-hidden", not label)
         set_class(self.widget, "wb-hidden", not text)
-        set_class(self.widget, "wb-alarming", alarm)
+        set_class(self.widget, "wb-error-notice", alarm)
 
     def _act(self) -> None:
         try:

@@ -16,7 +16,7 @@ class Status:
     def __init__(self, command: Callable[[str], object]) -> None:
         self._report: Report | None = None
         self._totals = widgets.HTML().add_class("wb-totals")
-        self._text = widgets.HTML().add_class("wb-said")
+        self._text = widgets.HTML().add_class("wb-status-text")
         tooltip = "How far this edit moved the outputs. It takes two passes of the example."
         self._drift = button("drift", command, "Measure drift", tooltip).add_class("wb-offer")
         line = widgets.HBox([self._text, self._drift]).add_class("wb-status")
@@ -28,7 +28,7 @@ class Status:
         if root["output"] is not None and root["flops"]:
             totals.append(format_quantity(root["flops"], "FLOP"))
         totals.append("train mode" if training else "eval mode")
-        note = _span(shapes.attrs.get("note", ""), 'class="wb-real"')
+        note = _span(shapes.attrs.get("note", ""), 'class="wb-shapes-note"')
         self._totals.value = f"{' · '.join(totals)} {note}"
 
     def say(self, message: str, *, alarm: bool = False) -> None:
@@ -54,7 +54,9 @@ class Status:
             self.hide_drift()
             said = self._text.value
             self._text.value = said + _span("Measuring…", 'class="wb-details"')
-            self._text.value = said + _span(str(report.drift()), 'role="status" class="wb-moved"')
+            self._text.value = said + _span(
+                str(report.drift()), 'role="status" class="wb-drift-text"'
+            )
 
     def hide_drift(self) -> None:
         """Drift is offered only while the model is as the edit left it."""
