@@ -5,15 +5,21 @@ SOURCES := pyproject.toml extension/package.json extension/bundle.mjs \
 	$(shell find extension/src extension/schema extension/style -type f)
 # The virtual environment has a Node of its own.
 NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
+	--dist loadfile --no-loadscope-reorder
 
-.PHONY: lab test check format wheel protocol screenshot reference
+.PHONY: lab quick test check format wheel protocol screenshot reference
 
 lab: .venv/.tour
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
 
+quick: .venv/.dev
+	$(NPM) test
+	$(PYTEST) --quick $(ARGS)
+
 test: .venv/.dev
 	$(NPM) test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff format --check .

@@ -1,8 +1,12 @@
+"""Fixtures for all tests, and the two tiers: `--quick` leaves out the slow files."""
+
+import gc
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from tests.support.paths import ROOT
 from tests.support.view import View
 
 if find_spec("hypothesis"):  # The CUDA tests also run where only torch, pandas and pytest are.
@@ -10,6 +14,33 @@ if find_spec("hypothesis"):  # The CUDA tests also run where only torch, pandas 
 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
     settings.load_profile("seeded")
+
+SLOW = [
+    ROOT / line
+    for line in (ROOT / "tests" / "slow.txt").read_text(encoding="utf-8").splitlines()
+    if not line.startswith("#")
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the files in tests/slow.txt")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("quick") and collection_path in SLOW else None
+
+
+def pytest_collection_modifyitems(items):
+    """Run the slowest files first, so that all workers end at about the same time."""
+    ranks = {path: rank for rank, path in enumerate(SLOW)}
+    items.sort(key=lambda item: ranks.get(item.path, ranks.get(item.path.parent, len(ranks))))
+
+
+def pytest_collection_finish():
+    # The imported libraries hold millions of objects, which each full collection would visit.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,6 @@ import subprocess
 import sys
 
 import ipywidgets
-import nbformat
-from nbclient import NotebookClient
-from nbconvert import HTMLExporter
 
 import workbench as wb
 from tests.support.models import cnn, images
@@ -72,20 +69,6 @@ print(len(bench.run_batch().frame()), sorted(bench._repr_mimebundle_()))
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT
     )
     assert result.stdout == "6 ['text/html', 'text/plain']\n", result.stderr
-
-
-def test_the_tour_runs_learns_and_exports_as_readable_tables():
-    tour = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-    NotebookClient(tour, kernel_name="python3").execute()
-
-    html, _ = HTMLExporter().from_notebook_node(tour)
-
-    printed = "".join(o.get("text", "") for cell in tour.cells for o in cell.get("outputs", []))
-    before, after = (float(part.split("%")[0]) for part in printed.split("Accuracy: ")[1:])
-    assert 60 < before < after
-    assert after >= 97
-    assert html.count("BasicBlock</td>") == 8
-    assert "widget-view" not in html
 
 
 def test_the_toolbars_device_menu_moves_the_model_or_says_why_not(monkeypatch):
