@@ -13,6 +13,7 @@ import workbench as wb
 from tests.support.models import assert_same_state
 from tests.support.paths import ROOT
 from tests.support.references import REFERENCES
+from tests.support.view import View
 from workbench.catalog.registry import KINDS
 from workbench.model.nested import tensors_in
 
@@ -97,26 +98,31 @@ def test_gradients_agree_with_finite_differences(name):
     assert torch.autograd.gradcheck(run, tensors, fast_mode=True)
 
 
+@pytest.fixture(scope="module")
+def view():
+    """One screen for all kinds, since making its widgets takes longer than all the rest."""
+    view = View(nn.Identity())
+    yield view
+    view.bench.close()
+
+
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_the_screen_shows_every_kind(name):
-    inputs = tuple(example_inputs(name)) or None
-    bench = wb.Workbench(example(name), inputs)
-    bench._repr_mimebundle_()
-    screen = bench._screen
+def test_the_screen_shows_every_kind(name, view):
+    bench, inputs = view.bench, tuple(example_inputs(name)) or None
+    bench.example = None
+    bench.table = wb.table(example(name))
+    bench.example = inputs
     if inputs and name != "onehot":
         bench.run_batch()
-    root = next(iter(screen._grid._records.values()))
-    screen._select([root["key"]])
+    view.select("")
+    versions = len(bench.versions)
 
     assert bench.problems.empty
-    assert (
-        screen._command("edit", {"key": root["key"], "cells": {"options": root["options"]}}) == []
-    )
-    assert "nothing to undo" in repr(bench.undo())
-    assert [control.description for control in screen._inspector._form.widget.children[2:]] == list(
-        KINDS[name].options
-    )
-    bench.close()
+    assert view.rows[""]["module"] == name
+    assert view.type("", options=view.rows[""]["options"]) is None
+    assert len(bench.versions) == versions
+    form = view.screen._inspector._form.widget
+    assert [control.description for control in form.children[2:]] == list(KINDS[name].options)
 
 
 @pytest.mark.parametrize("keys", ["example", "example_ktorch"])

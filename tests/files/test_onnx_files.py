@@ -6,12 +6,12 @@ import pickle
 import onnx
 import pytest
 import torch
-import torchvision
 from huggingface_hub import hf_hub_download
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 from torch import nn
+from torchvision.models.resnet import BasicBlock, ResNet
 
 import workbench as wb
 from tests.catalog.test_graph import UNET, picture
@@ -301,7 +301,7 @@ def test_without_the_package_the_message_has_the_cure(tmp_path, monkeypatch):
 
 
 EXPORTS = {
-    "resnet": lambda: (torchvision.models.resnet18(), lambda n: torch.randn(n, 3, 32, 32)),
+    "resnet": lambda: (ResNet(BasicBlock, [1] * 4, 3), lambda n: torch.randn(n, 3, 32, 32)),
     "transformer": lambda: (transformer(), lambda n: tokens(n)[0]),
     "unet": lambda: (wb.build(UNET), lambda n: picture().repeat(n, 1, 1, 1)),
 }

@@ -22,6 +22,7 @@ from tests.support.onnx_cases import (  # noqa: E402
 )
 from tests.support.simulated_mps import on_mps  # noqa: E402
 from workbench.catalog.registry import KINDS, kind_of  # noqa: E402
+from workbench.files.onnx import read  # noqa: E402
 from workbench.model.nested import shape_of  # noqa: E402
 
 # docs/onnx.md says why.
@@ -66,7 +67,7 @@ def check(case, folder):
     ]
     assert sorted(wiring[0]) == sorted(wiring[1])
     if not is_random(model):
-        rebuilt = wb.build(wb.load(folder / "again.onnx"))
+        rebuilt = read(folder / "again.onnx")  # The way through a table was taken above.
         torch.testing.assert_close(listed(rebuilt(*to_torch(list(inputs)))), found, equal_nan=True)
 
 

@@ -4,9 +4,9 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from torch import nn
 
@@ -57,12 +57,13 @@ def can_copy(module: str, name: str) -> bool:
     return is_portable and name in _file(module).statements
 
 
-def definitions(wanted: Iterable[Key]) -> Definitions:
+@lru_cache(maxsize=64)
+def definitions(wanted: tuple[Key, ...]) -> Definitions:
     """Copy the wanted definitions, each after those that it uses.
 
     Methods that no copied code calls, such as those for editing, are left out.
     """
-    wanted, methods = list(wanted), set(_ALWAYS_KEPT)
+    methods = set(_ALWAYS_KEPT)
     while True:
         found: dict[Key, str] = {}
         imports: set[Import] = set()

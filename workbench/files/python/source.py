@@ -86,7 +86,7 @@ def fragment(
     first_pass = FirstPass()
     # A first pass finds the objects that several places share, and the definitions that are needed.
     for _ in range(2):
-        copied = definitions(first_pass.wanted)
+        copied = definitions(tuple(first_pass.wanted))
         reserved = {function, CALLBACKS, *taken, *copied.names}
         names = Names(reserved, [*imported, *copied.imports])
         body = Body(names)
