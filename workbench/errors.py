@@ -79,7 +79,18 @@ class TableError(ValueError):
         return self.message(python_advice(self))
 
     def message(self, advice: str = "") -> str:
-        """The place, the cause and `advice`, which differs between Python, a shell and a screen."""
+        """Word the error for Python, a shell or a screen, each of which has its own advice.
+
+        Args:
+            advice: A sentence that says what to do.
+
+        Returns:
+            The place, the cause and the advice.
+
+        Example:
+            >>> wb.TableError("It is too wide.", row="fc").message("Try 8.")
+            'Row "fc": It is too wide. Try 8.'
+        """
         text = f"{self.cause} {advice}" if advice else self.cause
         if self.row is None:
             return f"{self.file}: {text}" if self.file else text

@@ -1,4 +1,4 @@
-"""One batch in full: what every row put out, and the gradient that came back to it."""
+"""The result of `wb.capture`: every row's output and gradient on one batch."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +11,12 @@ from workbench.memory import format_bytes
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_FIGURES = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite")
+_STATISTICS = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite")
 
 
 class _ByRow(dict[str, Any]):
+    """A dict by path, whose KeyError says so if a row was left out to save memory."""
+
     def __init__(self, found: dict[str, Any], result: CapturedPass) -> None:
         super().__init__(found)
         self._left_out, self._budget = result.left_out, result.budget
@@ -24,13 +26,25 @@ class _ByRow(dict[str, Any]):
 
 
 class Capture:
-    """The result of `wb.capture`.
+    """Every row's output and gradient on one batch, from `wb.capture` or `bench.run_batch`.
 
-    `activations[path]` is a row's output and `gradients[path]` the loss's gradient with respect
-    to it, in the same structure, or None where none arrives. For a row that is called several
-    times they are those of the first call, and `calls[path]` has each call's `value` and
-    `gradient`. A row that is never called is in none of these. Nor are those in `left_out`, whose
-    tensors did not fit the budget; `frame()` and the charts have them all the same.
+    A row that is never called is in none of the dicts.
+
+    Attributes:
+        activations: By path, a row's output. Of several calls, it is that of the first.
+        gradients: By path, the loss's gradient with respect to that output, in the same structure.
+            It is None where no gradient arrives.
+        calls: By path, a list with the `value` and the `gradient` of each call.
+        weight_gradients: By a parameter's path, its gradient.
+        input_gradient: The gradient with respect to the example.
+        loss: The value of the loss.
+        left_out: The paths of the rows whose tensors did not fit the budget. `frame` and the
+            charts of statistics include them all the same.
+
+    Example:
+        >>> capture = wb.capture(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), torch.randn(2, 4))
+        >>> capture.gradients["0"].shape
+        torch.Size([2, 3])
     """
 
     def __init__(self, result: CapturedPass) -> None:
@@ -53,24 +67,48 @@ class Capture:
         return f"<{text}>"
 
     def frame(self) -> pd.DataFrame:
-        """path, call, what, mean, std, min, max, norm, zeros (a fraction), nonfinite (a count).
+        """List the statistics of every row and parameter.
 
-        `what` is activation or gradient for a row, and weight or weight_gradient for a parameter.
+        Returns:
+            The columns path, call, what, mean, std, min, max, norm, zeros (a fraction) and
+                nonfinite (a count). `what` is activation or gradient for a row, and weight or
+                weight_gradient for a parameter.
+
+        Example:
+            >>> frame = wb.capture(nn.ReLU(), torch.tensor([-1.0, 2.0])).frame()
+            >>> frame.query("what == 'activation'")["zeros"].item()
+            0.5
         """
         rows = [
-            (*key, *(getattr(summary, figure) for figure in _FIGURES))
+            (*key, *(getattr(summary, name) for name in _STATISTICS))
             for key, summary in self._pass.summaries.items()
         ]
-        return pd.DataFrame(rows, columns=["path", "call", "what", *_FIGURES])
+        return pd.DataFrame(rows, columns=["path", "call", "what", *_STATISTICS])
 
     def gradient_flow(self) -> "Figure":
-        """The size of each row's gradient, in the order in which the rows ran."""
+        """Chart the size of each row's gradient, in the order in which the rows ran.
+
+        Returns:
+            A plotly figure.
+
+        Example:
+            >>> capture = wb.capture(nn.Linear(4, 3), torch.randn(2, 4))
+            >>> figure = capture.gradient_flow()
+        """
         from workbench.widgets.charts import distributions, figures
 
         return figures.as_figure(distributions.gradient_flow(self._pass))
 
     def activation_spread(self) -> "Figure":
-        """The range and quartiles of each row's output, in the order in which the rows ran."""
+        """Chart the range and quartiles of each row's output, in the order in which the rows ran.
+
+        Returns:
+            A plotly figure.
+
+        Example:
+            >>> capture = wb.capture(nn.Linear(4, 3), torch.randn(2, 4))
+            >>> figure = capture.activation_spread()
+        """
         from workbench.widgets.charts import distributions, figures
 
         return figures.as_figure(distributions.activation_spread(self._pass))
@@ -78,10 +116,21 @@ class Capture:
     def attention(
         self, path: str, sample: int = 0, *, call: int = 0, head: int | None = None, window: int = 0
     ) -> "Figure":
-        """A row's attention weights, with queries down and keys across: a heat map for each head.
+        """Chart a row's attention weights as a heat map for each head, with queries down.
 
-        A row with one attention inside it serves too. `window` is for models such as Swin, which
-        attend within each window of a sample.
+        Args:
+            path: An attention row, or a row with one attention inside it.
+            sample: Which sample of the batch.
+            call: Which call, for a row that is called several times in a pass.
+            head: One head to show. By default, all of them.
+            window: Which window, for models such as Swin that attend within windows.
+
+        Returns:
+            A plotly figure.
+
+        Example:
+            >>> layer = nn.TransformerEncoderLayer(8, nhead=2, batch_first=True)
+            >>> figure = wb.capture(layer, torch.randn(1, 5, 8)).attention("self_attn")
         """
         from workbench.widgets.charts import figures, maps
 
@@ -91,10 +140,21 @@ class Capture:
     def grad_cam(
         self, path: str, sample: int = 0, *, call: int = 0, target: int | None = None
     ) -> "Figure":
-        """Where a row found the evidence for a class, over the input if that is a picture.
+        """Chart where a row found the evidence for a class, over the input if that is a picture.
 
-        The class is `target`, or else the sample's target, or else the predicted one. Where `loss`
-        was a function of the output alone, the evidence is for that. The title says which.
+        Args:
+            path: A row whose output has spatial positions, such as the last convolution.
+            sample: Which sample of the batch.
+            call: Which call, for a row that is called several times in a pass.
+            target: The class. By default, the sample's target, or else the predicted class. If
+                `loss` was a function of the output alone, the evidence is for that.
+
+        Returns:
+            A plotly figure, whose title says what the evidence is for.
+
+        Example:
+            >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2))
+            >>> figure = wb.capture(model, torch.rand(1, 3, 8, 8)).grad_cam("0")
         """
         from workbench.widgets.charts import figures, maps
 

@@ -35,14 +35,30 @@ def diagnose(
 ) -> pd.DataFrame:
     """Train a copy of the model for a few steps, and say what is wrong with the set-up.
 
-    The columns are path, rule, severity, message and fix, which a Workbench can `apply`. The
-    settings are those of `fit`. The model and the optimiser do not change.
+    The model and the optimiser do not change.
 
-    >>> model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
-    >>> found = diagnose(model, (torch.randn(90, 4), torch.arange(90) % 3), loss="ce")
-    >>> found[["path", "rule", "severity", "fix"]]
-      path           rule severity         fix
-    0    1  softmax_twice    error  Remove "1"
+    Args:
+        model: The model to check.
+        data: A pair of inputs and targets, a DataFrame, a Dataset or a DataLoader.
+        loss: The name of a loss, or a function of the output and the target.
+        optimizer: The name of an optimiser, or your own.
+        lr: The learning rate. It is 1e-3 unless the optimiser brings its own.
+        batch_size: The samples in a batch, unless the data comes in batches.
+        target_column: If `data` is a DataFrame, the column or columns to predict.
+        clip: The greatest norm of the gradient.
+        steps: How many steps to train the copy for.
+        seed: The seed for the batches' order and the model's own randomness.
+
+    Returns:
+        A row for each finding: path, rule, severity, message and fix. A Workbench can `apply` a
+            fix.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
+        >>> found = wb.diagnose(model, (torch.randn(90, 4), torch.arange(90) % 3), loss="ce")
+        >>> found[["path", "rule", "severity", "fix"]]
+          path           rule severity         fix
+        0    1  softmax_twice    error  Remove "1"
     """
     require_module(model)
     settings = Settings(
@@ -58,12 +74,20 @@ def diagnose(
 
 
 def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
-    """Each row's backward against finite differences in float64, on the inputs that reach it.
+    """Compare each row's backward pass with finite differences in float64.
 
-    By path: status ("pass", "fail" or "skip"), the relative error, and the reason for the last two.
+    Args:
+        model: Any module. It does not change.
+        example: One batch of input. Each row is checked on the inputs that reach it.
 
-    >>> gradcheck(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), torch.randn(2, 4))["status"].tolist()
-    ['pass', 'pass', 'pass']
+    Returns:
+        By path: the status ("pass", "fail" or "skip"), the relative error, and the reason for a
+            failure or a skip.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU())
+        >>> wb.gradcheck(model, torch.randn(2, 4))["status"].tolist()
+        ['pass', 'pass', 'pass']
     """
     require_module(model)
     return gradients.gradcheck(unwrap(model), example)
@@ -76,13 +100,21 @@ def parity(
     device: Device | None = None,
     dtype: torch.dtype | None = None,
 ) -> pd.DataFrame:
-    """Each row, forwards and backwards, on a device and in a dtype, against the CPU in float64.
+    """Compare each row on a device and in a dtype with the CPU in float64, in both directions.
 
-    Both are the model's own by default but, given neither, a model on the CPU is tried on the best
-    device. The columns are those of `gradcheck`.
+    Args:
+        model: Any module. It does not change.
+        example: One batch of input. Each row is checked on the inputs that reach it.
+        device: By default, the model's own. Given neither this nor `dtype`, a model on the CPU is
+            tried on the best device.
+        dtype: By default, the model's own.
 
-    >>> parity(nn.Softplus(), torch.full((2,), 1e5), dtype=torch.float16).at["", "reason"]
-    'It overflows: float16 ends at 65504, and its input reaches 1e+05.'
+    Returns:
+        The columns of `gradcheck`, indexed by path.
+
+    Example:
+        >>> wb.parity(nn.Softplus(), torch.full((2,), 1e5), dtype=torch.float16).at["", "status"]
+        'fail'
     """
     require_module(model)
     return comparison.parity(unwrap(model), example, device, dtype)

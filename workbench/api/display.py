@@ -15,6 +15,7 @@ from workbench.widgets.run_summary import run_summary
 
 
 def widgets_can_run() -> bool:
+    """Whether the display libraries are installed, and a person is there to use a widget."""
     if not all(map(find_spec, ("ipywidgets", "anywidget", "plotly"))):
         return False
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -28,7 +29,8 @@ def text_table(root: Row, shapes: pd.DataFrame | None = None) -> str:
     lines = [COLUMNS, *(_cells(depth, row, "  ") for _, depth, row in walk(root))]
     if shapes is not None:
         lines = [
-            (*line, last) for line, last in zip(lines, ["output", *_results(shapes)], strict=True)
+            (*line, last)
+            for line, last in zip(lines, ["output", *_output_cells(shapes)], strict=True)
         ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
@@ -40,7 +42,7 @@ def html_table(root: Row, shapes: pd.DataFrame) -> str:
         return f"<tr>{''.join(marked)}</tr>"
 
     body = []
-    for (_, depth, row), result in zip(walk(root), _results(shapes), strict=True):
+    for (_, depth, row), result in zip(walk(root), _output_cells(shapes), strict=True):
         # GitHub strips styles, so the tree is indented with spaces that do not collapse.
         body.append(line("td", (*_cells(depth, row, "\u00a0" * 4), result)))
     head = line("th", (*COLUMNS, "output"))
@@ -57,7 +59,7 @@ def run_html(timeline: Timeline) -> str:
     return f'<pre class="tex2jax_ignore mathjax_ignore">{escape(run_text(timeline))}</pre>'
 
 
-def _results(shapes: pd.DataFrame) -> list[str]:
+def _output_cells(shapes: pd.DataFrame) -> list[str]:
     return [
         f"⚠ {problem}" if problem else "" if output is None else format_shape(output)
         for output, problem in zip(shapes["output"], shapes["problem"], strict=True)

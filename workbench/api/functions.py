@@ -36,13 +36,19 @@ Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
 def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd.DataFrame:
-    """Read a model as a DataFrame with one row for each module, indexed by path.
+    """Read a model as a DataFrame with one row for each module.
 
-    The columns are depth, module, name and options, then, with `state`, parms and buffers, which
-    share the model's tensors. With `defaults`, options that have their default are listed too.
+    Args:
+        model: Any module.
+        state: Whether to add the columns parms and buffers, which share the model's tensors.
+        defaults: Whether to list the options that have their default value too.
 
-    >>> table(nn.Linear(4, 3)).at["", "options"]
-    {'in_features': 4, 'out_features': 3}
+    Returns:
+        The columns depth, module, name and options, indexed by path.
+
+    Example:
+        >>> wb.table(nn.Linear(4, 3)).at["", "options"]
+        {'in_features': 4, 'out_features': 3}
     """
     rows = read(model, defaults=defaults)
     return to_frame(rows if state else as_definition(rows), state=state)
@@ -56,14 +62,22 @@ def build(
     strict: bool = True,
     trust: Collection[str] = (),
 ) -> nn.Module:
-    """Build a DataFrame, a list of rows `(depth, module[, name[, options]])` or a nested tree.
+    """Build a table into an ordinary module.
 
-    Tensors are copied, and stay on their device unless `device` is given. One that does not fit
-    its row's options is an error, or with `strict=False` is resized. `trust` lists the packages
-    that may be imported for classes named in text.
+    Args:
+        spec: A DataFrame, a list of rows `(depth, module[, name[, options]])`, or a nested tree.
+        device: Where to build. By default, the table's tensors stay on their device.
+        dtype: The floating-point type to build in. By default, the table's tensors keep theirs.
+        strict: Whether a tensor that does not fit its row's options is an error. If not, it is
+            resized.
+        trust: The packages that may be imported for classes that are named in text.
 
-    >>> build([(0, "sequential"), (1, "linear", "fc", "4, 3")]).fc
-    Linear(in_features=4, out_features=3, bias=True)
+    Returns:
+        A new module, with copies of the table's tensors.
+
+    Example:
+        >>> wb.build([(0, "sequential"), (1, "linear", "fc", "4, 3")]).fc
+        Linear(in_features=4, out_features=3, bias=True)
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TableError(f"dtype must be a floating-point dtype like torch.float16, not {dtype!r}.")
@@ -72,14 +86,21 @@ def build(
 
 
 def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None) -> Report:
-    """Append a spec, a tree, rows or a module to a model's last branch, in place.
+    """Append rows to a model's last branch, in place. Its optimisers get the new parameters.
 
-    It goes at `depth`, or by default into the branch's deepest container. Rows that start below
-    depth 0 go at their own depths. A module is added itself; all else is built.
+    Args:
+        model: The model to extend.
+        spec: A table, rows or a tree, which is built, or a module, which is added itself.
+        depth: The depth of the new rows. By default, they go into the branch's deepest container.
+            Rows that start below depth 0 go at their own depths.
 
-    >>> model = nn.Sequential(nn.Linear(4, 3))
-    >>> extend(model, ("relu", "act"))
-    Appended relu.
+    Returns:
+        A report of the tensors that were made.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 3))
+        >>> wb.extend(model, ("relu", "act"))
+        Appended relu.
     """
     require_module(model)
     require_editable(model)
@@ -87,15 +108,21 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
 
 
 def register(class_or_function: Registered, *, name: str | None = None) -> Registered:
-    """Make a module class a kind, or a function available to `callback` rows. Also a decorator.
+    """Make a module class a kind, or make a function available to `callback` rows.
 
-    The name defaults to the function's, or the class's in lower case.
+    Args:
+        class_or_function: A subclass of `nn.Module`, or a function of the row's module and input.
+        name: Its name in tables. By default, the function's name, or the class's in lower case.
 
-    >>> @register
-    ... def double(module, x):
-    ...     return 2 * x
-    >>> build(("callback", {"fn": "double"}))(torch.ones(1))
-    tensor([2.])
+    Returns:
+        The class or function itself, so that this serves as a decorator.
+
+    Example:
+        >>> @wb.register
+        ... def double(module, x):
+        ...     return 2 * x
+        >>> wb.build(("callback", {"fn": "double"}))(torch.ones(1))
+        tensor([2.])
     """
     target: Any = class_or_function
     is_class = isinstance(target, type)
@@ -115,10 +142,17 @@ def register(class_or_function: Registered, *, name: str | None = None) -> Regis
 
 
 def kinds(name: str | None = None) -> pd.DataFrame:
-    """The catalogue: one row for each kind or, given a kind's name, one for each of its options.
+    """List the kinds of module that a table can name, or the options of one kind.
 
-    >>> kinds("linear").at["bias", "default"]
-    True
+    Args:
+        name: The name of one kind.
+
+    Returns:
+        A row for each kind or, given a name, a row for each of that kind's options.
+
+    Example:
+        >>> wb.kinds("linear").at["bias", "default"]
+        True
     """
     if name is None:
         catalogue = {
@@ -147,12 +181,19 @@ def kinds(name: str | None = None) -> pd.DataFrame:
 
 
 def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
-    """By path: input, output, parameters, flops, memory and problem. The model does not change.
+    """Find each row's shapes and costs on an example. The model does not change.
 
-    A pass that fails raises nothing: the row where it failed has the cause as its `problem`.
+    Args:
+        model_or_table: A module, or anything that `build` takes.
+        example: One batch of input. A tuple or a dict stands for several arguments.
 
-    >>> shapes(nn.Linear(4, 3), torch.ones(2, 4)).at["", "output"]
-    (2, 3)
+    Returns:
+        The columns input, output, parameters, flops, memory and problem, indexed by path. A pass
+            that fails raises nothing: the row where it failed has the cause as its `problem`.
+
+    Example:
+        >>> wb.shapes(nn.Linear(4, 3), torch.ones(2, 4)).at["", "output"]
+        (2, 3)
     """
     model = (
         model_or_table
@@ -171,11 +212,24 @@ def capture(
     budget: float = BUDGET,
     keep: str | Iterable[str] = (),
 ) -> Capture:
-    """Run one batch forwards and backwards and keep what every row saw. The model does not change.
+    """Run one batch forwards and backwards, and keep every row's output and gradient.
 
-    Beyond `budget` bytes, the largest rows that are not in `keep` have only their figures.
+    The model's weights, buffers and gradients, and the random state, are the same afterwards.
 
-    >>> capture(nn.ReLU(), torch.tensor([-1.0, 2.0]), loss=torch.sum).activations[""]
-    tensor([0., 2.])
+    Args:
+        model: Any module.
+        example: One batch of input. A tuple or a dict stands for several arguments.
+        target: The example's target, for the loss.
+        loss: The name of a loss, or a function of the output and, if there is one, the target.
+        budget: The most bytes of tensors to keep. Beyond it, the largest rows keep only their
+            statistics.
+        keep: The paths of rows whose tensors are kept whatever the budget.
+
+    Returns:
+        The outputs and gradients by path, with methods that chart them.
+
+    Example:
+        >>> wb.capture(nn.ReLU(), torch.tensor([-1.0, 2.0]), loss=torch.sum).activations[""]
+        tensor([0., 2.])
     """
     return Capture(run_batch(model, example, target, loss, Budget.of(budget, keep)))

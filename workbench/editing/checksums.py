@@ -5,7 +5,7 @@ A tensor's version counter cannot tell that: fused optimisers and writes to `.da
 
 import ctypes
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.model.weights import own_tensors
+from workbench.model.writes import CopyValues, Swap, Write
 
 # A tensor of up to so many bytes is its own checksum. A larger one is summed on its device.
 _SMALL = 2**14
@@ -54,7 +55,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> Checksum:
     if not has_plain_values(tensor):
         shape = (0,) if is_lazy(tensor) or tensor.is_nested else tensor.shape
-        return Checksum(shape, tensor.dtype, b"", _write_count(tensor))
+        return Checksum(shape, tensor.dtype, b"", _version(tensor))
     digest = None if tensor.nbytes <= _SMALL else _digest(tensor)
     return Checksum(tensor.shape, tensor.dtype, _tail(tensor), digest)
 
@@ -86,7 +87,7 @@ def _digest(tensor: Tensor) -> int:
     return int(words.sum()) << 32 | zlib.crc32(_bytes(words[:: len(data) // _SMALL | 1]))
 
 
-def _write_count(tensor: Tensor) -> int:
+def _version(tensor: Tensor) -> int:
     try:
         return tensor._version
     except RuntimeError:  # A tensor that was made in inference mode has no counter.
@@ -98,55 +99,48 @@ class _Entry(NamedTuple):
 
     checksum: Checksum
     tensor_id: int
-    writes: int
+    version: int
     is_parameter: bool
 
 
 class Checksums:
-    """Those of a model's parameters and buffers at one moment. It keeps none of them alive."""
+    """The checksums of a model's tensors at one moment. It keeps no tensor alive."""
 
     def __init__(self, entries: dict[int, dict[str, _Entry]]) -> None:
         # By a module's id and a tensor's name, since moving a model replaces its buffers.
         self._entries = entries
 
-    @classmethod
-    def of(cls, model: nn.Module) -> Self:
-        return cls({}).updated(model)
+    def updated(self, model: nn.Module) -> Self:
+        """The checksums of the model as it is now. Tensors that seem unchanged are not summed."""
+        entries = ((id(module), self._read(module)) for module in _owners(model))
+        return type(self)({key: own for key, own in entries if own})
 
-    def updated(self, model: nn.Module, *, read_tails: bool = True) -> Self:
-        """Those of the model as it is now. It skips the tensors that seem unchanged.
-
-        Without `read_tails` it goes by their version counters alone.
-        """
+    def after(self, writes: Sequence[Write], model: nn.Module) -> Self:
+        """As `updated`, if nothing but these writes has happened since. It reads far less."""
+        if any(isinstance(write, CopyValues) for write in writes):
+            return self.updated(model)
+        swapped = {id(write.target) for write in writes if isinstance(write, Swap)}
         entries = {}
         for module in _owners(model):
-            known, own = self._entries.get(id(module), {}), {}
-            for name, tensor in own_tensors(module).items():
-                entry, writes = known.get(name), _write_count(tensor)
-                if entry and (entry.tensor_id != id(tensor) or entry.writes != writes):
-                    entry = None
-                # Whatever is done to a whole tensor through `data` changes its tail too.
-                if entry and read_tails and not _has_tail(tensor, entry.checksum.tail):
-                    entry = None
-                own[name] = entry or _Entry(
-                    checksum(tensor), id(tensor), writes, name in module._parameters
-                )
+            own = self._entries.get(id(module))
+            if not own or id(module._parameters) in swapped or id(module._buffers) in swapped:
+                own = self._read(module)
             if own:
                 entries[id(module)] = own
         return type(self)(entries)
 
     def patched(self, part: nn.Module, gone: Iterable[nn.Module]) -> Self | None:
         """As `updated`, after an edit of one part. None if something else has changed that too."""
-        entries, news = dict(self._entries), self.updated(part)._entries
+        entries, read = dict(self._entries), self.updated(part)._entries
         for module in (*gone, *part.modules()):
             for name, old in entries.pop(id(module), {}).items():
-                new = news.get(id(module), {}).get(name)
+                new = read.get(id(module), {}).get(name)
                 if new and new.tensor_id == old.tensor_id and new.checksum != old.checksum:
                     return None
-        return type(self)(entries | news)
+        return type(self)(entries | read)
 
     def lookup(self, model: nn.Module) -> dict[Tensor, Checksum | None]:
-        """For each of today's tensors, the checksum of the one that had its place."""
+        """For each tensor of the model, the checksum of the one that had its place then."""
         return {
             tensor: entry.checksum if (entry := self._entry(module, name)) else None
             for module in _owners(model)
@@ -161,6 +155,22 @@ class Checksums:
 
     def matches(self, other: Self) -> bool:
         return self._entries == other._entries or self._flat() == other._flat()
+
+    def _read(self, module: nn.Module) -> dict[str, _Entry]:
+        known, own = self._entries.get(id(module), {}), {}
+        for store in (module._parameters, module._buffers):
+            for name, tensor in store.items():
+                if tensor is None:
+                    continue
+                entry, version = known.get(name), _version(tensor)
+                is_same = entry and entry.tensor_id == id(tensor) and entry.version == version
+                # Whatever is done to a whole tensor through `data` changes its tail too.
+                if not (entry and is_same and _has_tail(tensor, entry.checksum.tail)):
+                    entry = _Entry(
+                        checksum(tensor), id(tensor), version, store is module._parameters
+                    )
+                own[name] = entry
+        return own
 
     def _entry(self, module: nn.Module, name: str) -> _Entry | None:
         return self._entries.get(id(module), {}).get(name)

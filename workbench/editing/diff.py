@@ -1,4 +1,4 @@
-"""Plans the writes that turn a live model into new rows, touching only the rows that changed."""
+"""Finds the writes that turn a live model into new rows, touching only the rows that differ."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ from workbench.rows.wires import unwired
 
 @dataclass(frozen=True)
 class RowDiff:
-    """Until the writes are performed, the live model is as it was."""
+    """The writes, none of which has been made, with the new root and the tensors affected."""
 
     root: nn.Module
     writes: list[Write]
@@ -39,23 +39,33 @@ def diff_rows(
     current: Row,
     wanted: Row,
     trust: Trust,
-    home: Placement,
+    placement: Placement,
     *,
     refill: bool = False,
     strict: bool = False,
     adopted: Sequence[Row] = (),
     stored: Mapping[str, Tensor] | None = None,
 ) -> RowDiff:
-    """`adopted` are modules from outside the model that `wanted` takes in themselves, uncopied."""
+    """Compare a model's `current` rows with the `wanted` ones. The model does not change.
+
+    Args:
+        placement: Where new tensors go if nothing nearby decides that.
+        refill: Whether to make anew the children that a kind always has, if `wanted` lacks them.
+        strict: Whether a tensor that does not fit its row is an error, instead of being resized.
+        adopted: Modules from outside the model that `wanted` takes in themselves, uncopied.
+        stored: A file's tensors that the rows' options refer to.
+    """
     classes = {row.module: row.cls for _, _, row in walk(current) if row.cls}
     trust = replace(trust, classes=classes | trust.classes)
     rows, decoder = prepare(wanted, trust, stored, refill=refill)
     rows = move_parts_to_first_layers(current, rows)
-    editor = _Editor(current, adopted, decoder, home, strict)
-    return RowDiff(editor.build(rows), editor.writes, tuple(editor.resized), tuple(editor.fresh))
+    builder = _DiffBuilder(current, adopted, decoder, placement, strict)
+    return RowDiff(
+        builder.build(rows), builder.writes, tuple(builder.resized), tuple(builder.fresh)
+    )
 
 
-class _Editor(Builder):
+class _DiffBuilder(Builder):
     """A builder that reuses the modules of `current`, and notes how they must change in `writes`.
 
     Modules keep their identity when their options change, so the user's references to them and
@@ -76,7 +86,7 @@ class _Editor(Builder):
         # By live module: the attributes and the parameters that it is to have.
         self._planned: dict[int, tuple[dict[str, Any], Mapping[str, Any]]] = {}
         self._replaced: dict[int, nn.Module] = {}
-        self._settled: set[int] = set()
+        self._checked_parameters: set[int] = set()
         # What a new row refers to outside itself is the live model's, not a thing to copy.
         for row in rows:
             self._memo.update((id(part), part) for part in (row.live, *row.tensors.values()))
@@ -133,11 +143,11 @@ class _Editor(Builder):
         assert live is not None
         self._placement = placement_of(before.tensors.values()).over(self._placement)
         self._modules[path] = live
-        row = self._completed(row, before)
+        row = self._with_defaults_from(row, before)
         self._reused[row] = before
         attributes, parameters = dict(vars(live)), live._parameters
         if not _same_module(row, before):
-            attributes, parameters = self._redone(row, path, live)
+            attributes, parameters = self._rebuilt(row, path, live)
         attributes["training"] = training
         attributes.pop(ROOT_NAME, None)
         if row.name and not path:
@@ -145,8 +155,8 @@ class _Editor(Builder):
         self._planned[id(live)] = attributes, parameters
         return live
 
-    def _completed(self, row: Row, before: Row) -> Row:
-        """The row, with what it leaves unsaid taken from the module that it stands for."""
+    def _with_defaults_from(self, row: Row, before: Row) -> Row:
+        """The row, with what it does not specify taken from the module that it stands for."""
         # Hooks stay with the module, and pruning's hook is no use without its attribute.
         kept = {key: before.options[key] for key in ("@attributes",) if key in before.options}
         options = {
@@ -171,17 +181,17 @@ class _Editor(Builder):
             origin=before.origin,
         )
 
-    def _redone(
+    def _rebuilt(
         self, row: Row, path: str, live: nn.Module
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Make the row anew around the tensors that stay, and move all that into `live`."""
-        draft, added = self._make(row, path)
-        self._write(Swap(live._parameters, draft._parameters))
-        self._write(Swap(live._buffers, draft._buffers))
-        for name, parameter in draft._parameters.items():
-            if parameter is None or id(parameter) in self._settled:
+        """Build the row anew around the tensors that stay, and plan to move that into `live`."""
+        rebuilt, added = self._make(row, path)
+        self._write(Swap(live._parameters, rebuilt._parameters))
+        self._write(Swap(live._buffers, rebuilt._buffers))
+        for name, parameter in rebuilt._parameters.items():
+            if parameter is None or id(parameter) in self._checked_parameters:
                 continue
-            self._settled.add(id(parameter))
+            self._checked_parameters.add(id(parameter))
             if parameter.requires_grad != is_trainable(row, name, parameter):
                 self.writes.append(Freeze(parameter))
         staying = {
@@ -189,12 +199,12 @@ class _Editor(Builder):
             for key, value in vars(live).items()
             if key in BASE_ATTRIBUTES or isinstance(value, RemovableHandle)
         }
-        if draft._non_persistent_buffers_set != live._non_persistent_buffers_set:
+        if rebuilt._non_persistent_buffers_set != live._non_persistent_buffers_set:
             del staying["_non_persistent_buffers_set"]
-        return vars(draft) | added | staying, draft._parameters
+        return vars(rebuilt) | added | staying, rebuilt._parameters
 
     def _part(self, path: str, tensor: str | None) -> Any:
-        # An attribute of a reused row may refer to a row that has not had its turn yet.
+        # An attribute of a reused row may refer to a row that has not been built yet.
         if path not in self._modules and path in self._by_path:
             later = self._by_path[path]
             return later.live if tensor is None else later.tensors[tensor]
@@ -247,13 +257,13 @@ class _Editor(Builder):
 
 
 def _same_module(row: Row, before: Row) -> bool:
-    def facts(row: Row) -> dict[str, Any]:
+    def contents(row: Row) -> dict[str, Any]:
         options = {
             k: v for k, v in unwired(row.options).items() if k not in ("@training", "@hooks")
         }
         return options | {f"@tensor {name}": tensor for name, tensor in row.tensors.items()}
 
-    return not row.args and same_options(facts(row), facts(before))
+    return not row.args and same_options(contents(row), contents(before))
 
 
 def _unless_same(wanted: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:

@@ -11,21 +11,26 @@ from workbench.errors import TableError
 from workbench.rows.row import Row, walk
 from workbench.rows.wires import SIDES
 
-_MARK = "_workbench_probe"
+_PROBE_NUMBER = "_workbench_probe"
 
 
 def with_input_sizes(root: Row, run: Callable[[Row], Trace]) -> Row:
-    """`run` traces a tree. Rows that its pass does not reach stay as they are."""
-    while open_rows := [row for _, _, row in walk(root) if _open_kind(row)]:
-        probes = dict(zip(open_rows, map(_probe, open_rows, count()), strict=False))
+    """Fill in the sizes by tracing the rows with `run`, each time with probes for those left.
+
+    Rows that the pass does not reach stay as they are.
+    """
+    while unsized := [row for _, _, row in walk(root) if _unsized_kind(row)]:
+        probes = dict(zip(unsized, map(_probe, unsized, count()), strict=False))
         trace = run(_swapped(root, probes))
         # In the order of the pass: until a row has its size, what comes after it is not known.
-        call = next((span.call for span in trace.spans if _MARK in vars(span.call.module)), None)
+        call = next(
+            (span.call for span in trace.spans if _PROBE_NUMBER in vars(span.call.module)), None
+        )
         if call is None or not call.input:
             break
-        row = open_rows[vars(call.module)[_MARK]]
+        row = unsized[vars(call.module)[_PROBE_NUMBER]]
         shape = call.input[0] if isinstance(call.input[0], tuple) else call.input
-        kind = _open_kind(row)
+        kind = _unsized_kind(row)
         assert kind
         assert kind.reads
         option, axis = kind.reads
@@ -35,7 +40,7 @@ def with_input_sizes(root: Row, run: Callable[[Row], Trace]) -> Row:
     return root
 
 
-def _open_kind(row: Row) -> Kind | None:
+def _unsized_kind(row: Row) -> Kind | None:
     """The row's kind, if it has an input size that the row does not give."""
     kind = kind_named(row.module)
     if (
@@ -54,7 +59,11 @@ def _open_kind(row: Row) -> Kind | None:
 def _probe(row: Row, number: int) -> Row:
     wires = {side: row.options[side] for side in SIDES if side in row.options}
     return Row(
-        "passthrough", row.name, {"@attributes": {_MARK: number}, **wires}, parms={}, buffers={}
+        "passthrough",
+        row.name,
+        {"@attributes": {_PROBE_NUMBER: number}, **wires},
+        parms={},
+        buffers={},
     )
 
 

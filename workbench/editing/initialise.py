@@ -45,7 +45,7 @@ def initial_values(
     tensors = dict(reversed(tensors.items()))
     if scheme == DEFAULT and settings:
         raise TableError("The default scheme takes no settings.", row=path)
-    found = _reset(rows) if scheme == DEFAULT else _drawn(tensors, scheme, settings)
+    found = _reset(rows) if scheme == DEFAULT else _by_scheme(tensors, scheme, settings)
     values = {old: (join(*tensors[old][:2]), new) for old, new in found if old in tensors}
     if not values:
         raise TableError(f"It has no weights that {scheme} applies to.", row=path)
@@ -53,18 +53,19 @@ def initial_values(
 
 
 def own_reset(module: nn.Module) -> Callable[[], None] | None:
+    """The method with which the module's constructor initialises it, if it has one."""
     return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
 
 
 def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """As the constructors do it: children first, then what their owner does to them."""
+    """Initialise as the constructors do: children first, then the modules that own them."""
     modules = list(dict.fromkeys(module for _, module in rows))
     with isolate(rows) as sandbox:
         before = {tensor: tensor._version for m in modules for tensor in own_tensors(m).values()}
         for module in sorted(modules, key=lambda module: sum(1 for _ in module.modules())):
             if reset := own_reset(module):
                 _reset_through_wrappers(module, reset)
-        # The sandbox winds the generator back, and these draws are to count.
+        # The sandbox restores the random state, but these draws must advance it.
         advance = random_state(devices_of(modules))
     advance()
     for tensor, version in before.items():
@@ -93,7 +94,7 @@ def _reset_through_wrappers(module: nn.Module, reset: Callable[[], None]) -> Non
             length.copy_(values.square().sum_to_size(length.shape).sqrt())
 
 
-def _drawn(
+def _by_scheme(
     tensors: Mapping[Tensor, tuple[str, str, nn.Module]], scheme: str, settings: Mapping[str, Any]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The scheme for matrices and kernels, and zero for their biases.
@@ -125,5 +126,5 @@ def _drawn(
 
 
 def _is_matrix(tensor: Tensor, name: str) -> bool:
-    """A layer scale of 96×1×1 is none, but a convolution's weight of that shape is."""
+    """A layer scale of 96×1×1 is not a matrix, but a convolution's weight of that shape is."""
     return tensor.squeeze().ndim > 1 or (tensor.ndim > 1 and "weight" in name)

@@ -1,7 +1,7 @@
 """Finds the optimisers that train a model, whoever made them.
 
 A parameter does not know its optimisers, and torch keeps no list of them. Searching the heap takes
-longer than an edit, so that is done once, and optimisers report themselves from then on.
+longer than an edit, so that is done once, and optimisers register themselves from then on.
 """
 
 import gc
@@ -19,13 +19,13 @@ from workbench.execution.isolation import is_isolated
 
 
 class StepListener(Protocol):
-    """Hears of the step of any optimiser, before that changes a weight."""
+    """Is called before any optimiser takes a step."""
 
     def before_step(self, optimizer: Optimizer) -> None: ...
 
 
 def add_step_listener(listener: StepListener) -> None:
-    """For as long as it lives."""
+    """Call the listener before each step of any optimiser, for as long as the listener lives."""
     listeners = _listeners()
     # Not a WeakSet, whose callbacks would swallow an interrupt that arrives in them.
     listeners[:] = [*(each for each in listeners if each()), ref(listener)]
@@ -35,12 +35,12 @@ def add_step_listener(listener: StepListener) -> None:
 def _listeners() -> list[ref[StepListener]]:
     listeners: list[ref[StepListener]] = []
 
-    def announce(optimizer: Optimizer, *_: Any) -> None:
+    def notify(optimizer: Optimizer, *_: Any) -> None:
         if not (torch.compiler.is_compiling() or is_isolated()):
             for listener in filter(None, [each() for each in listeners]):
                 listener.before_step(optimizer)
 
-    register_optimizer_step_pre_hook(announce)
+    register_optimizer_step_pre_hook(notify)
     return listeners
 
 
@@ -48,17 +48,17 @@ def _listeners() -> list[ref[StepListener]]:
 def _registry() -> WeakValueDictionary[int, Optimizer]:
     found = WeakValueDictionary[int, Optimizer]()
 
-    def reporting(method: Callable[..., None]) -> Callable[..., None]:
+    def registering(method: Callable[..., None]) -> Callable[..., None]:
         @wraps(method)
-        def report(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+        def register(self: Optimizer, *args: Any, **kwargs: Any) -> None:
             method(self, *args, **kwargs)
             found[id(self)] = self
 
-        return report
+        return register
 
     # Copying and unpickling go through `__setstate__` instead of `__init__`.
     for name in ("__init__", "__setstate__"):
-        setattr(Optimizer, name, reporting(getattr(Optimizer, name)))
+        setattr(Optimizer, name, registering(getattr(Optimizer, name)))
     classes = set(_with_subclasses(Optimizer))
     found.update((id(each), each) for each in gc.get_objects() if type(each) in classes)
     return found
@@ -72,9 +72,9 @@ def _with_subclasses(cls: type) -> Iterator[type]:
 
 
 def live_optimizers() -> list[Optimizer]:
-    """Without wrappers, such as Lightning's and accelerate's, which only pass calls on to these."""
-    everyone = list(_registry().values())
-    return [each for each in everyone if {"param_groups", "state"} <= vars(each).keys()]
+    """All optimisers, without wrappers such as Lightning's, which only pass calls on to these."""
+    candidates = list(_registry().values())
+    return [each for each in candidates if {"param_groups", "state"} <= vars(each).keys()]
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -82,10 +82,10 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def optimizers_of(parameters: Collection[Tensor], given: Optimizer | None) -> list[Optimizer]:
-    """Those that hold any of the parameters. The `given` one counts anyway, and comes first."""
-    ids, everyone = set(map(id, parameters)), live_optimizers()
-    found = [each for each in everyone if not ids.isdisjoint(map(id, parameters_of(each)))]
+    """The optimisers that hold any of the parameters. The `given` one always comes first."""
+    ids, candidates = set(map(id, parameters)), live_optimizers()
+    found = [each for each in candidates if not ids.isdisjoint(map(id, parameters_of(each)))]
     if given is None:
         return found
-    inner = next((each for each in everyone if each.state is given.state), given)
+    inner = next((each for each in candidates if each.state is given.state), given)
     return [inner, *(each for each in found if each.state is not inner.state)]

@@ -52,18 +52,18 @@ class ParamGroupUpdate(Write):
         self,
         optimizer: Optimizer,
         leaving: Collection[Tensor],
-        coming: dict[Tensor, State],
+        entering: dict[Tensor, State],
         members: list[_Member],
     ) -> None:
         self._optimizer, self._leaving = ref(optimizer), set(leaving)
-        self._coming, self._members = coming, members
+        self._entering, self._members = entering, members
 
     def __bool__(self) -> bool:
-        return bool(self._leaving or self._coming)
+        return bool(self._leaving or self._entering)
 
     def __call__(self) -> None:
         if (optimizer := self._optimizer()) is None:
-            self._leaving, self._coming, self._members = set(), {}, []
+            self._leaving, self._entering, self._members = set(), {}, []
             return
         reset_lbfgs(optimizer)
         states = {parameter: optimizer.state.pop(parameter, {}) for parameter in self._leaving}
@@ -80,17 +80,17 @@ class ParamGroupUpdate(Write):
                 group = optimizer.param_groups[member.group]
                 group["params"].insert(member.position, member.parameter)
                 group.get("param_names", []).insert(member.position, member.name)
-        for parameter, state in self._coming.items():
+        for parameter, state in self._entering.items():
             if state:
                 optimizer.state[parameter] = state_like(parameter, state)
-        self._leaving, self._coming, self._members = set(self._coming), states, left
+        self._leaving, self._entering, self._members = set(self._entering), states, left
 
     def held(self) -> Iterator[Any]:
-        return (value for state in self._coming.values() for value in state.values())
+        return (value for state in self._entering.values() for value in state.values())
 
 
 def reset_lbfgs(optimizer: Optimizer) -> None:
-    """The history of L-BFGS is of all parameters as one vector, so it starts again."""
+    """L-BFGS keeps one history for all its parameters, so any change of them restarts it."""
     if isinstance(optimizer, LBFGS):
         optimizer.state.clear()
         optimizer._numel_cache = None
@@ -132,69 +132,73 @@ def param_group_updates(
     overlaps: Mapping[Tensor, Overlap | None],
     *,
     given: Optimizer | None,
-    settled: Collection[Optimizer] = (),
+    up_to_date: Collection[Optimizer] = (),
     restarted: Collection[Tensor] = (),
     joining: Collection[Tensor] = (),
 ) -> list[Write]:
-    """What the optimisers must do about an edit.
+    """The writes that let the optimisers follow an edit.
 
     Args:
         overlaps: By old parameter, the units that its resized successor has kept.
         given: The optimiser that takes `joining`, and the new parameters that no other takes.
-        settled: Optimisers that have been given their share of the new parameters already.
+        up_to_date: Optimisers that have been given their share of the new parameters already.
         restarted: Parameters that lose their state.
     """
     old, new = (set[Tensor](p for _, p in side.values()) for side in (before, after))
     gone, by_path = old - new, dict(before.values())
-    # By new parameter: the one that it stands for.
-    formers: dict[Tensor, Tensor] = {}
+    # By new parameter: the old one that it replaces.
+    predecessors: dict[Tensor, Tensor] = {}
     resized = set[Tensor]()
     for slot, (path, parameter) in after.items():
-        former: Tensor | None = before[slot][1] if slot in before else by_path.get(path)
-        if parameter not in old and former is not None and former in gone:
-            formers.setdefault(parameter, former)
+        predecessor: Tensor | None = before[slot][1] if slot in before else by_path.get(path)
+        if parameter not in old and predecessor is not None and predecessor in gone:
+            predecessors.setdefault(parameter, predecessor)
             resized.update([parameter] if slot in before else ())
     members = [set(parameters_of(optimizer)) for optimizer in optimizers]
     held = set[Tensor]().union(*members)
     # A resized parameter that the user had left out stays out.
-    added = {p for p in new - old - resized - held if formers.get(p) not in held}
-    shares = _shares(optimizers, members, before, after, added) if added else {}
+    added = {p for p in new - old - resized - held if predecessors.get(p) not in held}
+    assigned = {}
+    if added:
+        # A neighbour that the same edit has resized or replaced counts for its old optimiser.
+        trained = [own | {p for p, was in predecessors.items() if was in own} for own in members]
+        assigned = _optimizers_for(optimizers, trained, before, after, added)
 
     writes: list[Write] = []
     for optimizer, own in zip(optimizers, members, strict=True):
-        taken = {p for p, takers in shares.items() if optimizer in takers}
+        taken = {p for p, owners in assigned.items() if optimizer in owners}
         if optimizer is given:
-            taken |= {*joining, *(p for p, takers in shares.items() if not takers)}
+            taken |= {*joining, *(p for p, owners in assigned.items() if not owners)}
         groups, leaving = _Groups(optimizer), (gone | set(restarted)) & own
-        coming: dict[Tensor, tuple[str, State]] = {}
+        entering: dict[Tensor, tuple[str, State]] = {}
         for path, parameter in after.values():
-            state, former = None, formers.get(parameter)
-            if parameter in groups.homes:
-                is_coming = parameter in leaving and parameter not in coming
-            elif former is not None and former in own:
-                is_coming = True
-                groups.add(parameter, beside=former)
-                if parameter in resized and (overlap := overlaps.get(former)):
-                    today = optimizer.state.get(former, {})
-                    rate = optimizer.param_groups[groups.homes[former]]["lr"]
-                    state = carried_state(today, {}, overlap, parameter, rate)
-            elif is_coming := parameter in taken and optimizer not in settled:
+            state, predecessor = None, predecessors.get(parameter)
+            if parameter in groups.group_of:
+                is_entering = parameter in leaving and parameter not in entering
+            elif predecessor is not None and predecessor in own:
+                is_entering = True
+                groups.add(parameter, after=predecessor)
+                if parameter in resized and (overlap := overlaps.get(predecessor)):
+                    present = optimizer.state.get(predecessor, {})
+                    rate = optimizer.param_groups[groups.group_of[predecessor]]["lr"]
+                    state = resized_state(present, {}, overlap, parameter, rate)
+            elif is_entering := parameter in taken and optimizer not in up_to_date:
                 groups.add(parameter)
-            if is_coming:
-                coming[parameter] = path, state or _fresh_state(optimizer, parameter)
-            groups.note(parameter)
+            if is_entering:
+                entering[parameter] = path, state or _fresh_state(optimizer, parameter)
+            groups.visit(parameter)
         places = [
-            _Member(parameter, number, at, coming[parameter][0])
+            _Member(parameter, number, at, entering[parameter][0])
             for number, group in enumerate(groups.lists())
-            for at, parameter in enumerate(p for p in group if p in coming or p not in leaving)
-            if parameter in coming
+            for at, parameter in enumerate(p for p in group if p in entering or p not in leaving)
+            if parameter in entering
         ]
-        states = {parameter: state for parameter, (_, state) in coming.items()}
+        states = {parameter: state for parameter, (_, state) in entering.items()}
         writes += filter(None, [ParamGroupUpdate(optimizer, leaving, states, places)])
     return writes
 
 
-def _shares(
+def _optimizers_for(
     optimizers: Sequence[Optimizer],
     members: Sequence[set[Tensor]],
     before: ParameterSlots,
@@ -219,7 +223,7 @@ def _shares(
             if row and row in replaced:
                 near[parameter] += [(row.count(".") + 1, other) for other in replaced[row][:2]]
     for direction in (order, order[::-1]):
-        # The last matrix and the last vector. Those that are frozen and left out say nothing.
+        # The last matrix and the last vector. A frozen one that no optimiser holds is skipped.
         last: dict[bool, tuple[list[str], Tensor]] = {}
         for path, parameter in direction:
             names = path.split(".")[:-1]
@@ -228,7 +232,7 @@ def _shares(
             elif parameter.requires_grad or parameter in held:
                 last[parameter.ndim > 1] = names, parameter
 
-    def takers(parameter: Tensor) -> list[Optimizer]:
+    def owners(parameter: Tensor) -> list[Optimizer]:
         is_matrix, closest = parameter.ndim > 1, None
         ranked = sorted(near[parameter], key=lambda n: (-n[0], (n[1].ndim > 1) != is_matrix))
         for depth, other in ranked:
@@ -241,7 +245,7 @@ def _shares(
                 closest = depth
         return []
 
-    return {parameter: takers(parameter) for parameter in added}
+    return {parameter: owners(parameter) for parameter in added}
 
 
 def _shared_depth(one: Sequence[str], other: Sequence[str]) -> int:
@@ -255,28 +259,28 @@ def _can_train(optimizer: Optimizer, parameter: Tensor) -> bool:
 
 
 class _Groups:
-    """The optimiser's lists as they are to be, in the order that a new optimiser would have."""
+    """An optimiser's parameter lists after an edit, in the order that a new one would have."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._lists: list[list[Tensor]] = [group["params"] for group in optimizer.param_groups]
-        self.homes = {p: number for number, group in enumerate(self._lists) for p in group}
-        # Weights and biases are often in different groups, so a new one joins the last of its sort.
-        self._sorts = {p.ndim > 1: number for p, number in reversed(self.homes.items())}
+        self.group_of = {p: number for number, group in enumerate(self._lists) for p in group}
+        # Weights and biases are often in different groups, so a new one joins the last like it.
+        self._last_group = {p.ndim > 1: number for p, number in reversed(self.group_of.items())}
         self._latest: dict[int, Tensor] = {}
         # By group and parameter, those that were added right after it, or else at the start.
         self._added: dict[tuple[int, Tensor | None], list[Tensor]] = defaultdict(list)
 
-    def note(self, parameter: Tensor) -> None:
+    def visit(self, parameter: Tensor) -> None:
         """Call this for each of the model's parameters in turn."""
-        if (number := self.homes.get(parameter)) is not None:
-            self._sorts[parameter.ndim > 1], self._latest[number] = number, parameter
+        if (number := self.group_of.get(parameter)) is not None:
+            self._last_group[parameter.ndim > 1], self._latest[number] = number, parameter
 
-    def add(self, parameter: Tensor, beside: Tensor | None = None) -> None:
-        number = self._sorts.get(parameter.ndim > 1, 0) if beside is None else self.homes[beside]
-        self._added[number, self._latest.get(number) if beside is None else beside].append(
-            parameter
+    def add(self, parameter: Tensor, after: Tensor | None = None) -> None:
+        number = (
+            self._last_group.get(parameter.ndim > 1, 0) if after is None else self.group_of[after]
         )
-        self.homes[parameter] = number
+        self._added[number, self._latest.get(number) if after is None else after].append(parameter)
+        self.group_of[parameter] = number
 
     def lists(self) -> Iterator[list[Tensor]]:
         for number, old in enumerate(self._lists):
@@ -295,19 +299,19 @@ def _fresh_state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
     return dict(Adagrad([parameter], initial_accumulator_value=start).state[parameter])
 
 
-def carried_state(
-    today: State, earlier: State, overlap: Overlap, parameter: Tensor, rate: Any
+def resized_state(
+    present: State, earlier: State, overlap: Overlap, parameter: Tensor, rate: Any
 ) -> State:
-    """The state for a resized `parameter`: `today`'s for the kept units, and else `earlier`'s.
+    """The state for a resized parameter: `present` for the kept units, and else `earlier`.
 
-    If a part of the state is not laid out like the parameter, it is `earlier` as a whole.
+    If any part of the state is not laid out like the parameter, it is `earlier` as a whole.
     """
-    tensors = {key: v for key, v in today.items() if isinstance(v, Tensor) and v.ndim}
+    tensors = {key: v for key, v in present.items() if isinstance(v, Tensor) and v.ndim}
     shapes = {key: overlap.shape_for(value) for key, value in tensors.items()}
-    if not today or None in shapes.values():
+    if not present or None in shapes.values():
         return earlier
     state = {}
-    for key, value in today.items():
+    for key, value in present.items():
         if (shape := shapes.get(key)) is None:
             state[key] = value.clone() if isinstance(value, Tensor) else value
             continue

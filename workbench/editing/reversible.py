@@ -1,4 +1,4 @@
-"""A change to a model that can be reversed, and made again, on the weights of the day."""
+"""A change to a model that can be undone and redone without losing later training."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from workbench.editing.live_optimizers import live_optimizers, optimizers_of
 from workbench.editing.optimizer import (
     ParameterSlots,
-    carried_state,
     param_group_updates,
     parameter_slots,
+    resized_state,
 )
 from workbench.model.overlap import Overlap
 from workbench.model.read import unwrap
@@ -30,7 +30,7 @@ class TrainedParameters:
 
     slots: ParameterSlots
     optimizers: list[Optimizer]
-    # The one that the user gave, or that is inside the wrapper that they gave.
+    # The optimiser that the user named, or the one inside the wrapper that they named.
     given: Optimizer | None
 
     @classmethod
@@ -48,9 +48,10 @@ class _Resized:
 
     store: dict[str, Any]
     name: str
-    # From the tensor that is there to the one that is not. None if no values are to pass.
+    # The units that the tensor in the model shares with the displaced one, if values carry over.
     overlap: Overlap | None
-    shares_freezing: bool
+    # Whether the two tensors are frozen and unfrozen together.
+    shares_requires_grad: bool
 
 
 class Change:
@@ -66,7 +67,7 @@ class Change:
         self.writes = undo
         self._optimizers = WeakSet(optimizers)
         self._resized = []
-        for store, name, old, new in swapped_tensors(undo) if overlaps else ():
+        for store, name, old, new in _swapped_tensors(undo) if overlaps else ():
             if old in overlaps:
                 overlap, is_alike = overlaps[old], old.requires_grad == new.requires_grad
                 self._resized.append(_Resized(store, name, overlap and overlap.inverse(), is_alike))
@@ -78,7 +79,7 @@ class Change:
         return [place.overlap for place in self._resized if place.overlap]
 
     def reverse(self, model: Callable[[], nn.Module], given: Optimizer | None) -> None:
-        """Take it back or, if it has been taken back, make it again."""
+        """Undo the change or, if it is undone, redo it. Kept units keep their trained values."""
         before = TrainedParameters.of(model(), given)
         outgoing = [place.store.get(place.name) for place in self._resized]
         states = [
@@ -86,36 +87,36 @@ class Change:
             for optimizer in before.optimizers
         ]
         self.writes = perform_nested(self.writes)
-        pairs = self._carry(outgoing)
+        pairs = self._copy_kept_units(outgoing)
         if not before.optimizers:
             return
-        # For optimisers that have been made, or given more parameters, since.
-        catching_up = param_group_updates(
+        # The writes know nothing of optimisers that were made, or given parameters, since.
+        updates = param_group_updates(
             before.optimizers,
             before.slots,
             parameter_slots(unwrap(model())),
             {},
             given=before.given,
-            settled=self._optimizers,
+            up_to_date=self._optimizers,
         )
-        self.writes[:0] = perform_nested(catching_up)
+        self.writes[:0] = perform_nested(updates)
         self._optimizers.update(before.optimizers)
-        for optimizer, today in zip(before.optimizers, states, strict=True):
+        for optimizer, present in zip(before.optimizers, states, strict=True):
             rates = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}
             for old, (new, overlap) in pairs.items():
-                if today[old] and new in rates:
+                if present[old] and new in rates:
                     earlier = optimizer.state.get(new, {})
-                    state = carried_state(today[old], earlier, overlap, new, rates[new])
+                    state = resized_state(present[old], earlier, overlap, new, rates[new])
                     optimizer.state[new] = state
 
-    def _carry(self, outgoing: Sequence[Any]) -> dict[Tensor, tuple[Tensor, Overlap]]:
+    def _copy_kept_units(self, outgoing: Sequence[Any]) -> dict[Tensor, tuple[Tensor, Overlap]]:
         pairs = {}
         for place, old in zip(self._resized, outgoing, strict=True):
             new, overlap = place.store.get(place.name), place.overlap
             place.overlap = overlap and overlap.inverse()
             if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or old in pairs:
                 continue
-            if place.shares_freezing and isinstance(new, nn.Parameter):
+            if place.shares_requires_grad and isinstance(new, nn.Parameter):
                 new.requires_grad_(old.requires_grad)
             copy_hooks(old, new)
             # The user's own code may have resized it again.
@@ -127,7 +128,7 @@ class Change:
         return pairs
 
 
-def swapped_tensors(undo: Iterable[Write]) -> Iterator[tuple[dict[str, Any], str, Tensor, Tensor]]:
+def _swapped_tensors(undo: Iterable[Write]) -> Iterator[tuple[dict[str, Any], str, Tensor, Tensor]]:
     """Each dict and key where the writes have put one tensor for another, with both tensors."""
     for swap in (write for write in undo if isinstance(write, Swap)):
         for name, old in swap.values.items():
@@ -136,10 +137,10 @@ def swapped_tensors(undo: Iterable[Write]) -> Iterator[tuple[dict[str, Any], str
 
 
 def copy_hooks(old: Tensor, new: Tensor) -> None:
-    """Give a tensor its predecessor's hooks and attributes."""
+    """Give a tensor the hooks and attributes of the one that it replaces."""
     vars(new).update(vars(old))
     for name in _TENSOR_HOOKS:
-        # The very dict, since that is what a handle's `remove` deletes from.
+        # They share the dict, since that is what a handle's `remove` deletes from.
         if (hooks := getattr(old, name)) is not None and getattr(new, name) is not hooks:
             hooks.update(getattr(new, name) or {})
             setattr(new, name, hooks)

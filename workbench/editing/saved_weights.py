@@ -51,12 +51,12 @@ class SavedTensor:
 
 
 class TensorStore:
-    """Saves tensors, and equal ones only once. What exceeds its `room` goes to a temporary file."""
+    """Saves tensors, and equal ones only once. Those over its limit go to a temporary file."""
 
     def __init__(self) -> None:
         self._saved = WeakValueDictionary[tuple[Checksum, torch.device], SavedTensor]()
         self._file: IO[bytes] | None = None
-        self._room = 0
+        self._free_bytes = 0
 
     @property
     def memory(self) -> int:
@@ -70,23 +70,23 @@ class TensorStore:
         if known and torch.equal(as_bytes(known.load()), as_bytes(tensor).cpu()):
             return known
         saved = self._saved[key] = SavedTensor(tensor)
-        self._admit(saved)
+        self._spill_if_over(saved)
         return saved
 
-    def limit_memory(self, room: int) -> None:
+    def limit_memory(self, limit: int) -> None:
         """Keep the latest tensors in memory, up to so many bytes."""
-        self._room = room
+        self._free_bytes = limit
         for saved in reversed(list(self._saved.values())):
-            self._admit(saved)
+            self._spill_if_over(saved)
 
-    def _admit(self, saved: SavedTensor) -> None:
-        if saved.memory > max(self._room, 0):
+    def _spill_if_over(self, saved: SavedTensor) -> None:
+        if saved.memory > max(self._free_bytes, 0):
             with suppress(OSError):  # On a full disk it stays in memory, which loses nothing.
                 if self._file is None:
                     self._file = tempfile.TemporaryFile(prefix="workbench-")  # noqa: SIM115
                     finalize(self, self._file.close)
                 saved.spill(self._file)
-        self._room -= saved.memory
+        self._free_bytes -= saved.memory
 
 
 class SavedWeights:
@@ -106,7 +106,7 @@ class SavedWeights:
             }
 
     def load(self, model: nn.Module) -> None:
-        """Into a model that has the same parameters. Any other is refused and stays as it is."""
+        """Copy them into a model with the same parameters. Any other is refused, unchanged."""
         tensors = _by_path(model)
         shapes = _parameter_shapes(tensors)
         for path in (*self._shapes, *shapes):
@@ -131,7 +131,7 @@ def _by_path(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _parameter_shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size | None]:
-    """None for a lazy one, which will take any shape."""
+    """The shape is None for a lazy parameter, which will take any."""
     return {
         path: None if is_lazy(tensor) else tensor.shape
         for path, tensor in tensors.items()

@@ -1,4 +1,4 @@
-"""Saving and loading, by a file's suffix."""
+"""`save`, `load` and `to_python`. A file's suffix decides its format."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -35,10 +35,18 @@ WITH_WEIGHTS = (state.SUFFIX, onnx.SUFFIX)
 
 @model_lock()
 def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = None) -> None:
-    """Write a definition (.csv, .tsv, .xlsx), the whole state (.safetensors), or ONNX (.onnx).
+    """Write a model to a file, which is replaced all at once or not at all.
 
-    The file is replaced all at once. What cannot be stored, such as a lambda, is refused.
-    ONNX takes an `example` of the input, unless the model came from an ONNX file.
+    What cannot be stored, such as a lambda, is refused.
+
+    Args:
+        model_or_table: A module, or anything that `build` takes.
+        path: Its suffix chooses the format: a definition without weights (.csv, .tsv, .xlsx), the
+            whole state (.safetensors), or ONNX (.onnx).
+        example: One batch of input. ONNX needs it, unless the model came from an ONNX file.
+
+    Example:
+        >>> wb.save(nn.Linear(4, 3), "linear.safetensors")
     """
     file, suffix = _by_suffix(path)
     if suffix in WITH_WEIGHTS and not isinstance(model_or_table, nn.Module):
@@ -62,11 +70,22 @@ def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = Non
 def load(
     path: PathLike, *, trust: Collection[str] = (), into: nn.Module | None = None
 ) -> pd.DataFrame:
-    """Read a file as a table, which builds without naming the trust again.
+    """Read a model file as a table, or apply it to a model that you have constructed.
 
-    No code runs unless `trust` lists packages, which means trusting the file's author completely.
-    The table has its own copy of the weights, so the file may change or go afterwards.
-    With `into`, the file is applied to that model in place, and its table is returned.
+    Args:
+        path: A file that `save` wrote, a definition that you typed, or any ONNX file.
+        trust: The packages whose code the file may name. Without this no code runs, and with it
+            you trust the file's author completely.
+        into: A model to apply the file to, in place. Its optimisers follow any change of its rows.
+
+    Returns:
+        The table, which builds without naming the trust again. It has its own copy of the weights,
+            so the file may change afterwards. With `into`, it is that model's table.
+
+    Example:
+        >>> wb.save(nn.Linear(4, 3), "linear.safetensors")
+        >>> wb.build(wb.load("linear.safetensors"))
+        Linear(in_features=4, out_features=3, bias=True)
     """
     if into is None:
         return load_table(path, trust)
@@ -96,7 +115,7 @@ def load_model_or_table(
     device: torch.device | None = None,
     weights: state.Weights = "read",
 ) -> nn.Module | pd.DataFrame:
-    """A file with weights as a model around the one copy of them, and a definition as a table."""
+    """Read a file with weights as a model, with no second copy, and a definition as a table."""
     trusted = Trust.of(trust)
     with _reading(path) as (file, suffix):
         if suffix == onnx.SUFFIX:
@@ -116,8 +135,8 @@ def _definition_table(root: Row, trust: Trust) -> pd.DataFrame:
     rows, decoder = prepare(root, trust)
     # Building without values finds what is wrong now, while the file can still be named.
     with torch.random.fork_rng(devices=[]):
-        Builder(decoder, Placement(torch.device("meta")), strict=True).build(_trial(rows))
-    return to_frame(as_definition(_from_file(rows, trust)), state=False)
+        Builder(decoder, Placement(torch.device("meta")), strict=True).build(_without_tensors(rows))
+    return to_frame(as_definition(_with_origins(rows, trust)), state=False)
 
 
 @contextmanager
@@ -129,17 +148,23 @@ def _reading(path: PathLike) -> Iterator[tuple[Path, str]]:
 
 
 def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) -> str:
-    """PyTorch source that defines `build()`, and does not import workbench.
+    """Write a model as PyTorch source, which does not import workbench.
 
-    What `build()` returns has fresh weights, and loads the model's `state_dict`. `trust` lists the
-    packages that may be imported for classes named in text.
+    Args:
+        model_or_table: A module, or anything that `build` takes.
+        trust: The packages that may be imported for classes that are named in text.
 
-    >>> print(to_python([(0, "sequential"), (1, "linear", "", "4, 3"), (1, "relu")]), end="")
-    from torch import nn
-    <BLANKLINE>
-    <BLANKLINE>
-    def build():
-        return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
+    Returns:
+        Source that defines `build()`. What that returns has fresh weights, and can load the model's
+            `state_dict`.
+
+    Example:
+        >>> print(wb.to_python(nn.Sequential(nn.Linear(4, 3), nn.ReLU())), end="")
+        from torch import nn
+        <BLANKLINE>
+        <BLANKLINE>
+        def build():
+            return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
     """
     with torch.random.fork_rng(devices=[]):
         if isinstance(model_or_table, nn.Module):
@@ -155,16 +180,16 @@ def _by_suffix(path: PathLike) -> tuple[Path, str]:
     return file, file.suffix.lower()
 
 
-def _trial(row: Row) -> Row:
+def _without_tensors(row: Row) -> Row:
     """A definition that lacks a foreign row's tensors can still be read, and applied with into=."""
     options: dict[str, Any] = {
         k: [] if k == "@tensors" else v for k, v in row.options.items() if k != "@tied"
     }
-    return replace(row, options=options, children=tuple(map(_trial, row.children)))
+    return replace(row, options=options, children=tuple(map(_without_tensors, row.children)))
 
 
-def _from_file(row: Row, trust: Trust, parent: Origin | None = None) -> Row:
-    """Gives each row an origin, which carries the trust and shows later edits for what they are."""
+def _with_origins(row: Row, trust: Trust, parent: Origin | None = None) -> Row:
+    """Give each row an origin, which carries the trust and tells later edits from the file."""
     if row.args:  # Only a foreign class's own signature could name them.
         row = replace(row, options={"@args": row.args, **row.options}, args=())
     names = tuple(child.name for child in row.children)
@@ -172,5 +197,5 @@ def _from_file(row: Row, trust: Trust, parent: Origin | None = None) -> Row:
         row.module, None, row.options, names, {}, trust=trust.packages, parent=parent
     )
     return replace(
-        row, origin=origin, children=tuple(_from_file(c, trust, origin) for c in row.children)
+        row, origin=origin, children=tuple(_with_origins(c, trust, origin) for c in row.children)
     )

@@ -1,4 +1,4 @@
-"""Lets other threads look at a model, or edit it, between the steps of one that trains it."""
+"""Lets other threads inspect or edit a model between the steps of the thread that trains it."""
 
 import threading
 from collections.abc import Iterator
@@ -6,26 +6,29 @@ from contextlib import contextmanager, nullcontext
 
 from workbench.model import interrupts
 
-# One for all models: a look also swaps torch's global settings and winds its generators back.
-_turn = threading.Lock()
-# Python's locks are not fair. Whoever waits holds this, so that a loop cannot go in ahead again.
+# There is one for all models, since an isolated pass also changes torch's global state.
+_lock = threading.Lock()
+# Python's locks are not fair. A waiting thread holds this, so that a loop cannot overtake it.
 _queue = threading.Lock()
-_mine = threading.local()
+_this_thread = threading.local()
 
 
 @contextmanager
 def model_lock() -> Iterator[None]:
-    with nullcontext() if getattr(_mine, "is_held", False) else interrupts.whole(_taken()):
+    """Hold the lock, as a context or a decorator. A thread that holds it may enter again."""
+    with (
+        nullcontext() if getattr(_this_thread, "is_held", False) else interrupts.whole(_acquired())
+    ):
         yield
 
 
 @contextmanager
-def _taken() -> Iterator[None]:
+def _acquired() -> Iterator[None]:
     with _queue:
-        _turn.acquire()
+        _lock.acquire()
     try:
-        _mine.is_held = True
+        _this_thread.is_held = True
         yield
     finally:
-        _mine.is_held = False
-        _turn.release()
+        _this_thread.is_held = False
+        _lock.release()

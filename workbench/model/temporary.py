@@ -1,4 +1,4 @@
-"""A table as a model for a moment's use, around the table's own tensors."""
+"""Builds a table into a model for brief use, without copying the table's tensors."""
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from workbench.model.trust import Trust
 from workbench.rows.row import walk
 
 # A pass that depends on its data needs weights, so up to this many bytes of them are made.
-_MOST_FRESH = 2**28
+_MAX_NEW_BYTES = 2**28
 
 
 def build_sharing_tensors(spec: Spec, trust: Trust | None = None) -> nn.Module:
@@ -25,6 +25,6 @@ def build_for_shapes(spec: Spec, trust: Trust | None = None) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         if not any(row.tensors for _, _, row in walk(rows)):
             blank = Builder(decoder, Placement(torch.device("meta")), strict=True).build(rows)
-            if size_of(blank.parameters()) > _MOST_FRESH:
+            if size_of(blank.parameters()) > _MAX_NEW_BYTES:
                 return blank
         return build_sharing_tensors(spec, trust)

@@ -1,4 +1,4 @@
-"""An edit to live modules as a list of reversible writes. It holds only what it displaced."""
+"""Reversible writes to live modules, of which every edit is made. They hold what they replace."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -79,7 +79,7 @@ class ChildSwap(Swap):
 
 
 class Freeze(Write):
-    """Turns a parameter's `requires_grad` over. A gradient left on it would go on being applied."""
+    """Toggles `requires_grad`, and sets the gradient aside so that no optimiser applies it."""
 
     def __init__(self, parameter: nn.Parameter) -> None:
         self._parameter = parameter
@@ -122,7 +122,7 @@ class SetClass(Write):
         self._module.__class__, self._cls = self._cls, type(self._module)
 
 
-# The writes that are in force, in their order, of each `all_or_nothing` under way.
+# The writes that are in force, in their order, for each journal under way.
 _journals: ContextVar[tuple[dict[int, Write], ...]] = ContextVar("journals", default=())
 
 

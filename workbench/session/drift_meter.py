@@ -31,7 +31,7 @@ _WEIGHTS_ARE_GONE = (
 
 
 class HistoryLease:
-    """Lets reports outlive their bench: it keeps the history for as long as the model lives."""
+    """Keeps the history for as long as the model lives, so that reports outlive their bench."""
 
     def __init__(self, history: History, model: nn.Module) -> None:
         held = self._held = [history]
@@ -84,7 +84,7 @@ class DriftMeter:
 
         if self._measured is None:
             with (
-                _taken_back(steps[: steps.index(step) : -1], model),
+                _undone(steps[: steps.index(step) : -1], model),
                 _untrained(history, step, holder.model),
             ):
                 self._measured = _measure(step, model, example, self._was_training)
@@ -95,8 +95,8 @@ class DriftMeter:
 
 
 @contextmanager
-def _taken_back(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterator[None]:
-    """With the very tensors that the steps displaced, and without a word to any optimiser."""
+def _undone(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterator[None]:
+    """Undo steps for a while. This copies no trained values and leaves optimisers alone."""
     redo: list[Write] = []
     try:
         for step in steps:
@@ -109,7 +109,7 @@ def _taken_back(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterat
 
 @contextmanager
 def _untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]:
-    """With the weights as the edit left them."""
+    """Give the model, for a while, the weights that the edit left it with."""
     if not step.is_pristine:
         raise TableError(_WEIGHTS_ARE_GONE)
     writes = []
@@ -120,9 +120,8 @@ def _untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]
         values = history.untrained.get(then, then.values()) if then else None
         if values is None or values.shape != tensor.shape:
             raise TableError(_WEIGHTS_ARE_GONE)
-        writes.append(
-            CopyValues(tensor.data, values)
-        )  # `data`, so that a pending backward still works.
+        # Writing through `data` leaves the version counter, so a pending backward still works.
+        writes.append(CopyValues(tensor.data, values))
     undo = perform(writes)
     try:
         yield
@@ -132,7 +131,7 @@ def _untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]
 
 def _measure(step: Step, model: Callable[[], nn.Module], example: Any, was_training: bool) -> Drift:
     after = _train_mode_modules(model())
-    with _taken_back([step], model):
+    with _undone([step], model):
         before = _train_mode_modules(model())
     # Dropout that the edit has not touched would only add noise.
     modules = {module for module, rate in before ^ after if rate}
@@ -142,7 +141,7 @@ def _measure(step: Step, model: Callable[[], nn.Module], example: Any, was_train
 
     def compare(training: Collection[nn.Module]) -> Drift:
         new: list[Tensor] = run(model(), training=training)
-        with _taken_back([step], model):
+        with _undone([step], model):
             old = run(model(), training=training)
         return drift(old, new, overlaps)
 

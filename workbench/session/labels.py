@@ -16,6 +16,8 @@ _LONGEST_VALUE = 200
 
 @dataclass(frozen=True)
 class Label:
+    """A row's cells as text."""
+
     module: str
     options: str
     parms: str
@@ -48,7 +50,7 @@ def short_name(module: str) -> str:
 
 
 def typeable_options(row: Row) -> dict[str, Any]:
-    """The options that belong in a text cell. The others stay as they are, unseen."""
+    """The options that can be shown and typed as text. An edit leaves the others as they are."""
     if row.module in KINDS:
         shown = {key: value for key, value in row.plain_options.items() if is_literal(value)}
         return shown | wires_in(row.options)

@@ -87,7 +87,7 @@ class ScriptWriter:
         return line
 
     def _source(self, line: ScriptLine, source: Any) -> Expr:
-        """What a new row is made from."""
+        """The expression for what a new row is made from."""
         if isinstance(source, type):
             return quote(kind.name) if (kind := kind_of(source)) else self._value(line, source)
         if isinstance(source, str | nn.Module) or is_literal(source):
@@ -114,8 +114,8 @@ class ScriptWriter:
             return str(value)
         if isinstance(value, dict):
             return self._value(line, dict(value))
-        if is_literal(plainly := to_python_value(value)):
-            return self._value(line, plainly)
+        if is_literal(converted := to_python_value(value)):
+            return self._value(line, converted)
         if name := importable_name(value):
             module = next(prefix for prefix in (name, *ancestors(name)) if prefix in sys.modules)
             if module == "__main__":
@@ -130,7 +130,7 @@ class ScriptWriter:
         return name
 
     def _module(self, line: ScriptLine, module: nn.Module) -> Expr:
-        """One from this model, even if it was cut out since, is copied with its weights again."""
+        """A module of this model, even one removed since, is copied with its weights on replay."""
         for path, part in self._modules():
             if part is module:
                 return call("bench.model.get_submodule", [quote(path)])

@@ -1,4 +1,4 @@
-"""An edited table as pandas calls on the bench's own, so that weights go with their rows."""
+"""Writes an edited table as pandas calls on `bench.table`, so that rows keep their weights."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -64,12 +64,12 @@ def _pieces(sources: list[int | None], new: list[tuple[int, Row]], write: Writer
     """Runs of old rows as slices, and new rows as small tables."""
     runs = groupby(enumerate(sources), lambda pair: None if pair[1] is None else pair[1] - pair[0])
     for shift, run in runs:
-        ats = [at for at, _ in run]
+        positions = [at for at, _ in run]
         if shift is None:
-            cells = write([cells_of(new[at][1], new[at][0]) for at in ats])
+            cells = write([cells_of(new[at][1], new[at][0]) for at in positions])
             yield call("pd.DataFrame", [cells], {"columns": write(list(DEFINITION))})
         else:
-            yield f"table.iloc[{ats[0] + shift}:{ats[-1] + shift + 1}]"
+            yield f"table.iloc[{positions[0] + shift}:{positions[-1] + shift + 1}]"
 
 
 def _cell_edits(

@@ -134,7 +134,7 @@ class Versions:
         for step, reached in route:
             step.is_pristine &= self._checksums.matches(step.latest)
             step.reverse(self._model, optimizer)
-            step.latest = self._checksums = self._checksums.updated(self._model(), read_tails=False)
+            step.latest = self._checksums = self._checksums.after(step.writes, self._model())
             self._history.current = reached
 
     def _arrive(self, now: Checksums, *, is_derived: bool) -> None:

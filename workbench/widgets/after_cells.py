@@ -1,4 +1,4 @@
-"""Hears of the end of each notebook cell, whose code may have changed the model."""
+"""Calls a method after each notebook cell, since the cell may have changed the model."""
 
 import logging
 import sys
@@ -7,6 +7,8 @@ from weakref import WeakMethod
 
 
 class AfterCells:
+    """A subscription to IPython's `post_run_cell`, which ends when the method's object is gone."""
+
     def __init__(self, method: Callable[[], None]) -> None:
         # The shell lives as long as the kernel, and must not hold a model for that long.
         self._method = WeakMethod(method)

@@ -1,4 +1,4 @@
-"""Keeps a view of a run current, at a pace that leaves the training its time."""
+"""Redraws the charts of a run as it goes, at a rate that costs the training little time."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _GAP_FACTOR = 40
 
 
 class Feed:
-    """It draws in the thread that trains, since no other gets a turn while a cell is running."""
+    """Calls `draw` in the training thread, since no other thread runs while a cell does."""
 
     def __init__(self, draw: Callable[[], None]) -> None:
         self._draw = draw
@@ -25,7 +25,7 @@ class Feed:
 
     @property
     def timeline(self) -> Timeline | None:
-        """What has reached the host, without a wait for the rest."""
+        """What has been recorded so far, without waiting for a GPU."""
         return self._run.timeline if self._run else None
 
     def follow(self, run: Recording | None) -> None:
@@ -64,10 +64,10 @@ def _progress(timeline: Timeline) -> object:
 
 
 class StepSlider:
-    """At its right end it follows the run."""
+    """Chooses the step that is shown. At its right end, it follows the run."""
 
     def __init__(self, moved: Callable[[], None]) -> None:
-        # None while it follows.
+        # It is None while the slider follows the run.
         self.step: int | None = None
         self._moved, self._filling = moved, False
         self._slider = widgets.IntSlider(max=0, readout=False, continuous_update=False)

@@ -6,7 +6,7 @@ from workbench.monitoring.timeline import Timeline
 
 
 def run_summary(timeline: Timeline) -> str:
-    """`120 steps, 14 recorded · loss 0.31`."""
+    """Such as `120 steps, 14 recorded · loss 0.31`, with the first NaN if there is one."""
     latest = [f"{name} {series.points[-1][1]:.4g}" for name, series in timeline.metrics.items()]
     steps = f"{timeline.steps:,} step{'s' * (timeline.steps != 1)}"
     parts = [f"{steps}, {len(timeline.records)} recorded", *latest[:8]]

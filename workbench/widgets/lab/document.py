@@ -63,8 +63,8 @@ class Document:
         self._stored = Stored([])
         self._comm: comm.base_comm.BaseComm | None = None
         self._weights_file: Path | None = None
-        # The file's time of change, as it was read or written.
-        self._seen = ""
+        # The file's modification time when it was last read or written.
+        self._known_mtime = ""
         # Whether the unsaved edits began on another version of it than that.
         self._has_conflict = False
         if choice:
@@ -72,12 +72,12 @@ class Document:
         self.load(kept if kept.get("dirty") or kept.get("trained") else None)
 
     def attach(self, file: Path) -> None:
-        """A page has begun to show it."""
+        """Connect a browser page that has begun to show the document."""
         self._file = file
         is_trained = self._unsaved and self._unsaved.has_weights
-        if self._seen != self._version() and not (self._is_dirty or is_trained):
+        if self._known_mtime != self._mtime() and not (self._is_dirty or is_trained):
             self.load()
-        elif self._seen != self._version():
+        elif self._known_mtime != self._mtime():
             self._has_conflict = True
             self._notice.say(_CHANGED, "OK", alarm=True)
         self._comm = comm.create_comm(target_name="workbench.document")
@@ -86,12 +86,14 @@ class Document:
 
     def load(self, kept: DocumentState | None = None) -> None:
         self._show(None)
-        self._seen = self._version()
-        self._has_conflict = bool(kept and (kept.get("conflict") or kept["seen"] != self._seen))
+        self._known_mtime = self._mtime()
+        self._has_conflict = bool(
+            kept and (kept.get("conflict") or kept["seen"] != self._known_mtime)
+        )
         importlib.invalidate_caches()  # A package may have been installed since the last try.
         try:
-            if kept and kept.get("lines") and not self._seen:  # The file is gone.
-                self._try(self._recovered(kept), kept)
+            if kept and kept.get("lines") and not self._known_mtime:  # The file is gone.
+                self._try_to_open(self._recovered(kept), kept)
             elif (
                 self._suffix == state.SUFFIX
                 and (found := state.bare_tensors(self._file)) is not None
@@ -100,7 +102,7 @@ class Document:
                 self._notice.say("This file has tensors but no table, so it can only be looked at.")
             else:
                 self._stored = Stored.read(self._file)
-                self._try(self._recovered(kept) if kept else self._stored.lines, kept)
+                self._try_to_open(self._recovered(kept) if kept else self._stored.lines, kept)
         except Exception as error:
             fix = "" if self._holds_weights else " Open With ▸ Editor shows its text."
             again = partial(self.load, kept)
@@ -119,8 +121,8 @@ class Document:
             lines[int(at)] = TextRow(*line)
         return lines
 
-    def _try(self, lines: Sequence[TextRow], kept: DocumentState | None = None) -> None:
-        """Show the model if the lines build, and else the lines."""
+    def _try_to_open(self, lines: Sequence[TextRow], kept: DocumentState | None = None) -> None:
+        """Show the model if the lines build, and otherwise show the lines for repair."""
         home = Placement(best_device() if self._device == "auto" else usable_device(self._device))
         try:
             built = self._stored.build(lines, Trust.of(self._trust), home)
@@ -128,14 +130,16 @@ class Document:
             if not isinstance(self._view, RepairView):
                 self._show(RepairView(lines, self._try_again))
             assert isinstance(self._view, RepairView)
-            self._view.show(self._explained(error))
+            self._view.show(self._show_advice(error))
             return
         is_edited = list(lines) != self._stored.lines
         self._open(built, is_edited=is_edited)
         remarks = {
             "The kernel has restarted, and your unsaved edits are back.": kept and is_edited,
             "The unsaved training went with the old kernel.": kept and kept["trained"],
-            _CHANGED if self._seen else "The file is gone, with any weights.": self._has_conflict,
+            _CHANGED
+            if self._known_mtime
+            else "The file is gone, with any weights.": self._has_conflict,
             f"Not as the file has them: {few(built.altered)}.": built.altered,
         }
         self._notice.say(" ".join(text for text, holds in remarks.items() if holds), "OK")
@@ -144,11 +148,11 @@ class Document:
     def _try_again(self) -> None:
         assert isinstance(self._view, RepairView)
         importlib.invalidate_caches()
-        self._try(self._view.lines)
+        self._try_to_open(self._view.lines)
         self._report(self._all_lines())
 
-    def _explained(self, error: TableError) -> TableError:
-        """Says what to do about it, and returns what to say at its row."""
+    def _show_advice(self, error: TableError) -> TableError:
+        """Say what to do about an error, and return the error to show at its row."""
         if error.code is ErrorCode.NEEDS_TRUST:
             packages = error.facts["packages"]
 
@@ -208,18 +212,18 @@ class Document:
     @model_lock()
     def check_save(self) -> SaveCheck:
         """What the user must confirm before the model is written over its file."""
-        version, view, problem = self._version(), self._view, ""
+        version, view, problem = self._mtime(), self._view, ""
         if self._holds_weights and self._is_dirty and isinstance(view, Workspace):
             found = view.session.shapes()["problem"].dropna().items()
             problem = next((str(TableError(cause, row=str(path))) for path, cause in found), "")
-        is_changed = self._has_conflict or self._seen != version
+        is_changed = self._has_conflict or self._known_mtime != version
         return {"conflict": bool(version) and is_changed, "problem": problem}
 
     @model_lock()
     def save(self, file: Path) -> None:
-        """To another `file` than its own, it writes a copy."""
+        """Write the document to its own file, or a copy of it to another."""
         view, is_own = self._view, file == self._file
-        if is_own and not self._is_dirty and self._seen == self._version():
+        if is_own and not self._is_dirty and self._known_mtime == self._mtime():
             return
         if isinstance(view, Workspace):
             save(view.session.view.model, file, example=view.session.view.example)
@@ -239,7 +243,7 @@ class Document:
         if self._unsaved:
             self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() in WITH_WEIGHTS)
         if is_own:
-            self._seen, self._has_conflict = self._version(), False
+            self._known_mtime, self._has_conflict = self._mtime(), False
             if isinstance(view, RepairView):
                 self._stored = Stored(view.lines, self._stored.layout)
             elif isinstance(view, Workspace) and not self._holds_weights:
@@ -251,7 +255,7 @@ class Document:
         attach_notes(definition.read(self._file, self._suffix), dict(module_paths(model)))
 
     def save_weights(self) -> str:
-        """Beside a definition, and over no file but one that this has written. Returns its name."""
+        """Save the weights beside a definition, in a file of their own. Returns its name."""
         stem = self._file.stem.removesuffix(".model")
         names = (f"{stem}{f'-{number}' * (number > 1)}{state.SUFFIX}" for number in count(1))
         files = map(self._file.with_name, names)
@@ -282,7 +286,7 @@ class Document:
             return unsaved.has_edits or (self._holds_weights and unsaved.has_weights)
         return isinstance(self._view, RepairView) and self._view.lines != self._stored.lines
 
-    def _version(self) -> str:
+    def _mtime(self) -> str:
         return str(self._file.stat().st_mtime_ns) if self._file.exists() else ""
 
     def _all_lines(self) -> DocumentState:
@@ -301,7 +305,7 @@ class Document:
                 "dirty": self._is_dirty,
                 "trained": is_trained,
                 "conflict": self._has_conflict,
-                "seen": self._seen,
+                "seen": self._known_mtime,
                 "trust": self._trust,
             }
             self._comm.send(dict(report | draft))

@@ -19,7 +19,11 @@ from workbench.widgets.protocol.lab import DocumentState
 
 
 class Draft:
-    """`lines` are all the rows, or None for the file's. `patch` replaces some, by position."""
+    """The edited table as text.
+
+    In a report, `lines` are all the rows, or None for the file's. `patch` replaces some of them,
+    by position.
+    """
 
     def __init__(self, session: Session, sources: Mapping[str, str | None] | None = None) -> None:
         """Without `sources`, the file has each row's weights under the path that it has now."""
@@ -34,7 +38,7 @@ class Draft:
         with suppress(TableError):
             if update:
                 lines = self._lines(update.root)[-len(update.paths) :]
-                if not any("'@same'" in line.options for line in lines):  # Its ids are its own.
+                if not any("'@same'" in line.options for line in lines):  # Such ids are per table.
                     self._patch.update(enumerate(lines, update.span.start))
                     return {"patch": self._patch}
         return self.whole()

@@ -48,7 +48,7 @@ class Built(NamedTuple):
 
 @dataclass(frozen=True)
 class Stored:
-    """What a file holds."""
+    """A file's rows as text, with its tensors."""
 
     lines: list[TextRow]
     layout: Layout | None = None
@@ -82,7 +82,7 @@ class Stored:
         ]
 
     def build(self, lines: Sequence[TextRow], trust: Trust, home: Placement) -> Built:
-        """An error's row is a path, or a position among the lines."""
+        """Build edited lines. An error's `row` is a path, or a position among the lines."""
         flat = flat_rows(
             enumerate(line._asdict() for line in lines), dict(enumerate(self.notes(lines)))
         )

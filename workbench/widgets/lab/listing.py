@@ -1,4 +1,4 @@
-"""The grid over rows that are no live model."""
+"""A grid of rows that are not a live model, such as the tensors of a checkpoint."""
 
 import re
 from collections import Counter
@@ -19,13 +19,15 @@ from workbench.widgets.views import Grid, close_all
 
 
 class Listing:
+    """A grid with a filter box. It refuses all gestures unless a subclass performs them."""
+
     def __init__(self, headers: Mapping[str, str], *, editable: bool) -> None:
         self.grid = Grid(headers=dict(headers), editable=editable).add_class("wb-grid-area")
         self._selected: list[str] = []
-        self._said = widgets.Label().add_class("wb-alarm")
+        self._message = widgets.Label().add_class("wb-alarm")
         box = filter_box()
         widgets.dlink((box, "value"), (self.grid, "filter"))
-        bar = widgets.HBox([box, self._said]).add_class("wb-toolbar")
+        bar = widgets.HBox([box, self._message]).add_class("wb-toolbar")
         self.widget = widgets.VBox([bar, self.grid]).add_class("wb-listing")
         self.grid.on_message(self._from_grid)
 
@@ -67,7 +69,7 @@ class Listing:
                     self.perform(message["name"], message["arguments"])
             except Exception as error:
                 refusal = {"message": Refusal.of(error).error.cause, "column": None}
-            self._said.value = refusal["message"] if refusal else ""
+            self._message.value = refusal["message"] if refusal else ""
             self.grid.post({"type": "reply", "id": message["id"], "keys": [], "refusal": refusal})
 
 

@@ -1,4 +1,4 @@
-"""A strip that says what is the matter, with a button for what to do about it."""
+"""A strip with a message, and a button that acts on it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,8 @@ from workbench.widgets.views import Styles, button, set_class
 
 
 class Notice:
+    """The strip. It is hidden while it has no message."""
+
     def __init__(self) -> None:
         self._text = widgets.HTML()
         self._button = button("offer", lambda _: self._act(), "", "")
@@ -26,7 +28,7 @@ class Notice:
         *,
         alarm: bool = False,
     ) -> None:
-        """Without an `action`, the button takes the strip away."""
+        """Without an `action`, the button hides the strip."""
         self._text.value = f'<span role="{"alert" if alarm else "status"}">{escape(text)}</span>'
         self._button.description, self._action = label, action or partial(self.say, "")
         set_class(self._button, "wb-hidden", not label)

@@ -1,4 +1,4 @@
-"""The grid over the rows of a file that does not build, as text, until they do."""
+"""Lets the user correct a file that does not build, by editing its rows as text."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
@@ -23,8 +23,8 @@ class RepairView(Listing):
         super().__init__({name: name for name in DEFINITION}, editable=True)
         self._rows = {f"t{at}": line for at, line in enumerate(lines)}
         self._changed = changed
-        self._past: list[dict[str, TextRow]] = []
-        self._future: list[dict[str, TextRow]] = []
+        self._undoable: list[dict[str, TextRow]] = []
+        self._redoable: list[dict[str, TextRow]] = []
         # The key of the row at fault, and the depth that is offered for it.
         self._fix = "", ""
 
@@ -68,15 +68,15 @@ class RepairView(Listing):
 
     def perform(self, name: str, arguments: Mapping[str, Any]) -> None:
         if name in ("undo", "redo"):
-            source, other = (self._past, self._future)[:: 1 if name == "undo" else -1]
+            source, other = (self._undoable, self._redoable)[:: 1 if name == "undo" else -1]
             if not source:
                 return
             other.append(self._rows)
             self._rows = source.pop()
         else:
             rows = self._after(name, arguments)
-            self._past.append(self._rows)
-            self._rows, self._future = rows, []
+            self._undoable.append(self._rows)
+            self._rows, self._redoable = rows, []
         self._changed()
 
     def _after(self, name: str, arguments: Mapping[str, Any]) -> dict[str, TextRow]:

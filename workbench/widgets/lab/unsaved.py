@@ -19,7 +19,7 @@ class Unsaved:
         *,
         is_edited: bool,
     ) -> None:
-        """`report` gets the draft's news whenever there is something to tell."""
+        """`report` is called with the changes to the draft, after an edit or training."""
         self._session, self._report = session, report
         self.draft = Draft(session, sources)
         self.has_weights = self._was_trained = False
@@ -56,7 +56,7 @@ class Unsaved:
             timeline.listeners.append(lambda: self._stepped(timeline.steps))
 
     def _stepped(self, steps: int) -> None:
-        is_news, self._steps = steps > self._steps and not self.has_weights, steps
-        if is_news:
+        is_new, self._steps = steps > self._steps and not self.has_weights, steps
+        if is_new:
             self.has_weights = self._was_trained = True
             self._report({})

@@ -1,4 +1,4 @@
-"""A model of the notebook's, in a workbench beside it."""
+"""Shows a model that a notebook variable holds, in a tab beside the notebook."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ _choices: dict[str, dict[str, str]] = {}
 
 
 class Variable:
-    """It follows the name, when a cell gives that to another model."""
+    """The view of one variable. It follows the name when a cell assigns another model to it."""
 
     def __init__(self, name: str, variables: Mapping[str, Any]) -> None:
         self._name, self._variables = name, variables
@@ -35,10 +35,10 @@ class Variable:
 
     def close(self) -> None:
         self._after_cells.close()
-        self._let_go()
+        self._release()
         close_all(self.widget)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         """A bench of the user's own keeps its screen, which a cell may be showing."""
         self._body.children, self._value = [], None
         if self._workspace:
@@ -49,7 +49,7 @@ class Variable:
         name, value = self._name, self._variables.get(self._name)
         if value is self._value:
             return
-        self._let_go()
+        self._release()
         self._value = value if isinstance(value, nn.Module | ScreenHost) else None
         self._notice.say("")
         try:

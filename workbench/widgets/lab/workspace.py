@@ -1,4 +1,4 @@
-"""A bench's screen under a bar that gives it its input and its data, with no code."""
+"""A screen under a bar in which the user chooses the model's input and data, with no code."""
 
 from collections.abc import Callable, Mapping
 from html import escape
@@ -24,6 +24,8 @@ _MOST_FILES = 200
 
 
 class Workspace:
+    """The input bar and the screen of one session, which it closes with itself."""
+
     def __init__(
         self,
         session: Session,
@@ -34,7 +36,7 @@ class Workspace:
         script: Callable[[str], str],
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """`script` gets the example as source. A notebook's `variables` serve by their names."""
+        """`script` is given the example as source. The bar takes the names of `variables`."""
         self.session, self._folder, self._chosen = session, folder, chosen
         self._variables = {} if variables is None else variables
         self._is_filling = True
@@ -95,15 +97,15 @@ class Workspace:
         self._chosen(choice | {"target": self._target.value or ""})
 
     def _apply(self, target: str | None) -> None:
-        """The input still gives the shapes if the data is no use."""
+        """Send the choices to the session. If the data is unusable, the input still applies."""
         example = targets = data = None
         self._said.value, self._target.options = "", ()
         try:
-            example, forms = self._typed_example()
+            example, specs = self._typed_example()
             if (name := self._data.value) not in ("", _OTHER):
                 self._say(f"Reading {name}…")
-                data, first, targets = self._read_data(name, target, forms)
-                example = first if forms or example is None else example
+                data, first, targets = self._read_data(name, target, specs)
+                example = first if specs or example is None else example
             elif example is None:
                 self._say("Type the shape of a batch to see shapes, or choose data to train on.")
         except Exception as error:
@@ -122,12 +124,12 @@ class Workspace:
         if text in self._variables:
             return self._variables[text], []
         self._example_source = ""
-        forms = inputs.parse(text, self._dtype.value)
-        self._example_source = inputs.source(forms)
-        return inputs.example(forms, self.session.view.model), forms
+        specs = inputs.parse(text, self._dtype.value)
+        self._example_source = inputs.source(specs)
+        return inputs.example(specs, self.session.view.model), specs
 
     def _read_data(
-        self, name: str, target: str | None, forms: list[inputs.Input]
+        self, name: str, target: str | None, specs: list[inputs.Input]
     ) -> tuple[Any, Any, Any]:
         """The data, and its first batch with its targets."""
         if name in self._variables:
@@ -140,12 +142,12 @@ class Workspace:
         self._target.options = found.targets
         self._target.value = target if target in found.targets else found.usual_target
         x, y = found.pair(self._target.value)
-        if len(forms) > 1:
+        if len(specs) > 1:
             raise TableError("This data has one input, and the input field has several.")
-        if not forms:
-            forms = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.session.view.model)]
-            self._input.value, self._example_source = forms[0].text, inputs.source(forms)
-        x, size = inputs.fitted(x, forms[0], is_pictures=found.is_pictures), forms[0].shape[0]
+        if not specs:
+            specs = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.session.view.model)]
+            self._input.value, self._example_source = specs[0].text, inputs.source(specs)
+        x, size = inputs.fitted(x, specs[0], is_pictures=found.is_pictures), specs[0].shape[0]
         left_out = found.left_out(self._target.value)
         self._say(datafiles.describe(y) + f". Left out, as text: {few(left_out)}" * bool(left_out))
         return (x, y), x[:size], y[:size]

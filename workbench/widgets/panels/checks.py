@@ -1,4 +1,4 @@
-"""The Findings tab: it runs the checks, and keeps what they said of each row."""
+"""The Findings tab: it runs the checks, and keeps what they before of each row."""
 
 from collections.abc import Callable
 from html import escape
@@ -36,6 +36,8 @@ _MOST_FAILURES = 8
 
 
 class Checks:
+    """The buttons of the three checks, their results, and the marks that those put on rows."""
+
     def __init__(
         self,
         session: Session,
@@ -43,14 +45,14 @@ class Checks:
         settings: Callable[[], dict[str, Any]],
         changed: Callable[[], None],
     ) -> None:
-        """`settings` gives those of the training bar, and `changed` hears of new marks."""
+        """`settings` gives the training bar's settings. `changed` is called when marks change."""
         self._session = session
         self._settings, self._changed = settings, changed
         self.findings: list[Finding] = []
         # The rows' keys by path, as they were for the findings.
         self._keys: dict[str, str] = {}
         self._is_stale, self._seconds = False, float("inf")
-        # The latest record that has been looked at, and whether the findings come from its run.
+        # The latest record that has been diagnosed, and whether the findings come from its run.
         self._run: object = None
         self._is_of_run = False
         # By key: the last gradient or parity check's status, and the words for it.
@@ -115,14 +117,14 @@ class Checks:
         self._check(title, lambda model, example: parity(model, example, device, dtype))
 
     def note_change(self, *, is_training: bool = False) -> None:
-        """That the weights have moved does not outdate what their run shows."""
+        """Mark the results as outdated. Training alone does not outdate its own run's findings."""
         self._verdicts, self._checked.value = {}, ""
         if self._about.value != _WELCOME and not (is_training and self._is_of_run):
             self._is_stale, self._about.value = True, f"{_STALE} Press Diagnose to look again."
             self._list.show(self.findings, stale=True)
 
     def follow(self, run: Timeline | None, keys: dict[str, str]) -> None:
-        """The findings are those of whichever came last: a diagnosis, or a recorded step."""
+        """Diagnose the run's latest step if it is new. Its findings replace any earlier ones."""
         latest = run.records[-1] if run and run.records else None
         if (
             run
@@ -177,10 +179,10 @@ class Checks:
 
     def _while_busy(self, text: str, work: Callable[[], Result]) -> Result:
         set_class(self.widget, "wb-busy", True)
-        said, busy = self._about.value, f'<span role="status">{text}</span>'
+        before, busy = self._about.value, f'<span role="status">{text}</span>'
         self._about.value = busy
         try:
             return work()
         finally:
             set_class(self.widget, "wb-busy", False)
-            self._about.value = said if self._about.value == busy else self._about.value
+            self._about.value = before if self._about.value == busy else self._about.value

@@ -8,6 +8,8 @@ from workbench.widgets.views import CodeListings
 
 
 class CodePanel:
+    """Shows the two listings. They are written only while the panel is open."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self.is_open = False

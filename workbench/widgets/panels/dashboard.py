@@ -20,6 +20,8 @@ from workbench.widgets.views import Chart, Styles, hide_label
 
 
 class Dashboard:
+    """The live display of a run, optionally with another run behind it."""
+
     def __init__(self, run: Recording, against: Timeline | None = None) -> None:
         self._timeline, self._against = run.collect(), against
         self._filling = False
@@ -97,5 +99,5 @@ def _nearest(path: str | None, paths: list[str]) -> str | None:
     """The path itself, or else a row's first parameter, or a parameter's row."""
     if path is None or path in paths:
         return path
-    kin = (each for each in paths if path == parent_path(each) or each == parent_path(path))
-    return next(kin, None)
+    related = (each for each in paths if path == parent_path(each) or each == parent_path(path))
+    return next(related, None)

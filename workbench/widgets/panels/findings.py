@@ -13,10 +13,12 @@ from workbench.widgets.charts.over_steps import line, nonfinite_markers
 from workbench.widgets.views import Chart, button, close_all, set_class
 
 MARKS = {"error": "✖", "warning": "⚠", "note": "•"}
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 class FindingList:
+    """The list of findings."""
+
     def __init__(self, command: Callable[..., object]) -> None:
         self._command = command
         self._entries: list[_Entry] = []
@@ -24,7 +26,7 @@ class FindingList:
 
     def show(self, findings: Sequence[Finding], *, stale: bool) -> None:
         """Entries are used again, so that a live run takes no button from under the pointer."""
-        findings, old = findings[:_MOST_SHOWN], self._entries
+        findings, old = findings[:_MAX_SHOWN], self._entries
         more = (_Entry(at, self._command) for at in range(len(old), len(findings)))
         self._entries = [*old[: len(findings)], *more]
         for entry, finding in zip(self._entries, findings, strict=True):
@@ -38,6 +40,8 @@ class FindingList:
 
 
 class _Entry:
+    """One finding, with the buttons for its fix and the chart of a trial."""
+
     def __init__(self, at: int, command: Callable[..., object]) -> None:
         def make(name: str, label: str, tooltip: str) -> widgets.Button:
             return button(name, lambda _: command(name, {"at": at}), label, tooltip)
@@ -75,8 +79,8 @@ class _Entry:
         self._chart = self._chart or Chart()
         last = losses.iloc[-(len(losses) // 10 or 1) :].mean(skipna=False)
         before, after = (f"{loss:.3g}".replace("nan", "NaN") for loss in last)
-        said = f"The loss ends at {before} as it is, and at {after} with the fix."
-        self._chart.show([_curves(losses)], said)
+        caption = f"The loss ends at {before} as it is, and at {after} with the fix."
+        self._chart.show([_curves(losses)], caption)
         self.widget.children = [*self._parts, self._chart]
 
 

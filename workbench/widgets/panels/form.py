@@ -21,6 +21,8 @@ Command = Callable[..., Refusal | None]
 
 
 class Form:
+    """A control for each option. Changing one sets that option on all the selected rows."""
+
     def __init__(self, command: Command) -> None:
         self._command = command
         self._path: str | None = None

@@ -25,6 +25,8 @@ _SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")
 
 
 class Inspector:
+    """Shows the selected row's form, the buttons for its weights, and its charts."""
+
     def __init__(self, command: Command) -> None:
         self._title = widgets.HTML().add_class("wb-title")
         self._form = Form(command)
@@ -59,7 +61,7 @@ class Inspector:
         self._form.show(row, list(rows))
 
     def show_charts(self, result: Figures | None, run: Timeline | None) -> None:
-        """Apart from the rest, since a run redraws them while the user types in the form."""
+        """This is separate from `show`, since a run redraws charts while the user is typing."""
         if self._first is None:
             self._chart.show([], "Select a row to see its options, histograms and pictures.")
             return

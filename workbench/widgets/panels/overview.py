@@ -14,8 +14,8 @@ from workbench.widgets.panels.versions import VersionList
 from workbench.widgets.views import Chart, set_class
 
 FINDINGS, VERSIONS = "Findings", "Versions"
-_OF_ONE_MOMENT = ("Gradient flow", "Activations")
-_OF_A_RUN: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
+_STEP_TABS = ("Gradient flow", "Activations")
+_RUN_TABS: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
     "Loss": lambda run, against: run_charts.curves(run, (), against),
     "History": lambda run, _: run_charts.gradient_map(run),
     "Updates": run_charts.update_ratios,
@@ -24,7 +24,7 @@ _OF_A_RUN: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
 
 
 class Overview:
-    """It also decides whose figures the grid shows: those of whichever came last."""
+    """The tabs. They also decide whether the grid shows the last batch or the latest run."""
 
     def __init__(
         self,
@@ -62,11 +62,11 @@ class Overview:
 
     def show_batch(self) -> None:
         self._shows_run = False
-        if self.tabs.value not in _OF_ONE_MOMENT:
-            self.tabs.value = _OF_ONE_MOMENT[0]
+        if self.tabs.value not in _STEP_TABS:
+            self.tabs.value = _STEP_TABS[0]
 
     def snapshot(self, keys: dict[str, str] | None) -> Snapshot | None:
-        """`keys` are the rows' keys by path, if they are known to be current."""
+        """The statistics to show. `keys` are the rows' keys by path, if they are known."""
         run = self.feed.timeline
         if not (self._shows_run and run and (figures := run.figures(self._slider.step))):
             return self._session.view.snapshot
@@ -86,8 +86,8 @@ class Overview:
         set_class(self._compare, "wb-hidden", before is None)
         if run:
             self._slider.show(run)
-        if run and tab in _OF_A_RUN:
-            self.chart.show([_OF_A_RUN[tab](run, against)])
+        if run and tab in _RUN_TABS:
+            self.chart.show([_RUN_TABS[tab](run, against)])
         elif snapshot is None:
             self.chart.show([], "Press Run batch to see activations and gradients here.")
         else:
@@ -103,7 +103,7 @@ class Overview:
 
     def note_edit(self, snapshot: Snapshot | None) -> None:
         """As `draw` after an edit, but it leaves a chart of all rows as it is."""
-        if snapshot and self.tabs.value in _OF_ONE_MOMENT:
+        if snapshot and self.tabs.value in _STEP_TABS:
             self.chart.note = self._staleness(snapshot)
         else:
             self.draw(snapshot)
@@ -125,7 +125,7 @@ class Overview:
         self._relabel()
 
     def _tabs(self) -> tuple[tuple[str, str], ...]:
-        charts = (*_OF_ONE_MOMENT, *(_OF_A_RUN if self._session.view.run else ()))
+        charts = (*_STEP_TABS, *(_RUN_TABS if self._session.view.run else ()))
         label = f"{FINDINGS} ({self._count})" if self._count else FINDINGS
         return (*((name, name) for name in charts), (label, FINDINGS), (VERSIONS, VERSIONS))
 

@@ -13,6 +13,8 @@ from workbench.widgets.views import button, set_class
 
 
 class Status:
+    """Shows the totals, the last message or report, and the button that measures drift."""
+
     def __init__(self, command: Callable[[str], object]) -> None:
         self._report: Report | None = None
         self._totals = widgets.HTML().add_class("wb-totals")
@@ -52,9 +54,9 @@ class Status:
     def measure_drift(self) -> None:
         if report := self._report:
             self.hide_drift()
-            said = self._text.value
-            self._text.value = said + _span("Measuring…", 'class="wb-details"')
-            self._text.value = said + _span(
+            shown = self._text.value
+            self._text.value = shown + _span("Measuring…", 'class="wb-details"')
+            self._text.value = shown + _span(
                 str(report.drift()), 'role="status" class="wb-drift-text"'
             )
 

@@ -31,6 +31,8 @@ def filter_box() -> widgets.Text:
 
 
 class Toolbar:
+    """The buttons for editing, the device menu, the filter and the choice of columns."""
+
     def __init__(self, command: Callable[..., object], training: Iterable[widgets.Button]) -> None:
         self._command = command
         self._buttons = {

@@ -17,6 +17,8 @@ _HELD_OUT = [("none", 0.0), ("10%", 0.1), ("20%", 0.2)]
 
 
 class TrainingBar:
+    """The Train, Step and Stop buttons, the settings for the next run, and its progress."""
+
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, status = session, session.trainer.status
         self.buttons = {
@@ -25,7 +27,7 @@ class TrainingBar:
             "stop": button("stop", command, "", "Stop training", "stop"),
         }
         self._given_optimizer: object = None
-        # What the field said under each of the bench's earlier rates, for an undo to put back.
+        # The field's text for each earlier source of the learning rate, which an undo puts back.
         self._source, self._typed = status.lr_source, dict[object, str]()
         self._is_filling = False
         self._epochs = widgets.BoundedIntText(10, min=1, max=10**6, description="epochs")
@@ -90,7 +92,7 @@ class TrainingBar:
             self._is_filling = False
 
     def settings(self) -> dict[str, Any]:
-        """Those that a trial takes too."""
+        """The settings that apply to a diagnosis as well as to training."""
         settings = {"batch_size": self._batch_size.value, "lr": self._typed_rate()}
         chosen = self._optimizer.value
         return settings if chosen == _OWN else settings | {"optimizer": chosen}

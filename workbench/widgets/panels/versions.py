@@ -13,7 +13,7 @@ _ABOUT = "★ has its own weights. The others are reached on today's, as by undo
 
 
 class VersionList:
-    """It reads the model's weights to tell versions apart, so it is filled only while it shows."""
+    """The list is filled only while it shows, since that reads all the weights."""
 
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, self._is_open = session, False
