@@ -7,6 +7,7 @@ Each is still a real ipykernel in a process of its own. Other kernel specs start
 import multiprocessing
 import os
 import time
+from contextlib import suppress
 
 # Not ipywidgets, which registers its comm targets on import and needs a running kernel for that.
 PRELOADED = ["ipykernel.kernelapp", "workbench", "torch._dynamo", "plotly.graph_objects"]
@@ -43,7 +44,8 @@ class ForkedKernel:
         return self.poll()
 
     def send_signal(self, number):
-        os.kill(self.pid, number)
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
 
 
 def main():
