@@ -94,7 +94,7 @@ def test_a_general_purpose_function_needs_trust_in_its_own_package(value, packag
     ],
 )
 def test_a_file_cannot_walk_through_attributes(value):
-    with pytest.raises(wb.TableError, match=r"is no (class|method)|cannot be given a state"):
+    with pytest.raises(wb.TableError, match=r"is not a (class|method)|cannot be given a state"):
         load(value)
 
 

@@ -331,7 +331,7 @@ REFUSED = {
     MAX_LINES: {
         "csv": lambda: wb.load(written(".csv", HEADER + "\n" * 30_000_000)),
     },
-    "no XLSX workbook": {"entities": lambda: wb.load(workbook(with_entities))},
+    "not an XLSX workbook": {"entities": lambda: wb.load(workbook(with_entities))},
     MAX_CELLS: {"csv": lambda: wb.load(written(".csv", HEADER + "," * (MAX_CELLS + 1)))},
     MAX_HEADER_BYTES: {
         "state": lambda: wb.load(written(".safetensors", (2**33).to_bytes(8, "little"), 2**34)),

@@ -52,6 +52,8 @@ def apply(rows: Row, model: nn.Module, trust: Trust, file: Reader | None = None)
 
 
 class _Matcher:
+    """Matches a file's rows with a live model's, so that its modules and tensors are kept."""
+
     def __init__(self, current: Row, trust: Trust) -> None:
         self._live = {path: row for path, _, row in walk(current)}
         classes = {row.module: row.cls for row in self._live.values() if row.cls}
@@ -62,6 +64,7 @@ class _Matcher:
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def match(self, row: Row, path: str) -> Row:
+        """The file's row, changed so as to keep the live module at its path if it can."""
         live = self._live.get(path)
         if live and self._has_only_checkpointing_hooks(row):
             self._stand_ins |= definitions(replace(row, children=()))
@@ -80,7 +83,7 @@ class _Matcher:
         return replace(row, children=tuple(self.match(c, join(path, name)) for c, name in named))
 
     def _has_only_checkpointing_hooks(self, row: Row) -> bool:
-        """Those change no output, so the model's own module will do without them."""
+        """Whether the row's only hooks are for checkpointing, which changes no output."""
         match self._substituted(row.options.get("@hooks")):
             case {"_forward_hooks": {"@ordered": list(pairs)}, **others} if not others:
                 return all(map(_is_checkpointing_hook, pairs))
@@ -107,6 +110,7 @@ class _Matcher:
         return options
 
     def _substituted(self, value: Any) -> Any:
+        """The value with each `@same` replaced, where what it refers to was left out."""
         if type(value) is not dict:
             is_sequence = type(value) in (list, tuple)
             return type(value)(map(self._substituted, value)) if is_sequence else value
@@ -115,7 +119,7 @@ class _Matcher:
         return {key: self._substituted(item) for key, item in value.items()}
 
     def _in_place(self, given: Mapping[str, Tensor], live: Row) -> dict[str, Tensor]:
-        """As `load_state_dict` does, so that an optimiser goes on working."""
+        """Keep the model's tensors where the shapes agree, so that an optimiser still works."""
         tensors = dict(given)
         for name, tensor in given.items():
             target = live.tensors.get(name)

@@ -149,7 +149,7 @@ class _Store:
         if is_lazy(tensor) or tensor.is_meta:
             raise TableError(f"{key} has no values yet, so it cannot be stored.")
         if not plain or tensor.is_quantized:
-            raise TableError(f"{key} is no plain, dense tensor, so it cannot be stored.")
+            raise TableError(f"{key} is not a plain, dense tensor, so it cannot be stored.")
         if tensor.dtype not in self._dtypes:
             try:
                 save({"probe": torch.zeros(1, dtype=tensor.dtype)})
@@ -167,7 +167,9 @@ def _opened(path: Path, backend: str = "pread") -> Iterator[Any]:
         with safe_open(path, "pt", backend=backend) as file:
             yield file
     except SafetensorError as error:
-        raise TableError(f"It is no safetensors file, or is cut off: {first_line(error)}") from None
+        raise TableError(
+            f"It is not a safetensors file, or is cut off: {first_line(error)}"
+        ) from None
 
 
 def bare_tensors(path: Path) -> dict[str, tuple[list[int], str]] | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from workbench.catalog.registry import kind_named
 from workbench.errors import Line, TableError
 from workbench.rows.columns import COLUMNS, as_options, is_note_heading, is_word
+from workbench.rows.extent import require_rows
 from workbench.rows.options import brief_repr
 from workbench.rows.row import is_position
 
@@ -35,6 +36,7 @@ def rejoined(
     is_typed = "@format" not in text
     if is_regular and not is_typed and keys[-1] == "options":
         return list(lines)
+    require_rows(sum(any(map(str.strip, cells)) for cells in lines[header + 1 :]))
     styles = list(_cell_styles(text))
     positions = _positions(lines[header + 1 :], keys.index("depth"))
     for number, cells in enumerate(lines[header + 1 :], header + 1):

@@ -199,4 +199,6 @@ def _blame_damage() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A damaged archive fails in zlib, zipfile, XML or openpyxl.
-        raise TableError(f"It is no XLSX workbook, or is cut off: {first_line(error)}") from error
+        raise TableError(
+            f"It is not an XLSX workbook, or is cut off: {first_line(error)}"
+        ) from error

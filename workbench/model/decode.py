@@ -257,7 +257,7 @@ class Decoder:
 
     def _object(self, cls: Any, value: dict[str, Any]) -> Any:
         if not isinstance(cls, type):
-            raise TableError(f"{value['@object']} is no class.", column="options")
+            raise TableError(f"{value['@object']} is not a class.", column="options")
         args = self._value(value.get("args", ()))
         return self._filled(cls(*args) if value.get("init") else cls.__new__(cls, *args), value)
 

@@ -106,7 +106,9 @@ class Trust:
         """A bound method. Any other attribute is refused, since it could lead anywhere."""
         method = getattr(target, name)
         if not inspect.ismethod(method):
-            raise TableError(f"{name} is no method of a {type(target).__name__}.", column="options")
+            raise TableError(
+                f"{name} is not a method of a {type(target).__name__}.", column="options"
+            )
         owner = method.__self__
         is_layer_method = isinstance(owner, nn.Module) and not is_excluded(name)
         if not (is_layer_method or _package_of(type(owner).__module__) in self.packages):
@@ -138,7 +140,7 @@ def _global_name(name: str) -> str:
     """The own name of a value that does not know it, which must be a global of a Python module."""
     home, _, last = name.rpartition(".")
     if last.startswith("__") or not (home and inspect.ismodule(module := _import(home))):
-        raise TableError(f"{name} is no class, function or Python module.", column="options")
+        raise TableError(f"{name} is not a class, function or Python module.", column="options")
     return f"{module.__name__}.{last}"
 
 

@@ -82,7 +82,7 @@ def user_columns(keys: Sequence[str], rows: Sequence[tuple[int, Mapping[str, Any
             if cause := _misplaced_options(key, cells, "options" in keys, key == after_options):
                 raise TableError(cause, row=place, column="options")
     for place, cells in rows if "parms" in keys and "options" not in keys else ():
-        is_text = isinstance(cells.get("parms"), str)  # Tensors are no options, but text may be.
+        is_text = isinstance(cells.get("parms"), str)  # Tensors are not options, but text may be.
         if is_text and (cause := _misplaced_options("parms", cells, False, False)):
             raise TableError(cause, row=place, column="options")
     return own

@@ -176,7 +176,7 @@ class Operator(Container):
                 values[at] = slot.spec.read(values[at])
             except ValueError:
                 raise self._explained(
-                    wrong_shape(slot.name, "it is no one number"), values
+                    wrong_shape(slot.name, "it is not a single number"), values
                 ) from None
         for value in values:
             # Shapes are worked out on the host, so that a GPU is not waited for.

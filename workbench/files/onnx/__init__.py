@@ -16,7 +16,7 @@ def require(package: str = "onnx") -> None:
     """Refuse to go on without an optional package."""
     if find_spec(package) is None:
         fix = f'Install it with: pip install {package}, or pip install "torch-workbench[onnx]"'
-        raise TableError(f"This takes the {package} package. {fix}")
+        raise TableError(f"This needs the {package} package. {fix}")
 
 
 def read(path: Path) -> nn.Module:

@@ -47,9 +47,9 @@ def read_model(path: Path) -> nn.Module:
         if has_symptom(error, Symptom.NESTED_TOO_DEEP):
             what = f"Its subgraphs are nested more than {limits.MAX_SUBGRAPHS} deep"
             raise limits.exceeded(what, limits.MAX_SUBGRAPHS, "protobuf reads no more.") from None
-        raise TableError(f"It is no ONNX file, or is cut off: {first_line(error)}") from None
+        raise TableError(f"It is not an ONNX file, or is cut off: {first_line(error)}") from None
     if not (proto.graph.output and proto.opset_import):
-        raise TableError("It is no ONNX file, or is cut off: it has no outputs or no opset.")
+        raise TableError("It is not an ONNX file, or is cut off: it has no outputs or no opset.")
     try:
         root = _Reader(proto, path).root()
     except TableError:

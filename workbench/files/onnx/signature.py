@@ -30,7 +30,7 @@ def declare(values: Sequence[ValueInfoProto], examples: Iterable[Any]) -> None:
         if is_declared(value):
             continue
         if not isinstance(example, Tensor):
-            raise TableError(f"ONNX needs a type for {value.name!r}, which is no tensor.")
+            raise TableError(f"ONNX needs a type for {value.name!r}, which is not a tensor.")
         sizes = [None] * example.ndim
         value.type.CopyFrom(helper.make_tensor_type_proto(ONNX_TYPES[example.dtype], sizes))
 
@@ -121,7 +121,7 @@ def _inferred(model: ModelProto) -> ModelProto:
     except _INFERENCE_ERRORS as error:
         raise InvalidGraph(
             f"The graph is not valid ONNX, so it was not written: {first_line(error)} "
-            "Mend that row, as with an onnx.Cast before it."
+            "Fix that row, for example with an onnx.Cast before it."
         ) from None
 
 

@@ -276,7 +276,7 @@ class _Writer:
         self, module: Unknown, path: str, reads: Sequence[str], writes: Sequence[str]
     ) -> NodeProto:
         if "node" not in (info := metadata_of(module)):
-            raise TableError("It stands for no node of a file, so there is nothing to write.")
+            raise TableError("It did not come from a node of a file, so there is nothing to write.")
         kept, held = unpacked(GraphProto, info["node"]), own_tensors(module)
         node: NodeProto = kept.node[0]
         names = []

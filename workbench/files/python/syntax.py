@@ -147,4 +147,4 @@ def literal(value: Any, other: Callable[[Any], Expr] | None = None) -> Expr:
         return other(value)
     if cls is torch.dtype:
         return str(value)
-    raise TypeError(f"A {cls.__name__} is no literal.")
+    raise TypeError(f"A {cls.__name__} is not a literal.")
