@@ -5,12 +5,12 @@ Run `python -m benchmarks.widths` from the checkout.
 
 import workbench as wb
 from tests.support.sample import EDITS, sampled_models
-from tests.support.zoo import outputs
+from tests.support.zoo import FULL_SIZE, outputs
 
 
 def main():
     refused = moved = 0
-    for name, model, inputs, edits in sampled_models():
+    for name, model, inputs, edits in sampled_models(FULL_SIZE):
         bench = wb.Workbench(model, inputs)
         for path, option, width in edits:
             try:

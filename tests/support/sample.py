@@ -18,12 +18,12 @@ def width_option(module):
     return "out_features" if isinstance(module, nn.Linear) else "nf" * hasattr(module, "nf")
 
 
-def sampled_models(seed=0):
+def sampled_models(zoo=ZOO, seed=0):
     """Each architecture's name, model, inputs and edits: `(path, option, width)`."""
     chance = random.Random(seed)
     for number, name in enumerate(ARCHITECTURES):
         torch.manual_seed(seed)
-        model, inputs, _ = ZOO[name]()
+        model, inputs, _ = zoo[name]()
         rows = [(path, module) for path, module in model.named_modules() if width_option(module)]
         edits = []
         for _ in range(number, EDITS, len(ARCHITECTURES)):

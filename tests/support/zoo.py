@@ -47,7 +47,35 @@ def detector():
     return model, {"images": [torch.rand(3, 64, 64)]}, "torchvision"
 
 
-ZOO = {
+def shallow_detector():
+    model, inputs, package = detector()
+    model.transform.fixed_size = (64, 64)
+    for stage in model.backbone.features:
+        for at in reversed(range(len(stage))):
+            if getattr(stage[at], "use_res_connect", False):
+                del stage[at]
+    return model, inputs, package
+
+
+def shallow_efficientnet():
+    stages = [(1, 3, 1, 32, 16, 1), (6, 3, 2, 16, 24, 2), (6, 5, 2, 24, 40, 2)]
+    settings = [torchvision.models.efficientnet.MBConvConfig(*stage) for stage in stages]
+    return torchvision.models.EfficientNet(settings, 0.2, num_classes=16), picture(), "torchvision"
+
+
+def shallow_mobilevit():
+    model = timm.create_model("mobilevit_xxs", num_classes=16)
+    for block in model.modules():
+        if hasattr(block, "transformer"):
+            del block.transformer[1:]
+    return model, picture(), "timm"
+
+
+def constructed(cls, *args, **options):
+    return lambda: (cls(*args, **options), picture(), cls.__module__.partition(".")[0])
+
+
+FULL_SIZE = {
     "resnet18": from_torchvision("resnet18"),
     "mobilenet_v3": from_torchvision("mobilenet_v3_small"),
     "efficientnet": from_torchvision("efficientnet_b0"),
@@ -84,6 +112,19 @@ ZOO = {
     ),
     "hooked": from_timm("test_efficientnet", features_only=True, feature_location="expansion"),
     "pretrained": from_timm("resnet18.a1_in1k", pretrained=True),
+}
+# The same classes with every kind of block, but fewer repeats of each. The tests use these.
+ZOO = FULL_SIZE | {
+    "efficientnet": shallow_efficientnet,
+    "densenet": constructed(torchvision.models.DenseNet, 16, (3, 3, 2), 32, num_classes=16),
+    "shufflenet": constructed(
+        torchvision.models.ShuffleNetV2, [2, 2, 2], [24, 48, 96, 192, 64], num_classes=16
+    ),
+    "ssdlite": shallow_detector,
+    "convnext": from_timm("convnext_atto", drop_path_rate=0.1, depths=(1, 1, 2, 1), num_classes=16),
+    "mixer": constructed(timm.models.MlpMixer, 16, 64, num_blocks=2, embed_dim=64),
+    "mobilevit": shallow_mobilevit,
+    "levit": from_timm("levit_128s", img_size=64, depth=(1, 1, 1), num_classes=16),
 }
 
 
