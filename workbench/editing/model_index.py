@@ -91,6 +91,8 @@ class IndexUpdate:
     """A submodel as an edit has left it. The index and the grid need to change in nothing else."""
 
     span: slice
+    # Rows refer to their modules weakly, so this also keeps the stand-ins alive.
+    model: nn.Module
     # The submodel's rows and shapes, with the stand-ins for the ancestors first.
     root: Row
     shapes: pd.DataFrame
@@ -182,6 +184,7 @@ class ModelIndex:
         all_rows = [*self.rows[: span.start], *rows, *self.rows[span.stop :]]
         return IndexUpdate(
             span=span,
+            model=submodel.model,
             root=root,
             shapes=shapes(trace, mismatch_advice),
             paths=paths,

@@ -312,7 +312,7 @@ class Session:
             paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
         kept = tuple(filterfalse({*report.resized, *report.fresh}.__contains__, paths))
         measure = DriftMeter(self._lease, step, self._setup)
-        self._versions.record(step, update.root.live if update else None)
+        self._versions.record(step, update.model if update else None)
         return replace(report, kept=kept, measure=measure)
 
     @contextmanager
@@ -333,7 +333,7 @@ class Session:
             if is_local and index and span:
                 with suppress(OutsideSubmodel):
                     index.apply(update := index.update_for(index.submodel(span)))
-            step.measure(self._setup.model, update.root.live if update else None)
+            step.measure(self._setup.model, update.model if update else None)
             self._history.trim(step, self._setup.model)
             summary = f"{'Undone' if back else 'Redone'}: {step.summary}"
             return self._model_changed(_move_report(summary, saved), update)
