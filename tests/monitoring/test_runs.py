@@ -18,8 +18,9 @@ from torch import nn
 import workbench as wb
 from tests.support.models import mlp
 from tests.support.paths import DATA
+from workbench.execution.statistics import FIGURES
 from workbench.monitoring import timeline
-from workbench.monitoring.record import FIGURES, LEVELS, StepRecord
+from workbench.monitoring.record import LEVELS, StepRecord
 
 SAMPLE = DATA / "run_format_1"
 KEYS = (("a", 0, "gradient"), ("b", 0, "gradient"))

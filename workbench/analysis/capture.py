@@ -1,7 +1,7 @@
 """One forward and backward pass, with every row's output and its gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Number
@@ -122,7 +122,7 @@ class _Objective:
     def __call__(self, execution: Execution) -> Tensor:
         if isinstance(self._loss, nn.Module):
             self._loss.to(model_placement(execution.model).device)
-        target = follow(_as_array(self._target), execution.model)
+        target = follow(self._target, execution.model)
         output, inputs = execution.output, execution.kwargs
         value, self.name = compute_loss(output, target, self._loss, inputs=inputs)
         self.aim = _objective_info(value, execution, target, self._loss)
@@ -133,6 +133,7 @@ def run_batch(
     model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
 ) -> CapturedPass:
     """Capture one forward and backward pass. The model does not change."""
+    target = _as_array(target)
     example, target = with_labels(model, *with_target(model, example, target, loss), loss)
     return with_input_gradients(
         partial(_run_batch, model, example, target, loss, budget or Budget())
@@ -221,6 +222,12 @@ def _objective_info(
 
 
 def _as_array(target: Any) -> Any:
-    """Labels are often a list or a column of a DataFrame."""
-    numbers = isinstance(target, list) and all(isinstance(item, Number) for item in target)
-    return np.asarray(target) if numbers or isinstance(target, pd.Series) else target
+    """Labels are often a list, a list of lists or a column of a DataFrame."""
+    if isinstance(target, pd.Series) or _is_numbers(target):
+        with suppress(ValueError):  # Lists of different lengths are for the user's own loss.
+            return np.asarray(target)
+    return target
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(v, Number) or _is_numbers(v) for v in value)

@@ -1,1 +1,1 @@
-"""Diagnosis, the gradient check and parity."""
+"""Finds what is wrong with a model: the diagnosis rules, the gradient check and parity."""

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.activations import measure_activations
-from workbench.diagnostics.magnitudes import MASKED, norm
+from workbench.diagnostics.masks import MASKED
 from workbench.diagnostics.pass_analysis import PassAnalysis, has_weights
 from workbench.diagnostics.trial import Trial, forward
 from workbench.execution import autograd_graph as graph
 from workbench.execution.observers import ModuleCall, Observer
+from workbench.execution.statistics import norm
 from workbench.model.devices import as_tensors
 from workbench.model.nested import map_tensors, tensors_in
 

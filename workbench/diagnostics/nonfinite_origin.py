@@ -9,7 +9,6 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench._torch import DispatchMode, tree_leaves
-from workbench.diagnostics.magnitudes import is_finite
 from workbench.diagnostics.trial import Trial
 from workbench.execution.autograd_graph import NodeOwners, name_of
 from workbench.execution.isolation import Sandbox
@@ -52,7 +51,7 @@ def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> Origin | None:
         loss = trial.objective.judge(
             execution.output, target, execution.args, execution.kwargs
         ).loss
-        if is_finite(loss):
+        if _is_finite(loss):
             backpropagate(loss, sandbox)
     gradients = (p.grad for p in model.parameters() if p.grad is not None)
     return min(tracker.origins([loss, *gradients]), key=lambda o: o.order, default=None)
@@ -73,7 +72,7 @@ class _NonFiniteTracker(DispatchMode, Observer):
         return self
 
     def add_source(self, tensor: Tensor, origin: Origin) -> None:
-        if not is_finite(tensor):
+        if not _is_finite(tensor):
             description = f"{origin.description} holds {_describe_values(tensor)}"
             self._origins[_storage_key(tensor)] = origin._replace(
                 description=description, is_mask=_is_mask(tensor)
@@ -81,7 +80,7 @@ class _NonFiniteTracker(DispatchMode, Observer):
 
     def origins(self, tensors: Iterable[Tensor]) -> list[Origin]:
         known = (tensor for tensor in tensors if _storage_key(tensor) in self._origins)
-        return [self._origins[_storage_key(tensor)] for tensor in known if not is_finite(tensor)]
+        return [self._origins[_storage_key(tensor)] for tensor in known if not _is_finite(tensor)]
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -90,12 +89,12 @@ class _NonFiniteTracker(DispatchMode, Observer):
         tensors = [value for value in operands if isinstance(value, Tensor)]
         inherited, name = self.origins(tensors), signature_of(func).name
         has_mask = any(isinstance(value, float) and math.isinf(value) for value in operands)
-        has_mask |= any(not is_finite(t) and _is_mask(t) for t in tensors)
+        has_mask |= any(not _is_finite(t) and _is_mask(t) for t in tensors)
         first = next((t for t in tensors if t.is_floating_point() and t.numel()), None)
         input_range = [] if first is None or first.is_sparse else torch.aminmax(first)
         result = func(*args, **kwargs or {})
         for output in tensors_in(result) if "empty" not in name else ():
-            if is_finite(output):
+            if _is_finite(output):
                 continue
             unmasked = [origin for origin in inherited if not origin.is_mask]
             is_mask = not unmasked and has_mask and not output.isnan().any()
@@ -124,6 +123,12 @@ class _NonFiniteTracker(DispatchMode, Observer):
         return Origin(
             self._count, path, f"{description}{where} gives {_describe_values(output)}", name
         )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.is_nested:
+        return True
+    return bool((tensor._values() if tensor.is_sparse else tensor).isfinite().all())
 
 
 def _storage_key(tensor: Tensor) -> int:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from workbench.diagnostics.evidence import OutputStats
-from workbench.diagnostics.magnitudes import norm
 from workbench.diagnostics.trial import Trial
 from workbench.errors import TableError
 from workbench.execution.autograd_graph import (
@@ -27,6 +26,7 @@ from workbench.execution.isolation import Sandbox
 from workbench.execution.losses import prediction
 from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.execution.run import Prepare, run, with_input_gradients
+from workbench.execution.statistics import norm
 from workbench.model.devices import follow
 from workbench.model.nested import map_tensors, tensors_in
 

@@ -1,4 +1,4 @@
-"""What is wrong with a model whatever its input."""
+"""Checks of a model that need no input."""
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from workbench.model.weights import own_tensors
 
 
 def nonfinite_weights(model: nn.Module) -> dict[str, str]:
-    """By path. A buffer may be a mask of infinities."""
+    """By path, a message on weights that are not finite. A buffer may be a mask of infinities."""
     found = {}
     for path, module in module_paths(model):
         for name, tensor in own_tensors(module).items():
@@ -30,7 +30,7 @@ def nonfinite_weights(model: nn.Module) -> dict[str, str]:
 
 
 def lack_of_room(model: nn.Module) -> dict[str, str]:
-    """For a definition that was too large to be given weights."""
+    """By path, a message on the largest row of a definition whose weights do not fit in memory."""
     sizes = {
         path: size_of(tensor for tensor in own_tensors(module).values() if tensor.is_meta)
         for path, module in module_paths(model)
@@ -43,21 +43,21 @@ def lack_of_room(model: nn.Module) -> dict[str, str]:
 
 
 def certain_mismatch(model: nn.Module) -> dict[str, str]:
-    """By path: the first row that gets the wrong size from two inputs that suit the first layer."""
-    guesses = _guesses(model)
-    if not (guesses and (failure := guesses[0].failure) and (fix := size_fix(failure.call))):
+    """By path, a message on the first row that gets the wrong size whatever the input."""
+    traces = _traces_of_guessed_inputs(model)
+    if not (traces and (failure := traces[0].failure) and (fix := size_fix(failure.call))):
         return {}
     path = failure.call.path
     # Until a layer has taken it, the size is only the guess's.
-    if not any(span.ends and span.call.module._parameters for span in guesses[0].spans):
+    if not any(span.ends and span.call.module._parameters for span in traces[0].spans):
         return {}
-    if any(span.call.path == path and size_fix(span.call) != fix for span in guesses[1].spans):
+    if any(span.call.path == path and size_fix(span.call) != fix for span in traces[1].spans):
         return {}
-    cure = f"To match them, set {fix.option}={fix.needs}."
-    return {path: f"It has {fix.option}={fix.has}, but it gets {fix.needs}. {cure}"}
+    advice = f"To match them, set {fix.option}={fix.needs}."
+    return {path: f"It has {fix.option}={fix.has}, but it gets {fix.needs}. {advice}"}
 
 
-def _guesses(model: nn.Module) -> list[Trace]:
+def _traces_of_guessed_inputs(model: nn.Module) -> list[Trace]:
     rows = module_paths(model)
     first = next((module for _, module in rows if module._parameters), None)
     kind = kind_of(type(first)) if first is not None else None

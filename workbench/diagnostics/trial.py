@@ -1,4 +1,4 @@
-"""A model, some batches and a way to train, with which to try things on copies of the model."""
+"""A model, some batches and training settings, for experiments on copies of the model."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -35,16 +35,18 @@ from workbench.training.settings import Settings
 
 STEPS = 20
 # A trial keeps its batches, so that every run of it gets the same. Beyond this it repeats them.
-_MOST_BYTES = 2**29
+_MAX_BYTES = 2**29
 
 
 @dataclass(frozen=True)
 class Trial:
+    """What a diagnosis works with. Every experiment gets the same batches and seeds."""
+
     model: nn.Module
     batches: list[Batch]
     settings: Settings
     steps: int = STEPS
-    # All of the data's, if they are at hand.
+    # The targets of the whole data, if they are in memory.
     targets: Any = None
     # Where a loader makes the batches, the size that it says they have, or 0 if it does not.
     loader_size: int | None = None
@@ -57,7 +59,7 @@ class Trial:
             raise TableError(f"steps must be a whole number above 0, not {steps!r}.")
         with seeded(settings.seed or 0):
             batches, targets = some_batches(
-                data, settings.target_column, settings.batch_size, steps, _MOST_BYTES
+                data, settings.target_column, settings.batch_size, steps, _MAX_BYTES
             )
         loss = settings.loss
         batches = [with_labels(model, *suited(model, *batch, loss), loss) for batch in batches]
@@ -86,7 +88,7 @@ class Trial:
 
     @contextmanager
     def copy(self, *, training: bool = True) -> Iterator[Sandbox]:
-        """Until the end of `with` the model is a copy.
+        """Isolate the model, so that all changes within the `with` block are undone.
 
         The modules stay the same objects, so hooks and closures that know them work on the copy.
         """
@@ -108,19 +110,23 @@ class Trial:
     def loss_on(self, target: Any) -> Callable[[Execution], Tensor]:
         """The loss against a batch's target, as `run` takes it."""
 
-        def loss(done: Execution) -> Tensor:
+        def loss(execution: Execution) -> Tensor:
             moved = follow(target, self.model)
-            return self.objective.judge(done.output, moved, done.args, done.kwargs).loss
+            return self.objective.judge(
+                execution.output, moved, execution.args, execution.kwargs
+            ).loss
 
         return loss
 
     def optimizer(self, sandbox: Sandbox, lr: float | None) -> Optimizer:
-        """One for the copy. The user's own is copied too, with its groups and its state."""
+        """An optimiser for the copy. The user's own is copied, with its groups and its state."""
         given, lr = self.settings.optimizer, self.settings.lr if lr is None else lr
         if isinstance(given, Optimizer):
             # An optimiser that the model itself holds has the stand-ins already.
             copies = map(sandbox.stand_ins, sandbox.stand_ins.originals.values())
-            made = _copied(given, {id(t): c for c in copies for t in (c, sandbox.original(c))})
+            made = _copy_optimizer(
+                given, {id(t): c for c in copies for t in (c, sandbox.original(c))}
+            )
             # A warm-up starts at or near 0, where nothing could be seen.
             for group in made.param_groups:
                 group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
@@ -138,12 +144,12 @@ def forward(sandbox: Sandbox, example: Any, *observers: Observer) -> Any:
     return map_tensors(Tensor.detach, output)
 
 
-def _copied(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
-    """Without its hooks, and without the `step` that a scheduler has bound to the original."""
+def _copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """A deep copy without hooks, and without the `step` that a scheduler bound to the original."""
     made = memo[id(optimizer)] = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):  # A wrapper, such as Lookahead.
-            vars(made)[name] = _copied(value, memo)
+            vars(made)[name] = _copy_optimizer(value, memo)
         elif name != "step":
             vars(made)[name] = (
                 type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)

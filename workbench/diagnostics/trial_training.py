@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from workbench.diagnostics.evidence import Failure, TrainingSummary
-from workbench.diagnostics.magnitudes import norm
 from workbench.diagnostics.nonfinite_origin import find_origin
 from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
 from workbench.execution.isolation import Sandbox
 from workbench.execution.run import backpropagate
+from workbench.execution.statistics import norm
 from workbench.training.data import Batch
 from workbench.training.loss_modules import LossModule
 from workbench.training.objective import Score
@@ -106,8 +106,8 @@ class _Meter:
 
     @torch.no_grad()
     def after_update(self) -> None:
-        ratios = [norm(now - old) / size for now, old in self._before if (size := norm(old))]
-        if ratios := [math.inf if math.isnan(ratio) else ratio for ratio in ratios]:
+        sizes = ((norm(now - old), norm(old)) for now, old in self._before)
+        if ratios := [change / size for change, size in sizes if 0 < size < math.inf]:
             result = self.result
             result.first_update = result.first_update or median(ratios)
             result.typical_update = max(result.typical_update, median(ratios))

@@ -7,7 +7,7 @@ from torch import Tensor
 from workbench.errors import TableError
 from workbench.model.nested import map_tensors
 
-# What takes some of the samples, or moves them, gives class codes again.
+# These select or move samples, so their results are class codes too.
 _KEEP_CLASSES = (
     Tensor.__getitem__,
     Tensor.__deepcopy__,

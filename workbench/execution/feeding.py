@@ -1,4 +1,4 @@
-"""Lines a batch up with what a model's `forward` takes."""
+"""Matches the parts of a batch to the arguments of a model's `forward`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from workbench.model.nested import tensors_in
 
 
 def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
-    """A loader's batch as the model's example, and the target that is left for the loss."""
+    """Split a loader's batch into the model's example, and the target that is left for the loss."""
     inputs = inputs_of(model)
     if isinstance(example, Mapping) and not inputs.is_open:
         example, target = _by_name(inputs, example, target)
@@ -22,12 +22,12 @@ def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tu
     elif type(example) is list and _has_masks(inputs, example):
         example = tuple(example)
     elif type(example) is tuple and isinstance(target, Tensor):
-        example, target = _by_place(inputs, example, target)
+        example, target = _by_position(inputs, example, target)
     return with_target(model, example, target, loss)
 
 
 def with_target(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
-    """A target that only the model can judge goes among its inputs, as a detector's boxes do."""
+    """Move a target that the model itself takes, such as a detector's boxes, into the example."""
     if not is_annotations(target) or not (loss is None or is_of_output_alone(loss)):
         return with_decoder_labels(model, example, target), target
     names = inputs_of(model).names
@@ -61,21 +61,21 @@ def with_others_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
 
 
 def is_annotations(target: Any) -> bool:
-    """Whether it has a dict for each sample."""
-    return _is_listed(target) and all(isinstance(item, Mapping) for item in target)
+    """Whether a target is a list with a dict for each sample."""
+    return _is_sequence(target) and all(isinstance(item, Mapping) for item in target)
 
 
-def _is_listed(value: Any) -> bool:
+def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0
 
 
 def _are_samples(inputs: Inputs, example: tuple[Any, ...]) -> bool:
-    """`tuple(zip(*batch))`, the usual collation for detectors, gives a tuple of pictures."""
+    """Whether a tuple holds samples, as `tuple(zip(*batch))` gives them to a detector."""
     return len(inputs.names) < 2 or inputs.names[1] in TARGET_INPUTS
 
 
 def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
-    """torch's collation turns a sample's `(ids, mask)` into a list, which could be one input."""
+    """Whether a list is a collated `(ids, mask)`, and not one input that is a list."""
     return 1 < len(parts) <= len(inputs.names) and all(
         MASK_INPUT.fullmatch(name)
         and isinstance(parts[0], Tensor)
@@ -86,8 +86,8 @@ def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
     )
 
 
-def _by_place(inputs: Inputs, parts: tuple[Any, ...], last: Tensor) -> tuple[Any, Any]:
-    """What `forward` has no room for is for the loss, as in `TensorDataset(x, label, price)`."""
+def _by_position(inputs: Inputs, parts: tuple[Any, ...], last: Tensor) -> tuple[Any, Any]:
+    """Give the loss the parts that `forward` does not take, as in `TensorDataset(x, y1, y2)`."""
     count = len(inputs.names)
     spare = parts[count:]
     if inputs.places is None or not spare or not all(isinstance(part, Tensor) for part in spare):

@@ -40,8 +40,8 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "multilabel": F.multilabel_soft_margin_loss,
 }
 BINARY_LOSSES = ("bce", "bcelogits")
-_OF_CLASSES = ("ce", "nll", "multimargin")
-_OF_MODULES = {
+_CLASS_LOSSES = ("ce", "nll", "multimargin")
+_NAMES_BY_CLASS = {
     nn.CrossEntropyLoss: "ce",
     nn.NLLLoss: "nll",
     nn.BCELoss: "bce",
@@ -69,7 +69,7 @@ def loss_name(loss: Loss) -> str:
     if isinstance(loss, str):
         return loss.lower()
     names = (name for name, function in LOSSES.items() if function is loss)
-    return _OF_MODULES.get(type(loss)) or next(names, "")
+    return _NAMES_BY_CLASS.get(type(loss)) or next(names, "")
 
 
 def compute_loss(
@@ -123,7 +123,7 @@ def usual_loss(output: Tensor, target: Any) -> str:
     # One output for each label leaves no classes to choose between.
     if not is_binary(target):
         return "mse"
-    return "bce" if _is_squashed(output) else "bcelogits"
+    return "bce" if _is_from_sigmoid(output) else "bcelogits"
 
 
 def _needs_function(target: Any) -> TableError:
@@ -144,21 +144,21 @@ def is_binary(target: Tensor) -> bool:
 
 
 def class_axis(scores: Tensor, target: Tensor) -> int:
-    """Sequence models put the classes last. Convolutions and torch's losses have them second."""
+    """The axis of the classes: last for sequence models, second for convolutions."""
     if scores.ndim < 3 or scores.shape[:-1] != target.shape:
         return 1
     if scores.shape[:1] + scores.shape[2:] != target.shape:
         return -1
     # The sizes fit both ways, so it goes by the layer that made the scores.
-    node, is_turned = scores.grad_fn, False
+    node, is_transposed = scores.grad_fn, False
     while node and not node.name().startswith(("Convolution", "Addmm", "Mm", "Bmm")):
-        is_turned ^= node.name().startswith(("Transpose", "Permute"))
+        is_transposed ^= node.name().startswith(("Transpose", "Permute"))
         node = next((source for source, _ in node.next_functions if source), None)
-    is_second = node.name().startswith("Convolution") != is_turned if node else scores.ndim > 3
+    is_second = node.name().startswith("Convolution") != is_transposed if node else scores.ndim > 3
     return 1 if is_second else -1
 
 
-def _is_squashed(prediction: Tensor) -> bool:
+def _is_from_sigmoid(prediction: Tensor) -> bool:
     """Whether a sigmoid made it, perhaps before some reshaping."""
     node = prediction.grad_fn
     while node and node.name().startswith(("View", "Squeeze", "Reshape", "Select", "Clone")):
@@ -174,8 +174,8 @@ def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
         return loss(output) if is_alone else loss(output, target)
     scores, function = prediction(output), LOSSES[name] if isinstance(loss, str) else loss
     if isinstance(loss, str):
-        scores, target = _lined_up(name, scores, target)
-    has_labels = name in _OF_CLASSES and not target.is_floating_point()
+        scores, target = _match_shapes(name, scores, target)
+    has_labels = name in _CLASS_LOSSES and not target.is_floating_point()
     if has_labels and (axis or loss_axis(loss, scores, target)) == -1:
         scores, target = scores.flatten(0, -2), target.flatten()
     if name == "bce":
@@ -184,15 +184,15 @@ def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
 
 
 def loss_axis(loss: Loss, scores: Tensor, target: Tensor) -> int:
-    """Where the classes are for this loss. One of torch's has them second, if the sizes allow."""
+    """The axis of the classes for this loss. torch's losses take the second, if the sizes allow."""
     is_torchs = not isinstance(loss, str) and loss_name(loss)
     fits = scores.shape[:1] + scores.shape[2:] == target.shape
     return 1 if is_torchs and fits else class_axis(scores, target)
 
 
-def _lined_up(name: str, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The two in the shapes and dtypes that the loss with this short name takes."""
-    if name not in _OF_CLASSES:
+def _match_shapes(name: str, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores and the target in the shapes and dtypes that this named loss takes."""
+    if name not in _CLASS_LOSSES:
         # A column against a flat target would broadcast to a square, and so be quietly wrong.
         if scores.squeeze().shape != target.squeeze().shape:
             raise ValueError("they must have the same shape.")
@@ -210,7 +210,7 @@ def _lined_up(name: str, scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor
 def _binary_cross_entropy(
     function: Callable[..., Tensor], scores: Tensor, target: Tensor
 ) -> Tensor:
-    """It runs in full precision, since CUDA's autocast refuses it."""
+    """Binary cross-entropy in full precision, since CUDA's autocast refuses it."""
     if scores.isnan().any():
         return scores.sum()  # It would raise where the other losses give NaN.
     device = scores.device.type
@@ -270,7 +270,7 @@ def main_part(output: Any) -> Any:
 
 def own_loss(output: Any, inputs: Mapping[str, Any] | None = None) -> Tensor | None:
     """The loss that a model returns. `inputs` are the keyword arguments that it was given."""
-    terms = list(_own_terms(output).values())
+    terms = list(_loss_terms(output).values())
     if terms:
         return sum(terms[1:], terms[0])
     if not (inputs and is_tokens(labels := inputs.get(conventions.LABELS_INPUT))):
@@ -285,7 +285,7 @@ def own_loss(output: Any, inputs: Mapping[str, Any] | None = None) -> Tensor | N
     return compute_loss(output, labels, "ce", -1)[0] if is_logits else None
 
 
-def _own_terms(output: Any) -> dict[str, Tensor]:
+def _loss_terms(output: Any) -> dict[str, Tensor]:
     """The parts of the loss that a model returns, by name."""
     entries = output if isinstance(output, Mapping) else {"loss": output}
     scalars = {
@@ -295,7 +295,7 @@ def _own_terms(output: Any) -> dict[str, Tensor]:
     }
     if total := next((name for name in conventions.TOTAL_LOSS_OUTPUTS if name in scalars), None):
         return {total: scalars[total]}
-    # Beside a prediction, a scalar is a side term such as a router's, and not the whole aim.
+    # Beside a prediction, a scalar is a side term such as a router's, and not the whole loss.
     if any(tensor.ndim for tensor in tensors_in(output)):
         return {}
     return {name: value for name, value in scalars.items() if "loss" in name.lower()} or scalars
@@ -303,7 +303,7 @@ def _own_terms(output: Any) -> dict[str, Tensor]:
 
 def _without_target(output: Any, inputs: Mapping[str, Any] | None) -> tuple[Tensor, str]:
     if (own := own_loss(output, inputs)) is not None:
-        names = list(_own_terms(output))
+        names = list(_loss_terms(output))
         return own, "the model's own loss" + f" ({' + '.join(names)})" * (len(names) > 1)
     # A plain sum is constant after a softmax or a norm, and would show no gradient at all.
     generator = torch.Generator().manual_seed(0)

@@ -1,24 +1,33 @@
-"""Figures that describe a tensor. Non-finite values are counted apart and spoil nothing else."""
+"""The statistics of a tensor, for captures, diagnoses and watched runs alike.
+
+Values that are not finite are counted, and left out of all other statistics.
+"""
 
 import math
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.catalog.dtypes import convert
+from workbench.execution.sums import flatten, host_sums
 
 SAMPLE_SIZE = 1 << 15
 QUANTILES = (0.005, 0.25, 0.5, 0.75, 0.995)
+# The columns of a table of statistics. "zeros" is a share, and the last two are numbers of values.
+FIGURES = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite", "count")
+
+Table = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Exact figures over the finite values, and the shape of a sample of them."""
+    """Exact statistics of a tensor's finite values, and a sample of them for its distribution."""
 
     count: int
     nonfinite: int
@@ -31,13 +40,21 @@ class Summary:
     quantiles: tuple[float, ...] = ()
     sample: Tensor | None = None
 
+    @classmethod
+    def of(cls, figures: Sequence[float], sample: Tensor) -> Self:
+        """From a row of FIGURES, and a sample of the finite values."""
+        mean, std, low, high, size, zeros, nonfinite, count = figures
+        with np.errstate(all="ignore"):  # NumPy selects where torch would sort.
+            quantiles = tuple(np.quantile(sample.numpy(), QUANTILES).tolist())
+        return cls(int(count), int(nonfinite), mean, std, low, high, size, zeros, quantiles, sample)
+
     @property
     def rms(self) -> float:
-        """The typical size of a value: unlike the norm, it compares across rows of any width."""
+        """The root mean square. Unlike the norm, it is comparable between rows of any width."""
         return self.norm / math.sqrt(max(self.count - self.nonfinite, 1))
 
     def histogram(self, bins: int) -> tuple[list[float], list[float]]:
-        """Bin centres and shares. The bins span the bulk, and the end ones take the outliers."""
+        """The bins' centres and shares. The bins span the bulk, and the end ones take outliers."""
         if self.sample is None:
             return [], []
         low, high = self.quantiles[0], self.quantiles[-1]
@@ -52,7 +69,7 @@ class Summary:
 
 
 class Figures(Protocol):
-    """All rows at one moment: of a captured pass, or of a step in a run."""
+    """The summaries of all rows at one moment: a captured pass, or one step of a run."""
 
     @property
     def summaries(self) -> Mapping[tuple[str, int, str], Summary]: ...
@@ -66,88 +83,107 @@ class Figures(Protocol):
 
 def summarise(tensors: Sequence[Tensor]) -> Summary:
     """One summary of all the values in `tensors`."""
-    return pool([_summary(_values(tensor)) for tensor in tensors])
+    return pool([_summary(tensor) for tensor in tensors])
 
 
 def pool(parts: Sequence[Summary]) -> Summary:
+    """One summary of all the values that the `parts` describe."""
     if len(parts) == 1:
         return parts[0]
     count, nonfinite = sum(part.count for part in parts), sum(part.nonfinite for part in parts)
-    found = [(p, p.count - p.nonfinite, p.sample) for p in parts if p.sample is not None]
     if not (size := count - nonfinite):
         return Summary(count, count)
-    mean = sum(part.mean * (own / size) for part, own, _ in found)
-    within = (part.std * math.sqrt(own - 1) for part, own, _ in found)
-    between = ((part.mean - mean) * math.sqrt(own) for part, own, _ in found)
-    sample = torch.cat([_sample(s, -(-SAMPLE_SIZE * own // size)) for _, own, s in found])
-    return Summary(
-        count=count,
-        nonfinite=nonfinite,
-        mean=mean,
-        std=math.hypot(*within, *between) / math.sqrt(max(size - 1, 1)),
-        min=min(part.min for part, _, _ in found),
-        max=max(part.max for part, _, _ in found),
-        norm=math.hypot(*(part.norm for part, _, _ in found)),
-        zeros=sum(part.zeros * part.count for part, _, _ in found) / count,
-        quantiles=_quantiles(sample),
-        sample=sample,
-    )
+    table = np.array([[[getattr(part, name) for name in FIGURES]] for part in parts], float)
+    samples = [
+        _sample(part.sample, -(-SAMPLE_SIZE * (part.count - part.nonfinite) // size))
+        for part in parts
+        if part.sample is not None
+    ]
+    return Summary.of(pool_figures(table)[0].tolist(), torch.cat(samples))
 
 
-def _quantiles(sample: Tensor) -> tuple[float, ...]:
-    with np.errstate(all="ignore"):  # NumPy selects where torch would sort.
-        return tuple(np.quantile(sample.numpy(), QUANTILES).tolist())
+@np.errstate(all="ignore")
+def figures_from_sums(sums: Table, counts: Table, zeros: Table) -> Table:
+    """A row of FIGURES for each row of `Sums`, given its number of values and share of zeros."""
+    nonfinite, total, squares, low, high = sums.T
+    finite = counts - nonfinite
+    mean = total / finite
+    deviations = squares - total * mean
+    std = np.sqrt(np.where(deviations > 1e-14 * squares, deviations, 0) / np.maximum(finite - 1, 1))
+    return _table([mean, std, low, high, np.sqrt(squares), zeros, nonfinite, counts])
 
 
-def _summary(values: Tensor) -> Summary:
-    count = len(values)
-    if not count:
-        return Summary(0, 0)
-    low, high = (extreme.item() for extreme in torch.aminmax(values))
-    if not (math.isfinite(low) and math.isfinite(high)):
-        values = values[values.isfinite()]
-        if not len(values):
-            return Summary(count, count)
-        low, high = (extreme.item() for extreme in torch.aminmax(values))
-    # Squares of the very values that matter, exploding and vanishing ones, leave float32's range.
-    scale = max(abs(low), abs(high)) or 1.0
-    if not 1e-12 < scale < 1e12:
-        values = values.cpu().double()
-    # Two passes are several times faster than `std_mean` on a CPU.
-    mean = low if low == high else values.mean().item()
-    std = math.sqrt((values - mean).square_().mean().item())
-    size = len(values)
-    sample = convert(_sample(values), "cpu", torch.float64, copy=True)
-    return Summary(
-        count=count,
-        nonfinite=count - size,
-        mean=mean,
-        std=std * math.sqrt(size / max(size - 1, 1)),
-        min=low,
-        max=high,
-        norm=math.hypot(std, mean) * math.sqrt(size),
-        zeros=(size - torch.count_nonzero(values).item()) / count,
-        quantiles=_quantiles(sample),
-        sample=sample,
-    )
+@np.errstate(all="ignore")
+def pool_figures(figures: Table) -> Table:
+    """From FIGURES by part and by tensor, each tensor's FIGURES over all its parts."""
+    nonfinite, counts = figures[..., -2], figures[..., -1]
+    finite = counts - nonfinite
+    known = np.where(finite[..., None] > 0, figures[..., :-2], np.nan)
+    means, stds, lows, highs, norms, zeros = np.moveaxis(known, -1, 0)
+    size = finite.sum(0)
+    mean = np.nansum(means * (finite / size), 0)
+    deviations = np.nansum(stds**2 * (finite - 1) + finite * (means - mean) ** 2, 0)
+    columns = [
+        mean,
+        np.sqrt(deviations / np.maximum(size - 1, 1)),
+        np.fmin.reduce(lows),
+        np.fmax.reduce(highs),
+        np.sqrt(np.nansum(norms**2, 0)),
+        np.nansum(zeros * counts, 0) / counts.sum(0),
+        nonfinite.sum(0),
+        counts.sum(0),
+    ]
+    return _table(columns)
 
 
-def _values(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+def norm(tensor: Tensor) -> float:
+    """The L2 norm, also where the squares leave float32's range. NaN counts as infinite."""
+    values = tensor.coalesce().values() if tensor.is_sparse else tensor
+    nonfinite, _, squares, _, _ = host_sums(values) if values.numel() else (0,) * 5
+    return math.inf if nonfinite else math.sqrt(squares)
+
+
+def sample_positions(size: int, count: int, device: torch.device) -> Tensor:
+    """One random position in each of `count` equal stretches of `size` values, always the same.
+
+    A fixed stride would keep hitting the same few channels.
+    """
+    generator = torch.Generator(device).manual_seed(size)  # The global one is the user's.
+    offsets = torch.randint(2**62, (count,), generator=generator, device=device)
+    starts = torch.arange(count + 1, device=device) * size // count
+    positions: Tensor = starts[:-1] + offsets % starts.diff()
+    return positions
+
+
+def _table(columns: Sequence[Table]) -> Table:
+    figures = np.array(columns).T.copy()
+    figures[columns[-2] == columns[-1], :-2] = np.nan  # No value is finite.
+    return figures
+
+
+def _summary(tensor: Tensor) -> Summary:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    if tensor.is_complex():
-        tensor = tensor.abs()
-    return (tensor if tensor.dtype == torch.float64 else tensor.float()).flatten()
+    values = flatten(tensor if tensor.layout == torch.strided else tensor.to_dense())
+    values, count = values if values.dtype == torch.float64 else values.float(), len(values)
+    if not count or (sums := host_sums(values))[0] == count:
+        return Summary(count, count)
+    nonfinite, total, squares, low, high = sums
+    finite = values[values.isfinite()] if nonfinite else values
+    zeros = (count - int(values.count_nonzero())) / count
+    rows, shift = [sums], min(max(total / len(finite), low), high)
+    if total * shift > squares / 2:
+        # The deviation is small beside the mean, so it is measured again on centred values.
+        rows.append((nonfinite, *host_sums(finite - shift)[1:]))
+    table = figures_from_sums(np.array(rows), np.full(len(rows), count), np.full(len(rows), zeros))
+    figures = [shift, table[-1, 1].item(), *table[0, 2:].tolist()]
+    return Summary.of(figures, convert(_sample(finite), "cpu", torch.float64, copy=True))
 
 
 def _sample(values: Tensor, count: int = SAMPLE_SIZE) -> Tensor:
-    return values if len(values) <= count else values[_picks(len(values), count).to(values.device)]
+    if len(values) <= count:
+        return values
+    return values[_cached_positions(len(values), count, torch.device("cpu")).to(values.device)]
 
 
-@lru_cache(maxsize=32)
-def _picks(size: int, count: int) -> Tensor:
-    # A stride would keep hitting the same channels, and the global generator is the user's.
-    return torch.from_numpy(np.random.default_rng(0).integers(size, size=count))
+_cached_positions = lru_cache(maxsize=32)(sample_positions)

@@ -38,7 +38,7 @@ def with_labels(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
 
 
 def with_decoder_labels(model: nn.Module, example: Any, target: Any) -> Any:
-    """An encoder-decoder model needs the labels to run at all: they are its decoder's input."""
+    """Add `labels` to an encoder-decoder model's example, since its decoder needs them as input."""
     if not (is_tokens(target) and _is_seq2seq(model)):
         return example
     inputs = _named_inputs(model, example)

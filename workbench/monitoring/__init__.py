@@ -1,1 +1,1 @@
-"""Follows a model while it trains: hooks, cheap statistics and a bounded history."""
+"""Records statistics from a user's own training loop, and stores and reads them as runs."""

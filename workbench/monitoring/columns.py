@@ -1,4 +1,4 @@
-"""A history's figures as arrays, with a column for each record."""
+"""A run's statistics as arrays for charts, with a column for each record."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -19,8 +19,11 @@ def steps_of(records: Records) -> Array:
 
 
 def keys_in(records: Records) -> list[Key]:
-    """The latest record's, with each that only earlier ones have after the key that it followed."""
-    layouts = list(dict.fromkeys(keys for keys, _ in _stretches(records)))
+    """The keys of all records, in the latest record's order.
+
+    A key that only earlier records have comes after the key that it followed there.
+    """
+    layouts = list(dict.fromkeys(keys for keys, _ in _groups_by_layout(records)))
     places: dict[Key, tuple[int, ...]] = {}
     for age, keys in enumerate(reversed(layouts)):
         anchor: tuple[int, ...] = ()
@@ -35,11 +38,11 @@ def keys_in(records: Records) -> list[Key]:
 def by_step(
     records: Records, what: str, figure: Callable[[StepRecord], Array]
 ) -> tuple[list[Key], Array]:
-    """The first calls' keys with that `what`, and a row for each: NaN where a record lacks it."""
+    """The keys of one `what` for first calls, and a row of values for each, with NaN for gaps."""
     keys = [key for key in keys_in(records) if key[1:] == (0, what)]
     rows = {key: row for row, key in enumerate(keys)}
     table = np.full((len(keys), len(records)), np.nan)
-    for layout, places in _stretches(records):
+    for layout, places in _groups_by_layout(records):
         found = np.array([at for at, key in enumerate(layout) if key in rows], int)
         values = np.array([figure(records[place])[found] for place in places])
         table[np.ix_([rows[layout[at]] for at in found], places)] = values.T
@@ -48,17 +51,20 @@ def by_step(
 
 def quantiles_of(records: Records, key: Key) -> tuple[list[StepRecord], Array]:
     """The records that have the key, and a row of its quantiles for each."""
-    having, rows = [], []
-    for layout, places in _stretches(records):
+    with_key, rows = [], []
+    for layout, places in _groups_by_layout(records):
         if key in layout:
             at = layout.index(key)
-            having += [records[place] for place in places]
+            with_key += [records[place] for place in places]
             rows += [records[place].quantiles[at] for place in places]
-    return having, np.array(rows, float)
+    return with_key, np.array(rows, float)
 
 
 def update_ratios(records: Records) -> dict[str, Array]:
-    """By parameter. A layer's largest stands for it, since a bias starts at or near zero."""
+    """Each update's norm over its weight's, for the largest parameter of each layer.
+
+    The others are left out, since a bias starts at or near zero.
+    """
     keys, updates = by_step(records, "update", lambda record: record.figure("norm"))
     counts = by_step(records, "update", lambda record: record.figure("count"))[1]
     weights = dict(zip(*by_step(records, "weight", lambda r: r.figure("norm")), strict=True))
@@ -74,7 +80,7 @@ def update_ratios(records: Records) -> dict[str, Array]:
 
 
 def dead_shares(records: Records, modules: Mapping[str, str]) -> dict[str, Array]:
-    """By activation row, and call after the first: the share of units that were never active."""
+    """For each call of an activation row, the share of units that were inactive in each record."""
     shares: dict[str, Array] = {}
     for at, record in enumerate(records):
         for (path, call), share in record.dead.items():
@@ -87,8 +93,8 @@ def dead_shares(records: Records, modules: Mapping[str, str]) -> dict[str, Array
     return shares
 
 
-def _stretches(records: Records) -> Iterator[tuple[tuple[Key, ...], list[int]]]:
-    """Neighbours with the same keys share one tuple of them."""
+def _groups_by_layout(records: Records) -> Iterator[tuple[tuple[Key, ...], list[int]]]:
+    """Runs of consecutive records with the same keys, which share one tuple of them."""
     for _, group in groupby(range(len(records)), lambda at: id(records[at].keys)):
         places = list(group)
         yield records[places[0]].keys, places

@@ -1,4 +1,4 @@
-"""Messages between the processes of one job, through the store where they first met.
+"""Sends messages between the processes of a job, through torch's key-value store.
 
 A collective would hang the job as soon as one process did not take part. Nothing here waits.
 """
@@ -20,6 +20,8 @@ _opened: Counter[str] = Counter()
 
 
 class Exchange:
+    """A channel on one topic, between some ranks."""
+
     def __init__(self, topic: str, ranks: Sequence[int]) -> None:
         self.ranks, self.rank = list(ranks), dist.get_rank()
         # torchrun keeps the store when it restarts its workers.
@@ -32,22 +34,22 @@ class Exchange:
         self._store.add("present", 1)
 
     def is_complete(self) -> bool:
-        """Whether all had opened it when the first of them asked."""
+        """Whether all ranks had opened it when the first of them asked."""
         return bool(self.agree("complete", int(self._store.add("present", 0) == len(self.ranks))))
 
     def agree(self, name: object, proposal: int) -> int:
-        """The proposal that came first."""
+        """Propose a number, and get the one that any rank proposed first."""
         return int(self._store.compare_set(f"{name}/agreed", "", str(proposal)))
 
     def post(self, name: object, part: bytes, join: Callable[[list[bytes]], bytes]) -> None:
-        """Whoever posts last joins the parts for all."""
+        """Send this rank's part. The rank that posts last joins the parts for all."""
         self._put(f"{name}/{self.rank}", part)
         if self._store.add(f"{name}/posted", 1) == len(self.ranks):
             self._put(f"{name}/whole", join([self._store.get(f"{name}/{r}") for r in self.ranks]))
             self._store.set(f"{name}/ready", "")
 
     def take(self, name: object) -> bytes | None:
-        """The joined parts, if they are ready. Whoever takes them last clears up."""
+        """The joined parts, if they are ready. The rank that takes them last deletes them."""
         if not self._store.check([f"{name}/ready"]):
             return None
         whole: bytes = self._store.get(f"{name}/whole")

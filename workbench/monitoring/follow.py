@@ -15,7 +15,10 @@ _SILENCE = 900
 
 
 class Tail:
-    """A run that had ended when it was last read stays as it is, whatever is saved over it."""
+    """Reads a run's file again whenever it changes, as `tail -f` does.
+
+    A run that had ended when it was last read stays as it is, whatever is saved over it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = store.file_in(folder.absolute())
@@ -27,7 +30,7 @@ class Tail:
         self.refresh()
 
     def refresh(self) -> None:
-        # What was last read stands while the file is away, or half copied from another machine.
+        # The last good version is kept while the file is missing or half copied.
         with self._lock, suppress(OSError, TableError):
             if not self._is_following:
                 return
@@ -37,7 +40,7 @@ class Tail:
             self.timeline.is_live = self._is_following and time.time() - version[0] < _SILENCE
 
     def keep_up(self) -> None:
-        """From now on, tell the timeline's listeners of news without being asked."""
+        """Start a thread that polls the file and notifies the timeline's listeners."""
         if self._is_following and self._thread is None:
             self._thread = threading.Thread(
                 target=self._poll, args=[weakref.ref(self)], name="workbench-run", daemon=True

@@ -1,4 +1,4 @@
-"""Stands between the recorder's work and the training, which must never fail because of it."""
+"""Keeps an error in the recorder from stopping the user's training."""
 
 import warnings
 from collections.abc import Callable
@@ -12,8 +12,10 @@ _MAX_NOTES = 50
 
 
 class Guard:
-    def __init__(self, pace: RecordingSchedule, notes: list[str]) -> None:
-        self._pace, self._notes = pace, notes
+    """Runs the recorder's work, times it for the schedule, and turns its errors into notes."""
+
+    def __init__(self, schedule: RecordingSchedule, notes: list[str]) -> None:
+        self._schedule, self._notes = schedule, notes
 
     def run(self, work: Callable[..., object], *arguments: Any) -> None:
         """Do some of the work, and count its time."""
@@ -22,10 +24,10 @@ class Guard:
             work(*arguments)
         except Exception as error:
             self.note(f"Some figures are missing. {type(error).__name__}: {first_line(error)}")
-        self._pace.spent += perf_counter() - start
+        self._schedule.spent += perf_counter() - start
 
     def note(self, text: str, *, warn: bool = True) -> None:
-        """Say once what is not recorded, and why."""
+        """Add a note on what is not recorded and why, unless the run has it already."""
         if text not in self._notes and len(self._notes) < _MAX_NOTES:
             self._notes.append(text)
             if warn:

@@ -1,4 +1,4 @@
-"""Tells listeners of every module call in the process, for as long as there are any.
+"""Reports every module call in the process to listeners, for as long as there are any.
 
 Hooks on the model's own modules would go into its copies and pickles, show in its table, and turn
 torch's fused attention off. With one pair of global hooks, a watched model is an ordinary one.
@@ -16,9 +16,11 @@ _KEY: Any = -1
 
 
 class Listener(Protocol):
-    def entering(self, module: nn.Module) -> None: ...
+    """Is called before and after each module's forward."""
 
-    def leaving(self, module: nn.Module, output: Any) -> None: ...
+    def enter(self, module: nn.Module) -> None: ...
+
+    def leave(self, module: nn.Module, output: Any) -> None: ...
 
 
 _listeners: list[Listener] = []
@@ -27,8 +29,8 @@ _listeners: list[Listener] = []
 def listen(listener: Listener) -> None:
     if listener not in _listeners:
         _listeners.append(listener)
-        _torch.global_forward_pre_hooks[_KEY] = _entering
-        _torch.global_forward_hooks[_KEY] = _leaving
+        _torch.global_forward_pre_hooks[_KEY] = _enter
+        _torch.global_forward_hooks[_KEY] = _leave
 
 
 def stop_listening(listener: Listener) -> None:
@@ -39,13 +41,13 @@ def stop_listening(listener: Listener) -> None:
             _torch.global_forward_hooks.pop(_KEY, None)
 
 
-def _entering(module: nn.Module, args: Any) -> None:
+def _enter(module: nn.Module, args: Any) -> None:
     if not is_compiling():
         for listener in tuple(_listeners):
-            listener.entering(module)
+            listener.enter(module)
 
 
-def _leaving(module: nn.Module, args: Any, output: Any) -> None:
+def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if not is_compiling():
         for listener in tuple(_listeners):
-            listener.leaving(module, output)
+            listener.leave(module, output)

@@ -1,4 +1,4 @@
-"""Brings tensors to the host without making it wait."""
+"""Copies tensors to the host without making it wait for the GPU."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from workbench.execution.sums import Array
 from workbench.monitoring import readings
-from workbench.monitoring.sums import Array
 
 
 class AsyncHostCopy:
-    """Each CUDA device sends its tensors in one asynchronous copy."""
+    """One asynchronous copy from each CUDA device, of all the given tensors that are on it."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._here = {tensor: tensor for tensor in tensors}
+        self._copies = {tensor: tensor for tensor in tensors}
         self._events: list[torch.cuda.Event] = []
         places: dict[torch.device, list[Tensor]] = defaultdict(list)
         for tensor in tensors:
@@ -26,20 +26,20 @@ class AsyncHostCopy:
             packed = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in group])
             parts = self._send(packed, device).split([tensor.nbytes for tensor in group])
             for tensor, part in zip(group, parts, strict=True):
-                self._here[tensor] = part.view(tensor.dtype).view(tensor.shape)
+                self._copies[tensor] = part.view(tensor.dtype).view(tensor.shape)
 
     def _send(self, packed: Tensor, device: torch.device) -> Tensor:
-        landing = packed.to("cpu", non_blocking=True)
+        on_host = packed.to("cpu", non_blocking=True)
         if packed.is_cuda:
             self._events.append(torch.cuda.current_stream(device).record_event())
-        return landing
+        return on_host
 
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)
 
     def open(self) -> dict[Tensor, Array]:
-        """This waits, if the parcel is still on its way."""
+        """By tensor, its values on the host. This waits if the copy has not finished."""
         for event in self._events:
             if not event.query():
                 event.synchronize()
-        return {tensor: copy.numpy(force=True) for tensor, copy in self._here.items()}
+        return {tensor: copy.numpy(force=True) for tensor, copy in self._copies.items()}

@@ -1,7 +1,7 @@
 """Decides which step a logged metric belongs to.
 
-A metric is of the step whose training pass came last before it. Whether a pass trains shows only
-later: a GAN's generator, or a validation, also runs the model between two steps. Such a metric
+A metric belongs to the step whose training pass came last before it. Whether a pass trains shows
+only later: a GAN's generator, or a validation, also runs the model between two steps. Such a metric
 waits here until the gradients of that pass have been applied or cleared.
 """
 
@@ -15,12 +15,9 @@ from torch import Tensor, nn
 
 from workbench import _torch
 from workbench.monitoring import hooks
-from workbench.monitoring.passes import is_aside
+from workbench.monitoring.passes import is_ignored_call
 from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.transfer_queue import TransferQueue, snapshot
-
-# How many autograd nodes this thread has made. It stands still unless a graph is being built.
-
 
 # The code, instruction and line of each frame, the outermost first.
 _CallStack = list[tuple[CodeType, int, int]]
@@ -35,27 +32,28 @@ class _Entry(NamedTuple):
 
 
 class MetricLog:
-    """Files the values of `run.log`. Of several under one name in a step, the last counts.
+    """Assigns the values of `run.log` to steps. Of several under one name, the last counts.
 
-    `is_row` tells the model's modules. `track_gradients` makes the watcher report every backward
-    pass from then on, and returns whether one has run since the last step.
+    `is_row` says whether a module is the model's. `track_gradients` makes the watcher report every
+    backward pass from then on, and returns whether one has run since the last step.
     """
 
     def __init__(
         self,
         timeline: Timeline,
-        inbox: TransferQueue,
+        transfers: TransferQueue,
         is_row: Callable[[nn.Module], bool],
         track_gradients: Callable[[], bool],
     ) -> None:
-        self._timeline, self._inbox = timeline, inbox
+        self._timeline, self._transfers = timeline, transfers
         self._is_row, self._track_gradients = is_row, track_gradients
         # False where compilation hides the forward passes.
         self.sees_forward = True
+        # Autograd's count of nodes at the last step. It stays the same until a forward pass.
         self._nodes_at_step = -1
-        # Logged since the latest forward pass began, and so of this step unless another follows.
+        # Logged since the latest forward pass began, and so in this step unless another follows.
         self._after_forward: dict[str, _Entry] = {}
-        # Logged after a backward pass, and so of this step unless its gradients are cleared.
+        # Logged after a backward pass, and so in this step unless its gradients are cleared.
         self._after_backward: dict[str, _Entry] = {}
         # The names that were logged before the first training pass, as at the top of a loop.
         self._leading: dict[str, _CallStack] = {}
@@ -63,7 +61,7 @@ class MetricLog:
         self._step_stack: _CallStack = []
         # Their values from after that place, which may be the top of another loop.
         self._unplaced: dict[str, _Entry] = {}
-        # The names whose last value that had to wait was of the step under way.
+        # The names whose last waiting value turned out to belong to the step under way.
         self._mid_step: set[str] = set()
 
     def log(self, metrics: Mapping[str, float | Tensor]) -> None:
@@ -73,11 +71,11 @@ class MetricLog:
         for name, value in metrics.items():
             may_lead = is_live and steps and name in self._leading
             if may_lead and stack and self._is_leading(name, stack):
-                self._inbox.log(steps, name, value)
+                self._transfers.log(steps, name, value)
             elif may_lead and is_between:
                 self._unplaced[name] = _Entry(snapshot(value), stack)
             elif is_between:
-                self._inbox.log(max(steps - 1, 0), name, value)
+                self._transfers.log(max(steps - 1, 0), name, value)
             else:
                 self._after_forward[name] = _Entry(snapshot(value), None if steps else stack)
         if self._after_forward:
@@ -86,11 +84,11 @@ class MetricLog:
             else:
                 self._forward_began()
 
-    def entering(self, module: nn.Module) -> None:
-        if torch.is_grad_enabled() and self._is_row(module) and not is_aside():
+    def enter(self, module: nn.Module) -> None:
+        if torch.is_grad_enabled() and self._is_row(module) and not is_ignored_call():
             self._forward_began()
 
-    def leaving(self, module: nn.Module, output: Any) -> None:
+    def leave(self, module: nn.Module, output: Any) -> None:
         pass
 
     def backward_ended(self) -> None:
@@ -100,21 +98,21 @@ class MetricLog:
 
     def gradients_cleared(self) -> None:
         """The backward passes since the last step will not be applied."""
-        self._file(self._after_backward, is_mid_step=False)
+        self._assign(self._after_backward, is_mid_step=False)
 
     def end_step(self) -> None:
         """Call this before the step is counted, and `begin_step` after all other work."""
         if not (self.sees_forward or self._timeline.steps):
-            # Any of them may have come before the pass, and only their place in the source tells.
+            # Any of them may have come before the pass, which only the source's order shows.
             self._leading |= {name: [] for name in self._after_backward | self._after_forward}
         if self._leading:
             self._step_stack = _call_stack()
         while self._unplaced:
             name, entry = self._unplaced.popitem()
             is_leading = bool(_precedes(entry.stack or [], self._step_stack))
-            self._file({name: entry._replace(stack=None)}, is_mid_step=is_leading)
-        self._file(self._after_backward, is_mid_step=True)
-        self._file(self._after_forward, is_mid_step=True)
+            self._assign({name: entry._replace(stack=None)}, is_mid_step=is_leading)
+        self._assign(self._after_backward, is_mid_step=True)
+        self._assign(self._after_forward, is_mid_step=True)
         hooks.stop_listening(self)
 
     def begin_step(self) -> None:
@@ -124,17 +122,17 @@ class MetricLog:
         """Lets a reader see the values that still wait, each at its likeliest step."""
         self._timeline.provisional = [
             (self._step(is_mid_step=is_mid_step), name, float(entry.value))
-            for name, entry, is_mid_step in self._guesses()
+            for name, entry, is_mid_step in self._waiting_values()
         ]
 
     def close(self) -> None:
         hooks.stop_listening(self)
-        for name, entry, is_mid_step in self._guesses():
-            self._file({name: entry}, is_mid_step=is_mid_step)
+        for name, entry, is_mid_step in self._waiting_values():
+            self._assign({name: entry}, is_mid_step=is_mid_step)
         self._unplaced, self._after_backward, self._after_forward = {}, {}, {}
 
-    def _guesses(self) -> list[tuple[str, _Entry, bool]]:
-        """Each waiting value, and whether it would be of the step under way if the loop ended."""
+    def _waiting_values(self) -> list[tuple[str, _Entry, bool]]:
+        """Each waiting value, and whether it would go to the step under way if the loop ended."""
         unplaced = [(name, entry, False) for name, entry in list(self._unplaced.items())]
         others = self._after_backward | self._after_forward
         return unplaced + [(name, entry, name in self._mid_step) for name, entry in others.items()]
@@ -145,9 +143,9 @@ class MetricLog:
             self._after_backward |= self._after_forward
             self._after_forward.clear()
         else:
-            self._file(self._after_forward, is_mid_step=False)
+            self._assign(self._after_forward, is_mid_step=False)
 
-    def _file(self, entries: dict[str, _Entry], *, is_mid_step: bool) -> None:
+    def _assign(self, entries: dict[str, _Entry], *, is_mid_step: bool) -> None:
         if not entries:
             return
         if not is_mid_step:
@@ -157,14 +155,14 @@ class MetricLog:
             self._mid_step.update(entries)
         self._timeline.provisional = []
         for name, entry in entries.items():
-            self._inbox.log(self._step(is_mid_step=is_mid_step), name, entry.value)
+            self._transfers.log(self._step(is_mid_step=is_mid_step), name, entry.value)
         entries.clear()
 
     def _step(self, *, is_mid_step: bool) -> int:
         return self._timeline.steps if is_mid_step else max(self._timeline.steps - 1, 0)
 
     def _is_leading(self, name: str, stack: _CallStack) -> bool:
-        """A loop's top and bottom are the same moment, so only the source tells them apart."""
+        """Whether a call is at the top of the loop. Only the source tells that from the bottom."""
         order = _precedes(stack, self._step_stack)
         # A GPU's backward pass ends a step in a thread of its own.
         is_same_loop = order is not None or stack[:1] != self._step_stack[:1]

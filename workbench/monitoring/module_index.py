@@ -1,4 +1,4 @@
-"""A model's rows and parameters. It is listed anew for each record, so edits need no telling."""
+"""Lists a model's rows and parameters. Each record makes a new list, which so follows edits."""
 
 from torch import Tensor, nn
 
@@ -12,7 +12,7 @@ _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 class ModuleIndex:
-    """It holds none of the modules."""
+    """The paths, kinds and parameters of a model. It keeps no module alive."""
 
     def __init__(self, model: nn.Module) -> None:
         rows = module_paths(model)
@@ -39,5 +39,5 @@ class ModuleIndex:
             for name, child in module._modules.items():
                 if child is not None and is_compiled(child):
                     self.compiled.append(join(path, name))
-        # A tied parameter stands once.
+        # A tied parameter is listed once, under its first path.
         self.parameters = dict(firsts.values())

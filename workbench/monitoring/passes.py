@@ -1,7 +1,7 @@
-"""Reads every row's output as it leaves the row, and its gradient when that comes back.
+"""Reads each row's output in the forward pass, and its gradient in the backward pass.
 
-Whether a forward pass belongs to a training step shows only afterwards, when a backward pass has
-come through it or has not. Until then its readings wait here.
+A forward pass belongs to a training step only if a backward pass later comes through it. Until then
+its readings wait here.
 """
 
 import threading
@@ -20,25 +20,33 @@ from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import is_isolated
 from workbench.execution.observers import Site
 from workbench.model.nested import tensors_in
-from workbench.monitoring.digest import Tally
 from workbench.monitoring.guard import Guard
 from workbench.monitoring.module_index import ModuleIndex
-from workbench.monitoring.pending import Arrival, Call, Output, Pending, Token
+from workbench.monitoring.pending import (
+    ArrivedGradient,
+    GraphToken,
+    PendingPass,
+    RecordedCall,
+    RecordedOutput,
+)
 from workbench.monitoring.readings import is_readable, read
+from workbench.monitoring.step_readings import StepReadings
 from workbench.monitoring.units import UnitCounter
 
 MAX_CALLS = 256
 
 
-class _Stack(threading.local):
+class _CallStack(threading.local):
+    """The module calls under way in one thread."""
+
     def __init__(self) -> None:
         self.calls: list[tuple[int, str]] = []
         self.is_evaluation = False
         self.hooked: dict[int, RemovableHandle] = {}
 
 
-class Passes:
-    """The passes of one step. It holds none of the model's modules."""
+class PassRecorder:
+    """Records the passes of one step. It keeps none of the model's modules alive."""
 
     def __init__(
         self,
@@ -46,23 +54,25 @@ class Passes:
         guard: Guard,
         after_pass: Callable[[ModuleIndex], None],
     ) -> None:
-        self.tally = Tally()
-        self.roster: ModuleIndex | None = None
+        self.collected = StepReadings()
+        self.index: ModuleIndex | None = None
         self._model, self._guard, self._after_pass = model, guard, after_pass
         self._root = id(model())
-        self._stack, self._units = _Stack(), UnitCounter()
-        self._pending: list[Pending] = []
-        # By mode too, so that a validation that keeps its graphs does not use up the calls.
+        self._stack, self._units = _CallStack(), UnitCounter()
+        self._pending: list[PendingPass] = []
+        # Calls by mode and path, so that a validation that keeps its graphs has its own limit.
         self._counts: Counter[tuple[bool, str]] = Counter()
-        # By module: the calls in a reentrant checkpoint, with autograd's clock at the time.
-        self._unwired: dict[int, list[tuple[int, Pending, list[Output]]]] = defaultdict(list)
+        # By module: the calls in a reentrant checkpoint, with autograd's node number then.
+        self._checkpointed: dict[int, list[tuple[int, PendingPass, list[RecordedOutput]]]] = (
+            defaultdict(list)
+        )
         self._handles: list[RemovableHandle] = []
         self._is_closed = False
 
-    def entering(self, module: nn.Module) -> None:
-        if self.roster is None or (id(module) == self._root and torch.is_grad_enabled()):
-            self._guard.run(self._list_rows)
-        if self.roster is None or id(module) not in self.roster.paths or is_aside():
+    def enter(self, module: nn.Module) -> None:
+        if self.index is None or (id(module) == self._root and torch.is_grad_enabled()):
+            self._guard.run(self._index_model)
+        if self.index is None or id(module) not in self.index.paths or is_ignored_call():
             return
         calls = self._stack.calls
         # An error leaves its calls on the stack.
@@ -72,41 +82,41 @@ class Passes:
             if not self._stack.is_evaluation:
                 self._begin(module)
         caller = calls[-1][1] if calls else ""
-        calls.append((id(module), self.roster.paths.next_of(id(module), caller)))
+        calls.append((id(module), self.index.paths.next_of(id(module), caller)))
         if module._forward_hooks and not self._stack.is_evaluation:
             self._wait_for_hooks(module)
 
-    def leaving(self, module: nn.Module, output: Any) -> None:
-        if self.roster is None or id(module) not in self.roster.paths:
+    def leave(self, module: nn.Module, output: Any) -> None:
+        if self.index is None or id(module) not in self.index.paths:
             return
-        if is_aside():
-            if self._unwired.get(id(module)) and _torch.current_backward_id() >= 0:
-                self._guard.run(self._wire, module, output)
+        if is_ignored_call():
+            if self._checkpointed.get(id(module)) and _torch.current_backward_id() >= 0:
+                self._guard.run(self._hook_recomputed, module, output)
             return
         calls = self._stack.calls
         while calls and (id(module) not in self._stack.hooked or self._stack.is_evaluation):
             called, path = calls.pop()
             if called == id(module):
                 if self._pending and not self._stack.is_evaluation:
-                    self._guard.run(self._note, module, path, output)
+                    self._guard.run(self._record_call, module, path, output)
                     if not calls and len(self._pending) == 1:
-                        self._guard.run(self._after_pass, self.roster)
+                        self._guard.run(self._after_pass, self.index)
                 return
 
     def _wait_for_hooks(self, module: nn.Module) -> None:
-        """Its own hooks run after the global ones, and may replace its output."""
+        """Read a module's output after its own hooks, which run last and may replace it."""
 
-        def after_them(module: nn.Module, args: Any, output: Any) -> None:
+        def after_own_hooks(module: nn.Module, args: Any, output: Any) -> None:
             if self._stack.hooked.get(id(module)) is handle:  # And not another thread's.
                 self._stack.hooked.pop(id(module)).remove()
-                self.leaving(module, output)
+                self.leave(module, output)
 
         if id(module) not in self._stack.hooked:
-            handle = self._stack.hooked[id(module)] = module.register_forward_hook(after_them)
+            handle = self._stack.hooked[id(module)] = module.register_forward_hook(after_own_hooks)
             self._handles.append(handle)
 
     def confirm(self, task: int) -> None:
-        """A backward pass has ended that filled in the weights' gradients."""
+        """Count the passes that a backward pass came through, since it filled in the gradients."""
         for each in self._pending:
             for output in each.outputs():
                 if output.has_arrived_since(task):
@@ -114,91 +124,91 @@ class Passes:
                     each.is_confirmed = True
 
     def forget_confirmed(self, task: int) -> None:
-        """Takes out the batches before this backward pass: their gradients have been cleared."""
+        """Drop the batches before this backward pass, whose gradients have been cleared."""
         for each in self._pending:
             if each.is_confirmed and any(o.has_arrived_since(task) for o in each.outputs()):
-                each.is_confirmed = False  # Its graph was retained, and serves again.
+                each.is_confirmed = False  # Its graph was retained, and is used again.
                 for output in each.outputs():
                     output.gradient = output.total = None
-        self._settle()
-        self.tally = Tally()
+        self._collect_confirmed()
+        self.collected = StepReadings()
 
-    def close(self) -> Tally:
-        if not self.tally.readings and not any(each.is_confirmed for each in self._pending):
+    def close(self) -> StepReadings:
+        if not self.collected.readings and not any(each.is_confirmed for each in self._pending):
             self.confirm(0)  # The loop gets its gradients from `autograd.grad`.
-        self._settle()
+        self._collect_confirmed()
         self._is_closed = True
         self._pending.clear()
         for handle in self._handles:
             handle.remove()
-        return self.tally
+        return self.collected
 
-    def _list_rows(self) -> None:
-        if (model := self._model()) is not None and not is_aside():
-            self.roster = ModuleIndex(model)
+    def _index_model(self) -> None:
+        if (model := self._model()) is not None and not is_ignored_call():
+            self.index = ModuleIndex(model)
 
     def _begin(self, module: nn.Module) -> None:
-        """A loop may call the rows itself. Those that are frozen then join the next that is not."""
+        """Start a pass. Where a loop calls rows itself, frozen ones join the next pass."""
         last = self._pending[-1] if self._pending else None
         if last and not (last.token or last.is_confirmed) and id(module) != self._root:
             return
-        self._settle()
+        self._collect_confirmed()
         self._pending = [each for each in self._pending if each.token and each.token()]
         if not self._pending:
             self._counts.clear()
-            self._unwired.clear()
-        self._pending.append(Pending(module.training))
+            self._checkpointed.clear()
+        self._pending.append(PendingPass(module.training))
 
-    def _note(self, module: nn.Module, path: str, value: Any) -> None:
+    def _record_call(self, module: nn.Module, path: str, value: Any) -> None:
         current = self._pending[-1]
         self._counts[key := (current.is_training, path)] += 1
-        if self._counts[key] > MAX_CALLS or not (tensors := _telling(value)):
+        if self._counts[key] > MAX_CALLS or not (tensors := _activations_in(value)):
             return
         outputs = [self._output(current, tensor) for tensor in tensors]
-        current.calls.append(Call(path, outputs, self._units.count(module, tensors[0])))
+        current.calls.append(RecordedCall(path, outputs, self._units.count(module, tensors[0])))
         if not torch.is_grad_enabled() and _is_checkpointing():
-            clock = _torch.next_node_number()
-            self._unwired[id(module)].append((clock, current, outputs))
+            node_number = _torch.next_node_number()
+            self._checkpointed[id(module)].append((node_number, current, outputs))
 
-    def _output(self, current: Pending, tensor: Tensor) -> Output:
+    def _output(self, current: PendingPass, tensor: Tensor) -> RecordedOutput:
         version = 0 if tensor.is_inference() else tensor._version
         known = current.seen.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version:
             output = known[2]
         else:
-            output = Output(read(tensor))
+            output = RecordedOutput(read(tensor))
             current.seen[id(tensor)] = weakref.ref(tensor), version, output
-        if tensor.requires_grad and not output.is_tapped:
-            self._tap(current, output, tensor)
+        if tensor.requires_grad and not output.is_hooked:
+            self._hook_gradient(current, output, tensor)
         return output
 
-    def _wire(self, module: nn.Module, value: Any) -> None:
-        """A reentrant checkpoint makes its graph only when it runs the forward again."""
-        calls = self._unwired[id(module)]
+    def _hook_recomputed(self, module: nn.Module, value: Any) -> None:
+        """Hook the outputs in a reentrant checkpoint, which gets a graph only when it reruns."""
+        calls = self._checkpointed[id(module)]
         began = _torch.node_number(_torch.current_autograd_node())
         if call := next((call for call in calls if call[0] > began), None):
             calls.remove(call)
-            for output, tensor in zip(call[2], _telling(value), strict=False):
+            for output, tensor in zip(call[2], _activations_in(value), strict=False):
                 if tensor.requires_grad:
-                    self._tap(call[1], output, tensor)
+                    self._hook_gradient(call[1], output, tensor)
 
-    def _tap(self, current: Pending, output: Output, tensor: Tensor) -> None:
+    def _hook_gradient(self, current: PendingPass, output: RecordedOutput, tensor: Tensor) -> None:
         token = current.token and current.token()
         if token is None:
-            current.token = weakref.ref(token := Token())
-        output.is_tapped = True
+            current.token = weakref.ref(token := GraphToken())
+        output.is_hooked = True
         if handle := on_gradient(tensor, partial(self._guard.run, self._arrived, output, token)):
             self._handles.append(handle)
 
-    def _arrived(self, output: Output, token: Token, gradient: Tensor) -> None:
+    def _arrived(self, output: RecordedOutput, token: GraphToken, gradient: Tensor) -> None:
         if self._is_closed or not is_readable(gradient):
             return
         keeps = output.total is not None or _torch.backward_keeps_graph()
-        output.arrival = Arrival(
+        output.arrival = ArrivedGradient(
             _torch.current_backward_id(), read(gradient), gradient if keeps else None
         )
 
-    def _settle(self) -> None:
+    def _collect_confirmed(self) -> None:
         calls = [call for each in self._pending if each.is_confirmed for call in each.calls]
         if not calls:
             return
@@ -209,26 +219,26 @@ class Passes:
             numbers[path] += 1
             if number == MAX_CALLS - 1 and max(self._counts.values()) > MAX_CALLS:
                 self._guard.note(f"Only a row's first {MAX_CALLS} calls in a step are recorded.")
-            self.tally.add((path, number, "activation"), [output.value for output in outputs])
+            self.collected.add((path, number, "activation"), [output.value for output in outputs])
             if gradients := [output.gradient for output in outputs if output.gradient]:
-                self.tally.add((path, number, "gradient"), gradients)
+                self.collected.add((path, number, "gradient"), gradients)
             if units:
-                self.tally.add_units(Site(path, number), *units)
+                self.collected.add_units(Site(path, number), *units)
 
 
-def is_aside() -> bool:
-    """A recomputation is no call, nor is a look at the model, a trace or a `vmap`."""
+def is_ignored_call() -> bool:
+    """Whether this is a checkpoint's recomputation, an analysis, a JIT trace or a `vmap`."""
     is_transformed = _torch.is_functorch_active() or _torch.is_jit_tracing()
     return is_transformed or _torch.current_backward_id() >= 0 or is_isolated()
 
 
 def _is_checkpointing() -> bool:
-    """An autograd Function's forward turns both of autograd's modes off, and `no_grad` only one."""
+    """Whether an autograd Function is running. Unlike `no_grad`, it turns forward AD off too."""
     return not (_torch.is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
-def _telling(value: Any) -> list[Tensor]:
-    """Masks and indices beside an activation would only blur its figures."""
+def _activations_in(value: Any) -> list[Tensor]:
+    """An output's floating-point tensors, without the masks and indices beside them."""
     if type(value) is Tensor:
         return [value] if is_readable(value) else []
     tensors = list(filter(is_readable, tensors_in(value)))

@@ -9,7 +9,9 @@ from torch import Tensor
 from workbench.monitoring.readings import Reading, Values, read
 
 
-class Arrival(NamedTuple):
+class ArrivedGradient(NamedTuple):
+    """The gradient of an output, as a backward pass delivered it."""
+
     # The backward pass that brought the gradient.
     task: int
     reading: Reading
@@ -18,18 +20,18 @@ class Arrival(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Output:
-    """A container that returns its child's tensor shares this with the child."""
+class RecordedOutput:
+    """The readings of one tensor. A container that returns its child's tensor shares them."""
 
     value: Reading
-    is_tapped: bool = False
+    is_hooked: bool = False
     # It does not count until its backward pass turns out to have filled in the weights' gradients.
-    arrival: Arrival | None = None
+    arrival: ArrivedGradient | None = None
     gradient: Reading | None = None
     total: Tensor | None = None
 
     def has_arrived_since(self, task: int) -> bool:
-        """A checkpoint's own backward pass has a later number than the one that it is in."""
+        """Whether this backward pass brought a gradient, or a checkpoint's later pass within it."""
         return self.arrival is not None and self.arrival.task >= task
 
     def count_arrival(self) -> None:
@@ -40,23 +42,27 @@ class Output:
         self.total = tensor
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
+    """The outputs of one call of a row and, for an activation, its units' counts."""
+
     path: str
-    outputs: list[Output]
+    outputs: list[RecordedOutput]
     units: tuple[Values, int] | None
 
 
-class Token:
-    """Only the autograd graph holds this, so that it tells whether a backward pass may yet come."""
+class GraphToken:
+    """Only the autograd graph holds this, so a backward pass can come only while it is alive."""
 
 
 @dataclass(eq=False)
-class Pending:
+class PendingPass:
+    """One forward pass. It is confirmed when a backward pass that trains has come through it."""
+
     is_training: bool
-    calls: list[Call] = field(default_factory=list)
-    seen: dict[int, tuple[weakref.ref[Tensor], int, Output]] = field(default_factory=dict)
-    token: weakref.ref[Token] | None = None
+    calls: list[RecordedCall] = field(default_factory=list)
+    seen: dict[int, tuple[weakref.ref[Tensor], int, RecordedOutput]] = field(default_factory=dict)
+    token: weakref.ref[GraphToken] | None = None
     is_confirmed: bool = False
 
-    def outputs(self) -> list[Output]:
+    def outputs(self) -> list[RecordedOutput]:
         return [output for call in self.calls for output in call.outputs]

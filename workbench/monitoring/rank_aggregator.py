@@ -1,4 +1,4 @@
-"""Makes the records of a model that several processes train into records of the whole."""
+"""Combines the records of the processes that train one model with DDP or FSDP."""
 
 import threading
 import time
@@ -22,14 +22,14 @@ from workbench.monitoring.timeline import Timeline
 # The processes end a step together, so one that is this many seconds late has left.
 _PATIENCE = 10.0
 _MAX_WAITING = 16
-_OF_ROWS = ("activation", "gradient")
+_PER_SAMPLE = ("activation", "gradient")
 
 
-class Team:
-    """With one process, it hands each record straight to the timeline."""
+class RankAggregator:
+    """Exchanges each record with the other ranks. With one, it goes straight to the timeline."""
 
-    def __init__(self, timeline: Timeline, pace: RecordingSchedule, guard: Guard) -> None:
-        self._timeline, self._pace, self._guard = timeline, pace, guard
+    def __init__(self, timeline: Timeline, schedule: RecordingSchedule, guard: Guard) -> None:
+        self._timeline, self._schedule, self._guard = timeline, schedule, guard
         self._exchange: Exchange | None = None
         self._has_begun = False
         # By a sharded parameter's path: whether this process's shard is the copy that counts.
@@ -39,11 +39,11 @@ class Team:
         self._lock = threading.RLock()
 
     @property
-    def is_several(self) -> bool:
+    def has_peers(self) -> bool:
         return self._exchange is not None
 
-    def notice(self, model: nn.Module, parameters: Mapping[str, Any]) -> None:
-        """A model may be wrapped after the watch has begun, up to its first step."""
+    def detect(self, model: nn.Module, parameters: Mapping[str, Any]) -> None:
+        """Find the ranks that share the model. It may be wrapped as late as its first step."""
         if self._exchange or self._has_begun or not is_distributed():
             return
         shards = {path: p for path, p in parameters.items() if is_shard(p)}
@@ -62,15 +62,17 @@ class Team:
     def add(self, record: StepRecord) -> None:
         with self._lock:
             self._waiting.append(record)
-            with self._reaching():
+            with self._tolerating_errors():
                 # The first backward pass has waited for them all, so all who watch are present.
                 if self._exchange and not self._has_begun:
                     if self._exchange.is_complete():
-                        self._pace.agree = self._agree
+                        self._schedule.agree = self._agree
                     else:
-                        self._go_alone("Not every process calls wb.watch")
+                        self._stop_sharing("Not every process calls wb.watch")
                 if self._exchange:
-                    self._exchange.post(record.step, to_bytes(record.only(self._counts)), _join)
+                    self._exchange.post(
+                        record.step, to_bytes(record.only(self._is_contributed)), _join
+                    )
             self._has_begun = True
             if not self._exchange:
                 self.collect(wait=False)
@@ -80,7 +82,7 @@ class Team:
             return
         with self._lock:
             deadline = time.monotonic() + _PATIENCE
-            with self._reaching():
+            with self._tolerating_errors():
                 while self._waiting and self._exchange:
                     if whole := self._exchange.take(self._waiting[0].step):
                         self._waiting.popleft()
@@ -90,34 +92,34 @@ class Team:
                     elif time.monotonic() < deadline:
                         time.sleep(0.002)
                     else:
-                        self._go_alone(f"Another process left at step {self._waiting[0].step}")
+                        self._stop_sharing(f"Another process left at step {self._waiting[0].step}")
             while self._waiting:
                 own = self._waiting.popleft()
                 self._timeline.add(own.only(self._is_whole) if self._shards else own)
 
     def _is_whole(self, key: Key) -> bool:
-        return key[2] in _OF_ROWS or key[0] not in self._shards
+        return key[2] in _PER_SAMPLE or key[0] not in self._shards
 
-    def _counts(self, key: Key) -> bool:
-        """Each process has its own samples, but a weight's copies are all the same."""
+    def _is_contributed(self, key: Key) -> bool:
+        """Whether this rank sends a key. Each has its own samples, but a weight counts once."""
         assert self._exchange
         is_first = self._exchange.rank == self._exchange.ranks[0]
-        return key[2] in _OF_ROWS or self._shards.get(key[0], is_first)
+        return key[2] in _PER_SAMPLE or self._shards.get(key[0], is_first)
 
     def _agree(self, step: int, following: int) -> int:
-        with self._reaching():
+        with self._tolerating_errors():
             return self._exchange.agree(step, following) if self._exchange else following
         return following
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _tolerating_errors(self) -> Iterator[None]:
         try:
             yield
         except dist.DistError as error:
-            self._go_alone(f"The other processes are out of reach ({first_line(error)})")
+            self._stop_sharing(f"The other processes are out of reach ({first_line(error)})")
 
-    def _go_alone(self, cause: str) -> None:
-        self._exchange = self._pace.agree = None
+    def _stop_sharing(self, cause: str) -> None:
+        self._exchange = self._schedule.agree = None
         self._guard.note(
             f"{cause}, so activations and their gradients are of this process's samples"
             + (", and sharded weights are left out." if self._shards else ".")

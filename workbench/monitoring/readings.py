@@ -1,10 +1,9 @@
-"""The cheap look at one tensor that a hook takes: a few exact sums, and a sample.
+"""Takes the cheap reading of a tensor that a hook needs: exact sums, and a sample.
 
-On the host these are floats and an array, since a numpy call costs a fraction of a torch one. On a
-CUDA device they are tensors, and nothing here waits for one of their values.
+On the host these are floats and an array. On a CUDA device they are tensors, and nothing here waits
+for their values.
 """
 
-import ctypes
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -14,7 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from workbench.monitoring.sums import CHUNK, SMALL, Array, Sums, array_sums, combined, tensor_sums
+from workbench.execution.statistics import sample_positions
+from workbench.execution.sums import (
+    CHUNK,
+    SMALL,
+    Array,
+    Sums,
+    array_sums,
+    borrow,
+    combined,
+    flatten,
+    tensor_sums,
+)
 
 SAMPLE_SIZE = 1024
 # An update's norm may be estimated from a weight's sample, which is therefore larger. The start of
@@ -24,12 +34,13 @@ WEIGHT_SAMPLE_SIZE = 2048
 Values = Array | Tensor
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_Memory: Any = ctypes.c_float * 2**40
 
 
 class Reading(NamedTuple):
+    """A tensor's number of values, their sums, and a sample of them."""
+
     size: int
-    # None where they are to come from the sample: it is all the values, or an estimate will do.
+    # None if they are to be computed from the sample, which has all values or suffices.
     sums: Sums | None
     sample: Values
 
@@ -40,7 +51,7 @@ def stays_on_device(tensor: Tensor) -> bool:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """A fake tensor has no values, and one that is spread over processes has not all of them."""
+    """Whether all its values are at hand, as those of a fake tensor or a DTensor are not."""
     cls = type(tensor)
     if cls not in _PLAIN_TYPES and cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
@@ -51,11 +62,11 @@ def read(tensor: Tensor, count: int = SAMPLE_SIZE) -> Reading:
     if (array := borrow(tensor)) is not None:
         if (size := len(array)) <= SAMPLE_SIZE:
             return Reading(size, None, array.copy())
-        exact = array_sums(array) if size <= SMALL else _sums(_flat(tensor))
-        return Reading(size, exact, array.take(_host_places(size, count)))
+        exact = array_sums(array) if size <= SMALL else _sums(flatten(tensor))
+        return Reading(size, exact, array.take(_host_positions(size, count)))
     if tensor.layout is not torch.strided:
         return _read_sparse(tensor)
-    values = _flat(tensor)
+    values = flatten(tensor)
     sums = _sums(values) if len(values) > SAMPLE_SIZE else None
     return Reading(len(values), sums, _sample(values, count))
 
@@ -65,7 +76,7 @@ def copy_values(tensor: Tensor, *, to_host: bool) -> Tensor:
     if (array := borrow(tensor)) is not None:
         return torch.from_numpy(array.copy())
     device = "cpu" if to_host else tensor.device
-    return _flat(tensor).to(device, non_blocking=tensor.is_cuda, copy=True)
+    return flatten(tensor).to(device, non_blocking=tensor.is_cuda, copy=True)
 
 
 def read_change(tensor: Tensor, before: Tensor) -> Reading:
@@ -74,14 +85,18 @@ def read_change(tensor: Tensor, before: Tensor) -> Reading:
         np.subtract(new, old, out=old)
         return read(before)
     # Chunks keep the extra memory small.
-    parts = zip(_flat(tensor).split(CHUNK), before.split(CHUNK), strict=True)
-    return pool([read(_real(a) - b.to(a.device, non_blocking=a.is_cuda)) for a, b in parts])
+    parts = zip(flatten(tensor).split(CHUNK), before.split(CHUNK), strict=True)
+    return pool([read(_widened(a) - b.to(a.device, non_blocking=a.is_cuda)) for a, b in parts])
 
 
 def estimate_change(tensor: Tensor, before: Reading) -> Reading:
-    """How a tensor has changed since it was read, judged by the places sampled then."""
+    """How a tensor has changed since it was read, at the positions that were sampled then."""
     array, count = borrow(tensor), len(before.sample)
-    now = _sample(_flat(tensor), count) if array is None else _draw(array, count)
+    now: Values
+    if array is None:
+        now = _sample(flatten(tensor), count)
+    else:
+        now = array if len(array) <= SAMPLE_SIZE else array.take(_host_positions(len(array), count))
     return Reading(before.size, None, now - before.sample)
 
 
@@ -96,33 +111,8 @@ def pool(readings: Sequence[Reading]) -> Reading:
     return Reading(size, sums, join(samples))
 
 
-def borrow(tensor: Tensor) -> Array | None:
-    """The memory of the usual float32 tensor, as a flat array that must not outlive it.
-
-    `Tensor.numpy` takes several times as long, and forbids resizing the storage ever after.
-    """
-    if not (tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided):
-        return None
-    size, address = tensor.numel(), tensor.data_ptr()
-    if not address or not tensor.is_contiguous() or tensor.is_neg():
-        return None
-    return np.frombuffer(_Memory.from_address(address), np.float32, size)
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """In the order of memory, which needs no copy of a channels-last or transposed tensor."""
-    tensor = tensor.detach()
-    if type(tensor) is not Tensor:
-        tensor = tensor.as_subclass(Tensor)
-    if tensor.is_complex():
-        tensor = tensor.abs()
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return tensor.reshape(-1)
-
-
-def _real(values: Tensor) -> Tensor:
-    """Sums in half precision miscount and overflow."""
+def _widened(values: Tensor) -> Tensor:
+    """In float32 at least, since sums in half precision miscount and overflow."""
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
@@ -135,7 +125,7 @@ def _sums(values: Values) -> Sums:
 def _sample(values: Tensor, count: int) -> Values:
     size = len(values)
     picks = values.clone() if size <= SAMPLE_SIZE else cast(Tensor, _draw(values, count))
-    return _real(picks) if stays_on_device(picks) else _real(picks).numpy(force=True)
+    return _widened(picks) if stays_on_device(picks) else _widened(picks).numpy(force=True)
 
 
 def _draw(values: Values, count: int) -> Values:
@@ -143,28 +133,28 @@ def _draw(values: Values, count: int) -> Values:
     size = len(values)
     if isinstance(values, np.ndarray):
         is_whole = size <= count and size <= SAMPLE_SIZE
-        return values.copy() if is_whole else values.take(_host_places(size, count))
-    return values.index_select(0, _places(size, count, values.device))
+        return values.copy() if is_whole else values.take(_host_positions(size, count))
+    return values.index_select(0, _positions(size, count, values.device))
 
 
 @lru_cache(maxsize=512)
-def _places(size: int, count: int, device: torch.device) -> Tensor:
-    """One at random in each of `count` equal stretches. A stride would keep to a few channels."""
+def _positions(size: int, count: int, device: torch.device) -> Tensor:
+    """Where to sample a tensor of this size."""
     if device.type not in ("cpu", "cuda"):  # Not every backend has generators and 64-bit sorts.
-        return _places(size, count, torch.device("cpu")).to(device)
-    count = min(count, size)
-    generator = torch.Generator(device).manual_seed(size)  # The global one is the user's.
-    order, offsets = torch.randint(2**62, (2, count), generator=generator, device=device)
-    starts = torch.arange(count + 1, device=device) * size // count
-    places: Tensor = starts[:-1] + offsets % starts.diff()
-    # Each part is a fair sample, in the order of memory.
-    parts = places.index_select(0, order.argsort()).split(SAMPLE_SIZE)
+        return _positions(size, count, torch.device("cpu")).to(device)
+    positions = sample_positions(size, min(count, size), device)
+    if len(positions) <= SAMPLE_SIZE:
+        return positions
+    # They are dealt out at random, so that each SAMPLE_SIZE of them are a fair sample too.
+    generator = torch.Generator(device).manual_seed(0)
+    order = torch.rand(len(positions), generator=generator, device=device).argsort()
+    parts = positions.index_select(0, order).split(SAMPLE_SIZE)
     return torch.cat([part.sort().values for part in parts])
 
 
 @lru_cache(maxsize=512)
-def _host_places(size: int, count: int) -> NDArray[np.int64]:
-    return _places(size, count, torch.device("cpu")).numpy()
+def _host_positions(size: int, count: int) -> NDArray[np.int64]:
+    return _positions(size, count, torch.device("cpu")).numpy()
 
 
 def _read_sparse(tensor: Tensor) -> Reading:

@@ -11,21 +11,28 @@ from numpy.typing import NDArray
 from torch.nn import functional as F
 
 from workbench.execution.observers import Site
-from workbench.execution.statistics import QUANTILES, Summary
+from workbench.execution.statistics import FIGURES, QUANTILES, Summary, Table
 
 # A row's or a parameter's path, the number of the call, and one of WHATS.
 Key = tuple[str, int, str]
 
 WHATS = ("activation", "gradient", "weight", "weight_gradient", "update")
-FIGURES = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite", "count")
-# The ends are drawn in, so that one outlier cannot flatten a histogram.
+# The stored quantiles stop short of 0 and 1, so that one outlier cannot flatten a histogram.
 LEVELS = np.linspace(0, 1, 41).clip(QUANTILES[0], QUANTILES[-1])
 
 _SAMPLE = 400
+_TINY = np.float32(np.finfo(np.float16).smallest_subnormal)
+
+
+def as_activity(shares: Table) -> NDArray[np.float16]:
+    """Units' shares of active outputs, as a record keeps them. One that fired never rounds to 0."""
+    return np.asarray(np.maximum(shares, _TINY * (shares > 0)), np.float16)
 
 
 @dataclass(frozen=True, eq=False)
 class StepRecord:
+    """The statistics of every output, weight, gradient and update in one step."""
+
     step: int
     # Rows come in the order in which they returned, and parameters in the model's.
     keys: tuple[Key, ...]
@@ -77,7 +84,7 @@ class StepRecord:
         return replace(self, keys=keys, figures=self.figures[kept], quantiles=self.quantiles[kept])
 
     def first_fault(self) -> Key:
-        """Where NaN or inf arose: in a weight, else on the way forwards, else on the way back."""
+        """Where NaN or inf arose: in a weight, else in the forward pass, else in the backward."""
         faulty = [key for key, bad in zip(self.keys, self.figure("nonfinite"), strict=True) if bad]
         order = ("weight", "activation", "gradient", "weight_gradient", "update")
         what = min((key[2] for key in faulty), key=order.index)
@@ -89,7 +96,7 @@ class StepRecord:
 
 
 class StepFigures:
-    """A record in the form that a captured pass has, for the views that show either."""
+    """A record as `Summary`s, for the views that show either a capture or a step."""
 
     def __init__(self, record: StepRecord, modules: Mapping[str, str]) -> None:
         self.step, self.modules = record.step, modules

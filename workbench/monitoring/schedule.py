@@ -18,6 +18,8 @@ _HEAD_START = 0.015
 
 
 class RecordingSchedule:
+    """Records every n-th step or, with "auto", as many as a small share of the time allows."""
+
     def __init__(self, every: Every) -> None:
         if every != "auto" and not (isinstance(every, Integral) and int(every) > 0):
             raise TableError(f'every is "auto" or a whole number of steps above 0, not {every!r}.')
@@ -25,7 +27,7 @@ class RecordingSchedule:
         # The seconds that the record under way has taken so far.
         self.spent = self._total = 0.0
         self._next_step, self._next_time = 0, 0.0
-        # Steps that are recorded whatever they cost, if the choice is ours.
+        # Steps that `every="auto"` records whatever they cost.
         self.wanted: Container[int] = ()
         # Several processes must record the same steps, and their clocks differ. Given the step just
         # recorded and a proposal for the next, this gives the one that they all take.
@@ -52,5 +54,5 @@ class RecordingSchedule:
         self.spent = 0.0
 
     def hurry(self) -> None:
-        """Something has happened that the next step should show, if the choice is ours."""
+        """With "auto", record the next step, since something has happened that it should show."""
         self._next_time = 0.0

@@ -1,4 +1,4 @@
-"""Hears of an optimiser's steps."""
+"""Hooks an optimiser's steps."""
 
 import sys
 import weakref
@@ -16,7 +16,7 @@ _STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """Lightning and accelerate hand out wrappers, whose `step` calls no hooks of its own."""
+    """The optimiser inside the wrappers of Lightning and accelerate, which call no hooks."""
     inner = getattr(optimizer, WRAPPED_OPTIMIZER, None)
     return innermost(inner) if isinstance(inner, Optimizer) else optimizer
 
@@ -26,7 +26,7 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
 
 
 class OptimizerSteps:
-    """`before` is called when the gradients are there and the weights have not moved yet."""
+    """Calls `before` when the gradients are ready and the weights unmoved, and then `after`."""
 
     def __init__(
         self, optimizer: Optimizer, before: Callable[[Optimizer], None], after: Callable[[], None]
@@ -37,8 +37,8 @@ class OptimizerSteps:
         # A subclass's `step` may call its parent's, and torch calls the hooks around each.
         self._may_nest = sum("step" in vars(cls) for cls in type(optimizer).__mro__) > 2
         self._handles = [
-            optimizer.register_step_pre_hook(self._entering),
-            optimizer.register_step_post_hook(self._leaving),
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
         ]
 
     def close(self) -> None:
@@ -48,7 +48,7 @@ class OptimizerSteps:
             for handle in self._handles:
                 handle.remove()
 
-    def _entering(
+    def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         if self._callbacks is None or is_compiling() or (self._may_nest and self._depth() > 1):
@@ -72,12 +72,12 @@ class OptimizerSteps:
             return args, kwargs | {"closure": evaluate}
         return (args[0], evaluate, *args[2:]), kwargs
 
-    def _leaving(self, *_: Any) -> None:
+    def _after_step(self, *_: Any) -> None:
         if self._callbacks and not is_compiling() and not (self._may_nest and self._depth() > 1):
             self._callbacks[1]()
 
     def _depth(self) -> int:
-        """Read from the stack, since a count would be left wrong by an error in a step."""
+        """How many `step` calls are under way. A counter would stay wrong after an error in one."""
         depth, frame, optimizer = 0, sys._getframe().f_back, self._optimizer()
         while frame is not None:
             depth += frame.f_code is _STEP and frame.f_locals.get("self") is optimizer

@@ -1,6 +1,6 @@
-"""A history as a folder: one file that holds it all, and two tables of it for other programs.
+"""Writes and reads a run's folder: one file with everything, and two CSV files for other tools.
 
-With all in one file, a save that is killed, or read while it is made, never shows half a run.
+Since one file holds it all, a save that is killed or is read meanwhile never shows half a run.
 """
 
 import json
@@ -16,8 +16,9 @@ import numpy as np
 
 from workbench.errors import DAMAGE, TableError, first_line
 from workbench.execution.observers import Site
+from workbench.execution.statistics import FIGURES
 from workbench.files.atomic import replacing
-from workbench.monitoring.record import FIGURES, LEVELS, WHATS, StepRecord
+from workbench.monitoring.record import LEVELS, WHATS, StepRecord
 from workbench.monitoring.tables import figures_frame, metrics_frame
 from workbench.monitoring.timeline import Series, Timeline
 from workbench.rows.sheet import escape
@@ -36,7 +37,7 @@ def write(timeline: Timeline, folder: Path) -> None:
     layouts = dict.fromkeys(map(_layout, records))
     numbers = {layout: number for number, layout in enumerate(layouts)}
     metrics = {name: list(series.points) for name, series in timeline.metrics.items()}
-    about = {
+    header = {
         "format": FORMAT,
         "steps": timeline.steps,
         "live": timeline.is_live,
@@ -58,7 +59,7 @@ def write(timeline: Timeline, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         frame, logged, whole = (stack.enter_context(replacing(folder / name)) for name in FILES)
-        text = json.dumps(about)
+        text = json.dumps(header)
         metadata = {_METADATA_KEY: text, _CHECKSUM_KEY: _checksum(text, arrays)}
         whole.write_bytes(save(arrays, metadata))
         table = figures_frame(records)
@@ -79,7 +80,7 @@ def file_in(folder: Path) -> Path:
 
 
 def read(folder: Path) -> Timeline:
-    """It maps nothing into memory: a mapped file that is cut short kills the process."""
+    """Read a run without mapping its file, since a truncated mapped file kills a process."""
     from safetensors import SafetensorError
     from safetensors.numpy import load
 
@@ -88,15 +89,15 @@ def read(folder: Path) -> Timeline:
             metadata = _metadata(stream)
             if (text := metadata.get(_METADATA_KEY)) is None:
                 raise TableError("It holds no run. Open the folder that `run.save` wrote.")
-            about = json.loads(text)
-            if about["format"] not in (1, FORMAT):
+            header = json.loads(text)
+            if header["format"] not in (1, FORMAT):
                 raise TableError(
-                    f"The run is in format {about['format']!r}, and this Workbench reads "
+                    f"The run is in format {header['format']!r}, and this Workbench reads "
                     f"formats up to {FORMAT}. Upgrade it."
                 )
             stream.seek(0)
             arrays = load(stream.read())
-            timeline = _timeline(about, arrays)
+            timeline = _timeline(header, arrays)
             if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(text, arrays):
                 raise ValueError("its contents do not match their checksum.")
             return timeline
@@ -121,40 +122,40 @@ def _checksum(text: str, arrays: dict[str, Any]) -> str:
     return f"{value:08x}"
 
 
-def _timeline(about: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
-    _require_sound(arrays)
+def _timeline(header: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
+    _validate(arrays)
     timeline = Timeline()
-    timeline.steps, timeline.is_live = _whole(about["steps"]), bool(about.get("live"))
-    timeline.modules = {str(path): str(name) for path, name in about["modules"].items()}
-    timeline.marks = [(_whole(step), str(text)) for step, text in about["marks"]]
-    timeline.notes = list(map(str, about["notes"]))
-    lengths = about["metrics"]
-    for name, points in zip(lengths, _cut(arrays["metrics"], lengths.values()), strict=True):
-        timeline.metrics[name] = Series([(_whole(step), value) for step, value in points.tolist()])
+    timeline.steps, timeline.is_live = _count(header["steps"]), bool(header.get("live"))
+    timeline.modules = {str(path): str(name) for path, name in header["modules"].items()}
+    timeline.marks = [(_count(step), str(text)) for step, text in header["marks"]]
+    timeline.notes = list(map(str, header["notes"]))
+    lengths = header["metrics"]
+    for name, points in zip(lengths, _split(arrays["metrics"], lengths.values()), strict=True):
+        timeline.metrics[name] = Series([(_count(step), value) for step, value in points.tolist()])
     layouts = [
         (
-            tuple((str(p), _whole(c), WHATS[WHATS.index(w)]) for p, c, w in layout["keys"]),
+            tuple((str(p), _count(c), WHATS[WHATS.index(w)]) for p, c, w in layout["keys"]),
             layout["units"],
         )
-        for layout in about["layouts"]
+        for layout in header["layouts"]
     ]
-    chosen: list[Any] = [(_whole(step), *layouts[number]) for step, number in about["records"]]
+    chosen: list[Any] = [(_count(step), *layouts[number]) for step, number in header["records"]]
     sizes = [len(keys) for _, keys, _ in chosen]
-    figures = _cut(arrays["figures"], sizes)
-    quantiles = _cut(arrays["quantiles"], sizes)
-    shares = _cut(arrays["units"], [size for _, _, units in chosen for _, _, size in units])
+    figures = _split(arrays["figures"], sizes)
+    quantiles = _split(arrays["quantiles"], sizes)
+    shares = _split(arrays["units"], [size for _, _, units in chosen for _, _, size in units])
     for step, keys, units in chosen:
-        found = {Site(str(path), _whole(call)): next(shares) for path, call, _ in units}
+        found = {Site(str(path), _count(call)): next(shares) for path, call, _ in units}
         timeline.records.append(StepRecord(step, keys, next(figures), next(quantiles), found))
-    if about["format"] > 1:
-        timeline.not_optimised = list(map(str, about["not_optimised"]))
+    if header["format"] > 1:
+        timeline.not_optimised = list(map(str, header["not_optimised"]))
     elif timeline.records:
         timeline.not_optimised = _unmoved(timeline.records[-1])
     return timeline
 
 
 def _unmoved(record: StepRecord) -> list[str]:
-    """Format 1 does not say which parameters the optimiser lacks, so they are told by figures."""
+    """Infer which parameters the optimiser lacks, since format 1 does not say."""
     weights, gradients, updates = (record.by_path(what, "norm") for what in WHATS[2:])
     paths = [path for path in updates if weights.get(path) and gradients.get(path)]
     moved = [path for path in paths if updates[path]]
@@ -165,7 +166,7 @@ def _unmoved(record: StepRecord) -> list[str]:
     return [path for path in paths if not updates[path] and gradients[path] / weights[path] > least]
 
 
-def _require_sound(arrays: dict[str, Any]) -> None:
+def _validate(arrays: dict[str, Any]) -> None:
     columns = {
         "figures": (len(FIGURES),),
         "quantiles": (len(LEVELS),),
@@ -180,14 +181,14 @@ def _require_sound(arrays: dict[str, Any]) -> None:
         raise ValueError("its figures have counts that cannot be.")
 
 
-def _whole(number: Any) -> int:
+def _count(number: Any) -> int:
     if not 0 <= int(number) < 2**63:
         raise ValueError("a step or a count is out of range.")
     return int(number)
 
 
-def _cut(array: Any, sizes: Any) -> Iterator[Any]:
-    bounds = np.cumsum([0, *map(_whole, sizes)])
+def _split(array: Any, sizes: Any) -> Iterator[Any]:
+    bounds = np.cumsum([0, *map(_count, sizes)])
     if bounds[-1] != len(array):
         raise ValueError("its arrays do not match their description.")
     return (array[start:end] for start, end in pairwise(bounds))

@@ -1,9 +1,10 @@
-"""A history as DataFrames."""
+"""A run's records and metrics as DataFrames."""
 
 import numpy as np
 import pandas as pd
 
-from workbench.monitoring.record import FIGURES, StepRecord
+from workbench.execution.statistics import FIGURES
+from workbench.monitoring.record import StepRecord
 from workbench.monitoring.timeline import Timeline
 
 

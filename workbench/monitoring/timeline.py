@@ -1,4 +1,4 @@
-"""A run's history, which thins out so that it stays small however long the run is."""
+"""A run's history, which is thinned out so that it stays small however long the run is."""
 
 import math
 from bisect import bisect_left
@@ -20,7 +20,10 @@ _MIN_RECORDS = 16
 
 
 class Timeline:
-    """Its lists are only appended to or replaced, so another thread may read them at any time."""
+    """The records, metrics and edits of a run.
+
+    Its lists are only appended to or replaced, so another thread may read them at any time.
+    """
 
     def __init__(self) -> None:
         self.records: list[StepRecord] = []
@@ -38,10 +41,10 @@ class Timeline:
         # How many steps have ended, recorded or not.
         self.steps = 0
         self.is_live = False
-        # Called in the training thread after every step, so they must pace themselves.
+        # They are called in the training thread after every step, so they must be quick.
         self.listeners: list[Callable[[], None]] = []
         self._figures: tuple[StepRecord | None, StepFigures | None] = None, None
-        self._surprise = _Surprise()
+        self._spike_score = _SpikeScore()
         self._scores: dict[int, float] = {}
 
     @property
@@ -60,11 +63,11 @@ class Timeline:
     def add(self, record: StepRecord) -> None:
         if self.records and record.keys == self.records[-1].keys:
             record = replace(record, keys=self.records[-1].keys)
-        self._scores[record.step] = self._surprise.of(record)
+        self._scores[record.step] = self._spike_score.of(record)
         self.records.append(record)
-        room = min(max(MAX_BYTES // max(record.nbytes, 1), _MIN_RECORDS), MAX_RECORDS)
-        if len(self.records) > room:
-            self._thin(room * 3 // 4)
+        capacity = min(max(MAX_BYTES // max(record.nbytes, 1), _MIN_RECORDS), MAX_RECORDS)
+        if len(self.records) > capacity:
+            self._thin(capacity * 3 // 4)
 
     def log(self, step: int, name: str, value: float) -> None:
         if name not in self._metrics:
@@ -76,7 +79,7 @@ class Timeline:
         self.marks = [*self.marks[1 - MAX_MARKS :], (self.steps, text)]
 
     def take_over(self, other: "Timeline", before: float = math.inf) -> None:
-        """Have the other's history, up to a step, in place of this one's."""
+        """Replace this history with another's, up to a step."""
         self.records = [record for record in other.records if record.step < before]
         self.metrics = {
             name: Series(points)
@@ -94,7 +97,7 @@ class Timeline:
         return min(self.records, key=lambda record: abs(record.step - wanted), default=None)
 
     def figures(self, step: int | None) -> StepFigures | None:
-        """Those of the nearest record. Several views ask in turn, so the last are kept."""
+        """The summaries of the nearest record. The last are cached, since several views ask."""
         record, (known, figures) = self.nearest(step), self._figures
         if record is not known:
             figures = StepFigures(record, self.modules) if record else None
@@ -106,7 +109,7 @@ class Timeline:
             listener()
 
     def _thin(self, size: int) -> None:
-        """Keep the latest, the spikes, the first fault, both sides of edits, and an even spread."""
+        """Keep the latest, the spikes, the first NaN, both sides of edits, and an even sample."""
         steps = np.array([record.step for record in self.records])
         scores = np.array([self._scores.get(record.step, 0.0) for record in self.records])
         share = size // 8
@@ -115,13 +118,13 @@ class Timeline:
         edits = np.searchsorted(steps, [step for step, _ in self.marks[-(share // 2 + 1) :]])
         for at in (next(faults, 0), *edits.tolist()):
             kept |= {max(at - 1, 0), min(at, len(steps) - 1)}
-        spread = np.linspace(steps[0], steps[-1], max(size - len(kept), 2))
-        kept.update(np.rint(np.interp(spread, steps, np.arange(len(steps)))).astype(int).tolist())
+        evenly = np.linspace(steps[0], steps[-1], max(size - len(kept), 2))
+        kept.update(np.rint(np.interp(evenly, steps, np.arange(len(steps)))).astype(int).tolist())
         self.records = [self.records[at] for at in sorted(kept)]
         self._scores = {int(steps[at]): float(scores[at]) for at in kept}
 
 
-class _Surprise:
+class _SpikeScore:
     """How far any norm in a record rises above its recent level, in units of its usual noise."""
 
     def __init__(self) -> None:

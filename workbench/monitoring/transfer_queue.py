@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from workbench.monitoring import readings
-from workbench.monitoring.digest import Tally, digest, tensors_of
 from workbench.monitoring.host_copy import AsyncHostCopy
-from workbench.monitoring.rank_aggregator import Team
+from workbench.monitoring.rank_aggregator import RankAggregator
+from workbench.monitoring.step_readings import StepReadings, tensors_of, to_record
 from workbench.monitoring.timeline import Timeline
 
 # Metrics on a device travel with the next record, unless this many are waiting.
@@ -20,6 +20,8 @@ _MAX_WAITING = 256
 
 
 class _Metric(NamedTuple):
+    """A logged value, which may still be on a device."""
+
     step: int
     name: str
     value: float | Tensor
@@ -35,11 +37,15 @@ def snapshot(value: float | Tensor) -> float | Tensor:
 
 
 class TransferQueue:
-    def __init__(self, timeline: Timeline, team: Team, on_fault: Callable[[], None]) -> None:
-        self._timeline, self._team, self._on_fault = timeline, team, on_fault
+    """Copies readings and metrics to the host, and then adds them to the timeline in order."""
+
+    def __init__(
+        self, timeline: Timeline, ranks: RankAggregator, on_nonfinite: Callable[[], None]
+    ) -> None:
+        self._timeline, self._ranks, self._on_nonfinite = timeline, ranks, on_nonfinite
         self._waiting: list[_Metric] = []
-        self._sent: deque[tuple[AsyncHostCopy, list[_Metric], Tally | None, int]] = deque()
-        self._faulty: set[str] = set()
+        self._sent: deque[tuple[AsyncHostCopy, list[_Metric], StepReadings | None, int]] = deque()
+        self._nonfinite_names: set[str] = set()
         # One thread may read the run while another trains.
         self._lock = threading.RLock()
 
@@ -49,41 +55,41 @@ class TransferQueue:
             if isinstance(value, Tensor) or self._waiting or self._sent:
                 self._waiting.append(_Metric(step, name, value))
             else:
-                self._file(step, name, value)
+                self._deliver(step, name, value)
         if len(self._waiting) >= _MAX_WAITING:
             self.send()
 
-    def send(self, tally: Tally | None = None) -> None:
-        """The tally is of the step under way."""
+    def send(self, collected: StepReadings | None = None) -> None:
+        """Start the copy of the waiting metrics, and of the readings of the step under way."""
         with self._lock:
             metrics, self._waiting = self._waiting, []
             tensors = [metric.value for metric in metrics if isinstance(metric.value, Tensor)]
-            parcel = AsyncHostCopy(tensors + (tensors_of(tally) if tally else []))
-            self._sent.append((parcel, metrics, tally, self._timeline.steps))
+            copy = AsyncHostCopy(tensors + (tensors_of(collected) if collected else []))
+            self._sent.append((copy, metrics, collected, self._timeline.steps))
             # Other processes need this one's record, and it may never come back here.
-            self._unpack(wait=tally is not None and self._team.is_several)
+            self._unpack(wait=collected is not None and self._ranks.has_peers)
 
     def collect(self, *, wait: bool) -> None:
         if wait and self._waiting:
             self.send()
         if self._sent:
             self._unpack(wait=wait)
-        self._team.collect(wait=wait)
+        self._ranks.collect(wait=wait)
 
     def _unpack(self, *, wait: bool) -> None:
         with self._lock:
             while self._sent and (wait or self._sent[0][0].has_arrived()):
-                parcel, metrics, tally, tallied = self._sent.popleft()
-                arrived = parcel.open()
+                copy, metrics, collected, recorded_step = self._sent.popleft()
+                arrived = copy.open()
                 for step, name, value in metrics:
-                    self._file(
+                    self._deliver(
                         step, name, arrived[value].item() if isinstance(value, Tensor) else value
                     )
-                if tally:
-                    self._team.add(digest(tallied, tally, arrived))
+                if collected:
+                    self._ranks.add(to_record(recorded_step, collected, arrived))
 
-    def _file(self, step: int, name: str, value: float) -> None:
+    def _deliver(self, step: int, name: str, value: float) -> None:
         self._timeline.log(step, name, value)
-        if not math.isfinite(value) and name not in self._faulty:
-            self._faulty.add(name)
-            self._on_fault()
+        if not math.isfinite(value) and name not in self._nonfinite_names:
+            self._nonfinite_names.add(name)
+            self._on_nonfinite()

@@ -1,4 +1,4 @@
-"""Which of an activation row's units respond to their input."""
+"""Counts how often each unit of an activation row is active."""
 
 import math
 from functools import lru_cache
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from workbench import conventions
-from workbench.monitoring.readings import Values, borrow
+from workbench.execution.sums import borrow
+from workbench.monitoring.readings import Values
 
 # Stands for the range of a Hardtanh, which each instance has its own of.
 _OWN_RANGE = (-math.inf, math.inf)
@@ -21,7 +22,7 @@ def can_die(kind: str) -> bool:
 
 
 class UnitCounter:
-    """It sees every row's output in turn, since the rows before tell which axis has the units."""
+    """Is given every row's output in turn, since earlier rows show which axis has the units."""
 
     def __init__(self) -> None:
         self._shape, self._axis = torch.Size(), -1
@@ -29,7 +30,7 @@ class UnitCounter:
     def count(self, module: nn.Module, output: Tensor) -> tuple[Values, int] | None:
         """For each unit, how many of its outputs are active; and how many outputs each has."""
         cls: type = type(module)
-        (axis, active), shape = _facts(cls), output.shape
+        (axis, active), shape = _axis_and_range(cls), output.shape
         if axis and shape != self._shape:
             self._shape, self._axis = shape, axis
         if active is _OWN_RANGE:
@@ -66,8 +67,8 @@ def _count(
 
 
 @lru_cache(maxsize=512)
-def _facts(cls: type) -> tuple[int | None, tuple[float, float] | None]:
-    """Where a class puts its units, if it decides that; and an activation's active range."""
+def _axis_and_range(cls: type) -> tuple[int | None, tuple[float, float] | None]:
+    """The axis on which a class puts its units, if it decides that, and its active range."""
     if issubclass(cls, nn.Hardtanh) and not issubclass(cls, nn.ReLU6):
         return None, _OWN_RANGE
     for name in (base.__name__ for base in cls.__mro__):

@@ -14,7 +14,6 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from workbench.model.distributed import local
-from workbench.monitoring.digest import Tally
 from workbench.monitoring.guard import Guard
 from workbench.monitoring.readings import (
     WEIGHT_SAMPLE_SIZE,
@@ -25,15 +24,16 @@ from workbench.monitoring.readings import (
     read,
     read_change,
 )
+from workbench.monitoring.step_readings import StepReadings
 from workbench.monitoring.stepping import parameter_ids
 
-# The copies of one step take no more memory than this, but for tables, which go to the host.
+# The copies of one step take no more memory than this. Embeddings beyond it go to the host.
 MAX_COPIED_BYTES = 2**28
 # A sample of values with this kurtosis gives their norm to within about 10%. A normal's is 3.
 _MAX_KURTOSIS = 80
 
 
-class Weights:
+class WeightRecorder:
     """The parameters of one recorded step, from just before the optimiser's update to after it.
 
     `embeddings` has the paths of those that are looked up by row.
@@ -44,10 +44,10 @@ class Weights:
         parameters: Mapping[str, Tensor],
         embeddings: Container[str],
         optimizer: Optimizer | None,
-        tally: Tally,
+        collected: StepReadings,
         guard: Guard,
     ) -> None:
-        self.tally = tally
+        self.collected = collected
         # The trainable parameters that the optimiser lacks.
         self.not_optimised: list[str] = []
         # By path, what reads a trainable parameter's update once it has been made.
@@ -56,12 +56,12 @@ class Weights:
         held = parameter_ids(optimizer) if optimizer else set()
         for path, parameter in parameters.items():
             if is_lazy(parameter) or parameter.is_meta:
-                tally.readings[path, 0, "weight"] = None
+                collected.readings[path, 0, "weight"] = None
                 guard.note(f"{path} is uninitialised, so it has no figures.", warn=False)
             elif is_readable(values := local(parameter)):
-                tally.readings[path, 0, "weight"] = weight = read(values, WEIGHT_SAMPLE_SIZE)
+                collected.readings[path, 0, "weight"] = weight = read(values, WEIGHT_SAMPLE_SIZE)
                 if parameter.grad is not None and is_readable(gradient := local(parameter.grad)):
-                    tally.readings[path, 0, "weight_gradient"] = read(gradient)
+                    collected.readings[path, 0, "weight_gradient"] = read(gradient)
                 if not (optimizer and parameter.requires_grad and values.layout is torch.strided):
                     continue
                 exact = None
@@ -76,13 +76,16 @@ class Weights:
     @np.errstate(all="ignore")
     def read_updates(self) -> None:
         for path, read_update in self._updates.items():
-            self.tally.readings[path, 0, "update"] = read_update()
+            self.collected.readings[path, 0, "update"] = read_update()
 
     def _exact_update(
         self, path: str, parameter: Tensor, optimizer: Optimizer
     ) -> Callable[[], Reading] | None:
         """Copies what may move, or returns None if a sample will do."""
-        gradient, values = self.tally.readings.get((path, 0, "weight_gradient")), local(parameter)
+        gradient, values = (
+            self.collected.readings.get((path, 0, "weight_gradient")),
+            local(parameter),
+        )
         if gradient is None or parameter.grad is None:
             return None
         if parameter.grad.is_sparse:
@@ -94,7 +97,7 @@ class Weights:
         # Looking at a sample that is on a GPU would make the host wait.
         sample = gradient.sample if isinstance(gradient.sample, np.ndarray) else None
         # In half precision, rounding may leave all but a few weights as they were.
-        if sample is not None and values.element_size() >= 4 and _is_even(gradient):
+        if sample is not None and values.element_size() >= 4 and _is_evenly_spread(gradient):
             return None
         if fits := values.nbytes <= self._spare_bytes:
             self._spare_bytes -= values.nbytes
@@ -112,7 +115,7 @@ def _read_row_change(values: Tensor, rows: Tensor, before: Tensor) -> Reading:
     )
 
 
-def _is_even(gradient: Reading) -> bool:
+def _is_evenly_spread(gradient: Reading) -> bool:
     """Whether a gradient's sample gives its exact norm well, and so will the update's."""
     assert gradient.sums is not None
     squares = np.square(gradient.sample, dtype=np.float64)

@@ -1,1 +1,1 @@
-"""Data, optimisers and the loop: in the caller's thread, in its own, or as a job."""
+"""Data, optimisers and the training loop, which runs directly, in a thread, or as a job."""

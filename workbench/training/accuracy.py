@@ -18,22 +18,22 @@ from workbench.execution.losses import BINARY_LOSSES, Loss, loss_name, main_part
 from workbench.model.nested import differentiable, map_tensors, tensors_in
 
 _REGRESSION_LOSSES = ("mse", "l1", "huber", "smoothl1", "poissonnll")
-# How far above chance a cross-entropy is, where a loss may have clamped the probability.
-_HOPELESS = 8
+# From this far above the cross-entropy of chance, a loss may have clamped the probability.
+_CLAMPED_LOSS = 8
 _SIGNATURES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 
 
 class Accuracy(NamedTuple):
-    """The share of right guesses, and how many labels it is a share of."""
+    """The share of correct predictions, and the number of labels that were counted."""
 
     value: Tensor
     labels: int
 
 
-class _Call(NamedTuple):
+class _LossCall(NamedTuple):
     """One call of a classification loss. `losses` is its result, if that was not reduced."""
 
-    guesses: Tensor
+    predicted: Tensor
     labels: Tensor
     counted: Tensor
     losses: Tensor | None
@@ -47,7 +47,7 @@ class ClassLossRecorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[_Call] = []
+        self._calls: list[_LossCall] = []
         # In training, a loss without a graph must stay so: nothing would learn from it.
         self._may_start_graph = not torch.is_grad_enabled()
 
@@ -68,15 +68,15 @@ class ClassLossRecorder(TorchFunctionMode):
             counted &= given["weight"][labels.long() * counted] != 0
         has_graph = result.requires_grad or self._may_start_graph
         losses = result.requires_grad_() if result.ndim and has_graph else None
-        self._calls.append(_Call(scores.argmax(1), labels, counted, losses))
+        self._calls.append(_LossCall(scores.argmax(1), labels, counted, losses))
         return result if losses is None else result.clone()  # The caller may mask it in place.
 
     def accuracy(self, loss: Tensor) -> Accuracy | None:
-        """That of the one call. With several, it is not known which is the model's prediction."""
+        """The accuracy of the only call. With several, the model's prediction is not known."""
         if len(self._calls) != 1:
             return None
         call = self._calls[0]
-        return _share(call.guesses == call.labels, _counted(call, loss))
+        return _accuracy(call.predicted == call.labels, _counted(call, loss))
 
     def counted_labels(self, loss: Tensor) -> Tensor | None:
         """The labels that any call counted, or None if there was no call."""
@@ -84,7 +84,7 @@ class ClassLossRecorder(TorchFunctionMode):
         return torch.cat(labels).unique() if labels else None
 
 
-def _counted(call: _Call, loss: Tensor) -> Tensor:
+def _counted(call: _LossCall, loss: Tensor) -> Tensor:
     """Leaves out a label that was masked after the call, as in `(losses * (y != pad)).sum()`."""
     if call.losses is None or not loss.requires_grad:
         return call.counted
@@ -97,12 +97,12 @@ def _counted(call: _Call, loss: Tensor) -> Tensor:
 
 
 def _masked(labels: Tensor, is_used: Tensor, is_hard: Tensor) -> Tensor:
-    """The places of each label that the loss uses nowhere, not even where it is hard."""
+    """The positions of the labels that the loss uses nowhere, not even where their loss is high."""
     is_unused = ~torch.isin(labels, labels[is_used].unique())
     return torch.isin(labels, labels[is_hard & is_unused].unique())
 
 
-def with_own_scores(output: Any, target: Any) -> Any:
+def with_aliased_scores(output: Any, target: Any) -> Any:
     """The output with an alias of its class scores, for `labels_with_gradient`.
 
     The gradient of the alias can be taken in validation too, and calls none of the scores' hooks.
@@ -135,9 +135,9 @@ def labels_with_gradient(loss: Tensor, output: Any, labels: Tensor, axis: int) -
     scores, labels = scores.detach().movedim(axis, -1), labels.long()
     own = scores.gather(-1, labels.clamp(0, scores.shape[-1] - 1)[..., None])[..., 0]
     losses = scores.float().logsumexp(-1) - own
-    # A hinge or mining passes no gradient for an easy label, nor a clamp for a hopeless one.
+    # A hinge or mining passes no gradient for an easy label, nor a clamp for a very wrong one.
     is_hard = (scores.argmax(-1) != labels) & (losses > losses[is_used].min())
-    is_hard &= losses < math.log(scores.shape[-1]) + _HOPELESS
+    is_hard &= losses < math.log(scores.shape[-1]) + _CLAMPED_LOSS
     counted: Tensor = labels[~_masked(labels, is_used, is_hard)].unique()
     return counted
 
@@ -150,14 +150,14 @@ def scores_in(output: Any) -> Tensor | None:
 def accuracy_of(
     output: Any, target: Tensor, loss: Loss | None, axis: int, counted_labels: Tensor | None = None
 ) -> Accuracy | None:
-    """None unless the targets are classes. `axis` is where the output has the classes."""
+    """The accuracy, or None unless the targets are classes. `axis` has the output's classes."""
     name = "" if loss is None else loss_name(loss)
     if (scores := scores_in(output)) is None or name in _REGRESSION_LOSSES:
         return None
     scores = scores.detach()
     if name in BINARY_LOSSES and scores.numel() == target.numel():
-        guesses = scores.reshape(target.shape) > (0.5 if name == "bce" else 0)
-        return Accuracy((guesses == (target > 0.5)).float().mean(), target.numel())
+        predicted = scores.reshape(target.shape) > (0.5 if name == "bce" else 0)
+        return Accuracy((predicted == (target > 0.5)).float().mean(), target.numel())
     if target.is_floating_point() and name not in ("ce", "nll"):
         return None
     if target.is_floating_point() and target.shape == scores.shape and scores.ndim > 1:
@@ -166,7 +166,7 @@ def accuracy_of(
         target = target[:, 0]
     if scores.ndim != target.ndim + 1 or scores.ndim < 2 or scores.shape[axis] == 1:
         return None
-    if (guesses := scores.argmax(axis)).shape != target.shape:
+    if (predicted := scores.argmax(axis)).shape != target.shape:
         return None
     # A loss that took a label which is no class, such as -1 or 255, must have ignored it.
     target = target.long()
@@ -177,9 +177,9 @@ def accuracy_of(
         counted &= loss.weight[target * counted] != 0
     if counted_labels is not None:
         counted &= torch.isin(target, counted_labels)
-    return _share(guesses == target, counted)
+    return _accuracy(predicted == target, counted)
 
 
-def _share(is_right: Tensor, counted: Tensor) -> Accuracy:
+def _accuracy(is_right: Tensor, counted: Tensor) -> Accuracy:
     count = counted.sum()
     return Accuracy((is_right & counted).sum() / count, int(count))

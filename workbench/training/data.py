@@ -1,4 +1,4 @@
-"""Data in any of its forms, as batches of an example and its target."""
+"""Turns data in any of its forms into batches of an example and its target."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
@@ -29,7 +29,7 @@ TargetColumn = str | list[str] | tuple[str, ...] | None
 
 
 class Batches:
-    """One epoch each time it is iterated."""
+    """The batches of some data. Each iteration over it is one epoch."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Batches:
         targets: Any = None,
         target_column: TargetColumn = None,
     ) -> None:
-        """`targets` are all of them, where they are at hand."""
+        """`targets` are those of the whole data, if they are in memory."""
         self._loader, self.length, self.targets = loader, length, targets
         self._target_column = target_column
         if length == 0:
@@ -47,7 +47,7 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         loader = self._loader
         batches = _load(loader) if isinstance(loader, DataLoader) else loader
-        return (_parted(batch, self._target_column) for batch in batches)
+        return (_split_batch(batch, self._target_column) for batch in batches)
 
 
 def _load(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -96,7 +96,7 @@ def split(
 
 
 def some_batches(
-    data: Any, target_column: TargetColumn, batch_size: int, count: int, most_bytes: int
+    data: Any, target_column: TargetColumn, batch_size: int, count: int, max_bytes: int
 ) -> tuple[list[Batch], Any]:
     """Up to `count` batches as training would draw them, and all targets if they are at hand.
 
@@ -105,16 +105,16 @@ def some_batches(
     source = _source(data, target_column)
     batches, found, size = _batches(source, batch_size, target_column, shuffle=True), [], 0
     with ExitStack() as stack:
-        if generator := getattr(source, "generator", None):  # A loader's own must not move on.
+        if generator := getattr(source, "generator", None):  # A loader's own must not advance.
             stack.callback(generator.set_state, generator.get_state())
         for batch in islice(batches, count):
             found.append(batch)
-            if (size := size + sum(t.nbytes for t in tensors_in(batch))) > most_bytes:
+            if (size := size + sum(t.nbytes for t in tensors_in(batch))) > max_bytes:
                 break
     if not found:
         raise TableError("The data is empty.")
-    if isinstance(source, _Arrays) and (odd := source.not_finite()):
-        found.insert(0, source.take([*odd[:1], *range(1, min(batch_size, len(source)))]))
+    if isinstance(source, _Arrays) and (outliers := source.not_finite()):
+        found.insert(0, source.take([*outliers[:1], *range(1, min(batch_size, len(source)))]))
     return found, batches.targets
 
 
@@ -128,32 +128,32 @@ class _Arrays:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, picks: list[int]) -> Any:
-        rows = self.rows[picks]
+    def take(self, indices: list[int]) -> Any:
+        rows = self.rows[indices]
         return map_tensors(lambda tensor: tensor[rows], self.pair)
 
     def not_finite(self) -> list[int]:
-        """The positions of such samples in the first array that has any."""
+        """The indices of the samples with NaN or infinity, in the first array that has any."""
         for tensor in tensors_in(self.pair):
             if tensor.is_floating_point() and not tensor.sum().isfinite():
                 return (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero()[:, 0].tolist()
         return []
 
 
-class _Annotated(Dataset[Any]):
-    """Pictures, each with a dict of its own."""
+class _DetectionDataset(Dataset[Any]):
+    """Images, each with a dict of annotations."""
 
-    def __init__(self, pictures: Any, targets: Any) -> None:
-        self._pictures, self._targets = pictures, targets
+    def __init__(self, images: Any, targets: Any) -> None:
+        self._images, self._targets = images, targets
 
     def __len__(self) -> int:
         return len(self._targets)
 
     def __getitem__(self, index: int) -> Any:
-        return self._pictures[index], self._targets[index]
+        return self._images[index], self._targets[index]
 
 
-class _Columns(Dataset[Any]):
+class _ColumnDataset(Dataset[Any]):
     """A dict whose entries in `lengths` have an item for each sample. The others are settings."""
 
     def __init__(self, columns: Mapping[str, Any], lengths: Mapping[str, int]) -> None:
@@ -162,11 +162,13 @@ class _Columns(Dataset[Any]):
     def __len__(self) -> int:
         return max(self._lengths.values())
 
-    def __getitems__(self, picks: list[int]) -> dict[str, Any]:
+    def __getitems__(self, indices: list[int]) -> dict[str, Any]:
         batch = dict(self._columns)
         for name in self._lengths:
             whole = batch[name]
-            batch[name] = whole[picks] if isinstance(whole, Tensor) else [whole[i] for i in picks]
+            batch[name] = (
+                whole[indices] if isinstance(whole, Tensor) else [whole[i] for i in indices]
+            )
         return batch
 
 
@@ -184,14 +186,14 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
         if isinstance(data[0], Tensor | list) and is_annotations(data[1]):
             if len(data[0]) != len(data[1]):
                 raise TableError(f"The data has {len(data[0])} inputs but {len(data[1])} targets.")
-            return _Annotated(*data)
+            return _DetectionDataset(*data)
         x, y = map(_as_tensors, data)
         if isinstance(data[0], pd.DataFrame):  # Its columns are features, even whole numbers.
             x = x if x.is_floating_point() else x.float()
         if (inputs := tensors_in(x)) and (targets := tensors_in(y)):
             lengths = [len(torch.atleast_1d(tensor)) for tensor in (*inputs, *targets)]
-            if odd := set(lengths) - {lengths[0]}:
-                raise TableError(f"The data has {lengths[0]} inputs but {odd.pop()} targets.")
+            if others := set(lengths) - {lengths[0]}:
+                raise TableError(f"The data has {lengths[0]} inputs but {others.pop()} targets.")
             return _Arrays(x, y)
     if hasattr(data, "__getitems__") and isinstance(data, Sized):  # As Hugging Face's have it.
         return cast(Dataset[Any], data)
@@ -208,7 +210,7 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
 
 def _from_columns(data: Mapping[str, Any]) -> Source:
     """All samples in one dict, as a tokenizer or an image processor gives them."""
-    columns = {name: v if _is_objects(v) else _as_tensors(v) for name, v in data.items()}
+    columns = {name: v if _is_list_of_objects(v) else _as_tensors(v) for name, v in data.items()}
     lengths = {
         name: len(column)
         for name, column in columns.items()
@@ -216,10 +218,10 @@ def _from_columns(data: Mapping[str, Any]) -> Source:
     }
     if len(set(lengths.values())) != 1:
         raise TableError(f"The data's entries must have the same number of samples: {lengths}.")
-    return _Columns(columns, lengths)
+    return _ColumnDataset(columns, lengths)
 
 
-def _is_objects(value: Any) -> bool:
+def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, Mapping | str) for item in value)
 
 
@@ -238,7 +240,7 @@ def _as_tensors(value: Any) -> Any:
 
 
 def _from_frame(frame: pd.DataFrame, target_column: TargetColumn, like: pd.DataFrame) -> Batch:
-    """`like` is the frame that is trained on, which settles the columns' order and the classes."""
+    """A frame's features and target. The training frame `like` decides the columns and classes."""
     if isinstance(target_column, list):
         raise TableError("A DataFrame has one target_column. For several, pass data=(x, y).")
     if target_column not in frame.columns:
@@ -293,20 +295,20 @@ def _hold_out(source: Source, share: float) -> tuple[Source, Source]:
 
 def _batches(source: Source, size: int, target_column: TargetColumn, *, shuffle: bool) -> Batches:
     if isinstance(source, IterableDataset):
-        source = DataLoader(source, size, collate_fn=_collated)
+        source = DataLoader(source, size, collate_fn=_collate)
     if isinstance(source, DataLoader):
         with suppress(TypeError):  # A stream has no length.
             return Batches(source, len(source), None, target_column)
         return Batches(source, None, None, target_column)
-    picks = _Picks(len(cast(Sized, source)), size, shuffle)
+    indices = _BatchSampler(len(cast(Sized, source)), size, shuffle)
     if isinstance(source, _Arrays):
-        return Batches(_Taken(source, picks), len(picks), source.pair[1])
-    loader = DataLoader(source, batch_sampler=picks, collate_fn=_collated)
-    return Batches(loader, len(picks), None, target_column)
+        return Batches(_ArrayLoader(source, indices), len(indices), source.pair[1])
+    loader = DataLoader(source, batch_sampler=indices, collate_fn=_collate)
+    return Batches(loader, len(indices), None, target_column)
 
 
-def _collated(samples: list[Any] | dict[str, Any]) -> Any:
-    """Pictures have different numbers of boxes, so detectors take a dict for each."""
+def _collate(samples: list[Any] | dict[str, Any]) -> Any:
+    """Collate samples. Images have different numbers of boxes, so their dicts stay apart."""
     if isinstance(samples, dict):  # The dataset has made the batch itself.
         return samples
     is_pair = (
@@ -314,13 +316,13 @@ def _collated(samples: list[Any] | dict[str, Any]) -> Any:
     )
     if not (is_pair and isinstance(samples[0][1], Mapping) and "boxes" in samples[0][1]):
         return loading.default_collate(samples)
-    pictures, targets = map(list, zip(*samples, strict=True))
-    is_even = len({tensor.shape for tensor in tensors_in(pictures)}) == 1
-    return loading.default_collate(pictures) if is_even else pictures, targets
+    images, targets = map(list, zip(*samples, strict=True))
+    is_even = len({tensor.shape for tensor in tensors_in(images)}) == 1
+    return loading.default_collate(images) if is_even else images, targets
 
 
-class _Picks:
-    """Each batch's positions. A last lone sample, on which a batch norm fails, joins the others."""
+class _BatchSampler:
+    """Each batch's indices. A last lone sample joins the batch before, for batch norms."""
 
     def __init__(self, count: int, size: int, shuffle: bool) -> None:
         self._count, self._shuffle = count, shuffle
@@ -336,15 +338,17 @@ class _Picks:
             yield order[start:end].tolist()
 
 
-class _Taken:
-    def __init__(self, arrays: _Arrays, picks: _Picks) -> None:
-        self._arrays, self._picks = arrays, picks
+class _ArrayLoader:
+    """Iterates over arrays without a DataLoader's cost for each sample."""
+
+    def __init__(self, arrays: _Arrays, indices: _BatchSampler) -> None:
+        self._arrays, self._indices = arrays, indices
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._arrays.take, self._picks)
+        return map(self._arrays.take, self._indices)
 
 
-def _parted(batch: Any, target_column: TargetColumn) -> Batch:
+def _split_batch(batch: Any, target_column: TargetColumn) -> Batch:
     if isinstance(batch, Mapping) and target_column is not None:
         names = target_column if isinstance(target_column, list | tuple) else [target_column]
         for name in names:

@@ -30,6 +30,8 @@ _INPUT = re.compile(r"[(\[]?\s*(\d+(?:\s*[×x*,\s]\s*\d+)*)[\s,]*[)\]]?[\s,:]*(?
 
 
 class Input(NamedTuple):
+    """The shape and dtype of one input."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -39,7 +41,7 @@ class Input(NamedTuple):
 
 
 def parse(text: str, dtype: str = "float32") -> list[Input]:
-    """Several stand between semicolons. `dtype` is for those that name none."""
+    """Parse inputs that are separated by semicolons. `dtype` is for those that name none."""
     found = []
     for part in filter(None, map(str.strip, text.lower().split(";"))):
         if not (match := _INPUT.fullmatch(part)):
@@ -58,13 +60,13 @@ def parse(text: str, dtype: str = "float32") -> list[Input]:
 
 
 def usual_dtype(model: nn.Module) -> str:
-    """Tokens, for a model whose first layer looks them up."""
+    """ "int64" for a model whose first layer is an embedding, and otherwise "float32"."""
     first = next((module for module in model.modules() if module._parameters), None)
     return "int64" if isinstance(first, nn.Embedding | nn.EmbeddingBag) else "float32"
 
 
 def example(inputs: Sequence[Input], model: nn.Module) -> Any:
-    """Seeded noise. Whole numbers are tokens that the model's first embedding has."""
+    """A seeded random example. Integers are valid ids for the model's first embedding."""
     generator = torch.Generator().manual_seed(0)
     tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
     made = []
@@ -73,8 +75,8 @@ def example(inputs: Sequence[Input], model: nn.Module) -> Any:
             made.append(torch.randn(shape, generator=generator, device="cpu").to(dtype))
         else:  # A later one is a mask, as a rule.
             is_first = dtype is not torch.bool and not made
-            most = next((table.num_embeddings for table in tables), 2) if is_first else 2
-            made.append(torch.randint(most, shape, generator=generator, device="cpu").to(dtype))
+            limit = next((table.num_embeddings for table in tables), 2) if is_first else 2
+            made.append(torch.randint(limit, shape, generator=generator, device="cpu").to(dtype))
     return made[0] if len(made) == 1 else tuple(made)
 
 
@@ -90,18 +92,20 @@ def source(inputs: Sequence[Input]) -> str:
 
 
 def suited(x: Tensor, dtype: torch.dtype, model: nn.Module) -> Input:
-    """The data as it is, with a channel, flat or as squares: the first that the model takes."""
+    """The first shape that the model accepts: the data's own, with a channel, flat, or square."""
     sample = tuple(x.shape[1:])
     shapes = sample, (1, *sample), (*sample[-1:], *sample[:-1]), (prod(sample),)
-    sides = ((colours, isqrt(prod(sample) // colours)) for colours in (1, 3))
+    sides = ((channels, isqrt(prod(sample) // channels)) for channels in (1, 3))
     squares = [(c, side, side) for c, side in sides if (c * side * side,) == sample]
-    ways = [Input((min(8, len(x)), *shape), dtype) for shape in (*shapes, *squares)]
+    candidates = [Input((min(8, len(x)), *shape), dtype) for shape in (*shapes, *squares)]
 
-    def fits(way: Input) -> bool:
-        found = trace(model, example([way], model))
-        return not found.failure and all(v.shape[:1] == way.shape[:1] for v in found.results[:1])
+    def fits(candidate: Input) -> bool:
+        found = trace(model, example([candidate], model))
+        return not found.failure and all(
+            v.shape[:1] == candidate.shape[:1] for v in found.results[:1]
+        )
 
-    return next(filter(fits, ways), ways[0])
+    return next(filter(fits, candidates), candidates[0])
 
 
 def fitted(x: Tensor, wanted: Input, *, is_pictures: bool = False) -> Tensor:

@@ -1,4 +1,4 @@
-"""The training loop, one piece of work at a time, so that a caller can pause it or edit between."""
+"""The training loop. It advances one batch at a time, so a caller can pause or edit in between."""
 
 import math
 import sys
@@ -29,15 +29,17 @@ from workbench.training.recovery import recovering, save_running_statistics
 from workbench.training.settings import Settings
 from workbench.training.step import TrainingStep, default_device_of
 
-# After this many non-finite losses in a row, it is the weights and not the batch.
-_PATIENCE = 10
+# After this many non-finite losses in a row, the weights are at fault and not the batches.
+_MAX_SKIPPED = 10
 
 
 class Diverged(Exception):
-    pass
+    """Too many batches in a row gave a loss or a gradient that is not finite."""
 
 
 class Training:
+    """One call of `fit`: its batches, optimiser, scheduler, validation and metrics."""
+
     def __init__(self, model: nn.Module, data: object, settings: Settings) -> None:
         self._model, self._settings = model, settings
         if self._device.type == "meta":
@@ -75,9 +77,9 @@ class Training:
             cleanup.pop_all()
         self.record_at_least(1)
         self._objective = Objective(settings.loss, self._batches.targets)
-        self._work = self._plan()
+        self._work = self._tasks()
         self.can_go_on = True
-        self._faults = 0
+        self._skipped_in_a_row = 0
         # Since the epoch began, by metric: a weighted sum, and its weight.
         self._sums: dict[str, tuple[float, int]] = {}
         self.latest: dict[str, float] = {}
@@ -91,16 +93,16 @@ class Training:
         return model_placement(self._model).device or torch.device("cpu")
 
     def record_at_least(self, count: int) -> None:
-        """So many steps, evenly spread and ending with the last, if the run's length is known."""
+        """Record so many evenly spaced steps, including the last, if the run's length is known."""
         if total := self.total:
-            self.watcher.pace.wanted = range(total - 1, 0, -max(total // count, 1))
+            self.watcher.schedule.wanted = range(total - 1, 0, -max(total // count, 1))
 
     def record_next(self) -> None:
         with model_lock():
             self.watcher.hurry()
 
     def advance(self) -> bool:
-        """One batch, unless there are none left. After an error in the model, it can go on."""
+        """Process one batch, or return False at the end. It survives an error in the model."""
         self.can_go_on = False  # An error in the data ends its iterator.
         work = next(self._work, None)
         self.can_go_on = True
@@ -110,7 +112,7 @@ class Training:
         return work is not None
 
     def finish(self) -> None:
-        """All that is left, in this thread."""
+        """Run the rest of the training in this thread."""
         with ExitStack() as stack:
             stack.callback(self.close)
             if self._settings.seed is not None:
@@ -138,11 +140,11 @@ class Training:
             self._loss.leave_optimizer()
             self._scheduler.close()
             self.watcher.close()
-            self.watcher.inbox.collect(wait=True)
+            self.watcher.transfers.collect(wait=True)
             self.watcher.timeline.notify()
 
     def follow(self, model: nn.Module) -> None:
-        """Go on with the model as an edit has left it."""
+        """Continue with the model as an edit has left it."""
         self._objective.forget()
         self._loss.move_to(self._device)
         if model is not self._model:
@@ -155,21 +157,21 @@ class Training:
             set_lr(self.optimizer, lr)
             self.watcher.mark(f"Set the learning rate to {lr:g}.")
 
-    def _plan(self) -> Generator[Callable[[], None], None, None]:
+    def _tasks(self) -> Generator[Callable[[], None], None, None]:
         for self.epoch in range(self.epoch, self.epochs):  # noqa: B020
             before = self.steps
-            yield from (partial(self._train, batch) for batch in self._epochs_batches())
+            yield from (partial(self._train, batch) for batch in self._batches_of_epoch())
             if self._batches.length is None and self.steps == before:
                 raise TableError(f"The data gave no batch in epoch {self.epoch + 1}.")
             yield from (partial(self._validate, batch) for batch in self._held_out or ())
             yield self._end_epoch
 
-    def _epochs_batches(self) -> Iterable[Batch]:
+    def _batches_of_epoch(self) -> Iterable[Batch]:
         return self._batches
 
     def _train(self, batch: Batch) -> None:
         before, is_finite = self.steps, False
-        rewinds = [save_running_statistics(part) for part in (self._model, self._loss.module)]
+        restores = [save_running_statistics(part) for part in (self._model, self._loss.module)]
         # An interrupt may come in the user's code, but not while we clean up after it.
         with interrupts.held():
             try:
@@ -186,13 +188,13 @@ class Training:
                 raise
             finally:
                 self._step.zero_grad()
-                for rewind in () if is_finite else rewinds:
-                    rewind()
-        self._faults = 0 if is_finite else self._faults + 1
-        if self._faults == _PATIENCE:
-            self._faults = 0
+                for restore in () if is_finite else restores:
+                    restore()
+        self._skipped_in_a_row = 0 if is_finite else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == _MAX_SKIPPED:
+            self._skipped_in_a_row = 0
             raise Diverged(
-                f"The loss or a gradient was NaN or infinite {_PATIENCE} times running, and those "
+                f"The loss or a gradient was NaN or infinite {_MAX_SKIPPED} times running, and those "
                 "batches were not applied. Lower the learning rate, or find the first row that is "
                 "not finite."
             )
@@ -208,9 +210,9 @@ class Training:
     def _score(self, batch: Batch) -> Score:
         dtype = self._settings.autocast
         with torch.autocast(self._device.type, dtype) if dtype else ExitStack():
-            return self._judge(batch)
+            return self._forward(batch)
 
-    def _judge(self, batch: Batch) -> Score:
+    def _forward(self, batch: Batch) -> Score:
         return self._objective.score(self._model, batch)
 
     def _validate(self, batch: Batch) -> None:
@@ -226,9 +228,9 @@ class Training:
                 for module in self._model.modules():
                     module.training = bool(module._modules) and not kind_of(type(module))
                 score = self._score(batch)
-            self._add(score, "val_")
+            self._accumulate(score, "val_")
 
-    def _add(self, score: Score, prefix: str) -> dict[str, float]:
+    def _accumulate(self, score: Score, prefix: str) -> dict[str, float]:
         tensors: dict[str, Tensor | None] = {"loss": score.loss, "accuracy": score.accuracy}
         values = {prefix + name: t.item() for name, t in tensors.items() if t is not None}
         for name, value in values.items() if score.weight else ():
@@ -238,7 +240,7 @@ class Training:
 
     def _log_batch(self, score: Score) -> None:
         lr = float(self.optimizer.param_groups[0]["lr"])
-        self._log(self.steps, self._add(score, "") | {"lr": lr})
+        self._log(self.steps, self._accumulate(score, "") | {"lr": lr})
 
     @property
     def _means(self) -> dict[str, float]:
@@ -252,7 +254,7 @@ class Training:
     def _log(self, step: int, metrics: dict[str, float]) -> None:
         self.latest = self.latest | metrics
         for name, value in metrics.items():
-            self.watcher.inbox.log(step, name, value)
+            self.watcher.transfers.log(step, name, value)
 
     @contextmanager
     def _progress_bar(self) -> Iterator[None]:
@@ -295,7 +297,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def _mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """A model in train mode keeps any part that the user has put in eval, such as a batch norm."""
+    """Switch the model's mode. One in train mode keeps the parts that the user put in eval."""
     if training and model.training:
         yield
         return

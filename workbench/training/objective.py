@@ -32,7 +32,7 @@ from workbench.training.accuracy import (
     accuracy_of,
     labels_with_gradient,
     scores_in,
-    with_own_scores,
+    with_aliased_scores,
 )
 from workbench.training.data import Batch
 
@@ -44,6 +44,8 @@ class NoLoss(TableError):
 
 
 class Score(NamedTuple):
+    """A batch's loss and accuracy."""
+
     loss: Tensor
     # None unless the targets are classes.
     accuracy: Tensor | None
@@ -63,7 +65,7 @@ class Objective:
         self.forget()
 
     def forget(self) -> None:
-        """An edit may have changed which loss suits the model's output."""
+        """Choose the loss again, since an edit may have changed which one suits the output."""
         self._loss = self._given
         self._axis: int | None = None
         self._is_settled = False
@@ -75,7 +77,7 @@ class Objective:
 
     @property
     def is_settled(self) -> bool:
-        """Whether it has seen a batch. The first needs a graph, to tell what made the output."""
+        """Whether it has seen a batch. The first needs a graph, to show what made the output."""
         return self._is_settled
 
     def score(self, model: nn.Module, batch: Batch) -> Score:
@@ -94,7 +96,7 @@ class Objective:
         target = follow(target, model)
         is_custom = self._given is not None and not loss_name(self._given)
         if is_custom:
-            output = with_own_scores(output, target)
+            output = with_aliased_scores(output, target)
             # A mask shows in the loss's graph, so validation needs that too.
             with torch.enable_grad(), recorder:
                 loss = self._compute(output, target, kwargs)
@@ -112,12 +114,12 @@ class Objective:
             accuracy = accuracy_of(output, labels, self._loss, axis, counted)
         if accuracy:
             return Score(loss, accuracy.value, accuracy.labels)
-        count = target.numel() if isinstance(target, Tensor) else _samples(args, kwargs)
+        count = target.numel() if isinstance(target, Tensor) else _count_samples(args, kwargs)
         return Score(loss, None, count)
 
     def judge(self, output: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Score:
         """The loss alone, of an output that the model has made from `args` and `kwargs`."""
-        return Score(self._compute(output, target, kwargs), None, _samples(args, kwargs))
+        return Score(self._compute(output, target, kwargs), None, _count_samples(args, kwargs))
 
     def _compute(self, output: Any, target: Any, inputs: dict[str, Any]) -> Tensor:
         self._is_settled = True
@@ -134,7 +136,7 @@ class Objective:
         return loss
 
     def _choose(self, output: Any, target: Any) -> Loss:
-        """Once, since a later batch may look different, and validation has no graph to tell by."""
+        """Choose the loss once, since later batches may differ and validation has no graph."""
         if self._loss is None:
             self._loss = usual_loss(prediction(output), target)
             known = self._targets
@@ -153,7 +155,7 @@ class Objective:
         return self._loss
 
 
-def _samples(args: Any, kwargs: dict[str, Any]) -> int:
+def _count_samples(args: Any, kwargs: dict[str, Any]) -> int:
     given = [*args, *kwargs.values()]
     batched = chain(filter(is_annotations, given), (t for t in tensors_in(given) if t.ndim))
     return next(map(len, batched), 1)

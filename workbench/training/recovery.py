@@ -18,7 +18,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def has_finite_gradients(optimizer: Optimizer) -> bool:
-    """A finite loss can still have a NaN gradient, as a square root has at 0."""
+    """Whether all are finite. A finite loss can have a NaN gradient, as a square root has at 0."""
     gradients = (p.grad for p in parameters_of(optimizer) if p.grad is not None)
     dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
     # The norm is quick, but can overflow where no value does.
@@ -66,6 +66,6 @@ def recovering(optimizer: Optimizer, scaler: GradScaler) -> Iterator[None]:
 
 
 def _drop_partial_state(optimizer: Optimizer, started: set[int]) -> None:
-    """A first step that runs out of memory may leave Adam's first moment without its second."""
+    """Drop new state, since a first step that fails may leave one of Adam's moments unmade."""
     for parameter in [p for p in optimizer.state if id(p) not in started]:
         del optimizer.state[parameter]

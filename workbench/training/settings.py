@@ -1,4 +1,4 @@
-"""What `fit` can be told, checked before anything is touched."""
+"""The settings of `fit`, which are checked before anything is changed."""
 
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -22,6 +22,8 @@ _PRECISIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The keyword arguments of `fit`, where each is described."""
+
     loss: Loss | None = None
     optimizer: OptimizerLike = "adamw"
     lr: float | None = None

@@ -1,4 +1,4 @@
-"""Autograd against central differences, along random directions."""
+"""Compares each row's autograd gradient with central differences along random directions."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
-from workbench.diagnostics.magnitudes import usual_sizes
+from workbench.diagnostics.masks import usual_sizes
 from workbench.diagnostics.rowwise.double import in_float64
 from workbench.diagnostics.rowwise.replay import Replay, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
@@ -17,7 +17,7 @@ from workbench.model.devices import model_placement
 
 # The error that makes a row fail, which is also `torch.autograd.gradcheck`'s.
 ALLOWED = 1e-3
-# One direction within this settles it. A wrong backward comes so close only by a rare chance.
+# One direction within this is a pass. A wrong backward comes so close only by a rare chance.
 _CLOSE = 1e-5
 # For each further try: its relative step, and the least size that an input is taken to have.
 _TRIES = ((1e-6, 0.0), (1e-6, 1e-2), (1e-8, 0.0), (1e-8, 1e-2), (1e-7, 1e-2))
@@ -26,7 +26,7 @@ _COARSE = 1e-3, 5e-3
 # How far a point is moved, to get it off ties and kinks.
 _JITTER = 1e-2
 # A direction counts if at most this share of the outputs that move meet a kink or a jump.
-_MOST_ROUGH = 0.1
+_MAX_KINKS = 0.1
 _ROUNDING = 32 * torch.finfo(torch.float64).eps
 
 
@@ -36,8 +36,8 @@ def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
     return by_row(model, example, device, _check)
 
 
-class _Slopes(NamedTuple):
-    """One derivative, found both ways, and the size that it is apt to have."""
+class _Derivative(NamedTuple):
+    """One directional derivative from autograd and from finite differences, and its usual size."""
 
     autograd: float
     measured: float
@@ -51,7 +51,7 @@ class _Slopes(NamedTuple):
 
 @in_float64()
 def _check(replay: Replay) -> Verdict:
-    if (kind := kind_of(type(replay.visit.module))) and not kind.differentiable:
+    if (kind := kind_of(type(replay.recorded.module))) and not kind.differentiable:
         return skip(f"{kind.name} is not differentiable.")
     if not replay.variables:
         return skip("Neither its input nor a parameter has a gradient.")
@@ -60,18 +60,18 @@ def _check(replay: Replay) -> Verdict:
     first = replay.run(replay.values)
     if not any(output.numel() for output in first.outputs):
         return skip("It returns no floating-point values.")
-    probe = _Probe(replay)
-    verdict = probe.verdict(replay.variables)
-    if verdict.status == "skip" or (verdict.error <= _CLOSE and not probe.faint):
+    checker = _FiniteDifferences(replay)
+    verdict = checker.verdict(replay.variables)
+    if verdict.status == "skip" or (verdict.error <= _CLOSE and not checker.weak):
         return verdict
-    if any(replay.run(probe.jittered(0)).writes_weights for _ in range(3)):
+    if any(replay.run(checker.jittered(0)).writes_weights for _ in range(3)):
         return skip("It changes its own weights as it runs.")
     for one, other in zip(first.outputs, replay.run(replay.values).outputs, strict=True):
         if not torch.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             return skip("It gives other outputs each time, whatever the seed.")
-    # All variables went together, for speed. Now it matters which is at fault.
-    suspects = list(probe.faint) if verdict.error <= _CLOSE else replay.variables
-    singly = (probe.verdict([variable]) for variable in suspects)
+    # All variables were checked together, for speed. Now each is checked by itself.
+    suspects = list(checker.weak) if verdict.error <= _CLOSE else replay.variables
+    singly = (checker.verdict([variable]) for variable in suspects)
     failed = [each for each in singly if each.status == "fail"] or [verdict]
     reasons = dict.fromkeys(each.reason for each in failed)
     return Verdict(
@@ -79,26 +79,30 @@ def _check(replay: Replay) -> Verdict:
     )
 
 
-class _Probe:
+class _FiniteDifferences:
+    """Checks the gradients of one row, at its recorded inputs and at points near them."""
+
     def __init__(self, replay: Replay) -> None:
         self._replay = replay
         self._generator = torch.Generator().manual_seed(0)
         # The variables that counted too little in the last direction for a fault to show.
-        self.faint: list[Tensor] = []
+        self.weak: list[Tensor] = []
 
     def verdict(self, variables: Sequence[Tensor]) -> Verdict:
-        """A right backward agrees wherever the function is smooth, and a wrong one nowhere."""
+        """Try several points. A right backward agrees wherever the function is smooth."""
         found = []
         for number, (step, least) in enumerate((_TRIES[0], *_TRIES)):
             point = self.jittered(least) if number else self._replay.values
-            slopes = self._slopes(point, self._way(variables, least), step, _CLOSE)
+            slopes = self._slopes(point, self._directions(variables, least), step, _CLOSE)
             if slopes and slopes.error <= _CLOSE:
                 return Verdict("pass", slopes.error)
             found += [slopes] if slopes and number else []
         allowed = ALLOWED
         if sum(slopes.measured != 0 for slopes in found) < 3:
-            ways = (self._way(variables, 1e-2) for _ in range(8))
-            tries = (self._slopes(self.jittered(0), way, *_COARSE) for way in ways)
+            directions = (self._directions(variables, 1e-2) for _ in range(8))
+            tries = (
+                self._slopes(self.jittered(0), direction, *_COARSE) for direction in directions
+            )
             if len(coarse := list(filter(None, tries))) >= 4:
                 found, allowed = coarse, _COARSE[1]
             elif len(found) < 2:
@@ -107,11 +111,14 @@ class _Probe:
         verdict = _failure(found, names.pop() if len(names) == 1 else "what it reads")
         return verdict if verdict.error > allowed else Verdict("pass", verdict.error)
 
-    def _slopes(self, point: Values, way: Values, step: float, tolerance: float) -> _Slopes | None:
-        """None if it is too rough there to tell, or the step is lost in rounding."""
+    def _slopes(
+        self, point: Values, direction: Values, step: float, tolerance: float
+    ) -> _Derivative | None:
+        """The derivative, or None if there are too many kinks or the step is lost in rounding."""
         replay, base = self._replay, dict(point)
         up, down = (
-            replay.run(base | {v: base[v] + h * way[v] for v in way}).outputs for h in (step, -step)
+            replay.run(base | {v: base[v] + h * direction[v] for v in direction}).outputs
+            for h in (step, -step)
         )
         parts: list[_Difference] = []
 
@@ -121,35 +128,39 @@ class _Probe:
             return [part.weights for part in parts]
 
         gradients = replay.run(base, weigh).gradients
-        if sum(part.rough for part in parts) > _MOST_ROUGH * sum(part.moved for part in parts):
+        if sum(part.kinks for part in parts) > _MAX_KINKS * sum(part.moved for part in parts):
             return None
         # Where a value is left alone, as a mask's are, its gradient may be anything.
-        terms = [(real(gradients[v]) * real(d))[real(d) != 0] for v, d in way.items()]
+        terms = [(real(gradients[v]) * real(d))[real(d) != 0] for v, d in direction.items()]
         scale = max(math.hypot(*(t.norm() for t in terms)), math.hypot(*(p.size for p in parts)))
-        self.faint = [v for v, t in zip(way, terms, strict=True) if 0 < t.norm() < 0.02 * scale]
+        self.weak = [
+            v for v, t in zip(direction, terms, strict=True) if 0 < t.norm() < 0.02 * scale
+        ]
         if 0 < scale < 0.1:
             return None
         autograd = sum(term.sum().item() for term in terms)
-        return _Slopes(autograd, sum(part.slope for part in parts), max(scale, 1))
+        return _Derivative(autograd, sum(part.slope for part in parts), max(scale, 1))
 
     def _noise(self, like: Tensor) -> Tensor:
         kind = torch.complex64 if like.is_complex() else torch.float32
         noise = torch.randn(like.shape, dtype=kind, generator=self._generator, device="cpu")
         return noise.to(like)
 
-    def _way(self, variables: Sequence[Tensor], least: float) -> Values:
+    def _directions(self, variables: Sequence[Tensor], least: float) -> Values:
         return {variable: self._direction(variable, least) for variable in variables}
 
     def _direction(self, variable: Tensor, least: float) -> Tensor:
         size, is_usual = usual_sizes(self._replay.values[variable])
         least = 1e-2 if isinstance(variable, nn.Parameter) else least
-        way = self._noise(variable) * is_usual * (size + (max(size.mean().item(), least) or 1))
+        direction = (
+            self._noise(variable) * is_usual * (size + (max(size.mean().item(), least) or 1))
+        )
         for module in self._replay.modules:
             if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 continue
             if variable is module.weight and module.padding_idx is not None:
-                way[module.padding_idx] = 0  # It has no gradient, on purpose.
-        return way
+                direction[module.padding_idx] = 0  # It has no gradient, on purpose.
+        return direction
 
     def jittered(self, least: float) -> Values:
         point = dict(self._replay.values)
@@ -163,33 +174,33 @@ class _Probe:
 
 
 class _Difference(NamedTuple):
-    """Of one output: random weights that leave out its kinks, and the slope of the weighted sum."""
+    """For one output: random weights that leave out its kinks, and the weighted sum's slope."""
 
     weights: Tensor
     slope: float
     # About 1, or less where rounding drowns the slope.
     size: float
     moved: int
-    rough: int
+    kinks: int
 
 
 def _difference(
     down: Tensor, middle: Tensor, up: Tensor, noise: Tensor, step: float, tolerance: float
 ) -> _Difference:
     size, is_usual = usual_sizes(middle)
-    slope, bend = (up - down) / (2 * step), ((up - middle) - (middle - down)).abs() / step
+    slope, curvature = (up - down) / (2 * step), ((up - middle) - (middle - down)).abs() / step
     rounding = _ROUNDING / step * (size + size.mean())
-    typical = slope.abs().where(bend <= 0.1 * slope.abs(), 0).nan_to_num(posinf=0).mean()
-    is_smooth = is_usual & (bend <= tolerance * (slope.abs() + typical) + rounding)
+    typical = slope.abs().where(curvature <= 0.1 * slope.abs(), 0).nan_to_num(posinf=0).mean()
+    is_smooth = is_usual & (curvature <= tolerance * (slope.abs() + typical) + rounding)
     slope = slope.where(is_smooth, 0)
     # Each output counts alike, unless its slope is lost in its rounding.
     unit = (slope.norm() + rounding.norm() / tolerance).item() or 1
-    weights, rough = noise * is_smooth / unit, int((is_usual & ~is_smooth).sum())
-    total, moved = (weights * slope).sum().item(), rough + int(slope.count_nonzero())
-    return _Difference(weights, total, slope.norm().item() / unit, moved, rough)
+    weights, kinks = noise * is_smooth / unit, int((is_usual & ~is_smooth).sum())
+    total, moved = (weights * slope).sum().item(), kinks + int(slope.count_nonzero())
+    return _Difference(weights, total, slope.norm().item() / unit, moved, kinks)
 
 
-def _failure(found: Sequence[_Slopes], name: str) -> Verdict:
+def _failure(found: Sequence[_Derivative], name: str) -> Verdict:
     if not all(math.isfinite(slopes.autograd) for slopes in found):
         return Verdict("fail", math.inf, f"The gradient of {name} is NaN or infinite.")
     if not any(slopes.autograd for slopes in found) and any(s.measured for s in found):

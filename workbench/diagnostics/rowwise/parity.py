@@ -1,4 +1,4 @@
-"""Each row on another device or in another dtype, against the CPU in float64."""
+"""Compares each row on another device or in another dtype with the CPU in float64."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from workbench.catalog.dtypes import convert
 from workbench.catalog.registry import kind_of
 from workbench.diagnostics.rowwise.double import in_float64
-from workbench.diagnostics.rowwise.replay import Entangled, Replay, Result, Values, real
+from workbench.diagnostics.rowwise.replay import NotSeparable, Replay, Result, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
 from workbench.errors import TableError, first_line
 from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import is_out_of_memory
 from workbench.model.devices import Device, best_device, model_placement, usable_device
 
-# Of the norm of the difference over the norm of the truth.
+# Limits on the norm of the difference over the norm of the reference.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # On CUDA, float32 products may keep only as many digits as float16 has.
 _TF32 = 5e-3
@@ -43,37 +43,41 @@ def parity(
 
 
 class _Comparison:
+    """Runs rows on one device and in one dtype, and judges how far they are from the reference."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype, self._range = device, dtype, torch.finfo(dtype)
         self._type = str(dtype).removeprefix("torch.")
         self.name = f"{self._type} on {device}"
 
     def check(self, replay: Replay) -> Verdict:
-        """Both sides get the same rounded values, so what differs is the row's own doing."""
+        """Run both sides on the same rounded values, so that any difference is the row's own."""
         values = {tensor: self._moved(value) for tensor, value in replay.values.items()}
         rounded = {tensor: _exact(value, tensor) for tensor, value in values.items()}
         for tensor, value in rounded.items():
             if (replay.values[tensor].isfinite() & ~value.isfinite()).any():
                 return self._out_of_range(replay, tensor)
         with in_float64():
-            truth = replay.run(rounded, self._weights)
-            if calm := truth.is_random:  # Each device and dtype draws numbers of its own.
-                truth = replay.run(rounded, self._weights, calm=True)
-        if truth.is_random:
+            reference = replay.run(rounded, self._weights)
+            if (
+                deterministic := reference.is_random
+            ):  # Each device and dtype draws numbers of its own.
+                reference = replay.run(rounded, self._weights, deterministic=True)
+        if reference.is_random:
             return skip("It draws random numbers, even in eval mode.")
-        if not truth.outputs:
+        if not reference.outputs:
             return skip("It returns no floating-point values.")
         try:
-            found = replay.run(values, self._weights, calm=calm)
+            found = replay.run(values, self._weights, deterministic=deterministic)
         except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, Entangled):
+            if is_out_of_memory(error) or isinstance(error, NotSeparable):
                 raise
             cause = first_line(error)
             if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NO_KERNEL):
                 return skip(f"torch cannot run it in {self.name}: {cause}")
             return Verdict("fail", math.inf, f"It does not run in {self.name}: {cause}")
-        verdict = self._compare(replay, truth, found, calm)
-        kind = kind_of(type(replay.visit.module))
+        verdict = self._compare(replay, reference, found, deterministic)
+        kind = kind_of(type(replay.recorded.module))
         # An operator with a seed of its own leaves torch's generator alone.
         is_seeded = kind and not kind.deterministic and math.isfinite(verdict.error)
         return (
@@ -92,13 +96,15 @@ class _Comparison:
     def _out_of_range(self, replay: Replay, tensor: Tensor) -> Verdict:
         name, size = replay.names[tensor], _largest(replay.values[tensor])
         cause = f"{self._type} ends at {self._range.max:.5g}, and {name} reaches {size:.3g}."
-        is_inherited = replay.is_from_callee(tensor) or (name == "its input" and replay.visit.path)
+        is_inherited = replay.is_from_callee(tensor) or (
+            name == "its input" and replay.recorded.path
+        )
         if is_inherited:
             return skip(f"It gets what has overflowed already: {cause}")
         return Verdict("fail", math.inf, f"It overflows: {cause}")
 
     def _weights(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Exact in any dtype, and of a size at which float16 neither overflows nor underflows."""
+        """Output weights that are exact in any dtype, and keep float16 within its range."""
         generator, found = torch.Generator().manual_seed(0), []
         for output in outputs:
             noise = torch.randint(-16, 17, output.shape, generator=generator, device="cpu")
@@ -106,61 +112,65 @@ class _Comparison:
             found.append(noise.to(output) * scale * (output.abs() < self._range.max))
         return found
 
-    def _compare(self, replay: Replay, truth: Result, found: Result, calm: bool) -> Verdict:
-        if [t.shape for t in truth.outputs] != [t.shape for t in found.outputs]:
+    def _compare(
+        self, replay: Replay, reference: Result, found: Result, deterministic: bool
+    ) -> Verdict:
+        if [t.shape for t in reference.outputs] != [t.shape for t in found.outputs]:
             return Verdict("fail", math.inf, f"Its output has another shape in {self.name}.")
         # A row that is asked for a narrower dtype is as precise as that.
         narrowest = max(TOLERANCES.get(output.dtype, 0) for output in found.outputs)
         tolerance = max(self._tolerance(replay), narrowest)
-        pairs = list(zip(truth.outputs, found.outputs, strict=True))
+        pairs = list(zip(reference.outputs, found.outputs, strict=True))
         worst = max(self._error(*pair) for pair in pairs)
         if worst > tolerance:
-            return self._failure("Its output", worst, tolerance, truth.outputs)
-        errors = self._gradient_errors(truth.gradients, found.gradients)
+            return self._failure("Its output", worst, tolerance, reference.outputs)
+        errors = self._gradient_errors(reference.gradients, found.gradients)
         if max(errors.values(), default=0) > tolerance:
             # Where rounding the inputs already moves a gradient that far, as it does across a
             # kink, the row is not to blame.
             with in_float64():
-                exact = replay.run(replay.values, self._weights, calm=calm)
-            leeway = self._gradient_errors(truth.gradients, exact.gradients)
+                exact = replay.run(replay.values, self._weights, deterministic=deterministic)
+            sensitivity = self._gradient_errors(reference.gradients, exact.gradients)
             for tensor, error in errors.items():
-                if error > (allowed := tolerance + 4 * min(leeway[tensor], 0.1)):
+                if error > (allowed := tolerance + 4 * min(sensitivity[tensor], 0.1)):
                     what = f"The gradient of {replay.names[tensor]}"
-                    return self._failure(what, error, allowed, [truth.gradients[tensor]])
+                    return self._failure(what, error, allowed, [reference.gradients[tensor]])
         return Verdict("pass", max([worst, *errors.values()]))
 
     def _tolerance(self, replay: Replay) -> float:
         if self._device.type == "cuda" and self._dtype is torch.float32:
             weights = (tensor for tensor in replay.names if isinstance(tensor, nn.Parameter))
-            is_cudnn = isinstance(replay.visit.module, nn.RNNBase) or any(
+            is_cudnn = isinstance(replay.recorded.module, nn.RNNBase) or any(
                 w.ndim > 2 for w in weights
             )
             if is_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32":
                 return _TF32
         return TOLERANCES[self._dtype]
 
-    def _gradient_errors(self, truth: Values, found: Values) -> dict[Tensor, float]:
+    def _gradient_errors(self, reference: Values, found: Values) -> dict[Tensor, float]:
         # One that cancels out, as that of a bias before a norm does, is all rounding.
-        floor = 0.05 * max((float(g[g.isfinite()].norm()) for g in truth.values()), default=0)
-        return {t: self._error(real(truth[t]), real(found[t]), floor) for t in truth}
+        floor = 0.05 * max((float(g[g.isfinite()].norm()) for g in reference.values()), default=0)
+        return {t: self._error(real(reference[t]), real(found[t]), floor) for t in reference}
 
-    def _error(self, truth: Tensor, found: Tensor, floor: float = 0) -> float:
+    def _error(self, reference: Tensor, found: Tensor, floor: float = 0) -> float:
         found = found.cpu().double()
         # What is NaN in float64 too is no disagreement, and a mask may be any deep minus.
-        is_masked = (truth <= self._range.min / 2) & (found <= self._range.min / 2)
-        counts = truth.isfinite() & ~(is_masked & (found.isfinite() | (truth < -_HUGE)))
-        truth, found = truth[counts], found[counts]
+        is_masked = (reference <= self._range.min / 2) & (found <= self._range.min / 2)
+        counts = reference.isfinite() & ~(is_masked & (found.isfinite() | (reference < -_HUGE)))
+        reference, found = reference[counts], found[counts]
         if not found.isfinite().all():
             return math.inf
-        floor += self._range.tiny * math.sqrt(len(truth) or 1)
-        return float((found - truth).norm()) / (float(truth.norm()) + floor)
+        floor += self._range.tiny * math.sqrt(len(reference) or 1)
+        return float((found - reference).norm()) / (float(reference.norm()) + floor)
 
-    def _failure(self, what: str, error: float, allowed: float, truth: Sequence[Tensor]) -> Verdict:
+    def _failure(
+        self, what: str, error: float, allowed: float, reference: Sequence[Tensor]
+    ) -> Verdict:
         if math.isfinite(error):
             cause = (
                 f"is {100 * error:.3g}% off in {self.name}, where {100 * allowed:.2g}% is allowed."
             )
-        elif (size := max(map(_largest, truth))) > self._range.max:
+        elif (size := max(map(_largest, reference))) > self._range.max:
             cause = (
                 f"overflows: it reaches {size:.3g}, and {self._type} ends at {self._range.max:.5g}."
             )

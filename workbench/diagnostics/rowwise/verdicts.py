@@ -1,4 +1,4 @@
-"""Runs a check on every row, and tabulates what it says."""
+"""Runs a check on every row, and puts the verdicts into a DataFrame."""
 
 import math
 import warnings
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from workbench.analysis.capture import require_values
+from workbench.diagnostics.rowwise.recording import RecordedCall, record_calls
 from workbench.diagnostics.rowwise.replay import Replay
-from workbench.diagnostics.rowwise.visits import Visit, visited
 from workbench.errors import describe_row, first_line
 from workbench.execution.calls import module_paths
 from workbench.execution.run import with_input_gradients
@@ -23,6 +23,8 @@ _CALLS = 3
 
 
 class Verdict(NamedTuple):
+    """The result of checking one row, with its relative error and the reason for a fail or skip."""
+
     status: Literal["pass", "fail", "skip"]
     error: float = math.nan
     reason: str = ""
@@ -39,11 +41,11 @@ def by_row(model: nn.Module, example: Any, device: torch.device, check: Check) -
     require_values(model)
     found: dict[str, list[Verdict]] = defaultdict(list)
 
-    def check_all(free: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        with visited(model, example, device, free) as root:
-            for visit in _children_first(root):
-                if len(found[visit.path]) < _CALLS:
-                    found[visit.path].append(_verdict(visit, check, found))
+    def check_all(prepare_input: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        with record_calls(model, example, device, prepare_input) as root:
+            for recorded in _children_first(root):
+                if len(found[recorded.path]) < _CALLS:
+                    found[recorded.path].append(_verdict(recorded, check, found))
 
     with warnings.catch_warnings(action="ignore"):
         with_input_gradients(check_all)
@@ -51,30 +53,30 @@ def by_row(model: nn.Module, example: Any, device: torch.device, check: Check) -
         "The forward pass never calls this row. Any row that uses its weights checks them."
     )
     paths = pd.Index([path for path, _ in module_paths(model)], name="path")
-    return pd.DataFrame([max(found[path], key=_gravity, default=absent) for path in paths], paths)
+    return pd.DataFrame([max(found[path], key=_severity, default=absent) for path in paths], paths)
 
 
-def _children_first(visit: Visit) -> list[Visit]:
-    return [*(below for callee in visit.callees for below in _children_first(callee)), visit]
+def _children_first(recorded: RecordedCall) -> list[RecordedCall]:
+    return [*(below for callee in recorded.callees for below in _children_first(callee)), recorded]
 
 
-def _gravity(verdict: Verdict) -> tuple[int, float]:
+def _severity(verdict: Verdict) -> tuple[int, float]:
     return ("skip", "pass", "fail").index(verdict.status), verdict.error
 
 
-def _verdict(visit: Visit, check: Check, known: dict[str, list[Verdict]]) -> Verdict:
-    """Code that takes derivatives of its rows, or runs them twice, is checked with them."""
-    for whole in (False, True) if visit.callees else (False,):
+def _verdict(recorded: RecordedCall, check: Check, known: dict[str, list[Verdict]]) -> Verdict:
+    """Check a call alone or, if it differentiates or reruns its children, together with them."""
+    for whole in (False, True) if recorded.callees else (False,):
         try:
-            verdict = check(Replay(visit, whole=whole))
+            verdict = check(Replay(recorded, whole=whole))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             verdict = skip(f"It does not run by itself: {first_line(error)}")
             continue
-        below = (part.path for part in visit.descendants()) if whole else ()
-        guilty = [path for path in below if any(v.status == "fail" for v in known[path])]
-        if guilty and verdict.status == "fail":
-            return skip(f"It runs only together with {describe_row(guilty[0])}, which fails.")
+        below = (part.path for part in recorded.descendants()) if whole else ()
+        failing = [path for path in below if any(v.status == "fail" for v in known[path])]
+        if failing and verdict.status == "fail":
+            return skip(f"It runs only together with {describe_row(failing[0])}, which fails.")
         break
     return verdict

@@ -13,7 +13,7 @@ from workbench.conventions import QUANTIZER_CLASS
 from workbench.diagnostics import fixes
 from workbench.diagnostics.evidence import Evidence
 from workbench.diagnostics.finding import Finding, Fix
-from workbench.diagnostics.magnitudes import usual_sizes
+from workbench.diagnostics.masks import usual_sizes
 from workbench.diagnostics.registry import rule
 from workbench.diagnostics.trial import Trial, forward
 from workbench.errors import TableError

@@ -7,9 +7,9 @@ from torch import nn
 from workbench.diagnostics import fixes
 from workbench.diagnostics.evidence import Evidence, OutputStats
 from workbench.diagnostics.finding import Finding, and_others, named
-from workbench.diagnostics.magnitudes import norm
 from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.registry import rule
+from workbench.execution.statistics import norm
 from workbench.rows.row import join
 
 

@@ -16,6 +16,8 @@ _INPUTS = re.compile(r"(train_?)?(x|data|features|images|inputs?)(_?train)?", re
 
 
 class Arrays(DataFile):
+    """The arrays of an .npz file."""
+
     def __init__(self, file: Path) -> None:
         try:
             with zipfile.ZipFile(file) as archive:

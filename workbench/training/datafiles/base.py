@@ -17,6 +17,8 @@ _TARGETS = re.compile(r"(train_?)?(y|labels?|targets?|class(es)?)(_?train)?", re
 
 
 class DataFile(ABC):
+    """A file that has been read, and gives inputs and targets once a target is chosen."""
+
     # The columns or arrays that could be the target.
     targets: Sequence[str]
     is_pictures = False
@@ -49,7 +51,7 @@ def require_size(size: int) -> None:
 
 
 def as_targets(values: np.ndarray) -> Tensor:
-    """Text is a class, in any letter case. So are whole numbers from 0, unless they are many."""
+    """Targets as a tensor. Text gives classes, ignoring case, and so do a few integers from 0."""
     if values.dtype.kind in "OUS":
         folded = pd.Series(values.ravel()).astype(str).str.normalize("NFKC").str.casefold()
         codes, classes = pd.factorize(folded, sort=True)

@@ -19,17 +19,19 @@ _GAPS = ("", "na", "n/a", "nan", "null", "#n/a")
 
 
 def with_text(cells: pd.DataFrame) -> pd.DataFrame:
-    """With stripped text, or "", wherever a column is not of numbers."""
+    """Turn the cells of each column that is not numeric into stripped text, with "" for gaps."""
     texts = list(cells.select_dtypes(exclude="number").columns)
     cells[texts] = cells[texts].map(lambda cell: "" if pd.isna(cell) else str(cell).strip())
     return cells
 
 
 class Columns(DataFile):
+    """The columns of a CSV, TSV or Parquet file."""
+
     def __init__(
         self, cells: pd.DataFrame, header: list[str], place: str, *, decimal_commas: bool = False
     ) -> None:
-        """`place` words a label of the index. Columns without a name are passed over."""
+        """`place` formats an index label for messages. Columns without a name are ignored."""
         self.targets = list(filter(None, header))
         if len(set(self.targets)) < len(self.targets):
             raise TableError(

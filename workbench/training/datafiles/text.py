@@ -75,7 +75,7 @@ def _usual_width(head: list[list[str]]) -> tuple[int, int]:
 
 
 def _header(head: list[list[str]]) -> tuple[int, list[str]]:
-    """Its line and its cells. A title above it has fewer, and an index's own header is empty."""
+    """The header's line and cells. A title above it has fewer cells, and an index has no name."""
     width = max(_usual_width(head)[1], 2)
     for line, cells in enumerate(head, 1):
         names = list(filter(None, cells))

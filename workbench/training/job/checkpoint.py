@@ -1,4 +1,4 @@
-"""All that a job needs to go on, as one safetensors file with its structure as JSON."""
+"""A job's checkpoint: one safetensors file, with the structure around the tensors as JSON."""
 
 import json
 from pathlib import Path
@@ -55,9 +55,9 @@ def read(content: bytes) -> dict[str, Any]:
         tensors = load(content)
         # safetensors gives the metadata only of a file, and most processes have none.
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        about = json.loads(header["__metadata__"][_METADATA_KEY])
-        if (found := about["format"]) == FORMAT:
-            return dict(unpack(about["state"]))
+        stored = json.loads(header["__metadata__"][_METADATA_KEY])
+        if (found := stored["format"]) == FORMAT:
+            return dict(unpack(stored["state"]))
     except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise TableError(f"It is no whole checkpoint: {first_line(error)}") from error
     raise TableError(

@@ -23,6 +23,8 @@ ELSEWHERE = "Choose another --out, or pass --restart to overwrite it."
 
 
 class Folder:
+    """Reads and writes a job's checkpoint, model and history."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model.safetensors"
@@ -30,7 +32,7 @@ class Folder:
         self._history = [path / name for name in store.FILES]
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
@@ -42,14 +44,14 @@ class Folder:
             yield
 
     def read_checkpoint(self) -> bytes:
-        """Empty if there is none."""
+        """The checkpoint's bytes, which are empty if there is none."""
         if self.checkpoint.exists():
             return self.checkpoint.read_bytes() or b"\0"
         if file := next(filter(Path.exists, (self.model, *self._history)), None):
             raise TableError(f"There is a {file}, but no checkpoint to go on from. {ELSEWHERE}")
         return b""
 
-    def read_history(self, say: Callable[[str], None]) -> Timeline:
+    def read_history(self, report: Callable[[str], None]) -> Timeline:
         """The recorded run or, if that is damaged or missing, what metrics.csv has of it."""
         with suppress(TableError, OSError):
             return store.read(self.path)
@@ -59,16 +61,16 @@ class Folder:
         note = f"{store.FILE} is damaged or missing, so the history of earlier steps is incomplete."
         note += f" The old files are kept as {', '.join(kept)}." * bool(kept)
         timeline.notes.append(note)
-        say(note)
+        report(note)
         return timeline
 
     def write_checkpoint(self, content: dict[str, Any]) -> None:
-        with replacing(self.checkpoint) as draft:
-            checkpoint.write(content, draft)
+        with replacing(self.checkpoint) as temporary:
+            checkpoint.write(content, temporary)
 
     def write_model(self, model: nn.Module) -> None:
-        with replacing(self.model) as draft:
-            state.write(read(model), draft)
+        with replacing(self.model) as temporary:
+            state.write(read(model), temporary)
 
     def write_history(self, timeline: Timeline) -> None:
         store.write(timeline, self.path)

@@ -1,4 +1,4 @@
-"""The loop, made to give the same weights however often it is killed and on any processes."""
+"""A resumable training job. It gives the same weights on any number of processes."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -30,9 +30,10 @@ _LEAST_GAP = 2.0
 
 
 class Job(Training):
-    """`identity` is what must stay the same for a checkpoint to be this job's.
+    """Training that writes checkpoints to a folder, and resumes from them.
 
-    Each shuffle, step and validation has its own seed, so a checkpoint needs no generator's state.
+    `identity` is what must stay the same for a checkpoint to be this job's. Each shuffle, step and
+    validation has its own seed, so a checkpoint needs no generator's state.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Job(Training):
         ranks: Ranks,
         folder: Folder,
         identity: dict[str, Any],
-        say: Callable[[str], None],
+        report: Callable[[str], None],
     ) -> None:
         batch = first_batch(data)
         if any(map(is_lazy_row, model.modules())):
@@ -51,7 +52,7 @@ class Job(Training):
                 model(*call_arguments(batch[0], model)[0])
         self._replica = ranks.replicate(model, batch)
         super().__init__(model, data, settings)
-        self._ranks, self._folder, self._identity, self._say = ranks, folder, identity, say
+        self._ranks, self._folder, self._identity, self._report = ranks, folder, identity, report
         self._batches_done = self._epochs_done = 0
         self._saved_at, self._gap = perf_counter(), 0.0
 
@@ -61,9 +62,9 @@ class Job(Training):
         with ExitStack() as stack:
             found = b""
             if is_first:
-                stack.enter_context(self._folder.claimed())
+                stack.enter_context(self._folder.locked())
                 found = b"" if restart else self._folder.read_checkpoint()
-            if found := self._ranks.from_first(found):
+            if found := self._ranks.broadcast(found):
                 self._resume(found)
             del found
             if is_first:
@@ -85,10 +86,10 @@ class Job(Training):
 
     def _require_same_job(self) -> None:
         own = self._identity | {"epochs": self.epochs}
-        if names := _differing(json.loads(self._ranks.from_first(json.dumps(own).encode())), own):
+        if names := _differing(json.loads(self._ranks.broadcast(json.dumps(own).encode())), own):
             raise TableError(f"This process and the first differ in their {names}.")
 
-    def _epochs_batches(self) -> Iterable[Batch]:
+    def _batches_of_epoch(self) -> Iterable[Batch]:
         self._seed(0, self.epoch)
         yield from islice(self._batches, self._batches_done - self.epoch * self._length, None)
         self._seed(2, self.epoch)  # For validation, in which a model may sample too.
@@ -103,7 +104,7 @@ class Job(Training):
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         seed_generators(seed, [self._ranks.device])
 
-    def _judge(self, batch: Batch) -> Score:
+    def _forward(self, batch: Batch) -> Score:
         model = self._replica if self._model.training else self._model
         return self._ranks.score(self._objective, model, batch)
 
@@ -118,12 +119,12 @@ class Job(Training):
         super()._end_epoch()
         self._epochs_done += 1
         self._save_after(self._gap if self._epochs_done < self.epochs else 0)
-        self._say(f"Epoch {self._epochs_done}/{self.epochs}: {figures}")
+        self._report(f"Epoch {self._epochs_done}/{self.epochs}: {figures}")
 
     def _save_after(self, gap: float) -> None:
         if not self._ranks.is_first or (start := perf_counter()) < self._saved_at + gap:
             return
-        self.watcher.inbox.collect(wait=True)
+        self.watcher.transfers.collect(wait=True)
         # The history first, since a resumed job can cut it short but cannot fill it in.
         self._folder.write_history(self.watcher.timeline)
         self._folder.write_checkpoint(self._state())
@@ -132,7 +133,7 @@ class Job(Training):
         self._gap = _GAP_FACTOR * (self._saved_at - start)
 
     @property
-    def _parts(self) -> dict[str, Any]:
+    def _stateful_parts(self) -> dict[str, Any]:
         return {
             "model": self._model,
             "optimizer": self.optimizer,
@@ -141,7 +142,7 @@ class Job(Training):
         }
 
     def _state(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts.items()} | {
+        return {name: part.state_dict() for name, part in self._stateful_parts.items()} | {
             "identity": self._identity,
             "batches": self._batches_done,
             "epochs": self._epochs_done,
@@ -162,19 +163,19 @@ class Job(Training):
             return
         timeline = self.watcher.timeline
         if self._ranks.is_first:
-            timeline.take_over(self._folder.read_history(self._say), before=self._batches_done)
+            timeline.take_over(self._folder.read_history(self._report), before=self._batches_done)
         timeline.steps = self._batches_done
         if self.epoch < self.epochs:
-            self._say(f"Resuming at step {self.steps:,}, in epoch {self.epoch + 1}.")
+            self._report(f"Resuming at step {self.steps:,}, in epoch {self.epoch + 1}.")
         else:
-            self._say(f"All {self.epochs} epochs are done. For more, raise --epochs.")
+            self._report(f"All {self.epochs} epochs are done. For more, raise --epochs.")
 
     def _restore(self, state: dict[str, Any]) -> None:
         if names := _differing(state["identity"], self._identity):
             raise TableError(f"It is of a job with another {names}. {ELSEWHERE}")
         if state["batches"] > self.epochs * self._length:
             raise TableError(f"It is past epoch {self.epochs} already. {ELSEWHERE}")
-        for name, part in self._parts.items():
+        for name, part in self._stateful_parts.items():
             part.load_state_dict(state[name])
         self._batches_done, self._sums = int(state["batches"]), dict(state["sums"])
         self.epoch = self._epochs_done = int(state["epochs"])

@@ -16,12 +16,14 @@ from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
 from workbench.model.devices import best_device, usable_device
 from workbench.training.data import Batch
-from workbench.training.job.share import Share
+from workbench.training.job.batch_shard import BatchShard
 from workbench.training.objective import Objective, Score
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's device and rank, and the number of processes."""
+
     device: torch.device
     rank: int = 0
     count: int = 1
@@ -30,8 +32,8 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def from_first(self, message: bytes) -> bytes:
-        """So that the nodes need share no folder."""
+    def broadcast(self, message: bytes) -> bytes:
+        """Send the first rank's bytes to all, so that the nodes need no shared folder."""
         if self.count == 1:
             return message
         dist.broadcast(size := torch.tensor(len(message), device=self.device), 0)
@@ -52,13 +54,13 @@ class Ranks:
         return DistributedDataParallel(model, find_unused_parameters=may_skip)
 
     def score(self, objective: Objective, model: nn.Module, batch: Batch) -> Score:
-        """The whole batch's, from this process's share of it."""
+        """The score of the whole batch, computed from each process's shard of it."""
         if self.count == 1:
             return objective.score(model, batch)
-        share = Share.of(len(batch[1]), self.rank, self.count)
-        with share.as_in_the_whole():
-            loss, accuracy, weight = objective.score(model, share.take(batch))
-        weight *= share.counts
+        shard = BatchShard.of(len(batch[1]), self.rank, self.count)
+        with shard.as_in_full_batch():
+            loss, accuracy, weight = objective.score(model, shard.take(batch))
+        weight *= shard.is_counted
         figures = [torch.ones_like(loss), loss, *([] if accuracy is None else [accuracy])]
         dist.all_reduce(totals := weight * torch.stack([f.detach().double() for f in figures]))
         whole, means = int(totals[0]), totals[1:] / totals[0]
@@ -69,7 +71,7 @@ class Ranks:
 
 @contextmanager
 def joined(device: str | None) -> Iterator[Ranks]:
-    """`device` is the best that there is, by default."""
+    """Join torchrun's process group, if there is one. `device` defaults to the best available."""
     # Trying "cuda" would open a context on the first GPU from every process.
     place = best_device() if device is None else _named(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:

@@ -1,4 +1,4 @@
-"""One pass in float64, as the calls that it makes and what goes into and out of each."""
+"""Records one pass in float64, with copies of the inputs and outputs of every call."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench._torch import tree_leaves
 from workbench.analysis.trace import is_lazy_row
 from workbench.catalog.dtypes import convert
-from workbench.diagnostics.magnitudes import MASKED
+from workbench.diagnostics.masks import MASKED
 from workbench.diagnostics.rowwise.double import in_float64, widened
 from workbench.execution.isolation import Sandbox, isolate
 from workbench.execution.observers import Execution, ModuleCall, Observer
@@ -24,11 +24,11 @@ from workbench.model.nested import map_tensors
 from workbench.rows.row import join
 
 # How deep to go into objects such as a cache, which each run of a row must find as it was.
-OBJECTS = 3
+OBJECT_DEPTH = 3
 
 
 @dataclass(eq=False)
-class Visit:
+class RecordedCall:
     """One call of a row. Its tensors are copies, and require a gradient if the real ones did."""
 
     sandbox: Sandbox
@@ -36,23 +36,23 @@ class Visit:
     module: nn.Module
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     # The module's attributes as the call found them.
-    contents: ModuleSnapshot
+    snapshot: ModuleSnapshot
     output: Any = None
-    callees: list["Visit"] = field(default_factory=list)
+    callees: list["RecordedCall"] = field(default_factory=list)
     # The model's tensors that its own code used, with their paths.
-    held: dict[Tensor, str] = field(default_factory=dict)
+    own_tensors: dict[Tensor, str] = field(default_factory=dict)
 
-    def descendants(self) -> Iterator["Visit"]:
+    def descendants(self) -> Iterator["RecordedCall"]:
         for callee in self.callees:
             yield callee
             yield from callee.descendants()
 
 
 @contextmanager
-def visited(
-    model: nn.Module, example: Any, device: torch.device, free: Callable[[Tensor], Tensor]
-) -> Iterator[Visit]:
-    """The root's call. Until the end of `with`, the model is a copy in float64 on the device."""
+def record_calls(
+    model: nn.Module, example: Any, device: torch.device, prepare_input: Callable[[Tensor], Tensor]
+) -> Iterator[RecordedCall]:
+    """Yield the root's call. Within the `with` block the model is a float64 copy on the device."""
     with isolate(model, "all", example) as sandbox, seeded(0, [device]), torch.enable_grad():
         rows = sandbox.rows
         if any(is_lazy_row(module) for _, module in rows):
@@ -68,7 +68,7 @@ def visited(
 
         def prepared(tensor: Tensor) -> Tensor:
             tensor = convert(tensor, device, widened(tensor.dtype))
-            return tensor if _is_mask(tensor) else free(tensor)
+            return tensor if _is_mask(tensor) else prepare_input(tensor)
 
         recorder = _Recorder(sandbox, names)
         run(sandbox, example, autograd=True, prepare=prepared, observers=[recorder])
@@ -76,18 +76,18 @@ def visited(
 
 
 def _is_mask(tensor: Tensor) -> bool:
-    """One that hides with minus infinity, or with the least number there is."""
+    """Whether it masks with minus infinity, or with the lowest finite number."""
     return tensor.is_floating_point() and bool((tensor < -MASKED).any())
 
 
 class _Recorder(TorchFunctionMode, Observer):
     """Records each call with copies of its inputs and outputs, and the tensors that it uses."""
 
-    root: Visit
+    root: RecordedCall
 
     def __init__(self, sandbox: Sandbox, names: dict[Tensor, str]) -> None:
         self._sandbox, self._names = sandbox, names
-        self._stack: list[Visit] = []
+        self._stack: list[RecordedCall] = []
         self._copies = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -95,7 +95,7 @@ class _Recorder(TorchFunctionMode, Observer):
     ) -> Any:
         for value in tree_leaves((args, kwargs)) if self._stack else ():
             if isinstance(value, Tensor) and value in self._names:
-                self._stack[-1].held[value] = self._names[value]
+                self._stack[-1].own_tensors[value] = self._names[value]
         return func(*args, **kwargs or {})
 
     @contextmanager
@@ -104,15 +104,17 @@ class _Recorder(TorchFunctionMode, Observer):
             yield
 
     def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments, contents = self._copy((args, kwargs)), ModuleSnapshot([call.module])
-        visit = Visit(self._sandbox, call.path, call.module, arguments, contents)
+        arguments, snapshot = self._copy((args, kwargs)), ModuleSnapshot([call.module])
+        recorded = RecordedCall(self._sandbox, call.path, call.module, arguments, snapshot)
         # A compiled operation uses them unseen.
-        visit.held = {p: self._names[p] for p in call.module.parameters(False) if p in self._names}
+        recorded.own_tensors = {
+            p: self._names[p] for p in call.module.parameters(False) if p in self._names
+        }
         if self._stack:
-            self._stack[-1].callees.append(visit)
+            self._stack[-1].callees.append(recorded)
         else:
-            self.root = visit
-        self._stack.append(visit)
+            self.root = recorded
+        self._stack.append(recorded)
 
     def leave(self, call: ModuleCall, output: Any) -> None:
         while self._stack[-1].module is not call.module:  # It caught an error of a callee's.
@@ -128,4 +130,4 @@ class _Recorder(TorchFunctionMode, Observer):
                 self._copies[tensor] = (tensor._version, tensor.requires_grad), known
             return cast(Tensor, known)
 
-        return map_tensors(copy, value, OBJECTS)
+        return map_tensors(copy, value, OBJECT_DEPTH)

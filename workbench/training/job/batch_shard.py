@@ -1,4 +1,4 @@
-"""One process's share of a batch, run so that it comes out as it would in the whole batch."""
+"""Runs one process's part of a batch so that it gives what it would in the whole batch."""
 
 import inspect
 from collections.abc import Iterator
@@ -19,12 +19,14 @@ _BATCH_NORM = inspect.signature(F.batch_norm)
 
 
 @dataclass(frozen=True)
-class Share:
+class BatchShard:
+    """The samples of a batch that one process takes."""
+
     start: int
     size: int
     total: int
     # A process that is left without samples runs one all the same, since the others wait for it.
-    counts: bool
+    is_counted: bool
 
     @classmethod
     def of(cls, total: int, rank: int, processes: int) -> Self:
@@ -35,17 +37,20 @@ class Share:
         return map_tensors(lambda tensor: tensor.narrow(0, self.start, self.size), batch)
 
     @contextmanager
-    def as_in_the_whole(self) -> Iterator[None]:
-        with _WholeNorms(self), _WholeNoise(self):
+    def as_in_full_batch(self) -> Iterator[None]:
+        with _SyncedBatchNorm(self), _FullBatchNoise(self):
             yield
 
 
-class _WholeNorms(TorchFunctionMode):
-    """Torch's SyncBatchNorm runs on no CPU, and would take the place of the user's rows."""
+class _SyncedBatchNorm(TorchFunctionMode):
+    """Gives batch norms the whole batch's statistics.
 
-    def __init__(self, share: Share) -> None:
+    torch's SyncBatchNorm does not run on a CPU, and would replace the user's modules.
+    """
+
+    def __init__(self, shard: BatchShard) -> None:
         super().__init__()
-        self._counts = share.counts
+        self._is_counted = shard.is_counted
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,7 +73,7 @@ class _WholeNorms(TorchFunctionMode):
         values = x.movedim(1, -1).to(torch.promote_types(x.dtype, torch.float32))
         var, mean = (m.double() for m in torch.var_mean(values.flatten(0, -2), 0, correction=0))
         own = torch.stack([torch.ones_like(mean), mean, var + mean**2])
-        count, total, squares = _Sum.apply(own * (x.numel() // len(mean) * self._counts))
+        count, total, squares = _AllReduce.apply(own * (x.numel() // len(mean) * self._is_counted))
         mean = total / count
         var = (squares / count - mean**2).clamp(min=0)
         for running, value in ((running_mean, mean), (running_var, var * count / (count - 1))):
@@ -79,7 +84,9 @@ class _WholeNorms(TorchFunctionMode):
         return (result if bias is None else result + bias).movedim(-1, 1).to(x.dtype)
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
+    """A differentiable sum over all processes."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
         dist.all_reduce(total := value.clone(memory_format=torch.contiguous_format))
@@ -87,32 +94,32 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        return _Sum.forward(ctx, *gradients)
+        return _AllReduce.forward(ctx, *gradients)
 
 
-class _WholeNoise(DispatchMode):
+class _FullBatchNoise(DispatchMode):
     """Every process has the same seed, draws the whole batch's noise, and keeps its own part."""
 
-    def __init__(self, share: Share) -> None:
+    def __init__(self, shard: BatchShard) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._share = share
+        self._shard = shard
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, share = kwargs or {}, self._share
+        kwargs, shard = kwargs or {}, self._shard
         is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if not (is_random and isinstance(args[0], Tensor | list)) or tensors_in(args[1:]):
             return func(*args, **kwargs)
         first, *others = args
         shape = list(first.shape if isinstance(first, Tensor) else first)
         # Samples lie along an axis of their own, or along the first with their heads or tokens.
-        axis = shape.index(share.size) if share.size in shape else 0
-        if not shape or shape[axis] % share.size:
+        axis = shape.index(shard.size) if shard.size in shape else 0
+        if not shape or shape[axis] % shard.size:
             return func(*args, **kwargs)
-        each = shape[axis] // share.size
-        shape[axis] = each * share.total
+        each = shape[axis] // shard.size
+        shape[axis] = each * shard.total
 
         def own(tensor: Tensor) -> Tensor:
-            return tensor.narrow(axis, each * share.start, each * share.size)
+            return tensor.narrow(axis, each * shard.start, each * shard.size)
 
         whole: Any = shape
         if isinstance(first, Tensor):  # Noise is drawn in the order of memory.
