@@ -152,6 +152,15 @@ def test_one_output_for_each_label_is_a_binary_choice():
         assert wb.capture(model, x, target=[0, 1, 1]).loss == pytest.approx(expected)
 
 
+def test_a_target_may_be_a_nested_list():
+    model, x, rows = nn.Linear(4, 2), torch.randn(3, 4), [[0.5, 1], [2, 0], [-1, 0.25]]
+    expected = F.mse_loss(model(x), torch.tensor(rows)).item()
+    assert wb.capture(model, x, target=rows).loss == pytest.approx(expected)
+
+    ragged = wb.capture(model, x, target=[[1], [2, 3]], loss=lambda out, y: out.sum() * y[1][1])
+    assert ragged.loss == pytest.approx(3 * model(x).sum().item())
+
+
 def test_complex_outputs_and_derivatives_inside_forward():
     class Field(nn.Linear):
         def forward(self, x):

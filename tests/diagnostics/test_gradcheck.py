@@ -14,7 +14,7 @@ from tests.catalog.test_kinds import RUNNABLE, example, example_inputs
 from tests.diagnostics.test_diagnose import state_of
 from tests.support.models import cnn, images
 from tests.support.setups.parts import Net
-from tests.support.zoo import ZOO
+from tests.support.zoo import ZOO, from_timm
 
 
 class Scale(torch.autograd.Function):
@@ -167,9 +167,21 @@ def test_every_kind_passes(name):
     assert found.at["", "status"] == ("skip" if name == "onehot" else "pass")
 
 
-@pytest.mark.parametrize("name", ["resnet18", "swin", "gpt2", "llama", "t5", "hooked"])
+THIRD_PARTY = {name: ZOO[name] for name in ("swin", "gpt2", "llama", "t5")} | {
+    "resnet": from_timm("resnet10t", 64, channels=(8, 8, 16, 16), stem_width=8, num_classes=4),
+    "hooked": from_timm(
+        "test_efficientnet",
+        40,
+        features_only=True,
+        feature_location="expansion",
+        channel_multiplier=0.25,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", THIRD_PARTY)
 def test_third_party_models_pass(name):
-    model, inputs, _ = ZOO[name]()
+    model, inputs, _ = THIRD_PARTY[name]()
     found = wb.gradcheck(model, inputs)
     assert "fail" not in set(found["status"])
     assert (found["status"] == "pass").mean() > 0.7

@@ -13,6 +13,8 @@ import workbench as wb
 from tests.support.setups.broken import BROKEN
 from tests.support.setups.healthy import HEALTHY
 from tests.support.setups.parts import filled, mlp, table, two
+from workbench.diagnostics import registry
+from workbench.diagnostics.finding import Finding
 
 pytestmark = pytest.mark.filterwarnings("ignore:Training stopped")
 
@@ -138,6 +140,52 @@ def test_a_dead_call_in_a_forward_is_not_blamed_on_the_rate(make, function):
     model = filled(two(lambda m, x: m.b(function(m.a(x)))), lambda b: b.fill_(-9), "a.bias")
     found = own_loop(model, make(model.parameters(), 0.01))[0].findings()
     assert found[["rule", "path"]].to_numpy().tolist() == [["dead", "a"]]
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+@pytest.mark.parametrize(("dead", "expected"), [(60, [["dead", "a"]]), (32, [])])
+def test_a_call_in_a_forward_may_be_mostly_dead(has_bias, dead, expected):
+    model = two(lambda m, x: m.b(F.relu(m.a(x.abs()))))
+    model.a = nn.Linear(20, 64, bias=has_bias)
+    filled(model, lambda weight: weight[:dead].fill_(-0.2), "a.weight")
+    found = own_loop(model)[0].findings()
+    assert found[["rule", "path"]].to_numpy().tolist() == expected
+    for message in found["message"]:
+        silent = (model.a(table()[0].abs()) <= 0).all(0).float().mean().item()
+        assert int(message.partition("%")[0]) == pytest.approx(100 * silent, abs=2)
+
+
+def test_a_sparse_layer_in_batches_of_one_is_not_dead():
+    model = filled(two(lambda m, x: m.b(F.relu(m.a(x)))), lambda bias: bias.fill_(-1), "a.bias")
+    x, y = table()
+    run = wb.fit(model, (x[:20], y[:20]), batch_size=1, every=1, progress=False)
+    assert (model.a(x) > 0).any(0).all()
+    assert run.findings().empty
+
+
+def test_a_new_rule_is_one_function_that_serves_trials_and_runs(monkeypatch):
+    for name in ("few_steps", "needs_graph", "explained"):
+        monkeypatch.setitem(registry.RULES, name, None)  # So that they are removed afterwards.
+
+    @registry.rule()
+    def few_steps(evidence):
+        return Finding("", "few_steps", "note", f"{evidence.training.steps} steps")
+
+    @registry.rule()
+    def needs_graph(evidence):
+        yield Finding(evidence.first_pass.last_layer, "needs_graph", "note", "")
+
+    @registry.rule(unless=["few_steps"])
+    def explained(evidence):
+        return Finding("", "explained", "note", "")
+
+    trial, run = wb.diagnose(mlp(), table(), steps=2), own_loop(mlp(), steps=3)[0].findings()
+    columns = ["path", "rule", "message"]
+    assert trial[columns].to_numpy().tolist() == [
+        ["", "few_steps", "2 steps"],
+        ["4", "needs_graph", ""],
+    ]
+    assert run[columns].to_numpy().tolist() == [["", "few_steps", "3 steps"]]
 
 
 @pytest.mark.parametrize("function", [F.elu, F.leaky_relu])

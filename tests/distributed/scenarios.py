@@ -1,10 +1,12 @@
 """What each of several processes does. Starting them takes seconds, so one start does it all.
 
-Run as `torchrun -m tests.distributed.scenarios FOLDER`. Each process writes what failed.
+Run as `python -m tests.distributed.scenarios FOLDER PORT`. It imports everything once and then
+forks the processes, each of which writes what failed.
 """
 
 import copy
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -25,6 +27,7 @@ from workbench.cli import main
 from workbench.monitoring import rank_aggregator
 
 SCENARIOS = {}
+PROCESSES = 3
 SHARE = 4
 
 
@@ -241,8 +244,10 @@ def jobs(folder):
         assert main(flags) == 0
 
 
-if __name__ == "__main__":
-    folder, faults = Path(sys.argv[1]), {}
+def run_all(rank, folder, port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=str(PROCESSES))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    faults = {}
     warnings.filterwarnings("ignore", "wb.watch")
     dist.init_process_group("gloo")
     for name, run_scenario in SCENARIOS.items():
@@ -254,3 +259,9 @@ if __name__ == "__main__":
         dist.barrier()
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(faults))
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.optim.SGD([nn.Parameter()])  # The first optimiser imports the compiler.
+    arguments = Path(sys.argv[1]), sys.argv[2]
+    torch.multiprocessing.start_processes(run_all, arguments, PROCESSES, start_method="fork")

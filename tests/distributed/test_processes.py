@@ -3,26 +3,26 @@
 import json
 import socket
 import subprocess
+import sys
 
 import pytest
 import torch
 
 import workbench as wb
-from tests.distributed.scenarios import SCENARIOS
+from tests.distributed.scenarios import PROCESSES, SCENARIOS
 from tests.support.jobs import (
     ATTENDING,
     ENVIRONMENT,
     MLP,
     NOISY,
-    ROOT,
     assert_same_figures,
     torchrun,
     train_flags,
     weights,
 )
+from tests.support.paths import ROOT
 from workbench.cli import main
 
-PROCESSES = 3
 # Adam would make whole steps of a gradient that is only rounding, as that of a key's bias is.
 PLAIN = {"optimizer": "sgd", "device": "cpu"}
 JOBS = {
@@ -40,12 +40,17 @@ JOBS = {
 }
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
     jobs = [train_flags(folder / name, **flags) for name, flags in JOBS.items()]
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    command = torchrun(PROCESSES, "--standalone", "-m", "tests.distributed.scenarios", folder)
+    command = [sys.executable, "-m", "tests.distributed.scenarios", folder, str(free_port())]
     subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, timeout=400)
     return folder
 
@@ -75,12 +80,7 @@ def test_a_job_records_the_whole_batch(folder, tmp_path):
 def test_two_nodes_without_a_shared_folder_go_on_from_one_process(tmp_path):
     main(train_flags(tmp_path / "alone", NOISY, epochs=3, **PLAIN))
     main(train_flags(tmp_path / "0", NOISY, epochs=1, **PLAIN))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = [
-            "--nnodes=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={free.getsockname()[1]}",
-        ]
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [
         subprocess.Popen(
             torchrun(1, *meeting, f"--node-rank={node}", "-m", "workbench")

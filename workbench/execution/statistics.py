@@ -120,14 +120,14 @@ def pool_figures(figures: Table) -> Table:
     finite = counts - nonfinite
     known = np.where(finite[..., None] > 0, figures[..., :-2], np.nan)
     means, stds, lows, highs, norms, zeros = np.moveaxis(known, -1, 0)
-    size = finite.sum(0)
-    mean = np.nansum(means * (finite / size), 0)
+    size, low, high = finite.sum(0), np.fmin.reduce(lows), np.fmax.reduce(highs)
+    mean = np.nansum(means * (finite / size), 0).clip(low, high)  # A constant's stays exact.
     deviations = np.nansum(stds**2 * (finite - 1) + finite * (means - mean) ** 2, 0)
     columns = [
         mean,
         np.sqrt(deviations / np.maximum(size - 1, 1)),
-        np.fmin.reduce(lows),
-        np.fmax.reduce(highs),
+        low,
+        high,
         np.sqrt(np.nansum(norms**2, 0)),
         np.nansum(zeros * counts, 0) / counts.sum(0),
         nonfinite.sum(0),

@@ -194,9 +194,9 @@ class Training:
         if self._skipped_in_a_row == _MAX_SKIPPED:
             self._skipped_in_a_row = 0
             raise Diverged(
-                f"The loss or a gradient was NaN or infinite {_MAX_SKIPPED} times running, and those "
-                "batches were not applied. Lower the learning rate, or find the first row that is "
-                "not finite."
+                f"The loss or a gradient was NaN or infinite {_MAX_SKIPPED} times running, and "
+                "those batches were not applied. Lower the learning rate, or find the first row "
+                "that is not finite."
             )
 
     def _update(self, batch: Batch) -> bool:

@@ -1,5 +1,7 @@
 """Set-ups that train as they should, many of which look like a fault."""
 
+from functools import partial
+
 import timm
 import torch
 import torchvision
@@ -26,6 +28,8 @@ from tests.support.setups.parts import (
     values,
 )
 from tests.support.zoo import TINY
+
+SHORT_LBFGS = partial(torch.optim.LBFGS, max_iter=4)
 
 
 def frozen_body():
@@ -112,6 +116,10 @@ def pictures(make, side=32):
     return lambda: Setup(make(), images(side, 32), batch_size=8)
 
 
+def narrow(name, **options):
+    return pictures(lambda: timm.create_model(name, num_classes=4, **options))
+
+
 def language(name, labels, **options):
     def make():
         cls, (x, y) = getattr(hf, name), tokens(64)
@@ -126,7 +134,7 @@ HEALTHY = {
     "MLP with SGD": lambda: Setup(mlp(), table(), optimizer="sgd"),
     "MLP at 0.03": lambda: Setup(mlp(), table(), lr=0.03),
     "MLP at 1e-5": lambda: Setup(mlp(), table(), lr=1e-5),
-    "L-BFGS": lambda: Setup(mlp(1, nn.Tanh, out=1), values(), optimizer="lbfgs", lr=0.1),
+    "L-BFGS": lambda: Setup(mlp(1, nn.Tanh, out=1), values(), optimizer=SHORT_LBFGS, lr=0.1),
     "seven ReLU layers": lambda: Setup(mlp(7), table()),
     "twenty layers, Kaiming": lambda: Setup(filled(mlp(20), nn.init.kaiming_normal_), table()),
     "two sigmoid layers": lambda: Setup(mlp(2, nn.Sigmoid), table()),
@@ -170,10 +178,12 @@ HEALTHY = {
     "a sparse embedding": sparse,
     "causal attention": lambda: Setup(transformer(causal, 50, norm_first=True), next_tokens()),
     "padded attention": lambda: Setup(transformer(padded), tokens()),
-    "ResNet-18": pictures(lambda: torchvision.models.resnet18(zero_init_residual=True)),
-    "MobileNetV3": pictures(lambda: torchvision.models.mobilenet_v3_small(num_classes=4)),
-    "ConvNeXt": pictures(lambda: timm.create_model("convnext_atto", num_classes=4)),
-    "ViT": pictures(lambda: timm.create_model("vit_tiny_patch16_224", img_size=32, depth=3)),
+    "ResNet-18": narrow("resnet18", channels=(16, 16, 32, 32), zero_init_last=True),
+    "MobileNetV3": pictures(
+        lambda: torchvision.models.mobilenet_v3_small(num_classes=4, width_mult=0.5)
+    ),
+    "ConvNeXt": narrow("convnext_atto", dims=(16, 16, 32, 32), depths=(1, 1, 2, 1)),
+    "ViT": narrow("vit_tiny_patch16_224", img_size=32, depth=3, embed_dim=48),
     "GPT-2": language(
         "GPT2LMHeadModel", lambda x, _: x, n_embd=32, n_layer=2, n_head=2, vocab_size=50
     ),
