@@ -99,11 +99,15 @@ def test_the_digits_are_scikit_learns_and_fit_any_picture():
     x, y = datafiles.read(datafiles.DIGITS).pair("y")
     digits = load_digits()
     assert y.tolist() == digits.target.tolist()
-    assert np.array_equal(inputs.fitted(x, *inputs.parse("8×64")), digits.data / 16)
-    assert np.array_equal(inputs.fitted(x, *inputs.parse("8×64 long")), digits.data)
-    assert inputs.fitted(x, *inputs.parse("2×3×28×28"), is_pictures=True).shape[1:] == (3, 28, 28)
+    assert np.array_equal(inputs.fit_to_input(x, *inputs.parse("8×64")), digits.data / 16)
+    assert np.array_equal(inputs.fit_to_input(x, *inputs.parse("8×64 long")), digits.data)
+    assert inputs.fit_to_input(x, *inputs.parse("2×3×28×28"), is_pictures=True).shape[1:] == (
+        3,
+        28,
+        28,
+    )
     with pytest.raises(wb.TableError, match="is 8×8, and one of the input 10"):
-        inputs.fitted(x, *inputs.parse("8×10"))
+        inputs.fit_to_input(x, *inputs.parse("8×10"))
 
 
 @pytest.mark.parametrize("text", ["8×1×28", "8x1X28", " (8, 1, 28,) ", "[8 1 28] torch.Float32"])

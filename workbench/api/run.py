@@ -16,7 +16,7 @@ from workbench.diagnostics import diagnosis
 from workbench.diagnostics.finding import as_frame
 from workbench.errors import TableError, blame_file
 from workbench.monitoring import store
-from workbench.monitoring.follow import Tail
+from workbench.monitoring.follow import RunTail
 from workbench.monitoring.tables import figures_frame, metrics_frame, units_frame
 from workbench.session.runs import Recording, held_recordings
 
@@ -80,7 +80,7 @@ class Run(RunCharts):
             1
         """
         with blame_file(folder):
-            return cls(Recording(Tail(Path(folder).expanduser())))
+            return cls(Recording(RunTail(Path(folder).expanduser())))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the run so far, for `Run.open`. `frame.csv` and `metrics.csv` are for pandas.

@@ -47,7 +47,7 @@ def check(arguments: Namespace) -> int:
     problems = [
         *shapes(model, example)["problem"].dropna().items(),
         *(static.certain_mismatch(model) if example is None else {}).items(),
-        *static.lack_of_room(model).items(),
+        *static.too_large_for_memory(model).items(),
         *static.nonfinite_weights(model).items(),
     ]
     for path, cause in problems:

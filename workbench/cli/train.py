@@ -22,7 +22,7 @@ from workbench.rows.options import format_shape
 from workbench.training import datafiles, inputs
 from workbench.training.job.folder import Folder
 from workbench.training.job.job import Job
-from workbench.training.job.ranks import joined
+from workbench.training.job.ranks import join_process_group
 from workbench.training.settings import Settings
 
 _SETTINGS = "lr batch_size seed loss optimizer scheduler precision validation clip"
@@ -31,7 +31,7 @@ _SETTINGS = "lr batch_size seed loss optimizer scheduler precision validation cl
 def train(arguments: Namespace) -> int:
     """Train a model into a folder, or go on from the checkpoint there. It runs under torchrun."""
     given = {name: getattr(arguments, name) for name in _SETTINGS.split()}
-    with joined(arguments.device) as ranks:
+    with join_process_group(arguments.device) as ranks:
         say = terminal.say if ranks.is_first else lambda text: None
         progress = ranks.is_first and sys.stderr.isatty()
         settings = Settings(**given, epochs=arguments.epochs, progress=progress)
@@ -65,8 +65,8 @@ def _data(arguments: Namespace, model: nn.Module) -> tuple[Tensor, Tensor, list[
             if others:
                 raise TableError("A data file feeds one input. For several, use wb.fit.")
         else:
-            form = inputs.suited(x, inputs.DTYPES[dtype], model)
-        x = inputs.fitted(x, form, is_pictures=found.is_pictures)
+            form = inputs.choose_input(x, inputs.DTYPES[dtype], model)
+        x = inputs.fit_to_input(x, form, is_pictures=found.is_pictures)
     with blame_file(arguments.file):
         _require_fit(model, x[:8], y)
     return x, y, found.left_out(target)

@@ -1,4 +1,4 @@
-"""What a diagnosis says: findings, and the fixes that they offer."""
+"""The results of a diagnosis: findings, and the fixes that they offer."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +38,8 @@ def require_fix(fix: Any) -> None:
 
 
 class Finding(NamedTuple):
+    """One problem: the row where it starts, the rule that found it, and a fix if there is one."""
+
     path: str
     rule: str
     severity: Severity
@@ -45,17 +47,17 @@ class Finding(NamedTuple):
     fix: Fix | None = None
 
 
-def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def as_frame(findings: Iterable[Finding]) -> pd.DataFrame:
-    frame = pd.DataFrame(gravest_first(findings), columns=Finding._fields, dtype=object)
+    frame = pd.DataFrame(by_severity(findings), columns=Finding._fields, dtype=object)
     return frame.astype(dict.fromkeys(Finding._fields[:-1], str))
 
 
 def named(paths: Sequence[str]) -> str:
-    """`"a"`, `"a" and "b"`, `"a", "b" and 3 more`."""
+    """Paths as words for a message: `"a"`, `"a" and "b"`, or `"a", "b" and 3 more`."""
     words = [f'"{path}"' if path else "the model" for path in paths]
     if len(words) > 3:
         words[2:] = [f"{len(words) - 2} more"]
@@ -63,5 +65,5 @@ def named(paths: Sequence[str]) -> str:
 
 
 def and_others(paths: Sequence[str]) -> str:
-    """A sentence on all but the first of some rows."""
+    """A sentence that names all paths but the first, or nothing if there is only one."""
     return f" The same goes for {named(paths[1:])}." if paths[1:] else ""

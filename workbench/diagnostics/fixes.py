@@ -1,4 +1,4 @@
-"""The edits that fixes are made of, suited to where a row stands."""
+"""Builds the fixes that findings offer, from ordinary edits."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -18,19 +18,21 @@ from workbench.rows.row import join, parent_path
 Modules = Mapping[str, nn.Module]
 
 
-def take_out(modules: Modules, path: str) -> Fix:
+def remove_row(modules: Modules, path: str) -> Fix:
+    """Remove a row from a Sequential. Anywhere else it becomes an identity."""
     if _is_in_sequence(modules, path):
         return Fix(f"Remove {named([path])}", (Remove([path]),))
     return replace([path], "identity")
 
 
-def put_beside(
+def insert_beside(
     modules: Modules,
     side: Literal["before", "after"],
     paths: Sequence[str],
     kind: str,
     options: Mapping[str, Any] | None = None,
 ) -> Fix:
+    """Insert a new row next to each path, first wrapping those that are in no Sequential."""
     edits: list[Edit] = []
     for path in reversed(paths):  # An insertion renumbers the rows after it.
         if not _is_in_sequence(modules, path):
@@ -58,7 +60,7 @@ def initialise(paths: Sequence[str], scheme: str = "default", **settings: Any) -
 
 
 def reset(modules: Modules, paths: Sequence[str]) -> Fix | None:
-    """Each row as its constructor made it or, if it cannot do that again, as torch would."""
+    """Initialise each row as its constructor did or, failing that, by Xavier's scheme."""
     able = [path for path in paths if own_reset(modules[path])]
     others = [path for path in paths if path not in able and has_matrix(modules[path])]
     return together(initialise(others, "xavier_uniform"), initialise(able))
@@ -69,6 +71,7 @@ def set_rate(lr: float) -> Fix:
 
 
 def together(*fixes: Fix | None) -> Fix | None:
+    """One fix that applies these in order, or None if there are none."""
     if not (parts := list(filter(None, fixes))):
         return None
     first, *rest = (fix.summary for fix in parts)

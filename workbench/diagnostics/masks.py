@@ -6,7 +6,7 @@ from torch import Tensor
 MASKED = 1e30
 
 
-def usual_sizes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+def ordinary_magnitudes(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Each value's magnitude, with 0 for a mask's or a NaN, and which values are ordinary."""
     size = tensor.abs()
     is_usual = size < MASKED

@@ -20,7 +20,7 @@ from workbench.execution.autograd_graph import (
     is_data_movement,
     producer_of,
 )
-from workbench.execution.feeding import with_others_targets
+from workbench.execution.feeding import with_rolled_targets
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import Sandbox
 from workbench.execution.losses import prediction
@@ -127,7 +127,7 @@ class PassAnalysis:
 
     def _own_loss_with_others_targets(self) -> float:
         trial = self.trial
-        if (inputs := with_others_targets(trial.model, *self.arguments)) is None:
+        if (inputs := with_rolled_targets(trial.model, *self.arguments)) is None:
             return math.nan
         try:
             with trial.copy() as sandbox:

@@ -113,7 +113,7 @@ class RunEvidence(Evidence):
                 return None
             message = f"At step {step:,} the loss is NaN or infinite."
             return Failure(step, f"{message} wb.diagnose can tell where it arises.")
-        path, _, what = record.first_fault()
+        path, _, what = record.first_nonfinite()
         counts, rows = record.by_path(what, "nonfinite"), list(record.by_path("gradient", "norm"))
         if what == "activation" and self._records:
             before = self._records[-1].by_path(what, "nonfinite")

@@ -29,7 +29,7 @@ def nonfinite_weights(model: nn.Module) -> dict[str, str]:
     return found
 
 
-def lack_of_room(model: nn.Module) -> dict[str, str]:
+def too_large_for_memory(model: nn.Module) -> dict[str, str]:
     """By path, a message on the largest row of a definition whose weights do not fit in memory."""
     sizes = {
         path: size_of(tensor for tensor in own_tensors(module).values() if tensor.is_meta)

@@ -18,7 +18,7 @@ from workbench.analysis.trace import is_lazy_row
 from workbench.editing.learning_rate import set_lr
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
-from workbench.execution.feeding import suited
+from workbench.execution.feeding import match_batch
 from workbench.execution.isolation import Sandbox, devices_of, isolate
 from workbench.execution.observers import Execution, Observer
 from workbench.execution.run import run
@@ -51,7 +51,7 @@ class Trial:
     # Where a loader makes the batches, the size that it says they have, or 0 if it does not.
     loader_size: int | None = None
     # Whether there is only an example, and a random weighting of the outputs stands for a loss.
-    is_aimless: bool = False
+    is_example_only: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, data: Any, settings: Settings, steps: int) -> Self:
@@ -62,7 +62,7 @@ class Trial:
                 data, settings.target_column, settings.batch_size, steps, _MAX_BYTES
             )
         loss = settings.loss
-        batches = [with_labels(model, *suited(model, *batch, loss), loss) for batch in batches]
+        batches = [with_labels(model, *match_batch(model, *batch, loss), loss) for batch in batches]
         size = (data.batch_size or 0) if isinstance(data, DataLoader) else None
         return cls(unwrap(model), batches, settings, steps, targets, size)
 
@@ -80,7 +80,7 @@ class Trial:
 
     @cached_property
     def objective(self) -> Objective:
-        return Objective(self.settings.loss, self.targets, needs_loss=not self.is_aimless)
+        return Objective(self.settings.loss, self.targets, needs_loss=not self.is_example_only)
 
     @cached_property
     def devices(self) -> set[torch.device]:

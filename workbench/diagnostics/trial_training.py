@@ -76,7 +76,7 @@ class _Meter:
     def __init__(self, trial: Trial, optimizer: Optimizer) -> None:
         weights, held = dict(trial.model.named_parameters()), set(parameters_of(optimizer))
         self._optimised = {path for path, parameter in weights.items() if parameter in held}
-        self._uses_lr = not (trial.is_aimless or isinstance(optimizer, LBFGS))
+        self._uses_lr = not (trial.is_example_only or isinstance(optimizer, LBFGS))
         self._before: list[tuple[Tensor, Tensor]] = []
         self.result = TrialTraining(
             weights=weights,

@@ -12,7 +12,7 @@ from workbench.model.arguments import Inputs, arguments_of, example_of, inputs_o
 from workbench.model.nested import tensors_in
 
 
-def suited(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
+def match_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
     """Split a loader's batch into the model's example, and the target that is left for the loss."""
     inputs = inputs_of(model)
     if isinstance(example, Mapping) and not inputs.is_open:
@@ -48,7 +48,7 @@ def has_targets(example: Any) -> bool:
     return type(example) is tuple and len(example) == 2 and is_annotations(example[1])
 
 
-def with_others_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def with_rolled_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The inputs by name, each sample with its neighbour's target. None if they hold no targets."""
     names = inputs_of(model).names
     named = dict(zip(names, args, strict=False)) | kwargs

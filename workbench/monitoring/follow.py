@@ -14,7 +14,7 @@ _POLL = 1.0
 _SILENCE = 900
 
 
-class Tail:
+class RunTail:
     """Reads a run's file again whenever it changes, as `tail -f` does.
 
     A run that had ended when it was last read stays as it is, whatever is saved over it.
@@ -35,11 +35,11 @@ class Tail:
             if not self._is_following:
                 return
             if (version := self._version()) != self._seen:
-                self.timeline.take_over(newer := store.read(self._file))
+                self.timeline.replace_with(newer := store.read(self._file))
                 self._seen, self._is_following = version, newer.is_live
             self.timeline.is_live = self._is_following and time.time() - version[0] < _SILENCE
 
-    def keep_up(self) -> None:
+    def start_polling(self) -> None:
         """Start a thread that polls the file and notifies the timeline's listeners."""
         if self._is_following and self._thread is None:
             self._thread = threading.Thread(
@@ -56,7 +56,7 @@ class Tail:
         return status.st_mtime, status.st_ino, status.st_size
 
     @staticmethod
-    def _poll(reference: "weakref.ref[Tail]") -> None:
+    def _poll(reference: "weakref.ref[RunTail]") -> None:
         while tail := reference():
             tail.refresh()
             is_last = not tail._is_following

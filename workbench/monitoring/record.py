@@ -83,7 +83,7 @@ class StepRecord:
         keys = tuple(self.keys[at] for at in kept)
         return replace(self, keys=keys, figures=self.figures[kept], quantiles=self.quantiles[kept])
 
-    def first_fault(self) -> Key:
+    def first_nonfinite(self) -> Key:
         """Where NaN or inf arose: in a weight, else in the forward pass, else in the backward."""
         faulty = [key for key, bad in zip(self.keys, self.figure("nonfinite"), strict=True) if bad]
         order = ("weight", "activation", "gradient", "weight_gradient", "update")

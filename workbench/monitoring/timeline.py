@@ -78,7 +78,7 @@ class Timeline:
     def mark(self, text: str) -> None:
         self.marks = [*self.marks[1 - MAX_MARKS :], (self.steps, text)]
 
-    def take_over(self, other: "Timeline", before: float = math.inf) -> None:
+    def replace_with(self, other: "Timeline", before: float = math.inf) -> None:
         """Replace this history with another's, up to a step."""
         self.records = [record for record in other.records if record.step < before]
         self.metrics = {

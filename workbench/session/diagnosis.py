@@ -29,7 +29,7 @@ def trial_of(setup: Setup, data: Any, settings: Settings, steps: int) -> Trial:
     if setup.batch.example is None:
         raise TableError("There is nothing to go by. Give the Workbench data= or an example.")
     batches = [(setup.batch.example, None)]
-    return Trial(unwrap(setup.model), batches, settings, steps, is_aimless=True)
+    return Trial(unwrap(setup.model), batches, settings, steps, is_example_only=True)
 
 
 def diagnose(trial: Trial) -> list[Finding]:
@@ -45,7 +45,7 @@ def diagnose(trial: Trial) -> list[Finding]:
 
 def try_fix(trial: Trial, fix: Fix) -> pd.DataFrame:
     """The loss by step of two copies, one without the fix and one with it."""
-    if trial.is_aimless:
+    if trial.is_example_only:
         raise TableError("There is nothing to train on. Give the Workbench data=.")
     with _with_fix(trial, fix) as after:
         curves = {"after": pd.Series(train(after).losses)}

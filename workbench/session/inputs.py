@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.editing.edits.plan import ModelHolder
 from workbench.errors import TableError
-from workbench.execution.feeding import suited, with_target
+from workbench.execution.feeding import match_batch, with_target
 from workbench.execution.losses import Loss, require_loss
 from workbench.model.trust import Trust
 from workbench.session.history import MAX_BYTES
@@ -61,7 +61,7 @@ class Inputs:
 
     def example_and_batch(self, model: nn.Module, first: tuple[Any, Any]) -> tuple[Any, Batch]:
         """The example that gives the shapes, and the `first` batch as the model takes it."""
-        convert = suited if self._is_from_data else with_target
+        convert = match_batch if self._is_from_data else with_target
         batch = Batch(*convert(model, *first, self.loss), self.loss)
         has_own_example = self._is_from_data and self.example is not None
         return (self.example if has_own_example else batch.example), batch

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from workbench.editing.edits.plan import ModelHolder
 from workbench.model.read import unwrap
-from workbench.monitoring.follow import Tail
+from workbench.monitoring.follow import RunTail
 from workbench.monitoring.stepping import parameter_ids
 from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.watcher import Watcher
@@ -28,9 +28,9 @@ class Recording:
         is_entered: Whether a `with` block is going to close it.
     """
 
-    def __init__(self, source: Watcher | Tail) -> None:
+    def __init__(self, source: Watcher | RunTail) -> None:
         self.watcher = source if isinstance(source, Watcher) else None
-        self.tail = source if isinstance(source, Tail) else None
+        self.tail = source if isinstance(source, RunTail) else None
         self.timeline = source.timeline
         self.is_shown = self.is_entered = False
         if self.watcher:

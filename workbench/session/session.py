@@ -244,7 +244,7 @@ class Session:
     def diagnose(self, *, steps: int = STEPS, **settings: Any) -> list[Finding]:
         trial = self._trial(steps, settings)
         findings = diagnosis.diagnose(trial)
-        self.events.emit(Diagnosed(findings, has_targets=not trial.is_aimless))
+        self.events.emit(Diagnosed(findings, has_targets=not trial.is_example_only))
         return findings
 
     @model_lock()

@@ -15,7 +15,7 @@ from workbench.session.events import Events, RunStarted, TrainingHalted
 from workbench.session.inputs import Setup
 from workbench.session.runs import Recording, RunTracker, start_recording
 from workbench.session.view import Progress, TrainingStatus
-from workbench.training.background import Background
+from workbench.training.background import TrainingThread
 from workbench.training.loop import Training
 from workbench.training.optimizers import LR
 from workbench.training.settings import Settings
@@ -33,7 +33,7 @@ class Trainer:
         # What edits write to. See `State.settings`.
         self.settings: dict[str, Any] = {"lr": ChosenLR()}
         self._training: Training | None = None
-        self._background: Background | None = None
+        self._background: TrainingThread | None = None
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -98,7 +98,7 @@ class Trainer:
                 self.end()
             events.emit(TrainingHalted())
 
-        background = self._background = Background(training, halted, paused=paused)
+        background = self._background = TrainingThread(training, halted, paused=paused)
         background.start()
 
     def send(self, command: Literal["pause", "resume", "step", "stop"]) -> None:

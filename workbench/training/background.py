@@ -9,7 +9,7 @@ from workbench.training.loop import Training, describe
 State = Literal["running", "paused", "ended"]
 
 
-class Background:
+class TrainingThread:
     """A thread that trains. An error in a step pauses it, so the user can fix it and resume."""
 
     def __init__(self, training: Training, changed: Callable[[], None], *, paused: bool) -> None:
@@ -74,7 +74,7 @@ class Background:
             # Only its text is kept: its traceback would hold the memory that may have run out.
             with self._condition:
                 self.state, self._steps_requested, self.fault = "paused", 0, describe(error)
-            if not self.training.can_go_on:
+            if not self.training.can_continue:
                 self.training.note_end(error)
                 return False
         with self._condition:

@@ -91,7 +91,7 @@ def source(inputs: Sequence[Input]) -> str:
     return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
 
 
-def suited(x: Tensor, dtype: torch.dtype, model: nn.Module) -> Input:
+def choose_input(x: Tensor, dtype: torch.dtype, model: nn.Module) -> Input:
     """The first shape that the model accepts: the data's own, with a channel, flat, or square."""
     sample = tuple(x.shape[1:])
     shapes = sample, (1, *sample), (*sample[-1:], *sample[:-1]), (prod(sample),)
@@ -108,7 +108,7 @@ def suited(x: Tensor, dtype: torch.dtype, model: nn.Module) -> Input:
     return next(filter(fits, candidates), candidates[0])
 
 
-def fitted(x: Tensor, wanted: Input, *, is_pictures: bool = False) -> Tensor:
+def fit_to_input(x: Tensor, wanted: Input, *, is_pictures: bool = False) -> Tensor:
     """Samples in the input's shape and dtype. Grey pictures are resized and repeated to fit."""
     shape, dtype = wanted.shape[1:], wanted.dtype
     if not dtype.is_floating_point and x.is_floating_point() and (x != x.round()).any():

@@ -78,7 +78,7 @@ class Training:
         self.record_at_least(1)
         self._objective = Objective(settings.loss, self._batches.targets)
         self._work = self._tasks()
-        self.can_go_on = True
+        self.can_continue = True
         self._skipped_in_a_row = 0
         # Since the epoch began, by metric: a weighted sum, and its weight.
         self._sums: dict[str, tuple[float, int]] = {}
@@ -103,9 +103,9 @@ class Training:
 
     def advance(self) -> bool:
         """Process one batch, or return False at the end. It survives an error in the model."""
-        self.can_go_on = False  # An error in the data ends its iterator.
+        self.can_continue = False  # An error in the data ends its iterator.
         work = next(self._work, None)
-        self.can_go_on = True
+        self.can_continue = True
         if work is not None:
             with model_lock(), torch.inference_mode(False):
                 work()

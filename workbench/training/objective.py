@@ -11,7 +11,7 @@ from workbench import conventions
 from workbench.errors import ErrorCode, TableError
 from workbench.execution.bounds import bounds_checked
 from workbench.execution.classes import ClassCodes, plain
-from workbench.execution.feeding import is_annotations, suited
+from workbench.execution.feeding import is_annotations, match_batch
 from workbench.execution.losses import (
     BINARY_LOSSES,
     Loss,
@@ -81,7 +81,7 @@ class Objective:
         return self._is_settled
 
     def score(self, model: nn.Module, batch: Batch) -> Score:
-        example, target = with_labels(model, *suited(model, *batch, self._given), self._given)
+        example, target = with_labels(model, *match_batch(model, *batch, self._given), self._given)
         args, kwargs = call_arguments(example, model)
         labels, recorder = kwargs.get(conventions.LABELS_INPUT), ClassLossRecorder()
         # Only the model knows how its labels line up with its output: it may shift or resize.

@@ -75,16 +75,21 @@ def make_optimizer(
 
 
 def require_free_rate(given: Schedule | None, lr: float) -> None:
+    """Refuse `lr=` beside a ready scheduler, which sets the learning rate itself."""
     if isinstance(given, LRScheduler) and given.optimizer.param_groups[0]["lr"] != lr:
         raise TableError("The scheduler goes by its optimiser's learning rate, so leave lr= out.")
 
 
 class Scheduler:
-    """A short name's schedule spans the run. Others step by epoch, as torch's recipes have it."""
+    """Steps a learning-rate scheduler at the right times.
+
+    A named or cyclic schedule steps with each batch. Others step with each epoch, as in torch's
+    recipes.
+    """
 
     def __init__(self, given: Schedule | None, optimizer: Optimizer, steps: int | None) -> None:
         self._groups = [(group, dict(group)) for group in optimizer.param_groups]
-        self._is_ours = isinstance(given, str)
+        self._is_named = isinstance(given, str)
         made: Any = given
         if isinstance(given, str):
             made = _by_name(given, optimizer, steps)
@@ -97,29 +102,29 @@ class Scheduler:
             )
         if made and made.optimizer is not optimizer:
             raise TableError("The scheduler is another optimiser's. Pass that one as optimizer=.")
-        self._made = made
+        self._scheduler = made
         self._is_plateau = isinstance(made, lr_scheduler.ReduceLROnPlateau)
         cycles = isinstance(made, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-        self._is_by_step = cycles or (self._is_ours and not self._is_plateau)
+        self._is_by_step = cycles or (self._is_named and not self._is_plateau)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._made.state_dict() if self._made else {}
+        return self._scheduler.state_dict() if self._scheduler else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._made:
-            self._made.load_state_dict(state)
+        if self._scheduler:
+            self._scheduler.load_state_dict(state)
 
     def after_step(self) -> None:
-        if self._made and self._is_by_step:
-            self._made.step()
+        if self._scheduler and self._is_by_step:
+            self._scheduler.step()
 
     def after_epoch(self, loss: Any) -> None:
-        if self._made and not self._is_by_step:
-            self._made.step(*[loss] * self._is_plateau)
+        if self._scheduler and not self._is_by_step:
+            self._scheduler.step(*[loss] * self._is_plateau)
 
     def close(self) -> None:
-        """A schedule that ends near zero must not leave the user's optimiser there."""
-        for group, before in self._groups if self._is_ours else ():
+        """Restore the learning rate, which a named schedule would leave near zero."""
+        for group, before in self._groups if self._is_named else ():
             for key in group.keys() - before.keys():
                 del group[key]
             group["lr"] = before["lr"]

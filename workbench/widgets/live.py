@@ -35,7 +35,7 @@ class Feed:
         if self.timeline:
             self.timeline.listeners.append(self._stepped)
         if run and run.tail:
-            run.tail.keep_up()
+            run.tail.start_polling()
 
     def catch_up(self) -> None:
         """Draw what has come since the last time, if anything has."""

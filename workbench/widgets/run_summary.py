@@ -20,7 +20,7 @@ def run_summary(timeline: Timeline) -> str:
     if is_earlier := faults and (fault is None or min(faults)[0] < fault.step):
         parts.append(f"{min(faults)[1]} first NaN or inf at step {min(faults)[0]:,}")
     if fault:
-        path, _, what = fault.first_fault()
+        path, _, what = fault.first_nonfinite()
         where = f"the {what.replace('_', ' ')} of {path or 'the root'}"
         when = "also at" if is_earlier else "from"
         parts.append(f"NaN or inf {when} step {fault.step:,}, first in {where}")

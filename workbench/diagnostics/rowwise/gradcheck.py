@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
-from workbench.diagnostics.masks import usual_sizes
+from workbench.diagnostics.masks import ordinary_magnitudes
 from workbench.diagnostics.rowwise.double import in_float64
 from workbench.diagnostics.rowwise.replay import Replay, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
@@ -150,7 +150,7 @@ class _FiniteDifferences:
         return {variable: self._direction(variable, least) for variable in variables}
 
     def _direction(self, variable: Tensor, least: float) -> Tensor:
-        size, is_usual = usual_sizes(self._replay.values[variable])
+        size, is_usual = ordinary_magnitudes(self._replay.values[variable])
         least = 1e-2 if isinstance(variable, nn.Parameter) else least
         direction = (
             self._noise(variable) * is_usual * (size + (max(size.mean().item(), least) or 1))
@@ -187,7 +187,7 @@ class _Difference(NamedTuple):
 def _difference(
     down: Tensor, middle: Tensor, up: Tensor, noise: Tensor, step: float, tolerance: float
 ) -> _Difference:
-    size, is_usual = usual_sizes(middle)
+    size, is_usual = ordinary_magnitudes(middle)
     slope, curvature = (up - down) / (2 * step), ((up - middle) - (middle - down)).abs() / step
     rounding = _ROUNDING / step * (size + size.mean())
     typical = slope.abs().where(curvature <= 0.1 * slope.abs(), 0).nan_to_num(posinf=0).mean()

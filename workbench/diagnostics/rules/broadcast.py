@@ -116,7 +116,7 @@ def _reshape_fix(analysis: PassAnalysis, path: str, output: Tensor, wanted: Shap
     ]
     kind = "squeeze" if output.ndim > len(wanted) else "unsqueeze"
     return (
-        fixes.put_beside(analysis.trial.modules, "after", [path], kind, {"dim": axes[-1]})
+        fixes.insert_beside(analysis.trial.modules, "after", [path], kind, {"dim": axes[-1]})
         if axes
         else None
     )

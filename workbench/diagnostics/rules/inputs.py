@@ -24,7 +24,7 @@ def input_scale(evidence: Evidence) -> Finding | None:
     modules, fix = analysis.trial.modules, None
     if analysis.call_counts[path] == 1 and not modules[path]._modules:
         mean, std = map(_rounded, mean_and_std(x))
-        fix = fixes.put_beside(modules, "before", [path], "zscore", {"mean": mean, "std": std})
+        fix = fixes.insert_beside(modules, "before", [path], "zscore", {"mean": mean, "std": std})
     return Finding(path, "input_scale", "warning", message, fix)
 
 

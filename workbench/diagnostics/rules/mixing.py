@@ -13,7 +13,7 @@ from workbench.conventions import QUANTIZER_CLASS
 from workbench.diagnostics import fixes
 from workbench.diagnostics.evidence import Evidence
 from workbench.diagnostics.finding import Finding, Fix
-from workbench.diagnostics.masks import usual_sizes
+from workbench.diagnostics.masks import ordinary_magnitudes
 from workbench.diagnostics.registry import rule
 from workbench.diagnostics.trial import Trial, forward
 from workbench.errors import TableError
@@ -69,7 +69,7 @@ def _batch_axes(trial: Trial, example: Any) -> Iterator[tuple[int, int]]:
     inputs = [tensor for tensor in tensors_in(example) if tensor.ndim]
     if not inputs or isinstance(example, list):
         return
-    is_sure = trial.loader_size is None and not trial.is_aimless
+    is_sure = trial.loader_size is None and not trial.is_example_only
     for axis, size in enumerate(inputs[0].shape[: 1 if is_sure else 2]):
         is_features = axis == inputs[0].ndim - 1 > 0 and inputs[0].is_floating_point()
         if size > 1 and size == (trial.loader_size or size) and not is_features:
@@ -202,7 +202,7 @@ def _changes(values: Sequence[Tensor | None]) -> list[Tensor] | None:
     base, *others = values
     if base is None or any(other is None or other.shape != base.shape for other in others):
         return None
-    size, _ = usual_sizes(base)
+    size, _ = ordinary_magnitudes(base)
     rounding = 64 * torch.finfo(base.dtype).eps * (size + size.mean())
     return [(other - base).abs() > rounding for other in others if other is not None]
 

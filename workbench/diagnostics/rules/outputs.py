@@ -66,7 +66,7 @@ def _twice_finding(
     if path and analysis.is_removable(path):
         module = analysis.trial.modules[path]
         if not wants_logs:
-            fix = fixes.take_out(analysis.trial.modules, path)
+            fix = fixes.remove_row(analysis.trial.modules, path)
         elif type(module) is nn.Softmax:
             fix = fixes.replace([path], "logsoftmax", {"dim": module.dim})
     return Finding(path or "", "softmax_twice", "error", message, fix)
@@ -93,7 +93,7 @@ def _logits_for_nll(analysis: PassAnalysis) -> Finding | None:
     )
     path = analysis.producing_row(values)
     is_last = path and analysis.call_counts[path] == 1 and values.ndim == 2
-    fix = fixes.put_beside(analysis.trial.modules, "after", [path], "logsoftmax", {"dim": 1})
+    fix = fixes.insert_beside(analysis.trial.modules, "after", [path], "logsoftmax", {"dim": 1})
     return Finding(path, "output_range", "error", message, fix if is_last else None)
 
 
@@ -133,7 +133,7 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
     else:
         return None
     path = analysis.producing_row(values)
-    fix = fixes.take_out(analysis.trial.modules, path) if analysis.is_removable(path) else None
+    fix = fixes.remove_row(analysis.trial.modules, path) if analysis.is_removable(path) else None
     return Finding(path, "output_range", severity, message, fix)
 
 

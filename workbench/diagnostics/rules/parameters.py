@@ -74,7 +74,7 @@ def _cut_off(
             break
         if output.cuts_graph and evidence.first_pass.is_removable(output.path):
             modules, message = evidence.first_pass.trial.modules, f"It cuts the gradient. {message}"
-            fix = fixes.take_out(modules, output.path) if output.only_cuts_graph else None
+            fix = fixes.remove_row(modules, output.path) if output.only_cuts_graph else None
             return Finding(output.path, "no_gradient", "error", message, fix)
     if all(row and evidence.is_from_library(parent_path(row)) for row in rows):
         message += " A library's model often has such parts for other tasks."

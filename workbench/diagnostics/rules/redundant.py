@@ -31,7 +31,7 @@ def redundant(evidence: Evidence) -> Iterator[Finding]:
             f"Nothing lies between it and {named([pairs[paths[0]]])}, so the two compute what "
         )
         message += f"one linear row could.{and_others(paths)}"
-        fix = fixes.put_beside(modules, "after", paths, "relu")
+        fix = fixes.insert_beside(modules, "after", paths, "relu")
         yield Finding(paths[0], "redundant", "note", message, fix)
 
 

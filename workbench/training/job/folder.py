@@ -19,7 +19,7 @@ from workbench.monitoring import store
 from workbench.monitoring.timeline import Series, Timeline
 from workbench.training.job import checkpoint
 
-ELSEWHERE = "Choose another --out, or pass --restart to overwrite it."
+OUT_ADVICE = "Choose another --out, or pass --restart to overwrite it."
 
 
 class Folder:
@@ -48,7 +48,7 @@ class Folder:
         if self.checkpoint.exists():
             return self.checkpoint.read_bytes() or b"\0"
         if file := next(filter(Path.exists, (self.model, *self._history)), None):
-            raise TableError(f"There is a {file}, but no checkpoint to go on from. {ELSEWHERE}")
+            raise TableError(f"There is a {file}, but no checkpoint to go on from. {OUT_ADVICE}")
         return b""
 
     def read_history(self, report: Callable[[str], None]) -> Timeline:

@@ -17,7 +17,7 @@ from workbench.execution.seeds import seed_generators
 from workbench.model.devices import call_arguments
 from workbench.training.data import Batch, first_batch
 from workbench.training.job import checkpoint
-from workbench.training.job.folder import ELSEWHERE, Folder
+from workbench.training.job.folder import OUT_ADVICE, Folder
 from workbench.training.job.ranks import Ranks
 from workbench.training.loop import Training
 from workbench.training.objective import Score
@@ -163,7 +163,9 @@ class Job(Training):
             return
         timeline = self.watcher.timeline
         if self._ranks.is_first:
-            timeline.take_over(self._folder.read_history(self._report), before=self._batches_done)
+            timeline.replace_with(
+                self._folder.read_history(self._report), before=self._batches_done
+            )
         timeline.steps = self._batches_done
         if self.epoch < self.epochs:
             self._report(f"Resuming at step {self.steps:,}, in epoch {self.epoch + 1}.")
@@ -172,9 +174,9 @@ class Job(Training):
 
     def _restore(self, state: dict[str, Any]) -> None:
         if names := _differing(state["identity"], self._identity):
-            raise TableError(f"It is of a job with another {names}. {ELSEWHERE}")
+            raise TableError(f"It is of a job with another {names}. {OUT_ADVICE}")
         if state["batches"] > self.epochs * self._length:
-            raise TableError(f"It is past epoch {self.epochs} already. {ELSEWHERE}")
+            raise TableError(f"It is past epoch {self.epochs} already. {OUT_ADVICE}")
         for name, part in self._stateful_parts.items():
             part.load_state_dict(state[name])
         self._batches_done, self._sums = int(state["batches"]), dict(state["sums"])

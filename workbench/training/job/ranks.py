@@ -70,7 +70,7 @@ class Ranks:
 
 
 @contextmanager
-def joined(device: str | None) -> Iterator[Ranks]:
+def join_process_group(device: str | None) -> Iterator[Ranks]:
     """Join torchrun's process group, if there is one. `device` defaults to the best available."""
     # Trying "cuda" would open a context on the first GPU from every process.
     place = best_device() if device is None else _named(device)

@@ -10,7 +10,7 @@ import ipywidgets as widgets
 
 from workbench.editing.report import few
 from workbench.errors import TableError
-from workbench.execution.feeding import suited
+from workbench.execution.feeding import match_batch
 from workbench.session.inputs import Batch
 from workbench.session.session import Session
 from workbench.training import datafiles, inputs
@@ -135,7 +135,7 @@ class Workspace:
         if name in self._variables:
             self._say("")
             data = self._variables[name]
-            return data, *suited(self.session.view.model, *first_batch(data), None)
+            return data, *match_batch(self.session.view.model, *first_batch(data), None)
         found = datafiles.read(
             name if name == datafiles.DIGITS else self._folder / Path(name).expanduser()
         )
@@ -145,9 +145,11 @@ class Workspace:
         if len(specs) > 1:
             raise TableError("This data has one input, and the input field has several.")
         if not specs:
-            specs = [inputs.suited(x, inputs.DTYPES[self._dtype.value], self.session.view.model)]
+            specs = [
+                inputs.choose_input(x, inputs.DTYPES[self._dtype.value], self.session.view.model)
+            ]
             self._input.value, self._example_source = specs[0].text, inputs.source(specs)
-        x, size = inputs.fitted(x, specs[0], is_pictures=found.is_pictures), specs[0].shape[0]
+        x, size = inputs.fit_to_input(x, specs[0], is_pictures=found.is_pictures), specs[0].shape[0]
         left_out = found.left_out(self._target.value)
         self._say(datafiles.describe(y) + f". Left out, as text: {few(left_out)}" * bool(left_out))
         return (x, y), x[:size], y[:size]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from workbench.diagnostics.diagnosis import diagnose_run
-from workbench.diagnostics.finding import Finding, gravest_first
+from workbench.diagnostics.finding import Finding, by_severity
 from workbench.diagnostics.rowwise.gradcheck import gradcheck
 from workbench.diagnostics.rowwise.parity import parity
 from workbench.errors import TableError
@@ -147,7 +147,7 @@ class Checks:
         self._show(diagnosis.findings, self._session.row_keys(), about)
 
     def _show(self, findings: list[Finding], keys: dict[str, str], about: str) -> None:
-        self.findings = gravest_first(findings)
+        self.findings = by_severity(findings)
         self._keys, self._is_stale, self._about.value = keys, False, about
         self._list.show(self.findings, stale=False)
         self._changed()
