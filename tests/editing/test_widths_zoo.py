@@ -96,12 +96,13 @@ def test_narrowing_a_pretrained_model_does_less_harm_than_dropping_the_last_unit
     x = (nn.functional.adaptive_avg_pool2d(photos, 128) - 0.45) / 0.225
     bench = wb.Workbench(model, x)
     chosen = blind = 0
+    before = outputs(model, {"x": x})[0]
     for block in (f"layer{layer}.{number}" for layer in "1234" for number in "01"):
         width = model.get_submodule(f"{block}.conv1").out_channels * 3 // 4
         chosen += bench.set(f"{block}.conv1", out_channels=width).drift().relative
         bench.undo()
         last = copy.deepcopy(model)
         nn.init.zeros_(last.get_submodule(f"{block}.conv2").weight[:, width:])
-        before, after = (outputs(m, {"x": x})[0] for m in (model, last))
+        after = outputs(last, {"x": x})[0]
         blind += (after - before).norm() / before.norm()
     assert chosen < 0.8 * blind

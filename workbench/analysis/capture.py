@@ -27,7 +27,7 @@ from workbench.execution.statistics import Summary
 from workbench.execution.tokens import with_labels
 from workbench.memory import require_memory, size_of
 from workbench.model.arguments import example_of
-from workbench.model.devices import call_arguments, follow, model_placement
+from workbench.model.devices import call_arguments, model_placement, to_model_device
 from workbench.model.read import read, unwrap
 from workbench.rows.row import walk
 
@@ -122,7 +122,7 @@ class _Objective:
     def __call__(self, execution: Execution) -> Tensor:
         if isinstance(self._loss, nn.Module):
             self._loss.to(model_placement(execution.model).device)
-        target = follow(self._target, execution.model)
+        target = to_model_device(self._target, execution.model)
         output, inputs = execution.output, execution.kwargs
         value, self.name = compute_loss(output, target, self._loss, inputs=inputs)
         self.aim = _objective_info(value, execution, target, self._loss)

@@ -15,7 +15,7 @@ from workbench.execution.isolation import Sandbox
 from workbench.execution.observers import Execution, Observer
 from workbench.execution.ops import signature_of
 from workbench.execution.run import backpropagate, run
-from workbench.model.devices import follow
+from workbench.model.devices import to_model_device
 from workbench.model.nested import tensors_in
 from workbench.rows.row import parent_path
 from workbench.training.data import Batch
@@ -40,7 +40,7 @@ class Origin(NamedTuple):
 def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> Origin | None:
     """The origin of what makes this batch's loss, or else a weight's gradient, NaN or infinite."""
     model, owners = trial.model, NodeOwners()
-    tracker, target = _NonFiniteTracker(owners), follow(batch[1], model)
+    tracker, target = _NonFiniteTracker(owners), to_model_device(batch[1], model)
     for tensor in tensors_in(target):
         tracker.add_source(tensor, Origin(0, None, "A batch's target", is_data=True))
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):

@@ -27,7 +27,7 @@ from workbench.execution.losses import prediction
 from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import norm
-from workbench.model.devices import follow
+from workbench.model.devices import to_model_device
 from workbench.model.nested import map_tensors, tensors_in
 
 
@@ -159,7 +159,7 @@ def _analyse_pass(trial: Trial, sandbox: Sandbox, prepare: Prepare) -> PassAnaly
         execution.output,
         execution.loss,
     )
-    found.target, found.weights = follow(target, trial.model), execution.parameters
+    found.target, found.weights = to_model_device(target, trial.model), execution.parameters
     found.warnings_given = [str(warning.message) for warning in caught]
     return found
 

@@ -24,7 +24,7 @@ from workbench.execution.observers import Execution, Observer
 from workbench.execution.run import run
 from workbench.execution.seeds import seeded
 from workbench.execution.tokens import with_labels
-from workbench.model.devices import follow, model_placement
+from workbench.model.devices import model_placement, to_model_device
 from workbench.model.nested import map_tensors
 from workbench.model.read import unwrap
 from workbench.training.data import Batch, some_batches
@@ -111,7 +111,7 @@ class Trial:
         """The loss against a batch's target, as `run` takes it."""
 
         def loss(execution: Execution) -> Tensor:
-            moved = follow(target, self.model)
+            moved = to_model_device(target, self.model)
             return self.objective.judge(
                 execution.output, moved, execution.args, execution.kwargs
             ).loss

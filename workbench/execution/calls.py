@@ -75,7 +75,7 @@ class CallTracker:
         self._paths = Paths(rows)
         self._counts: dict[str, int] = {}
 
-    @interrupts.held()
+    @interrupts.deferred()
     def forward(self) -> None:
         """Call the model. Later calls, such as a checkpoint's recomputation, are not reported."""
         execution = self._execution
@@ -91,7 +91,7 @@ class CallTracker:
                 stack.enter_context(portable_rnns(self._modules))
                 for observer in self._observers:
                     stack.enter_context(observer.around_forward(execution))
-                with interrupts.released():
+                with interrupts.allowed():
                     execution.output = execution.model(*execution.args, **execution.kwargs)
         finally:
             for attributes, compiled in slots:

@@ -16,7 +16,7 @@ from workbench.execution.seeds import random_state
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
 from workbench.execution.stand_ins import StandIns
 from workbench.model import interrupts
-from workbench.model.distributed import require_whole
+from workbench.model.distributed import require_unsharded
 from workbench.model.lock import model_lock
 
 # Which tensors are copied. With "buffers" the parameters' stand-ins share their storage, and with
@@ -56,11 +56,11 @@ def isolate(
     """
     rows = module_paths(model) if isinstance(model, nn.Module) else model
     modules = [module for _, module in rows]
-    require_whole(modules)
+    require_unsharded(modules)
     given = tree_leaves(others)
     with ExitStack() as stack:
         stack.enter_context(model_lock())
-        stack.enter_context(interrupts.held())
+        stack.enter_context(interrupts.deferred())
         stack.callback(_isolated.reset, _isolated.set(True))
         stack.enter_context(torch.inference_mode(False))
         # A batch's bare tensors are copied on their way into the model.
@@ -80,7 +80,7 @@ def isolate(
         stack.callback(random_state(devices))
         if _torch.is_compiler_loaded():  # Compiled code would hide its rows from the caller.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(interrupts.released())
+        stack.enter_context(interrupts.allowed())
         yield Sandbox(rows, snapshot, stand_ins)
 
 

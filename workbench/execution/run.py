@@ -82,7 +82,7 @@ def run(
         if isinstance(sandbox := model, nn.Module):
             sandbox = stack.enter_context(isolate(sandbox, _copies(tensors, autograd), example))
         execution = Execution(sandbox.model)
-        stack.enter_context(interrupts.held())
+        stack.enter_context(interrupts.deferred())
         stack.enter_context(torch.set_grad_enabled(autograd))
         if tensors != "real":
             recorder = FakeRecorder if tensors == "fake" else RealRecorder
@@ -97,7 +97,7 @@ def run(
             execution.args, execution.kwargs = arguments
             with bounds_checked(sandbox.model, indexing=True):
                 CallTracker(sandbox.rows, execution, observers, patches).forward()
-        with interrupts.released():
+        with interrupts.allowed():
             execution.loss = loss(execution) if loss else None
             if backward:
                 assert execution.loss is not None

@@ -18,7 +18,7 @@ from workbench.files.state import Reader
 from workbench.model import interrupts
 from workbench.model.decode import definitions, tagged_in, untrusted
 from workbench.model.devices import model_placement
-from workbench.model.distributed import require_editable, require_whole
+from workbench.model.distributed import require_editable, require_unsharded
 from workbench.model.lock import model_lock
 from workbench.model.read import read
 from workbench.model.transient import transient
@@ -33,7 +33,7 @@ def apply(rows: Row, model: nn.Module, trust: Trust, file: Reader | None = None)
     Values go from a state `file` into their tensors one at a time, so no second model is in memory.
     """
     current = read(model)
-    require_whole(model.modules())
+    require_unsharded(model.modules())
     matcher = _Matcher(current, trust)
     wanted = matcher.match(rows, "")
     if wanted.is_copy:
@@ -43,7 +43,7 @@ def apply(rows: Row, model: nn.Module, trust: Trust, file: Reader | None = None)
         home = replace(home, device=None)
     wanted, stored = (file.filled(wanted), file.attributes) if file else (wanted, {})
     diff = diff_rows(current, wanted, trust, home, refill=True, strict=True, stored=stored)
-    with model_lock(), interrupts.held(), torch.no_grad():
+    with model_lock(), interrupts.deferred(), torch.no_grad():
         if diff.writes:  # Values alone go in as with `load_state_dict`.
             require_editable(model)
             edit_in_place(model, WriteDiff(current, diff))

@@ -19,7 +19,7 @@ from workbench.files.python.source import source
 from workbench.model.build import Builder, prepare
 from workbench.model.decode import Decoder
 from workbench.model.devices import Placement
-from workbench.model.distributed import require_whole
+from workbench.model.distributed import require_unsharded
 from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read
 from workbench.model.resolve import Resolver
@@ -52,7 +52,7 @@ def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = Non
     if suffix in WITH_WEIGHTS and not isinstance(model_or_table, nn.Module):
         model_or_table = build_sharing_tensors(model_or_table)
     if isinstance(model_or_table, nn.Module):
-        require_whole(model_or_table.modules())
+        require_unsharded(model_or_table.modules())
         if suffix == onnx.SUFFIX:
             onnx.write(model_or_table, file, example)
             return

@@ -100,7 +100,7 @@ class Builder:
             yield from memory_estimate.for_fresh(row, self._blank(row), home)
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
-        interrupts.deliver()
+        interrupts.raise_pending()
         with blame(path):
             if row.module == SHARED:
                 module = self._shared(row)
@@ -167,7 +167,7 @@ class Builder:
                 vars(module).update(self._values(wanted, row))
                 _add_hooks(module, self._values(row.options.get("@hooks", {}), row))
                 if row.module not in KINDS and row.is_restored:
-                    dynamic_classes.revive(module)
+                    dynamic_classes.restore_dynamic_class(module)
                     rebind_guard(module)
         for path, module in reversed(unpickled):
             with blame(path):
@@ -248,7 +248,7 @@ class Builder:
         """Call the constructor of a class that the user has typed, with the row's options."""
         args, named = self._decoder.decode((row.args, row.plain_options), row)
         try:
-            with AllocationGuard(cls.__name__), interrupts.released():
+            with AllocationGuard(cls.__name__), interrupts.allowed():
                 module = cls(*args, **named)
         except TableError:
             raise

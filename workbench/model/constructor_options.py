@@ -11,7 +11,12 @@ from torch.nn.parameter import is_lazy
 from workbench import conventions
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError
-from workbench.model.forward_source import constructor_uses, made_from, mentions, other_methods_use
+from workbench.model.forward_source import (
+    constructor_uses,
+    forward_uses,
+    made_from,
+    other_methods_use,
+)
 from workbench.model.layer_sizes import size_from_layers
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row, is_within, join, walk
@@ -27,7 +32,7 @@ def require_effect(row: Row, path: str) -> None:
         if same(old, new) or _has_changed_below(row):
             continue
         matches, change = list(_rows_with_value(row, path, old)), format_options({name: new})
-        if not mentions(row.cls, name):
+        if not forward_uses(row.cls, name):
             if _is_only_label(row, name, matches) and not _rows_already_match(row, name, old, new):
                 cause = (
                     f"Only the constructor of {row.cls.__name__} reads {name}, so {change} would "
@@ -65,7 +70,7 @@ def _left_stale(row: Row, name: str, new: Any) -> list[str]:
     assert row.origin
     options, before = row.plain_options, row.origin.options
     present = {*options, *row.named, *row.tensors}
-    made = sorted(n for n in made_from(row.cls, name) & present if mentions(row.cls, n))
+    made = sorted(n for n in made_from(row.cls, name) & present if forward_uses(row.cls, n))
     for other in made:
         if other in options and not same(options[other], before.get(other)):
             return []

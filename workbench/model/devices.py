@@ -78,7 +78,7 @@ def usable_device(device: Device) -> torch.device:
         raise TableError(cause) from None
 
 
-def follow(value: Any, model: nn.Module) -> Any:
+def to_model_device(value: Any, model: nn.Module) -> Any:
     """A detached copy of a batch on the model's device, with floats in the model's dtype."""
     placement = model_placement(model)
 
@@ -114,5 +114,5 @@ def call_arguments(example: Any, model: nn.Module) -> Arguments:
         raise TableError(
             f"An example is a batch of input, such as torch.randn(8, 3, 32, 32), not {example!r}."
         )
-    moved = tuple(follow(value, model) for value in args)
-    return moved, {name: follow(value, model) for name, value in kwargs.items()}
+    moved = tuple(to_model_device(value, model) for value in args)
+    return moved, {name: to_model_device(value, model) for name, value in kwargs.items()}

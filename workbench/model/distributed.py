@@ -28,7 +28,7 @@ def is_shard(tensor: Tensor) -> bool:
     return type(tensor) not in (nn.Parameter, Tensor) and _is_a(tensor, "DTensor")
 
 
-def local(tensor: Any) -> Tensor:
+def local_shard(tensor: Any) -> Tensor:
     """This process's part of a DTensor, or an ordinary tensor itself."""
     part: Tensor = tensor._local_tensor if is_shard(tensor) else tensor
     return part
@@ -45,7 +45,7 @@ def is_sharded(modules: Iterable[nn.Module]) -> bool:
     )
 
 
-def replicator(model: nn.Module) -> DistributedDataParallel | None:
+def ddp_wrapper(model: nn.Module) -> DistributedDataParallel | None:
     """The DistributedDataParallel that wraps any of the model's parameters, if there is one."""
     if not is_distributed():
         return None
@@ -57,7 +57,7 @@ def replicator(model: nn.Module) -> DistributedDataParallel | None:
     )
 
 
-def require_whole(modules: Iterable[nn.Module]) -> None:
+def require_unsharded(modules: Iterable[nn.Module]) -> None:
     """Refuse a sharded model, whose forward pass would wait for the other processes."""
     if is_sharded(modules):
         raise TableError(f"{SHARDED}. Do this {_BEFORE}, or use wb.watch.")
@@ -67,9 +67,9 @@ def require_editable(model: nn.Module) -> None:
     """Refuse a model that other processes hold a part or a replica of."""
     if is_sharded(model.modules()):
         raise TableError(f"{SHARDED}, and cannot edit it alone. Edit the model {_BEFORE}.")
-    if replicator(model) is not None:
+    if ddp_wrapper(model) is not None:
         gc.collect()  # A wrapper that the user has dropped may linger in a cycle.
-        if replicator(model) is not None:
+        if ddp_wrapper(model) is not None:
             raise TableError(
                 "The model is wrapped in DistributedDataParallel, which is bound to its present "
                 "parameters in every process. After an edit the copies would differ, or wait for "

@@ -11,7 +11,7 @@ from workbench.catalog.restoring import register_outputs
 from workbench.conventions import RECORDABLE_OUTPUTS
 
 
-def lasting_class(module: nn.Module) -> type[nn.Module]:
+def static_class(module: nn.Module) -> type[nn.Module]:
     """The module's class without the subclass that torch has created at run time, if any."""
     cls: type[nn.Module] = parametrize.type_before_parametrizations(module)
     while cls.__qualname__.endswith("GraphModuleImpl"):
@@ -26,7 +26,7 @@ def instantiate(cls: type[nn.Module]) -> nn.Module:
     return module
 
 
-def revive(module: nn.Module) -> None:
+def restore_dynamic_class(module: nn.Module) -> None:
     """Create a restored module's run-time class, once it has its attributes and children."""
     if isinstance(module, fx.GraphModule):
         module.graph = module._graph
@@ -46,7 +46,7 @@ def records_outputs(module: nn.Module) -> bool:
     return bool(getattr(type(module), RECORDABLE_OUTPUTS, None))
 
 
-def is_remade(hook: Any) -> bool:
+def is_added_by_torch(hook: Any) -> bool:
     """Whether torch registers this hook again by itself, for a lazy module or weight norm."""
     name = getattr(getattr(hook, "hook", hook), "__qualname__", "")
     return name.startswith(("LazyModuleMixin.", "weight_norm.<locals>."))

@@ -105,7 +105,7 @@ def names_its_children(cls: type, children: Collection[str]) -> bool:
     return all(name in used for name in children) or not used & _LOOKUPS
 
 
-def mentions(cls: type, name: str) -> bool:
+def forward_uses(cls: type, name: str) -> bool:
     """Whether `forward`, or a method that it leads to, uses an attribute of this name."""
     return name in _forward_names(cls)
 

@@ -17,7 +17,7 @@ class _State(threading.local):
     """Whether our SIGINT handler is installed, whether it defers, and the deferred interrupt."""
 
     has_handler = False
-    is_held = True
+    is_deferred = True
     pending: Callable[[], Any] | None = None
 
 
@@ -25,47 +25,47 @@ _state = _State()
 
 
 @contextmanager
-def held() -> Iterator[None]:
-    """Defer an interrupt until the block ends, calls `deliver` or enters `released`."""
+def deferred() -> Iterator[None]:
+    """Defer an interrupt until the block ends, calls `raise_pending` or enters `allowed`."""
     is_outermost = not _state.has_handler and threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT) if is_outermost else None
-    was_held = _state.is_held
+    was_deferred = _state.is_deferred
     try:
-        _state.is_held = True
+        _state.is_deferred = True
         if callable(handler):
             _state.has_handler = True
             signal.signal(signal.SIGINT, partial(_catch, handler))
         yield
     finally:
-        _state.is_held = was_held
+        _state.is_deferred = was_deferred
         if callable(handler):
             _state.has_handler = False
             signal.signal(signal.SIGINT, handler)
-        if callable(handler) or not was_held:
-            deliver()
+        if callable(handler) or not was_deferred:
+            raise_pending()
 
 
 @contextmanager
-def released() -> Iterator[None]:
+def allowed() -> Iterator[None]:
     """Allow interrupts again, for the user's own code, which may run for any time."""
-    was_held = _state.is_held
+    was_deferred = _state.is_deferred
     try:
-        _state.is_held = False
-        deliver()
+        _state.is_deferred = False
+        raise_pending()
         yield
     finally:
-        _state.is_held = was_held
+        _state.is_deferred = was_deferred
 
 
 @contextmanager
-def whole(context: AbstractContextManager[None]) -> Iterator[None]:
+def guarding(context: AbstractContextManager[None]) -> Iterator[None]:
     """Enter and leave `context` without an interrupt. Inside it they arrive as they did before."""
-    between = nullcontext() if _state.has_handler and _state.is_held else released()
-    with held(), context, between:
+    between = nullcontext() if _state.has_handler and _state.is_deferred else allowed()
+    with deferred(), context, between:
         yield
 
 
-def deliver() -> None:
+def raise_pending() -> None:
     """Raise the deferred interrupt, if there is one. Call it where stopping is safe."""
     pending, _state.pending = _state.pending, None
     if pending:
@@ -75,5 +75,5 @@ def deliver() -> None:
 def _catch(handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
     is_in_context_method = any(f.f_code.co_name in _CONTEXT_METHODS for f, _ in walk_stack(frame))
     is_second, _state.pending = _state.pending is not None, partial(handler, number, None)
-    if is_second or not (_state.is_held or is_in_context_method):
-        deliver()
+    if is_second or not (_state.is_deferred or is_in_context_method):
+        raise_pending()

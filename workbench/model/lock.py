@@ -17,7 +17,9 @@ _this_thread = threading.local()
 def model_lock() -> Iterator[None]:
     """Hold the lock, as a context or a decorator. A thread that holds it may enter again."""
     with (
-        nullcontext() if getattr(_this_thread, "is_held", False) else interrupts.whole(_acquired())
+        nullcontext()
+        if getattr(_this_thread, "is_held", False)
+        else interrupts.guarding(_acquired())
     ):
         yield
 

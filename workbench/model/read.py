@@ -15,7 +15,7 @@ from workbench.catalog.kind import Kind, Unreadable
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.catalog.wiring import wires_of
 from workbench.errors import TableError
-from workbench.model.dynamic_classes import is_remade, lasting_class
+from workbench.model.dynamic_classes import is_added_by_torch, static_class
 from workbench.model.trust import class_name
 from workbench.rows.extent import require_extent
 from workbench.rows.row import SHARED, Origin, Row, join
@@ -86,7 +86,7 @@ class _Reader:
         if isinstance(module, torch.jit.ScriptModule):
             cause = "TorchScript modules cannot be read or edited. Use the model before scripting."
             raise TableError(cause, row=path)
-        cls, source = lasting_class(module), weakref.ref(module)
+        cls, source = static_class(module), weakref.ref(module)
         if id(module) in self._first_seen:
             target = {"path": self._first_seen[id(module)]}
             origin = Origin(SHARED, cls, target, (), {}, source)
@@ -161,7 +161,9 @@ def _hooks(module: nn.Module, *, remade: bool) -> dict[str, Any]:
     stores = {name: vars(module).get(name) for name in HOOK_ATTRIBUTES}
     stores = {name: store for name, store in stores.items() if store not in (None, {})}
     dicts = [store for store in stores.values() if isinstance(store, dict)]
-    if own := {key for store in dicts for key, hook in store.items() if remade and is_remade(hook)}:
+    if own := {
+        key for store in dicts for key, hook in store.items() if remade and is_added_by_torch(hook)
+    }:
         stores = {
             name: {key: store[key] for key in store if key not in own}
             if isinstance(store, dict)
@@ -180,6 +182,6 @@ def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
         for name, value in vars(module)[store].items()
         if value is None
     }
-    return class_name(lasting_class(module)), options | (
+    return class_name(static_class(module)), options | (
         {"@none": empty_slots} if empty_slots else {}
     )

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
-from workbench.model.dynamic_classes import lasting_class
+from workbench.model.dynamic_classes import static_class
 from workbench.model.read import BASE_ATTRIBUTES
 
 
@@ -28,7 +28,7 @@ def transient(module: nn.Module | None) -> Transient:
     """What the module's class would leave out of a pickle, by its own `__getstate__`."""
     if module is None:
         return Transient()
-    cls: Any = lasting_class(module)
+    cls: Any = static_class(module)
     attributes = vars(module)
     methods = cls.__getstate__, cls.__setstate__
     if all(method.__module__.startswith("torch.") for method in methods):

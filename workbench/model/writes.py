@@ -139,7 +139,7 @@ def tentatively() -> AbstractContextManager[None]:
 @contextmanager
 def _journal(*, keep: bool) -> Iterator[None]:
     outer, journal, has_ended = _journals.get(), dict[int, Write](), False
-    with interrupts.held():
+    with interrupts.deferred():
         try:
             _journals.set((*outer, journal))
             yield

@@ -11,7 +11,7 @@ from torch import distributed as dist
 from torch import nn
 
 from workbench.errors import first_line
-from workbench.model.distributed import is_distributed, is_fsdp, is_shard, replicator
+from workbench.model.distributed import ddp_wrapper, is_distributed, is_fsdp, is_shard
 from workbench.monitoring.exchange import Exchange
 from workbench.monitoring.guard import Guard
 from workbench.monitoring.pooling import from_bytes, pooled, to_bytes
@@ -54,7 +54,7 @@ class RankAggregator:
         elif shards and not any(map(is_fsdp, model.modules())):
             self._guard.note("Weights that are sharded other than by FSDP are left out.")
             return
-        if not shards and (wrapper := replicator(model)):
+        if not shards and (wrapper := ddp_wrapper(model)):
             ranks = set(dist.get_process_group_ranks(wrapper.process_group))
         if len(ranks) > 1:
             self._exchange = Exchange(" ".join(parameters), sorted(ranks))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from workbench.model.distributed import local
+from workbench.model.distributed import local_shard
 from workbench.monitoring.guard import Guard
 from workbench.monitoring.readings import (
     WEIGHT_SAMPLE_SIZE,
@@ -58,9 +58,11 @@ class WeightRecorder:
             if is_lazy(parameter) or parameter.is_meta:
                 collected.readings[path, 0, "weight"] = None
                 guard.note(f"{path} is uninitialised, so it has no figures.", warn=False)
-            elif is_readable(values := local(parameter)):
+            elif is_readable(values := local_shard(parameter)):
                 collected.readings[path, 0, "weight"] = weight = read(values, WEIGHT_SAMPLE_SIZE)
-                if parameter.grad is not None and is_readable(gradient := local(parameter.grad)):
+                if parameter.grad is not None and is_readable(
+                    gradient := local_shard(parameter.grad)
+                ):
                     collected.readings[path, 0, "weight_gradient"] = read(gradient)
                 if not (optimizer and parameter.requires_grad and values.layout is torch.strided):
                     continue
@@ -84,7 +86,7 @@ class WeightRecorder:
         """Copies what may move, or returns None if a sample will do."""
         gradient, values = (
             self.collected.readings.get((path, 0, "weight_gradient")),
-            local(parameter),
+            local_shard(parameter),
         )
         if gradient is None or parameter.grad is None:
             return None

@@ -68,7 +68,7 @@ class DriftMeter:
             )
 
     @model_lock()
-    @interrupts.held()
+    @interrupts.deferred()
     def __call__(self) -> Drift:
         holder = self._current_holder()
         example = holder.example if self._example is None else self._example

@@ -170,7 +170,7 @@ class Session:
         return edit.plan(state)
 
     @model_lock()
-    @interrupts.held()
+    @interrupts.deferred()
     def commit(self, plan: Plan) -> Report:
         """Make a planned edit, record it for undo, and emit `ModelChanged`."""
         if plan.revision != self._revision:
@@ -186,7 +186,7 @@ class Session:
         return self._model_changed(report, plan.index_update)
 
     @model_lock()
-    @interrupts.held()
+    @interrupts.deferred()
     def apply(self, edit: Edit) -> Report:
         """Plan an edit and commit it, with no training step in between."""
         return self.commit(self.plan(edit))
@@ -318,7 +318,7 @@ class Session:
     @contextmanager
     def _moving(self) -> Iterator[None]:
         """For a change that needs no planning, since its writes are known."""
-        with model_lock(), interrupts.held(), outside_inference_mode():
+        with model_lock(), interrupts.deferred(), outside_inference_mode():
             require_editable(self._setup.model)
             yield
 

@@ -173,7 +173,7 @@ class Training:
         before, is_finite = self.steps, False
         restores = [save_running_statistics(part) for part in (self._model, self._loss.module)]
         # An interrupt may come in the user's code, but not while we clean up after it.
-        with interrupts.held():
+        with interrupts.deferred():
             try:
                 with (
                     recovering(self.optimizer, self._scaler),

@@ -25,7 +25,7 @@ from workbench.execution.losses import (
 )
 from workbench.execution.recurrent import portable_rnns
 from workbench.execution.tokens import next_tokens, with_labels
-from workbench.model.devices import call_arguments, follow
+from workbench.model.devices import call_arguments, to_model_device
 from workbench.model.nested import tensors_in
 from workbench.training.accuracy import (
     ClassLossRecorder,
@@ -93,7 +93,7 @@ class Objective:
             recorder if is_recorded else nullcontext(),
         ):
             output = model(*args, **kwargs)
-        target = follow(target, model)
+        target = to_model_device(target, model)
         is_custom = self._given is not None and not loss_name(self._given)
         if is_custom:
             output = with_aliased_scores(output, target)

@@ -58,7 +58,7 @@ class TrainingStep:
             owner.zero_grad()
 
     # A caller may hold interrupts back, so that no update is left half done. They may come here.
-    @interrupts.released()
+    @interrupts.allowed()
     def _compute_gradients(self, batch: Batch) -> Score:
         self.zero_grad()
         score = self.score(batch)

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench import conventions
 from workbench.errors import describe_row
-from workbench.model.dynamic_classes import lasting_class
+from workbench.model.dynamic_classes import static_class
 from workbench.model.read import BASE_ATTRIBUTES, children_of
 from workbench.rows.names import importable_name
 from workbench.rows.options import format_value, is_literal
@@ -123,7 +123,7 @@ def _module_outline(
         first = first_paths.setdefault(id(stored[name]), join(path, name))
         ties[name] = None if first == join(path, name) else first
     return ModuleOutline(
-        module, row, lasting_class(module), attributes, shapes, ties, constants, children
+        module, row, static_class(module), attributes, shapes, ties, constants, children
     )
 
 

@@ -64,7 +64,7 @@ class Candidate:
 
 def built_outline(config: Config, values: Values) -> Outline | None:
     """The outline of the model that these values construct, or None if they are rejected."""
-    interrupts.deliver()
+    interrupts.raise_pending()
     known, key = _BUILT.setdefault(config.module, {}), repr(values)
     if key not in known:
         try:

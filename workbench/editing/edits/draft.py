@@ -59,7 +59,7 @@ class Edit(ABC):
         return ()
 
     @model_lock()
-    @interrupts.held()
+    @interrupts.deferred()
     def plan(self, state: State) -> Plan:
         """Work out the edit's effect. The model, optimisers and random state stay as they are."""
         paths, index = self.local_paths(), state.index
@@ -72,7 +72,7 @@ class Edit(ABC):
 
 def edit_in_place(model: nn.Module, edit: Edit) -> Report:
     """Plan and make an edit of a model that has no session, and so no history."""
-    with model_lock(), interrupts.held():
+    with model_lock(), interrupts.deferred():
         plan = edit.plan(State(ModelHolder(model)))
         plan.perform()
     return plan.report
@@ -137,7 +137,7 @@ class Draft:
         try:
             with all_or_nothing():
                 edit.stage(self)
-                interrupts.deliver()
+                interrupts.raise_pending()
         except BaseException:
             del self._changes[changes:], self._reports[reports:], self._lines[lines:]
             self._trained, self._postponed = trained, []
@@ -231,7 +231,7 @@ class Draft:
                     self.add(edit)
                 if self._changes and not metadata.is_empty:
                     self._update_metadata(metadata)
-                interrupts.deliver()
+                interrupts.raise_pending()
                 advance = self._random_state()
             finally:
                 rewind()

@@ -10,7 +10,7 @@ from workbench import conventions
 from workbench.analysis.trace import Trace, retrace
 from workbench.editing.settings import Setting, swaps, temporarily
 from workbench.editing.widths.verify import same_computation
-from workbench.model.forward_source import mentions
+from workbench.model.forward_source import forward_uses
 from workbench.model.read import unwrap
 from workbench.model.writes import Write, perform
 from workbench.rows.row import ancestors
@@ -50,7 +50,7 @@ class MetadataWriter:
     def is_read(self, path: str, name: str) -> bool:
         """Whether the forward of the module at `path`, or of one above it, names the attribute."""
         modules = (module_at(self._model, row) for row in (path, *ancestors(path)))
-        return any(mentions(type(module), name) for module in modules if module is not None)
+        return any(forward_uses(type(module), name) for module in modules if module is not None)
 
     def may_change_outputs(self, path: str, name: str) -> bool:
         """Whether a new value of the attribute might change what the model computes."""

@@ -13,7 +13,7 @@ from workbench.editing.widths.axes import Axis, Pin, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import rows_with_option, stored_sizes
 from workbench.editing.widths.solve import WidthConflict
-from workbench.model.forward_source import constructor_uses, mentions
+from workbench.model.forward_source import constructor_uses, forward_uses
 from workbench.rows.row import ancestors, is_within
 
 Rows = Sequence[tuple[str, nn.Module]]
@@ -107,7 +107,7 @@ def recorded_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
         if kind_of(type(module)) or module._modules:
             continue
         for name, value in vars(module).items():
-            if type(value) is int and not mentions(type(module), name):
+            if type(value) is int and not forward_uses(type(module), name):
                 news = {
                     sizes.get(root, value) for root in _candidate_axes(graph, path, name, value)
                 }
@@ -126,7 +126,7 @@ def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
     is_width = conventions.is_width(name) or (
         conventions.may_be_width(name)
         and constructor_uses(type(module), name)
-        and not mentions(type(module), name)
+        and not forward_uses(type(module), name)
     )
     if not (is_width and type(old) is int and type(new) is int):
         return {}

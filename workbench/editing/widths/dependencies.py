@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from workbench.analysis.trace import Trace
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Pin
 from workbench.editing.widths.rules.registry import add_operation
-from workbench.model.forward_source import mentions
+from workbench.model.forward_source import forward_uses
 
 # The new size of each axis that changes, by its root.
 Sizes = Mapping[Axis, int]
@@ -76,7 +76,7 @@ class DependencyGraph(AxisGraph):
         """Whether switching between train and eval may run other code, such as a second head."""
         classes = set(map(type, self.modules.values()))
         own_code = (cls for cls in classes if not cls.__module__.startswith("torch.nn."))
-        return any(mentions(cls, "training") for cls in own_code) or any(
+        return any(forward_uses(cls, "training") for cls in own_code) or any(
             isinstance(tensor, nn.Parameter) for tensor in self.unused()
         )
 

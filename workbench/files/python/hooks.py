@@ -12,7 +12,7 @@ from workbench.files.python.equivalence import equivalent
 from workbench.files.python.syntax import Expr, mapping
 from workbench.files.python.values import Values, blame_value
 from workbench.files.python.wrappers import is_wrapper_hook
-from workbench.model.dynamic_classes import is_remade
+from workbench.model.dynamic_classes import is_added_by_torch
 from workbench.model.transient import is_installed_on_demand
 
 _METHODS = {
@@ -87,4 +87,4 @@ def _is_our_hook(hook: Any) -> bool:
 
 
 def _is_from_weight_norm(hook: Any) -> bool:
-    return is_remade(hook) and not hasattr(getattr(hook, "hook", hook), "__self__")
+    return is_added_by_torch(hook) and not hasattr(getattr(hook, "hook", hook), "__self__")

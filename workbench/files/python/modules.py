@@ -29,7 +29,7 @@ from workbench.files.python.syntax import (
 )
 from workbench.files.python.values import NeedsModel, Values, blame_value
 from workbench.files.python.wrappers import unwrapped
-from workbench.model.dynamic_classes import lasting_class
+from workbench.model.dynamic_classes import static_class
 from workbench.model.read import children_of, is_compiled, unwrap
 from workbench.model.weights import own_tensors
 
@@ -93,7 +93,7 @@ class Writer:
         if height(expr) <= _MAX_DEPTH:
             return expr
         is_torchs = type(module).__module__.startswith("torch.")
-        return body.function(path if is_torchs else lasting_class(module).__name__, expr)
+        return body.function(path if is_torchs else static_class(module).__name__, expr)
 
     def _new(self, module: nn.Module) -> Expr:
         with blame(self._body.paths[id(module)]):
@@ -103,7 +103,7 @@ class Writer:
                 raise TableError("ONNX's operators have no source of their own. Save it as .onnx.")
             bare, wrappers = unwrapped(module)
             with blame_value("Its class is"):
-                cls = self._values.name(lasting_class(module))
+                cls = self._values.name(static_class(module))
             construction = construction_of(bare)
             made = blank_of(construction) if construction else None
             if construction and made is not None and _can_adjust(bare, made, construction):

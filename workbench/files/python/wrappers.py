@@ -13,7 +13,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from workbench.errors import TableError
 from workbench.execution.isolation import isolate
-from workbench.model.dynamic_classes import lasting_class
+from workbench.model.dynamic_classes import static_class
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def unwrapped(module: nn.Module) -> tuple[nn.Module, list[Wrapper]]:
     hooks = [hook for hook in module._forward_pre_hooks.values() if is_wrapper_hook(hook)]
     if not (is_parametrized or hooks):
         return module, []
-    bare = object.__new__(lasting_class(module))
+    bare = object.__new__(static_class(module))
     vars(bare).update(vars(module))
     for store in ("_parameters", "_buffers", "_modules"):
         vars(bare)[store] = dict(vars(module)[store])
