@@ -49,7 +49,6 @@ def serving(home):
     environment["OMP_NUM_THREADS"] = "1"
     command = [
         sys.executable,
-        "-P",
         Path(__file__).with_name("forking_server.py"),
         "--no-browser",
         "--allow-root",
