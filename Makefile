@@ -8,7 +8,7 @@ NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
 	--dist loadfile --no-loadscope-reorder
 
-.PHONY: lab quick test check format wheel protocol screenshot reference
+.PHONY: lab quick test check format wheel docs protocol screenshot reference
 
 lab: .venv/.tour
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(ARGS)
@@ -21,7 +21,7 @@ test: .venv/.dev
 	$(NPM) test
 	$(PYTEST) $(ARGS)
 
-check: .venv/.dev
+check: .venv/.dev docs
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -38,6 +38,9 @@ wheel: | $(BIN)/pip
 
 protocol: .venv/.dev
 	$(BIN)/python extension/generate_protocol.py
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 screenshot: .venv/.dev
 	$(BIN)/pytest docs/screenshot.py

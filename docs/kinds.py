@@ -1,4 +1,4 @@
-"""Writes kinds.md from the registry. Run it with `make reference`."""
+"""Writes reference/kinds.md from the registry. Run it with `make reference`."""
 
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from workbench.rows.options import format_value
 
 INTRODUCTION = """# Kinds
 
-Generated from the registry, with torch {version}. Options without a default are required, and
-positional ones come in this order. [Containers](containers.md) explains the containers, and the
-kinds that make children of their own.
+A kind is a module class that Workbench can construct from [options](table.md#option-text). This
+page is generated from the registry of kinds, with torch {version}. Options without a default are
+required, and positional options come in the order shown. [Containers](containers.md) explains the
+containers, and the kinds that make children of their own.
 """
 
 
@@ -31,10 +32,11 @@ def page():
     parts = [INTRODUCTION.format(version=torch.__version__.rpartition(".")[0])]
     for family in sorted({kind.family for kind in KINDS.values()} - {FAMILY}):
         entries = sorted(entry(kind) for kind in KINDS.values() if kind.family == family)
-        table = ["| Kind | Is | Options |", "|---|---|---|", *entries]
-        parts.append(f"## {family.title()}\n\n" + "\n".join(table) + "\n")
+        table = ["| Kind | Class or meaning | Options |", "|---|---|---|", *entries]
+        title = "ONNX" if family == "onnx" else family.title()
+        parts.append(f"## {title}\n\n" + "\n".join(table) + "\n")
     return "\n".join(parts)
 
 
 if __name__ == "__main__":
-    Path(__file__).with_suffix(".md").write_text(page(), encoding="utf-8")
+    (Path(__file__).parent / "reference" / "kinds.md").write_text(page(), encoding="utf-8")

@@ -1,11 +1,31 @@
 """Retakes the pictures of the README and the manual. Run it with `make screenshot`."""
 
+import io
+import re
 from pathlib import Path
+
+from PIL import Image
 
 from tests.browser.conftest import browser, lab, server  # noqa: F401
 
+DOCS = Path(__file__).parent
 
-def test_take_the_screenshot(lab):  # noqa: F811
+
+def examples(page):
+    text = (DOCS / page).read_text(encoding="utf-8")
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def take(lab, name, part=None):  # noqa: F811
+    lab.page.mouse.move(0, 0)
+    lab.page.wait_for_timeout(2000)
+    picture = Image.open(io.BytesIO((part or lab.page).screenshot())).convert("RGB")
+    # With a palette, the file is a third of the size.
+    picture = picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    picture.save(DOCS / "images" / f"{name}.png", optimize=True)
+
+
+def test_the_screen(lab):  # noqa: F811
     lab.page.set_viewport_size({"width": 1560, "height": 1100})
     lab.open("tour.ipynb")
     lab.run_cells(1, 13)
@@ -15,17 +35,37 @@ def test_take_the_screenshot(lab):  # noqa: F811
     bench.inspector.get_by_text("Feature maps").wait_for()
     bench.press("ArrowDown")
     bench.inspector.get_by_text("inplace").wait_for()
-    lab.page.mouse.move(0, 0)
-    lab.page.wait_for_timeout(1000)
-    bench.screen.screenshot(path=Path(__file__).with_suffix(".png"))
+    take(lab, "screen", bench.screen)
 
 
-def test_take_the_extensions_screenshots(lab):  # noqa: F811
-    def take(name):
-        lab.page.mouse.move(0, 0)
-        lab.page.wait_for_timeout(1500)
-        lab.page.screenshot(path=Path(__file__).with_name(f"{name}.png"))
+def test_the_tutorial(lab):  # noqa: F811
+    lab.page.set_viewport_size({"width": 1560, "height": 1400})
+    lab.open_new("".join(examples("tutorial.md")[:2]), "bench", name="tutorial.ipynb")
+    lab.run_cells(0, 1)
+    bench = lab.bench()
+    bench.run_batch()
+    bench.cell("act", "name").click()
+    bench.inspector.get_by_text("Feature maps").wait_for()
+    take(lab, "tutorial", bench.screen)
 
+    bench.click("Findings")
+    bench.click("Diagnose")
+    bench.screen.get_by_role("button", name="Try fix").wait_for()
+    bench.cell("out", "name").click()
+    take(lab, "findings", bench.screen)
+
+
+def test_a_run(lab):  # noqa: F811
+    lab.page.set_viewport_size({"width": 1560, "height": 1800})
+    loop = examples("how-to/watch.md")[0].replace("optimizer) as", "optimizer, every=2) as")
+    lab.open_new(loop, "run", name="watch.ipynb")
+    lab.run_cells(0, 1)
+    dashboard = lab.page.locator(".wb-dashboard")
+    dashboard.locator(".heatmaplayer image").first.wait_for()
+    take(lab, "run", dashboard)
+
+
+def test_the_extension(lab):  # noqa: F811
     lab.page.set_viewport_size({"width": 1600, "height": 950})
     lab.visit()
     lab.command("workbench:new-model", template="Residual")
@@ -34,7 +74,7 @@ def test_take_the_extensions_screenshots(lab):  # noqa: F811
     view.click("Train")
     view.screen.get_by_text("Done").wait_for()
     view.cell("stem", "name").click()
-    take("editor")
+    take(lab, "editor")
 
     source = """import torch, torchvision
 
@@ -50,4 +90,4 @@ x = torch.randn(4, 3, 64, 64)"""
     view.screen.get_by_label("input").fill("x")
     view.press("Enter")
     view.run_batch()
-    take("models")
+    take(lab, "models")

@@ -1,5 +1,6 @@
-"""The examples in the README and the manual run, and their links lead somewhere."""
+"""The examples in the README and the manual run, and print the output that is shown."""
 
+import doctest
 import re
 import shlex
 import subprocess
@@ -8,21 +9,25 @@ from pathlib import Path
 
 import pytest
 
+import workbench as wb
 from tests.support.jobs import ENVIRONMENT
 from tests.support.paths import ROOT
 from workbench.cli import main
 
 PAGES = {
-    page: page.read_text(encoding="utf-8")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
-BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
+EXAMPLE = re.compile(r"```(python|sh)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
 def run_command(line):
     program, *words = shlex.split(line, comments=True)
     if program == "workbench":
         assert main(words) == 0
+    elif program == "torchrun" and "workbench" in words:
+        # A launch is slow, and the distributed tests already run this command under torchrun.
+        assert main(words[words.index("workbench") + 1 :]) == 0
     elif program == "torchrun":
         launch = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *words]
         subprocess.run(launch, env=ENVIRONMENT, check=True, timeout=300)
@@ -30,34 +35,48 @@ def run_command(line):
         assert program in ("make", "pip")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(PAGES[p])], ids=lambda p: p.name)
-def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+def run_example(language, code, names):
+    if language == "sh":
+        for line in code.splitlines():
+            run_command(line)
+    elif code.startswith("# torchrun"):
+        Path("script.py").write_text(code, encoding="utf-8")
+        run_command(code.splitlines()[0].removeprefix("# "))
+    else:
+        exec(code, names)
+
+
+def matches(shown, printed):
+    """Prose may be wrapped to fit the page, and `...` stands for any text."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(shown, printed, flags)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(PAGES[page])])
+def test_a_pages_examples_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
-    for language, block in BLOCK.findall(PAGES[page]):
-        if language == "sh":
-            for line in block.splitlines():
-                run_command(line)
-        elif block.startswith("# torchrun"):
-            Path("script.py").write_text(block, encoding="utf-8")
-            run_command(block.splitlines()[0].removeprefix("# "))
-        else:
-            exec(compile(block, page.name, "exec"), names)
-    assert "wb" in names
+    example = type(sys)("example")
+    monkeypatch.setitem(sys.modules, "example", example)
+    for language, code, shown in EXAMPLE.findall(PAGES[page]):
+        run_example(language, code, vars(example))
+        printed = capsys.readouterr().out
+        assert not shown or matches(shown, printed), f"{code}\nprints:\n{printed}"
+
+
+def test_the_api_reference_has_every_public_name():
+    documented = re.findall(r"^::: workbench\.(\w+)", PAGES["docs/reference/api.md"], re.MULTILINE)
+    assert {*documented, "functional"} == set(wb.__all__)
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", PAGES[page], re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    broken = []
-    for page, text in PAGES.items():
-        for file, anchor in re.findall(r"\]\((?!https:)([\w./-]*)(?:#([^)]*))?\)", text):
-            target = (page.parent / file).resolve() if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
-    assert not broken
-    readme, *others = PAGES
-    assert all(f"(docs/{page.name})" in PAGES[readme] for page in others)
+def test_the_readmes_links_lead_somewhere():
+    """`make docs` checks the links of all other pages."""
+    links = re.findall(r"\]\((?!https:)([\w./-]+)(?:#([^)]*))?\)", PAGES["README.md"])
+    assert links
+    for file, anchor in links:
+        assert (ROOT / file).exists()
+        assert not anchor or anchor in anchors(ROOT / file)

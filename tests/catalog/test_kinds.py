@@ -181,7 +181,7 @@ def test_every_layer_of_torch_is_a_kind():
 
 
 def test_the_reference_page_lists_every_kind_as_it_is():
-    page = (ROOT / "docs" / "kinds.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "kinds.md").read_text(encoding="utf-8")
     generated = runpy.run_path(ROOT / "docs" / "kinds.py")["page"]()
     if f"torch {torch.__version__.rpartition('.')[0]}" in page:
         assert page == generated, "Run `make reference`."

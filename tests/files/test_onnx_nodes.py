@@ -25,7 +25,7 @@ from workbench.catalog.registry import KINDS, kind_of  # noqa: E402
 from workbench.files.onnx import read  # noqa: E402
 from workbench.model.nested import shape_of  # noqa: E402
 
-# docs/onnx.md says why.
+# docs/reference/onnx.md says why.
 FAILING = (
     r"logsoftmax_small_log_probability_.*_expanded",
     r"attention_4d_causal_fp16_expanded",

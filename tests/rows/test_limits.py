@@ -524,7 +524,7 @@ def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path, version
 
 
 def test_the_manual_states_each_limit():
-    page = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "limits.md").read_text(encoding="utf-8")
     figures = (f"| {limit:,} " for name, limit in vars(limits).items() if name.startswith("MAX_"))
     assert [figure for figure in figures if figure not in page] == []
 

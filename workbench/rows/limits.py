@@ -1,4 +1,4 @@
-"""How large a table, a file or a loop may be. docs/limits.md lists these for users."""
+"""How large a table, a file or a loop may be. docs/reference/limits.md lists these for users."""
 
 from workbench.errors import TableError
 
