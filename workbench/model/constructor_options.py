@@ -43,12 +43,12 @@ def require_effect(row: Row, path: str) -> None:
             row, name, old, new
         ):
             matches = [h for h in matches if any(is_within(h[0], join(path, n)) for n in stale)]
-            if all(other in row.plain_options for other in stale):
-                advice = f"Set {' and '.join(stale)} in the same call."
+            if attributes := [other for other in stale if other in row.plain_options]:
+                advice = f"Set {' and '.join(attributes)} in the same call."
             else:
                 advice = f"{_advice(row, path, name, old, new, matches)} Then set {name} again."
             cause = (
-                f"The constructor of {row.cls.__name__} made {' and '.join(stale)} from {name}, so "
+                f"The constructor of {row.cls.__name__} made {', '.join(stale)} from {name}, so "
                 f"{change} would change only a part of what the row computes. {advice}"
             )
             raise TableError(cause, row=path, column="options")
