@@ -5,6 +5,7 @@ forks the processes, each of which writes what failed.
 """
 
 import copy
+import gc
 import json
 import os
 import sys
@@ -263,5 +264,6 @@ def run_all(rank, folder, port):
 
 if __name__ == "__main__":
     torch.optim.SGD([nn.Parameter()])  # The first optimiser imports the compiler.
+    gc.freeze()  # Otherwise each collection in each process goes through all that was imported.
     arguments = Path(sys.argv[1]), sys.argv[2]
     torch.multiprocessing.start_processes(run_all, arguments, PROCESSES, start_method="fork")

@@ -31,6 +31,8 @@ def in_float64() -> Iterator[None]:
 
 
 class _Widening(TorchFunctionMode):
+    """Converts every tensor and dtype that a torch function is given to float64."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

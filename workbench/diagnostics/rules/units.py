@@ -33,6 +33,8 @@ def dead(evidence: Evidence) -> Finding | None:
     first = found[0]
     if not first.is_initial and is_far_too_large(evidence.training):
         return None  # The learning rate has killed them.
+    # Units that went silent during training may yet recover.
+    severity: Severity = "error" if first.is_initial and first.never_active == 1 else "warning"
     count = f"{first.never_active:.0%} of the"
     if first.units:
         count = f"{round(first.never_active * first.units):,} of the {first.units:,}"
@@ -40,9 +42,7 @@ def dead(evidence: Evidence) -> Finding | None:
     if inputs := first.inputs:
         highest = inputs.max[inputs.max <= inputs.low].median().item()
         message += f" Their highest input is typically {highest:.3g}."
-    return _finding(
-        evidence, found, "dead", "error" if first.never_active == 1 else "warning", message
-    )
+    return _finding(evidence, found, "dead", severity, message)
 
 
 def _is_dead(activation: Activation, is_trained: bool | None) -> bool:
