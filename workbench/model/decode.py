@@ -18,6 +18,7 @@ from workbench.catalog.restoring import local_function
 from workbench.errors import TableError, blame, first_line
 from workbench.model.allowlist import is_plain_node
 from workbench.model.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
+from workbench.model.save_guard import SaveGuard, guard_parts, plain_guard
 from workbench.model.trust import ANY_PACKAGE, Trust
 from workbench.rows.row import SHARED, Row, walk
 from workbench.rows.values import require_count
@@ -34,6 +35,7 @@ SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "@device": (torch.device, lambda value: [str(value)], lambda parts: torch.device(*parts)),
     "@ellipsis": (type(...), lambda value: [], lambda parts: ...),
     "@pattern": (re.Pattern, lambda p: (p.pattern, p.flags), lambda parts: re.compile(*parts)),
+    "@save_guard": (SaveGuard, guard_parts, lambda parts: plain_guard(*parts)),
 }
 # These tags run code whatever they name, so they need trust. Each has its words for a message.
 _CODE = {

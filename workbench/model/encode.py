@@ -22,7 +22,7 @@ from workbench.errors import TableError, blame
 from workbench.model import objects
 from workbench.model.decode import SIMPLE, definitions
 from workbench.model.read import empty_hook_stores
-from workbench.model.save_guard import SaveGuard
+from workbench.model.save_guard import SaveGuard, is_guard
 from workbench.model.transient import is_empty, is_installed_on_demand, transient
 from workbench.rows import limits
 from workbench.rows.names import importable_name
@@ -154,7 +154,7 @@ class _Encoder:
         return self._tagged(value) | ({"id": number} if is_shared else {})
 
     def _tagged(self, value: Any) -> dict[str, Any]:
-        cls = type(value)
+        cls = SaveGuard if is_guard(value) else type(value)
         if cls in (list, fx.immutable_collections.immutable_list):
             return {"@list": self._items(value)}
         if cls in (dict, OrderedDict, fx.immutable_collections.immutable_dict):
@@ -175,7 +175,7 @@ class _Encoder:
             return {"@array": value.ravel().tolist(), "dtype": value.dtype.name, "shape": shape}
         if cls is weakref.ref:
             return {"@weakref": self._value(value())}
-        if cls in (partial, SaveGuard):
+        if cls is partial:
             given = value.func, value.args, dict(value.keywords)
             return {"@partial": self._items(given)} | self._wrapped(value)
         if inspect.ismethod(value) and objects.is_found_by_name(value):

@@ -67,11 +67,24 @@ def make_guard(module: nn.Module, reason: str, places: Iterable[str]) -> SaveGua
         f"{METHOD} would write a checkpoint that does not load as this edited model: {reason}. "
         f"{ADVICE} To write it anyway, `del model.{METHOD}` first."
     )
+    return _bound(plain_guard(message, places), module)
+
+
+def plain_guard(message: str, places: Iterable[str]) -> partial[Any]:
+    """The equivalent of `def save_pretrained(*args, **kwargs): raise RuntimeError(message)`."""
     # Pickle stores a function by its name, so this is made only of the standard library and torch.
-    # It amounts to `def save_pretrained(*args, **kwargs): raise RuntimeError(message)`.
-    raises_on_lookup: Any = defaultdict(partial(_torch.check, False, partial(str, message)))
-    method = partial(operator.call, str.format, _LOOKUP, raises_on_lookup, sorted(places))
-    return _bound(method, module)
+    raises_on_lookup: Any = defaultdict(partial(_torch.check, False, partial(str, str(message))))
+    return partial(operator.call, str.format, _LOOKUP, raises_on_lookup, sorted(map(str, places)))
+
+
+def is_guard(value: Any) -> bool:
+    """Whether the value is a `SaveGuard` or a plain guard."""
+    return isinstance(value, partial) and value.func is operator.call and _LOOKUP in value.args[1:2]
+
+
+def guard_parts(guard: partial[Any]) -> tuple[str, list[str]]:
+    """The arguments from which `plain_guard` makes this guard again."""
+    return guard.args[2].default_factory.args[1](), guard.args[3]
 
 
 def rebind_guard(module: nn.Module) -> None:
@@ -82,6 +95,5 @@ def rebind_guard(module: nn.Module) -> None:
 
 def guarded_places(module: nn.Module) -> list[str] | None:
     """The `places` that `make_guard` was given, or None if the module has no guard."""
-    method = vars(module).get(METHOD)
-    is_guard = isinstance(method, partial) and method.args[:2] == (str.format, _LOOKUP)
-    return method.args[3] if method and is_guard else None
+    method: Any = vars(module).get(METHOD)
+    return guard_parts(method)[1] if is_guard(method) else None

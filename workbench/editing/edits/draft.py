@@ -257,6 +257,8 @@ class Draft:
 
     def _update_metadata(self, metadata: MetadataSnapshot) -> None:
         """The last part of every edit: the model's stored sizes and configs follow it."""
+        if metadata.watches_weights:
+            perform(self._postponed)
         model, traces = unwrap(self.model), self.traces
         latest = traces.cached(model)
         root = metadata.root if metadata.path else model

@@ -50,6 +50,11 @@ class MetadataSnapshot:
         """Whether the model stores nothing that an edit could make stale."""
         return not (self._sizes or self._adapters or self._configs or self._copies)
 
+    @property
+    def watches_weights(self) -> bool:
+        """Whether `update` must see new values in the weights. peft does not save a base's."""
+        return bool(self._adapters)
+
     def update(self, model: nn.Module, writer: MetadataWriter) -> None:
         """Bring the edited model's sizes and configs up to date, through `writer`."""
         self._copies.separate(writer)
