@@ -6,6 +6,7 @@ A tensor's version counter cannot tell that: fused optimisers and writes to `.da
 import ctypes
 import zlib
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple, Self
 
 import torch
@@ -119,8 +120,13 @@ class Checksums:
         """As `updated`, if nothing but these writes has happened since. It reads far less."""
         if any(isinstance(write, CopyValues) for write in writes):
             return self.updated(model)
-        swapped = {id(write.target) for write in writes if isinstance(write, Swap)}
-        entries = {}
+        swaps = [write for write in writes if isinstance(write, Swap)]
+        sides = (
+            (value, swap.target.get(key)) for swap in swaps for key, value in swap.values.items()
+        )
+        if not any(map(_has_tensors, chain.from_iterable(sides))):
+            return self
+        swapped, entries = {id(swap.target) for swap in swaps}, {}
         for module in _owners(model):
             own = self._entries.get(id(module))
             if not own or id(module._parameters) in swapped or id(module._buffers) in swapped:
@@ -178,6 +184,10 @@ class Checksums:
     def _flat(self) -> dict[tuple[int, str], Checksum]:
         modules = self._entries.items()
         return {(key, name): e.checksum for key, each in modules for name, e in each.items()}
+
+
+def _has_tensors(value: object) -> bool:
+    return bool(_owners(value)) if isinstance(value, nn.Module) else isinstance(value, Tensor)
 
 
 def _owners(model: nn.Module) -> list[nn.Module]:
