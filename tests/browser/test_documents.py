@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 import workbench as wb
 from tests.support.models import Block, cnn
+from tests.support.paths import ROOT
 
 TABLE = """depth,module,name,options
 0,sequential,,
@@ -16,9 +17,11 @@ TABLE = """depth,module,name,options
 1,tanh,act,
 1,linear,head,"16, 10"
 """
-FIND_BENCH = """
-import gc, workbench as wb
-[bench] = (each for each in gc.get_objects() if type(each) is wb.Workbench)
+FIND_BENCH = f"""
+import sys; sys.path.append({str(ROOT)!r})
+from tests.support.view import bench_of
+from workbench.widgets.lab.requests import _documents
+bench = bench_of(_documents[0])
 """
 
 
