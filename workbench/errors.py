@@ -48,7 +48,7 @@ class TableError(ValueError):
         column: The column of the cell at fault.
         file: The file that was being read.
 
-    Example:
+    Examples:
         >>> try:
         ...     wb.build([(0, "timm.layers.Mlp", "", "4")])
         ... except wb.TableError as error:
@@ -87,7 +87,7 @@ class TableError(ValueError):
         Returns:
             The place, the cause and the advice.
 
-        Example:
+        Examples:
             >>> wb.TableError("It is too wide.", row="fc").message("Try 8.")
             'Row "fc": It is too wide. Try 8.'
         """

@@ -41,7 +41,7 @@ class Capture:
         left_out: The paths of the rows whose tensors did not fit the budget. `frame` and the
             charts of statistics include them all the same.
 
-    Example:
+    Examples:
         >>> capture = wb.capture(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), torch.randn(2, 4))
         >>> capture.gradients["0"].shape
         torch.Size([2, 3])
@@ -74,7 +74,7 @@ class Capture:
                 nonfinite (a count). `what` is activation or gradient for a row, and weight or
                 weight_gradient for a parameter.
 
-        Example:
+        Examples:
             >>> frame = wb.capture(nn.ReLU(), torch.tensor([-1.0, 2.0])).frame()
             >>> frame.query("what == 'activation'")["zeros"].item()
             0.5
@@ -91,7 +91,7 @@ class Capture:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> capture = wb.capture(nn.Linear(4, 3), torch.randn(2, 4))
             >>> figure = capture.gradient_flow()
         """
@@ -105,7 +105,7 @@ class Capture:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> capture = wb.capture(nn.Linear(4, 3), torch.randn(2, 4))
             >>> figure = capture.activation_spread()
         """
@@ -128,7 +128,7 @@ class Capture:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> layer = nn.TransformerEncoderLayer(8, nhead=2, batch_first=True)
             >>> figure = wb.capture(layer, torch.randn(1, 5, 8)).attention("self_attn")
         """
@@ -152,7 +152,7 @@ class Capture:
         Returns:
             A plotly figure, whose title says what the evidence is for.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2))
             >>> figure = wb.capture(model, torch.rand(1, 3, 8, 8)).grad_cam("0")
         """

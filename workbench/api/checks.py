@@ -53,7 +53,7 @@ def diagnose(
         A row for each finding: path, rule, severity, message and fix. A Workbench can `apply` a
             fix.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
         >>> found = wb.diagnose(model, (torch.randn(90, 4), torch.arange(90) % 3), loss="ce")
         >>> found[["path", "rule", "severity", "fix"]]
@@ -84,7 +84,7 @@ def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
         By path: the status ("pass", "fail" or "skip"), the relative error, and the reason for a
             failure or a skip.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 3), nn.ReLU())
         >>> wb.gradcheck(model, torch.randn(2, 4))["status"].tolist()
         ['pass', 'pass', 'pass']
@@ -112,7 +112,7 @@ def parity(
     Returns:
         The columns of `gradcheck`, indexed by path.
 
-    Example:
+    Examples:
         >>> wb.parity(nn.Softplus(), torch.full((2,), 1e5), dtype=torch.float16).at["", "status"]
         'fail'
     """

@@ -46,7 +46,7 @@ def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd
     Returns:
         The columns depth, module, name and options, indexed by path.
 
-    Example:
+    Examples:
         >>> wb.table(nn.Linear(4, 3)).at["", "options"]
         {'in_features': 4, 'out_features': 3}
     """
@@ -75,7 +75,7 @@ def build(
     Returns:
         A new module, with copies of the table's tensors.
 
-    Example:
+    Examples:
         >>> wb.build([(0, "sequential"), (1, "linear", "fc", "4, 3")]).fc
         Linear(in_features=4, out_features=3, bias=True)
     """
@@ -97,7 +97,7 @@ def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None
     Returns:
         A report of the tensors that were made.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 3))
         >>> wb.extend(model, ("relu", "act"))
         Appended relu.
@@ -117,7 +117,7 @@ def register(class_or_function: Registered, *, name: str | None = None) -> Regis
     Returns:
         The class or function itself, so that this serves as a decorator.
 
-    Example:
+    Examples:
         >>> @wb.register
         ... def double(module, x):
         ...     return 2 * x
@@ -150,7 +150,7 @@ def kinds(name: str | None = None) -> pd.DataFrame:
     Returns:
         A row for each kind or, given a name, a row for each of that kind's options.
 
-    Example:
+    Examples:
         >>> wb.kinds("linear").at["bias", "default"]
         True
     """
@@ -191,7 +191,7 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
         The columns input, output, parameters, flops, memory and problem, indexed by path. A pass
             that fails raises nothing: the row where it failed has the cause as its `problem`.
 
-    Example:
+    Examples:
         >>> wb.shapes(nn.Linear(4, 3), torch.ones(2, 4)).at["", "output"]
         (2, 3)
     """
@@ -228,7 +228,7 @@ def capture(
     Returns:
         The outputs and gradients by path, with methods that chart them.
 
-    Example:
+    Examples:
         >>> wb.capture(nn.ReLU(), torch.tensor([-1.0, 2.0]), loss=torch.sum).activations[""]
         tensor([0., 2.])
     """

@@ -29,7 +29,7 @@ class Run(RunCharts):
 
     In a notebook it displays as a live dashboard. Steps count from 0.
 
-    Example:
+    Examples:
         >>> data = torch.randn(8, 4), torch.arange(8) % 2
         >>> wb.fit(nn.Linear(4, 2), data, epochs=3, progress=False).metrics["step"].tolist()
         [0, 1, 2]
@@ -49,7 +49,7 @@ class Run(RunCharts):
         Returns:
             The run of the latest `wb.watch` of that model, whether it still records or not.
 
-        Example:
+        Examples:
             >>> model = nn.Linear(4, 1)
             >>> with wb.watch(model):
             ...     model.weight.sum().backward()
@@ -72,7 +72,7 @@ class Run(RunCharts):
         Returns:
             The run.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> run.save("runs/first")
@@ -88,7 +88,7 @@ class Run(RunCharts):
         Args:
             folder: Where to write. It is made if it does not exist.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> run.save("runs/first")
@@ -103,7 +103,7 @@ class Run(RunCharts):
         Args:
             **metrics: Numbers, or tensors of one element. A GPU is not waited for.
 
-        Example:
+        Examples:
             >>> model = nn.Linear(4, 1)
             >>> with wb.watch(model) as run:
             ...     model.weight.sum().backward()
@@ -120,7 +120,7 @@ class Run(RunCharts):
     def close(self) -> None:
         """Stop recording and remove all hooks. What has been recorded stays.
 
-        Example:
+        Examples:
             >>> wb.watch(nn.Linear(4, 1)).close()
         """
         self._recording.close()
@@ -157,7 +157,7 @@ class Run(RunCharts):
                 weight_gradient or update for a parameter. `zeros` comes from a sample, and so does
                 a large update that is evenly spread. The rest are exact.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> run.frame().query("path == '0.bias'")["what"].tolist()
@@ -175,7 +175,7 @@ class Run(RunCharts):
             The columns step, path, call, unit and activity, which is the share of the unit's
                 outputs that were active.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> run.units()["unit"].tolist()
@@ -192,7 +192,7 @@ class Run(RunCharts):
         Returns:
             A row for each finding: path, rule, severity, message and fix.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> list(run.findings())

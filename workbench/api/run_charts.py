@@ -32,7 +32,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.curves("loss")
@@ -51,7 +51,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.gradient_flow(step=0)
@@ -67,7 +67,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.activation_spread()
@@ -80,7 +80,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.gradient_map()
@@ -99,7 +99,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.histograms("0.weight", "update")
@@ -115,7 +115,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.update_ratios()
@@ -131,7 +131,7 @@ class RunCharts:
         Returns:
             A plotly figure.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> figure = run.dead_units()
@@ -147,7 +147,7 @@ class RunCharts:
         Returns:
             A dashboard, to display in a notebook.
 
-        Example:
+        Examples:
             >>> data = torch.randn(8, 4), torch.arange(8) % 2
             >>> slow, fast = (wb.fit(nn.Linear(4, 2), data, lr=x, progress=False) for x in (0.1, 1))
             >>> dashboard = fast.compare(slow)

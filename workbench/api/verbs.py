@@ -41,7 +41,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the rows that followed and the tensors that were resized.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2))
             >>> report = wb.Workbench(model, torch.ones(1, 4)).set("0", out_features=8)
             >>> model[1]
@@ -62,7 +62,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the tensors that were made and dropped.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.ReLU())).replace("0", "gelu")
             Replaced row "0" with gelu.
         """
@@ -92,7 +92,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the tensors that were made.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Sequential(nn.Linear(4, 3)), torch.ones(1, 4))
             >>> report = bench.insert("linear", {"out_features": 2}, name="head")
             >>> bench.model.head
@@ -110,7 +110,7 @@ class Verbs(ScreenHost):
         Returns:
             A report that names the copy.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 4))).duplicate("0")
             Inserted linear as row "1".
         """
@@ -129,7 +129,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 4))).wrap("0")
             Wrapped row "0" in a sequential.
         """
@@ -145,7 +145,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the tensors that were dropped.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 3), nn.Dropout())).remove("1")
             Removed row "1".
         """
@@ -170,7 +170,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.ReLU(), nn.Dropout())).move("1", before="0")
             Moved row "1".
         """
@@ -187,7 +187,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 3))).rename("0", "head")
             Renamed row "0" to 'head'.
         """
@@ -202,7 +202,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 3))).freeze("0")
             Froze row "0".
         """
@@ -217,7 +217,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 3)).requires_grad_(False)).unfreeze("0")
             Unfroze row "0".
         """
@@ -237,7 +237,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the tensors that have new values.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Sequential(nn.Linear(4, 3))).init("0", "normal", std=0.02).fresh
             ('0.weight', '0.bias')
         """
@@ -252,7 +252,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Linear(4, 3)).set_lr(0.01)
             Set the learning rate to 0.01.
         """
@@ -267,7 +267,7 @@ class Verbs(ScreenHost):
         Returns:
             A report of the edit.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
             >>> data = torch.randn(90, 4), torch.arange(90) % 3
             >>> bench = wb.Workbench(model, data=data, loss="ce")

@@ -42,7 +42,7 @@ def watch(
     Returns:
         The run, which fills as the loop goes and displays as a live dashboard.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 1)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         >>> with wb.watch(model, optimizer) as run:
@@ -107,7 +107,7 @@ def fit(
     Returns:
         The run, with its metrics and charts.
 
-    Example:
+    Examples:
         >>> x = torch.randn(256, 4)
         >>> run = wb.fit(nn.Linear(4, 2), (x, (x[:, 0] > 0).long()), validation=0.2, progress=False)
         >>> list(run.metrics)

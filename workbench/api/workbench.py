@@ -65,7 +65,7 @@ class Workbench(Verbs):
         trust: The packages that may be imported for classes that are named in text.
         history_bytes: The most tensor memory that the history may hold for undo.
 
-    Example:
+    Examples:
         >>> bench = wb.Workbench([(0, "sequential"), (1, "linear", "fc", "4, 3"), (1, "relu", "f")])
         >>> bench.replace("f", "gelu")
         Replaced row "f" with gelu.
@@ -146,7 +146,7 @@ class Workbench(Verbs):
         Returns:
             Source that makes the same edits on another Workbench called `bench`.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Sequential(nn.ReLU()))
             >>> report = bench.replace("0", "gelu")
             >>> print(bench.script(), end="")
@@ -162,7 +162,7 @@ class Workbench(Verbs):
         Returns:
             A report that names the edit, and the version that was saved, if any.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Sequential(nn.ReLU()))
             >>> report = bench.replace("0", "gelu")
             >>> bench.undo()
@@ -176,7 +176,7 @@ class Workbench(Verbs):
         Returns:
             A report that names the edit, and the version that was saved, if any.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Sequential(nn.ReLU()))
             >>> reports = bench.replace("0", "gelu"), bench.undo()
             >>> bench.redo()
@@ -196,7 +196,7 @@ class Workbench(Verbs):
         Returns:
             A report that names the version.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Linear(4, 3))
             >>> report = bench.set("", out_features=5)
             >>> bench.restore(0)
@@ -213,7 +213,7 @@ class Workbench(Verbs):
         Returns:
             A report of the move, which is not an undo step.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Linear(4, 3)).to("cpu")
             Moved the model to cpu.
         """
@@ -230,7 +230,7 @@ class Workbench(Verbs):
         Returns:
             Every row's output and gradient, as from `wb.capture`.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Linear(4, 3), torch.ones(2, 4)).run_batch().activations[""].shape
             torch.Size([2, 3])
         """
@@ -249,7 +249,7 @@ class Workbench(Verbs):
         Returns:
             The run, with its metrics and charts.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Linear(4, 2), data=(torch.randn(8, 4), torch.arange(8) % 2))
             >>> bench.fit(epochs=3, progress=False).steps
             3
@@ -270,7 +270,7 @@ class Workbench(Verbs):
         Returns:
             A row for each finding: path, rule, severity, message and fix.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
             >>> data = torch.randn(90, 4), torch.arange(90) % 3
             >>> wb.Workbench(model, data=data, loss="ce").diagnose(steps=2).at[0, "rule"]
@@ -288,7 +288,7 @@ class Workbench(Verbs):
         Returns:
             The loss by step, in the columns `before` and `after`. The model does not change.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(dim=1))
             >>> data = torch.randn(90, 4), torch.arange(90) % 3
             >>> bench = wb.Workbench(model, data=data, loss="ce")
@@ -303,7 +303,7 @@ class Workbench(Verbs):
 
         The model and its history stay, and displaying the bench again makes a new widget.
 
-        Example:
+        Examples:
             >>> wb.Workbench(nn.Linear(4, 3)).close()
         """
         self._close_screen()

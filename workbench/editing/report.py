@@ -32,7 +32,7 @@ class Report:
         followed: By row, the options that changed because they are tied to the edited one.
         notes: Anything else that is worth knowing, such as why the outputs move.
 
-    Example:
+    Examples:
         >>> bench = wb.Workbench(nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)), torch.ones(1, 4))
         >>> bench.set("0", out_features=5).followed
         {'1': {'in_features': 5}}
@@ -54,7 +54,7 @@ class Report:
         Returns:
             The difference between the outputs just before the edit and just after it.
 
-        Example:
+        Examples:
             >>> bench = wb.Workbench(nn.Sequential(nn.Linear(4, 3)), torch.ones(1, 4))
             >>> bench.insert("identity").drift().relative
             0.0

@@ -45,7 +45,7 @@ def save(model_or_table: nn.Module | Spec, path: PathLike, *, example: Any = Non
             whole state (.safetensors), or ONNX (.onnx).
         example: One batch of input. ONNX needs it, unless the model came from an ONNX file.
 
-    Example:
+    Examples:
         >>> wb.save(nn.Linear(4, 3), "linear.safetensors")
     """
     file, suffix = _by_suffix(path)
@@ -82,7 +82,7 @@ def load(
         The table, which builds without naming the trust again. It has its own copy of the weights,
             so the file may change afterwards. With `into`, it is that model's table.
 
-    Example:
+    Examples:
         >>> wb.save(nn.Linear(4, 3), "linear.safetensors")
         >>> wb.build(wb.load("linear.safetensors"))
         Linear(in_features=4, out_features=3, bias=True)
@@ -158,7 +158,7 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
         Source that defines `build()`. What that returns has fresh weights, and can load the model's
             `state_dict`.
 
-    Example:
+    Examples:
         >>> print(wb.to_python(nn.Sequential(nn.Linear(4, 3), nn.ReLU())), end="")
         from torch import nn
         <BLANKLINE>
