@@ -25,7 +25,7 @@ def entry(kind):
     own_words = kind.cls.__module__.startswith("workbench") and vars(kind.cls).get("__doc__")
     meaning = [f"`{kind.torch_name}`" * bool(kind.torch_name), own_words or ""]
     listed = f"`{', '.join(options)}`" * bool(options)
-    return f"| `{kind.name}` | {' '.join(filter(None, meaning))} | {listed} |"
+    return f"| `{kind.name}` | {'. '.join(filter(None, meaning))} | {listed} |"
 
 
 def page():
