@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.observers import Observer, Site
 from workbench.execution.run import ForwardError, run
 
@@ -60,3 +61,22 @@ def test_a_failure_names_the_call(tensors):
     with pytest.raises(ForwardError) as caught:
         run(model, torch.randn(4, 3), tensors=tensors)
     assert caught.value.call.site == Site("fc", 1)
+
+
+def test_an_observer_gets_the_gradients_that_exist():
+    class Gradients(Observer):
+        def leave(self, call, output):
+            on_gradient(output, lambda gradient: seen.update({call.path: gradient}))
+
+    model = nn.Sequential(nn.Tanh(), nn.Linear(3, 2), nn.ReLU(inplace=True))
+    x, seen = torch.randn(4, 5, 3), {}
+    run(model, x, observers=[Gradients()], loss=lambda done: done.output.sum(), backward=True)
+
+    hidden = model[:2](x)
+    assert seen.keys() == {"", "1", "2"}
+    torch.testing.assert_close(seen["1"], *torch.autograd.grad(hidden.relu().sum(), hidden))
+
+
+def test_backward_needs_a_loss():
+    with pytest.raises(TypeError, match="needs a `loss`"):
+        run(Twice(), torch.randn(4, 3), backward=True)

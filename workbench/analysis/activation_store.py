@@ -76,8 +76,7 @@ class TensorRecorder:
             self.reduce()
 
     def _watch(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            on_gradient(tensor, partial(self._store_gradient, len(self._gradients)))
+        on_gradient(tensor, partial(self._store_gradient, len(self._gradients)))
         self._gradients.append(None)
         # `detach` shares storage, so a later in-place ReLU would overwrite the record.
         return tensor.detach().clone() if self._keeps else tensor.detach()

@@ -10,10 +10,12 @@ Receiver = Callable[[Tensor], None]
 
 
 def on_gradient(tensor: Tensor, receive: Receiver) -> RemovableHandle | None:
-    """Call `receive` with the tensor's gradient.
+    """Call `receive` with the tensor's gradient, if it gets one.
 
     Only a leaf outlives its graph, so only for a leaf is there a handle that removes the hook.
     """
+    if not tensor.requires_grad:
+        return None
     node, base = tensor.grad_fn, tensor._base
     if node is None:
         handle: RemovableHandle = tensor.register_hook(lambda g: _deliver(receive, 0, [g]))

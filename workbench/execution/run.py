@@ -77,6 +77,8 @@ def run(
     Raises:
         ForwardError: The model failed.
     """
+    if backward and loss is None:
+        raise TypeError("run(backward=True) needs a `loss` to differentiate.")
     autograd, example = autograd or backward, as_tensors(example)
     with ExitStack() as stack:
         if isinstance(sandbox := model, nn.Module):
