@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m workbench`."""
+
 from workbench.cli import main
 
 if __name__ == "__main__":

@@ -204,7 +204,7 @@ def test_design_train_and_inspect_without_code(lab):
     expect(view.status).to_contain_text(f"{loss:.4g}")
 
 
-def test_a_bad_row_is_mended_and_foreign_code_waits_for_trust(lab):
+def test_a_bad_row_is_corrected_and_foreign_code_waits_for_trust(lab):
     (file := lab.root / "other.csv").write_text(
         TABLE.replace("tanh", "thanh") + "1,mine.Mine,own,\n"
     )

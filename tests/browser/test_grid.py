@@ -31,7 +31,7 @@ def test_tab_completes_an_option_and_leaving_one_out_resets_it(lab, bench):
     expect(bench.cell("conv", "parms")).to_have_text("40")
 
 
-def test_a_refused_edit_keeps_its_text_for_mending(lab, bench):
+def test_a_refused_edit_keeps_its_text_for_correcting(lab, bench):
     bench.type("conv", "options", "1, 4, kernal_size=5")
 
     expect(bench.screen.locator(".wb-editor")).to_contain_text(

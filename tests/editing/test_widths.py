@@ -235,7 +235,7 @@ def test_without_follow_or_an_example_one_row_changes():
         assert ("Without an example" in repr(report)) == follow
 
 
-def test_mending_by_hand_keeps_the_outputs_too():
+def test_correcting_by_hand_keeps_the_outputs_too():
     model, x = cnn().eval(), images()
     expected, bench = model(x), wb.Workbench(model, x)
     bench.set("features.0", out_channels=6, follow=False)
@@ -284,7 +284,7 @@ def test_a_scale_that_is_worked_out_from_the_width_is_reported():
     assert report.notes == ("A number in the root row depends on this width, so the outputs move.",)
 
 
-def test_a_head_that_only_training_reaches_follows_past_a_look_at_the_data():
+def test_a_head_that_only_training_reaches_follows_past_a_read_of_the_data():
     def forward(m, x):
         hidden = m.a(x)
         return m.aux(hidden) if m.training and hidden.isfinite().all() else hidden

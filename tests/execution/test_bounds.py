@@ -93,9 +93,9 @@ def test_every_way_of_running_a_model_is_checked(monkeypatch):
     assert wb.shapes(model, good).equals(unguarded[0])
     assert len(trace(model, good).ops) == unguarded[1]
     assert message in wb.shapes(model, bad).at["", "problem"]
-    for look in (wb.capture, wb.gradcheck):
+    for analysis in (wb.capture, wb.gradcheck):
         with pytest.raises(wb.TableError, match=message):
-            look(model, bad)
+            analysis(model, bad)
     for work in (wb.diagnose, wb.fit):
         with pytest.raises(wb.TableError, match=message):
             work(model, (bad, good))

@@ -1,4 +1,4 @@
-"""Every way of looking, on generated modules with awkward state, against plain PyTorch."""
+"""Every analysis, on generated modules with awkward state, against plain PyTorch."""
 
 import array
 import itertools
@@ -103,7 +103,7 @@ WRAPPERS = {
 
 
 def remember(store, x):
-    """Adds the last input, so that one left over from a look would show."""
+    """Adds the last input, so that one left over from an analysis would show."""
     previous, store.value = store.value, x.detach()
     return 0 if previous is None else previous.mean()
 
@@ -201,7 +201,7 @@ def edit_and_undo(model, x):
 
 
 X, LABELS = torch.linspace(-1, 1, 12).view(4, 3), torch.tensor([0, 1, 2, 0])
-LOOKS = {
+ANALYSES = {
     "shapes": wb.shapes,
     "capture": lambda model, x: wb.capture(model, x).frame(),
     "display": lambda model, x: wb.Workbench(model, x)._repr_mimebundle_(),
@@ -216,29 +216,29 @@ recipes = st.tuples(
 )
 
 
-def assert_as_if_unseen(recipe, look):
+def assert_as_if_unseen(recipe, analysis):
     model = fresh(*recipe)
     expected = [model(X) for _ in range(3)]
     model = fresh(*recipe)
     found = []
     for _ in range(3):
-        look(model, X)
+        analysis(model, X)
         found.append(model(X))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("look", ["shapes", "capture"])
-def test_each_kind_of_state_behind_each_wrapper(look):
+@pytest.mark.parametrize("analysis", ["shapes", "capture"])
+def test_each_kind_of_state_behind_each_wrapper(analysis):
     for state in STATES:
-        assert_as_if_unseen(([(state, [wrapper]) for wrapper in WRAPPERS], []), LOOKS[look])
+        assert_as_if_unseen(([(state, [wrapper]) for wrapper in WRAPPERS], []), ANALYSES[analysis])
 
 
-@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize("analysis", ANALYSES)
 @settings(max_examples=12)
 @given(recipes)
-def test_a_model_goes_on_as_if_nobody_had_looked(look, recipe):
-    assert_as_if_unseen(recipe, LOOKS[look])
+def test_a_model_goes_on_as_if_it_had_not_been_analysed(analysis, recipe):
+    assert_as_if_unseen(recipe, ANALYSES[analysis])
 
 
 @given(recipes)
@@ -335,13 +335,13 @@ class Adapting(nn.Module):
         return self.head(self.fc(x))
 
 
-@pytest.mark.parametrize("look", ["shapes", "capture", "diagnose"])
-def test_a_model_that_trains_itself_does_not(look):
+@pytest.mark.parametrize("analysis", ["shapes", "capture", "diagnose"])
+def test_a_model_that_trains_itself_does_not(analysis):
     model = Adapting()
     model.fc.weight.grad = torch.ones(3, 3)
     before = model.fc.weight.clone()
 
-    LOOKS[look](model, X)
+    ANALYSES[analysis](model, X)
 
     assert torch.equal(model.fc.weight, before)
     assert torch.equal(model.fc.weight.grad, torch.ones(3, 3))
@@ -349,21 +349,21 @@ def test_a_model_that_trains_itself_does_not(look):
     assert not model.optimizer.state
 
 
-@pytest.mark.parametrize("look", ["shapes", "diagnose"])
-def test_a_scripted_part_keeps_its_statistics(look):
+@pytest.mark.parametrize("analysis", ["shapes", "diagnose"])
+def test_a_scripted_part_keeps_its_statistics(analysis):
     model = nn.Sequential(nn.Linear(3, 3), torch.jit.script(nn.BatchNorm1d(3)))
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    LOOKS[look](model, X)
+    ANALYSES[analysis](model, X)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("look", ["shapes", "capture"])
-def test_an_input_object_that_forward_writes_to_stays_as_it_was(look):
+@pytest.mark.parametrize("analysis", ["shapes", "capture"])
+def test_an_input_object_that_forward_writes_to_stays_as_it_was(analysis):
     class Writer(nn.Linear):
         def forward(self, data):
             data.value = super().forward(data.value)
             return data.value
 
     data = Callable(X)
-    LOOKS[look](Writer(3, 5), data)
+    ANALYSES[analysis](Writer(3, 5), data)
     assert data.value is X

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations
 import workbench as wb
 from tests.support.models import fingerprint
 
-LOOKS = {
+ANALYSES = {
     "table": lambda model, x: wb.table(model),
     "shapes": wb.shapes,
     "capture": lambda model, x: wb.capture(model, x).frame(),
@@ -49,14 +49,14 @@ class Restless(nn.Module):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS)
-def test_nothing_differs_afterwards(look, fails):
+@pytest.mark.parametrize("analysis", ANALYSES.values(), ids=ANALYSES)
+def test_nothing_differs_afterwards(analysis, fails):
     model, x = Restless(fails), torch.randn(3, 4)
     model.layers[2].weight.grad = torch.ones(4)
     before, original, state = fingerprint(model), x.clone(), torch.get_rng_state()
 
     with contextlib.suppress(wb.TableError) if fails else contextlib.nullcontext():
-        look(model, x)
+        analysis(model, x)
 
     assert fingerprint(model) == before
     assert (model.calls, model.log, model.total.item()) == (0, [], 0)
@@ -65,20 +65,20 @@ def test_nothing_differs_afterwards(look, fails):
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS)
-def test_a_lazy_module_stays_lazy_and_still_works(look):
+@pytest.mark.parametrize("analysis", ANALYSES.values(), ids=ANALYSES)
+def test_a_lazy_module_stays_lazy_and_still_works(analysis):
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
-    look(model, torch.randn(2, 4))
+    analysis(model, torch.randn(2, 4))
     assert model[0].has_uninitialized_params()
     for copy in (wb.build(wb.table(model)), model):
         assert copy(torch.ones(2, 7)).shape == copy(torch.ones(2, 7)).shape == (2, 3)
 
 
-@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS)
-def test_a_pending_backward_still_runs(look):
+@pytest.mark.parametrize("analysis", ANALYSES.values(), ids=ANALYSES)
+def test_a_pending_backward_still_runs(analysis):
     model, x = Restless(False).layers, torch.randn(3, 4)
     loss = model(x.clone())[0].sum()
-    look(model, x)
+    analysis(model, x)
     loss.backward()
     assert model[2].weight.grad.abs().sum() > 0
 

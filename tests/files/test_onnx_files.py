@@ -78,7 +78,7 @@ def test_weights_are_parms_of_their_rows_and_train(tmp_path):
     assert_agrees(model, written(model, tmp_path), x)
 
 
-def test_diagnosis_finds_and_mends_a_fault_in_a_file(tmp_path):
+def test_diagnosis_finds_and_fixes_a_fault_in_a_file(tmp_path):
     x = torch.randn(300, 4)
     bench = wb.Workbench(built(mlp(), tmp_path), data=(x, (x[:, 0] > 0).long()))
     bench.insert("onnx.Softmax", name="squash")
@@ -226,7 +226,7 @@ def test_subgraphs_are_rows_that_capture_outer_values_and_pass_gradients(trips, 
     assert "fail" not in set(wb.gradcheck(model, inputs)["status"])
 
 
-def test_a_file_with_an_unknown_operator_opens_marked_and_can_be_mended(tmp_path, show):
+def test_a_file_with_an_unknown_operator_opens_marked_and_can_be_corrected(tmp_path, show):
     original = mlp(act="Secret", domain="mine", level=3)
     view = show(built(original, tmp_path))
     assert list(view.bench.problems.index) == ["act"]

@@ -28,7 +28,7 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(readings, "stays_on_device", lambda tensor: True)
         for module in (readings, units):
-            monkeypatch.setattr(module, "borrow", lambda tensor: None)
+            monkeypatch.setattr(module, "numpy_view", lambda tensor: None)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     return request.param
 
@@ -85,7 +85,7 @@ def test_the_guard_against_waiting_works(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
-def test_non_finite_values_are_counted_apart_without_a_look(device, dtype):
+def test_non_finite_values_are_counted_apart_without_a_host_read(device, dtype):
     model = nn.Sequential(nn.Identity(), nn.Linear(100, 3)).to(device, dtype)
     x = (300 * torch.randn(50, 100)).to(device, dtype)
     x[0, :2], x[1, 0] = math.nan, -math.inf

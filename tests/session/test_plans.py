@@ -59,15 +59,15 @@ def identities(bench):
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_a_plan_changes_nothing_until_it_is_committed(edit):
-    bench, heard = trained(), []
+    bench, received = trained(), []
     session, before = bench._session, (values(bench), identities(bench))
-    session.events.subscribe(heard.append)
+    session.events.subscribe(received.append)
 
     plan = session.plan(edit)
-    assert ((values(bench), identities(bench)), heard) == (before, [])
+    assert ((values(bench), identities(bench)), received) == (before, [])
 
     report = session.commit(plan)
-    assert heard == [events.ModelChanged(report)]
+    assert received == [events.ModelChanged(report)]
     after = values(bench)
     assert after != before[0]
     exec(bench.script(), {"bench": (replayed := trained())})

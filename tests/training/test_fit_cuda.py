@@ -52,7 +52,7 @@ def test_so_does_one_that_the_model_takes_itself(bad):
     assert_refused_and_intact(OwnLoss(2, 2), {"ids": Y, "labels": Y} | {bad: Y + 1})
 
 
-def test_looking_at_a_bad_id_leaves_the_weights_readable():
+def test_analysing_a_bad_id_leaves_the_weights_readable():
     model = nn.Embedding(2, 2).cuda()
     before = model.weight.cpu()
     assert "out of range" in wb.shapes(model, Y + 1).at["", "problem"]

@@ -48,7 +48,7 @@ class Page:
     def press_notice(self):
         self.document._notice._button.click()
 
-    def mend(self, name, **arguments):
+    def repair(self, name, **arguments):
         self.document._view.perform(name, arguments)
 
 
@@ -86,14 +86,14 @@ def test_every_template_learns_the_digits(open_file, file, template):
         ("act,", "a.b,", "name", {"name": "act"}),
     ],
 )
-def test_a_bad_row_is_marked_and_mended(open_file, file, old, new, cause, cells):
+def test_a_bad_row_is_marked_and_corrected(open_file, file, old, new, cause, cells):
     wanted = wb.load(file)
     file.write_text(TABLE.replace(old, new))
     page = open_file(file)
     assert cause in page.marked["problem"]
     assert not page.kept["dirty"]
 
-    page.mend("edit", key="t2", cells=cells, others=[]) if cells else page.mend("fix")
+    page.repair("edit", key="t2", cells=cells, others=[]) if cells else page.repair("fix")
 
     assert page.kept["dirty"]
     page.document.save(file)
@@ -101,15 +101,15 @@ def test_a_bad_row_is_marked_and_mended(open_file, file, old, new, cause, cells)
     assert not page.kept["dirty"]
 
 
-def test_half_mended_text_is_saved_undone_and_recovered(open_file, file):
+def test_half_corrected_text_is_saved_undone_and_recovered(open_file, file):
     file.write_text(TABLE + "1,what,=x,\n2,relu,,\n1,ever,,\n")
     page = open_file(file)
-    page.mend("remove", keys=["t3"])
+    page.repair("remove", keys=["t3"])
     assert page.marked["module"] == "ever"
     assert open_file(file, kept=page.kept).marked["module"] == "ever"
-    page.mend("undo")
+    page.repair("undo")
     place = {"where": "after", "anchor": "t1"}
-    page.mend("edit", key="new", cells={"module": "drop 0.2"}, others=[], place=place)
+    page.repair("edit", key="new", cells={"module": "drop 0.2"}, others=[], place=place)
     page.document.save(file)
     assert file.read_text().splitlines()[3:6] == ['1,drop,,"0.2"', "1,relu,act,", "1,what,'=x,"]
 
@@ -135,7 +135,7 @@ def test_an_unedited_definition_is_not_written_again(open_file, file):
     assert file.read_text() == NOTED
 
 
-def test_title_and_notes_outlive_mending_edits_saves_and_the_kernel(open_file, file):
+def test_title_and_notes_outlive_repairs_edits_saves_and_the_kernel(open_file, file):
     def saved():
         page.document.save(file)
         title, _, *rows = (line.split(";") for line in file.read_text().splitlines())
@@ -144,9 +144,9 @@ def test_title_and_notes_outlive_mending_edits_saves_and_the_kernel(open_file, f
 
     file.write_text(NOTED.replace("relu", "rleu").replace("1;tanh", ";;;Part 2\n1;tanh"))
     page = open_file(file)
-    page.mend("edit", key="t1", cells={"module": "rlu"}, others=[])
+    page.repair("edit", key="t1", cells={"module": "rlu"}, others=[])
     assert saved() == [("rlu", "first"), ("", "Part 2"), ("tanh", "second")]
-    page.mend("edit", key="t1", cells={"module": "relu"}, others=[])
+    page.repair("edit", key="t1", cells={"module": "relu"}, others=[])
     page.bench.insert("elu", before="a")
     assert saved() == [("elu", ""), ("relu", "first"), ("", "Part 2"), ("tanh", "second")]
     page.bench.replace("b", "gelu")

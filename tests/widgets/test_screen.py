@@ -46,7 +46,7 @@ def test_shapes_from_a_real_pass_say_why(show):
     assert "real pass, as row &quot;0&quot; is lazy" in view.screen._status._totals.value
 
 
-def test_one_fix_mends_a_norm_and_the_next_layer_but_no_other_mismatch(show):
+def test_one_fix_corrects_a_norm_and_the_next_layer_but_no_other_mismatch(show):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(6), nn.Linear(6, 5), nn.Linear(3, 2))
     view, before = show(model, torch.ones(2, 4)), fingerprint(model)
     assert [row["fix"] for row in view.rows.values()] == [

@@ -90,7 +90,7 @@ def test_an_edit_and_a_new_rate_hold_from_the_next_step_and_are_marked(show):
     assert "learning rate to 0.5" in mark.hovertext
 
 
-def test_edits_and_looks_while_it_runs_never_meet_a_step(show):
+def test_edits_and_analyses_while_it_runs_never_meet_a_step(show):
     view = show(mlp(), data=DATA)
     bench = view.bench
     view.control("epochs").value = 10**6
@@ -116,7 +116,7 @@ def test_edits_and_looks_while_it_runs_never_meet_a_step(show):
     assert not any(map(torch.equal, weights.values(), bench.model.state_dict().values()))
 
 
-def test_an_error_pauses_with_its_cause_and_training_goes_on_once_it_is_mended(show):
+def test_an_error_pauses_with_its_cause_and_training_goes_on_once_it_is_corrected(show):
     view = show(mlp(), data=DATA)
     step(view)
     view.bench.set("2", in_features=5, follow=False)

@@ -20,7 +20,7 @@ from workbench.rows.row import parent_path
 def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
     """By path: input, output, parameters, flops, memory and problem.
 
-    `advise` gives the sentence, if there is one, that says which edit mends a failed pass.
+    `advise` gives the sentence, if there is one, that says which edit fixes a failed pass.
     """
     paths = [path for path, _ in trace.rows]
     flops: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""The functions that turn models into tables and back, and look at either."""
+"""The functions that turn models into tables and back, and inspect either."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar

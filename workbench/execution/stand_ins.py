@@ -1,4 +1,4 @@
-"""Copies that take the place of a model's tensors and iterators while it is looked at."""
+"""Copies that take the place of a model's tensors and iterators while it is isolated."""
 
 import copy
 import warnings

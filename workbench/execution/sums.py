@@ -29,7 +29,7 @@ _FLOAT32 = np.dtype(np.float32)
 _memory_at: Any = (ctypes.c_float * 2**40).from_address
 
 
-def borrow(tensor: Tensor) -> Array | None:
+def numpy_view(tensor: Tensor) -> Array | None:
     """A contiguous float32 CPU tensor's memory as a flat array, which must not outlive it.
 
     It returns None for any other tensor. `Tensor.numpy` takes several times as long, and forbids
@@ -57,7 +57,7 @@ def flatten(tensor: Tensor) -> Tensor:
 
 def host_sums(tensor: Tensor) -> Sequence[float]:
     """The sums of a dense tensor that is not empty. This waits for its device."""
-    if tensor.numel() <= SMALL and (array := borrow(tensor)) is not None:
+    if tensor.numel() <= SMALL and (array := numpy_view(tensor)) is not None:
         return array_sums(array)
     return cast(Sequence[float], tensor_sums(flatten(tensor), on_device=False))
 

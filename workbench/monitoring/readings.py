@@ -20,9 +20,9 @@ from workbench.execution.sums import (
     Array,
     Sums,
     array_sums,
-    borrow,
     combined,
     flatten,
+    numpy_view,
     tensor_sums,
 )
 
@@ -59,7 +59,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def read(tensor: Tensor, count: int = SAMPLE_SIZE) -> Reading:
-    if (array := borrow(tensor)) is not None:
+    if (array := numpy_view(tensor)) is not None:
         if (size := len(array)) <= SAMPLE_SIZE:
             return Reading(size, None, array.copy())
         exact = array_sums(array) if size <= SMALL else _sums(flatten(tensor))
@@ -73,7 +73,7 @@ def read(tensor: Tensor, count: int = SAMPLE_SIZE) -> Reading:
 
 def copy_values(tensor: Tensor, *, to_host: bool) -> Tensor:
     """A flat copy, for `read_change`."""
-    if (array := borrow(tensor)) is not None:
+    if (array := numpy_view(tensor)) is not None:
         return torch.from_numpy(array.copy())
     device = "cpu" if to_host else tensor.device
     return flatten(tensor).to(device, non_blocking=tensor.is_cuda, copy=True)
@@ -81,7 +81,7 @@ def copy_values(tensor: Tensor, *, to_host: bool) -> Tensor:
 
 def read_change(tensor: Tensor, before: Tensor) -> Reading:
     """How a tensor has changed since `copy_values`. This uses up the copy."""
-    if (new := borrow(tensor)) is not None and (old := borrow(before)) is not None:
+    if (new := numpy_view(tensor)) is not None and (old := numpy_view(before)) is not None:
         np.subtract(new, old, out=old)
         return read(before)
     # Chunks keep the extra memory small.
@@ -91,7 +91,7 @@ def read_change(tensor: Tensor, before: Tensor) -> Reading:
 
 def estimate_change(tensor: Tensor, before: Reading) -> Reading:
     """How a tensor has changed since it was read, at the positions that were sampled then."""
-    array, count = borrow(tensor), len(before.sample)
+    array, count = numpy_view(tensor), len(before.sample)
     now: Values
     if array is None:
         now = _sample(flatten(tensor), count)

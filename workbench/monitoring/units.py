@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench import conventions
-from workbench.execution.sums import borrow
+from workbench.execution.sums import numpy_view
 from workbench.monitoring.readings import Values
 
 # Stands for the range of a Hardtanh, which each instance has its own of.
@@ -53,7 +53,7 @@ def _layout(shape: torch.Size, axis: int) -> tuple[tuple[int, ...], int, np.dtyp
 def _count(
     output: Tensor, low: float, high: float, others: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Values:
-    if (array := borrow(output)) is not None:
+    if (array := numpy_view(output)) is not None:
         inside = array > low if high == math.inf else (array > low) & (array < high)
         # The narrower the counts, the more of them one instruction adds.
         counts: Values = np.add.reduce(np.ndarray(output.shape, np.uint8, inside), others, dtype)

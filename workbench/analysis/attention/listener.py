@@ -172,7 +172,7 @@ def _explicit(
     if keys in axes:
         others.sort(key=lambda axis: axis in axes)
     order = (*others, keys)
-    # A short sequence's weights take less room than its queries and keys.
+    # A short sequence's weights take less memory than its queries and keys.
     source = recipe if recipe and recipe.size() < result.nbytes else result.detach().clone()
     return ExplicitWeights(source, order, tuple(result.shape[axis] for axis in order))
 

@@ -61,6 +61,6 @@ def _numbers(name: str, array: np.ndarray) -> np.ndarray:
         where = f"row {row}" + f", column {', '.join(map(str, column))}" * bool(column)
         raise TableError(
             f"{name} has {str(array[place])!r}, which is no plain number, in {where} "
-            "(counting from 0). Mend or remove it."
+            "(counting from 0). Correct or remove it."
         )
     return values

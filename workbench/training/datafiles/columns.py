@@ -81,4 +81,4 @@ class Columns(DataFile):
             cell = self._cells[name][~is_good].iloc[0]
             is_gap = pd.isna(cell) or cell == ""
             fault = "no value" if is_gap else f"{str(cell)!r}, which is no plain number,"
-            raise TableError(f"{place} has {fault} in the column {name!r}. Mend or remove it.")
+            raise TableError(f"{place} has {fault} in the column {name!r}. Correct or remove it.")

@@ -134,7 +134,7 @@ class FixMismatch(Edit):
     def stage(self, draft: Draft) -> None:
         fix = find_fix(draft.trace())
         if fix is None:
-            raise TableError("There is no mismatch that one size would mend.")
+            raise TableError("There is no mismatch that one size would fix.")
         sizes, made = (fix.old, fix.new), set[Fix]()
         while fix and (fix.old, fix.new) == sizes and fix not in made:
             try:

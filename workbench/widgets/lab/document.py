@@ -167,7 +167,7 @@ class Document:
                 trust,
             )
             return TableError(error.cause, row=error.row)
-        advice = "Mend the marked row, and the file opens as a model."
+        advice = "Correct the marked row, and the file opens as a model."
         if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name:
             package = error.__cause__.name.partition(".")[0]
             advice = (
@@ -229,7 +229,9 @@ class Document:
             save(view.session.view.model, file, example=view.session.view.example)
         elif isinstance(view, RepairView) and self._is_dirty:
             if self._holds_weights or file.suffix.lower() not in definition.SUFFIXES:
-                raise TableError("Mend the marked row first: weights are saved from a whole model.")
+                raise TableError(
+                    "Correct the marked row first: weights are saved from a whole model."
+                )
             with replacing(file) as draft:
                 lines = {str(at): list(line[:4]) for at, line in enumerate(view.lines)}
                 notes = self._stored.notes(view.lines)

@@ -13,7 +13,7 @@ from workbench.widgets.grid.cells import split_module
 from workbench.widgets.lab.lines import TextRow
 from workbench.widgets.lab.listing import Listing
 
-_FIRST = "Mend the marked row first. Until then you can type, add rows and delete them."
+_FIRST = "Correct the marked row first. Until then you can type, add rows and delete them."
 
 
 class RepairView(Listing):

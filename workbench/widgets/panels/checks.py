@@ -1,4 +1,4 @@
-"""The Findings tab: it runs the checks, and keeps what they before of each row."""
+"""The Findings tab: it runs the checks, and keeps their results for each row."""
 
 from collections.abc import Callable
 from html import escape
