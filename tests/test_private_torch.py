@@ -6,14 +6,16 @@ import sys
 
 import pytest
 import torch
-from torch import nn
-from torch.nn.utils import parametrize
+from torch import fx, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.utils import parametrizations, parametrize, prune
 
 from tests.support.paths import ROOT
 from workbench import _torch
 
 PRIVATE = re.compile(
-    r"(?<![\w`])(torch|Tensor|dist)(\.\w+)*\._(?!_)\w|from torch\S* import .*\b_[A-Za-z]"
+    r"(?<![\w`])(torch|Tensor|dist|nn|F|fx|parametriz\w+|prune)(\.\w+)*\._(?!_)\w"
+    r"|from torch\S* import .*\b_[A-Za-z]"
 )
 
 
@@ -37,6 +39,13 @@ def test_no_other_file_imports_or_calls_a_private_name():
             "_forward_hooks _forward_pre_hooks _backward_hooks _is_full_backward_hook",
         ),
         (nn.Linear(1, 1), "_load_state_dict_pre_hooks _call_impl _compiled_call_impl"),
+        (nn.Linear(1, 1), "_backward_pre_hooks _state_dict_hooks _state_dict_pre_hooks"),
+        (nn.Linear(1, 1), "_load_state_dict_post_hooks _register_state_dict_hook"),
+        (nn.MultiheadAttention(1, 1), "_reset_parameters"),
+        (prune.Identity.apply(nn.Linear(1, 1), "weight"), "_tensor_name"),
+        (torch.optim.LBFGS([nn.Parameter(torch.ones(1))]), "_numel_cache"),
+        (fx.Graph(), "_codegen"),
+        (causal_lower_right(1, 2), "_materialize"),
         (nn.LSTM(1, 1), "_flat_weights _flat_weights_names"),
         (torch.ones(1), "_version _base _backward_hooks _post_accumulate_grad_hooks"),
         (torch.ops.aten.add.Tensor, "_schema"),
@@ -188,6 +197,16 @@ def test_the_base_classes_cover_their_families():
     assert issubclass(nn.Conv3d, _torch.ConvBase)
     assert issubclass(nn.ConvTranspose1d, _torch.ConvTransposeBase)
     assert issubclass(nn.AlphaDropout, _torch.DropoutBase)
+
+
+def test_the_classes_of_torchs_parametrizations():
+    def made_by(function):
+        return function(nn.Linear(2, 2)).parametrizations.weight[0]
+
+    assert type(made_by(parametrizations.weight_norm)) is _torch.WeightNorm
+    assert type(made_by(parametrizations.spectral_norm)) is _torch.SpectralNorm
+    assert type(made_by(parametrizations.orthogonal)) is _torch.Orthogonal
+    assert type(made_by(parametrizations.orthogonal).orthogonal_map) is _torch.OrthogonalMaps
 
 
 def test_pytrees():

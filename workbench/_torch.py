@@ -20,6 +20,10 @@ from torch.nn.modules.conv import _ConvNd as ConvBase
 from torch.nn.modules.conv import _ConvTransposeNd as ConvTransposeBase
 from torch.nn.modules.dropout import _DropoutNd as DropoutBase
 from torch.nn.modules.module import _has_any_global_hook as has_global_module_hooks
+from torch.nn.utils.parametrizations import _OrthMaps as OrthogonalMaps
+from torch.nn.utils.parametrizations import _Orthogonal as Orthogonal
+from torch.nn.utils.parametrizations import _SpectralNorm as SpectralNorm
+from torch.nn.utils.parametrizations import _WeightNorm as WeightNorm
 from torch.nn.utils.parametrize import _inject_new_class as inject_parametrized_class
 from torch.nn.utils.parametrize import _inject_property as inject_parametrized_property
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,6 +38,10 @@ __all__ = [
     "DropoutBase",
     "OpOverload",
     "OpOverloadPacket",
+    "Orthogonal",
+    "OrthogonalMaps",
+    "SpectralNorm",
+    "WeightNorm",
     "current_dispatch_mode",
     "has_global_module_hooks",
     "inject_parametrized_class",

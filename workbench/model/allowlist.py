@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrize
 
+from workbench import _torch
 from workbench.catalog.registry import KINDS
 from workbench.conventions import HELPER_NAMES
 from workbench.rows.names import importable_name
@@ -40,10 +41,10 @@ NO_TRUST: dict[str, Any] = {
         *(torch.relu, torch.sigmoid, torch.tanh),
         *(torch.channels_last, torch.channels_last_3d, torch.contiguous_format, torch.strided),
         parametrize.ParametrizationList,
-        parametrizations._Orthogonal,
-        parametrizations._OrthMaps,
-        parametrizations._SpectralNorm,
-        parametrizations._WeightNorm,
+        _torch.Orthogonal,
+        _torch.OrthogonalMaps,
+        _torch.SpectralNorm,
+        _torch.WeightNorm,
     )
 }
 NO_TRUST |= {f"torch.nn.functional.{name}": getattr(F, name) for name in _ACTIVATIONS.split()}

@@ -37,7 +37,7 @@ def restore_dynamic_class(module: nn.Module) -> None:
         _torch.inject_parametrized_class(module)
         for name, chain in chains.items():
             _torch.inject_parametrized_property(module, name)
-            if any(type(part) is parametrizations._WeightNorm for part in chain.children()):
+            if any(type(part) is _torch.WeightNorm for part in chain.children()):
                 _accept_old_weight_norm_keys(module, name)
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from workbench import _torch
 from workbench.errors import TableError
 from workbench.execution.isolation import isolate
 from workbench.model.dynamic_classes import static_class
@@ -92,14 +93,14 @@ def _undo(hook: Any, bare: nn.Module) -> Wrapper:
 
 def _registrations(name: str, chain: Any) -> Iterator[Wrapper]:
     for part in chain:
-        if type(part) is parametrizations._WeightNorm:
+        if type(part) is _torch.WeightNorm:
             dim = None if part.dim == -1 else part.dim
             yield Wrapper(parametrizations.weight_norm, name, {"dim": dim})
-        elif type(part) is parametrizations._SpectralNorm:
+        elif type(part) is _torch.SpectralNorm:
             steps = getattr(part, "n_power_iterations", 1)
             options = {"n_power_iterations": steps, "eps": part.eps, "dim": part.dim}
             yield Wrapper(parametrizations.spectral_norm, name, options)
-        elif type(part) is parametrizations._Orthogonal:
+        elif type(part) is _torch.Orthogonal:
             options = {
                 "orthogonal_map": part.orthogonal_map.name,
                 "use_trivialization": hasattr(part, "base"),
