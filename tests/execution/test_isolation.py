@@ -11,6 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -129,6 +130,12 @@ def count_in_place(numbers, x):
     return float(numbers[0])
 
 
+def log_in_frame(frame, x):
+    frame.loc[0, "calls"] += 1
+    frame.loc[len(frame)] = 0, None
+    return float(frame.loc[0, "calls"] + len(frame))
+
+
 # How to make some state, and a use of it that changes it and gives a number to add to the output.
 STATES = {
     "namespace": (lambda: SimpleNamespace(value=None), remember),
@@ -141,6 +148,8 @@ STATES = {
     "array": (lambda: np.zeros(4)[::2], count_in_place),
     "array.array": (lambda: array.array("d", [0]), count_in_place),
     "bytearray": (lambda: bytearray(1), count_in_place),
+    "series": (lambda: pd.Series([0.0]), count_in_place),
+    "frame": (lambda: pd.DataFrame([{"calls": 0, "last": torch.ones(2)}]), log_in_frame),
     "tensor": (lambda: torch.zeros(1), lambda s, x: s.add_(1 + x.detach().mean()).clone()),
     "tensor as numpy": (lambda: torch.zeros(1), lambda s, x: count_in_place(s.numpy(), x)),
     "iterator": (itertools.count, lambda s, x: next(s)),

@@ -11,6 +11,7 @@ from operator import is_
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 # The value of a variable that is not set.
@@ -160,6 +161,19 @@ class Bytes(Values):
 
     def write(self, items: list[Any]) -> None:
         self.target[:] = items[0]
+
+
+class Frame(Holder):
+    """The labels and values of a DataFrame or a Series, which pandas keeps in compiled objects."""
+
+    def read(self) -> list[Any]:
+        return [self.target.copy()]
+
+    def write(self, items: list[Any]) -> None:
+        vars(self.target).update(vars(items[0].copy()))
+
+    def holds(self, items: list[Any]) -> bool:
+        return bool(self.target.equals(items[0]))
 
 
 class RandomState(Holder):

@@ -16,6 +16,7 @@ from types import (
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -110,6 +111,8 @@ class Reachable:
             self._pending += [value.__self__, getattr(value, "__func__", None)]
         elif issubclass(cls, type):
             self._add_class(value)
+        elif issubclass(cls, pd.DataFrame | pd.Series):
+            self.holders.append(holders.Frame(value))
         elif not (issubclass(cls, ModuleType) or _is_service(cls)):
             self._add_object(value)
 
