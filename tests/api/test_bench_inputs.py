@@ -141,6 +141,9 @@ USES = {
     "travel": travel,
     "fit": lambda bench: bench.fit(progress=False),
     "diagnose": lambda bench: bench.diagnose(steps=2),
+    "gradcheck": lambda bench: wb.gradcheck(bench.model, X),
+    "parity": lambda bench: wb.parity(bench.model, X),
+    "source": lambda bench: wb.to_python(bench.model),
     "closed": shown_and_closed,
 }
 

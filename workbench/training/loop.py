@@ -56,15 +56,6 @@ class Training:
         if is_half and isinstance(self.optimizer, LBFGS):
             raise TableError('L-BFGS cannot scale its gradients for fp16. Use precision="bf16".')
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=is_half)
-        self._step = TrainingStep(
-            model,
-            self._loss.module,
-            self.optimizer,
-            self._score,
-            _backward,
-            settings.clip,
-            self._scaler,
-        )
         self.watcher = Watcher(model, self.optimizer, settings.every, self._scaler)
         with ExitStack() as cleanup:
             cleanup.callback(self.watcher.close)
@@ -91,6 +82,12 @@ class Training:
     @property
     def _device(self) -> torch.device:
         return model_placement(self._model).device or torch.device("cpu")
+
+    @property
+    def _step(self) -> TrainingStep:
+        """It is not stored, because it refers back here, and a cycle would keep the model alive."""
+        parts = self._model, self._loss.module, self.optimizer
+        return TrainingStep(*parts, self._score, _backward, self._settings.clip, self._scaler)
 
     def record_at_least(self, count: int) -> None:
         """Record so many evenly spaced steps, including the last, if the run's length is known."""
@@ -149,7 +146,7 @@ class Training:
         self._loss.move_to(self._device)
         if model is not self._model:
             self.watcher.follow(model, self.optimizer)
-            self._model = self._step.model = model
+            self._model = model
 
     def set_rate(self, lr: float) -> None:
         require_lr(lr)

@@ -72,7 +72,9 @@ def record_calls(
 
         recorder = _Recorder(sandbox, names)
         run(sandbox, example, autograd=True, prepare=prepared, observers=[recorder])
-        yield recorder.root
+        root = recorder.root
+        del recorder.root  # The snapshots refer to the recorder, and a cycle would keep the model.
+        yield root
 
 
 def _is_mask(tensor: Tensor) -> bool:

@@ -52,6 +52,11 @@ class Writer:
         # The registered functions that the model calls, each with the path of a row that does.
         self.callbacks: dict[str, str] = {}
 
+    def close(self) -> None:
+        """Drop the references back to this writer, since a cycle would keep the model alive."""
+        self._values.write_unregistered = None
+        del self._adjuster
+
     def write(self, given: nn.Module) -> Expr:
         """Fill the body with statements, and return the expression for the finished model."""
         body, model = self._body, unwrap(given)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,8 +92,7 @@ def fragment(
         body = Body(names)
         body.index(unwrap(module), "")
         values = Values(body, first_pass, import_kinds=import_kinds)
-        writer = Writer(body, values)
-        with torch.random.fork_rng(devices=[]):
+        with closing(Writer(body, values)) as writer, torch.random.fork_rng(devices=[]):
             result = writer.write(module)
         table = [] if import_kinds else _callback_table(writer.callbacks, values)
         first_pass.is_complete = True
