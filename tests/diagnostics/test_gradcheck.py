@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from timm.models import efficientnet
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -167,15 +168,17 @@ def test_every_kind_passes(name):
     assert found.at["", "status"] == ("skip" if name == "onehot" else "pass")
 
 
+def hooked():
+    """It gathers its output with hooks, so all of it runs again for each of its weights."""
+    blocks = efficientnet.decode_arch_def([["ir_r1_k3_s2_e2_c8"], ["ir_r1_k3_s2_e2_c8"]])
+    model = efficientnet.EfficientNetFeatures(blocks, (1, 2), "expansion", stem_size=8)
+    assert model.feature_hooks is not None
+    return model, {"x": torch.randn(2, 3, 16, 16)}, "timm"
+
+
 THIRD_PARTY = {name: ZOO[name] for name in ("swin", "gpt2", "llama", "t5")} | {
     "resnet": from_timm("resnet10t", 64, channels=(8, 8, 16, 16), stem_width=8, num_classes=4),
-    "hooked": from_timm(
-        "test_efficientnet",
-        40,
-        features_only=True,
-        feature_location="expansion",
-        channel_multiplier=0.25,
-    ),
+    "hooked": hooked,
 }
 
 

@@ -75,6 +75,7 @@ def test_findings_are_of_the_steps_since_the_last_edit_and_outlive_a_save(tmp_pa
         train()
 
     assert list(found["rule"]) == ["dead"]
+    assert "The same goes" not in found.at[0, "message"]
     assert wb.Run.open(tmp_path).findings().equals(found)
     assert run.findings().empty
 

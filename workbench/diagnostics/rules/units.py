@@ -30,6 +30,9 @@ def dead(evidence: Evidence) -> Finding | None:
     found = [each for each in evidence.activations if _is_dead(each, evidence.is_trained)]
     if not found:
         return None
+    # A run also sees a dead row in the layer before it, which is the same fault.
+    feeders = {path for each in found if each.is_row for path in each.feeders}
+    found = [each for each in found if each.units or each.path not in feeders]
     first = found[0]
     if not first.is_initial and is_far_too_large(evidence.training):
         return None  # The learning rate has killed them.
