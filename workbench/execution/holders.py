@@ -11,7 +11,6 @@ from operator import is_
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 # The value of a variable that is not set.
