@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch import fx, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -49,10 +50,25 @@ def test_no_other_file_imports_or_calls_a_private_name():
         (nn.LSTM(1, 1), "_flat_weights _flat_weights_names"),
         (torch.ones(1), "_version _base _backward_hooks _post_accumulate_grad_hooks"),
         (torch.ops.aten.add.Tensor, "_schema"),
+        (fx.symbolic_trace(nn.ReLU()), "_graph _code _lineno_map _prologue_start"),
     ],
 )
 def test_the_attributes_that_are_read_in_place_exist(owner, names):
     assert [name for name in names.split() if not hasattr(owner, name)] == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_the_attributes_of_wrapped_modules_exist():
+    module = nn.BatchNorm1d(1)
+    assert torch.compile(module)._orig_mod is module
+    assert "running_mean" in torch.jit.script(module)._concrete_type.get_attributes()
+    assert "_local_tensor" in DTensor.__slots__
+
+    def hook(*_):
+        pass
+
+    module.register_state_dict_post_hook(hook)
+    assert hook._from_public_api
 
 
 def test_a_module_calls_its_compiled_slot_instead_of_its_forward():

@@ -57,7 +57,7 @@ _PLAIN_OPS = (
 
 
 @dataclass(frozen=True)
-class Failure:
+class PassFailure:
     """Where and why a traced pass failed."""
 
     call: ModuleCall
@@ -98,7 +98,7 @@ class Trace:
     spans: list[CallSpan] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
-    failure: Failure | None = None
+    failure: PassFailure | None = None
     # Why the pass had to be a real one, or could not be made.
     note: str = ""
     # The modules' state at the time of the pass, to tell whether the trace is still current.
@@ -168,7 +168,7 @@ def is_lazy_row(module: nn.Module) -> bool:
     return isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
 
 
-def _is_certain(failure: Failure) -> bool:
+def _is_certain(failure: PassFailure) -> bool:
     """Whether a failure on fake tensors would happen on real ones too."""
     if isinstance(failure.error, NeedsValues):
         return False
@@ -215,9 +215,9 @@ def trace_pass(
     return found
 
 
-def _failure(failed: ForwardError, spans: SpanRecorder) -> Failure:
+def _failure(failed: ForwardError, spans: SpanRecorder) -> PassFailure:
     ops, last = spans.recorder.ops, spans.last_returned
     op = ops[-1] if ops and ops[-1].outputs is None else None
     source = last.call.path if last and last.output == failed.call.input else None
     # The traceback would keep a real pass's activations alive.
-    return Failure(failed.call, failed.error.with_traceback(None), op, source)
+    return PassFailure(failed.call, failed.error.with_traceback(None), op, source)

@@ -68,7 +68,7 @@ class Activation:
     inputs: "ActivationInputs | None" = None
 
 
-class Failure(NamedTuple):
+class NonfiniteFailure(NamedTuple):
     """The first NaN or infinity in a loss, a gradient or a weight."""
 
     step: int
@@ -90,7 +90,7 @@ class TrainingSummary:
     observed: str = ""
     # Empty if a run logged no loss.
     losses: list[float] = field(default_factory=list)
-    failure: Failure | None = None
+    failure: NonfiniteFailure | None = None
 
     # The learning rate, or 0 if a run logged none.
     lr: float = 0.0

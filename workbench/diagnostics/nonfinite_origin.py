@@ -21,7 +21,7 @@ from workbench.rows.row import parent_path
 from workbench.training.data import Batch
 
 
-class Origin(NamedTuple):
+class NonfiniteOrigin(NamedTuple):
     """The input, weight or operation in which a value that is not finite first appeared."""
 
     # Its position in time. Of several origins, the earliest is to blame.
@@ -37,14 +37,14 @@ class Origin(NamedTuple):
     is_mask: bool = False
 
 
-def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> Origin | None:
+def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> NonfiniteOrigin | None:
     """The origin of what makes this batch's loss, or else a weight's gradient, NaN or infinite."""
     model, owners = trial.model, NodeOwners()
     tracker, target = _NonFiniteTracker(owners), to_model_device(batch[1], model)
     for tensor in tensors_in(target):
-        tracker.add_source(tensor, Origin(0, None, "A batch's target", is_data=True))
+        tracker.add_source(tensor, NonfiniteOrigin(0, None, "A batch's target", is_data=True))
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-        tracker.add_source(tensor, Origin(1, parent_path(path), path, is_weight=True))
+        tracker.add_source(tensor, NonfiniteOrigin(1, parent_path(path), path, is_weight=True))
     model.zero_grad()
     execution = run(sandbox, batch[0], autograd=True, observers=[owners, tracker])
     with tracker:
@@ -64,21 +64,21 @@ class _NonFiniteTracker(DispatchMode, Observer):
         super().__init__()  # type: ignore[no-untyped-call]
         self._owners, self._count = owners, 1
         # By storage, since views share it. An entry counts only for a tensor that is not finite.
-        self._origins: dict[int, Origin] = {}
+        self._origins: dict[int, NonfiniteOrigin] = {}
 
     def around_forward(self, execution: Execution) -> Self:
         for tensor in tensors_in((execution.args, execution.kwargs)):
-            self.add_source(tensor, Origin(0, None, "A batch's input", is_data=True))
+            self.add_source(tensor, NonfiniteOrigin(0, None, "A batch's input", is_data=True))
         return self
 
-    def add_source(self, tensor: Tensor, origin: Origin) -> None:
+    def add_source(self, tensor: Tensor, origin: NonfiniteOrigin) -> None:
         if not _is_finite(tensor):
             description = f"{origin.description} holds {_describe_values(tensor)}"
             self._origins[_storage_key(tensor)] = origin._replace(
                 description=description, is_mask=_is_mask(tensor)
             )
 
-    def origins(self, tensors: Iterable[Tensor]) -> list[Origin]:
+    def origins(self, tensors: Iterable[Tensor]) -> list[NonfiniteOrigin]:
         known = (tensor for tensor in tensors if _storage_key(tensor) in self._origins)
         return [self._origins[_storage_key(tensor)] for tensor in known if not _is_finite(tensor)]
 
@@ -108,7 +108,7 @@ class _NonFiniteTracker(DispatchMode, Observer):
                 )
         return result
 
-    def _new(self, name: str, output: Tensor, input_range: Any) -> Origin:
+    def _new(self, name: str, output: Tensor, input_range: Any) -> NonfiniteOrigin:
         self._count += 1
         if (node := _torch.current_autograd_node()) is not None:
             name = name_of(node)
@@ -120,7 +120,7 @@ class _NonFiniteTracker(DispatchMode, Observer):
                     f" of values from {input_range[0].item():.3g} to {input_range[1].item():.3g}"
                 )
         where = " in the loss" if path is None else ""
-        return Origin(
+        return NonfiniteOrigin(
             self._count, path, f"{description}{where} gives {_describe_values(output)}", name
         )
 

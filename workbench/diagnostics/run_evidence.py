@@ -13,7 +13,7 @@ from workbench.diagnostics.evidence import (
     MIN_STEPS,
     Activation,
     Evidence,
-    Failure,
+    NonfiniteFailure,
     OutputStats,
     TrainingSummary,
 )
@@ -106,13 +106,13 @@ class RunEvidence(Evidence):
             self._add_not_optimised(summary)
         return summary
 
-    def _failure(self, losses: dict[int, float]) -> Failure | None:
+    def _failure(self, losses: dict[int, float]) -> NonfiniteFailure | None:
         if (record := self._failed) is None:
             step = next((step for step, loss in losses.items() if not math.isfinite(loss)), None)
             if step is None:
                 return None
             message = f"At step {step:,} the loss is NaN or infinite."
-            return Failure(step, f"{message} wb.diagnose can tell where it arises.")
+            return NonfiniteFailure(step, f"{message} wb.diagnose can tell where it arises.")
         path, _, what = record.first_nonfinite()
         counts, rows = record.by_path(what, "nonfinite"), list(record.by_path("gradient", "norm"))
         if what == "activation" and self._records:
@@ -131,7 +131,7 @@ class RunEvidence(Evidence):
             is_chain = self.kinds.get(parent_path(path)) == "sequential"
             path = rows[rows.index(path) + 1] if is_chain else parent_path(path)
         message = f"At step {record.step:,}, {where} is NaN or infinite in {count:,} of its values."
-        return Failure(record.step, message + advice, path, is_in_weight=what == "weight")
+        return NonfiniteFailure(record.step, message + advice, path, is_in_weight=what == "weight")
 
     def _add_updates(self, summary: TrainingSummary) -> None:
         if ratios := list(filter(None, map(self._update_ratios, self._records))):

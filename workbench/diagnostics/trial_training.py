@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from workbench.diagnostics.evidence import Failure, TrainingSummary
+from workbench.diagnostics.evidence import NonfiniteFailure, TrainingSummary
 from workbench.diagnostics.nonfinite_origin import find_origin
 from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
@@ -116,15 +116,15 @@ class _Meter:
 
 def _failure(
     trial: Trial, sandbox: Sandbox, batch: Batch, losses: list[float], in_depth: bool
-) -> Failure:
+) -> NonfiniteFailure:
     step, symptom = (
         len(losses) - 1,
         "A weight's gradient" if math.isfinite(losses[-1]) else "The loss",
     )
     message = f"{symptom} is not finite at step {step}."
     if not (origin := find_origin(trial, sandbox, batch) if in_depth else None):
-        return Failure(step, message)
-    return Failure(
+        return NonfiniteFailure(step, message)
+    return NonfiniteFailure(
         step,
         f"{origin.description}. {message}",
         origin.path or "",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from workbench.conventions import MASK_INPUT, TARGET_INPUTS
 from workbench.execution.losses import Loss, is_of_output_alone
 from workbench.execution.tokens import with_decoder_labels
-from workbench.model.arguments import Inputs, arguments_of, example_of, inputs_of
+from workbench.model.arguments import ForwardSignature, arguments_of, example_of, inputs_of
 from workbench.model.nested import tensors_in
 
 
@@ -69,12 +69,12 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0
 
 
-def _are_samples(inputs: Inputs, example: tuple[Any, ...]) -> bool:
+def _are_samples(inputs: ForwardSignature, example: tuple[Any, ...]) -> bool:
     """Whether a tuple holds samples, as `tuple(zip(*batch))` gives them to a detector."""
     return len(inputs.names) < 2 or inputs.names[1] in TARGET_INPUTS
 
 
-def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
+def _has_masks(inputs: ForwardSignature, parts: list[Any]) -> bool:
     """Whether a list is a collated `(ids, mask)`, and not one input that is a list."""
     return 1 < len(parts) <= len(inputs.names) and all(
         MASK_INPUT.fullmatch(name)
@@ -86,7 +86,7 @@ def _has_masks(inputs: Inputs, parts: list[Any]) -> bool:
     )
 
 
-def _by_position(inputs: Inputs, parts: tuple[Any, ...], last: Tensor) -> tuple[Any, Any]:
+def _by_position(inputs: ForwardSignature, parts: tuple[Any, ...], last: Tensor) -> tuple[Any, Any]:
     """Give the loss the parts that `forward` does not take, as in `TensorDataset(x, y1, y2)`."""
     count = len(inputs.names)
     spare = parts[count:]
@@ -95,7 +95,7 @@ def _by_position(inputs: Inputs, parts: tuple[Any, ...], last: Tensor) -> tuple[
     return parts[:count], (*spare, last)
 
 
-def _by_name(inputs: Inputs, batch: Mapping[str, Any], target: Any) -> tuple[Any, Any]:
+def _by_name(inputs: ForwardSignature, batch: Mapping[str, Any], target: Any) -> tuple[Any, Any]:
     known = {name: value for name, value in batch.items() if name in inputs.names}
     if not known:
         return (batch,) if len(inputs.required) == 1 else batch, target

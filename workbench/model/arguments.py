@@ -14,7 +14,7 @@ from workbench.model.read import unwrap
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Inputs(NamedTuple):
+class ForwardSignature(NamedTuple):
     """The names of the arguments of `forward`, and of those without a default."""
 
     names: tuple[str, ...]
@@ -55,7 +55,7 @@ def example_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return (*args, kwargs) if args and kwargs else args or kwargs
 
 
-def _are_keywords(inputs: Inputs, args: tuple[Any, ...]) -> bool:
+def _are_keywords(inputs: ForwardSignature, args: tuple[Any, ...]) -> bool:
     """Whether the last is a dict of keyword arguments, and not an input that is a dict."""
     at, last = len(args) - 1, args[-1]
     if not isinstance(last, Mapping):
@@ -65,7 +65,7 @@ def _are_keywords(inputs: Inputs, args: tuple[Any, ...]) -> bool:
     return bool(last) and set(inputs.required[at:]) <= last.keys() <= set(inputs.names[at:])
 
 
-def _is_call(inputs: Inputs, args: Any, kwargs: Any) -> bool:
+def _is_call(inputs: ForwardSignature, args: Any, kwargs: Any) -> bool:
     """Whether a pair is `(args, kwargs)`, and not two inputs."""
     if type(args) is not tuple or not isinstance(kwargs, Mapping):
         return False
@@ -73,13 +73,13 @@ def _is_call(inputs: Inputs, args: Any, kwargs: Any) -> bool:
     return is_named and (len(args) == 1 or _is_packed(inputs, args, kwargs))
 
 
-def _is_packed(inputs: Inputs, value: Any, kwargs: Mapping[str, Any]) -> bool:
+def _is_packed(inputs: ForwardSignature, value: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether one argument must stand for several, as a list from a DataLoader does."""
     missing = sum(name not in kwargs for name in inputs.required)
     return type(value) in (tuple, list) and 1 < missing <= len(value) <= len(inputs.names)
 
 
-def inputs_of(model: nn.Module) -> Inputs:
+def inputs_of(model: nn.Module) -> ForwardSignature:
     forward = unwrap(model).forward
     if inspect.ismethod(forward):
         return _method_inputs(forward.__func__)
@@ -87,18 +87,18 @@ def inputs_of(model: nn.Module) -> Inputs:
 
 
 @lru_cache(maxsize=64)
-def _method_inputs(function: Callable[..., Any]) -> Inputs:
+def _method_inputs(function: Callable[..., Any]) -> ForwardSignature:
     return _signature_inputs(function, 1)
 
 
-def _signature_inputs(function: Callable[..., Any], skipped: int) -> Inputs:
+def _signature_inputs(function: Callable[..., Any], skipped: int) -> ForwardSignature:
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        return Inputs((), (), None, True)
+        return ForwardSignature((), (), None, True)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     has_varargs = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-    return Inputs(
+    return ForwardSignature(
         tuple(p.name for p in named[skipped:]),
         tuple(p.name for p in named[skipped:] if p.default is Parameter.empty),
         None if has_varargs else sum(p.kind is not p.KEYWORD_ONLY for p in named[skipped:]),

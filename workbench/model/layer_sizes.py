@@ -17,7 +17,7 @@ ATTENTION_SIZES = frozenset(
 _END_SIZES = (conventions.INPUT_WIDTH, conventions.OUTPUT_WIDTH, conventions.CLASS_COUNT)
 
 
-class Layer(NamedTuple):
+class SizedLayer(NamedTuple):
     """A layer that stores its input and output sizes, with its path below the measured module."""
 
     path: str
@@ -63,9 +63,9 @@ def _width_of(module: nn.Module, names: tuple[str, ...]) -> int:
     return layers[-1].outputs if layers else 0
 
 
-def sized_layers(module: nn.Module) -> list[Layer]:
+def sized_layers(module: nn.Module) -> list[SizedLayer]:
     """The layers below the module, in order. An adapter counts as the layer that it wraps."""
-    found: list[Layer] = []
+    found: list[SizedLayer] = []
     for path, part in module.named_modules():
         adapted = any(name in part._modules for name in conventions.ADAPTED_LAYERS)
         if adapted and not path:
@@ -80,12 +80,12 @@ def _adapted(module: nn.Module) -> nn.Module:
     return next((part for part in inner if part is not None), module)
 
 
-def _as_layer(path: str, module: nn.Module) -> list[Layer]:
-    """A list with the module as a `Layer`, or an empty list if it is none."""
+def _as_layer(path: str, module: nn.Module) -> list[SizedLayer]:
+    """A list with the module as a `SizedLayer`, or an empty list if it is none."""
     if module._modules and "weight" not in module._parameters and sized_layers(module):
         return []  # It only records the sizes of the layers below it.
     for names in conventions.LAYER_SIZES:
         inputs, outputs = map(vars(module).get, names)
         if type(inputs) is int and type(outputs) is int:
-            return [Layer(path, module, inputs, outputs)]
+            return [SizedLayer(path, module, inputs, outputs)]
     return []

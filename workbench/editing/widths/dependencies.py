@@ -17,7 +17,7 @@ from workbench.model.forward_source import forward_uses
 Sizes = Mapping[Axis, int]
 
 
-class Holder(NamedTuple):
+class TensorLocation(NamedTuple):
     """One place where a module keeps a tensor, as `store[name]`."""
 
     path: str
@@ -115,9 +115,9 @@ class DependencyGraph(AxisGraph):
         return dict(found)
 
 
-def _holders(trace: Trace) -> dict[int, list[Holder]]:
+def _holders(trace: Trace) -> dict[int, list[TensorLocation]]:
     """The places where each tensor is kept, by the tensor's id."""
-    holders: dict[int, list[Holder]] = defaultdict(list)
+    holders: dict[int, list[TensorLocation]] = defaultdict(list)
     for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
         stores: list[dict[str, Any]] = [module._parameters, module._buffers]
         if any(map(_is_tensor_type, set(map(type, vars(module).values())))):
@@ -125,7 +125,7 @@ def _holders(trace: Trace) -> dict[int, list[Holder]]:
         for store in stores:
             for name, value in store.items():
                 if value is not None and issubclass(type(value), Tensor):
-                    holders[id(value)].append(Holder(path, module, store, name))
+                    holders[id(value)].append(TensorLocation(path, module, store, name))
     return holders
 
 
@@ -134,7 +134,7 @@ def _is_tensor_type(cls: type) -> bool:
     return issubclass(cls, Tensor)
 
 
-def _is_unsaved(holder: Holder) -> bool:
+def _is_unsaved(holder: TensorLocation) -> bool:
     """Whether the tensor is left out of the `state_dict`."""
     module = holder.module
     return holder.store is vars(module) or holder.name in module._non_persistent_buffers_set

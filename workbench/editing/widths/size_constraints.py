@@ -75,7 +75,7 @@ def _from_kind_tensors(
     return required
 
 
-class Fix(NamedTuple):
+class MismatchFix(NamedTuple):
     """A change of one option that would cure a shape mismatch."""
 
     path: str
@@ -92,16 +92,16 @@ def mismatch_advice(trace: Trace) -> str:
     return f"To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."
 
 
-def find_fix(trace: Trace) -> Fix | None:
+def find_fix(trace: Trace) -> MismatchFix | None:
     """The change of one option that would get a failed pass further, if there is one."""
     if trace.failure is None:
         return None
     if fix := size_fix(trace.failure.call):
-        return Fix(trace.failure.call.path, fix.option, fix.has, fix.needs)
+        return MismatchFix(trace.failure.call.path, fix.option, fix.has, fix.needs)
     return min(_operand_fixes(trace), default=(0, None))[1]
 
 
-def _operand_fixes(trace: Trace) -> Iterator[tuple[int, Fix]]:
+def _operand_fixes(trace: Trace) -> Iterator[tuple[int, MismatchFix]]:
     """Fixes for two branches that cannot be added, each with the number of options it changes."""
     op = trace.failure.op if trace.failure else None
     if op is None or op.name not in ("add", "sub", "mul", "div") or len(op.operands) != 2:
@@ -120,4 +120,7 @@ def _operand_fixes(trace: Trace) -> Iterator[tuple[int, Fix]]:
         ]
         for name in names[:1] if graph.root(axis) not in pinned else ():
             for path in rows_with_option(graph, name):
-                yield len(names), Fix(path, name.option, graph.sizes[axis], graph.sizes[other])
+                yield (
+                    len(names),
+                    MismatchFix(path, name.option, graph.sizes[axis], graph.sizes[other]),
+                )

@@ -27,7 +27,7 @@ from workbench.files.python.syntax import (
     repeated,
     sequence,
 )
-from workbench.files.python.values import NeedsModel, Values, blame_value
+from workbench.files.python.values import RefersToModel, Values, blame_value
 from workbench.files.python.wrappers import unwrapped
 from workbench.model.dynamic_classes import static_class
 from workbench.model.read import children_of, is_compiled, unwrap
@@ -112,7 +112,7 @@ class Writer:
             construction = construction_of(bare)
             made = blank_of(construction) if construction else None
             if construction and made is not None and _can_adjust(bare, made, construction):
-                with suppress(NeedsModel), blame_value("Its options hold"):
+                with suppress(RefersToModel), blame_value("Its options hold"):
                     expr = self._construct(cls, bare, construction, made)
                     self._adjuster.plan(Adjustment(module, bare, wrappers, construction, made))
                     if isinstance(module, Callback):
@@ -159,7 +159,7 @@ class Writer:
         for name, value in attributes(module).items():
             # `restore` would take these for the module's own children and tensors.
             if name not in stored and not isinstance(value, nn.Module | nn.Parameter | nn.Buffer):
-                with suppress(NeedsModel), blame_value(f"Its {name} holds"):
+                with suppress(RefersToModel), blame_value(f"Its {name} holds"):
                     parts[name] = self._values.write(value, name)
                     vars(made)[name] = value
         parts |= {name: "None" for name, value in stored.items() if value is None}

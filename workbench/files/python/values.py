@@ -50,7 +50,7 @@ _ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-class NeedsModel(Exception):
+class RefersToModel(Exception):
     """The value refers to a part of the model, so it must wait until that has been made."""
 
 
@@ -191,7 +191,7 @@ class Values:
     def _part(self, value: Any) -> Expr:
         """The expression that refers to one of the model's own modules or tensors."""
         if not self.model_exists:
-            raise NeedsModel
+            raise RefersToModel
         if id(value) in self._owners:
             return self._body.tensor(*self._owners[id(value)])
         if id(value) in self._body.paths:
@@ -289,7 +289,7 @@ class Values:
         if state is None and is_whole:
             return made
         if not self.model_exists:  # Its statements could not be undone if a part had to wait.
-            raise NeedsModel
+            raise RefersToModel
         variable = self._bind(value, hint, made)
         self._fill(variable, value, state)
         if items:

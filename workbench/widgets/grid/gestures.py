@@ -10,7 +10,7 @@ from typing import Any
 from workbench.editing.edits.draft import Draft, Edit
 from workbench.editing.edits.options import SetOptions
 from workbench.editing.edits.structure import Insert, Move, Remove, Rename, SetTable, Wrap
-from workbench.editing.widths.size_constraints import Fix, find_fix
+from workbench.editing.widths.size_constraints import MismatchFix, find_fix
 from workbench.errors import TableError, blame
 from workbench.rows import edits
 from workbench.rows.frame import parse_depth
@@ -135,7 +135,7 @@ class FixMismatch(Edit):
         fix = find_fix(draft.trace())
         if fix is None:
             raise TableError("There is no mismatch that one size would fix.")
-        sizes, made = (fix.old, fix.new), set[Fix]()
+        sizes, made = (fix.old, fix.new), set[MismatchFix]()
         while fix and (fix.old, fix.new) == sizes and fix not in made:
             try:
                 draft.add(SetOptions([fix.path], {fix.option: fix.new}))

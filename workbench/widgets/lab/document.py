@@ -28,7 +28,7 @@ from workbench.session.session import Session
 from workbench.training.inputs import DTYPES
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab import choices
-from workbench.widgets.lab.draft import Draft
+from workbench.widgets.lab.draft import UnsavedTable
 from workbench.widgets.lab.lines import Built, Stored, TextRow
 from workbench.widgets.lab.listing import Listing, tensor_tree
 from workbench.widgets.lab.notice import Notice
@@ -116,7 +116,7 @@ class Document:
         patch = kept.get("patch", {})
         if patch and not kept.get("lines"):  # The model has rows that its file may leave out.
             built = self._stored.build(lines, Trust.of(self._trust), Placement())
-            lines = Draft(Session(built.model, Inputs())).lines()
+            lines = UnsavedTable(Session(built.model, Inputs())).lines()
         for at, line in patch.items():
             lines[int(at)] = TextRow(*line)
         return lines

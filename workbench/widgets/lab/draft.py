@@ -18,7 +18,7 @@ from workbench.widgets.lab.lines import TextRow
 from workbench.widgets.protocol.lab import DocumentState
 
 
-class Draft:
+class UnsavedTable:
     """The edited table as text.
 
     In a report, `lines` are all the rows, or None for the file's. `patch` replaces some of them,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from workbench.session.events import Event, ModelChanged, RunStarted
 from workbench.session.session import Session
-from workbench.widgets.lab.draft import Draft
+from workbench.widgets.lab.draft import UnsavedTable
 from workbench.widgets.protocol.lab import DocumentState
 
 
@@ -21,7 +21,7 @@ class Unsaved:
     ) -> None:
         """`report` is called with the changes to the draft, after an edit or training."""
         self._session, self._report = session, report
-        self.draft = Draft(session, sources)
+        self.draft = UnsavedTable(session, sources)
         self.has_weights = self._was_trained = False
         # The saved table's place in the history, or None if no undo leads to it.
         self._saved = None if is_edited else session.bookmark()
@@ -35,7 +35,7 @@ class Unsaved:
     def note_save(self, *, edits: bool, weights: bool) -> None:
         self.has_weights &= not weights
         if edits:
-            self._saved, self.draft = self._session.bookmark(), Draft(self._session)
+            self._saved, self.draft = self._session.bookmark(), UnsavedTable(self._session)
 
     def note_other_format(self, *, had_weights: bool) -> None:
         """The file has been given another suffix, and is not of that format until it is saved."""
