@@ -271,6 +271,23 @@ def test_undo_does_not_overwrite_what_other_code_did():
     assert bench.table.at["4", "options"]["out_features"] == 9
 
 
+def test_undo_waits_until_another_benchs_resize_of_the_same_layer_is_undone():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 6), nn.Linear(6, 3))
+    x = torch.randn(2, 4)
+    expected = model(x)
+    first, second = wb.Workbench(model, x), wb.Workbench(model, x)
+    first.set("0", out_features=12)
+    second.set("1", out_features=9)
+
+    with pytest.raises(wb.TableError, match="another bench"):
+        first.undo()
+    assert model[1].weight.shape == (9, 12)
+
+    second.undo()
+    first.undo()
+    assert torch.equal(model(x), expected)
+
+
 def test_a_compiled_model_is_edited_through_its_wrapper():
     compiled = torch.compile(mlp(), backend="eager")
     bench = wb.Workbench(compiled, torch.ones(1, 4))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from workbench.editing.live_optimizers import live_optimizers, optimizers_of
@@ -17,6 +18,7 @@ from workbench.editing.optimizer import (
     parameter_slots,
     resized_state,
 )
+from workbench.errors import TableError
 from workbench.model.overlap import Overlap
 from workbench.model.read import unwrap
 from workbench.model.writes import Swap, Write, perform_nested
@@ -52,6 +54,19 @@ class _Resized:
     overlap: Overlap | None
     # Whether the two tensors are frozen and unfrozen together.
     shares_requires_grad: bool
+    # The shape of the parameter that the change has left there.
+    shape: torch.Size | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shape = self.present_shape()
+
+    def present_shape(self) -> torch.Size | None:
+        """It is None for a buffer, which a forward pass may resize."""
+        tensor = self.store.get(self.name)
+        return tensor.shape if isinstance(tensor, nn.Parameter) and not is_lazy(tensor) else None
+
+    def is_resized_again(self) -> bool:
+        return self.shape is not None and self.present_shape() not in (None, self.shape)
 
 
 class Change:
@@ -80,6 +95,11 @@ class Change:
 
     def reverse(self, model: Callable[[], nn.Module], given: Optimizer | None) -> None:
         """Undo the change or, if it is undone, redo it. Kept units keep their trained values."""
+        if any(place.is_resized_again() for place in self._resized):
+            raise TableError(
+                "Other code or another bench has resized the same rows since, so this would "
+                "break the model. Take that change back first."
+            )
         before = TrainedParameters.of(model(), given)
         outgoing = [place.store.get(place.name) for place in self._resized]
         states = [
@@ -113,13 +133,13 @@ class Change:
         pairs = {}
         for place, old in zip(self._resized, outgoing, strict=True):
             new, overlap = place.store.get(place.name), place.overlap
-            place.overlap = overlap and overlap.inverse()
+            place.overlap, place.shape = overlap and overlap.inverse(), place.present_shape()
             if not (isinstance(old, Tensor) and isinstance(new, Tensor)) or old in pairs:
                 continue
             if place.shares_requires_grad and isinstance(new, nn.Parameter):
                 new.requires_grad_(old.requires_grad)
             copy_hooks(old, new)
-            # The user's own code may have resized it again.
+            # A buffer may have been resized again.
             if overlap and (old.shape, new.shape) == (overlap.old_shape, overlap.new_shape):
                 pairs[old] = new, overlap
                 if not (old.is_meta or new.is_meta or overlap.agrees(old, new)):
