@@ -6,7 +6,7 @@ SOURCES := pyproject.toml extension/package.json extension/bundle.mjs \
 # The virtual environment has a Node of its own.
 NPM := PATH="$(abspath $(BIN)):$$PATH" npm --prefix extension
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
-	--dist loadfile --no-loadscope-reorder
+	--dist loadgroup --no-loadscope-reorder
 
 .PHONY: lab quick test check format wheel docs protocol screenshot reference
 

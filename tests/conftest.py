@@ -30,10 +30,19 @@ def pytest_ignore_collect(collection_path, config):
     return True if config.getoption("quick") and collection_path in SLOW else None
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
     """Run the slowest files first, so that all workers end at about the same time."""
     ranks = {path: rank for rank, path in enumerate(SLOW)}
-    items.sort(key=lambda item: ranks.get(item.path, ranks.get(item.path.parent, len(ranks))))
+
+    def unit_of(item):
+        return item.path.parent if item.path.parent in ranks else item.path
+
+    items.sort(key=lambda item: ranks.get(unit_of(item), len(ranks)))
+    if config.pluginmanager.hasplugin("xdist"):
+        # One worker takes a whole file or listed folder, so that its fixtures are made once.
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(unit_of(item).stem))
 
 
 def pytest_collection_finish():

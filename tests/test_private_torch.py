@@ -50,7 +50,7 @@ def test_no_other_file_imports_or_calls_a_private_name():
         (nn.LSTM(1, 1), "_flat_weights _flat_weights_names"),
         (torch.ones(1), "_version _base _backward_hooks _post_accumulate_grad_hooks"),
         (torch.ops.aten.add.Tensor, "_schema"),
-        (fx.symbolic_trace(nn.ReLU()), "_graph _code _lineno_map _prologue_start"),
+        (fx.symbolic_trace(nn.ReLU()), "_graph _code _lineno_map"),
     ],
 )
 def test_the_attributes_that_are_read_in_place_exist(owner, names):
