@@ -304,6 +304,14 @@ def test_what_changes_no_output_and_what_other_code_did_block_nothing(tmp_path):
     assert reloaded(model, tmp_path).config.num_hidden_layers == 3
 
 
+def test_the_report_names_a_dropout_that_the_checkpoint_leaves_out(tmp_path):
+    bench = wb.Workbench(model := bert(), IDS)
+    report = bench.set("bert.encoder.layer.0.output.dropout", p=0.4)
+    assert "p=0.4" in report.notes[0]
+    assert reloaded(model, tmp_path).bert.encoder.layer[0].output.dropout.p != 0.4
+    assert not bench.set("classifier", out_features=5).notes
+
+
 def test_a_model_within_the_users_own_module_and_a_large_one(tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.editing.model_index.LARGE", 10)
     bench = wb.Workbench(nn.Sequential(model := llama()))

@@ -64,6 +64,11 @@ def test_other_users_cannot_read_a_draft(tmp_path):
         assert not draft.parent.stat().st_mode & 0o077
 
 
+def test_a_path_of_another_type_is_refused():
+    with pytest.raises(wb.TableError, match="not int"):
+        wb.save(nn.ReLU(), 3)
+
+
 def test_a_folder_in_the_way_or_a_missing_one_is_named(tmp_path):
     (tmp_path / "m.csv").mkdir()
     with pytest.raises(IsADirectoryError, match=r"m\.csv'"):

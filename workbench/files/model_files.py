@@ -173,6 +173,8 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
 
 
 def _by_suffix(path: PathLike) -> tuple[Path, str]:
+    if not isinstance(path, str | os.PathLike):
+        raise TableError(f"A model file's path is a string or a Path, not {type(path).__name__}.")
     file = Path(path).expanduser()
     if file.suffix.lower() not in (known := (*definition.SUFFIXES, *WITH_WEIGHTS)):
         with blame_file(file):

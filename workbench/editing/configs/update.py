@@ -89,6 +89,11 @@ class ConfigSnapshot:
             self.config.settings(path, best.values, same_head=same_head), affects_forward=True
         )
         writer.write_attributes(list(map(as_setting, ready)))
+        if best.training and not best.mismatches:
+            writer.notes.append(
+                f"Its config cannot say that {best.training[0].describe(path)}. That matters only "
+                f"in training, so {self.config.save_method} leaves it out. wb.save keeps it."
+            )
         # What even the closest config gets wrong comes first, since the user can act on that.
         return [*closest.mismatches, *best.mismatches], [d for d in best.stale if d not in ready]
 
