@@ -1,6 +1,6 @@
 """The functional forms of the kinds. They take and return either tensors or NumPy arrays.
 
-Example:
+Examples:
     >>> wb.functional.maxpool1d(np.array([[1.0, 3.0, 2.0, 0.0]]), size=2)
     array([[3., 2.]])
 """
@@ -32,7 +32,7 @@ Args:
 Returns:
     A tensor if `x` is one, and otherwise an array.
 
-Example:
+Examples:
     >>> wb.functional.{name}({arguments}).shape
     {shape}
 """

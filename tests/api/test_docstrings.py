@@ -52,7 +52,7 @@ def test_a_docstring_has_its_sections_and_a_true_example(name, tmp_path, monkeyp
         returns = inspect.isroutine(value) and signature.return_annotation is not None
         assert bool(section(text, "Returns")) == returns
 
-    assert ">>> " in section(text, "Example")
+    assert ">>> " in section(text, "Examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(CALLBACKS, "double", None)  # The example of `register` adds it.
     scope = {"np": np, "torch": torch, "nn": nn, "wb": wb}

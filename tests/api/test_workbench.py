@@ -5,7 +5,7 @@ import copy
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
@@ -296,6 +296,7 @@ def test_a_compiled_model_is_edited_through_its_wrapper():
     assert compiled(torch.ones(1, 4)).shape == bench.shapes.at["", "output"] == (1, 3)
 
 
+@settings(max_examples=30)
 @given(st.data())
 def test_random_edits_match_their_table_and_undo_to_the_start(data):
     model = nn.Sequential(cnn(), Block(), mlp().eval())

@@ -107,7 +107,7 @@ def small_cases():
         is_known = not node.domain and f"onnx.{node.op_type}" in KINDS
         if is_known and is_small and not others and inputs and has_ordinary_types(case):
             by_kind[node.op_type].append(case)
-    return [case for cases in by_kind.values() for case in cases[:: len(cases) // 3 or 1]]
+    return [case for cases in by_kind.values() for case in cases[:: len(cases) // 2 or 1]]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])

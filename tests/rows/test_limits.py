@@ -473,6 +473,7 @@ def run_cases():
     def give_up(*_):
         raise KeyboardInterrupt("It took too much CPU time.")
 
+    wb.table(nn.ReLU())  # Arrow reserves a gigabyte of addresses for its first array.
     # Importing torch takes more with some builds than with others.
     used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_DATA, (used + MORE_MEMORY,) * 2)

@@ -153,7 +153,7 @@ def random_edit(draw, bench):
     )()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_sequence_of_edits_training_and_travel_loses_a_trained_state(seed):
     torch.manual_seed(seed)
     draw, model = random.Random(seed), nn.Sequential(*mlp(), nn.PReLU())

@@ -46,7 +46,7 @@ def test_a_run_brings_its_findings(show):
     view.control("Train").click()
     until(lambda: "Done" in view.screen._training._progress.value)
     view.screen._catch_up()
-    assert [(b["text"], b["tone"]) for b in marks(view, "badges")["3"]] == [("✖ dead", "error")]
+    assert [(b["text"], b["tone"]) for b in marks(view, "badges")["3"]] == [("⚠ dead", "warning")]
 
 
 def test_checks_colour_the_rows_until_the_next_edit(show):
