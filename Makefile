@@ -48,8 +48,9 @@ screenshot: .venv/.dev
 reference: .venv/.dev
 	$(BIN)/python docs/kinds.py
 
+# The pip that comes with Python 3.11 takes minutes to resolve these dependencies.
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
 .venv/.tour: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --editable ".[tour]"

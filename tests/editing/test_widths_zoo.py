@@ -11,7 +11,7 @@ from torch import nn
 
 import workbench as wb
 from tests.support.models import assert_same_state
-from tests.support.sample import EDITS, sampled_models
+from tests.support.sample import ARCHITECTURES, sampled_models
 from tests.support.zoo import ZOO, outputs
 
 
@@ -20,6 +20,10 @@ def objects(model):
     tensors = [*model.parameters(), *model.buffers()]
     sizes = [{k: v for k, v in vars(m).items() if type(v) in (int, tuple)} for m in model.modules()]
     return [(id(tensor), tensor._version) for tensor in tensors], sizes
+
+
+# benchmarks/widths.py makes all the sampled edits, which is about twice as many.
+EDITS_EACH = 6
 
 
 def test_nine_in_ten_sampled_edits_succeed_and_the_rest_change_nothing():
@@ -34,7 +38,7 @@ def test_nine_in_ten_sampled_edits_succeed_and_the_rest_change_nothing():
             outputs(model, inputs),
             objects(model),
         )
-        for path, option, width in edits:
+        for path, option, width in edits[:EDITS_EACH]:
             count += 1
             grows = width > getattr(model.get_submodule(path), option)
             try:
@@ -51,8 +55,8 @@ def test_nine_in_ten_sampled_edits_succeed_and_the_rest_change_nothing():
                         assert (new - old).norm() <= 1e-4 * old.norm(), (name, path)
                 bench.undo()
             assert objects(model) == before, (name, path)
-    assert count == EDITS
-    assert len(refusals) <= 0.1 * EDITS, "\n".join(refusals)
+    assert count == EDITS_EACH * len(ARCHITECTURES)
+    assert len(refusals) <= 0.1 * count, "\n".join(refusals)
 
 
 @pytest.mark.parametrize(
