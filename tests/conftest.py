@@ -45,11 +45,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(unit_of(item).stem))
 
 
+def pytest_collection():
+    gc.disable()  # Importing makes many objects and little garbage.
+
+
 def pytest_collection_finish():
     # The imported libraries hold millions of objects, which each full collection would visit.
-    gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

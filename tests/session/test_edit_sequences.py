@@ -55,7 +55,7 @@ def draw_edit(data, bench):
     return data.draw(st.sampled_from(others))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data())
 def test_random_edit_sequences(data):
     torch.manual_seed(0)

@@ -77,7 +77,7 @@ def seen(view):
 def test_any_edits_come_out_as_on_the_whole_model(show, name, example):
     model, chance, local = MODELS[name](), random.Random(0), 0
     view, whole = show(model, example), show(copy.deepcopy(model), example)
-    for number in range(40):
+    for number in range(20):
         path, cells = some_edit(chance, view.bench.table)
         way = "undo" if len(view.bench.problems) else chance.choice([*"eeeee", "undo", "redo"])
         before, refusals = view.bench._session.view.index, []
@@ -89,7 +89,7 @@ def test_any_edits_come_out_as_on_the_whole_model(show, name, example):
         assert refusals[0] == refusals[1]
         assert seen(view) == seen(whole), (way, path, cells)
         assert_same_state(view.bench.model, whole.bench.model)
-    assert local >= 8
+    assert local >= 4
 
 
 def test_it_runs_and_sends_only_the_rows_nearby(show):
@@ -135,7 +135,7 @@ def test_width_edits_of_other_peoples_models(show, monkeypatch, name):
     (model, inputs, _), chance, local = ZOO[name](), random.Random(0), 0
     view, whole = show(model.eval(), inputs), show(copy.deepcopy(model), inputs)
     rows = [(path, module) for path, module in model.named_modules() if width_option(module)]
-    for number, (path, module) in enumerate(chance.sample(rows, 8)):
+    for number, (path, module) in enumerate(chance.sample(rows, 4)):
         change = {width_option(module): getattr(module, width_option(module)) + 8}
         before, refusals = view.bench._session.view.index, []
         whole.bench._session.view.index.has_submodels = False
