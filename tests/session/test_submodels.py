@@ -77,7 +77,7 @@ def seen(view):
 def test_any_edits_come_out_as_on_the_whole_model(show, name, example):
     model, chance, local = MODELS[name](), random.Random(0), 0
     view, whole = show(model, example), show(copy.deepcopy(model), example)
-    for number in range(20):
+    for number in range(40):
         path, cells = some_edit(chance, view.bench.table)
         way = "undo" if len(view.bench.problems) else chance.choice([*"eeeee", "undo", "redo"])
         before, refusals = view.bench._session.view.index, []
@@ -89,7 +89,7 @@ def test_any_edits_come_out_as_on_the_whole_model(show, name, example):
         assert refusals[0] == refusals[1]
         assert seen(view) == seen(whole), (way, path, cells)
         assert_same_state(view.bench.model, whole.bench.model)
-    assert local >= 4
+    assert local >= 8
 
 
 def test_it_runs_and_sends_only_the_rows_nearby(show):
