@@ -401,10 +401,10 @@ def test_the_inspector_shows_each_where_it_suits():
     bench._repr_mimebundle_()
     bench.run_batch()
     screen = bench._screen
-    keys = {record["path"]: key for key, record in screen._grid._records.items()}
+    keys = {record["path"]: key for key, record in screen.panels.grid._records.items()}
     for path, expected in [("blocks.0", [1, 1]), ("patch_embed", [0, 1]), ("head", [0, 0])]:
-        screen._from_grid({"type": "select", "keys": [keys[path]], "view": "v"})
-        shown = "".join(screen._inspector._chart.figures)
+        screen.messages.receive({"type": "select", "keys": [keys[path]], "view": "v"})
+        shown = "".join(screen.panels.inspector._chart.figures)
         assert [shown.count("Attention"), shown.count("Grad-CAM")] == expected
 
 

@@ -42,7 +42,7 @@ def test_an_assignment_does_what_the_argument_does(given):
 
     assert assigned.shapes.equals(made.shapes)
     assert assigned.run_batch().loss == made.run_batch().loss
-    assert screen._training.settings()["optimizer"] == given.get("optimizer", "adamw")
+    assert screen.panels.training.settings()["optimizer"] == given.get("optimizer", "adamw")
     for bench in (made, assigned):
         bench.fit(seed=0, progress=False)
     assert_same_state(model, made.model)
@@ -121,7 +121,7 @@ def travel(bench):
 
 def shown_and_closed(bench):
     screen = bench._open_screen()
-    screen._select([screen._table.keys["0"]])
+    screen.selection.select([screen.panels.table.keys["0"]])
     bench.optimizer = optim.Adam(bench.model.parameters())
     bench.remove("1"), bench.fit(progress=False), bench.run_batch(), bench.close()
 

@@ -77,9 +77,9 @@ def test_the_toolbars_device_menu_moves_the_model_or_says_why_not(monkeypatch):
     )
     bench = wb.Workbench(cnn(), images())
     bench._repr_mimebundle_()
-    menu = bench._screen._toolbar._device
+    menu = bench._screen.panels.toolbar._device
 
     menu.value = "meta"
 
-    assert "holds no values" in bench._screen._status._text.value
+    assert "holds no values" in bench._screen.panels.status._text.value
     assert menu.value == "cpu"

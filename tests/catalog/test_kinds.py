@@ -121,7 +121,7 @@ def test_the_screen_shows_every_kind(name, view):
     assert view.rows[""]["module"] == name
     assert view.type("", options=view.rows[""]["options"]) is None
     assert len(bench.versions) == versions
-    form = view.screen._inspector._form.widget
+    form = view.screen.panels.inspector._form.widget
     assert [control.description for control in form.children[2:]] == list(KINDS[name].options)
 
 

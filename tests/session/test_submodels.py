@@ -69,7 +69,7 @@ def some_edit(chance, table):
 
 def seen(view):
     rows = [{**row, "key": None} for row in view.rows.values()]
-    return rows, view.status, view.screen._status._totals.value, view.bench.script()
+    return rows, view.status, view.screen.panels.status._totals.value, view.bench.script()
 
 
 @pytest.mark.parametrize("example", [X, None], ids=["example", "none"])
@@ -124,7 +124,7 @@ def test_a_forward_that_reads_a_rows_attribute_is_checked_once_the_user_rests(sh
 
     view = show(Reading(), X)
     view.type("blocks.1.1", module="relu")
-    view.screen._from_grid({"type": "idle"})
+    view.screen.messages.receive({"type": "idle"})
     assert "has no attribute 'p'" in view.rows[""]["problem"]
 
 

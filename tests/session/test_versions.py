@@ -121,13 +121,13 @@ def test_the_versions_tab_restores():
     bench.set("0", out_features=9)
     train(model, optim.SGD(model.parameters(), 0.1))
     trained = copy.deepcopy(model)
-    screen._command("undo")
-    screen._overview.tabs.value = "Versions"
+    screen.commands.run("undo")
+    screen.panels.overview.tabs.value = "Versions"
     bench.remove("1")
 
-    choice = screen._versions.choice
+    choice = screen.panels.versions.choice
     (choice.value,) = [number for label, number in choice.options if "★" in label]
-    screen._versions.restore.click()
+    screen.panels.versions.restore.click()
 
     assert_same_state(model, trained)
     assert choice.label.endswith("current")

@@ -26,11 +26,11 @@ class View:
         self.bench._repr_mimebundle_()
         self.screen = self.bench._screen
         self.sent = []
-        self.screen._grid.send = self.sent.append
+        self.screen.panels.grid.send = self.sent.append
 
     @property
     def rows(self):
-        return {record["path"]: record for record in self.screen._grid._records.values()}
+        return {record["path"]: record for record in self.screen.panels.grid._records.values()}
 
     @property
     def changed(self):
@@ -38,17 +38,17 @@ class View:
 
     @property
     def status(self):
-        return self.screen._status._text.value
+        return self.screen.panels.status._text.value
 
     def keys(self, paths):
         return [self.rows[path]["key"] for path in paths]
 
     def select(self, *paths):
-        self.screen._from_grid({"type": "select", "keys": self.keys(paths), "view": "v"})
+        self.screen.messages.receive({"type": "select", "keys": self.keys(paths), "view": "v"})
 
     def perform(self, name, **arguments):
         message = {"type": "gesture", "id": "1", "view": "v", "name": name, "arguments": arguments}
-        self.screen._from_grid(message)
+        self.screen.messages.receive(message)
         return self.sent[-1]["refusal"]
 
     def type(self, *paths, follow=True, **cells):

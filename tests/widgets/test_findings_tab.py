@@ -10,7 +10,7 @@ from tests.support.view import until
 
 def opened(show, *args, **settings):
     view = show(*args, **settings)
-    view.screen._overview.tabs.value = "Findings"
+    view.screen.panels.overview.tabs.value = "Findings"
     return view
 
 
@@ -22,7 +22,7 @@ def test_a_badge_follows_its_row_and_goes_stale_with_an_edit(show):
     view = opened(show, mlp(last=[nn.Softmax(1)]), data=table())
     view.bench.diagnose()
     assert [b["tone"] for b in marks(view, "badges")["5"]] == ["error"]
-    assert view.screen._overview.tabs.label == "Findings (1)"
+    assert view.screen.panels.overview.tabs.label == "Findings (1)"
 
     view.bench.insert("drop", before="0")
 
@@ -44,8 +44,8 @@ def test_a_run_brings_its_findings(show):
     view = opened(show, filled(mlp(), lambda bias: bias.fill_(-9), "2.bias"), data=table())
     view.control("epochs").value = 2
     view.control("Train").click()
-    until(lambda: "Done" in view.screen._training._progress.value)
-    view.screen._catch_up()
+    until(lambda: "Done" in view.screen.panels.training._progress.value)
+    view.screen.updates.catch_up()
     assert [(b["text"], b["tone"]) for b in marks(view, "badges")["3"]] == [("⚠ dead", "warning")]
 
 
@@ -63,7 +63,7 @@ def test_names_stay_text_and_refusals_are_shown(show):
     model = Net(lambda m, x: m.net(x), net=mlp(), **{"<img src=x>": nn.Linear(2, 2)})
     view = opened(show, model, data=table())
     view.control("Diagnose").click()
-    entry = view.screen._checks._list._entries[0]
+    entry = view.screen.panels.checks._list._entries[0]
     assert all("&lt;img" in part.value for part in (entry._message, entry._fix))
 
     view = opened(show, mlp())

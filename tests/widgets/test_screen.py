@@ -28,9 +28,9 @@ def test_a_row_shows_its_shapes_and_costs(show):
     texts = {path: [row[column]["text"] for column in columns] for path, row in view.rows.items()}
     assert texts["head"] == ["5×144", "5×10", "1,450", "14.4 k", "200 B"]
     assert texts["features"][:3] == ["5×1×8×8", "5×4×6×6", "48"]
-    assert "real pass" not in view.screen._status._totals.value
+    assert "real pass" not in view.screen.panels.status._totals.value
     view.control("Run batch").click()
-    assert view.screen._grid.figures == "gradients"
+    assert view.screen.panels.grid.figures == "gradients"
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_count_that_rounds_up_takes_the_next_prefix(show, count, text):
 
 def test_shapes_from_a_real_pass_say_why(show):
     view = show(nn.Sequential(nn.LazyLinear(3)), torch.ones(2, 4))
-    assert "real pass, as row &quot;0&quot; is lazy" in view.screen._status._totals.value
+    assert "real pass, as row &quot;0&quot; is lazy" in view.screen.panels.status._totals.value
 
 
 def test_one_fix_corrects_a_norm_and_the_next_layer_but_no_other_mismatch(show):
@@ -220,7 +220,7 @@ def test_the_grid_follows_a_cell_that_changes_rows_or_values(events, show, monke
     model(images()).sum().backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     events.trigger("post_run_cell", None)
-    assert view.screen._grid.stale
+    assert view.screen.panels.grid.stale
     assert list(view.changed) == ["features.2"]
 
 
@@ -259,7 +259,7 @@ def test_the_code_is_written_only_while_it_is_open(show, monkeypatch):
     view.control("Code").click()
     view.bench.replace("3", "silu")
 
-    edits, model = view.screen._code.widget.listings
+    edits, model = view.screen.panels.code.widget.listings
     assert edits["code"] == view.bench.script()
     assert "nn.SiLU()" in model["code"]
 
@@ -271,4 +271,4 @@ def test_the_code_panel_says_why_a_model_has_no_source(show):
         wb.to_python(model)
     view = show(model, torch.ones(2, 4))
     view.control("Code").click()
-    assert view.screen._code.widget.listings[1]["note"] == str(refusal.value)
+    assert view.screen.panels.code.widget.listings[1]["note"] == str(refusal.value)

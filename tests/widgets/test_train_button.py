@@ -21,7 +21,7 @@ STEP, STOP = "Train one step", "Stop training"
 
 
 def progress(view):
-    return view.screen._training._progress.value
+    return view.screen.panels.training._progress.value
 
 
 def step(view, times=1):

@@ -7,7 +7,7 @@ import pandas as pd
 from workbench.session.session import Session
 
 if TYPE_CHECKING:
-    from workbench.widgets.screen import Screen
+    from workbench.widgets.screen.screen import Screen
 
 
 class ScreenHost:
@@ -20,7 +20,7 @@ class ScreenHost:
         self._screen: Screen | None = None
 
     def _open_screen(self, shapes: pd.DataFrame | None = None) -> "Screen":
-        from workbench.widgets.screen import Screen
+        from workbench.widgets.screen.screen import Screen
 
         self._screen = self._screen or Screen(self._session)
         self._screen.show(shapes)

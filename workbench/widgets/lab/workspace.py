@@ -16,7 +16,7 @@ from workbench.session.session import Session
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
 from workbench.widgets.grid.refusals import Refusal
-from workbench.widgets.screen import Screen
+from workbench.widgets.screen.screen import Screen
 from workbench.widgets.views import close_all, set_class
 
 _OTHER = "another path…"
@@ -65,9 +65,9 @@ class Workspace:
         for control in controls:
             control.observe(self._changed, "value")
         self._bar = widgets.HBox([*controls, self._said]).add_class("wb-training")
-        screen = self.screen = Screen(session)
+        screen = self.screen = Screen(session, has_input_bar=True)
         screen.show()
-        screen.has_input_bar, screen.script = True, lambda: script(self._example_source)
+        screen.script = lambda: script(self._example_source)
         self.widget = widgets.VBox([self._bar, screen.widget]).add_class("wb-workspace")
 
     def close(self) -> None:

@@ -1,0 +1,157 @@
+"""Carries out the commands of buttons and the gestures of the grid, by name."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from workbench.editing.edits.draft import Edit
+from workbench.editing.edits.training import Initialise, SetTrainable
+from workbench.errors import TableError
+from workbench.model.lock import model_lock
+from workbench.session.session import Session
+from workbench.widgets.grid import gestures
+from workbench.widgets.grid.clipboard import Clipboard
+from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.panels.overview import FINDINGS
+from workbench.widgets.screen.layout import Panels
+from workbench.widgets.screen.selection import Selection
+from workbench.widgets.screen.updates import WHILE_TRAINING, Updates
+
+
+class Commands:
+    """The way from the panels to the session. A refusal is shown in the status line."""
+
+    def __init__(
+        self,
+        session: Session,
+        panels: Panels,
+        selection: Selection,
+        updates: Updates,
+        has_input_bar: bool,
+    ) -> None:
+        self._session, self._panels = session, panels
+        self._selection, self._updates = selection, updates
+        self._has_input_bar = has_input_bar
+        self._clipboard = Clipboard()
+
+    def close(self) -> None:
+        """Let go of the copied rows, which hold the model's tensors."""
+        self._clipboard = Clipboard()
+
+    def run_on_selection(self, name: str, arguments: Mapping[str, Any]) -> Refusal | None:
+        outcome = self.run(name, {"keys": self._selection.keys, **arguments})
+        return outcome if isinstance(outcome, Refusal) else None
+
+    def run(
+        self, name: str, arguments: Mapping[str, Any] | None = None, view: str | None = None
+    ) -> list[str] | Refusal:
+        """Carry out a gesture or a button's command. An edit is by default of the selected rows.
+
+        Returns the keys of the rows that it selects, or its refusal.
+        """
+        try:
+            if command := self._commands().get(name):
+                command(**(arguments or {}))
+                return []
+            given = {"keys": self._selection.keys} if arguments is None else arguments
+            with model_lock():
+                # No cell has run since the last check for changes, which is slow on a large model.
+                plan = self._session.plan(self._edits()[name](**given), is_index_current=True)
+                self._session.commit(plan)
+            if plan.selection:
+                self._selection.select(plan.selection, view)
+            return plan.selection
+        except Exception as error:  # A handler's exception would otherwise go unseen.
+            refusal = Refusal.of(error)
+            self._panels.status.say(str(refusal.error), alarm=True)
+            self._panels.toolbar.show_device(self._session.placement())
+            return refusal
+
+    def keyed_rows(self) -> gestures.KeyedRows:
+        return gestures.KeyedRows(root := self._session.rows(), self._session.row_keys(root))
+
+    def _edits(self) -> dict[str, Callable[..., Edit]]:
+        """By a gesture's name, what makes its edit from its arguments."""
+        paths, on_weights = self._panels.table.paths, gestures.OnWeights
+        return {
+            "edit": lambda **typed: gestures.TypeCells(
+                **typed, paths=paths([typed["key"], *typed.get("others", ())])
+            ),
+            "set": lambda keys, **given: gestures.SetInForm(keys, **given, paths=paths(keys)),
+            "fix": gestures.FixMismatch,
+            "freeze": lambda keys: on_weights(keys, partial(SetTrainable, trainable=False)),
+            "unfreeze": lambda keys: on_weights(keys, partial(SetTrainable, trainable=True)),
+            "init": lambda keys, scheme: on_weights(keys, partial(Initialise, scheme=scheme)),
+            "remove": gestures.RemoveRows,
+            "duplicate": gestures.DuplicateRows,
+            "wrap": gestures.WrapRows,
+            "move": gestures.MoveRows,
+            "shift": gestures.ShiftRows,
+            "indent": gestures.Indent,
+            "outdent": gestures.Outdent,
+            "paste": self._clipboard.paste,
+        }
+
+    def _commands(self) -> dict[str, Callable[..., object]]:
+        """By name, the commands that are not edits of rows."""
+        session = self._session
+        return {
+            "undo": session.undo,
+            "redo": session.redo,
+            "restore": session.restore,
+            "device": session.move_to,
+            "run": self._run_batch,
+            "copy": self._copy,
+            "drift": self._measure_drift,
+            "code": self._toggle_code,
+            "add": lambda: self._panels.grid.post({"type": "add"}),
+            "kinds": lambda: self._panels.grid.post({"type": "kinds"}),
+            **{name: partial(self._train, name) for name in ("train", "step", "stop", "rate")},
+            "diagnose": self._diagnose,
+            "gradcheck": self._panels.checks.gradcheck,
+            "parity": self._panels.checks.parity,
+            "try": self._panels.checks.try_fix,
+            "apply": self._panels.checks.apply,
+            "locate": lambda at: self._selection.select([self._panels.checks.key_of(at)]),
+            "findings": lambda: self._panels.overview.open_tab(FINDINGS),
+            "problem": lambda: self._selection.select(
+                [self._panels.table.keys[self._panels.table.problem or ""]]
+            ),
+        }
+
+    def _copy(self, keys: list[str], text: str) -> None:
+        rows = self.keyed_rows()
+        self._clipboard.copy(text, [rows.row(key) for key in rows.tops(keys)])
+
+    def _diagnose(self) -> None:
+        self._panels.overview.open_tab(FINDINGS)
+        self._panels.checks.diagnose()
+
+    def _run_batch(self) -> None:
+        if self._has_input_bar and not self._session.view.has_batch:
+            raise TableError("There is no batch to run. Type the input's shape in the bar above.")
+        self._panels.status.say("Running one batch…")
+        self._session.run_batch()
+
+    def _train(self, command: str) -> None:
+        is_under_way = self._panels.training.is_under_way
+        if self._has_input_bar and not (is_under_way or self._session.trainer.status.has_data):
+            raise TableError("There is nothing to train on. Choose data in the bar above.")
+        if is_under_way or command not in ("train", "step"):
+            self._panels.training.perform(command)
+            return
+        with model_lock():  # The first step must wait, or showing the tab would wait for all of it.
+            self._panels.training.perform(command)
+            self._panels.status.say(WHILE_TRAINING)
+            self._panels.overview.open_tab("Loss")
+
+    def _measure_drift(self) -> None:
+        try:
+            self._panels.status.measure_drift()
+        finally:
+            # Measuring undoes and redoes the edit, which must not look like a change by other code.
+            self._updates.refresh()
+
+    def _toggle_code(self) -> None:
+        self._panels.code.toggle()
+        self._panels.toolbar.show_code_is_open(self._panels.code.is_open)

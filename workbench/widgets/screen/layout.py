@@ -1,0 +1,71 @@
+"""Makes the panels of a screen, and lays them out."""
+
+from collections.abc import Callable
+
+import ipywidgets as widgets
+
+from workbench.session.session import Session
+from workbench.session.view import Snapshot
+from workbench.widgets.grid.table import Table
+from workbench.widgets.panels.checks import Checks
+from workbench.widgets.panels.code import CodePanel
+from workbench.widgets.panels.form import Command
+from workbench.widgets.panels.inspector import Inspector
+from workbench.widgets.panels.overview import Overview
+from workbench.widgets.panels.status import Status
+from workbench.widgets.panels.toolbar import Toolbar
+from workbench.widgets.panels.training import TrainingBar
+from workbench.widgets.panels.versions import VersionList
+from workbench.widgets.protocol.grid import ColumnSet
+from workbench.widgets.views import close_all, set_class
+
+_WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
+
+
+class Panels:
+    """The parts of a screen. They draw from the session, and change it only by commands."""
+
+    def __init__(
+        self,
+        session: Session,
+        command: Callable[..., object],
+        command_on_selection: Command,
+        show_run: Callable[[], None],
+    ) -> None:
+        self.table = Table(session, lambda keys: self.overview.snapshot(keys))
+        self.grid = self.table.grid
+        self.training = TrainingBar(session, command)
+        self.toolbar = Toolbar(command, self.training.buttons.values())
+        self.inspector = Inspector(command_on_selection)
+        self.status = Status(command)
+        self.code = CodePanel(session)
+        self.checks = Checks(session, command, self.training.settings, self.show_marks)
+        self.versions = VersionList(session, command)
+        self.overview = Overview(session, show_run, self.checks.widget, self.versions)
+
+        bars = widgets.VBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
+        parts = [bars, self.grid, self.status.widget, self.code.widget]
+        self._layout = widgets.Box([*parts, self.overview.widget, self.inspector.widget])
+        self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
+
+        widgets.dlink((self.toolbar.filter, "value"), (self.grid, "filter"))
+        self.toolbar.figures.observe(lambda change: self._show_columns(change["new"]), "value")
+        self.status.say(_WELCOME)
+
+    def snapshot(self) -> Snapshot | None:
+        """The statistics on show: those of the last batch, or of the chosen step of the run."""
+        return self.overview.snapshot(self.table.keys)
+
+    def show_marks(self) -> None:
+        self.table.show_marks(self.checks.marks)
+        self.overview.count_findings(len(self.checks.findings))
+
+    def close(self) -> None:
+        self.overview.close()
+        self.inspector.close()
+        self.training.close()
+        close_all(self.widget)
+
+    def _show_columns(self, which: ColumnSet) -> None:
+        self.grid.figures = which
+        set_class(self._layout, "wb-gradient-columns", which == "gradients")

@@ -1,0 +1,61 @@
+"""Joins the panels, the selection, the commands and the updates into the screen of a session."""
+
+from collections.abc import Callable
+from weakref import proxy
+
+import pandas as pd
+
+from workbench.model.lock import model_lock
+from workbench.session.session import Session
+from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.screen.commands import Commands
+from workbench.widgets.screen.grid_messages import GridMessages
+from workbench.widgets.screen.layout import Panels
+from workbench.widgets.screen.selection import Selection
+from workbench.widgets.screen.updates import Updates
+
+
+class Screen:
+    """The grid with its toolbars and panels, for one session.
+
+    Attributes:
+        script: Gives the source for JupyterLab's command that copies the edits. A view outside a
+            notebook replaces it, to put the lines that open the model first.
+    """
+
+    def __init__(self, session: Session, *, has_input_bar: bool = False) -> None:
+        """`has_input_bar` says that the screen is under a bar that chooses the input and data."""
+        # Widgets refer to each other in cycles, which would keep the model alive after `close`.
+        # So this is the only strong reference to the session.
+        self._open_session: Session | None = session
+        self._session: Session = (session := proxy(session))
+        self.script: Callable[[], str] = lambda: session.script()
+        panels = self.panels = Panels(
+            session,
+            command=lambda *given: self.commands.run(*given),
+            command_on_selection=lambda name, **given: self.commands.run_on_selection(name, given),
+            show_run=lambda: self.updates.show_run(),
+        )
+        self.widget = panels.widget
+        self.selection = Selection(session, panels)
+        self.updates = Updates(session, panels, self.selection)
+        self.commands = Commands(session, panels, self.selection, self.updates, has_input_bar)
+        self.messages = GridMessages(
+            session, panels, self.selection, self.updates, self.commands, lambda: self.script()
+        )
+        panels.grid.on_message(self.messages.receive)
+        session.events.subscribe(self.updates.on_event)
+        self._after_cells = AfterCells(self.updates.catch_up)
+
+    @model_lock()
+    def show(self, shapes: pd.DataFrame | None = None) -> None:
+        """Bring the screen up to date. `shapes` are the model's present ones, if they are known."""
+        self.updates.catch_up()
+        self.updates.refresh(shapes)
+
+    def close(self) -> None:
+        self._after_cells.close()
+        self._session.events.unsubscribe(self.updates.on_event)
+        self.commands.close()
+        self.panels.close()
+        self._open_session = None

@@ -1,0 +1,116 @@
+"""Redraws the panels when the session has an event, or the user's code has changed the model."""
+
+import pandas as pd
+
+from workbench.model.lock import model_lock
+from workbench.session import events
+from workbench.session.session import Session
+from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.screen.layout import Panels
+from workbench.widgets.screen.selection import Selection
+
+WHILE_TRAINING = "Edit a row or the learning rate, and training goes on with it."
+
+
+class Updates:
+    """The way from the session to the panels. The table is drawn first, as others read its keys."""
+
+    def __init__(self, session: Session, panels: Panels, selection: Selection) -> None:
+        self._session, self._panels, self._selection = session, panels, selection
+
+    def on_event(self, event: events.Event) -> None:
+        match event:
+            case events.ModelChanged():
+                self._model_changed(event)
+            case events.ChangedOutside(only_values):
+                self._changed_outside(only_values)
+            case events.InputsChanged():
+                self.catch_up()
+                self.refresh()
+            case events.BatchRan(result):
+                self._panels.overview.show_batch()
+                self.refresh()
+                gradients = f"Gradients are of {result.objective}: {result.loss:.4g}."
+                self._panels.status.say(f"Ran one batch. {gradients}")
+                self._panels.toolbar.figures.value = "gradients"
+            case events.RunStarted():
+                self._panels.overview.follow_latest_run()
+                self._panels.toolbar.figures.value = "gradients"
+            case events.TrainingHalted():
+                self._training_halted()
+            case events.Diagnosed():
+                self._panels.checks.show_diagnosis(event)
+
+    @model_lock()
+    def catch_up(self) -> None:
+        """Follow what the user's own code has done since the screen was drawn."""
+        self._panels.overview.feed.catch_up()
+        self._session.check_for_changes()
+        if (index := self._session.view.index) and index.needs_full_pass:
+            self.refresh()
+
+    def refresh(self, shapes: pd.DataFrame | None = None) -> bool:
+        """Redraw everything. Returns whether any of the table's cells or shapes has changed."""
+        differs = self._panels.table.show(self._session.reindex(shapes))
+        self._panels.overview.draw(self._panels.snapshot())
+        self._show_panels()
+        return differs
+
+    @model_lock()
+    def show_run(self) -> None:
+        """Redraw only the statistics, which is quick enough to do while the model trains."""
+        self._panels.table.show_statistics(snapshot := self._panels.snapshot())
+        self._panels.overview.draw(snapshot)
+        self._panels.checks.follow(self._panels.overview.feed.timeline, self._panels.table.keys)
+        self._panels.training.show()
+        self._selection.show(charts_only=True)
+
+    def _model_changed(self, event: events.ModelChanged) -> None:
+        self._panels.checks.note_change()
+        self._panels.show_marks()
+        if event.update and self._panels.table.show_update(event.update):
+            self._panels.overview.note_edit(self._panels.snapshot())
+            self._show_panels()
+        else:
+            self.refresh()
+        self._panels.code.refresh()
+        has_example = self._session.view.example is not None
+        self._panels.status.report(
+            event.report, self._panels.table.problem, has_example=has_example
+        )
+
+    def _changed_outside(self, only_values: bool) -> None:
+        view = self._session.view
+        assert view.index
+        self._panels.status.hide_drift()
+        self._panels.checks.note_change(is_training=view.run is not None and only_values)
+        self._panels.show_marks()
+        # Only the shapes of a real pass, which come with a note, can depend on values.
+        shapes = view.index.shapes
+        is_current = only_values and "note" not in shapes.attrs and not view.index.needs_full_pass
+        try:
+            if self.refresh(shapes if is_current else None):
+                self._panels.status.say("Your code changed the model.")
+        except Exception as error:
+            self._panels.status.say(
+                f"The grid is out of date. {Refusal.of(error).error}", alarm=True
+            )
+        if not only_values:
+            self._panels.code.refresh()
+
+    @model_lock()
+    def _training_halted(self) -> None:
+        self._panels.overview.feed.catch_up()
+        self._panels.training.show()
+        if not self._panels.training.is_under_way:
+            self._panels.status.clear_if(WHILE_TRAINING)
+
+    def _show_panels(self) -> None:
+        view = self._session.view
+        assert view.index
+        self._panels.toolbar.show(view, view.index.shapes)
+        self._panels.toolbar.show_device(self._session.placement())
+        self._panels.status.show_totals(view.index.shapes, training=view.model.training)
+        self._panels.training.show()
+        self._panels.versions.refresh()
+        self._selection.show()
