@@ -61,16 +61,31 @@ def count_lines(text: str) -> int:
     return text.count("\n") + text.count("\r") - text.count("\r\n")
 
 
+def require_closed_quotes(text: str, delimiter: str, first_line: int = 1) -> None:
+    """Refuse a quote that is never closed, at its own line.
+
+    A CSV reader takes all up to the next quote for one cell, and fails only there, if at all.
+    """
+    edge = f"{re.escape(delimiter)}\r\n"
+    # The groups are a quoted cell's text, its closing quote, and whatever wrongly follows that.
+    quoted = rf'(?<![^{edge}]) *+"([^"]*+(?:""[^"]*+)*+)("?)([^{edge}]*)'
+    for cell in re.finditer(quoted, text) if '"' in text else ():
+        if not cell[2] or (cell[3].strip() and count_lines(cell[1])):
+            line = Line(first_line + count_lines(text[: cell.start()]))
+            raise TableError("A quote is never closed, or the text is cut off.", row=line)
+
+
 def split(text: str, delimiter: str) -> list[list[str]]:
     """The cells of each line of CSV text."""
     require_size(count_lines(text), text.count(delimiter))
+    require_closed_quotes(text, delimiter)
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     try:
         return list(reader)
     except csv.Error as error:
-        cause = f"A quote is misplaced or never closed, or the text is cut off ({error})."
+        cause = f"A quote is misplaced, or one of a pair is missing ({error})."
         raise TableError(cause, row=Line(reader.line_num)) from None
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from workbench.errors import TableError, first_line
-from workbench.rows.sheet import read_text
+from workbench.rows.sheet import read_text, require_closed_quotes
 from workbench.training.datafiles.columns import NUMBER, TOO_LITTLE, Columns, with_text
 
 
@@ -19,9 +19,11 @@ def read_delimited(file: Path) -> Columns:
     delimiter = max(";\t|,", key=lambda each: _usual_width(_head(text, each)))
     line, header = _header(head := _head(text, delimiter))
     header += [""] * (max(map(len, head)) - len(header))
+    body = "".join(islice(io.StringIO(text, newline=None), line, None))
+    require_closed_quotes(body, delimiter, line + 1)
     try:
         cells = pd.read_csv(
-            io.StringIO("".join(islice(io.StringIO(text, newline=None), line, None))),
+            io.StringIO(body),
             sep=delimiter,
             names=range(len(header)),
             skip_blank_lines=False,
