@@ -245,7 +245,7 @@ def test_torch_class_names_in_any_case(spelling):
         ("linear", "4, 3, bias='no'", "bias must be True or False, not 'no'"),
         ("linear", "4.5, 3", "in_features must be a whole number"),
         ("linear", "4, 3, in_features=4", "in_features twice"),
-        ("linear", "-4, 3", "negative"),
+        ("linear", "-4, 3", "must be positive"),
         ("maxpool2d", "abc", "kernel_size must be a whole number"),
         ("tanh", "1", "takes none"),
         ("drop", "1.5", "between 0 and 1"),

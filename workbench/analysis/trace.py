@@ -16,6 +16,7 @@ from workbench.execution.calls import module_paths
 from workbench.execution.fake import NeedsValues
 from workbench.execution.isolation import isolate
 from workbench.execution.mismatch import describe_failure, explain, size_fix
+from workbench.execution.missing_rows import feature_axis
 from workbench.execution.observers import ModuleCall
 from workbench.execution.ops import Op, Value
 from workbench.execution.run import ForwardError, run
@@ -66,6 +67,8 @@ class PassFailure:
     op: Op | None
     # The row whose output was the failed row's input, if that is clear.
     source: str | None
+    # The axis of that input which has the features, if that is clear.
+    features: int | None
 
     def describe(self) -> str:
         """Why the pass failed, and what to do about it if that is plain."""
@@ -75,7 +78,7 @@ class PassFailure:
         """The failure as a clause about what an edit leads to, without advice."""
         return describe_failure(*self._details(), subject="it then").rstrip(".")
 
-    def _details(self) -> tuple[Exception, ModuleCall, str | None, str]:
+    def _details(self) -> tuple[Exception, ModuleCall, str | None, str, int | None]:
         operation = ""
         if self.op and len(self.op.operands) > 1:
             operands = [format_shape(value.shape) for value in self.op.operands[:3]]
@@ -83,7 +86,7 @@ class PassFailure:
         error = self.error
         if operation and has_symptom(error, Symptom.CANNOT_BROADCAST):
             error = RuntimeError("the sizes do not match")
-        return error, self.call, self.source, operation
+        return error, self.call, self.source, operation, self.features
 
 
 @dataclass
@@ -219,5 +222,7 @@ def _failure(failed: ForwardError, spans: SpanRecorder) -> PassFailure:
     ops, last = spans.recorder.ops, spans.last_returned
     op = ops[-1] if ops and ops[-1].outputs is None else None
     source = last.call.path if last and last.output == failed.call.input else None
+    first = next((span.first_op for span in spans.found if span.call is failed.call), 0)
+    features = feature_axis(ops[:first])
     # The traceback would keep a real pass's activations alive.
-    return PassFailure(failed.call, failed.error.with_traceback(None), op, source)
+    return PassFailure(failed.call, failed.error.with_traceback(None), op, source, features)

@@ -8,7 +8,7 @@ from workbench.analysis.trace import Trace, trace_pass
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
-from workbench.execution.mismatch import size_fix
+from workbench.execution.mismatch import input_advice, size_fix
 from workbench.memory import require_memory, size_of
 from workbench.model.devices import best_device
 from workbench.model.nested import is_real_or_complex
@@ -53,7 +53,7 @@ def certain_mismatch(model: nn.Module) -> dict[str, str]:
         return {}
     if any(span.call.path == path and size_fix(span.call) != fix for span in traces[1].spans):
         return {}
-    advice = f"To match them, set {fix.option}={fix.needs}."
+    advice = input_advice(failure.call, failure.features)
     return {path: f"It has {fix.option}={fix.has}, but it gets {fix.needs}. {advice}"}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.analysis.drift import Drift
 from workbench.errors import TableError
-from workbench.rows.options import format_options
+from workbench.rows.options import format_value
 from workbench.rows.row import Row, join, walk
 
 # By field of a report: the heading under which its tensors are listed.
@@ -64,13 +64,18 @@ class Report:
         return self.measure()
 
     def __repr__(self) -> str:
-        rows = [f"{path or 'root'} ({format_options(o)})" for path, o in self.followed.items()]
+        rows = [f"{path or 'root'} ({_settings(o)})" for path, o in self.followed.items()]
         lists = {"Followed": rows} | {head: getattr(self, name) for name, head in _HEADINGS.items()}
         details = [f"{heading}: {few(items)}." for heading, items in lists.items() if items]
         if self.kept and (self.resized or self.fresh):
             many = f"the other {len(self.kept)} tensors"
             details.append(f"Kept: {few(self.kept) if len(self.kept) < 3 else many}.")
         return " ".join([self.summary, *details, *self.notes])
+
+
+def _settings(values: Mapping[str, Any]) -> str:
+    """Unlike option text, this is never parsed, so a name such as `config.n_layer` stays plain."""
+    return ", ".join(f"{name}={format_value(value)}" for name, value in values.items())
 
 
 def joined(summaries: Sequence[str]) -> str:

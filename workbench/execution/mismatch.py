@@ -1,20 +1,19 @@
 """Puts a failed forward pass into words: the row, both shapes, and the fix where it is plain."""
 
-from operator import attrgetter
 from textwrap import shorten
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from torch import nn
 
 from workbench.catalog.graph import Graph
-from workbench.catalog.kind import Kind
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError, describe_row, first_line
+from workbench.execution.missing_rows import ExpectedInput, missing_row
 from workbench.execution.observers import ModuleCall
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.arguments import inputs_of
-from workbench.rows.options import format_shape
+from workbench.rows.options import format_options, format_shape
 
 
 class SizeFix(NamedTuple):
@@ -28,27 +27,41 @@ class SizeFix(NamedTuple):
 
 def size_fix(call: ModuleCall) -> SizeFix | None:
     """The option to change, if the call's input has another size than its row expects."""
-    kind, shape = kind_of(type(call.module)), call.input
-    if not (kind and kind.reads and _is_one_shape(shape) and _rank_fits(kind, call)):
+    expected = ExpectedInput.of(call)
+    if not expected or not expected.takes_rank(len(shape := expected.shape)):
         return None
-    option, axis = kind.reads
-    size = kind.read.get(option, attrgetter(option))(call.module)
-    if isinstance(size, tuple) and len(size) == 1:  # A norm's shape.
-        size = size[0]
-    if isinstance(size, int) and -len(shape) <= axis < len(shape) and shape[axis] != size:
-        return SizeFix(option, axis, size, shape[axis])
-    return None
+    fix = SizeFix(expected.option, expected.axis, expected.size, shape[expected.axis])
+    return None if fix.has == fix.needs else fix
 
 
 def explain(
-    error: Exception, call: ModuleCall, source: str | None = None, operation: str = ""
+    error: Exception,
+    call: ModuleCall,
+    source: str | None = None,
+    operation: str = "",
+    features: int | None = None,
 ) -> str:
     """Why `call` failed, and what to do about it if that is plain."""
-    return describe_failure(error, call, source, operation) + _advice(error, call)
+    advice = input_advice(call, features) or _advice(error, call)
+    return f"{describe_failure(error, call, source, operation, features)} {advice}".rstrip()
+
+
+def input_advice(call: ModuleCall, features: int | None = None) -> str:
+    """What would make the call's row take its input, or "". See `missing_row` for `features`."""
+    if row := missing_row(call, features):
+        options = f"({format_options(row.options)})" if row.options else ""
+        return f"Insert {row.kind}{options} before it, which gives {format_shape(row.output)}."
+    fix = size_fix(call)
+    return f"To match them, set {fix.option}={fix.needs}." if fix else ""
 
 
 def describe_failure(
-    error: Exception, call: ModuleCall, source: str | None, operation: str, subject: str = "It"
+    error: Exception,
+    call: ModuleCall,
+    source: str | None,
+    operation: str,
+    features: int | None,
+    subject: str = "It",
 ) -> str:
     """Why `call` failed, as a sentence that begins with `subject`.
 
@@ -57,10 +70,16 @@ def describe_failure(
     shape = call.input
     if _explains_itself(error, call):
         return error.cause
+    giver = "it gets" if source is None else f"{describe_row(source)} gives it"
+    if (row := missing_row(call, features)) and (wanted := ExpectedInput.of(call)):
+        article = "An" if row.kind.startswith("un") else "A"
+        return (
+            f"{subject} has {wanted.option}={wanted.size}, but {giver} {format_shape(shape)}. "
+            f"{article} {row.kind} is missing."
+        )
     if fix := size_fix(call):
         expected = list(shape)
         expected[fix.axis] = fix.has
-        giver = "it gets" if source is None else f"{describe_row(source)} gives it"
         return (
             f"{subject} expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
             f"{format_shape(shape)}."
@@ -78,17 +97,15 @@ def _explains_itself(error: Exception, call: ModuleCall) -> TypeGuard[TableError
 def _advice(error: Exception, call: ModuleCall) -> str:
     if _explains_itself(error, call):
         return ""
-    if fix := size_fix(call):
-        return f" To match them, set {fix.option}={fix.needs}."
     if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
-        return " If its forward needs a row that was removed, undo and replace it by identity."
+        return "If its forward needs a row that was removed, undo and replace it by identity."
     if (
         not call.path
         and isinstance(error, TypeError)
         and has_symptom(error, Symptom.WRONG_FORWARD_ARGUMENTS)
         and (names := ", ".join(inputs_of(call.module).names))
     ):
-        return f" Its inputs are {names}: give a tuple of them, or a dict by name."
+        return f"Its inputs are {names}: give a tuple of them, or a dict by name."
     return ""
 
 
@@ -99,15 +116,3 @@ def _lacks_row(error: Exception, module: nn.Module) -> bool:
     if isinstance(error, KeyError):
         return any(isinstance(part, nn.ModuleDict) for part in module.modules())
     return isinstance(error, IndexError) and has_symptom(error, Symptom.INDEX_OUT_OF_RANGE)
-
-
-def _is_one_shape(shape: Any) -> bool:
-    return shape is not None and all(isinstance(size, int) for size in shape)
-
-
-def _rank_fits(kind: Kind, call: ModuleCall) -> bool:
-    """With the wrong number of axes, matching one size would cure nothing."""
-    any_rank = (
-        nn.Linear | nn.GroupNorm | nn.BatchNorm1d | nn.SyncBatchNorm | nn.LayerNorm | nn.RMSNorm
-    )
-    return isinstance(call.module, any_rank) or len(call.input) == len(kind.inputs[0])

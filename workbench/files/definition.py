@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from workbench.catalog.positive_sizes import empty_mark
 from workbench.catalog.registry import KINDS
 from workbench.errors import Line, TableError, blame
 from workbench.files import unquoted, workbook
@@ -61,7 +62,7 @@ def cells(root: Row) -> dict[str, list[Any]]:
             **row.options,
             **_added_tensors(row),
             **_named_children(row),
-            **({} if depth else {"@format": FORMAT}),
+            **({} if depth else {"@format": FORMAT, **empty_mark(root)}),
         }
         lines[row_path] = [depth, row.module, row.name, option_text(replace(row, options=options))]
     return lines

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.catalog.positive_sizes import empty_mark
 from workbench.catalog.registry import KINDS
 from workbench.errors import DAMAGE, TableError, blame, first_line
 from workbench.library_errors import Symptom, has_symptom
@@ -294,7 +295,8 @@ def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
         )
         return replace(row, parms=parms, buffers=buffers)
 
-    return tree([p._replace(row=filled(p.row, records[p.place])) for p in flat])
+    root = tree([p._replace(row=filled(p.row, records[p.place])) for p in flat])
+    return replace(root, options={**root.options, **empty_mark(root)})
 
 
 def _checked(key: str, tensor: Tensor | None, layout: dict[str, Any]) -> Tensor:

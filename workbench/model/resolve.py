@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from workbench.catalog.kind import Kind
+from workbench.catalog.positive_sizes import require_positive_sizes
 from workbench.catalog.registry import KINDS, kind_named
 from workbench.catalog.slots import Children, Slotted
 from workbench.catalog.wiring import require_wired, with_defaults
@@ -49,8 +50,11 @@ class Resolver:
         self._decoder = decoder
         self._refill = refill
         self._rows = count(1)
+        self._allows_empty = False
 
     def resolve(self, root: Row) -> Row:
+        # The first format had no mark for the sizes of zero that a real model had.
+        self._allows_empty = bool(root.options.get("@empty")) or root.options.get("@format") == 1
         root = self._resolve(root, "", is_wired=False)
         require_shared_extent(root)
         require_wired(root)
@@ -141,7 +145,10 @@ class Resolver:
                 if row.cls is None and not kind.unchecked:  # `@same` can make a short text vast.
                     require_plain([*args, *named.values()])
                 options = kind.bind(args, named, row.origin.options if row.origin else {})
-                return replace(row, options=options | reserved, args=())
+                row = replace(row, options=options | reserved, args=())
+                if not self._allows_empty:
+                    require_positive_sizes(row)
+                return row
             if module == SHARED:
                 return replace(row, options={"path": _shared_path(row)}, args=())
         return replace(row, options=row.plain_options | reserved)
@@ -175,6 +182,7 @@ def _reserved_options(row: Row) -> dict[str, Any]:
     reserved = {key: value for key, value in row.options.items() if key.startswith("@")}
     # First, since a later format may have reserved options that are unknown here.
     require_format(reserved.pop("@format", FORMAT))
+    reserved.pop("@empty", None)
     for key, value in reserved.items():
         if key not in _RESERVED:
             raise TableError(f"There is no reserved option {key!r}{suggest(key, _RESERVED)}")

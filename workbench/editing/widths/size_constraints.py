@@ -7,6 +7,7 @@ from torch import nn
 
 from workbench.analysis.trace import Trace
 from workbench.analysis.trace import trace as take_trace
+from workbench.catalog.graph import Graph
 from workbench.catalog.kind import SPATIAL, Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axis
@@ -16,6 +17,8 @@ from workbench.editing.widths.options import as_sizes, option_axes, rows_with_op
 from workbench.editing.widths.unused import tie_unused
 from workbench.errors import TableError, describe_row
 from workbench.execution.mismatch import size_fix
+from workbench.execution.missing_rows import MissingRow, missing_row
+from workbench.rows.row import parent_path
 
 # These options may change along with a width, but setting one of them is no width edit.
 _NOT_WIDTHS = frozenset({*SPATIAL, "groups", "num_groups", "num_parameters"})
@@ -84,18 +87,29 @@ class MismatchFix(NamedTuple):
     new: int
 
 
+class InsertFix(NamedTuple):
+    """A row to insert before the one at `path`, whose input has its axes wrongly arranged."""
+
+    path: str
+    row: MissingRow
+
+
 def mismatch_advice(trace: Trace) -> str:
     """A sentence about the fix for a failed pass, if that fix is on another row, or else ""."""
     fix = find_fix(trace)
-    if fix is None or trace.failure is None or fix.path == trace.failure.call.path:
+    if not isinstance(fix, MismatchFix) or not trace.failure or fix.path == trace.failure.call.path:
         return ""
     return f"To match them, set {fix.option}={fix.new} on {describe_row(fix.path)}."
 
 
-def find_fix(trace: Trace) -> MismatchFix | None:
-    """The change of one option that would get a failed pass further, if there is one."""
+def find_fix(trace: Trace) -> MismatchFix | InsertFix | None:
+    """The one option or new row that would get a failed pass further, if there is one."""
     if trace.failure is None:
         return None
+    if row := missing_row(call := trace.failure.call, trace.failure.features):
+        # Any other parent would never call the new row.
+        parent = dict(trace.rows)[parent_path(call.path)] if call.path else None
+        return InsertFix(call.path, row) if isinstance(parent, nn.Sequential | Graph) else None
     if fix := size_fix(trace.failure.call):
         return MismatchFix(trace.failure.call.path, fix.option, fix.has, fix.needs)
     return min(_operand_fixes(trace), default=(0, None))[1]

@@ -10,7 +10,7 @@ from typing import Any
 from workbench.editing.edits.draft import Draft, Edit
 from workbench.editing.edits.options import SetOptions
 from workbench.editing.edits.structure import Insert, Move, Remove, Rename, SetTable, Wrap
-from workbench.editing.widths.size_constraints import MismatchFix, find_fix
+from workbench.editing.widths.size_constraints import InsertFix, MismatchFix, find_fix
 from workbench.errors import TableError, blame
 from workbench.rows import edits
 from workbench.rows.frame import parse_depth
@@ -129,14 +129,17 @@ class SetInForm(Edit):
 
 @dataclass(frozen=True)
 class FixMismatch(Edit):
-    """Corrects a size mismatch, and those after it between the same two sizes, such as a norm's."""
+    """Inserts a missing row, or corrects a size and the same mismatch after it, as at a norm."""
 
     def stage(self, draft: Draft) -> None:
         fix = find_fix(draft.trace())
         if fix is None:
             raise TableError("There is no mismatch that one size would fix.")
+        if isinstance(fix, InsertFix):
+            draft.add(Insert(fix.row.kind, fix.row.options or None, place={"before": fix.path}))
+            return
         sizes, made = (fix.old, fix.new), set[MismatchFix]()
-        while fix and (fix.old, fix.new) == sizes and fix not in made:
+        while isinstance(fix, MismatchFix) and (fix.old, fix.new) == sizes and fix not in made:
             try:
                 draft.add(SetOptions([fix.path], {fix.option: fix.new}))
             except TableError:

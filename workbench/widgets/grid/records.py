@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import KINDS
-from workbench.editing.widths.size_constraints import MismatchFix
+from workbench.editing.widths.size_constraints import InsertFix, MismatchFix
 from workbench.execution.statistics import Summary
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
@@ -40,7 +40,7 @@ def records(
     keys: Mapping[str, str],
     shapes: pd.DataFrame,
     snapshot: Snapshot | None,
-    fix: MismatchFix | None,
+    fix: MismatchFix | InsertFix | None,
     *,
     has_example: bool,
 ) -> list[RowRecord]:
@@ -160,7 +160,9 @@ def _shape_cells(shape_row: Mapping[Any, Any], fallback: Cell) -> RowDetails:
     return cells
 
 
-def _fix_label(fix: MismatchFix, path: str) -> str:
+def _fix_label(fix: MismatchFix | InsertFix, path: str) -> str:
+    if isinstance(fix, InsertFix):
+        return f"Insert {fix.row.kind}"
     where = "" if fix.path == path else f" on {fix.path or 'the root'}"
     return f"Set {fix.option}={fix.new}{where}"
 
