@@ -68,6 +68,21 @@ def test_only_python_is_told_of_an_argument(code, argument, tmp_path):
     assert argument not in str(Refusal.of(error).error)
 
 
+def test_a_hint_for_python_reaches_neither_the_screen_nor_the_shell():
+    with pytest.raises(wb.TableError, match=r"needs a target\. Pass target=") as caught:
+        wb.capture(nn.Linear(2, 2), torch.ones(1, 2), loss="mse")
+
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert "=" not in caught.value.message() + str(Refusal.of(caught.value).error)
+
+
+def test_a_symptom_is_never_read_from_our_own_words():
+    ours = wb.TableError("It is not implemented.")
+    assert not has_symptom(ours, Symptom.NO_KERNEL)
+    ours.__cause__ = NotImplementedError()
+    assert has_symptom(ours, Symptom.NO_KERNEL)
+
+
 def _in_place_write_to_a_leaf():
     torch.ones(1, requires_grad=True).add_(1)
 

@@ -44,6 +44,7 @@ class TableError(ValueError):
         code: Why it was raised. Branch on this, since the wording of a message may change.
         facts: The details that belong to the code, by name. `ErrorCode` lists them.
         cause: The message without the place, and without advice about Python arguments.
+        hint: Such advice, which the screen and the command line leave out.
         row: The path of the row at fault, or its position if it has no path yet.
         column: The column of the cell at fault.
         file: The file that was being read.
@@ -65,18 +66,20 @@ class TableError(ValueError):
         row: str | int | None = None,
         column: str | None = None,
         code: ErrorCode | None = None,
+        hint: str = "",
         **facts: Any,
     ) -> None:
         super().__init__(cause)
         self.code = code or self.code
         self.facts = facts
         self.cause = cause
+        self.hint = hint
         self.row = row
         self.column = column
         self.file: str | None = None
 
     def __str__(self) -> str:
-        return self.message(python_advice(self))
+        return self.message(self.hint or python_advice(self))
 
     def message(self, advice: str = "") -> str:
         """Word the error for Python, a shell or a screen, each of which has its own advice.
@@ -101,7 +104,7 @@ class TableError(ValueError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A subclass may also hold a live module, which must not travel between processes.
-        kept = ("code", "facts", "row", "column", "file", "__notes__")
+        kept = ("code", "facts", "hint", "row", "column", "file", "__notes__")
         return type(self), (self.cause,), {k: v for k, v in vars(self).items() if k in kept}
 
 
@@ -166,4 +169,5 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "", cutoff: float 
 
 def first_line(error: BaseException) -> str:
     """An error's first line. torch appends signatures and stack frames, which no cell can show."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    text = error.message() if isinstance(error, TableError) else str(error)
+    return text.strip().partition("\n")[0] or type(error).__name__

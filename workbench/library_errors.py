@@ -35,6 +35,21 @@ class Symptom(Enum):
     HEADER_TOO_LARGE = "header too large"
 
 
+_BROADCAST_WARNING = re.compile(
+    r"target size \(torch.Size\(\[(.*?)\]\)\).*input size \(torch.Size\(\[(.*?)\]"
+)
+
+
 def has_symptom(error: BaseException | None, symptom: Symptom) -> bool:
-    """Whether a library's error reports this kind of failure."""
+    """Whether a library's error, or the one that caused an error of ours, reports this failure."""
+    while error is not None and type(error).__module__.startswith("workbench."):
+        error = error.__cause__
+    if symptom is Symptom.NO_KERNEL and isinstance(error, NotImplementedError):
+        return True
     return error is not None and re.search(symptom.value, str(error)) is not None
+
+
+def broadcast_shapes_in(warning: Warning | str) -> list[tuple[int, ...]]:
+    """The output's and the target's shape, if one of torch's losses warns that they differ."""
+    match = _BROADCAST_WARNING.search(str(warning))
+    return [tuple(map(int, re.findall(r"\d+", match[at]))) for at in (2, 1)] if match else []

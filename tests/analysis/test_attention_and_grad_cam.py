@@ -372,7 +372,7 @@ def test_grad_cam_says_why_not():
             capture.grad_cam(path, **settings)
     with pytest.raises(wb.TableError, match="output is 2×3×6"):
         wb.capture(mlp(), torch.randn(2, 3, 4)).grad_cam("0")
-    with pytest.raises(wb.TableError, match="whose evidence"):
+    with pytest.raises(wb.TableError, match=r"no class to explain.*target="):
         wb.capture(cnn().features, images()).grad_cam("0")
     with pytest.raises(wb.TableError, match="No gradient"):
         wb.capture(cnn(), images(), loss=lambda y: y.detach().sum()).grad_cam("features")

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from workbench.execution.gradient_hooks import on_gradient
-from workbench.execution.observers import Observer, Site
+from workbench.execution.observers import Collector, Observer, Site
 from workbench.execution.run import ForwardError, run
 
 
@@ -75,6 +76,41 @@ def test_an_observer_gets_the_gradients_that_exist():
     hidden = model[:2](x)
     assert seen.keys() == {"", "1", "2"}
     torch.testing.assert_close(seen["1"], *torch.autograd.grad(hidden.relu().sum(), hidden))
+
+
+class Forgiving(Twice):
+    def forward(self, x):
+        try:
+            return super().forward(x)
+        except ZeroDivisionError:
+            return x
+
+
+@pytest.mark.parametrize("model", [Twice, Forgiving])
+@pytest.mark.parametrize("method", ["around_pass", "around_forward", "enter", "leave", "patch"])
+def test_an_observers_own_bug_is_not_blamed_on_the_model(method, model):
+    def bug(*args):
+        if getattr(args[0], "path", "head") == "head":
+            raise ZeroDivisionError
+
+    observer, patches = Observer(), {"head": bug} if method == "patch" else {}
+    setattr(observer, method, bug)
+    with pytest.raises(ZeroDivisionError):
+        run(model(), torch.randn(4, 3), observers=[observer], patches=patches)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoints_recomputation_is_a_rerun_and_no_call(reentrant):
+    class Checkpointed(Twice):
+        def forward(self, x):
+            return checkpoint(self.head, self.fc(x), use_reentrant=reentrant)
+
+    model, calls, again = Checkpointed(), Collector(), []
+    calls.rerun = again.append
+    run(model, torch.randn(4, 3), observers=[calls], loss=lambda e: e.output.sum(), backward=True)
+
+    assert [each.call.path for each in calls.calls] == ["fc", "head", ""]
+    assert again == [model.head]
 
 
 def test_backward_needs_a_loss():

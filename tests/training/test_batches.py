@@ -239,7 +239,7 @@ def test_two_heads_get_their_two_targets(samples, column):
 
 @pytest.mark.parametrize("loss", [None, "ce", nn.CrossEntropyLoss()])
 def test_two_targets_ask_for_a_function(loss):
-    with pytest.raises(wb.TableError, match=r"needs a function as loss=\. For two heads"):
+    with pytest.raises(wb.TableError, match=r"needs a function as its loss\. For two heads"):
         wb.capture(TwoHeads(), (A, B), target=(LABELS, PRICES), loss=loss)
 
 

@@ -42,7 +42,7 @@ class Budget:
 
     def refusal(self, path: str) -> TableError:
         cause = f"Its tensors were left out, to stay within {format_bytes(self.size)}."
-        return TableError(f"{cause} Pass keep=[{path!r}], or a larger budget=.", row=path)
+        return TableError(cause, row=path, hint=f"Pass keep=[{path!r}], or a larger budget=.")
 
 
 @dataclass(frozen=True)

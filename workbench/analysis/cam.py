@@ -158,8 +158,8 @@ def _score(result: CapturedPass, samples: int, sample: int, target: int | None) 
     if result.aim.sign < 0:
         return _Score("a lower loss", -1)
     raise TableError(
-        "The model's output is not one score for each class, so say whose evidence to show: give "
-        "grad_cam a class as target=, or give capture a function of the output as loss=."
+        "The model's output is not one score for each class, so Grad-CAM has no class to explain.",
+        hint="Give grad_cam a class as target=, or capture a function of the output as loss=.",
     )
 
 

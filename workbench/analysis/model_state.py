@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from workbench.execution.isolation import Sandbox, devices_of, isolate
-from workbench.execution.seeds import random_state
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.execution.stand_ins import StandIns
 from workbench.model.lock import model_lock
+from workbench.seeds import random_state
 
 
 class ModelState:

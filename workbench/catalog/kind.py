@@ -17,6 +17,7 @@ from workbench.memory import AllocationGuard
 from workbench.rows import limits
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row
+from workbench.seeds import keep_random_state
 
 SPATIAL = ("kernel_size", "stride", "padding", "dilation", "output_padding", "output_size")
 
@@ -252,7 +253,7 @@ class Kind:
     def blank(self, options: Mapping[str, Any]) -> nn.Module:
         """A module with the right shapes, made without drawing from the random generator."""
         if self.unchecked:  # A user's constructor may need values, or keep tensors as attributes.
-            with torch.random.fork_rng(devices=[]), AllocationGuard(self.name):
+            with keep_random_state(), AllocationGuard(self.name):
                 return self.construct(options)
         with torch.device("meta"):
             return self.construct(options)

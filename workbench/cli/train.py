@@ -16,9 +16,9 @@ from workbench.cli import terminal
 from workbench.editing.report import few
 from workbench.errors import TableError, blame_file
 from workbench.execution.classes import require_outputs
-from workbench.execution.seeds import seed_generators
 from workbench.files.model_files import load_model_or_table
 from workbench.rows.options import format_shape
+from workbench.seeds import seed_generators
 from workbench.training import datafiles, inputs
 from workbench.training.job.folder import Folder
 from workbench.training.job.job import Job

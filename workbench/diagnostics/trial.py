@@ -22,11 +22,11 @@ from workbench.execution.feeding import match_batch
 from workbench.execution.isolation import Sandbox, devices_of, isolate
 from workbench.execution.observers import Execution, Observer
 from workbench.execution.run import run
-from workbench.execution.seeds import seeded
 from workbench.execution.tokens import with_labels
 from workbench.model.devices import model_placement, to_model_device
 from workbench.model.nested import map_tensors
 from workbench.model.read import unwrap
+from workbench.seeds import seeded
 from workbench.training.data import Batch, some_batches
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import Objective

@@ -11,9 +11,9 @@ from torch.nn.utils import parametrize
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.calls import module_paths
 from workbench.execution.isolation import devices_of, isolate
-from workbench.execution.seeds import random_state
 from workbench.model.weights import own_tensors
 from workbench.rows.row import join
+from workbench.seeds import random_state
 
 DEFAULT = "default"
 _FUNCTIONS = """kaiming_normal kaiming_uniform xavier_normal xavier_uniform orthogonal normal

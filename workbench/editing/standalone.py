@@ -12,13 +12,13 @@ from workbench.editing.metadata.layer_lists import built_list_updates
 from workbench.editing.metadata.snapshot import MetadataSnapshot
 from workbench.editing.metadata.writer import MetadataWriter
 from workbench.editing.settings import swaps
-from workbench.execution.seeds import random_state
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.read import read
 from workbench.model.trust import Trust
 from workbench.model.writes import perform
 from workbench.rows.row import Row, walk
+from workbench.seeds import random_state
 
 
 def build_model(root: Row, trust: Trust, placement: Placement, *, strict: bool) -> nn.Module:

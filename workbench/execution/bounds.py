@@ -120,7 +120,7 @@ def _binary_cross_entropy(input: Tensor, target: Tensor, *_: Any, **__: Any) -> 
     if (value := _first_outside(input, 0, 1)) is not None:
         raise OutOfRange(
             f"Binary cross-entropy takes probabilities from 0 to 1, but an output is {value:.4g}. "
-            'For logits, use loss="bcelogits".'
+            'For logits, use the loss "bcelogits".'
         )
     if (value := _first_outside(target, 0, 1)) is not None:
         raise OutOfRange(f"Binary cross-entropy takes targets from 0 to 1, but one is {value:.4g}.")

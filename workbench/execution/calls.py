@@ -1,17 +1,15 @@
 """Follows a forward pass from row to row."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from workbench.execution.observers import Execution, ModuleCall, Observer, Site
-from workbench.execution.recurrent import portable_rnns
-from workbench.model import interrupts
+from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.model.nested import shape_of
 from workbench.model.read import children_of
 from workbench.rows.extent import require_depth
@@ -19,7 +17,6 @@ from workbench.rows.row import is_within, join
 
 # Where `Module.compile` puts what is called in the module's stead.
 _SLOT = "_compiled_call_impl"
-
 
 # By site or by path, a function from a row's output to the output that takes its place.
 Patches = Mapping[Site | str, Callable[[Any], Any]]
@@ -66,33 +63,29 @@ class CallTracker:
     def __init__(
         self,
         rows: Sequence[tuple[str, nn.Module]],
-        execution: Execution,
-        observers: Sequence[Observer] = (),
-        patches: Patches | None = None,
+        stack: list[ModuleCall],
+        observers: Sequence[Observer],
+        patches: Patches | None,
     ) -> None:
-        self._execution, self._observers, self._patches = execution, observers, patches
-        self._modules = list({id(module): module for _, module in rows}.values())
+        self.modules = list({id(module): module for _, module in rows}.values())
+        self.is_forward_over = False
+        # What an observer or a patch has raised. The model is not to blame, and may even catch it.
+        self.own_error: Exception | None = None
+        self._stack, self._observers, self._patches = stack, observers, patches
         self._paths = Paths(rows)
         self._counts: dict[str, int] = {}
 
-    @interrupts.deferred()
-    def forward(self) -> None:
-        """Call the model. Later calls, such as a checkpoint's recomputation, are not reported."""
-        execution = self._execution
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Route the modules' calls through the tracker. A pair of hooks would be twice as slow."""
         # Without gradients, torch runs an attention layer as one operation that hides its rows.
         fused = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
-        # A pair of hooks on each module would cost twice the time.
-        slots = [(vars(module), vars(module).get(_SLOT)) for module in self._modules]
-        for module in self._modules:
+        slots = [(vars(module), vars(module).get(_SLOT)) for module in self.modules]
+        for module in self.modules:
             vars(module)[_SLOT] = partial(self._call, module)
         try:
-            with ExitStack() as stack:
-                stack.enter_context(portable_rnns(self._modules))
-                for observer in self._observers:
-                    stack.enter_context(observer.around_forward(execution))
-                with interrupts.allowed():
-                    execution.output = execution.model(*execution.args, **execution.kwargs)
+            yield
         finally:
             for attributes, compiled in slots:
                 if compiled is None:
@@ -102,19 +95,31 @@ class CallTracker:
             torch.backends.mha.set_fastpath_enabled(fused)
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        stack = self._execution.stack
+        if self.is_forward_over:
+            for observer in self._observers:
+                observer.rerun(module)
+            return module._call_impl(*args, **kwargs)
+        stack = self._stack
         depth, caller = len(stack), stack[-1] if stack else None
         path = self._paths.next_of(id(module), caller.path if caller else "")
         number = self._counts[path] = self._counts.get(path, -1) + 1
         call = ModuleCall(path, number, module, shape_of((*args, *kwargs.values())), caller)
-        for observer in self._observers:
-            if (known := observer.enter(call, args, kwargs)) is not None:
-                return known
+        try:
+            for observer in self._observers:
+                if (known := observer.enter(call, args, kwargs)) is not None:
+                    return known
+        except Exception as error:
+            self.own_error = error
+            raise
         stack.append(call)
         output = module._call_impl(*args, **kwargs)
         del stack[depth:]  # With any calls that ended in an error which the model caught.
-        if self._patches and (patch := self._patches.get(call.site, self._patches.get(path))):
-            output = patch(output)
-        for observer in self._observers:
-            observer.leave(call, output)
+        try:
+            if self._patches and (patch := self._patches.get(call.site, self._patches.get(path))):
+                output = patch(output)
+            for observer in self._observers:
+                observer.leave(call, output)
+        except Exception as error:
+            self.own_error = error
+            raise
         return output

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from workbench import _torch
 from workbench._torch import tree_leaves
 from workbench.execution.calls import module_paths
-from workbench.execution.seeds import random_state
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
 from workbench.execution.stand_ins import StandIns
 from workbench.model import interrupts
 from workbench.model.distributed import require_unsharded
 from workbench.model.lock import model_lock
+from workbench.seeds import random_state
 
 # Which tensors are copied. With "buffers" the parameters' stand-ins share their storage, and with
 # "none" there are no stand-ins. In both cases the caller must guard against writes.

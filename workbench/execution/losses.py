@@ -92,7 +92,7 @@ def compute_loss(
     is_nameless = name == "<lambda>"
     name = "function" if is_nameless else name
     if target is None and (isinstance(loss, str) or _is_torch_loss(loss)):
-        raise TableError(f"The loss {name} needs a target. Pass target= or data=.")
+        raise TableError(f"The loss {name} needs a target.", hint="Pass target= or data=.")
     if not isinstance(target, Tensor) and loss_name(loss):
         raise _needs_function(target)
     if loss_name(loss) and target.numel():
@@ -128,8 +128,9 @@ def usual_loss(output: Tensor, target: Any) -> str:
 
 def _needs_function(target: Any) -> TableError:
     return TableError(
-        f"A target that is a {type(target).__name__} needs a function as loss=. For two heads: "
-        "lambda out, y: F.cross_entropy(out[0], y[0]) + F.mse_loss(out[1], y[1])"
+        f"A target that is a {type(target).__name__} needs a function as its loss.",
+        hint="For two heads, pass "
+        "loss=lambda out, y: F.cross_entropy(out[0], y[0]) + F.mse_loss(out[1], y[1])",
     )
 
 
@@ -245,9 +246,8 @@ def _floats(output: Any) -> list[Tensor]:
     tensors = filter(is_real_or_complex, tensors_in(output))
     found = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
     if not found:
-        raise TableError(
-            "The model returns no floating-point tensor. Pass a function of its output as loss=."
-        )
+        hint = "Pass a function of its output as loss=."
+        raise TableError("The model returns no floating-point tensor.", hint=hint)
     return found
 
 

@@ -1,5 +1,6 @@
 """The interface through which an analysis follows a pass."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -70,3 +71,29 @@ class Observer:
 
     def leave(self, call: ModuleCall, output: Any) -> None:
         """A row has returned. Later rows may overwrite the output in place, so copy what counts."""
+
+    def rerun(self, module: nn.Module) -> None:
+        """A row is about to run after the forward pass, as a checkpoint's rows do in backward."""
+
+
+class CallValues(NamedTuple):
+    """What a `Collector` has kept of one call."""
+
+    call: ModuleCall
+    input: Any
+    output: Any
+
+
+class Collector(Observer):
+    """Keeps `read` of each call's `(args, kwargs)` and of its output, in the order of return."""
+
+    def __init__(self, read: Callable[[Any], Any] = lambda value: value) -> None:
+        self.calls: list[CallValues] = []
+        self._read = read
+        self._inputs: dict[Site, Any] = {}
+
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._inputs[call.site] = self._read((args, kwargs))
+
+    def leave(self, call: ModuleCall, output: Any) -> None:
+        self.calls.append(CallValues(call, self._inputs.pop(call.site), self._read(output)))

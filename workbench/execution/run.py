@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,10 @@ from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import explain
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.recorder import FakeRecorder, RealRecorder
+from workbench.execution.recurrent import portable_rnns
 from workbench.library_errors import Symptom, has_symptom
-from workbench.memory import OutOfMemory
+from workbench.memory import OutOfMemory, is_out_of_memory
 from workbench.model import interrupts
-from workbench.model.arguments import Arguments
 from workbench.model.devices import as_tensors, call_arguments
 from workbench.model.nested import differentiable, map_tensors, shape_of, tensors_in
 
@@ -37,11 +37,18 @@ class ForwardError(TableError):
 
     @classmethod
     def of(cls, error: Exception, call: ModuleCall) -> Self:
-        made = cls(
-            error.cause if isinstance(error, OutOfMemory) else explain(error, call), row=call.path
-        )
+        cause = error.cause if isinstance(error, OutOfMemory) else explain(error, call)
+        made = cls(cause, row=call.path, hint=error.hint if isinstance(error, TableError) else "")
         made.error, made.call = error, call
         return made
+
+
+class Verbatim(NamedTuple):
+    """An example that is neither copied nor moved. Its `leaves` get a `.grad` in backward."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    leaves: Sequence[Tensor] = ()
 
 
 def run(
@@ -61,7 +68,7 @@ def run(
     Args:
         model: A module, which is isolated for this pass. For several passes on the same copy of a
             model, pass the `Sandbox` that `isolate` gives.
-        example: The batch, in any form that `call_arguments` takes.
+        example: The batch, in any form that `call_arguments` takes, or as a `Verbatim`.
         tensors: "real" computes with a copy of the weights. "shared" saves that copy, and undoes
             any write to them. "fake" computes only shapes. The last two record the operations.
         loss: Gives the scalar to differentiate, once the execution has its output.
@@ -75,7 +82,7 @@ def run(
         The inputs, the output, the loss, and the parameters' copies with their gradients.
 
     Raises:
-        ForwardError: The model failed.
+        ForwardError: The model failed. An observer's or a patch's own error is raised as it is.
     """
     if backward and loss is None:
         raise TypeError("run(backward=True) needs a `loss` to differentiate.")
@@ -93,28 +100,31 @@ def run(
                 execution.recorder.add_input(tensor)
         for observer in observers:
             stack.enter_context(observer.around_pass(execution))
-        with _recording(execution, autograd), _blaming(execution, example):
-            arguments = call_arguments(example, sandbox.model)
-            arguments = map_tensors(prepare, arguments) if prepare else arguments
-            execution.args, execution.kwargs = arguments
-            with bounds_checked(sandbox.model, indexing=True):
-                CallTracker(sandbox.rows, execution, observers, patches).forward()
+        tracker = CallTracker(sandbox.rows, execution.stack, observers, patches)
+        stack.enter_context(tracker.installed())
+        with _recording(execution, autograd), ExitStack() as forward:
+            with _blaming(execution, example, tracker):
+                execution.args, execution.kwargs = _arguments(example, sandbox.model, prepare)
+            forward.enter_context(bounds_checked(sandbox.model, indexing=True))
+            forward.enter_context(portable_rnns(tracker.modules))
+            for observer in observers:
+                forward.enter_context(observer.around_forward(execution))
+            with _blaming(execution, example, tracker), interrupts.allowed():
+                execution.output = sandbox.model(*execution.args, **execution.kwargs)
+        tracker.is_forward_over = True
         with interrupts.allowed():
             execution.loss = loss(execution) if loss else None
             if backward:
                 assert execution.loss is not None
                 execution.parameters = dict(sandbox.model.named_parameters())
-                backpropagate(execution.loss, sandbox)
+                leaves = example.leaves if isinstance(example, Verbatim) else ()
+                backpropagate(execution.loss, sandbox, *leaves)
     return execution
 
 
-def call_part(
-    rows: Sequence[tuple[str, nn.Module]], arguments: Arguments, observers: Sequence[Observer]
-) -> Any:
-    """Within a sandbox, call the first of some rows on these very arguments."""
-    execution = Execution(rows[0][1], *arguments)
-    CallTracker(rows, execution, observers).forward()
-    return execution.output
+def _arguments(example: Any, model: nn.Module, prepare: Prepare | None) -> Any:
+    arguments = example[:2] if isinstance(example, Verbatim) else call_arguments(example, model)
+    return map_tensors(prepare, arguments) if prepare else arguments
 
 
 def _copies(tensors: Tensors, autograd: bool) -> Copies:
@@ -137,14 +147,19 @@ def _recording(execution: Execution, autograd: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(execution: Execution, example: Any) -> Iterator[None]:
+def _blaming(execution: Execution, example: Any, tracker: CallTracker) -> Iterator[None]:
+    """Turn the model's errors into a `ForwardError`, and let the observers' own through."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, TableError) and not execution.stack:
-            raise  # It is about the example, and not about a row.
-        root = ModuleCall("", 0, execution.model, shape_of(example), None)
-        raise ForwardError.of(error, execution.stack[-1] if execution.stack else root) from error
+        # Running out of memory is no bug of an observer's, and the user should learn the row.
+        if tracker.own_error is None or isinstance(error, OutOfMemory) or is_out_of_memory(error):
+            if isinstance(error, TableError) and not execution.stack:
+                raise  # It is about the example, and not about a row.
+            root = ModuleCall("", 0, execution.model, shape_of(example), None)
+            raise ForwardError.of(error, (root, *execution.stack)[-1]) from error
+    if tracker.own_error is not None:
+        raise tracker.own_error
 
 
 def with_input_gradients(work: Callable[[Prepare], Result]) -> Result:
@@ -152,7 +167,7 @@ def with_input_gradients(work: Callable[[Prepare], Result]) -> Result:
     try:
         return work(differentiable)
     except TableError as error:
-        if not has_symptom(error.__cause__, Symptom.REFUSES_GRAD):
+        if not has_symptom(error, Symptom.REFUSES_GRAD):
             raise
     return work(lambda tensor: tensor)
 
@@ -164,7 +179,7 @@ def backpropagate(loss: Tensor, sandbox: Sandbox, *inputs: Tensor) -> None:
     """
     if not loss.requires_grad:
         return
-    own = {*sandbox.stand_ins.originals, *map(id, (*sandbox.model.parameters(), *inputs))}
+    own = sandbox.stand_ins.originals.keys() | map(id, (*sandbox.model.parameters(), *inputs))
     nodes = autograd_graph.walk(loss.grad_fn)
     leaves = (node.variable for node in nodes if hasattr(node, "variable"))
     outside = [(leaf, leaf.grad) for leaf in leaves if id(leaf) not in own]

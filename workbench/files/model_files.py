@@ -28,6 +28,7 @@ from workbench.model.temporary import build_sharing_tensors
 from workbench.model.trust import Trust
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
+from workbench.seeds import keep_random_state
 
 PathLike = str | os.PathLike[str]
 WITH_WEIGHTS = (state.SUFFIX, onnx.SUFFIX)
@@ -134,7 +135,7 @@ def load_model_or_table(
 def _definition_table(root: Row, trust: Trust) -> pd.DataFrame:
     rows, decoder = prepare(root, trust)
     # Building without values finds what is wrong now, while the file can still be named.
-    with torch.random.fork_rng(devices=[]):
+    with keep_random_state():
         Builder(decoder, Placement(torch.device("meta")), strict=True).build(_without_tensors(rows))
     return to_frame(as_definition(_with_origins(rows, trust)), state=False)
 
@@ -166,7 +167,7 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
         def build():
             return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
     """
-    with torch.random.fork_rng(devices=[]):
+    with keep_random_state():
         if isinstance(model_or_table, nn.Module):
             return source(model_or_table)
         return source(build_sharing_tensors(model_or_table, Trust.of(trust)))

@@ -193,8 +193,8 @@ class Reader:
         self._file = file
         if (text := (file.metadata() or {}).get(_METADATA_KEY)) is None:
             raise TableError(
-                "It has tensors but no table, so wb.save did not write it. "
-                "Use model.load_state_dict(safetensors.torch.load_file(path))."
+                "It has tensors but no table, so Workbench did not write it.",
+                hint="Use model.load_state_dict(safetensors.torch.load_file(path)).",
             )
         placeholders = {key: _placeholder(file, key) for key in file.keys()}  # noqa: SIM118
         try:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -47,18 +47,17 @@ def tensors_in(value: Any) -> list[Tensor]:
     """All tensors in the value's tuples, lists, mappings and dataclasses, in order."""
     if isinstance(value, Tensor):
         return [value]
+    items: Iterable[Any] = ()
+    if isinstance(value, tuple | list):
+        items = value[:1] if isinstance(value, PackedSequence) else value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
     found: list[Tensor] = []
-    if type(value) in (tuple, list):  # The usual case, without the cost of copying it.
-        for item in value:
-            if item is not None and type(item) not in (int, float, bool):
-                found += tensors_in(item)
-        return found
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
+    for item in items:
+        if item is not None and type(item) not in (int, float, bool):
+            found += tensors_in(item)
     return found
 
 

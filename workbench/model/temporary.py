@@ -9,6 +9,7 @@ from workbench.model.devices import Placement
 from workbench.model.spec import Spec, from_spec
 from workbench.model.trust import Trust
 from workbench.rows.row import walk
+from workbench.seeds import keep_random_state
 
 # A pass that depends on its data needs weights, so up to this many bytes of them are made.
 _MAX_NEW_BYTES = 2**28
@@ -22,7 +23,7 @@ def build_sharing_tensors(spec: Spec, trust: Trust | None = None) -> nn.Module:
 def build_for_shapes(spec: Spec, trust: Trust | None = None) -> nn.Module:
     """A large definition stays on the meta device. The random generator does not move."""
     rows, decoder = prepare(from_spec(spec), trust or Trust())
-    with torch.random.fork_rng(devices=[]):
+    with keep_random_state():
         if not any(row.tensors for _, _, row in walk(rows)):
             blank = Builder(decoder, Placement(torch.device("meta")), strict=True).build(rows)
             if size_of(blank.parameters()) > _MAX_NEW_BYTES:

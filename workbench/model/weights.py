@@ -93,8 +93,11 @@ def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
 
 
 def _misfit_error(cause: str, column: str) -> TableError:
-    fix = f"Empty the {column} cell for fresh values, or pass strict=False to keep what fits."
-    return TableError(f"{cause} {fix}", column=column)
+    fix, hint = (
+        f"Empty the {column} cell for fresh values.",
+        "Or pass strict=False to keep what fits.",
+    )
+    return TableError(f"{cause} {fix}", column=column, hint=hint)
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:

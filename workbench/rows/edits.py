@@ -29,7 +29,7 @@ def place(
     anchor = given[0] if given else ""
     if before is None and after is None:
         return Place(anchor, len(find(root, anchor).children))
-    beside = place_of(root, anchor, "Nothing can stand beside it; use into=''.")
+    beside = place_of(root, anchor, "Nothing can stand beside it, only inside it.")
     return Place(beside.parent, beside.position + (after is not None))
 
 

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.classes import ClassCodes
 from workbench.execution.feeding import is_annotations
-from workbench.execution.seeds import random_state
 from workbench.model.nested import map_tensors, tensors_in
+from workbench.seeds import random_state
 
 BATCH_SIZE = 64
 

@@ -15,12 +15,12 @@ from workbench.catalog.registry import kind_of
 from workbench.editing.learning_rate import require_lr, set_lr
 from workbench.errors import TableError, first_line
 from workbench.execution.isolation import devices_of
-from workbench.execution.seeds import seeded
 from workbench.memory import is_out_of_memory
 from workbench.model import interrupts
 from workbench.model.devices import model_placement
 from workbench.model.lock import model_lock
 from workbench.monitoring.watcher import Watcher
+from workbench.seeds import seeded
 from workbench.training.data import Batch, split
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import NoLoss, Objective, Score

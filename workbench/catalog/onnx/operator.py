@@ -195,7 +195,7 @@ class Operator(Container):
             label = labels.get(error.name, f"its {error.name}")
             return TableError(f"{label[0].upper()}{label[1:]} {error.cause}.")
         message = first_line(error).rstrip(".")
-        if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NO_KERNEL):
+        if has_symptom(error, Symptom.NO_KERNEL):
             cause, is_typed = "Valid but not supported", True
         else:
             is_typed = has_symptom(error, Symptom.WRONG_DTYPE)

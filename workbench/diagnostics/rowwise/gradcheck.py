@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -28,6 +29,8 @@ _JITTER = 1e-2
 # A direction counts if at most this share of the outputs that move meet a kink or a jump.
 _MAX_KINKS = 0.1
 _ROUNDING = 32 * torch.finfo(torch.float64).eps
+# How many wrong gradients of one row a verdict names.
+_NAMED = 3
 
 
 def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
@@ -64,19 +67,26 @@ def _check(replay: Replay) -> Verdict:
     verdict = checker.verdict(replay.variables)
     if verdict.status == "skip" or (verdict.error <= _CLOSE and not checker.weak):
         return verdict
-    if any(replay.run(checker.jittered(0)).writes_weights for _ in range(3)):
+    if any(_writes_weights(replay, checker.jittered(0)) for _ in range(3)):
         return skip("It changes its own weights as it runs.")
     for one, other in zip(first.outputs, replay.run(replay.values).outputs, strict=True):
         if not torch.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             return skip("It gives other outputs each time, whatever the seed.")
-    # All variables were checked together, for speed. Now each is checked by itself.
-    suspects = list(checker.weak) if verdict.error <= _CLOSE else replay.variables
+    # Those that counted too little are checked together again, for as long as that leaves fewer.
+    suspects, latest = replay.variables, verdict
+    while latest.error <= _CLOSE and len(checker.weak) < len(suspects):
+        if not (suspects := checker.weak):
+            return verdict
+        latest = checker.verdict(suspects)
     singly = (checker.verdict([variable]) for variable in suspects)
-    failed = [each for each in singly if each.status == "fail"] or [verdict]
-    reasons = dict.fromkeys(each.reason for each in failed)
-    return Verdict(
-        failed[0].status, max(each.error for each in failed), " ".join(list(reasons)[:3])
-    )
+    failed = [*islice((each for each in singly if each.status == "fail"), _NAMED)] or [verdict]
+    reasons = " ".join(dict.fromkeys(each.reason for each in failed))
+    return Verdict(failed[0].status, max(each.error for each in failed), reasons)
+
+
+def _writes_weights(replay: Replay, point: Values) -> bool:
+    after = replay.run(point).weights.items()
+    return not all(torch.equal(now.nan_to_num(), point[t].nan_to_num()) for t, now in after)
 
 
 class _FiniteDifferences:

@@ -73,7 +73,7 @@ class _Comparison:
             if is_out_of_memory(error) or isinstance(error, NotSeparable):
                 raise
             cause = first_line(error)
-            if isinstance(error, NotImplementedError) or has_symptom(error, Symptom.NO_KERNEL):
+            if has_symptom(error, Symptom.NO_KERNEL):
                 return skip(f"torch cannot run it in {self.name}: {cause}")
             return Verdict("fail", math.inf, f"It does not run in {self.name}: {cause}")
         verdict = self._compare(replay, reference, found, deterministic)

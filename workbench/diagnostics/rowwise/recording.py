@@ -18,10 +18,10 @@ from workbench.diagnostics.rowwise.double import in_float64, widened
 from workbench.execution.isolation import Sandbox, isolate
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.run import run
-from workbench.execution.seeds import seeded
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.model.nested import map_tensors
 from workbench.rows.row import join
+from workbench.seeds import seeded
 
 # How deep to go into objects such as a cache, which each run of a row must find as it was.
 OBJECT_DEPTH = 3

@@ -5,7 +5,8 @@ and what it passes to them is among its outputs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 from workbench.catalog.onnx.operator import Operator
 from workbench.diagnostics.rowwise.recording import OBJECT_DEPTH, RecordedCall
 from workbench.errors import describe_row
-from workbench.execution.observers import ModuleCall, Observer
-from workbench.execution.run import backpropagate, call_part
-from workbench.execution.seeds import seeded
+from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.run import ForwardError, Verbatim, run
 from workbench.model.nested import is_real_or_complex, map_tensors
+from workbench.seeds import seeded
 
 # By the recorded tensor that each stands for.
 Values = Mapping[Tensor, Tensor]
@@ -36,7 +37,8 @@ class Result(NamedTuple):
     # Zeros where none arrived.
     gradients: dict[Tensor, Tensor]
     is_random: bool
-    writes_weights: bool
+    # The values that the row's parameters had at the end.
+    weights: Values
 
 
 class Replay:
@@ -59,6 +61,8 @@ class Replay:
         row, args = recorded.module, recorded.arguments[0]
         fixed = set(_tensors(row.settings_among(args) if isinstance(row, Operator) else ()))
         self.variables = [t for t in self.names if t.requires_grad and t not in fixed]
+        paths = {part.module: part.path for part in (recorded, *self._callees)}
+        self._sandbox = replace(recorded.sandbox, rows=[(p, m) for m, p in paths.items()])
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -71,20 +75,35 @@ class Replay:
         self, values: Values, weigh: OutputWeights | None = None, *, deterministic: bool = False
     ) -> Result:
         """Run with the same random draws each time or, if `deterministic`, without dropout."""
+        leaves = {
+            t: t if t in self._own_tensors else value.detach().requires_grad_(t.requires_grad)
+            for t, value in values.items()
+        }
+        # The clones are no leaves, so the code may change them in place.
+        given = {tensor: leaf.clone() for tensor, leaf in leaves.items() if tensor is not leaf}
+        args, kwargs = map_tensors(given.__getitem__, self.recorded.arguments, OBJECT_DEPTH)
+        callees, outputs = _RecordedCallees(self._callees, given), list[Tensor]()
+
+        def weighted_sum(execution: Execution) -> Tensor:
+            counts = {len(_tensors(output)) for output in (execution.output, self.recorded.output)}
+            if self._callees and len(counts) > 1:
+                raise NotSeparable("It gathers its output with hooks.")
+            made = callees.inputs + _copies(execution.output)
+            outputs.extend(output.detach() for output in made)
+            pairs = zip(made, weigh(outputs), strict=True) if weigh else ()
+            terms = ((out * weight).sum().cpu() for out, weight in pairs if out.requires_grad)
+            return sum(terms, torch.zeros((), device="cpu"))
+
+        example = Verbatim(args, kwargs, [*leaves.values()])
         devices = {value.device for value in values.values()}
-        with self._with_values(values, deterministic), seeded(0, devices):
-            leaves = {
-                t: t if t in self._own_tensors else value.detach().requires_grad_(t.requires_grad)
-                for t, value in values.items()
-            }
-            state = torch.get_rng_state()
-            outputs = self._forward(leaves)
-            is_random = not torch.equal(state, torch.get_rng_state())
-            weights = (t for t in self._own_tensors if isinstance(t, nn.Parameter))
-            writes = any(not t.isclose(values[t], 0, 0, equal_nan=True).all() for t in weights)
-            found = [output.detach() for output in outputs]
-            gradients = self._backward(outputs, weigh(found), leaves) if weigh else {}
-        return Result(found, gradients, is_random, writes)
+        with self._with_values(values, deterministic), seeded(0, devices) as has_drawn:
+            try:
+                run(self._sandbox, example, loss=weighted_sum, backward=True, observers=[callees])
+            except ForwardError as failure:
+                raise failure.error from failure.error.__cause__  # The verdict names the row.
+            gradients = {t: _gradient(leaves[t]) for t in self.variables} if weigh else {}
+            weights = {t: t.data for t in self._own_tensors if isinstance(t, nn.Parameter)}
+            return Result(outputs, gradients, has_drawn(), weights)
 
     @contextmanager
     def _with_values(self, values: Values, deterministic: bool) -> Iterator[None]:
@@ -99,55 +118,30 @@ class Replay:
             for tensor in self._own_tensors:
                 tensor.grad, tensor.data = None, self.values[tensor]
 
-    def _forward(self, leaves: Values) -> list[Tensor]:
-        # The clones are no leaves, so the code may change them in place.
-        given = {tensor: leaf.clone() for tensor, leaf in leaves.items() if tensor is not leaf}
-        rows = {part.module: part.path for part in (self.recorded, *self._callees)}
-        output = call_part(
-            [(path, module) for module, path in rows.items()],
-            map_tensors(given.__getitem__, self.recorded.arguments, OBJECT_DEPTH),
-            [callees := _RecordedCallees(self._callees, given)],
-        )
-        if self._callees and len(_tensors(output)) != len(_tensors(self.recorded.output)):
-            raise NotSeparable("It gathers its output with hooks.")
-        return callees.inputs + _copies(output)
-
-    def _backward(
-        self, outputs: list[Tensor], weights: Sequence[Tensor], leaves: Values
-    ) -> dict[Tensor, Tensor]:
-        pairs = zip(outputs, weights, strict=True)
-        terms = [(output * weight).sum().cpu() for output, weight in pairs if output.requires_grad]
-        with ExitStack() as stack:
-            for callee in self._callees:
-                stack.enter_context(callee.module.register_forward_pre_hook(_refuse_call))
-            total = sum(terms, torch.zeros((), device="cpu"))
-            backpropagate(total, self.recorded.sandbox, *leaves.values())
-        found = {tensor: leaves[tensor].grad for tensor in self.variables}
-        return {
-            tensor: torch.zeros_like(leaves[tensor]) if gradient is None else gradient.to_dense()
-            for tensor, gradient in found.items()
-        }
-
 
 class _RecordedCallees(Observer):
     """Gives what the called rows once returned without running them, and keeps their inputs."""
 
     def __init__(self, callees: Sequence[RecordedCall], given: Values) -> None:
         self.inputs: list[Tensor] = []
-        self._waiting, self._given = list(reversed(callees)), given
+        self._callees, self._waiting, self._given = callees, iter(callees), given
 
     def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if call.caller is None:
             return None
-        if not self._waiting or (callee := self._waiting.pop()).module is not call.module:
+        if (callee := next(self._waiting, None)) is None or callee.module is not call.module:
             raise NotSeparable("It calls other rows each time.")
         if torch.is_grad_enabled():
             self.inputs += _copies((args, kwargs))
         return map_tensors(lambda tensor: self._given[tensor].clone(), callee.output, OBJECT_DEPTH)
 
+    def rerun(self, module: nn.Module) -> None:
+        if any(callee.module is module for callee in self._callees):
+            raise NotSeparable("It calls its rows again on the way back, as a checkpoint does.")
 
-def _refuse_call(*_: Any) -> None:
-    raise NotSeparable("It calls its rows again on the way back, as a checkpoint does.")
+
+def _gradient(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
 
 
 def _fix_randomness(module: nn.Module, deterministic: bool) -> None:

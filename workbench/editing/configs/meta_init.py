@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.execution.seeds import random_state
+from workbench.seeds import random_state
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 # These go by name, since transformers replaces the functions of `nn.init` while it initialises.

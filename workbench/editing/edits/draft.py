@@ -32,7 +32,6 @@ from workbench.editing.trace_cache import TraceCache
 from workbench.editing.uncalled_rows import added_modules
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
-from workbench.execution.seeds import random_state
 from workbench.model import interrupts
 from workbench.model.devices import Placement, model_placement
 from workbench.model.lock import model_lock
@@ -41,6 +40,7 @@ from workbench.model.read import read, unwrap
 from workbench.model.weights import overlaps_between
 from workbench.model.writes import Swap, Write, all_or_nothing, perform, tentatively
 from workbench.rows.row import Row, find, is_within, parent_path
+from workbench.seeds import random_state
 
 
 class Edit(ABC):

@@ -18,6 +18,7 @@ from workbench.files.python.names import Import, Names, import_lines
 from workbench.files.python.syntax import Expr, assignment, call, mapping, quote, render
 from workbench.files.python.values import FirstPass, Values, blame_value
 from workbench.model.read import unwrap
+from workbench.seeds import keep_random_state
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ def _require_working(text: str) -> None:
         return _build(text, "cpu")
     except Exception as error:
         cause = f"Its source would fail with {type(error).__name__}: {first_line(error)}"
-        raise TableError(f"{cause} Store the model with wb.save instead.") from error
+        raise TableError(f"{cause} Save the model as .safetensors instead.") from error
 
 
 def _build(text: str, device: str) -> None:
     names: dict[str, Any] = {"__name__": "generated"}
     quietly = warnings.catch_warnings(action="ignore")
-    with torch.random.fork_rng(devices=[]), torch.device(device), quietly:
+    with keep_random_state(), torch.device(device), quietly:
         exec(text, names)
         names["build"]()
 
@@ -92,7 +93,7 @@ def fragment(
         body = Body(names)
         body.index(unwrap(module), "")
         values = Values(body, first_pass, import_kinds=import_kinds)
-        with closing(Writer(body, values)) as writer, torch.random.fork_rng(devices=[]):
+        with closing(Writer(body, values)) as writer, keep_random_state():
             result = writer.write(module)
         table = [] if import_kinds else _callback_table(writer.callbacks, values)
         first_pass.is_complete = True

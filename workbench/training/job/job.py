@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from workbench.analysis.trace import is_lazy_row
 from workbench.errors import TableError, blame_file, first_line
-from workbench.execution.seeds import seed_generators
 from workbench.model.devices import call_arguments
+from workbench.seeds import seed_generators
 from workbench.training.data import Batch, first_batch
 from workbench.training.job import checkpoint
 from workbench.training.job.folder import OUT_ADVICE, Folder

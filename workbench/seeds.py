@@ -31,6 +31,16 @@ def random_state(devices: Iterable[torch.device] = ()) -> Callable[[], None]:
     return restore
 
 
+@contextmanager
+def keep_random_state(devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Restore the generators' states after a `with` block."""
+    restore = random_state(devices)
+    try:
+        yield
+    finally:
+        restore()
+
+
 def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
     """Seed Python's and NumPy's generators, and torch's for the CPU and the given devices.
 
@@ -47,11 +57,12 @@ def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
 
 
 @contextmanager
-def seeded(seed: int, devices: Collection[torch.device] = ()) -> Iterator[None]:
-    """Seed the generators for a `with` block, and restore their states afterwards."""
-    restore = random_state(devices)
-    try:
+def seeded(seed: int, devices: Collection[torch.device] = ()) -> Iterator[Callable[[], bool]]:
+    """Seed the generators for a `with` block, and restore their states afterwards.
+
+    It yields a function that tells whether torch has drawn a number on the CPU since.
+    """
+    with keep_random_state(devices):
         seed_generators(seed, devices)
-        yield
-    finally:
-        restore()
+        start = torch.get_rng_state()
+        yield lambda: not torch.equal(start, torch.get_rng_state())
