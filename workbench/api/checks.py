@@ -13,6 +13,7 @@ from workbench.diagnostics.rowwise import parity as comparison
 from workbench.diagnostics.trial import STEPS, Trial
 from workbench.execution.losses import Loss
 from workbench.model.devices import Device
+from workbench.model.lock import model_lock
 from workbench.model.read import unwrap
 from workbench.session import diagnosis
 from workbench.training.data import TargetColumn
@@ -20,6 +21,7 @@ from workbench.training.optimizers import OptimizerLike
 from workbench.training.settings import Settings
 
 
+@model_lock()
 def diagnose(
     model: nn.Module,
     data: Any,
@@ -73,6 +75,7 @@ def diagnose(
     return as_frame(diagnosis.diagnose(Trial.of(model, data, settings, steps)))
 
 
+@model_lock()
 def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
     """Compare each row's backward pass with finite differences in float64.
 
@@ -93,6 +96,7 @@ def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
     return gradients.gradcheck(unwrap(model), example)
 
 
+@model_lock()
 def parity(
     model: nn.Module,
     example: Any,

@@ -25,6 +25,7 @@ from workbench.errors import TableError
 from workbench.execution.losses import Loss
 from workbench.model.devices import Device, Placement, usable_device
 from workbench.model.distributed import require_editable
+from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read, unwrap
 from workbench.model.spec import Spec, from_spec
 from workbench.model.temporary import build_for_shapes
@@ -35,6 +36,7 @@ from workbench.rows.frame import to_frame
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
+@model_lock()
 def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd.DataFrame:
     """Read a model as a DataFrame with one row for each module.
 
@@ -54,6 +56,7 @@ def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd
     return to_frame(rows if state else as_definition(rows), state=state)
 
 
+@model_lock()
 def build(
     spec: Spec,
     *,
@@ -85,6 +88,7 @@ def build(
     return build_model(from_spec(spec), Trust.of(trust), placement, strict=strict)
 
 
+@model_lock()
 def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None) -> Report:
     """Append rows to a model's last branch, in place. Its optimisers get the new parameters.
 
@@ -180,6 +184,7 @@ def kinds(name: str | None = None) -> pd.DataFrame:
     return frame.astype({"required": bool}).rename_axis(columns=kind.torch_name or kind.name)
 
 
+@model_lock()
 def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
     """Find each row's shapes and costs on an example. The model does not change.
 
@@ -203,6 +208,7 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
     return shape_pass.shapes(trace(unwrap(model), example), mismatch_advice)
 
 
+@model_lock()
 def capture(
     model: nn.Module,
     example: Any,

@@ -11,6 +11,7 @@ from workbench.api.arguments import require_module
 from workbench.api.run import Run, run_of
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
+from workbench.model.lock import model_lock
 from workbench.monitoring.schedule import Every
 from workbench.monitoring.watcher import Watcher
 from workbench.session.runs import Recording, hold, start_recording
@@ -20,6 +21,7 @@ from workbench.training.optimizers import OptimizerLike, Schedule
 from workbench.training.settings import Settings
 
 
+@model_lock()
 def watch(
     model: nn.Module,
     optimizer: Optimizer | None = None,

@@ -90,7 +90,7 @@ def load(
     """
     if into is None:
         return load_table(path, trust)
-    with _reading(path) as (file, suffix):
+    with model_lock(), _reading(path) as (file, suffix):
         if suffix == onnx.SUFFIX:
             raise TableError("An ONNX file is a graph of its own, and goes into no other model.")
         if suffix == state.SUFFIX:
@@ -98,7 +98,7 @@ def load(
                 apply(reader.root, into, Trust.of(trust), reader)
         else:
             apply(definition.read(file, suffix), into, Trust.of(trust))
-    return to_frame(read(into))
+        return to_frame(read(into))
 
 
 def load_table(
@@ -148,6 +148,7 @@ def _reading(path: PathLike) -> Iterator[tuple[Path, str]]:
         yield file, suffix
 
 
+@model_lock()
 def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) -> str:
     """Write a model as PyTorch source, which does not import workbench.
 

@@ -65,6 +65,7 @@ class Session:
     `trainer` takes the commands for training.
     """
 
+    @model_lock()
     def __init__(
         self,
         model: nn.Module,
@@ -114,6 +115,7 @@ class Session:
         self._placement = model_placement(self._setup.model).over(self._placement)
         return self._placement
 
+    @model_lock()
     def rows(self) -> Row:
         """The rows, read afresh, since the user's own code may have changed the model."""
         return read(self._setup.model)

@@ -70,11 +70,17 @@ class Edit(ABC):
         return Draft(state).plan(self)
 
 
+# They are called with the model and the report after each edit that no session has made.
+in_place_listeners: list[Callable[[nn.Module, Report], None]] = []
+
+
 def edit_in_place(model: nn.Module, edit: Edit) -> Report:
     """Plan and make an edit of a model that has no session, and so no history."""
     with model_lock(), interrupts.deferred():
         plan = edit.plan(State(ModelHolder(model)))
         plan.perform()
+        for listener in in_place_listeners:
+            listener(model, plan.report)
     return plan.report
 
 
