@@ -1,11 +1,14 @@
 """Fixtures for all tests, and the two tiers: `--quick` leaves out the slow files."""
 
 import gc
+import os
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
-import torch
 
+from tests.support.models import seed
 from tests.support.paths import ROOT
 from tests.support.view import View
 
@@ -58,7 +61,14 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    seed(0)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """A folder in memory where there is one, for a test that saves thousands of files."""
+    with TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path) as name:
+        yield Path(name)
 
 
 @pytest.fixture

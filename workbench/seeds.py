@@ -57,12 +57,14 @@ def seed_generators(seed: int, devices: Iterable[torch.device] = ()) -> None:
 
 
 @contextmanager
-def seeded(seed: int, devices: Collection[torch.device] = ()) -> Iterator[Callable[[], bool]]:
-    """Seed the generators for a `with` block, and restore their states afterwards.
-
-    It yields a function that tells whether torch has drawn a number on the CPU since.
-    """
+def seeded(seed: int, devices: Collection[torch.device] = ()) -> Iterator[None]:
+    """Seed the generators for a `with` block, and restore their states afterwards."""
     with keep_random_state(devices):
         seed_generators(seed, devices)
-        start = torch.get_rng_state()
-        yield lambda: not torch.equal(start, torch.get_rng_state())
+        yield
+
+
+def watch_draws() -> Callable[[], bool]:
+    """A function that tells whether torch has drawn a random number on the CPU since."""
+    start = torch.get_rng_state()
+    return lambda: not torch.equal(start, torch.get_rng_state())

@@ -1,5 +1,6 @@
 """Every registered kind, against plain PyTorch, finite differences and ktorch's catalogue."""
 
+import gc
 import json
 import pkgutil
 import runpy
@@ -10,7 +11,7 @@ from torch import nn
 from torch.func import functional_call
 
 import workbench as wb
-from tests.support.models import assert_same_state
+from tests.support.models import assert_same_state, seed
 from tests.support.paths import ROOT
 from tests.support.references import REFERENCES
 from tests.support.view import View
@@ -43,7 +44,7 @@ def example_inputs(name, dtype=torch.float32):
 
 
 def seeded(function, *inputs):
-    torch.manual_seed(1)
+    seed(1)
     return function(*inputs)
 
 
@@ -62,24 +63,27 @@ def test_a_kind_computes_what_plain_pytorch_does(name):
     torch.testing.assert_close(seeded(built, *inputs), expected)
 
 
-@pytest.mark.parametrize("through", ["table", "all options", ".csv", ".safetensors"])
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_round_trip(name, through, tmp_path):
-    original = seeded(example, name)
-    table = wb.table(original, defaults=through == "all options")
-    if through.startswith("."):
-        wb.save(original, tmp_path / f"model{through}")
-        table = wb.load(tmp_path / f"model{through}")
+def test_round_trip(name, scratch):
+    original, inputs = seeded(example, name), example_inputs(name)
+    definition = wb.table(original, state=False)
+    tables = {"table": wb.table(original), "all options": wb.table(original, defaults=True)}
+    for suffix in (".csv", ".safetensors"):
+        wb.save(original, scratch / f"model{suffix}")
+        tables[suffix] = wb.load(scratch / f"model{suffix}")
 
-    rebuilt = seeded(wb.build, table)
+    models = {through: seeded(wb.build, table) for through, table in tables.items()}
 
-    assert wb.table(rebuilt).loc["", ["module", "options"]].tolist() == [name, KINDS[name].example]
-    assert wb.table(rebuilt, state=False).equals(wb.table(original, state=False))
-    assert list(map(type, rebuilt.modules())) == list(map(type, original.modules()))
-    if inputs := example_inputs(name):
-        outputs = [seeded(model.eval(), *inputs) for model in (rebuilt, original)]
-        torch.testing.assert_close(*outputs, rtol=0, atol=0)
-    assert_same_state(rebuilt, original)
+    assert definition.loc["", ["module", "options"]].tolist() == [name, KINDS[name].example]
+    for through, rebuilt in models.items():
+        assert wb.table(rebuilt, state=False).equals(definition), through
+        assert list(map(type, rebuilt.modules())) == list(map(type, original.modules())), through
+    # A lazy module changes on its first call, so no model runs before all have been compared.
+    expected = seeded(original.eval(), *inputs) if inputs else None
+    for rebuilt in models.values():
+        if inputs:
+            torch.testing.assert_close(seeded(rebuilt.eval(), *inputs), expected, rtol=0, atol=0)
+        assert_same_state(rebuilt, original)
 
 
 @pytest.mark.parametrize("name", [name for name in RUNNABLE if name != "onehot"])
@@ -102,6 +106,8 @@ def test_gradients_agree_with_finite_differences(name):
 def view():
     """One screen for all kinds, since making its widgets takes longer than all the rest."""
     view = View(nn.Identity())
+    # Editing a lone layer searches the heap for a model around it, so hide earlier tests' imports.
+    gc.freeze()
     yield view
     view.bench.close()
 

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+from functools import cache
+from unittest.mock import patch
 
 import onnx
 import pytest
@@ -24,6 +26,15 @@ from tests.support.view import bench_of
 from workbench.widgets.lab.document import Document
 
 node = helper.make_node
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_registry():
+    """Torch's exporter builds its table of operators for each export, which takes a second."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with patch.object(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib)):
+        yield
 
 
 def mlp(opset=13, act="Relu", **about):

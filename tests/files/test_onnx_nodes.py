@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import cache
 
 import pytest
 import torch
@@ -39,6 +40,17 @@ def is_random(model):
     return not all(kind_of(type(module)).deterministic for module in model.modules())
 
 
+def computation(proto):
+    """All that decides a file's outputs. One that agrees in this need not run again."""
+    graph, opsets = proto.graph, {opset.domain: opset.version for opset in proto.opset_import}
+    nodes = [
+        (n.op_type, n.domain, n.input, n.output, {a.name: a for a in n.attribute})
+        for n in graph.node
+    ]
+    names = [[value.name for value in side] for side in (graph.input, graph.output)]
+    return nodes, names, graph.initializer, opsets.get("")
+
+
 def check(case, folder):
     model = built(case.model, folder)
     for inputs, outputs in case.data_sets:
@@ -66,16 +78,16 @@ def check(case, folder):
         for m in (again, case.model)
     ]
     assert sorted(wiring[0]) == sorted(wiring[1])
-    if not is_random(model):
+    if not is_random(model) and computation(again) != computation(case.model):
         rebuilt = read(folder / "again.onnx")  # The way through a table was taken above.
         torch.testing.assert_close(listed(rebuilt(*to_torch(list(inputs)))), found, equal_nan=True)
 
 
-def test_the_node_cases_pass(tmp_path):
+def test_the_node_cases_pass(scratch):
     covered, failed = [case for case in all_cases().values() if is_covered(case)], {}
     for case in covered:
         try:
-            check(case, tmp_path)
+            check(case, scratch)
         except (AssertionError, wb.TableError) as error:
             failed[case.name] = str(error)[:300]
     print(f"{len(covered) - len(failed)} of {len(covered)} pass")
@@ -84,10 +96,10 @@ def test_the_node_cases_pass(tmp_path):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_an_operator_that_we_lack_runs_by_its_function_and_is_written_back_whole(name, tmp_path):
+def test_an_operator_that_we_lack_runs_by_its_function_and_is_written_back_whole(name, scratch):
     case = all_cases()[f"test_{name}"]
-    check(case, tmp_path)
-    assert list(wb.load(tmp_path / "model.onnx")["module"][:2]) == ["graph", "graph"]
+    check(case, scratch)
+    assert list(wb.load(scratch / "model.onnx")["module"][:2]) == ["graph", "graph"]
 
 
 def test_every_operator_of_the_catalogue_is_a_kind():
@@ -98,6 +110,7 @@ def test_every_operator_of_the_catalogue_is_a_kind():
         assert table.loc["", ["module", "options"]].tolist() == [name, KINDS[name].example]
 
 
+@cache
 def small_cases():
     """A few for each operator, spread over its cases."""
     by_kind = defaultdict(list)
@@ -111,20 +124,18 @@ def small_cases():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_operators_pass_the_shape_gradient_and_parity_checks(device, tmp_path):
+def test_operators_pass_the_shape_gradient_and_parity_checks(device, scratch):
     faults, with_gradients = {}, set()
     for case in small_cases():
-        model, example = (
-            built(case.model, tmp_path).to(device),
-            tuple(to_torch(list(case.data_sets[0][0]))),
-        )
-        kind, row = kind_of(type(model[0])), wb.table(model).index[1]
+        model = built(case.model, scratch).to(device)
+        example = tuple(to_torch(list(case.data_sets[0][0])))
+        kind, row = kind_of(type(model[0])), next(iter(model._modules))
         gradients = wb.gradcheck(model, example)
         assert kind.differentiable or gradients.at[row, "status"] == "skip"
         with_gradients.update([kind.name] * (gradients.at[row, "status"] == "pass"))
         for found in (gradients, wb.parity(model, example, device=device)):
-            if not (failed := found[found["status"] == "fail"]).empty:
-                faults[case.name] = failed["reason"].iloc[0]
+            if failed := [reason for status, _, reason in found.to_numpy() if status == "fail"]:
+                faults[case.name] = failed[0]
         assert wb.shapes(model, example).at["", "output"] == shape_of(
             to_torch(list(case.data_sets[0][1]))
         ), case.name
@@ -132,9 +143,9 @@ def test_operators_pass_the_shape_gradient_and_parity_checks(device, tmp_path):
     assert len(with_gradients) > 85
 
 
-def test_each_operator_runs_without_float64_on_the_device(tmp_path):
+def test_each_operator_runs_without_float64_on_the_device(scratch):
     for case in small_cases():
-        model, inputs = built(case.model, tmp_path), to_torch(list(case.data_sets[0][0]))
+        model, inputs = built(case.model, scratch), to_torch(list(case.data_sets[0][0]))
         if not is_random(model):
             expected = listed(model(*inputs))
             torch.testing.assert_close(on_mps(model, inputs), expected, equal_nan=True)

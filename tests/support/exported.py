@@ -135,7 +135,7 @@ def leaves(value):
 
 def observe(model, *args, **named):
     """What a copy must agree on: its tree, modes, tensors, what is shared, and its outputs."""
-    torch.manual_seed(1)
+    torch.default_generator.manual_seed(1)
     with torch.no_grad():
         outputs = leaves(model(*args, **named)) if args or named else []
     first = {}

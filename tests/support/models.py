@@ -62,3 +62,9 @@ def fingerprint(model):
 def assert_same_state(one, other):
     assert list(one.state_dict()) == list(other.state_dict())
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def seed(number):
+    """Seed torch. Without a GPU, `torch.manual_seed` spends milliseconds on recording the stack."""
+    has_gpu = torch.cuda.is_available() or torch.backends.mps.is_available()
+    (torch.manual_seed if has_gpu else torch.default_generator.manual_seed)(number)

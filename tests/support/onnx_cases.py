@@ -1,8 +1,11 @@
 """ONNX's own node tests, and what it takes to run a file both here and in onnxruntime."""
 
 import json
+import pkgutil
 import warnings
 from functools import cache
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -22,10 +25,16 @@ onnxruntime.set_default_logger_severity(4)
 
 @cache
 def all_cases():
-    with warnings.catch_warnings(action="ignore"):
-        from onnx.backend.test.case.node import collect_testcases
+    """Importing an operator's file computes its cases, and copies their source for ONNX's docs."""
+    from onnx.backend.test.case import base, node
 
-        return {case.name: case for case in collect_testcases(None)}
+    # LpPool is no kind and has no function, and its cases take as long as all others together.
+    names = [each.name for each in pkgutil.iter_modules(node.__path__) if each.name != "lppool"]
+    assert "LpPool" not in OPERATORS
+    with warnings.catch_warnings(action="ignore"), patch.object(base, "process_snippet"):
+        for name in names:
+            import_module(f"{node.__name__}.{name}")
+    return {case.name: case for case in node._NodeTestCases}
 
 
 def nodes_in(graph):

@@ -14,6 +14,7 @@ from workbench.diagnostics.evidence import Activation
 from workbench.diagnostics.pass_analysis import has_weights
 from workbench.diagnostics.trial import Trial, forward
 from workbench.execution.observers import Execution, Observer
+from workbench.execution.ops import signature_of
 
 # These level off at a negative value, as a tanh does, and keep a slope on the way there.
 ELUS = ("elu", "celu")
@@ -44,15 +45,11 @@ class ActivationInputs:
     """
 
     def __init__(
-        self,
-        path: str,
-        name: str,
-        feeders: tuple[str, ...],
-        units: int,
-        active_range: tuple[float, float],
+        self, path: str, name: str, feeders: tuple[str, ...], units: int, *args: Any
     ) -> None:
+        """`args` are the function's other arguments, which may move its active range."""
         self.path, self.name, self.feeders = path, name, feeders
-        self.low, self.high = active_range
+        self.low, self.high = _ACTIVE_RANGES[name](*args)
         self._sum = self._squares = zeros = torch.zeros(units, dtype=torch.float64, device="cpu")
         self.min, self.max = zeros + math.inf, zeros - math.inf
         # How many values each unit had, and how many of all were below and above the range.
@@ -124,10 +121,8 @@ class _ActivationObserver(DispatchMode, Observer):
         self._axis, self._units = -1, 0
         return self
 
-    def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = func.__name__.partition(".")[0].rstrip("_")
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = signature_of(func).name
         if self._calls and has_weights(self._calls[-1].module):
             kept = () if self._is_after_activation else self._feeders
             self._feeders = tuple(dict.fromkeys((*kept, self._calls[-1].path)))[-2:]
@@ -154,7 +149,7 @@ class _ActivationObserver(DispatchMode, Observer):
         values = x.reshape(1, -1) if is_single else x.movedim(axis, 0).flatten(1)
         key = call.path, name, self._feeders, len(values)
         if key not in self.found:
-            self.found[key] = ActivationInputs(*key, _ACTIVE_RANGES[name](*others))
+            self.found[key] = ActivationInputs(*key, *others)
         self.found[key].add(values.float())
 
 

@@ -8,15 +8,16 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch import nn
+
 from workbench.diagnostics import fixes
 from workbench.diagnostics.finding import Finding, Fix
+from workbench.execution.autograd_graph import Node
 
 if TYPE_CHECKING:
     from workbench.diagnostics.activations import ActivationInputs
     from workbench.diagnostics.input_scale import BadInput
     from workbench.diagnostics.pass_analysis import PassAnalysis
-    from workbench.diagnostics.trial_training import TrialTraining
-    from workbench.execution.autograd_graph import Node
 
 # The gradients and updates of a run settle in this many steps.
 MIN_STEPS = 5
@@ -35,7 +36,7 @@ class OutputStats:
     rms: float = math.nan
     gradient_norm: float = 0.0
     # The autograd node that made the output. A run knows neither this nor what follows.
-    node: "Node" = None
+    node: Node = None
     # Whether the row takes a tensor that requires a gradient, and returns none that does.
     cuts_graph: bool = False
     # Whether that is all it does, as `detach` does.
@@ -113,6 +114,8 @@ class TrainingSummary:
     not_optimised: set[str] = field(default_factory=set)
     # Whether the optimiser holds none of the model's parameters.
     is_optimizer_foreign: bool = False
+    # The parameters after the last step, with their gradients. A run does not keep them.
+    weights: dict[str, nn.Parameter] = field(default_factory=dict)
 
     @property
     def final_loss(self) -> float:
@@ -131,46 +134,24 @@ class Evidence(ABC):
     has_model = False
     # By path, each row's kind or the name of its class.
     kinds: Mapping[str, str]
+    # False if NaN or infinity came before anything could be measured.
+    starts_finite: bool
+    # Whether the model suited its data before the first step, or None if that is unknown.
+    is_trained: bool | None
+    # The losses, the updates, and which parameters had gradients.
+    training: TrainingSummary
+    # An output for each call of a row, in the order in which the calls returned.
+    calls: Sequence[OutputStats]
+    # The outputs at the start and at the end of training, after the input if that was measured.
+    first_outputs: Sequence[OutputStats]
+    last_outputs: Sequence[OutputStats]
+    # The activation functions, in the order in which they ran.
+    activations: Sequence[Activation]
 
     @cached_property
     def findings(self) -> dict[str, list[Finding]]:
         """The findings of the rules that have been applied so far."""
         return {}
-
-    @property
-    @abstractmethod
-    def starts_finite(self) -> bool:
-        """False if NaN or infinity came before anything could be measured."""
-
-    @property
-    @abstractmethod
-    def is_trained(self) -> bool | None:
-        """Whether the model suited its data before the first step, or None if that is unknown."""
-
-    @property
-    @abstractmethod
-    def training(self) -> TrainingSummary:
-        """The losses, the updates, and which parameters had gradients."""
-
-    @property
-    @abstractmethod
-    def calls(self) -> Sequence[OutputStats]:
-        """An output for each call of a row, in the order in which the calls returned."""
-
-    @property
-    @abstractmethod
-    def first_outputs(self) -> Sequence[OutputStats]:
-        """The outputs at the start of training, after the model's input if that was measured."""
-
-    @property
-    @abstractmethod
-    def last_outputs(self) -> Sequence[OutputStats]:
-        """The same at the end of training."""
-
-    @property
-    @abstractmethod
-    def activations(self) -> Sequence[Activation]:
-        """The activation functions, in the order in which they ran."""
 
     @abstractmethod
     def has_matrix(self, path: str) -> bool:
@@ -198,6 +179,6 @@ class Evidence(ABC):
         """An input so far from unit scale that it harms the first layer."""
         raise NeedsModel
 
-    def train(self, lr: float | None = None) -> "TrialTraining":
-        """The result of training a copy of the model, at its own learning rate or at another."""
+    def train(self, lr: float) -> TrainingSummary:
+        """The result of training a copy of the model at another learning rate."""
         raise NeedsModel

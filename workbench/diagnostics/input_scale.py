@@ -1,6 +1,5 @@
 """Finds an input that is far from unit scale when it reaches the first layer."""
 
-import math
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,12 +8,11 @@ import torch
 from torch import Tensor
 
 from workbench.diagnostics.activations import measure_activations
-from workbench.diagnostics.masks import MASKED
-from workbench.diagnostics.pass_analysis import PassAnalysis, has_weights
+from workbench.diagnostics.pass_analysis import PassAnalysis, copy_of_first_floats, has_weights
 from workbench.diagnostics.trial import Trial, forward
 from workbench.execution import autograd_graph as graph
-from workbench.execution.observers import ModuleCall, Observer
-from workbench.execution.statistics import norm
+from workbench.execution.observers import Collector
+from workbench.execution.statistics import MASKED, rms
 from workbench.model.devices import as_tensors
 from workbench.model.nested import map_tensors, tensors_in
 
@@ -38,27 +36,28 @@ class BadInput(NamedTuple):
 
 def find_bad_input(analysis: PassAnalysis) -> BadInput | None:
     """The input that harms the first layer by its scale, unless a norm makes up for that."""
-    trial, observer = analysis.trial, _FirstLayerObserver()
-    example = trial.batches[0][0]
+    trial, example = analysis.trial, analysis.trial.batches[0][0]
     if not any(map(_is_off_scale, tensors_in(as_tensors(example)))) or analysis.is_trained:
         return None
     with trial.copy() as sandbox:
-        forward(sandbox, example, observer)
-    if observer.found is None:
+        forward(sandbox, example, seen := Collector(copy_of_first_floats))
+    layers = (each for each in seen.calls if has_weights(each.call.module))
+    first = next((c for c in layers if c.output is not None and _is_off_scale(c.input)), None)
+    if first is None:
         return None
-    path, x, output = observer.found
+    path, x, output = first.call.path, first.input.float(), first.output.float()
     node = next(stats.node for stats in analysis.outputs if stats.path == path)
-    users = analysis.users.of(
+    users = analysis.consumers.of(
         node, lambda user: graph.is_data_movement(user) or bool(_KEEP_SCALE.search(user.name()))
     )
-    is_large = _rms(x) > _LARGE
+    is_large = rms(x) > _LARGE
     if users and all(("Norm" if is_large else "BatchNorm") in user.name() for user in users):
         return None
     if not is_large:
         return BadInput(path, x, False, _variation(output)) if _variation(output) < _SMALL else None
     # A recurrent layer's output is bounded, so the scale shows only at its gates.
     gates = (inputs.rms for inputs in measure_activations(trial) if inputs.path == path)
-    size = max([_rms(output), *gates])
+    size = max([rms(output), *gates])
     return BadInput(path, x, True, size) if size > _LARGE_OUTPUT else None
 
 
@@ -76,32 +75,10 @@ def standardised(trial: Trial) -> Trial:
     return replace(trial, batches=[(standardise(x), target) for x, target in trial.batches])
 
 
-class _FirstLayerObserver(Observer):
-    """Finds the first row with weights that gets an input far from unit scale."""
-
-    def __init__(self) -> None:
-        # Its path, that input and its output.
-        self.found: tuple[str, Tensor, Tensor] | None = None
-        self._inputs: dict[str, list[Tensor]] = {}
-
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        is_candidate = has_weights(call.module) and not self.found
-        inputs = tensors_in((args, kwargs))[:1] if is_candidate else []
-        self._inputs[call.path] = [x.detach().float().clone() for x in inputs if _is_off_scale(x)]
-
-    def leave(self, call: ModuleCall, output: Any) -> None:
-        for x, result in zip(self._inputs[call.path], tensors_in(output), strict=False):
-            self.found = self.found or (call.path, x, result.detach().float().clone())
-
-
-def _is_off_scale(x: Tensor) -> bool:
-    if not (x.is_floating_point() and x.ndim and x.numel() > 1 and x.abs().amax() < MASKED):
+def _is_off_scale(x: Tensor | None) -> bool:
+    if x is None or not (x.is_floating_point() and x.ndim and x.numel() > 1):
         return False
-    return _rms(x) > _LARGE or 0 < _variation(x) < _SMALL
-
-
-def _rms(x: Tensor) -> float:
-    return norm(x) / math.sqrt(x.numel())
+    return bool(x.abs().amax() < MASKED) and (rms(x) > _LARGE or 0 < _variation(x) < _SMALL)
 
 
 def _variation(x: Tensor) -> float:

@@ -1,7 +1,7 @@
 """Traces NaN and infinity back through a pass, to the operation or tensor that they came from."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench._torch import DispatchMode, tree_leaves
+from workbench.diagnostics.evidence import NonfiniteFailure
 from workbench.diagnostics.trial import Trial
 from workbench.execution.autograd_graph import NodeOwners, name_of
 from workbench.execution.isolation import Sandbox
@@ -18,43 +19,35 @@ from workbench.execution.run import backpropagate, run
 from workbench.model.devices import to_model_device
 from workbench.model.nested import tensors_in
 from workbench.rows.row import parent_path
-from workbench.training.data import Batch
 
 
-class NonfiniteOrigin(NamedTuple):
+class _Origin(NamedTuple):
     """The input, weight or operation in which a value that is not finite first appeared."""
 
     # Its position in time. Of several origins, the earliest is to blame.
     order: int
-    # None for the input, the target or the loss.
-    path: str | None
-    # A sentence without its full stop.
-    description: str
-    operation: str = ""
-    is_weight: bool = False
-    is_data: bool = False
+    failure: NonfiniteFailure
     # Whether it is an infinity put there on purpose, which is blamed only if nothing else is.
-    is_mask: bool = False
+    is_mask: bool
 
 
-def find_origin(trial: Trial, sandbox: Sandbox, batch: Batch) -> NonfiniteOrigin | None:
-    """The origin of what makes this batch's loss, or else a weight's gradient, NaN or infinite."""
-    model, owners = trial.model, NodeOwners()
-    tracker, target = _NonFiniteTracker(owners), to_model_device(batch[1], model)
-    for tensor in tensors_in(target):
-        tracker.add_source(tensor, NonfiniteOrigin(0, None, "A batch's target", is_data=True))
+def find_origin(trial: Trial, sandbox: Sandbox, step: int) -> NonfiniteFailure | None:
+    """The origin of what makes this step's loss, or else a weight's gradient, NaN or infinite."""
+    model, owners, (example, target) = trial.model, NodeOwners(), trial.batch_at(step)
+    tracker, target = _NonFiniteTracker(owners), to_model_device(target, model)
+    tracker.add_data(target, "A batch's target")
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-        tracker.add_source(tensor, NonfiniteOrigin(1, parent_path(path), path, is_weight=True))
+        tracker.add_source(tensor, NonfiniteFailure(0, path, parent_path(path), is_in_weight=True))
     model.zero_grad()
-    execution = run(sandbox, batch[0], autograd=True, observers=[owners, tracker])
+    trial.seed(step)
+    done = run(sandbox, example, autograd=True, observers=[owners, tracker])
     with tracker:
-        loss = trial.objective.judge(
-            execution.output, target, execution.args, execution.kwargs
-        ).loss
+        loss = trial.objective.judge(done.output, target, done.args, done.kwargs).loss
         if _is_finite(loss):
             backpropagate(loss, sandbox)
     gradients = (p.grad for p in model.parameters() if p.grad is not None)
-    return min(tracker.origins([loss, *gradients]), key=lambda o: o.order, default=None)
+    origins = tracker.origins([loss, *gradients])
+    return origins[0].failure if origins else None
 
 
 class _NonFiniteTracker(DispatchMode, Observer):
@@ -64,27 +57,28 @@ class _NonFiniteTracker(DispatchMode, Observer):
         super().__init__()  # type: ignore[no-untyped-call]
         self._owners, self._count = owners, 1
         # By storage, since views share it. An entry counts only for a tensor that is not finite.
-        self._origins: dict[int, NonfiniteOrigin] = {}
+        self._origins: dict[int, _Origin] = {}
 
     def around_forward(self, execution: Execution) -> Self:
-        for tensor in tensors_in((execution.args, execution.kwargs)):
-            self.add_source(tensor, NonfiniteOrigin(0, None, "A batch's input", is_data=True))
+        self.add_data((execution.args, execution.kwargs), "A batch's input")
         return self
 
-    def add_source(self, tensor: Tensor, origin: NonfiniteOrigin) -> None:
+    def add_data(self, value: Any, name: str) -> None:
+        for tensor in tensors_in(value):
+            self.add_source(tensor, NonfiniteFailure(0, name, is_in_data=True))
+
+    def add_source(self, tensor: Tensor, source: NonfiniteFailure) -> None:
         if not _is_finite(tensor):
-            description = f"{origin.description} holds {_describe_values(tensor)}"
-            self._origins[_storage_key(tensor)] = origin._replace(
-                description=description, is_mask=_is_mask(tensor)
-            )
+            failure = source._replace(description=f"{source.description} holds {_describe(tensor)}")
+            order = 0 if source.is_in_data else 1
+            self._origins[_storage_key(tensor)] = _Origin(order, failure, _is_mask(tensor))
 
-    def origins(self, tensors: Iterable[Tensor]) -> list[NonfiniteOrigin]:
-        known = (tensor for tensor in tensors if _storage_key(tensor) in self._origins)
-        return [self._origins[_storage_key(tensor)] for tensor in known if not _is_finite(tensor)]
+    def origins(self, tensors: Iterable[Tensor]) -> list[_Origin]:
+        """The origins of these tensors' NaNs and infinities, the earliest first."""
+        known = (t for t in tensors if _storage_key(t) in self._origins and not _is_finite(t))
+        return sorted((self._origins[_storage_key(t)] for t in known), key=lambda o: o.order)
 
-    def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = tree_leaves((args, kwargs))
         tensors = [value for value in operands if isinstance(value, Tensor)]
         inherited, name = self.origins(tensors), signature_of(func).name
@@ -99,30 +93,22 @@ class _NonFiniteTracker(DispatchMode, Observer):
             unmasked = [origin for origin in inherited if not origin.is_mask]
             is_mask = not unmasked and has_mask and not output.isnan().any()
             if unmasked or (is_mask and inherited):
-                self._origins[_storage_key(output)] = min(
-                    unmasked or inherited, key=lambda o: o.order
-                )
+                origin = (unmasked or inherited)[0]
             else:
-                self._origins[_storage_key(output)] = self._new(name, output, input_range)._replace(
-                    is_mask=is_mask
-                )
+                self._count += 1
+                origin = _Origin(self._count, self._failure(name, output, input_range), is_mask)
+            self._origins[_storage_key(output)] = origin
         return result
 
-    def _new(self, name: str, output: Tensor, input_range: Any) -> NonfiniteOrigin:
-        self._count += 1
+    def _failure(self, name: str, output: Tensor, input_range: Any) -> NonfiniteFailure:
+        path, subject = self._owners.now, name
         if (node := _torch.current_autograd_node()) is not None:
-            name = name_of(node)
-            path, description = self._owners.row_of(node), f"The gradient of {name}"
-        else:
-            path, description = self._owners.now, name
-            if input_range:
-                description += (
-                    f" of values from {input_range[0].item():.3g} to {input_range[1].item():.3g}"
-                )
+            path, name = self._owners.row_of(node), name_of(node)
+            subject = f"The gradient of {name}"
+        elif input_range:
+            subject += f" of values from {input_range.min:.3g} to {input_range.max:.3g}"
         where = " in the loss" if path is None else ""
-        return NonfiniteOrigin(
-            self._count, path, f"{description}{where} gives {_describe_values(output)}", name
-        )
+        return NonfiniteFailure(0, f"{subject}{where} gives {_describe(output)}", path or "", name)
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -139,7 +125,7 @@ def _is_mask(tensor: Tensor) -> bool:
     return not tensor.is_sparse and not (tensor.isnan() | tensor.isposinf()).any()
 
 
-def _describe_values(tensor: Tensor) -> str:
+def _describe(tensor: Tensor) -> str:
     values = tensor.to_dense()
     kind = "NaN" if values.isnan().any() else "inf"
     return f"{kind} in {int((~values.isfinite()).sum()):,} of {values.numel():,} values"

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,41 +12,44 @@ from torch import Tensor, nn
 from workbench.diagnostics.evidence import OutputStats
 from workbench.diagnostics.trial import Trial
 from workbench.errors import TableError
-from workbench.execution.autograd_graph import (
-    Consumers,
-    Node,
-    NodeOwners,
-    is_data_movement,
-    producer_of,
-)
+from workbench.execution import autograd_graph as graph
 from workbench.execution.feeding import with_rolled_targets
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import Sandbox
 from workbench.execution.losses import prediction
 from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.execution.run import Prepare, run, with_input_gradients
-from workbench.execution.statistics import norm
+from workbench.execution.statistics import norm, rms
+from workbench.library_errors import broadcast_shapes_in
 from workbench.model.devices import to_model_device
 from workbench.model.nested import map_tensors, tensors_in
 
 
-@dataclass
 class PassAnalysis:
-    """What one pass computed, and the questions that rules ask about it."""
+    """Runs the pass, and answers the questions that rules ask about it."""
 
-    trial: Trial
-    owners: NodeOwners = field(default_factory=NodeOwners)
-    input: OutputStats = field(default_factory=lambda: OutputStats(""))
-    # One for each call of a row, in the order in which the calls returned.
-    outputs: list[OutputStats] = field(default_factory=list)
-    # The copy's parameters by path, with their gradients.
-    weights: dict[str, nn.Parameter] = field(default_factory=dict)
-    # The warnings that the model and the loss gave.
-    warnings_given: list[str] = field(default_factory=list)
-    arguments: tuple[Any, dict[str, Any]] = field(init=False)
-    output: Any = None
-    target: Any = None
-    loss: Tensor = field(init=False)
+    def __init__(self, trial: Trial, sandbox: Sandbox, prepare: Prepare) -> None:
+        self.trial, self.modules, self.owners = trial, trial.modules, graph.NodeOwners()
+        (example, target), measured = trial.batches[0], _OutputObserver()
+        loss, observers = trial.loss_on(target), [self.owners, measured]
+        trial.model.zero_grad()
+        trial.seed(0)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            done = run(
+                sandbox, example, loss=loss, backward=True, prepare=prepare, observers=observers
+            )
+        assert done.loss is not None
+        self.arguments, self.output, self.loss = (done.args, done.kwargs), done.output, done.loss
+        self.target = to_model_device(target, trial.model)
+        # The input, and an output for each call of a row, in the order in which they returned.
+        self.input, self.outputs = measured.input, measured.outputs
+        self.call_counts = Counter(stats.path for stats in self.outputs)
+        # The last row with weights that ran.
+        self.last_layer = next((s.path for s in reversed(self.outputs) if s.has_weights), None)
+        # The copy's parameters by path, with their gradients.
+        self.weights = done.parameters
+        # The shapes of an output and a target, for each time that torch warned of broadcasting.
+        self.broadcasts = [*filter(None, (broadcast_shapes_in(each.message) for each in caught))]
 
     @cached_property
     def prediction(self) -> Tensor | None:
@@ -55,32 +57,23 @@ class PassAnalysis:
         return prediction(self.output) if floats else None
 
     @cached_property
-    def users(self) -> Consumers:
-        return Consumers(self.loss.grad_fn)
-
-    @cached_property
-    def call_counts(self) -> Counter[str]:
-        return Counter(stats.path for stats in self.outputs)
-
-    @property
-    def last_layer(self) -> str | None:
-        """The last row with weights that ran."""
-        return next((stats.path for stats in reversed(self.outputs) if stats.has_weights), None)
+    def consumers(self) -> graph.Consumers:
+        return graph.Consumers(self.loss.grad_fn)
 
     def is_removable(self, path: str) -> bool:
         """Whether a row has no weights or children and runs once, so a fix can remove it."""
-        if not path or (module := self.trial.modules.get(path)) is None:
+        if not path or (module := self.modules.get(path)) is None:
             return False
         return self.call_counts[path] == 1 and not (module._modules or list(module.parameters()))
 
-    def producer(self, node: Node) -> Node:
+    def producer(self, node: graph.Node) -> graph.Node:
         """The node that computed this node's values, looking past reshaping and dropout."""
 
-        def is_transparent(node: Node) -> bool:
-            module = self.trial.modules.get(self.owners.row_of(node) or "")
-            return is_data_movement(node) or isinstance(module, nn.Dropout)
+        def is_transparent(node: graph.Node) -> bool:
+            module = self.modules.get(self.owners.row_of(node) or "")
+            return graph.is_data_movement(node) or isinstance(module, nn.Dropout)
 
-        return producer_of(node, is_transparent)
+        return graph.producer_of(node, is_transparent)
 
     def producing_row(self, output: Tensor) -> str:
         """The path of the row that computed a tensor's values."""
@@ -103,27 +96,18 @@ class PassAnalysis:
             return None
 
     @cached_property
-    def shuffled_target(self) -> Tensor | None:
-        if not (isinstance(self.target, Tensor) and self.target.ndim):
-            return None
-        shuffled = self.target.roll(1, 0)
-        return None if torch.equal(shuffled, self.target) else shuffled
-
-    @cached_property
     def is_trained(self) -> bool:
         """Whether the outputs suit their own targets far better than other samples' targets."""
-        if self.target is None:
-            return 0 <= self.loss.item() < 0.5 * self._own_loss_with_others_targets()
-        if self.prediction is None or self.shuffled_target is None:
+        loss, values, target = self.loss.item(), self.prediction, self.target
+        if target is None:
+            return 0 <= loss < 0.5 * self._own_loss_with_others_targets()
+        if values is None or not (isinstance(target, Tensor) and target.ndim):
             return False
-        loss, other = self.loss.item(), self.loss_at(self.prediction, self.shuffled_target)
+        if not ((other := self.loss_at(values, target.roll(1, 0))) and 0 <= loss < 0.5 * other[0]):
+            return False
         # Huge outputs that happen to follow the targets are still worse than none.
-        with_zeros = other and self.loss_at(torch.zeros_like(self.prediction), self.target)
-        return (
-            other is not None
-            and 0 <= loss < 0.5 * other[0]
-            and not (with_zeros and with_zeros[0] < loss)
-        )
+        with_zeros = self.loss_at(torch.zeros_like(values), target)
+        return not (with_zeros and with_zeros[0] < loss)
 
     def _own_loss_with_others_targets(self) -> float:
         trial = self.trial
@@ -138,58 +122,38 @@ class PassAnalysis:
 
 def analyse_pass(trial: Trial, sandbox: Sandbox) -> PassAnalysis:
     """Run the first batch in a sandbox from `trial.copy()`."""
-    return with_input_gradients(partial(_analyse_pass, trial, sandbox))
-
-
-def _analyse_pass(trial: Trial, sandbox: Sandbox, prepare: Prepare) -> PassAnalysis:
-    found, (example, target) = PassAnalysis(trial), trial.batches[0]
-    trial.model.zero_grad()
-    with warnings.catch_warnings(record=True, action="always") as caught, trial.seeded(0):
-        execution = run(
-            sandbox,
-            example,
-            loss=trial.loss_on(target),
-            backward=True,
-            prepare=prepare,
-            observers=[found.owners, _OutputObserver(found)],
-        )
-    assert execution.loss is not None
-    found.arguments, found.output, found.loss = (
-        (execution.args, execution.kwargs),
-        execution.output,
-        execution.loss,
-    )
-    found.target, found.weights = to_model_device(target, trial.model), execution.parameters
-    found.warnings_given = [str(warning.message) for warning in caught]
-    return found
+    return with_input_gradients(partial(PassAnalysis, trial, sandbox))
 
 
 class _OutputObserver(Observer):
     """Measures the input and each call's output, and notes where a row cuts the graph."""
 
-    def __init__(self, found: PassAnalysis) -> None:
-        self._found = found
+    def __init__(self) -> None:
+        self.input, self.outputs = OutputStats(""), list[OutputStats]()
         self._inputs: dict[Site, list[Tensor]] = {}
 
     def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if call.caller is None:
-            _measure(self._found.input, (args, kwargs))
+            _measure(self.input, (args, kwargs))
         self._inputs[call.site] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
 
     def leave(self, call: ModuleCall, output: Any) -> None:
-        stats = OutputStats(call.path, has_weights(call.module))
-        self._found.outputs.append(stats)
+        self.outputs.append(stats := OutputStats(call.path, has_weights(call.module)))
         outputs, inputs = _measure(stats, output), self._inputs.pop(call.site)
         if inputs and outputs and not any(tensor.requires_grad for tensor in outputs):
-            stats.cuts_graph, stats.only_cuts_graph = (
-                True,
-                torch.equal(inputs[0], outputs[0].to(inputs[0])),
-            )
+            stats.cuts_graph = True
+            stats.only_cuts_graph = torch.equal(inputs[0], outputs[0].to(inputs[0]))
 
 
 def has_weights(module: nn.Module) -> bool:
     own = any(parameter is not None for parameter in module._parameters.values())
     return own or "parametrizations" in module._modules
+
+
+def copy_of_first_floats(value: Any) -> Tensor | None:
+    """A copy of the value's first dense floating-point tensor that has an axis and some values."""
+    found = (t for t in tensors_in(value) if t.is_floating_point() and t.ndim and t.numel())
+    return next((t.detach().clone() for t in found if not (t.is_nested or t.is_sparse)), None)
 
 
 def _measure(stats: OutputStats, value: Any) -> list[Tensor]:
@@ -198,7 +162,7 @@ def _measure(stats: OutputStats, value: Any) -> list[Tensor]:
 
     floats = [t for t in tensors_in(value) if t.is_floating_point() and t.numel()]
     if floats:
-        stats.node, stats.rms = floats[0].grad_fn, norm(floats[0]) / math.sqrt(floats[0].numel())
+        stats.node, stats.rms = floats[0].grad_fn, rms(floats[0])
     for tensor in floats:
         if tensor.grad_fn is not None:
             on_gradient(tensor, add)

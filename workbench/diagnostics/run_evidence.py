@@ -48,14 +48,7 @@ class RunEvidence(Evidence):
         self._records = [*finite[:ends], *between, *finite[ends:][-ends:]]
         self._latest = self._records[-ends:]
         self._weighted = set(map(parent_path, records[0].by_path("weight", "norm")))
-
-    @property
-    def starts_finite(self) -> bool:
-        return bool(self._records)
-
-    @property
-    def is_trained(self) -> None:
-        return None
+        self.starts_finite, self.is_trained = bool(self._records), None
 
     @cached_property
     def calls(self) -> list[OutputStats]:
@@ -112,7 +105,7 @@ class RunEvidence(Evidence):
             if step is None:
                 return None
             message = f"At step {step:,} the loss is NaN or infinite."
-            return NonfiniteFailure(step, f"{message} wb.diagnose can tell where it arises.")
+            return NonfiniteFailure(step, f"{message} A diagnosis can tell where it arises.")
         path, _, what = record.first_nonfinite()
         counts, rows = record.by_path(what, "nonfinite"), list(record.by_path("gradient", "norm"))
         if what == "activation" and self._records:
@@ -191,18 +184,11 @@ class RunEvidence(Evidence):
         shares = [_dead_calls(record, self._weighted, judged) for record in self._latest]
         # Dead units starve all layers before them, so of equals the last layer is to blame.
         dead = {path: min(each.get(path, 0) for each in shares) for path in reversed(shares[0])}
-        paths = [max(dead, key=dead.__getitem__)] if dead else []
-        return rows + [
-            Activation(
-                path,
-                is_row=False,
-                name="activation",
-                feeders=[path],
-                observed=self._observed(len(shares)),
-                never_active=dead[path],
-            )
-            for path in paths
-        ]
+        if dead:
+            path, observed = max(dead, key=dead.__getitem__), self._observed(len(shares))
+            rows.append(Activation(path, False, "activation", [path], observed))
+            rows[-1].never_active = dead[path]
+        return rows
 
     @cached_property
     def _feeders(self) -> dict[str, list[str]]:

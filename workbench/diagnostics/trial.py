@@ -26,7 +26,7 @@ from workbench.execution.tokens import with_labels
 from workbench.model.devices import model_placement, to_model_device
 from workbench.model.nested import map_tensors
 from workbench.model.read import unwrap
-from workbench.seeds import seeded
+from workbench.seeds import seed_generators, seeded
 from workbench.training.data import Batch, some_batches
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import Objective
@@ -93,7 +93,8 @@ class Trial:
         The modules stay the same objects, so hooks and closures that know them work on the copy.
         """
         loss = self.settings.loss if isinstance(self.settings.loss, nn.Module) else None
-        with isolate(self.rows, "all", loss, self.batches) as sandbox, self.seeded(0):
+        with isolate(self.rows, "all", loss, self.batches) as sandbox:
+            self.seed(0)
             if loss is not None:
                 loss.to(model_placement(self.model).device)
             # As in `fit`, a model in train mode keeps any part that the user has put in eval.
@@ -104,29 +105,25 @@ class Trial:
             with torch.enable_grad(), loss_mode(loss, self.model, training=training):
                 yield sandbox
 
-    def seeded(self, step: int) -> Any:
-        return seeded(1000 * (self.settings.seed or 0) + step, self.devices)
+    def batch_at(self, step: int) -> Batch:
+        return self.batches[step % len(self.batches)]
+
+    def seed(self, step: int) -> None:
+        """Seed the generators for a step. Call it only within `copy`, which restores them."""
+        seed_generators(1000 * (self.settings.seed or 0) + step, self.devices)
 
     def loss_on(self, target: Any) -> Callable[[Execution], Tensor]:
         """The loss against a batch's target, as `run` takes it."""
-
-        def loss(execution: Execution) -> Tensor:
-            moved = to_model_device(target, self.model)
-            return self.objective.judge(
-                execution.output, moved, execution.args, execution.kwargs
-            ).loss
-
-        return loss
+        moved = to_model_device(target, self.model)
+        return lambda done: self.objective.judge(done.output, moved, done.args, done.kwargs).loss
 
     def optimizer(self, sandbox: Sandbox, lr: float | None) -> Optimizer:
         """An optimiser for the copy. The user's own is copied, with its groups and its state."""
         given, lr = self.settings.optimizer, self.settings.lr if lr is None else lr
         if isinstance(given, Optimizer):
             # An optimiser that the model itself holds has the stand-ins already.
-            copies = map(sandbox.stand_ins, sandbox.stand_ins.originals.values())
-            made = _copy_optimizer(
-                given, {id(t): c for c in copies for t in (c, sandbox.original(c))}
-            )
+            pairs = ((t, sandbox.stand_ins(t)) for t in sandbox.stand_ins.originals.values())
+            made = _copy_optimizer(given, {id(t): pair[1] for pair in pairs for t in pair})
             # A warm-up starts at or near 0, where nothing could be seen.
             for group in made.param_groups:
                 group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
@@ -150,8 +147,8 @@ def _copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):  # A wrapper, such as Lookahead.
             vars(made)[name] = _copy_optimizer(value, memo)
+        elif name.endswith("_hooks"):
+            vars(made)[name] = type(value)()
         elif name != "step":
-            vars(made)[name] = (
-                type(value)() if name.endswith("_hooks") else copy.deepcopy(value, memo)
-            )
+            vars(made)[name] = copy.deepcopy(value, memo)
     return made

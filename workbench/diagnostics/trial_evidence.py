@@ -1,7 +1,6 @@
 """Evidence from a trial, which can run and train copies of the model as often as a rule asks."""
 
 import math
-import sys
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,12 +8,13 @@ from torch import nn
 
 from workbench.diagnostics import fixes
 from workbench.diagnostics.activations import ActivationInputs, measure_activations
-from workbench.diagnostics.evidence import Activation, Evidence, OutputStats
+from workbench.diagnostics.evidence import Activation, Evidence, OutputStats, TrainingSummary
 from workbench.diagnostics.finding import Fix
 from workbench.diagnostics.input_scale import BadInput, find_bad_input, standardised
 from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
-from workbench.diagnostics.trial_training import TrialTraining, train
+from workbench.diagnostics.trial_training import train, train_in_depth
+from workbench.execution.reachable import is_library
 from workbench.monitoring.module_index import ModuleIndex
 
 
@@ -29,14 +29,11 @@ class TrialEvidence(Evidence):
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self.kinds = trial, ModuleIndex(trial.model).modules
+        self.starts_finite = math.isfinite(self.first_pass.loss.item())
 
     @cached_property
     def first_pass(self) -> PassAnalysis:
         return _first_pass(self._trial)
-
-    @cached_property
-    def starts_finite(self) -> bool:
-        return math.isfinite(self.first_pass.loss.item())
 
     @cached_property
     def bad_input(self) -> BadInput | None:
@@ -46,29 +43,32 @@ class TrialEvidence(Evidence):
     def _start(self) -> PassAnalysis:
         return _first_pass(standardised(self._trial)) if self.bad_input else self.first_pass
 
-    @property
+    @cached_property
     def is_trained(self) -> bool:
         return self._start.is_trained
 
     @cached_property
-    def training(self) -> TrialTraining:
-        return train(self._start.trial, in_depth=True)
+    def _trained(self) -> tuple[TrainingSummary, list[OutputStats]]:
+        return train_in_depth(self._start.trial)
 
-    def train(self, lr: float | None = None) -> TrialTraining:
-        return self.training if lr is None else train(self._start.trial, lr)
+    @cached_property
+    def training(self) -> TrainingSummary:
+        return self._trained[0]
 
-    @property
+    def train(self, lr: float) -> TrainingSummary:
+        return train(self._start.trial, lr)
+
+    @cached_property
     def calls(self) -> list[OutputStats]:
         return self._start.outputs
 
-    @property
+    @cached_property
     def first_outputs(self) -> list[OutputStats]:
         return [] if self._fails_at_once else [self._start.input, *self._start.outputs]
 
-    @property
+    @cached_property
     def last_outputs(self) -> list[OutputStats]:
-        end = self.training.end
-        return [end.input, *end.outputs] if end else []
+        return self._trained[1]
 
     @cached_property
     def activations(self) -> list[Activation]:
@@ -96,9 +96,8 @@ class TrialEvidence(Evidence):
         return isinstance(self._trial.modules[path], nn.RNNBase | nn.RNNCellBase)
 
     def is_from_library(self, path: str) -> bool:
-        package = type(self._trial.modules[path]).forward.__module__.partition(".")[0]
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
-        return "-packages" in file and package not in ("torch", "workbench")
+        home = type(self._trial.modules[path]).forward.__module__
+        return is_library(home) and not home.startswith(("torch.", "workbench."))
 
     def reset(self, paths: Sequence[str]) -> Fix | None:
         return fixes.reset(self._trial.modules, paths)

@@ -2,22 +2,22 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from workbench.diagnostics.evidence import NonfiniteFailure, TrainingSummary
+from workbench.diagnostics.evidence import NonfiniteFailure, OutputStats, TrainingSummary
 from workbench.diagnostics.nonfinite_origin import find_origin
-from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
+from workbench.diagnostics.pass_analysis import analyse_pass
 from workbench.diagnostics.trial import Trial
 from workbench.execution.isolation import Sandbox
 from workbench.execution.run import backpropagate
 from workbench.execution.statistics import norm
-from workbench.training.data import Batch
 from workbench.training.loss_modules import LossModule
 from workbench.training.objective import Score
 from workbench.training.recovery import parameters_of, save_running_statistics
@@ -27,21 +27,27 @@ from workbench.training.step import TrainingStep
 _MEASURED_STEPS = 5
 
 
-@dataclass(kw_only=True)
-class TrialTraining(TrainingSummary):
-    """How a trial's training went, with what only a trial can keep."""
-
-    # The copy's parameters by path, with their values and gradients after the last step.
-    weights: dict[str, nn.Parameter]
-    # A pass on the first batch after the last step.
-    end: PassAnalysis | None = None
+def train(trial: Trial, lr: float | None = None) -> TrainingSummary:
+    """Train a copy, and stop at the first step that is not finite."""
+    with _trained(trial, lr) as (_, result):
+        return result
 
 
-def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> TrialTraining:
-    """Train a copy, and stop at the first step that is not finite.
+def train_in_depth(trial: Trial) -> tuple[TrainingSummary, list[OutputStats]]:
+    """Train a copy. Then measure its outputs on the first batch, or find a failure's origin."""
+    with _trained(trial, None) as (sandbox, result):
+        if not (failure := result.failure):
+            end = analyse_pass(trial, sandbox)
+            return result, [end.input, *end.outputs]
+        if origin := find_origin(trial, sandbox, failure.step):
+            result.failure = origin._replace(
+                step=failure.step, description=f"{origin.description}. {failure.description}"
+            )
+        return result, []
 
-    With `in_depth`, it also traces a failure to its origin, or else runs the pass for `end`.
-    """
+
+@contextmanager
+def _trained(trial: Trial, lr: float | None) -> Iterator[tuple[Sandbox, TrainingSummary]]:
     with trial.copy() as sandbox, warnings.catch_warnings(action="ignore"):
         optimizer = trial.optimizer(sandbox, lr)
         step = TrainingStep(
@@ -55,19 +61,15 @@ def train(trial: Trial, lr: float | None = None, *, in_depth: bool = False) -> T
         meter = _Meter(trial, optimizer)
         result = meter.result
         for number in range(trial.steps):
-            batch = trial.batches[number % len(trial.batches)]
             restore = save_running_statistics(trial.model)
-            with trial.seeded(number):
-                is_finite = step(batch, meter.before_update)
-            if not is_finite:
+            trial.seed(number)
+            if not step(trial.batch_at(number), meter.before_update):
                 restore()
-                with trial.seeded(number):
-                    result.failure = _failure(trial, sandbox, batch, result.losses, in_depth)
+                what = "A weight's gradient" if math.isfinite(result.losses[-1]) else "The loss"
+                result.failure = NonfiniteFailure(number, f"{what} is not finite at step {number}.")
                 break
             meter.after_update()
-        if in_depth and not result.failure:
-            result.end = analyse_pass(trial, sandbox)
-    return result
+        yield sandbox, result
 
 
 class _Meter:
@@ -78,7 +80,7 @@ class _Meter:
         self._optimised = {path for path, parameter in weights.items() if parameter in held}
         self._uses_lr = not (trial.is_example_only or isinstance(optimizer, LBFGS))
         self._before: list[tuple[Tensor, Tensor]] = []
-        self.result = TrialTraining(
+        self.result = TrainingSummary(
             weights=weights,
             lr=float(optimizer.param_groups[0]["lr"]),
             is_scheduled="initial_lr" in optimizer.param_groups[0],
@@ -112,23 +114,3 @@ class _Meter:
             result.first_update = result.first_update or median(ratios)
             result.typical_update = max(result.typical_update, median(ratios))
             result.largest_update = max(result.largest_update, *ratios)
-
-
-def _failure(
-    trial: Trial, sandbox: Sandbox, batch: Batch, losses: list[float], in_depth: bool
-) -> NonfiniteFailure:
-    step, symptom = (
-        len(losses) - 1,
-        "A weight's gradient" if math.isfinite(losses[-1]) else "The loss",
-    )
-    message = f"{symptom} is not finite at step {step}."
-    if not (origin := find_origin(trial, sandbox, batch) if in_depth else None):
-        return NonfiniteFailure(step, message)
-    return NonfiniteFailure(
-        step,
-        f"{origin.description}. {message}",
-        origin.path or "",
-        origin.operation,
-        origin.is_data,
-        origin.is_weight,
-    )

@@ -4,7 +4,7 @@ Torch's own FakeTensorMode takes as long as a small real pass. Here each distinc
 once on the meta device, and after that costs a lookup.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -133,9 +133,7 @@ class _FlopCounter(DispatchMode):
 
     flops = 0
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         formula = flop_registry.get(func.overloadpacket)
         if formula is None and (kernel := _torch.composite_kernel(func)):

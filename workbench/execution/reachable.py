@@ -154,13 +154,13 @@ class Reachable:
             if id(cell) not in self.seen:
                 self.seen[id(cell)] = cell
                 self._hold(holders.Attributes(cell, ["cell_contents"], setattr))
-        if _is_library(function.__globals__.get("__name__")):
+        if is_library(function.__globals__.get("__name__")):
             return
         variables, names = _names_in(function.__code__)
         for variable in variables:
             self._add_global(function.__globals__, variable)
             imported = function.__globals__.get(variable)
-            if type(imported) is ModuleType and not _is_library(imported.__name__):
+            if type(imported) is ModuleType and not is_library(imported.__name__):
                 for name in names & vars(imported).keys():  # As in `settings.step += 1`.
                     self._add_global(vars(imported), name)
         for name in names - self._names:
@@ -173,11 +173,11 @@ class Reachable:
             self._hold(holders.Global(namespace, name))
 
     def _add_class(self, cls: type) -> None:
-        if _is_library(cls.__module__):
+        if is_library(cls.__module__):
             return
         self.holders.append(holders.ClassAttributes(cls))
         self._pending += cls.__bases__
-        libraries = [base for base in cls.__mro__ if _is_library(base.__module__)]
+        libraries = [base for base in cls.__mro__ if is_library(base.__module__)]
         for name, value in vars(cls).items():
             if (function := _function_of(value)) is None:
                 self._pending += [] if name.startswith("__") else [value]
@@ -212,7 +212,7 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
 
 
 @lru_cache(maxsize=4096)
-def _is_library(module_name: str | None) -> bool:
+def is_library(module_name: str | None) -> bool:
     """Whether it is installed code, whose globals are registries and imports made on first use."""
     package = str(module_name).partition(".")[0]
     if package in sys.stdlib_module_names or package in ("torch", "workbench"):

@@ -1,6 +1,6 @@
 """Lets recurrent layers run on an accelerator wherever they run on the CPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,9 +21,7 @@ def portable_rnns(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
 class PortableRNNs(TorchFunctionMode):
     """Keeps a packed sequence's lengths on the CPU, and gives cuDNN a backward in eval mode."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "_pack_padded_sequence":
             # They came to the device with the rest of the batch, where a mask may need them.
             args = (args[0], args[1].cpu(), *args[2:])

@@ -22,6 +22,9 @@ QUANTILES = (0.005, 0.25, 0.5, 0.75, 0.995)
 # The columns of a table of statistics. "zeros" is a share, and the last two are numbers of values.
 FIGURES = ("mean", "std", "min", "max", "norm", "zeros", "nonfinite", "count")
 
+# From this size on, a value is an attention mask's stand-in for infinity.
+MASKED = 1e30
+
 Table = NDArray[Any]
 
 
@@ -141,6 +144,17 @@ def norm(tensor: Tensor) -> float:
     values = tensor.coalesce().values() if tensor.is_sparse else tensor
     nonfinite, _, squares, _, _ = host_sums(values) if values.numel() else (0,) * 5
     return math.inf if nonfinite else math.sqrt(squares)
+
+
+def rms(tensor: Tensor) -> float:
+    return norm(tensor) / math.sqrt(tensor.numel())
+
+
+def ordinary_magnitudes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Each value's magnitude, with 0 for a mask's or a NaN, and which values are ordinary."""
+    size = tensor.abs()
+    is_usual = size < MASKED
+    return size.where(is_usual, 0), is_usual
 
 
 def sample_positions(size: int, count: int, device: torch.device) -> Tensor:

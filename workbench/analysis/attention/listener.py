@@ -67,9 +67,7 @@ class AttentionListener(TorchFunctionMode):
         self._copy = TensorCopies()
         self._marks = WeakIdKeyDictionary()
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").strip("_")
         if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):

@@ -1,12 +1,14 @@
 """Makes code compute in float64 even where it asks for less, as many norms and softmaxes do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from workbench.execution.observers import Execution, Observer
 
 _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
@@ -19,23 +21,22 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return _WIDER.get(dtype, dtype)
 
 
-@contextmanager
-def in_float64() -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _Widening():
-            yield
-    finally:
-        torch.set_default_dtype(before)
-
-
-class _Widening(TorchFunctionMode):
+class InFloat64(TorchFunctionMode, Observer):
     """Converts every tensor and dtype that a torch function is given to float64."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    @contextmanager
+    def around_pass(self, execution: Execution) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+    def around_forward(self, execution: Execution) -> Self:
+        return self
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("view", "__get__", "__set__"):  # These are about the very tensor.
             return func(*args, **kwargs or {})

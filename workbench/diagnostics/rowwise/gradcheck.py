@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.registry import kind_of
-from workbench.diagnostics.masks import ordinary_magnitudes
-from workbench.diagnostics.rowwise.double import in_float64
 from workbench.diagnostics.rowwise.replay import Replay, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
+from workbench.execution.statistics import ordinary_magnitudes
 from workbench.model.devices import model_placement
 
 # The error that makes a row fail, which is also `torch.autograd.gradcheck`'s.
@@ -52,7 +51,6 @@ class _Derivative(NamedTuple):
         return error if math.isfinite(error) else math.inf
 
 
-@in_float64()
 def _check(replay: Replay) -> Verdict:
     if (kind := kind_of(type(replay.recorded.module))) and not kind.differentiable:
         return skip(f"{kind.name} is not differentiable.")
@@ -60,8 +58,8 @@ def _check(replay: Replay) -> Verdict:
         return skip("Neither its input nor a parameter has a gradient.")
     if any(getattr(module, "scale_grad_by_freq", False) for module in replay.modules):
         return skip("It scales its gradient by frequency, on purpose.")
-    first = replay.run(replay.values)
-    if not any(output.numel() for output in first.outputs):
+    first = replay.run(replay.values).outputs
+    if not any(output.numel() for output in first):
         return skip("It returns no floating-point values.")
     checker = _FiniteDifferences(replay)
     verdict = checker.verdict(replay.variables)
@@ -69,7 +67,7 @@ def _check(replay: Replay) -> Verdict:
         return verdict
     if any(_writes_weights(replay, checker.jittered(0)) for _ in range(3)):
         return skip("It changes its own weights as it runs.")
-    for one, other in zip(first.outputs, replay.run(replay.values).outputs, strict=True):
+    for one, other in zip(first, replay.run(replay.values).outputs, strict=True):
         if not torch.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             return skip("It gives other outputs each time, whatever the seed.")
     # Those that counted too little are checked together again, for as long as that leaves fewer.
@@ -110,9 +108,7 @@ class _FiniteDifferences:
         allowed = ALLOWED
         if sum(slopes.measured != 0 for slopes in found) < 3:
             directions = (self._directions(variables, 1e-2) for _ in range(8))
-            tries = (
-                self._slopes(self.jittered(0), direction, *_COARSE) for direction in directions
-            )
+            tries = (self._slopes(self.jittered(0), each, *_COARSE) for each in directions)
             if len(coarse := list(filter(None, tries))) >= 4:
                 found, allowed = coarse, _COARSE[1]
             elif len(found) < 2:
@@ -141,14 +137,15 @@ class _FiniteDifferences:
         if sum(part.kinks for part in parts) > _MAX_KINKS * sum(part.moved for part in parts):
             return None
         # Where a value is left alone, as a mask's are, its gradient may be anything.
-        terms = [(real(gradients[v]) * real(d))[real(d) != 0] for v, d in direction.items()]
-        scale = max(math.hypot(*(t.norm() for t in terms)), math.hypot(*(p.size for p in parts)))
-        self.weak = [
-            v for v, t in zip(direction, terms, strict=True) if 0 < t.norm() < 0.02 * scale
-        ]
+        terms = {
+            v: (real(gradients[v]) * real(d)).where(real(d) != 0, 0) for v, d in direction.items()
+        }
+        norms = {variable: term.norm().item() for variable, term in terms.items()}
+        scale = max(math.hypot(*norms.values()), math.hypot(*(part.size for part in parts)))
+        self.weak = [variable for variable, norm in norms.items() if 0 < norm < 0.02 * scale]
         if 0 < scale < 0.1:
             return None
-        autograd = sum(term.sum().item() for term in terms)
+        autograd = sum(term.sum().item() for term in terms.values())
         return _Derivative(autograd, sum(part.slope for part in parts), max(scale, 1))
 
     def _noise(self, like: Tensor) -> Tensor:
@@ -162,13 +159,11 @@ class _FiniteDifferences:
     def _direction(self, variable: Tensor, least: float) -> Tensor:
         size, is_usual = ordinary_magnitudes(self._replay.values[variable])
         least = 1e-2 if isinstance(variable, nn.Parameter) else least
-        direction = (
-            self._noise(variable) * is_usual * (size + (max(size.mean().item(), least) or 1))
-        )
+        typical = max(size.mean().item(), least) or 1
+        direction = self._noise(variable) * is_usual * (size + typical)
         for module in self._replay.modules:
-            if not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                continue
-            if variable is module.weight and module.padding_idx is not None:
+            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            if is_table and variable is module.weight and module.padding_idx is not None:
                 direction[module.padding_idx] = 0  # It has no gradient, on purpose.
         return direction
 

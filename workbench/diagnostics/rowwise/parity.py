@@ -1,7 +1,6 @@
 """Compares each row on another device or in another dtype with the CPU in float64."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,13 +9,13 @@ from torch import Tensor, nn
 
 from workbench.catalog.dtypes import convert
 from workbench.catalog.registry import kind_of
-from workbench.diagnostics.rowwise.double import in_float64
 from workbench.diagnostics.rowwise.replay import NotSeparable, Replay, Result, Values, real
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
 from workbench.errors import TableError, first_line
 from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import is_out_of_memory
 from workbench.model.devices import Device, best_device, model_placement, usable_device
+from workbench.seeds import keep_random_state
 
 # Limits on the norm of the difference over the norm of the reference.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -36,8 +35,9 @@ def parity(
         is_settled = dtype is not None or (home.device and home.device.type != "cpu")
         device = (home.device or "cpu") if is_settled else best_device()
     own = home.dtype if home.dtype in TOLERANCES else torch.float32
-    comparison = _Comparison(usable_device(device), dtype or own)
-    found = by_row(model, example, torch.device("cpu"), comparison.check)
+    comparison = _Comparison(device := usable_device(device), dtype or own)
+    with keep_random_state([device]):  # The sandbox covers only the model's own devices.
+        found = by_row(model, example, torch.device("cpu"), comparison.check)
     found.attrs["compared"] = comparison.name
     return found
 
@@ -47,28 +47,25 @@ class _Comparison:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype, self._range = device, dtype, torch.finfo(dtype)
-        self._type = str(dtype).removeprefix("torch.")
-        self.name = f"{self._type} on {device}"
+        name = str(dtype).removeprefix("torch.")
+        self.name, self._end = f"{name} on {device}", f"{name} ends at {self._range.max:.5g}"
 
     def check(self, replay: Replay) -> Verdict:
         """Run both sides on the same rounded values, so that any difference is the row's own."""
         values = {tensor: self._moved(value) for tensor, value in replay.values.items()}
-        rounded = {tensor: _exact(value, tensor) for tensor, value in values.items()}
+        rounded = {tensor: value.cpu().to(tensor.dtype) for tensor, value in values.items()}
         for tensor, value in rounded.items():
             if (replay.values[tensor].isfinite() & ~value.isfinite()).any():
                 return self._out_of_range(replay, tensor)
-        with in_float64():
-            reference = replay.run(rounded, self._weights)
-            if (
-                deterministic := reference.is_random
-            ):  # Each device and dtype draws numbers of its own.
-                reference = replay.run(rounded, self._weights, deterministic=True)
+        reference = replay.run(rounded, self._weights)
+        if deterministic := reference.is_random:  # Each device and dtype draws numbers of its own.
+            reference = replay.run(rounded, self._weights, deterministic=True)
         if reference.is_random:
             return skip("It draws random numbers, even in eval mode.")
         if not reference.outputs:
             return skip("It returns no floating-point values.")
         try:
-            found = replay.run(values, self._weights, deterministic=deterministic)
+            found = replay.run(values, self._weights, deterministic=deterministic, in_float64=False)
         except Exception as error:
             if is_out_of_memory(error) or isinstance(error, NotSeparable):
                 raise
@@ -80,9 +77,8 @@ class _Comparison:
         kind = kind_of(type(replay.recorded.module))
         # An operator with a seed of its own leaves torch's generator alone.
         is_seeded = kind and not kind.deterministic and math.isfinite(verdict.error)
-        return (
-            skip("It draws random numbers.") if is_seeded and verdict.status == "fail" else verdict
-        )
+        is_excused = is_seeded and verdict.status == "fail"
+        return skip("It draws random numbers.") if is_excused else verdict
 
     def _moved(self, value: Tensor) -> Tensor:
         if value.is_complex():
@@ -95,11 +91,8 @@ class _Comparison:
 
     def _out_of_range(self, replay: Replay, tensor: Tensor) -> Verdict:
         name, size = replay.names[tensor], _largest(replay.values[tensor])
-        cause = f"{self._type} ends at {self._range.max:.5g}, and {name} reaches {size:.3g}."
-        is_inherited = replay.is_from_callee(tensor) or (
-            name == "its input" and replay.recorded.path
-        )
-        if is_inherited:
+        cause = f"{self._end}, and {name} reaches {size:.3g}."
+        if replay.is_from_callee(tensor) or (name == "its input" and replay.recorded.path):
             return skip(f"It gets what has overflowed already: {cause}")
         return Verdict("fail", math.inf, f"It overflows: {cause}")
 
@@ -128,8 +121,7 @@ class _Comparison:
         if max(errors.values(), default=0) > tolerance:
             # Where rounding the inputs already moves a gradient that far, as it does across a
             # kink, the row is not to blame.
-            with in_float64():
-                exact = replay.run(replay.values, self._weights, deterministic=deterministic)
+            exact = replay.run(replay.values, self._weights, deterministic=deterministic)
             sensitivity = self._gradient_errors(reference.gradients, exact.gradients)
             for tensor, error in errors.items():
                 if error > (allowed := tolerance + 4 * min(sensitivity[tensor], 0.1)):
@@ -139,17 +131,16 @@ class _Comparison:
 
     def _tolerance(self, replay: Replay) -> float:
         if self._device.type == "cuda" and self._dtype is torch.float32:
-            weights = (tensor for tensor in replay.names if isinstance(tensor, nn.Parameter))
-            is_cudnn = isinstance(replay.recorded.module, nn.RNNBase) or any(
-                w.ndim > 2 for w in weights
-            )
+            has_kernel = any(isinstance(t, nn.Parameter) and t.ndim > 2 for t in replay.names)
+            is_cudnn = has_kernel or isinstance(replay.recorded.module, nn.RNNBase)
             if is_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32":
                 return _TF32
         return TOLERANCES[self._dtype]
 
     def _gradient_errors(self, reference: Values, found: Values) -> dict[Tensor, float]:
         # One that cancels out, as that of a bias before a norm does, is all rounding.
-        floor = 0.05 * max((float(g[g.isfinite()].norm()) for g in reference.values()), default=0)
+        norms = (real(gradient).nan_to_num(0, 0, 0).norm() for gradient in reference.values())
+        floor = 0.05 * float(max(norms, default=0))
         return {t: self._error(real(reference[t]), real(found[t]), floor) for t in reference}
 
     def _error(self, reference: Tensor, found: Tensor, floor: float = 0) -> float:
@@ -157,32 +148,25 @@ class _Comparison:
         # What is NaN in float64 too is no disagreement, and a mask may be any deep minus.
         is_masked = (reference <= self._range.min / 2) & (found <= self._range.min / 2)
         counts = reference.isfinite() & ~(is_masked & (found.isfinite() | (reference < -_HUGE)))
-        reference, found = reference[counts], found[counts]
+        if not counts.all():
+            reference, found = reference[counts], found[counts]
         if not found.isfinite().all():
             return math.inf
-        floor += self._range.tiny * math.sqrt(len(reference) or 1)
+        floor += self._range.tiny * math.sqrt(reference.numel() or 1)
         return float((found - reference).norm()) / (float(reference.norm()) + floor)
 
-    def _failure(
-        self, what: str, error: float, allowed: float, reference: Sequence[Tensor]
-    ) -> Verdict:
+    def _failure(self, what: str, error: float, allowed: float, reference: list[Tensor]) -> Verdict:
         if math.isfinite(error):
             cause = (
-                f"is {100 * error:.3g}% off in {self.name}, where {100 * allowed:.2g}% is allowed."
+                f"is {100 * error:.3g}% off in {self.name}, where {100 * allowed:.2g}% is allowed"
             )
         elif (size := max(map(_largest, reference))) > self._range.max:
-            cause = (
-                f"overflows: it reaches {size:.3g}, and {self._type} ends at {self._range.max:.5g}."
-            )
+            cause = f"overflows: it reaches {size:.3g}, and {self._end}"
         else:
             cause = (
-                f"is NaN or infinite in {self.name}: something overflows or underflows on the way."
+                f"is NaN or infinite in {self.name}: something overflows or underflows on the way"
             )
-        return Verdict("fail", error, f"{what} {cause}")
-
-
-def _exact(value: Tensor, like: Tensor) -> Tensor:
-    return value.cpu().to(like.dtype)
+        return Verdict("fail", error, f"{what} {cause}.")
 
 
 def _largest(tensor: Tensor) -> float:

@@ -3,25 +3,24 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench._torch import tree_leaves
 from workbench.analysis.trace import is_lazy_row
 from workbench.catalog.dtypes import convert
-from workbench.diagnostics.masks import MASKED
-from workbench.diagnostics.rowwise.double import in_float64, widened
+from workbench.diagnostics.rowwise.double import InFloat64, widened
 from workbench.execution.isolation import Sandbox, isolate
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.run import run
 from workbench.execution.snapshot import ModuleSnapshot
-from workbench.model.nested import map_tensors
+from workbench.execution.statistics import MASKED
+from workbench.model.nested import map_tensors, tensors_in
 from workbench.rows.row import join
-from workbench.seeds import seeded
+from workbench.seeds import seed_generators
 
 # How deep to go into objects such as a cache, which each run of a row must find as it was.
 OBJECT_DEPTH = 3
@@ -42,10 +41,13 @@ class RecordedCall:
     # The model's tensors that its own code used, with their paths.
     own_tensors: dict[Tensor, str] = field(default_factory=dict)
 
-    def descendants(self) -> Iterator["RecordedCall"]:
-        for callee in self.callees:
-            yield callee
-            yield from callee.descendants()
+    def descendants(self) -> list["RecordedCall"]:
+        """All calls within this one, in the order in which they began."""
+        return [below for callee in self.callees for below in (callee, *callee.descendants())]
+
+    def by_return(self) -> list["RecordedCall"]:
+        """This call and all within it, in the order in which they returned."""
+        return [*(below for callee in self.callees for below in callee.by_return()), self]
 
 
 @contextmanager
@@ -53,7 +55,8 @@ def record_calls(
     model: nn.Module, example: Any, device: torch.device, prepare_input: Callable[[Tensor], Tensor]
 ) -> Iterator[RecordedCall]:
     """Yield the root's call. Within the `with` block the model is a float64 copy on the device."""
-    with isolate(model, "all", example) as sandbox, seeded(0, [device]), torch.enable_grad():
+    with isolate(model, "all", example) as sandbox, torch.enable_grad():
+        seed_generators(0, [device])
         rows = sandbox.rows
         if any(is_lazy_row(module) for _, module in rows):
             run(sandbox, example, autograd=True)
@@ -71,7 +74,7 @@ def record_calls(
             return tensor if _is_mask(tensor) else prepare_input(tensor)
 
         recorder = _Recorder(sandbox, names)
-        run(sandbox, example, autograd=True, prepare=prepared, observers=[recorder])
+        run(sandbox, example, autograd=True, prepare=prepared, observers=[InFloat64(), recorder])
         root = recorder.root
         del recorder.root  # The snapshots refer to the recorder, and a cycle would keep the model.
         yield root
@@ -92,26 +95,21 @@ class _Recorder(TorchFunctionMode, Observer):
         self._stack: list[RecordedCall] = []
         self._copies = WeakIdKeyDictionary()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        for value in tree_leaves((args, kwargs)) if self._stack else ():
-            if isinstance(value, Tensor) and value in self._names:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tensors_in((args, kwargs)) if self._stack else ():
+            if value in self._names:
                 self._stack[-1].own_tensors[value] = self._names[value]
         return func(*args, **kwargs or {})
 
-    @contextmanager
-    def around_forward(self, execution: Execution) -> Iterator[None]:
-        with in_float64(), self:
-            yield
+    def around_forward(self, execution: Execution) -> Self:
+        return self
 
     def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments, snapshot = self._copy((args, kwargs)), ModuleSnapshot([call.module])
         recorded = RecordedCall(self._sandbox, call.path, call.module, arguments, snapshot)
         # A compiled operation uses them unseen.
-        recorded.own_tensors = {
-            p: self._names[p] for p in call.module.parameters(False) if p in self._names
-        }
+        weights = filter(self._names.__contains__, call.module.parameters(recurse=False))
+        recorded.own_tensors = {weight: self._names[weight] for weight in weights}
         if self._stack:
             self._stack[-1].callees.append(recorded)
         else:
@@ -121,7 +119,7 @@ class _Recorder(TorchFunctionMode, Observer):
     def leave(self, call: ModuleCall, output: Any) -> None:
         while self._stack[-1].module is not call.module:  # It caught an error of a callee's.
             self._stack.pop()
-        self._stack[-1].output = self._copy(output)
+        self._stack[-1].output = self._copy(output)  # If it is a weight, this row has used it.
         self._stack.pop()
 
     def _copy(self, value: Any) -> Any:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.onnx.operator import Operator
+from workbench.diagnostics.rowwise.double import InFloat64, widened
 from workbench.diagnostics.rowwise.recording import OBJECT_DEPTH, RecordedCall
 from workbench.errors import describe_row
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.run import ForwardError, Verbatim, run
 from workbench.model.nested import is_real_or_complex, map_tensors
-from workbench.seeds import seeded
+from workbench.seeds import seed_generators, watch_draws
 
 # By the recorded tensor that each stands for.
 Values = Mapping[Tensor, Tensor]
@@ -48,9 +49,8 @@ class Replay:
         """With `whole`, the rows that it calls run too."""
         self.recorded, self._callees = recorded, [] if whole else recorded.callees
         self._parts = [recorded, *recorded.descendants()] if whole else [recorded]
-        self._own_tensors = {
-            tensor: name for part in self._parts for tensor, name in part.own_tensors.items()
-        }
+        self.modules = [part.module for part in self._parts]
+        self._own_tensors = {t: name for p in self._parts for t, name in p.own_tensors.items()}
         # All that it reads, with words for each.
         self.names = dict.fromkeys(_tensors(recorded.arguments), "its input")
         for callee in self._callees:
@@ -64,15 +64,16 @@ class Replay:
         paths = {part.module: part.path for part in (recorded, *self._callees)}
         self._sandbox = replace(recorded.sandbox, rows=[(p, m) for m, p in paths.items()])
 
-    @property
-    def modules(self) -> list[nn.Module]:
-        return [part.module for part in self._parts]
-
     def is_from_callee(self, tensor: Tensor) -> bool:
         return any(t is tensor for callee in self._callees for t in _tensors(callee.output))
 
     def run(
-        self, values: Values, weigh: OutputWeights | None = None, *, deterministic: bool = False
+        self,
+        values: Values,
+        weigh: OutputWeights | None = None,
+        *,
+        deterministic: bool = False,
+        in_float64: bool = True,
     ) -> Result:
         """Run with the same random draws each time or, if `deterministic`, without dropout."""
         leaves = {
@@ -89,16 +90,19 @@ class Replay:
             if self._callees and len(counts) > 1:
                 raise NotSeparable("It gathers its output with hooks.")
             made = callees.inputs + _copies(execution.output)
+            made = [output.to(widened(output.dtype)) for output in made] if in_float64 else made
             outputs.extend(output.detach() for output in made)
             pairs = zip(made, weigh(outputs), strict=True) if weigh else ()
             terms = ((out * weight).sum().cpu() for out, weight in pairs if out.requires_grad)
             return sum(terms, torch.zeros((), device="cpu"))
 
         example = Verbatim(args, kwargs, [*leaves.values()])
-        devices = {value.device for value in values.values()}
-        with self._with_values(values, deterministic), seeded(0, devices) as has_drawn:
+        observers: list[Observer] = [InFloat64(), callees] if in_float64 else [callees]
+        seed_generators(0, {value.device for value in values.values()})
+        has_drawn = watch_draws()
+        with self._with_values(values, deterministic):
             try:
-                run(self._sandbox, example, loss=weighted_sum, backward=True, observers=[callees])
+                run(self._sandbox, example, loss=weighted_sum, backward=True, observers=observers)
             except ForwardError as failure:
                 raise failure.error from failure.error.__cause__  # The verdict names the row.
             gradients = {t: _gradient(leaves[t]) for t in self.variables} if weigh else {}
@@ -108,6 +112,7 @@ class Replay:
     @contextmanager
     def _with_values(self, values: Values, deterministic: bool) -> Iterator[None]:
         try:
+            # Of a module's several calls, the first one's state is restored last.
             for part in reversed(self._parts):
                 part.snapshot.restore()
                 _fix_randomness(part.module, deterministic)

@@ -43,21 +43,15 @@ def by_row(model: nn.Module, example: Any, device: torch.device, check: Check) -
 
     def check_all(prepare_input: Callable[[torch.Tensor], torch.Tensor]) -> None:
         with record_calls(model, example, device, prepare_input) as root:
-            for recorded in _children_first(root):
+            for recorded in root.by_return():
                 if len(found[recorded.path]) < _CALLS:
                     found[recorded.path].append(_verdict(recorded, check, found))
 
     with warnings.catch_warnings(action="ignore"):
         with_input_gradients(check_all)
-    absent = skip(
-        "The forward pass never calls this row. Any row that uses its weights checks them."
-    )
+    absent = skip("The pass never calls this row. Any row that uses its weights checks them.")
     paths = pd.Index([path for path, _ in module_paths(model)], name="path")
     return pd.DataFrame([max(found[path], key=_severity, default=absent) for path in paths], paths)
-
-
-def _children_first(recorded: RecordedCall) -> list[RecordedCall]:
-    return [*(below for callee in recorded.callees for below in _children_first(callee)), recorded]
 
 
 def _severity(verdict: Verdict) -> tuple[int, float]:

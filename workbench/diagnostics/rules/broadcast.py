@@ -1,9 +1,8 @@
 """The rule `loss_broadcast`: the shapes of an output and its target broadcast by accident."""
 
 import math
-import re
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,9 +17,6 @@ from workbench.model.nested import map_tensors, tensors_in
 
 Shape = tuple[int, ...]
 
-_TORCH_WARNING = re.compile(
-    r"target size \(torch.Size\(\[(.*?)\]\)\).*input size \(torch.Size\(\[(.*?)\]"
-)
 _RESHAPING_LOSSES = ("mse", "l1", "huber", "smoothl1")
 
 
@@ -28,46 +24,33 @@ _RESHAPING_LOSSES = ("mse", "l1", "huber", "smoothl1")
 def loss_broadcast(evidence: Evidence) -> Finding | None:
     analysis = evidence.first_pass
     outputs = [t for t in tensors_in(analysis.output) if t.ndim and t.grad_fn is not None]
-    for output in outputs:
-        for target in tensors_in(analysis.target):
-            if _broadcast_shape(output.shape, target.shape) and _ignores_order(
-                analysis, output, target
-            ):
-                return _finding(analysis, output, output.shape, target.shape)
-    for given, wanted in _shapes_in_warnings(analysis):
-        if _broadcast_shape(given, wanted):
-            return _finding(
-                analysis, next((t for t in outputs if t.shape == given), None), given, wanted
-            )
-    is_by_name = isinstance(analysis.trial.settings.loss, str | None)
-    values, target = analysis.prediction, analysis.target
-    if not (
-        is_by_name and analysis.trial.objective.name in _RESHAPING_LOSSES and values is not None
-    ):
+    for output, target in product(outputs, tensors_in(analysis.target)):
+        if _broadcast(output.shape, target.shape) and _ignores_order(analysis, output, target):
+            return _finding(analysis, output, output.shape, target.shape)
+    for given, wanted in analysis.broadcasts:
+        if _broadcast(given, wanted):
+            culprit = next((t for t in outputs if t.shape == given), None)
+            return _finding(analysis, culprit, given, wanted)
+    trial, values, target = analysis.trial, analysis.prediction, analysis.target
+    is_by_name = isinstance(trial.settings.loss, str | None)
+    if values is None or not (is_by_name and trial.objective.name in _RESHAPING_LOSSES):
         return None
-    if not (both := _broadcast_shape(values.shape, target.shape)):
+    if not (both := _broadcast(values.shape, target.shape)):
         return None
     message = (
-        f"{_shapes(values.shape, target.shape)}. wb.fit lines them up, but in a loop of your own "
-        f"torch's loss would broadcast them to {both}."
+        f"{_shapes(values.shape, target.shape)}. Workbench's training lines them up, but in a loop "
+        f"of your own torch's loss would broadcast them to {both}."
     )
-    return _finding(analysis, values, values.shape, target.shape)._replace(
-        severity="note", message=message
-    )
+    found = _finding(analysis, values, values.shape, target.shape)
+    return found._replace(severity="note", message=message)
 
 
-def _broadcast_shape(given: Shape, wanted: Shape) -> Shape | None:
+def _broadcast(given: Shape, wanted: Shape) -> Shape | None:
     """The shape that they broadcast to, if that repeats any values."""
     with suppress(RuntimeError):
         both = torch.broadcast_shapes(given, wanted)
         return tuple(both) if both.numel() > min(math.prod(given), math.prod(wanted)) else None
     return None
-
-
-def _shapes_in_warnings(analysis: PassAnalysis) -> Iterator[tuple[Shape, Shape]]:
-    for match in filter(None, map(_TORCH_WARNING.search, analysis.warnings_given)):
-        given, wanted = (tuple(map(int, re.findall(r"\d+", match[at]))) for at in (2, 1))
-        yield given, wanted
 
 
 def _ignores_order(analysis: PassAnalysis, output: Tensor, target: Tensor) -> bool:
@@ -79,9 +62,8 @@ def _ignores_order(analysis: PassAnalysis, output: Tensor, target: Tensor) -> bo
 
     if not target.ndim:
         return False
-    own, shuffled, same = map(
-        gradient_for, (target, target.roll(1, 0), target[:1].expand_as(target))
-    )
+    own, shuffled = gradient_for(target), gradient_for(target.roll(1, 0))
+    same = gradient_for(target[:1].expand_as(target))
     if not (own and shuffled and same):
         return False
     return bool((shuffled[1] - own[1]).norm() < 1e-3 * (same[1] - own[1]).norm())
@@ -93,15 +75,13 @@ def _shapes(given: Shape, wanted: Shape) -> str:
 
 def _finding(analysis: PassAnalysis, output: Tensor | None, given: Shape, wanted: Shape) -> Finding:
     is_square = math.prod(given) == math.prod(wanted)
-    both = _broadcast_shape(given, wanted)
-    message = f"{_shapes(given, wanted)}, so the loss broadcasts them to {both}"
-    message += " and compares each output with every target." if is_square else "."
-    if output is None:
-        return Finding("", "loss_broadcast", "error", message)
-    path = analysis.producing_row(output)
-    return Finding(
-        path, "loss_broadcast", "error", message, _reshape_fix(analysis, path, output, wanted)
+    message = (
+        f"{_shapes(given, wanted)}, so the loss broadcasts them to {_broadcast(given, wanted)}"
     )
+    message += " and compares each output with every target." if is_square else "."
+    path = "" if output is None else analysis.producing_row(output)
+    fix = None if output is None else _reshape_fix(analysis, path, output, wanted)
+    return Finding(path, "loss_broadcast", "error", message, fix)
 
 
 def _reshape_fix(analysis: PassAnalysis, path: str, output: Tensor, wanted: Shape) -> Fix | None:
@@ -109,14 +89,8 @@ def _reshape_fix(analysis: PassAnalysis, path: str, output: Tensor, wanted: Shap
     if not path or len(calls) != 1 or calls[0].node is not output.grad_fn:
         return None
     longer, shorter = sorted((tuple(output.shape), tuple(wanted)), key=len, reverse=True)
-    axes = [
-        at
-        for at, size in enumerate(longer)
-        if size == 1 and longer[:at] + longer[at + 1 :] == shorter
-    ]
     kind = "squeeze" if output.ndim > len(wanted) else "unsqueeze"
-    return (
-        fixes.insert_beside(analysis.trial.modules, "after", [path], kind, {"dim": axes[-1]})
-        if axes
-        else None
-    )
+    for axis in reversed(range(len(longer))):
+        if longer == (*shorter[:axis], 1, *shorter[axis:]):
+            return fixes.insert_beside(analysis.modules, "after", [path], kind, {"dim": axis})
+    return None

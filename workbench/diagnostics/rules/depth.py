@@ -110,22 +110,17 @@ def _reinitialise(evidence: Evidence, only: str | None) -> Fix | None:
     """The fix that gives one row, or all, weights that keep a signal's size."""
     training = evidence.training
     trainable = {
-        row for p in (*training.trainable, *training.with_gradient) for row in ancestors(p)
+        row for p in {*training.trainable, *training.with_gradient} for row in ancestors(p)
     }
     rows = [call.path for call in evidence.calls if call.has_weights and call.path in trainable]
     chosen = [path for path in dict.fromkeys(rows) if only in (None, path)]
     recurrent = list(filter(evidence.is_recurrent, chosen))
     layers = [path for path in chosen if evidence.has_matrix(path) and path not in recurrent]
     # An activation after the last layer shapes the output, and must stay.
-    hidden = [
-        each
-        for each in evidence.activations
-        if not set(rows[-1:]) & set(each.feeders) and each.path not in recurrent
-    ]
+    inner = (each for each in evidence.activations if not set(rows[-1:]) & set(each.feeders))
+    hidden = [each for each in inner if each.path not in recurrent]
     # No weights keep a signal's size through many sigmoids.
-    sigmoids = list(
-        dict.fromkeys(a.path for a in hidden if evidence.kinds.get(a.path) == "sigmoid")
-    )
+    sigmoids = [*dict.fromkeys(a.path for a in hidden if evidence.kinds.get(a.path) == "sigmoid")]
     swap = fixes.replace(sigmoids, "relu") if sigmoids and len(layers) > 1 else None
     names = Counter(each.name for each in hidden).most_common(1)
     # A run does not see calls such as `F.relu`.

@@ -8,11 +8,7 @@ import math
 from collections.abc import Iterable
 
 from workbench.diagnostics import fixes
-from workbench.diagnostics.evidence import (
-    MIN_STEPS,
-    Evidence,
-    TrainingSummary,
-)
+from workbench.diagnostics.evidence import MIN_STEPS, Evidence, TrainingSummary
 from workbench.diagnostics.finding import Finding, Severity
 from workbench.diagnostics.registry import FLOW, findings_of, rule
 
@@ -64,9 +60,8 @@ def _better_lower_rate(evidence: Evidence, has_diverged: bool) -> TrainingSummar
     training = evidence.training
     update, has_spiked = training.typical_update, _has_spiked(training)
     # A loss can rise from batch to batch with no update at all, and no rate lies below 0.
-    if not training.lr or not (
-        update > _LARGE or (has_spiked if training.failure else has_diverged)
-    ):
+    is_suspect = update > _LARGE or (has_spiked if training.failure else has_diverged)
+    if not (training.lr and is_suspect):
         return None
     highest = min(math.ceil(math.log10(training.lr)) - 1, -1)
     better = _best_rate(evidence, range(highest, highest - 7, -1))

@@ -1,7 +1,7 @@
 """The rules `softmax_twice` and `output_range`: the output does not suit the loss."""
 
-import math
 from contextlib import suppress
+from math import copysign, inf, isclose
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ def softmax_twice(evidence: Evidence) -> Finding | None:
         return None
     here, shifted = (analysis.loss_at(values + shift, analysis.target) for shift in (0, 1))
     ignores_shift = (
-        here and shifted and here[1].any() and math.isclose(here[0], shifted[0], rel_tol=1e-4)
+        here and shifted and here[1].any() and isclose(here[0], shifted[0], rel_tol=1e-4)
     )
     if ignores_shift or analysis.trial.objective.name in ("nll", "kl"):
         consumer = "log_softmax" if ignores_shift else "nll_loss"
@@ -64,9 +64,9 @@ def _twice_finding(
         message += f" The output lies between {low:.2g} and {high:.2g}."
     fix = None
     if path and analysis.is_removable(path):
-        module = analysis.trial.modules[path]
+        module = analysis.modules[path]
         if not wants_logs:
-            fix = fixes.remove_row(analysis.trial.modules, path)
+            fix = fixes.remove_row(analysis.modules, path)
         elif type(module) is nn.Softmax:
             fix = fixes.replace([path], "logsoftmax", {"dim": module.dim})
     return Finding(path or "", "softmax_twice", "error", message, fix)
@@ -82,7 +82,7 @@ def _logits_for_nll(analysis: PassAnalysis) -> Finding | None:
     values = analysis.prediction
     if values is None or values.ndim < 2 or values.grad_fn is None:
         return None
-    consumers = set(map(graph.name_of, analysis.users.of(values.grad_fn)))
+    consumers = set(map(graph.name_of, analysis.consumers.of(values.grad_fn)))
     sums = [values.detach().float().exp().sum(axis) for axis in (1, -1)]
     if not consumers or not consumers <= {*_TAKE_LOGARITHMS} or any(s.amax() < 1.05 for s in sums):
         return None
@@ -93,7 +93,7 @@ def _logits_for_nll(analysis: PassAnalysis) -> Finding | None:
     )
     path = analysis.producing_row(values)
     is_last = path and analysis.call_counts[path] == 1 and values.ndim == 2
-    fix = fixes.insert_beside(analysis.trial.modules, "after", [path], "logsoftmax", {"dim": 1})
+    fix = fixes.insert_beside(analysis.modules, "after", [path], "logsoftmax", {"dim": 1})
     return Finding(path, "output_range", "error", message, fix if is_last else None)
 
 
@@ -104,7 +104,7 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
     is_distance = _is_distance(analysis, values, target)
     if not (bounds := _output_limits(analysis, values, target, is_exact=is_distance)):
         return None
-    (low, high), consumers = bounds, set(map(graph.name_of, analysis.users.of(values.grad_fn)))
+    (low, high), consumers = bounds, set(map(graph.name_of, analysis.consumers.of(values.grad_fn)))
     span = f"from {_format_limit(low)} to {_format_limit(high)}"
     severity: Severity = "error"
     if is_distance:
@@ -114,10 +114,8 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
         share = (excess != 0).float().mean().item()
         if share < 0.01 or not excess.square().mean() > _OUT_OF_REACH * known.var():
             return None
-        message = (
-            f"The output can only go {span}, but {share:.0%} of the targets lie outside that: "
-        )
-        message += f"they go from {known.min():.3g} to {known.max():.3g}."
+        message = f"The output can only go {span}, but {share:.0%} of the targets lie outside "
+        message += f"that: they go from {known.min():.3g} to {known.max():.3g}."
     elif ("log_softmax" in consumers and high - low < _LEAST_SPAN) or (
         "binary_cross_entropy_with_logits" in consumers and min(high, -low) < _LEAST_LOGIT
     ):
@@ -133,27 +131,21 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
     else:
         return None
     path = analysis.producing_row(values)
-    fix = fixes.remove_row(analysis.trial.modules, path) if analysis.is_removable(path) else None
+    fix = fixes.remove_row(analysis.modules, path) if analysis.is_removable(path) else None
     return Finding(path, "output_range", severity, message, fix)
 
 
 def _format_limit(value: float) -> str:
-    return f"{value + 0:.3g}" if abs(value) < 1e3 else f"{math.copysign(math.inf, value)}"
+    return f"{value + 0:.3g}" if abs(value) < 1e3 else f"{copysign(inf, value)}"
 
 
 def _output_limits(
     analysis: PassAnalysis, values: Tensor, target: Tensor, *, is_exact: bool
 ) -> tuple[float, float] | None:
     """The lowest and the highest output, when the last weights are driven to extremes."""
-    trial, paths = (
-        analysis.trial,
-        {id(parameter): path for path, parameter in analysis.weights.items()},
-    )
-    final = {
-        paths.get(id(p))
-        for n in graph.nodes_after_last_weights(values.grad_fn)
-        for p in graph.weights_of(n)
-    }
+    trial, paths = analysis.trial, {id(weight): path for path, weight in analysis.weights.items()}
+    nodes = graph.nodes_after_last_weights(values.grad_fn)
+    final = {paths.get(id(weight)) for node in nodes for weight in graph.weights_of(node)}
     rows = {analysis.last_layer, *(parent_path(path) for path in final if path)}
     scale = 1e4 * max(target.float().abs().nan_to_num(0, 0).amax().item(), 1)
     extremes, (low, high) = [], values.detach().aminmax()

@@ -58,9 +58,8 @@ def _are_zeros_explained(evidence: Evidence) -> bool:
     if findings_of(evidence, *FLOW):
         return True
     is_stuck = training.not_optimised or training.failure or not training.largest_update
-    return bool(
-        training.with_nonzero_gradient and (is_stuck or findings_of(evidence, "learning_rate"))
-    )
+    has_cause = is_stuck or findings_of(evidence, "learning_rate")
+    return bool(training.with_nonzero_gradient and has_cause)
 
 
 def _cut_off(
@@ -73,7 +72,7 @@ def _cut_off(
         if output.has_weights:
             break
         if output.cuts_graph and evidence.first_pass.is_removable(output.path):
-            modules, message = evidence.first_pass.trial.modules, f"It cuts the gradient. {message}"
+            modules, message = evidence.first_pass.modules, f"It cuts the gradient. {message}"
             fix = fixes.remove_row(modules, output.path) if output.only_cuts_graph else None
             return Finding(output.path, "no_gradient", "error", message, fix)
     if all(row and evidence.is_from_library(parent_path(row)) for row in rows):

@@ -16,10 +16,8 @@ from workbench.rows.row import join
 @rule()
 def redundant(evidence: Evidence) -> Iterator[Finding]:
     analysis = evidence.first_pass
-    modules = analysis.trial.modules
-    once = [
-        stats for stats in analysis.outputs if stats.node and analysis.call_counts[stats.path] == 1
-    ]
+    modules = analysis.modules
+    once = [each for each in analysis.outputs if each.node and analysis.call_counts[each.path] == 1]
     if paths := [stats.path for stats in once if _has_idle_bias(analysis, stats)]:
         message = "Its bias has no effect, as the norm after it subtracts the batch's mean."
         is_kind = all(type(modules[path]).__module__.startswith("torch.nn") for path in paths)
@@ -27,21 +25,15 @@ def redundant(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(paths[0], "redundant", "note", message + and_others(paths), fix)
     pairs = {stats.path: after for stats in once if (after := _next_linear(analysis, stats))}
     if paths := list(pairs):
-        message = (
-            f"Nothing lies between it and {named([pairs[paths[0]]])}, so the two compute what "
-        )
-        message += f"one linear row could.{and_others(paths)}"
+        message = f"Nothing lies between it and {named([pairs[paths[0]]])}, so the two compute "
+        message += f"what one linear row could.{and_others(paths)}"
         fix = fixes.insert_beside(modules, "after", paths, "relu")
         yield Finding(paths[0], "redundant", "note", message, fix)
 
 
 def _has_idle_bias(analysis: PassAnalysis, stats: OutputStats) -> bool:
-    bias, users = analysis.weights.get(join(stats.path, "bias")), analysis.users.of(stats.node)
-    if (
-        bias is None
-        or bias.grad is None
-        or not fixes.has_matrix(analysis.trial.modules[stats.path])
-    ):
+    bias, users = analysis.weights.get(join(stats.path, "bias")), analysis.consumers.of(stats.node)
+    if bias is None or bias.grad is None or not fixes.has_matrix(analysis.modules[stats.path]):
         return False
     is_normed = bool(users) and all("BatchNorm" in user.name() for user in users)
     # A norm that is frozen, or runs along another axis, leaves the bias a gradient.
@@ -49,9 +41,9 @@ def _has_idle_bias(analysis: PassAnalysis, stats: OutputStats) -> bool:
 
 
 def _next_linear(analysis: PassAnalysis, stats: OutputStats) -> str | None:
-    first, users = analysis.trial.modules[stats.path], analysis.users.of(stats.node)
+    first, users = analysis.modules[stats.path], analysis.consumers.of(stats.node)
     path = analysis.owners.row_of(next(iter(users))) if len(users) == 1 else None
-    second = analysis.trial.modules.get(path or "")
+    second = analysis.modules.get(path or "")
     if not (isinstance(first, nn.Linear) and isinstance(second, nn.Linear)):
         return None
     # A narrow middle limits the rank, as in an adapter, and that is meant.

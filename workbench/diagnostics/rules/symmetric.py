@@ -13,18 +13,20 @@ from workbench.rows.row import parent_path
 _SHARE = 0.1
 # Relative distances within which weights, and their gradients, have stayed alike.
 _WEIGHTS, _GRADIENTS = 1e-3, 1e-2
+# An embedding's rows are not units, and stay as they are until their tokens come up.
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 @rule()
 def symmetric(evidence: Evidence) -> Finding | None:
-    analysis, training = evidence.first_pass, evidence.train()
+    analysis, training = evidence.first_pass, evidence.training
     if training.failure:
         return None
-    modules, alike = analysis.trial.modules, []
+    modules, alike = analysis.modules, []
     found: dict[str, tuple[int, int]] = {}
     for path, start in analysis.weights.items():
         row, end = parent_path(path), training.weights[path]
-        if start.ndim < 2 or end.grad is None or _is_embedding(modules[row]):
+        if start.ndim < 2 or end.grad is None or isinstance(modules[row], _EMBEDDINGS):
             continue
         for axis in _unit_axes(modules[row]):
             if not (has_copy := _has_copy(_by_unit(start, axis))).any():
@@ -43,15 +45,8 @@ def symmetric(evidence: Evidence) -> Finding | None:
         return None
     (count, units), paths = next(iter(found.values())), list(found)
     message = f"{count:,} of its {units:,} units start as copies of each other, and after "
-    message += (
-        f"{len(training.losses)} steps still are, so they all learn the same.{and_others(paths)}"
-    )
+    message += f"{training.steps} steps still are, so they all learn the same.{and_others(paths)}"
     return Finding(paths[0], "symmetric", "error", message, fixes.reset(modules, alike))
-
-
-def _is_embedding(module: nn.Module) -> bool:
-    """An embedding's rows are not units, and stay as they are until their tokens come up."""
-    return isinstance(module, nn.Embedding | nn.EmbeddingBag)
 
 
 def _unit_axes(module: nn.Module) -> tuple[int, ...]:

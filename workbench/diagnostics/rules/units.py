@@ -57,7 +57,8 @@ def _is_dead(activation: Activation, is_trained: bool | None) -> bool:
     if activation.units is None or (activation.never_active == 1 and is_trained is False):
         return True
     off, on = (
-        share * activation.units for share in (activation.never_active, activation.always_active)
+        activation.never_active * activation.units,
+        activation.always_active * activation.units,
     )
     return _is_lopsided(round(off), round(on))
 
@@ -86,10 +87,9 @@ def _is_lopsided(off: int, on: int) -> bool:
 @rule(unless=["symmetric", "dead"])
 def saturated(evidence: Evidence) -> Finding | None:
     limit = _SATURATED_IF_UNKNOWN if evidence.is_trained is None else _SATURATED
+    limits = dict.fromkeys(ELUS, _ELU_SATURATED)
     found = [
-        each
-        for each in evidence.activations
-        if each.saturated >= (_ELU_SATURATED if each.name in ELUS else limit)
+        each for each in evidence.activations if each.saturated >= limits.get(each.name, limit)
     ]
     if not found or has_learned(evidence):
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -27,9 +28,10 @@ def opsets_of(proto: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(opset.domain): opset.version for opset in proto.opset_import}
 
 
-def schema_of(op_type: str, domain: str, opsets: Opsets) -> defs.OpSchema | None:
+@lru_cache(maxsize=1024)
+def schema_of(op_type: str, domain: str, opset: int) -> defs.OpSchema | None:
     with suppress(defs.SchemaError):
-        return defs.get_schema(op_type, opsets.get(domain, 1), domain)
+        return defs.get_schema(op_type, opset, domain)
     return None
 
 
@@ -108,7 +110,7 @@ def expand(
 
 def _standard_body(call: NodeProto, opsets: Opsets, types: Callable[[], Types]) -> bytes:
     """The body of a function that ONNX defines. The call gets its default attributes."""
-    schema: Any = schema_of(call.op_type, domain := domain_of(call.domain), opsets)
+    schema: Any = schema_of(call.op_type, domain := domain_of(call.domain), opsets.get(domain, 1))
     if schema is None:
         raise NoBody(f"it is an unknown operator{f' of the domain {domain}' * bool(domain)}")
     fixed, varying = (

@@ -158,7 +158,7 @@ class _Reader:
         if kind is None or not issubclass(kind.cls, Operator):
             return None
         # Ours also stand in for a name that ONNX's own domain does not have.
-        is_free = not domain and not functions.schema_of(node.op_type, domain, scope.opsets)
+        is_free = not domain and not functions.schema_of(node.op_type, "", scope.opsets.get("", 1))
         return kind if kind.cls.domain in (domain, OURS if is_free else domain) else None
 
     def _operator(
@@ -172,16 +172,13 @@ class _Reader:
     ) -> Row:
         assert issubclass(kind.cls, Operator)
         domain = functions.domain_of(node.domain)
-        options, legacy = nodes.options_of(node, scope.opsets.get(domain, 1), self._file)
+        options, legacy = nodes.options_of(node, opset := scope.opsets.get(domain, 1), self._file)
         is_held = isinstance(options.get("tensor"), Tensor)  # Not an attribute of that name.
         tensors = {"tensor": options.pop("tensor")} if is_held else {}
-        slots = nodes.slots_of(
-            kind.cls, functions.schema_of(node.op_type, domain, scope.opsets), len(node.input)
-        )
+        schema, count = functions.schema_of(node.op_type, domain, opset), len(node.input)
+        slots = nodes.slots_of(kind.cls, schema, count)
         if any(node.input[len(slots) :]):
-            raise TableError(
-                f"Wrong number of inputs: {len(node.input)}, for at most {len(slots)}."
-            )
+            raise TableError(f"Wrong number of inputs: {count}, for at most {len(slots)}.")
         given, stored = {}, {}
         for slot, value in zip(slots, node.input, strict=False):
             if value not in scope.weights:

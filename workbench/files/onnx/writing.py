@@ -234,7 +234,7 @@ class _Writer:
         self, module: Operator, path: str, reads: Sequence[str], writes: Sequence[str], opset: int
     ) -> NodeProto | None:
         """An operator's node in this opset, or None if the opset cannot express it."""
-        schema = functions.schema_of(module.op_type, module.domain, {module.domain: opset})
+        schema = functions.schema_of(module.op_type, module.domain, opset)
         if not module.domain and (schema is None or schema.deprecated):
             return None
         held, info = module.given | own_tensors(module), metadata_of(module)
