@@ -136,16 +136,20 @@ def describe_row(row: str | int) -> str:
     return f'row "{row}"' if row else "the root row"
 
 
-@contextmanager
-def blame(row: str | int | None = None, column: str | None = None) -> Iterator[None]:
+class blame:
     """Give a TableError raised inside its row and column, unless it already knows them."""
-    try:
-        yield
-    except TableError as error:
-        if error.row is None:
-            error.row = row
-        error.column = error.column or column
-        raise
+
+    # Not a generator, which takes four times as long. Building enters this often for each row.
+    def __init__(self, row: str | int | None = None, column: str | None = None) -> None:
+        self._row, self._column = row, column
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TableError):
+            error.row = self._row if error.row is None else error.row
+            error.column = error.column or self._column
 
 
 @contextmanager

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from workbench._torch import DispatchMode
 from workbench.errors import ErrorCode, TableError
@@ -25,6 +26,9 @@ _CGROUP_FILES = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
+# These go by name, since transformers replaces the functions of `nn.init` while it initialises.
+_FILLS = {name for name in vars(nn.init) if name[0] != "_" and name[-1] == "_"}
+_FILLS |= {"zero_", "fill_", "erfinv_", "mul_", "add_", "clamp_"}
 
 
 class OutOfMemory(TableError):
@@ -118,4 +122,16 @@ class AllocationGuard(DispatchMode):
                 require_memory(
                     size_of([blank]), kwargs["device"], f"A tensor of {self._name} needs"
                 )
+        return func(*args, **kwargs)
+
+
+class SkipMetaInit(TorchFunctionMode):
+    """Skips the initialisation of meta tensors, which is slow and does nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in _FILLS:
+            target = args[0] if args else kwargs.get("tensor")
+            if isinstance(target, Tensor) and target.is_meta:
+                return target
         return func(*args, **kwargs)

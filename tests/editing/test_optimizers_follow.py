@@ -97,3 +97,20 @@ def test_fused_adamw_on_a_channels_last_model_updates_as_the_plain_one(change):
         return model.state_dict()
 
     torch.testing.assert_close(trained(True), trained(False), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("prefix", ["", "outer"])
+def test_an_optimisers_names_follow_the_rows(prefix):
+    model = mlp()
+    optimizer = optim.Adam(model.named_parameters(prefix))
+    bench = wb.Workbench(model, X)
+    for edit in (
+        lambda: bench.insert("identity", before="0"),
+        lambda: bench.set("1", out_features=9),
+        lambda: bench.wrap("3"),
+        lambda: bench.rename("5", "head"),
+        *[bench.undo] * 4,
+        *[bench.redo] * 4,
+    ):
+        edit()
+        assert optimizer.param_groups[0]["param_names"] == [*dict(model.named_parameters(prefix))]

@@ -19,7 +19,7 @@ from workbench.catalog.registry import KINDS, kind_named, unknown_kind
 from workbench.editing.edits.draft import edit_in_place
 from workbench.editing.edits.structure import Append
 from workbench.editing.report import Report
-from workbench.editing.standalone import build_model
+from workbench.editing.standalone import build_for_shapes, build_model
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
@@ -28,7 +28,6 @@ from workbench.model.distributed import require_editable
 from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read, unwrap
 from workbench.model.spec import Spec, from_spec
-from workbench.model.temporary import build_for_shapes
 from workbench.model.trust import Trust
 from workbench.rows.cells import Options
 from workbench.rows.frame import to_frame

@@ -13,7 +13,7 @@ from torch import nn
 from workbench.catalog.ktorch import KTORCH_KEYS
 from workbench.catalog.option import REQUIRED, Option, to_python_value
 from workbench.errors import TableError, first_line, suggest
-from workbench.memory import AllocationGuard
+from workbench.memory import AllocationGuard, SkipMetaInit
 from workbench.rows import limits
 from workbench.rows.options import format_options, is_literal, same
 from workbench.rows.row import Row
@@ -255,7 +255,7 @@ class Kind:
         if self.unchecked:  # A user's constructor may need values, or keep tensors as attributes.
             with keep_random_state(), AllocationGuard(self.name):
                 return self.construct(options)
-        with torch.device("meta"):
+        with torch.device("meta"), SkipMetaInit():
             return self.construct(options)
 
 

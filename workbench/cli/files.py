@@ -9,13 +9,13 @@ from workbench.api.display import text_table
 from workbench.api.functions import shapes
 from workbench.cli.terminal import say
 from workbench.diagnostics import static
+from workbench.editing.standalone import build_for_shapes, build_sharing_tensors
 from workbench.errors import TableError, blame_file
 from workbench.files import onnx
 from workbench.files.atomic import replacing
 from workbench.files.model_files import WITH_WEIGHTS, load_table, save, to_python
 from workbench.model.read import read
 from workbench.model.spec import from_spec
-from workbench.model.temporary import build_for_shapes, build_sharing_tensors
 from workbench.seeds import seed_generators
 from workbench.training import inputs
 

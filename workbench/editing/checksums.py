@@ -6,7 +6,6 @@ A tensor's version counter cannot tell that: fused optimisers and writes to `.da
 import ctypes
 import zlib
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import NamedTuple, Self
 
 import torch
@@ -61,10 +60,6 @@ def checksum(tensor: Tensor) -> Checksum:
     return Checksum(tensor.shape, tensor.dtype, _tail(tensor), digest)
 
 
-def _has_tail(tensor: Tensor, tail: bytes) -> bool:
-    return bool(tail) and tail == _tail(tensor)
-
-
 def _tail(tensor: Tensor) -> bytes:
     size = tensor.nbytes
     count = size if size <= _SMALL else _TAIL
@@ -103,6 +98,12 @@ class _Entry(NamedTuple):
     version: int
     is_parameter: bool
 
+    def seems_current(self, tensor: Tensor) -> bool:
+        if self.tensor_id != id(tensor) or self.version != _version(tensor):
+            return False
+        # Whatever is done to a whole tensor through `data` changes its tail too.
+        return bool(tail := self.checksum.tail) and tail == _tail(tensor)
+
 
 class Checksums:
     """The checksums of a model's tensors at one moment. It keeps no tensor alive."""
@@ -113,26 +114,17 @@ class Checksums:
 
     def updated(self, model: nn.Module) -> Self:
         """The checksums of the model as it is now. Tensors that seem unchanged are not summed."""
-        entries = ((id(module), self._read(module)) for module in _owners(model))
-        return type(self)({key: own for key, own in entries if own})
+        return type(self)({id(module): self._read(module) for module in _owners(model)})
 
     def after(self, writes: Sequence[Write], model: nn.Module) -> Self:
         """As `updated`, if nothing but these writes has happened since. It reads far less."""
         if any(isinstance(write, CopyValues) for write in writes):
             return self.updated(model)
-        swaps = [write for write in writes if isinstance(write, Swap)]
-        sides = (
-            (value, swap.target.get(key)) for swap in swaps for key, value in swap.values.items()
-        )
-        if not any(map(_has_tensors, chain.from_iterable(sides))):
-            return self
-        swapped, entries = {id(swap.target) for swap in swaps}, {}
+        swapped, entries = {id(write.target) for write in writes if isinstance(write, Swap)}, {}
         for module in _owners(model):
-            own = self._entries.get(id(module))
-            if not own or id(module._parameters) in swapped or id(module._buffers) in swapped:
-                own = self._read(module)
-            if own:
-                entries[id(module)] = own
+            is_swapped = id(module._parameters) in swapped or id(module._buffers) in swapped
+            known = None if is_swapped else self._entries.get(id(module))
+            entries[id(module)] = known or self._read(module)
         return type(self)(entries)
 
     def patched(self, part: nn.Module, gone: Iterable[nn.Module]) -> Self | None:
@@ -147,11 +139,8 @@ class Checksums:
 
     def lookup(self, model: nn.Module) -> dict[Tensor, Checksum | None]:
         """For each tensor of the model, the checksum of the one that had its place then."""
-        return {
-            tensor: entry.checksum if (entry := self._entry(module, name)) else None
-            for module in _owners(model)
-            for name, tensor in own_tensors(module).items()
-        }
+        known = self._flat()
+        return {t: known.get((id(m), k)) for m in _owners(model) for k, t in own_tensors(m).items()}
 
     @property
     def parameter_count(self) -> int:
@@ -166,28 +155,16 @@ class Checksums:
         known, own = self._entries.get(id(module), {}), {}
         for store in (module._parameters, module._buffers):
             for name, tensor in store.items():
-                if tensor is None:
-                    continue
-                entry, version = known.get(name), _version(tensor)
-                is_same = entry and entry.tensor_id == id(tensor) and entry.version == version
-                # Whatever is done to a whole tensor through `data` changes its tail too.
-                if not (entry and is_same and _has_tail(tensor, entry.checksum.tail)):
-                    entry = _Entry(
-                        checksum(tensor), id(tensor), version, store is module._parameters
-                    )
-                own[name] = entry
+                if tensor is not None:
+                    if not ((entry := known.get(name)) and entry.seems_current(tensor)):
+                        is_parameter = store is module._parameters
+                        entry = _Entry(checksum(tensor), id(tensor), _version(tensor), is_parameter)
+                    own[name] = entry
         return own
-
-    def _entry(self, module: nn.Module, name: str) -> _Entry | None:
-        return self._entries.get(id(module), {}).get(name)
 
     def _flat(self) -> dict[tuple[int, str], Checksum]:
         modules = self._entries.items()
         return {(key, name): e.checksum for key, each in modules for name, e in each.items()}
-
-
-def _has_tensors(value: object) -> bool:
-    return bool(_owners(value)) if isinstance(value, nn.Module) else isinstance(value, Tensor)
 
 
 def _owners(model: nn.Module) -> list[nn.Module]:

@@ -55,14 +55,13 @@ def diff_rows(
         adopted: Modules from outside the model that `wanted` takes in themselves, uncopied.
         stored: A file's tensors that the rows' options refer to.
     """
-    classes = {row.module: row.cls for _, _, row in walk(current) if row.cls}
+    classes = {row.module: row.cls for row in current.subtree() if row.cls}
     trust = replace(trust, classes=classes | trust.classes)
     rows, decoder = prepare(wanted, trust, stored, refill=refill)
     rows = move_parts_to_first_layers(current, rows)
     builder = _DiffBuilder(current, adopted, decoder, placement, strict)
-    return RowDiff(
-        builder.build(rows), builder.writes, tuple(builder.resized), tuple(builder.fresh)
-    )
+    root = builder.build(rows)
+    return RowDiff(root, builder.writes, tuple(builder.resized), tuple(builder.fresh))
 
 
 class _DiffBuilder(Builder):
@@ -77,9 +76,7 @@ class _DiffBuilder(Builder):
     ) -> None:
         super().__init__(decoder, home, strict=strict)
         self._by_path = {path: row for path, _, row in walk(current) if row.module != SHARED}
-        rows = [
-            row for tree in (*adopted, current) for _, _, row in walk(tree) if row.module != SHARED
-        ]
+        rows = [r for tree in (*adopted, current) for r in tree.subtree() if r.module != SHARED]
         self._unclaimed = {id(row.live): row for row in rows}
         self._existing = frozenset(self._unclaimed)
         self._reused: dict[Row, Row] = {}
@@ -159,11 +156,7 @@ class _DiffBuilder(Builder):
         """The row, with what it does not specify taken from the module that it stands for."""
         # Hooks stay with the module, and pruning's hook is no use without its attribute.
         kept = {key: before.options[key] for key in ("@attributes",) if key in before.options}
-        options = {
-            k: v
-            for k, v in unwired(row.options).items()
-            if k not in ("@hooks", "@tensors", "@named")
-        }
+        options = _options_without(row, "@hooks", "@tensors", "@named")
         if row.cls is None:
             # Typed text cannot be expected to repeat a foreign row's attributes, or reserved ones.
             foreign = row.module not in KINDS
@@ -229,11 +222,11 @@ class _DiffBuilder(Builder):
         attributes, parameters = self._planned.pop(id(module))
         if self._replaced:  # Its forward may reach a child through a plain list, or a closure.
             memo = ChainMap[int, Any]({}, self._replaced, self._memo)
-            attributes |= {
-                k: redirect(v, memo) for k, v in attributes.items() if k not in BASE_ATTRIBUTES
-            }
+            for name in [name for name in attributes if name not in BASE_ATTRIBUTES]:
+                attributes[name] = redirect(attributes[name], memo)
         kind, cls = KINDS.get(row.module), type(module)
-        row = replace(row, origin=self._reused[row].origin)
+        if row.origin is not (origin := self._reused[row].origin):
+            row = replace(row, origin=origin)
         if kind and kind.choose_class and (cls := kind.choose_class(row)) is not type(module):
             self.writes.append(SetClass(module, cls))
         if list(children.items()) != list(children_of(module).items()):
@@ -249,21 +242,21 @@ class _DiffBuilder(Builder):
             attributes |= kind.derive(children, parameters)
         if kind and kind.wire:
             attributes |= kind.wire(row)
-        self._write(Swap(vars(module), _unless_same(attributes, vars(module))))
+        if not same_options(attributes, vars(module)):
+            self._write(Swap(vars(module), _unless_same(attributes, vars(module))))
 
     def _write(self, swap: Swap) -> None:
         if swap:
             self.writes.append(swap)
 
 
-def _same_module(row: Row, before: Row) -> bool:
-    def contents(row: Row) -> dict[str, Any]:
-        options = {
-            k: v for k, v in unwired(row.options).items() if k not in ("@training", "@hooks")
-        }
-        return options | {f"@tensor {name}": tensor for name, tensor in row.tensors.items()}
+def _options_without(row: Row, *names: str) -> dict[str, Any]:
+    return {name: value for name, value in unwired(row.options).items() if name not in names}
 
-    return not row.args and same_options(contents(row), contents(before))
+
+def _same_module(row: Row, before: Row) -> bool:
+    options = (_options_without(each, "@training", "@hooks") for each in (row, before))
+    return not row.args and same_options(*options) and same_options(row.tensors, before.tensors)
 
 
 def _unless_same(wanted: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:

@@ -17,43 +17,33 @@ from workbench.rows.row import Row, find, join, parent_path, walk
 
 def move_parts_to_first_layers(current: Row, wanted: Row) -> Row:
     """The `wanted` rows, with each such part of the `current` model in its list's first layer."""
-    parts = {
-        id(layer_list.live): (layer_list, path) for layer_list, path in _first_layer_parts(current)
-    }
-    for path, _, layer_list in walk(wanted) if parts else ():
-        if layer_list.is_copy or id(layer_list.live) not in parts:
-            continue
-        old, part_path = parts[id(layer_list.live)]
-        if [(c.live, c.is_copy) for c in layer_list.children] != [
-            (c.live, False) for c in old.children
-        ]:
-            wanted = edits.put(
-                wanted, path, _with_part_in_first_layer(layer_list, old.children[0], part_path)
-            )
+    parts = {id(layers.live): (layers, path) for layers, path in _first_layer_parts(current)}
+    for path, _, layers in walk(wanted) if parts else ():
+        if not layers.is_copy and id(layers.live) in parts:
+            old, part_path = parts[id(layers.live)]
+            modules = [None if layer.is_copy else layer.live for layer in layers.children]
+            if modules != [layer.live for layer in old.children]:
+                moved = _with_part_in_first_layer(layers, old.children[0], part_path)
+                wanted = edits.put(wanted, path, moved)
     return wanted
 
 
 def _first_layer_parts(root: Row) -> Iterator[tuple[Row, str]]:
     """Each list whose first layer alone has such a part, with the part's path in that layer."""
-    for _, _, layer_list in walk(root):
-        if (
-            layer_list.children
-            and (first := layer_list.children[0]).cls
-            and type(layer_list.live) is nn.ModuleList
-        ):
-            for path, _, part in walk(first):
-                flag = FIRST_LAYER_PARTS.get(part.name)
-                if flag and flag in inspect.signature(first.cls.__init__).parameters:
-                    others = (p for layer in layer_list.children[1:] for p, _, _ in walk(layer))
-                    if path not in others:
-                        yield layer_list, path
+    for layers in (row for row in root.subtree() if row.children and row.cls is nn.ModuleList):
+        first, *others = layers.children
+        for path, _, part in walk(first):
+            flag = FIRST_LAYER_PARTS.get(part.name)
+            is_optional = flag and flag in inspect.signature(first.cls or nn.Module).parameters
+            if is_optional and not any(_has_row(layer, path) for layer in others):
+                yield layers, path
+
+
+def _has_row(layer: Row, path: str) -> bool:
+    return any(below == path for below, _, _ in walk(layer))
 
 
 def _with_part_in_first_layer(layer_list: Row, old_first: Row, path: str) -> Row:
-    def has_place_for_part(layer: Row) -> bool:
-        owners = (p for p, _, _ in walk(layer) if p == parent_path(path))
-        return layer.cls is old_first.cls and next(owners, None) is not None
-
     def with_part(part: Row | None, owner: Row) -> Row:
         name = path.rpartition(".")[2]
         children = [child for child in owner.children if child.name != name]
@@ -62,7 +52,8 @@ def _with_part_in_first_layer(layer_list: Row, old_first: Row, path: str) -> Row
         children += [part] if part else []
         return replace(owner, children=tuple(children), options={**owner.options, **options})
 
-    layers = list(filter(has_place_for_part, layer_list.children))
+    alike = (layer for layer in layer_list.children if layer.cls is old_first.cls)
+    layers = [layer for layer in alike if _has_row(layer, parent_path(path))]
     # The same table may have edited the part, so it is taken from there if its layer remains.
     kept = (r for x in layers for p, _, r in walk(x) if p == path and x.live is old_first.live)
     part = min(kept, key=lambda row: row.is_copy, default=find(old_first, path))

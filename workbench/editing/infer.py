@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 
 from workbench.analysis.trace import Trace
-from workbench.catalog.kind import Kind
 from workbench.catalog.registry import kind_named
 from workbench.errors import TableError
-from workbench.rows.row import Row, walk
+from workbench.rows.row import Row
 from workbench.rows.wires import SIDES
 
 _PROBE_NUMBER = "_workbench_probe"
@@ -19,52 +17,36 @@ def with_input_sizes(root: Row, run: Callable[[Row], Trace]) -> Row:
 
     Rows that the pass does not reach stay as they are.
     """
-    while unsized := [row for _, _, row in walk(root) if _unsized_kind(row)]:
-        probes = dict(zip(unsized, map(_probe, unsized, count()), strict=False))
-        trace = run(_swapped(root, probes))
+    while unsized := [(row, reads) for row in root.subtree() if (reads := _missing_size(row))]:
+        trace = run(_swapped(root, {row: _probe(row, at) for at, (row, _) in enumerate(unsized)}))
         # In the order of the pass: until a row has its size, what comes after it is not known.
-        call = next(
-            (span.call for span in trace.spans if _PROBE_NUMBER in vars(span.call.module)), None
-        )
-        if call is None or not call.input:
+        probed = (span.call for span in trace.spans if _PROBE_NUMBER in vars(span.call.module))
+        if (call := next(probed, None)) is None or not call.input:
             break
-        row = unsized[vars(call.module)[_PROBE_NUMBER]]
+        row, (option, axis) = unsized[vars(call.module)[_PROBE_NUMBER]]
         shape = call.input[0] if isinstance(call.input[0], tuple) else call.input
-        kind = _unsized_kind(row)
-        assert kind
-        assert kind.reads
-        option, axis = kind.reads
         if not -len(shape) <= axis < len(shape):
             break
         root = _swapped(root, {row: replace(row, options={option: shape[axis], **row.options})})
     return root
 
 
-def _unsized_kind(row: Row) -> Kind | None:
-    """The row's kind, if it has an input size that the row does not give."""
+def _missing_size(row: Row) -> tuple[str, int] | None:
+    """The option and the axis of the row's input size, if the row does not give that."""
     kind = kind_named(row.module)
-    if (
-        not (kind and kind.reads)
-        or (option := kind.reads[0]) in row.options
-        or "@args" in row.options
-    ):
+    if not (kind and kind.reads) or kind.reads[0] in row.options or "@args" in row.options:
         return None
     try:
-        named = {kind.option_name(key) for key in row.plain_options if key not in SIDES}
+        named = [kind.option_name(key) for key in row.plain_options if key not in SIDES]
     except TableError:
         return None
-    return None if option in named or option in list(kind.options)[: len(row.args)] else kind
+    return None if kind.reads[0] in (*named, *list(kind.options)[: len(row.args)]) else kind.reads
 
 
 def _probe(row: Row, number: int) -> Row:
     wires = {side: row.options[side] for side in SIDES if side in row.options}
-    return Row(
-        "passthrough",
-        row.name,
-        {"@attributes": {_PROBE_NUMBER: number}, **wires},
-        parms={},
-        buffers={},
-    )
+    options = {"@attributes": {_PROBE_NUMBER: number}, **wires}
+    return Row("passthrough", row.name, options, parms={}, buffers={})
 
 
 def _swapped(row: Row, others: dict[Row, Row]) -> Row:

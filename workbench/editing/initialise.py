@@ -23,9 +23,8 @@ SCHEMES = (DEFAULT, *_FUNCTIONS.split())
 
 def scheme_name(scheme: str | Callable[..., Any]) -> str:
     name = str(getattr(scheme, "__name__", scheme)).strip().lower().removesuffix("_")
-    if name not in SCHEMES or not (
-        isinstance(scheme, str) or scheme is getattr(nn.init, f"{name}_", None)
-    ):
+    is_torchs = isinstance(scheme, str) or scheme is getattr(nn.init, f"{name}_", None)
+    if name not in SCHEMES or not is_torchs:
         hint = suggest(name, SCHEMES, f"The schemes are {', '.join(SCHEMES)}.")
         raise TableError(f"There is no scheme {name!r}{hint}")
     return name
@@ -36,13 +35,12 @@ def initial_values(
 ) -> dict[Tensor, tuple[str, Tensor]]:
     """New values for the tensors of a subtree, with their paths. The model does not change."""
     rows = [(join(path, below).rstrip("."), part) for below, part in module_paths(module)]
-    tensors = {
-        tensor: (row, name, part)
-        for row, part in reversed(rows)
-        for name, tensor in reversed(own_tensors(part).items())
-        if not is_lazy(tensor)
-    }
-    tensors = dict(reversed(tensors.items()))
+    # By tensor: the first row that has it, its name there, and that row's module.
+    tensors: dict[Tensor, tuple[str, str, nn.Module]] = {}
+    for row, part in rows:
+        for name, tensor in own_tensors(part).items():
+            if not is_lazy(tensor):
+                tensors.setdefault(tensor, (row, name, part))
     if scheme == DEFAULT and settings:
         raise TableError("The default scheme takes no settings.", row=path)
     found = _reset(rows) if scheme == DEFAULT else _by_scheme(tensors, scheme, settings)
@@ -70,9 +68,8 @@ def _reset(rows: list[tuple[str, nn.Module]]) -> Iterator[tuple[Tensor, Tensor]]
     advance()
     for tensor, version in before.items():
         old = sandbox.original(tensor)
-        if tensor._version != version or not (
-            is_lazy(old) or old.is_meta or torch.equal(tensor, old)
-        ):
+        has_values = not (is_lazy(old) or old.is_meta)
+        if tensor._version != version or (has_values and not torch.equal(tensor, old)):
             yield old, tensor.detach()
 
 
@@ -114,9 +111,8 @@ def _by_scheme(
         try:
             values = getattr(nn.init, f"{scheme}_")(blank, **settings)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise TableError(
-                f"{scheme} cannot make its {name}: {first_line(error)}", row=row
-            ) from None
+            cause = f"{scheme} cannot make its {name}: {first_line(error)}"
+            raise TableError(cause, row=row) from None
         if isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.padding_idx is not None:
             values[owner.padding_idx] = 0
         yield tensor, values

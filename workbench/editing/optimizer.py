@@ -43,7 +43,7 @@ class _Member:
 
 
 class ParamGroupUpdate(Write):
-    """Takes some parameters out of an optimiser and puts others in, each with its state.
+    """Takes parameters out of an optimiser, puts others in with their state, and renames some.
 
     It looks the groups up each time, since `load_state_dict` replaces them.
     """
@@ -54,25 +54,30 @@ class ParamGroupUpdate(Write):
         leaving: Collection[Tensor],
         entering: dict[Tensor, State],
         members: list[_Member],
+        names: dict[Tensor, str],
     ) -> None:
         self._optimizer, self._leaving = ref(optimizer), set(leaving)
-        self._entering, self._members = entering, members
+        self._entering, self._members, self._names = entering, members, names
 
     def __bool__(self) -> bool:
-        return bool(self._leaving or self._entering)
+        return bool(self._leaving or self._entering or self._names)
 
     def __call__(self) -> None:
         if (optimizer := self._optimizer()) is None:
-            self._leaving, self._entering, self._members = set(), {}, []
+            self._leaving, self._entering, self._members, self._names = set(), {}, [], {}
             return
-        reset_lbfgs(optimizer)
+        if self._leaving or self._entering:
+            reset_lbfgs(optimizer)
         states = {parameter: optimizer.state.pop(parameter, {}) for parameter in self._leaving}
         left = []
         for number, group in enumerate(optimizer.param_groups):
             parameters = group["params"]
             names = group.get("param_names", [""] * len(parameters))
-            for at in reversed([at for at, p in enumerate(parameters) if p in self._leaving]):
-                left.append(_Member(parameters.pop(at), number, at, names.pop(at)))
+            for at, parameter in reversed(list(enumerate(parameters))):
+                if parameter in self._leaving:
+                    left.append(_Member(parameters.pop(at), number, at, names.pop(at)))
+                elif parameter in self._names:
+                    names[at], self._names[parameter] = self._names[parameter], names[at]
         # Two optimisers may share their groups, as SAM does with its base.
         present = set(parameters_of(optimizer))
         for member in sorted(self._members, key=lambda member: member.position):
@@ -145,7 +150,7 @@ def param_group_updates(
         restarted: Parameters that lose their state.
     """
     old, new = (set[Tensor](p for _, p in side.values()) for side in (before, after))
-    gone, by_path = old - new, dict(before.values())
+    gone, by_path, paths = old - new, dict(before.values()), _paths(after)
     # By new parameter: the old one that it replaces.
     predecessors: dict[Tensor, Tensor] = {}
     resized = set[Tensor]()
@@ -170,8 +175,8 @@ def param_group_updates(
         if optimizer is given:
             taken |= {*joining, *(p for p, owners in assigned.items() if not owners)}
         groups, leaving = _Groups(optimizer), (gone | set(restarted)) & own
-        entering: dict[Tensor, tuple[str, State]] = {}
-        for path, parameter in after.values():
+        entering: dict[Tensor, State] = {}
+        for _, parameter in after.values():
             state, predecessor = None, predecessors.get(parameter)
             if parameter in groups.group_of:
                 is_entering = parameter in leaving and parameter not in entering
@@ -185,17 +190,50 @@ def param_group_updates(
             elif is_entering := parameter in taken and optimizer not in up_to_date:
                 groups.add(parameter)
             if is_entering:
-                entering[parameter] = path, state or _fresh_state(optimizer, parameter)
+                entering[parameter] = state or _fresh_state(optimizer, parameter)
             groups.visit(parameter)
+        names = _new_names(optimizer, before, after, predecessors)
         places = [
-            _Member(parameter, number, at, entering[parameter][0])
+            _Member(parameter, number, at, names.pop(parameter, paths[parameter]))
             for number, group in enumerate(groups.lists())
             for at, parameter in enumerate(p for p in group if p in entering or p not in leaving)
             if parameter in entering
         ]
-        states = {parameter: state for parameter, (_, state) in entering.items()}
-        writes += filter(None, [ParamGroupUpdate(optimizer, leaving, states, places)])
+        names = {} if optimizer in up_to_date else names
+        writes += filter(None, [ParamGroupUpdate(optimizer, leaving, entering, places, names)])
     return writes
+
+
+def _paths(slots: ParameterSlots) -> dict[Tensor, str]:
+    """Each parameter's first path."""
+    return {parameter: path for path, parameter in reversed(slots.values())}
+
+
+def _new_names(
+    optimizer: Optimizer,
+    before: ParameterSlots,
+    after: ParameterSlots,
+    predecessors: Mapping[Tensor, Tensor],
+) -> dict[Tensor, str]:
+    """For an optimiser with `param_names`: the names of parameters that have moved or succeeded.
+
+    Its names may start above the model or below it. A name that is no path is left as it is.
+    """
+    groups = (group for group in optimizer.param_groups if "param_names" in group)
+    names = {
+        p: name for g in groups for p, name in zip(g["params"], g["param_names"], strict=False)
+    }
+    found, old_paths = {}, _paths(before) if names else {}
+    for parameter, now in _paths(after).items() if names else ():
+        source = predecessors.get(parameter, parameter)
+        if source in names and source in old_paths:
+            name, was = names[source], old_paths[source]
+            if f".{name}".endswith(f".{was}"):
+                name = name.removesuffix(was) + now
+            elif was.endswith(f".{name}") and now.startswith(scope := was.removesuffix(name)):
+                name = now.removeprefix(scope)
+            found[parameter] = name
+    return found
 
 
 def _optimizers_for(
@@ -276,10 +314,11 @@ class _Groups:
             self._last_group[parameter.ndim > 1], self._latest[number] = number, parameter
 
     def add(self, parameter: Tensor, after: Tensor | None = None) -> None:
-        number = (
-            self._last_group.get(parameter.ndim > 1, 0) if after is None else self.group_of[after]
-        )
-        self._added[number, self._latest.get(number) if after is None else after].append(parameter)
+        if after is None:
+            after = self._latest.get(number := self._last_group.get(parameter.ndim > 1, 0))
+        else:
+            number = self.group_of[after]
+        self._added[number, after].append(parameter)
         self.group_of[parameter] = number
 
     def lists(self) -> Iterator[list[Tensor]]:

@@ -100,8 +100,8 @@ def combine(reports: Sequence[Report]) -> Report:
 
 def dropped_and_untied(before: Row, after: Row) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The old paths of the tensors and hooks that an edit dropped, and of those that it untied."""
-    now = {id(row.live): row for _, _, row in walk(after) if row.tensors}
-    present = {id(row.live) for _, _, row in walk(after)}
+    now = {id(row.live): row for row in after.subtree() if row.tensors}
+    present = {id(row.live) for row in after.subtree()}
     kept = {id(tensor) for row in now.values() for tensor in row.tensors.values()}
     first_owner: dict[int, tuple[Row | None, str]] = {}
     dropped, untied = [], []

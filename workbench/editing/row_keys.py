@@ -37,7 +37,7 @@ class RowKeys:
     def transfer(self, before: Row, after: Row) -> None:
         """Give each module that has replaced another that one's key."""
         old = {path: row.live for path, _, row in walk(before)}
-        present = {row.live for _, _, row in walk(after)}
+        present = {row.live for row in after.subtree()}
         for path, _, row in walk(after):
             gone = old.get(path)
             if gone is None or gone in present or row.live is None:

@@ -1,8 +1,6 @@
 """New values for the attributes of modules and their configs, and the writes that assign them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -35,24 +33,18 @@ class Setting(NamedTuple):
 
 def swaps(settings: Iterable[Setting]) -> list[Write]:
     """The reversible writes that make these assignments, one for each store."""
-    changes: dict[int, Store] = defaultdict(dict)
-    stores = {}
+    changes: dict[int, tuple[Store, Store]] = {}
     for _, store, name, value in settings:
-        stores[id(store)], changes[id(store)][name] = store, value
+        changes.setdefault(id(store), (store, {}))[1][name] = value
     return [
-        Swap(store, {k: v for k, v in (store | changes[key]).items() if v is not DELETE})
-        for key, store in stores.items()
+        Swap(store, {k: v for k, v in (store | values).items() if v is not DELETE})
+        for store, values in changes.values()
     ]
 
 
-@contextmanager
-def temporarily(settings: Iterable[Setting]) -> Iterator[None]:
-    """Make the assignments for the length of a `with` block."""
-    undo = perform(swaps(settings))
-    try:
-        yield
-    finally:
-        perform(undo)
+def assign(settings: Iterable[Setting]) -> list[Write]:
+    """Make the assignments. Returns the writes that undo them."""
+    return perform(swaps(settings))
 
 
 def configs_of(module: nn.Module) -> dict[str, Any]:

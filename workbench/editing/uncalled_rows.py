@@ -13,14 +13,14 @@ from workbench.catalog.registry import kind_of
 from workbench.execution.calls import module_paths
 from workbench.model.forward_source import wrap_advice
 from workbench.model.read import unwrap
-from workbench.rows.row import Row, ancestors, parent_path, walk
+from workbench.rows.row import Row, ancestors, parent_path
 
 
 def added_modules(before: Row, after: Row) -> Iterator[nn.Module]:
     """The modules that an edit has put into an existing parent under a new name."""
-    parents = (row for _, _, row in walk(before) if row.children)
+    parents = (row for row in before.subtree() if row.children)
     names = {id(row.live): {child.name for child in row.children} for row in parents}
-    for _, _, row in walk(after):
+    for row in after.subtree():
         for child in row.children if id(row.live) in names else ():
             if child.name not in names[id(row.live)] and child.live is not None:
                 yield child.live

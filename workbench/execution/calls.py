@@ -13,7 +13,7 @@ from workbench.execution.observers import ModuleCall, Observer, Site
 from workbench.model.nested import shape_of
 from workbench.model.read import children_of
 from workbench.rows.extent import require_depth
-from workbench.rows.row import is_within, join
+from workbench.rows.row import is_within
 
 # Where `Module.compile` puts what is called in the module's stead.
 _SLOT = "_compiled_call_impl"
@@ -29,12 +29,11 @@ def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
     while waiting:
         found.append(row := waiting.pop())
         path, module = row
-        if id(module) not in seen:
+        if module._modules and id(module) not in seen:
             seen.add(id(module))
-            require_depth(path.count(".") + 1, path)
-            if module._modules:
-                children = reversed(children_of(module).items())
-                waiting += [(join(path, name), child) for name, child in children]
+            require_depth(path.count(".") + 2, path)
+            children, prefix = reversed(children_of(module).items()), f"{path}." if path else ""
+            waiting += [(prefix + name, child) for name, child in children]
     return found
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from workbench.editing.standalone import build_sharing_tensors
 from workbench.errors import TableError, blame_file
 from workbench.files import definition, onnx, state
 from workbench.files.atomic import replacing
@@ -24,7 +25,6 @@ from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read
 from workbench.model.resolve import Resolver
 from workbench.model.spec import Spec, from_spec
-from workbench.model.temporary import build_sharing_tensors
 from workbench.model.trust import Trust
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row

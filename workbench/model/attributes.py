@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.rows.values import too_deep
+from workbench.rows.limits import too_deep
 
 Memo = MutableMapping[int, Any]
 

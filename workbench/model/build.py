@@ -22,8 +22,7 @@ from workbench.model.attributes import Memo, copy_attributes
 from workbench.model.decode import Decoder, require_trust
 from workbench.model.devices import Placement, placement_of
 from workbench.model.forward_source import require_usable
-from workbench.model.fresh_tensors import Owners
-from workbench.model.implied import require_agreement
+from workbench.model.implied import Owners, require_agreement
 from workbench.model.memory_estimate import Need
 from workbench.model.nested import is_real_or_complex
 from workbench.model.read import HOOK_ATTRIBUTES, ROOT_NAME, STORES, empty_hook_stores
@@ -79,12 +78,17 @@ class Builder:
         self.fresh: list[str] = []
 
     def build(self, root: Row) -> nn.Module:
-        self._nearby = placement_of(t for _, _, row in walk(root) for t in row.tensors.values())
+        self._nearby = placement_of(t for row in root.subtree() for t in row.tensors.values())
         memory_estimate.require(root, self._needs)
         model = self._subtree(root, "", parent_training=True)
         self._finish()
         attach_notes(root, self._modules)
         return model
+
+    @property
+    def _home(self) -> Placement:
+        """Where new tensors go."""
+        return self._placement.over(self._nearby)
 
     def _blank(self, row: Row) -> nn.Module:
         """The row's module on the meta device, cached between the memory estimate and the build."""
@@ -94,10 +98,9 @@ class Builder:
 
     def _needs(self, row: Row) -> Iterator[Need]:
         """The memory that building this row will allocate."""
-        home = self._placement.over(self._nearby)
         yield from memory_estimate.for_copies(row, self._placement, copy=self._copy)
         if row.module in KINDS:
-            yield from memory_estimate.for_fresh(row, self._blank(row), home)
+            yield from memory_estimate.for_fresh(row, self._blank(row), self._home)
 
     def _subtree(self, row: Row, path: str, parent_training: bool) -> nn.Module:
         interrupts.raise_pending()
@@ -109,10 +112,8 @@ class Builder:
                 return module
             training = row.options.get("@training", parent_training)
             module = self._modules[path] = self._module(row, path, training)
-            children = {
-                c.name: self._subtree(c, join(path, c.name), training) for c in row.children
-            }
-            self._adopt(module, row, children)
+            below = {c.name: self._subtree(c, join(path, c.name), training) for c in row.children}
+            self._adopt(module, row, below)
         return module
 
     def _module(self, row: Row, path: str, training: bool) -> nn.Module:
@@ -139,8 +140,9 @@ class Builder:
         """Give a module its children, and the attributes that depend on them."""
         kind = KINDS.get(row.module)
         require_free_names(type(module), vars(module), row, children)
-        for name in children.keys() & {k for k, value in vars(module).items() if value is None}:
-            del vars(module)[name]
+        for name in children.keys() & vars(module).keys():
+            if vars(module)[name] is None:
+                del vars(module)[name]
         if kind:
             module._modules.clear()
         module._modules.update(children)
@@ -198,8 +200,7 @@ class Builder:
         if kind.implied:
             self._owners.add(path, kind, row, module)
         fit = weights.fit(kind, row, module, strict=self._strict)
-        home = self._placement.over(self._nearby)
-        if (fit.missing or fit.misfits) and home.device != torch.device("meta"):
+        if (fit.missing or fit.misfits) and self._home.device != torch.device("meta"):
             module = self._owners.construct(path, kind, row, module)
         if kind.variants:
             module.__class__ = self._class_of(kind, row, path)
@@ -208,14 +209,16 @@ class Builder:
                 delattr(module, name)
             elif name in fit.misfits:
                 self.resized.append(join(path, name))
-                resized = weights.carried(kind, row, name, fit.misfits[name], home.move(made))
+                resized = weights.carried(kind, row, name, fit.misfits[name], self._home.move(made))
                 self._store(module, row, path, name, resized)
             elif name in fit.missing:
                 tied = self._tied(row, name, None)
                 if name == "bias" and "weight" in row.tensors:
                     made = torch.zeros_like(made)  # The outputs stay the same.
                 self.fresh += [join(path, name)] * (tied is None)
-                self._store(module, row, path, name, home.move(made) if tied is None else tied)
+                self._store(
+                    module, row, path, name, self._home.move(made) if tied is None else tied
+                )
         self._store_given(module, row, path, fit.given)
         return module
 
@@ -233,8 +236,9 @@ class Builder:
         if weights.lost_tensors(row):
             made = self._owners.find(path, lambda part: type(part) is cls, real=True)
             if made is not None:
-                home = self._placement.over(self._nearby)
-                tensors = {name: home.move(t) for name, t in weights.own_tensors(made).items()}
+                tensors = {
+                    name: self._home.move(t) for name, t in weights.own_tensors(made).items()
+                }
                 parms = {name: tensors.pop(name) for name in made._parameters if name in tensors}
                 row = replace(row, parms=parms, buffers=tensors)
         weights.require_tensors(row)
@@ -255,9 +259,8 @@ class Builder:
         except Exception as error:
             cause = f"{cls.__name__} cannot be built: {first_line(error)}"
             raise TableError(cause, column="options") from error
-        home = self._placement.over(self._nearby)
         self.fresh += [join(path, name) for name, _ in module.named_parameters()]
-        return module.to(device=home.device, dtype=home.dtype)
+        return module.to(device=self._home.device, dtype=self._home.dtype)
 
     def _store_given(
         self, module: nn.Module, row: Row, path: str, given: Mapping[str, Tensor]

@@ -3,7 +3,7 @@
 The constructor is not called again, so the table would say one thing and the model do another.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -23,54 +23,48 @@ from workbench.rows.row import Row, is_within, join, walk
 
 
 def require_effect(row: Row, path: str) -> None:
-    """Check the edited options of a foreign row that was read from a live module."""
-    assert row.origin
-    assert row.cls
-    before = row.origin.options
+    """Check the edited options of a foreign row, if it was read from a live module."""
+    if not (row.origin and (cls := row.cls)) or _has_changed_below(row):
+        return
     for name, new in row.plain_options.items():
-        old = before.get(name, new)
-        if same(old, new) or _has_changed_below(row):
+        old = row.origin.options.get(name, new)
+        if same(old, new) or _rows_already_match(row, name, old, new):
             continue
         matches, change = list(_rows_with_value(row, path, old)), format_options({name: new})
-        if not forward_uses(row.cls, name):
-            if _is_only_label(row, name, matches) and not _rows_already_match(row, name, old, new):
-                cause = (
-                    f"Only the constructor of {row.cls.__name__} reads {name}, so {change} would "
-                    f"change nothing in the model. {_advice(row, path, name, old, new, matches)}"
-                )
-                raise TableError(cause, row=path, column="options")
-        elif (stale := _left_stale(row, name, new)) and not _rows_already_match(
-            row, name, old, new
-        ):
-            matches = [h for h in matches if any(is_within(h[0], join(path, n)) for n in stale)]
+        if not forward_uses(cls, name):
+            if not _is_only_label(cls, name, is_seen_below=bool(matches) or _is_size(row, old)):
+                continue
+            cause = (
+                f"Only the constructor of {cls.__name__} reads {name}, so {change} would "
+                f"change nothing in the model. {_advice(row, path, name, old, new, matches)}"
+            )
+        elif stale := _left_stale(row, cls, name, row.origin.options):
+            matches = [m for m in matches if any(is_within(m[0], join(path, n)) for n in stale)]
             if attributes := [other for other in stale if other in row.plain_options]:
                 advice = f"Set {' and '.join(attributes)} in the same call."
             else:
                 advice = f"{_advice(row, path, name, old, new, matches)} Then set {name} again."
             cause = (
-                f"The constructor of {row.cls.__name__} made {', '.join(stale)} from {name}, so "
+                f"The constructor of {cls.__name__} made {', '.join(stale)} from {name}, so "
                 f"{change} would change only a part of what the row computes. {advice}"
             )
-            raise TableError(cause, row=path, column="options")
+        else:
+            continue
+        raise TableError(cause, row=path, column="options")
 
 
-def _is_only_label(row: Row, name: str, matches: list[tuple[str, str | None]]) -> bool:
+def _is_only_label(cls: type, name: str, *, is_seen_below: bool) -> bool:
     """Whether an attribute that `forward` never reads only records how the row was made."""
-    assert row.cls
-    assert row.origin
-    is_used = constructor_uses(row.cls, name)
-    if matches or _is_size(row, row.origin.options[name]):
-        return is_used or conventions.is_width(name)
-    return is_used and not other_methods_use(row.cls, name)
+    if is_seen_below:
+        return constructor_uses(cls, name) or conventions.is_width(name)
+    return constructor_uses(cls, name) and not other_methods_use(cls, name)
 
 
-def _left_stale(row: Row, name: str, new: Any) -> list[str]:
+def _left_stale(row: Row, cls: type, name: str, before: Mapping[str, Any]) -> list[str]:
     """What the constructor made from the attribute and `forward` uses, unless the edit sets it."""
-    assert row.cls
-    assert row.origin
-    options, before = row.plain_options, row.origin.options
+    options, new = row.plain_options, row.options[name]
     present = {*options, *row.named, *row.tensors}
-    made = sorted(n for n in made_from(row.cls, name) & present if forward_uses(row.cls, n))
+    made = sorted(other for other in made_from(cls, name) & present if forward_uses(cls, other))
     for other in made:
         if other in options and not same(options[other], before.get(other)):
             return []
@@ -96,7 +90,7 @@ def _has_changed_below(row: Row) -> bool:
 
 def _rows_already_match(row: Row, name: str, old: Any, new: Any) -> bool:
     """Whether the rows below were changed earlier, so that the new value only records that."""
-    if row.live is not None and size_from_layers(row.live, name) == new:
+    if row.live is not None and is_literal(new) and size_from_layers(row.live, name) == new:
         return True
     if type(new) is not int:
         return any(_rows_with_value(row, "", new))
@@ -105,7 +99,7 @@ def _rows_already_match(row: Row, name: str, old: Any, new: Any) -> bool:
 
 
 def _is_size(row: Row, value: Any) -> bool:
-    tensors = (tensor for _, _, part in walk(row) for tensor in part.tensors.values())
+    tensors = (tensor for part in row.subtree() for tensor in part.tensors.values())
     return type(value) is int and any(not is_lazy(t) and value in t.shape for t in tensors)
 
 

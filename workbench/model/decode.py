@@ -20,8 +20,8 @@ from workbench.model.allowlist import is_plain_node
 from workbench.model.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
 from workbench.model.save_guard import SaveGuard, guard_parts, plain_guard
 from workbench.model.trust import ANY_PACKAGE, Trust
+from workbench.rows.limits import require_count
 from workbench.rows.row import SHARED, Row, walk
-from workbench.rows.values import require_count
 
 # By tag: the class, its parts, and how it is made from them.
 SIMPLE: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -75,7 +75,7 @@ def _tagged_options(row: Row) -> Iterator[dict[str, Any]]:
 
 def definitions(root: Row) -> dict[int, dict[str, Any]]:
     """The values that several places share, by the id that `@same` refers to them with."""
-    found = (value for _, _, row in walk(root) for value in _tagged_options(row))
+    found = (value for row in root.subtree() for value in _tagged_options(row))
     return {value["id"]: value for value in found if isinstance(value.get("id"), int)}
 
 
@@ -98,9 +98,8 @@ def untrusted(row: Row, trust: Trust) -> Iterator[tuple[str, str]]:
     if _CODE["@graph"] in code:
         names = [name for name in names if name != _GETATTR["@name"]]
     cls = trust.known(row.module) if foreign else KINDS.get(row.module) and KINDS[row.module].cls
-    attributes = (
-        row.plain_options if foreign and row.is_restored else row.options.get("@attributes", {})
-    )
+    is_restored = foreign and row.is_restored
+    attributes = row.plain_options if is_restored else row.options.get("@attributes", {})
     for name in attributes:
         if name in BASE_ATTRIBUTES or _tag(attributes):
             raise TableError(f"{name} cannot be set as an attribute.", column="options")
@@ -184,9 +183,7 @@ class Decoder:
                 return self._row_trust.find(content)
             case "@enum":
                 members = self._row_trust.find(content)
-                return next(
-                    member for member in members if member.value == self._value(value["value"])
-                )
+                return next(each for each in members if each.value == self._value(value["value"]))
             case "@row" if self.part and value.get("hooks") in HOOK_ATTRIBUTES:
                 return vars(self.part(content, None))[value["hooks"]]
             case "@row" if self.part:
@@ -200,9 +197,10 @@ class Decoder:
                 mapping.update(self._value(content))
                 return mapping
             case "@tensor" | "@stored":
-                tensor = (
-                    self._stored[content] if tag == "@stored" else _inline_tensor(content, value)
-                )
+                if tag == "@stored":
+                    tensor = self._stored[content]
+                else:
+                    tensor = torch.tensor(content, dtype=value["dtype"]).reshape(value["shape"])
                 return nn.Parameter(tensor, value["parameter"]) if "parameter" in value else tensor
             case "@array":
                 # In any other dtype, one value could take gigabytes.
@@ -285,7 +283,3 @@ class Decoder:
         for key, item in self._value(value.get("pairs", ())):
             made[key] = item
         return made
-
-
-def _inline_tensor(values: list[Any], value: dict[str, Any]) -> Tensor:
-    return torch.tensor(values, dtype=value["dtype"]).reshape(value["shape"])

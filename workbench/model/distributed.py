@@ -52,9 +52,8 @@ def ddp_wrapper(model: nn.Module) -> DistributedDataParallel | None:
     # A module does not know its wrapper, and torch keeps no list of them.
     wrappers = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
     own = set(model.parameters())
-    return next(
-        (w for w in wrappers if w._modules and not own.isdisjoint(w.module.parameters())), None
-    )
+    found = (w for w in wrappers if w._modules and not own.isdisjoint(w.module.parameters()))
+    return next(found, None)
 
 
 def require_unsharded(modules: Iterable[nn.Module]) -> None:

@@ -13,7 +13,9 @@ from workbench.conventions import RECORDABLE_OUTPUTS
 
 def static_class(module: nn.Module) -> type[nn.Module]:
     """The module's class without the subclass that torch has created at run time, if any."""
-    cls: type[nn.Module] = parametrize.type_before_parametrizations(module)
+    cls = type(module)
+    if "parametrizations" in module._modules:
+        cls = parametrize.type_before_parametrizations(module)
     while cls.__qualname__.endswith("GraphModuleImpl"):
         cls = cls.__bases__[0]
     return cls

@@ -25,10 +25,10 @@ from workbench.model.read import empty_hook_stores
 from workbench.model.save_guard import SaveGuard, is_guard
 from workbench.model.transient import is_empty, is_installed_on_demand, transient
 from workbench.rows import limits
+from workbench.rows.limits import require_count, require_plain, too_deep
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import SHARED, Row, join, walk
-from workbench.rows.values import require_count, require_plain, too_deep
 from workbench.rows.wires import Wires
 
 _SCALARS = (type(None), bool, int, float, str, torch.dtype)
@@ -40,8 +40,9 @@ def encode(root: Row, store: Callable[[Tensor], dict[str, Any]]) -> Row:
     root = _without_transients(root)
     # A first pass finds the objects that several places share, since only those need an id.
     first_pass = _Encoder(root, lambda tensor: {}, shared=set())
-    first_pass.row(root, "")
-    return _Encoder(root, store, first_pass.repeated).row(root, "")
+    encoded = first_pass.row(root, "")
+    is_final = not (first_pass.has_stored or first_pass.repeated)
+    return encoded if is_final else _Encoder(root, store, first_pass.repeated).row(root, "")
 
 
 def _without_transients(row: Row) -> Row:
@@ -73,6 +74,7 @@ class _Encoder:
         # Each entry keeps its object alive, so that no other can take its id().
         self._seen: dict[int, tuple[Any, int]] = {}
         self.repeated: set[int] = set()
+        self.has_stored = False
         # Within the row that is being encoded.
         self._depth = self._count = 0
         self._parts: dict[int, dict[str, Any]] = {}
@@ -91,7 +93,9 @@ class _Encoder:
             require_plain(options.values())  # What could not be read again is not written.
             module = row.module
             if row.cls and module not in KINDS and module != SHARED:
-                module = self._class_name(row.cls)
+                if not (module := importable_name(row.cls) or ""):
+                    cause = f"Its class {row.cls.__qualname__} cannot be stored."
+                    raise TableError(f"{cause} Define it at the top of a module.")
                 # Tells a row that is restored from one whose constructor is to be called.
                 if row.origin and (row.origin.tensor_ids or not row.children):
                     options["@tensors"] = list(row.origin.tensor_ids)
@@ -101,9 +105,8 @@ class _Encoder:
     def _option(self, row: Row, name: str, value: Any) -> Any:
         if type(value) is Wires:
             return value
-        if is_literal(value) and (
-            row.cls is None or (name.startswith("@") and name != "@attributes")
-        ):
+        is_encoded = row.cls is None or (name.startswith("@") and name != "@attributes")
+        if is_encoded and is_literal(value):
             return value
         try:
             return self._value(value)
@@ -111,13 +114,6 @@ class _Encoder:
             what = "A hook" if name == "@hooks" else f"Its {name}"
             cause = f"{what} holds {error}, which cannot be stored. {objects.NAME_IT}"
             raise TableError(cause) from None
-
-    def _class_name(self, cls: type) -> str:
-        if name := importable_name(cls):
-            return name
-        raise TableError(
-            f"Its class {cls.__qualname__} cannot be stored. Define it at the top of a module."
-        )
 
     def _value(self, value: Any) -> Any:
         if type(value) in _SCALARS:
@@ -166,9 +162,9 @@ class _Encoder:
         if isinstance(value, Tensor) and value.layout == torch.strided:
             if cls not in (Tensor, nn.Parameter):
                 raise _Unstorable(f"a {cls.__name__}")
-            return self._store(value) | (
-                {"parameter": value.requires_grad} if cls is nn.Parameter else {}
-            )
+            self.has_stored = True
+            flag = {"parameter": value.requires_grad} if cls is nn.Parameter else {}
+            return self._store(value) | flag
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             require_count(value.size)
             shape = value.shape if isinstance(value, np.ndarray) else None

@@ -28,17 +28,14 @@ def require_usable(
     used, now = _forward_names(cls), [child.name for child in children]
     for name in before if removals else ():
         if name not in now and name in used:
-            raise _row_is_needed(
-                f"{cls.__name__}.forward needs this row, under this name.", join(path, name)
-            )
+            cause = f"{cls.__name__}.forward needs this row, under this name."
+            raise _row_is_needed(cause, join(path, name))
     for position, name in enumerate(now if names_its_children(cls, before) else ()):
         if name not in before and name not in used:
             neighbour = next((n for n in (*now[:position][::-1], *now) if n in before), None)
-            raise TableError(
-                f"{cls.__name__}.forward would never call this row. "
-                + wrap_advice(join(path, neighbour) if neighbour else path),
-                row=join(path, name),
-            )
+            advice = wrap_advice(join(path, neighbour) if neighbour else path)
+            cause = f"{cls.__name__}.forward would never call this row. {advice}"
+            raise TableError(cause, row=join(path, name))
 
 
 def _row_is_needed(cause: str, path: str) -> TableError:
@@ -186,9 +183,7 @@ def made_from(cls: type, name: str) -> set[str]:
         sources = {name}
         for statement in statements:  # As in `self.p_drop = rate`.
             loads = set(_loads(statement)) - this
-            has_key = any(
-                step.opname == "LOAD_CONST" for step in statement
-            )  # As in `options["p"]`.
+            has_key = "LOAD_CONST" in {step.opname for step in statement}  # As in `options["p"]`.
             if name in _stores(statement, "STORE_ATTR") and len(loads) == 1 and not has_key:
                 sources |= loads
         for statement in statements:

@@ -1,25 +1,25 @@
 """Implied rows: the children that a kind makes itself. A table may list them, or omit them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from torch import nn
 
 from workbench.catalog.kind import Kind, Unreadable
-from workbench.catalog.registry import KINDS
+from workbench.catalog.registry import KINDS, kind_of
 from workbench.errors import TableError
-from workbench.model.read import read
-from workbench.rows.options import format_options, format_value, same
-from workbench.rows.row import Row, plain, walk
+from workbench.model.read import module_at, read
+from workbench.rows.options import format_options, format_value, same, same_options
+from workbench.rows.row import Row, ancestors, plain, walk
 
 
 def is_settled(row: Row) -> bool:
     """Whether the row was read from a live model, and still has its options and children."""
-    listed = {child.name for child in row.children}
-    return bool(
-        row.cls and row.origin and not row.has_new_options and listed >= {*row.origin.children}
-    )
+    if not (row.cls and row.origin) or row.has_new_options:
+        return False
+    return row.named.keys() >= set(row.origin.children)
 
 
 def blueprint(kind: Kind, options: Mapping[str, Any]) -> tuple[Row, ...]:
@@ -70,9 +70,8 @@ def _with_changed_options(row: Row, was: Row, now: Row) -> Row:
     if (kind := KINDS.get(row.module)) and kind.implied:
         return row  # Its own children are updated when it is resolved.
     # Layers that were removed from a list stay removed, unless all of them are omitted.
-    return replace(
-        row, children=_merge(row.children, was.children, now.children, fill=not row.children)
-    )
+    children = _merge(row.children, was.children, now.children, fill=not row.children)
+    return replace(row, children=children)
 
 
 def require_agreement(kind: Kind, row: Row, module: nn.Module) -> None:
@@ -102,11 +101,7 @@ def _children_match(
 ) -> bool:
     """Whether `module` is as `other` makes it, wherever `asked` makes other rows than that."""
     try:
-        one, two, actual = (
-            _child_options(kind.blank(asked)),
-            _child_options(kind.blank(other)),
-            _child_options(module),
-        )
+        one, two, actual = map(_child_options, (kind.blank(asked), kind.blank(other), module))
     except TableError:
         return True  # The two sets of options are incompatible.
     return all(actual.get(key) == two.get(key) for key in one | two if one.get(key) != two.get(key))
@@ -117,3 +112,42 @@ def _child_options(module: nn.Module) -> dict[tuple[str, str], str]:
     _, *rows = walk(read(module, defaults=True))
     cells = ((path, {"": row.module, **row.plain_options}) for path, _, row in rows)
     return {(path, name): format_value(v) for path, options in cells for name, v in options.items()}
+
+
+class Owners:
+    """The rows whose kinds make their own children. Each is constructed at most once.
+
+    New children take their weights from there, as the kind may initialise them in its own way.
+    """
+
+    def __init__(self) -> None:
+        self._owners: dict[str, tuple[nn.Module, Callable[[], nn.Module]]] = {}
+
+    def add(self, path: str, kind: Kind, row: Row, blank: nn.Module) -> None:
+        """Register the row at `path`. `blank` is its module on the meta device."""
+        self._owners[path] = blank, cache(lambda: kind.construct(row.plain_options))
+
+    def find(self, path: str, fits: Callable[[nn.Module], bool], *, real: bool) -> nn.Module | None:
+        """The module that the outermost owner puts at `path`, if it `fits`.
+
+        With `real` it has initialised weights. Otherwise it is on the meta device.
+        """
+        for above in reversed([path, *ancestors(path)]):
+            if above in self._owners:
+                blank, construct = self._owners[above]
+                below = path.removeprefix(above).lstrip(".")
+                if (part := module_at(blank, below)) is not None and fits(part):
+                    return module_at(construct(), below) if real else part
+        return None
+
+    def construct(self, path: str, kind: Kind, row: Row, blank: nn.Module) -> nn.Module:
+        """The row's module with initialised weights, from its owner if it has one."""
+
+        def fits(part: nn.Module) -> bool:
+            return part is blank or (
+                kind_of(type(part)) is kind
+                and same_options(kind.read_options(part), kind.read_options(blank))
+            )
+
+        found = self.find(path, fits, real=True)
+        return kind.construct(row.plain_options) if found is None else found

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from workbench.catalog.custom import ARGUMENTS
 from workbench.catalog.graph import Graph
-from workbench.catalog.kind import Kind, Unreadable
+from workbench.catalog.kind import Unreadable
 from workbench.catalog.registry import KINDS, kind_of
 from workbench.catalog.wiring import wires_of
 from workbench.errors import TableError
@@ -26,6 +26,7 @@ BASE_ATTRIBUTES = frozenset({*vars(nn.Module()), "_compiled_call_impl"})
 HOOK_ATTRIBUTES = tuple(name for name in vars(nn.Module()) if "hook" in name)
 STORES = {"parms": "_parameters", "buffers": "_buffers", "children": "_modules"}
 ROOT_NAME = "_workbench_name"
+_NOT_OPTIONS = BASE_ATTRIBUTES | {ROOT_NAME, ARGUMENTS}
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -36,14 +37,24 @@ def unwrap(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile` or DistributedDataParallel, or else the module itself."""
     if is_compiled(module):
         return unwrap(module.get_submodule("_orig_mod"))
-    if isinstance(module, DistributedDataParallel):
-        return unwrap(module.module)
+    if DistributedDataParallel in type(module).__mro__:  # `isinstance` is slow for an ABC.
+        return unwrap(module.get_submodule("module"))
     return module
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module]:
     """The children by name. Unlike `named_children`, it lists a shared child under each name."""
     return {name: unwrap(child) for name, child in module._modules.items() if child is not None}
+
+
+def module_at(model: nn.Module, path: str) -> nn.Module | None:
+    """The module at a row's path, or None."""
+    module = unwrap(model)
+    for name in path.split(".") if path else ():
+        if (child := module._modules.get(name)) is None:
+            return None
+        module = unwrap(child)
+    return module
 
 
 def empty_hook_stores(module: nn.Module) -> dict[str, Any]:
@@ -93,13 +104,7 @@ class _Reader:
             return Row(SHARED, name, target, parms={}, buffers={}, origin=origin)
         self._first_seen[id(module)] = path
 
-        kind = kind_of(type(module))
-        try:
-            label, options = (
-                (kind.name, self._kind_options(module, kind)) if kind else _foreign(module)
-            )
-        except Unreadable:
-            label, options = _foreign(module)
+        label, options = self._kind(module) or _foreign(module)
         parms, buffers = _present(module._parameters), _present(module._buffers)
         options |= self._tensor_options(module, path, parms, buffers)
         if hooks := _hooks(module, remade=label in KINDS or cls is not type(module)):
@@ -114,21 +119,25 @@ class _Reader:
         )
         if label == GRAPH and isinstance(module, Graph):
             wires = wires_of(module)
-            children = tuple(
-                replace(c, options={**c.options, **wires.get(c.name, {})}) for c in children
-            )
+            wired = (replace(c, options={**c.options, **wires.get(c.name, {})}) for c in children)
+            children = tuple(wired)
         return Row(label, name, options, (), parms, buffers, children, origin)
 
-    def _kind_options(self, module: nn.Module, kind: Kind) -> dict[str, Any]:
-        options = kind.read_options(module, defaults=self._defaults)
-        if added := kind.added_attributes(_attributes(module), options):
-            options["@attributes"] = added
+    def _kind(self, module: nn.Module) -> tuple[str, dict[str, Any]] | None:
+        """The name of the module's kind and its options, or None if no kind describes it."""
+        if (kind := kind_of(type(module))) is None:
+            return None
+        try:
+            options = kind.read_options(module, defaults=self._defaults)
+            if added := kind.added_attributes(_attributes(module), options):
+                options["@attributes"] = added
+            derived = kind.derive(module._modules, module._parameters) if kind.derive else {}
+        except Unreadable:
+            return None
         if module._modules and not (kind.container or kind.implied):
             options["@children"] = True
-        derived = kind.derive(module._modules, module._parameters) if kind.derive else {}
-        if any(vars(module).get(name) != value for name, value in derived.items()):
-            raise Unreadable
-        return options
+        is_stale = any(vars(module).get(name) != value for name, value in derived.items())
+        return None if is_stale else (kind.name, options)
 
     def _tensor_options(
         self, module: nn.Module, path: str, parms: dict[str, Tensor], buffers: dict[str, Tensor]
@@ -152,25 +161,19 @@ def _present(store: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    hidden = (ROOT_NAME, ARGUMENTS)
-    return {k: v for k, v in vars(module).items() if k not in BASE_ATTRIBUTES and k not in hidden}
+    return {name: value for name, value in vars(module).items() if name not in _NOT_OPTIONS}
 
 
 def _hooks(module: nn.Module, *, remade: bool) -> dict[str, Any]:
     """The hooks, by the attribute that holds them. `remade` omits those that torch adds again."""
+    if not any(map(vars(module).get, HOOK_ATTRIBUTES)):
+        return {}
     stores = {name: vars(module).get(name) for name in HOOK_ATTRIBUTES}
-    stores = {name: store for name, store in stores.items() if store not in (None, {})}
-    dicts = [store for store in stores.values() if isinstance(store, dict)]
-    if own := {
-        key for store in dicts for key, hook in store.items() if remade and is_added_by_torch(hook)
-    }:
-        stores = {
-            name: {key: store[key] for key in store if key not in own}
-            if isinstance(store, dict)
-            else store
-            for name, store in stores.items()
-        }
-    return {name: store for name, store in stores.items() if store != {}}
+    dicts = {name: store for name, store in stores.items() if isinstance(store, dict)}
+    hooks = (item for store in dicts.values() for item in store.items())
+    if remade and (own := {key for key, hook in hooks if is_added_by_torch(hook)}):
+        stores |= {name: {k: d[k] for k in d if k not in own} for name, d in dicts.items()}
+    return {name: store for name, store in stores.items() if store not in (None, {})}
 
 
 def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
@@ -182,6 +185,6 @@ def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
         for name, value in vars(module)[store].items()
         if value is None
     }
-    return class_name(static_class(module)), options | (
-        {"@none": empty_slots} if empty_slots else {}
-    )
+    if empty_slots:
+        options["@none"] = empty_slots
+    return class_name(static_class(module)), options

@@ -19,9 +19,9 @@ from workbench.model.decode import Decoder
 from workbench.model.forward_source import optional_children, require_unreferenced, require_usable
 from workbench.model.read import BASE_ATTRIBUTES
 from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
+from workbench.rows.limits import require_plain
 from workbench.rows.options import brief_repr, same
-from workbench.rows.row import SHARED, Row, child_names, join, walk
-from workbench.rows.values import require_plain
+from workbench.rows.row import SHARED, Row, child_names, join
 from workbench.rows.wires import GRAPH, unwired, wires_in
 
 # The version of definitions and states. Version 2 added tags for local functions and for calls.
@@ -72,12 +72,13 @@ class Resolver:
             row = self._resolve_cells(row)
             kind = KINDS.get(row.module)
             has_implied = bool(kind and kind.implied)
-            row = replace(row, children=_named_children(row, kind))
+            row = _with_named_children(row, kind)
             if row.module == GRAPH:
                 row = with_defaults(row, path)
-            if row.origin and row.cls and (has_implied or (not kind and row.module != SHARED)):
+            is_foreign = not kind and row.module != SHARED
+            if row.cls and (has_implied or is_foreign):
                 row = self._with_usable_children(row, path, has_implied=has_implied)
-            if row.cls and not kind and row.module != SHARED and row.has_new_options:
+            if is_foreign and row.has_new_options:
                 require_effect(row, path)
             if isinstance(row.live, Slotted) and row.module != SHARED:
                 row.live.require_same_roles(_child_classes(row))
@@ -100,15 +101,14 @@ class Resolver:
         # A child that `forward` can do without leaves None in its place.
         emptied = set() if has_implied else (set(before) - now) & optional_children(row.cls)
         needed = [name for name in before if name not in emptied]
-        require_usable(
-            row.cls, path, needed, row.children, removals=not (has_implied and self._refill)
-        )
+        is_refilled = has_implied and self._refill
+        require_usable(row.cls, path, needed, row.children, removals=not is_refilled)
         return replace(row, options={**row.options, **dict.fromkeys(emptied)})
 
     def _with_implied_rows(self, kind: Kind, row: Row, path: str) -> Row:
         made = implied.blueprint(kind, row.plain_options)
         # The classes that a kind itself makes are trusted, since the user's code registered it.
-        parts = (part for child in made for _, _, part in walk(child))
+        parts = (part for child in made for part in child.subtree())
         self._decoder.trust.classes.update((part.module, part.cls) for part in parts if part.cls)
         listed = tuple(self._with_names(child, join(path, child.name)) for child in row.children)
         return replace(row, children=implied.complete(kind, replace(row, children=listed), made))
@@ -117,16 +117,15 @@ class Resolver:
         """The subtree with named rows and named options, so that it compares with a blueprint."""
         with blame(path):
             row = self._resolve_cells(row)
-            children = _named_children(row, KINDS.get(row.module))
-        return replace(
-            row, children=tuple(self._with_names(c, join(path, c.name)) for c in children)
-        )
+            row = _with_named_children(row, KINDS.get(row.module))
+        children = (self._with_names(child, join(path, child.name)) for child in row.children)
+        return replace(row, children=tuple(children))
 
     def _resolve_cells(self, row: Row) -> Row:
         """Normalise the row's own module and options. Its children are left as they are."""
         kind = kind_named(row.module)
         module = kind.name if kind else SHARED if row.module.lower() == SHARED else row.module
-        row = replace(row, module=module)
+        row = row if module == row.module else replace(row, module=module)
         # In a definition, only the options cell knows its origin, and that may have been replaced.
         above = row.children[0].origin if row.children and not row.origin else None
         if kind and kind.implied and above and above.parent and above.parent.module == module:
@@ -201,19 +200,15 @@ def require_format(version: Any) -> None:
 
 
 def _shared_path(row: Row) -> str:
-    paths = [*row.args, *row.plain_options.values()]
-    if (
-        len(paths) != 1
-        or row.plain_options.keys() - {"path"}
-        or not isinstance(paths[0], str | int)
-    ):
-        raise TableError("A shared row has one option, such as path='encoder.0'. Edit that row.")
-    return str(paths[0])
+    match [*row.args, *row.plain_options.values()]:
+        case [str() | int() as path] if row.plain_options.keys() <= {"path"}:
+            return str(path)
+    raise TableError("A shared row has one option, such as path='encoder.0'. Edit that row.")
 
 
-def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
+def _with_named_children(row: Row, kind: Kind | None) -> Row:
     if not row.children:
-        return ()
+        return row
     may_have_children = not kind or kind.container or kind.implied or row.options.get("@children")
     if row.module == SHARED or not may_have_children:
         first = row.children[0]
@@ -229,7 +224,8 @@ def _named_children(row: Row, kind: Kind | None) -> tuple[Row, ...]:
         names = child_names(row.children, _default_names(row, kind))
     if dotted := [name for name in names if "." in name]:
         raise TableError(f"A child's name cannot hold a dot: {dotted[0]!r}.", column="name")
-    return tuple(replace(child, name=n) for child, n in zip(row.children, names, strict=True))
+    pairs = zip(row.children, names, strict=True)
+    return replace(row, children=tuple(c if c.name == n else replace(c, name=n) for c, n in pairs))
 
 
 def _default_names(row: Row, kind: Kind | None) -> list[str]:
@@ -244,8 +240,4 @@ def _default_names(row: Row, kind: Kind | None) -> list[str]:
 
 
 def _child_classes(row: Row) -> Children:
-    kinds = (kind_named(child.module) for child in row.children)
-    pairs = zip(kinds, row.children, strict=True)
-    return tuple(
-        (child.name, kind.cls if kind else child.cls or nn.Module) for kind, child in pairs
-    )
+    return tuple((c.name, (kind_named(c.module) or c).cls or nn.Module) for c in row.children)

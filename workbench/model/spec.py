@@ -14,14 +14,7 @@ from workbench.errors import TableError, blame
 from workbench.model.read import read
 from workbench.rows.columns import COLUMNS
 from workbench.rows.extent import require_extent, require_rows
-from workbench.rows.frame import (
-    FlatRow,
-    flat_rows,
-    from_frame,
-    parse_depth,
-    split_spec,
-    tree,
-)
+from workbench.rows.frame import FlatRow, flat_rows, from_frame, parse_depth, split_spec, tree
 from workbench.rows.row import SHARED, Origin, Row
 
 Spec = pd.DataFrame | Sequence[Any] | str
@@ -55,9 +48,8 @@ def placed_rows(spec: Spec | nn.Module, modules: list[nn.Module] | None = None) 
                 raise TableError("A row is (depth, module[, name[, options]]), or (depth, spec).")
             if len(cells) == 2 and isinstance(cells[1], list | tuple | nn.Module):
                 require_rows(count := count + require_extent(cells[1], _branches) - 1)
-                flat.append(
-                    FlatRow(position, parse_depth(cells[0]), _tree(cells[1], modules, is_head=True))
-                )
+                depth = parse_depth(cells[0])
+                flat.append(FlatRow(position, depth, _tree(cells[1], modules, is_head=True)))
             else:
                 flat += flat_rows([(position, dict(zip(COLUMNS, cells, strict=False)))])
     return flat or flat_rows([])
@@ -112,8 +104,5 @@ def _is_tree(value: Sequence[Any], is_head: bool) -> bool:
         return False
     if any(isinstance(item, list | tuple | nn.Module) for item in rest):
         return not kind.required
-    return (
-        isinstance(value, list)
-        and not (is_head or kind.required)
-        and all(isinstance(i, str) for i in rest)
-    )
+    are_kinds = isinstance(value, list) and all(isinstance(item, str) for item in rest)
+    return are_kinds and not (is_head or kind.required)

@@ -106,9 +106,8 @@ class Trust:
         """A bound method. Any other attribute is refused, since it could lead anywhere."""
         method = getattr(target, name)
         if not inspect.ismethod(method):
-            raise TableError(
-                f"{name} is not a method of a {type(target).__name__}.", column="options"
-            )
+            cause = f"{name} is not a method of a {type(target).__name__}."
+            raise TableError(cause, column="options")
         owner = method.__self__
         is_layer_method = isinstance(owner, nn.Module) and not is_excluded(name)
         if not (is_layer_method or _package_of(type(owner).__module__) in self.packages):

@@ -13,7 +13,7 @@ from workbench.catalog.registry import KINDS
 from workbench.errors import TableError
 from workbench.model.overlap import Overlap, Positions
 from workbench.rows.options import format_size
-from workbench.rows.row import Row, plain, walk
+from workbench.rows.row import Row, plain
 
 
 @dataclass
@@ -27,8 +27,8 @@ class Fit:
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     """The module's own parameters and buffers, without those of its children."""
-    stored = {**module._parameters, **module._buffers}
-    return {name: tensor for name, tensor in stored.items() if tensor is not None}
+    stores = module._parameters, module._buffers
+    return {name: t for store in stores for name, t in store.items() if t is not None}
 
 
 def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
@@ -56,9 +56,7 @@ def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
             if strict and getattr(row, column) and name in usual and not is_lazy(model):
                 raise _misfit_error(f"Its {column} lack {name!r}.", column)
             result.missing.append(name)
-        elif given[name].is_floating_point() != model.is_floating_point() and (
-            not given[name].is_complex()
-        ):
+        elif not _has_usable_dtype(given[name], model):
             cause = f"Its {name} is {given[name].dtype}, but {kind.name} needs {model.dtype}."
             raise TableError(cause, column=column)
         elif given[name].shape == model.shape:
@@ -77,6 +75,10 @@ def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
     return result
 
 
+def _has_usable_dtype(given: Tensor, needed: Tensor) -> bool:
+    return given.is_complex() or given.is_floating_point() == needed.is_floating_point()
+
+
 def lost_tensors(row: Row) -> list[str]:
     """The names of the tensors that a row once had, if it now has none."""
     had = [*(row.origin.tensor_ids if row.origin else ()), *row.options.get("@tensors", ())]
@@ -86,9 +88,7 @@ def lost_tensors(row: Row) -> list[str]:
 def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
     """Refuse a row that has lost tensors, other than those that its kind `can_make`."""
     if lost := [name for name in lost_tensors(row) if name not in can_make]:
-        cause = (
-            f"It cannot make its own {', '.join(lost)} afresh, so a definition alone will not do."
-        )
+        cause = f"It cannot make its own {', '.join(lost)}, so a definition alone will not do."
         raise TableError(cause, column="parms")
 
 
@@ -128,10 +128,10 @@ def carried(kind: Kind, row: Row, name: str, old: Tensor, fresh: Tensor) -> Tens
 
 def overlaps_between(before: Row, after: Row) -> dict[Tensor, Overlap | None]:
     """What each tensor that an edit replaced has in common with its successor, or else None."""
-    rows = {id(row.live): row for _, _, row in walk(after) if row.tensors}
+    rows = {id(row.live): row for row in after.subtree() if row.tensors}
     present = {id(tensor) for row in rows.values() for tensor in row.tensors.values()}
     found: dict[Tensor, Overlap | None] = {}
-    for _, _, row in walk(before):
+    for row in before.subtree():
         if (successor := rows.get(id(row.live))) is None:
             continue
         for name, old in row.tensors.items():

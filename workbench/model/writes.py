@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import Any
 
@@ -122,34 +122,45 @@ class SetClass(Write):
         self._module.__class__, self._cls = self._cls, type(self._module)
 
 
-# The writes that are in force, in their order, for each journal under way.
-_journals: ContextVar[tuple[dict[int, Write], ...]] = ContextVar("journals", default=())
+class Journal:
+    """The writes that have been made since some moment, and not taken back."""
+
+    def __init__(self) -> None:
+        self.writes: dict[Write, None] = {}
+        self.is_kept = False
+
+    def keep(self) -> list[Write]:
+        """Let the writes stay, unless an error follows. Returns the writes that undo them."""
+        self.is_kept = True
+        return list(reversed(self.writes))
 
 
-def all_or_nothing() -> AbstractContextManager[None]:
-    """After an error or an interrupt, every write that was performed inside is taken back."""
-    return _journal(keep=True)
-
-
-def tentatively() -> AbstractContextManager[None]:
-    """Every write that was performed inside is taken back at the end."""
-    return _journal(keep=False)
+_journals: ContextVar[tuple[Journal, ...]] = ContextVar("journals", default=())
 
 
 @contextmanager
-def _journal(*, keep: bool) -> Iterator[None]:
-    outer, journal, has_ended = _journals.get(), dict[int, Write](), False
+def tentatively() -> Iterator[Journal]:
+    """Every write that is performed inside is taken back at the end, unless the journal is kept."""
+    outer, journal, stays = _journals.get(), Journal(), False
     with interrupts.deferred():
         try:
             _journals.set((*outer, journal))
-            yield
-            has_ended = True
+            yield journal
+            stays = journal.is_kept
         finally:
             try:
-                for write in () if keep and has_ended else reversed(list(journal.values())):
+                for write in () if stays else list(reversed(journal.writes)):
                     _make(write)
             finally:
                 _journals.set(outer)
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """After an error or an interrupt, every write that was performed inside is taken back."""
+    with tentatively() as journal:
+        yield
+        journal.keep()
 
 
 def perform(writes: Sequence[Write]) -> list[Write]:
@@ -181,5 +192,7 @@ def merged(writes: Sequence[Write]) -> list[Write]:
 def _make(write: Write) -> None:
     write()
     for journal in _journals.get():
-        if journal.pop(id(write), None) is None:
-            journal[id(write)] = write
+        if write in journal.writes:
+            del journal.writes[write]
+        else:
+            journal.writes[write] = None

@@ -27,7 +27,7 @@ def is_empty(cell: Any) -> bool:
     """Whether a cell is blank text or a missing value."""
     if isinstance(cell, str):
         return not cell.strip()
-    return bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
+    return not isinstance(cell, dict) and bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
 
 
 def is_note_heading(heading: str) -> bool:
@@ -71,9 +71,7 @@ def user_columns(keys: Sequence[str], rows: Sequence[tuple[int, Mapping[str, Any
     own = [key for key in keys if key not in COLUMNS]
     if PATH in own and _holds_paths(rows):
         own.remove(PATH)
-    filled = (
-        {key for _, cells in rows for key in own if not is_empty(cells.get(key))} if own else ()
-    )
+    filled = {key for key in own if not all(is_empty(cells.get(key)) for _, cells in rows)}
     own = [key for key in own if key in filled or not is_unnamed(key)]
     after_options = dict(pairwise(keys)).get("options")
     for key in own:

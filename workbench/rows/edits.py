@@ -78,17 +78,12 @@ def rename(root: Row, path: str, name: str) -> Row:
 
 def insert(root: Row, row: Row, where: Place) -> Row:
     _require_free(find(root, where.parent), row.name, join(where.parent, row.name))
-    return change(root, {where.parent: partial(_rearranged, adding=(where.position, row))})
+    return change(root, {where.parent: partial(rearranged, adding=(where.position, row))})
 
 
 def remove(root: Row, path: str) -> Row:
     where = place_of(root, path, IRREMOVABLE)
-    return change(root, {where.parent: partial(without, names={find(root, path).name})})
-
-
-def without(parent: Row, names: Container[str]) -> Row:
-    """The parent without the children of these names."""
-    return _rearranged(parent, leaving=names)
+    return change(root, {where.parent: partial(rearranged, leaving={find(root, path).name})})
 
 
 def move(root: Row, path: str, where: Place) -> Row:
@@ -101,8 +96,8 @@ def move(root: Row, path: str, where: Place) -> Row:
     name = "" if is_position(row.name) else row.name
     adding = where.position, replace(row, name=name)
     leaving = {row.name} if where.parent == source.parent else ()
-    changes = {source.parent: partial(without, names={row.name})}
-    changes[where.parent] = partial(_rearranged, leaving=leaving, adding=adding)
+    changes = {source.parent: partial(rearranged, leaving={row.name})}
+    changes[where.parent] = partial(rearranged, leaving=leaving, adding=adding)
     return change(root, changes)
 
 
@@ -140,13 +135,14 @@ def _require_free(parent: Row, name: str, path: str) -> None:
         raise TableError(f"A sibling is already named {name!r}.", row=path, column="name")
 
 
-def _rearranged(
+def rearranged(
     parent: Row, leaving: Container[str] = (), adding: tuple[int, Row] | None = None
 ) -> Row:
+    """The parent without the children that are `leaving`, and with a new one at a position."""
     # As in torch's own `insert` and `del`, children named by position are renumbered.
     children = [
-        None if child.name in leaving else _unnumbered(child, position)
-        for position, child in enumerate(parent.children)
+        None if child.name in leaving else _unnumbered(child, at)
+        for at, child in enumerate(parent.children)
     ]
     if adding:
         children.insert(*adding)

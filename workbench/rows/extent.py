@@ -34,35 +34,30 @@ def require_extent(root: Node, children: Callable[[Node], Iterable[tuple[str, No
     A shared node counts each time that it appears, as it does in a forward pass. It is visited only
     once, so this is quick even where the rows double with each level.
     """
-    return _measure(root, "", 0, children, {})[0]
+    # By id: a node's rows, the levels below it, and the node, so that no other takes its id.
+    # The nodes above the present one have None.
+    measured: dict[int, tuple[int, int, Node] | None] = {}
 
+    def measure(node: Node, path: str, depth: int) -> tuple[int, int, Node]:
+        require_path(path)
+        if known := measured.get(id(node)):
+            require_depth(depth + known[1], path)
+            return known
+        if id(node) in measured:
+            cause = "It holds itself, so its depth has no end. Take that reference out."
+            raise TableError(cause, row=path, column="depth")
+        require_depth(depth, path)
+        measured[id(node)], rows, levels = None, 1, 0
+        for name, child in children(node):
+            more, below, _ = measure(child, join(path, name), depth + 1)
+            rows, levels = rows + more, max(levels, below + 1)
+            require_rows(rows)
+        result = measured[id(node)] = rows, levels, node
+        return result
 
-def _measure(
-    node: Node,
-    path: str,
-    depth: int,
-    children: Callable[[Node], Iterable[tuple[str, Node]]],
-    measured: dict[int, tuple[int, int, Node] | None],
-) -> tuple[int, int, Node]:
-    """A node's rows, the levels below it, and the node, which is kept so that its id stays its own.
-
-    `measured` has those results by id, and None for the nodes above this one.
-    """
-    require_path(path)
-    if known := measured.get(id(node)):
-        require_depth(depth + known[1], path)
-        return known
-    if id(node) in measured:
-        cause = "It holds itself, so its depth has no end. Take that reference out."
-        raise TableError(cause, row=path, column="depth")
-    require_depth(depth, path)
-    measured[id(node)], rows, levels = None, 1, 0
-    for name, child in children(node):
-        more, below, _ = _measure(child, join(path, name), depth + 1, children, measured)
-        rows, levels = rows + more, max(levels, below + 1)
-        require_rows(rows)
-    result = measured[id(node)] = rows, levels, node
-    return result
+    count = measure(root, "", 0)[0]
+    measured.clear()  # `measure` refers to itself, so it lives until a garbage collection.
+    return count
 
 
 def require_shared_extent(root: Row) -> None:

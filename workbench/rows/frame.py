@@ -17,10 +17,10 @@ from workbench.rows.cells import Cell, NotesKey, Options, Tensors
 from workbench.rows.columns import DEFINITION, column_keys, is_empty, require_names, user_columns
 from workbench.rows.extent import require_depth, require_path, require_rows
 from workbench.rows.layout import Notes, TableNotes
+from workbench.rows.limits import require_plain
 from workbench.rows.notes import with_notes
 from workbench.rows.options import Parsed, brief_repr, is_literal, named_options, parse_options
 from workbench.rows.row import Row, walk
-from workbench.rows.values import require_plain
 
 # The key in `DataFrame.attrs`, for a table in which every options cell has been replaced.
 _NOTES = "workbench.notes"
@@ -233,7 +233,7 @@ def read_options(cell: Any, as_read: Mapping[str, Any] | None = None) -> Parsed:
                 require_plain([value])
         return (), named
     if isinstance(cell, list | tuple | Real):
-        require_plain(args := tuple(cell) if isinstance(cell, list | tuple) else (cell,))
+        require_plain(args := (cell,) if isinstance(cell, Real) else tuple(cell))
         return args, {}
     raise TableError(f"Options are a dict, a list or text, not a {type(cell).__name__}.")
 

@@ -14,14 +14,14 @@ import torch
 from workbench.errors import TableError
 from workbench.library_errors import Symptom, has_symptom
 from workbench.rows import limits
-from workbench.rows.names import importable_name
-from workbench.rows.values import (
+from workbench.rows.limits import (
     nested_values,
     require_count,
     require_plain,
     too_deep,
     too_many_digits,
 )
+from workbench.rows.names import importable_name
 from workbench.rows.wires import Wires
 
 Parsed = tuple[tuple[Any, ...], dict[str, Any]]
@@ -36,7 +36,8 @@ _WORDS = {
     "nan": math.nan,
 }
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-_LITERALS = frozenset({list, tuple, dict, Wires, type(None), bool, int, float, str, torch.dtype})
+_MAY_BE_HUGE = frozenset({list, tuple, dict, Wires, int})
+_LITERALS = _MAY_BE_HUGE | {type(None), bool, float, str, torch.dtype}
 # A string or a comment. Nothing backtracks and no end is required, so a search takes linear time.
 _STRING = (
     r"""(?P<quote>'{3}|"{3}|['"])(?:[^'"\\]++|\\[\s\S]?|(?!(?P=quote))['"])*+(?P=quote)?|#.*"""
@@ -81,9 +82,8 @@ def parse_options(text: str) -> Parsed:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         cause = str(getattr(error, "msg", error)).partition(". ")[0].rstrip(".?")
         # Python's parser has limits of its own, beyond ours.
-        if has_symptom(error, Symptom.NESTED_TOO_DEEP) or isinstance(
-            error, RecursionError | MemoryError
-        ):
+        is_exhausted = isinstance(error, RecursionError | MemoryError)
+        if is_exhausted or has_symptom(error, Symptom.NESTED_TOO_DEEP):
             raise too_deep() from None
         if has_symptom(error, Symptom.TOO_MANY_DIGITS):
             raise too_many_digits() from None
@@ -161,8 +161,9 @@ def brief_repr(value: Any) -> str:
 
 def is_literal(value: Any) -> bool:
     """Whether a value survives being printed and parsed."""
-    if type(value) in (bool, float, str) or (type(value) is int and value.bit_length() < 64):
-        return True  # The usual case, several times for each option.
+    # Most values are settled by their type, and this runs several times for each option.
+    if type(value) not in _MAY_BE_HUGE or (type(value) is int and value.bit_length() < 64):
+        return type(value) in _LITERALS
     try:
         return _LITERALS.issuperset(map(type, nested_values([value])))
     except TableError:

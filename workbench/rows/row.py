@@ -73,6 +73,14 @@ class Row:
         """The children by name."""
         return {child.name: child for child in reversed(self.children)}
 
+    def subtree(self) -> list[Row]:
+        """This row and all below it, in the order of the table. `walk` gives their paths too."""
+        rows, waiting = [], [self]
+        while waiting:
+            rows.append(row := waiting.pop())
+            waiting += row.children[::-1]
+        return rows
+
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {**(self.parms or {}), **(self.buffers or {})}
@@ -135,7 +143,8 @@ def walk(row: Row, path: str = "", depth: int = 0) -> Iterator[tuple[str, int, R
     """Every row with its path and depth, parents first."""
     yield path, depth, row
     for position, child in enumerate(row.children):
-        yield from walk(child, join(path, child.name or str(position)), depth + 1)
+        below = join(path, child.name or str(position))
+        yield from walk(child, below, depth + 1) if child.children else [(below, depth + 1, child)]
 
 
 def find(root: Row, path: str) -> Row:

@@ -10,9 +10,8 @@ from workbench.rows.wires import GRAPH, SIDES, Wires, value_names
 
 def names(row: Row, side: str) -> tuple[str, ...]:
     """The names of the values that a row reads or writes. `side` is "inputs" or "outputs"."""
-    return value_names(
-        row.options.get(side, ("x",) if (row.module, side) == (GRAPH, "inputs") else ())
-    )
+    default = ("x",) if (row.module, side) == (GRAPH, "inputs") else ()
+    return value_names(row.options.get(side, default))
 
 
 def wired(row: Row, **sides: Sequence[str]) -> Row:
@@ -51,9 +50,8 @@ def splice(graph: Row, at: int, *, is_before: bool) -> Row:
     else:
         rows, reads, writes = [_reading(each, {value: new}) for each in rows], value, new
     if row.module == GRAPH and names(row, "inputs") and names(row, "outputs"):
-        row = _writing(
-            _reading(row, {names(row, "inputs")[0]: reads}), {names(row, "outputs")[0]: writes}
-        )
+        first_input, first_output = (names(row, side)[0] for side in SIDES)
+        row = _writing(_reading(row, {first_input: reads}), {first_output: writes})
     else:
         spare = [""] * len(names(row, "outputs")[1:])
         row = wired(row, inputs=(reads, *names(row, "inputs")[1:]), outputs=(writes, *spare))
@@ -102,13 +100,13 @@ def _main_input(row: Row, siblings: Sequence[Row]) -> str:
     return inputs[0] if inputs else ""
 
 
-def has_wiring(row: Row) -> bool:
+def _has_wiring(row: Row) -> bool:
     return row.module == GRAPH or isinstance(row.options.get("inputs"), Wires)
 
 
 def _reads(row: Row) -> set[str]:
     """The names of all values that a row, or any row below it, reads."""
-    own = names(row, "inputs") if has_wiring(row) else ()
+    own = names(row, "inputs") if _has_wiring(row) else ()
     passed_on = names(row, "outputs") if row.module == GRAPH else ()
     return {*own, *passed_on}.union(*map(_reads, row.children))
 
@@ -122,7 +120,7 @@ def _reading(row: Row, renamed: Mapping[str, str], *, is_called: bool = False) -
     if not renamed.keys() & _reads(row):
         return row
     children = (_reading(child, renamed, is_called=row.module != GRAPH) for child in row.children)
-    sides = (SIDES if row.module == GRAPH else SIDES[:1]) if has_wiring(row) else ()
+    sides = (SIDES if row.module == GRAPH else SIDES[:1]) if _has_wiring(row) else ()
     new = {side: [renamed.get(name, name) for name in names(row, side)] for side in sides}
     return replace(wired(row, **new), children=tuple(children))
 
@@ -133,7 +131,6 @@ def _writing(row: Row, renamed: Mapping[str, str]) -> Row:
     if not (renamed := {old: new for old, new in renamed.items() if old in outputs}):
         return row
     if row.module == GRAPH:
-        row = replace(
-            row, children=tuple(_writing(_reading(c, renamed), renamed) for c in row.children)
-        )
+        children = (_writing(_reading(child, renamed), renamed) for child in row.children)
+        row = replace(row, children=tuple(children))
     return wired(row, outputs=[renamed.get(name, name) for name in outputs])

@@ -22,10 +22,10 @@ from workbench.files.python.syntax import Expr, call, literal, quote, render
 from workbench.model.read import as_definition, read, unwrap
 from workbench.model.spec import placed_rows
 from workbench.rows.frame import nest
+from workbench.rows.limits import require_plain
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
 from workbench.rows.row import Row, ancestors, walk
-from workbench.rows.values import require_plain
 from workbench.session.table_script import NO_WEIGHTS, cells_of, table_statements
 
 

@@ -7,9 +7,13 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
-from workbench.editing.configs.outline import Difference, DifferenceKind, differences, outline
+from workbench.editing.configs.outline import (
+    Difference,
+    eval_differences,
+    outline,
+)
 from workbench.editing.metadata.writer import MetadataWriter
-from workbench.editing.settings import Setting
+from workbench.editing.settings import Setting, assign
 from workbench.errors import describe_row
 from workbench.model import save_guard
 from workbench.rows.row import join
@@ -41,14 +45,11 @@ class AdapterSnapshot:
 
     def update(self, path: str, writer: MetadataWriter) -> None:
         """Store the LoRA ranks and scales, and block saving if the edit changed anything else."""
-        live = outline(self.module, adapters=True)
-        found = [
-            d for d in differences(live, self._outline) if d.kind is not DifferenceKind.TRAINING
-        ]
+        found = eval_differences(outline(self.module, adapters=True), self._outline)
         if found:
             for name, config in self._configs.items():
                 settings = list(self._lora_settings(path, name, config))
-                writer.write(settings, affects_forward=False)
+                assign(settings)
                 changed = {f"config.{s.name}": s.value for s in settings if s.store is vars(config)}
                 writer.report(path, changed)
         reason = next(self._reasons(path, found), None)
@@ -57,7 +58,7 @@ class AdapterSnapshot:
             reason += ", and only the adapters are saved"
             guard = save_guard.make_guard(self.module, reason, ())
             setting = Setting(path, vars(self.module), save_guard.METHOD, guard)
-            writer.write([setting], affects_forward=False)
+            assign([setting])
             note = f"Only adapters are saved, not this edit, so {save_guard.METHOD} now refuses."
             writer.notes.append(f"{note} Use wb.save, or merge_and_unload first.")
 

@@ -3,13 +3,14 @@
 They are only guesses. The search tests each by constructing the model again.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from workbench import conventions
 from workbench.editing.configs.libraries import Values
-from workbench.editing.configs.outline import Difference, DifferenceKind
+from workbench.editing.configs.outline import Aspect, Difference
 
 # The keys and positions that lead to one value in a config.
 Key = tuple[str | int, ...]
@@ -18,17 +19,15 @@ Changes = Mapping[Key, Any]
 
 def guess_changes(values: Values, differences: Iterable[Difference]) -> list[Changes]:
     """Changes to try, the likeliest first: those that use the live model's value as it is."""
-    entries = [
-        (key, v) for key, v in _entries(values, ()) if not _key_matches(conventions.TOKEN_KEY, key)
-    ]
+    entries = [pair for pair in _entries(values, ()) if not _is_a(pair[0], conventions.TOKEN_KEY)]
     pairs = Counter(move for difference in differences for move in _value_pairs(difference))
     found: dict[str, Changes] = {}
     for rule in (_exact, _indirect):
-        for (kind, live, built), _ in pairs.most_common():
+        for (aspect, live, built), _ in pairs.most_common():
             singles = [
                 (key, new)
                 for key, old in entries
-                for new in rule(key, old, kind, live, built)
+                for new in rule(key, old, aspect, live, built)
                 if new != old
             ]
             for changes in _grouped(singles):
@@ -56,7 +55,7 @@ def _entries(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
         yield key, value
 
 
-def _key_matches(pattern: Any, key: Key) -> bool:
+def _is_a(key: Key, pattern: re.Pattern[str]) -> bool:
     return bool(pattern.fullmatch(_name(key)))
 
 
@@ -64,60 +63,52 @@ def _name(key: Key) -> str:
     return next(part for part in reversed(key) if isinstance(part, str))
 
 
-def _value_pairs(difference: Difference) -> Iterator[tuple[DifferenceKind, Any, Any]]:
+def _value_pairs(difference: Difference) -> Iterator[tuple[Aspect, Any, Any]]:
     """The live and the built value of a difference. Tuples are compared entry by entry."""
-    _, kind, _, live, built = difference
+    _, aspect, _, live, built = difference
     # An attribute such as `in_features` says the same as its weight's size.
-    kind = DifferenceKind.SIZE if kind is DifferenceKind.ATTRIBUTE else kind
+    aspect = Aspect.SIZE if aspect is Aspect.ATTRIBUTE else aspect
     if type(live) is type(built) is tuple and len(live) == len(built):
         pairs = list(zip(live, built, strict=True))
     else:
         pairs = [(live, built)]
     for one, other in pairs:
         if one != other and not isinstance(one, list | dict | set | tuple):
-            yield kind, one, None if isinstance(other, list | dict | set | tuple) else other
+            yield aspect, one, None if isinstance(other, list | dict | set | tuple) else other
 
 
-def _exact(key: Key, old: Any, kind: DifferenceKind, live: Any, built: Any) -> Iterator[Any]:
+def _exact(key: Key, old: Any, aspect: Aspect, live: Any, built: Any) -> Iterator[Any]:
     """New values for a key that the constructor uses as it is, and that now holds `old`."""
-    if kind in (DifferenceKind.TENSOR, DifferenceKind.TIE):
-        if type(old) is bool and _key_matches(conventions.TENSOR_SWITCH_KEY, key):
+    if aspect in (Aspect.TENSOR, Aspect.TIE):
+        if type(old) is bool and _is_a(key, conventions.TENSOR_SWITCH_KEY):
             yield not old
-    elif kind is DifferenceKind.CLASS and live and built:
-        if type(old) is str and _key_matches(conventions.ACTIVATION_KEY, key):
+    elif aspect is Aspect.CLASS and live and built:
+        if type(old) is str and _is_a(key, conventions.ACTIVATION_KEY):
             yield from conventions.ACTIVATION_NAMES.get(live.__name__, [live.__name__.lower()])
-        elif live.__name__ == "Identity" and _key_matches(conventions.CLASS_COUNT, key):
+        elif live.__name__ == "Identity" and _is_a(key, conventions.CLASS_COUNT):
             yield 0
     elif old is not None and old == built and (type(old) is bool) == (type(built) is bool):
         yield from [live] if live is None or type(live) in (bool, int, float, str) else []
 
 
-def _indirect(key: Key, old: Any, kind: DifferenceKind, live: Any, built: Any) -> Iterator[Any]:
+def _indirect(key: Key, old: Any, aspect: Aspect, live: Any, built: Any) -> Iterator[Any]:
     """New values for a key that enters a formula, such as `heads * head_dim` or `classes + 1`."""
     if not (type(live) is type(built) is int and live > 0 and built > 0):
         return
     if old is None:
-        is_length = kind is DifferenceKind.LENGTH
-        if _key_matches(conventions.DEPTH_KEY if is_length else conventions.OPTIONAL_SIZE_KEY, key):
+        is_length = aspect is Aspect.LENGTH
+        if _is_a(key, conventions.DEPTH_KEY if is_length else conventions.OPTIONAL_SIZE_KEY):
             yield live
     elif type(old) is int and old > 0:
-        if (
-            0 < built - old <= 2
-            and built - old < live
-            and _key_matches(conventions.OFFSET_KEY, key)
-        ):
+        if 0 < built - old <= 2 and built - old < live and _is_a(key, conventions.OFFSET_KEY):
             yield live - (built - old)
-        is_heads = _key_matches(conventions.HEADS_KEY, key)
-        if kind is DifferenceKind.SIZE and (is_heads or conventions.may_be_width(_name(key))):
+        is_heads = _is_a(key, conventions.HEADS_KEY)
+        if aspect is Aspect.SIZE and (is_heads or conventions.may_be_width(_name(key))):
             if built % old == 0 and old * live % built == 0:
                 yield old * live // built
             if is_heads and old * built % live == 0:
                 yield old * built // live
-    if (
-        type(old) in (int, float)
-        and kind is DifferenceKind.SIZE
-        and _key_matches(conventions.RATIO_KEY, key)
-    ):
+    if type(old) in (int, float) and aspect is Aspect.SIZE and _is_a(key, conventions.RATIO_KEY):
         ratio = old * live / built
         yield int(ratio) if type(old) is int and ratio.is_integer() else ratio
 

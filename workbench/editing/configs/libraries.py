@@ -136,9 +136,8 @@ class TransformersConfig(Config):
                 known = store[conventions.LABEL_NAMES] if same_head else {}
                 labels = {number: known.get(number, f"LABEL_{number}") for number in range(value)}
                 yield Setting(path, store, conventions.LABEL_NAMES, labels)
-                yield Setting(
-                    path, store, conventions.LABEL_NUMBERS, {v: k for k, v in labels.items()}
-                )
+                numbers = {label: number for number, label in labels.items()}
+                yield Setting(path, store, conventions.LABEL_NUMBERS, numbers)
                 if store.get(conventions.PROBLEM_TYPE) and 1 in (value, old[name]):
                     # It switches between regression and classes. The next loss sets it again.
                     yield Setting(path, store, conventions.PROBLEM_TYPE, None)
@@ -168,8 +167,12 @@ class DiffusersConfig(Config):
 class HubMixinConfig(Config):
     """The constructor's arguments, as huggingface_hub's `PyTorchModelHubMixin` records them."""
 
+    @property
+    def _stored(self) -> Any:
+        return getattr(self.module, conventions.HUB_CONFIG)
+
     def values(self) -> Values:
-        stored: Any = getattr(self.module, conventions.HUB_CONFIG) or {}
+        stored = self._stored or {}
         return _public(stored if isinstance(stored, dict) else asdict(stored))
 
     def construct(self, values: Values) -> nn.Module:
@@ -178,7 +181,7 @@ class HubMixinConfig(Config):
             return self._call_constructor(values)
 
     def _call_constructor(self, values: Values) -> nn.Module:
-        cls, stored = type(self.module), getattr(self.module, conventions.HUB_CONFIG)
+        cls, stored = type(self.module), self._stored
         parameters, values = inspect.signature(cls.__init__).parameters, copy.deepcopy(values)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         arguments = {k: v for k, v in values.items() if takes_all or k in parameters}
@@ -189,10 +192,7 @@ class HubMixinConfig(Config):
         return model
 
     def settings(self, path: str, values: Values, *, same_head: bool) -> Iterator[Setting]:
-        stored, changed = (
-            getattr(self.module, conventions.HUB_CONFIG),
-            _changed(self.values(), values),
-        )
+        stored, changed = self._stored, _changed(self.values(), values)
         if is_dataclass(stored):
             yield from (Setting(path, vars(stored), *item) for item in changed.items())
         elif changed:
@@ -217,41 +217,39 @@ class TimmConfig(Config):
         depth = dict.fromkeys(filter(conventions.DEPTH_KEY.fullmatch, parameters))
         return depth | self._arguments() | own
 
+    @property
+    def _stored(self) -> Any:
+        return vars(self.module)[conventions.TIMM_ARGUMENTS]
+
     def _arguments(self) -> Values:
-        return {
-            k: v
-            for k, v in vars(self.module)[conventions.TIMM_ARGUMENTS].items()
-            if k.isidentifier()
-        }
+        """The stored arguments without the one that `guard` adds."""
+        return {name: value for name, value in self._stored.items() if name.isidentifier()}
+
+    def _storing(self, path: str, arguments: Values) -> Setting:
+        return Setting(path, vars(self.module), conventions.TIMM_ARGUMENTS, arguments)
 
     def construct(self, values: Values) -> nn.Module:
         source = dict(getattr(self.module, conventions.TIMM_SOURCE))
-        create = sys.modules["timm"].create_model
-        model: nn.Module = create(
-            source[conventions.TIMM_ARCHITECTURE], pretrained_cfg=source, **values
-        )
+        name = source[conventions.TIMM_ARCHITECTURE]
+        model: nn.Module = sys.modules["timm"].create_model(name, pretrained_cfg=source, **values)
         return model
 
     def settings(self, path: str, values: Values, *, same_head: bool) -> Iterator[Setting]:
         store, changed = vars(self.module), _changed(self.values(), values)
         yield from (Setting(path, store, k, v) for k, v in changed.items() if k in store)
         if changed:
-            yield Setting(
-                path, store, conventions.TIMM_ARGUMENTS, store[conventions.TIMM_ARGUMENTS] | changed
-            )
+            yield self._storing(path, self._stored | changed)
 
     def guarded_places(self) -> list[str] | None:
-        stored = vars(self.module)[conventions.TIMM_ARGUMENTS]
-        return next((sorted(v) for k, v in stored.items() if not k.isidentifier()), None)
+        return next((sorted(v) for k, v in self._stored.items() if not k.isidentifier()), None)
 
     def guard(self, path: str, reason: str, places: Iterable[str]) -> Setting:
         """timm saves with a function, which refuses an argument that is not JSON and names it."""
         message = f"timm cannot build this edited model again: {reason}. {save_guard.ADVICE}"
-        arguments = self._arguments() | {message: set(places)}
-        return Setting(path, vars(self.module), conventions.TIMM_ARGUMENTS, arguments)
+        return self._storing(path, self._arguments() | {message: set(places)})
 
     def unguard(self, path: str) -> Setting:
-        return Setting(path, vars(self.module), conventions.TIMM_ARGUMENTS, self._arguments())
+        return self._storing(path, self._arguments())
 
 
 _CONFIGS: dict[conventions.ClassName, type[Config]] = {

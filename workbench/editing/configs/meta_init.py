@@ -1,44 +1,28 @@
 """Runs a library's constructor without the time and the memory that its weights would take."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from workbench.memory import SkipMetaInit
 from workbench.seeds import random_state
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-# These go by name, since transformers replaces the functions of `nn.init` while it initialises.
-_FILLS = {name for name in vars(nn.init) if name[0] != "_" and name[-1] == "_"}
-_FILLS |= {"zero_", "fill_", "erfinv_", "mul_", "add_", "clamp_"}
 _MAX_REAL_ELEMENTS = 2**16
 
 
-class _WeightsOnMeta(TorchFunctionMode):
+class _WeightsOnMeta(SkipMetaInit):
     """Makes weights on the meta device. Small tables, such as rotary ones, keep their values."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _FACTORIES:
-            blank = func(*args, **{**kwargs, "device": "meta"})
+            blank = func(*args, **{**(kwargs or {}), "device": "meta"})
             if func is torch.empty or blank.numel() > _MAX_REAL_ELEMENTS:
                 return blank
-        elif getattr(func, "__name__", None) in _FILLS:
-            # These are slow on the meta device, and do nothing there.
-            target = args[0] if args else kwargs.get("tensor")
-            if isinstance(target, Tensor) and target.is_meta:
-                return target
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 @contextmanager

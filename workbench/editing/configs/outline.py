@@ -15,6 +15,7 @@ from workbench import conventions
 from workbench.errors import describe_row
 from workbench.model.dynamic_classes import static_class
 from workbench.model.read import BASE_ATTRIBUTES, children_of
+from workbench.model.weights import own_tensors
 from workbench.rows.names import importable_name
 from workbench.rows.options import format_value, is_literal
 from workbench.rows.row import join
@@ -43,7 +44,7 @@ class ModuleOutline(NamedTuple):
 Outline = Mapping[str, ModuleOutline]
 
 
-class DifferenceKind(Enum):
+class Aspect(Enum):
     """What two modules differ in."""
 
     CLASS = auto()
@@ -62,7 +63,7 @@ class Difference(NamedTuple):
     """One way in which the `live` model differs from the one `built` from its config."""
 
     path: str
-    kind: DifferenceKind
+    aspect: Aspect
     name: str
     live: Any
     built: Any
@@ -75,15 +76,15 @@ class Difference(NamedTuple):
     def describe(self, root: str) -> str:
         """The difference as a clause of a message. `root` is the path of the compared model."""
         row = describe_row(join(root, self.path) if self.path else root)
-        if self.kind is DifferenceKind.CLASS and None in (self.live, self.built):
+        if self.aspect is Aspect.CLASS and None in (self.live, self.built):
             return f"{row} is {'missing' if self.live is None else 'new'}"
-        if self.kind is DifferenceKind.CLASS:
+        if self.aspect is Aspect.CLASS:
             return f"{row} is a {self.live.__name__} instead of a {self.built.__name__}"
-        if self.kind is DifferenceKind.TENSOR:
+        if self.aspect is Aspect.TENSOR:
             return f"{row} has {'a' if self.live else 'no'} {self.name}"
-        if self.kind is DifferenceKind.VALUES:
+        if self.aspect is Aspect.VALUES:
             return f"{row} has other values in {self.name}"
-        if self.kind is DifferenceKind.TIE:
+        if self.aspect is Aspect.TIE:
             return f"{row} has its {self.name} {f'tied to {self.live}' if self.live else 'untied'}"
         return f"{row} has {self.name}={format_value(self.live)}, not {format_value(self.built)}"
 
@@ -112,9 +113,9 @@ def outline(model: nn.Module, *, adapters: bool = False) -> Outline:
 def _module_outline(
     module: nn.Module, path: str, row: str, children: tuple[str, ...], first_paths: dict[int, str]
 ) -> ModuleOutline:
-    public = {k: v for k, v in vars(module).items() if k[0] != "_" and k not in BASE_ATTRIBUTES}
+    public = {k: v for k, v in vars(module).items() if k not in BASE_ATTRIBUTES and k[0] != "_"}
     attributes = {k: v for k, v in public.items() if is_literal(v) or _is_function(v)}
-    stored = {k: t for k, t in (module._parameters | module._buffers).items() if t is not None}
+    stored = own_tensors(module)
     constants = {k: t for k, t in stored.items() if k in module._non_persistent_buffers_set}
     constants |= {k: v for k, v in public.items() if isinstance(v, Tensor)}
     shapes = {k: () if is_lazy(t) else tuple(t.shape) for k, t in (stored | constants).items()}
@@ -122,13 +123,12 @@ def _module_outline(
     for name in (name for name in stored if name not in constants):
         first = first_paths.setdefault(id(stored[name]), join(path, name))
         ties[name] = None if first == join(path, name) else first
-    return ModuleOutline(
-        module, row, static_class(module), attributes, shapes, ties, constants, children
-    )
+    cls = static_class(module)
+    return ModuleOutline(module, row, cls, attributes, shapes, ties, constants, children)
 
 
 def _is_function(value: Any) -> bool:
-    return isroutine(value) and importable_name(value) is not None
+    return callable(value) and isroutine(value) and importable_name(value) is not None
 
 
 def differences(live: Outline, built: Outline, path: str = "") -> Iterator[Difference]:
@@ -137,24 +137,25 @@ def differences(live: Outline, built: Outline, path: str = "") -> Iterator[Diffe
     if one is None or other is None or one.cls is not other.cls:
         if not (one and other and _are_same_activation(one, other)):
             classes = [part and part.cls for part in (one, other)]
-            kind = (
-                DifferenceKind.TRAINING
-                if all(map(_is_training_only, classes))
-                else DifferenceKind.CLASS
-            )
-            yield Difference(path, kind, "class", *classes)
+            aspect = Aspect.TRAINING if all(map(_is_training_only, classes)) else Aspect.CLASS
+            yield Difference(path, aspect, "class", *classes)
         return
-    yield from _attribute_differences(path, one, other)
-    yield from _tensor_differences(path, one, other)
+    if one.attributes != other.attributes:
+        yield from _attribute_differences(path, one, other)
+    if one.constants or (one.shapes, one.ties) != (other.shapes, other.ties):
+        yield from _tensor_differences(path, one, other)
     if issubclass(one.cls, nn.Sequential | nn.ModuleList) and one.children != other.children:
         if len(one.children) != len(other.children):
-            yield Difference(
-                path, DifferenceKind.LENGTH, "length", len(one.children), len(other.children)
-            )
+            yield Difference(path, Aspect.LENGTH, "length", len(one.children), len(other.children))
         elif set(one.children) == set(other.children):
-            yield Difference(path, DifferenceKind.ORDER, "order", one.children, other.children)
+            yield Difference(path, Aspect.ORDER, "order", one.children, other.children)
     for name in dict.fromkeys(one.children + other.children):
         yield from differences(live, built, join(path, name))
+
+
+def eval_differences(live: Outline, built: Outline) -> list[Difference]:
+    """The differences that matter in eval mode too."""
+    return [each for each in differences(live, built) if each.aspect is not Aspect.TRAINING]
 
 
 def _is_training_only(cls: type | None) -> bool:
@@ -167,8 +168,8 @@ def _attribute_differences(
     for name, value in one.attributes.items():
         if value != (expected := other.attributes.get(name, value)):
             is_training = _is_training_only(one.cls) or conventions.TRAINING_OPTION.fullmatch(name)
-            kind = DifferenceKind.TRAINING if is_training else DifferenceKind.ATTRIBUTE
-            yield Difference(path, kind, name, value, expected)
+            aspect = Aspect.TRAINING if is_training else Aspect.ATTRIBUTE
+            yield Difference(path, aspect, name, value, expected)
 
 
 def _tensor_differences(
@@ -177,19 +178,17 @@ def _tensor_differences(
     for name in one.shapes | other.shapes:
         shape, expected = one.shapes.get(name), other.shapes.get(name)
         if shape is None or expected is None:
-            yield Difference(
-                path, DifferenceKind.TENSOR, name, shape is not None, expected is not None
-            )
+            yield Difference(path, Aspect.TENSOR, name, shape is not None, expected is not None)
         elif len(shape) != len(expected):
-            yield Difference(path, DifferenceKind.SIZE, f"{name}.shape", shape, expected)
+            yield Difference(path, Aspect.SIZE, f"{name}.shape", shape, expected)
         elif shape != expected:
             for axis, sizes in enumerate(zip(shape, expected, strict=True)):
                 if sizes[0] != sizes[1]:
-                    yield Difference(path, DifferenceKind.SIZE, f"{name}.shape[{axis}]", *sizes)
+                    yield Difference(path, Aspect.SIZE, f"{name}.shape[{axis}]", *sizes)
         elif not _are_close(one.constants.get(name), other.constants.get(name)):
-            yield Difference(path, DifferenceKind.VALUES, name, shape, shape)
+            yield Difference(path, Aspect.VALUES, name, shape, shape)
         if (tie := one.ties.get(name)) != (expected_tie := other.ties.get(name)):
-            yield Difference(path, DifferenceKind.TIE, name, tie, expected_tie)
+            yield Difference(path, Aspect.TIE, name, tie, expected_tie)
 
 
 def _are_close(live: Tensor | None, built: Tensor | None) -> bool:

@@ -14,8 +14,8 @@ from workbench.editing.configs.guesses import Changes, guess_changes, with_chang
 from workbench.editing.configs.libraries import Config, Values
 from workbench.editing.configs.meta_init import without_weights
 from workbench.editing.configs.outline import (
+    Aspect,
     Difference,
-    DifferenceKind,
     Outline,
     differences,
     outline,
@@ -52,9 +52,7 @@ class Candidate:
 
     @property
     def wrong_lengths(self) -> set[str]:
-        return {
-            mismatch.path for mismatch in self.mismatches if mismatch.kind is DifferenceKind.LENGTH
-        }
+        return {each.path for each in self.mismatches if each.aspect is Aspect.LENGTH}
 
     def is_no_worse_than(self, other: "Candidate") -> bool:
         """Whether it describes every part of the model that `other` describes."""
@@ -102,8 +100,8 @@ class ConfigSearch:
         self._ignored: Collection[str] = set(map(_identity, ignored))
         self._builds = 0
         # Without this, one attribute that the user has set would spread to all similar layers.
-        plain = (DifferenceKind.ATTRIBUTE, DifferenceKind.TRAINING)
-        self._has_new_layers = any(d.kind not in plain for d in self._differences(original))
+        plain = (Aspect.ATTRIBUTE, Aspect.TRAINING)
+        self._has_new_layers = any(d.aspect not in plain for d in self._differences(original))
 
     def run(self, old_values: Values) -> tuple[Candidate, Candidate]:
         """The config to store, and the one that came closest.
@@ -130,10 +128,8 @@ class ConfigSearch:
                     singles.append(changes)
         # A width and a number of heads may only be valid together.
         pairs = ({**a, **b} for a, b in combinations(singles[:_MAX_PAIRED], 2) if not a.keys() & b)
-        for options in (
-            singles,
-            pairs if current.mismatches and len(general) == len(found) else (),
-        ):
+        tries_pairs = current.mismatches and len(general) == len(found)
+        for options in (singles, pairs if tries_pairs else ()):
             better = []
             for candidate in self._improvements(current, options):
                 if not any(candidate.distance):
@@ -156,17 +152,13 @@ class ConfigSearch:
     def _in_all_similar_layers(self, found: list[Difference], built: Outline) -> list[Difference]:
         """The differences that all layers of a list have. No single key describes the others."""
 
-        def similarity_key(path: str) -> tuple[object, ...]:
+        def similarity(path: str) -> tuple[object, ...]:
             part, (parent, _, name) = built.get(path), path.rpartition(".")
-            return (without_positions(parent), name, part and (part.cls, *part.shapes.values()))
+            return without_positions(parent), name, part and (part.cls, *part.shapes.values())
 
-        layers = Counter(map(similarity_key, built))
-        changed = Counter((similarity_key(d.path), d.name) for d in found)
-        return [
-            d
-            for d in found
-            if changed[similarity_key(d.path), d.name] >= layers[similarity_key(d.path)]
-        ]
+        keys = [(similarity(each.path), each.name) for each in found]
+        layers, changed = Counter(map(similarity, built)), Counter(keys)
+        return [d for d, key in zip(found, keys, strict=True) if changed[key] >= layers[key[0]]]
 
     def _try(self, values: Values) -> Candidate | None:
         self._builds += 1
@@ -179,7 +171,7 @@ class ConfigSearch:
     def _compare(self, values: Values, built: Outline) -> Candidate:
         found = Candidate(values, built)
         for difference in self._differences(built):
-            if difference.kind is DifferenceKind.TRAINING:
+            if difference.aspect is Aspect.TRAINING:
                 found.training.append(difference)
             elif not self._is_stale(difference):
                 found.mismatches.append(difference)
@@ -191,12 +183,8 @@ class ConfigSearch:
 
     def _is_stale(self, difference: Difference) -> bool:
         """Whether the difference is an attribute to update, instead of a fault of the config."""
-        path, kind, name, live, _ = difference
-        if (
-            kind is not DifferenceKind.ATTRIBUTE
-            or kind_of(self._live[path].cls)
-            or type(live) is float
-        ):
+        path, aspect, name, live, _ = difference
+        if aspect is not Aspect.ATTRIBUTE or kind_of(self._live[path].cls) or type(live) is float:
             return False
         if conventions.is_width(name) and not self._may_change_outputs(path, name):
             return True

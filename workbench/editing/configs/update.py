@@ -8,14 +8,14 @@ from torch import nn
 from workbench.editing.configs.libraries import Config, Values
 from workbench.editing.configs.outline import (
     Difference,
-    DifferenceKind,
     Outline,
     differences,
+    eval_differences,
     outline,
 )
 from workbench.editing.configs.search import ConfigSearch, built_outline
 from workbench.editing.metadata.writer import MetadataWriter
-from workbench.editing.settings import Setting
+from workbench.editing.settings import Setting, assign
 from workbench.errors import describe_row
 from workbench.rows.row import ancestors, is_within, join
 
@@ -44,13 +44,10 @@ class ConfigSnapshot:
             ignored = [d for d in known if d.place not in (self._guarded or ())]
             mismatches, stale = self._fit(path, live, original, ignored, writer)
         else:  # The constructor fails, so only the unedited model is known to load.
-            mismatches = [
-                d for d in differences(live, self._outline) if d.kind is not DifferenceKind.TRAINING
-            ]
-            stale = []
+            mismatches, stale = eval_differences(live, self._outline), []
             if self._guarded is not None and not mismatches:
                 return
-        writer.write(self.config.extra_settings(path), affects_forward=True)
+        writer.write(self.config.extra_settings(path))
         places = {d.place for d in (*mismatches, *stale)}
         _set_guard(self.config, path, path, mismatches, places, writer)
         for inner_path, inner in inner_models.items():
@@ -77,17 +74,13 @@ class ConfigSnapshot:
         search = ConfigSearch(self.config, live, original, ignored, may_change_outputs)
         best, closest = search.run(self._values)
         # A layer's attributes are left alone while the config does not describe that layer.
-        mismatched = {
-            p for mismatch in best.mismatches for p in (mismatch.path, *ancestors(mismatch.path))
-        }
+        mismatched = {path for d in best.mismatches for path in (d.path, *ancestors(d.path))}
         ready = [d for d in best.stale if d.path not in mismatched or not d.path]
         if not writer.keeps_outputs(list(map(as_setting, ready))):
             return [*best.mismatches, *best.read_by_forward], best.stale
         same_head = self._has_same_modules(live)
         writer.report(path, dict(_changes("config", self._values, best.values)))
-        writer.write(
-            self.config.settings(path, best.values, same_head=same_head), affects_forward=True
-        )
+        writer.write(self.config.settings(path, best.values, same_head=same_head))
         writer.write_attributes(list(map(as_setting, ready)))
         if best.training and not best.mismatches:
             writer.notes.append(
@@ -127,16 +120,13 @@ def _set_guard(
     was_guarded = config.guarded_places() is not None
     if mismatches:
         reason = f"{mismatches[0].describe(root)}, which its config cannot describe"
-        writer.write([config.guard(path, reason, places)], affects_forward=False)
+        assign([config.guard(path, reason, places)])
     elif was_guarded:
-        writer.write([config.unguard(path)], affects_forward=False)
+        assign([config.unguard(path)])
     if was_guarded != bool(mismatches) and not writer.notes:
-        writer.notes.append(guard_note(config.save_method, path, is_blocked=bool(mismatches)))
-
-
-def guard_note(save_method: str, path: str, *, is_blocked: bool) -> str:
-    """The sentence in an edit's report which says that saving was blocked or allowed again."""
-    save_method += f" of {describe_row(path)}" if path else ""
-    if is_blocked:
-        return f"Its config cannot describe this edit, so {save_method} now refuses. Use wb.save."
-    return f"Its config describes the model again, so {save_method} works."
+        method = config.save_method + (f" of {describe_row(path)}" if path else "")
+        writer.notes.append(
+            f"Its config cannot describe this edit, so {method} now refuses. Use wb.save."
+            if mismatches
+            else f"Its config describes the model again, so {method} works."
+        )

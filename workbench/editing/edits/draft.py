@@ -27,7 +27,7 @@ from workbench.editing.model_index import IndexUpdate, OutsideSubmodel, Submodel
 from workbench.editing.optimizer import keeping_lbfgs_state, param_group_updates, parameter_slots
 from workbench.editing.report import Report, combine, dropped_and_untied
 from workbench.editing.reversible import Change, TrainedParameters, outside_inference_mode
-from workbench.editing.settings import swaps
+from workbench.editing.settings import assign
 from workbench.editing.trace_cache import TraceCache
 from workbench.editing.uncalled_rows import added_modules
 from workbench.errors import TableError
@@ -180,7 +180,7 @@ class Draft:
             # A report shows only the first few, and the outer rows matter most.
             for path, _, name, value in sorted(settings, key=lambda s: s.path.count(".")):
                 followed.setdefault(path, {})[name] = value
-            self.record(perform(swaps(settings)), Report("", followed=followed))
+            self.record(assign(settings), Report("", followed=followed))
 
     def record(
         self,
@@ -269,8 +269,10 @@ class Draft:
         latest = traces.cached(model)
         root = metadata.root if metadata.path else model
         writer = MetadataWriter(root, self.example, partial(traces.recent, model))
-        metadata.update(root, writer)
-        if latest and writer.undo and writer.keeps_pass:
+        with tentatively() as journal:
+            metadata.update(root, writer)
+            undo = journal.keep()
+        if latest and undo and writer.keeps_pass:
             traces.revalidate(latest)
         followed: dict[str, dict[str, Any]] = {}
         for path, values in writer.followed.items():
@@ -278,7 +280,7 @@ class Draft:
             is_own = is_within(path, metadata.path)
             own = path.removeprefix(metadata.path).lstrip(".") if is_own else ""
             followed.setdefault(own, {}).update(values)
-        self.record(writer.undo, Report("", followed=followed, notes=tuple(writer.notes)))
+        self.record(undo, Report("", followed=followed, notes=tuple(writer.notes)))
 
     def _diff(self, before: Row, rows: Row, refill: bool) -> RowDiff:
         diff = diff_rows(before, rows, self.state.trust, self.placement, refill=refill)
@@ -289,12 +291,10 @@ class Draft:
     def _trace_rows(self, before: Row, refill: bool, rows: Row) -> Trace:
         """Trace the model as it would be with these rows."""
         rewind = self._random_state()
-        undo = perform(self._diff(before, rows, refill).writes)
-        try:
-            return trace(unwrap(self.model), self.example)
-        finally:
-            perform(undo)
+        with tentatively():
+            perform(self._diff(before, rows, refill).writes)
             rewind()
+            return trace(unwrap(self.model), self.example)
 
     def _random_state(self) -> Callable[[], None]:
         return random_state(filter(None, [self.placement.device]))

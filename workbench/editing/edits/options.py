@@ -26,6 +26,7 @@ from workbench.editing.widths.verify import first_rescaled_row
 from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
 from workbench.model.layer_sizes import size_from_layers
 from workbench.model.read import read
+from workbench.model.writes import tentatively
 from workbench.rows import edits
 from workbench.rows.options import format_options, same
 from workbench.rows.row import SHARED, Row, find, join, parent_path
@@ -153,7 +154,9 @@ def _has(row: Row, option: str, value: Any) -> bool:
 def _set_width(draft: Draft, path: str, changes: Options, option: str, summary: str) -> bool:
     """Set a width and all that is tied to it. Returns False if the option is no width after all."""
     try:
-        edit = change_width(draft.trace(), draft.example, path, changes, option)
+        with tentatively() as journal:
+            edit = change_width(draft.trace(), draft.example, path, changes, option)
+            undo = journal.keep()
     except WidthConflict as conflict:
         pin, what = conflict.pin, format_options({option: changes[option]})
         where = "" if pin.path == path else f" on {describe_row(path)}"
@@ -161,8 +164,7 @@ def _set_width(draft: Draft, path: str, changes: Options, option: str, summary: 
         raise TableError(cause, row=pin.path, column="options", code=code) from None
     if edit is None:
         return False
-    overlaps = {resize.old: edit.transfer.overlap(resize) for resize in edit.resizes}
-    draft.record(edit.undo, _report(summary, path, changes, edit), overlaps)
+    draft.record(undo, _report(summary, path, changes, edit), edit.transfer.overlaps())
     draft.traces.offer(edit.traces[0])
     return True
 
@@ -173,8 +175,8 @@ def _report(summary: str, path: str, changes: Options, edit: WidthEdit) -> Repor
     for row, _, name, value in sorted(edit.settings, key=lambda setting: order[setting.path]):
         if not name.startswith("_") and not (row == path and name in changes):
             followed[row][name] = value
-    holders = [holder for resize in edit.resizes for holder in edit.graph.holders[id(resize.old)]]
-    resized = [join(h.path, h.name) for h in sorted(holders, key=lambda h: order[h.path])]
+    tensors = sorted(edit.transfer.settings(), key=lambda setting: order[setting.path])
+    resized = [join(tensor.path, tensor.name) for tensor in tensors]
     return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(edit),))
 
 

@@ -147,7 +147,7 @@ class Remove(Edit):
 
         def without(children: set[str], parent: Row) -> Row:
             if parent.module != GRAPH:
-                return edits.without(parent, children)
+                return edits.rearranged(parent, children)
             graph, bridges = splices.bridge(parent, children)
             rewired.update(bridges)
             return graph

@@ -1,7 +1,6 @@
 """Gives an edited model its own copy of each config object that the edit changes.
 
 A constructor keeps the very object that it is given. So a teacher and a student that are built
-from torch.nn.parameter import is_lazy
 from one config share it with each other, and with whatever the user builds from it later.
 """
 
@@ -14,9 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from workbench import conventions
 from workbench.editing.configs.libraries import config_of, saves_adapters, sub_configs
-from workbench.editing.metadata.writer import MetadataWriter
 from workbench.editing.settings import Setting, Store, configs_of, swaps
-from workbench.model.writes import Swap, Write
+from workbench.model.writes import Swap, Write, perform
 
 _ABSENT = object()
 
@@ -48,7 +46,7 @@ class ConfigCopies:
             for part in sub_configs(config).values():
                 self._remember(part)
 
-    def separate(self, writer: MetadataWriter, edited: nn.Module | None = None) -> None:
+    def separate(self, edited: nn.Module | None = None) -> None:
         """Copy the configs that have changed since the last call.
 
         They have changed for the sake of `edited`, or by default of the models whose layers or
@@ -77,10 +75,8 @@ class ConfigCopies:
             for store, name in _references(module)
             if (new := own(store[name])) is not store[name]
         ]
-        carrying = [
-            _CarryChanges(*self._saved[k], v) for k, v in copies.items() if k in self._saved
-        ]
-        writer.perform([*restoring.values(), *swaps(settings), *carrying], affects_forward=False)
+        carrying = (_CarryChanges(*self._saved[k], copies[k]) for k in copies.keys() & self._saved)
+        perform([*restoring.values(), *swaps(settings), *carrying])
         for config in copies.values():
             self._remember(config)
 

@@ -20,7 +20,7 @@ Layers = Sequence[nn.Module | None]
 
 def layer_list_updates(before: Row, after: Row) -> Iterator[Setting]:
     """The layer numbers and counts that an edit in place has made stale, with their new values."""
-    earlier = {id(row.live): _layers(row) for _, _, row in walk(before) if _is_layer_list(row)}
+    earlier = {id(row.live): _layers(row) for row in before.subtree() if _is_layer_list(row)}
     return _updates(earlier, after)
 
 
@@ -52,18 +52,15 @@ def _updates(earlier: dict[int, Layers], after: Row) -> Iterator[Setting]:
         old, new = earlier.get(id(row.live)), _layers(row)
         if not old or old == new or not _is_layer_list(row) or len(set(new)) < len(new):
             continue
-        is_numbered = all(
-            s.value == at for at, layer in enumerate(old) for s in _layer_numbers(layer)
-        )
+        numbers = ((at, s.value) for at, layer in enumerate(old) for s in _layer_numbers(layer))
+        is_numbered = all(at == number for at, number in numbers)
         sources = _old_positions(old, new, is_numbered)
         for at, layer in enumerate(new if is_numbered else ()):
             stale = (s for s in _layer_numbers(layer, join(path, str(at))) if s.value != at)
             yield from (number._replace(value=at) for number in stale)
         for owner, store in _stores_above(rows, path):
             counts = list(_count_updates(owner, store, path, len(old), sources))
-            if counts and not _may_count_another_list(
-                rows[owner], earlier, owner, path, (len(old), len(new))
-            ):
+            if counts and not _may_count_another_list(rows[owner], owner, path, earlier):
                 yield from counts
 
 
@@ -106,17 +103,17 @@ def _stores_above(rows: dict[str, Row], path: str) -> Iterator[tuple[str, dict[s
                 yield owner, store
 
 
-def _may_count_another_list(
-    holder: Row, earlier: dict[int, Layers], owner: str, path: str, lengths: tuple[int, int]
-) -> bool:
+def _may_count_another_list(holder: Row, owner: str, path: str, earlier: dict[int, Layers]) -> bool:
     """Whether the owner has another list of the old length, which has not changed alike."""
     lists = dict(_outside_lists(holder, owner))
-    return path not in lists or any(
-        other != path
-        and isinstance(row.live, nn.ModuleList)
-        and _encoder_or_decoder(other) == _encoder_or_decoder(path)
-        and len(earlier.get(id(row.live), ())) == lengths[0]
-        and (len(row.children) != lengths[1] or lengths[0] == lengths[1])
+    if (edited := lists.pop(path, None)) is None:
+        return True
+    old, new = len(earlier[id(edited.live)]), len(edited.children)
+    return any(
+        isinstance(row.live, nn.ModuleList)
+        and _side(other) == _side(path)
+        and len(earlier.get(id(row.live), ())) == old
+        and (len(row.children) != new or old == new)
         for other, row in lists.items()
     )
 
@@ -129,7 +126,8 @@ def _outside_lists(row: Row, path: str) -> Iterator[tuple[str, Row]]:
             yield from _outside_lists(child, join(path, child.name))
 
 
-def _encoder_or_decoder(text: str) -> str:
+def _side(text: str) -> str:
+    """Which of "encoder" and "decoder" a name or a path speaks of, or else ""."""
     return match[0] if (match := conventions.STACK_SIDE.search(text)) else ""
 
 
@@ -137,29 +135,19 @@ def _count_updates(
     owner: str, store: dict[str, Any], path: str, length: int, sources: list[int]
 ) -> Iterator[Setting]:
     """The new counts in one store, and the lists that have an entry for each layer."""
-    names = [
-        n
-        for n, value in store.items()
-        if type(value) is int and conventions.LAYER_COUNT.fullmatch(n)
-    ]
+    names = [n for n in store if type(store[n]) is int and conventions.LAYER_COUNT.fullmatch(n)]
+    plain = [name for name in names if not _side(name)]
     # Beside `num_decoder_layers`, a plain `num_layers` is the encoder's.
-    own = [n for n in names if _encoder_or_decoder(n) == _encoder_or_decoder(path)] or [
-        n for n in names if not _encoder_or_decoder(n)
-    ]
-    if _encoder_or_decoder(
-        owner
-    ):  # T5's decoder has a config of its own, where both are its count.
-        own += [n for n in names if not _encoder_or_decoder(n) and n not in own]
+    own = [name for name in names if _side(name) == _side(path)] or plain
+    if _side(owner):  # T5's decoder has a config of its own, where both are its count.
+        own = list(dict.fromkeys(own + plain))
     if not (counts := [name for name in own if store[name] == length]):
         return
     if len(sources) != length:
         yield from (Setting(owner, store, name, len(sources)) for name in counts)
     for name, value in store.items():  # Such as `layer_types`, with an entry for each.
-        if (
-            conventions.PER_LAYER_LIST.fullmatch(name)
-            and type(value) in (list, tuple)
-            and len(value) == length
-        ):
+        is_per_layer = type(value) in (list, tuple) and len(value) == length
+        if is_per_layer and conventions.PER_LAYER_LIST.fullmatch(name):
             entries = type(value)(value[at] for at in sources)
             if all(isinstance(entry, str | int | float) for entry in value) and entries != value:
                 yield Setting(owner, store, name, entries)

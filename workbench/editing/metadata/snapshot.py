@@ -1,6 +1,6 @@
 """The last step of every edit: updating the sizes and the configs that the model stores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -11,8 +11,9 @@ from workbench.editing.configs.update import ConfigSnapshot
 from workbench.editing.metadata.config_copies import ConfigCopies
 from workbench.editing.metadata.derived_sizes import derived_sizes
 from workbench.editing.metadata.outer_model import find_outer_model
-from workbench.editing.metadata.writer import MetadataWriter, module_at
+from workbench.editing.metadata.writer import MetadataWriter
 from workbench.execution.calls import module_paths
+from workbench.model.read import module_at
 from workbench.rows.row import ancestors, is_within
 
 
@@ -57,7 +58,7 @@ class MetadataSnapshot:
 
     def update(self, model: nn.Module, writer: MetadataWriter) -> None:
         """Bring the edited model's sizes and configs up to date, through `writer`."""
-        self._copies.separate(writer)
+        self._copies.separate()
         paths = self._modules_to_check(model)
         sizes = (size.updated(paths[size.module]) for size in self._sizes if size.module in paths)
         settings = list(filter(None, sizes))
@@ -67,11 +68,12 @@ class MetadataSnapshot:
         for adapters in self._adapters:
             if adapters.module in paths:
                 adapters.update(paths[adapters.module], writer)
-                self._copies.separate(writer, adapters.module)
-        for snapshot in self._configs:
+                self._copies.separate(adapters.module)
+        for snapshot, inner_models in self._configs.items():
             if (path := paths.get(snapshot.module)) is not None:
-                snapshot.update(path, dict(self._inner_models(snapshot, path, paths)), writer)
-                self._copies.separate(writer, snapshot.module)
+                inner = {paths[c.module]: c for c in inner_models if c.module in paths}
+                snapshot.update(path, {p: inner[p] for p in inner if is_within(p, path)}, writer)
+                self._copies.separate(snapshot.module)
 
     def _modules_to_check(self, model: nn.Module) -> dict[nn.Module, str]:
         """The modules that may store metadata, parents first, each with its first path."""
@@ -94,11 +96,3 @@ class MetadataSnapshot:
                 inner_models.append(config)
                 return
         self._configs[ConfigSnapshot(config, is_edited=self._is_edited)] = []
-
-    def _inner_models(
-        self, snapshot: ConfigSnapshot, path: str, paths: dict[nn.Module, str]
-    ) -> Iterator[tuple[str, Config]]:
-        """Those that use the snapshot's config and are still inside its model, with their paths."""
-        for config in self._configs[snapshot]:
-            if config.module in paths and is_within(paths[config.module], path):
-                yield paths[config.module], config

@@ -8,16 +8,16 @@ from torch import nn
 
 from workbench import conventions
 from workbench.analysis.trace import Trace, retrace
-from workbench.editing.settings import Setting, swaps, temporarily
+from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.verify import same_computation
 from workbench.model.forward_source import forward_uses
-from workbench.model.read import unwrap
-from workbench.model.writes import Write, perform
+from workbench.model.read import module_at
+from workbench.model.writes import tentatively
 from workbench.rows.row import ancestors
 
 
 class MetadataWriter:
-    """Makes those writes, and collects what the edit's undo step and report need.
+    """Makes those writes, and collects what the edit's report needs.
 
     `current_pass` returns a trace of the model on `example`. Without those two, no attribute that a
     forward reads can be checked, and so none is changed.
@@ -27,25 +27,20 @@ class MetadataWriter:
         self, model: nn.Module, example: Any = None, current_pass: Callable[[], Trace] | None = None
     ) -> None:
         self._model, self._example, self._current_pass = model, example, current_pass
-        self.undo: list[Write] = []
         self.followed: dict[str, dict[str, Any]] = defaultdict(dict)
         self.notes: list[str] = []
         # Whether a trace from before the writes is still valid.
         self.keeps_pass = True
 
-    def write(self, settings: Iterable[Setting], *, affects_forward: bool) -> None:
+    def write(self, settings: Iterable[Setting], *, affects_forward: bool = True) -> None:
         """Make the assignments. `affects_forward` says whether a forward may read any of them."""
-        self.perform(swaps(settings), affects_forward=affects_forward)
-
-    def perform(self, writes: Sequence[Write], *, affects_forward: bool) -> None:
-        if writes:
-            self.undo[:0] = perform(writes)
-            self.keeps_pass &= not affects_forward
+        if assign(settings) and affects_forward:
+            self.keeps_pass = False
 
     def report(self, path: str, values: Mapping[str, Any]) -> None:
         """List new values of the row at `path` in the edit's report."""
-        for name, value in values.items():
-            self.followed[path][name] = value
+        if values:
+            self.followed[path].update(values)
 
     def is_read(self, path: str, name: str) -> bool:
         """Whether the forward of the module at `path`, or of one above it, names the attribute."""
@@ -63,7 +58,8 @@ class MetadataWriter:
         before = self._current_pass and self._example is not None and self._current_pass()
         if not before or before.failure:
             return False
-        with temporarily(risky):
+        with tentatively():
+            assign(risky)
             return same_computation(before, retrace(before, self._example))
 
     def write_attributes(self, settings: Sequence[Setting]) -> None:
@@ -73,11 +69,3 @@ class MetadataWriter:
         self.write(settings, affects_forward=is_read)
         for path, _, name, value in settings:
             self.report(path, {name: value} if type(value) is int else {})
-
-
-def module_at(model: nn.Module, path: str) -> nn.Module | None:
-    """The module at a path, looking through `torch.compile`'s wrappers, or None."""
-    module: nn.Module | None = model
-    for name in path.split(".") if path else ():
-        module = None if module is None else unwrap(module)._modules.get(name)
-    return None if module is None else unwrap(module)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -46,9 +46,9 @@ class Relation:
 
     is_product: bool
     whole: Axis
-    parts: Axes
+    parts: Sequence[Axis]
     # The parts that may absorb a change in the size of the whole, the likeliest first.
-    adjustable: Axes
+    adjustable: Sequence[Axis]
     path: str
     # Whether the parts are equal, and are likely to stay so.
     even: bool = False
@@ -159,30 +159,21 @@ class AxisGraph:
         return result
 
     def sum(
-        self, whole: Axis, parts: Sequence[Axis], adjustable: Iterable[Axis], even: bool
+        self, whole: Axis, parts: Sequence[Axis], adjustable: Sequence[Axis], *, even: bool = False
     ) -> None:
         """Record that `whole` is the concatenation of `parts`. See `Relation` for the rest."""
-        self._relate(False, whole, parts, adjustable, even)
+        self._relate(Relation(False, whole, parts, adjustable, self.path, even))
 
-    def product(self, whole: Axis, parts: Sequence[Axis], adjustable: Iterable[Axis]) -> None:
+    def product(self, whole: Axis, parts: Sequence[Axis], adjustable: Sequence[Axis]) -> None:
         """Record that `whole` is `parts` flattened. See `Relation` for `adjustable`."""
-        self._relate(True, whole, parts, adjustable, False)
+        self._relate(Relation(True, whole, parts, adjustable, self.path))
 
-    def _relate(
-        self,
-        is_product: bool,
-        whole: Axis,
-        parts: Sequence[Axis],
-        adjustable: Iterable[Axis],
-        even: bool,
-    ) -> None:
-        if len(parts) == 1:
-            self.tie(whole, parts[0])
-        elif parts:
-            adjustable = tuple(axis for axis in adjustable if axis != ONE)
-            self.relations.append(
-                Relation(is_product, whole, tuple(parts), adjustable, self.path, even)
-            )
+    def _relate(self, relation: Relation) -> None:
+        if len(relation.parts) == 1:
+            self.tie(relation.whole, relation.parts[0])
+        elif relation.parts:
+            adjustable = [axis for axis in relation.adjustable if axis != ONE]
+            self.relations.append(replace(relation, adjustable=adjustable))
 
     def pin(self, axes: Iterable[Axis], cause: str) -> None:
         """Forbid resizing these axes. `cause` becomes a clause of the message for the user."""

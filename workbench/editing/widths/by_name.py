@@ -67,7 +67,7 @@ def tie_counts(graph: DependencyGraph) -> None:
         if path.rpartition(".")[2] in conventions.NO_OBJECT_HEADS:
             for axis in (a for weight in _weights([module]) for a in graph.axes_of(weight)[:1]):
                 classes = graph.new(graph.sizes[axis] - 1)
-                graph.sum(axis, (classes, graph.new(1)), (classes,), even=False)
+                graph.sum(axis, (classes, graph.new(1)), (classes,))
                 graph.ordered.append(axis)
 
 
@@ -79,12 +79,10 @@ def sizes_by_name(graph: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Settin
     new_sizes = graph.size_changes(sizes)
     above = sorted({path for row in graph.changed_rows(sizes) for path in ancestors(row)})
     for setting in stored_sizes(graph, sizes, above):
-        old, is_own = (
-            setting.store[setting.name],
-            setting.store is vars(graph.modules[setting.path]),
-        )
+        old = setting.store[setting.name]
         if conventions.is_width(setting.name) and type(old) is int and len(new_sizes[old]) == 1:
             # A config may be shared with any row.
+            is_own = setting.store is vars(graph.modules[setting.path])
             yield setting, old not in _sizes_within(graph, sizes, setting.path if is_own else "")
 
 
@@ -93,9 +91,8 @@ def _sizes_within(graph: DependencyGraph, sizes: Sizes, scope: str) -> Iterator[
     for key, holders in graph.holders.items():
         if any(is_within(holder.path, scope) for holder in holders):
             if key in graph.tensors:
-                yield from (
-                    graph.sizes[a] for a in graph.tensors[key][1] if graph.root(a) not in sizes
-                )
+                axes = graph.tensors[key][1]
+                yield from (graph.sizes[axis] for axis in axes if graph.root(axis) not in sizes)
             elif not is_lazy(tensor := holders[0].store[holders[0].name]):
                 yield from tensor.shape
 
@@ -108,9 +105,8 @@ def recorded_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
             continue
         for name, value in vars(module).items():
             if type(value) is int and not forward_uses(type(module), name):
-                news = {
-                    sizes.get(root, value) for root in _candidate_axes(graph, path, name, value)
-                }
+                roots = _candidate_axes(graph, path, name, value)
+                news = {sizes.get(root, value) for root in roots}
                 if len(news) == 1 and value not in news:
                     yield Setting(path, vars(module), name, news.pop())
 
@@ -137,9 +133,8 @@ def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
     # A detector's head has one output for each class and each anchor.
     products = (r for r in graph.relations if r.is_product and is_within(r.path, path))
     multiples = {graph.root(r.whole) for r in products if old in graph.shape(r.parts, {})}
-    roots = _candidate_axes(graph, path, name, old) or multiples & {
-        *map(graph.root, _axes(graph, path))
-    }
+    multiples &= set(map(graph.root, _axes(graph, path)))
+    roots = _candidate_axes(graph, path, name, old) or multiples
     if len(roots) > 1:
         cause = f"several widths in it are {old}, so set the one you mean on a row below"
         raise WidthConflict(Pin(path, cause + _examples(graph, path, roots, new)))

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench.analysis.trace import Trace, retrace
 from workbench.catalog.registry import kind_of
-from workbench.editing.settings import Setting, temporarily
+from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.axes import ONE, Axis, Pin
 from workbench.editing.widths.by_name import recorded_sizes, recorded_width
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
@@ -18,6 +18,7 @@ from workbench.editing.widths.solve import CONTRADICTION, Solver, WidthConflict
 from workbench.editing.widths.trial import TrialRunner, WidthEdit
 from workbench.editing.widths.units import UnitGroups
 from workbench.editing.widths.verify import first_divergence
+from workbench.model.writes import tentatively
 from workbench.rows.options import is_literal
 from workbench.rows.row import is_within
 
@@ -27,7 +28,7 @@ def change_width(
 ) -> WidthEdit | None:
     """Set `option`, one of a row's new `options`, and resize all that depends on it.
 
-    The traced model is changed in place, and the result holds the writes that undo that. The result
+    The traced model is changed in place, by writes that the caller's journal collects. The result
     is None, and nothing has changed, if the option is not a width.
 
     Raises:
@@ -70,13 +71,12 @@ class _WidthSearch:
         The result is None if the forward runs with the new values as it is, or asks for no size.
         """
         before = self._graph.traces[0]
-        with temporarily(settings):
+        with tentatively():
+            assign(settings)
             after = retrace(before, self._example)
-        divergence = (
-            first_divergence(self._graph, {}, 0, after)
-            if after.failure and not before.failure
-            else None
-        )
+        if before.failure or not after.failure:
+            return None
+        divergence = first_divergence(self._graph, {}, 0, after)
         return self.resize({}, settings) if divergence and divergence.found else None
 
     def resize(self, required: Sizes, fixed: Sequence[Setting] = ()) -> WidthEdit:
@@ -103,11 +103,8 @@ class _WidthSearch:
             if more:
                 required = required | more | dict(requested)
                 continue
-            result = self._runner.run(
-                sizes,
-                [*recorded_sizes(graph, sizes), *settings, *named, *fixed],
-                has_stored_sizes=bool(fixed),
-            )
+            settings = [*recorded_sizes(graph, sizes), *settings, *named, *fixed]
+            result = self._runner.run(sizes, settings, has_stored_sizes=bool(fixed))
             if isinstance(result, WidthEdit):
                 return result
             if not result.found or ONE in result.found:
@@ -127,9 +124,8 @@ class _WidthSearch:
         if any(self._graph.root(r.whole) in sizes for r in sums) and self._scrambles(sizes):
             for prefer_even in (True, False):
                 with suppress(WidthConflict):
-                    if not self._scrambles(
-                        other := solver.solve(required, prefer_even=prefer_even)
-                    ):
+                    other = solver.solve(required, prefer_even=prefer_even)
+                    if not self._scrambles(other):
                         return other
         return sizes
 

@@ -1,8 +1,8 @@
 """The graph of a model's axes, together with the modules that hold its tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -84,7 +84,7 @@ class DependencyGraph(AxisGraph):
         """The tensor's axes, or () if it is not in the graph."""
         return self.tensors[id(tensor)][1] if id(tensor) in self.tensors else ()
 
-    def shape(self, axes: Axes, sizes: Sizes) -> tuple[int, ...]:
+    def shape(self, axes: Iterable[Axis], sizes: Sizes) -> tuple[int, ...]:
         """The sizes of the axes after an edit."""
         return tuple(sizes.get(self.root(axis), self.sizes[axis]) for axis in axes)
 
@@ -95,9 +95,7 @@ class DependencyGraph(AxisGraph):
             tensors = (pair for pair in self.tensors.values() if not changed.isdisjoint(pair[1]))
             found = [pair for pair in tensors if not is_lazy(pair[0])]
             # Sorted by row, so that random initial values do not depend on how the graph was built.
-            found.sort(
-                key=lambda pair: [h.path + h.name for h in self.holders.get(id(pair[0]), ())]
-            )
+            found.sort(key=lambda t: [h.path + h.name for h in self.holders.get(id(t[0]), ())])
             self._changed = sizes, found
         return self._changed[1]
 
@@ -118,20 +116,17 @@ class DependencyGraph(AxisGraph):
 def _holders(trace: Trace) -> dict[int, list[TensorLocation]]:
     """The places where each tensor is kept, by the tensor's id."""
     holders: dict[int, list[TensorLocation]] = defaultdict(list)
-    for path, module in {id(m): (p, m) for p, m in reversed(trace.rows)}.values():
+    paths = {module: path for path, module in reversed(trace.rows)}
+    # Most models keep no tensor as a plain attribute, which their types show quickly.
+    types = set(map(type, chain.from_iterable(map(dict.values, map(vars, paths)))))
+    has_plain_tensors = any(issubclass(cls, Tensor) for cls in types)
+    for module, path in paths.items():
         stores: list[dict[str, Any]] = [module._parameters, module._buffers]
-        if any(map(_is_tensor_type, set(map(type, vars(module).values())))):
-            stores.append(vars(module))
-        for store in stores:
+        for store in [*stores, vars(module)] if has_plain_tensors else stores:
             for name, value in store.items():
-                if value is not None and issubclass(type(value), Tensor):
+                if issubclass(type(value), Tensor):
                     holders[id(value)].append(TensorLocation(path, module, store, name))
     return holders
-
-
-@lru_cache(maxsize=256)
-def _is_tensor_type(cls: type) -> bool:
-    return issubclass(cls, Tensor)
 
 
 def _is_unsaved(holder: TensorLocation) -> bool:

@@ -1,6 +1,5 @@
 """Finds the options and attributes that hold the size of an axis, and their new values."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, combinations
 from typing import Any
@@ -27,12 +26,10 @@ _MAX_OPTIONS = 6
 def option_axes(graph: DependencyGraph, module: nn.Module) -> dict[str, tuple[Axis, ...]]:
     """For each of a module's options that the rules recorded, the axes whose sizes it holds."""
     own = set(map(id, own_tensors(module).values()))
-    names = (
-        n for n in graph.size_options if id(n.weight) in own or graph.modules[n.path] is module
-    )
     return {
         name.option: name.axes
-        for name in names
+        for name in graph.size_options
+        if id(name.weight) in own or graph.modules[name.path] is module
         if any(graph.modules[path] is module for path in rows_with_option(graph, name))
     }
 
@@ -78,7 +75,7 @@ class KindFitter:
     def __init__(self, graph: DependencyGraph, given: Mapping[str, Mapping[str, Any]]) -> None:
         """`given` has the options that the user chose, by path."""
         self._graph, self._given = graph, given
-        self._blanks: dict[tuple[str, str], nn.Module | TableError] = {}
+        self._blanks: dict[tuple[str, str], nn.Module] = {}
 
     def refit(self, sizes: Sizes, named: list[Setting]) -> tuple[list[Setting], dict[Axis, int]]:
         """The attributes to set, and the further sizes that the kinds' own tensors then need.
@@ -118,11 +115,7 @@ class KindFitter:
         self, path: str, kind: Kind, options: dict[str, Any], sizes: Sizes
     ) -> nn.Module:
         """The module whose own tensors match, as do most below it, with fewest options changed."""
-        graph, module, new_sizes = (
-            self._graph,
-            self._graph.modules[path],
-            self._graph.size_changes(sizes),
-        )
+        graph, module = self._graph, self._graph.modules[path]
         tensors, given = tensors_of(module), self._given.get(path, {})
         shapes = {
             name: graph.shape(graph.axes_of(tensor), sizes)
@@ -135,50 +128,37 @@ class KindFitter:
             (name, new)
             for name, value in options.items()
             if name in stored and name not in given and type(value) is int
-            for new in new_sizes.get(value, ())
+            for new in graph.size_changes(sizes).get(value, ())
         ][:_MAX_OPTIONS]
         best, least, cause = None, len(shapes) + 1, f"no options of {kind.name} give it that size"
-        for count in range(len(changes) + 1):
-            for chosen in combinations(changes, count):
-                try:
-                    blank = self._blank(kind, options | dict(chosen) | dict(given))
-                except TableError as error:
-                    cause = error.cause.rstrip(".")
-                    continue
-                made = {name: tuple(t.shape) for name, t in tensors_of(blank).items()}
-                if all(
-                    _has_new_sizes(made.get(n), tensors[n], shapes[n])
-                    for n in shapes
-                    if "." not in n
-                ):
-                    misfits = sum(made.get(name) != shape for name, shape in shapes.items())
-                    if not misfits:
-                        return blank
-                    if misfits < least:
-                        best, least = blank, misfits
+        for chosen in (c for size in range(len(changes) + 1) for c in combinations(changes, size)):
+            try:
+                blank = self._blank(kind, options | dict(chosen) | dict(given))
+            except TableError as error:
+                cause = error.cause.rstrip(".")
+                continue
+            made = {name: tuple(t.shape) for name, t in tensors_of(blank).items()}
+            if not (misfits := sum(made.get(name) != shape for name, shape in shapes.items())):
+                return blank
+            own = (name for name in shapes if "." not in name)
+            if misfits < least and all(_fits(made.get(n), tensors[n], shapes[n]) for n in own):
+                best, least = blank, misfits
         if best is None:
             raise WidthConflict(Pin(path, cause))
         return best
 
     def _blank(self, kind: Kind, options: Mapping[str, Any]) -> nn.Module:
-        key = kind.name, repr(options)
-        if key not in self._blanks:
-            try:
-                self._blanks[key] = kind.blank(options)
-            except TableError as error:
-                self._blanks[key] = error
-        if isinstance(found := self._blanks[key], TableError):
-            raise found
-        return found
+        if (key := (kind.name, repr(options))) not in self._blanks:
+            self._blanks[key] = kind.blank(options)
+        return self._blanks[key]
 
 
-def _has_new_sizes(made: tuple[int, ...] | None, tensor: Tensor, shape: tuple[int, ...]) -> bool:
+def _fits(made: tuple[int, ...] | None, tensor: Tensor, shape: tuple[int, ...]) -> bool:
     """Whether the shape `made` has the new size on each axis of the tensor that changes."""
     if made is None:
         return tuple(tensor.shape) == shape
-    return all(
-        m == new for m, old, new in zip(made, tensor.shape, shape, strict=False) if old != new
-    )
+    sizes = zip(made, tensor.shape, shape, strict=False)
+    return all(size == new for size, old, new in sizes if old != new)
 
 
 def stored_sizes(graph: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> Iterator[Setting]:
@@ -196,20 +176,15 @@ def stored_sizes(graph: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> 
             if id(store) not in seen:
                 seen.add(id(store))
                 for name, value in list(store.items()):
-                    yield from (
-                        Setting(row, store, name, new) for new in _changed_values(value, new_sizes)
-                    )
+                    for new in _changed_values(value, new_sizes):
+                        yield Setting(row, store, name, new)
 
 
 def _changed_values(value: Any, new_sizes: Mapping[int, list[int]]) -> Iterator[Any]:
     """Each way to change the value: one of its sizes, or all those that are equal."""
-    sizes = as_sizes(value)
-    places: dict[int, list[int]] = defaultdict(list)
-    for at, size in enumerate(sizes):
-        places[size].append(at)
-    for old, ats in places.items():
+    for old in dict.fromkeys(sizes := as_sizes(value)):
         for new in new_sizes.get(old, ()):
-            for chosen in dict.fromkeys([tuple(ats), *((at,) for at in ats)]):
-                yield _in_form_of(
-                    value, tuple(new if at in chosen else s for at, s in enumerate(sizes))
-                )
+            places = tuple(at for at, size in enumerate(sizes) if size == old)
+            for chosen in dict.fromkeys([places, *zip(places)]):
+                changed = (new if at in chosen else size for at, size in enumerate(sizes))
+                yield _in_form_of(value, tuple(changed))

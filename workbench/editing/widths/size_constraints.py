@@ -72,9 +72,7 @@ def _from_kind_tensors(
     for name, tensor in tensors_of(module).items():
         if name in before and id(tensor) in graph.tensors:
             sizes = zip(graph.axes_of(tensor), before[name].shape, after[name].shape, strict=False)
-            required |= {
-                graph.root(a): new for a, old, new in sizes if graph.sizes[a] == old != new
-            }
+            required |= {graph.root(a): n for a, old, n in sizes if graph.sizes[a] == old != n}
     return required
 
 
@@ -127,14 +125,7 @@ def _operand_fixes(trace: Trace) -> Iterator[tuple[int, MismatchFix]]:
         return
     pinned = {graph.root(axis) for axis, _ in graph.pins}
     for axis, other in (clashes[0], clashes[0][::-1]):
-        names = [
-            name
-            for name in graph.size_options
-            if [*map(graph.root, name.axes)] == [graph.root(axis)]
-        ]
-        for name in names[:1] if graph.root(axis) not in pinned else ():
-            for path in rows_with_option(graph, name):
-                yield (
-                    len(names),
-                    MismatchFix(path, name.option, graph.sizes[axis], graph.sizes[other]),
-                )
+        root, sizes = graph.root(axis), (graph.sizes[axis], graph.sizes[other])
+        names = [name for name in graph.size_options if [*map(graph.root, name.axes)] == [root]]
+        for path in rows_with_option(graph, names[0]) if names and root not in pinned else ():
+            yield len(names), MismatchFix(path, names[0].option, *sizes)

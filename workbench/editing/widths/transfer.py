@@ -1,22 +1,22 @@
 """Fills resized tensors: it copies the weights of kept units, and initialises new units."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.editing.settings import Setting
 from workbench.editing.widths.axes import Axes, Axis, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.importance import importance
+from workbench.editing.widths.rules.registry import replace_at
 from workbench.editing.widths.units import Indices, UnitGroups, UnitSelection
 from workbench.errors import TableError, blame
 from workbench.memory import require_memory
-from workbench.model.overlap import Overlap, Positions
+from workbench.model.overlap import Overlap
 from workbench.model.weights import memory_format_of
 from workbench.rows.options import format_shape
 
@@ -31,79 +31,85 @@ _CONSTANTS = {
     Role.VARIANCE: 1,
 }
 
-# Makes a tensor's new units, given the tensor, the dimension and their shape.
-Filler = Callable[[Tensor, int, list[int]], Tensor]
-
-
-@dataclass(frozen=True)
-class Resize:
-    """A tensor, the one of the new size that replaces it, and their axes."""
-
-    old: Tensor
-    new: Tensor
-    axes: Axes
-
-
-def blank_tensors(graph: DependencyGraph, sizes: Sizes) -> list[Resize]:
-    """Uninitialised tensors of the new sizes. Unwritten memory is cheap, so trials can be many."""
-    resizes, changed = [], list(graph.changed_tensors(sizes))
-    _require_free_memory(
-        graph, {old: prod(graph.shape(axes, sizes)) * old.itemsize for old, axes in changed}
-    )
-    for old, axes in changed:
-        layout = memory_format_of(old)
-        shape = graph.shape(axes, sizes)
-        try:
-            new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
-        except RuntimeError as error:
-            holder = graph.holders[id(old)][0]
-            cause = f"No tensor can be as large as a {holder.name} of {format_shape(shape)}."
-            raise TableError(cause, row=holder.path, column="options") from error
-        # Make a new parameter, since `old.data = ...` would break a pending backward pass.
-        new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new.zero_()
-        vars(new).update(vars(old))
-        resizes.append(Resize(old, new, axes))
-    return resizes
-
-
-def _require_free_memory(graph: DependencyGraph, sizes: dict[Tensor, int]) -> None:
-    for device in {old.device for old in sizes}:
-        here = {old: size for old, size in sizes.items() if old.device == device}
-        largest = max(here, key=here.__getitem__)
-        with blame(graph.holders[id(largest)][0].path, "options"):
-            require_memory(sum(here.values()), device, "The resized tensors need")
-            # Each tensor is assembled from parts, which takes up to twice its size for a moment.
-            require_memory(
-                sum(here.values()) + 2 * here[largest], device, "Resizing the tensors needs"
-            )
-
 
 class WeightTransfer:
-    """Chooses the units that an edit keeps, and fills the new tensors.
+    """Makes the resized tensors, chooses the units that they keep, and fills them.
 
     New units are initialised so that the model's outputs stay the same, where that is possible. It
     is not possible in `mixing_rows`, such as a layer norm, which combine all the units.
     """
 
+    # `fill` sets this, since choosing the units may read all their weights.
+    choice: UnitSelection
+
     def __init__(self, graph: DependencyGraph, sizes: Sizes) -> None:
+        """The new tensors start blank. Unwritten memory is cheap, so trials can be many."""
         self._graph, self._sizes = graph, sizes
-        self._owners = {axis: t for t, axes in graph.changed_tensors(sizes) for axis in axes}
+        self._axes = dict(graph.changed_tensors(sizes))
         self._roles: dict[Axis, set[Role]] = defaultdict(set)
-        self.mixing_rows = [path for axis, path in graph.mixed_axes if graph.root(axis) in sizes]
-        self._find_roles()
-        units = UnitGroups(graph, sizes)
         self.grows = any(size > graph.sizes[axis] for axis, size in sizes.items())
-        self.choice: UnitSelection = units.choose(
-            None if self.grows else importance(graph, sizes, units, self._roles)
-        )
+        self.mixing_rows = [path for axis, path in graph.mixed_axes if graph.root(axis) in sizes]
+        self._require_free_memory()
+        # By old tensor, the one that replaces it.
+        self.tensors = {old: self._blank(old) for old in self._axes}
+
+    def settings(self) -> Iterator[Setting]:
+        """The assignments that put the new tensors in the places of the old ones."""
+        for old, new in self.tensors.items():
+            yield from (Setting(h.path, h.store, h.name, new) for h in self._graph.holders[id(old)])
+
+    def fill(self) -> None:
+        """Write the kept and the new units into the new tensors."""
+        self._find_roles()
+        units = UnitGroups(self._graph, self._sizes)
+        scores = None if self.grows else importance(self._graph, self._sizes, units, self._roles)
+        self.choice = units.choose(scores)
+        for old, new in self.tensors.items():
+            if not new.is_meta:
+                self._fill(old.detach(), new.detach(), self._axes[old])
+
+    def overlaps(self) -> dict[Tensor, Overlap]:
+        """By old tensor, the kept units, by which undo and optimiser state are carried over."""
+        found = {}
+        for old, new in self.tensors.items():
+            kept = [self.choice.kept.get(self._graph.root(axis)) for axis in self._axes[old]]
+            every = [None if units is None else np.arange(len(units)) for units in kept]
+            sources, targets = (every, kept) if self.grows else (kept, every)
+            found[old] = Overlap(tuple(old.shape), tuple(new.shape), (*sources,), (*targets,))
+        return found
+
+    def _shape(self, old: Tensor) -> tuple[int, ...]:
+        return self._graph.shape(self._axes[old], self._sizes)
+
+    def _require_free_memory(self) -> None:
+        for device in {old.device for old in self._axes}:
+            sizes = {t: prod(self._shape(t)) * t.itemsize for t in self._axes if t.device == device}
+            largest, total = max(sizes, key=sizes.__getitem__), sum(sizes.values())
+            with blame(self._graph.holders[id(largest)][0].path, "options"):
+                require_memory(total, device, "The resized tensors need")
+                # A tensor's new units are made apart, and it is resized one axis at a time.
+                require_memory(total + 2 * sizes[largest], device, "Resizing the tensors needs")
+
+    def _blank(self, old: Tensor) -> Tensor:
+        shape, layout = self._shape(old), memory_format_of(old)
+        try:
+            new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
+        except RuntimeError as error:
+            holder = self._graph.holders[id(old)][0]
+            cause = f"No tensor can be as large as a {holder.name} of {format_shape(shape)}."
+            raise TableError(cause, row=holder.path, column="options") from error
+        # Make a new parameter, since `old.data = ...` would break a pending backward pass.
+        new = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new.zero_()
+        vars(new).update(vars(old))
+        return new
 
     def _find_roles(self) -> None:
         """Give each resized tensor's axes the roles of the activations that they flow into."""
-        graph = self._graph
+        graph, owners = self._graph, {a: old for old, axes in self._axes.items() for a in axes}
         for axis, role in graph.roles:
             if graph.root(axis) in self._sizes:
-                for own in graph.upstream(axis) & self._owners.keys():
-                    tensor = self._owners[own]
+                for own in graph.upstream(axis) & owners.keys():
+                    tensor = owners[own]
                     is_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
                     if role is Role.SCALE:
                         if isinstance(tensor, nn.Parameter) and tensor.numel() == graph.sizes[own]:
@@ -123,79 +129,56 @@ class WeightTransfer:
                 else:
                     self.mixing_rows.append(path)
 
-    def fill(self, resize: Resize) -> None:
-        """Write the kept and the new units into `resize.new`."""
-        if not resize.new.is_meta:
-            values = self._new_values(resize)
-            if values.stride() == resize.new.stride():  # Nothing has used the blank's memory yet.
-                resize.new.data = values
-            else:
-                resize.new.detach().copy_(values)
-
-    def overlap(self, resize: Resize) -> Overlap:
-        """The positions of the kept units, by which undo and optimiser state are carried over."""
-        old: list[Positions] = []
-        new: list[Positions] = []
-        for axis, was, now in zip(resize.axes, resize.old.shape, resize.new.shape, strict=True):
-            kept = self.choice.kept.get(self._graph.root(axis))
-            every = None if kept is None else np.arange(min(was, now))
-            old.append(kept if now < was else every)
-            new.append(every if now < was else kept)
-        return Overlap(tuple(resize.old.shape), tuple(resize.new.shape), tuple(old), tuple(new))
-
-    def _new_values(self, resize: Resize) -> Tensor:
-        tensor = resize.old.detach()
-        dims = [
-            (dim, axis)
-            for dim, axis in enumerate(resize.axes)
-            if self._graph.root(axis) in self._sizes
-        ]
+    def _fill(self, values: Tensor, new: Tensor, axes: Axes) -> None:
+        """Resize `values` along one dimension after another, and the last time into `new`."""
+        dims = [dim for dim, axis in enumerate(axes) if self._graph.root(axis) in self._sizes]
         # Zeros go in last, so that they reach across the other axes' new units too.
-        for dim, axis in sorted(
-            dims, key=lambda pair: bool(self._roles[pair[1]] & _CONSTANTS.keys())
-        ):
-            kept = self.choice.kept[self._graph.root(axis)]
-            filler = self._filler(resize, axis)
-            tensor = _with_units(tensor, dim, resize.new.shape[dim], kept, filler)
-        return tensor
+        dims.sort(key=lambda dim: bool(self._roles[axes[dim]] & _CONSTANTS.keys()))
+        for dim in dims:
+            shape = replace_at(values.shape, dim, new.shape[dim])
+            resized = new if dim == dims[-1] else values.new_empty(shape)
+            kept = self.choice.kept[self._graph.root(axes[dim])]
+            if self.grows:
+                shape = replace_at(shape, dim, shape[dim] - len(kept))
+                _interleave(resized, dim, kept, values, self._new_units(values, axes, dim, shape))
+            else:
+                index = torch.from_numpy(kept).to(values.device)
+                torch.index_select(values, dim, index, out=resized)
+            values = resized
 
-    def _filler(self, resize: Resize, axis: Axis) -> Filler:
-        """The initialiser for new units along this axis, chosen by its roles."""
-        roles = self._roles[axis]
+    def _new_units(self, old: Tensor, axes: Axes, dim: int, shape: tuple[int, ...]) -> Tensor:
+        """The values of the new units along a dimension, as the roles of its axis ask."""
+        roles = self._roles[axes[dim]]
         for role, value in _CONSTANTS.items():
             if role in roles:
-                return lambda tensor, _, shape: tensor.new_full(shape, value)
-        if roles & _MATRIX_ROLES and resize.old.is_floating_point():
-            is_table = Role.INDEXED in self._roles[resize.axes[0]] and axis != resize.axes[0]
-            return partial(_random, is_table=is_table)
-        return _like_other_units
+                return old.new_full(shape, value)
+        if roles & _MATRIX_ROLES and old.is_floating_point():
+            is_table = Role.INDEXED in self._roles[axes[0]] and axes[dim] != axes[0]
+            return _random(old, dim, shape, is_table=is_table)
+        return _like_other_units(old, dim, shape)
 
 
-def _with_units(tensor: Tensor, dim: int, size: int, kept: Indices, filler: Filler) -> Tensor:
-    """The tensor with `size` units along `dim`: the kept ones, and new ones from `filler`."""
-    if size < tensor.shape[dim]:
-        return tensor.index_select(dim, torch.from_numpy(kept).to(tensor.device))
-    shape = list(tensor.shape)
-    shape[dim] = size - shape[dim]
-    joined = torch.cat([tensor, filler(tensor, dim, shape)], dim)
+def _interleave(result: Tensor, dim: int, kept: Indices, old: Tensor, new: Tensor) -> None:
+    """Put the `old` units at the positions `kept` along `dim`, and the `new` ones at the others."""
     if not len(kept) or kept[-1] == len(kept) - 1:
-        return joined
-    places = np.concatenate([kept, np.setdiff1d(np.arange(size), kept)])
-    return joined.index_select(dim, torch.from_numpy(places.argsort()).to(tensor.device))
+        result.narrow(dim, 0, len(kept)).copy_(old)
+        result.narrow(dim, len(kept), new.shape[dim]).copy_(new)
+        return
+    for places, units in ((kept, old), (np.setdiff1d(np.arange(result.shape[dim]), kept), new)):
+        result.index_copy_(dim, torch.from_numpy(places).to(result.device), units)
 
 
-def _random(tensor: Tensor, dim: int, shape: list[int], *, is_table: bool) -> Tensor:
+def _random(tensor: Tensor, dim: int, shape: tuple[int, ...], *, is_table: bool) -> Tensor:
     """Uniform values at the scale of the old weights, which may be far from torch's default."""
-    scale = float(
-        torch.linalg.vector_norm(tensor, dtype=torch.float32 if tensor.itemsize < 4 else None)
-    )
+    precision = torch.float32 if tensor.itemsize < 4 else None
+    scale = float(torch.linalg.vector_norm(tensor, dtype=precision))
     scale = scale / tensor.numel() ** 0.5 or (tensor.shape[dim] / tensor.numel()) ** 0.5
     values: Tensor = tensor.new_empty(shape).uniform_(-1, 1) * (3**0.5 * scale)
     # An embedding's row for padding stays empty.
     return values * tensor.any(dim, keepdim=True) if is_table and tensor.any() else values
 
 
-def _like_other_units(tensor: Tensor, dim: int, shape: list[int]) -> Tensor:
+def _like_other_units(tensor: Tensor, dim: int, shape: tuple[int, ...]) -> Tensor:
     """Values like those of the old units, for a tensor of unknown use, such as a layer scale."""
     if ((tensor == 0) | (tensor == 1)).all():
         return tensor.new_full(shape, int(tensor.any()))  # A mask lets new units through.

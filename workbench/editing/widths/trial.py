@@ -6,27 +6,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.analysis.trace import Trace, retrace
-from workbench.editing.settings import Setting, swaps
+from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.by_name import sizes_by_name
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stored_sizes
 from workbench.editing.widths.solve import CONTRADICTION, WidthConflict
-from workbench.editing.widths.transfer import Resize, WeightTransfer, blank_tensors
+from workbench.editing.widths.transfer import WeightTransfer
 from workbench.editing.widths.verify import Divergence, first_divergence, first_rescaled_row
-from workbench.model.writes import Write, perform
+from workbench.model.writes import tentatively
 from workbench.rows.row import ancestors
 
 
 @dataclass(frozen=True)
 class WidthEdit:
-    """A width edit that has been made and checked. Performing `undo` takes it back."""
+    """A width edit that has been made and checked."""
 
-    undo: list[Write]
     graph: DependencyGraph
     sizes: Sizes
-    resizes: list[Resize]
-    settings: list[Setting]
     transfer: WeightTransfer
+    settings: list[Setting]
     # The traces of the edited model.
     traces: list[Trace]
     # Attributes that are named like the changed width, but could not safely be updated.
@@ -49,40 +47,28 @@ class TrialRunner:
         Otherwise take it back, and return where the pass diverged. `has_stored_sizes` says that
         `settings` may hold a size that any row might read, so the whole model has to be traced.
         """
-        graph, resizes = self._graph, blank_tensors(self._graph, sizes)
+        graph, transfer = self._graph, WeightTransfer(self._graph, sizes)
         # A fake pass needs no values, so they are copied only once the sizes are known to work.
-        transfer = (
-            None if all(t.kind == "fake" for t in graph.traces) else self._fill(sizes, resizes)
-        )
+        if needs_values := any(trace.kind != "fake" for trace in graph.traces):
+            transfer.fill()
         known = [s for s in self._stored if _is_among(s, stored_sizes(graph, sizes, [s.path]))]
-        tensors = [
-            Setting(holder.path, holder.store, holder.name, resize.new)
-            for resize in resizes
-            for holder in graph.holders[id(resize.old)]
-        ]
         settings = [*known, *settings]
-        undo = perform(swaps([*tensors, *settings]))
-        try:
-            quick = (
-                None if known or has_stored_sizes else self._check_quickly(sizes, resizes, settings)
-            )
+        with tentatively() as journal:
+            assign([*transfer.settings(), *settings])
+            quick = None if known or has_stored_sizes else self._check_quickly(sizes, settings)
             if graph.is_partial and not quick:
                 raise WidthConflict(CONTRADICTION)
-            traces, divergence = (quick, None) if quick else self._check(sizes)
+            traces, divergence = ([quick], None) if quick else self._check(sizes)
             while divergence and (fix := self._fix_stored_size(sizes, divergence, settings, known)):
-                found, writes, traces, divergence = fix
-                undo[:0], settings, known = writes, settings + found, known + found
+                found, traces, divergence = fix
+                settings, known = settings + found, known + found
             self._stored = known
-            if divergence is None:
-                transfer = transfer or self._fill(sizes, resizes)
-                return self._update_sizes_by_name(
-                    WidthEdit(undo, graph, sizes, resizes, settings, transfer, traces)
-                )
-        except BaseException:
-            perform(undo)
-            raise
-        perform(undo)
-        return divergence
+            if divergence:
+                return divergence
+            if not needs_values:
+                transfer.fill()
+            journal.keep()
+            return self._update_sizes_by_name(WidthEdit(graph, sizes, transfer, settings, traces))
 
     def _update_sizes_by_name(self, edit: WidthEdit) -> WidthEdit:
         """Also update attributes that are named like widths, unless that changes the pass."""
@@ -102,38 +88,30 @@ class TrialRunner:
 
     def _add_if_harmless(self, edit: WidthEdit, settings: list[Setting]) -> bool:
         """Add the settings to the edit if the passes compute the same with them."""
-        edit.undo[:0] = undo = perform(swaps(settings))
-        traces, divergence = self._check(edit.sizes)
-        pairs = zip(edit.traces, traces, strict=False)
-        if divergence or any(first_rescaled_row(*pair) is not None for pair in pairs):
-            del edit.undo[: len(perform(undo))]
-            return False
-        edit.traces[:] = traces
-        return True
+        with tentatively() as journal:
+            assign(settings)
+            traces, divergence = self._check(edit.sizes)
+            pairs = zip(edit.traces, traces, strict=False)
+            if not divergence and all(first_rescaled_row(*pair) is None for pair in pairs):
+                journal.keep()
+                edit.traces[:] = traces
+        return journal.is_kept
 
-    def _fill(self, sizes: Sizes, resizes: Sequence[Resize]) -> WeightTransfer:
-        transfer = WeightTransfer(self._graph, sizes)
-        for resize in resizes:
-            transfer.fill(resize)
-        return transfer
-
-    def _check_quickly(
-        self, sizes: Sizes, resizes: Sequence[Resize], settings: Sequence[Setting]
-    ) -> list[Trace] | None:
+    def _check_quickly(self, sizes: Sizes, settings: Sequence[Setting]) -> Trace | None:
         """Trace only the rows that the edit can affect. None means that a full check is needed."""
         graph, before = self._graph, self._graph.traces[0]
         if len(graph.traces) > 1 or before.kind != "fake" or before.failure:
             return None
-        replaced, counts = {id(resize.old) for resize in resizes}, Counter(graph.modules.values())
+        replaced = {id(tensor) for tensor, _ in graph.changed_tensors(sizes)}
         rows = {op.path for op in before.ops for v in op.operands if id(v.source) in replaced}
         rows.update(setting.path for setting in settings)
         # A hook may affect other rows, and a shared module runs as several rows.
-        rows.update(
-            p for p, m in before.rows if m._forward_hooks or m._forward_pre_hooks or counts[m] > 1
-        )
+        counts = Counter(graph.modules.values())
+        rows.update(p for p, m in before.rows if m._forward_hooks or m._forward_pre_hooks)
+        rows.update(p for p, m in before.rows if counts[m] > 1)
         after = retrace(before, self._example, rows.union(*map(ancestors, rows)))
         old, new = ([(op.func, op.path) for op in trace.ops] for trace in (before, after))
-        return [after] if old == new and first_divergence(graph, sizes, 0, after) is None else None
+        return after if old == new and first_divergence(graph, sizes, 0, after) is None else None
 
     def _check(self, sizes: Sizes) -> tuple[list[Trace], Divergence | None]:
         """Trace every pass again, up to the first that diverges from the prediction."""
@@ -150,24 +128,21 @@ class TrialRunner:
         divergence: Divergence,
         made: Sequence[Setting],
         fixes: Sequence[Setting],
-    ) -> tuple[list[Setting], list[Write], list[Trace], Divergence | None] | None:
+    ) -> tuple[list[Setting], list[Trace], Divergence | None] | None:
         """Find and make a change of stored sizes that gets the pass further.
 
-        Returns its settings, their undo, the new traces and the next divergence, or None.
+        Returns its settings, the new traces and the next divergence, or None.
         """
         # Once two layers have needed the same fix, try it on all the others at once.
         is_repeated = len(fixes) == len({fix.name for fix in fixes}) * 2
         alike = self._repeated_fixes(sizes, fixes) if is_repeated else []
         for settings in filter(None, [alike, *self._candidate_fixes(sizes, divergence, made)]):
-            undo = perform(swaps(settings))
-            try:
+            with tentatively() as journal:
+                assign(settings)
                 traces, later = self._check(sizes)
-            except BaseException:
-                perform(undo)
-                raise
-            if later is None or (later.progress > divergence.progress and settings is not alike):
-                return settings, undo, traces, later
-            perform(undo)
+                if not later or (later.progress > divergence.progress and settings is not alike):
+                    journal.keep()
+                    return settings, traces, later
         return None
 
     def _repeated_fixes(self, sizes: Sizes, fixes: Sequence[Setting]) -> list[Setting]:
@@ -184,11 +159,7 @@ class TrialRunner:
         if any(size != self._graph.sizes[axis] for axis, size in divergence.found.items()):
             return  # The forward computed a new size, which is for the solver.
         taken = {setting.target for setting in made}
-        rows = (
-            [divergence.path]
-            if divergence.branch_path is None
-            else [divergence.branch_path, divergence.path]
-        )
+        rows = [path for path in (divergence.branch_path, divergence.path) if path is not None]
         found = [s for s in stored_sizes(self._graph, sizes, rows) if s.target not in taken]
         # Layers are mostly alike, so what fixed the last one is tried first.
         fixes = {setting.name for setting in made}

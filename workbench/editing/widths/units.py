@@ -51,12 +51,9 @@ class UnitGroups:
         parts = [self.of(part) for part in relation.parts]
         if not relation.is_product:
             return np.concatenate(parts)
-        at = next(
-            i for i, part in enumerate(relation.parts) if self._graph.root(part) in self._sizes
-        )
-        coordinates = np.unravel_index(
-            np.arange(len(self.of(relation.whole))), list(map(len, parts))
-        )
+        is_resized = [self._graph.root(part) in self._sizes for part in relation.parts]
+        units, at = np.arange(len(self.of(relation.whole))), is_resized.index(True)
+        coordinates = np.unravel_index(units, list(map(len, parts)))
         return parts[at][coordinates[at]]
 
     def _connect(self) -> Indices:
@@ -99,6 +96,5 @@ class UnitGroups:
             for relation in (self._relations if any(left.values()) else ())
             if (is_kept[self.of(relation.whole)] != is_kept[self._links(relation)]).any()
         ]
-        return UnitSelection(
-            {a: np.flatnonzero(is_kept[self.of(a)]) for a in self._sizes}, scrambled
-        )
+        kept = {axis: np.flatnonzero(is_kept[self.of(axis)]) for axis in self._sizes}
+        return UnitSelection(kept, scrambled)

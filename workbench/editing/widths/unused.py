@@ -67,7 +67,6 @@ def _tie_to_siblings(graph: DependencyGraph, path: str, parent: nn.Module) -> No
 def unresized_parameters(graph: DependencyGraph, sizes: Sizes) -> list[str]:
     """The paths of unused parameters that still have a size which has changed elsewhere."""
     new_sizes = graph.size_changes(sizes)
-    unused = (
-        t for t in graph.unused() if isinstance(t, nn.Parameter) and new_sizes.keys() & t.shape
-    )
+    parameters = (tensor for tensor in graph.unused() if isinstance(tensor, nn.Parameter))
+    unused = (tensor for tensor in parameters if new_sizes.keys() & tensor.shape)
     return sorted(join(holder.path, holder.name) for t in unused for holder in graph.holders[id(t)])

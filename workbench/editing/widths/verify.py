@@ -49,14 +49,12 @@ def first_divergence(
             return Divergence((number, position, position), now.path, found, cause)
     progress = number, agreed, ran
     if after.failure and not (before.failure and len(new) >= len(old)):
-        return Divergence(
-            progress, after.failure.call.path, {}, after.failure.consequence(), branch_path
-        )
+        cause = after.failure.consequence()
+        return Divergence(progress, after.failure.call.path, {}, cause, branch_path)
     for was_result, result in zip(before.results, after.results, strict=False):
         if before.kind == "fake" and result.shape != graph.shape(graph[was_result], sizes):
-            return Divergence(
-                progress, "", {}, f"it would then return {format_shape(result.shape)}", branch_path
-            )
+            cause = f"it would then return {format_shape(result.shape)}"
+            return Divergence(progress, "", {}, cause, branch_path)
     return None
 
 
@@ -96,9 +94,8 @@ def same_computation(before: Trace, after: Trace) -> bool:
         constants = [a for a in (*op.args, *op.kwargs.values()) if type(a) in (bool, float, str)]
         return op.func, [value.shape for value in op.outputs or ()], constants, _numbers(op)
 
-    return not after.failure and [*map(facts, _operations(before))] == [
-        *map(facts, _operations(after))
-    ]
+    old, new = (list(map(facts, _operations(trace))) for trace in (before, after))
+    return not after.failure and old == new
 
 
 def _numbers(op: Op) -> list[float]:

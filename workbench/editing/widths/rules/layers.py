@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Role
-from workbench.editing.widths.rules.registry import broadcast, output_shape, rule
+from workbench.editing.widths.rules.registry import broadcast, output_shape, rule, untied_outputs
 from workbench.execution.ops import Op, Value
 
 _ROLES = {role.name.lower(): role for role in Role}
@@ -28,29 +28,29 @@ def add_per_unit(graph: AxisGraph, axes: Axes, **tensors: Value | None) -> None:
 
 
 @rule("linear")
-def _linear(graph: AxisGraph, op: Op) -> list[Axes] | None:
+def _linear(graph: AxisGraph, op: Op) -> Axes | None:
     (*batch, features), weight = graph[op.args[0]], op.args[1]
     if len(weight.shape) != 2:
         return None
     out = add_matrix(graph, weight, features)
     add_per_unit(graph, (out,), bias=op.arg("bias"))
     graph.add_options(weight, in_features=graph[weight][1], out_features=out)
-    return [(*batch, out)]
+    return *batch, out
 
 
 @rule("bilinear")
-def _bilinear(graph: AxisGraph, op: Op) -> list[Axes]:
+def _bilinear(graph: AxisGraph, op: Op) -> Axes:
     one, other, (out, first, second) = (graph[value] for value in op.args[:3])
     graph.tie(one[-1], first)
     graph.tie(other[-1], second)
     graph.roles += [(first, Role.READS), (second, Role.READS), (out, Role.WRITES)]
     add_per_unit(graph, (out,), bias=op.arg("bias"))
     graph.add_options(op.args[2], in1_features=first, in2_features=second, out_features=out)
-    return [(*broadcast(graph, output_shape(op)[:-1], [one[:-1], other[:-1]]), out)]
+    return *broadcast(graph, output_shape(op)[:-1], [one[:-1], other[:-1]]), out
 
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution")
-def _convolution(graph: AxisGraph, op: Op) -> list[Axes]:
+def _convolution(graph: AxisGraph, op: Op) -> Axes:
     axes, weight = graph[op.args[0]], op.args[1]
     whole, share, *kernel = graph[weight]
     at = len(axes) - len(kernel) - 1
@@ -61,9 +61,8 @@ def _convolution(graph: AxisGraph, op: Op) -> list[Axes]:
     if graph.sizes[groups] > 1:
         other = graph.new(graph.sizes[groups] * graph.sizes[share], share)
         each = graph.new(graph.sizes[whole] // graph.sizes[groups])
-        for side, part in ((other, share), (whole, each)):
-            adjustable = (groups, part) if graph.sizes[part] == 1 else (part, groups)
-            graph.product(side, (groups, part), adjustable)
+        _split_into_groups(graph, other, groups, share)
+        _split_into_groups(graph, whole, groups, each)
     (reads, writes), roles = (other, whole), (Role.READS, Role.WRITES)
     if is_transposed:
         (reads, writes), roles = (whole, other), (Role.WRITES, Role.READS)
@@ -74,7 +73,13 @@ def _convolution(graph: AxisGraph, op: Op) -> list[Axes]:
     graph.roles += [(share, roles[0]), (whole, roles[1])]
     add_per_unit(graph, (writes,), bias=op.arg("bias"))
     graph.add_options(weight, in_channels=reads, out_channels=writes, groups=groups)
-    return [(*axes[:at], writes, *_spatial_axes(graph, axes[at + 1 :], output_shape(op)[at + 1 :]))]
+    return *axes[:at], writes, *_spatial_axes(graph, axes[at + 1 :], output_shape(op)[at + 1 :])
+
+
+def _split_into_groups(graph: AxisGraph, channels: Axis, groups: Axis, each: Axis) -> None:
+    """More channels make larger groups, unless each has one channel, as in a depthwise layer."""
+    adjustable = (groups, each) if graph.sizes[each] == 1 else (each, groups)
+    graph.product(channels, (groups, each), adjustable)
 
 
 def _spatial_axes(graph: AxisGraph, axes: Axes, sizes: Sequence[int]) -> Axes:
@@ -100,22 +105,18 @@ def _of_each_rank(names: str) -> str:
     """upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d
     upsample_bilinear2d_aa upsample_bicubic2d_aa"""
 )
-def _resampling(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
+def _resampling(graph: AxisGraph, op: Op) -> Axes:
     axes, rank = graph[op.operands[0]], _rank(op)
-    return [(*axes[:-rank], *_spatial_axes(graph, axes[-rank:], output_shape(op)[-rank:]))] * len(
-        op.outputs
-    )
+    return *axes[:-rank], *_spatial_axes(graph, axes[-rank:], output_shape(op)[-rank:])
 
 
 @rule(_of_each_rank("adaptive_avg_pool#d adaptive_max_pool#d"))
-def _adaptive_pooling(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
+def _adaptive_pooling(graph: AxisGraph, op: Op) -> Axes:
     axes, rank = graph[op.operands[0]], _rank(op)
     graph.mark_mixed(axes[-rank:])
     spatial = tuple(map(graph.untied, output_shape(op)[-rank:]))
     graph.pin(spatial, "that size is the size that the row pools to")
-    return [(*axes[:-rank], *spatial)] * len(op.outputs)
+    return *axes[:-rank], *spatial
 
 
 def _rank(op: Op) -> int:
@@ -123,74 +124,70 @@ def _rank(op: Op) -> int:
 
 
 @rule("grid_sampler grid_sampler_2d")
-def _grid_sample(graph: AxisGraph, op: Op) -> list[Axes]:
+def _grid_sample(graph: AxisGraph, op: Op) -> Axes:
     axes, grid = (graph[value] for value in op.operands)
     graph.pin([grid[-1]], "that size is the number of coordinates")
-    return [(*axes[:2], *grid[1:-1])]
+    return *axes[:2], *grid[1:-1]
 
 
 @rule("im2col")
-def _unfold(graph: AxisGraph, op: Op) -> list[Axes]:
+def _unfold(graph: AxisGraph, op: Op) -> Axes:
     *batch, channels, _, _ = graph[op.operands[0]]
     values, places = graph.new(output_shape(op)[-2], channels), graph.untied(output_shape(op)[-1])
     window = graph.untied(graph.sizes[values] // graph.sizes[channels])
     graph.product(values, (channels, window), (channels,))
-    return [(*batch, values, places)]
+    return *batch, values, places
 
 
 @rule("roi_align roi_pool")
-def _regions(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
+def _regions(graph: AxisGraph, op: Op) -> Axes:
     boxes, _, *spatial = map(graph.untied, output_shape(op))
-    return [(boxes, graph[op.operands[0]][1], *spatial)] * len(op.outputs)
+    return boxes, graph[op.operands[0]][1], *spatial
 
 
 @rule("batch_norm instance_norm group_norm")
-def _channel_norm(graph: AxisGraph, op: Op) -> list[Axes]:
+def _channel_norm(graph: AxisGraph, op: Op) -> Axes:
     axes, weight = graph[op.args[0]], op.arg("weight")
     mean, variance = op.arg("running_mean"), op.arg("running_var")
     add_per_unit(graph, axes[1:2], gain=weight, bias=op.arg("bias"), mean=mean, variance=variance)
     if op.name == "group_norm":
         groups = graph.untied(op.arg("num_groups"))
         each = graph.new(graph.sizes[axes[1]] // graph.sizes[groups])
-        graph.product(
-            axes[1], (groups, each), (groups, each) if graph.sizes[each] == 1 else (each, groups)
-        )
+        _split_into_groups(graph, axes[1], groups, each)
         graph.mark_mixed([each])
         graph.add_options(weight, num_channels=axes[1], num_groups=groups)
     else:
         if op.arg("training", True):  # As where a weight is standardised.
             graph.mark_mixed((axes[0], *axes[2:]))
         graph.add_options(weight or mean, num_features=axes[1])
-    return [axes]
+    return axes
 
 
 @rule("layer_norm rms_norm")
-def _layer_norm(graph: AxisGraph, op: Op) -> list[Axes]:
+def _layer_norm(graph: AxisGraph, op: Op) -> Axes:
     axes = graph[op.args[0]]
     last = axes[-len(op.arg("normalized_shape")) :]
     add_per_unit(graph, last, gain=op.arg("weight"), bias=op.arg("bias"))
     graph.mark_mixed(last)
     graph.add_options(op.arg("weight"), normalized_shape=last)
-    return [axes]
+    return axes
 
 
 @rule("prelu")
-def _prelu(graph: AxisGraph, op: Op) -> list[Axes]:
+def _prelu(graph: AxisGraph, op: Op) -> Axes:
     axes, slopes = graph[op.args[0]], graph[op.args[1]]
     if slopes and graph.sizes[slopes[0]] > 1:
         graph.tie(axes[1], slopes[0])
         graph.add_options(op.args[1], num_parameters=slopes[0])
-    return [axes]
+    return axes
 
 
 @rule("embedding embedding_bag")
 def _embedding(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
     rows, features = graph[op.args[0]]
     graph.roles += [(rows, Role.INDEXED), (features, Role.WRITES)]
     graph.add_options(op.args[0], num_embeddings=rows, embedding_dim=features)
     if op.name == "embedding":
         return [(*graph[op.args[1]], features)]
-    bookkeeping = [tuple(map(graph.untied, value.shape)) for value in op.outputs[1:]]
-    return [(graph.untied(output_shape(op)[0]), features), *bookkeeping]
+    (bags, _), *bookkeeping = untied_outputs(graph, op)
+    return [(bags, features), *bookkeeping]

@@ -22,48 +22,42 @@ from workbench.execution.ops import Op
 @rule(
     "permute transpose swapaxes swapdims t numpy_T mT mH matrix_H adjoint movedim moveaxis squeeze"
 )
-def _reordering(graph: AxisGraph, op: Op) -> list[Axes]:
+def _reordering(graph: AxisGraph, op: Op) -> Axes:
     """Run the operation on a meta tensor whose strides label its axes, to see where they go."""
     axes, sizes = graph[op.operands[0]], op.operands[0].shape
     labelled = torch.empty_strided(sizes, [*range(1, len(sizes) + 1)], device="meta")
-    return [tuple(axes[label - 1] for label in op.func(labelled, *op.args[1:]).stride())]
+    return tuple(axes[label - 1] for label in op.func(labelled, *op.args[1:]).stride())
 
 
 @rule("view_as_complex")
-def _as_complex(graph: AxisGraph, op: Op) -> list[Axes]:
+def _as_complex(graph: AxisGraph, op: Op) -> Axes:
     *axes, parts = graph[op.operands[0]]
     graph.pin([parts], "that size is the two parts of a complex number")
-    return [tuple(axes)]
+    return tuple(axes)
 
 
 @rule("view_as_real")
-def _as_real(graph: AxisGraph, op: Op) -> list[Axes]:
+def _as_real(graph: AxisGraph, op: Op) -> Axes:
     parts = graph.new(2)
     graph.pin([parts], "that size is the two parts of a complex number")
-    return [(*graph[op.operands[0]], parts)]
+    return *graph[op.operands[0]], parts
 
 
 @rule("unsqueeze")
-def _unsqueeze(graph: AxisGraph, op: Op) -> list[Axes]:
+def _unsqueeze(graph: AxisGraph, op: Op) -> Axes:
     axes, at = graph[op.operands[0]], op.arg("dim") % len(output_shape(op))
-    return [(*axes[:at], ONE, *axes[at:])]
+    return *axes[:at], ONE, *axes[at:]
 
 
-@rule("expand broadcast_to expand_as")
-def _expand(graph: AxisGraph, op: Op) -> list[Axes]:
-    return [broadcast(graph, output_shape(op), [graph[value] for value in op.operands])]
-
-
-@rule("broadcast_tensors")
-def _broadcast_tensors(graph: AxisGraph, op: Op) -> list[Axes]:
-    axes = broadcast(graph, output_shape(op), [graph[value] for value in op.operands])
-    return [axes] * len(op.operands)
+@rule("expand broadcast_to expand_as broadcast_tensors")
+def _expand(graph: AxisGraph, op: Op) -> Axes:
+    return broadcast(graph, output_shape(op), [graph[value] for value in op.operands])
 
 
 @rule("meshgrid")
-def _meshgrid(graph: AxisGraph, op: Op) -> list[Axes]:
+def _meshgrid(graph: AxisGraph, op: Op) -> Axes:
     axes = tuple(axis for value in op.operands for axis in graph[value])
-    return [(*axes[1::-1], *axes[2:]) if op.arg("indexing") == "xy" else axes] * len(axes)
+    return (*axes[1::-1], *axes[2:]) if op.arg("indexing") == "xy" else axes
 
 
 def _nested(graph: AxisGraph, parts: Sequence[Axis], adjustable: Sequence[Axis]) -> Axis:
@@ -76,27 +70,27 @@ def _nested(graph: AxisGraph, parts: Sequence[Axis], adjustable: Sequence[Axis])
 
 
 @rule("flatten")
-def _flatten(graph: AxisGraph, op: Op) -> list[Axes]:
+def _flatten(graph: AxisGraph, op: Op) -> Axes:
     axes = graph[op.operands[0]] or (ONE,)
     first, last = positions([op.arg("start_dim"), op.arg("end_dim")], len(axes))
     parts = axes[first : last + 1]
-    return [(*axes[:first], _nested(graph, parts, parts), *axes[last + 1 :])]
+    return *axes[:first], _nested(graph, parts, parts), *axes[last + 1 :]
 
 
 @rule("unflatten")
-def _unflatten(graph: AxisGraph, op: Op) -> list[Axes]:
+def _unflatten(graph: AxisGraph, op: Op) -> Axes:
     (axes, at), asked = axes_and_dim(graph, op), op.arg("sizes")
     parts = _reshaped(graph, axes[at : at + 1], output_shape(op)[at : at + len(asked)], asked)
-    return [replace_at(axes, at, *parts)]
+    return replace_at(axes, at, *parts)
 
 
 @rule("view reshape unsafe_view reshape_alias view_as reshape_as")
-def _reshape(graph: AxisGraph, op: Op) -> list[Axes] | None:
+def _reshape(graph: AxisGraph, op: Op) -> Axes | None:
     before, sizes = op.operands[0].shape, output_shape(op)
     if math.prod(before) != math.prod(sizes) or 0 in sizes:
         return None
     axes = _reshaped(graph, graph[op.operands[0]], sizes, asked_sizes(op) or ())
-    return [broadcast(graph, sizes, [axes, *(graph[other] for other in op.operands[1:])])]
+    return broadcast(graph, sizes, [axes, *(graph[other] for other in op.operands[1:])])
 
 
 def asked_sizes(op: Op) -> list[int] | None:
@@ -123,9 +117,8 @@ def _reshaped(graph: AxisGraph, axes: Axes, sizes: Sequence[int], asked: Sequenc
                 ONE if sizes[at] == 1 and at != flexible else graph.new(sizes[at], *parts)
                 for at in targets
             ]
-            _regroup(
-                graph, parts, made, made[targets.index(flexible)] if flexible in targets else ONE
-            )
+            free = made[targets.index(flexible)] if flexible in targets else ONE
+            _regroup(graph, parts, made, free)
             result += made
     return tuple(result)
 
@@ -140,9 +133,8 @@ def _groups(
     i = j = 0
     while i < len(before) or j < len(after):
         start = i, j
-        one, other = (
-            sizes[at] if at < len(sizes) else None for sizes, at in ((before, i), (after, j))
-        )
+        one = before[i] if i < len(before) else None
+        other = after[j] if j < len(after) else None
         if one is None or other is None or (other == 1 != one and j != flexible):
             i, j = i + (other is None), j + (other is not None)
         else:
@@ -164,9 +156,7 @@ def _regroup(
     if len(before) == 1:
         graph.product(before[0], after, (flexible, *after))
         return
-    ends = [
-        list(accumulate((graph.sizes[a] for a in side), mul, initial=1)) for side in (before, after)
-    ]
+    ends = [[*accumulate(map(graph.sizes.__getitem__, s), mul, initial=1)] for s in (before, after)]
     cuts = sorted({*ends[0], *ends[1]})
     if any(high % low for low, high in pairwise(cuts)):
         graph.pin((*before, *after), "its reshape mixes this axis with another")
@@ -178,26 +168,24 @@ def _regroup(
         for axis, (low, high) in zip(side, pairwise(side_ends), strict=True)
     }
     for axis, parts in owned.items():
-        graph.product(
-            axis, parts, sorted(parts, key=lambda part: part not in owned.get(flexible, ()))
-        )
+        graph.product(axis, parts, sorted(parts, key=lambda p: p not in owned.get(flexible, ())))
 
 
 @rule("repeat tile")
-def _repeat(graph: AxisGraph, op: Op) -> list[Axes]:
+def _repeat(graph: AxisGraph, op: Op) -> Axes:
     axes, sizes = graph[op.operands[0]], output_shape(op)
     axes = (ONE,) * (len(sizes) - len(axes)) + axes
-    return [
-        tuple(_repeated(graph, a, size, inner=False) for a, size in zip(axes, sizes, strict=True))
-    ]
+    return tuple(
+        _repeated(graph, a, size, inner=False) for a, size in zip(axes, sizes, strict=True)
+    )
 
 
 @rule("repeat_interleave")
-def _repeat_interleave(graph: AxisGraph, op: Op) -> list[Axes] | None:
+def _repeat_interleave(graph: AxisGraph, op: Op) -> Axes | None:
     if len(op.operands) > 1 or op.arg("dim") is None:
         return None
     axes, at = axes_and_dim(graph, op)
-    return [replace_at(axes, at, _repeated(graph, axes[at], output_shape(op)[at], inner=True))]
+    return replace_at(axes, at, _repeated(graph, axes[at], output_shape(op)[at], inner=True))
 
 
 def _repeated(graph: AxisGraph, axis: Axis, size: int, *, inner: bool) -> Axis:
@@ -208,18 +196,18 @@ def _repeated(graph: AxisGraph, axis: Axis, size: int, *, inner: bool) -> Axis:
 
 
 @rule("pixel_shuffle pixel_unshuffle")
-def _pixel_shuffle(graph: AxisGraph, op: Op) -> list[Axes]:
+def _pixel_shuffle(graph: AxisGraph, op: Op) -> Axes:
     *batch, before, height, width = graph[op.operands[0]]
     after, *spatial = (graph.new(size, before) for size in output_shape(op)[-3:])
     few, many = sorted((before, after), key=graph.sizes.__getitem__)
     graph.product(many, (few, graph.untied(graph.sizes[many] // graph.sizes[few])), (few,))
     graph.pin((height, width, *spatial), "that size is a side of the image that the row shuffles")
-    return [(*batch, after, *spatial)]
+    return *batch, after, *spatial
 
 
 @rule("channel_shuffle native_channel_shuffle")
-def _channel_shuffle(graph: AxisGraph, op: Op) -> list[Axes]:
+def _channel_shuffle(graph: AxisGraph, op: Op) -> Axes:
     axes, groups = graph[op.operands[0]], graph.untied(op.arg("groups"))
     each = graph.new(graph.sizes[axes[1]] // graph.sizes[groups], axes[1])
     graph.product(axes[1], (groups, each), (each,))
-    return [replace_at(axes, 1, _nested(graph, (each, groups), (each,)))]
+    return replace_at(axes, 1, _nested(graph, (each, groups), (each,)))

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 
 from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph, Role
 from workbench.editing.widths.rules.layers import add_per_unit
-from workbench.editing.widths.rules.registry import broadcast, output_shape, positions, rule
+from workbench.editing.widths.rules.registry import (
+    broadcast,
+    output_shape,
+    positions,
+    rule,
+)
 from workbench.execution.ops import Op, Value
 
 
 @rule("matmul mm bmm mv dot vdot addmm baddbmm sparse_mm linalg_matmul")
-def _matmul(graph: AxisGraph, op: Op) -> list[Axes]:
+def _matmul(graph: AxisGraph, op: Op) -> Axes:
     *added, left, right = op.operands
     one, other = graph[left], graph[right]
     rows, columns = one[-2:-1], other[-1:] if len(other) > 1 else ()
@@ -18,9 +23,9 @@ def _matmul(graph: AxisGraph, op: Op) -> list[Axes]:
     batch = output_shape(op)[: len(output_shape(op)) - len(rows) - len(columns)]
     axes = (*broadcast(graph, batch, [one[:-2], other[:-2]]), *rows, *columns)
     if added and added[0] in graph.activations:
-        return [broadcast(graph, output_shape(op), [axes, graph[added[0]]])]
+        return broadcast(graph, output_shape(op), [axes, graph[added[0]]])
     add_per_unit(graph, axes, bias=added[0] if added else None)
-    return [axes]
+    return axes
 
 
 def _contract(graph: AxisGraph, factors: Sequence[tuple[Value, Axis, Axes]]) -> None:
@@ -43,20 +48,20 @@ def _contract(graph: AxisGraph, factors: Sequence[tuple[Value, Axis, Axes]]) -> 
 
 
 @rule("grouped_mm")
-def _experts(graph: AxisGraph, op: Op) -> list[Axes]:
+def _experts(graph: AxisGraph, op: Op) -> Axes:
     left, right = op.args[:2]
     (tokens, features), (_, reads, writes) = graph[left], graph[right]
     _contract(graph, [(left, features, ()), (right, reads, (writes,))])
-    return [(tokens, writes)]
+    return tokens, writes
 
 
 @rule("outer")
-def _outer(graph: AxisGraph, op: Op) -> list[Axes]:
-    return [tuple(graph[value][0] for value in op.operands)]
+def _outer(graph: AxisGraph, op: Op) -> Axes:
+    return tuple(graph[value][0] for value in op.operands)
 
 
 @rule("tensordot")
-def _tensordot(graph: AxisGraph, op: Op) -> list[Axes]:
+def _tensordot(graph: AxisGraph, op: Op) -> Axes:
     sides = []
     for value, dims in zip(op.args[:2], op.args[2:], strict=True):
         summed = positions(dims, len(value.shape)) if dims else []
@@ -64,16 +69,15 @@ def _tensordot(graph: AxisGraph, op: Op) -> list[Axes]:
         sides.append((own, [(value, graph[value][at], own) for at in summed]))
     for factors in zip(sides[0][1], sides[1][1], strict=True):
         _contract(graph, factors)
-    return [sides[0][0] + sides[1][0]]
+    return sides[0][0] + sides[1][0]
 
 
 @rule("einsum")
-def _einsum(graph: AxisGraph, op: Op) -> list[Axes]:
+def _einsum(graph: AxisGraph, op: Op) -> Axes:
     inputs, arrow, output = op.args[0].replace(" ", "").partition("->")
     if not arrow:
-        output = "..." * ("..." in inputs) + "".join(
-            sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
-        )
+        once = (letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1)
+        output = "..." * ("..." in inputs) + "".join(sorted(once))
     uses: dict[str, list[tuple[Value, Axis]]] = defaultdict(list)
     for term, value in zip(inputs.split(","), op.operands, strict=True):
         for label, axis in zip(_labels(term, len(value.shape)), graph[value], strict=True):
@@ -86,11 +90,7 @@ def _einsum(graph: AxisGraph, op: Op) -> list[Axes]:
         else:
             _contract(graph, [(v, a, tuple(b for w, b in own if w is v)) for v, a in uses[label]])
     pairs = zip(labels, output_shape(op), strict=True)
-    return [
-        tuple(
-            graph.broadcast_axis(size, [axis for _, axis in uses[label]]) for label, size in pairs
-        )
-    ]
+    return tuple(graph.broadcast_axis(size, [a for _, a in uses[label]]) for label, size in pairs)
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -100,7 +100,7 @@ def _labels(term: str, rank: int) -> list[str]:
 
 
 @rule("scaled_dot_product_attention")
-def _attention(graph: AxisGraph, op: Op) -> list[Axes]:
+def _attention(graph: AxisGraph, op: Op) -> Axes:
     query, key, value = (graph[operand] for operand in op.args[:3])
     graph.tie_last(key[:-1], value[:-1])
     graph.tie(query[-1], key[-1])
@@ -112,4 +112,4 @@ def _attention(graph: AxisGraph, op: Op) -> list[Axes]:
     sides = [(*query[:-1], ONE), (*key[:-2], ONE, key[-2])]
     sides += [graph[mask] for mask in op.operands[3:]]
     scores = broadcast(graph, (*output_shape(op)[:-1], graph.sizes[key[-2]]), sides)
-    return [(*scores[:-1], value[-1])]
+    return *scores[:-1], value[-1]

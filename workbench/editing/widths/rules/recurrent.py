@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph
 from workbench.editing.widths.rules.layers import add_matrix, add_per_unit
-from workbench.editing.widths.rules.registry import output_shape, rule
+from workbench.editing.widths.rules.registry import output_shape, rule, untied_outputs
 from workbench.execution.ops import Op, Value
 
 
@@ -35,7 +35,7 @@ def _layers(graph: AxisGraph, op: Op) -> list[Axes]:
     if count % 2 == 0:
         graph.tie(h, hidden)
     out = graph.new(output_shape(op)[-1])
-    graph.sum(out, (h,) * directions, (h,), even=False)
+    graph.sum(out, (h,) * directions, (h,))
     for position, start in enumerate(range(0, len(params), count)):
         own = params[start : start + count]
         if count % 2:
@@ -59,7 +59,6 @@ def _cell(graph: AxisGraph, op: Op) -> list[Axes]:
 
 @rule("pack_padded_sequence pad_packed_sequence")
 def _packing(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
     features = graph[op.args[0]][2 if op.name.startswith("pack") else 1 :]
-    steps = output_shape(op)[: len(output_shape(op)) - len(features)]
-    return [(*map(graph.untied, steps), *features), (graph.untied(op.outputs[1].shape[0]),)]
+    data, lengths = untied_outputs(graph, op)
+    return [(*data[: len(data) - len(features)], *features), lengths]

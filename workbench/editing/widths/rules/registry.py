@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph
 from workbench.execution.ops import Op
 
-# A rule returns the axes of each output, or None for a use of the operation that it cannot handle.
-Rule = Callable[[AxisGraph, Op], Sequence[Axes] | None]
+# A rule returns the axes that all outputs have, or a list with those of each output. It returns
+# None for a use of the operation that it cannot handle.
+Rule = Callable[[AxisGraph, Op], Axes | list[Axes] | None]
+SomeRule = TypeVar("SomeRule", bound=Rule)
 
 # The names of the rules for operations that torch tags as pointwise, and that take no tensors.
 POINTWISE, CONSTANT = "<pointwise>", "<constant>"
 _RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[SomeRule], SomeRule]:
     """Register a function as the rule for the aten operations in `names`, split at whitespace."""
 
-    def add(function: Rule) -> Rule:
+    def add(function: SomeRule) -> SomeRule:
         _RULES.update(dict.fromkeys(names.split(), function))
         return function
 
@@ -42,8 +44,9 @@ def add_operation(graph: AxisGraph, op: Op) -> None:
     if op.is_backward:  # In a backward pass, weights read and write the other way round.
         del graph.roles[roles:]
     shapes = [value.shape for value in op.outputs]
+    found = [found] * len(shapes) if isinstance(found, tuple) else found
     if found is None or [tuple(graph.sizes[a] for a in axes) for axes in found] != shapes:
-        found = [tuple(map(graph.untied, sizes)) for sizes in shapes]
+        found = untied_outputs(graph, op)
         for axes in (*found, *(graph[value] for value in op.operands)):
             graph.pin(axes, f"widths cannot be followed through its {op.name}")
     for value, axes in zip(op.outputs, found, strict=True):
@@ -60,6 +63,11 @@ def output_shape(op: Op) -> tuple[int, ...]:
     """The shape of the operation's first output."""
     assert op.outputs
     return op.outputs[0].shape
+
+
+def untied_outputs(graph: AxisGraph, op: Op) -> list[Axes]:
+    """For each output, new axes that are tied to nothing."""
+    return [tuple(map(graph.untied, value.shape)) for value in op.outputs or ()]
 
 
 def replace_at(axes: Axes, at: int, *instead: Axis) -> Axes:

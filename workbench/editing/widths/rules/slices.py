@@ -1,7 +1,5 @@
 """Rules for the operations that concatenate, split, slice or index tensors."""
 
-from collections.abc import Sequence
-
 import torch
 
 from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph
@@ -12,72 +10,72 @@ from workbench.editing.widths.rules.registry import (
     output_shape,
     replace_at,
     rule,
+    untied_outputs,
 )
 from workbench.execution.ops import Op, Value
 
 
 @rule("cat concat concatenate")
-def _cat(graph: AxisGraph, op: Op) -> list[Axes]:
+def _cat(graph: AxisGraph, op: Op) -> Axes:
     sizes = output_shape(op)
     at = op.arg("dim") % len(sizes)
     operands = [graph[value] for value in op.operands if len(value.shape) == len(sizes)]
     parts = [axes[at] for axes in operands]
     whole = graph.new(sizes[at], *parts)
-    graph.sum(whole, parts, reversed(parts), even=False)
+    graph.sum(whole, parts, parts[::-1])
     others = broadcast(graph, replace_at(sizes, at), [replace_at(axes, at) for axes in operands])
-    return [(*others[:at], whole, *others[at:])]
+    return *others[:at], whole, *others[at:]
 
 
 @rule("stack")
-def _stack(graph: AxisGraph, op: Op) -> list[Axes]:
+def _stack(graph: AxisGraph, op: Op) -> Axes:
     at = op.arg("dim") % len(output_shape(op))
     axes = broadcast(graph, op.operands[0].shape, [graph[value] for value in op.operands])
     count = graph.new(len(op.operands))
     graph.pin([count], "that size is the number of tensors that the row stacks")
-    return [(*axes[:at], count, *axes[at:])]
+    return *axes[:at], count, *axes[at:]
 
 
 @rule("chunk unsafe_chunk split unsafe_split split_with_sizes tensor_split")
 def _split(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
     axes, at = axes_and_dim(graph, op)
-    sizes = [value.shape[at] for value in op.outputs]
+    sizes = [value.shape[at] for value in op.outputs or ()]
     parts = [graph.new(size, axes[at]) for size in sizes]
     even = len(set(sizes)) == 1
     is_strict = even and op.name.endswith("chunk")
-    graph.sum(axes[at], parts, () if is_strict else reversed(parts), even)
+    graph.sum(axes[at], parts, () if is_strict else parts[::-1], even=even)
     return [replace_at(axes, at, part) for part in parts]
 
 
 @rule("glu")
-def _glu(graph: AxisGraph, op: Op) -> list[Axes]:
+def _glu(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
     half = graph.new(output_shape(op)[at], axes[at])
-    graph.sum(axes[at], (half, half), (half,), even=False)
-    return [replace_at(axes, at, half)]
+    graph.sum(axes[at], (half, half), (half,))
+    return replace_at(axes, at, half)
 
 
 @rule("unbind")
-def _unbind(graph: AxisGraph, op: Op) -> list[Axes]:
+def _unbind(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
     graph.pin([axes[at]], "that size is the number of tensors that the row unpacks")
-    return [replace_at(axes, at)] * graph.sizes[axes[at]]
+    return replace_at(axes, at)
 
 
 @rule("select")
-def _select(graph: AxisGraph, op: Op) -> list[Axes]:
+def _select(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
     _cut(graph, axes[at], op.arg("index"), ONE, is_open=False)
-    return [replace_at(axes, at)]
+    return replace_at(axes, at)
 
 
 @rule("slice narrow")
-def _slice(graph: AxisGraph, op: Op) -> list[Axes]:
+def _slice(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
     whole, size = graph.sizes[axes[at]], output_shape(op)[at]
     start, step = op.arg("start") or 0, op.arg("step", 1)
     if size == whole:
-        return [axes]
+        return axes
     part = graph.new(size, axes[at])
     if step == 1:
         _cut(graph, axes[at], start, part, is_open=(op.arg("end") or 0) > whole)
@@ -85,7 +83,7 @@ def _slice(graph: AxisGraph, op: Op) -> list[Axes]:
         graph.product(axes[at], (part, graph.new(step)), (part,))
     else:
         graph.pin((axes[at], part), "it takes a slice of it in steps")
-    return [replace_at(axes, at, part)]
+    return replace_at(axes, at, part)
 
 
 def _cut(graph: AxisGraph, whole: Axis, start: int, part: Axis, *, is_open: bool) -> None:
@@ -100,11 +98,11 @@ def _cut(graph: AxisGraph, whole: Axis, start: int, part: Axis, *, is_open: bool
     if even:
         parts = [axis for axis in parts if graph.sizes[axis]]
     adjustable = [likeliest] if part == ONE else [likeliest, part, after, before]
-    graph.sum(whole, parts, [axis for axis in adjustable if axis in parts], even)
+    graph.sum(whole, parts, [axis for axis in adjustable if axis in parts], even=even)
 
 
 @rule("pad constant_pad_nd")
-def _pad(graph: AxisGraph, op: Op) -> list[Axes]:
+def _pad(graph: AxisGraph, op: Op) -> Axes:
     axes, amounts = list(graph[op.operands[0]]), op.arg("pad")
     for back, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
         if left or right:
@@ -113,38 +111,29 @@ def _pad(graph: AxisGraph, op: Op) -> list[Axes]:
                 graph.pin((inner, axes[-back]), "it crops that axis")
             else:
                 parts = graph.new(left), inner, graph.new(right)
-                graph.sum(axes[-back], parts, (inner, parts[2]), even=False)
-    return [tuple(axes)]
+                graph.sum(axes[-back], parts, (inner, parts[2]))
+    return tuple(axes)
 
 
 @rule("index_select gather take_along_dim topk")
-def _lookup(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
+def _lookup(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
     graph.mark_mixed([axes[at]])
-    result = replace_at(axes, at, graph.untied(output_shape(op)[at]))
+    if op.name == "topk":
+        return replace_at(axes, at, graph.untied(output_shape(op)[at]))
+    graph.pin([axes[at]], "it picks units from it by their numbers")
     if op.name == "index_select":
-        result = replace_at(axes, at, *graph[op.operands[1]] or (ONE,))
-    elif op.name != "topk":
-        result = broadcast(
-            graph, output_shape(op), [replace_at(axes, at, ONE), graph[op.operands[1]]]
-        )
-    if op.name != "topk":
-        graph.pin([axes[at]], "it picks units from it by their numbers")
-    return [result] * len(op.outputs)
+        return replace_at(axes, at, *graph[op.operands[1]] or (ONE,))
+    return broadcast(graph, output_shape(op), [replace_at(axes, at, ONE), graph[op.operands[1]]])
 
 
 @rule("index index_put")
-def _index(graph: AxisGraph, op: Op) -> list[Axes]:
+def _index(graph: AxisGraph, op: Op) -> Axes:
     axes = graph[op.operands[0]]
     mask = op.arg("indices")[0]
-    if (
-        op.name == "index_put"
-        and _is_mask(mask)
-        and mask.shape == output_shape(op)
-        and not op.arg("values").shape
-    ):
-        return [broadcast(graph, output_shape(op), [axes, graph[mask]])]  # As in `x[x < 0] = 0`.
+    is_masked = _is_mask(mask) and mask.shape == output_shape(op)
+    if op.name == "index_put" and is_masked and not op.arg("values").shape:
+        return broadcast(graph, output_shape(op), [axes, graph[mask]])  # As in `x[x < 0] = 0`.
     taken: list[int] = []
     at = 0
     for index in op.arg("indices"):
@@ -157,9 +146,9 @@ def _index(graph: AxisGraph, op: Op) -> list[Axes]:
     start = taken[0] if taken[-1] - taken[0] == len(taken) - 1 else 0
     if op.name == "index_put":
         graph.tie_last(kept[start:], graph[op.arg("values")])
-        return [axes]
+        return axes
     picked = output_shape(op)[start : start + len(output_shape(op)) - len(kept)]
-    return [(*kept[:start], *map(graph.untied, picked), *kept[start:])]
+    return *kept[:start], *map(graph.untied, picked), *kept[start:]
 
 
 def _pick(graph: AxisGraph, whole: Value, axes: Axes, index: Value) -> None:
@@ -174,27 +163,26 @@ def _pick(graph: AxisGraph, whole: Value, axes: Axes, index: Value) -> None:
 
 @rule("nonzero nonzero_numpy argwhere")
 def _positions(graph: AxisGraph, op: Op) -> list[Axes]:
-    assert op.outputs
     axes = graph[op.operands[0]]
     graph.ordered += axes
-    if len(op.outputs[0].shape) == 1:
+    if op.outputs and len(output_shape(op)) == 1:
         graph.picked.update(zip(op.outputs, zip(axes), strict=False))
-    return [tuple(map(graph.untied, value.shape)) for value in op.outputs]
+    return untied_outputs(graph, op)
 
 
 @rule("where")
-def _where(graph: AxisGraph, op: Op) -> Sequence[Axes] | None:
+def _where(graph: AxisGraph, op: Op) -> Axes | list[Axes]:
     return _positions(graph, op) if len(op.args) == 1 else pointwise(graph, op)
 
 
 @rule("index_add index_copy scatter scatter_add scatter_reduce")
-def _scatter(graph: AxisGraph, op: Op) -> list[Axes]:
+def _scatter(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
     graph.pin([axes[at]], "it puts units into it by their numbers")
     for other in op.operands[1:]:
         if len(other.shape) == len(axes):
             graph.tie_last(replace_at(axes, at), replace_at(graph[other], at))
-    return [axes]
+    return axes
 
 
 def _is_mask(index: Value | None) -> bool:
