@@ -37,6 +37,7 @@ def browser():
         unavailable("Playwright is not installed")
     with sync_playwright() as playwright:
         names = [
+            "chromium-headless-shell",  # It has no window of its own to draw, so it is faster.
             "chromium",
             "chromium-browser",
             "google-chrome",
