@@ -10,6 +10,7 @@ await build({
     grid: "src/grid/index.ts",
     charts: "src/charts/index.ts",
     code: "src/code/index.ts",
+    indicator: "src/indicator.ts",
     screen: "src/screen.css",
   },
   outdir,

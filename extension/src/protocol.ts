@@ -326,3 +326,10 @@ export interface CodeListing {
 export interface CodeTraits {
   listings: CodeListing[];
 }
+
+/** The synchronised state of the indicator of a background training. */
+export interface IndicatorTraits {
+  /** The `data-wb-loop` of the training bars that show the same loop. */
+  loop: string;
+  text: string;
+}

@@ -42,7 +42,7 @@ def test_an_assignment_does_what_the_argument_does(given):
 
     assert assigned.shapes.equals(made.shapes)
     assert assigned.run_batch().loss == made.run_batch().loss
-    assert screen.panels.training.settings()["optimizer"] == given.get("optimizer", "adamw")
+    assert screen.panels.training._fields["optimizer"].value == given.get("optimizer", "adamw")
     for bench in (made, assigned):
         bench.fit(seed=0, progress=False)
     assert_same_state(model, made.model)

@@ -30,7 +30,12 @@ def test_diagnose_try_apply_undo_and_check(lab):
     bench.click("Try fix")
     expect(bench.screen.locator(".wb-finding .scatterlayer .trace")).to_have_count(2)
     assert lab.serious_faults(".wb-screen") == []
-    bench.click("Apply")
+    bench.screen.get_by_title("Train one step").click()
+    expect(bench.screen.locator(".wb-progress")).to_contain_text("1 of")
+    bench.cell("fc", "name").click()
+    bench.click("Findings")
+    expect(bench.overview).to_contain_text("changed the model since")
+    bench.screen.get_by_role("button", name="Apply").dblclick()
     expect(bench.overview).to_contain_text("nothing wrong")
     bench.expect_column("name", ["", "fc", "act", "head"])
     bench.screen.get_by_title("Undo").click()

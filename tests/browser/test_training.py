@@ -12,6 +12,13 @@ rows = [(1, "linear", "fc", "4, 8"), (1, "tanh", "act"), (1, "linear", "head", "
 bench = wb.Workbench([(0, "sequential"), *rows], data=(x, y))
 bench
 """
+AGAIN = """
+before = bench.model.fc.weight.clone()
+time.sleep(0.1)
+assert torch.equal(before, bench.model.fc.weight)
+bench = wb.Workbench(bench.model, data=(x, y))
+bench
+"""
 LOOP = """
 optimizer = torch.optim.SGD(bench.model.parameters(), lr=0.1)
 with wb.watch(bench.model, optimizer, every=1) as run:
@@ -37,26 +44,36 @@ wb.Run.open("job")
 
 
 def test_train_edit_pause_step_and_stop_then_watch_a_loop_and_follow_a_job(lab):
-    lab.open_new(SOURCE, LOOP, FOLLOW, name="training.ipynb")
+    lab.open_new(SOURCE, LOOP, FOLLOW, AGAIN, name="training.ipynb")
     lab.run_cells(0)
     bench = lab.bench()
     progress = bench.screen.locator(".wb-progress")
     bench.screen.get_by_label("epochs").fill("1000000")
 
-    bench.click("Train")
+    bench.screen.get_by_role("button", name="Train").first.dblclick(delay=100)
     expect(bench.cell("fc", "gradient")).to_have_text(re.compile(r"\de-\d"))
     bench.type("act", "module", "relu")
 
     expect(bench.overview.locator(".annotation").first).to_have_text("✎")
     bench.click("Pause")
     expect(progress).to_contain_text("Paused")
-    steps = lab.python("bench.run.steps")
+    steps = lab.python("bench.run.steps", as_cell=True)
     bench.screen.get_by_title("Train one step").click()
     expect(progress).to_contain_text(f"{steps + 1:,} of")
     bench.click("History")
     expect(bench.overview.locator(".heatmaplayer image")).to_be_visible()
     bench.cell("fc", "name").click()
     expect(bench.inspector.locator(".gtitle")).to_have_count(5)
+    bench.click("Resume")
+    expect(progress).to_contain_text("Training")
+
+    lab.command("notebook:clear-all-cell-outputs")
+    indicator = lab.page.locator(".wb-indicator")
+    expect(indicator).to_contain_text("is training")
+    lab.run_cells(3)
+    bench = lab.bench()
+    expect(progress).to_contain_text("Training")
+    expect(indicator).to_have_count(0)
     bench.screen.get_by_title("Stop training", exact=True).click()
     expect(progress).to_contain_text("Stopped")
 
@@ -71,6 +88,7 @@ def test_train_edit_pause_step_and_stop_then_watch_a_loop_and_follow_a_job(lab):
     expect(bench.overview.locator(".wb-steps")).to_have_text(re.compile(r"Step [1-9]\d"))
     (lab.root / "enough").touch()
     expect(summary).to_contain_text("Ended")
+    expect(progress).to_contain_text("Your loop has ended")
 
     dashboard.locator(".noUi-base").click(position={"x": 1, "y": 1})
     expect(dashboard.locator(".wb-steps")).to_contain_text("Step 0")

@@ -8,9 +8,11 @@ import copy
 import gc
 import json
 import os
+import signal
 import sys
 import traceback
 import warnings
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -198,6 +200,7 @@ def edits_are_refused_with_the_reason(folder):
     for model, reason in cases:
         bench, before = wb.Workbench(model, x), list(model.parameters())
         assert list(bench.table.index) == ["", *"01234"]
+        assert bench.undo().summary == "There is nothing to undo."
         edits = [
             (bench.set, ["0"], {"out_features": 9}),
             (bench.remove, ["1"], {}),
@@ -243,6 +246,23 @@ def one_process_looks_without_the_others(folder):
 def jobs(folder):
     for flags in json.loads((folder / "jobs.json").read_text()):
         assert main(flags) == 0
+
+
+@scenario
+def a_signal_to_one_process_stops_all_with_a_checkpoint(folder):
+    flags, step = json.loads((folder / "stopped.json").read_text()), torch.optim.SGD.step
+    steps = count(1)
+
+    def signalled(*args, **kwargs):
+        if next(steps) == 3 and dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.optim.SGD, "step", signalled)
+        assert main(flags) == 128 + signal.SIGTERM
+        assert main(flags) == 0
+    assert next(steps) == 9  # No step of the eight was taken twice.
 
 
 def run_all(rank, folder, port):

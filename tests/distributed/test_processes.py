@@ -49,6 +49,8 @@ def free_port():
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
     jobs = [train_flags(folder / name, **flags) for name, flags in JOBS.items()]
+    stopped = train_flags(folder / "stopped", **JOBS["every setting"])
+    (folder / "stopped.json").write_text(json.dumps(stopped))
     (folder / "jobs.json").write_text(json.dumps(jobs))
     command = [sys.executable, "-m", "tests.distributed.scenarios", folder, str(free_port())]
     subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, timeout=400)
@@ -69,6 +71,11 @@ def test_several_processes_train_as_one(folder, tmp_path, name):
     torch.testing.assert_close(weights(several), weights(one), rtol=1e-4, atol=1e-5)
     metrics = (wb.Run.open(run).metrics.fillna(0).to_numpy() for run in (several, one))
     torch.testing.assert_close(*metrics, rtol=1e-4, atol=1e-5)
+
+
+def test_a_stopped_job_goes_on_exactly(folder):
+    found, wanted = (weights(folder / name / "run") for name in ("stopped", "every setting"))
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
 def test_a_job_records_the_whole_batch(folder, tmp_path):

@@ -2,8 +2,12 @@
 
 import json
 import math
+import os
+import re
 import shutil
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -18,8 +22,9 @@ from torch import nn
 import workbench as wb
 from tests.support.models import mlp
 from tests.support.paths import DATA
+from tests.support.view import until
 from workbench.execution.statistics import FIGURES
-from workbench.monitoring import timeline
+from workbench.monitoring import follow, heartbeat, timeline
 from workbench.monitoring.record import LEVELS, StepRecord
 
 SAMPLE = DATA / "run_format_1"
@@ -113,6 +118,35 @@ def test_a_saved_run_opens_whole_and_pandas_reads_it(tmp_path):
         wb.Run.open(folder).log(loss=1)
 
 
+@pytest.mark.parametrize("skew", [-3600, 0, 3600])
+def test_a_writer_is_live_while_it_beats_whatever_its_clock_says(tmp_path, monkeypatch, skew):
+    now = 10**6
+    monkeypatch.setattr(follow, "time", SimpleNamespace(time=lambda: now, monotonic=lambda: now))
+    model = mlp()
+    with wb.watch(model) as run, monkeypatch.context() as patch:
+        patch.setattr(heartbeat, "_beat", lambda _: None)
+        run.save(tmp_path)
+    os.utime(tmp_path / "run.safetensors", (0, 0))
+    tail, states = follow.RunTail(tmp_path), ""
+    for beat in "+++......++":
+        now += 1
+        if beat == "+":
+            os.utime(tmp_path / heartbeat.FILE, (now + skew, now + skew))
+        tail.refresh()
+        states += "+" if tail.timeline.is_live else "."
+    assert re.fullmatch(r"\+{6,7}\.{2,3}\+\+", states)
+
+
+def test_a_saved_run_beats_without_a_step_until_it_is_closed(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "_INTERVAL", 0.001)
+    file, threads, model = tmp_path / heartbeat.FILE, set(threading.enumerate()), mlp()
+    with wb.watch(model) as run:
+        run.save(tmp_path)
+        os.utime(file, (0, 0))
+        until(lambda: file.stat().st_mtime)
+    until(lambda: set(threading.enumerate()) <= threads)
+
+
 def test_a_run_without_steps_saves_and_draws(tmp_path):
     short_run(steps=0).save(tmp_path)
     run = wb.Run.open(tmp_path)
@@ -180,6 +214,8 @@ def test_a_run_that_cannot_be_read_says_why(tmp_path, change, message):
 def test_other_files_and_folders_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"run\.safetensors"):
         wb.Run.open(tmp_path)
+    with pytest.raises(wb.TableError, match="typo: There is no such folder"):
+        wb.Run.open(tmp_path / "typo")
     wb.save(mlp(), tmp_path / "model.safetensors")
     with pytest.raises(wb.TableError, match="holds no run"):
         wb.Run.open(tmp_path / "model.safetensors")

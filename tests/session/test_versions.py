@@ -199,3 +199,20 @@ def test_no_sequence_of_edits_training_and_travel_loses_a_trained_state(seed):
         again = wb.Workbench(nn.Sequential(*mlp(), nn.PReLU()), X)
         exec(bench.script(), {"bench": again})
         assert repr(again.model) == repr(model)
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_an_edit_is_not_reversed_once_other_code_has_replaced_a_layer_that_it_resized(is_undone):
+    model, x = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), torch.ones(1, 4)
+    bench = wb.Workbench(model, x)
+    bench.set("0", out_features=9)
+    if is_undone:
+        bench.undo()
+    reverse, head = bench.redo if is_undone else bench.undo, model[2]
+    model[2] = nn.Linear(head.in_features, 5)
+    with pytest.raises(wb.TableError, match="replaced or removed a layer"):
+        reverse()
+    assert model(x).shape == (1, 5)
+    model[2] = head
+    reverse()
+    assert model(x).shape == (1, 2)

@@ -261,7 +261,8 @@ def test_the_progress_bar_counts_steps_and_shows_the_loss(capsys):
     run = wb.fit(mlp(), LOADER, epochs=2)
     last = capsys.readouterr().err.split("\r")[-1]
     assert "6/6" in last
-    assert f"loss {run.metrics['loss'].iloc[-1]:.3g}" in last
+    mean = np.average(run.metrics["loss"][3:], weights=[len(y) for _, y in LOADER])
+    assert f"mean of epoch 2: loss {mean:.3g}" in last
 
 
 def failing_at(step, error):

@@ -234,7 +234,7 @@ def test_a_sigmoid_is_recognised_when_validation_follows_an_edit():
     training.follow(model)
     training.finish()
     wanted = F.binary_cross_entropy(model(X)[:, 0], Y.float()).item()
-    assert training.latest["val_loss"] == pytest.approx(wanted)
+    assert training.watcher.timeline.means["held out"]["loss"] == pytest.approx(wanted)
 
 
 def test_autocast_does_not_round_the_targets():

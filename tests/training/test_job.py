@@ -15,7 +15,9 @@ from torch import nn
 import workbench as wb
 from tests.support.jobs import ENVIRONMENT, NOISY, WORKBENCH, chain, samples, train_flags, weights
 from tests.support.paths import DATA
+from tests.support.view import until
 from workbench.cli import main
+from workbench.monitoring import heartbeat
 from workbench.training.job import checkpoint
 from workbench.training.job.folder import Folder
 
@@ -76,17 +78,23 @@ def test_a_bad_value_is_named_by_row_and_column(tmp_path, capsys, suffix, words,
     assert not (tmp_path / "run").exists()
 
 
-def test_a_killed_job_is_followed_and_goes_on_to_the_same_weights(tmp_path, capsys):
+def test_a_killed_job_is_followed_and_goes_on_to_the_same_weights(tmp_path, monkeypatch, capsys):
     flags = {"spec": NOISY, "epochs": 60, "scheduler": "cosine", "device": "cpu"}
     line, out = train_flags(tmp_path / "killed", **flags), tmp_path / "killed" / "run"
     with subprocess.Popen(WORKBENCH + line, env=ENVIRONMENT, stdout=subprocess.PIPE) as job:
+        early = wb.Run.open(out)
+        assert (early.steps, early._timeline.is_live) == (0, True)
         while b"Epoch 1/" not in job.stdout.readline():
             assert job.poll() is None
         job.send_signal(signal.SIGSTOP)
         run = wb.Run.open(out)
         seen = run.steps
         job.kill()
-    assert 0 < seen < 300
+    assert 0 < early.steps == seen < 300
+    assert run._timeline.is_live
+    with monkeypatch.context() as patch:
+        patch.setattr(heartbeat, "SILENCE", 0.05)
+        until(lambda: not run._timeline.is_live)
     assert main(line) == 0
     assert "Resuming at step" in capsys.readouterr().out
     assert run.steps == 300
@@ -142,6 +150,37 @@ def test_a_resumed_job_draws_what_an_unbroken_one_does(tmp_path, monkeypatch, is
     found, wanted = tmp_path / "run", tmp_path / "whole" / "run"
     torch.testing.assert_close(weights(found), weights(wanted), rtol=0, atol=0)
     assert wb.Run.open(found).metrics.equals(wb.Run.open(wanted).metrics)
+
+
+@pytest.mark.parametrize(
+    ("number", "is_training"), [(signal.SIGINT, True), (signal.SIGTERM, False)]
+)
+def test_a_signal_leaves_a_checkpoint_of_its_step(
+    tmp_path, monkeypatch, capsys, number, is_training
+):
+    signals = []
+
+    def noisy(module, x):
+        if len(x) > 8 and module.training == is_training and signals and signals.pop():
+            signal.raise_signal(number)
+        return x.tanh() * torch.rand(())
+
+    monkeypatch.setattr(nn.Tanh, "forward", noisy)
+    monkeypatch.setattr("workbench.training.job.job._GAP_FACTOR", 10**6)
+    flags = {"count": 64, "validation": 0.5, "epochs": 3, "scheduler": "cosine", "device": "cpu"}
+    assert main(train_flags(tmp_path / "whole", **flags)) == 0
+    signals += [True, False, False]
+    handler = signal.getsignal(number)
+    assert main(train_flags(tmp_path, **flags)) == 128 + number
+    assert signal.getsignal(number) is handler
+    followed = wb.Run.open(tmp_path / "run")
+    assert not followed._timeline.is_live
+    assert main(train_flags(tmp_path, **flags)) == 0
+
+    assert f"Resuming at step {3 if is_training else 4}," in capsys.readouterr().out
+    found, wanted = tmp_path / "run", tmp_path / "whole" / "run"
+    torch.testing.assert_close(weights(found), weights(wanted), rtol=0, atol=0)
+    assert followed.metrics.equals(wb.Run.open(wanted).metrics)
 
 
 def test_another_jobs_folder_is_left_alone(tmp_path, capsys):

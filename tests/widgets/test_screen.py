@@ -12,6 +12,7 @@ from torch import nn
 import workbench as wb
 from tests.support.models import cnn, fingerprint, images, mlp
 from tests.support.view import View
+from workbench.session import loops
 
 
 @pytest.fixture
@@ -236,11 +237,11 @@ def test_closing_lets_go_of_the_shell_and_the_model(events):
     view = View(mlp(), torch.ones(2, 4))
     model = weakref.ref(view.bench.model)
     view.select("0")
-    assert len(events.callbacks["post_run_cell"]) == 1
+    assert len(events.callbacks["post_run_cell"]) == 2
     view.bench.close()
     del view
     gc.collect()
-    assert events.callbacks["post_run_cell"] == []
+    assert events.callbacks["post_run_cell"] == [loops.gate._cell_ended]
     assert model() is None
 
 

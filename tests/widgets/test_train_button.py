@@ -8,27 +8,11 @@ import weakref
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
 from tests.support.models import assert_same_state, mlp
+from tests.support.training import DATA, STOP, X, Y, progress, step, training_threads
 from tests.support.view import View, until
-
-X = torch.randn(32, 4, generator=torch.Generator().manual_seed(2))
-Y = (X[:, 0] > 0).long()
-DATA = DataLoader(TensorDataset(X, Y), 32)
-STEP, STOP = "Train one step", "Stop training"
-
-
-def progress(view):
-    return view.screen.panels.training._progress.value
-
-
-def step(view, times=1):
-    wanted = times + (view.bench.run.steps if view.bench.run else 0)
-    for _ in range(times):
-        view.control(STEP).click()
-    until(lambda: f" {wanted} of" in progress(view))
 
 
 def test_train_runs_to_the_end_and_fills_the_grid(show):
@@ -178,7 +162,7 @@ def test_closing_a_bench_stops_its_training_and_frees_the_model():
     view = View(mlp(), data=DATA)
     view.control("epochs").value = 10**6
     view.control("Train").click()
-    thread, model = view.bench._session.trainer._background._thread, weakref.ref(view.bench.model)
+    (thread,), model = training_threads(), weakref.ref(view.bench.model)
     view.bench.close()
     thread.join(60)
     del view

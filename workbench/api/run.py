@@ -67,7 +67,8 @@ class Run(RunCharts):
         """Read a run from a folder. If another process is still writing it, follow that.
 
         Args:
-            folder: A folder that `save` or `workbench train` has written.
+            folder: A folder that `save` or `workbench train` has written, or that a job which has
+                just started is going to write.
 
         Returns:
             The run.
@@ -93,7 +94,7 @@ class Run(RunCharts):
             >>> run = wb.fit(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), data, progress=False)
             >>> run.save("runs/first")
         """
-        store.write(self._timeline, Path(folder).expanduser())
+        store.write(self._timeline, Path(folder).expanduser(), is_own=not self._recording.tail)
 
     def log(self, /, **metrics: float | Tensor) -> None:
         """Add numbers of your own to the step that the loop is at.
@@ -119,6 +120,8 @@ class Run(RunCharts):
 
     def close(self) -> None:
         """Stop recording and remove all hooks. What has been recorded stays.
+
+        If the run is that of the Train button, this stops the training.
 
         Examples:
             >>> wb.watch(nn.Linear(4, 1)).close()

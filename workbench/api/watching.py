@@ -1,5 +1,7 @@
 """`watch` and `fit`."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,12 +13,13 @@ from workbench.api.arguments import require_module
 from workbench.api.run import Run, run_of
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
+from workbench.model import interrupts
 from workbench.model.lock import model_lock
 from workbench.monitoring.schedule import Every
 from workbench.monitoring.watcher import Watcher
-from workbench.session.runs import Recording, hold, start_recording
+from workbench.session import loops
+from workbench.session.runs import hold, start_recording
 from workbench.training.data import TargetColumn
-from workbench.training.loop import Training
 from workbench.training.optimizers import OptimizerLike, Schedule
 from workbench.training.settings import Settings
 
@@ -131,17 +134,20 @@ def fit(
         progress=progress,
         every=every,
     )
-    training = Training(model, data, settings)
-    return train_to_end(training, start_recording(training.watcher))
+    return train_to_end(lambda: loops.begin(model, data, settings))
 
 
-def train_to_end(training: Training, recording: Recording) -> Run:
-    """Run a training in this thread. An error gets the run so far as an attribute."""
-    run = run_of(recording)
-    try:
-        training.finish()
-    except Exception as error:
-        error.run = run  # type: ignore[attr-defined]
-        error.add_note(f"The model is as {run.steps} steps left it. `error.run` has their history.")
-        raise
+def train_to_end(begin: Callable[[], loops.Loop]) -> Run:
+    """Run a loop in this thread. An error gets the run so far as an attribute."""
+    with ExitStack() as stack:
+        with interrupts.deferred():  # A loop that never ended would block all later ones.
+            stack.callback((loop := begin()).end)
+        run = run_of(loop.recording)
+        try:
+            loop.run()
+        except Exception as error:
+            error.run = run  # type: ignore[attr-defined]
+            note = f"The model is as {run.steps} steps left it. `error.run` has their history."
+            error.add_note(note)
+            raise
     return run

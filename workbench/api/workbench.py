@@ -254,12 +254,8 @@ class Workbench(Verbs):
             >>> bench.fit(epochs=3, progress=False).steps
             3
         """
-        trainer = self._session.trainer
-        training, recording = trainer.begin({"epochs": epochs, "lr": lr, **settings})
-        try:
-            return train_to_end(training, recording)
-        finally:
-            trainer.end()
+        settings |= {"epochs": epochs, "lr": lr}
+        return train_to_end(lambda: self._session.trainer.begin(settings))
 
     def diagnose(self, **settings: Any) -> pd.DataFrame:
         """Run `wb.diagnose` with the bench's data, loss and optimiser, and show its findings.
@@ -276,7 +272,7 @@ class Workbench(Verbs):
             >>> wb.Workbench(model, data=data, loss="ce").diagnose(steps=2).at[0, "rule"]
             'softmax_twice'
         """
-        return as_frame(self._session.diagnose(**settings))
+        return as_frame(self._session.checks.diagnose(**settings))
 
     def try_fix(self, fix: Fix, **settings: Any) -> pd.DataFrame:
         """Train two copies, with and without a fix, on the same seed and batches.
@@ -296,16 +292,17 @@ class Workbench(Verbs):
             (5, 2)
         """
         require_fix(fix)
-        return self._session.try_fix(fix, **settings)
+        return self._session.checks.try_fix(fix, **settings)
 
     def close(self) -> None:
-        """Stop training, remove the widget and free the last batch.
+        """Stop the model's training, remove the widget and free the last batch.
 
         The model and its history stay, and displaying the bench again makes a new widget.
 
         Examples:
             >>> wb.Workbench(nn.Linear(4, 3)).close()
         """
+        self._session.trainer.stop_and_wait()
         self._close_screen()
         self._session.close()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench import __version__
 from workbench.cli import files, train
 from workbench.execution.losses import LOSSES
+from workbench.monitoring.store import JOB_FOLDER
 from workbench.training.optimizers import OPTIMIZERS, SCHEDULES
 
 
@@ -52,7 +53,7 @@ def _add_training(command: ArgumentParser) -> None:
     add = command.add_argument
     add("--data", required=True, help="a .csv, .tsv, .parquet or .npz, or the word digits")
     add("--target", help="its column or array (one named like label or y, or else the last)")
-    add("--out", type=_path, default=Path("run"), help="the job's folder (run)")
+    add("--out", type=_path, default=Path(JOB_FOLDER), help="the job's folder (run)")
     add("--epochs", type=int, default=1, help="in all, with those already done (1)")
     add("--lr", type=float, help="the learning rate (1e-3)")
     add("--batch-size", type=int, default=64, help="over all processes (64)")

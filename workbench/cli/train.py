@@ -47,9 +47,10 @@ def train(arguments: Namespace) -> int:
             say(f"Left out, as text: {few(left_out)}.")
         identity = _identity(arguments, given, x, y)
         folder = Folder(arguments.out)
-        Job(model, (x, y), settings, ranks, folder, identity, say).run(restart=arguments.restart)
+        job = Job(model, (x, y), settings, ranks, folder, identity, say)
+        signal = job.run(restart=arguments.restart)
         say(f"The model is in {folder.model}.")
-    return 0
+    return signal and 128 + signal
 
 
 def _data(arguments: Namespace, model: nn.Module) -> tuple[Tensor, Tensor, list[str]]:

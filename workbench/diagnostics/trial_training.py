@@ -61,7 +61,7 @@ def _trained(trial: Trial, lr: float | None) -> Iterator[tuple[Sandbox, Training
         meter = _Meter(trial, optimizer)
         result = meter.result
         for number in range(trial.steps):
-            restore = save_running_statistics(trial.model)
+            restore = save_running_statistics(trial.model.modules())
             trial.seed(number)
             if not step(trial.batch_at(number), meter.before_update):
                 restore()

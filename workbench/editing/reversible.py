@@ -93,6 +93,11 @@ class Change:
         """From the tensors that are in the model to those that `reverse` would put there."""
         return [place.overlap for place in self._resized if place.overlap]
 
+    @property
+    def resized_stores(self) -> set[int]:
+        """The ids of the modules' dicts in which it swaps tensors of different sizes."""
+        return {id(place.store) for place in self._resized}
+
     def reverse(self, model: Callable[[], nn.Module], given: Optimizer | None) -> None:
         """Undo the change or, if it is undone, redo it. Kept units keep their trained values."""
         if any(place.is_resized_again() for place in self._resized):

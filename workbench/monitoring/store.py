@@ -18,6 +18,7 @@ from workbench.errors import DAMAGE, TableError, first_line
 from workbench.execution.observers import Site
 from workbench.execution.statistics import FIGURES
 from workbench.files.atomic import replacing
+from workbench.monitoring import heartbeat
 from workbench.monitoring.record import LEVELS, WHATS, StepRecord
 from workbench.monitoring.tables import figures_frame, metrics_frame
 from workbench.monitoring.timeline import Series, Timeline
@@ -26,11 +27,14 @@ from workbench.rows.sheet import escape
 FORMAT = 2
 FILE = "run.safetensors"
 FILES = ("frame.csv", "metrics.csv", FILE)
+# What a job adds to them, and the folder that it writes to by default.
+CHECKPOINT, JOB_FOLDER = "checkpoint.safetensors", "run"
 _METADATA_KEY = "workbench.run"
 _CHECKSUM_KEY = "workbench.run.crc32"
 
 
-def write(timeline: Timeline, folder: Path) -> None:
+def write(timeline: Timeline, folder: Path, *, is_own: bool = True) -> None:
+    """`is_own` says that this process records the run, and does not only follow it."""
     from safetensors.numpy import save
 
     records = list(timeline.records)
@@ -40,10 +44,11 @@ def write(timeline: Timeline, folder: Path) -> None:
     header = {
         "format": FORMAT,
         "steps": timeline.steps,
-        "live": timeline.is_live,
+        "live": timeline.is_live and is_own,
         "modules": timeline.modules,
         "marks": timeline.marks,
         "notes": timeline.notes,
+        "means": timeline.means,
         "not_optimised": timeline.not_optimised,
         "metrics": {name: len(points) for name, points in metrics.items()},
         "layouts": [{"keys": keys, "units": units} for keys, units in layouts],
@@ -57,6 +62,8 @@ def write(timeline: Timeline, folder: Path) -> None:
         "units": _joined(units, "float16"),
     }
     folder.mkdir(parents=True, exist_ok=True)
+    if header["live"]:
+        heartbeat.beat_while_live(timeline, folder)
     with ExitStack() as stack:
         frame, logged, whole = (stack.enter_context(replacing(folder / name)) for name in FILES)
         text = json.dumps(header)
@@ -129,6 +136,8 @@ def _timeline(header: dict[str, Any], arrays: dict[str, Any]) -> Timeline:
     timeline.modules = {str(path): str(name) for path, name in header["modules"].items()}
     timeline.marks = [(_count(step), str(text)) for step, text in header["marks"]]
     timeline.notes = list(map(str, header["notes"]))
+    for label, means in header.get("means", {}).items():
+        timeline.means[label] = {name: float(value) for name, value in means.items()}
     lengths = header["metrics"]
     for name, points in zip(lengths, _split(arrays["metrics"], lengths.values()), strict=True):
         timeline.metrics[name] = Series([(_count(step), value) for step, value in points.tolist()])

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from operator import itemgetter
 
@@ -30,6 +30,8 @@ class Timeline:
         self._metrics: dict[str, Series] = {}
         # Logged values whose step is not yet certain, as (step, name, value).
         self.provisional: list[tuple[int, str, float]] = []
+        # For a loop of ours: the metrics' means, by what they are over, such as "held out".
+        self.means: dict[str, dict[str, float]] = {}
         # The edits, each with the first step that came after it.
         self.marks: list[tuple[int, str]] = []
         # By path, the kind or class that a row had when it was last seen.
@@ -88,7 +90,7 @@ class Timeline:
         }
         self.marks = [mark for mark in other.marks if mark[0] <= before]
         self.modules, self.notes[:] = other.modules, other.notes
-        self.not_optimised = other.not_optimised
+        self.not_optimised, self.means = other.not_optimised, other.means
         self.steps = int(min(other.steps, before))
 
     def nearest(self, step: int | None) -> StepRecord | None:
@@ -122,6 +124,15 @@ class Timeline:
         kept.update(np.rint(np.interp(evenly, steps, np.arange(len(steps)))).astype(int).tolist())
         self.records = [self.records[at] for at in sorted(kept)]
         self._scores = {int(steps[at]): float(scores[at]) for at in kept}
+
+
+def means_text(means: Mapping[str, Mapping[str, float]]) -> str:
+    """Such as `mean of epoch 3: loss 0.31, accuracy 0.9 · held out: loss 0.4, accuracy 0.87`."""
+    return " · ".join(
+        f"{label}: {', '.join(f'{name} {value:.3g}' for name, value in values.items())}"
+        for label, values in means.items()
+        if values
+    )
 
 
 class _SpikeScore:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from workbench.analysis.capture import CapturedPass
-from workbench.diagnostics.finding import Finding
 from workbench.editing.model_index import IndexUpdate
 from workbench.editing.report import Report
 from workbench.session.runs import Recording
@@ -46,17 +45,16 @@ class RunStarted:
 
 
 @dataclass(frozen=True)
-class TrainingHalted:
-    """The background training has paused or ended. This is emitted in its thread."""
+class TrainingChanged:
+    """`view.training` has changed. This may be emitted in any thread, and during a step."""
+
+    # Whether the loop has just paused or ended, so that the model's lock is free.
+    has_halted: bool = False
 
 
 @dataclass(frozen=True)
-class Diagnosed:
-    """A diagnosis has ended."""
-
-    findings: list[Finding]
-    # Without targets, the rules on the loss and the learning rate were left out.
-    has_targets: bool
+class ChecksChanged:
+    """`view.checks` has changed."""
 
 
 Event = (
@@ -65,8 +63,8 @@ Event = (
     | InputsChanged
     | BatchRan
     | RunStarted
-    | TrainingHalted
-    | Diagnosed
+    | TrainingChanged
+    | ChecksChanged
 )
 
 

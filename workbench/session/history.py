@@ -19,6 +19,7 @@ from workbench.editing.model_index import ModelIndex
 from workbench.editing.optimizer import ParamGroupUpdate
 from workbench.editing.reversible import Change
 from workbench.editing.saved_weights import SavedWeights, TensorStore
+from workbench.errors import TableError
 from workbench.model.devices import Placement, model_placement
 from workbench.model.writes import Swap, Write, merged
 from workbench.session.script import ScriptLine
@@ -77,6 +78,8 @@ class Step:
     mode: ModelMode = field(init=False)
     # The bytes of the tensors that it keeps alive.
     size: int = 0
+    # Those of the `resized_stores` that were in the model when it was last made or reversed.
+    resized: set[int] = field(default_factory=set)
 
     @property
     def writes(self) -> list[Write]:
@@ -107,6 +110,11 @@ class Step:
 
     def reverse(self, model: Callable[[], nn.Module], optimizer: Optimizer | None) -> None:
         """Undo the step or, if it is undone, redo it. If that is refused, nothing has changed."""
+        if self.resized and self.resized != self.resized_in(model()):
+            raise TableError(
+                "Other code has since replaced or removed a layer that this edit resized, so the "
+                "sizes would no longer match. Put that layer back first."
+            )
         self.sync_mode(model())
         done: list[Change] = []
         try:
@@ -118,6 +126,11 @@ class Step:
                 change.reverse(model, optimizer)
             raise
         self.changes = done
+        self.resized = self.resized_in(model())
+
+    def resized_in(self, model: nn.Module) -> set[int]:
+        stores = {store for change in self.changes for store in change.resized_stores}
+        return stores and stores & {id(module._parameters) for module in model.modules()}
 
     def sync_mode(self, model: nn.Module) -> None:
         """Give the tensors and modules that it holds the model's present device, dtype and mode."""
@@ -305,3 +318,4 @@ class History:
                 step.changes = [Change(merged([*step.model_writes, *parent.model_writes]), {})]
             step.parent, step.lines = parent.parent, [*parent.lines, *step.lines]
             step.place, parent.parent, parent.changes = None, None, []
+            step.resized = set()

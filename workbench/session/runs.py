@@ -26,6 +26,7 @@ class Recording:
         timeline: The figures that have arrived so far. `collect` waits for the rest.
         is_shown: Whether a cell's output or a session may refer to it.
         is_entered: Whether a `with` block is going to close it.
+        stop_training: Ends the loop, while the run is that of `fit` or the Train button.
     """
 
     def __init__(self, source: Watcher | RunTail) -> None:
@@ -33,6 +34,7 @@ class Recording:
         self.tail = source if isinstance(source, RunTail) else None
         self.timeline = source.timeline
         self.is_shown = self.is_entered = False
+        self.stop_training: Callable[[], None] | None = None
         if self.watcher:
             finalize(self, self.watcher.close).atexit = False
 
@@ -48,6 +50,8 @@ class Recording:
         return self.watcher is not None and self.watcher.model() is unwrap(model)
 
     def close(self) -> None:
+        if stop := self.stop_training:
+            stop()
         if source := self.watcher or self.tail:
             source.close()
         self.collect().notify()
@@ -108,6 +112,8 @@ class RunTracker:
         # The first step of the latest run that came after the last edit.
         self.edited_at = 0
         self._holder, self._on_start = holder, on_start
+        # The user's watches that were open when a loop of ours ended, with their steps then.
+        self._overtaken: dict[Recording, int] = {}
         _trackers.add(self)
         live = [recording for recording in _recordings if recording.timeline.is_live]
         for recording in dict.fromkeys([*held_recordings(holder.model), *live]):
@@ -124,11 +130,21 @@ class RunTracker:
             if self.latest and self.latest.timeline.steps:
                 self.previous = self.latest
             self.latest, self.edited_at, recording.is_shown = recording, 0, True
+            self._overtaken = {}
             self._on_start(recording)
+
+    def note_end(self) -> None:
+        self._overtaken = {r: r.timeline.steps for r in held_recordings(self._holder.model)}
+
+    def check_for_steps(self) -> None:
+        """Go back to a watch of the user's own loop, if that loop has gone on after ours."""
+        for recording, steps in self._overtaken.items():
+            if recording.timeline.steps > steps and recording is not self.latest:
+                self.offer(recording)
 
     def note_edit(self, summary: str) -> None:
         """Mark an edit in the latest run's charts."""
         if self.latest and (watcher := self.latest.watcher):
             self.edited_at = watcher.timeline.steps
-            if watcher.timeline.is_live:
+            if watcher.timeline.is_live and not self.latest.stop_training:  # A loop marks its own.
                 watcher.mark(summary)

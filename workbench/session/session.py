@@ -16,8 +16,6 @@ from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import CapturedPass, run_batch
 from workbench.analysis.shapes import shapes
 from workbench.analysis.trace import Trace
-from workbench.diagnostics.finding import Finding, Fix
-from workbench.diagnostics.trial import STEPS, Trial
 from workbench.editing.edits.draft import Edit
 from workbench.editing.edits.plan import Plan, State
 from workbench.editing.live_optimizers import optimizers_of
@@ -40,12 +38,11 @@ from workbench.model.trust import Trust
 from workbench.model.weights import own_tensors
 from workbench.model.writes import all_or_nothing
 from workbench.rows.row import Row, join
-from workbench.session import diagnosis
+from workbench.session.checks import Checks
 from workbench.session.drift_meter import DriftMeter, HistoryLease
 from workbench.session.events import (
     BatchRan,
     ChangedOutside,
-    Diagnosed,
     Events,
     InputsChanged,
     ModelChanged,
@@ -62,7 +59,7 @@ class Session:
     """An open model with its inputs and its history.
 
     Callers read `view` and the queries, send edits and commands, and subscribe to `events`.
-    `trainer` takes the commands for training.
+    `trainer` takes the commands for training, and `checks` those for finding faults.
     """
 
     @model_lock()
@@ -84,6 +81,7 @@ class Session:
         self._lease = HistoryLease(self._history, model)
         self._versions = Versions(self._history, setup)
         self._script, self._keys = ScriptWriter(setup), RowKeys()
+        self.checks = Checks(setup, self.events, self.trainer, self._keys)
         self._traces = TraceCache(example)
         self._added: WeakSet[nn.Module] = WeakSet()
         self._index: ModelIndex | None = None
@@ -108,6 +106,8 @@ class Session:
             run=runs.latest,
             previous_run=runs.previous,
             edited_at=runs.edited_at,
+            training=self.trainer.status,
+            checks=self.checks.results,
         )
 
     def placement(self) -> Placement:
@@ -243,17 +243,6 @@ class Session:
         return result
 
     @model_lock()
-    def diagnose(self, *, steps: int = STEPS, **settings: Any) -> list[Finding]:
-        trial = self._trial(steps, settings)
-        findings = diagnosis.diagnose(trial)
-        self.events.emit(Diagnosed(findings, has_targets=not trial.is_example_only))
-        return findings
-
-    @model_lock()
-    def try_fix(self, fix: Fix, *, steps: int = 100, **settings: Any) -> pd.DataFrame:
-        return diagnosis.try_fix(self._trial(steps, settings), fix)
-
-    @model_lock()
     def set_input(self, name: str, value: Any) -> None:
         """Assign one of the fields of `Inputs`."""
         model, inputs = self._setup.model, replace(self._setup.inputs, **{name: value})
@@ -266,7 +255,7 @@ class Session:
             raise TableError(f"The model is training. Press Stop before you change its {name}.")
         elif name != "optimizer":
             self._set_example(*inputs.example_and_batch(model, inputs.first_batch()))
-        self._set_inputs(inputs)
+        self._set_inputs(inputs, is_stale=name not in ("trust", "history_bytes"))
 
     @model_lock()
     def set_data(self, example: Any, batch: Batch, data: Any) -> None:
@@ -290,6 +279,8 @@ class Session:
     @model_lock()
     def check_for_changes(self) -> None:
         """Emit `ChangedOutside` if other code has changed the model since it was indexed."""
+        self.trainer.check_for_changes()
+        self.checks.check_model()
         if index := self._index:
             has_same_rows = index.has_same_rows()
             if not (has_same_rows and index.has_same_values()):
@@ -297,8 +288,8 @@ class Session:
                 self.events.emit(ChangedOutside(only_values=has_same_rows))
 
     def close(self) -> None:
-        """Stop the background training, and free the last batch and the index."""
-        self.trainer.send("stop")
+        """Stop a loop that only this session shows, and free the last batch and the index."""
+        self.trainer.stop_own_loop()
         self._snapshot = self._index = None
 
     def _record(self, plan: Plan) -> Report:
@@ -324,10 +315,11 @@ class Session:
             require_editable(self._setup.model)
             yield
 
+    @model_lock()
     def _undo_or_redo(self, *, back: bool) -> Report:
+        if (step := self._history.next_step(back=back)) is None:
+            return Report(f"There is nothing to {'undo' if back else 'redo'}.")
         with self._moving():
-            if (step := self._history.next_step(back=back)) is None:
-                return Report(f"There is nothing to {'undo' if back else 'redo'}.")
             index, update = self._index, None
             span = step.place[1] if step.place and step.place[0]() is index else None
             is_local = span and index and index.has_submodels and index.has_same_rows()
@@ -347,7 +339,8 @@ class Session:
         self._revision += 1
         if is_stale:
             self._mark_snapshot_stale()
-        self.trainer.follow_edit(report)
+            self.checks.outdate()
+        self.trainer.follow_edit(report.summary)
         self.events.emit(ModelChanged(report, update))
         return report
 
@@ -358,14 +351,12 @@ class Session:
         self._setup.example, self._setup.batch, self._traces = example, batch, TraceCache(example)
         self._index = self._snapshot = None
 
-    def _set_inputs(self, inputs: Inputs) -> None:
+    def _set_inputs(self, inputs: Inputs, *, is_stale: bool = True) -> None:
         self._setup.inputs = inputs
+        if is_stale:
+            self.checks.outdate()
         self._revision += 1
         self.events.emit(InputsChanged())
-
-    def _trial(self, steps: int, given: dict[str, Any]) -> Trial:
-        data, settings = self.trainer.resolve(given)
-        return diagnosis.trial_of(self._setup, data, settings, steps)
 
 
 def _move_report(summary: str, saved: Sequence[Version]) -> Report:

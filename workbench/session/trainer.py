@@ -1,4 +1,4 @@
-"""Trains a session's model: in the caller's thread for `fit`, or in a background thread."""
+"""Decides what a session trains with, and controls the loop of its model."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -7,17 +7,17 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from workbench.editing.edits.plan import ChosenLR
-from workbench.editing.report import Report
+from workbench.editing.learning_rate import require_lr, set_lr
 from workbench.errors import TableError, suggest
 from workbench.execution.feeding import has_targets
 from workbench.model.lock import model_lock
-from workbench.session.events import Events, RunStarted, TrainingHalted
+from workbench.session import loops
+from workbench.session.events import Events, RunStarted, TrainingChanged
 from workbench.session.inputs import Setup
-from workbench.session.runs import Recording, RunTracker, start_recording
-from workbench.session.view import Progress, TrainingStatus
-from workbench.training.background import TrainingThread
-from workbench.training.loop import Training
-from workbench.training.optimizers import LR
+from workbench.session.loops import BackgroundLoop, Loop
+from workbench.session.runs import RunTracker
+from workbench.session.view import Progress, State, TrainingStatus
+from workbench.training.optimizers import default_lr, usable_optimizers
 from workbench.training.settings import Settings
 
 # Whoever presses Train is watching, so even a short run records enough steps to fill its charts.
@@ -25,97 +25,142 @@ _RECORDED_STEPS = 50
 
 
 class Trainer:
-    """Decides which data, settings and optimiser a session trains with, and runs the training."""
+    """A session's side of training. The loop that it shows may have been started elsewhere."""
 
     def __init__(self, setup: Setup, events: Events) -> None:
         self._setup, self._events = setup, events
         self.runs = RunTracker(setup, lambda recording: events.emit(RunStarted(recording)))
         # What edits write to. See `State.settings`.
         self.settings: dict[str, Any] = {"lr": ChosenLR()}
-        self._training: Training | None = None
-        self._background: TrainingThread | None = None
+        # The Train button's settings that `fit` does not share.
+        self._choices: dict[str, Any] = {"epochs": 10, "batch_size": 64, "validation": 0.0}
+        self._root, self._started_id = setup.model, ""
+        # How the last loop ended, and which run was then the latest.
+        self._ended: tuple[Progress, object] | None = None
+        loops.gate.follow_cells()
+        with loops.lock:
+            self._loop = loops.loop_of(setup.model)
+            loops.observe(self)
 
     @property
     def optimizer(self) -> Optimizer | None:
         """The session's optimiser: the one in use, or else the user's, or else the last run's."""
-        if training := self._training:
-            return training.optimizer
+        if loop := self._loop:
+            return loop.training.optimizer
         return self._given_optimizer or self.runs.optimizer
 
     @property
     def is_training(self) -> bool:
-        return self._training is not None
+        return self._loop is not None
 
     @property
     def status(self) -> TrainingStatus:
-        defaults, given, progress = self._defaults, self._given_optimizer, None
-        if loop := self._background:
-            training = loop.training
-            place = training.epoch, training.steps, training.total
-            progress = Progress(*place, dict(training.latest), loop.was_stopped, loop.fault)
-        lr = float(given.param_groups[0]["lr"]) if given else defaults.lr
-        return TrainingStatus(
-            state=loop.state if loop else "ended",
-            has_data=self._data is not None,
-            optimizer=defaults.optimizer,
-            lr=LR if lr is None else lr,
-            lr_source=(self.settings["lr"], given),
-            progress=progress,
-        )
+        if loop := self._loop:
+            training, used = loop.training, loop.training.settings
+            chosen = used.optimizer, _lr_of(training.optimizer), used.epochs, used.batch_size
+            return TrainingStatus(loop.progress, training.data, *chosen, used.validation)
+        optimizer, lr = self._setup.inputs.optimizer, self.settings["lr"].lr
+        if isinstance(optimizer, Optimizer):
+            lr = _lr_of(optimizer)
+        elif lr is None:
+            lr = default_lr(optimizer or Settings.optimizer)
+        return TrainingStatus(self._last_progress, self._data, optimizer, lr, **self._choices)
+
+    def usable_optimizers(self) -> list[str]:
+        """The names of those that can train the model. The first is the default."""
+        return usable_optimizers(self._setup.model)
 
     def resolve(self, settings: Mapping[str, Any]) -> tuple[Any, Settings]:
         """The data and the settings for a call, with the session's own for those left out."""
-        known = [field.name for field in fields(Settings)]
+        known, inputs = [field.name for field in fields(Settings)], self._setup.inputs
         for name in settings.keys() - {*known, "data"}:
             raise TableError(f"fit has no setting {name!r}{suggest(name, known)}")
+        defaults = Settings(
+            loss=inputs.loss,
+            target_column=inputs.target_column,
+            optimizer=inputs.optimizer or self.usable_optimizers()[0],
+            # An optimiser that the user gave keeps its learning rate itself.
+            lr=None if self._given_optimizer else self.settings["lr"].lr,
+        )
         given = {n: v for n, v in settings.items() if n != "data" and (n != "lr" or v is not None)}
-        data = settings.get("data", self._setup.inputs.training_data)
-        return data, replace(self._defaults, **given)
+        return settings.get("data", inputs.training_data), replace(defaults, **given)
 
-    def begin(self, settings: Mapping[str, Any]) -> tuple[Training, Recording]:
-        """Set a training up. The caller runs it, and then calls `end`."""
+    @model_lock()
+    def begin(self, settings: Mapping[str, Any], state: State = "fitting") -> Loop:
+        """Set a loop up, as `loops.begin` does."""
         data, chosen = self.resolve(settings)
         if (data := self._data if data is None else data) is None:
             raise TableError("There is nothing to train on. Give the Workbench data=.")
-        with model_lock():
-            if self._training:
-                raise TableError("The model is training already. Press Stop first.")
-            training = self._training = Training(self._setup.model, data, chosen)
-            return training, start_recording(training.watcher)
+        loop = loops.begin(self._setup.model, data, chosen, state)
+        self._started_id = loop.id
+        return loop
 
     @model_lock()
-    def end(self) -> None:
-        self._training = None
-
-    def start(self, settings: Mapping[str, Any], *, paused: bool) -> None:
-        """Start to train in a background thread."""
-        training = self.begin(settings)[0]
-        training.record_at_least(_RECORDED_STEPS)
-        events = self._events
-
-        def halted() -> None:
-            if background.state == "ended":
-                self.end()
-            events.emit(TrainingHalted())
-
-        background = self._background = TrainingThread(training, halted, paused=paused)
-        background.start()
+    def start(self, *, paused: bool) -> None:
+        """Start to train in a background thread, unless the model is training already."""
+        if not self._loop:
+            training = self.begin(self._choices, "paused" if paused else "running").training
+            training.record_at_least(_RECORDED_STEPS)
 
     def send(self, command: Literal["pause", "resume", "step", "stop"]) -> None:
-        """Control the background training, if there is one."""
-        if self._background:
-            getattr(self._background, command)()
+        """Control the model's loop, if it has one. One of `fit` can only be stopped."""
+        if (loop := self._loop) and (command == "stop" or isinstance(loop, BackgroundLoop)):
+            getattr(loop, command)()
 
-    def set_running_lr(self, lr: float) -> None:
-        """Change the learning rate of the background training. This is not an edit."""
-        if self._background:
-            self._background.training.set_rate(lr)
+    def stop_own_loop(self) -> None:
+        """Stop a loop that was started here, unless another session shows it too."""
+        shown = [each._loop for each in loops.observers() if isinstance(each, Trainer)]
+        if (loop := self._loop) and loop.id == self._started_id and shown.count(loop) == 1:
+            loop.stop()
 
-    def follow_edit(self, report: Report) -> None:
-        """Let the training under way go on with the model as an edit has left it."""
-        if self._training:
-            self._training.follow(self._setup.model)
-        self.runs.note_edit(report.summary)
+    def stop_and_wait(self) -> None:
+        if loop := self._loop:
+            loop.stop_and_wait()
+
+    def choose(self, name: Literal["epochs", "batch_size", "validation"], value: float) -> None:
+        self._choices[name] = value
+        self._events.emit(TrainingChanged())
+
+    @model_lock()
+    def choose_lr(self, lr: float | None) -> None:
+        """Set the rate now and for later runs, or go back to the default. This is not an edit."""
+        if lr is not None:
+            require_lr(lr)
+            if loop := self._loop:
+                loop.training.set_rate(lr)
+                loop.announce()
+            elif given := self._given_optimizer:
+                set_lr(given, lr)
+        self.settings["lr"] = ChosenLR(lr)
+        self._events.emit(TrainingChanged())
+
+    def check_for_changes(self) -> None:
+        """The user's code may have set its optimiser's rate, or have run a watched loop."""
+        self.runs.check_for_steps()
+        self._events.emit(TrainingChanged())
+
+    def follow_edit(self, summary: str) -> None:
+        old, self._root = self._root, self._setup.model
+        loops.follow_edit(old, self._root, summary)
+        self.runs.note_edit(summary)
+
+    def loop_changed(self, loop: Loop, *, has_halted: bool) -> None:
+        with loops.lock:
+            before, self._loop = self._loop, loops.loop_of(self._setup.model)
+            if before and not before.progress.is_under_way:
+                self._ended = before.progress, self.runs.latest and self.runs.latest.timeline
+                self.runs.note_end()
+        if loop in (before, self._loop):
+            self._events.emit(TrainingChanged(has_halted))
+
+    @property
+    def _last_progress(self) -> Progress | None:
+        timeline = self.runs.latest and self.runs.latest.timeline
+        if self._ended and self._ended[1] is timeline:
+            return self._ended[0]
+        return (
+            Progress("watching" if timeline.is_live else "watched", timeline) if timeline else None
+        )
 
     @property
     def _given_optimizer(self) -> Optimizer | None:
@@ -123,18 +168,11 @@ class Trainer:
         return given if isinstance(given, Optimizer) else None
 
     @property
-    def _defaults(self) -> Settings:
-        inputs = self._setup.inputs
-        return Settings(
-            loss=inputs.loss,
-            target_column=inputs.target_column,
-            optimizer=inputs.optimizer or Settings.optimizer,
-            # An optimiser that the user gave keeps its learning rate itself.
-            lr=None if self._given_optimizer else self.settings["lr"].lr,
-        )
-
-    @property
     def _data(self) -> Any:
         """What there is to train on: the data, or else an example that includes its targets."""
         data, example = self._setup.inputs.training_data, self._setup.batch.example
         return example if data is None and has_targets(example) else data
+
+
+def _lr_of(optimizer: Optimizer) -> float:
+    return float(optimizer.param_groups[0]["lr"])

@@ -43,6 +43,7 @@ class Versions:
         """Add an edit that has been made. If `part` is given, nothing outside it has changed."""
         model, patched = self._model(), None
         step.measure(model, part)
+        step.resized = step.resized_in(model if part is None else part)
         if part is not None and not self._has_stepped:
             patched = self._checksums.patched(part, _held_modules(step))
         self._checksums = patched or self._read(thorough=False)

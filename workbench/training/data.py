@@ -70,6 +70,13 @@ def _load(loader: DataLoader[Any]) -> Iterator[Any]:
         yield batch
 
 
+def own_batch_size(data: Any) -> int | None:
+    """A DataLoader's batch size, which is 0 if it does not tell. Other data has none."""
+    if not isinstance(data, DataLoader):
+        return None
+    return getattr(data.batch_sampler, "batch_size", None) or data.batch_size or 0
+
+
 def first_batch(data: Any, target_column: TargetColumn = None) -> Batch:
     batches = _batches(_source(data, target_column), BATCH_SIZE, target_column, shuffle=False)
     # Starting a loader draws a seed, and a dataset may draw augmentations.
@@ -274,7 +281,10 @@ def _hold_out(source: Source, share: float) -> tuple[Source, Source]:
         type(source.sampler) in plain and source.batch_size
     )
     if is_sampled or isinstance(whole, IterableDataset) or not isinstance(whole, Sized):
-        raise TableError("This data decides its own order, so pass other data as validation=.")
+        raise TableError(
+            "This data decides its own order, so none of it can be held out.",
+            hint="Pass other data as validation=.",
+        )
     count = round(share * len(whole))
     if not 0 < count < len(whole):
         raise TableError(f"validation={share:g} must leave some of {len(whole)} samples each side.")

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from workbench.catalog.registry import kind_of
-from workbench.editing.learning_rate import require_lr, set_lr
+from workbench.editing.learning_rate import set_lr
 from workbench.errors import TableError, first_line
 from workbench.execution.isolation import devices_of
 from workbench.memory import is_out_of_memory
 from workbench.model import interrupts
 from workbench.model.devices import model_placement
 from workbench.model.lock import model_lock
+from workbench.monitoring.timeline import means_text
 from workbench.monitoring.watcher import Watcher
 from workbench.seeds import seeded
 from workbench.training.data import Batch, split
@@ -41,7 +42,7 @@ class Training:
     """One call of `fit`: its batches, optimiser, scheduler, validation and metrics."""
 
     def __init__(self, model: nn.Module, data: object, settings: Settings) -> None:
-        self._model, self._settings = model, settings
+        self.model, self.data, self.settings = model, data, settings
         if self._device.type == "meta":
             raise TableError("The model is on the meta device, so it has no values to train.")
         self._batches, self._held_out = split(
@@ -54,7 +55,7 @@ class Training:
         self._loss = LossModule(settings.loss, self.optimizer)
         is_half = settings.autocast is torch.float16
         if is_half and isinstance(self.optimizer, LBFGS):
-            raise TableError('L-BFGS cannot scale its gradients for fp16. Use precision="bf16".')
+            raise TableError("L-BFGS cannot scale its gradients for fp16. Use bf16.")
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=is_half)
         self.watcher = Watcher(model, self.optimizer, settings.every, self._scaler)
         with ExitStack() as cleanup:
@@ -69,11 +70,14 @@ class Training:
         self.record_at_least(1)
         self._objective = Objective(settings.loss, self._batches.targets)
         self._work = self._tasks()
-        self.can_continue = True
+        self.can_continue, self.is_complete, self.cause_of_end = True, False, ""
         self._skipped_in_a_row = 0
+        # The parts that the user had in eval mode when the whole was last in train mode.
+        self._in_eval: list[nn.Module] = []
         # Since the epoch began, by metric: a weighted sum, and its weight.
         self._sums: dict[str, tuple[float, int]] = {}
-        self.latest: dict[str, float] = {}
+        # The last whole epoch's means, in the form of `Timeline.means`.
+        self._last_epoch: dict[str, dict[str, float]] = {}
 
     @property
     def steps(self) -> int:
@@ -81,13 +85,13 @@ class Training:
 
     @property
     def _device(self) -> torch.device:
-        return model_placement(self._model).device or torch.device("cpu")
+        return model_placement(self.model).device or torch.device("cpu")
 
     @property
     def _step(self) -> TrainingStep:
         """It is not stored, because it refers back here, and a cycle would keep the model alive."""
-        parts = self._model, self._loss.module, self.optimizer
-        return TrainingStep(*parts, self._score, _backward, self._settings.clip, self._scaler)
+        parts = self.model, self._loss.module, self.optimizer
+        return TrainingStep(*parts, self._score, _backward, self.settings.clip, self._scaler)
 
     def record_at_least(self, count: int) -> None:
         """Record so many evenly spaced steps, including the last, if the run's length is known."""
@@ -102,31 +106,32 @@ class Training:
         """Process one batch, or return False at the end. It survives an error in the model."""
         self.can_continue = False  # An error in the data ends its iterator.
         work = next(self._work, None)
-        self.can_continue = True
+        self.can_continue, self.is_complete = True, work is None
         if work is not None:
             with model_lock(), torch.inference_mode(False):
                 work()
         return work is not None
 
-    def finish(self) -> None:
+    def finish(self, is_stopped: Callable[[], bool] = bool) -> None:
         """Run the rest of the training in this thread."""
         with ExitStack() as stack:
             stack.callback(self.close)
-            if self._settings.seed is not None:
-                stack.enter_context(seeded(self._settings.seed, devices_of(self._model.modules())))
-            if self._settings.progress:
+            if self.settings.seed is not None:
+                stack.enter_context(seeded(self.settings.seed, devices_of(self.model.modules())))
+            if self.settings.progress:
                 stack.enter_context(self._progress_bar())
             try:
-                while self.advance():
+                while not is_stopped() and self.advance():
                     pass
             except (KeyboardInterrupt, Diverged) as error:
-                warnings.warn(self.note_end(error), stacklevel=4)
+                warnings.warn(self.note_end(error), stacklevel=5)
             except Exception as error:
                 self.note_end(error)
                 raise
 
     def note_end(self, error: BaseException) -> str:
-        text = f"Training stopped at step {self.steps}. {describe(error)}"
+        self.cause_of_end = describe(error)
+        text = f"Training stopped at step {self.steps}. {self.cause_of_end}"
         self.watcher.timeline.notes.append(text)
         return text
 
@@ -136,6 +141,7 @@ class Training:
             self._step.zero_grad()
             self._loss.leave_optimizer()
             self._scheduler.close()
+            self.watcher.timeline.means = self._last_epoch or self.watcher.timeline.means
             self.watcher.close()
             self.watcher.transfers.collect(wait=True)
             self.watcher.timeline.notify()
@@ -144,15 +150,13 @@ class Training:
         """Continue with the model as an edit has left it."""
         self._objective.forget()
         self._loss.move_to(self._device)
-        if model is not self._model:
+        if model is not self.model:
             self.watcher.follow(model, self.optimizer)
-            self._model = model
+            self.model = model
 
     def set_rate(self, lr: float) -> None:
-        require_lr(lr)
-        with model_lock():
-            set_lr(self.optimizer, lr)
-            self.watcher.mark(f"Set the learning rate to {lr:g}.")
+        set_lr(self.optimizer, lr)
+        self.watcher.mark(f"Set the learning rate to {lr:g}.")
 
     def _tasks(self) -> Generator[Callable[[], None], None, None]:
         for self.epoch in range(self.epoch, self.epochs):  # noqa: B020
@@ -168,14 +172,17 @@ class Training:
 
     def _train(self, batch: Batch) -> None:
         before, is_finite = self.steps, False
-        restores = [save_running_statistics(part) for part in (self._model, self._loss.module)]
+        modules = list(self.model.modules())
+        if self.model.training:
+            self._in_eval = [module for module in modules if not module.training]
+        restore = save_running_statistics([*modules, *self._loss.module.modules()])
         # An interrupt may come in the user's code, but not while we clean up after it.
         with interrupts.deferred():
             try:
                 with (
                     recovering(self.optimizer, self._scaler),
-                    loss_mode(self._settings.loss, self._model, training=True),
-                    _mode(self._model, training=True),
+                    loss_mode(self.settings.loss, self.model, training=True),
+                    _mode(self.model, self._in_eval, training=True),
                     torch.enable_grad(),
                 ):
                     is_finite = self._update(batch)
@@ -185,7 +192,7 @@ class Training:
                 raise
             finally:
                 self._step.zero_grad()
-                for restore in () if is_finite else restores:
+                if not is_finite:
                     restore()
         self._skipped_in_a_row = 0 if is_finite else self._skipped_in_a_row + 1
         if self._skipped_in_a_row == _MAX_SKIPPED:
@@ -205,24 +212,24 @@ class Training:
         return True
 
     def _score(self, batch: Batch) -> Score:
-        dtype = self._settings.autocast
+        dtype = self.settings.autocast
         with torch.autocast(self._device.type, dtype) if dtype else ExitStack():
             return self._forward(batch)
 
     def _forward(self, batch: Batch) -> Score:
-        return self._objective.score(self._model, batch)
+        return self._objective.score(self.model, batch)
 
     def _validate(self, batch: Batch) -> None:
         with (
-            loss_mode(self._settings.loss, self._model, training=False),
-            _mode(self._model, training=False),
+            loss_mode(self.settings.loss, self.model, training=False),
+            _mode(self.model, (), training=False),
             torch.set_grad_enabled(not self._objective.is_settled),
         ):
             try:
                 score = self._score(batch)
             except NoLoss:
                 # A detector gives its losses only in train mode. Norms and dropout stay in eval.
-                for module in self._model.modules():
+                for module in self.model.modules():
                     module.training = bool(module._modules) and not kind_of(type(module))
                 score = self._score(batch)
             self._accumulate(score, "val_")
@@ -238,6 +245,8 @@ class Training:
     def _log_batch(self, score: Score) -> None:
         lr = float(self.optimizer.param_groups[0]["lr"])
         self._log(self.steps, self._accumulate(score, "") | {"lr": lr})
+        so_far = {f"epoch {self.epoch + 1} so far": self._means}
+        self.watcher.timeline.means = so_far | dict(list(self._last_epoch.items())[1:])
 
     @property
     def _means(self) -> dict[str, float]:
@@ -245,11 +254,15 @@ class Training:
 
     def _end_epoch(self) -> None:
         means, self._sums = self._means, {}
-        self._log(max(self.steps - 1, 0), {n: v for n, v in means.items() if n.startswith("val_")})
+        held_out = {name: value for name, value in means.items() if name.startswith("val_")}
+        self._log(max(self.steps - 1, 0), held_out)
+        self.watcher.timeline.means = self._last_epoch = {
+            f"mean of epoch {self.epoch + 1}": {n: means[n] for n in means if n not in held_out},
+            "held out": {name.removeprefix("val_"): value for name, value in held_out.items()},
+        }
         self._scheduler.after_epoch(means.get("val_loss", means.get("loss", math.nan)))
 
     def _log(self, step: int, metrics: dict[str, float]) -> None:
-        self.latest = self.latest | metrics
         for name, value in metrics.items():
             self.watcher.transfers.log(step, name, value)
 
@@ -262,9 +275,8 @@ class Training:
         with tqdm(total=self.total, initial=self.steps, unit="step", file=stream) as bar:
 
             def show() -> None:
-                shown = (f"{n} {v:.3g}" for n, v in self.latest.items() if n != "lr")
                 bar.set_description_str(f"Epoch {self.epoch + 1}/{self.epochs}", refresh=False)
-                bar.set_postfix_str(", ".join(shown), refresh=False)
+                bar.set_postfix_str(means_text(self.watcher.timeline.means), refresh=False)
                 bar.update(self.steps - bar.n)
 
             self.watcher.timeline.listeners.append(show)
@@ -293,13 +305,15 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def _mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+def _mode(model: nn.Module, in_eval: Iterable[nn.Module], *, training: bool) -> Iterator[None]:
     """Switch the model's mode. One in train mode keeps the parts that the user put in eval."""
     if training and model.training:
         yield
         return
     before = [(module, module.training) for module in model.modules()]
     model.train(training)
+    for module in in_eval:
+        module.training = False
     try:
         yield
     finally:

@@ -147,7 +147,7 @@ class Objective:
         if is_guessed and self._loss in BINARY_LOSSES and not is_binary(target):
             raise TableError(
                 "The first targets were all 0 or 1, and so taken for labels, but later ones are "
-                'not. For counts, pass loss="mse" or "poissonnll".'
+                'not. For counts, use the loss "mse" or "poissonnll".'
             )
         scores = scores_in(output) if self._axis is None and isinstance(target, Tensor) else None
         if scores is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn, optim
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -24,6 +24,7 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
         *("ASGD", "LBFGS", "NAdam", "RAdam", "Rprop", "SparseAdam"),
     )
 }
+_FOR_SPARSE = ("sparseadam", "adagrad", "sgd", "lbfgs")
 
 # Each takes the optimiser and the number of steps in the run.
 SCHEDULES: dict[str, Callable[[Optimizer, int], LRScheduler]] = {
@@ -49,6 +50,31 @@ def require_optimizer(given: Any) -> None:
         )
 
 
+def default_lr(given: OptimizerLike) -> float | None:
+    """The rate of a named optimiser. Any other brings its own."""
+    if not isinstance(given, str):
+        return None
+    # These two take steps of about the right size by themselves, which 1e-3 would all but stop.
+    return 1.0 if given.lower() in ("lbfgs", "adadelta") else LR
+
+
+def usable_optimizers(model: nn.Module) -> list[str]:
+    """The names of the optimisers that can take the model's gradients, the most usual first."""
+    sparse, dense = set[Tensor](), set[Tensor]()
+    for module in model.modules():
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        trained = (p for p in module._parameters.values() if p is not None and p.requires_grad)
+        (sparse if is_sparse else dense).update(trained)
+    # A table that is tied to a dense layer has a dense gradient.
+    names = _FOR_SPARSE if sparse - dense else tuple(OPTIMIZERS)
+    unusable = {
+        "sparseadam": bool(dense) or not sparse,
+        "adafactor": any(parameter.is_complex() for parameter in dense),
+        "lbfgs": len({parameter.device for parameter in sparse | dense}) > 1,
+    }
+    return [name for name in names if not unusable.get(name)]
+
+
 def make_optimizer(
     given: OptimizerLike, model: nn.Module, lr: float | None, loss: Loss | None = None
 ) -> Optimizer:
@@ -63,9 +89,7 @@ def make_optimizer(
             raise TableError("The optimiser has none of this model's trainable parameters.")
         return given
     make: Callable[..., Any] = OPTIMIZERS[given.lower()] if isinstance(given, str) else given
-    # These two take steps of about the right size by themselves, which 1e-3 would all but stop.
-    if lr is None and isinstance(given, str) and make not in (optim.LBFGS, optim.Adadelta):
-        lr = LR
+    lr = default_lr(given) if lr is None else lr
     if lr is not None and "lr" in inspect.signature(make).parameters:
         make = partial(make, lr=lr)
     made = make(trainable)

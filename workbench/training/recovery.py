@@ -1,6 +1,6 @@
 """Keeps a step that fails from harming the weights, the optimiser or its gradient scaler."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -27,9 +27,9 @@ def has_finite_gradients(optimizer: Optimizer) -> bool:
     return all(gradient.isfinite().all() for gradient in dense)
 
 
-def save_running_statistics(model: nn.Module) -> Callable[[], None]:
+def save_running_statistics(modules: Iterable[nn.Module]) -> Callable[[], None]:
     """Return a function that restores them. One NaN would otherwise stay in a batch norm."""
-    norms = (module for module in model.modules() if vars(module).get("track_running_stats"))
+    norms = (module for module in modules if vars(module).get("track_running_stats"))
     saved = [(b, b.clone()) for norm in norms for b in norm.buffers(False) if not is_lazy(b)]
 
     def restore() -> None:

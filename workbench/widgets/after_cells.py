@@ -1,9 +1,10 @@
 """Calls a method after each notebook cell, since the cell may have changed the model."""
 
 import logging
-import sys
 from collections.abc import Callable
 from weakref import WeakMethod
+
+from workbench.session.cells import current_shell
 
 
 class AfterCells:
@@ -12,7 +13,7 @@ class AfterCells:
     def __init__(self, method: Callable[[], None]) -> None:
         # The shell lives as long as the kernel, and must not hold a model for that long.
         self._method = WeakMethod(method)
-        self._shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        self._shell = current_shell()
         if self._shell:
             self._shell.events.register("post_run_cell", self._ran)
 

@@ -2,14 +2,13 @@
 
 import math
 
-from workbench.monitoring.timeline import Timeline
+from workbench.monitoring.timeline import Timeline, means_text
+from workbench.session.view import Progress
 
 
 def run_summary(timeline: Timeline) -> str:
-    """Such as `120 steps, 14 recorded · loss 0.31`, with the first NaN if there is one."""
-    latest = [f"{name} {series.points[-1][1]:.4g}" for name, series in timeline.metrics.items()]
-    steps = f"{timeline.steps:,} step{'s' * (timeline.steps != 1)}"
-    parts = [f"{steps}, {len(timeline.records)} recorded", *latest[:8]]
+    """Such as `120 steps, 14 recorded · last logged: loss 0.31`, with the first NaN if any."""
+    parts = [f"{_steps_text(timeline)}, {len(timeline.records)} recorded", figures_text(timeline)]
     faults = [
         (step, name)
         for name, series in timeline.metrics.items()
@@ -24,4 +23,20 @@ def run_summary(timeline: Timeline) -> str:
         where = f"the {what.replace('_', ' ')} of {path or 'the root'}"
         when = "also at" if is_earlier else "from"
         parts.append(f"NaN or inf {when} step {fault.step:,}, first in {where}")
-    return " · ".join(parts)
+    return " · ".join(filter(None, parts))
+
+
+def figures_text(timeline: Timeline) -> str:
+    """The means of a loop of ours, or else the last values that the user's loop has logged."""
+    last = {name: series.points[-1][1] for name, series in list(timeline.metrics.items())[:8]}
+    return means_text(timeline.means or {"last logged": last})
+
+
+def place_text(progress: Progress) -> str:
+    timeline, total = progress.timeline, progress.total_steps
+    steps = f"{timeline.steps:,} of {total:,} steps" if total else _steps_text(timeline)
+    return f"epoch {progress.epoch}, {steps}" if progress.epoch else steps
+
+
+def _steps_text(timeline: Timeline) -> str:
+    return f"{timeline.steps:,} step{'s' * (timeline.steps != 1)}"

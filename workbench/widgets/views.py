@@ -147,6 +147,15 @@ class Styles(anywidget.AnyWidget):
     _css = _static("screen.css")
 
 
+class LoopIndicator(anywidget.AnyWidget):
+    """Has no view, and sends a message on Stop. `IndicatorTraits` describes its traits."""
+
+    _esm = _static("indicator.js")
+    _css = _static("screen.css")
+    loop: str = _synced(traitlets.Unicode())
+    text: str = _synced(traitlets.Unicode())
+
+
 class CodeListings(anywidget.AnyWidget):
     """Shows pieces of Python source, each with a button that copies it."""
 

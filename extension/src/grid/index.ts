@@ -1,6 +1,7 @@
 /** The grid widget's entry point: it wires the view to the kernel. */
 import type { RenderProps } from "@anywidget/types";
 
+import "../doubleClicks";
 import { listen } from "../listen";
 import type { GridMessage, GridTraits, KernelMessage } from "../protocol";
 import { bindActions } from "./actions";

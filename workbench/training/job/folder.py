@@ -15,7 +15,7 @@ from workbench.errors import DAMAGE, TableError
 from workbench.files import state
 from workbench.files.atomic import remove_drafts, replacing
 from workbench.model.read import read
-from workbench.monitoring import store
+from workbench.monitoring import heartbeat, store
 from workbench.monitoring.timeline import Series, Timeline
 from workbench.training.job import checkpoint
 
@@ -28,7 +28,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model.safetensors"
-        self.checkpoint = path / "checkpoint.safetensors"
+        self.checkpoint = path / store.CHECKPOINT
         self._history = [path / name for name in store.FILES]
 
     @contextmanager
@@ -42,6 +42,9 @@ class Folder:
             for file in (self.model, self.checkpoint, *self._history):
                 remove_drafts(file)
             yield
+
+    def show_life(self, timeline: Timeline) -> None:
+        heartbeat.beat_while_live(timeline, self.path)
 
     def read_checkpoint(self) -> bytes:
         """The checkpoint's bytes, which are empty if there is none."""

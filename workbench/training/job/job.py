@@ -19,6 +19,7 @@ from workbench.training.data import Batch, first_batch
 from workbench.training.job import checkpoint
 from workbench.training.job.folder import OUT_ADVICE, Folder
 from workbench.training.job.ranks import Ranks
+from workbench.training.job.signals import stop_requests
 from workbench.training.loop import Training
 from workbench.training.objective import Score
 from workbench.training.settings import Settings
@@ -56,11 +57,12 @@ class Job(Training):
         self._batches_done = self._epochs_done = 0
         self._saved_at, self._gap = perf_counter(), 0.0
 
-    def run(self, *, restart: bool) -> None:
+    def run(self, *, restart: bool) -> int:
+        """Train to the end, or until a signal comes. Returns that signal's number, or 0."""
         is_first, timeline = self._ranks.is_first, self.watcher.timeline
         self._require_same_job()
         with ExitStack() as stack:
-            found = b""
+            request, found = stack.enter_context(stop_requests()), b""
             if is_first:
                 stack.enter_context(self._folder.locked())
                 found = b"" if restart else self._folder.read_checkpoint()
@@ -68,21 +70,29 @@ class Job(Training):
                 self._resume(found)
             del found
             if is_first:
+                self._folder.show_life(timeline)
                 if self._batches_done:  # The kill may have come between the two files.
-                    self._folder.write_model(self._model)
+                    self._folder.write_model(self.model)
                 else:
                     self._folder.write_checkpoint(self._state())
                 self._folder.write_history(timeline)
                 stack.callback(self._folder.write_history, timeline)
             stack.callback(self.close)
-            if self._settings.progress:
+            if self.settings.progress:
                 stack.enter_context(self._progress_bar())
             try:
-                while self.advance():
+                # Only some of the nodes may get the signal, and all must stop at the same step.
+                while not (number := self._ranks.highest(request.number)) and self.advance():
                     pass
             except BaseException as error:
                 self.note_end(error)
                 raise
+            if number and self._epochs_done < self.epochs:
+                self.note_end(KeyboardInterrupt())
+                self._save_after(0)
+                self._report(f"Stopped at step {self.steps:,}. Run the same command to go on.")
+                return number
+        return 0
 
     def _require_same_job(self) -> None:
         own = self._identity | {"epochs": self.epochs}
@@ -100,12 +110,12 @@ class Job(Training):
         return self._batches.length
 
     def _seed(self, *place: int) -> None:
-        entropy = [(self._settings.seed or 0) % 2**64, *place]
+        entropy = [(self.settings.seed or 0) % 2**64, *place]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         seed_generators(seed, [self._ranks.device])
 
     def _forward(self, batch: Batch) -> Score:
-        model = self._replica if self._model.training else self._model
+        model = self._replica if self.model.training else self.model
         return self._ranks.score(self._objective, model, batch)
 
     def _train(self, batch: Batch) -> None:
@@ -128,14 +138,14 @@ class Job(Training):
         # The history first, since a resumed job can cut it short but cannot fill it in.
         self._folder.write_history(self.watcher.timeline)
         self._folder.write_checkpoint(self._state())
-        self._folder.write_model(self._model)
+        self._folder.write_model(self.model)
         self._saved_at = perf_counter()
         self._gap = _GAP_FACTOR * (self._saved_at - start)
 
     @property
     def _stateful_parts(self) -> dict[str, Any]:
         return {
-            "model": self._model,
+            "model": self.model,
             "optimizer": self.optimizer,
             "scheduler": self._scheduler,
             "scaler": self._scaler,
@@ -146,7 +156,8 @@ class Job(Training):
             "identity": self._identity,
             "batches": self._batches_done,
             "epochs": self._epochs_done,
-            "sums": self._sums,
+            # A validation that was under way begins again.
+            "sums": {name: s for name, s in self._sums.items() if not name.startswith("val_")},
         }
 
     def _resume(self, content: bytes) -> None:

@@ -43,6 +43,13 @@ class Ranks:
         dist.broadcast(values := values.to(self.device), 0)
         return values.numpy(force=True).tobytes()
 
+    def highest(self, number: int) -> int:
+        """The highest of the processes' numbers."""
+        if self.count == 1:
+            return number
+        dist.all_reduce(found := torch.tensor(number, device=self.device), dist.ReduceOp.MAX)
+        return int(found)
+
     def replicate(self, model: nn.Module, batch: Batch) -> nn.Module:
         if self.count == 1:
             return model

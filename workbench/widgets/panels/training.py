@@ -1,117 +1,167 @@
-"""The controls of the Train button's loop."""
+"""The training bar: it shows the loop of a session's model, and the settings for the next one."""
 
+import threading
 from collections.abc import Callable
 from html import escape
+from numbers import Real
 from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.editing.learning_rate import require_lr
 from workbench.errors import TableError
 from workbench.session.session import Session
-from workbench.session.view import TrainingStatus
-from workbench.training.optimizers import OPTIMIZERS
+from workbench.session.view import Progress, TrainingStatus
+from workbench.training.data import own_batch_size
+from workbench.widgets.panels.indicator import show_indicators
+from workbench.widgets.run_summary import figures_text, place_text
 from workbench.widgets.views import button, set_class
 
 _OWN = "yours"
-_HELD_OUT = [("none", 0.0), ("10%", 0.1), ("20%", 0.2)]
+_HELD_OUT = (0.0, 0.1, 0.2)
+_STATES = {
+    "running": "Training",
+    "held": "Waiting for the cell",
+    "paused": "Paused",
+    "fitting": "Training in fit",
+    "done": "Done",
+    "stopped": "Stopped",
+    "watching": "Watching your loop",
+    "watched": "Your loop has ended",
+}
 
 
 class TrainingBar:
-    """The Train, Step and Stop buttons, the settings for the next run, and its progress."""
+    """Each button has one meaning, so a click that arrives late cannot do the opposite."""
 
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
-        self._session, status = session, session.trainer.status
+        self._session, self._command = session, command
+        tooltip = "Train on the data. You can edit the model meanwhile."
         self.buttons = {
-            "train": button("train", command, "Train", "", "play"),
+            "train": button("train", command, "Train", tooltip, "play"),
+            "pause": button("pause", command, "Pause", "Pause after this step", "pause"),
+            "resume": button("resume", command, "Resume", "Go on training", "play"),
             "step": button("step", command, "", "Train one step", "step-forward"),
             "stop": button("stop", command, "", "Stop training", "stop"),
         }
-        self._given_optimizer: object = None
-        # The field's text for each earlier source of the learning rate, which an undo puts back.
-        self._source, self._typed = status.lr_source, dict[object, str]()
-        self._is_filling = False
-        self._epochs = widgets.BoundedIntText(10, min=1, max=10**6, description="epochs")
-        self._batch_size = widgets.BoundedIntText(64, min=1, max=10**9, description="batch")
+        for name in ("train", "pause", "resume"):
+            self.buttons[name].add_class("wb-train").add_class("wb-once")
+        # The training thread draws too.
+        self._lock, self._is_drawing = threading.RLock(), False
+        self._drawn_rate: str | None = None
         # Text, since a number field will not take 3e-4 as it is typed.
-        self._rate = widgets.Text(f"{status.lr:g}", description="lr", continuous_update=False)
-        self._rate.tooltip = "The learning rate. It can be changed while the model trains."
-        self._rate.observe(lambda _: None if self._is_filling else command("rate"), "value")
-        self._optimizer = widgets.Dropdown(description="optimiser")
-        self._held_out = widgets.Dropdown(options=_HELD_OUT, description="held out")
-        self._fixed = [self._epochs, self._batch_size, self._optimizer, self._held_out]
+        self._rate = widgets.Text(description="lr", placeholder="its own", continuous_update=False)
+        self._rate.tooltip = "The first parameter group's rate. You can change it while it trains."
+        self._fields = {
+            "lr": self._rate,
+            "epochs": widgets.BoundedIntText(min=1, max=10**15, description="epochs"),
+            "batch_size": widgets.BoundedIntText(min=1, max=10**15, description="batch"),
+            "optimizer": widgets.Dropdown(description="optimiser"),
+            "validation": widgets.Dropdown(description="held out"),
+        }
+        for name, control in self._fields.items():
+            control.observe(lambda change, name=name: self._changed(name, change["new"]), "value")
         self._progress = widgets.HTML().add_class("wb-progress")
-        self.widget = widgets.HBox([self._rate, *self._fixed, self._progress])
+        self.widget = widgets.HBox([*self._fields.values(), self._progress])
         self.widget.add_class("wb-training")
+        show_indicators()
         self.show()
 
-    def close(self) -> None:
-        """Let go of the user's optimiser, which holds the model's parameters."""
-        self._given_optimizer, self._source, self._typed = None, None, {}
+    def start(self, *, paused: bool) -> None:
+        _parse_rate(self._rate.value)  # The session has refused it, and still has another.
+        self._session.trainer.start(paused=paused)
 
-    @property
-    def is_under_way(self) -> bool:
-        return self._session.trainer.status.state != "ended"
-
-    def perform(self, command: str) -> None:
-        """Carry out "train", "step", "stop" or "rate"."""
-        trainer, state = self._session.trainer, self._session.trainer.status.state
-        if state == "ended" and command in ("train", "step"):
-            length = {"epochs": self._epochs.value, "validation": self._held_out.value}
-            trainer.start(length | self.settings(), paused=command == "step")
-        if command == "train" and state != "ended":
-            trainer.send("pause" if state == "running" else "resume")
-        elif command in ("step", "stop"):
-            trainer.send("step" if command == "step" else "stop")
-        elif command == "rate" and state != "ended":
-            trainer.set_running_lr(self._typed_rate())
-        self.show()
+    def choose(self, name: Any, value: Any) -> None:
+        """Send a field's new value to the session."""
+        if name == "lr":
+            rate, self._drawn_rate = _parse_rate(value), None
+            self._session.trainer.choose_lr(rate)
+        elif name == "optimizer":
+            self._session.set_input(name, value)
+        else:
+            self._session.trainer.choose(name, value)
 
     def show(self) -> None:
-        state = (status := self._session.trainer.status).state
-        label, icon, tooltip = {
-            "running": ("Pause", "pause", "Pause after this step"),
-            "paused": ("Resume", "play", "Go on training"),
-            "ended": ("Train", "play", "Train on the data. You can edit the model meanwhile."),
-        }[state]
-        train = self.buttons["train"]
-        train.description, train.icon, train.tooltip = label, icon, tooltip
-        set_class(self.buttons["stop"], "wb-idle", state == "ended")
-        for part in (self.buttons["step"], self.buttons["stop"], self.widget):
-            set_class(part, "wb-hidden", not status.has_data and state == "ended")
-        for control in self._fixed:
-            control.disabled = state != "ended"
-        self._progress.value = _progress_html(status)
-        if (given := status.optimizer) is not self._given_optimizer:
-            self._given_optimizer, is_named = given, isinstance(given, str)
-            self._optimizer.options = list(OPTIMIZERS) if is_named else [_OWN]
-            self._optimizer.value = str(given).lower() if is_named else _OWN
-        if (source := status.lr_source) != self._source:
-            self._typed[self._source] = self._rate.value
-            self._source, self._is_filling = source, True
-            self._rate.value = self._typed.get(source, f"{status.lr:g}")
-            self._is_filling = False
+        with self._lock:
+            self._is_drawing = True
+            try:
+                self._draw(self._session.view.training)
+            finally:
+                self._is_drawing = False
 
-    def settings(self) -> dict[str, Any]:
-        """The settings that apply to a diagnosis as well as to training."""
-        settings = {"batch_size": self._batch_size.value, "lr": self._typed_rate()}
-        chosen = self._optimizer.value
-        return settings if chosen == _OWN else settings | {"optimizer": chosen}
+    def _changed(self, name: str, value: Any) -> None:
+        with self._lock:
+            if self._is_drawing:
+                return
+        self._command("choose", {"name": name, "value": value})
+        self.show()
 
-    def _typed_rate(self) -> float:
-        try:
-            return float(self._rate.value)
-        except ValueError:
-            cause = f"The learning rate is a number such as 3e-4, not {self._rate.value!r}."
-            raise TableError(cause) from None
+    def _draw(self, status: TrainingStatus) -> None:
+        state, has_data = status.progress and status.progress.state, status.data is not None
+        shown = {
+            "train": not status.is_under_way,
+            "pause": state in ("running", "held", "fitting"),
+            "resume": state == "paused",
+            "step": has_data,
+            "stop": has_data,
+        }
+        for name, control in self.buttons.items():
+            set_class(control, "wb-hidden", not shown[name])
+        self.buttons["pause"].disabled = self.buttons["step"].disabled = state == "fitting"
+        set_class(self.buttons["stop"], "wb-idle", not status.is_under_way)
+        set_class(self.widget, "wb-hidden", not (has_data or status.progress))
+        for control in self._fields.values():
+            set_class(control, "wb-hidden", not has_data)
+            control.disabled = status.is_under_way and control is not self._rate
+        if has_data:
+            self._draw_fields(status)
+        self._progress.value = _progress_html(status.progress) if status.progress else ""
+
+    def _draw_fields(self, status: TrainingStatus) -> None:
+        # Text that is no number stays until the user corrects it, or the rate changes.
+        if (rate := "" if status.lr is None else f"{status.lr:g}") != self._drawn_rate:
+            self._rate.value = self._drawn_rate = rate
+        self._fields["epochs"].value = status.epochs
+
+        batch, size = self._fields["batch_size"], own_batch_size(status.data)
+        batch.value, batch.disabled = size or status.batch_size, batch.disabled or size is not None
+        batch.tooltip = "The samples in a batch" if size is None else "The DataLoader's batch size"
+        set_class(batch, "wb-hidden", size == 0)
+
+        given = status.optimizer
+        if not isinstance(given, str | None):
+            _offer(self._fields["optimizer"], {_OWN: _OWN}, _OWN)
+        else:
+            names = [] if status.is_under_way else self._session.trainer.usable_optimizers()
+            name = given.lower() if given else names[0]
+            _offer(self._fields["optimizer"], {each: each for each in (*names, name)}, name)
+
+        held_out: Any = 0.0 if status.validation is None else status.validation
+        shares = sorted({*_HELD_OUT, float(held_out)}) if isinstance(held_out, Real) else []
+        labels = {f"{100 * share:g}%" if share else "none": share for share in shares}
+        _offer(self._fields["validation"], labels or {_OWN: _OWN}, held_out if shares else _OWN)
 
 
-def _progress_html(status: TrainingStatus) -> str:
-    if (progress := status.progress) is None:
-        return ""
-    ended = "Stopped" if progress.was_stopped or progress.error else "Done"
-    state = {"running": "Training", "paused": "Paused", "ended": ended}[status.state]
-    total = f" of {progress.total_steps:,}" if progress.total_steps else ""
-    metrics = [f"{name} {value:.3g}" for name, value in progress.metrics.items() if name != "lr"]
-    place = f"epoch {progress.epoch + 1}, {progress.steps:,}{total} steps"
-    text = " · ".join([f"<b>{state}</b>", place, *metrics])
-    return text + (f'<span role="alert">{escape(progress.error)}</span>' if progress.error else "")
+def _offer(dropdown: widgets.Dropdown, options: dict[str, Any], value: Any) -> None:
+    with dropdown.hold_sync():
+        if dropdown.options != tuple(options.items()):
+            dropdown.options = tuple(options.items())
+        dropdown.value = value
+
+
+def _parse_rate(text: str) -> float | None:
+    if not text.strip():
+        return None
+    try:
+        rate = float(text)
+    except ValueError:
+        raise TableError(f"The learning rate is a number such as 3e-4, not {text!r}.") from None
+    require_lr(rate)
+    return rate
+
+
+def _progress_html(progress: Progress) -> str:
+    parts = filter(None, [place_text(progress), figures_text(progress.timeline)])
+    state = f'<b data-wb-loop="{progress.loop_id}">{_STATES[progress.state]}</b>'
+    error = f'<span role="alert">{escape(progress.error)}</span>' if progress.error else ""
+    return " · ".join([state, *map(escape, parts)]) + error

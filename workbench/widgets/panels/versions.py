@@ -25,6 +25,7 @@ class VersionList:
             "Restore",
             "Go to the chosen version",
         ).add_class("wb-offer")
+        self.restore.add_class("wb-once")
         self.restore.layout.flex, self.restore.layout.margin = "none", "2px 8px"
         footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT).add_class("wb-about")])
         self.widget = widgets.VBox([self.choice, footer]).add_class("wb-versions")

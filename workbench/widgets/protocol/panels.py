@@ -42,3 +42,11 @@ class CodeTraits(TypedDict):
     """The code panel's synchronised state."""
 
     listings: list[CodeListing]
+
+
+class IndicatorTraits(TypedDict):
+    """The synchronised state of the indicator of a background training."""
+
+    loop: str
+    """The `data-wb-loop` of the training bars that show the same loop."""
+    text: str

@@ -106,13 +106,18 @@ class Commands:
             "code": self._toggle_code,
             "add": lambda: self._panels.grid.post({"type": "add"}),
             "kinds": lambda: self._panels.grid.post({"type": "kinds"}),
-            **{name: partial(self._train, name) for name in ("train", "step", "stop", "rate")},
+            "train": self._train,
+            "step": partial(self._train, is_one_step=True),
+            "pause": partial(session.trainer.send, "pause"),
+            "resume": partial(session.trainer.send, "resume"),
+            "stop": partial(session.trainer.send, "stop"),
+            "choose": self._panels.training.choose,
             "diagnose": self._diagnose,
             "gradcheck": self._panels.checks.gradcheck,
             "parity": self._panels.checks.parity,
             "try": self._panels.checks.try_fix,
             "apply": self._panels.checks.apply,
-            "locate": lambda at: self._selection.select([self._panels.checks.key_of(at)]),
+            "locate": lambda key: self._selection.select([key]),
             "findings": lambda: self._panels.overview.open_tab(FINDINGS),
             "problem": lambda: self._selection.select(
                 [self._panels.table.keys[self._panels.table.problem or ""]]
@@ -133,17 +138,18 @@ class Commands:
         self._panels.status.say("Running one batch…")
         self._session.run_batch()
 
-    def _train(self, command: str) -> None:
-        is_under_way = self._panels.training.is_under_way
-        if self._has_input_bar and not (is_under_way or self._session.trainer.status.has_data):
+    def _train(self, *, is_one_step: bool = False) -> None:
+        status = self._session.view.training
+        if self._has_input_bar and status.data is None:
             raise TableError("There is nothing to train on. Choose data in the bar above.")
-        if is_under_way or command not in ("train", "step"):
-            self._panels.training.perform(command)
-            return
-        with model_lock():  # The first step must wait, or showing the tab would wait for all of it.
-            self._panels.training.perform(command)
-            self._panels.status.say(WHILE_TRAINING)
-            self._panels.overview.open_tab("Loss")
+        if not status.is_under_way:
+            # The first step must wait, or showing the tab would wait for all of it.
+            with model_lock():
+                self._panels.training.start(paused=is_one_step)
+                self._panels.status.say(WHILE_TRAINING)
+                self._panels.overview.open_tab("Loss")
+        if is_one_step:
+            self._session.trainer.send("step")
 
     def _measure_drift(self) -> None:
         try:

@@ -32,6 +32,7 @@ class Panels:
         command_on_selection: Command,
         show_run: Callable[[], None],
     ) -> None:
+        self._session = session
         self.table = Table(session, lambda keys: self.overview.snapshot(keys))
         self.grid = self.table.grid
         self.training = TrainingBar(session, command)
@@ -39,7 +40,7 @@ class Panels:
         self.inspector = Inspector(command_on_selection)
         self.status = Status(command)
         self.code = CodePanel(session)
-        self.checks = Checks(session, command, self.training.settings, self.show_marks)
+        self.checks = Checks(session, command)
         self.versions = VersionList(session, command)
         self.overview = Overview(session, show_run, self.checks.widget, self.versions)
 
@@ -56,14 +57,14 @@ class Panels:
         """The statistics on show: those of the last batch, or of the chosen step of the run."""
         return self.overview.snapshot(self.table.keys)
 
-    def show_marks(self) -> None:
+    def show_checks(self) -> None:
+        self.checks.show()
         self.table.show_marks(self.checks.marks)
-        self.overview.count_findings(len(self.checks.findings))
+        self.overview.count_findings(len(self._session.view.checks.findings))
 
     def close(self) -> None:
         self.overview.close()
         self.inspector.close()
-        self.training.close()
         close_all(self.widget)
 
     def _show_columns(self, which: ColumnSet) -> None:

@@ -52,6 +52,7 @@ class Screen:
         """Bring the screen up to date. `shapes` are the model's present ones, if they are known."""
         self.updates.catch_up()
         self.updates.refresh(shapes)
+        self.panels.show_checks()
 
     def close(self) -> None:
         self._after_cells.close()

@@ -36,10 +36,13 @@ class Updates:
             case events.RunStarted():
                 self._panels.overview.follow_latest_run()
                 self._panels.toolbar.figures.value = "gradients"
-            case events.TrainingHalted():
-                self._training_halted()
-            case events.Diagnosed():
-                self._panels.checks.show_diagnosis(event)
+                self._show_training()
+            case events.TrainingChanged(has_halted):
+                if has_halted:
+                    self._training_halted()
+                self._show_training()
+            case events.ChecksChanged():
+                self._panels.show_checks()
 
     @model_lock()
     def catch_up(self) -> None:
@@ -61,13 +64,11 @@ class Updates:
         """Redraw only the statistics, which is quick enough to do while the model trains."""
         self._panels.table.show_statistics(snapshot := self._panels.snapshot())
         self._panels.overview.draw(snapshot)
-        self._panels.checks.follow(self._panels.overview.feed.timeline, self._panels.table.keys)
-        self._panels.training.show()
+        self._session.checks.follow_run()
+        self._show_training()
         self._selection.show(charts_only=True)
 
     def _model_changed(self, event: events.ModelChanged) -> None:
-        self._panels.checks.note_change()
-        self._panels.show_marks()
         if event.update and self._panels.table.show_update(event.update):
             self._panels.overview.note_edit(self._panels.snapshot())
             self._show_panels()
@@ -83,8 +84,6 @@ class Updates:
         view = self._session.view
         assert view.index
         self._panels.status.hide_drift()
-        self._panels.checks.note_change(is_training=view.run is not None and only_values)
-        self._panels.show_marks()
         # Only the shapes of a real pass, which come with a note, can depend on values.
         shapes = view.index.shapes
         is_current = only_values and "note" not in shapes.attrs and not view.index.needs_full_pass
@@ -101,16 +100,20 @@ class Updates:
     @model_lock()
     def _training_halted(self) -> None:
         self._panels.overview.feed.catch_up()
-        self._panels.training.show()
-        if not self._panels.training.is_under_way:
+        if not self._session.view.training.is_under_way:
             self._panels.status.clear_if(WHILE_TRAINING)
+
+    def _show_training(self) -> None:
+        """This takes no lock, so that Pause and Stop answer during a step."""
+        if (view := self._session.view).index:
+            self._panels.status.show_totals(view.index.shapes, training=view.is_in_train_mode)
+        self._panels.training.show()
 
     def _show_panels(self) -> None:
         view = self._session.view
         assert view.index
         self._panels.toolbar.show(view, view.index.shapes)
         self._panels.toolbar.show_device(self._session.placement())
-        self._panels.status.show_totals(view.index.shapes, training=view.model.training)
-        self._panels.training.show()
+        self._show_training()
         self._panels.versions.refresh()
         self._selection.show()
