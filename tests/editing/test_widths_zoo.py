@@ -1,6 +1,5 @@
 """Width edits on third-party models: each gives a model that runs, or changes nothing."""
 
-import copy
 import os
 
 import numpy as np
@@ -103,10 +102,12 @@ def test_narrowing_a_pretrained_model_does_less_harm_than_dropping_the_last_unit
     before = outputs(model, {"x": x})[0]
     for block in (f"layer{layer}.{number}" for layer in "1234" for number in "01"):
         width = model.get_submodule(f"{block}.conv1").out_channels * 3 // 4
-        chosen += bench.set(f"{block}.conv1", out_channels=width).drift().relative
+        bench.set(f"{block}.conv1", out_channels=width)
+        chosen += (outputs(model, {"x": x})[0] - before).norm()
         bench.undo()
-        last = copy.deepcopy(model)
-        nn.init.zeros_(last.get_submodule(f"{block}.conv2").weight[:, width:])
-        after = outputs(last, {"x": x})[0]
-        blind += (after - before).norm() / before.norm()
+        readers = model.get_submodule(f"{block}.conv2").weight.detach()[:, width:]
+        kept = readers.clone()
+        readers.zero_()
+        blind += (outputs(model, {"x": x})[0] - before).norm()
+        readers.copy_(kept)
     assert chosen < 0.8 * blind

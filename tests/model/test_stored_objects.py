@@ -3,7 +3,6 @@
 import enum
 import gc
 import re
-import subprocess
 import sys
 import threading
 import weakref
@@ -252,7 +251,7 @@ def test_torchs_own_bookkeeping_is_never_an_attribute(name):
         wb.build([(0, "relu", "", {"@attributes": {name: {}}})], trust=["torch"])
 
 
-def test_the_error_lists_every_package_and_a_live_model_lends_no_trust(tmp_path):
+def test_the_error_lists_every_package_and_a_live_model_lends_no_trust(tmp_path, monkeypatch):
     import torchvision
 
     path = tmp_path / "m.safetensors"
@@ -261,15 +260,10 @@ def test_the_error_lists_every_package_and_a_live_model_lends_no_trust(tmp_path)
         with pytest.raises(wb.TableError, match=r"trust=\['tests', 'torchvision'\]"):
             wb.load(path, trust=trust)
 
-    script = """
-import sys, workbench as wb
-try:
-    wb.load(sys.argv[1])
-except wb.TableError:
-    print("torchvision" in sys.modules)
-"""
-    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    assert result.stdout == "False\n"
+    monkeypatch.delitem(sys.modules, "torchvision")
+    with pytest.raises(wb.TableError):
+        wb.load(path)
+    assert "torchvision" not in sys.modules
 
 
 def test_a_loaded_table_keeps_its_trust_through_pandas_but_lends_none(tmp_path):

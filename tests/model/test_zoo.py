@@ -50,6 +50,11 @@ def folder(zoo, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def expected(zoo):
+    return {name: outputs(model, inputs) for name, (model, inputs, _) in zoo.items()}
+
+
 @pytest.fixture(params=ZOO)
 def name(request, zoo):
     if request.param not in zoo:
@@ -57,19 +62,19 @@ def name(request, zoo):
     return request.param
 
 
-def test_from_a_table(zoo, name):
+def test_from_a_table(zoo, expected, name):
     model, inputs, _ = zoo[name]
     built = wb.build(wb.table(model))
     assert type(built) is type(model)
     assert_same_state(built, model)
-    torch.testing.assert_close(outputs(built, inputs), outputs(model, inputs), rtol=0, atol=0)
+    torch.testing.assert_close(outputs(built, inputs), expected[name], rtol=0, atol=0)
 
 
-def test_from_a_file_in_a_new_process(zoo, name, folder):
-    model, inputs, _ = zoo[name]
+def test_from_a_file_in_a_new_process(zoo, expected, name, folder):
+    model = zoo[name][0]
     keys, results = torch.load(folder / f"{name}.out")
     assert keys == list(model.state_dict())
-    torch.testing.assert_close(results, outputs(model, inputs), rtol=0, atol=0)
+    torch.testing.assert_close(results, expected[name], rtol=0, atol=0)
 
 
 def test_plain_safetensors_reads_the_file(zoo, name, folder):
@@ -79,16 +84,15 @@ def test_plain_safetensors_reads_the_file(zoo, name, folder):
     assert len(stored) == len({tensor.data_ptr() for tensor in state.values()})
 
 
-def test_into_a_constructed_model_without_trust(zoo, name, folder):
-    model, inputs, _ = zoo[name]
-    other = ZOO[name]()[0]
+def test_into_a_constructed_model_without_trust(zoo, expected, name, folder):
+    other, inputs = ZOO[name]()[0], zoo[name][1]
     modules, parameters = list(other.modules()), list(other.parameters())
 
     wb.load(folder / f"{name}.safetensors", into=other)
 
     assert list(other.modules()) == modules
     assert all(a is b for a, b in zip(other.parameters(), parameters, strict=True))
-    torch.testing.assert_close(outputs(other, inputs), outputs(model, inputs), rtol=0, atol=0)
+    torch.testing.assert_close(outputs(other, inputs), expected[name], rtol=0, atol=0)
 
 
 def test_the_bench_runs_it(zoo, name):
