@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.analysis.trace import Trace, trace
 from workbench.execution.fake import LAZY
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
 
-_TENSOR_META = [attrgetter(name) for name in ("shape", "dtype", "device", "requires_grad")]
+# What can change in a tensor that stays the same object. The snapshot has `requires_grad`.
+_TENSOR_META = attrgetter("shape"), attrgetter("dtype"), Tensor.get_device
 
 
 class Fingerprint:

@@ -44,7 +44,8 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 def children_of(module: nn.Module) -> dict[str, nn.Module]:
     """The children by name. Unlike `named_children`, it lists a shared child under each name."""
-    return {name: unwrap(child) for name, child in module._modules.items() if child is not None}
+    slots = module._modules.items()
+    return {name: unwrap(m) if m._modules else m for name, m in slots if m is not None}
 
 
 def module_at(model: nn.Module, path: str) -> nn.Module | None:

@@ -61,7 +61,8 @@ def nested_values(values: Iterable[Any]) -> Iterator[Any]:
             if isinstance(value, (list, tuple, dict)):
                 below += value
                 below += value.values() if isinstance(value, dict) else ()
-                require_count(count + len(below))
+                if count + len(below) > MAX_OPTION_VALUES:
+                    require_count(count + len(below))
             elif type(value) is int and abs(value) >= _LARGEST:
                 raise too_many_digits()
         if not (level := below):

@@ -6,7 +6,6 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 import torch
@@ -105,11 +104,11 @@ def require_readable(text: str) -> None:
         what, fix = f"Its options have {len(text):,} characters", "Keep large data in a buffer."
         raise limits.exceeded(what, limits.MAX_OPTION_TEXT, fix, column="options")
     if len(text) > limits.MAX_OPTION_VALUES:
-        found = islice(_VALUE.finditer(text), limits.MAX_OPTION_VALUES + 1)
-        kinds = Counter(match.lastgroup for match in found)
-        require_count(kinds.total())
-        if kinds["code"]:
-            raise TableError(f"Cannot read {_brief(text)}: {_ONLY_PLAIN}.")
+        for count, match in enumerate(_VALUE.finditer(text), 1):
+            if match.lastgroup == "code":
+                raise TableError(f"Cannot read {_brief(text)}: {_ONLY_PLAIN}.")
+            if count > limits.MAX_OPTION_VALUES:
+                require_count(count)
 
 
 def parse_value(text: str) -> Any:

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from workbench.memory import SkipMetaInit
-from workbench.seeds import random_state
+from workbench.memory import CPU, SkipMetaInit
+from workbench.seeds import keep_random_state
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _MAX_REAL_ELEMENTS = 2**16
@@ -28,9 +28,7 @@ class _WeightsOnMeta(SkipMetaInit):
 @contextmanager
 def without_weights() -> Iterator[None]:
     """Construct modules with their weights on the meta device, and keep the random state."""
-    rewind = random_state([])
-    try:
-        with torch.device("cpu"), _WeightsOnMeta(), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        rewind()
+    # Each mode adds to the time of every call that the constructor makes.
+    on_cpu = nullcontext() if torch.get_default_device() == CPU else CPU
+    with keep_random_state(), on_cpu, _WeightsOnMeta(), warnings.catch_warnings(action="ignore"):
+        yield

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import combinations, islice
+from itertools import combinations, takewhile
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -98,7 +98,7 @@ class ConfigSearch:
         self._config, self._live, self._original = config, live, original
         self._may_change_outputs = may_change_outputs
         self._ignored: Collection[str] = set(map(_identity, ignored))
-        self._builds = 0
+        self._tried: dict[str, Candidate | None] = {}
         # Without this, one attribute that the user has set would spread to all similar layers.
         plain = (Aspect.ATTRIBUTE, Aspect.TRAINING)
         self._has_new_layers = any(d.aspect not in plain for d in self._differences(original))
@@ -140,7 +140,7 @@ class ConfigSearch:
         return None
 
     def _improvements(self, current: Candidate, options: Iterable[Changes]) -> Iterator[Candidate]:
-        for changes in islice(options, max(_MAX_BUILDS - self._builds, 0)):
+        for changes in takewhile(lambda _: len(self._tried) < _MAX_BUILDS, options):
             found = self._try(with_changes(current.values, changes))
             if found is None or found.distance >= current.distance:
                 continue
@@ -161,9 +161,10 @@ class ConfigSearch:
         return [d for d, key in zip(found, keys, strict=True) if changed[key] >= layers[key[0]]]
 
     def _try(self, values: Values) -> Candidate | None:
-        self._builds += 1
-        built = built_outline(self._config, values)
-        return None if built is None else self._compare(values, built)
+        if (key := repr(values)) not in self._tried:
+            built = built_outline(self._config, values)
+            self._tried[key] = None if built is None else self._compare(values, built)
+        return self._tried[key]
 
     def _differences(self, built: Outline) -> Iterator[Difference]:
         return (d for d in differences(self._live, built) if _identity(d) not in self._ignored)

@@ -13,8 +13,11 @@ from workbench.editing.learning_rate import LRWrite, require_lr
 from workbench.editing.live_optimizers import parameters_of
 from workbench.editing.report import Report, joined
 from workbench.errors import describe_row
+from workbench.execution.calls import module_paths
 from workbench.model.nested import is_real_or_complex
+from workbench.model.read import unwrap
 from workbench.model.writes import CopyValues, Freeze, Swap, Write, perform
+from workbench.rows.row import find
 
 
 @dataclass(frozen=True)
@@ -87,5 +90,8 @@ class SetLR(Edit):
 
 
 def _modules(draft: Draft, paths: Sequence[str]) -> dict[str, nn.Module]:
-    rows = zip(paths, draft.rows_at(paths), strict=True)
-    return {path: row.live for path, row in rows if row.live is not None}
+    modules = dict(module_paths(unwrap(draft.model)))
+    for path in paths:
+        if path not in modules:
+            find(draft.rows(), path)  # It refuses the path, and names the nearest one.
+    return {path: modules[path] for path in paths}

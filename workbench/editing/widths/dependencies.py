@@ -39,7 +39,7 @@ class DependencyGraph(AxisGraph):
         self.traces: list[Trace] = []
         self.modules = dict(trace.rows)
         self.holders = _holders(trace)
-        self._used: set[int] = set()
+        self._unused = dict(self.holders)
         self._changed: tuple[Sizes, list[tuple[Tensor, Axes]]] = {}, []
         self.add(trace)
 
@@ -48,7 +48,8 @@ class DependencyGraph(AxisGraph):
         self.traces.append(trace)
         self.is_real = trace.kind != "fake"
         self.activations.update(trace.inputs)
-        self._used.update([id(v.source) for op in trace.ops if op.outputs for v in op.operands])
+        used = {id(value.source) for op in trace.ops if op.outputs for value in op.operands}
+        self._unused = {key: places for key, places in self._unused.items() if key not in used}
         if not self.is_partial:
             for op in trace.ops:
                 add_operation(self, op)
@@ -67,8 +68,7 @@ class DependencyGraph(AxisGraph):
 
     def unused(self) -> Iterator[Tensor]:
         """The tensors that no operation used, and that are not tied to any that one did."""
-        for key in [key for key in self.holders if key not in self._used]:
-            holder = self.holders[key][0]
+        for key, (holder, *_) in self._unused.items():
             if key not in self.tensors and not is_lazy(tensor := holder.store[holder.name]):
                 yield tensor
 

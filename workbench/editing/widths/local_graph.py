@@ -29,10 +29,9 @@ def local_graph(
         return None
     users: dict[object, list[int]] = defaultdict(list)
     for number, op in enumerate(trace.ops):
-        assert op.outputs is not None
         if not graph.activations.isdisjoint(op.operands):
-            graph.activations.update(op.outputs)
-        for value in op.operands + op.outputs:
+            graph.activations.update(op.outputs or ())
+        for value in (*op.operands, *(op.outputs or ())):
             users[_key(value)].append(number)
 
     added: set[int] = set()

@@ -43,8 +43,9 @@ def rows_with_option(graph: DependencyGraph, name: SizeOption) -> Iterator[str]:
 
 def as_sizes(value: Any) -> tuple[int, ...]:
     """An integer, or a sequence of integers, as a tuple. Any other value gives ()."""
-    sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
-    return sizes if all(type(size) is int for size in sizes) else ()
+    if isinstance(value, (list, tuple)) and all(type(size) is int for size in value):
+        return tuple(value)
+    return (value,) if type(value) is int else ()
 
 
 def _in_form_of(value: Any, sizes: tuple[int, ...]) -> Any:
@@ -175,7 +176,7 @@ def stored_sizes(graph: DependencyGraph, sizes: Sizes, paths: Sequence[str]) -> 
         for store in attribute_stores(module):
             if id(store) not in seen:
                 seen.add(id(store))
-                for name, value in list(store.items()):
+                for name, value in [item for item in store.items() if as_sizes(item[1])]:
                     for new in _changed_values(value, new_sizes):
                         yield Setting(row, store, name, new)
 

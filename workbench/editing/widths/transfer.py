@@ -20,6 +20,8 @@ from workbench.model.overlap import Overlap
 from workbench.model.weights import memory_format_of
 from workbench.rows.options import format_shape
 
+# So many weights, from at least 64 rows, are enough to measure a large tensor's scale.
+_SAMPLE = 2**15
 _MATRIX_ROLES = {Role.READS, Role.WRITES, Role.KEY, Role.INDEXED}
 # Weights that read a new unit start at zero, so the outputs stay. A norm starts as the identity.
 _CONSTANTS = {
@@ -171,8 +173,9 @@ def _interleave(result: Tensor, dim: int, kept: Indices, old: Tensor, new: Tenso
 def _random(tensor: Tensor, dim: int, shape: tuple[int, ...], *, is_table: bool) -> Tensor:
     """Uniform values at the scale of the old weights, which may be far from torch's default."""
     precision = torch.float32 if tensor.itemsize < 4 else None
-    scale = float(torch.linalg.vector_norm(tensor, dtype=precision))
-    scale = scale / tensor.numel() ** 0.5 or (tensor.shape[dim] / tensor.numel()) ** 0.5
+    sample = tensor[:: max(min(tensor.numel() // _SAMPLE, len(tensor) // 64), 1)]
+    scale = float(torch.linalg.vector_norm(sample, dtype=precision))
+    scale = scale / sample.numel() ** 0.5 or (tensor.shape[dim] / tensor.numel()) ** 0.5
     values: Tensor = tensor.new_empty(shape).uniform_(-1, 1) * (3**0.5 * scale)
     # An embedding's row for padding stays empty.
     return values * tensor.any(dim, keepdim=True) if is_table and tensor.any() else values

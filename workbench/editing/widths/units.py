@@ -72,7 +72,11 @@ class UnitGroups:
 
     def choose(self, importance: NDArray[np.float64] | None = None) -> UnitSelection:
         """Drop the groups of least `importance`. Among equals, the last are dropped first."""
-        values = [0.0] * len(self.groups) if importance is None else importance.tolist()
+        scores = np.zeros(len(self.groups)) if importance is None else importance
+        if not self._relations:  # Each unit is a group of its own.
+            ranked = {a: np.argsort(-scores[self.of(a)], kind="stable") for a in self._sizes}
+            return UnitSelection({a: np.sort(r[: -self._excess[a]]) for a, r in ranked.items()}, [])
+        values = scores.tolist()
         shares: dict[int, dict[Axis, int]] = defaultdict(dict)
         for axis in self._sizes:
             for group, count in Counter(self.groups[self.of(axis)].tolist()).items():
