@@ -11,6 +11,8 @@ await build({
     charts: "src/charts/index.ts",
     code: "src/code/index.ts",
     indicator: "src/indicator.ts",
+    tabs: "src/tabs.ts",
+    still: "src/still.ts",
     screen: "src/screen.css",
   },
   outdir,

@@ -299,12 +299,30 @@ export interface ChartTraits {
   note: string;
   /** The path of the row to highlight. */
   marked: string | null;
+  /** The step to mark in charts over steps. */
+  cursor: number | null;
 }
 
-/** The `layout.meta` of a chart over all rows: which axis has the rows, and their paths. */
-export interface RowAxis {
-  axis: "x" | "y";
-  paths: string[];
+/** The subplots of a `layout.grid`, which the browser wraps to fit the width. In pixels. */
+export interface Tiles {
+  count: number;
+  leastWidth: number;
+  /** None makes them square. */
+  height: number | null;
+  gaps: [number, number];
+}
+
+/** A figure's `layout.meta`. */
+export interface ChartMeta {
+  /** The title as plain text. */
+  name?: string;
+  /** In a chart over all rows, the axis that has them. */
+  axis?: "x" | "y";
+  /** The paths of those rows. */
+  paths?: string[];
+  /** Whether each x axis is a run's steps. */
+  overSteps?: boolean;
+  tiles?: Tiles;
 }
 
 /** The user clicked a row's point in a chart. */
@@ -332,4 +350,19 @@ export interface IndicatorTraits {
   /** The `data-wb-loop` of the training bars that show the same loop. */
   loop: string;
   text: string;
+}
+
+/** The tab bar's synchronised state. */
+export interface TabBarTraits {
+  /** A tab whose label is empty is hidden. */
+  labels: string[];
+  index: number;
+}
+
+/** A screen's still picture as HTML. It has two parts, since an edit changes only the first. */
+export interface StillTraits {
+  /** The model id of the screen's outermost widget. */
+  screen: string;
+  text: string;
+  charts: string;
 }

@@ -1,6 +1,7 @@
 """Attention maps and Grad-CAM, against torch, transformers and a plain Grad-CAM."""
 
 import copy
+import json
 import math
 import pickle
 
@@ -404,7 +405,8 @@ def test_the_inspector_shows_each_where_it_suits():
     keys = {record["path"]: key for key, record in screen.panels.grid._records.items()}
     for path, expected in [("blocks.0", [1, 1]), ("patch_embed", [0, 1]), ("head", [0, 0])]:
         screen.messages.receive({"type": "select", "keys": [keys[path]], "view": "v"})
-        shown = "".join(screen.panels.inspector._chart.figures)
+        shown = [json.loads(each)["layout"] for each in screen.panels.inspector._chart.figures]
+        shown = "".join(layout["title"]["text"] for layout in shown)
         assert [shown.count("Attention"), shown.count("Grad-CAM")] == expected
 
 

@@ -20,6 +20,8 @@ bench = wb.Workbench([
 ], torch.randn(2, 1, 8, 8))
 """
 NAMES = ["", "body", "conv", "act", "flat", "head"]
+# A chart, the code, or another tab than the first.
+LEFT_OPEN = ".wb-overview .wb-plot, .wb-listings section, .wb-tab-bar :first-child[tabindex='-1']"
 UNDO_ALL = 'while "bench." in bench.script(): bench.undo()'
 
 
@@ -80,7 +82,7 @@ def bench(lab):
     if lab.current_path() != SHARED:
         lab.open_new(SOURCE, "bench", name=SHARED)
         lab.run_cells(0, 1)
-    elif lab.page.locator(".wb-overview .js-plotly-plot, .wb-listings section").count():
+    elif lab.page.locator(LEFT_OPEN).count():
         lab.python(run=f"bench.close()\n{UNDO_ALL}")
         lab.run_cells(1)
     else:

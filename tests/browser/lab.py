@@ -219,7 +219,8 @@ class Bench:
             expect(cell).to_have_text(text)
 
     def click(self, button):
-        self.screen.get_by_role("button", name=button).click()
+        buttons, tabs = (self.screen.get_by_role(role, name=button) for role in ("button", "tab"))
+        buttons.or_(tabs).click()
 
     def run_batch(self):
         self.click("Run batch")

@@ -25,7 +25,7 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
     expect(bench.screen.locator(".wb-level")).to_have_count(9)
     size = lab.python("bench.run_batch().gradients['head'].square().mean().sqrt().item()")
     assert float(bench.cell("head", "gradient").inner_text()) == float(f"{size:.1e}")
-    bench.overview.get_by_role("button", name="Activations").click()
+    bench.click("Activations")
     expect(bench.overview.locator(".boxlayer path.box")).to_have_count(9)
 
     bench.cell("conv2", "name").click()

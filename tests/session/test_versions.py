@@ -122,7 +122,7 @@ def test_the_versions_tab_restores():
     train(model, optim.SGD(model.parameters(), 0.1))
     trained = copy.deepcopy(model)
     screen.commands.run("undo")
-    screen.panels.overview.tabs.value = "Versions"
+    screen.panels.overview.open_tab("Versions")
     bench.remove("1")
 
     choice = screen.panels.versions.choice

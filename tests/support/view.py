@@ -61,7 +61,11 @@ class View:
         def below(widget):
             if "wb-hidden" not in widget._dom_classes:
                 yield widget
-                for child in getattr(widget, "children", ()):
+                children, at = (
+                    getattr(widget, "children", ()),
+                    getattr(widget, "selected_index", None),
+                )
+                for child in children if at is None else [children[at]]:
                     yield from below(child)
 
         labels = ("description", "tooltip")

@@ -13,7 +13,7 @@ from workbench.widgets.views import Chart
 
 def opened(show, *args, **settings):
     view = show(*args, **settings)
-    view.screen.panels.overview.tabs.value = "Findings"
+    view.screen.panels.overview.open_tab("Findings")
     return view
 
 
@@ -25,7 +25,7 @@ def test_a_badge_follows_its_row_and_goes_stale_with_an_edit(show):
     view = opened(show, mlp(last=[nn.Softmax(1)]), data=table())
     view.bench.diagnose()
     assert [b["tone"] for b in marks(view, "badges")["5"]] == ["error"]
-    assert view.screen.panels.overview.tabs.label == "Findings (1)"
+    assert "Findings (1)" in view.screen.panels.overview.tabs.labels
 
     view.bench.insert("drop", before="0")
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from workbench.widgets import views
 from workbench.widgets.protocol.grid import GestureMessage, GridTraits
-from workbench.widgets.protocol.panels import ChartTraits, CodeTraits
+from workbench.widgets.protocol.panels import ChartTraits, CodeTraits, StillTraits, TabBarTraits
 
 GENERATOR = Path(__file__).parents[2] / "extension/generate_protocol.py"
 GESTURES = {
@@ -29,7 +29,13 @@ def test_the_typescript_is_current():
 
 @pytest.mark.parametrize(
     ("widget", "traits"),
-    [(views.Grid, GridTraits), (views.Chart, ChartTraits), (views.CodeListings, CodeTraits)],
+    [
+        (views.Grid, GridTraits),
+        (views.Chart, ChartTraits),
+        (views.CodeListings, CodeTraits),
+        (views.TabBar, TabBarTraits),
+        (views.StillCarrier, StillTraits),
+    ],
 )
 def test_a_widget_has_the_traits_that_its_view_expects(widget, traits):
     own = widget.class_traits(sync=True).keys() - anywidget.AnyWidget.class_traits().keys()

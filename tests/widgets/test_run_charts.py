@@ -8,10 +8,13 @@ import numpy as np
 import plotly.graph_objects as go
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import workbench as wb
 from tests.support.models import mlp
+from workbench.widgets.charts.ticks import log_ticks, tick_labels
 
 X = torch.randn(32, 4, generator=torch.Generator().manual_seed(2))
 Y = (X[:, 0] > 0).long()
@@ -59,6 +62,58 @@ def test_validation_shares_the_panel_of_its_metric(run):
     assert list(trace(figure, "val_loss").y) == run.metrics["val_loss"].tolist()
     assert trace(figure, "val_loss").yaxis == trace(figure, "loss").yaxis
     assert trace(figure, "accuracy").yaxis != trace(figure, "loss").yaxis
+
+
+def contrast(first, second):
+    """As WCAG 2 defines it."""
+    levels = np.array([list(bytes.fromhex(colour[1:])) for colour in (first, second)]) / 255
+    linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+    dark, light = sorted(linear @ [0.2126, 0.7152, 0.0722] + 0.05)
+    return light / dark
+
+
+def test_each_metric_keeps_a_colour_of_its_own_that_both_themes_show():
+    names = ["f1", "accuracy", "loss", "val_f1", "val_loss", "val_accuracy", "lr", *"abcde"]
+    model, seen = nn.Linear(4, 1), []
+    with wb.watch(model) as run:
+        for count in range(1, len(names) + 1):
+            model(X).sum().backward()
+            run.log(**dict.fromkeys(names[:count], 1.0))
+            seen.append({each.name: each.line.color for each in run.curves(*names[:count]).data})
+    colours = seen[-1]
+    assert len(set(colours.values())) == len(names)
+    assert all(earlier.items() <= colours.items() for earlier in seen)
+    assert min(contrast(c, page) for c in colours.values() for page in ("#ffffff", "#212121")) >= 3
+
+
+@settings(max_examples=200, derandomize=True)
+@given(st.floats(-44, 38), st.floats(0.01, 40))
+def test_a_colour_bar_has_a_few_round_ticks_in_its_range(low, span):
+    ticks = log_ticks(low, low + span)
+    assert 2 <= len(ticks) <= 7
+    assert all(low - 1e-9 <= math.log10(tick) <= low + span + 1e-9 for tick in ticks)
+    assert [float(label.replace(",", "")) for label in tick_labels(ticks)] == pytest.approx(
+        ticks, abs=0, rel=1e-6
+    )
+
+
+def test_the_gradient_maps_ticks_name_the_sizes_at_which_they_stand(run):
+    bar = run.gradient_map().data[0].colorbar
+    assert len(bar.ticktext) >= 2
+    assert np.log10([float(label) for label in bar.ticktext]) == pytest.approx(bar.tickvals)
+
+
+def test_the_slider_reaches_a_last_step_that_was_not_recorded():
+    model = mlp()
+    with wb.watch(model, every=4) as run:
+        for _ in range(7):
+            model(X).sum().backward()
+    run._repr_mimebundle_()
+    slider, chart = run._dashboard._slider, run._dashboard._chart
+    assert (slider._slider.max, chart.cursor) == (6, 6)
+    assert slider._label.value == "Step 6 <span>· statistics of 4</span>"
+    slider._slider.value = 4
+    assert (slider._label.value, chart.cursor) == ("Step 4", 4)
 
 
 def test_histograms_follow_a_distribution_that_moves():
@@ -116,7 +171,7 @@ def test_the_dashboard_draws_any_run_and_keeps_names_as_text(scale):
     run._repr_mimebundle_()
     dashboard = run._dashboard
     assert len(dashboard._chart.figures) == 7
-    assert "<img" not in dashboard._summary.value + run._repr_mimebundle_()["text/html"]
+    assert "<img src" not in dashboard._summary.value + run._repr_mimebundle_()["text/html"]
     for text in dashboard._chart.figures:
         figure = json.loads(text, parse_constant=pytest.fail)
         figure["layout"].pop("meta", None)

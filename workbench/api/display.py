@@ -1,7 +1,6 @@
-"""A bench or a run where widgets cannot run: as text, and as static HTML."""
+"""A bench or a run where widgets cannot run: as text, and as a still picture."""
 
 import sys
-from html import escape
 from importlib.util import find_spec
 
 import pandas as pd
@@ -11,7 +10,12 @@ from workbench.rows.columns import COLUMNS
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, walk
 from workbench.session.labels import describe
+from workbench.session.session import Session
+from workbench.session.view import Snapshot
+from workbench.widgets.charts import chart_sets
+from workbench.widgets.grid.records import records
 from workbench.widgets.run_summary import run_summary
+from workbench.widgets.still import markup
 
 
 def widgets_can_run() -> bool:
@@ -26,7 +30,7 @@ def widgets_can_run() -> bool:
 
 
 def text_table(root: Row, shapes: pd.DataFrame | None = None) -> str:
-    lines = [COLUMNS, *(_cells(depth, row, "  ") for _, depth, row in walk(root))]
+    lines = [COLUMNS, *(_cells(depth, row) for _, depth, row in walk(root))]
     if shapes is not None:
         lines = [
             (*line, last)
@@ -36,19 +40,18 @@ def text_table(root: Row, shapes: pd.DataFrame | None = None) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def html_table(root: Row, shapes: pd.DataFrame) -> str:
-    def line(tag: str, cells: tuple[str, ...]) -> str:
-        marked = (f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells)
-        return f"<tr>{''.join(marked)}</tr>"
-
-    body = []
-    for (_, depth, row), result in zip(walk(root), _output_cells(shapes), strict=True):
-        # GitHub strips styles, so the tree is indented with spaces that do not collapse.
-        body.append(line("td", (*_cells(depth, row, "\u00a0" * 4), result)))
-    head = line("th", (*COLUMNS, "output"))
-    # The class keeps MathJax away from names with dollar signs.
-    opening = '<table class="tex2jax_ignore mathjax_ignore">'
-    return f"{opening}<thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
+def bench_html(session: Session, shapes: pd.DataFrame) -> str:
+    """The still picture of a bench that has no screen."""
+    view, root = session.view, session.rows()
+    keys, snapshot = session.row_keys(root), view.snapshot
+    run = view.run.collect() if view.run else None
+    if run and (figures := run.figures(None)):
+        paths = {key: path for path, key in keys.items()}
+        snapshot = Snapshot(figures, paths, figures.step < view.edited_at)
+    rows = records(root, keys, shapes, snapshot, None, has_example=view.example is not None)
+    charts = chart_sets.over_rows(snapshot.result) if snapshot else {}
+    charts |= chart_sets.over_steps(run) if run else {}
+    return markup.bench_text(rows, snapshot, run) + markup.charts(charts)
 
 
 def run_text(timeline: Timeline) -> str:
@@ -56,7 +59,8 @@ def run_text(timeline: Timeline) -> str:
 
 
 def run_html(timeline: Timeline) -> str:
-    return f'<pre class="tex2jax_ignore mathjax_ignore">{escape(run_text(timeline))}</pre>'
+    """The still picture of a run that has no dashboard."""
+    return markup.run_text(timeline) + markup.charts(chart_sets.of_run(timeline))
 
 
 def _output_cells(shapes: pd.DataFrame) -> list[str]:
@@ -66,7 +70,7 @@ def _output_cells(shapes: pd.DataFrame) -> list[str]:
     ]
 
 
-def _cells(depth: int, row: Row, indent: str) -> tuple[str, ...]:
+def _cells(depth: int, row: Row) -> tuple[str, ...]:
     label = describe(row)
     options = label.options if len(label.options) <= 80 else f"{label.options[:79]}…"
-    return str(depth), indent * depth + label.module, row.name, options, label.parms, label.buffers
+    return str(depth), "  " * depth + label.module, row.name, options, label.parms, label.buffers

@@ -208,13 +208,12 @@ class Run(RunCharts):
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
         self._recording.is_shown = True
-        bundle = {"text/plain": repr(self), "text/html": run_html(self._timeline)}
         if not widgets_can_run():
-            return bundle
+            return {"text/plain": repr(self), "text/html": run_html(self._timeline)}
         from workbench.widgets.panels.dashboard import Dashboard
 
         self._dashboard = self._dashboard or Dashboard(self._recording)
-        return self._dashboard._repr_mimebundle_() | bundle
+        return self._dashboard._repr_mimebundle_() | {"text/plain": repr(self)}
 
 
 _runs: WeakValueDictionary[Recording, Run] = WeakValueDictionary()

@@ -26,7 +26,8 @@ class RunCharts:
         """Chart the loss and the other metrics by step.
 
         Args:
-            *names: The metrics to draw. By default, all of them.
+            *names: The metrics to draw. By default, the losses and then the others, in up to six
+                panels.
             against: Another run, to draw behind this one.
 
         Returns:

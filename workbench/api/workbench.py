@@ -10,7 +10,7 @@ from torch import nn
 from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.api.arguments import Paths, path_list
 from workbench.api.capture import Capture
-from workbench.api.display import html_table, text_table, widgets_can_run
+from workbench.api.display import bench_html, text_table, widgets_can_run
 from workbench.api.run import Run, run_of
 from workbench.api.verbs import Verbs
 from workbench.api.watching import train_to_end
@@ -311,7 +311,6 @@ class Workbench(Verbs):
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
         shapes = self.shapes
-        bundle = {"text/plain": repr(self), "text/html": html_table(self._session.rows(), shapes)}
         if not widgets_can_run():
-            return bundle
-        return dict(self._open_screen(shapes).widget._repr_mimebundle_()) | bundle
+            return {"text/plain": repr(self), "text/html": bench_html(self._session, shapes)}
+        return self._open_screen(shapes).mimebundle() | {"text/plain": repr(self)}

@@ -73,18 +73,27 @@ class StepSlider:
         self._slider = widgets.IntSlider(max=0, readout=False, continuous_update=False)
         self._slider.tooltip = "The step that is shown. At the right end it follows the run."
         self._slider.observe(self._chosen, "value")
-        self._label = widgets.Label()
+        self._label = widgets.HTML()
         self.widget = widgets.HBox([self._label, self._slider]).add_class("wb-steps")
+
+    @property
+    def position(self) -> int:
+        """The step at which the handle stands."""
+        return int(self._slider.value)
 
     def show(self, timeline: Timeline) -> None:
         record = timeline.nearest(self.step)
-        self._label.value = f"Step {record.step:,}" if record else "No step yet"
-        self._filling = True
         # In steps and not in records, so that a drag still fits when the history has thinned.
+        last = max(timeline.steps - 1, record.step if record else 0)
+        self._filling = True
         with self._slider.hold_sync():
-            self._slider.max = timeline.records[-1].step if record else 0
-            self._slider.value = record.step if record and self.step is None else self.step or 0
+            self._slider.max = last
+            self._slider.value = last if self.step is None else self.step
         self._filling = False
+        label = f"Step {self.position:,}" if record or timeline.steps else "No step yet"
+        if record and record.step != self.position:
+            label += f" <span>· statistics of {record.step:,}</span>"
+        self._label.value = label
 
     def _chosen(self, change: dict[str, int]) -> None:
         if not self._filling:

@@ -125,10 +125,15 @@ class Chart(_SharedBundleWidget):
     figures: list[str] = _synced(traitlets.List(traitlets.Unicode()))
     note: str = _synced(traitlets.Unicode())
     marked: str | None = _synced(traitlets.Unicode(None, allow_none=True))
+    cursor: int | None = _synced(traitlets.Int(None, allow_none=True))
 
-    def show(self, figures: Sequence[Plot], note: str = "") -> None:
+    def show(self, figures: Sequence[Plot], note: str = "", subject: str = "") -> None:
+        """The user's zoom and hidden traces stay for as long as the `subject` is the same."""
         with self.hold_sync():
-            self.figures = list(map(as_json, figures))
+            self.figures = [
+                as_json(figure | {"layout": {"uirevision": subject} | figure["layout"]})
+                for figure in figures
+            ]
             self.note = note
 
     def on_row_click(self, handler: Callable[[str], object]) -> None:
@@ -138,6 +143,23 @@ class Chart(_SharedBundleWidget):
             handler(click["path"])
 
         self.on_msg(receive)
+
+
+class TabBar(anywidget.AnyWidget):
+    """A row of tabs. `TabBarTraits` describes its traits."""
+
+    _esm = _static("tabs.js")
+    labels: list[str] = _synced(traitlets.List(traitlets.Unicode()))
+    index: int = _synced(traitlets.Int())
+
+
+class StillCarrier(anywidget.AnyWidget):
+    """Takes a still picture to the browser. It has no view. `StillTraits` describes its traits."""
+
+    _esm = _static("still.js")
+    screen: str = _synced(traitlets.Unicode())
+    text: str = _synced(traitlets.Unicode())
+    charts: str = _synced(traitlets.Unicode())
 
 
 class Styles(anywidget.AnyWidget):

@@ -16,6 +16,7 @@ import { addModelFiles } from "./factory";
 import { addLauncherCards } from "./launcher";
 import { ModelsPanel } from "./modelsPanel";
 import { watchSettings } from "./settings";
+import { addStills } from "./stills";
 
 const ID = "torch-workbench:plugin";
 const SHOW_MODELS = "workbench:show-models";
@@ -40,6 +41,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     watchSettings(registry, ID).catch(console.error);
     addModelFiles(app, rendermime, dialogs, restorer);
     addCommands(app, notebooks, palette);
+    addStills(rendermime, notebooks);
     addLauncherCards(app, launcher, palette, browser);
 
     // Jupyter Notebook shows one document to a page, so a model cannot open beside it.

@@ -6,11 +6,8 @@ import numpy as np
 
 from workbench.execution.statistics import Figures, Summary
 from workbench.rows.row import parent_path
+from workbench.widgets.charts.colours import BLUE, GREY, ORANGE, RED
 from workbench.widgets.charts.figures import (
-    BLUE,
-    GREY,
-    ORANGE,
-    RED,
     Plot,
     compact_plot,
     log_axis,
@@ -19,7 +16,7 @@ from workbench.widgets.charts.figures import (
     row_label,
     value_axis,
 )
-from workbench.widgets.protocol.panels import RowAxis
+from workbench.widgets.protocol.panels import ChartMeta
 
 _MOST_TICKS = 40
 # With more rows than this, markers of the usual size would hide each other.
@@ -35,7 +32,7 @@ def gradient_flow(result: Figures, against: Figures | None = None) -> Plot:
             weights.setdefault(parent_path(path), []).append(summary)
     sizes = {path: summary.rms for path, summary in outputs.items() if summary.rms > 0}
     weight_sizes = {
-        path: size for path, parts in weights.items() if (size := _pooled_rms(parts)) > 0
+        path: size for path, parts in weights.items() if (size := pooled_rms(parts)) > 0
     }
     data = [
         _points(result, sizes, "output gradient", {"color": BLUE}, mode="lines+markers"),
@@ -121,7 +118,7 @@ def _by_row(result: Figures, what: str) -> dict[str, Summary]:
     return {path: summary for path, summary in found if summary}
 
 
-def _pooled_rms(parts: list[Summary]) -> float:
+def pooled_rms(parts: list[Summary]) -> float:
     return float((sum(p.norm * p.norm for p in parts) / max(sum(p.count for p in parts), 1)) ** 0.5)
 
 
@@ -155,5 +152,5 @@ def _over_rows(result: Figures, data: list[Plot], yaxis: Plot) -> Plot:
         yaxis=yaxis,
         hovermode="x unified",
         showlegend=True,
-        meta=RowAxis(axis="x", paths=paths),
+        meta=ChartMeta(axis="x", paths=paths),
     )

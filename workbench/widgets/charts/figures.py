@@ -1,4 +1,4 @@
-"""The layouts, axes and colours that all charts share.
+"""The layouts and axes that all charts share.
 
 Charts are built as plain dicts, because a live chart is redrawn often and plotly's own classes
 take much longer to validate a figure than the browser takes to draw it.
@@ -8,18 +8,19 @@ import base64
 import json
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
-import plotly.graph_objects as go
 from numpy.typing import ArrayLike, NDArray
 
 from workbench.session.labels import short_name
+from workbench.widgets.protocol.panels import ChartMeta
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 Plot = dict[str, Any]
 
-# Okabe and Ito's colours, which people with any kind of colour blindness can tell apart.
-BLUE, ORANGE, GREEN, RED, GREY = "#3d9bd9", "#e69f00", "#009e73", "#d55e00", "#8c8c8c"
 _HEIGHT = 250
 _SIZE = ("height", "margin")
 
@@ -33,7 +34,7 @@ def plot(data: Sequence[Plot], **layout: Any) -> Plot:
     defaults = {
         "height": _HEIGHT,
         "font": {"size": 11},
-        "margin": {"l": 56, "r": 12, "t": 26, "b": 24},
+        "margin": {"l": 56, "r": 12, "t": 28, "b": 24},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
     }
     return {"data": list(data), "layout": defaults | layout}
@@ -45,25 +46,30 @@ def placeholder(why: str) -> Plot:
     return plot([], annotations=[note], xaxis={"visible": False}, yaxis={"visible": False})
 
 
+def with_meta(figure: Plot, **meta: Unpack[ChartMeta]) -> Plot:
+    figure["layout"]["meta"] = figure["layout"].get("meta", {}) | meta
+    return figure
+
+
 def with_title(figure: Plot, title: str) -> Plot:
     layout = figure["layout"]
-    heading = {"text": f"<b>{text(title)}</b>", "x": 0.01, "y": 1, "yanchor": "top"}
-    layout["title"] = heading | {"pad": {"t": 8}, "font": {"size": 12}}
+    heading = {"text": f"<b>{text(title)}</b>", "x": 0, "y": 1, "yanchor": "top"}
+    layout["title"] = heading | {"pad": {"t": 8, "l": 8}, "font": {"size": 12}}
     is_above = layout.get("showlegend") and layout["legend"].get("orientation") == "h"
     layout["margin"] = layout["margin"] | {"t": 48 if is_above else 30}
-    return figure
+    return with_meta(figure, name=title)
 
 
 def compact_plot(data: Sequence[Plot], title: str, height: int, **layout: Any) -> Plot:
     """A chart with small type and narrow margins, as the inspector needs."""
-    heading = {"text": text(title), "x": 0.02, "y": 1, "yanchor": "top"}
+    heading = {"text": text(title), "x": 0, "y": 1, "yanchor": "top"}
     compact = {
         "height": height,
         "font": {"size": 10},
-        "title": heading | {"pad": {"t": 6}, "font": {"size": 11}},
-        "margin": {"l": 6, "r": 6, "t": 22, "b": 4} | layout.pop("margin", {}),
+        "title": heading | {"pad": {"t": 7, "l": 8}, "font": {"size": 11}},
+        "margin": {"l": 8, "r": 8, "t": 24, "b": 4} | layout.pop("margin", {}),
     }
-    return {"data": list(data), "layout": layout | compact}
+    return with_meta({"data": list(data), "layout": layout | compact}, name=title)
 
 
 def as_thumbnail(figure: Plot, title: str) -> Plot:
@@ -71,31 +77,36 @@ def as_thumbnail(figure: Plot, title: str) -> Plot:
     layout = {key: value for key, value in figure["layout"].items() if key not in _SIZE}
     for name in ("xaxis", "yaxis"):
         layout[name] = layout[name] | {"title": None, "nticks": 4}
-    return compact_plot(figure["data"], title, 112, **layout)
+    # A fixed margin lines up the steps of charts that are one above the other.
+    return compact_plot(figure["data"], title, 116, margin={"l": 44}, **layout)
 
 
 def value_axis(title: str, **more: Any) -> Plot:
     defaults = {"hoverformat": ".3g", "automargin": True, "nticks": 6, "exponentformat": "e"}
-    return {"title": {"text": title}, **defaults, **more}
+    return {"title": _axis_title(title), "ticklabelstandoff": 3, **defaults, **more}
 
 
-def log_axis(title: str, values: ArrayLike) -> Plot:
+def log_axis(title: str, values: ArrayLike, tickformat: str = ".1~e") -> Plot:
     """A log axis with few ticks. By default, plotly's labels overlap when the range is short."""
     shown = np.array(values, float)
     shown = shown[np.isfinite(shown) & (shown > 0)]
     powers = np.ptp(np.log10(shown)) if len(shown) else 0
     ticks = {"dtick": "D2"} if 0.6 < powers < 2.5 else {"dtick": 1} if 2.5 <= powers < 6 else {}
-    return value_axis(title, type="log", tickformat=".1~e", **ticks)
+    return value_axis(title, type="log", tickformat=tickformat, **ticks)
 
 
 def metric_axis(title: str, values: NDArray[Any]) -> Plot:
     """An axis for finite values, which is logarithmic if they are positive and far apart."""
     is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
-    return log_axis(title, values) if is_wide else value_axis(title)
+    return log_axis(title, values, ".3~g") if is_wide else value_axis(title)
 
 
 def step_axis() -> Plot:
-    return {"title": {"text": "step", "standoff": 4}, "automargin": True, "zeroline": False}
+    return {"title": _axis_title("step"), "automargin": True, "zeroline": False}
+
+
+def _axis_title(title: str) -> Plot:
+    return {"text": title, "standoff": 6, "font": {"size": 11}}
 
 
 def row_label(modules: Mapping[str, str], path: str) -> str:
@@ -104,7 +115,7 @@ def row_label(modules: Mapping[str, str], path: str) -> str:
 
 
 def row_axis(modules: Mapping[str, str], paths: Sequence[str], most_ticks: int) -> Plot:
-    """An axis of rows. For clicks to work, the layout's `meta` must be the matching `RowAxis`."""
+    """An axis of rows. For clicks to work, the layout's `meta` must have their paths."""
     labels = [row_label(modules, path) for path in paths]
     every = max(-(-len(paths) // most_ticks), 1)
     return {
@@ -125,9 +136,11 @@ def tick(modules: Mapping[str, str], path: str) -> str:
     return text(name.strip() if len(name) <= 18 else f"…{name[-17:]}")
 
 
-def as_figure(figure: Plot) -> go.Figure:
+def as_figure(figure: Plot) -> "Figure":
     """Converts a chart to the plotly object that the public interface returns."""
-    return go.Figure(figure).update_layout(template="none")
+    from plotly.graph_objects import Figure  # A still picture needs no plotly.
+
+    return Figure(figure).update_layout(template="none")
 
 
 def as_json(figure: Plot) -> str:

@@ -1,8 +1,6 @@
 """Figures of attention weights and of Grad-CAM."""
 
 import math
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,22 +13,16 @@ from workbench.analysis.capture import CapturedPass
 from workbench.errors import TableError, suggest
 from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
-from workbench.widgets.charts.figures import Plot, compact_plot
-from workbench.widgets.charts.pictures import WIDTH, downsample, picture_height, to_float
+from workbench.widgets.charts.figures import Plot, compact_plot, with_meta
+from workbench.widgets.charts.pictures import downsample, picture_height, to_float
+from workbench.widgets.protocol.panels import Tiles
 
 # A figure is downsampled to about this many values. The second is the inspector's limit.
-_VALUES, _SMALL_VALUES = 2**22, 2**16
+_VALUES, _SMALL_VALUES = 2**22, 2**18
 _SMALL_HEADS = 16
 _PICTURE_SIDE, _SMALL_PICTURE_SIDE = 256, 96
 _FULL_WIDTH = 720
 _COLOUR_BAR = {"thickness": 10, "outlinewidth": 0, "exponentformat": "e"}
-
-
-def inspector_figures(result: CapturedPass, path: str) -> Iterator[Plot]:
-    """The first sample's attention and Grad-CAM figures, where the row has them."""
-    for draw in (attention, grad_cam):
-        with suppress(TableError):
-            yield draw(result, path, 0, small=True)
 
 
 def attention(
@@ -125,11 +117,11 @@ def grad_cam(
     if rows > 1:
         xaxis["constrain"] = "domain"
         yaxis |= {"scaleanchor": "x", "constrain": "domain"}
-        height = 26 + (picture_height(rows, columns) if small else 360)
+        height = 28 + (picture_height(rows, columns) if small else 360)
     data = [heat]
     if picture is not None:  # Plotly draws images below heat maps, whatever their order.
         data.append(_grey_image(picture, _SMALL_PICTURE_SIDE if small else _PICTURE_SIDE))
-    margin = {"b": 20 if rows == 1 else 4, "t": 22 if small else 30}
+    margin = {"b": 20 if rows == 1 else 4, "t": 24 if small else 30}
     return compact_plot(data, title, height, xaxis=xaxis, yaxis=yaxis, margin=margin)
 
 
@@ -158,36 +150,31 @@ def _colour_limit(weights: Tensor) -> float:
 
 def _head_grid(traces: list[Plot], title: str, small: bool) -> Plot:
     """A grid of heat maps with queries down and keys across, each under its name."""
-    columns = min(len(traces), 4, math.ceil(math.sqrt(len(traces))) if small else 4)
+    columns = min(len(traces), 4)
     rows = math.ceil(len(traces) / columns)
-    pitch = min(WIDTH // columns, 190) + 12 if small else min(_FULL_WIDTH // columns, 400) + 20
-    label, gap = (14 if small else 20) / (pitch * rows), 0.015
-    layout: dict[str, Any] = {"annotations": []}
+    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.06, "ygap": 0.12}
+    layout: dict[str, Any] = {"grid": grid, "annotations": []}
+    axis = {"showgrid": False, "zeroline": False, "nticks": 5, "tickformat": "d"}
     for index, trace in enumerate(traces):
-        row, column = divmod(index, columns)
         suffix = str(index + 1) if index else ""
-        left, top = column / columns, 1 - row / rows - label
         trace.update(xaxis=f"x{suffix}", yaxis=f"y{suffix}")
-        bare = {"showgrid": False, "zeroline": False, "nticks": 5, "tickformat": "d"}
-        layout[f"xaxis{suffix}"] = bare | {
-            "domain": [left, left + 1 / columns - gap],
-            "anchor": f"y{suffix}",
-            "visible": not small and index >= len(traces) - columns and row == rows - 1,
+        layout[f"xaxis{suffix}"] = axis | {
+            "visible": not small and index // columns == rows - 1,
             "title": {"text": "key", "standoff": 4},
         }
-        layout[f"yaxis{suffix}"] = bare | {
-            "domain": [1 - (row + 1) / rows, top],
-            "anchor": f"x{suffix}",
+        layout[f"yaxis{suffix}"] = axis | {
             "autorange": "reversed",
-            "visible": not small and column == 0,
+            "visible": not small and index % columns == 0,
             "title": {"text": "query", "standoff": 4},
         }
-        place = {"x": left, "y": top, "xref": "paper", "yref": "paper"}
+        place = {"x": 0, "y": 1, "xref": f"x{suffix} domain", "yref": f"y{suffix} domain"}
         anchors = {"xanchor": "left", "yanchor": "bottom", "borderpad": 0, "showarrow": False}
         layout["annotations"].append({"text": trace["name"], **place, **anchors})
-    margin = {} if small else {"l": 44, "b": 38, "t": 28}
-    return compact_plot(
-        traces, title, rows * pitch + (26 if small else 66), margin=margin, **layout
+    height = rows * (min(_FULL_WIDTH // columns, 400) + 20) + 66
+    margin = {"t": 40} if small else {"l": 44, "b": 38, "t": 46}
+    figure = compact_plot(traces, title, height, margin=margin, **layout)
+    return with_meta(
+        figure, tiles=Tiles(count=len(traces), leastWidth=125, height=None, gaps=(6, 20))
     )
 
 

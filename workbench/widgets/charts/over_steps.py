@@ -1,18 +1,16 @@
 """The parts of a chart whose x axis is a run's steps. A dotted line marks each edit."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
-from plotly.colors import sample_colorscale
 
 from workbench.monitoring.columns import Array, steps_of
 from workbench.monitoring.record import StepRecord
 from workbench.monitoring.timeline import Timeline
+from workbench.widgets.charts.colours import BLUE, GREY, RED, depth_colours
 from workbench.widgets.charts.figures import (
-    BLUE,
-    GREY,
-    RED,
     Plot,
     placeholder,
     plot,
@@ -20,45 +18,32 @@ from workbench.widgets.charts.figures import (
     step_axis,
     text,
     tick,
+    with_meta,
 )
 
 NO_STEPS = "No step has been recorded yet."
 _MOST_EDITS = 40
 # With more rows than this, a band replaces all lines but the highest and the lowest few.
 _MOST_LINES = 12
-# Viridis without its ends, which are hard to see on a dark or a white page.
-_DEPTH_COLOURS = sample_colorscale("Viridis", np.linspace(0.25, 0.9, 64).tolist())
 
 
 def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout: Any) -> Plot:
     """A chart with `panels` step axes side by side, each with a mark at every edit."""
-    axes = ["x", *(f"x{number}" for number in range(2, panels + 1))]
+    suffixes = ["", *map(str, range(2, panels + 1))]
     texts: dict[int, list[str]] = {}
     for step, what in run.marks[-_MOST_EDITS:]:
         texts.setdefault(step, []).append(text(what))
     dots = {"color": GREY, "dash": "dot", "width": 1.5}
-    places = [(step - 0.5, axis, edits) for step, edits in texts.items() for axis in axes]
-    shapes = [
-        {
-            "type": "line",
-            "x0": x,
-            "x1": x,
-            "xref": axis,
-            "y0": 0,
-            "y1": 1,
-            "yref": "paper",
-            "line": dots,
-        }
-        for x, axis, _ in places
-    ]
-    pencil = {"text": "✎", "y": 1, "yref": "paper", "yanchor": "top", "xanchor": "left"}
+    pencil = {"text": "✎", "y": 1, "yanchor": "top", "xanchor": "left", "showarrow": False}
     pencil["bgcolor"] = "rgba(140,140,140,0.6)"  # It must show on a heat map too.
-    annotations = [
-        {**pencil, "x": x, "xref": axis, "showarrow": False, "hovertext": "<br>".join(edits)}
-        for x, axis, edits in places
-    ]
-    steps = {f"xaxis{name[1:]}": step_axis() for name in axes}
-    return plot(data, shapes=shapes, annotations=annotations, **steps, **layout)
+    shapes, annotations = [], []
+    for (step, edits), suffix in product(texts.items(), suffixes):
+        x, axes = step - 0.5, {"xref": f"x{suffix}", "yref": f"y{suffix} domain"}
+        shapes.append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "line": dots, **axes})
+        annotations.append({**pencil, "x": x, "hovertext": "<br>".join(edits), **axes})
+    steps = {f"xaxis{suffix}": step_axis() for suffix in suffixes}
+    figure = plot(data, shapes=shapes, annotations=annotations, **steps, **layout)
+    return with_meta(figure, overSteps=True)
 
 
 def line(steps: Array, values: Array, name: str, style: Plot) -> Plot:
@@ -91,17 +76,15 @@ def lines_by_row(
         low, median, high = _quantiles(values, (0.05, 0.5, 0.95))
         edge, plain_line = {"width": 0}, {"mode": "lines", "hoverinfo": "skip"}
         data.append(line(steps, low, "", edge) | plain_line | {"showlegend": False})
-        fill = {"fill": "tonexty", "fillcolor": "rgba(61,155,217,0.25)"}
+        fill = {"fill": "tonexty", "fillcolor": "rgba(47,143,208,0.25)"}
         data.append(line(steps, high, f"90% of {len(names)} rows", edge) | plain_line | fill)
         data.append(line(steps, median, "median", {"color": BLUE, "width": 2}))
         typical = _quantiles(values.T, (0.5,))[0]
         order = np.argsort(typical)[: max(np.count_nonzero(~np.isnan(typical)), 1)]
         shown = sorted({*order[:2].tolist(), *order[-3:].tolist()})
+    colours = depth_colours(len(names))
     for at in shown:
-        style = {
-            "color": _DEPTH_COLOURS[at * (len(_DEPTH_COLOURS) - 1) // max(len(names) - 1, 1)],
-            "width": 1.5,
-        }
+        style = {"color": colours[at], "width": 1.5}
         label = row_label(run.modules, names[at]).strip()
         hover = {
             "hovertext": label,
@@ -112,7 +95,13 @@ def lines_by_row(
         median = _quantiles(np.array(list(others.values())), (0.5,))[0]
         style = {"color": GREY, "dash": "dash", "width": 2}
         data.append(line(steps_of(earlier), median, "other run, median", style))
-    legend = {"font": {"size": 10}, "itemwidth": 30, "tracegroupgap": 0, "traceorder": "normal"}
+    legend = {
+        "font": {"size": 10},
+        "itemwidth": 30,
+        "tracegroupgap": 0,
+        "traceorder": "normal",
+        "y": 0.5,
+    }
     return over_steps(run, data, showlegend=True, legend=legend)
 
 

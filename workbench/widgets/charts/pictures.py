@@ -16,8 +16,8 @@ _FILTERS = 64
 _MAP_SIDE = 48
 _MATRIX_SIDE = 96
 _SIGNED_COLOURS = {"colorscale": get_colorscale("RdBu_r"), "zmid": 0}
-# The width of the inspector, in pixels.
-WIDTH = 230
+# The least width of a picture in the inspector, in pixels.
+_WIDTH = 260
 
 
 def feature_maps(tensor: Tensor, title: str) -> Plot | None:
@@ -87,7 +87,7 @@ def downsample(tensor: Tensor, side: int) -> Tensor:
 
 def picture_height(rows: int, columns: int) -> int:
     """The height in pixels of a picture that fills the inspector's width."""
-    return min(max(WIDTH * rows // columns, 24), 190)
+    return min(max(_WIDTH * rows // columns, 24), 220)
 
 
 def _mosaic(tiles: Tensor) -> Tensor:
@@ -117,4 +117,4 @@ def _picture(trace: Plot, title: str, values: Tensor) -> Plot:
     yaxis: dict[str, Any] = {"visible": False, "autorange": "reversed"}
     if 1 / 3 <= rows / columns <= 3:  # A long, thin matrix is better stretched.
         yaxis["scaleanchor"] = "x"
-    return compact_plot([trace], title, height + 26, xaxis={"visible": False}, yaxis=yaxis)
+    return compact_plot([trace], title, height + 28, xaxis={"visible": False}, yaxis=yaxis)

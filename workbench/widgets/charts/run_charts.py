@@ -10,10 +10,8 @@ from workbench.monitoring import columns
 from workbench.monitoring.record import LEVELS, WHATS
 from workbench.monitoring.timeline import Timeline
 from workbench.widgets.charts import distributions
+from workbench.widgets.charts.colours import GREY, VIOLET, metric_colours
 from workbench.widgets.charts.figures import (
-    BLUE,
-    GREY,
-    ORANGE,
     Plot,
     log_axis,
     metric_axis,
@@ -21,6 +19,7 @@ from workbench.widgets.charts.figures import (
     row_axis,
     text,
     value_axis,
+    with_meta,
 )
 from workbench.widgets.charts.over_steps import (
     NO_STEPS,
@@ -29,9 +28,10 @@ from workbench.widgets.charts.over_steps import (
     nonfinite_markers,
     over_steps,
 )
-from workbench.widgets.protocol.panels import RowAxis
+from workbench.widgets.charts.ticks import log_ticks, tick_labels
+from workbench.widgets.protocol.panels import ChartMeta, Tiles
 
-_MOST_PANELS = 4
+_MOST_PANELS = 6
 _BINS = 48
 
 
@@ -61,14 +61,14 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
             panels.setdefault(subject, []).append(name)
     if not panels:
         return placeholder("Call run.log(loss=loss) in your loop to see the loss here.")
-    data, layout = [], {}
+    data, layout, colours = [], {}, metric_colours(metrics)
     shown = list(panels.items())[: None if names else _MOST_PANELS]
     for number, (subject, members) in enumerate(shown, 1):
         suffix, lines = str(number) * (number > 1), []
         for at, name in enumerate(members):
             if against and name in against.metrics:
                 lines.append(_curve(against, name, GREY, "dash" if at else "solid", ", other run"))
-            lines.append(_curve(run, name, ORANGE if at else BLUE))
+            lines.append(_curve(run, name, colours[name]))
         values = np.concatenate([each["y"] for each in lines])
         values = values[np.isfinite(values)]
         for name in members:
@@ -76,15 +76,20 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
         axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
         data += [each | axes for each in lines]
         layout[f"yaxis{suffix}"] = metric_axis(text(subject), values)
-    grid = {"rows": 1, "columns": len(shown), "pattern": "independent", "xgap": 0.25}
     figure = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
-    figure["layout"] |= {"grid": grid} if len(shown) > 1 else {}
-    return figure
+    if len(shown) == 1:
+        return figure
+    rows = -(-len(shown) // 3)
+    grid = {"rows": rows, "columns": -(-len(shown) // rows), "pattern": "independent"}
+    figure["layout"] |= {"grid": grid | {"xgap": 0.25}, "height": 250 * rows}
+    return with_meta(
+        figure, tiles=Tiles(count=len(shown), leastWidth=170, height=198, gaps=(64, 48))
+    )
 
 
 def _curve(run: Timeline, name: str, colour: str, dash: str = "solid", suffix: str = "") -> Plot:
     steps, values = np.array(run.metrics[name].points, float).T
-    style = {"color": colour, "dash": dash, "width": 1 if len(steps) > 100 else 2}
+    style = {"color": colour, "dash": dash, "width": 1.2 if len(steps) > 100 else 2}
     return line(steps, values, text(name) + suffix, style)
 
 
@@ -107,18 +112,26 @@ def gradient_map(run: Timeline) -> Plot:
     floor = np.log10(sizes[sizes > 0].min(initial=1.0)) - 1
     with np.errstate(divide="ignore"):
         powers = np.maximum(np.log10(sizes), floor).astype(np.float32)
+    shown = powers[np.isfinite(powers)] if np.isfinite(powers).any() else np.zeros(1)
+    low, high = float(shown.min()), float(shown.max())
+    low, high = (low, high) if high - low > 0.01 else (low - 0.5, high + 0.5)
+    ticks = log_ticks(low, high)
     heat = {
         "type": "heatmap",
         "x": steps,
         "y": labels,
         "z": powers,
+        "zmin": low,
+        "zmax": high,
         "colorscale": "Viridis",
         "colorbar": {
+            "title": {"text": "gradient, root mean square", "side": "right", "font": {"size": 11}},
+            "tickvals": np.log10(ticks).tolist(),
+            "ticktext": tick_labels(ticks),
             "thickness": 10,
-            "tickprefix": "1e",
             "outlinewidth": 0,
             "xpad": 4,
-            "nticks": 6,
+            "ypad": 0,
         },
         "hoverongaps": False,
         "hovertemplate": "%{y}<br>step %{x}: 10<sup>%{z:.1f}</sup><extra></extra>",
@@ -129,7 +142,7 @@ def gradient_map(run: Timeline) -> Plot:
     first = np.unique(rows, return_index=True)[1]
     data = [heat, *nonfinite_markers(steps[places[first]], [labels[row] for row in rows[first]])]
     axis["range"].reverse()
-    return over_steps(run, data, yaxis=axis, meta=RowAxis(axis="y", paths=paths))
+    return over_steps(run, data, yaxis=axis, meta=ChartMeta(axis="y", paths=paths))
 
 
 def histograms(run: Timeline, path: str, what: str | None = None, call: int = 0) -> Plot:
@@ -197,7 +210,7 @@ def update_ratios(run: Timeline, against: Timeline | None = None) -> Plot:
     )
     if figure["data"]:
         ends = np.array([0, max(run.steps - 1, 1)], float)
-        guide = line(ends, np.full(2, 1e-3), "1e-3", {"color": ORANGE, "dash": "dash", "width": 2})
+        guide = line(ends, np.full(2, 1e-3), "1e-3", {"color": VIOLET, "dash": "dash", "width": 2})
         figure["data"].append(guide | {"mode": "lines", "hoverinfo": "skip"})
         heights = np.concatenate([each["y"] for each in figure["data"]])
         figure["layout"]["yaxis"] = log_axis("update ÷ weight", heights)

@@ -11,11 +11,13 @@ from workbench.monitoring.timeline import Timeline
 from workbench.rows.row import parent_path
 from workbench.session.runs import Recording
 from workbench.widgets.after_cells import AfterCells
-from workbench.widgets.charts import run_charts
+from workbench.widgets.charts import chart_sets, run_charts
 from workbench.widgets.charts.figures import Plot, placeholder, with_title
 from workbench.widgets.charts.over_steps import NO_STEPS
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.run_summary import run_summary
+from workbench.widgets.still import markup
+from workbench.widgets.still.picture import StillPicture
 from workbench.widgets.views import Chart, Styles, hide_label
 
 
@@ -39,6 +41,7 @@ class Dashboard:
         )
         parts = [Styles(), self._summary, controls.add_class("wb-toolbar"), self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
+        self._still = StillPicture(self.widget)
 
         for control in (self._what, self._path):
             control.observe(lambda _: None if self._filling else self._draw(), "value")
@@ -50,10 +53,10 @@ class Dashboard:
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
         self._feed.catch_up()
-        return dict(self.widget._repr_mimebundle_()) | {"text/plain": run_summary(self._timeline)}
+        return self._still.mimebundle() | {"text/plain": run_summary(self._timeline)}
 
     def _draw(self) -> None:
-        run, against, step = self._timeline, self._against, self._slider.step
+        run, against = self._timeline, self._against
         state = "Recording" if run.is_live else "Ended"
         notes = "".join(
             f'<span class="wb-details">⚠ {escape(note)}</span>' for note in run.notes[:5]
@@ -62,17 +65,14 @@ class Dashboard:
         self._slider.show(run)
         self._list_paths()
         path, what = self._path.value, self._what.value
-        figures = {
-            "Loss and metrics": run_charts.curves(run, (), against),
-            "Gradient flow": run_charts.gradient_flow(run, step, against),
-            "Gradient size by row and step": run_charts.gradient_map(run),
-            "Activations": run_charts.activation_spread(run, step),
-            f"Histograms of {path or 'the root'}": self._histograms(path, what),
-            "Updates": run_charts.update_ratios(run, against),
-            "Dead units": run_charts.dead_units(run, against),
-        }
-        self._chart.marked = path
-        self._chart.show([with_title(figure, title) for title, figure in figures.items()])
+        figures = chart_sets.of_run(run, self._slider.step, against)
+        histograms = self._histograms(path, what)
+        histograms["layout"]["uirevision"] = f"{what} {path}"
+        figures[f"Histograms of {path or 'the root'}"] = histograms
+        with self._chart.hold_sync():
+            self._chart.marked, self._chart.cursor = path, self._slider.position
+            self._chart.show([with_title(figure, title) for title, figure in figures.items()])
+        self._still.show(markup.run_text(run, self._slider.step), figures)
 
     def _histograms(self, path: str | None, what: str) -> Plot:
         if path is None:

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.session.view import CheckResults, ListedFinding
-from workbench.widgets.charts.figures import BLUE, GREY, Plot, metric_axis, plot, step_axis
+from workbench.widgets.charts.colours import BLUE, GREY
+from workbench.widgets.charts.figures import Plot, metric_axis, plot, step_axis
 from workbench.widgets.charts.over_steps import line, nonfinite_markers
 from workbench.widgets.views import Chart, button, close_all, set_class
 

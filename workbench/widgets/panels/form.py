@@ -58,6 +58,10 @@ class Form:
         # Below a long form, a refusal would be out of sight.
         self.widget.children = [self._error, self._alone, *controls]
 
+    @property
+    def is_empty(self) -> bool:
+        return self.widget.children[-1] is self._alone
+
     def close(self) -> None:
         for widget in (*self._controls.values(), self._error, self._alone):
             close_all(widget)

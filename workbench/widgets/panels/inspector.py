@@ -1,22 +1,29 @@
-"""The panel for the selected row: its options, histograms and pictures."""
+"""The panel for the selected row: its key figures, histograms, pictures and options."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from html import escape
+from typing import Any
 
 import ipywidgets as widgets
+import pandas as pd
 from torch.nn.parameter import is_lazy
 
 from workbench.analysis.capture import CapturedPass
 from workbench.editing.initialise import SCHEMES
-from workbench.execution.statistics import Figures, summarise
+from workbench.errors import TableError
+from workbench.execution.statistics import Figures, Summary, summarise
 from workbench.model.nested import tensors_in
 from workbench.monitoring.record import WHATS, StepFigures
 from workbench.monitoring.timeline import Timeline
+from workbench.rows.options import format_shape
 from workbench.rows.row import Row, join, parent_path
+from workbench.session.labels import short_name
 from workbench.widgets.charts import maps, pictures, run_charts
-from workbench.widgets.charts.distributions import histogram
-from workbench.widgets.charts.figures import BLUE, GREEN, ORANGE, Plot, as_thumbnail
-from workbench.widgets.grid.records import has_parameters
+from workbench.widgets.charts.colours import BLUE, GREEN, ORANGE
+from workbench.widgets.charts.distributions import histogram, pooled_rms
+from workbench.widgets.charts.figures import Plot, as_thumbnail
+from workbench.widgets.grid.records import format_count, format_quantity, has_parameters
 from workbench.widgets.panels.form import Command, Form
 from workbench.widgets.views import Chart, button, hide_label, set_class
 
@@ -25,10 +32,12 @@ _SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")
 
 
 class Inspector:
-    """Shows the selected row's form, the buttons for its weights, and its charts."""
+    """Shows what was measured at the selected row and, in a pane of their own, its options."""
 
     def __init__(self, command: Command) -> None:
         self._title = widgets.HTML().add_class("wb-title")
+        self._key_figures = widgets.HTML().add_class("wb-key-figures")
+        self._chart = Chart()
         self._form = Form(command)
         # Choosing a scheme does not apply it, since arrow keys choose each one on their way.
         scheme = widgets.Dropdown(options=_SCHEMES, tooltip="The scheme for new weights")
@@ -40,47 +49,88 @@ class Inspector:
             button("init", lambda n: command(n, scheme=scheme.value), "Init", f"Renew {below}"),
         ]
         self._weights = widgets.Box(actions).add_class("wb-weights")
-        self._chart = Chart()
-        parts = [self._title, self._weights, self._form.widget, self._chart]
-        self.widget = widgets.VBox(parts).add_class("wb-inspector")
+        measured = widgets.VBox([self._key_figures, self._chart]).add_class("wb-measured")
+        self._options = widgets.VBox([self._form.widget, self._weights]).add_class("wb-settings")
+        self.widget = widgets.Box([self._title, measured, self._options]).add_class("wb-inspector")
         self._first: tuple[str, Row] | None = None
-        self.show({})
-        self.show_charts(None, None)
+        self.show({}, pd.DataFrame())
+        self.show_measured(None, None, 0)
 
-    def show(self, rows: Mapping[str, Row]) -> None:
+    def show(self, rows: Mapping[str, Row], shapes: pd.DataFrame) -> None:
         """The selected rows by path. The first is shown, and edits are for them all."""
         self._first = next(iter(rows.items()), None)
-        set_class(self._weights, "wb-hidden", not any(map(has_parameters, rows.values())))
+        has_weights = any(map(has_parameters, rows.values()))
+        set_class(self._weights, "wb-hidden", not has_weights)
         if self._first is None:
             self._title.value = ""
             self._form.show(None)
-            return
-        path, row = self._first
-        about = row.module if len(rows) == 1 else f"and {len(rows) - 1} more"
-        self._title.value = f"<b>{escape(path or 'root')}</b> <span>{escape(about)}</span>"
-        self._form.show(row, list(rows))
+        else:
+            path, row = self._first
+            about = short_name(row.module) if len(rows) == 1 else f"and {len(rows) - 1} more"
+            title = f"<b>{escape(path or 'root')}</b> <span>{escape(about)}</span>"
+            self._title.value = f"{title}<div>{escape(_sizes(shapes, path))}</div>"
+            self._form.show(row, list(rows))
+        set_class(self._options, "wb-hidden", self._form.is_empty and not has_weights)
 
-    def show_charts(self, result: Figures | None, run: Timeline | None) -> None:
+    def show_measured(self, result: Figures | None, run: Timeline | None, step: int) -> None:
         """This is separate from `show`, since a run redraws charts while the user is typing."""
         if self._first is None:
-            self._chart.show([], "Select a row to see its options, histograms and pictures.")
+            self._key_figures.value = ""
+            self._chart.show([], "Select a row to see its statistics, pictures and options.")
             return
         path, row = self._first
+        self._key_figures.value = _key_figures(path, row, result) if result else ""
         note = "" if result else "Press Run batch to see this row's activations and gradients."
         calls = len(result.calls.get(path, ())) if result else 1
         if calls != 1:
             note = f"The first of {calls} calls." if calls else "The pass never calls this row."
         if run and isinstance(result, StepFigures):
-            self._chart.show(list(_over_time(path, result, run)), note)
+            figures, source = list(_over_time(path, result, run)), id(run)
+            self._chart.cursor = step
         else:
             captured = result if isinstance(result, CapturedPass) else None
             if captured and path in captured.left_out:
                 note = f"To save memory, it has no pictures: bench.run_batch(keep={path!r})."
-            self._chart.show([figure for figure in _figures(path, row, captured) if figure], note)
+            figures, source = [figure for figure in _figures(path, row, captured) if figure], 0
+        self._chart.show(figures, note, subject=f"{source} {len(figures)} {path}")
 
     def close(self) -> None:
         self._first = None
         self._form.close()
+
+
+def _sizes(shapes: pd.DataFrame, path: str) -> str:
+    known: dict[Hashable, Any] = {name: shapes.at[path, name] for name in shapes}
+    output, parameters, flops = known["output"], known["parameters"], known["flops"]
+    sizes = [
+        output is not None and f"→ {format_shape(output)}",
+        parameters and f"{format_count(parameters)} parameters",
+        output is not None and flops and format_quantity(flops, "FLOP"),
+    ]
+    return " · ".join(size for size in sizes if size)
+
+
+def _key_figures(path: str, row: Row, result: Figures) -> str:
+    """The root mean squares of the row's tensors, and the share of zeros in its output."""
+    weights = (result.summaries.get((join(path, n), 0, "weight_gradient")) for n in row.parms or ())
+    output, gradient = (result.summaries.get((path, 0, w)) for w in ("activation", "gradient"))
+    figures = {
+        "output rms": _rms([output]),
+        "zeros": f"{output.zeros:.0%}" if output and output.count > output.nonfinite else "",
+        "gradient rms": _rms([gradient]),
+        "weight gradient": _rms(weights),
+    }
+    entries = (
+        f"<div><small>{name}</small><b>{text}</b></div>" for name, text in figures.items() if text
+    )
+    return "".join(entries)
+
+
+def _rms(summaries: Iterable[Summary | None]) -> str:
+    found = [summary for summary in summaries if summary and summary.count]
+    if any(summary.nonfinite for summary in found):
+        return "⚠ NaN/inf"
+    return f"{pooled_rms(found):.3g}".replace("e-0", "e-") if found else ""
 
 
 def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:
@@ -99,6 +149,9 @@ def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:
 
 def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Plot | None]:
     summaries = result.summaries if result else {}
+    if result and path in result.calls:
+        with suppress(TableError):
+            yield maps.attention(result, path, 0, small=True)
     for what, title, colour in (
         ("activation", "Activations", BLUE),
         ("gradient", "Gradients", ORANGE),
@@ -113,7 +166,8 @@ def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Plot 
         if summary := summaries.get((join(path, name), 0, "weight_gradient")):
             yield histogram(summary, f"{name} gradient", ORANGE)
     if result and path in result.calls:
-        yield from maps.inspector_figures(result, path)
+        with suppress(TableError):
+            yield maps.grad_cam(result, path, 0, small=True)
         record = result.calls[path][0]
         for value, title in ((record.value, "Feature maps"), (record.gradient, "Their gradients")):
             yield from (pictures.feature_maps(t, title) for t in tensors_in(value)[:1])

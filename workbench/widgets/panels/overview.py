@@ -1,69 +1,94 @@
-"""The tabs below the grid: charts of the last batch or the latest run, findings and versions."""
+"""The tabs below the grid: charts of the last batch or the latest run, and other panels."""
 
 from collections.abc import Callable
+from weakref import ref
 
 import ipywidgets as widgets
 
+from workbench.execution.statistics import Figures
+from workbench.monitoring.record import StepFigures
 from workbench.monitoring.timeline import Timeline
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
-from workbench.widgets.charts import distributions, run_charts
+from workbench.widgets.charts import chart_sets
+from workbench.widgets.charts.chart_sets import OVER_ROWS, OVER_STEPS
 from workbench.widgets.charts.figures import Plot
 from workbench.widgets.live import Feed, StepSlider
-from workbench.widgets.panels.versions import VersionList
+from workbench.widgets.panels.tabs import Tab, Tabs
 from workbench.widgets.views import Chart, set_class
 
-FINDINGS, VERSIONS = "Findings", "Versions"
-_STEP_TABS = ("Gradient flow", "Activations")
-_RUN_TABS: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
-    "Loss": lambda run, against: run_charts.curves(run, (), against),
-    "History": lambda run, _: run_charts.gradient_map(run),
-    "Updates": run_charts.update_ratios,
-    "Dead units": run_charts.dead_units,
-}
+FINDINGS = "Findings"
 
 
 class Overview:
-    """The tabs. They also decide whether the grid shows the last batch or the latest run."""
+    """The tabs. They also decide whether the grid shows the last batch or the latest run.
 
-    def __init__(
-        self,
-        session: Session,
-        redraw: Callable[[], None],
-        checks: widgets.Widget,
-        versions: VersionList,
-    ) -> None:
+    Every chart is kept current, open or not, since a busy kernel would not hear of a choice of tab.
+
+    Attributes:
+        figures: By name, the figures that the charts show.
+    """
+
+    def __init__(self, session: Session, redraw: Callable[[], None], *panels: Tab) -> None:
+        """`redraw` is called when the run's statistics are to be shown throughout the screen."""
         self._session, self._redraw = session, redraw
         self._shows_run = False
         # The rows' paths by key, as they were when the run's figures were last up to date.
         self._paths: dict[str, str] = {}
-        self._checks, self._count = checks.add_class("wb-hidden"), 0
-        self.chart = Chart()
-        self.tabs = widgets.ToggleButtons(options=self._tabs()).add_class("wb-tabs")
+        # What the charts over rows were drawn from. A batch's tensors must not be kept alive.
+        self._drawn: ref[Figures] | None = None
+        self.figures: dict[str, Plot] = {}
+        self._charts = {name: Chart() for name in (*OVER_ROWS, *OVER_STEPS)}
+        self.tabs = Tabs([*(Tab(name, chart) for name, chart in self._charts.items()), *panels])
         self._slider = StepSlider(self._show_run)
-        self._compare = widgets.Checkbox(value=True, description="Run before", indent=False)
+        self._compare = widgets.Checkbox(value=True, description="Previous run", indent=False)
         self._compare.tooltip = "Draw the run before this one behind it"
+        self._compare.observe(lambda _: self._compare_changed(), "value")
         self._controls = widgets.HBox([self._slider.widget, self._compare.add_class("wb-compare")])
-        self._controls.add_class("wb-run-controls").add_class("wb-hidden")
-        self._charts = widgets.VBox([self.chart, self._controls])
-        parts = [self.tabs, self._charts, checks, versions.widget]
-        self.widget = widgets.VBox(parts).add_class("wb-overview")
+        self._controls.add_class("wb-run-controls")
+        self.widget = widgets.VBox([self.tabs.widget, self._controls]).add_class("wb-overview")
         self.feed = Feed(self._show_run)
-        for control in (self.tabs, self._compare):
-            control.observe(lambda _: self.draw(self.snapshot(None)), "value")
-        self.tabs.observe(lambda change: versions.set_open(change["new"] == VERSIONS), "value")
         self.follow_latest_run()
+
+    @property
+    def cursor(self) -> int:
+        """The step at which the slider stands."""
+        return self._slider.position
 
     def close(self) -> None:
         self.feed.follow(None)
+        self.tabs.close()
 
     def open_tab(self, name: str) -> None:
-        self.tabs.value = name
+        self.tabs.open(name)
+
+    def count_findings(self, count: int) -> None:
+        self.tabs.set_label(FINDINGS, f"{FINDINGS} ({count})" if count else FINDINGS)
+
+    def on_row_click(self, handler: Callable[[str], object]) -> None:
+        for chart in self._charts.values():
+            chart.on_row_click(handler)
+
+    def mark_row(self, path: str | None) -> None:
+        for name, figure in self.figures.items():
+            if "paths" in figure["layout"]["meta"]:
+                self._charts[name].marked = path
 
     def show_batch(self) -> None:
         self._shows_run = False
-        if self.tabs.value not in _STEP_TABS:
-            self.tabs.value = _STEP_TABS[0]
+        if self.tabs.current not in OVER_ROWS:
+            self.tabs.open(next(iter(OVER_ROWS)))
+
+    def follow_latest_run(self) -> None:
+        view = self._session.view
+        self._slider.step, self._paths = None, {}
+        self._shows_run = self._shows_run or view.snapshot is None
+        self.feed.follow(view.run)
+        for name in OVER_STEPS:
+            self.tabs.set_label(name, name if view.run else "")
+        set_class(self._controls, "wb-hidden", view.run is None)
+        set_class(self._compare, "wb-hidden", view.previous_run is None)
+        self._draw_run()
 
     def snapshot(self, keys: dict[str, str] | None) -> Snapshot | None:
         """The statistics to show. `keys` are the rows' keys by path, if they are known."""
@@ -76,65 +101,47 @@ class Overview:
         return Snapshot(figures, self._paths, is_stale)
 
     def draw(self, snapshot: Snapshot | None) -> None:
-        run, tab = self.feed.timeline, self.tabs.value
-        set_class(self._checks, "wb-hidden", tab != FINDINGS)
-        set_class(self._charts, "wb-hidden", tab in (FINDINGS, VERSIONS))
-        if tab in (FINDINGS, VERSIONS, None):
+        """Bring the charts over rows up to date. After an edit, that changes only their note."""
+        if snapshot is None:
+            for name in OVER_ROWS:
+                self.figures.pop(name, None)
+                self._charts[name].show([], "Press Run batch to see activations and gradients.")
             return
-        before = self._session.view.previous_run
-        against = before.timeline if before and self._compare.value else None
-        set_class(self._compare, "wb-hidden", before is None)
-        if run:
-            self._slider.show(run)
-        if run and tab in _RUN_TABS:
-            self.chart.show([_RUN_TABS[tab](run, against)])
-        elif snapshot is None:
-            self.chart.show([], "Press Run batch to see activations and gradients here.")
-        else:
-            behind = against.figures(self._slider.step) if against and self._shows_run else None
-            is_flow = tab == "Gradient flow"
-            result = snapshot.result
-            made = (
-                distributions.gradient_flow(result, behind)
-                if is_flow
-                else distributions.activation_spread(result)
+        result, against = snapshot.result, self._against
+        is_step = isinstance(result, StepFigures)
+        if not (self._drawn and self._drawn() is result):
+            behind = against.figures(self._slider.step) if against and is_step else None
+            self._show(
+                chart_sets.over_rows(result, behind), self.feed.timeline if is_step else None
             )
-            self.chart.show([made], self._staleness(snapshot))
+            self._drawn = ref(result)
+        advice = "" if is_step else " Press Run batch again."
+        for name in OVER_ROWS:
+            self._charts[name].note = f"From before the last change.{advice}" * snapshot.stale
 
-    def note_edit(self, snapshot: Snapshot | None) -> None:
-        """As `draw` after an edit, but it leaves a chart of all rows as it is."""
-        if snapshot and self.tabs.value in _STEP_TABS:
-            self.chart.note = self._staleness(snapshot)
-        else:
-            self.draw(snapshot)
+    @property
+    def _against(self) -> Timeline | None:
+        previous = self._session.view.previous_run
+        return previous.timeline if previous and self._compare.value else None
 
-    def _staleness(self, snapshot: Snapshot) -> str:
-        advice = "" if self._shows_run else " Press Run batch again."
-        return f"From before the last change.{advice}" * snapshot.stale
+    def _show(self, figures: dict[str, Plot], run: Timeline | None) -> None:
+        self.figures |= figures
+        for name, figure in figures.items():
+            self._charts[name].show([figure], subject=str(id(run)))
 
-    def follow_latest_run(self) -> None:
-        if run := self._session.view.run:
-            self._slider.step, self._paths = None, {}
-            self._shows_run = self._shows_run or self._session.view.snapshot is None
-            self.feed.follow(run)
-            self._relabel()
-            set_class(self._controls, "wb-hidden", False)
-
-    def count_findings(self, count: int) -> None:
-        self._count = count
-        self._relabel()
-
-    def _tabs(self) -> tuple[tuple[str, str], ...]:
-        charts = (*_STEP_TABS, *(_RUN_TABS if self._session.view.run else ()))
-        label = f"{FINDINGS} ({self._count})" if self._count else FINDINGS
-        return (*((name, name) for name in charts), (label, FINDINGS), (VERSIONS, VERSIONS))
-
-    def _relabel(self) -> None:
-        if (tabs := self._tabs()) != self.tabs.options:
-            with self.tabs.hold_sync():
-                tab, self.tabs.options = self.tabs.value, tabs
-                self.tabs.value = tab
+    def _draw_run(self) -> None:
+        if run := self.feed.timeline:
+            self._slider.show(run)
+            self._show(chart_sets.over_steps(run, self._against), run)
+            for name in OVER_STEPS:
+                self._charts[name].cursor = self.cursor
 
     def _show_run(self) -> None:
         self._shows_run = True
+        self._draw_run()
+        self._redraw()
+
+    def _compare_changed(self) -> None:
+        self._drawn = None
+        self._draw_run()
         self._redraw()

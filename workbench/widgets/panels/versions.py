@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from workbench.session.session import Session
 from workbench.widgets.grid.records import format_count
-from workbench.widgets.views import button, hide_label, set_class
+from workbench.widgets.views import button, hide_label
 
 _ABOUT = "★ has its own weights. The others are reached on today's, as by undo."
 
@@ -18,7 +18,6 @@ class VersionList:
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, self._is_open = session, False
         self.choice = hide_label(widgets.Select(rows=7, tooltip="Versions of the model"))
-        self.choice.layout.width = "auto"
         self.restore = button(
             "restore",
             lambda name: command(name, {"version": self.choice.value}),
@@ -26,14 +25,11 @@ class VersionList:
             "Go to the chosen version",
         ).add_class("wb-offer")
         self.restore.add_class("wb-once")
-        self.restore.layout.flex, self.restore.layout.margin = "none", "2px 8px"
-        footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT).add_class("wb-about")])
+        footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT)])
         self.widget = widgets.VBox([self.choice, footer]).add_class("wb-versions")
-        self.set_open(False)
 
     def set_open(self, is_open: bool) -> None:
         self._is_open = is_open
-        set_class(self.widget, "wb-hidden", not is_open)
         self.refresh()
 
     def refresh(self) -> None:

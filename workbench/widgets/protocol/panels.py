@@ -1,4 +1,4 @@
-"""The state and the messages of the charts and the code panel."""
+"""The state and the messages of the charts, the tabs, the code panel and the still picture."""
 
 from typing import Literal, TypedDict
 
@@ -12,13 +12,32 @@ class ChartTraits(TypedDict):
     """Text to show above the figures, or in their place."""
     marked: str | None
     """The path of the row to highlight."""
+    cursor: int | None
+    """The step to mark in charts over steps."""
 
 
-class RowAxis(TypedDict):
-    """The `layout.meta` of a chart over all rows: which axis has the rows, and their paths."""
+class Tiles(TypedDict):
+    """The subplots of a `layout.grid`, which the browser wraps to fit the width. In pixels."""
 
+    count: int
+    leastWidth: int
+    height: int | None
+    """None makes them square."""
+    gaps: tuple[int, int]
+
+
+class ChartMeta(TypedDict, total=False):
+    """A figure's `layout.meta`."""
+
+    name: str
+    """The title as plain text."""
     axis: Literal["x", "y"]
+    """In a chart over all rows, the axis that has them."""
     paths: list[str]
+    """The paths of those rows."""
+    overSteps: bool
+    """Whether each x axis is a run's steps."""
+    tiles: Tiles
 
 
 class ChartClick(TypedDict):
@@ -50,3 +69,20 @@ class IndicatorTraits(TypedDict):
     loop: str
     """The `data-wb-loop` of the training bars that show the same loop."""
     text: str
+
+
+class TabBarTraits(TypedDict):
+    """The tab bar's synchronised state."""
+
+    labels: list[str]
+    """A tab whose label is empty is hidden."""
+    index: int
+
+
+class StillTraits(TypedDict):
+    """A screen's still picture as HTML. It has two parts, since an edit changes only the first."""
+
+    screen: str
+    """The model id of the screen's outermost widget."""
+    text: str
+    charts: str

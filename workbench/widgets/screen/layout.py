@@ -11,12 +11,15 @@ from workbench.widgets.panels.checks import Checks
 from workbench.widgets.panels.code import CodePanel
 from workbench.widgets.panels.form import Command
 from workbench.widgets.panels.inspector import Inspector
-from workbench.widgets.panels.overview import Overview
+from workbench.widgets.panels.overview import FINDINGS, Overview
 from workbench.widgets.panels.status import Status
+from workbench.widgets.panels.tabs import Tab
 from workbench.widgets.panels.toolbar import Toolbar
 from workbench.widgets.panels.training import TrainingBar
 from workbench.widgets.panels.versions import VersionList
 from workbench.widgets.protocol.grid import ColumnSet
+from workbench.widgets.still import markup
+from workbench.widgets.still.picture import StillPicture
 from workbench.widgets.views import close_all, set_class
 
 _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
@@ -33,6 +36,8 @@ class Panels:
         show_run: Callable[[], None],
     ) -> None:
         self._session = session
+        # Only a screen that a cell shows has one.
+        self.still: StillPicture | None = None
         self.table = Table(session, lambda keys: self.overview.snapshot(keys))
         self.grid = self.table.grid
         self.training = TrainingBar(session, command)
@@ -42,7 +47,12 @@ class Panels:
         self.code = CodePanel(session)
         self.checks = Checks(session, command)
         self.versions = VersionList(session, command)
-        self.overview = Overview(session, show_run, self.checks.widget, self.versions)
+        self.overview = Overview(
+            session,
+            show_run,
+            Tab(FINDINGS, self.checks.widget),
+            Tab("Versions", self.versions.widget, self.versions.set_open),
+        )
 
         bars = widgets.VBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
         parts = [bars, self.grid, self.status.widget, self.code.widget]
@@ -62,7 +72,16 @@ class Panels:
         self.table.show_marks(self.checks.marks)
         self.overview.count_findings(len(self._session.view.checks.findings))
 
+    def show_still(self) -> None:
+        if self.still:
+            text = markup.bench_text(
+                self.grid.records, self.snapshot(), self.overview.feed.timeline
+            )
+            self.still.show(text, self.overview.figures)
+
     def close(self) -> None:
+        if self.still:
+            self.still.close()
         self.overview.close()
         self.inspector.close()
         close_all(self.widget)

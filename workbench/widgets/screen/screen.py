@@ -1,6 +1,7 @@
 """Joins the panels, the selection, the commands and the updates into the screen of a session."""
 
 from collections.abc import Callable
+from typing import Any
 from weakref import proxy
 
 import pandas as pd
@@ -13,6 +14,7 @@ from workbench.widgets.screen.grid_messages import GridMessages
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 from workbench.widgets.screen.updates import Updates
+from workbench.widgets.still.picture import StillPicture
 
 
 class Screen:
@@ -53,6 +55,13 @@ class Screen:
         self.updates.catch_up()
         self.updates.refresh(shapes)
         self.panels.show_checks()
+
+    @model_lock()
+    def mimebundle(self) -> dict[str, Any]:
+        """The widget and its still picture, for a cell's output."""
+        still = self.panels.still = self.panels.still or StillPicture(self.widget)
+        self.panels.show_still()
+        return still.mimebundle()
 
     def close(self) -> None:
         self._after_cells.close()

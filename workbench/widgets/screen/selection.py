@@ -11,7 +11,7 @@ class Selection:
     def __init__(self, session: Session, panels: Panels) -> None:
         self._session, self._panels = session, panels
         self.keys: list[str] = []
-        panels.overview.chart.on_row_click(self._chart_clicked)
+        panels.overview.on_row_click(self._chart_clicked)
 
     @model_lock()
     def select(self, keys: list[str], source: str | None = None) -> None:
@@ -26,11 +26,14 @@ class Selection:
         paths, snapshot = panels.table.paths(self.keys), panels.snapshot()
         if not charts_only and (index := self._session.view.index):
             panels.table.show_neighbours(paths)
-            panels.inspector.show({path: index.rows[index.positions[path]] for path in paths})
+            rows = {path: index.rows[index.positions[path]] for path in paths}
+            panels.inspector.show(rows, index.shapes)
         chosen = self.keys[0] if paths else ""
-        panels.overview.chart.marked = snapshot.paths.get(chosen) if snapshot else None
+        panels.overview.mark_row(snapshot.paths.get(chosen) if snapshot else None)
         result = snapshot.result if snapshot and not snapshot.stale else None
-        panels.inspector.show_charts(result, panels.overview.feed.timeline)
+        panels.inspector.show_measured(
+            result, panels.overview.feed.timeline, panels.overview.cursor
+        )
 
     def _chart_clicked(self, path: str) -> None:
         paths = snapshot.paths if (snapshot := self._panels.snapshot()) else {}

@@ -43,6 +43,7 @@ class Updates:
                 self._show_training()
             case events.ChecksChanged():
                 self._panels.show_checks()
+                self._panels.show_still()
 
     @model_lock()
     def catch_up(self) -> None:
@@ -67,10 +68,11 @@ class Updates:
         self._session.checks.follow_run()
         self._show_training()
         self._selection.show(charts_only=True)
+        self._panels.show_still()
 
     def _model_changed(self, event: events.ModelChanged) -> None:
         if event.update and self._panels.table.show_update(event.update):
-            self._panels.overview.note_edit(self._panels.snapshot())
+            self._panels.overview.draw(self._panels.snapshot())
             self._show_panels()
         else:
             self.refresh()
@@ -117,3 +119,4 @@ class Updates:
         self._show_training()
         self._panels.versions.refresh()
         self._selection.show()
+        self._panels.show_still()

@@ -1,0 +1,1 @@
+"""The still picture that a saved notebook shows in place of a widget."""
