@@ -13,6 +13,7 @@ await build({
     indicator: "src/indicator.ts",
     tabs: "src/tabs.ts",
     still: "src/still.ts",
+    tabButton: "src/tabButton.ts",
     screen: "src/screen.css",
   },
   outdir,

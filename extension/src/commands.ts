@@ -5,6 +5,8 @@
 import type { SourceKind } from "./protocol";
 
 export const COMMAND_EVENT = "workbench:command";
+/** A screen asks with this event, whose detail is a `TabTarget`, to be opened in a tab. */
+export const OPEN_TAB_EVENT = "workbench:open-tab";
 
 export type Action =
   | "add"

@@ -271,12 +271,15 @@ export interface OpenArguments extends FileArguments {
   kept: DocumentState;
 }
 
-/** The name of a notebook variable that holds a model. */
-export interface VariableArguments {
+/** A notebook's model or bench, for a tab beside the notebook. */
+export interface TabTarget {
+  /** The expression that gives it, or empty for a bench that no variable holds. */
   name: string;
+  /** The id of the widget that shows it already. */
+  screen?: string;
 }
 
-export type LabRequest = ["open", OpenArguments] | ["save" | "move", FileArguments] | ["check_save" | "save_weights" | "revert", NoArguments] | ["show" | "hide", VariableArguments];
+export type LabRequest = ["open", OpenArguments] | ["save" | "move", FileArguments] | ["check_save" | "save_weights" | "revert" | "stop_training", NoArguments] | ["show" | "hide", TabTarget];
 
 /** What the user must confirm before a model is written over its file. */
 export interface SaveCheck {
@@ -287,7 +290,7 @@ export interface SaveCheck {
 
 /** The answer to a `LabRequest`, which has either a result or an error message. */
 export interface LabReply {
-  result?: SaveCheck | string | null;
+  result?: SaveCheck | null;
   error?: string;
 }
 
@@ -333,7 +336,7 @@ export interface ChartClick {
 /** One piece of Python source in the code panel. */
 export interface CodeListing {
   title: string;
-  /** The Python call that returns the same text. */
+  /** The Python call that returns it, or empty if the notebook cannot make one. */
   call: string;
   code: string;
   /** Why there is no code, if there is none. */

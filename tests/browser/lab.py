@@ -13,10 +13,15 @@ AXE = Path(__file__).parents[2] / "extension/node_modules/axe-core/axe.min.js"
 expect.set_options(timeout=30_000)
 
 _PYTHON = """async ([code, expression, silent]) => {
-    const { kernel } = jupyterapp.shell.currentWidget.context.sessionContext.session;
+    const { context, notebook } = jupyterapp.shell.currentWidget;
+    const { kernel } = (context ?? notebook).sessionContext.session;
     const request = { code, silent, user_expressions: { value: expression } };
     return (await kernel.requestExecute(request).done).content;
 }"""
+# How the name ends under which each tab is restored.
+_TABS = """[...jupyterapp.shell.widgets("main")].flatMap(({ context, notebook, target }) =>
+    context ? `:${context.path}`
+    : target ? `:${target.name || target.screen}:${notebook.context.path}` : [])"""
 _CLOSE_ALL = """async () => {
     for (const widget of [...jupyterapp.shell.widgets("main")]) widget.dispose();
     await jupyterapp.serviceManager.sessions.shutdownAll();
@@ -55,10 +60,15 @@ class Lab:
         return f"{self.server['url']}{path}?token={self.server['token']}"
 
     def reload(self):
-        """JupyterLab saves its layout after a delay, so this waits until that has the open tab."""
-        path, url = self.current_path(), self.url(f"lab/api/workspaces/{self._workspace}")
-        saved = lambda: self.page.request.get(url).json()["data"]  # noqa: E731
-        self.wait_until(lambda: any(key.endswith(f":{path}") for key in saved()))
+        """JupyterLab saves its layout after a delay, so this waits until it has the open tabs."""
+        url = self.url(f"lab/api/workspaces/{self._workspace}")
+        tabs = self.page.evaluate(_TABS)
+
+        def is_saved():
+            keys = self.page.request.get(url).json()["data"]
+            return all(any(key.endswith(tab) for key in keys) for tab in tabs)
+
+        self.wait_until(is_saved)
         self.page.reload()
         self.wait_for_app()
 

@@ -21,7 +21,7 @@ FIND_BENCH = f"""
 import sys; sys.path.append({str(ROOT)!r})
 from tests.support.view import bench_of
 from workbench.widgets.lab.requests import _documents
-bench = bench_of(_documents[0])
+bench = bench_of(_documents[0]._view)
 """
 
 
@@ -38,6 +38,7 @@ def test_a_definition_behaves_like_any_document(lab):
     view.press("Enter")
     expect(view.cell("head", "output")).to_have_text("8×10")
     lab.expect_dirty(False)
+    expect(lab.page.locator("#jp-main-statusbar")).to_contain_text("Python 3 (ipykernel) | Idle")
 
     view.type("act", "module", "relu")
     lab.expect_dirty()
@@ -126,6 +127,9 @@ def test_weights_stay_on_the_server_and_edits_outlive_the_kernel(lab):
     assert type(copy.features[2]).__name__ == "GELU"
     assert modules(file)[4] == "relu"
     expect(lab.page.locator(".lm-TabBar-tab", has_text="copy.safetensors")).to_be_visible()
+    lab.expect_dirty(False)
+    assert lab.kernels() == ["copy.safetensors"]
+    expect(lab.page.locator(".jp-Dialog")).to_have_count(0)
     lab.page.remove_listener("request", note)
     ours = [(url, body) for url, body in sizes if re.search(r"safetensors\?", url)]
     assert ours
@@ -162,7 +166,10 @@ def test_a_model_file_changes_only_when_the_user_saves_it(lab):
     lab.answer("Save a Broken Model?", "Cancel")
     assert file.read_bytes() == before
 
-    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    lab.start_command("kernelmenu:shutdown")
+    lab.answer("Save the trained weights?", "Discard")
+    expect(lab.page.locator(".wb-Message")).to_contain_text("needs a kernel")
+    assert lab.kernels() == []
     lab.reload()
     view = lab.view()
     expect(view.notice).to_contain_text("unsaved edits are back")
@@ -194,14 +201,36 @@ def test_design_train_and_inspect_without_code(lab):
     loss = float(view.status.inner_text().split("ce loss: ")[1].rstrip(". \n"))
     assert loss < 2.25
 
+    # Either view may be closed, and the other one goes on and asks in the end.
+    lab.command("docmanager:clone")
+    expect(lab.page.locator(".wb-full .wb-grid-body")).to_have_count(2)
+    lab.command("application:close")
+    lab.command("docmanager:clone")
+    expect(lab.page.locator(".wb-full .wb-grid-body")).to_have_count(2)
+    lab.page.locator("#jp-main-dock-panel .lm-TabBar-tabCloseIcon").first.click()
+    expect(lab.page.locator(".wb-full .wb-grid-body")).to_have_count(1)
+    view.type("conv2", "name", "second")
+    lab.expect_dirty()
+    for command in ("kernelmenu:restart", "application:close-all"):
+        lab.start_command(command)
+        if "restart" in command:
+            lab.answer("Restart Kernel?", "Restart")
+        lab.answer("Save the trained weights?", "Cancel")
     lab.start_command("application:close")
     lab.answer("Save the trained weights?", "Save weights")
+    lab.answer("Save changes", "Save")
     lab.wait_until(lambda: "untitled.model.csv" not in lab.kernels())
     lab.file("untitled.safetensors").dblclick()
     view = lab.view()
     expect(view.screen.get_by_label("input")).to_have_value("8×1×16×16")
     view.run_batch()
     expect(view.status).to_contain_text(f"{loss:.4g}")
+
+    view.screen.get_by_label("epochs").fill("1000")
+    view.click("Train")
+    lab.expect_dirty()
+    lab.command("kernelmenu:interrupt")
+    expect(view.screen.locator(".wb-progress")).to_contain_text("Stopped")
 
 
 def test_a_bad_row_is_corrected_and_foreign_code_waits_for_trust(lab):

@@ -59,6 +59,14 @@ def test_a_notebooks_model_is_one_click_away_and_leaves_no_trace(lab):
     assert lab.serious_faults(".wb-palette") == []
     view.screen.get_by_role("option", name="drop Dropout").click()
     expect(view.status).to_contain_text("Inserted drop")
+    view.type(NAME, "options", "4, 600")
+    expect(panel).to_contain_text("3K parameters")
+    lab.command("application:close")
+    panel.get_by_role("button", name="net").click()
+    expect(view.cell("act", "output")).to_have_text("5×600")
+    view.cell("act", "name").click()
+    view.press("Control+z")
+    expect(panel).to_contain_text("1.5K parameters")
     run_from_palette(lab, "Insert Edits as a Cell")
     cell = lab.page.locator(".jp-Cell.jp-mod-active")
     expect(cell).to_contain_text("bench = wb.Workbench(net, x)")
@@ -97,5 +105,6 @@ def test_the_widget_works_in_notebook_7(notebook_7):
     bench.type("act", "module", "relu")
     bench.run_batch()
     expect(bench.overview.locator(".scatterlayer .trace").first.locator(".point")).to_have_count(3)
+    expect(bench.screen.locator(".wb-open-tab")).to_be_hidden()
     assert lab.python("type(net.act).__name__") == "ReLU"
     assert lab.outside_requests == []

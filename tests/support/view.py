@@ -12,10 +12,10 @@ def until(condition):
         time.sleep(0.005)
 
 
-def bench_of(document):
-    """The Python interface to the session of an open file, for a test to edit it with."""
+def bench_of(workspace):
+    """The Python interface to the session in a tab, for a test to edit it with."""
     bench = wb.Workbench.__new__(wb.Workbench)
-    bench._session, bench._screen = document._view.session, document._view.screen
+    bench._session, bench._screen = workspace.session, workspace.screen
     return bench
 
 

@@ -256,6 +256,7 @@ def test_the_code_is_written_only_while_it_is_open(show, monkeypatch):
     view = show(mlp(), torch.ones(2, 4))
     view.bench.replace("1", "gelu")
     assert written == []
+    monkeypatch.setattr("__main__.bench", view.bench, raising=False)
 
     view.control("Code").click()
     view.bench.replace("3", "silu")

@@ -292,6 +292,20 @@ class Session:
         self.trainer.stop_own_loop()
         self._snapshot = self._index = None
 
+    @model_lock()
+    def suspend(self) -> nn.Module:
+        """Close, and give up the model and the inputs. The history stays, for `resume`."""
+        self.close()
+        model = self._setup.model
+        self.resume(nn.Module())
+        self.set_data(None, Batch(None, None, None), None)
+        return model
+
+    def resume(self, model: nn.Module) -> None:
+        """Go on with the model that `suspend` returned."""
+        self._setup.model = model
+        self.trainer.follow_model()
+
     def _record(self, plan: Plan) -> Report:
         """Add an edit that has just been made to the history, and complete its report."""
         report, update = plan.report, plan.index_update

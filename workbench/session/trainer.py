@@ -54,6 +54,12 @@ class Trainer:
         return self._loop is not None
 
     @property
+    def has_own_loop(self) -> bool:
+        """Whether a loop was started here, and no other session shows it."""
+        shown = [each._loop for each in loops.observers() if isinstance(each, Trainer)]
+        return bool((loop := self._loop) and loop.id == self._started_id and shown.count(loop) == 1)
+
+    @property
     def status(self) -> TrainingStatus:
         if loop := self._loop:
             training, used = loop.training, loop.training.settings
@@ -93,6 +99,7 @@ class Trainer:
             raise TableError("There is nothing to train on. Give the Workbench data=.")
         loop = loops.begin(self._setup.model, data, chosen, state)
         self._started_id = loop.id
+        self._events.emit(TrainingChanged())  # `has_own_loop` was not yet true at its start.
         return loop
 
     @model_lock()
@@ -108,9 +115,7 @@ class Trainer:
             getattr(loop, command)()
 
     def stop_own_loop(self) -> None:
-        """Stop a loop that was started here, unless another session shows it too."""
-        shown = [each._loop for each in loops.observers() if isinstance(each, Trainer)]
-        if (loop := self._loop) and loop.id == self._started_id and shown.count(loop) == 1:
+        if (loop := self._loop) and self.has_own_loop:
             loop.stop()
 
     def stop_and_wait(self) -> None:
@@ -143,6 +148,11 @@ class Trainer:
         old, self._root = self._root, self._setup.model
         loops.follow_edit(old, self._root, summary)
         self.runs.note_edit(summary)
+
+    def follow_model(self) -> None:
+        """The session has given its model up, or has it back."""
+        with loops.lock:
+            self._root, self._loop = self._setup.model, loops.loop_of(self._setup.model)
 
     def loop_changed(self, loop: Loop, *, has_halted: bool) -> None:
         with loops.lock:

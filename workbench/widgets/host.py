@@ -1,8 +1,9 @@
 """The owner of a session and of its screen. It imports no display library until it is shown."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from torch import nn
 
 from workbench.session.session import Session
 
@@ -35,3 +36,14 @@ class ScreenHost:
 def screen_of(host: ScreenHost) -> "Screen":
     """A host's screen, brought up to date."""
     return host._open_screen()
+
+
+def open_screen_of(host: ScreenHost) -> "Screen | None":
+    """A host's screen, unless it has been closed or never shown."""
+    return host._screen
+
+
+def is_host_of(value: Any, owned: Session | nn.Module) -> bool:
+    """Whether a value is the bench of a session, which may be a weak proxy, or of a model."""
+    session = getattr(value, "_session", None) if issubclass(type(value), ScreenHost) else None
+    return session is not None and (session == owned or session.view.model is owned)

@@ -18,6 +18,7 @@ from workbench.widgets.protocol.grid import (
     RowDetails,
     RowRecord,
 )
+from workbench.widgets.protocol.lab import TabTarget
 from workbench.widgets.protocol.panels import ChartClick, CodeListing
 
 
@@ -183,6 +184,17 @@ class CodeListings(anywidget.AnyWidget):
 
     _esm = _static("code.js")
     listings: list[CodeListing] = _synced(traitlets.List())
+
+
+class TabButton(anywidget.AnyWidget):
+    """Opens its screen in a JupyterLab tab. It answers a click with what the tab is to show."""
+
+    _esm = _static("tabButton.js")
+
+    def __init__(self, target: Callable[[], TabTarget]) -> None:
+        super().__init__()
+        self.add_class("wb-open-tab")
+        self.on_msg(lambda *_: self.send(target()))
 
 
 def button(

@@ -10,12 +10,13 @@ const COPIED_MS = 1500;
 /** One listing, with its title and its Copy button. */
 class Pane {
   private readonly code = element("pre");
+  private readonly call = element("span");
   private readonly note = element("div", "wb-note");
   private readonly button = element("button", "wb-offer", "Copy");
   readonly node: HTMLElement;
 
-  constructor({ title, call }: CodeListing) {
-    const head = element("header", "", element("b", "", title), element("span", "", call));
+  constructor({ title }: CodeListing) {
+    const head = element("header", "", element("b", "", title), this.call);
     head.append(this.button);
     this.node = element("section", "", head, this.note, this.code);
     this.node.ariaLabel = title;
@@ -23,7 +24,8 @@ class Pane {
     this.button.addEventListener("click", () => void this.copy());
   }
 
-  show({ code, note }: CodeListing): void {
+  show({ call, code, note }: CodeListing): void {
+    this.call.textContent = call;
     if (this.code.textContent !== code) this.code.textContent = code;
     this.note.textContent = note;
     this.code.hidden = this.button.hidden = !code;

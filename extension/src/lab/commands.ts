@@ -8,7 +8,7 @@ import { CommandRegistry } from "@lumino/commands";
 
 import { type Command, COMMAND_EVENT, type Action } from "../commands";
 import type { SourceKind } from "../protocol";
-import { ModelView } from "./modelsPanel";
+import { ModelView } from "./modelViews";
 
 export const CATEGORY = "Workbench";
 export const EXPORT = "workbench:export-python";

@@ -1,188 +1,40 @@
-/** A model file as a document. Its kernel reads and writes it, so no weights pass through here. */
-import { Dialog, type ISessionContext, showDialog, showErrorMessage } from "@jupyterlab/apputils";
-import { PageConfig, PathExt } from "@jupyterlab/coreutils";
-import { Context, type DocumentRegistry, DocumentWidget } from "@jupyterlab/docregistry";
-import type { IRenderMimeRegistry } from "@jupyterlab/rendermime";
-import type { Contents, Kernel } from "@jupyterlab/services";
+/** One view of a model file. New View for Model makes more, which share one connection. */
+import { showErrorMessage } from "@jupyterlab/apputils";
+import { DocumentWidget } from "@jupyterlab/docregistry";
 
-import type { DocumentState, LabRequest } from "../protocol";
-import { dropDraft, storedDraft, storeDraft } from "./drafts";
-import { type ModelFile, withoutDeleting } from "./file";
-import { request } from "./requests";
-import { settings } from "./settings";
-import { KernelView } from "./kernelView";
+import type { Connection } from "./connection";
+import type { ModelFile } from "./file";
+import { KernelView, type ViewOptions } from "./kernelView";
 
-/** By path: the input and data of a file that has just been made from a template. */
-export const templateChoices = new Map<string, Record<string, string>>();
-
-const holdsWeights = (path: string) =>
-  [".safetensors", ".onnx"].includes(PathExt.extname(path).toLowerCase());
-
-/** Resolves to the chosen button. Enter and Escape cancel, which ends the save. */
-async function confirmOverwriting(title: string, body: string, ...others: Dialog.IButton[]) {
-  const overwrite = Dialog.warnButton({ label: "Overwrite", accept: true });
-  const buttons = [Dialog.cancelButton(), ...others, overwrite];
-  const { button } = await showDialog({ title, body, buttons, defaultButton: 0 });
-  // JupyterLab treats an error with this name as a cancellation, and shows no dialog for it.
-  if (!button.accept) throw Object.assign(new Error("Cancel"), { name: "ModalCancelError" });
-  return button;
-}
-
-/** Connects JupyterLab's save, revert, rename and close to the kernel that has the model. */
+/** The last view of a file to be closed asks about its trained weights. */
 export class ModelDocument extends DocumentWidget<KernelView, ModelFile> {
-  private state: DocumentState;
-  private file: string;
   private isClosing = false;
-  private isSaving = false;
 
   constructor(
-    context: DocumentRegistry.IContext<ModelFile>,
-    rendermime: Promise<IRenderMimeRegistry>,
-    dialogs: ISessionContext.IDialogs,
-    private readonly contents: Contents.IManager,
+    readonly connection: Connection,
+    dialogs: ViewOptions["dialogs"],
   ) {
-    const session = context.sessionContext;
-    const openRequest = (kernel: Kernel.IKernelConnection) => this.openRequest(kernel);
-    super({ context, content: new KernelView({ session, dialogs, rendermime, openRequest }) });
-    this.file = this.kernelPath(context.path);
-    this.state = storedDraft(this.file);
-    context.model.write = (path) => this.write(path);
-    context.pathChanged.connect(() => {
-      dropDraft(this.file);
-      this.file = this.kernelPath(context.path);
-      this.updateState({});
-      this.send(["move", { file: this.file }]).catch(console.warn);
-    }, this);
-    context.disposed.connect(() => dropDraft(this.file));
-    context.saveState.connect((_, state) => {
-      this.isSaving = state === "started";
-      this.markDirty();
-    }, this);
-
-    // JupyterLab reads this only before an autosave or an automatic checkpoint. Edits are often
-    // experiments and model files can be huge, so both are turned off.
-    Object.defineProperty(context, "canSave", { value: false });
-    context.save = () => this.save();
-    context.saveAs = () => withoutDeleting(contents, () => Context.prototype.saveAs.call(context));
-    context.revert = () => this.revert();
+    const { context, rendermime } = connection;
+    const content = new KernelView({
+      session: context.sessionContext,
+      dialogs,
+      rendermime,
+      openRequest: (kernel) => connection.openRequest(kernel),
+    });
+    super({ context, content });
+    connection.views.add(content);
+    this.disposed.connect(() => connection.views.delete(content));
   }
 
   override close(): void {
+    // At once, so that Close All Tabs finds the other view to be the last, and asks there.
+    if (this.connection.views.size > 1) return this.dispose();
     if (this.isClosing) return;
     this.isClosing = true;
-    // If the file holds weights, JupyterLab's own question about unsaved changes covers them.
-    void (this.holdsWeights ? Promise.resolve(true) : this.offerWeights({ canCancel: true }))
+    void this.connection
+      .mayClose()
       .then((proceed) => proceed && super.close())
       .catch((error: Error) => showErrorMessage("The weights were not saved", error))
       .finally(() => (this.isClosing = false));
-  }
-
-  private openRequest(kernel: Kernel.IKernelConnection): LabRequest {
-    const { path } = this.context;
-    kernel.registerCommTarget("workbench.document", (comm) => {
-      comm.onMsg = ({ content }) => {
-        this.updateState(content.data);
-        this.markDirty();
-      };
-    });
-    const choice = templateChoices.get(path);
-    templateChoices.delete(path);
-    return ["open", { file: this.file, device: settings.device, choice, kept: this.state }];
-  }
-
-  private updateState(changes: DocumentState): void {
-    this.state = { ...this.state, ...changes };
-    if (!this.context.isDisposed) storeDraft(this.file, this.state);
-  }
-
-  /** Stays dirty until JupyterLab ends the save, so that nobody renames or closes the file sooner. */
-  private markDirty(): void {
-    if (this.state.dirty || !this.isSaving) this.context.model.dirty = !!this.state.dirty;
-  }
-
-  /** The kernel checks for conflicts: JupyterLab misses older files, and changes before a reload. */
-  private async save(): Promise<void> {
-    // Without a working kernel, the save itself fails and says why.
-    const result = await this.send(["check_save", {}]).catch(() => null);
-    const check = typeof result === "object" ? result : null;
-    const name = `“${this.title.label}”`;
-    if (check?.conflict) {
-      const since = this.state.dirty ? "these edits began" : "it was opened";
-      const body = `${name} has changed on disk since ${since}. Overwrite it, or revert to it?`;
-      const revert = Dialog.createButton({ label: "Revert", accept: true });
-      if ((await confirmOverwriting("File Changed", body, revert)) === revert) return this.revert();
-      await this.refreshFileInfo(); // Otherwise JupyterLab would ask again.
-    }
-    if (check?.problem) {
-      const body = `The edited model fails on its input. ${check.problem} Overwrite ${name} anyway?`;
-      await confirmOverwriting("Save a Broken Model?", body);
-    }
-    await Context.prototype.save.call(this.context);
-  }
-
-  private async revert(): Promise<void> {
-    if (!this.holdsWeights) await this.offerWeights({ canCancel: false });
-    await this.refreshFileInfo();
-    this.updateState({ dirty: (this.context.model.dirty = false) });
-    await this.send(["revert", {}]).catch(console.warn);
-  }
-
-  /** For a model without content, JupyterLab's revert only reads the file's time of change. */
-  private refreshFileInfo(): Promise<void> {
-    return Context.prototype.revert.call(this.context);
-  }
-
-  private async write(path: string): Promise<void> {
-    const isOwn = path === this.context.path;
-    if (isOwn && this.state.dirty) await this.checkpointOriginal().catch(console.warn);
-    // JupyterLab closes this document once it has been saved as another.
-    if (!isOwn && !holdsWeights(path)) {
-      await this.offerWeights({ canCancel: false });
-    }
-    await this.send(["save", { file: this.kernelPath(path) }]);
-  }
-
-  private async checkpointOriginal(): Promise<void> {
-    if (!(await this.context.listCheckpoints()).length) await this.context.createCheckpoint();
-  }
-
-  /** Offers to save trained weights that are about to be lost. Resolves to false on Cancel. */
-  async offerWeights({ canCancel }: { canCancel: boolean }): Promise<boolean> {
-    if (!(this.state.trained && settings.offerWeights && this.kernel)) return true;
-    const [discard, save] = [
-      Dialog.warnButton({ label: "Discard", accept: true }),
-      Dialog.okButton({ label: "Save weights" }),
-    ];
-    const { button } = await showDialog({
-      title: "Save the trained weights?",
-      body: this.holdsWeights
-        ? `“${this.title.label}” does not have them yet.`
-        : `“${this.title.label}” holds none. They can go into a .safetensors file beside it.`,
-      buttons: [...(canCancel ? [Dialog.cancelButton()] : []), discard, save],
-    });
-    // If the action cannot be cancelled, Escape saves the weights so that nothing is lost.
-    if (button === save || !(button.accept || canCancel)) {
-      await (this.holdsWeights ? this.context.save() : this.send(["save_weights", {}]));
-    }
-    return button.accept;
-  }
-
-  private get holdsWeights(): boolean {
-    return holdsWeights(this.context.path);
-  }
-
-  private get kernel(): Kernel.IKernelConnection | null | undefined {
-    return this.context.sessionContext.session?.kernel;
-  }
-
-  private async send(message: LabRequest): ReturnType<typeof request> {
-    if (!this.kernel) throw new Error("The model has no kernel. Choose one, and try again.");
-    return request(this.kernel, message);
-  }
-
-  private kernelPath(path: string): string {
-    // Without the server's root, use a path relative to the kernel's folder, which is the file's.
-    const up = `${"../".repeat(this.context.localPath.split("/").length - 1)}.`;
-    return `${PageConfig.getOption("serverRoot") || up}/${this.contents.localPath(path)}`;
   }
 }

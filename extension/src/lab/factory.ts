@@ -10,11 +10,13 @@ import {
   pythonIcon,
   refreshIcon,
   saveIcon,
+  stopIcon,
   Toolbar as Bar,
   ToolbarButton,
 } from "@jupyterlab/ui-components";
 
 import { EXPORT } from "./commands";
+import { Connection } from "./connection";
 import { ModelDocument } from "./document";
 import { MODEL, modelFactory, type ModelFile, saveThroughKernels } from "./file";
 import { icon } from "./icon";
@@ -26,7 +28,11 @@ export const FACTORY = "Workbench";
 const RESTORE_TIMEOUT_MS = 20_000;
 
 const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
-  { name: "workbench-model", displayName: "Model", extensions: [".model.csv"] },
+  {
+    name: "workbench-model",
+    displayName: "Model",
+    extensions: [".model.csv", ".model.tsv", ".model.xlsx"],
+  },
   {
     name: "safetensors",
     displayName: "Safetensors",
@@ -36,8 +42,13 @@ const FILE_TYPES: Partial<DocumentRegistry.IFileType>[] = [
   { name: "onnx", displayName: "ONNX", extensions: [".onnx"], fileFormat: "base64" },
 ];
 
+// JupyterLab has no type for these, and Open With needs one.
+const WORKBOOK = { name: "workbench-xlsx", displayName: "Workbook", extensions: [".xlsx"] };
+
 /** Creates the document and the toolbar for a model file. */
 class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
+  private readonly connections = new WeakMap<object, Connection>();
+
   constructor(
     private readonly app: JupyterFrontEnd,
     private readonly rendermime: IRenderMimeRegistry,
@@ -47,7 +58,7 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
     super({
       name: FACTORY,
       modelName: MODEL,
-      fileTypes: [...names, "csv", "tsv"],
+      fileTypes: [...names, "csv", "tsv", WORKBOOK.name],
       defaultFor: names,
       preferKernel: true,
       canStartKernel: true,
@@ -57,8 +68,16 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
   }
 
   protected createNewWidget(context: DocumentRegistry.IContext<ModelFile>): ModelDocument {
-    const { contents, kernelspecs: known } = this.app.serviceManager;
-    const { kernelspecs = {}, default: defaultName = "" } = known.specs ?? {};
+    const connection = this.connections.get(context) ?? this.connect(context);
+    this.connections.set(context, connection);
+    const widget = new ModelDocument(connection, this.dialogs);
+    widget.title.icon = icon;
+    return widget;
+  }
+
+  private connect(context: DocumentRegistry.IContext<ModelFile>): Connection {
+    const services = this.app.serviceManager;
+    const { kernelspecs = {}, default: defaultName = "" } = services.kernelspecs.specs ?? {};
     const preference = context.sessionContext.kernelPreference;
     const names = [
       preference.name ?? "",
@@ -68,27 +87,21 @@ class Factory extends ABCWidgetFactory<ModelDocument, ModelFile> {
     ];
     const name = names.find((each) => kernelspecs[each]?.language === "python");
     context.sessionContext.kernelPreference = { ...preference, name };
-    const widget = new ModelDocument(context, this.widgetRegistry(context), this.dialogs, contents);
-    widget.title.icon = icon;
-    return widget;
+    return new Connection(context, this.widgetRegistry(context), services);
   }
 
   protected override defaultToolbarFactory(editor: ModelDocument) {
     const { commands } = this.app;
-    const button = (command: string, icon: LabIcon, tooltip: string) =>
-      new ToolbarButton({ icon, tooltip, onClick: () => void commands.execute(command) });
     const session = editor.context.sessionContext;
-    const restart = async () =>
-      (await editor.offerWeights({ canCancel: true })) && this.dialogs.restart(session);
-    const restarting = { icon: refreshIcon, tooltip: "Restart the kernel" };
+    const button = (name: string, icon: LabIcon, tooltip: string, act: () => unknown) => ({
+      name,
+      widget: new ToolbarButton({ icon, tooltip, onClick: () => void act() }),
+    });
     return [
-      { name: "save", widget: button("docmanager:save", saveIcon, "Save") },
-      { name: "export", widget: button(EXPORT, pythonIcon, "Export to Python") },
-      { name: "interrupt", widget: Toolbar.createInterruptButton(session) },
-      {
-        name: "restart",
-        widget: new ToolbarButton({ ...restarting, onClick: () => void restart() }),
-      },
+      button("save", saveIcon, "Save", () => commands.execute("docmanager:save")),
+      button("export", pythonIcon, "Export to Python", () => commands.execute(EXPORT)),
+      button("interrupt", stopIcon, "Interrupt the kernel", () => editor.connection.interrupt()),
+      button("restart", refreshIcon, "Restart the kernel", () => this.dialogs.restart(session)),
       { name: "spacer", widget: Bar.createSpacerItem() },
       { name: "kernelName", widget: Toolbar.createKernelNameItem(session, this.dialogs) },
       { name: "kernelStatus", widget: Toolbar.createKernelStatusItem(session) },
@@ -127,12 +140,15 @@ export function addModelFiles(
   const factory = new Factory(app, rendermime, dialogs);
   const tracker = new WidgetTracker<ModelDocument>({ namespace: "workbench" });
   for (const type of FILE_TYPES) docRegistry.addFileType({ ...type, icon });
+  docRegistry.addFileType({ ...WORKBOOK, fileFormat: "base64" });
   docRegistry.addModelFactory(modelFactory);
   docRegistry.addWidgetFactory(factory);
   saveThroughKernels(serviceManager.contents);
   factory.widgetCreated.connect((_, widget) => {
     widget.context.pathChanged.connect(() => void tracker.save(widget));
     void tracker.add(widget);
+    // All views of a file are restored under one name, which closing any of them removes.
+    widget.disposed.connect(() => tracker.forEach((other) => void tracker.save(other)));
   });
   void restorer?.restore(tracker, {
     command: "docmanager:open",

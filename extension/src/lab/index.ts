@@ -2,19 +2,23 @@
 import { ILayoutRestorer, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import {
   ICommandPalette,
+  IKernelStatusModel,
   type ISessionContext,
   ISessionContextDialogs,
 } from "@jupyterlab/apputils";
 import { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
 import { ILauncher } from "@jupyterlab/launcher";
+import { IMainMenu } from "@jupyterlab/mainmenu";
 import { INotebookTracker } from "@jupyterlab/notebook";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { ISettingRegistry } from "@jupyterlab/settingregistry";
 
 import { addCommands, CATEGORY, NO_ARGUMENTS } from "./commands";
 import { addModelFiles } from "./factory";
+import { addKernelCommands } from "./kernelMenu";
 import { addLauncherCards } from "./launcher";
 import { ModelsPanel } from "./modelsPanel";
+import { ModelViews } from "./modelViews";
 import { watchSettings } from "./settings";
 import { addStills } from "./stills";
 
@@ -26,7 +30,14 @@ const plugin: JupyterFrontEndPlugin<void> = {
   description: "Opens model files and a notebook's PyTorch models as tables to edit.",
   autoStart: true,
   requires: [IRenderMimeRegistry, INotebookTracker, ISessionContextDialogs, ISettingRegistry],
-  optional: [ILayoutRestorer, ILauncher, ICommandPalette, IDefaultFileBrowser],
+  optional: [
+    ILayoutRestorer,
+    ILauncher,
+    ICommandPalette,
+    IDefaultFileBrowser,
+    IMainMenu,
+    IKernelStatusModel,
+  ],
   activate: (
     app,
     rendermime: IRenderMimeRegistry,
@@ -37,16 +48,20 @@ const plugin: JupyterFrontEndPlugin<void> = {
     launcher: ILauncher | null,
     palette: ICommandPalette | null,
     browser: IDefaultFileBrowser | null,
+    menu: IMainMenu | null,
+    status: IKernelStatusModel | null,
   ) => {
     watchSettings(registry, ID).catch(console.error);
     addModelFiles(app, rendermime, dialogs, restorer);
     addCommands(app, notebooks, palette);
     addStills(rendermime, notebooks);
+    addKernelCommands(app, dialogs, menu, status);
     addLauncherCards(app, launcher, palette, browser);
 
     // Jupyter Notebook shows one document to a page, so a model cannot open beside it.
     if (!restorer) return;
-    const models = new ModelsPanel(app, notebooks, dialogs);
+    const views = new ModelViews(app, notebooks, dialogs, restorer);
+    const models = new ModelsPanel(app, notebooks, views);
     app.shell.add(models, "left", { rank: 450 });
     restorer.add(models, models.id);
     app.commands.addCommand(SHOW_MODELS, {

@@ -1,12 +1,12 @@
 /** Shows one of a kernel's widgets in a whole tab. */
 import type { ISessionContext } from "@jupyterlab/apputils";
 import { type IRenderMimeRegistry, MimeModel } from "@jupyterlab/rendermime";
-import type { Kernel, KernelMessage } from "@jupyterlab/services";
+import type { Kernel } from "@jupyterlab/services";
 import { Panel, Widget } from "@lumino/widgets";
 
 import { element } from "../dom";
 import type { LabRequest } from "../protocol";
-import { interpreter, request, UnsupportedKernel } from "./requests";
+import { hasTorch, interpreter, request, UnsupportedKernel } from "./requests";
 
 const WIDGET = "application/vnd.jupyter.widget-view+json";
 
@@ -17,6 +17,10 @@ export interface ViewOptions {
   rendermime: Promise<IRenderMimeRegistry>;
   /** The request that displays the widget. */
   openRequest: (kernel: Kernel.IKernelConnection) => LabRequest;
+  /** The id of a widget to show for as long as a running cell keeps that request waiting. */
+  preview?: string;
+  /** If given, it is said until a cell has imported torch, which the request would do unasked. */
+  withoutTorch?: string;
 }
 
 type Button = [label: string, act: () => unknown];
@@ -26,6 +30,9 @@ export class KernelView extends Panel {
   /** Counts the attempts to open the widget, so that late answers to earlier ones are ignored. */
   private attempt = 0;
   private needsReopening = false;
+  private waitsForCell = false;
+  /** The kernel that has been asked for the widget. */
+  openIn: Kernel.IKernelConnection | null = null;
 
   constructor(private readonly options: ViewOptions) {
     super();
@@ -34,7 +41,20 @@ export class KernelView extends Panel {
     session.kernelChanged.connect(() => void this.open(), this);
     session.statusChanged.connect((_, status) => this.statusChanged(status), this);
     this.showMessage("Starting the kernel…");
-    if (session.session?.kernel) void this.open();
+    session.iopubMessage.connect((_, { header }) => {
+      if (this.waitsForCell && header.msg_type === "execute_input") void this.open();
+    }, this);
+    const kernel = session.session?.kernel;
+    if (kernel) void this.open(kernel.status === "busy" ? options.preview : undefined);
+  }
+
+  get session(): ISessionContext {
+    return this.options.session;
+  }
+
+  /** Whether a training that this view started is under way. `Workspace` sets the class. */
+  get isTraining(): boolean {
+    return !!this.node.querySelector(".wb-is-training");
   }
 
   private get chooseKernel(): Button {
@@ -44,7 +64,7 @@ export class KernelView extends Panel {
   private statusChanged(status: Kernel.Status): void {
     if (status === "restarting" || status === "autorestarting" || status === "dead") {
       this.attempt++;
-      this.needsReopening = true;
+      [this.needsReopening, this.waitsForCell, this.openIn] = [true, false, null];
       if (status === "dead") this.showMessage("The kernel has died.", this.chooseKernel);
       else this.showMessage("The kernel is restarting…");
     } else if (status === "idle" && this.needsReopening) {
@@ -52,11 +72,11 @@ export class KernelView extends Panel {
     }
   }
 
-  private async open(): Promise<void> {
-    const { session, openRequest } = this.options;
+  private async open(preview?: string): Promise<void> {
+    const { session, openRequest, withoutTorch } = this.options;
     const [attempt, kernel] = [++this.attempt, session.session?.kernel];
     const isCurrent = () => attempt === this.attempt && !this.isDisposed;
-    this.needsReopening = false;
+    [this.needsReopening, this.waitsForCell] = [false, false];
     if (!kernel && !session.hasNoKernel) return this.showMessage("Starting the kernel…");
     if (!kernel) return this.showMessage("The model needs a kernel.", this.chooseKernel);
     this.showMessage(
@@ -64,9 +84,14 @@ export class KernelView extends Panel {
     );
     try {
       const rendermime = await this.options.rendermime;
+      if (preview) this.draw(rendermime, { [WIDGET]: { model_id: preview } });
+      const isReady = !withoutTorch || (await hasTorch(kernel));
       if (!isCurrent()) return;
-      await request(kernel, openRequest(kernel), ({ content }) => {
-        if (isCurrent() && WIDGET in content.data) this.draw(rendermime, content);
+      this.waitsForCell = !isReady;
+      if (!isReady) return this.showMessage(withoutTorch);
+      this.openIn = kernel;
+      await request(kernel, openRequest(kernel), ({ content: { data } }) => {
+        if (isCurrent() && WIDGET in data) this.draw(rendermime, data);
       });
     } catch (error) {
       const python = error instanceof UnsupportedKernel && (await interpreter(kernel));
@@ -81,10 +106,7 @@ export class KernelView extends Panel {
     }
   }
 
-  private draw(
-    rendermime: IRenderMimeRegistry,
-    { data }: KernelMessage.IDisplayDataMsg["content"],
-  ) {
+  private draw(rendermime: IRenderMimeRegistry, data: MimeModel["data"]): void {
     const renderer = rendermime.createRenderer(WIDGET);
     this.replace(renderer);
     void renderer.renderModel(new MimeModel({ data, trusted: true }));

@@ -8,7 +8,7 @@ import { Widget } from "@lumino/widgets";
 
 import { element } from "../dom";
 import { CATEGORY } from "./commands";
-import { templateChoices } from "./document";
+import { templateChoices } from "./connection";
 import { FACTORY } from "./factory";
 import { icon } from "./icon";
 import { STARTER_CELLS } from "./starter";

@@ -1,55 +1,40 @@
 /** The side panel that lists the active notebook's models, and opens one beside it. */
 import type { JupyterFrontEnd } from "@jupyterlab/application";
-import { type ISessionContext, MainAreaWidget } from "@jupyterlab/apputils";
-import { type INotebookTracker, NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
+import type { ISessionContext } from "@jupyterlab/apputils";
+import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+import { KernelMessage } from "@jupyterlab/services";
 import { Widget } from "@lumino/widgets";
 
-import { element, randomId } from "../dom";
-import type { LabRequest } from "../protocol";
-import { icon, plainIcon } from "./icon";
+import { element } from "../dom";
+import { plainIcon } from "./icon";
 import { listModels, type ModelInfo } from "./listModels";
-import { request, UnsupportedKernel } from "./requests";
-import { KernelView } from "./kernelView";
+import { ModelView, type ModelViews } from "./modelViews";
+import { UnsupportedKernel } from "./requests";
 
+const QUIET_MS = 200;
 const COUNT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-/** A model's tab beside its notebook. */
-export class ModelView extends MainAreaWidget<KernelView> {
-  constructor(
-    readonly notebook: NotebookPanel,
-    readonly name: string,
-    dialogs: ISessionContext.IDialogs,
-  ) {
-    const session = notebook.sessionContext;
-    const rendermime = Promise.resolve(notebook.content.rendermime);
-    const openRequest = (): LabRequest => ["show", { name }];
-    super({ content: new KernelView({ session, dialogs, rendermime, openRequest }) });
-    this.id = randomId();
-    Object.assign(this.title, { label: name, icon, caption: `${name} in ${notebook.title.label}` });
-    notebook.disposed.connect(() => this.dispose(), this);
-  }
-
-  override dispose(): void {
-    const kernel = this.isDisposed ? null : this.notebook.context?.sessionContext.session?.kernel;
-    if (kernel) request(kernel, ["hide", { name: this.name }]).catch(console.warn);
-    super.dispose();
-  }
+/** Whether the kernel may have changed a model: it runs a cell, or has answered a widget. */
+function mayChangeModels(message: KernelMessage.IMessage): boolean {
+  const { msg_type: cause } = message.parent_header as Partial<KernelMessage.IHeader>;
+  const isIdle = KernelMessage.isStatusMsg(message) && message.content.execution_state === "idle";
+  return KernelMessage.isExecuteInputMsg(message) || (isIdle && cause === "comm_msg");
 }
 
-/** Lists the models again after each cell, and whenever the notebook or its kernel changes. */
+/** Lists the models again after each cell and edit, and when the notebook or its kernel changes. */
 export class ModelsPanel extends Widget {
   private readonly source = element("div", "wb-Models-source");
   private readonly body = element("div", "wb-Models-body");
-  private readonly views = new Set<ModelView>();
   private notebook: NotebookPanel | null = null;
   private watched: ISessionContext | undefined;
   private listed = "";
   private requestCount = 0;
+  private timer?: ReturnType<typeof setTimeout>;
 
   constructor(
-    private readonly app: JupyterFrontEnd,
+    app: JupyterFrontEnd,
     notebooks: INotebookTracker,
-    private readonly dialogs: ISessionContext.IDialogs,
+    private readonly views: ModelViews,
   ) {
     super();
     this.id = "workbench-models";
@@ -62,7 +47,6 @@ export class ModelsPanel extends Widget {
       const current = newValue instanceof ModelView ? newValue.notebook : notebooks.currentWidget;
       if (current !== this.notebook) this.follow(current);
     });
-    NotebookActions.executed.connect(this.refresh, this);
     this.follow(notebooks.currentWidget);
   }
 
@@ -74,12 +58,20 @@ export class ModelsPanel extends Widget {
     this.notebook = notebook;
     this.watched?.kernelChanged.disconnect(this.refresh, this);
     this.watched?.connectionStatusChanged.disconnect(this.refresh, this);
+    this.watched?.iopubMessage.disconnect(this.noteMessage, this);
     this.watched = notebook?.sessionContext;
+    this.watched?.iopubMessage.connect(this.noteMessage, this);
     this.watched?.kernelChanged.connect(this.refresh, this);
     this.watched?.connectionStatusChanged.connect(this.refresh, this); // It changes on a restart.
     this.showMessage("Waiting for the kernel…");
     this.refresh();
   }
+
+  private readonly noteMessage = (_: unknown, message: KernelMessage.IMessage): void => {
+    if (!mayChangeModels(message)) return;
+    clearTimeout(this.timer);
+    this.timer = setTimeout(this.refresh, QUIET_MS);
+  };
 
   private readonly refresh = (): void => {
     const [count, notebook] = [++this.requestCount, this.notebook];
@@ -118,21 +110,11 @@ export class ModelsPanel extends Widget {
       const button = element("button", "", element("b", "", name), element("span", "", cls));
       button.append(element("small", "", details));
       button.title = `Open ${name}, with ${parameters.toLocaleString("en")} parameters`;
-      button.addEventListener("click", () => this.open(notebook, name));
+      button.addEventListener("click", () => this.views.open(notebook, { name }));
       return element("li", "", button);
     });
+    const focused = [...this.body.querySelectorAll("button")].findIndex((b) => b.matches(":focus"));
     this.body.replaceChildren(element("ul", "", ...items));
-  }
-
-  private open(notebook: NotebookPanel, name: string): void {
-    const others = [...this.views].filter((view) => view.notebook === notebook);
-    let view = others.find((other) => other.name === name);
-    if (!view) {
-      this.views.add((view = new ModelView(notebook, name, this.dialogs)));
-      view.disposed.connect((gone) => this.views.delete(gone));
-      const mode = others.length ? "tab-after" : "split-right";
-      this.app.shell.add(view, "main", { mode, ref: (others.at(-1) ?? notebook).id });
-    }
-    this.app.shell.activateById(view.id);
+    items[focused]?.querySelector("button")?.focus();
   }
 }

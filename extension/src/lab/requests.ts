@@ -60,3 +60,8 @@ export async function interpreter(kernel: Kernel.IKernelConnection): Promise<str
   const [path] = await evaluate<string[]>(kernel, expression).catch(() => []);
   return path ?? "python";
 }
+
+export async function hasTorch(kernel: Kernel.IKernelConnection): Promise<boolean> {
+  const expression = '__import__("IPython").display.JSON(["torch" in __import__("sys").modules])';
+  return (await evaluate<[boolean]>(kernel, expression))[0];
+}

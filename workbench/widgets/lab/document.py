@@ -5,11 +5,9 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import comm
-import ipywidgets as widgets
 from torch import nn
 
 from workbench.editing.report import few
@@ -31,9 +29,10 @@ from workbench.widgets.lab import choices
 from workbench.widgets.lab.draft import UnsavedTable
 from workbench.widgets.lab.lines import Built, Stored, TextRow
 from workbench.widgets.lab.listing import Listing, tensor_tree
-from workbench.widgets.lab.notice import Notice
+from workbench.widgets.lab.notice import Notice, full_tab
 from workbench.widgets.lab.repair import RepairView
-from workbench.widgets.lab.unsaved import Unsaved
+from workbench.widgets.lab.unsaved import FileSource, Unsaved
+from workbench.widgets.lab.weights import WeightsNotice, unused_name
 from workbench.widgets.lab.workspace import Workspace
 from workbench.widgets.protocol.lab import DocumentState, SaveCheck
 
@@ -54,26 +53,23 @@ class Document:
         """`choice` is a template's input and data. `kept` is what an earlier kernel reported."""
         self._file, self._device, kept = file, device, kept or {}
         self._trust: list[str] = kept.get("trust", [])
-        self._notice, self._weights_notice = Notice(), Notice()
-        self._body = widgets.Box().add_class("wb-body")
-        parts = [self._notice.widget, self._weights_notice.widget, self._body]
-        self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-full")
+        self._notice, self._weights = Notice(), WeightsNotice(self.save_weights)
+        self.widget, self._body = full_tab(self._notice, self._weights.notice)
         self._view: Workspace | Listing | None = None
         self._unsaved: Unsaved | None = None
         self._stored = Stored([])
         self._comm: comm.base_comm.BaseComm | None = None
-        self._weights_file: Path | None = None
+        self._choice = dict(choice or choices.recall(file))
         # The file's modification time when it was last read or written.
         self._known_mtime = ""
         # Whether the unsaved edits began on another version of it than that.
         self._has_conflict = False
-        if choice:
-            choices.remember(file, choice)
+        self._choose({})
         self.load(kept if kept.get("dirty") or kept.get("trained") else None)
 
     def attach(self, file: Path) -> None:
         """Connect a browser page that has begun to show the document."""
-        self._file = file
+        self.move(file)
         is_trained = self._unsaved and self._unsaved.has_weights
         if self._known_mtime != self._mtime() and not (self._is_dirty or is_trained):
             self.load()
@@ -182,15 +178,24 @@ class Document:
 
     def _open(self, built: Built, *, is_edited: bool) -> None:
         session = Session(built.model, Inputs(trust=self._trust))
+        unsaved = Unsaved(session, built.sources, self._report, is_edited=is_edited)
         view = Workspace(
             session,
             self._file.parent,
-            choices.recall(self._file) or self._declared_input(built.model),
-            chosen=lambda choice: choices.remember(self._file, choice),
-            script=self._script,
+            self._choice or self._declared_input(built.model),
+            chosen=self._choose,
+            source=lambda session: FileSource(session, lambda: self._file, unsaved),
         )
         self._show(view)
-        self._unsaved = Unsaved(session, built.sources, self._report, is_edited=is_edited)
+        self._unsaved = unsaved
+        if not self._holds_weights:
+            self._weights.offer(session, self._file, self._choice.get("weights"))
+
+    def _choose(self, changes: Mapping[str, str]) -> None:
+        """Remember the choice, with the marks by which the file is now recognised."""
+        self._choice |= changes
+        if self._choice:
+            choices.remember(self._file, self._choice)
 
     def _declared_input(self, model: nn.Module) -> dict[str, str]:
         declared = onnx.declared_inputs(model) if self._suffix == onnx.SUFFIX else []
@@ -206,6 +211,7 @@ class Document:
     def _show(self, view: Workspace | Listing | None) -> None:
         old, self._view, self._unsaved = self._view, view, None
         self._body.children = [view.widget] if view else []
+        self._weights.reset()
         if old:
             old.close()
 
@@ -221,10 +227,33 @@ class Document:
 
     @model_lock()
     def save(self, file: Path) -> None:
-        """Write the document to its own file, or a copy of it to another."""
-        view, is_own = self._view, file == self._file
-        if is_own and not self._is_dirty and self._known_mtime == self._mtime():
+        """Write the document to its own file, or to another, which then becomes its own."""
+        if file == self._file and not self._is_dirty and self._known_mtime == self._mtime():
             return
+        self._write(file)
+        view, old_suffix = self._view, self._suffix
+        self._go_to(file)
+        self._known_mtime, self._has_conflict = self._mtime(), False
+        # An export has other rows than the model that it was made from.
+        if isinstance(view, Workspace) and not (self._suffix == onnx.SUFFIX != old_suffix):
+            assert self._unsaved
+            self._unsaved.note_save(edits=True, weights=self._holds_weights)
+            if self._holds_weights:
+                self._weights.reset()
+            else:  # A draft names the lines of the file, and the save has just moved them.
+                rows = dict(module_paths(view.session.view.model))
+                attach_notes(definition.read(file, self._suffix), rows)
+            view.screen.panels.code.refresh_names()
+            self._notice.say("")
+        elif isinstance(view, RepairView):
+            if not self._holds_weights:
+                self._stored = Stored(view.lines, self._stored.layout)
+        else:
+            self.load()
+        self._report({"lines": None, "patch": {}})
+
+    def _write(self, file: Path) -> None:
+        view, is_own = self._view, file == self._file
         if isinstance(view, Workspace):
             save(view.session.view.model, file, example=view.session.view.example)
         elif isinstance(view, RepairView) and self._is_dirty:
@@ -241,38 +270,40 @@ class Document:
         else:
             with replacing(file) as draft:
                 shutil.copyfile(self._file, draft)
-        choices.remember(file, choices.recall(self._file))
+
+    @model_lock()
+    def save_weights(self) -> None:
+        """Save the weights beside a definition, in a file of their own."""
+        file = self._weights.own_file or unused_name(self._file)
+        self._write(file)
+        choices.remember(file, self._choice)
+        self._choose({"weights": file.name})
+        self._weights.note_save(file)
         if self._unsaved:
-            self._unsaved.note_save(edits=is_own, weights=file.suffix.lower() in WITH_WEIGHTS)
-        if is_own:
-            self._known_mtime, self._has_conflict = self._mtime(), False
-            if isinstance(view, RepairView):
-                self._stored = Stored(view.lines, self._stored.layout)
-            elif isinstance(view, Workspace) and not self._holds_weights:
-                self._renumber_notes(view.session.view.model)
-        self._report({"lines": None, "patch": {}} if is_own else {})
+            self._unsaved.note_save(edits=False, weights=True)
+        self._report({})
 
-    def _renumber_notes(self, model: nn.Module) -> None:
-        """A draft names the lines of the file, and a save has just moved them."""
-        attach_notes(definition.read(self._file, self._suffix), dict(module_paths(model)))
-
-    def save_weights(self) -> str:
-        """Save the weights beside a definition, in a file of their own. Returns its name."""
-        stem = self._file.stem.removesuffix(".model")
-        names = (f"{stem}{f'-{number}' * (number > 1)}{state.SUFFIX}" for number in count(1))
-        files = map(self._file.with_name, names)
-        file = self._weights_file or next(file for file in files if not file.exists())
-        self.save(file)
-        self._weights_file = file
-        self._notice.say(f"The model is in {file.name} with its weights.", "OK")
-        return file.name
+    def stop_training(self) -> None:
+        if isinstance(self._view, Workspace):
+            self._view.session.trainer.send("stop")
 
     def move(self, file: Path) -> None:
-        choices.remember(file, choices.recall(self._file))
-        old, self._file = self._file, file
-        if self._unsaved and old.suffix.lower() != file.suffix.lower():
-            self._unsaved.note_other_format(had_weights=old.suffix.lower() in WITH_WEIGHTS)
+        """Follow the file, which has been renamed."""
+        old_suffix = self._suffix
+        self._go_to(file)
+        if self._unsaved and old_suffix != self._suffix:
+            self._unsaved.note_other_format(had_weights=old_suffix in WITH_WEIGHTS)
             self._report(self._all_lines())
+        elif self._unsaved:
+            self._report({})
+
+    def _go_to(self, file: Path) -> None:
+        old, self._file = self._file, file
+        self._choose(choices.moved(self._choice, old.parent, file.parent))
+        if old != file:
+            self._weights.own_file = None
+            if isinstance(self._view, Workspace):
+                self._view.move(file.parent, self._choice.get("data", ""))
 
     @property
     def _suffix(self) -> str:
@@ -299,9 +330,7 @@ class Document:
     def _report(self, draft: DocumentState) -> None:
         """Tell the browser what it must know if this kernel dies."""
         is_trained = bool(self._unsaved and self._unsaved.has_weights)
-        at_risk = is_trained and not self._holds_weights
-        said = f"{self._file.name} holds no weights, so the trained ones go when it closes."
-        self._weights_notice.say(said * at_risk, "Save weights", self.save_weights)
+        self._weights.show(self._file, at_risk=is_trained and not self._holds_weights)
         if self._comm:
             report: DocumentState = {
                 "dirty": self._is_dirty,
@@ -311,11 +340,3 @@ class Document:
                 "trust": self._trust,
             }
             self._comm.send(dict(report | draft))
-
-    def _script(self, example: str) -> str:
-        assert self._unsaved
-        if (edits := self._unsaved.script()) is None:
-            raise TableError("The edits do not start from the file as it is. Save it first.")
-        arguments = [repr(str(self._file)), example, f"trust={self._trust!r}" * bool(self._trust)]
-        start = f"bench = wb.Workbench({', '.join(filter(None, arguments))})"
-        return f"import torch\nimport workbench as wb\n\n{start}\n{edits}"

@@ -17,7 +17,7 @@ class Notice:
         self._text = widgets.HTML()
         self._button = button("offer", lambda _: self._act(), "", "")
         self._action: Callable[[], object] = lambda: None
-        self.widget = widgets.HBox([Styles(), self._text, self._button]).add_class("wb-notice")
+        self.widget = widgets.HBox([self._text, self._button]).add_class("wb-notice")
         self.say("")
 
     def say(
@@ -40,3 +40,10 @@ class Notice:
             self._action()
         except Exception as error:  # A handler's exception would otherwise go unseen.
             self.say(str(Refusal.of(error).error), "Try again", self._action, alarm=True)
+
+
+def full_tab(*notices: Notice) -> tuple[widgets.VBox, widgets.Box]:
+    """A widget that fills a tab, and the box below its notices."""
+    body = widgets.Box().add_class("wb-body")
+    parts = [Styles(), *(notice.widget for notice in notices), body]
+    return widgets.VBox(parts).add_class("wb-screen").add_class("wb-full"), body

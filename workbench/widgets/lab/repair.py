@@ -12,6 +12,7 @@ from workbench.rows.row import is_within, join
 from workbench.widgets.grid.cells import split_module
 from workbench.widgets.lab.lines import TextRow
 from workbench.widgets.lab.listing import Listing
+from workbench.widgets.source import with_bench
 
 _FIRST = "Correct the marked row first. Until then you can type, add rows and delete them."
 
@@ -43,7 +44,7 @@ class RepairView(Listing):
             self.record(key, path, depth, line.module, line.name, line.options)
             for (key, line), (path, depth) in zip(self._rows.items(), places, strict=True)
         ]
-        records[at]["problem"] = fault.cause if is_there else str(fault)
+        records[at]["problem"] = with_bench(fault.cause if is_there else str(fault), None)
         depth, above = places[at][1], kind_named(self.lines[at - 1].module)
         if at and above and not (above.container or above.implied):
             depth = min(depth, max(places[at - 1][1], 1))

@@ -1,7 +1,6 @@
 """What the extension asks of a kernel. It calls `serve` in an expression, which leaves no trace."""
 
 import json
-import sys
 from pathlib import Path
 
 from IPython.display import JSON, display
@@ -9,18 +8,19 @@ from IPython.display import JSON, display
 from workbench.errors import TableError
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab.document import Document
-from workbench.widgets.lab.variable import Variable
+from workbench.widgets.lab.variable import UnnamedBench, Variable
 from workbench.widgets.protocol.lab import (
     FileArguments,
     LabReply,
     LabRequest,
     OpenArguments,
     SaveCheck,
+    TabTarget,
 )
 
 # A model file has a kernel of its own.
 _documents: list[Document] = []
-_variables: dict[str, Variable] = {}
+_tabs: dict[str, Variable | UnnamedBench] = {}
 
 
 def serve(request: str) -> JSON:
@@ -33,13 +33,14 @@ def serve(request: str) -> JSON:
     return JSON(reply)
 
 
-def _handle(request: LabRequest) -> SaveCheck | str | None:
+def _handle(request: LabRequest) -> SaveCheck | None:
     if request[0] == "open":
         _open(request[1])
     elif request[0] == "show":
-        _show(request[1]["name"])
+        _show(request[1])
     elif request[0] == "hide":
-        _hide(request[1]["name"])
+        if tab := _tabs.pop(_key(request[1]), None):
+            tab.close()
     elif not _documents:
         raise TableError("This kernel has not opened the file yet.")
     elif request[0] == "save":
@@ -49,7 +50,9 @@ def _handle(request: LabRequest) -> SaveCheck | str | None:
     elif request[0] == "revert":
         _documents[0].load()
     elif request[0] == "save_weights":
-        return _documents[0].save_weights()
+        _documents[0].save_weights()
+    elif request[0] == "stop_training":
+        _documents[0].stop_training()
     else:
         return _documents[0].check_save()
     return None
@@ -67,12 +70,11 @@ def _open(arguments: OpenArguments) -> None:
     display(_documents[0].widget)
 
 
-def _show(name: str) -> None:
-    if name not in _variables:
-        _variables[name] = Variable(name, vars(sys.modules["__main__"]))
-    display(_variables[name].widget)
+def _key(target: TabTarget) -> str:
+    return target["name"] or target["screen"]
 
 
-def _hide(name: str) -> None:
-    if variable := _variables.pop(name, None):
-        variable.close()
+def _show(target: TabTarget) -> None:
+    if (key := _key(target)) not in _tabs:
+        _tabs[key] = Variable(key) if target["name"] else UnnamedBench(key)
+    display(_tabs[key].widget)

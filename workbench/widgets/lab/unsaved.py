@@ -1,11 +1,15 @@
 """What has become of a document's model since it was read or saved."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
+from workbench.errors import TableError
+from workbench.files.python.syntax import quote
 from workbench.session.events import Event, ModelChanged, RunStarted
 from workbench.session.session import Session
 from workbench.widgets.lab.draft import UnsavedTable
 from workbench.widgets.protocol.lab import DocumentState
+from workbench.widgets.source import Source
 
 
 class Unsaved:
@@ -60,3 +64,21 @@ class Unsaved:
         if is_new:
             self.has_weights = self._was_trained = True
             self._report({})
+
+
+class FileSource(Source):
+    """The Python for a document, which opens the file and makes the edits since it was saved."""
+
+    def __init__(self, session: Session, file: Callable[[], Path], unsaved: Unsaved) -> None:
+        super().__init__(session)
+        self._file, self._unsaved = file, unsaved
+
+    def edits(self) -> str:
+        if (edits := self._unsaved.script()) is None:
+            raise TableError("The edits do not start from the file as it is. Save it first.")
+        trust = self.session.view.inputs.trust
+        settings = {"trust": repr(list(trust))} if trust else {}
+        return self.opening("bench", quote(str(self._file())), **settings) + edits
+
+    def cell(self) -> str:
+        return self.edits()

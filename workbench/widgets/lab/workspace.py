@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from html import escape
 from itertools import chain, islice
+from operator import is_not
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ import ipywidgets as widgets
 from workbench.editing.report import few
 from workbench.errors import TableError
 from workbench.execution.feeding import match_batch
+from workbench.session.events import Event
 from workbench.session.inputs import Batch
 from workbench.session.session import Session
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.screen.screen import Screen
+from workbench.widgets.source import Source
 from workbench.widgets.views import close_all, set_class
 
 _OTHER = "another path…"
@@ -33,14 +36,15 @@ class Workspace:
         choice: Mapping[str, str],
         *,
         chosen: Callable[[dict[str, str]], None],
-        script: Callable[[str], str],
+        source: Callable[[Session], Source],
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """`script` is given the example as source. The bar takes the names of `variables`."""
+        """`chosen` is told of each new choice. The bar takes the names of `variables`."""
         self.session, self._folder, self._chosen = session, folder, chosen
         self._variables = {} if variables is None else variables
         self._is_filling = True
-        self._example_source = ""
+        # The objects that the chosen names stood for when they were last applied.
+        self._used: list[Any] = []
         hint = "The shape of a batch. Put ; between several inputs, and a dtype after any."
         self._input = widgets.Text(
             choice.get("input", ""),
@@ -65,23 +69,51 @@ class Workspace:
         for control in controls:
             control.observe(self._changed, "value")
         self._bar = widgets.HBox([*controls, self._said]).add_class("wb-training")
-        screen = self.screen = Screen(session, has_input_bar=True)
+        screen = self.screen = Screen(session, has_input_bar=True, source=source)
         screen.show()
-        screen.script = lambda: script(self._example_source)
         self.widget = widgets.VBox([self._bar, screen.widget]).add_class("wb-workspace")
+        session.events.subscribe(self._mark_training)
 
     def close(self) -> None:
+        self.session.events.unsubscribe(self._mark_training)
         self.screen.close()
         self.session.close()
         close_all(self.widget)
+        self._used = []
+
+    def follow_variables(self) -> None:
+        """List the data that a cell has made, and take the new values of the chosen names."""
+        self._relist(self._data.value)
+        if any(map(is_not, self._used, self._chosen_variables())):
+            self._is_filling = True
+            self._apply(self._target.value)
+
+    def move(self, folder: Path, data: str) -> None:
+        """Go on in another folder, from which the chosen data has the path `data`."""
+        self._folder = folder
+        self._relist(data)
+
+    def _mark_training(self, _: Event) -> None:
+        """The browser must know this before it closes a tab, and a busy kernel would not answer."""
+        set_class(self.widget, "wb-is-training", self.session.trainer.has_own_loop)
+
+    def _chosen_variables(self) -> list[Any]:
+        return [self._variables.get(name) for name in (self._input.value.strip(), self._data.value)]
+
+    def _relist(self, data: str) -> None:
+        self._is_filling = True
+        self._list_data(data)
+        self._is_filling = False
 
     def _list_data(self, value: str) -> None:
         near = islice(chain(self._folder.glob("*"), self._folder.glob("[!.]*/*")), 50 * _MOST_FILES)
         files = sorted(str(f.relative_to(self._folder)) for f in near if datafiles.is_data_file(f))
         held = [n for n, v in list(self._variables.items()) if n[0] != "_" and inputs.is_data(v)]
         names = dict.fromkeys([datafiles.DIGITS, *held, *files[:_MOST_FILES], value, _OTHER])
-        self._data.options = [("none", ""), *((name, name) for name in names if name)]
-        self._data.value = value
+        options = (("none", ""), *((name, name) for name in names if name))
+        # A menu that is given options goes back to its first, which the browser must not see.
+        with self._data.hold_sync():
+            self._data.options, self._data.value = options, value
 
     def _changed(self, change: Mapping[str, Any]) -> None:
         if self._is_filling:
@@ -114,18 +146,19 @@ class Workspace:
             self._is_filling = False
         set_class(self._path, "wb-hidden", self._data.value != _OTHER)
         set_class(self._target, "wb-hidden", not self._target.options)
+        self._used = self._chosen_variables()
         batch = Batch(example if data is None else first, targets, None)
         self.session.set_data(example, batch, data)
 
     def _typed_example(self) -> tuple[Any, list[inputs.Input]]:
-        text = self._example_source = self._input.value.strip()
+        text = self._input.value.strip()
         if not text:
             return None, []
         if text in self._variables:
             return self._variables[text], []
-        self._example_source = ""
+        if text.isidentifier() and self._variables:
+            raise TableError(f"The kernel has no variable called {text}.")
         specs = inputs.parse(text, self._dtype.value)
-        self._example_source = inputs.source(specs)
         return inputs.example(specs, self.session.view.model), specs
 
     def _read_data(
@@ -136,6 +169,8 @@ class Workspace:
             self._say("")
             data = self._variables[name]
             return data, *match_batch(self.session.view.model, *first_batch(data), None)
+        if name.isidentifier() and name != datafiles.DIGITS and self._variables:
+            raise TableError(f"The kernel has no variable called {name}.")
         found = datafiles.read(
             name if name == datafiles.DIGITS else self._folder / Path(name).expanduser()
         )
@@ -148,7 +183,7 @@ class Workspace:
             specs = [
                 inputs.choose_input(x, inputs.DTYPES[self._dtype.value], self.session.view.model)
             ]
-            self._input.value, self._example_source = specs[0].text, inputs.source(specs)
+            self._input.value = specs[0].text
         x, size = inputs.fit_to_input(x, specs[0], is_pictures=found.is_pictures), specs[0].shape[0]
         left_out = found.left_out(self._target.value)
         self._say(datafiles.describe(y) + f". Left out, as text: {few(left_out)}" * bool(left_out))

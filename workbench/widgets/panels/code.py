@@ -1,17 +1,19 @@
 """The panel that shows the edits and the model as Python."""
 
+from collections.abc import Callable
+
 from workbench.files.model_files import to_python
-from workbench.session.session import Session
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.protocol.panels import CodeListing
+from workbench.widgets.source import Source
 from workbench.widgets.views import CodeListings
 
 
 class CodePanel:
     """Shows the two listings. They are written only while the panel is open."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self.is_open = False
         self.widget = CodeListings().add_class("wb-code-area")
 
@@ -20,15 +22,26 @@ class CodePanel:
         self.refresh()
 
     def refresh(self) -> None:
-        self.widget.listings = [self._edits(), self._model()] if self.is_open else []
+        if not self.is_open:
+            self.widget.listings = []
+            return
+        model, call = self._source.session.view.model, self._source.model_call()
+        self.widget.listings = [self._edits(), _listing("Model", call, lambda: to_python(model))]
+
+    def refresh_names(self) -> None:
+        """Follow a cell, a save or another input, none of which changes the model's source."""
+        if self.widget.listings:
+            model = self.widget.listings[1].copy()
+            model["call"] = self._source.model_call()
+            self.widget.listings = [self._edits(), model]
 
     def _edits(self) -> CodeListing:
-        code = self._session.script()
-        return {"title": "Edits", "call": "bench.script()", "code": code, "note": ""}
+        return _listing("Edits", self._source.script_call(), self._source.edits)
 
-    def _model(self) -> CodeListing:
-        try:
-            code, note = to_python(self._session.view.model), ""
-        except Exception as error:  # The edit that asked for this has been made all the same.
-            code, note = "", str(Refusal.of(error).error)
-        return {"title": "Model", "call": "wb.to_python(bench.model)", "code": code, "note": note}
+
+def _listing(title: str, call: str, write: Callable[[], str]) -> CodeListing:
+    try:
+        code, note = write(), ""
+    except Exception as error:  # The edit that asked for this has been made all the same.
+        code, note = "", str(Refusal.of(error).error)
+    return {"title": title, "call": call, "code": code, "note": note}

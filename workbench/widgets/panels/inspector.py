@@ -1,6 +1,6 @@
 """The panel for the selected row: its key figures, histograms, pictures and options."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from html import escape
 from typing import Any
@@ -34,7 +34,9 @@ _SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")
 class Inspector:
     """Shows what was measured at the selected row and, in a pane of their own, its options."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, named: Callable[[str], str]) -> None:
+        """`named` gives a call in a note the bench's real name."""
+        self._named = named
         self._title = widgets.HTML().add_class("wb-title")
         self._key_figures = widgets.HTML().add_class("wb-key-figures")
         self._chart = Chart()
@@ -90,7 +92,8 @@ class Inspector:
         else:
             captured = result if isinstance(result, CapturedPass) else None
             if captured and path in captured.left_out:
-                note = f"To save memory, it has no pictures: bench.run_batch(keep={path!r})."
+                call = self._named(f"bench.run_batch(keep={path!r})")
+                note = f"To save memory, it has no pictures: {call}."
             figures, source = [figure for figure in _figures(path, row, captured) if figure], 0
         self._chart.show(figures, note, subject=f"{source} {len(figures)} {path}")
 

@@ -15,7 +15,9 @@ from workbench.widgets.views import button, set_class
 class Status:
     """Shows the totals, the last message or report, and the button that measures drift."""
 
-    def __init__(self, command: Callable[[str], object]) -> None:
+    def __init__(self, command: Callable[[str], object], named: Callable[[str], str]) -> None:
+        """`named` gives the calls in a report the bench's real name."""
+        self._named = named
         self._report: Report | None = None
         self._totals = widgets.HTML().add_class("wb-totals")
         self._text = widgets.HTML().add_class("wb-status-text")
@@ -46,7 +48,8 @@ class Status:
         parts = [_span(report.summary, 'class="wb-summary"')]
         if problem is not None:
             parts.append(_span(f"There is a problem at {describe_row(problem)}.", 'role="alert"'))
-        parts.append(_span(repr(report).removeprefix(report.summary).strip(), 'class="wb-details"'))
+        details = self._named(repr(report).removeprefix(report.summary).strip())
+        parts.append(_span(details, 'class="wb-details"'))
         self._text.value = f'<span role="status">{" ".join(parts)}</span>'
         self._report = report if report.measure and has_example and problem is None else None
         set_class(self._drift, "wb-hidden", self._report is None)

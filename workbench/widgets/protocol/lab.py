@@ -41,17 +41,20 @@ class OpenArguments(FileArguments):
     kept: DocumentState
 
 
-class VariableArguments(TypedDict):
-    """The name of a notebook variable that holds a model."""
+class TabTarget(TypedDict):
+    """A notebook's model or bench, for a tab beside the notebook."""
 
     name: str
+    """The expression that gives it, or empty for a bench that no variable holds."""
+    screen: NotRequired[str]
+    """The id of the widget that shows it already."""
 
 
 LabRequest = (
     tuple[Literal["open"], OpenArguments]
     | tuple[Literal["save", "move"], FileArguments]
-    | tuple[Literal["check_save", "save_weights", "revert"], NoArguments]
-    | tuple[Literal["show", "hide"], VariableArguments]
+    | tuple[Literal["check_save", "save_weights", "revert", "stop_training"], NoArguments]
+    | tuple[Literal["show", "hide"], TabTarget]
 )
 
 
@@ -66,5 +69,5 @@ class SaveCheck(TypedDict):
 class LabReply(TypedDict, total=False):
     """The answer to a `LabRequest`, which has either a result or an error message."""
 
-    result: SaveCheck | str | None
+    result: SaveCheck | None
     error: str

@@ -51,7 +51,7 @@ class CodeListing(TypedDict):
 
     title: str
     call: str
-    """The Python call that returns the same text."""
+    """The Python call that returns it, or empty if the notebook cannot make one."""
     code: str
     note: str
     """Why there is no code, if there is none."""

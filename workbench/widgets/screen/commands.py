@@ -63,6 +63,7 @@ class Commands:
             return plan.selection
         except Exception as error:  # A handler's exception would otherwise go unseen.
             refusal = Refusal.of(error)
+            refusal.error.cause = self._panels.source.named(refusal.error.cause)
             self._panels.status.say(str(refusal.error), alarm=True)
             self._panels.toolbar.show_device(self._session.placement())
             return refusal

@@ -18,9 +18,11 @@ from workbench.widgets.panels.toolbar import Toolbar
 from workbench.widgets.panels.training import TrainingBar
 from workbench.widgets.panels.versions import VersionList
 from workbench.widgets.protocol.grid import ColumnSet
+from workbench.widgets.protocol.lab import TabTarget
+from workbench.widgets.source import Source
 from workbench.widgets.still import markup
 from workbench.widgets.still.picture import StillPicture
-from workbench.widgets.views import close_all, set_class
+from workbench.widgets.views import TabButton, close_all, set_class
 
 _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
 
@@ -31,20 +33,22 @@ class Panels:
     def __init__(
         self,
         session: Session,
+        source: Source,
         command: Callable[..., object],
         command_on_selection: Command,
         show_run: Callable[[], None],
     ) -> None:
-        self._session = session
+        self._session, self.source = session, source
         # Only a screen that a cell shows has one.
         self.still: StillPicture | None = None
         self.table = Table(session, lambda keys: self.overview.snapshot(keys))
         self.grid = self.table.grid
         self.training = TrainingBar(session, command)
         self.toolbar = Toolbar(command, self.training.buttons.values())
-        self.inspector = Inspector(command_on_selection)
-        self.status = Status(command)
-        self.code = CodePanel(session)
+        self.toolbar.widget.children += (TabButton(self.tab_target),)
+        self.inspector = Inspector(command_on_selection, source.named)
+        self.status = Status(command, source.named)
+        self.code = CodePanel(source)
         self.checks = Checks(session, command)
         self.versions = VersionList(session, command)
         self.overview = Overview(
@@ -66,6 +70,9 @@ class Panels:
     def snapshot(self) -> Snapshot | None:
         """The statistics on show: those of the last batch, or of the chosen step of the run."""
         return self.overview.snapshot(self.table.keys)
+
+    def tab_target(self) -> TabTarget:
+        return {"name": self.source.bench() or "", "screen": self.widget.model_id}
 
     def show_checks(self) -> None:
         self.checks.show()

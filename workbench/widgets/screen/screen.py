@@ -14,6 +14,7 @@ from workbench.widgets.screen.grid_messages import GridMessages
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 from workbench.widgets.screen.updates import Updates
+from workbench.widgets.source import Source
 from workbench.widgets.still.picture import StillPicture
 
 
@@ -21,19 +22,25 @@ class Screen:
     """The grid with its toolbars and panels, for one session.
 
     Attributes:
-        script: Gives the source for JupyterLab's command that copies the edits. A view outside a
-            notebook replaces it, to put the lines that open the model first.
+        source: Writes the Python that the screen shows.
     """
 
-    def __init__(self, session: Session, *, has_input_bar: bool = False) -> None:
+    def __init__(
+        self,
+        session: Session,
+        *,
+        has_input_bar: bool = False,
+        source: Callable[[Session], Source] = Source,
+    ) -> None:
         """`has_input_bar` says that the screen is under a bar that chooses the input and data."""
         # Widgets refer to each other in cycles, which would keep the model alive after `close`.
         # So this is the only strong reference to the session.
         self._open_session: Session | None = session
         self._session: Session = (session := proxy(session))
-        self.script: Callable[[], str] = lambda: session.script()
+        self.source = source(session)
         panels = self.panels = Panels(
             session,
+            self.source,
             command=lambda *given: self.commands.run(*given),
             command_on_selection=lambda name, **given: self.commands.run_on_selection(name, given),
             show_run=lambda: self.updates.show_run(),
@@ -43,11 +50,11 @@ class Screen:
         self.updates = Updates(session, panels, self.selection)
         self.commands = Commands(session, panels, self.selection, self.updates, has_input_bar)
         self.messages = GridMessages(
-            session, panels, self.selection, self.updates, self.commands, lambda: self.script()
+            session, panels, self.selection, self.updates, self.commands, self.source.cell
         )
         panels.grid.on_message(self.messages.receive)
         session.events.subscribe(self.updates.on_event)
-        self._after_cells = AfterCells(self.updates.catch_up)
+        self._after_cells = AfterCells(self._cell_ran)
 
     @model_lock()
     def show(self, shapes: pd.DataFrame | None = None) -> None:
@@ -69,3 +76,7 @@ class Screen:
         self.commands.close()
         self.panels.close()
         self._open_session = None
+
+    def _cell_ran(self) -> None:
+        self.updates.catch_up()
+        self.panels.code.refresh_names()

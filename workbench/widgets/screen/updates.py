@@ -27,6 +27,7 @@ class Updates:
             case events.InputsChanged():
                 self.catch_up()
                 self.refresh()
+                self._panels.code.refresh_names()
             case events.BatchRan(result):
                 self._panels.overview.show_batch()
                 self.refresh()

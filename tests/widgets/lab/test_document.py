@@ -2,7 +2,6 @@
 
 import json
 import os
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,57 +10,13 @@ from torch import nn
 
 import workbench as wb
 from tests.support.models import Block, Tied, assert_same_state, cnn
-from tests.support.paths import DATA, ROOT
-from tests.support.view import View, bench_of, until
+from tests.support.paths import ROOT
 from tests.support.zoo import ZOO
+from tests.widgets.lab.page import TABLE
 from workbench.editing import model_index
 from workbench.widgets.lab import choices
-from workbench.widgets.lab.document import Document
 
-TABLE = 'depth,module,name,options\n0,sequential,,\n1,linear,fc,"64, 10"\n1,relu,act,\n'
 TEMPLATES = ROOT / "extension/src/lab/templates.json"
-
-
-class Page:
-    """It keeps the kernel's reports, as the browser does."""
-
-    def __init__(self, file, monkeypatch, **settings):
-        self.kept = dict(settings.get("kept", {}))
-        line = SimpleNamespace(send=lambda news: self.kept.update(json.loads(json.dumps(news))))
-        self.document = Document(file, **settings)
-        with monkeypatch.context() as patch:
-            patch.setattr("comm.create_comm", lambda **_: line)
-            self.document.attach(file)
-
-    @property
-    def bench(self):
-        return bench_of(self.document)
-
-    @property
-    def notice(self):
-        return self.document._notice._text.value
-
-    @property
-    def marked(self):
-        return next(row for row in self.document._view.grid.records if row.get("problem"))
-
-    def press_notice(self):
-        self.document._notice._button.click()
-
-    def repair(self, name, **arguments):
-        self.document._view.perform(name, arguments)
-
-
-@pytest.fixture
-def open_file(monkeypatch, tmp_path):
-    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
-    return lambda file, **settings: Page(file, monkeypatch, **settings)
-
-
-@pytest.fixture
-def file(tmp_path):
-    (file := tmp_path / "net.model.csv").write_text(TABLE)
-    return file
 
 
 @pytest.mark.parametrize("template", json.loads(TEMPLATES.read_bytes()), ids=lambda t: t["name"])
@@ -240,32 +195,33 @@ def test_a_large_models_draft_is_a_patch(open_file, file, monkeypatch):
     assert repr(open_file(file, kept=page.kept).bench) == repr(page.bench)
 
 
-def test_trained_weights_are_offered_a_file_and_overwrite_no_other(open_file, file):
-    file.with_name("net.safetensors").write_text("mine")
+@pytest.mark.parametrize("name", ["b.model.csv", "in/b.xlsx", "b.safetensors"])
+def test_save_as_goes_on_in_the_new_file_and_leaves_the_old_one(open_file, file, name):
+    (other := file.parent / name).parent.mkdir(exist_ok=True)
     page = open_file(file, choice={"data": "digits"})
-    page.bench.fit(progress=False)
-    assert (page.kept["trained"], page.kept["dirty"]) == (True, False)
+    page.bench.replace("act", "gelu")
+    page.train()
+    model = page.bench.model
 
-    saved = file.with_name(page.document.save_weights())
+    page.document.save(other)
 
-    assert (saved.name, page.kept["trained"]) == ("net-2.safetensors", False)
-    other = open_file(saved)
-    assert_same_state(other.bench.model, page.bench.model)
-    other.bench.fit(progress=False)
-    assert other.kept["dirty"]
-    notice = open_file(saved, kept=other.kept).notice
-    assert "training went with" in notice
-    assert "edits are back" not in notice
+    assert wb.load(other).at["act", "module"] == "gelu"
+    assert page.bench.model is model
+    assert (page.kept["dirty"], page.kept["trained"]) == (False, other.suffix != ".safetensors")
+    page.bench.undo()
+    assert page.kept["dirty"]
+    assert file.read_text() == TABLE
+    assert choices.recall(other)["data"] == "digits"
 
 
 def test_restoring_other_weights_after_a_save_is_unsaved_work(open_file, file):
     wb.save(wb.load(file), file := file.with_name("m.safetensors"))
     page = open_file(file, choice={"data": "digits"})
     page.bench.replace("act", "gelu")
-    page.bench.fit(progress=False)
+    page.train()
     page.bench.undo()  # This keeps the trained model as version 1.
     page.bench.redo()
-    page.bench.fit(progress=False)
+    page.train()
     page.document.save(file)
     assert not page.kept["dirty"]
 
@@ -304,33 +260,6 @@ def test_a_file_that_is_given_another_suffix_is_converted_by_saving(open_file, f
     assert page.kept["trained"]
 
 
-def test_the_bar_feeds_shapes_and_training_and_is_remembered(open_file, file):
-    file.write_text(TABLE.replace("64, 10", "2, 3"))
-    file.with_name("data.csv").write_text("kind;a;b\nx;1;2\ny;3;4\nz;5;6\n")
-    page = open_file(file)
-    bar, view = page.document._view, View(page.bench)
-    view.control("Train").click()
-    assert "Choose data" in view.status
-    bar._data.value = "data.csv"
-    assert "Left out, as text: kind" in bar._said.value
-    bar._input.value = "5×7"
-    bar._target.value = "kind"
-    assert "is 2, and one of the input 7" in bar._said.value
-    bar._input.value = ""
-
-    page.document.move(moved := file.rename(file.with_name("moved.model.csv")))
-    bench = open_file(moved).bench
-    assert bench.shapes.at["", "output"] == (3, 3)
-    View(bench).control("Train").click()
-    until(lambda: bench.run.steps == 10)
-
-
-def test_a_remembered_choice_of_format_1_is_read(open_file, file):
-    choices.remember(file, {})
-    choices._place(file).write_bytes((DATA / "choice_format_1.json").read_bytes())
-    assert open_file(file).bench.shapes.at["", "input"] == (4, 64)
-
-
 def test_the_script_makes_the_edits_since_the_save_on_the_file(open_file, tmp_path):
     wb.save(cnn(), file := tmp_path / "m.safetensors")
     page = open_file(file, choice={"input": "2×1×8×8"})
@@ -338,10 +267,10 @@ def test_the_script_makes_the_edits_since_the_save_on_the_file(open_file, tmp_pa
     page.document.save(file)
     page.bench.set("features.0", out_channels=2)
     scope = {}
-    exec(page.bench._screen.script(), scope)
+    exec(page.bench._screen.source.cell(), scope)
     assert_same_state(scope["bench"].model, page.bench.model)
     page.bench.undo()
     page.bench.undo()
     with pytest.raises(wb.TableError, match="Save it first"):
-        page.bench._screen.script()
+        page.bench._screen.source.cell()
     assert torch.equal(page.bench.model.head.weight, wb.build(wb.load(file)).last.weight)

@@ -1,0 +1,119 @@
+/** The tabs that show a notebook's models and benches beside it. */
+import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
+import {
+  Dialog,
+  type ISessionContext,
+  MainAreaWidget,
+  showDialog,
+  WidgetTracker,
+} from "@jupyterlab/apputils";
+import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+
+import { OPEN_TAB_EVENT } from "../commands";
+import { randomId } from "../dom";
+import type { TabTarget } from "../protocol";
+import { icon } from "./icon";
+import { KernelView } from "./kernelView";
+import { request } from "./requests";
+
+const RESTORE = "workbench:restore-view";
+const TEXT = { type: "string" };
+
+const keyOf = ({ name, screen }: TabTarget) => name || screen;
+
+/** A model's tab beside its notebook. */
+export class ModelView extends MainAreaWidget<KernelView> {
+  constructor(
+    readonly notebook: NotebookPanel,
+    readonly target: TabTarget,
+    dialogs: ISessionContext.IDialogs,
+  ) {
+    const content = new KernelView({
+      session: notebook.sessionContext,
+      dialogs,
+      rendermime: Promise.resolve(notebook.content.rendermime),
+      openRequest: () => ["show", target],
+      preview: target.screen,
+      withoutTorch: target.name
+        ? `The kernel has no model called ${target.name}. Run the cell that makes it.`
+        : "This bench ended with its kernel. Run its cell again, and press Open in a tab.",
+    });
+    super({ content });
+    this.id = randomId();
+    const label = target.name || "Workbench";
+    Object.assign(this.title, { label, icon, caption: `${label} in ${notebook.title.label}` });
+    notebook.disposed.connect(() => this.dispose(), this);
+  }
+
+  override close(): void {
+    if (!this.content.isTraining) return super.close();
+    const stop = Dialog.warnButton({ label: "Stop and close", accept: true });
+    void showDialog({
+      title: "Stop the training?",
+      body: `“${this.title.label}” is training, which ends with this tab. It keeps its weights.`,
+      buttons: [Dialog.cancelButton(), stop],
+    }).then(({ button }) => button.accept && super.close());
+  }
+
+  override dispose(): void {
+    const kernel = this.isDisposed ? null : this.content.openIn;
+    if (kernel && !kernel.isDisposed) request(kernel, ["hide", this.target]).catch(console.warn);
+    super.dispose();
+  }
+}
+
+/** Opens the tabs: from the Models panel, from a screen's own button, and after a reload. */
+export class ModelViews {
+  private readonly tracker = new WidgetTracker<ModelView>({ namespace: "workbench-views" });
+
+  constructor(
+    private readonly app: JupyterFrontEnd,
+    notebooks: INotebookTracker,
+    private readonly dialogs: ISessionContext.IDialogs,
+    restorer: ILayoutRestorer,
+  ) {
+    app.commands.addCommand(RESTORE, {
+      label: "Restore a Model's Tab",
+      describedBy: {
+        args: { type: "object", properties: { path: TEXT, name: TEXT, screen: TEXT } },
+      },
+      execute: ({ path, name, screen }) => {
+        const notebook = notebooks.find(({ context }) => context.path === path);
+        if (!notebook) throw new Error("Its notebook is not open."); // The restorer then forgets it.
+        this.add(notebook, { name, screen } as TabTarget);
+      },
+    });
+    void restorer.restore(this.tracker, {
+      command: RESTORE,
+      // A variable is shown by its name alone, since it may hold another bench by then.
+      args: ({ notebook, target: { name, screen = "" } }) => ({
+        path: notebook.context.path,
+        name,
+        screen: name ? "" : screen,
+      }),
+      name: ({ notebook, target }) => `${keyOf(target)}:${notebook.context.path}`,
+      when: notebooks.restored,
+    });
+    document.body.classList.add("wb-has-tabs");
+    document.addEventListener(OPEN_TAB_EVENT, (event) => {
+      const notebook = notebooks.find(({ node }) => node.contains(event.target as Node));
+      if (notebook) this.open(notebook, (event as CustomEvent<TabTarget>).detail);
+    });
+  }
+
+  open(notebook: NotebookPanel, target: TabTarget): void {
+    const isSame = (view: ModelView) =>
+      view.notebook === notebook && keyOf(view.target) === keyOf(target);
+    this.app.shell.activateById((this.tracker.find(isSame) ?? this.add(notebook, target)).id);
+  }
+
+  private add(notebook: NotebookPanel, target: TabTarget): ModelView {
+    const last = this.tracker.filter((other) => other.notebook === notebook).at(-1);
+    const view = new ModelView(notebook, target, this.dialogs);
+    const mode = last ? "tab-after" : "split-right";
+    this.app.shell.add(view, "main", { mode, ref: (last ?? notebook).id });
+    void this.tracker.add(view);
+    notebook.context.pathChanged.connect(() => void this.tracker.save(view), view);
+    return view;
+  }
+}

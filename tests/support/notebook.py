@@ -1,0 +1,24 @@
+"""A notebook's variables and cells, without a kernel."""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+from IPython.core.events import EventManager, available_events
+
+
+class Notebook:
+    """It stands in for `__main__` and for the shell that tells of each cell's end."""
+
+    def __init__(self, monkeypatch):
+        self.variables = vars(main := ModuleType("__main__"))
+        self._events = EventManager(None, available_events, print_on_error=False)
+        monkeypatch.setitem(sys.modules, "__main__", main)
+        monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(events=self._events))
+        self.run("import torch, workbench as wb\nfrom torch import nn")
+
+    def run(self, cell):
+        exec(cell, self.variables)
+        self._events.trigger("post_run_cell", None)
+
+    def value(self, expression):
+        return eval(expression, self.variables)
