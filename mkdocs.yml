@@ -79,6 +79,7 @@ nav:
           - how-to/onnx.md
       - Work without code:
           - how-to/grid.md
+          - how-to/charts.md
           - how-to/jupyterlab.md
   - Reference:
       - reference/api.md

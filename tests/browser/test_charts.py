@@ -53,7 +53,7 @@ def test_a_live_chart_keeps_its_zoom_is_enlarged_and_shows_the_step(lab, watched
     watched.click("Loss")
     plot, steps = watched.overview.locator(".wb-plot"), watched.overview.locator(".wb-steps")
     expect(plot.locator(".scatterlayer .trace")).to_have_count(2)
-    expect(steps).to_contain_text("Step 19 · statistics of 18")
+    expect(steps).to_contain_text("Step 19 statistics of 18")
     plot.locator(".legendtoggle").nth(1).click()
     expect(plot.locator(".scatterlayer .trace")).to_have_count(1)
     zoom(lab.page, plot)
@@ -101,7 +101,7 @@ def test_the_inspector_leads_with_attention_maps_that_can_be_read(lab, bench):
 
     heads = bench.inspector.locator(".wb-frame").first.locator(".heatmaplayer image")
     expect(heads).to_have_count(12)
-    expect(bench.inspector.locator(".wb-key-figures")).to_contain_text("gradient rms")
+    expect(bench.inspector.locator(".wb-key-figures")).to_contain_text("grad rms")
     head, options = (
         heads.first.bounding_box(),
         bench.inspector.locator(".wb-settings").bounding_box(),

@@ -111,7 +111,7 @@ def test_the_slider_reaches_a_last_step_that_was_not_recorded():
     run._repr_mimebundle_()
     slider, chart = run._dashboard._slider, run._dashboard._chart
     assert (slider._slider.max, chart.cursor) == (6, 6)
-    assert slider._label.value == "Step 6 <span>· statistics of 4</span>"
+    assert slider._label.value == "Step 6 <span>statistics of 4</span>"
     slider._slider.value = 4
     assert (slider._label.value, chart.cursor) == ("Step 4", 4)
 

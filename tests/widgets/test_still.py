@@ -74,7 +74,7 @@ def test_without_widgets_it_is_the_same(show, monkeypatch):
     of_bench, of_run = (each._repr_mimebundle_()["text/html"] for each in (view.bench, run))
     assert cells(of_bench) == cells(live[0])
     assert pictures(of_bench).keys() == pictures(live[0]).keys()
-    assert live[1].startswith(of_run.removesuffix("</div>"))
+    assert live[1].startswith(of_run.removesuffix("</p>"))
 
 
 def test_a_large_model_and_a_long_run_keep_it_small(show):

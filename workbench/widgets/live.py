@@ -92,7 +92,7 @@ class StepSlider:
         self._filling = False
         label = f"Step {self.position:,}" if record or timeline.steps else "No step yet"
         if record and record.step != self.position:
-            label += f" <span>· statistics of {record.step:,}</span>"
+            label += f" <span>statistics of {record.step:,}</span>"
         self._label.value = label
 
     def _chosen(self, change: dict[str, int]) -> None:

@@ -22,8 +22,8 @@ export interface Room {
 
 type Axis = Partial<LayoutAxis>;
 
-/** The width that one tick label needs, in pixels. */
-const TICK_WIDTH = 34;
+/** In pixels: what the y axis takes, and what a slanted label and a character need. */
+const [AXIS_WIDTH, SLANTED_WIDTH, CHARACTER_WIDTH] = [70, 26, 6.5];
 const TRANSPARENT = "rgba(0,0,0,0)";
 const ENLARGED = { font: { size: 13 }, margin: { l: 64, r: 24, t: 40, b: 52 } };
 /** The least gap between enlarged subplots, which all have axes. */
@@ -48,7 +48,7 @@ export function withIds(data: Data[]): Data[] {
   });
 }
 
-export function fittedLayout({ layout }: Figure, room: Room, marks: Marks): Partial<Layout> {
+export function fittedLayout({ data, layout }: Figure, room: Room, marks: Marks): Partial<Layout> {
   const isEnlarged = room.height !== undefined;
   const revision = `of ${layout.uirevision ?? ""}`;
   const fitted = {
@@ -58,14 +58,24 @@ export function fittedLayout({ layout }: Figure, room: Room, marks: Marks): Part
     uirevision: revision,
     paper_bgcolor: TRANSPARENT,
     plot_bgcolor: TRANSPARENT,
-    shapes: [...(layout.shapes ?? []), ...highlight(layout, marks), ...cursors(layout, marks)],
+    shapes: [
+      ...(layout.shapes ?? []),
+      ...highlight(layout, marks),
+      ...cursors({ data, layout }, marks),
+    ],
   };
   const axes = Object.entries(layout).filter(([name]) => /^[xy]axis/.test(name));
   for (const [name, given] of axes as [string, Axis][]) {
-    const axis = name === "xaxis" ? thinTicks(given, room.width) : { ...given };
+    const rows = name === "xaxis" && layout.meta?.axis === "x" && layout.meta.paths;
+    const axis = { ...(rows ? thinTicks(given, rows, room.width) : given) };
     // A range means something else once the axis has turned logarithmic or shows another metric.
     axis.uirevision = `${revision} ${axis.type} ${axis.title?.text}`;
-    if (isEnlarged) Object.assign(axis, { nticks: 0 }, layout.meta?.tiles && { visible: true });
+    if (isEnlarged)
+      Object.assign(
+        axis,
+        { nticks: 0, title: { ...axis.title, font: ENLARGED.font } },
+        layout.meta?.tiles && { visible: true },
+      );
     Object.assign(fitted, { [name]: axis });
   }
   const tiles = layout.meta?.tiles;
@@ -119,21 +129,38 @@ function highlight({ meta }: Figure["layout"], { marked }: Marks): Partial<Shape
   return [{ type, x0: from, x1: to, y0: 0, y1: 1, yref: "paper", layer: "below", ...style }];
 }
 
-function cursors({ meta }: Figure["layout"], { cursor }: Marks): Partial<Shape>[] {
+function cursors({ data, layout: { meta } }: Figure, { cursor }: Marks): Partial<Shape>[] {
   if (cursor === null || !meta?.overSteps) return [];
   return Array.from({ length: meta.tiles?.count ?? 1 }, (_, at) => {
     const suffix = at ? at + 1 : "";
     const axes = { xref: `x${suffix}`, yref: `y${suffix} domain` } as Partial<Shape>;
-    const line = { color: "#e0556e", width: 1.5 };
+    const line = { color: data[0]?.type === "heatmap" ? "#fff" : "#8c8c8c", width: 1.5 };
     return { type: "line", name: "cursor", x0: cursor, x1: cursor, y0: 0, y1: 1, line, ...axes };
   });
 }
 
-/** Drops tick labels evenly until the rest fit the width. */
-function thinTicks(axis: Axis, width: number): Axis {
-  const { tickvals, ticktext } = axis;
-  if (!tickvals || !ticktext) return { ...axis };
-  const every = Math.ceil((tickvals.length * TICK_WIDTH) / width);
-  const kept = (_: unknown, index: number) => index % every === 0;
-  return { ...axis, tickvals: tickvals.filter(kept), ticktext: ticktext.filter(kept) };
+/** Where there is no room to name each row, names the outermost ones that fit side by side. */
+export function thinTicks(axis: Axis, paths: string[], width: number): Axis {
+  const { tickvals = [], ticktext = [], categoryarray = [] } = axis;
+  const pitch = (width - AXIS_WIDTH) / paths.length;
+  if (tickvals.length === paths.length && pitch >= SLANTED_WIDTH) return axis;
+  const ticks = [...tickvals].map((value: string, at) => {
+    const [row, text] = [categoryarray.indexOf(value), ticktext[at] ?? ""];
+    const half = ((text.length + 2) * CHARACTER_WIDTH) / 2;
+    const depth = paths[row]?.split(".").length ?? 0;
+    return {
+      value,
+      text,
+      depth,
+      left: (row + 0.5) * pitch - half,
+      right: (row + 0.5) * pitch + half,
+    };
+  });
+  const kept: typeof ticks = [];
+  for (const tick of ticks.sort((a, b) => a.depth - b.depth)) {
+    const isClear = kept.every(({ left, right }) => right <= tick.left || tick.right <= left);
+    if (isClear && tick.right < pitch * paths.length + 2 * CHARACTER_WIDTH) kept.push(tick);
+  }
+  const [values, texts] = [kept.map(({ value }) => value), kept.map(({ text }) => text)];
+  return { ...axis, tickvals: values, ticktext: texts, tickangle: 0, ticks: "outside", ticklen: 3 };
 }

@@ -117,17 +117,27 @@ def row_label(modules: Mapping[str, str], path: str) -> str:
 def row_axis(modules: Mapping[str, str], paths: Sequence[str], most_ticks: int) -> Plot:
     """An axis of rows. For clicks to work, the layout's `meta` must have their paths."""
     labels = [row_label(modules, path) for path in paths]
-    every = max(-(-len(paths) // most_ticks), 1)
+    named = _outermost(paths, max(-(-len(paths) // most_ticks), 1))
     return {
         "type": "category",
         "categoryorder": "array",
         "categoryarray": labels,
         "range": [-0.5, len(labels) - 0.5],
-        "tickvals": labels[::every],
-        "ticktext": [tick(modules, path) for path in paths[::every]],
+        "tickvals": [labels[at] for at in named],
+        "ticktext": [tick(modules, paths[at]) for at in named],
         "automargin": True,
         "showgrid": False,
     }
+
+
+def _outermost(paths: Sequence[str], gap: int) -> list[int]:
+    """Positions that are at least `gap` apart. A block says more than a layer deep inside it."""
+    chosen, is_free = [], np.ones(len(paths), bool)
+    for at in sorted(range(len(paths)), key=lambda at: paths[at].count(".")):
+        if is_free[at]:
+            chosen.append(at)
+            is_free[max(at - gap + 1, 0) : at + gap] = False
+    return sorted(chosen)
 
 
 def tick(modules: Mapping[str, str], path: str) -> str:

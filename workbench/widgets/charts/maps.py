@@ -174,7 +174,7 @@ def _head_grid(traces: list[Plot], title: str, small: bool) -> Plot:
     margin = {"t": 40} if small else {"l": 44, "b": 38, "t": 46}
     figure = compact_plot(traces, title, height, margin=margin, **layout)
     return with_meta(
-        figure, tiles=Tiles(count=len(traces), leastWidth=125, height=None, gaps=(6, 20))
+        figure, tiles=Tiles(count=len(traces), leastWidth=115, height=None, gaps=(6, 20))
     )
 
 

@@ -83,7 +83,7 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
     grid = {"rows": rows, "columns": -(-len(shown) // rows), "pattern": "independent"}
     figure["layout"] |= {"grid": grid | {"xgap": 0.25}, "height": 250 * rows}
     return with_meta(
-        figure, tiles=Tiles(count=len(shown), leastWidth=170, height=198, gaps=(64, 48))
+        figure, tiles=Tiles(count=len(shown), leastWidth=150, height=198, gaps=(64, 48))
     )
 
 

@@ -103,6 +103,11 @@ def format_count(number: float) -> str:
     return f"{number:,.0f}" if number < 1e6 else format_quantity(number, "")
 
 
+def format_size(size: float) -> str:
+    """Formats a root mean square as `3.7e-2`, so that sizes far apart are easy to compare."""
+    return f"{size:.1e}".replace("e-0", "e-").replace("e+0", "e") if size else "0"
+
+
 def format_quantity(number: float, unit: str) -> str:
     """Formats a number with an SI prefix, as `640 B`, `9.41 kB` or `2.37 GFLOP`."""
     for prefix in ("", "k", "M", "G"):

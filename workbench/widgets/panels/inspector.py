@@ -23,7 +23,12 @@ from workbench.widgets.charts import maps, pictures, run_charts
 from workbench.widgets.charts.colours import BLUE, GREEN, ORANGE
 from workbench.widgets.charts.distributions import histogram, pooled_rms
 from workbench.widgets.charts.figures import Plot, as_thumbnail
-from workbench.widgets.grid.records import format_count, format_quantity, has_parameters
+from workbench.widgets.grid.records import (
+    format_count,
+    format_quantity,
+    format_size,
+    has_parameters,
+)
 from workbench.widgets.panels.form import Command, Form
 from workbench.widgets.views import Chart, button, hide_label, set_class
 
@@ -95,6 +100,8 @@ class Inspector:
                 call = self._named(f"bench.run_batch(keep={path!r})")
                 note = f"To save memory, it has no pictures: {call}."
             figures, source = [figure for figure in _figures(path, row, captured) if figure], 0
+        for meta in (figure["layout"]["meta"] for figure in figures):
+            meta["name"] = f"{path or 'root'} · {meta['name']}"
         self._chart.show(figures, note, subject=f"{source} {len(figures)} {path}")
 
     def close(self) -> None:
@@ -110,7 +117,7 @@ def _sizes(shapes: pd.DataFrame, path: str) -> str:
         parameters and f"{format_count(parameters)} parameters",
         output is not None and flops and format_quantity(flops, "FLOP"),
     ]
-    return " · ".join(size for size in sizes if size)
+    return " · ".join(size.replace(" ", "\u00a0") for size in sizes if size)
 
 
 def _key_figures(path: str, row: Row, result: Figures) -> str:
@@ -120,8 +127,8 @@ def _key_figures(path: str, row: Row, result: Figures) -> str:
     figures = {
         "output rms": _rms([output]),
         "zeros": f"{output.zeros:.0%}" if output and output.count > output.nonfinite else "",
-        "gradient rms": _rms([gradient]),
-        "weight gradient": _rms(weights),
+        "grad rms": _rms([gradient]),
+        "weight grad rms": _rms(weights),
     }
     entries = (
         f"<div><small>{name}</small><b>{text}</b></div>" for name, text in figures.items() if text
@@ -133,7 +140,7 @@ def _rms(summaries: Iterable[Summary | None]) -> str:
     found = [summary for summary in summaries if summary and summary.count]
     if any(summary.nonfinite for summary in found):
         return "⚠ NaN/inf"
-    return f"{pooled_rms(found):.3g}".replace("e-0", "e-") if found else ""
+    return format_size(pooled_rms(found)) if found else ""
 
 
 def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:

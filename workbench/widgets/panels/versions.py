@@ -9,7 +9,7 @@ from workbench.session.session import Session
 from workbench.widgets.grid.records import format_count
 from workbench.widgets.views import button, hide_label
 
-_ABOUT = "★ has its own weights. The others are reached on today's, as by undo."
+_ABOUT = "★ marks saved weights. Other versions keep the current weights, as undo does."
 
 
 class VersionList:

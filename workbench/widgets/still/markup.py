@@ -19,7 +19,7 @@ _MOST_CHARACTERS = 80
 _TYPED = ("module", "name", "options")
 _MEASURED: Final = ("parms", "output", "activation", "gradient")
 _BARS = "▁▂▃▄▅▆▇█"
-_CAPTION = "A still picture. Run the cell to get the live view."
+_CAPTION = "A still picture. To get the live view, run the cell again."
 
 
 def bench_text(rows: Sequence[RowRecord], snapshot: Snapshot | None, run: Timeline | None) -> str:
@@ -38,7 +38,7 @@ def bench_text(rows: Sequence[RowRecord], snapshot: Snapshot | None, run: Timeli
     measured = 4 if snapshot else 2
     head = _line("th", (*_TYPED, *_MEASURED[:measured]))
     body = "".join(_line("td", _cells(row)[: len(_TYPED) + measured]) for row in rows)
-    table = f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+    table = f'<table style="margin-left:0"><thead>{head}</thead><tbody>{body}</tbody></table>'
     return _block(f'<div style="max-height:440px;overflow:auto">{table}</div>', lines)
 
 
@@ -56,7 +56,7 @@ def charts(figures: Mapping[str, Plot]) -> str:
         for name, figure in figures.items()
         for svg in panels_as_svg(figure, name)
     )
-    return f"<div>{' '.join(images)}</div>"
+    return f'<p style="margin-top:12px">{" ".join(images)}</p>'
 
 
 def _encoded(svg: str) -> str:

@@ -19,7 +19,7 @@ from workbench.widgets.charts.colours import GREY, blend
 from workbench.widgets.charts.figures import Plot
 from workbench.widgets.still.axis import Axis
 
-_WIDTH, _HEIGHT = 420, 200
+_WIDTH, _HEIGHT = 420, 204
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 404, 42, 178
 # The width of a character, roughly.
 _CHARACTER = 5.6
@@ -59,13 +59,13 @@ def panels_as_svg(figure: Plot, title: str) -> Iterator[str]:
 
 
 def _axes(x: Axis, y: Axis) -> Iterator[str]:
-    rows = y.ticks(6)
+    rows = y.ticks(14 if y.is_of_rows else 6)
     yield _path("".join(f"M{_LEFT} {at:.0f}H{_RIGHT}" for at, _ in rows), "#8884", 1)
     for at, label in rows:
         label = label if len(label) <= 11 else f"…{label[-10:]}"
         yield _text(_LEFT - 4, at + 3, label, 'text-anchor="end"')
     end = 0.0
-    for at, label in x.ticks(12 if x.is_of_rows else 6):
+    for at, label in x.ticks(40 if x.is_of_rows else 6):
         half = len(label) * _CHARACTER / 2
         if end <= at - half and at + half <= _WIDTH:
             end = at + half + 8
