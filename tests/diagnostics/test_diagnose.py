@@ -74,10 +74,13 @@ def test_a_fault_is_named_once_at_its_row_and_its_fix_cures_it(rule, name):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_set_up_raises_no_alarm(name):
+def test_a_healthy_set_up_raises_no_alarm_in_a_trial_or_a_run(name):
     setup = HEALTHY[name]()
     found = wb.diagnose(setup.model, setup.data, **setup.settings)
     assert alarms(found).to_dict("records") == []
+    # `fit` is not given that one's scheduler, and so really does train at a rate of 0.
+    if "warming up" not in name:
+        assert setup.watched().findings().to_dict("records") == []
 
 
 @settings(max_examples=15)

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 import workbench as wb
 from tests.support.setups.broken import BROKEN
-from tests.support.setups.healthy import HEALTHY
 from tests.support.setups.parts import filled, mlp, table, two
 from workbench.diagnostics import registry
 from workbench.diagnostics.finding import Finding
@@ -36,23 +35,13 @@ SUPPORTED = {
 }
 
 
-def watched(setup, epochs=3):
-    return wb.fit(setup.model, setup.data, epochs=epochs, every=1, progress=False, **setup.settings)
-
-
 @pytest.mark.parametrize(
     ("rule", "name"), [(r, n) for r, names in SUPPORTED.items() for n in names]
 )
 def test_a_run_names_the_fault(rule, name):
-    (finding,) = watched(BROKEN[rule][name][1]()).findings().itertuples()
+    (finding,) = BROKEN[rule][name][1]().watched().findings().itertuples()
     assert finding.rule == rule
     assert SUPPORTED[rule][name] in (None, finding.path)
-
-
-# `fit` is not given that one's scheduler, and so really does train at a rate of 0.
-@pytest.mark.parametrize("name", [name for name in HEALTHY if "warming up" not in name])
-def test_a_healthy_run_has_no_findings(name):
-    assert watched(HEALTHY[name]()).findings().to_dict("records") == []
 
 
 def test_findings_are_of_the_steps_since_the_last_edit_and_outlive_a_save(tmp_path):

@@ -2,8 +2,8 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -53,13 +53,12 @@ class Record:
     gradient: Any
     # Their statistics, if the tensors themselves were left out.
     figures: tuple[Summary | None, Summary | None] | None = None
+    # The gradient of each of `tensors_in(value)`.
+    flat_gradients: Sequence[Any] = field(default=(), repr=False)
 
     def summaries(self) -> tuple[Summary | None, Summary | None]:
         """The statistics of the value and of its gradient."""
-        return self.figures or (
-            _summary(_activations_in(self.value)),
-            _summary(tensors_in(self.gradient)),
-        )
+        return self.figures or (_activation_summary(self.value), _summary(self.gradient))
 
 
 class TensorRecorder:
@@ -87,14 +86,15 @@ class TensorRecorder:
 
     def reduce(self) -> None:
         """Free the tensors, and keep only their statistics from now on."""
-        self._value, self._keeps = _summary(_activations_in(self._value)), False
+        self._value, self._keeps = _activation_summary(self._value), False
 
     def record(self) -> Record:
         if not self._keeps:
             arrived = [each for each in self._gradients if isinstance(each, Summary)]
             return Record(None, None, (self._value, pool(arrived) if arrived else None))
         gradients = iter(self._gradients)
-        return Record(self._value, map_tensors(lambda _: next(gradients), self._value))
+        nested = map_tensors(lambda _: next(gradients), self._value)
+        return Record(self._value, nested, flat_gradients=self._gradients)
 
 
 class ActivationStore:
@@ -150,21 +150,16 @@ class ActivationStore:
     def _require_memory(self, size: int, tensors: list[Tensor]) -> None:
         self._unchecked += size
         if self._unchecked > _MEMORY_CHECK_INTERVAL:
-            self._unchecked = 0
-            fix = "Try a smaller batch."
-            require_memory(
-                max(size, _MEMORY_CHECK_INTERVAL),
-                tensors[0].device,
-                "The pass needs a further",
-                fix,
-            )
+            self._unchecked, size = 0, max(size, _MEMORY_CHECK_INTERVAL)
+            what, fix = "The pass needs a further", "Try a smaller batch."
+            require_memory(size, tensors[0].device, what, fix)
 
 
-def _activations_in(value: Any) -> list[Tensor]:
-    """The floating-point tensors, if there are any: masks and indices would blur the statistics."""
+def _activation_summary(value: Any) -> Summary | None:
+    """Of the floating-point tensors, if there are any: masks and indices would blur it."""
     tensors = tensors_in(value)
-    return [tensor for tensor in tensors if tensor.is_floating_point()] or tensors
+    return _summary([tensor for tensor in tensors if tensor.is_floating_point()] or tensors)
 
 
-def _summary(tensors: list[Tensor]) -> Summary | None:
-    return summarise(tensors) if tensors else None
+def _summary(value: Any) -> Summary | None:
+    return summarise(tensors) if (tensors := tensors_in(value)) else None

@@ -1,7 +1,5 @@
 """Grad-CAM (Selvaraju et al., 2017): where a row found the evidence for a class."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +11,9 @@ from workbench.analysis.attention.weights import require_index
 from workbench.analysis.capture import CapturedPass
 from workbench.analysis.spatial_axes import SpatialAxes, main_tensor
 from workbench.errors import TableError
+from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.losses import NAMELESS
+from workbench.model.nested import tensors_in
 from workbench.rows.options import format_shape
 
 
@@ -80,7 +80,8 @@ def _fold(axes: SpatialAxes, path: str, tensor: Tensor | None, sample: int) -> T
 def _weighted(axes: SpatialAxes, path: str, record: Record, sample: int) -> Tensor | None:
     """The channels, each weighted by its mean gradient, and summed."""
     value = main_tensor(record.value)
-    gradient = next((g for v, g in _pairs(record.value, record.gradient) if v is value), None)
+    pairs = zip(tensors_in(record.value), record.flat_gradients, strict=True)
+    gradient = next((gradient for tensor, gradient in pairs if tensor is value), None)
     channels, gradients = (_fold(axes, path, tensor, sample) for tensor in (value, gradient))
     if channels is None or gradients is None:
         return None
@@ -88,27 +89,12 @@ def _weighted(axes: SpatialAxes, path: str, record: Record, sample: int) -> Tens
     return torch.einsum("c,c...->...", gradients.to(dtype).flatten(1).mean(1), channels.to(dtype))
 
 
-def _pairs(value: Any, gradient: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Pair each tensor with its gradient. `tensors_in` would skip a missing gradient."""
-    if isinstance(value, Tensor):
-        yield value, gradient
-    elif isinstance(value, Mapping):
-        yield from _pairs([*value.values()], [gradient.get(key) for key in value])
-    elif isinstance(value, list | tuple):
-        for pair in zip(value, gradient, strict=True):
-            yield from _pairs(*pair)
-    elif is_dataclass(value):
-        yield from _pairs(
-            *([getattr(r, f.name, None) for f in fields(r)] for r in (value, gradient))
-        )
-
-
 def _class_maps(
     result: CapturedPass, axes: SpatialAxes, sample: int, column: int
 ) -> dict[tuple[str, int], Tensor | None]:
     """The maps by row and call. The gradient of a class takes a pass of its own."""
     if (sample, column) not in result.class_maps:
-        again = result.again(partial(_class_score, sample, column))
+        again = result.rerun(partial(_class_score, sample, column))
         result.class_maps[sample, column] = {
             (path, call): _weighted(axes, path, record, sample)
             for path, calls in again.calls.items()
@@ -120,10 +106,8 @@ def _class_maps(
 def _class_score(sample: int, column: int, output: Any) -> Tensor:
     scores = main_tensor(output)
     assert scores is not None
-    node = scores.grad_fn
-    while node and node.name().startswith(("View", "Squeeze")):
-        node = node.next_functions[0][0]
-    if node and node.name().startswith(("Softmax", "LogSoftmax", "Sigmoid")):
+    node = producer_of(scores.grad_fn, named("View", "Squeeze"))
+    if named("Softmax", "LogSoftmax", "Sigmoid")(node):
         # The score is the logit. A probability has no gradient left once the model is sure.
         node.register_hook(lambda _, incoming: incoming)
     # Only this sample's, since a batch norm in training mode lets the others' gradients in.
@@ -143,7 +127,7 @@ def _score(result: CapturedPass, samples: int, sample: int, target: int | None) 
         require_index("class", target, len(scores), "")
         column = int(target) % len(scores)
         return _Score(f"class {column}", 1, column)
-    if result.aim.sign > 0:
+    if result.meaning == "score":
         gradients = main_tensor(root.gradient)
         if gradients is not None and gradients.ndim == 2 and len(gradients) == samples:
             moved = gradients[sample].nonzero().flatten().tolist()
@@ -151,11 +135,11 @@ def _score(result: CapturedPass, samples: int, sample: int, target: int | None) 
                 return _Score(f"class {moved[0]}", 1)
         name = "value of your function" if result.objective == NAMELESS else result.objective
         return _Score(f"a higher {name.removesuffix(' loss')}", 1)
-    if scores is not None and scores.numel() == len(scores) and not result.aim.is_function:
-        found = _class_of(scores.flatten(), result.aim.target, samples, sample)
-        if found:
+    if scores is not None and scores.numel() == len(scores):
+        found = _class_of(scores.flatten(), result.target, samples, sample)
+        if found and result.meaning != "loss of the output":
             return found
-    if result.aim.sign < 0:
+    if result.meaning != "random":
         return _Score("a lower loss", -1)
     raise TableError(
         "The model's output is not one score for each class, so Grad-CAM has no class to explain.",

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from workbench.analysis.attention.weights import Attention
 from workbench.analysis.checkpointing import non_reentrant_checkpoints
 from workbench.analysis.model_state import ModelState
 from workbench.errors import TableError
+from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.feeding import with_target
 from workbench.execution.isolation import isolate
 from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
@@ -31,15 +32,9 @@ from workbench.model.devices import call_arguments, model_placement, to_model_de
 from workbench.model.read import read, unwrap
 from workbench.rows.row import walk
 
-
-class ObjectiveInfo(NamedTuple):
-    """What the differentiated scalar means. Grad-CAM uses it to say what a map is evidence for."""
-
-    target: Any
-    # Whether it was a function of the output alone.
-    is_function: bool
-    # 1 for a score, where higher is better, -1 for a loss, and 0 for a random weighting.
-    sign: int
+# What the differentiated scalar is, which tells Grad-CAM what a map is evidence for: a loss against
+# targets, a function of the output alone that is a loss or a score, or a random weighting.
+Meaning = Literal["loss", "loss of the output", "score", "random"]
 
 
 @dataclass(frozen=True)
@@ -56,20 +51,19 @@ class CapturedPass:
     # What the table's module column said of each row.
     modules: dict[str, str]
     attentions: list[Attention]
-    aim: ObjectiveInfo
+    target: Any
+    meaning: Meaning
     # The same pass, on the model as it was then, with a function of the output as its loss.
-    again: Callable[[Loss], "CapturedPass"]
+    rerun: Callable[[Loss], "CapturedPass"]
     budget: Budget
     # The rows whose records have only figures.
     left_out: tuple[str, ...]
     # Grad-CAM's maps before their ReLU, by sample and class, and then by row and call.
-    class_maps: dict[tuple[int, int], dict[tuple[str, int], Tensor | None]] = field(
-        default_factory=dict
-    )
+    class_maps: dict[tuple[int, int], dict[Any, Tensor | None]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a copy does not take the model along."""
-        return vars(self) | {"again": _without_model}
+        return vars(self) | {"rerun": _without_model}
 
     @cached_property
     def summaries(self) -> dict[tuple[str, int, str], Summary]:
@@ -92,16 +86,18 @@ class _Capturer(Observer):
 
     input: TensorRecorder
     listener: AttentionListener
+    # What to call the loss, and what it means.
+    objective: str
+    meaning: Meaning
 
-    def __init__(self, budget: Budget) -> None:
-        self.store = ActivationStore(budget)
+    def __init__(self, target: Any, loss: Loss | None, budget: Budget) -> None:
+        self.target, self._loss, self.store = target, loss, ActivationStore(budget)
 
     @contextmanager
     def around_forward(self, execution: Execution) -> Iterator[None]:
         args, kwargs = execution.args, execution.kwargs
-        self.input = TensorRecorder(
-            args[0] if len(args) == 1 and not kwargs else example_of(args, kwargs)
-        )
+        is_single = len(args) == 1 and not kwargs
+        self.input = TensorRecorder(args[0] if is_single else example_of(args, kwargs))
         self.listener = AttentionListener(execution.stack)
         with non_reentrant_checkpoints(), self.listener:
             yield
@@ -109,23 +105,17 @@ class _Capturer(Observer):
     def leave(self, call: ModuleCall, output: Any) -> None:
         self.store.add(call.path, output, self.listener.found)
 
-
-class _Objective:
-    """Computes the loss of a pass, and notes its name and meaning."""
-
-    name: str
-    aim: ObjectiveInfo
-
-    def __init__(self, target: Any, loss: Loss | None) -> None:
-        self._target, self._loss = target, loss
-
-    def __call__(self, execution: Execution) -> Tensor:
+    def loss(self, execution: Execution) -> Tensor:
         if isinstance(self._loss, nn.Module):
             self._loss.to(model_placement(execution.model).device)
-        target = to_model_device(self._target, execution.model)
+        self.target = to_model_device(self.target, execution.model)
         output, inputs = execution.output, execution.kwargs
-        value, self.name = compute_loss(output, target, self._loss, inputs=inputs)
-        self.aim = _objective_info(value, execution, target, self._loss)
+        value, self.objective = compute_loss(output, self.target, self._loss, inputs=inputs)
+        if self.target is None and self._loss is not None:
+            self.meaning = "loss of the output" if _ends_in_a_loss(value) else "score"
+        else:
+            is_loss = self.target is not None or own_loss(output, inputs) is not None
+            self.meaning = "loss" if is_loss else "random"
         return value
 
 
@@ -133,52 +123,44 @@ def run_batch(
     model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
 ) -> CapturedPass:
     """Capture one forward and backward pass. The model does not change."""
-    target = _as_array(target)
-    example, target = with_labels(model, *with_target(model, example, target, loss), loss)
-    return with_input_gradients(
-        partial(_run_batch, model, example, target, loss, budget or Budget())
-    )
-
-
-def _run_batch(
-    model: nn.Module,
-    example: Any,
-    target: Any,
-    loss: Loss | None,
-    budget: Budget,
-    prepare: Prepare,
-) -> CapturedPass:
     modules = {path: row.module for path, _, row in walk(read(model))}
-    model = unwrap(model)
+    example, target = with_labels(
+        model, *with_target(model, example, _as_array(target), loss), loss
+    )
+    model, budget = unwrap(model), budget or Budget()
     require_loss(loss)
     require_values(model)
     budget.require_rows(modules)
     _require_memory(model)
-    capturer, objective = _Capturer(budget), _Objective(target, loss)
-    with isolate(model, "all", example, loss if isinstance(loss, nn.Module) else None) as sandbox:
-        again = partial(_again, ModelState(sandbox), model, call_arguments(example, model), budget)
-        execution = run(
-            sandbox, example, loss=objective, backward=True, prepare=prepare, observers=[capturer]
+
+    def capture(prepare: Prepare) -> CapturedPass:
+        seen, loss_module = (
+            _Capturer(target, loss, budget),
+            loss if isinstance(loss, nn.Module) else None,
         )
-    assert execution.loss is not None
-    store = capturer.store
-    return CapturedPass(
-        {path: [each.record() for each in row] for path, row in store.recorders.items()},
-        {
-            path: Record(parameter.detach(), parameter.grad)
-            for path, parameter in execution.parameters.items()
-            if not nn.parameter.is_lazy(parameter)
-        },
-        capturer.input.record(),
-        execution.loss.item(),
-        objective.name,
-        modules,
-        capturer.listener.found,
-        objective.aim,
-        again,
-        budget,
-        tuple(path for path in modules if path in store.left_out),
-    )
+        with isolate(model, "all", example, loss_module) as sandbox:
+            state, arguments = ModelState(sandbox), call_arguments(example, model)
+            done = run(
+                sandbox, example, loss=seen.loss, backward=True, prepare=prepare, observers=[seen]
+            )
+        assert done.loss is not None
+        weights = {path: p for path, p in done.parameters.items() if not nn.parameter.is_lazy(p)}
+        return CapturedPass(
+            {path: [each.record() for each in row] for path, row in seen.store.recorders.items()},
+            {path: Record(weight.detach(), weight.grad) for path, weight in weights.items()},
+            seen.input.record(),
+            done.loss.item(),
+            seen.objective,
+            modules,
+            seen.listener.found,
+            seen.target,
+            seen.meaning,
+            partial(_rerun, state, model, example_of(*arguments), budget),
+            budget,
+            tuple(path for path in modules if path in seen.store.left_out),
+        )
+
+    return with_input_gradients(capture)
 
 
 def require_values(model: nn.Module) -> None:
@@ -195,30 +177,21 @@ def _require_memory(model: nn.Module) -> None:
         require_memory(size, device, what, "Freeze some rows, or look at a part of the model.")
 
 
-def _again(
-    state: ModelState, model: nn.Module, arguments: tuple[Any, Any], budget: Budget, loss: Loss
+def _rerun(
+    state: ModelState, model: nn.Module, batch: Any, budget: Budget, loss: Loss
 ) -> CapturedPass:
     """Capture the same batch with another loss, on the model as it was at the first capture."""
     with state.restored():
-        return run_batch(model, example_of(*arguments), None, loss, budget)
+        return run_batch(model, batch, None, loss, budget)
 
 
 def _without_model(loss: Loss) -> CapturedPass:
     raise TableError("A copy of a capture has no model to run for a class's gradient.")
 
 
-def _objective_info(
-    value: Tensor, execution: Execution, target: Any, loss: Loss | None
-) -> ObjectiveInfo:
-    if target is not None or loss is None:
-        is_loss = target is not None or own_loss(execution.output, execution.kwargs) is not None
-        return ObjectiveInfo(target, False, -1 if is_loss else 0)
-    # A function is a score, unless it ends in one of torch's losses.
-    node = value.grad_fn
-    while node and node.name().startswith(("Mean", "Sum")):
-        node = node.next_functions[0][0]
-    is_loss = node is not None and any(word in node.name() for word in ("Loss", "CrossEntropy"))
-    return ObjectiveInfo(None, True, -1 if is_loss else 1)
+def _ends_in_a_loss(value: Tensor) -> bool:
+    node = producer_of(value.grad_fn, named("Mean", "Sum"))
+    return node is not None and any(word in node.name() for word in ("Loss", "CrossEntropy"))
 
 
 def _as_array(target: Any) -> Any:

@@ -17,12 +17,11 @@ def lost_batch(trace: Trace) -> dict[str, str]:
     outputs = [value.shape for value in trace.results if value.shape]
     if not inputs or not outputs or (samples := inputs[0][0]) == (returned := outputs[0][0]):
         return {}
+    is_image = len(inputs[0]) == 4
     for at, op in enumerate(trace.ops):
         if op.name in _RESHAPES and op.outputs and op.outputs[0].shape[:1] == (returned,):
             before, after = op.operands[0].shape, op.outputs[0].shape
-            is_suspect = before[:1] == (samples,) and _cuts_samples(
-                op, is_image=len(inputs[0]) == 4
-            )
+            is_suspect = before[:1] == (samples,) and _cuts_samples(op, is_image=is_image)
             # At the very end it may list a sample's boxes or characters on purpose.
             if is_suspect and any(map(_has_weights, trace.ops[at:])):
                 cause = (

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from workbench.execution.isolation import Sandbox, devices_of, isolate
+from workbench.execution.isolation import Sandbox, StandIns, devices_of, isolate
 from workbench.execution.snapshot import ModuleSnapshot
-from workbench.execution.stand_ins import StandIns
 from workbench.model.lock import model_lock
 from workbench.seeds import random_state
 

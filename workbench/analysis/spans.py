@@ -62,15 +62,11 @@ class SpanRecorder(Observer):
         self.inputs = list(map(self.recorder.value, tensors_in(self._example)))
         return nullcontext()
 
-    def enter(
-        self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> FakeTensor | None:
+    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Start a span. Returns the call's output if it can be copied from the previous pass."""
-        recorder = self.recorder
         is_plain = not kwargs and all(type(arg) is FakeTensor for arg in args)
-        span = CallSpan(
-            call, len(recorder.ops), list(map(recorder.value, args)) if is_plain else None
-        )
+        inputs = list(map(self.recorder.value, args)) if is_plain else None
+        span = CallSpan(call, len(self.recorder.ops), inputs)
         if (output := self._copy(span)) is None:
             self.found.append(span)
             self._open[id(call)] = span
@@ -90,12 +86,8 @@ class SpanRecorder(Observer):
         if previous is None or span.call.path in previous.touched or number >= len(previous.spans):
             return None
         old = previous.spans[number]
-        is_same = (old.call.path, old.first_op, old.inputs) == (
-            span.call.path,
-            span.first_op,
-            span.inputs,
-        )
-        if not (is_same and old.inputs and old.ends and old.result):
+        is_same = old.call.path == span.call.path and old.first_op == span.first_op
+        if not (is_same and old.inputs and old.inputs == span.inputs and old.ends and old.result):
             return None
         self.recorder.ops += previous.ops[old.first_op : old.ends[0]]
         self.found += previous.spans[number : old.ends[1]]

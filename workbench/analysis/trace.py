@@ -15,9 +15,8 @@ from workbench.errors import describe_row, first_line
 from workbench.execution.calls import module_paths
 from workbench.execution.fake import NeedsValues
 from workbench.execution.isolation import isolate
-from workbench.execution.mismatch import describe_failure, explain, size_fix
+from workbench.execution.mismatch import PassFailure, size_fix
 from workbench.execution.missing_rows import feature_axis
-from workbench.execution.observers import ModuleCall
 from workbench.execution.ops import Op, Value
 from workbench.execution.run import ForwardError, run
 from workbench.execution.snapshot import ModuleSnapshot
@@ -25,68 +24,16 @@ from workbench.library_errors import Symptom, has_symptom
 from workbench.model.devices import as_tensors
 from workbench.model.distributed import SHARDED, is_sharded
 from workbench.model.nested import differentiable, tensors_in
-from workbench.rows.options import format_shape
 
 # On fake tensors, on real ones, or on real ones with autograd switched on.
 PassKind = Literal["fake", "real", "gradients"]
 
 # If one of these fails on the meta device, it fails on any. Others may just lack a meta kernel.
 _PLAIN_OPS = (
-    "linear",
-    "conv",
-    "cross_entropy",
-    "nll_loss",
-    "matmul",
-    "addmm",
-    "bmm",
-    "embedding",
-    "batch_norm",
-    "layer_norm",
-    "group_norm",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "cat",
-    "stack",
-    "view",
-    "reshape",
-    "permute",
-    "max_pool",
-    "avg_pool",
+    *("linear", "conv", "matmul", "addmm", "bmm", "embedding", "cross_entropy", "nll_loss"),
+    *("batch_norm", "layer_norm", "group_norm", "max_pool", "avg_pool"),
+    *("add", "sub", "mul", "div", "cat", "stack", "view", "reshape", "permute"),
 )
-
-
-@dataclass(frozen=True)
-class PassFailure:
-    """Where and why a traced pass failed."""
-
-    call: ModuleCall
-    error: Exception
-    # The operation that raised it, unless the forward's own code did.
-    op: Op | None
-    # The row whose output was the failed row's input, if that is clear.
-    source: str | None
-    # The axis of that input which has the features, if that is clear.
-    features: int | None
-
-    def describe(self) -> str:
-        """Why the pass failed, and what to do about it if that is plain."""
-        return explain(*self._details())
-
-    def consequence(self) -> str:
-        """The failure as a clause about what an edit leads to, without advice."""
-        return describe_failure(*self._details(), subject="it then").rstrip(".")
-
-    def _details(self) -> tuple[Exception, ModuleCall, str | None, str, int | None]:
-        operation = ""
-        if self.op and len(self.op.operands) > 1:
-            operands = [format_shape(value.shape) for value in self.op.operands[:3]]
-            operation = f", at {self.op.name} of {' and '.join(operands)}"
-        error = self.error
-        if operation and has_symptom(error, Symptom.CANNOT_BROADCAST):
-            error = RuntimeError("the sizes do not match")
-        return error, self.call, self.source, operation, self.features
 
 
 @dataclass
@@ -134,8 +81,8 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
         is_caught = stopped is not None and (failure is None or stopped is not failure.op)
         if not is_caught and (failure is None or _is_certain(failure)):
             return found
-        reliable_ops = next(
-            (at for at, op in enumerate(found.ops) if op is stopped), len(found.ops) - 1
+        reliable_ops = (
+            [op is stopped for op in found.ops].index(True) if stopped else len(found.ops) - 1
         )
         path, reason = stopped.path if stopped else "", "depends on its data"
         if failure and not is_caught:
@@ -175,9 +122,8 @@ def _is_certain(failure: PassFailure) -> bool:
     """Whether a failure on fake tensors would happen on real ones too."""
     if isinstance(failure.error, NeedsValues):
         return False
-    return (failure.op is not None and failure.op.name.startswith(_PLAIN_OPS)) or size_fix(
-        failure.call
-    ) is not None
+    is_plain = failure.op is not None and failure.op.name.startswith(_PLAIN_OPS)
+    return is_plain or size_fix(failure.call) is not None
 
 
 def trace_pass(

@@ -13,6 +13,7 @@ from workbench import _torch
 from workbench.execution.observers import ModuleCall, Observer
 
 Node = Any
+NodeTest = Callable[[Node], bool]
 
 # These move values about and leave them as they are. A last B is the start of "Backward".
 _DATA_MOVEMENTS = re.compile(
@@ -57,19 +58,24 @@ def sources(node: Node) -> list[Node]:
     return [source for source, _ in node.next_functions if source is not None]
 
 
+def named(*starts: str) -> NodeTest:
+    """A test for the nodes whose names start in one of these ways."""
+    return lambda node: node is not None and node.name().startswith(starts)
+
+
 def is_data_movement(node: Node) -> bool:
     """Whether the node only reshapes, copies or selects values."""
     return bool(_DATA_MOVEMENTS.match(node.name()))
 
 
-def producer_of(node: Node, is_transparent: Callable[[Node], bool] = is_data_movement) -> Node:
+def producer_of(node: Node, is_transparent: NodeTest = is_data_movement) -> Node:
     """The node that computed the values which this one passes on."""
     while node is not None and is_transparent(node) and sources(node):
         node = sources(node)[0]
     return node
 
 
-def walk(start: Node, should_descend: Callable[[Node], bool] = bool) -> Iterator[Node]:
+def walk(start: Node, should_descend: NodeTest = bool) -> Iterator[Node]:
     """The nodes from `start` towards the inputs, the nearest first."""
     pending, seen = [start] if start else [], {start}
     for node in pending:
@@ -100,9 +106,7 @@ class Consumers:
             for source in sources(node):
                 self._direct[source].append(node)
 
-    def of(
-        self, node: Node, is_transparent: Callable[[Node], bool] = is_data_movement
-    ) -> set[Node]:
+    def of(self, node: Node, is_transparent: NodeTest = is_data_movement) -> set[Node]:
         """The nodes that compute something from this node's values."""
         found, pending = set(), list(self._direct.get(node, ()))
         for user in pending:

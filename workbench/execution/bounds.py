@@ -85,15 +85,8 @@ def _check_labels(labels: Tensor, classes: int, ignored: int | None = None) -> N
         )
 
 
-def _cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Any = None,
-    size_average: Any = None,
-    ignore_index: int = IGNORE_INDEX,
-    *_: Any,
-    **__: Any,
-) -> None:
+def _cross_entropy(input: Tensor, target: Tensor, **named: Any) -> None:
+    ignore_index = named.get("ignore_index", IGNORE_INDEX)  # Torch passes all others by name.
     _check_labels(target, input.shape[min(input.ndim - 1, 1)], ignore_index)
 
 

@@ -1,20 +1,24 @@
 """Lets a model run and leaves no trace: not in its tensors, attributes, hooks or random state."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from workbench import _torch
-from workbench._torch import tree_leaves
 from workbench.execution.calls import module_paths
+from workbench.execution.holders import are_identical
+from workbench.execution.reachable import Reachable
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
-from workbench.execution.stand_ins import StandIns
 from workbench.model import interrupts
+from workbench.model.devices import Placement
 from workbench.model.distributed import require_unsharded
 from workbench.model.lock import model_lock
 from workbench.seeds import random_state
@@ -23,9 +27,72 @@ from workbench.seeds import random_state
 # "none" there are no stand-ins. In both cases the caller must guard against writes.
 Copies = Literal["all", "buffers", "none"]
 
-_isolated = ContextVar("looking", default=False)
+_isolated = ContextVar("isolated", default=False)
 # Whether this thread is in a sandbox, whose passes are no part of any training.
 is_isolated: Callable[[], bool] = _isolated.get
+
+
+class StandIns:
+    """The copies that take the place of a model's tensors and iterators while it is isolated.
+
+    A call maps each of those to its stand-in, also within tuples, and all else to itself. Unless
+    `copy_parameters` is set, a parameter's stand-in shares its storage.
+    """
+
+    def __init__(
+        self, tensors: Iterable[Tensor], iterators: Iterable[Iterator[Any]], copy_parameters: bool
+    ) -> None:
+        self._copy_parameters = copy_parameters
+        # By the original's id, and by the stand-in's.
+        self._made: dict[int, Any] = {}
+        self.originals: dict[int, Tensor] = {}
+        for iterator in iterators:
+            # Python cannot copy a generator, and from 3.12 warns of copying from itertools.
+            with suppress(TypeError), warnings.catch_warnings(action="ignore"):
+                self._made[id(iterator)] = copy.copy(iterator)
+        for tensor in (tensors := list(tensors)):
+            self._tensor(tensor)
+        for tensor in filter(vars, tensors):
+            attributes = {name: self(value) for name, value in vars(tensor).items()}
+            vars(made := self(tensor)).update(attributes | vars(made))
+
+    def __call__(self, value: Any) -> Any:
+        if not issubclass(type(value), tuple):
+            return self._made.get(id(value), value)
+        if are_identical(items := [*map(self, value)], [*value]):
+            return value
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._made:
+            made = self._made[id(tensor)] = self._copy(tensor)
+            self.originals[id(made)] = tensor
+        found: Tensor = self._made[id(tensor)]
+        return found
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if is_lazy(tensor):
+            return Placement().move(tensor)
+        if isinstance(base := tensor._base, nn.Parameter) and tensor.grad_fn is not None:
+            return self._view(tensor, base)
+        made = tensor.detach()
+        if not isinstance(tensor, nn.Parameter):
+            made = made.clone().requires_grad_(tensor.is_leaf and tensor.requires_grad)
+        else:
+            data = made.clone() if self._copy_parameters else made
+            made = nn.Parameter(data, tensor.requires_grad)
+            if type(data) is Tensor and type(tensor) is not nn.Parameter:
+                made.__class__ = type(tensor)
+        if made.requires_grad:
+            _copy_hooks(tensor, made)
+        return made
+
+    def _view(self, view: Tensor, base: Tensor) -> Tensor:
+        """Such as a `weight.t()` that a constructor stored. Its gradient goes on to the weight."""
+        made = self._tensor(base)
+        offset = view.storage_offset() - base.storage_offset() + made.storage_offset()
+        with torch.enable_grad():
+            return made.as_strided(view.shape, view.stride(), offset)
 
 
 @dataclass(frozen=True)
@@ -57,16 +124,14 @@ def isolate(
     rows = module_paths(model) if isinstance(model, nn.Module) else model
     modules = [module for _, module in rows]
     require_unsharded(modules)
-    given = tree_leaves(others)
+    given = _torch.tree_leaves(others)
     with ExitStack() as stack:
         stack.enter_context(model_lock())
         stack.enter_context(interrupts.deferred())
         stack.callback(_isolated.reset, _isolated.set(True))
         stack.enter_context(torch.inference_mode(False))
         # A batch's bare tensors are copied on their way into the model.
-        snapshot = ModuleSnapshot(
-            modules, *(value for value in given if not isinstance(value, Tensor))
-        )
+        snapshot = ModuleSnapshot(modules, *(each for each in given if not torch.is_tensor(each)))
         reachable = snapshot.reachable
         if copies == "none" and (hooks := _forward_hooks(modules)):
             # What a hook would collect from fake tensors is of no use.
@@ -92,3 +157,19 @@ def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
 
 def devices_of(modules: Iterable[nn.Module]) -> set[torch.device]:
     return {tensor.device for tensor in stored_tensors(modules)}
+
+
+def _copy_hooks(source: Tensor, target: Tensor) -> None:
+    """Hooks are part of how the user's own code gets its gradients."""
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        is_watching = str(getattr(hook, "__module__", "")).startswith("workbench.")
+        if not (is_watching or _steps_an_optimizer(hook)):
+            target.register_post_accumulate_grad_hook(hook)
+
+
+def _steps_an_optimizer(hook: Callable[..., Any]) -> bool:
+    """Such a hook would train the real model, and then clear the gradient."""
+    reached = Reachable((), [hook]).seen.values()
+    return any(issubclass(type(value), torch.optim.Optimizer) for value in reached)

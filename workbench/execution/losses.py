@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from workbench import conventions
 from workbench.errors import TableError, first_line, suggest
+from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.bounds import BoundsGuard, OutOfRange
 from workbench.execution.classes import plain, require_outputs
 from workbench.execution.recurrent import PortableRNNs
@@ -57,9 +58,7 @@ def require_loss(loss: Loss | None) -> None:
         listing = f"The short names are {', '.join(LOSSES)}."
         raise TableError(f"There is no loss {loss!r}{suggest(loss, LOSSES, listing)}")
     if not (isinstance(loss, str | None) or callable(loss)):
-        raise TableError(
-            f"loss is a short name, one of torch's losses or a function, not {loss!r}."
-        )
+        raise TableError(f"loss is a short name, a loss of torch's or a function, not {loss!r}.")
     if isinstance(loss, type) and issubclass(loss, nn.Module):
         raise TableError(f"loss is a class. Pass one made from it, such as {loss.__name__}().")
 
@@ -123,7 +122,8 @@ def usual_loss(output: Tensor, target: Any) -> str:
     # One output for each label leaves no classes to choose between.
     if not is_binary(target):
         return "mse"
-    return "bce" if _is_from_sigmoid(output) else "bcelogits"
+    producer = producer_of(output.grad_fn, named("View", "Squeeze", "Reshape", "Select", "Clone"))
+    return "bce" if named("Sigmoid")(producer) else "bcelogits"
 
 
 def _needs_function(target: Any) -> TableError:
@@ -159,14 +159,6 @@ def class_axis(scores: Tensor, target: Tensor) -> int:
     return 1 if is_second else -1
 
 
-def _is_from_sigmoid(prediction: Tensor) -> bool:
-    """Whether a sigmoid made it, perhaps before some reshaping."""
-    node = prediction.grad_fn
-    while node and node.name().startswith(("View", "Squeeze", "Reshape", "Select", "Clone")):
-        node = node.next_functions[0][0]
-    return bool(node and node.name().startswith("Sigmoid"))
-
-
 def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
     name = loss_name(loss)
     if not (name or _is_torch_loss(loss)):
@@ -179,9 +171,7 @@ def _apply(loss: Loss, output: Any, target: Any, axis: int | None) -> Any:
     has_labels = name in _CLASS_LOSSES and not target.is_floating_point()
     if has_labels and (axis or loss_axis(loss, scores, target)) == -1:
         scores, target = scores.flatten(0, -2), target.flatten()
-    if name == "bce":
-        return _binary_cross_entropy(function, scores, target)
-    return function(scores, target)
+    return _safe_bce(function, scores, target) if name == "bce" else function(scores, target)
 
 
 def loss_axis(loss: Loss, scores: Tensor, target: Tensor) -> int:
@@ -208,9 +198,7 @@ def _match_shapes(name: str, scores: Tensor, target: Tensor) -> tuple[Tensor, Te
     return scores, (target[:, 0] if is_column else target).long()
 
 
-def _binary_cross_entropy(
-    function: Callable[..., Tensor], scores: Tensor, target: Tensor
-) -> Tensor:
+def _safe_bce(function: Callable[..., Tensor], scores: Tensor, target: Tensor) -> Tensor:
     """Binary cross-entropy in full precision, since CUDA's autocast refuses it."""
     if scores.isnan().any():
         return scores.sum()  # It would raise where the other losses give NaN.

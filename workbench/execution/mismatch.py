@@ -1,7 +1,8 @@
 """Puts a failed forward pass into words: the row, both shapes, and the fix where it is plain."""
 
+from dataclasses import dataclass
 from textwrap import shorten
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from torch import nn
 
@@ -11,6 +12,7 @@ from workbench.catalog.registry import kind_of
 from workbench.errors import TableError, describe_row, first_line
 from workbench.execution.missing_rows import ExpectedInput, missing_row
 from workbench.execution.observers import ModuleCall
+from workbench.execution.ops import Op
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.arguments import inputs_of
 from workbench.rows.options import format_options, format_shape
@@ -34,18 +36,6 @@ def size_fix(call: ModuleCall) -> SizeFix | None:
     return None if fix.has == fix.needs else fix
 
 
-def explain(
-    error: Exception,
-    call: ModuleCall,
-    source: str | None = None,
-    operation: str = "",
-    features: int | None = None,
-) -> str:
-    """Why `call` failed, and what to do about it if that is plain."""
-    advice = input_advice(call, features) or _advice(error, call)
-    return f"{describe_failure(error, call, source, operation, features)} {advice}".rstrip()
-
-
 def input_advice(call: ModuleCall, features: int | None = None) -> str:
     """What would make the call's row take its input, or "". See `missing_row` for `features`."""
     if row := missing_row(call, features):
@@ -55,58 +45,71 @@ def input_advice(call: ModuleCall, features: int | None = None) -> str:
     return f"To match them, set {fix.option}={fix.needs}." if fix else ""
 
 
-def describe_failure(
-    error: Exception,
-    call: ModuleCall,
-    source: str | None,
-    operation: str,
-    features: int | None,
-    subject: str = "It",
-) -> str:
-    """Why `call` failed, as a sentence that begins with `subject`.
+@dataclass(frozen=True)
+class PassFailure:
+    """Where and why a pass failed. Only a trace knows the last three fields."""
 
-    `source` is the row that fed it, and `operation` says what torch was doing.
-    """
-    shape = call.input
-    if _explains_itself(error, call):
-        return error.cause
-    giver = "it gets" if source is None else f"{describe_row(source)} gives it"
-    if (row := missing_row(call, features)) and (wanted := ExpectedInput.of(call)):
-        article = "An" if row.kind.startswith("un") else "A"
-        return (
-            f"{subject} has {wanted.option}={wanted.size}, but {giver} {format_shape(shape)}. "
-            f"{article} {row.kind} is missing."
-        )
-    if fix := size_fix(call):
-        expected = list(shape)
-        expected[fix.axis] = fix.has
-        return (
-            f"{subject} expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
-            f"{format_shape(shape)}."
-        )
-    given = (
-        "" if shape is None else f" on input {shorten(format_shape(shape), 120, placeholder=' …')}"
-    )
-    return f"{subject} fails{given}{operation}: {first_line(error).rstrip('.')}."
+    call: ModuleCall
+    error: Exception
+    # The operation that raised it, unless the forward's own code did.
+    op: Op | None = None
+    # The row whose output was the failed row's input, if that is clear.
+    source: str | None = None
+    # The axis of that input which has the features, if that is clear.
+    features: int | None = None
 
+    def describe(self) -> str:
+        """Why the pass failed, and what to do about it if that is plain."""
+        return f"{self._cause('It')} {self._advice()}".rstrip()
 
-def _explains_itself(error: Exception, call: ModuleCall) -> TypeGuard[TableError]:
-    return isinstance(error, TableError) and isinstance(call.module, Graph | Operator)
+    def consequence(self) -> str:
+        """The failure as a clause about what an edit leads to, without advice."""
+        return self._cause("it then").rstrip(".")
 
+    def _own_words(self) -> str:
+        """The cause, if a graph or an operator has stated it itself."""
+        is_ours = isinstance(self.call.module, Graph | Operator)
+        return self.error.cause if is_ours and isinstance(self.error, TableError) else ""
 
-def _advice(error: Exception, call: ModuleCall) -> str:
-    if _explains_itself(error, call):
+    def _cause(self, subject: str) -> str:
+        if words := self._own_words():
+            return words
+        call, shape = self.call, self.call.input
+        giver = "it gets" if self.source is None else f"{describe_row(self.source)} gives it"
+        if (row := missing_row(call, self.features)) and (wanted := ExpectedInput.of(call)):
+            article = "An" if row.kind.startswith("un") else "A"
+            return (
+                f"{subject} has {wanted.option}={wanted.size}, but {giver} {format_shape(shape)}. "
+                f"{article} {row.kind} is missing."
+            )
+        if fix := size_fix(call):
+            expected = list(shape)
+            expected[fix.axis] = fix.has
+            return (
+                f"{subject} expects {format_shape(expected)} ({fix.option}={fix.has}), but {giver} "
+                f"{format_shape(shape)}."
+            )
+        where, why = "", first_line(self.error).rstrip(".")
+        if shape is not None:
+            where = f" on input {shorten(format_shape(shape), 120, placeholder=' …')}"
+        if self.op and len(self.op.operands) > 1:
+            operands = [format_shape(value.shape) for value in self.op.operands[:3]]
+            where += f", at {self.op.name} of {' and '.join(operands)}"
+            if has_symptom(self.error, Symptom.CANNOT_BROADCAST):
+                why = "the sizes do not match"
+        return f"{subject} fails{where}: {why}."
+
+    def _advice(self) -> str:
+        call, error = self.call, self.error
+        if (advice := input_advice(call, self.features)) or self._own_words():
+            return advice
+        if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
+            return "If its forward needs a row that was removed, undo and replace it by identity."
+        is_miscalled = not call.path and has_symptom(error, Symptom.WRONG_FORWARD_ARGUMENTS)
+        names = ", ".join(inputs_of(call.module).names)
+        if is_miscalled and isinstance(error, TypeError) and names:
+            return f"Its inputs are {names}: give a tuple of them, or a dict by name."
         return ""
-    if kind_of(type(call.module)) is None and _lacks_row(error, call.module):
-        return "If its forward needs a row that was removed, undo and replace it by identity."
-    if (
-        not call.path
-        and isinstance(error, TypeError)
-        and has_symptom(error, Symptom.WRONG_FORWARD_ARGUMENTS)
-        and (names := ", ".join(inputs_of(call.module).names))
-    ):
-        return f"Its inputs are {names}: give a tuple of them, or a dict by name."
-    return ""
 
 
 def _lacks_row(error: Exception, module: nn.Module) -> bool:

@@ -2,18 +2,12 @@
 
 import dis
 import sys
+import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache, partial
-from types import (
-    BuiltinMethodType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -79,7 +73,9 @@ class Reachable:
         self.modules.append(module)
         self.containers.append(attributes)
         if isinstance(module, torch.jit.ScriptModule):
-            self._hold(holders.Attributes(module, _script_attributes(module), setattr))
+            # TorchScript keeps a module's tensors and attributes in C++.
+            for name in cast(Any, module)._concrete_type.get_attributes():
+                self._hold(holders.attribute(module, name))
             return
         self.containers += [store for store in map(attributes.get, _STORES) if store is not None]
         self._pending += module._parameters.values()
@@ -107,12 +103,10 @@ class Reachable:
             self._pending += [cls, *value.children()]
         elif cls is FunctionType:
             self._add_function(value)
-        elif cls in (MethodType, BuiltinMethodType):
+        elif cls in (types.MethodType, types.BuiltinMethodType):
             self._pending += [value.__self__, getattr(value, "__func__", None)]
         elif issubclass(cls, type):
             self._add_class(value)
-        elif issubclass(cls, pd.DataFrame | pd.Series):
-            self.holders.append(holders.Frame(value))
         elif not (issubclass(cls, ModuleType) or _is_service(cls)):
             self._add_object(value)
 
@@ -126,14 +120,14 @@ class Reachable:
 
     def _add_object(self, value: Any) -> None:
         cls = type(value)
-        if holder := holders.value_holder(value):
+        if holder := holders.by_value(value):
             self.holders.append(holder)
-        elif issubclass(cls, dict):
-            self._hold(holders.Dict(value))
-        elif issubclass(cls, list | deque | set):
-            self._hold(holders.Collection(value))
+            if issubclass(cls, pd.DataFrame | pd.Series):
+                return  # Its holder replaces all of its attributes.
+        elif issubclass(cls, dict | list | deque | set):
+            self._hold(holders.container(value))
         elif issubclass(cls, np.ndarray) and value.dtype == object:
-            self._hold(holders.ObjectArray(value))
+            self._hold(holders.object_array(value))
         elif issubclass(cls, tuple | frozenset):
             self._follow(value)
         elif issubclass(cls, partial):
@@ -142,18 +136,18 @@ class Reachable:
             self.iterators.append(value)
         if cls.__dictoffset__:
             self._pending.append(object.__getattribute__(value, "__dict__"))
-        if slots := _slots(cls):
-            self._hold(holders.Attributes(value, slots, object.__setattr__))
+        for slot in _slots(cls):
+            self._hold(holders.attribute(value, slot, object.__setattr__))
         self._pending.append(cls)
 
     def _add_function(self, function: FunctionType) -> None:
         self._pending += [function.__kwdefaults__, vars(function)]
         if function.__defaults__:
-            self._hold(holders.Attributes(function, ["__defaults__"], setattr))
+            self._hold(holders.attribute(function, "__defaults__"))
         for cell in function.__closure__ or ():
             if id(cell) not in self.seen:
                 self.seen[id(cell)] = cell
-                self._hold(holders.Attributes(cell, ["cell_contents"], setattr))
+                self._hold(holders.attribute(cell, "cell_contents"))
         if is_library(function.__globals__.get("__name__")):
             return
         variables, names = _names_in(function.__code__)
@@ -170,12 +164,12 @@ class Reachable:
     def _add_global(self, namespace: dict[str, Any], name: str) -> None:
         if (id(namespace), name) not in self._globals:
             self._globals.add((id(namespace), name))
-            self._hold(holders.Global(namespace, name))
+            self._hold(holders.global_variable(namespace, name))
 
     def _add_class(self, cls: type) -> None:
         if is_library(cls.__module__):
             return
-        self.holders.append(holders.ClassAttributes(cls))
+        self.holders.append(holders.class_attributes(cls))
         self._pending += cls.__bases__
         libraries = [base for base in cls.__mro__ if is_library(base.__module__)]
         for name, value in vars(cls).items():
@@ -230,9 +224,5 @@ def _is_service(cls: type) -> bool:
 
 def _slots(cls: type) -> list[str]:
     bases = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
-    return [name for base in bases for name, v in base.items() if type(v) is MemberDescriptorType]
-
-
-def _script_attributes(module: Any) -> list[str]:
-    """TorchScript keeps a module's tensors and attributes in C++."""
-    return [*module._concrete_type.get_attributes()]
+    members = (member for base in bases for member in base.items())
+    return [name for name, value in members if type(value) is types.MemberDescriptorType]

@@ -12,15 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench import _torch
 from workbench._torch import DispatchMode
-from workbench.execution.fake import (
-    LAZY,
-    FakeTensor,
-    MetaResult,
-    NeedsValues,
-    TensorMeta,
-    aten,
-    run_on_meta,
-)
+from workbench.execution.fake import LAZY, FakeTensor, NeedsValues, TensorMeta, aten, run_on_meta
 from workbench.execution.flops import own_flops
 from workbench.execution.observers import Execution
 from workbench.execution.ops import Op, Value, signature_of
@@ -88,9 +80,8 @@ class Recorder(DispatchMode):
         named: tuple[Any, ...] = ()
         if kwargs:
             values: list[Any] = []
-            named = tuple(
-                zip(kwargs, self._freeze(kwargs.values(), values, op.operands), strict=True)
-            )
+            keys = self._freeze(kwargs.values(), values, op.operands)
+            named = tuple(zip(kwargs, keys, strict=True))
             op.kwargs = dict(zip(kwargs, values, strict=True))
         result = self._run(op, args, kwargs or {}, (frozen, named))
         if op.outputs is None:
@@ -158,11 +149,8 @@ class FakeRecorder(Recorder):
         if is_known and all(map(self._has_values, op.operands)) and not _is_large(func, key):
             real = {name: self._real(value) for name, value in kwargs.items()}
             return func(*map(self._real, args), **real)
-        if (
-            op.name in ("item", "is_nonzero")
-            and type(args[0]) is nn.Parameter
-            and not args[0].is_meta
-        ):
+        reads_value = op.name in ("item", "is_nonzero")
+        if reads_value and type(args[0]) is nn.Parameter and not args[0].is_meta:
             return func(*args)
         if op.name in _COUNTS and self._has_values(op.args[1]):
             _require_in_range(op, self._real(args[1]))
@@ -243,7 +231,8 @@ class RealRecorder(Recorder):
                 tensor.data.copy_(before)
 
 
-def _outcome_if_any(func: Any, key: tuple[Any, Any]) -> MetaResult | None:
+def _outcome_if_any(func: Any, key: tuple[Any, Any]) -> Any:
+    """The result of `run_on_meta`, or None if that fails."""
     with suppress(Exception):  # A meta kernel may be missing, or raise anything without values.
         return run_on_meta(func, *key)
     return None

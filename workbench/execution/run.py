@@ -13,7 +13,7 @@ from workbench.execution import autograd_graph
 from workbench.execution.bounds import bounds_checked
 from workbench.execution.calls import CallTracker, Patches
 from workbench.execution.isolation import Copies, Sandbox, isolate
-from workbench.execution.mismatch import explain
+from workbench.execution.mismatch import PassFailure
 from workbench.execution.observers import Execution, ModuleCall, Observer
 from workbench.execution.recorder import FakeRecorder, RealRecorder
 from workbench.execution.recurrent import portable_rnns
@@ -37,7 +37,9 @@ class ForwardError(TableError):
 
     @classmethod
     def of(cls, error: Exception, call: ModuleCall) -> Self:
-        cause = error.cause if isinstance(error, OutOfMemory) else explain(error, call)
+        cause = (
+            error.cause if isinstance(error, OutOfMemory) else PassFailure(call, error).describe()
+        )
         made = cls(cause, row=call.path, hint=error.hint if isinstance(error, TableError) else "")
         made.error, made.call = error, call
         return made

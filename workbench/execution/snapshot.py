@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from workbench.execution.holders import Collection, Dict, Holder, are_identical
+from workbench.execution import holders
+from workbench.execution.holders import Holder, are_identical
 from workbench.execution.reachable import Reachable
 from workbench.rows.options import is_literal
 
@@ -56,7 +57,7 @@ class ModuleSnapshot:
             and (classes, flags, lengths) == (self._classes, self._flags, self._lengths)
             and are_identical(keys, self._keys)
             and are_identical(values, self._values)
-            and all(holder.holds(items) for holder, items in self._held)
+            and all(holder.are_same(holder.read(), items) for holder, items in self._held)
         )
 
     def restore(self) -> None:
@@ -66,7 +67,7 @@ class ModuleSnapshot:
     def replace_values(self, replacement: Callable[[Any], Any]) -> None:
         """Restore the snapshot, with each key and value passed through `replacement`."""
         for holder, items in self._all_held():
-            if not holder.holds(wanted := [*map(replacement, items)]):
+            if not holder.are_same(holder.read(), wanted := [*map(replacement, items)]):
                 holder.write(wanted)
         for container in filter(None, self._empty):
             container.clear()
@@ -77,14 +78,13 @@ class ModuleSnapshot:
             if tensor.requires_grad != flag and tensor.is_leaf:
                 tensor.requires_grad = flag
 
-    def _all_held(self) -> Iterator[tuple[Holder, list[Any]]]:
+    def _all_held(self) -> Iterator[tuple[Holder, Iterable[Any]]]:
         keys, values = iter(self._keys), iter(self._values)
         for container, length in zip(self._filled, self._lengths, strict=True):
+            items: Iterable[Any] = islice(keys, length)
             if isinstance(container, dict):
-                pairs = zip(islice(keys, length), islice(values, length), strict=True)
-                yield Dict(container), [*chain.from_iterable(pairs)]
-            else:
-                yield Collection(container), [*islice(keys, length)]
+                items = chain.from_iterable(zip(items, islice(values, length), strict=True))
+            yield holders.container(container), items
         yield from self._held
 
 

@@ -5,10 +5,15 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+import workbench as wb
+
 
 class Setup:
     def __init__(self, model, data, **settings):
         self.model, self.data, self.settings = model, data, settings
+
+    def watched(self):
+        return wb.fit(self.model, self.data, epochs=3, every=1, progress=False, **self.settings)
 
 
 class Net(nn.Module):

@@ -74,7 +74,7 @@ class AttentionListener(TorchFunctionMode):
             result = func(*args, **kwargs)
             if all(map(is_plain, tensors_in((args, kwargs)))):
                 read = self._multi_head if name.startswith("multi") else self._fused
-                self._add(read(args, kwargs), self._stack, self._stack)
+                self._add(read(args, kwargs), self._stack)
             return result
         if not self._marks and name not in _PRODUCTS:
             return func(*args, **kwargs)
@@ -95,9 +95,9 @@ class AttentionListener(TorchFunctionMode):
         result = call.function(*call.args, **call.kwargs)
         if not isinstance(result, Tensor) or not result.is_floating_point() or not result.ndim:
             return result
-        if softmax and (name in _PRODUCTS or _spreads(name, result, marked[0])):
+        if softmax and (name in _PRODUCTS or _weights_values(name, result, marked[0])):
             if all(found.weights is not softmax.weights for found in self.found):
-                self._add(softmax.weights, softmax.stack, self._stack)
+                self._add(softmax.weights, softmax.stack)
         elif starts:
             axes = _einsum_axes(call.args[0]) if name == "einsum" else ()
             self._marks[result] = _Scores(recipe, _version(result), axes)
@@ -140,20 +140,17 @@ class AttentionListener(TorchFunctionMode):
             dense: Callable[..., Tensor] | None = getattr(mask, "_materialize", None)
             mask = dense(query.device) if dense else self._copy(mask)
         causal, grouped = (bool(given.get(flag)) for flag in ("is_causal", "enable_gqa"))
-        return FusedWeights(
-            self._copy(query), self._copy(key), mask, causal, given.get("scale"), grouped
-        )
+        query, key = self._copy(query), self._copy(key)
+        return FusedWeights(query, key, mask, causal, given.get("scale"), grouped)
 
     def _multi_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MultiHeadWeights:
         bound = _MULTI_HEAD.bind(*args, **kwargs)
         bound.apply_defaults()
         return MultiHeadWeights(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
 
-    def _add(
-        self, weights: Weights, began: Sequence[ModuleCall], ended: Sequence[ModuleCall]
-    ) -> None:
+    def _add(self, weights: Weights, began: Sequence[ModuleCall]) -> None:
         """The attention is of the innermost row that saw both its softmax and its values."""
-        common = [first for first, last in zip(began, ended, strict=False) if first is last]
+        common = [first for first, now in zip(began, self._stack, strict=False) if first is now]
         if common and all(weights.shape):
             given = common[-1].input or ()
             given = given[0] if given and isinstance(given[0], tuple) else given
@@ -183,7 +180,7 @@ def _einsum_axes(equation: Any) -> tuple[int, ...]:
     return tuple(axis for axis, letter in enumerate(result) if operands.count(letter) == 1)
 
 
-def _spreads(name: str, result: Tensor, weights: Tensor) -> bool:
+def _weights_values(name: str, result: Tensor, weights: Tensor) -> bool:
     """Whether it is the first half of `(weights[..., None] * values).sum(-2)`."""
     return name == "mul" and weights.shape[-1] == 1 < result.shape[-1]
 
