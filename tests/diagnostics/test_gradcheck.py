@@ -190,6 +190,22 @@ def test_third_party_models_pass(name):
     assert (found["status"] == "pass").mean() > 0.7
 
 
+@pytest.mark.parametrize("factor", [1, 1.03])
+def test_outputs_gathered_by_hooks_do_not_take_a_pass_for_each_weight(factor):
+    def gather(m, x):
+        found, passes[0] = [], passes[0] + 1
+        with m.net[-1].register_forward_hook(lambda *call: found.append(call[-1])):
+            m.net(x)
+        return [Scale.apply(output, m.w, (1, factor)) for output in found]
+
+    layers, passes = (nn.Linear(8, 8) for _ in range(30)), [0]
+    model = Net(gather, w=nn.Parameter(torch.rand(8) + 0.5), net=nn.Sequential(*layers))
+
+    assert list(failures(model, torch.randn(5, 8)).index) == [""] * (factor != 1)
+    print(passes)
+    assert passes[0] < 3 * len(list(model.parameters())) * (2 if factor != 1 else 1 / 3)
+
+
 @pytest.mark.parametrize("check", [wb.gradcheck, wb.parity])
 def test_checking_changes_nothing(check):
     model, x = cnn().append(nn.Dropout()), images()

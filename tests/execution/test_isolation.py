@@ -244,7 +244,7 @@ def test_each_kind_of_state_behind_each_wrapper(analysis):
 
 
 @pytest.mark.parametrize("analysis", ANALYSES)
-@settings(max_examples=6)
+@settings(max_examples=12)
 @given(recipes)
 def test_a_model_goes_on_as_if_it_had_not_been_analysed(analysis, recipe):
     assert_as_if_unseen(recipe, ANALYSES[analysis])

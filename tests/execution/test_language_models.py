@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import workbench as wb
 from workbench.diagnostics.trial import Trial
-from workbench.diagnostics.trial_training import train
+from workbench.diagnostics.trial_training import train_in_depth
 from workbench.training.settings import Settings
 
 IDS = torch.randint(2, 20, (4, 7), generator=torch.Generator().manual_seed(0))
@@ -111,11 +111,11 @@ def test_fit_and_validation_give_the_models_own_figures(name):
 def test_capture_and_diagnosis_use_the_models_own_loss(name):
     model = MODELS[name][0]()
     capture = wb.capture(model, IDS, target=LABELS)
-    result = train(Trial.of(model, (IDS, LABELS), Settings(lr=0), steps=1), in_depth=True)
+    result, end = train_in_depth(Trial.of(model, (IDS, LABELS), Settings(lr=0), steps=1))
 
     (loss := logits_and_loss(model, LABELS)[1]).backward()
 
-    found = [capture.loss, *result.losses, result.end.loss.item()]
+    found = [capture.loss, *result.losses, end.loss.item()]
     assert found == pytest.approx([loss.item()] * 3, rel=1e-5)
     wanted = {path: p.grad for path, p in model.named_parameters() if p.grad is not None}
     torch.testing.assert_close({path: capture.weight_gradients[path] for path in wanted}, wanted)
@@ -153,8 +153,8 @@ def test_a_given_loss_and_a_wrapped_model_are_shifted_once(wrap, loss):
     fit(model := llama(), (IDS, LABELS), lr=0.03, epochs=6)
     wanted = own_figures(model, LABELS, 1)
     model = LogitsOnly(model) if wrap else model
-    result = train(Trial.of(model, (IDS, LABELS), Settings(loss=loss, lr=0), 1), in_depth=True)
-    captured = [wb.capture(model, IDS, target=LABELS, loss=loss).loss, result.end.loss.item()]
+    result, end = train_in_depth(Trial.of(model, (IDS, LABELS), Settings(loss=loss, lr=0), 1))
+    captured = [wb.capture(model, IDS, target=LABELS, loss=loss).loss, end.loss.item()]
     assert [*captured, *result.losses] == pytest.approx([wanted[0]] * 3, rel=1e-5)
     metrics = fit(model, (IDS, LABELS), loss=loss).metrics
     assert metrics.loc[0, ["loss", "accuracy"]].tolist() == pytest.approx(wanted)

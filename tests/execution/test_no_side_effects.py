@@ -1,8 +1,10 @@
 """Looking changes nothing: no weights, buffers, gradients, modes, random state or hooks."""
 
 import contextlib
+import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -99,3 +101,21 @@ def test_a_cache_that_is_given_as_an_input_stays_empty():
     assert wb.shapes(Decoder(), (torch.ones(1), cache)).at["", "output"] == (1,)
     wb.capture(Decoder(), {"x": torch.ones(1), "cache": cache})
     assert cache.keys == []
+
+
+class Drawing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor([random.random(), np.random.rand()]))
+
+    def forward(self, x):
+        return x * self.gain
+
+
+@pytest.mark.parametrize("look", [wb.table, wb.to_python])
+def test_a_constructor_that_is_only_tried_moves_no_generator(look):
+    wb.register(Drawing)
+    model = wb.build([(0, "drawing")])
+    before = random.getstate(), np.random.get_state()[2]
+    look(model)
+    assert (random.getstate(), np.random.get_state()[2]) == before

@@ -33,7 +33,9 @@ def _one_registry():
     """Torch's exporter builds its table of operators for each export, which takes a second."""
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-    with patch.object(ONNXRegistry, "from_torchlib", cache(ONNXRegistry.from_torchlib)):
+    with patch.object(
+        ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))
+    ):
         yield
 
 

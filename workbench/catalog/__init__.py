@@ -1,25 +1,7 @@
-"""The registry of kinds. Importing a family's file registers its kinds."""
+"""The registry of kinds. Every file here is imported, and registers its family's kinds."""
 
-from workbench.catalog import (  # noqa: F401
-    activation,
-    attention,
-    branching,
-    containers,
-    convolution,
-    data,
-    dropout,
-    elementwise,
-    embedding,
-    holders,
-    join,
-    linear,
-    normalization,
-    onnx,
-    padding,
-    pooling,
-    recurrent,
-    resize,
-    shape,
-    transformer,
-    wiring,
-)
+from importlib import import_module
+from pkgutil import walk_packages
+
+for _module in walk_packages(__path__, f"{__name__}."):
+    import_module(_module.name)

@@ -32,22 +32,25 @@ class SelfAttention(Layer):
         self.drop = nn.Dropout(dropout)
         self.out = nn.Linear(embed_dim, embed_dim)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, padding_mask: None = None) -> Any:
+    def forward(self, x: Tensor, mask: Any = None, padding_mask: None = None) -> Any:
         if padding_mask is not None:
-            raise RuntimeError("selfattention takes no padding mask. Add it to the mask instead.")
+            cause = "selfattention takes no padding mask. Add it to the mask instead."
+            raise RuntimeError(cause)
         length = x.shape[-2]
         projected = getattr(self, "in")(self.norm(x) if hasattr(self, "norm") else x)
-        q, k, v = projected.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
+        by_head = projected.unflatten(-1, (3, self.num_heads, -1))
+        q, k, v = by_head.transpose(-4, -2).unbind(-3)
         if mask is not None:
             mask = self._additive(mask[..., :length, :length], q)
         if type(self.drop) in (nn.Dropout, nn.Identity):
             # The fused kernel drops attention weights itself, so the child only holds the rate.
             rate = getattr(self.drop, "p", 0.0) * self.drop.training
             causal = self.causal and mask is None
-            heads = F.scaled_dot_product_attention(q, k, v, mask, rate, is_causal=causal)
+            heads = F.scaled_dot_product_attention(q, k, v, mask, rate, causal)
         else:
             mask = self._additive(q.new_zeros(1), q) if mask is None else mask
-            heads = self.drop(torch.softmax(q @ k.mT / math.sqrt(q.shape[-1]) + mask, -1)) @ v
+            scores = q @ k.mT / math.sqrt(q.shape[-1]) + mask
+            heads = self.drop(scores.softmax(-1)) @ v
         return self.out(heads.transpose(-3, -2).flatten(-2))
 
     def _additive(self, mask: Tensor, q: Tensor) -> Tensor:

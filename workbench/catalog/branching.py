@@ -19,7 +19,8 @@ class Residual(Slotted):
 
     @classmethod
     def usual_slots(cls, classes: Sequence[type]) -> Sequence[str]:
-        return ("q1", "fn") if len(classes) == 2 and not is_chain(classes[1]) else cls.SLOTS
+        ends_in_layer = len(classes) == 2 and not is_chain(classes[1])
+        return ("q1", "fn") if ends_in_layer else cls.SLOTS
 
     def forward(self, x: Tensor, y: Any = None, z: Any = None) -> Any:
         q1, q2, fn = self.filled()
@@ -50,7 +51,7 @@ class SeqJoin(Slotted):
 
     @classmethod
     def usual_slots(cls, classes: Sequence[type]) -> Sequence[str]:
-        joins = bool(classes) and not is_chain(classes[-1]) and inputs_of_class(classes[-1]) > 1
+        joins = any(not is_chain(c) and inputs_of_class(c) > 1 for c in classes[-1:])
         return (*cls.SLOTS[: len(classes) - 1], "join") if joins else cls.SLOTS
 
     def forward(self, x: Any, y: Any = None) -> Any:
@@ -83,7 +84,7 @@ class Recur(Slotted):
     def usual_slots(cls, classes: Sequence[type]) -> Sequence[str]:
         cells = [issubclass(child, nn.RNNBase) for child in classes]
         if sum(cells) > 1 or (len(cells) == 3 and (cells[0] or cells[2])):
-            cause = "It holds one lstm, gru or rnn, with at most one row before and one after."
+            cause = "It holds one lstm, gru or rnn, with at most one row on each side."
             raise TableError(cause, column="depth")
         if any(cells):
             return cls.SLOTS[cells[0] :]
@@ -102,7 +103,7 @@ class Recur(Slotted):
             raise RuntimeError("Only an lstm takes a cell state c.")
         y, state = cell(run(before, x), h)
         states = state if isinstance(state, tuple) else (state,)
-        return [run(after, y), *(part.detach() if self.detach else part for part in states)]
+        return [run(after, y), *(s.detach() if self.detach else s for s in states)]
 
     def extra_repr(self) -> str:
         return f"detach={self.detach}"
@@ -120,9 +121,8 @@ def _lstm_state(lstm: nn.LSTM, h: Any, c: Tensor | None) -> Any:
 
 
 def _slotted(cls: type[Slotted], children: list[Any], **fields: Any) -> None:
-    register(
-        cls.__name__.lower(), cls, "container", container=True, example_children=children, **fields
-    )
+    name = cls.__name__.lower()
+    register(name, cls, "container", container=True, example_children=children, **fields)
 
 
 _LINEAR = (1, "linear", "", "4, 4")
@@ -130,9 +130,4 @@ _slotted(Residual, [(1, "sequential"), (2, "linear", "", "4, 4"), (1, "tanh")])
 _slotted(Fork, [_LINEAR, (1, "tanh")])
 _slotted(SeqJoin, [_LINEAR, (1, "tanh"), (1, "cat", "", "dim=1")], inputs=[(2, 4), (2, 5)])
 _slotted(Transform, [(1, "drop"), (1, "tanh")])
-_slotted(
-    Recur,
-    [(1, "lstm", "", "4, 4"), _LINEAR],
-    example={"detach": False},
-    inputs=[(5, 2, 4)],
-)
+_slotted(Recur, [(1, "lstm", "", "4, 4"), _LINEAR], example={"detach": False}, inputs=[(5, 2, 4)])

@@ -60,7 +60,7 @@ def run(part: nn.Module | None, x: Any, *extras: Any) -> Any:
     if part is None or (isinstance(part, Chain) and not len(part)):
         return x
     extras = extras[: inputs_of(part) - 1] if extras else ()
-    if extras and type(part) is nn.Sequential:  # A user's own, whose forward takes one input.
+    if extras and type(part) is nn.Sequential:  # Its own forward takes one input.
         return Chain.forward(part, x, *extras)  # type: ignore[arg-type]
     return part(x, *extras)
 
@@ -85,4 +85,4 @@ def _positional_count(forward: Callable[..., Any]) -> int:
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return MAX_INPUTS
-    return sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters)
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from workbench.catalog.chain import AnyNames, Chain, Container, inputs_of_class, run
-from workbench.catalog.registry import KINDS, no_options, register
+from workbench.catalog.registry import KINDS, NO_OPTIONS, register
 from workbench.rows.row import Row
 
 
@@ -42,7 +42,8 @@ class NBeats(Container):
         for block in _blocks(self.parts()):
             output = block(x)
             if not isinstance(output, tuple | list) or len(output) != 2:
-                raise RuntimeError("Each block must return (backcast, forecast). End it in a fork.")
+                cause = "Each block must return (backcast, forecast). End it in a fork."
+                raise RuntimeError(cause)
             x = x - output[0]
             total = output[1] if total is None else total + output[1]
         if total is None:
@@ -72,6 +73,10 @@ def _sequential_class(row: Row) -> type[nn.Module]:
     return Chain if _takes_several(row) and not _is_users_own(row) else nn.Sequential
 
 
+def _dict_class(row: Row) -> type[nn.Module]:
+    return NamedModules if _has_reserved_name(row, nn.ModuleDict) else nn.ModuleDict
+
+
 def _is_users_own(row: Row) -> bool:
     """A plain nn.Sequential from a live model stays one while it starts with the same layer."""
     first = row.children[0]
@@ -93,15 +98,8 @@ _BLOCK = [
 
 
 def _container(name: str, cls: type[nn.Module], children: list[Any], **fields: Any) -> None:
-    register(
-        name,
-        cls,
-        "container",
-        signature=no_options,
-        container=True,
-        example_children=children,
-        **fields,
-    )
+    fields |= {"signature": NO_OPTIONS, "container": True, "example_children": children}
+    register(name, cls, "container", **fields)
 
 
 _container("sequential", nn.Sequential, _LAYERS, variants=(Chain,), choose_class=_sequential_class)
@@ -113,9 +111,7 @@ _container(
     _CHAINS,
     inputs=(),
     variants=(NamedModules,),
-    choose_class=lambda row: (
-        NamedModules if _has_reserved_name(row, nn.ModuleDict) else nn.ModuleDict
-    ),
+    choose_class=_dict_class,
 )
 _container("seqlist", SeqList, _CHAINS)
 _container("seqdict", SeqDict, _CHAINS)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
 from workbench.catalog.holders import as_tensor
 from workbench.catalog.layer import Layer
@@ -26,7 +27,8 @@ class ZScore(Layer):
             self.register_buffer(name, as_tensor(name, values, real=True))
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, std = (t.view(-1, 1, 1) if t.ndim == 1 else t for t in (self.mean, self.stddev))
+        both = self.mean, self.stddev
+        mean, std = (t.view(-1, 1, 1) if t.ndim == 1 else t for t in both)
         return x.sub_(mean).div_(std) if self.inplace else (x - mean) / std
 
 
@@ -43,7 +45,7 @@ def _statistic(module: ZScore, name: str) -> Any:
 def _per_sample(x: Tensor) -> Tensor:
     """The input with a batch axis, so that one draw serves anything below rank 4."""
     if not 2 <= x.ndim <= 4:
-        raise RuntimeError(f"It takes an image or a batch of them, with 2 to 4 axes, not {x.ndim}.")
+        raise RuntimeError(f"It takes images with 2 to 4 axes, not {x.ndim}.")
     return x.reshape((1,) * (4 - x.ndim) + x.shape)
 
 
@@ -58,16 +60,17 @@ class RandomCrop(Layer):
         value: float = 0.0,
     ) -> None:
         super().__init__()
-        self.size, self.padding, self.padding_mode, self.value = size, padding, padding_mode, value
+        self.size, self.padding = size, padding
+        self.padding_mode, self.value = padding_mode, value
 
     def forward(self, x: Tensor) -> Tensor:
         size = (self.size,) * 2 if isinstance(self.size, int) else self.size
         sides = (self.padding,) * 4 if isinstance(self.padding, int) else self.padding
-        images = nn.functional.pad(_per_sample(x), sides, self.padding_mode, self.value or None)
+        images = F.pad(_per_sample(x), sides, self.padding_mode, self.value or None)
         for axis, length in zip((2, 3), size, strict=True):
-            slack = images.shape[axis] - length
-            if slack < 0:
-                raise RuntimeError(f"A crop of {length} does not fit {images.shape[axis]} pixels.")
+            pixels = images.shape[axis]
+            if (slack := pixels - length) < 0:
+                raise RuntimeError(f"A crop of {length} does not fit {pixels} pixels.")
             starts = torch.randint(slack + 1, (len(images), 1, 1, 1), device=x.device)
             window = torch.arange(length, device=x.device).view(-1, *[1] * (3 - axis))
             images = images.take_along_dim(starts + window, axis)
@@ -85,7 +88,7 @@ class RandomFlip(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim == 4 and self.dim in (0, -4):
-            raise RuntimeError("It flips within each sample, so dim cannot be the batch axis.")
+            raise RuntimeError("It flips each sample, so dim cannot be the batch axis.")
         flips = torch.rand(len(_per_sample(x)), device=x.device) < self.p
         return torch.where(flips.view(-1, *[1] * (x.ndim - 1)), x.flip(self.dim), x)
 

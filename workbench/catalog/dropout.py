@@ -20,7 +20,8 @@ class DropPath(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        return x * nn.functional.dropout(x.new_ones((len(x), *[1] * (x.ndim - 1))), self.p)
+        ones = x.new_ones((len(x), *[1] * (x.ndim - 1)))
+        return x * nn.functional.dropout(ones, self.p)
 
 
 _FIELDS: dict[str, Any] = {"example": {"p": 0.2}, "deterministic": False}

@@ -29,7 +29,7 @@ class EmbedPos(Layer):
 class EmbedSeq(Layer):
     """`tok(x) + pos(x)`: token and position embeddings."""
 
-    def __init__(self, num_embeddings: int, embedding_dim: int, max_length: int) -> None:
+    def __init__(self, num_embeddings: int, embedding_dim: int, max_length: int):
         super().__init__()
         self.tok = nn.Embedding(num_embeddings, embedding_dim)
         self.pos = EmbedPos(max_length, embedding_dim)
@@ -46,17 +46,15 @@ class OneHot(Layer):
         self.num_classes, self.dtype = num_classes, dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.one_hot(x, self.num_classes).to(self.dtype or torch.float32)
+        codes = nn.functional.one_hot(x, self.num_classes)
+        return codes.to(self.dtype or torch.float32)
 
 
 def _given_weight(row: Row) -> Row:
     """Move a `weight` option into the row's parameters. Its shape may give the two sizes."""
     options, args = dict(row.options), row.args
-    given = {
-        key.lstrip("_"): options.pop(key)
-        for key in row.options
-        if key.lstrip("_") in ("weight", "freeze")
-    }
+    keys = [key for key in options if key.lstrip("_") in ("weight", "freeze")]
+    given = {key.lstrip("_"): options.pop(key) for key in keys}
     if args and isinstance(args[0], list | tuple | np.ndarray | Tensor):
         given, args = given | dict(zip(("weight", "freeze"), args, strict=False)), ()
     if given.get("freeze"):
@@ -67,9 +65,8 @@ def _given_weight(row: Row) -> Row:
     if weight.ndim != 2:
         raise TableError(f"weight must have two axes, not {weight.ndim}.")
     sized = args or options.keys() & {"num_embeddings", "rows"}
-    return replace(
-        row, options=options, args=args if sized else tuple(weight.shape), parms={"weight": weight}
-    )
+    args = args if sized else tuple(weight.shape)
+    return replace(row, options=options, args=args, parms={"weight": weight})
 
 
 _TOKENS: dict[str, Any] = {"inputs": [(2, 5)], "index_inputs": (0,)}

@@ -38,11 +38,8 @@ class Graph(Container):
             row: Any = rows[name]
             try:
                 given = map(values.__getitem__, reads)
-                result = row(*given, **{n: values[n] for n in outer}) if outer else row(*given)
-                if len(writes) == 1:
-                    values[writes[0]] = result
-                else:
-                    values.update(zip(writes, _parts(result, len(writes)), strict=False))
+                result = row(*given, **{value: values[value] for value in outer})
+                values.update(_by_name(result, writes))
             except Exception as error:
                 name_row(error, name)
                 raise
@@ -60,9 +57,9 @@ class Graph(Container):
 def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
     """Rows run in the table's order, as far as their inputs allow. A cycle is left out."""
     made = [writes for _, _, writes, _ in wiring]
-    producers = {value: at for at, writes in enumerate(made) for value in writes if value}
+    producers = {v: at for at, writes in enumerate(made) for v in writes if v}
     wanted = [(*reads, *outer) for _, reads, _, outer in wiring]
-    needs = [{producers[value] for value in each if value in producers} for each in wanted]
+    needs = [{producers[v] for v in each if v in producers} for each in wanted]
     waiting = defaultdict(list)
     for at, earlier in enumerate(needs):
         for producer in earlier:
@@ -79,7 +76,12 @@ def plan_of(inputs: Names, outputs: Names, wiring: Wiring) -> Plan:
         dead = {*reads, *writes, *outer} - later
         later |= dead
         steps.append((name, reads, writes, outer, tuple(dead)))
-    return Plan(tuple(reversed(steps)), tuple(sorted(later - {"", *inputs, *producers})))
+    captured = later - {"", *inputs, *producers}
+    return Plan(tuple(reversed(steps)), tuple(sorted(captured)))
+
+
+def steps_of(graph: Graph) -> tuple[tuple[str, Names, Names, Names, Names], ...]:
+    return plan_of(graph.inputs, graph.outputs, graph.wiring).steps
 
 
 def given_values(
@@ -100,11 +102,13 @@ def given_values(
     return values | {"": None}
 
 
-def _parts(result: Any, count: int) -> Any:
-    parts = result if isinstance(result, tuple | list) else (result,)
-    if len(parts) < count:
-        raise TableError(f"It has {count} outputs in its options, but returns {len(parts)}.")
-    return parts
+def _by_name(result: Any, names: Names) -> Any:
+    is_several = len(names) != 1 and isinstance(result, tuple | list)
+    parts = result if is_several else (result,)
+    if len(parts) < len(names):
+        cause = f"It has {len(names)} outputs in its options, but returns {len(parts)}."
+        raise TableError(cause)
+    return zip(names, parts, strict=False)
 
 
 def name_row(error: Any, name: str) -> None:

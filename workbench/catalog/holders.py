@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.chain import Container
-from workbench.catalog.registry import no_options, register
-from workbench.errors import TableError, first_line, suggest
+from workbench.catalog.registry import NO_OPTIONS, register
+from workbench.errors import TableError, suggest
 from workbench.rows.row import Row
 
 CALLBACKS: dict[str, Callable[..., Any]] = {}
@@ -55,10 +55,11 @@ def as_tensor(name: str, value: Any, *, real: bool) -> Tensor:
     try:
         tensor = value if isinstance(value, Tensor) else torch.tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TableError(f"{name} must be an array of numbers: {first_line(error)}.") from None
+        raise TableError(f"{name} must be an array of numbers: {error}.") from None
     whole = not (tensor.is_floating_point() or tensor.is_complex())
     by_numpy = isinstance(value, np.ndarray) and tensor.dtype == torch.float64
-    return tensor.to(torch.get_default_dtype()) if (real and whole) or by_numpy else tensor
+    is_cast = (real and whole) or by_numpy
+    return tensor.to(torch.get_default_dtype()) if is_cast else tensor
 
 
 def _joined(column: Mapping[str, Tensor] | None, given: Any, *, real: bool) -> Any:
@@ -110,7 +111,7 @@ register(
     "parmdict",
     nn.ParameterDict,
     "container",
-    signature=no_options,
+    signature=NO_OPTIONS,
     inputs=(),
     to_columns=_parmdict_columns,
     to_options=lambda row: _lists(row.parms),

@@ -47,7 +47,7 @@ class Kind:
     index_inputs: tuple[int, ...] = ()
 
     # Stands in for a constructor whose signature is `*args`, or takes the children.
-    signature: Callable[..., Any] | None = None
+    signature: inspect.Signature | None = None
     # Called instead of `cls`, where options must be turned into arguments.
     make: Callable[..., nn.Module] | None = None
     # For the options that the module does not keep as an attribute of the same name.
@@ -93,7 +93,7 @@ class Kind:
     @cached_property
     def options(self) -> dict[str, Option]:
         """The constructor's parameters that a row may set, by name."""
-        parameters = inspect.signature(self.signature or self.cls).parameters
+        parameters = (self.signature or inspect.signature(self.cls)).parameters
         # Where a tensor lives is a fact about the tensor, not an option of the row.
         placement = ("device", "dtype") if "device" in parameters else ()
         return {
@@ -232,9 +232,8 @@ class Kind:
             return self.convert[name](value)
         if self.unchecked:
             return value
-        value = self.options[name].check(
-            self._normalize(name, value), self.axes * (name in SPATIAL)
-        )
+        axes = self.axes if name in SPATIAL else 0
+        value = self.options[name].check(self._normalize(name, value), axes)
         # Each layer takes memory even on the meta device.
         if name.endswith("_layers") and isinstance(value, int) and value > limits.MAX_LAYERS:
             raise limits.exceeded(f"{name} is {value:,}", limits.MAX_LAYERS, "Is it mistyped?")

@@ -10,4 +10,4 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         names = inspect.signature(type(self)).parameters
-        return ", ".join(f"{name}={vars(self)[name]!r}" for name in names if name in vars(self))
+        return ", ".join(f"{n}={vars(self)[n]!r}" for n in names if n in vars(self))

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from workbench.catalog.layer import Layer
 from workbench.catalog.registry import has_bias, register
 
+Dims = int | tuple[int, ...]
+
 
 class Normalize(Layer):
     """Scales to unit p-norm along an axis."""
 
-    def __init__(self, p: float = 2.0, dim: int | tuple[int, ...] = 1, eps: float = 1e-12) -> None:
+    def __init__(self, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> None:
         super().__init__()
         self.p, self.dim, self.eps = p, dim, eps
 

@@ -53,13 +53,8 @@ class Option:
         if not types and not words and type(parameter.default) in _NOUNS:
             types = {type(parameter.default)}
         positional = parameter.kind is not parameter.KEYWORD_ONLY
-        return cls(
-            parameter.name,
-            parameter.default,
-            frozenset(types - {str} if words else types),
-            words,
-            positional,
-        )
+        accepted = frozenset(types - {str} if words else types)
+        return cls(parameter.name, parameter.default, accepted, words, positional)
 
     def check(self, value: Any, axes: int = 0) -> Any:
         """The value, if it is of a type that the option accepts.
@@ -69,10 +64,8 @@ class Option:
         if not (self.types or self.choices) or (value is None and self.default is not REQUIRED):
             return value
         for choice in self.choices:
-            if isinstance(value, str) and value.lower() in (
-                choice.lower(),
-                choice.replace("-", ""),
-            ):
+            spellings = choice.lower(), choice.replace("-", "")
+            if isinstance(value, str) and value.lower() in spellings:
                 return choice
         if isinstance(value, tuple) and tuple in self.types:
             if axes and len(value) != axes:

@@ -1,17 +1,31 @@
 """The kinds for padding."""
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor, nn
 
 from workbench.catalog.layer import Layer
-from workbench.catalog.registry import register
+from workbench.catalog.registry import register, signature_of
 
 PAD_MODES = ("constant", "reflect", "replicate", "circular")
+_STYLES = {
+    "zeropad": "Zero",
+    "reflect": "Reflection",
+    "replicate": "Replication",
+    "circular": "Circular",
+}
 
 
 class Pad(Layer):
     """Pads by (before, after) pairs, last axis first."""
 
-    def __init__(self, pad: tuple[int, ...], mode: str = "constant", value: float = 0.0) -> None:
+    def __init__(
+        self,
+        pad: tuple[int, ...],
+        mode: str = "constant",
+        value: float = 0.0,
+    ) -> None:
         super().__init__()
         self.pad, self.mode, self.value = pad, mode, value
 
@@ -19,8 +33,11 @@ class Pad(Layer):
         return nn.functional.pad(x, self.pad, self.mode, self.value or None)
 
 
-def _constant(padding: int | tuple[int, ...], value: float = 0.0) -> None:
-    """The signature of constant padding, with the default for `value` that torch lacks."""
+def _padding(name: str, cls: type[nn.Module], axes: int, **fields: Any) -> None:
+    fields.setdefault("example", {"padding": 1})
+    register(
+        f"{name}{axes}d", cls, "padding", inputs=[(2, 3, *[3] * axes)], axes=2 * axes, **fields
+    )
 
 
 register(
@@ -33,26 +50,9 @@ register(
 )
 
 for axes in (1, 2, 3):
-    inputs = [(2, 3, *[3] * axes)]
     cls = getattr(nn, f"ConstantPad{axes}d")
-    register(
-        f"pad{axes}d",
-        cls,
-        "padding",
-        example={"padding": 1, "value": 0.5},
-        inputs=inputs,
-        signature=_constant,
-        make=lambda padding, value=0.0, cls=cls: cls(padding, value),
-        axes=2 * axes,
-    )
-    styles = {
-        "zeropad": "Zero",
-        "reflect": "Reflection",
-        "replicate": "Replication",
-        "circular": "Circular",
-    }
-    for name, style in styles.items():
-        cls = getattr(nn, f"{style}Pad{axes}d")
-        register(
-            f"{name}{axes}d", cls, "padding", example={"padding": 1}, inputs=inputs, axes=2 * axes
-        )
+    # A table has a default for `value`, which torch lacks.
+    with_default = {"signature": signature_of(cls, value=0.0), "make": partial(cls, value=0.0)}
+    _padding("pad", cls, axes, example={"padding": 1, "value": 0.5}, **with_default)
+    for name, style in _STYLES.items():
+        _padding(name, getattr(nn, f"{style}Pad{axes}d"), axes)

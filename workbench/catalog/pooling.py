@@ -7,16 +7,10 @@ from torch import nn
 from workbench.catalog.registry import register
 
 
-def _pool(name: str, cls: str, axes: int, example: dict[str, Any], **fields: Any) -> None:
+def _pool(name: str, stem: str, axes: int, example: dict[str, Any], **fields: Any) -> None:
     fields.setdefault("inputs", [(2, 3, *[4] * axes)])
-    register(
-        f"{name}{axes}d",
-        getattr(nn, f"{cls}{axes}d"),
-        "pooling",
-        example=example,
-        axes=axes,
-        **fields,
-    )
+    cls = getattr(nn, f"{stem}{axes}d")
+    register(f"{name}{axes}d", cls, "pooling", example=example, axes=axes, **fields)
 
 
 _WINDOW = {"kernel_size": 2}
@@ -27,16 +21,8 @@ for axes in (1, 2, 3):
         _pool(f"{how.lower()}pool", f"{how}Pool", axes, _WINDOW, follows=_STRIDE)
         _pool(f"adapt{how.lower()}", f"Adaptive{how}Pool", axes, {"output_size": 2})
     _pool("lppool", "LPPool", axes, {"norm_type": 2.0, **_WINDOW})
-    pooled = (2, 3, *[1] * axes)
-    _pool(
-        "maxunpool",
-        "MaxUnpool",
-        axes,
-        _WINDOW,
-        follows=_STRIDE,
-        inputs=[pooled] * 2,
-        index_inputs=(1,),
-    )
+    pair = [(2, 3, *[1] * axes)] * 2  # The pooled values, and their indices.
+    _pool("maxunpool", "MaxUnpool", axes, _WINDOW, follows=_STRIDE, inputs=pair, index_inputs=(1,))
 
 for axes in (2, 3):
     _pool("fmaxpool", "FractionalMaxPool", axes, {**_WINDOW, "output_size": 2}, deterministic=False)

@@ -1,13 +1,14 @@
 """Torch's recurrent constructors take `*args`, so their signatures are spelled out here."""
 
-from typing import Literal
+import inspect
+from typing import Any, Literal
 
 from torch import nn
 
 from workbench.catalog.registry import register
 
 
-def _rnn(
+def _all_options(
     input_size: int,
     hidden_size: int,
     num_layers: int = 1,
@@ -16,56 +17,28 @@ def _rnn(
     batch_first: bool = False,
     dropout: float = 0.0,
     bidirectional: bool = False,
-) -> None: ...
-
-
-def _gru(
-    input_size: int,
-    hidden_size: int,
-    num_layers: int = 1,
-    bias: bool = True,
-    batch_first: bool = False,
-    dropout: float = 0.0,
-    bidirectional: bool = False,
-) -> None: ...
-
-
-def _lstm(
-    input_size: int,
-    hidden_size: int,
-    num_layers: int = 1,
-    bias: bool = True,
-    batch_first: bool = False,
-    dropout: float = 0.0,
-    bidirectional: bool = False,
     proj_size: int = 0,
 ) -> None: ...
 
 
-def _gates(cls: type) -> dict[str, int]:
-    count = {"LSTM": 4, "GRU": 3}.get(cls.__name__.removesuffix("Cell"), 1)
-    return dict.fromkeys(("weight_ih", "weight_hh", "bias"), count)
+def _signature(name: str) -> inspect.Signature:
+    only_for = {"nonlinearity": "RNN", "proj_size": "LSTM"}
+    options = inspect.signature(_all_options).parameters.values()
+    return inspect.Signature([p for p in options if only_for.get(p.name, name) == name])
 
 
-for cls, signature in {nn.RNN: _rnn, nn.GRU: _gru, nn.LSTM: _lstm}.items():
+def _recurrent(name: str, gates: int, **fields: Any) -> None:
     register(
-        cls.__name__.lower(),
-        cls,
+        name.lower(),
+        getattr(nn, name),
         "recurrent",
         example={"input_size": 4, "hidden_size": 3},
-        inputs=[(5, 2, 4)],
-        signature=signature,
-        stacked=_gates(cls),
+        stacked=dict.fromkeys(("weight_ih", "weight_hh", "bias"), gates),
         reads=("input_size", -1),
+        **fields,
     )
 
-for cell in (nn.RNNCell, nn.GRUCell, nn.LSTMCell):
-    register(
-        cell.__name__.lower(),
-        cell,
-        "recurrent",
-        example={"input_size": 4, "hidden_size": 3},
-        stacked=_gates(cell),
-        choices={"nonlinearity": ("tanh", "relu")},
-        reads=("input_size", -1),
-    )
+
+for name, gates in {"RNN": 1, "GRU": 3, "LSTM": 4}.items():
+    _recurrent(name, gates, inputs=[(5, 2, 4)], signature=_signature(name))
+    _recurrent(f"{name}Cell", gates, choices={"nonlinearity": ("tanh", "relu")})

@@ -1,5 +1,6 @@
 """Looks kinds up by name or by class."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,8 @@ from workbench.errors import TableError, suggest
 KINDS: dict[str, Kind] = {}
 _BY_CLASS: dict[type, Kind] = {}
 _BY_SPELLING: dict[str, Kind] = {}
+# The signature of a container whose constructor takes its children, which are rows.
+NO_OPTIONS = inspect.Signature()
 
 
 def register(name: str, cls: type[nn.Module], family: str, **fields: Any) -> None:
@@ -47,5 +50,9 @@ def has_bias(module: nn.Module) -> bool:
     return getattr(module, "bias", None) is not None
 
 
-def no_options() -> None:
-    """The signature of a container whose constructor takes its children, which are rows."""
+def signature_of(cls: type[nn.Module], **defaults: Any) -> inspect.Signature:
+    """The constructor's signature, with defaults as a table spells them."""
+    parameters = inspect.signature(cls).parameters.values()
+    return inspect.Signature(
+        [p.replace(default=defaults.get(p.name, p.default)) for p in parameters]
+    )

@@ -22,8 +22,8 @@ class Interpolate(Layer):
         if (size is None) == (scale_factor is None):
             raise ValueError("give either size or scale_factor")
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
-        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
-        self.antialias = antialias
+        self.align_corners, self.antialias = align_corners, antialias
+        self.recompute_scale_factor = recompute_scale_factor
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.interpolate(

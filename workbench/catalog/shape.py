@@ -134,18 +134,11 @@ _function(
     constant_buffers=True,
 )
 
-_IMAGE = [(2, 4, 3, 3)]
+_IMAGE, _WINDOW = [(2, 4, 3, 3)], {"kernel_size": 2}
 register("identity", nn.Identity, "shape")
 register("passthrough", PassThrough, "shape")
 register("flatten", nn.Flatten, "shape", inputs=_IMAGE)
 register("unflatten", nn.Unflatten, "shape", example={"dim": 1, "unflattened_size": (2, 2)})
 register("channelshuffle", nn.ChannelShuffle, "shape", example={"groups": 2}, inputs=_IMAGE)
-register("unfold", nn.Unfold, "shape", example={"kernel_size": 2}, inputs=_IMAGE, axes=2)
-register(
-    "fold",
-    nn.Fold,
-    "shape",
-    example={"output_size": 3, "kernel_size": 2},
-    inputs=[(2, 8, 4)],
-    axes=2,
-)
+register("unfold", nn.Unfold, "shape", example=_WINDOW, inputs=_IMAGE, axes=2)
+register("fold", nn.Fold, "shape", example={"output_size": 3} | _WINDOW, inputs=[(2, 8, 4)], axes=2)

@@ -40,10 +40,11 @@ class Slotted(Container):
         """The slot of each child, given its name and class."""
         if len(children) > len(cls.SLOTS):
             most = f"at most {len(cls.SLOTS)} rows ({', '.join(cls.SLOTS)})"
-            cause = f"It holds {most}, not {len(children)}. Group layers under a sequential."
-            raise TableError(cause, column="depth")
+            cause = f"It holds {most}, not {len(children)}."
+            raise TableError(f"{cause} Group layers under a sequential.", column="depth")
         named = [cls.ALIASES.get(name, name) for name, _ in children]
-        slots = [s if s in cls.SLOTS and s not in named[:i] else "" for i, s in enumerate(named)]
+        firsts = {named.index(slot): slot for slot in cls.SLOTS if slot in named}
+        slots = [firsts.get(position, "") for position in range(len(named))]
         usual = cls.usual_slots([child for _, child in children])
         for position, slot in enumerate(slots):
             free = (s for s in (usual[position], *cls.SLOTS) if s not in slots)
@@ -68,7 +69,8 @@ class Slotted(Container):
 
     def filled(self) -> list[nn.Module | None]:
         """The child in each slot, in the order of `SLOTS`."""
-        found = dict(zip(self.assign(self._children()), self._modules.values(), strict=True))
+        slots = self.assign(self._children())
+        found = dict(zip(slots, self._modules.values(), strict=True))
         if missing := [slot for slot in self.REQUIRED if slot not in found]:
             raise TableError(f"It needs a row below it as its {missing[0]}.", column="depth")
         return [found.get(slot) for slot in self.SLOTS]

@@ -1,6 +1,5 @@
 """Torch's transformer classes. They keep few of their options, so most are read from children."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from workbench.catalog.nested import Nested
-from workbench.catalog.registry import KINDS, has_bias, register
+from workbench.catalog.registry import KINDS, has_bias, register, signature_of
 
 _ANY = Nested()
 _NORM = Nested("layernorm")
@@ -23,17 +22,6 @@ _FUSED_PARTS: dict[str, tuple[type, ...]] = {
 }
 
 
-def _signature(cls: type[nn.Module], **defaults: Any) -> Callable[..., None]:
-    """The constructor's signature, with defaults as a table spells them."""
-
-    def stand_in() -> None: ...
-
-    parameters = inspect.signature(cls).parameters.values()
-    spelled = [p.replace(default=defaults.get(p.name, p.default)) for p in parameters]
-    stand_in.__signature__ = inspect.Signature(spelled)  # type: ignore[attr-defined]
-    return stand_in
-
-
 def _convert_activation(value: Any) -> Any:
     """`relu`, `gelu`, a function, or any kind, which becomes a child."""
     for word, function in _WORDS.items():
@@ -43,12 +31,8 @@ def _convert_activation(value: Any) -> Any:
 
 
 def _read_activation(layer: Any) -> Any:
-    activation = layer.activation
-    return (
-        _ANY.read(activation)
-        if isinstance(activation, nn.Module)
-        else _convert_activation(activation)
-    )
+    is_child = isinstance(layer.activation, nn.Module)
+    return (_ANY.read if is_child else _convert_activation)(layer.activation)
 
 
 def _make(cls: type[nn.Module], nested: Mapping[str, Nested], **options: Any) -> nn.Module:
@@ -67,9 +51,8 @@ def _fast_path(children: Mapping[str, Any], parms: Mapping[str, Any]) -> dict[st
         return {"activation_relu_or_gelu": 0}
     if "activation" not in children:
         return {}
-    return {
-        "activation_relu_or_gelu": {nn.ReLU: 1, nn.GELU: 2}.get(type(children["activation"]), 0)
-    }
+    number = {nn.ReLU: 1, nn.GELU: 2}.get(type(children["activation"]), 0)
+    return {"activation_relu_or_gelu": number}
 
 
 _LAYER_OPTIONS: dict[str, Callable[[Any], Any]] = {
@@ -95,7 +78,7 @@ def _register_side(side: str, inputs: list[tuple[int, ...]]) -> None:
         example=_EXAMPLE,
         inputs=inputs,
         implied=True,
-        signature=_signature(layer, activation="relu"),
+        signature=signature_of(layer, activation="relu"),
         make=partial(_make, layer, {}),
         read=_LAYER_OPTIONS,
         reads=("d_model", -1),
@@ -111,7 +94,7 @@ def _register_side(side: str, inputs: list[tuple[int, ...]]) -> None:
         example={f"{side}_layer": _EXAMPLE, "num_layers": 2},
         inputs=inputs,
         implied=True,
-        signature=_signature(stack, norm={}),
+        signature=signature_of(stack, norm={}),
         make=partial(_make, stack, nested),
         read={
             f"{side}_layer": lambda module: nested[f"{side}_layer"].read(module.layers[0]),
@@ -136,13 +119,8 @@ def _stack_size(side: str, model: Any) -> int:
 def _custom_stack(side: str, model: Any) -> dict[str, Any]:
     """The stack's description, unless it is the one that the flat options would make."""
     stack, layer = _ANY.read(getattr(model, side)), _first_layer(model)
-    flat = KINDS["encoderlayer"].read_options(layer)
-    norm = _NORM.read(layer.norm1)
-    standard = {
-        f"{side}_layer": flat,
-        "num_layers": stack["options"].get("num_layers"),
-        "norm": norm,
-    }
+    flat, count = KINDS["encoderlayer"].read_options(layer), stack["options"].get("num_layers")
+    standard = {f"{side}_layer": flat, "num_layers": count, "norm": _NORM.read(layer.norm1)}
     return {} if stack == {"module": side, "options": standard} else stack
 
 
@@ -158,16 +136,10 @@ register(
     "transformer",
     nn.Transformer,
     "transformer",
-    example={
-        "d_model": 4,
-        "nhead": 2,
-        "num_encoder_layers": 1,
-        "num_decoder_layers": 1,
-        "dim_feedforward": 6,
-    },
+    example={"d_model": 4, "nhead": 2, "num_encoder_layers": 1, "num_decoder_layers": 1} | _EXAMPLE,
     inputs=[(3, 2, 4), (2, 2, 4)],
     implied=True,
-    signature=_signature(nn.Transformer, activation="relu", custom_encoder={}, custom_decoder={}),
+    signature=signature_of(nn.Transformer, activation="relu", custom_encoder={}, custom_decoder={}),
     make=partial(_make, nn.Transformer, _STACKS),
     read={
         **{

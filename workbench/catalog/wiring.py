@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
@@ -131,9 +130,8 @@ def _require_graph(graph: Row, path: str, around: Collection[str]) -> set[str]:
 
 
 def _unknown(value: str, known: Collection[str]) -> str:
-    return (
-        f"an unknown value: no row writes it, and the graph does not take it{suggest(value, known)}"
-    )
+    hint = suggest(value, known)
+    return f"an unknown value: no row writes it, and the graph does not take it{hint}"
 
 
 def _cycle(wiring: Wiring, free: Collection[str]) -> list[str]:
@@ -174,10 +172,6 @@ def _class_for(graph: Row) -> type[nn.Module]:
     return OperatorGraph if graph.children and is_flat and not _captured(graph) else Graph
 
 
-def _attributes(row: Row) -> dict[str, Any]:
-    return {"wiring": _wiring(row)}
-
-
 register(
     GRAPH,
     Graph,
@@ -186,7 +180,7 @@ register(
     variants=(OperatorGraph,),
     choose_class=_class_for,
     convert=dict.fromkeys(SIDES, value_names),
-    wire=_attributes,
+    wire=lambda row: {"wiring": _wiring(row)},
     example={"outputs": ("sum",)},
     example_children=[
         (1, "linear", "fc", "4, 4"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torch import nn
 
@@ -136,22 +136,35 @@ class Evidence(ABC):
     kinds: Mapping[str, str]
     # False if NaN or infinity came before anything could be measured.
     starts_finite: bool
-    # Whether the model suited its data before the first step, or None if that is unknown.
-    is_trained: bool | None
-    # The losses, the updates, and which parameters had gradients.
-    training: TrainingSummary
-    # An output for each call of a row, in the order in which the calls returned.
-    calls: Sequence[OutputStats]
-    # The outputs at the start and at the end of training, after the input if that was measured.
-    first_outputs: Sequence[OutputStats]
-    last_outputs: Sequence[OutputStats]
-    # The activation functions, in the order in which they ran.
-    activations: Sequence[Activation]
 
     @cached_property
     def findings(self) -> dict[str, list[Finding]]:
         """The findings of the rules that have been applied so far."""
         return {}
+
+    @property
+    def is_trained(self) -> bool | None:
+        """Whether the model suited its data before the first step, or None if that is unknown."""
+        return None
+
+    @property
+    @abstractmethod
+    def training(self) -> TrainingSummary:
+        """The losses, the updates, and which parameters had gradients."""
+
+    @property
+    @abstractmethod
+    def calls(self) -> Sequence[OutputStats]:
+        """An output for each call of a row, in the order in which the calls returned."""
+
+    @abstractmethod
+    def outputs(self, when: Literal["start", "end"]) -> Sequence[OutputStats]:
+        """The outputs at one end of training, after the model's input if that was measured."""
+
+    @property
+    @abstractmethod
+    def activations(self) -> Sequence[Activation]:
+        """The activation functions, in the order in which they ran."""
 
     @abstractmethod
     def has_matrix(self, path: str) -> bool:

@@ -48,22 +48,15 @@ class RunEvidence(Evidence):
         self._records = [*finite[:ends], *between, *finite[ends:][-ends:]]
         self._latest = self._records[-ends:]
         self._weighted = set(map(parent_path, records[0].by_path("weight", "norm")))
-        self.starts_finite, self.is_trained = bool(self._records), None
+        self.starts_finite = bool(self._records)
 
     @cached_property
     def calls(self) -> list[OutputStats]:
         paths = (path for path, _, what in keys_in(self._records) if what == "activation")
         return [OutputStats(path, path in self._weighted) for path in paths]
 
-    @cached_property
-    def first_outputs(self) -> list[OutputStats]:
-        return self._outputs(self._records[0])
-
-    @cached_property
-    def last_outputs(self) -> list[OutputStats]:
-        return self._outputs(self._records[-1])
-
-    def _outputs(self, record: StepRecord) -> list[OutputStats]:
+    def outputs(self, when: str) -> list[OutputStats]:
+        record = self._records[0 if when == "start" else -1]
         gradients = record.by_path("gradient", "norm")
         return [
             OutputStats(path, path in self._weighted, rms, gradients.get(path, 0))
@@ -195,9 +188,13 @@ class RunEvidence(Evidence):
         """By row, the last row with weights that returned before it, if there is one."""
         feeders: dict[str, list[str]] = {}
         latest: list[str] = []
-        for output in self.last_outputs:
+        for output in self.outputs("end"):
             feeders[output.path], latest = latest, [output.path] if output.has_weights else latest
         return feeders
+
+    @cached_property
+    def _last_layer(self) -> list[str]:
+        return [output.path for output in self.outputs("end") if output.has_weights][-1:]
 
     def _observed(self, records: int) -> str:
         return f"in the last {records} recorded step{'s' * (records > 1)}"
@@ -218,8 +215,7 @@ class RunEvidence(Evidence):
             found.always_active = float((activity == 1).all(0).mean())
 
         # The output of a model that is sure of its answers is saturated, and rightly so.
-        layers = [output.path for output in self.last_outputs if output.has_weights]
-        if site.call == 0 and feeders != layers[-1:] and site in first.units:
+        if site.call == 0 and feeders != self._last_layer and site in first.units:
             if name in _BOUNDED:
                 found.saturated = 1 - max(float(r.units[site].mean()) for r in (first, last))
             elif name in _ELUS:

@@ -43,32 +43,28 @@ class TrialEvidence(Evidence):
     def _start(self) -> PassAnalysis:
         return _first_pass(standardised(self._trial)) if self.bad_input else self.first_pass
 
-    @cached_property
+    @property
     def is_trained(self) -> bool:
         return self._start.is_trained
 
     @cached_property
-    def _trained(self) -> tuple[TrainingSummary, list[OutputStats]]:
+    def _trained(self) -> tuple[TrainingSummary, PassAnalysis | None]:
         return train_in_depth(self._start.trial)
 
-    @cached_property
+    @property
     def training(self) -> TrainingSummary:
         return self._trained[0]
 
     def train(self, lr: float) -> TrainingSummary:
         return train(self._start.trial, lr)
 
-    @cached_property
+    @property
     def calls(self) -> list[OutputStats]:
         return self._start.outputs
 
-    @cached_property
-    def first_outputs(self) -> list[OutputStats]:
-        return [] if self._fails_at_once else [self._start.input, *self._start.outputs]
-
-    @cached_property
-    def last_outputs(self) -> list[OutputStats]:
-        return self._trained[1]
+    def outputs(self, when: str) -> list[OutputStats]:
+        analysis = self._start if when == "start" else self._trained[1]
+        return [analysis.input, *analysis.outputs] if analysis and not self._fails_at_once else []
 
     @cached_property
     def activations(self) -> list[Activation]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from workbench.diagnostics.evidence import NonfiniteFailure, OutputStats, TrainingSummary
+from workbench.diagnostics.evidence import NonfiniteFailure, TrainingSummary
 from workbench.diagnostics.nonfinite_origin import find_origin
-from workbench.diagnostics.pass_analysis import analyse_pass
+from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
 from workbench.execution.isolation import Sandbox
 from workbench.execution.run import backpropagate
@@ -33,17 +33,16 @@ def train(trial: Trial, lr: float | None = None) -> TrainingSummary:
         return result
 
 
-def train_in_depth(trial: Trial) -> tuple[TrainingSummary, list[OutputStats]]:
-    """Train a copy. Then measure its outputs on the first batch, or find a failure's origin."""
+def train_in_depth(trial: Trial) -> tuple[TrainingSummary, PassAnalysis | None]:
+    """Train a copy. Then analyse its pass on the first batch, or find a failure's origin."""
     with _trained(trial, None) as (sandbox, result):
         if not (failure := result.failure):
-            end = analyse_pass(trial, sandbox)
-            return result, [end.input, *end.outputs]
+            return result, analyse_pass(trial, sandbox)
         if origin := find_origin(trial, sandbox, failure.step):
             result.failure = origin._replace(
                 step=failure.step, description=f"{origin.description}. {failure.description}"
             )
-        return result, []
+        return result, None
 
 
 @contextmanager

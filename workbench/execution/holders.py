@@ -113,8 +113,8 @@ def by_value(target: Any) -> Holder | None:
         if not target.flags.writeable or target.dtype.hasobject or issubclass(cls, np.memmap):
             return None
         values = np.asarray(target)
-        as_array = partial(np.ndarray, values.shape, values.dtype)
-        return _copied(values.tobytes, lambda data: np.copyto(values, as_array(data)))
+        like = values.shape, values.dtype
+        return _copied(values.tobytes, lambda data: np.copyto(values, np.ndarray(*like, data)))
     if issubclass(cls, bytearray | array.array):
         return _copied(lambda: target[:], partial(setitem, target, slice(None)))
     if issubclass(cls, pd.DataFrame | pd.Series):  # pandas keeps its values in compiled objects.

@@ -136,9 +136,8 @@ class _Store:
         self.tensors[key] = data
         self.layouts[key] = {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
         # Strides choose the kernels, and so the last bits of the results. A copy's are dense.
-        if (stride := torch.empty_like(tensor, device="meta").stride()) != torch.empty(
-            tensor.shape, device="meta"
-        ).stride():
+        stride = torch.empty_like(tensor, device="meta").stride()
+        if stride != torch.empty(tensor.shape, device="meta").stride():
             self.layouts[key]["stride"] = list(stride)
         return key
 
@@ -168,9 +167,8 @@ def _opened(path: Path, backend: str = "pread") -> Iterator[Any]:
         with safe_open(path, "pt", backend=backend) as file:
             yield file
     except SafetensorError as error:
-        raise TableError(
-            f"It is not a safetensors file, or is cut off: {first_line(error)}"
-        ) from None
+        cause = f"It is not a safetensors file, or is cut off: {first_line(error)}"
+        raise TableError(cause) from None
 
 
 def bare_tensors(path: Path) -> dict[str, tuple[list[int], str]] | None:
@@ -272,11 +270,8 @@ def _placeholder(file: Any, key: str) -> Tensor:
 def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
     records, layouts = table["rows"], table["tensors"]
     require_rows(len(records))
-    cells = [{**record, "parms": None, "buffers": None} for record in records]
-    flat = [
-        p._replace(row=replace(p.row, name=records[p.place]["name"]))
-        for p in flat_rows(enumerate(cells))
-    ]
+    flat = flat_rows(enumerate({**record, "parms": None, "buffers": None} for record in records))
+    flat = [p._replace(row=replace(p.row, name=records[p.place]["name"])) for p in flat]
     paths = [path for path, _, _ in walk(tree(flat))]
     owners = {
         key: path
@@ -290,10 +285,10 @@ def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
             tensors[key] = _checked(key, tensors.get(key), layout)
 
     def filled(row: Row, record: dict[str, Any]) -> Row:
-        parms, buffers = (
-            {n: tensors[k] for n, k in record[c].items()} for c in ("parms", "buffers")
-        )
-        return replace(row, parms=parms, buffers=buffers)
+        cells: Any = {
+            c: {n: tensors[k] for n, k in record[c].items()} for c in ("parms", "buffers")
+        }
+        return replace(row, **cells)
 
     root = tree([p._replace(row=filled(p.row, records[p.place])) for p in flat])
     return replace(root, options={**root.options, **empty_mark(root)})
@@ -309,7 +304,6 @@ def _checked(key: str, tensor: Tensor | None, layout: dict[str, Any]) -> Tensor:
     if "stride" not in layout:
         return tensor
     # Only the order of the strides is taken, so that no file can ask for more memory than it has.
-    order = sorted(
-        range(tensor.ndim), key=lambda axis: (-layout["stride"][axis], tensor.shape[axis] == 1)
-    )
+    strides, sizes = layout["stride"], tensor.shape
+    order = sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="meta")

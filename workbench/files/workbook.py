@@ -82,9 +82,7 @@ def _move_lines(book: Any, worksheet: Any, table: Arrangement) -> None:
     for area in merges:
         worksheet.unmerge_cells(area)
     old = dict(enumerate(worksheet.iter_rows(min_row=first, max_row=last), first))
-    sizes = {
-        line: worksheet.row_dimensions.pop(line) for line in old if line in worksheet.row_dimensions
-    }
+    sizes = {n: worksheet.row_dimensions.pop(n) for n in old if n in worksheet.row_dimensions}
     worksheet.delete_rows(first, len(old))
     for number, entry in numbered:
         if entry.line in sizes:
@@ -199,6 +197,5 @@ def _blame_damage() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A damaged archive fails in zlib, zipfile, XML or openpyxl.
-        raise TableError(
-            f"It is not an XLSX workbook, or is cut off: {first_line(error)}"
-        ) from error
+        cause = f"It is not an XLSX workbook, or is cut off: {first_line(error)}"
+        raise TableError(cause) from error

@@ -15,6 +15,8 @@ class Wires(tuple[str, ...]):
 
 def value_names(value: Any) -> tuple[str, ...]:
     """One name or several. Files often name values by numbers, which are typed without quotes."""
+    if type(value) is Wires:  # These have been checked, and a large graph asks very often.
+        return tuple(value)
     names = value if isinstance(value, list | tuple) else (value,)
     if not all(name is None or type(name) in (str, int) for name in names):
         raise TableError(

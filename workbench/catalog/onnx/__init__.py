@@ -2,22 +2,6 @@
 
 from typing import Any
 
-from workbench.catalog.onnx import (  # noqa: F401
-    arithmetic,
-    constants,
-    control,
-    fused,
-    indexing,
-    layers,
-    quantisation,
-    recurrent,
-    reductions,
-    resize,
-    sequences,
-    shapes,
-    signals,
-    windows,
-)
 from workbench.catalog.onnx.operator import CLASSES
 
 

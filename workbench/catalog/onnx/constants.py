@@ -9,13 +9,7 @@ from torch import Tensor
 from workbench.catalog.dtypes import device_for
 from workbench.catalog.holders import as_tensor
 from workbench.catalog.onnx.operator import Operator, operator
-from workbench.catalog.onnx.types import (
-    Fixed,
-    Ints,
-    dtype_of,
-    invalid,
-    wrong_shape,
-)
+from workbench.catalog.onnx.types import Fixed, Ints, dtype_of, invalid, wrong_shape
 from workbench.catalog.option import to_python_value
 
 
@@ -71,9 +65,8 @@ def range_(start: Fixed, limit: Fixed, delta: Fixed, *, stash_type: int = 1) -> 
     if not step:
         raise invalid("delta", "it cannot be 0")
     steps = torch.arange(max(int(-((first - last) // step)), 0), device=start.device)
-    return (first + step * (steps.double() if start.dtype is torch.float64 else steps)).to(
-        start.dtype
-    )
+    steps = steps.double() if start.dtype is torch.float64 else steps
+    return (first + step * steps).to(start.dtype)
 
 
 @operator("EyeLike", differentiable=False)

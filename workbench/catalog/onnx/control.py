@@ -9,16 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.catalog.graph import Graph, name_row, plan_of
+from workbench.catalog.graph import Graph, name_row, plan_of, steps_of
 from workbench.catalog.onnx.operator import LATEST, Operator, operator
 from workbench.catalog.onnx.sequences import on_one_device
-from workbench.catalog.onnx.types import (
-    Anything,
-    Bool,
-    Int,
-    OperatorError,
-    wrong_shape,
-)
+from workbench.catalog.onnx.types import Anything, Bool, Int, OperatorError, wrong_shape
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
 from workbench.rows import limits
@@ -73,9 +67,7 @@ class _Subgraph:
         """Whether a loop body's first output, its condition, is the same on every trip."""
         graph = self._graph
         varying = {*graph.inputs[:1], *graph.inputs[2:]}
-        for name, reads, writes, outer, _ in plan_of(
-            graph.inputs, graph.outputs, graph.wiring
-        ).steps:
+        for name, reads, writes, outer, _ in steps_of(graph):
             row = graph._modules[name]
             kind = kind_of(type(row)) if isinstance(row, Operator) and not row._modules else None
             if not (kind and kind.deterministic) or varying.intersection(reads + outer):
@@ -104,10 +96,8 @@ def loop(
 ) -> Any:
     """Runs the graph `body` below it on the trip's number, the condition and the carried values."""
     body, carried = graphs[0], list(v_initial)
-    goes_on, trips = (
-        torch.tensor(True, device="cpu") if cond is None else cond,
-        list[list[Tensor]](),
-    )
+    goes_on = torch.tensor(True, device="cpu") if cond is None else cond
+    trips: list[list[Tensor]] = []
     with _counting() as made:
         while (M is None or len(trips) < M) and _truth("cond", goes_on):
             # Exporters give a `while` the largest M, so a large one alone says nothing.
@@ -121,13 +111,10 @@ def loop(
             carried = results[: len(carried)]
             trips.append(results[len(carried) :])
     if trips:
-        return (
-            *carried,
-            *(torch.stack(on_one_device(list(each))) for each in zip(*trips, strict=True)),
-        )
-    return (
-        (*carried, *_no_trips(body, carried)) if body.count > 1 + len(carried) else tuple(carried)
-    )
+        scans = [torch.stack(on_one_device(list(each))) for each in zip(*trips, strict=True)]
+    else:
+        scans = _no_trips(body, carried) if body.count > 1 + len(carried) else []
+    return (*carried, *scans)
 
 
 @contextmanager
@@ -146,10 +133,9 @@ def _too_many(what: str) -> TableError:
 
 def _no_trips(body: Any, carried: list[Any]) -> list[Tensor]:
     """The empty scan outputs of a loop that never ran. One trial trip gives their shapes."""
+    trip, goes_on = torch.tensor(0, device="cpu"), torch.tensor(True, device="cpu")
     try:
-        results = body(torch.tensor(0, device="cpu"), torch.tensor(True, device="cpu"), *carried)[
-            1 + len(carried) :
-        ]
+        results = body(trip, goes_on, *carried)[1 + len(carried) :]
     except TableError:
         return [torch.empty(0, device="cpu")] * (body.count - 1 - len(carried))
     return [result.new_empty(0, *result.shape) for result in results]
@@ -160,9 +146,8 @@ class Unknown(Operator):
 
     @property
     def problem(self) -> str:
-        return (
-            f"{self.attributes['op']} cannot run: {self.attributes.get('reason', 'it is unknown')}."
-        )
+        reason = self.attributes.get("reason", "it is unknown")
+        return f"{self.attributes['op']} cannot run: {reason}."
 
     def forward(self, *inputs: Any) -> Any:
         raise TableError(f"{self.problem} Replace or remove this row.")

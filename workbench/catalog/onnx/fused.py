@@ -5,13 +5,7 @@ from torch.nn import functional as F
 
 from workbench.catalog.onnx.operator import operator
 from workbench.catalog.onnx.quantisation import matmul_integer
-from workbench.catalog.onnx.types import (
-    Fixed,
-    Float,
-    Integer,
-    OperatorError,
-    axis_of,
-)
+from workbench.catalog.onnx.types import Fixed, Float, Integer, OperatorError, axis_of
 
 OURS = "workbench"
 

@@ -26,9 +26,8 @@ def _checked_indices(indices: Tensor, size: int) -> Tensor:
     """The indices counted from the front, and checked, since a bad one would crash a GPU."""
     low, high = map(int, indices.aminmax()) if indices.numel() else (0, -1)
     if low < -size or high >= size:
-        raise invalid(
-            "indices", f"{low if low < -size else high} is out of range for a size of {size}"
-        )
+        worst = low if low < -size else high
+        raise invalid("indices", f"{worst} is out of range for a size of {size}")
     return indices.long() % size if low < 0 else indices.long()
 
 
@@ -119,10 +118,8 @@ def non_max_suppression(
         raise wrong_shape("boxes", "it is batch×boxes×4, for scores of batch×classes×boxes")
     one, other = boxes.detach().cpu().split(2, -1)  # The choices are sequential.
     ends = (one - other / 2, one + other / 2) if center_point_box else (one, other)
-    kept = []
-    for sample, (low, high) in enumerate(
-        zip(torch.minimum(*ends), torch.maximum(*ends), strict=True)
-    ):
+    kept, lows, highs = [], torch.minimum(*ends), torch.maximum(*ends)
+    for sample, (low, high) in enumerate(zip(lows, highs, strict=True)):
         areas = (high - low).prod(1)
         for label, own in enumerate(scores[sample].detach().cpu()):
             left = own.argsort(descending=True, stable=True)
@@ -132,10 +129,7 @@ def non_max_suppression(
                     break
                 best, left = left[0], left[1:]
                 kept.append((sample, label, int(best)))
-                shared = (
-                    (high[left].minimum(high[best]) - low[left].maximum(low[best]))
-                    .clamp(min=0)
-                    .prod(1)
-                )
+                sides = high[left].minimum(high[best]) - low[left].maximum(low[best])
+                shared = sides.clamp(min=0).prod(1)
                 left = left[~(shared / (areas[left] + areas[best] - shared) > (iou_threshold or 0))]
     return torch.tensor(kept, dtype=torch.int64, device=boxes.device).view(-1, 3)

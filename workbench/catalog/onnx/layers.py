@@ -6,15 +6,7 @@ from torch.nn import functional as F
 
 from workbench.catalog.onnx.constants import random_like
 from workbench.catalog.onnx.operator import operator
-from workbench.catalog.onnx.types import (
-    Bool,
-    Fixed,
-    Float,
-    Real,
-    axis_of,
-    invalid,
-    unsupported,
-)
+from workbench.catalog.onnx.types import Bool, Fixed, Float, Real, axis_of, invalid, unsupported
 
 
 @operator("BatchNormalization", outputs=3)
@@ -31,22 +23,19 @@ def batch_normalization(
     results: int = 1,
 ) -> tuple[Tensor, ...]:
     shape, others = (-1, *[1] * (X.ndim - 2)), (0, *range(2, X.ndim))
+    var, mean, stats = input_var, input_mean, []
     if training_mode:
         var, mean = torch.var_mean(X, others, correction=0)
-        stats = (
-            input_mean.lerp(mean.to(input_mean), 1 - momentum),
-            input_var.lerp(var.to(input_var), 1 - momentum),
-        )
+        pairs = (input_mean, mean), (input_var, var)
+        stats = [old.lerp(new.to(old), 1 - momentum) for old, new in pairs]
     elif results > 1:
         raise unsupported("results", "more than one needs training_mode=1")
     elif (
         X.ndim > 1
-        and X.dtype == scale.dtype == input_var.dtype
-        and not (input_mean.requires_grad or input_var.requires_grad)
+        and X.dtype == scale.dtype == var.dtype
+        and not (mean.requires_grad or var.requires_grad)
     ):
-        return (F.batch_norm(X, input_mean, input_var, scale, B, eps=epsilon),)
-    else:
-        var, mean, stats = input_var, input_mean, ()  # type: ignore[assignment]
+        return (F.batch_norm(X, mean, var, scale, B, eps=epsilon),)
     gain = scale * (var + epsilon).rsqrt()
     return ((X - mean.view(shape)) * gain.view(shape) + B.view(shape)).to(X.dtype), *stats
 

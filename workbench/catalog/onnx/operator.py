@@ -91,12 +91,8 @@ class Operator(Container):
     def settings_among(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs that are read as plain numbers, and so get no gradient."""
         layout = self.layout({**self._parameters, **self._buffers, **self.given}, len(inputs))
-        return [
-            v
-            for slot, at in layout
-            if slot.spec.read and at is not None
-            for v in inputs[at : at + 1]
-        ]
+        places = {at for slot, at in layout if slot.spec.read}
+        return [value for at, value in enumerate(inputs) if at in places]
 
     def extra_repr(self) -> str:
         return format_options(self.given | self.attributes)
@@ -105,9 +101,7 @@ class Operator(Container):
     @cache
     def slots(cls) -> tuple[Slot, ...]:
         return tuple(
-            Slot(
-                p.name, _input_spec(p.annotation), p.default is p.empty, p.kind is p.VAR_POSITIONAL
-            )
+            Slot(p.name, _spec_of(p.annotation), p.default is p.empty, p.kind is p.VAR_POSITIONAL)
             for p in inspect.signature(cls.function).parameters.values()
             if p.kind < p.KEYWORD_ONLY
         )
@@ -119,11 +113,9 @@ class Operator(Container):
         if slots and slots[-1].is_variadic:
             many = slots.pop()
             # Only a slot that is typed as one tensor needs at least one, and each that it has.
-            is_loose = many.spec.categories[-1] == SEQUENCE
-            more = range(max(count - len(slots), not is_loose))
-            slots += (
-                many._replace(name=f"{many.name}_{n}", is_required=not is_loose) for n in more
-            )
+            loose = many.spec.categories[-1] == SEQUENCE
+            more = range(max(count - len(slots), not loose))
+            slots += (many._replace(name=f"{many.name}_{n}", is_required=not loose) for n in more)
         return slots
 
     @classmethod
@@ -133,9 +125,8 @@ class Operator(Container):
         starts = tuple(f"{slot.name}_" if slot.is_variadic else slot.name for slot in slots)
         own = [n for n in held if n in starts or n.rstrip("0123456789") in starts[-1:]]
         places = iter(range(count + len(slots) + 1))
-        return [
-            (s, None if s.name in own else next(places)) for s in cls.slots_for(count + len(own))
-        ]
+        every = cls.slots_for(count + len(own))
+        return [(slot, None if slot.name in own else next(places)) for slot in every]
 
     @classmethod
     def require_fit(cls, held: Collection[str], given: Sequence[Any], outputs: int = 1) -> None:
@@ -143,10 +134,9 @@ class Operator(Container):
         layout = cls.layout(held, len(given))
         for at, (slot, place) in enumerate(layout):
             if slot.is_required and place is not None and not any(given[place : place + 1]):
-                hint = " A kind such as conv2d or lstm makes weights of its own." * (
-                    slot.name == "W"
-                )
-                raise TableError(f"Input {at} ({slot.name}) is missing. {cls._usage()}{hint}")
+                hint = " A kind such as conv2d or lstm makes weights of its own."
+                cause = f"Input {at} ({slot.name}) is missing. {cls._usage()}"
+                raise TableError(cause + hint * (slot.name == "W"))
         if len(given) > (most := sum(place is not None for _, place in layout)):
             besides = " besides those that it holds" * (most < len(layout))
             cause = f"Wrong number of inputs: {len(given)}, for at most {most}{besides}."
@@ -156,9 +146,8 @@ class Operator(Container):
 
     @classmethod
     def _usage(cls) -> str:
-        words = (
-            s.name + "…" * s.is_variadic if s.is_required else f"[{s.name}]" for s in cls.slots()
-        )
+        slots = cls.slots()
+        words = (s.name + "…" * s.is_variadic if s.is_required else f"[{s.name}]" for s in slots)
         return f"{cls.op_type} takes {', '.join(words) or 'none'}."
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any]:
@@ -175,9 +164,8 @@ class Operator(Container):
             try:
                 values[at] = slot.spec.read(values[at])
             except ValueError:
-                raise self._explained(
-                    wrong_shape(slot.name, "it is not a single number"), values
-                ) from None
+                error = wrong_shape(slot.name, "it is not a single number")
+                raise self._explained(error, values) from None
         for value in values:
             # Shapes are worked out on the host, so that a GPU is not waited for.
             if isinstance(value, Tensor) and not value.is_cpu:
@@ -188,9 +176,8 @@ class Operator(Container):
 
     def _explained(self, error: Exception, values: Sequence[Any]) -> TableError:
         """A TableError that says which inputs the function failed on."""
-        labels = {
-            s.name: f"input {at} ({s.name})" for at, s in enumerate(self.slots_for(len(values)))
-        }
+        slots = self.slots_for(len(values))
+        labels = {slot.name: f"input {at} ({slot.name})" for at, slot in enumerate(slots)}
         if isinstance(error, OperatorError):
             label = labels.get(error.name, f"its {error.name}")
             return TableError(f"{label[0].upper()}{label[1:]} {error.cause}.")
@@ -228,15 +215,11 @@ def _call_plan(
         if dtype is NoneType or (spec.read and not is_tensor):
             continue
         category = category_of(dtype) if is_tensor else category_of(None) if dtype is list else ""
-        if spec.must_match:
+        wanted = "" if category in spec.categories else " or ".join(spec.categories)
+        if spec.must_match and not wanted:
             first = first or (at, category)
-        if category not in spec.categories or (spec.must_match and first and category != first[1]):
-            is_unlike = category in spec.categories and first
-            wanted = (
-                f"{first[1]}, as input {first[0]} is"
-                if is_unlike and first
-                else " or ".join(spec.categories)
-            )
+            wanted = "" if category == first[1] else f"{first[1]}, as input {first[0]} is"
+        if wanted:
             found = dtype if is_tensor else category or f"a {dtype.__name__}"
             raise TableError(f"Input {at} ({slot.name}) has the wrong type: {found}, not {wanted}.")
         readers += [(at, slot)] if spec.read else []
@@ -248,7 +231,7 @@ def _without_none(annotation: Any) -> Any:
     return get_args(annotation)[0] if is_optional else annotation
 
 
-def _input_spec(annotation: Any) -> InputSpec:
+def _spec_of(annotation: Any) -> InputSpec:
     annotation = _without_none(annotation)
     return get_args(annotation)[1] if get_origin(annotation) is Annotated else InputSpec()
 
@@ -260,12 +243,7 @@ def _as_tuple(option: Option, value: Any) -> Any:
 
 
 def operator(
-    op_type: str,
-    *,
-    domain: str = "",
-    outputs: int = 1,
-    base: type[Operator] = Operator,
-    **fields: Any,
+    op_type: str, *, domain: str = "", outputs: int = 1, base: type = Operator, **fields: Any
 ) -> Callable[[Function], Function]:
     """Register the decorated function as the kind `onnx.<op_type>`.
 
@@ -275,22 +253,21 @@ def operator(
     def make(function: Function) -> Function:
         prefix = "microsoft." * (domain == "com.microsoft")
         name = f"Onnx{prefix.title().rstrip('.')}{op_type}"
-        constants = {"op_type": op_type, "domain": domain, "max_outputs": outputs}
         members = {
+            "op_type": op_type,
+            "domain": domain,
+            "max_outputs": outputs,
             "function": staticmethod(function),
-            "__doc__": function.__doc__,
-            "__module__": __package__,
         }
-        cls = CLASSES[name] = type(name, (base,), members | constants)
-        signature, convert = _options(function)
+        about = {"__doc__": function.__doc__, "__module__": __package__}
+        cls = CLASSES[name] = type(name, (base,), members | about)
+        options, convert = _options(function)
         usual = {
-            "signature": signature,
+            "signature": inspect.Signature(options),
             "convert": convert,
-            "read": {p: partial(_read, p, v.default) for p, v in _parameters(signature).items()},
+            "read": {p.name: partial(_read, p.name, p.default) for p in options},
             "inputs": (),
-            "example": {
-                p: _EXAMPLES[p] for p, v in _parameters(signature).items() if v.default is v.empty
-            },
+            "example": {p.name: _EXAMPLES[p.name] for p in options if p.default is p.empty},
         }
         register(f"onnx.{prefix}{op_type}", cls, FAMILY, **usual | fields)
         return function
@@ -298,23 +275,19 @@ def operator(
     return make
 
 
-def _parameters(function: Callable[..., Any]) -> Any:
-    return inspect.signature(function).parameters
-
-
 def _read(name: str, default: Any, module: Operator) -> Any:
     return module.given.get(name, module.attributes.get(name, default))
 
 
-def _options(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """A function whose signature has the row's options, and the converters for some of them."""
-    options, convert = [], {}
-    for parameter in _parameters(function).values():
+def _options(function: Callable[..., Any]) -> tuple[list[inspect.Parameter], dict[str, Any]]:
+    """The row's options, and the converters for some of them."""
+    options, convert = [], dict[str, Any]()
+    for parameter in inspect.signature(function).parameters.values():
         annotation = _without_none(parameter.annotation)
         if parameter.name == "graphs":  # Those are rows.
             continue
         if parameter.kind < parameter.KEYWORD_ONLY:
-            if not _input_spec(annotation).read:
+            if not _spec_of(annotation).read:
                 continue
             parameter = parameter.replace(default=None)
         if get_origin(annotation) is Annotated:
@@ -324,8 +297,4 @@ def _options(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str
             convert[parameter.name] = dtype_of
         elif get_origin(annotation) is tuple:
             convert[parameter.name] = partial(_as_tuple, Option.from_parameter(options[-1], ()))
-
-    def signature() -> None: ...
-
-    signature.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
-    return signature, convert
+    return options, convert

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
-from workbench._torch import has_global_module_hooks
-from workbench.catalog.graph import Graph, given_values, plan_of
+from workbench.catalog.graph import Graph, given_values, steps_of
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.onnx.types import OperatorError
 from workbench.catalog.registry import kind_of
@@ -30,19 +29,15 @@ _BY_VALUES = {"NonZero", "NonMaxSuppression", "Range", "SplitToSequence"}
 _OF_SHAPES = {"Shape", "Size"}
 # These return new memory. Without gradients, some can instead write into their first input.
 _FRESH = {"Conv", "Gemm", "MatMul", "BatchNormalization", "ReduceMean", "Pow", "Softmax"}
-_IN_PLACE: dict[str, Callable[..., Tensor]] = {
-    "Add": Tensor.add_,
-    "Sub": Tensor.sub_,
-    "Mul": Tensor.mul_,
-    "Div": Tensor.div_,
-    "Relu": Tensor.relu_,
-    "Erf": Tensor.erf_,
+_IN_PLACE = {
+    op: getattr(Tensor, f"{op.lower()}_") for op in ("Add", "Sub", "Mul", "Div", "Relu", "Erf")
 }
 _HOOKS = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 )
 _SETTINGS, _STORES = itemgetter("attributes", "given"), attrgetter("_parameters", "_buffers")
 _TENSOR_META = attrgetter("shape", "dtype", "device")
+_MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.is_any_autocast_enabled
 
 
 class OperatorGraph(Graph):
@@ -50,7 +45,7 @@ class OperatorGraph(Graph):
 
     def forward(self, /, *args: Any, **named: Any) -> Any:
         is_traced = torch.compiler.is_compiling() or _torch.is_jit_tracing()
-        if not (is_traced or has_global_module_hooks()):
+        if not (is_traced or _torch.has_global_module_hooks()):
             if not ((known := _PROGRAMS.get(self)) and known.is_current(self)):
                 known = _PROGRAMS[self] = _Programs(self)
             # After a failure, the ordinary pass below fails too, and says in which row and why.
@@ -131,18 +126,11 @@ class _Programs:
             return None
         held = list(filter(None, self._stores))
         tensors = [*inputs, *chain.from_iterable(store.values() for store in held)]
-        modes = (
-            torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
-            _torch.is_any_autocast_enabled(),
-        )
+        modes = [is_enabled() for is_enabled in _MODES]
         # Rows that hold the same tensor read it from one place.
         firsts: dict[int, int] = {}
-        key = (
-            modes,
-            *map(_TENSOR_META, tensors),
-            *(firsts.setdefault(id(t), at) for at, t in enumerate(tensors)),
-        )
+        places = (firsts.setdefault(id(tensor), at) for at, tensor in enumerate(tensors))
+        key = (*modes, *map(_TENSOR_META, tensors), *places)
         if program := self._by_key.get(key):
             return program.run(tensors)
         if len(self._by_key) == _MAX_PROGRAMS:
@@ -170,9 +158,7 @@ class _Compiler:
 
     def compile(self) -> tuple[_Program, tuple[Any, ...]]:
         graph, steps = self._graph, []
-        for name, reads, writes, _, dead in plan_of(
-            graph.inputs, graph.outputs, graph.wiring
-        ).steps:
+        for name, reads, writes, _, dead in steps_of(graph):
             row: Any = graph._modules[name]
             places = [self._places[value] for value in reads]
             result = row.forward(*(self._values[at] for at in places))
@@ -181,9 +167,8 @@ class _Compiler:
             self._values += parts
             self._places |= {value: at for value, at in zip(writes, outputs, strict=False) if value}
             freed = [self._places[value] for value in dead]
-            steps += self._steps(
-                row, places, outputs, freed, is_output=bool({*writes} & {*graph.outputs})
-            )
+            is_output = not {*writes}.isdisjoint(graph.outputs)
+            steps += self._steps(row, places, outputs, freed, is_output)
             for at in freed:
                 self._values[at] = None
         results = [self._places[name] for name in graph.outputs]
@@ -191,27 +176,17 @@ class _Compiler:
         return program, tuple(self._values[at] for at in results)
 
     def _steps(
-        self,
-        row: Operator,
-        reads: list[int],
-        writes: list[int],
-        dead: list[int],
-        *,
-        is_output: bool,
+        self, row: Operator, reads: list[int], writes: list[int], dead: list[int], is_output: bool
     ) -> list[_Step]:
         """The step for one row, or none if its results are constant and can be kept."""
         inputs, results = ([self._values[at] for at in places] for places in (reads, writes))
         held = {**row._parameters, **row._buffers}
         layout = row.layout(held | row.given, len(reads))
         wired: dict[int | None, int] = dict(enumerate(reads))
-        sources = [
-            self._held[id(held[slot.name])]
-            if slot.name in held
-            else wired.get(at, self._places[""])
-            for slot, at in layout
-        ]
-        pairs = zip(layout, sources, strict=True)
-        is_set = all(at in self._kept for (slot, _), at in pairs if slot.spec.read)
+        own = {name: self._held[id(tensor)] for name, tensor in held.items()}
+        sources = [own.get(slot.name, wired.get(at, self._places[""])) for slot, at in layout]
+        settings = (at for (slot, _), at in zip(layout, sources, strict=True) if slot.spec.read)
+        is_set = self._kept.keys() >= {*settings}
         is_shaped = is_set and self._shaped.issuperset(reads) and row.op_type not in _BY_VALUES
         is_shaped &= all(isinstance(result, Tensor) for result in results)
         self._shaped.update(writes if is_shaped else ())
@@ -222,25 +197,16 @@ class _Compiler:
         if is_known and is_small and kind and kind.deterministic and not is_output:
             self._kept.update(zip(writes, results, strict=True))
             self._shaped.update(writes)
-            return (
-                [_Step(tuple, [], {}, [], left)]
-                if (left := [at for at in dead if at not in self._kept])
-                else []
-            )
+            left = [at for at in dead if at not in self._kept]
+            return [_Step(tuple, [], {}, [], left)] if left else []  # It only frees them.
 
         arguments = row.arguments(inputs)
-        places = [
-            self._keep(value) if at in self._kept else at
-            for at, value in zip(sources, arguments, strict=True)
-        ]
+        pairs = zip(sources, arguments, strict=True)
+        places = [self._keep(value) if at in self._kept else at for at, value in pairs]
         # Where a value has to be read or moved each time, the row sees to that.
-        is_direct = all(
-            at in self._kept or self._values[at] is value
-            for at, value in zip(places, arguments, strict=True)
-        )
+        is_direct = all(map(is_, arguments, map(self._values.__getitem__, places)))
         overwrite = self._in_place(row, places, results, dead) if is_shaped and is_direct else None
-        is_fresh = row.op_type in _FRESH or row.op_type in _IN_PLACE
-        if is_fresh:
+        if row.op_type in _FRESH or row.op_type in _IN_PLACE:
             self._own.update(writes)
         else:
             self._own.difference_update(reads)
@@ -253,11 +219,8 @@ class _Compiler:
     def _in_place(
         self, row: Operator, places: list[int], results: Sequence[Tensor], dead: list[int]
     ) -> tuple[Callable[..., Tensor], list[int]] | None:
-        if (
-            torch.is_grad_enabled()
-            or row.op_type not in _IN_PLACE
-            or not results[0].is_floating_point()
-        ):
+        can_overwrite = row.op_type in _IN_PLACE and results[0].is_floating_point()
+        if torch.is_grad_enabled() or not can_overwrite:
             return None
         for order in (places, places[::-1]) if row.op_type in ("Add", "Mul") else (places,):
             is_free = order[0] in self._own and order[0] in dead

@@ -6,13 +6,7 @@ from torch import Tensor
 from workbench.catalog.dtypes import to_float64
 from workbench.catalog.onnx.arithmetic import cast
 from workbench.catalog.onnx.operator import operator
-from workbench.catalog.onnx.types import (
-    Fixed,
-    Float,
-    Integer,
-    Ints,
-    axis_of,
-)
+from workbench.catalog.onnx.types import Fixed, Float, Integer, Ints, axis_of
 from workbench.catalog.onnx.windows import AutoPad, conv
 
 

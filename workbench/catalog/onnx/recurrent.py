@@ -9,14 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from workbench.catalog.onnx.operator import operator
-from workbench.catalog.onnx.types import (
-    Fixed,
-    Float,
-    Floats,
-    Integer,
-    invalid,
-    wrong_shape,
-)
+from workbench.catalog.onnx.types import Fixed, Float, Floats, Integer, invalid, wrong_shape
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Words = tuple[str, ...]
@@ -92,9 +85,8 @@ def _recur(
         outputs.append(torch.stack(steps))
         finals.append(state)
     Y = torch.stack(outputs, 1)
-    return Y.movedim(2, 0) if layout else Y, *(
-        torch.stack(each, layout) for each in zip(*finals, strict=True)
-    )
+    states = (torch.stack(each, layout) for each in zip(*finals, strict=True))
+    return Y.movedim(2, 0) if layout else Y, *states
 
 
 def _biases(B: Tensor | None, R: Tensor) -> Tensor:
@@ -120,10 +112,8 @@ def rnn(
     layout: int = 0,
     results: int = 1,
 ) -> tuple[Tensor, ...]:
-    functions, bias = (
-        _activations(activations, ("tanh",), W, activation_alpha, activation_beta),
-        _biases(B, R),
-    )
+    functions = _activations(activations, ("tanh",), W, activation_alpha, activation_beta)
+    bias = _biases(B, R)
 
     def cell(way: int, x: Tensor, h: Tensor) -> tuple[Tensor]:
         return (functions[way][0](_clipped(x + F.linear(h, R[way], bias[way]), clip)),)
@@ -156,9 +146,8 @@ def gru(
 
     def cell(way: int, x: Tensor, h: Tensor) -> tuple[Tensor]:
         (f, g), (weights, biases) = functions[way], parts[way]
-        keep, reset = f(_clipped(x[:, :size] + F.linear(h, weights[0], biases[0]), clip)).chunk(
-            2, 1
-        )
+        gates = x[:, :size] + F.linear(h, weights[0], biases[0])
+        keep, reset = f(_clipped(gates, clip)).chunk(2, 1)
         if linear_before_reset:
             past = reset * F.linear(h, weights[1], biases[1])
         else:
@@ -189,9 +178,8 @@ def lstm(
     layout: int = 0,
     results: int = 1,
 ) -> tuple[Tensor, ...]:
-    functions = _activations(
-        activations, ("sigmoid", "tanh", "tanh"), W, activation_alpha, activation_beta
-    )
+    usual = "sigmoid", "tanh", "tanh"
+    functions = _activations(activations, usual, W, activation_alpha, activation_beta)
     weights, biases = R.unbind(), _biases(B, R).unbind()
 
     def cell(way: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -199,9 +187,8 @@ def lstm(
         *gates, new = (x + F.linear(h, weights[way], biases[way])).chunk(4, 1)
 
         def gate(at: int, seen: Tensor) -> Tensor:  # Input, output and forget.
-            return f(
-                _clipped(gates[at] if P is None else gates[at] + P[way].chunk(3)[at] * seen, clip)
-            )
+            total = gates[at] if P is None else gates[at] + P[way].chunk(3)[at] * seen
+            return f(_clipped(total, clip))
 
         taken = gate(0, c)
         c = (1 - taken if input_forget else gate(2, c)) * c + taken * g(_clipped(new, clip))

@@ -9,14 +9,7 @@ from torch import Tensor
 
 from workbench.catalog.dtypes import to_float64, to_same_as
 from workbench.catalog.onnx.operator import LATEST, operator
-from workbench.catalog.onnx.types import (
-    Float,
-    Int,
-    Ints,
-    Number,
-    axis_of,
-    invalid,
-)
+from workbench.catalog.onnx.types import Float, Int, Ints, Number, axis_of, invalid
 
 Reducer = Callable[[Tensor, tuple[int, ...], bool], Tensor]
 
@@ -111,9 +104,8 @@ def cum_sum(x: Number, axis: Int, *, exclusive: int = 0, reverse: int = 0) -> Te
     axis = axis_of(axis, x.ndim)
     x = x.flip(axis) if reverse else x
     if exclusive and x.shape[axis]:
-        x = torch.cat(
-            [torch.zeros_like(x.narrow(axis, 0, 1)), x.narrow(axis, 0, x.shape[axis] - 1)], axis
-        )
+        zeros = torch.zeros_like(x.narrow(axis, 0, 1))
+        x = torch.cat([zeros, x.narrow(axis, 0, x.shape[axis] - 1)], axis)
     sums = x.cumsum(axis, dtype=x.dtype)
     return sums.flip(axis) if reverse else sums
 

@@ -11,13 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.catalog.onnx.operator import LATEST, operator
-from workbench.catalog.onnx.types import (
-    Floats,
-    Ints,
-    axis_of,
-    invalid,
-    wrong_shape,
-)
+from workbench.catalog.onnx.types import Floats, Ints, axis_of, invalid, wrong_shape
 
 Array = NDArray[Any]
 Mode = Literal["nearest", "linear", "cubic"]
@@ -30,6 +24,7 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
@@ -47,9 +42,7 @@ def resize(
     *,
     mode: Mode = "nearest",
     coordinate_transformation_mode: Coordinates = "half_pixel",
-    nearest_mode: Literal[
-        "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
-    ] = "round_prefer_floor",
+    nearest_mode: Rounding = "round_prefer_floor",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
@@ -59,10 +52,8 @@ def resize(
     opset: int = LATEST,
 ) -> Tensor:
     axes = tuple(axis_of(axis, X.ndim, "axes") for axis in axes or range(X.ndim))
-    olds, way = (
-        [X.shape[axis] for axis in axes],
-        "asymmetric" if opset < 11 else coordinate_transformation_mode,
-    )
+    olds = [X.shape[axis] for axis in axes]
+    way = "asymmetric" if opset < 11 else coordinate_transformation_mode
     scales, sizes = _targets(olds, scales, sizes, keep_aspect_ratio_policy)
     is_crop = way == "tf_crop_and_resize"
     if is_crop and len(roi or ()) != 2 * len(axes):
@@ -81,13 +72,10 @@ def resize(
         else:
             picks, weights = _taps(places, mode, min(scale, 1) if antialias else 1, cubic_coeff_a)
             weights *= (picks >= 0) & (picks < old) if exclude_outside else 1
-            taps = zip(
-                picks.clip(0, old - 1).T, (weights / weights.sum(1, keepdims=True)).T, strict=True
-            )
-            Y = reduce(
-                torch.add,
-                [Y.index_select(axis, along(p).flatten()) * along(w).to(Y.dtype) for p, w in taps],
-            )
+            weights /= weights.sum(1, keepdims=True)
+            taps = zip(picks.clip(0, old - 1).T, weights.T, strict=True)
+            terms = [Y.index_select(axis, along(p).flatten()) * along(w).to(Y) for p, w in taps]
+            Y = reduce(torch.add, terms)
         beyond += [along((places < 0) | (places > old - 1))] if is_crop else []
     for mask in beyond:
         Y = Y.masked_fill(mask, extrapolation_value)
@@ -119,9 +107,7 @@ def _targets(
     if min(given) <= 0:
         raise invalid(name, f"each must be above 0, not {given}")
     if not sizes:
-        return given, tuple(
-            int(np.float32(s) * np.float32(n)) for s, n in zip(given, olds, strict=True)
-        )
+        return given, tuple(map(int, np.array(given, "f4") * np.array(olds, "f4")))
     scales = tuple(size / old for size, old in zip(sizes, olds, strict=True))
     if policy == "stretch":
         return scales, sizes

@@ -5,14 +5,7 @@ from torch import Tensor
 
 from workbench.catalog.dtypes import device_for
 from workbench.catalog.onnx.operator import operator
-from workbench.catalog.onnx.types import (
-    Alike,
-    Int,
-    Integer,
-    Sequence,
-    axis_of,
-    invalid,
-)
+from workbench.catalog.onnx.types import Alike, Int, Integer, Sequence, axis_of, invalid
 from workbench.memory import CPU
 
 
@@ -52,11 +45,8 @@ def sequence_erase(input_sequence: Sequence, position: Int | None = None) -> Seq
 def sequence_insert(
     input_sequence: Sequence, tensor: Tensor, position: Int | None = None
 ) -> Sequence:
-    at = (
-        len(input_sequence)
-        if position is None
-        else _position(position, input_sequence, may_be_end=True)
-    )
+    at = len(input_sequence) if position is None else position
+    at = _position(at, input_sequence, may_be_end=True)
     return [*input_sequence[:at], tensor, *input_sequence[at:]]
 
 

@@ -122,12 +122,8 @@ def slice_(
         axis = axis_of(axis, data.ndim, "axes")
         # Going backwards, a start before the first is the first, where Python has nothing.
         picks = range(data.shape[axis])[max(start, -data.shape[axis]) : end : step]
-        ordered = picks[::-1] if step < 0 else picks
-        part = (
-            slice(ordered[0], ordered[-1] + 1, min(abs(step), data.shape[axis]))
-            if picks
-            else slice(0)
-        )
+        ordered, stride = picks[::-1] if step < 0 else picks, min(abs(step), data.shape[axis])
+        part = slice(ordered[0], ordered[-1] + 1, stride) if picks else slice(0)
         data = data[(slice(None),) * axis + (part,)]
         data = data.flip(axis) if step < 0 else data
     return data

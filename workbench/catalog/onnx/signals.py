@@ -7,14 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from workbench.catalog.onnx.operator import operator
-from workbench.catalog.onnx.types import (
-    Fixed,
-    Float,
-    Int,
-    invalid,
-    unsupported,
-    wrong_shape,
-)
+from workbench.catalog.onnx.types import Fixed, Float, Int, invalid, unsupported, wrong_shape
 
 
 @operator("STFT")

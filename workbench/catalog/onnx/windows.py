@@ -9,14 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from workbench.catalog.onnx.operator import operator
-from workbench.catalog.onnx.types import (
-    Float,
-    Ints,
-    Number,
-    invalid,
-    unsupported,
-    wrong_shape,
-)
+from workbench.catalog.onnx.types import Float, Ints, Number, invalid, unsupported, wrong_shape
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
@@ -71,28 +64,22 @@ def _window(
 ) -> _Window:
     rank = len(kernel)
     if x.ndim != rank + 2:
-        raise wrong_shape(
-            "X", f"it has {x.ndim - 2} spatial axes, and the kernel {tuple(kernel)} has {rank}"
-        )
+        why = f"it has {x.ndim - 2} spatial axes, and the kernel {tuple(kernel)} has {rank}"
+        raise wrong_shape("X", why)
     if not 1 <= rank <= 3:
         raise unsupported("X", f"it has {rank} spatial axes, and torch takes 1 to 3")
-    for name, values, count in (
-        ("strides", strides, rank),
-        ("dilations", dilations, rank),
-        ("pads", pads, 2 * rank),
-    ):
-        if values and (len(values) != count or min(values) < (name != "pads")):
+    for name, values in {"strides": strides, "dilations": dilations, "pads": pads}.items():
+        count, least = (2 * rank, 0) if name == "pads" else (rank, 1)
+        if values and (len(values) != count or min(values) < least):
             raise invalid(name, f"it needs {count} sizes, not {values}")
     pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
-    window = _Window(
-        kernel, strides or (1,) * rank, dilations or (1,) * rank, pads[:rank], pads[rank:]
-    )
+    ones = (1,) * rank
+    window = _Window(kernel, strides or ones, dilations or ones, pads[:rank], pads[rank:])
     if not auto_pad.startswith("SAME"):
         return window
     axes = zip(x.shape[2:], window.strides, window.reach, strict=True)
-    return window.sharing(
-        [max((n - 1) // step * step + reach - n, 0) for n, step, reach in axes], auto_pad
-    )
+    totals = [max((n - 1) // step * step + reach - n, 0) for n, step, reach in axes]
+    return window.sharing(totals, auto_pad)
 
 
 def _of_rank(name: str, x: Tensor) -> Any:
@@ -113,9 +100,8 @@ def conv(
     auto_pad: AutoPad = "NOTSET",
 ) -> Tensor:
     if kernel_shape and kernel_shape != W.shape[2:]:
-        raise wrong_shape(
-            "W", f"its kernel is {tuple(W.shape[2:])}, and kernel_shape {kernel_shape}"
-        )
+        why = f"its kernel is {tuple(W.shape[2:])}, and kernel_shape {kernel_shape}"
+        raise wrong_shape("W", why)
     w = _window(X, W.shape[2:], strides, dilations, pads, auto_pad)
     X, padding = (X, w.before) if w.before == w.after else (w.padded(X), 0)
     result: Tensor = _of_rank("conv", X)(X, W, B, w.strides, padding, w.dilations, group)
@@ -170,17 +156,14 @@ def max_pool(
         Y = pool(x, w.kernel, w.strides, w.before, w.dilations, bool(ceil_mode))
         return (Y.to(X.dtype).contiguous(),)
     w = w.exact(X.shape[2:], ceil_mode)
-    Y, places = pool(
-        w.padded(x, -math.inf), w.kernel, w.strides, 0, w.dilations, return_indices=True
-    )
+    x = w.padded(x, -math.inf)
+    Y, places = pool(x, w.kernel, w.strides, 0, w.dilations, return_indices=True)
     if results == 1:
         return (Y.to(X.dtype),)
     # ONNX counts through the whole input, and without the padding.
     numbers, turned = torch.arange(X.numel(), device=X.device), range(X.ndim - 1, 1, -1)
     if storage_order:
-        numbers = numbers.view(*X.shape[:2], *(X.shape[axis] for axis in turned)).permute(
-            0, 1, *turned
-        )
+        numbers = numbers.view(*X.shape[:2], *reversed(X.shape[2:])).permute(0, 1, *turned)
     numbers = w.padded(numbers.reshape(X.shape)).flatten(2)
     return Y.to(X.dtype), numbers.gather(2, places.flatten(2)).view_as(places)
 
@@ -205,9 +188,8 @@ def average_pool(
         return pooled
     exact, ones = w.exact(X.shape[2:], ceil_mode), X.new_ones(1, 1, *X.shape[2:])
     beyond = tuple(new - old for new, old in zip(exact.after, w.after, strict=True))
-    counted = w._replace(before=(0,) * len(beyond), after=beyond).padded(
-        w.padded(ones, count_include_pad)
-    )
+    counted = w.padded(ones, count_include_pad)
+    counted = w._replace(before=(0,) * len(beyond), after=beyond).padded(counted)
     sums, counts = (
         _of_rank("conv", X)(x, X.new_ones(1, 1, *w.kernel), None, w.strides, 0, w.dilations)
         for x in (exact.padded(X.flatten(0, 1)[:, None]), counted)

@@ -1,7 +1,7 @@
 """Compares each row's autograd gradient with central differences along random directions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -70,14 +70,7 @@ def _check(replay: Replay) -> Verdict:
     for one, other in zip(first, replay.run(replay.values).outputs, strict=True):
         if not torch.allclose(one, other, rtol=1e-12, atol=0, equal_nan=True):
             return skip("It gives other outputs each time, whatever the seed.")
-    # Those that counted too little are checked together again, for as long as that leaves fewer.
-    suspects, latest = replay.variables, verdict
-    while latest.error <= _CLOSE and len(checker.weak) < len(suspects):
-        if not (suspects := checker.weak):
-            return verdict
-        latest = checker.verdict(suspects)
-    singly = (checker.verdict([variable]) for variable in suspects)
-    failed = [*islice((each for each in singly if each.status == "fail"), _NAMED)] or [verdict]
+    failed = [*islice(checker.failures(replay.variables, verdict), _NAMED)] or [verdict]
     reasons = " ".join(dict.fromkeys(each.reason for each in failed))
     return Verdict(failed[0].status, max(each.error for each in failed), reasons)
 
@@ -116,6 +109,22 @@ class _FiniteDifferences:
         names = {self._replay.names[variable] for variable in variables}
         verdict = _failure(found, names.pop() if len(names) == 1 else "what it reads")
         return verdict if verdict.error > allowed else Verdict("pass", verdict.error)
+
+    def failures(self, variables: Sequence[Tensor], verdict: Verdict) -> Iterator[Verdict]:
+        """Narrow the latest verdict on several variables down to the single ones that fail.
+
+        After a pass, those that counted too little are checked together again. A group that gets
+        no smaller that way is halved.
+        """
+        if len(variables) == 1:
+            yield from [verdict] if verdict.status == "fail" else []
+            return
+        suspects, half = self.weak if verdict.error <= _CLOSE else variables, len(variables) // 2
+        groups = (
+            [suspects] if len(suspects) < len(variables) else [suspects[:half], suspects[half:]]
+        )
+        for group in filter(None, groups):
+            yield from self.failures(group, self.verdict(group))
 
     def _slopes(
         self, point: Values, direction: Values, step: float, tolerance: float
@@ -161,10 +170,10 @@ class _FiniteDifferences:
         least = 1e-2 if isinstance(variable, nn.Parameter) else least
         typical = max(size.mean().item(), least) or 1
         direction = self._noise(variable) * is_usual * (size + typical)
-        for module in self._replay.modules:
-            is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            if is_table and variable is module.weight and module.padding_idx is not None:
-                direction[module.padding_idx] = 0  # It has no gradient, on purpose.
+        tables = (m for m in self._replay.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        for table in tables:
+            if variable is table.weight and table.padding_idx is not None:
+                direction[table.padding_idx] = 0  # It has no gradient, on purpose.
         return direction
 
     def jittered(self, least: float) -> Values:

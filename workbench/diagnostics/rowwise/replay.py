@@ -106,7 +106,7 @@ class Replay:
             except ForwardError as failure:
                 raise failure.error from failure.error.__cause__  # The verdict names the row.
             gradients = {t: _gradient(leaves[t]) for t in self.variables} if weigh else {}
-            weights = {t: t.data for t in self._own_tensors if isinstance(t, nn.Parameter)}
+            weights: Values = {t: t.data for t in self._own_tensors if isinstance(t, nn.Parameter)}
             return Result(outputs, gradients, has_drawn(), weights)
 
     @contextmanager

@@ -21,11 +21,11 @@ Outputs = Sequence[OutputStats]
 
 @rule(unless=["symmetric", "dead", "saturated"])
 def exploding(evidence: Evidence) -> Finding | None:
-    outputs = _with_gradients(evidence.first_outputs)
+    outputs = _with_gradients(evidence.outputs("start"))
     if not _explodes(outputs) or evidence.is_trained:
         return None
     # In a model that may be trained, it counts only if it lasts.
-    if evidence.is_trained is None and not _explodes(_with_gradients(evidence.last_outputs)):
+    if evidence.is_trained is None and not _explodes(_with_gradients(evidence.outputs("end"))):
         return None
     first, last = outputs[0], outputs[-1]
     ratio = first.gradient_norm / last.gradient_norm
@@ -56,7 +56,7 @@ def _activations_grow(outputs: Outputs) -> bool:
 
 @rule(unless=["symmetric", "dead", "saturated", "exploding"])
 def vanishing(evidence: Evidence) -> Finding | None:
-    start, end = _with_gradients(evidence.first_outputs), _with_gradients(evidence.last_outputs)
+    start, end = map(_with_gradients, (evidence.outputs("start"), evidence.outputs("end")))
     if not _vanishes(start, end) or has_learned(evidence):
         return None
     if evidence.is_trained is None and not _vanishes(end, end):

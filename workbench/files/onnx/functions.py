@@ -8,16 +8,12 @@ from typing import Any
 import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, defs, helper, inliner
 
-from workbench.files.onnx.metadata import graphs_in, row_name, subgraphs
+from workbench.files.onnx.metadata import Unsupported, graphs_in, row_name, subgraphs
 from workbench.rows.extent import require_extent
 
 # By domain, where ONNX's own is "".
 Opsets = Mapping[str, int]
 Types = Mapping[str, TypeProto]
-
-
-class NoBody(Exception):
-    """A node cannot be expanded. The message says why."""
 
 
 def domain_of(name: str) -> str:
@@ -41,14 +37,10 @@ def types_in(model: ModelProto) -> Types:
         model = onnx.shape_inference.infer_shapes(model)
     found: dict[str, TypeProto] = {}
     for graph in graphs_in(model.graph):
-        found |= {
-            v.name: v.type
-            for v in (*graph.input, *graph.value_info, *graph.output)
-            if v.type.ByteSize()
-        }
-        found |= {
-            t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer
-        }
+        values = (*graph.input, *graph.value_info, *graph.output)
+        found |= {value.name: value.type for value in values if value.type.ByteSize()}
+        for weight in graph.initializer:
+            found[weight.name] = helper.make_tensor_type_proto(weight.data_type, weight.dims)
     return found
 
 
@@ -90,20 +82,16 @@ def expand(
     given = {attribute.name for attribute in call.attribute}
     call.attribute.extend(a for a in function.attribute_proto if a.name not in given)
     versions = {**opsets, **opsets_of(function), call.domain: 1}
-    inputs = [
-        helper.make_value_info(n, types().get(n, TypeProto()))
-        for n in dict.fromkeys(node.input)
-        if n
-    ]
+    names = dict.fromkeys(filter(None, node.input))
+    inputs = [helper.make_value_info(name, types().get(name, TypeProto())) for name in names]
     outputs = map(helper.make_empty_tensor_value_info, filter(None, node.output))
     graph = helper.make_graph([call], node.op_type, inputs, list(outputs))
     imports = [helper.make_opsetid(*opset) for opset in versions.items()]
     try:
-        body = inliner.inline_local_functions(
-            helper.make_model(graph, functions=[function], opset_imports=imports)
-        )
+        body = helper.make_model(graph, functions=[function], opset_imports=imports)
+        body = inliner.inline_local_functions(body)
     except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise NoBody(f"its function cannot be expanded ({error})") from None
+        raise Unsupported(f"its function cannot be expanded ({error})") from None
     body.functions.extend(model.functions)
     return body
 
@@ -112,25 +100,20 @@ def _standard_body(call: NodeProto, opsets: Opsets, types: Callable[[], Types]) 
     """The body of a function that ONNX defines. The call gets its default attributes."""
     schema: Any = schema_of(call.op_type, domain := domain_of(call.domain), opsets.get(domain, 1))
     if schema is None:
-        raise NoBody(f"it is an unknown operator{f' of the domain {domain}' * bool(domain)}")
-    fixed, varying = (
-        schema.function_opset_versions,
-        schema.context_dependent_function_opset_versions,
-    )
-    if not (versions := fixed or varying):
-        raise NoBody("it is valid ONNX, but not supported")
+        raise Unsupported(f"it is an unknown operator{f' of the domain {domain}' * bool(domain)}")
+    fixed = schema.function_opset_versions
+    if not (versions := fixed or schema.context_dependent_function_opset_versions):
+        raise Unsupported("it is valid ONNX, but not supported")
     version = max((v for v in versions if v <= opsets[domain]), default=min(versions))
     given = {attribute.name for attribute in call.attribute}
-    call.attribute.extend(
-        a.default_value
-        for n, a in schema.attributes.items()
-        if n not in given and a.default_value.type
-    )
+    defaults = (a.default_value for name, a in schema.attributes.items() if name not in given)
+    call.attribute.extend(default for default in defaults if default.type)
     if fixed:
         return bytes(schema.get_function_with_opset_version(version))
     known = [types().get(name, TypeProto()).SerializeToString() for name in call.input]
-    if body := schema.get_context_dependent_function_with_opset_version(
-        version, call.SerializeToString(), known
-    ):
+    make_body = schema.get_context_dependent_function_with_opset_version
+    if body := make_body(version, call.SerializeToString(), known):
         return bytes(body)
-    raise NoBody("its function depends on the types of its inputs, which the file does not tell")
+    raise Unsupported(
+        "its function depends on the types of its inputs, which the file does not tell"
+    )

@@ -32,6 +32,10 @@ RENAMED = {"Pad": ("value", "constant_value"), "TopK": ("k", "K")}
 Proto = TypeVar("Proto", ModelProto, GraphProto)
 
 
+class Unsupported(Exception):
+    """A node cannot run, and becomes an `onnx.Unknown`. The message is a clause that says why."""
+
+
 def metadata_of(module: nn.Module | None) -> dict[str, Any]:
     """The dict that a module keeps from its file. It is empty if there is none."""
     metadata: dict[str, Any] = vars(module).get(METADATA, {})

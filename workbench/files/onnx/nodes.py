@@ -9,23 +9,12 @@ from onnx import AttributeProto, NodeProto, defs, helper
 from torch import Tensor
 
 from workbench.catalog.onnx.operator import LATEST, Operator, Slot
-from workbench.files.onnx.metadata import CHANGED, RENAMED
-from workbench.files.onnx.tensors import (
-    ONNX_TYPES,
-    NoDtype,
-    as_option,
-    from_proto,
-    shortest_float32,
-    to_proto,
-)
+from workbench.files.onnx.metadata import CHANGED, RENAMED, Unsupported
+from workbench.files.onnx.tensors import ONNX_TYPES, as_option, from_proto, shortest, to_proto
 
 # Attributes of old opsets that have no effect: at any value, or at the one that is given here.
-_LEGACY = {
-    "is_test": None,
-    "broadcast": None,
-    "consumed_inputs": None,
-    "spatial": 1,
-    "output_sequence": None,
+_LEGACY = dict.fromkeys(("is_test", "broadcast", "consumed_inputs", "output_sequence")) | {
+    "spatial": 1
 }
 _MAX_OPTION_SIZE = 64
 
@@ -48,7 +37,7 @@ def options_of(node: NodeProto, opset: int, file: Path) -> tuple[dict[str, Any],
             options |= _constant(from_proto(value, file), node.op_type)
         elif node.op_type == "Constant":
             if not name.startswith(("value_int", "value_float")):
-                raise NoDtype(name)
+                raise Unsupported(f"its type {name} is not supported")
             dtype = torch.int64 if "int" in name else torch.float32
             options |= _constant(torch.tensor(value, dtype=dtype, device="cpu"), node.op_type)
         else:
@@ -63,7 +52,7 @@ def _plain(value: Any) -> Any:
         return tuple(map(_plain, value))
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return shortest_float32(value) if isinstance(value, float) else value
+    return shortest(value) if isinstance(value, float) else value
 
 
 def trimmed(names: Iterable[str]) -> tuple[str, ...]:
@@ -77,11 +66,8 @@ def trimmed(names: Iterable[str]) -> tuple[str, ...]:
 def _constant(tensor: Tensor, op_type: str) -> dict[str, Any]:
     """A constant's options. An array of floats stays a tensor, which follows the model's dtype."""
     tensor = tensor.reshape(()) if op_type == "ConstantOfShape" and tensor.numel() == 1 else tensor
-    if (
-        tensor.ndim > (not tensor.is_floating_point())
-        or tensor.numel() > _MAX_OPTION_SIZE
-        or tensor.is_complex()
-    ):
+    highest_rank = 0 if tensor.is_floating_point() else 1
+    if tensor.ndim > highest_rank or tensor.numel() > _MAX_OPTION_SIZE or tensor.is_complex():
         return {"tensor": tensor}
     value = as_option(tensor)
     is_usual = tensor.dtype in (torch.float32, torch.int64, torch.bool) and value != ()
@@ -101,11 +87,8 @@ def slots_of(cls: type[Operator], schema: defs.OpSchema | None, count: int) -> l
     by_name = {slot.name: slot for slot in slots}
     names = [formal.name for formal in schema.inputs] if schema else []
     ordered = [by_name.get(name, slot) for name, slot in zip(names, slots, strict=False)]
-    return (
-        ordered + slots[len(ordered) :]
-        if not schema or (slots and slots[-1].is_variadic)
-        else ordered
-    )
+    takes_more = not schema or (slots and slots[-1].is_variadic)
+    return ordered + slots[len(ordered) :] if takes_more else ordered
 
 
 def attributes_for(
@@ -116,37 +99,23 @@ def attributes_for(
     opset, changed = options.pop("opset", LATEST), CHANGED.get(op_type, 0)
     if schema and (opset < changed) != (schema.since_version < changed):
         return None
-    if op_type in ("Constant", "ConstantOfShape") and (
-        "tensor" in options or "value" in options or "dtype" in options
-    ):
-        values = (
-            options["tensor"]
-            if "tensor" in options
-            else torch.tensor(options.get("value", 0.0), dtype=options.get("dtype"), device="cpu")
-        )
-        return [
-            helper.make_attribute(
-                "value", to_proto(values if op_type == "Constant" else values[None], "")
-            )
-        ]
+    if op_type in ("Constant", "ConstantOfShape") and options.keys() & {"tensor", "value", "dtype"}:
+        if (tensor := options.get("tensor")) is None:
+            value, dtype = options.get("value", 0.0), options.get("dtype")
+            tensor = torch.tensor(value, dtype=dtype, device="cpu")
+        proto = to_proto(tensor if op_type == "Constant" else tensor[None], "")
+        return [helper.make_attribute("value", proto)]
     old, new = RENAMED.get(op_type, ("", ""))
     made = []
     for name, value in options.items():
-        name, value = (
-            (old, value[0] if isinstance(value, Sequence) else value)
-            if name == new
-            else (name, value)
-        )
+        if name == new:
+            name, value = old, value[0] if isinstance(value, Sequence) else value
         if schema and name not in schema.attributes:
             return None
         kind: Any = cast(Any, schema.attributes[name].type).value if schema else None
-        if kind in (AttributeProto.FLOAT, AttributeProto.FLOATS) or (
-            not schema and name == "alpha"
-        ):
+        if kind in (AttributeProto.FLOAT, AttributeProto.FLOATS) if schema else name == "alpha":
             value = [*map(float, value)] if isinstance(value, tuple) else float(value)
-        made.append(
-            helper.make_attribute(
-                name, ONNX_TYPES[value] if isinstance(value, torch.dtype) else value, attr_type=kind
-            )
-        )
+        elif isinstance(value, torch.dtype):
+            value = ONNX_TYPES[value]
+        made.append(helper.make_attribute(name, value, attr_type=kind))
     return made

@@ -8,11 +8,13 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import onnx
 import torch
-from onnx import GraphProto, ModelProto, NodeProto, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, helper, version_converter
+from onnx.shape_inference import InferenceError
 from torch import Tensor, nn
 
 from workbench.errors import TableError, first_line
@@ -23,9 +25,10 @@ from workbench.files.onnx.metadata import CHANGED, graphs_in, subgraphs
 from workbench.model.nested import map_tensors
 
 # The domain of a placeholder node. The node's name is the key of its piece.
-PLACEHOLDER = "workbench.piece"
+_PLACEHOLDER = "workbench.piece"
 # The oldest opset that torch's exporter writes by itself.
 OLDEST_OPSET = 18
+_CONVERSION_ERRORS = version_converter.ConvertError, onnx.defs.SchemaError, InferenceError
 
 
 def export(
@@ -49,20 +52,14 @@ def export(
 
     shapes = torch.export.ShapesCollection()
     map_tensors(lambda tensor: shapes.__setitem__(tensor, open_axes(tensor)), (args, kwargs))
-    settings: Any = {
-        "kwargs": kwargs,
-        "dynamo": True,
-        "opset_version": opset,
-        "verbose": False,
-        "output_names": outputs,
-    }
+    export = partial(torch.onnx.export, module, args, kwargs=kwargs, dynamo=True, verbose=False)
+    export = partial(export, opset_version=opset, output_names=outputs)
     with isolate(module, "buffers"), _quiet():
         module.eval()
         try:
             with suppress(torch.onnx.OnnxExporterError, ValueError, TypeError):
-                axes = shapes.dynamic_shapes(module, args, kwargs)
-                return _proto(torch.onnx.export(module, args, dynamic_shapes=axes, **settings))
-            return _proto(torch.onnx.export(module, args, **settings))
+                return _proto(export(dynamic_shapes=shapes.dynamic_shapes(module, args, kwargs)))
+            return _proto(export())
         except torch.onnx.OnnxExporterError as error:
             cause: BaseException = error
             while cause.__cause__:
@@ -90,6 +87,10 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def placeholder(key: str, inputs: Sequence[str], outputs: Sequence[str]) -> NodeProto:
+    return helper.make_node("Piece", inputs, outputs, name=key, domain=_PLACEHOLDER)
+
+
 def insert_pieces(model: ModelProto, pieces: Mapping[str, ModelProto]) -> ModelProto:
     """Replace each placeholder node by its piece.
 
@@ -101,20 +102,15 @@ def insert_pieces(model: ModelProto, pieces: Mapping[str, ModelProto]) -> ModelP
         pieces = {key: _converted(piece, opset) for key, piece in pieces.items()}
     except TableError:
         opset = max(opsets_of(piece)[""] for piece in pieces.values())
-        model.opset_import.append(onnx.helper.make_opsetid(PLACEHOLDER, 1))
+        model.opset_import.append(helper.make_opsetid(_PLACEHOLDER, 1))
         model = _converted(onnx.inliner.inline_local_functions(model), opset)
-        model.ir_version = max(
-            model.ir_version,
-            onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]),
-        )
+        oldest = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+        model.ir_version = max(model.ir_version, oldest)
         pieces = {key: _converted(piece, opset) for key, piece in pieces.items()}
-    versions = {
-        domain: v for each in (*pieces.values(), model) for domain, v in opsets_of(each).items()
-    }
+    versions = {d: v for each in (*pieces.values(), model) for d, v in opsets_of(each).items()}
+    versions.pop(_PLACEHOLDER, None)
     del model.opset_import[:], model.graph.value_info[:]
-    model.opset_import.extend(
-        onnx.helper.make_opsetid(d, v) for d, v in versions.items() if d != PLACEHOLDER
-    )
+    model.opset_import.extend(helper.make_opsetid(*version) for version in versions.items())
     _fill(model.graph, model.graph, pieces)
     return model
 
@@ -132,12 +128,7 @@ def _converted(model: ModelProto, opset: int) -> ModelProto:
                 schema = onnx.defs.get_schema(node.op_type, opset)
                 if not {attribute.name for attribute in node.attribute} <= schema.attributes.keys():
                     raise RuntimeError(f"{node.op_type} has other attributes there.")
-    except (
-        RuntimeError,
-        version_converter.ConvertError,
-        onnx.defs.SchemaError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
+    except (RuntimeError, *_CONVERSION_ERRORS) as error:
         cause = f"Its rows need opset {opset}, and onnx cannot convert all of them to that"
         raise TableError(f"{cause}: {first_line(error)}") from None
     return converted
@@ -148,14 +139,12 @@ def _fill(graph: GraphProto, top: GraphProto, pieces: Mapping[str, ModelProto]) 
     for node in graph.node:
         for below in subgraphs(node):
             _fill(below, top, pieces)
-        if node.domain != PLACEHOLDER:
+        if node.domain != _PLACEHOLDER:
             nodes.append(node)
             continue
         piece = onnx.compose.add_prefix(pieces[node.name], f"{node.name}/").graph
-        ends = (
-            *zip(piece.input, node.input, strict=False),
-            *zip(piece.output, node.output, strict=False),
-        )
+        sides = ((piece.input, node.input), (piece.output, node.output))
+        ends = (pair for side in sides for pair in zip(*side, strict=False))
         rename(piece.node, {value.name: name for value, name in ends if name})
         nodes += piece.node
         top.initializer.extend(piece.initializer)

@@ -19,8 +19,8 @@ from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError, blame, first_line
 from workbench.files.onnx import functions, metadata, nodes
-from workbench.files.onnx.metadata import METADATA, metadata_of, packed
-from workbench.files.onnx.tensors import NoDtype, as_option, from_proto, inline
+from workbench.files.onnx.metadata import METADATA, Unsupported, metadata_of, packed
+from workbench.files.onnx.tensors import as_option, from_proto, inline
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
@@ -91,31 +91,25 @@ class _Reader:
         scope = _Scope(functions.opsets_of(model), cache(partial(functions.types_in, model)), {})
         fields = {f.name: value for f, value in model.ListFields() if f.name != "graph"}
         header = ModelProto(**fields, graph=_interface(model.graph))
-        return self._with_parameters(
-            self._graph(model.graph, "", "", scope, {"model": packed(header)}), ""
-        )
+        root = self._graph(model.graph, "", scope, {"model": packed(header)})
+        return self._with_parameters(root, "")
 
-    def _graph(
-        self, graph: GraphProto, name: str, path: str, scope: _Scope, info: dict[str, Any]
-    ) -> Row:
+    def _graph(self, graph: GraphProto, path: str, scope: _Scope, info: dict[str, Any]) -> Row:
         if graph.sparse_initializer:
             raise TableError("Sparse initialisers are valid ONNX, but not supported.", row=path)
         # Old files list their weights among the inputs too.
         own = {weight.name: weight for weight in graph.initializer}
         inputs = tuple(value.name for value in graph.input if value.name not in own)
         hidden = {*inputs, *(value for node in graph.node for value in node.output)}
-        scope = replace(
-            scope, weights={n: w for n, w in scope.weights.items() if n not in hidden} | own
-        )
+        outer = {name: weight for name, weight in scope.weights.items() if name not in hidden}
+        scope = replace(scope, weights=outer | own)
         outputs = [value.name for value in graph.output]
         listed = list(graph.node)
         for at, value in enumerate(outputs):
             if value in scope.weights:  # Only a row can hold it.
                 outputs[at] = f"{value}_{at}"
                 listed.append(onnx.helper.make_node("Identity", [value], [outputs[at]]))
-        weight_inputs = {
-            value for node in listed if node.op_type in _LAYERS for value in node.input[1:]
-        }
+        weight_inputs = {v for node in listed if node.op_type in _LAYERS for v in node.input[1:]}
         rows: dict[str, Row] = {}
         name_counts: Counter[str] = Counter()
         for at, node in enumerate(listed):
@@ -123,32 +117,29 @@ class _Reader:
             name_counts[wanted] += 1
             free = unused(wanted, rows, start=name_counts[wanted])
             with blame(join(path, free)):
-                rows[free] = self._node(node, free, join(path, free), scope)
+                rows[free] = self._node(node, join(path, free), scope)
             if node.op_type == "Constant" and weight_inputs.intersection(node.output):
                 self._trainable.update(map(id, rows[free].tensors.values()))
         options = {"inputs": inputs, "outputs": tuple(outputs), "@attributes": {METADATA: info}}
-        return Row(GRAPH, name, options, children=tuple(rows.values()))
+        return Row(GRAPH, _name(path), options, children=tuple(rows.values()))
 
-    def _node(self, node: NodeProto, name: str, path: str, scope: _Scope) -> Row:
+    def _node(self, node: NodeProto, path: str, scope: _Scope) -> Row:
         # ONNX's own functions, and graphs that are handed to one, add to what could be foreseen.
         require_rows(next(self._rows))
         require_depth(path.count(".") + 1)
+        name = _name(path)
         info: dict[str, Any] = {"name": node.name} if node.name not in (name, "") else {}
         try:
             if kind := self._kind(node, scope):
-                return self._operator(kind, node, name, path, scope, info)
+                return self._operator(kind, node, path, scope, info)
             body = functions.expand(node, self._model, scope.opsets, scope.types)
-        except NoDtype as error:
-            return self._unknown(node, name, scope, info, f"its type {error} is not supported")
-        except functions.NoBody as error:
+        except Unsupported as error:
             return self._unknown(node, name, scope, info, str(error))
         types = cache(partial(functions.types_in, body))
         inner = _Scope(functions.opsets_of(body), types, scope.weights)
         graph = GraphProto(node=body.graph.node, output=body.graph.output)
         graph.input.extend(value for value in body.graph.input if value.name not in scope.weights)
-        return self._graph(
-            graph, name, path, inner, info | {"node": packed(GraphProto(node=[node]))}
-        )
+        return self._graph(graph, path, inner, info | {"node": packed(GraphProto(node=[node]))})
 
     def _kind(self, node: NodeProto, scope: _Scope) -> Kind | None:
         domain = functions.domain_of(node.domain)
@@ -161,15 +152,7 @@ class _Reader:
         is_free = not domain and not functions.schema_of(node.op_type, "", scope.opsets.get("", 1))
         return kind if kind.cls.domain in (domain, OURS if is_free else domain) else None
 
-    def _operator(
-        self,
-        kind: Kind,
-        node: NodeProto,
-        name: str,
-        path: str,
-        scope: _Scope,
-        info: dict[str, Any],
-    ) -> Row:
+    def _operator(self, kind: Kind, node: NodeProto, path: str, scope: _Scope, info: Any) -> Row:
         assert issubclass(kind.cls, Operator)
         domain = functions.domain_of(node.domain)
         options, legacy = nodes.options_of(node, opset := scope.opsets.get(domain, 1), self._file)
@@ -193,26 +176,20 @@ class _Reader:
         try:
             options = kind.bind((), options, {})
         except TableError as error:
-            raise functions.NoBody(
-                f"an attribute is invalid or not supported ({error.cause})"
-            ) from None
-        every = kind.cls.slots_for(len(node.input))
-        inputs = [
-            given.get(s.name, "") for s in every if s.name not in tensors and s.name not in options
-        ]
+            raise Unsupported(f"an attribute is invalid or not supported ({error.cause})") from None
+        wired = (s.name for s in kind.cls.slots_for(count) if s.name not in tensors | options)
+        inputs = [given.get(slot_name, "") for slot_name in wired]
         children = (
-            self._graph(a.g, a.name, join(path, a.name), scope, {"graph": packed(_interface(a.g))})
+            self._graph(a.g, join(path, a.name), scope, {"graph": packed(_interface(a.g))})
             for a in sorted(node.attribute, key=lambda a: a.name != "then_branch")
             if a.HasField("g")
         )
         info |= {key: value for key, value in (("tensors", stored), ("legacy", legacy)) if value}
         options |= {"inputs": nodes.trimmed(inputs), "outputs": nodes.trimmed(node.output)}
         options |= {"@attributes": {METADATA: info}} if info else {}
-        return Row(kind.name, name, options, buffers=tensors, children=tuple(children))
+        return Row(kind.name, _name(path), options, buffers=tensors, children=tuple(children))
 
-    def _unknown(
-        self, node: NodeProto, name: str, scope: _Scope, info: dict[str, Any], why: str
-    ) -> Row:
+    def _unknown(self, node: NodeProto, name: str, scope: _Scope, info: Any, why: str) -> Row:
         """A row for a node that cannot run, which keeps the node so as to write it back.
 
         The outer values that its subgraphs read count as its inputs, so that edits keep them.
@@ -222,24 +199,22 @@ class _Reader:
         reads = [value for graph in below for each in graph.node for value in each.input]
         made = {v.name for graph in below for v in (*graph.input, *graph.initializer)}
         made.update(value for graph in below for each in graph.node for value in each.output)
-        for at, value in enumerate(
-            [*node.input, *dict.fromkeys(v for v in reads if v not in made)]
-        ):
+        captured = dict.fromkeys(value for value in reads if value not in made)
+        for at, value in enumerate([*node.input, *captured]):
             if value not in scope.weights:
                 inputs.append(value)
                 continue
             try:
                 tensors[f"inputs_{at}"] = self._tensor(scope.weights[value])
                 stored[f"inputs_{at}"] = value
-            except NoDtype:
+            except Unsupported:
                 inputs.append("")
                 kept.initializer.append(inline(scope.weights[value], self._file))
         info |= {"node": packed(kept), "tensors": stored}
         op = ".".join(filter(None, [node.domain, node.op_type]))
         options = {"op": op, "reason": why, "inputs": inputs, "outputs": [*node.output]}
-        return Row(
-            "onnx.Unknown", name, options | {"@attributes": {METADATA: info}}, buffers=tensors
-        )
+        attributes = {"@attributes": {METADATA: info}}
+        return Row("onnx.Unknown", name, options | attributes, buffers=tensors)
 
     def _tensor(self, proto: TensorProto) -> Tensor:
         if id(proto) not in self._tensors:
@@ -249,18 +224,18 @@ class _Reader:
     def _with_parameters(self, row: Row, path: str) -> Row:
         """Sort tensors into parameters and buffers, and tie them, once all uses are known."""
         tensors, tied = row.tensors, dict[str, str]()
-        parms = {
-            name: t for name, t in tensors.items() if id(t) in self._trainable and _is_weight(t)
-        }
+        parms = {n: t for n, t in tensors.items() if id(t) in self._trainable and _is_weight(t)}
         buffers = {name: tensor for name, tensor in tensors.items() if name not in parms}
         for name, tensor in (parms | buffers).items():
             first = self._first_holders.setdefault(id(tensor), join(path, name))
             tied |= {name: first} if first != join(path, name) else {}
-        children = tuple(
-            self._with_parameters(child, join(path, child.name)) for child in row.children
-        )
+        children = tuple(self._with_parameters(c, join(path, c.name)) for c in row.children)
         options = {**row.options, "@tied": tied} if tied else row.options
         return replace(row, options=options, parms=parms, buffers=buffers, children=children)
+
+
+def _name(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 def _is_weight(tensor: Tensor) -> bool:

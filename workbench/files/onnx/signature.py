@@ -132,12 +132,9 @@ def _without_weights(model: ModelProto) -> ModelProto:
         if len(weight.raw_data) <= _SMALL:
             graph.initializer.append(weight)
         else:
-            graph.input.append(
-                helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
-            )
-    return ModelProto(
-        graph=graph,
-        ir_version=model.ir_version,
-        opset_import=model.opset_import,
-        functions=model.functions,
-    )
+            declared = helper.make_tensor_type_proto(weight.data_type, weight.dims)
+            graph.input.add(name=weight.name, type=declared)
+    header: Any = {
+        name: getattr(model, name) for name in ("ir_version", "opset_import", "functions")
+    }
+    return ModelProto(graph=graph, **header)

@@ -12,20 +12,18 @@ from torch import Tensor
 from workbench.catalog.onnx.types import DTYPES
 from workbench.errors import TableError, first_line
 from workbench.files.atomic import replacing
+from workbench.files.onnx.metadata import Unsupported
 
 ONNX_TYPES = {dtype: number for number, dtype in DTYPES.items()}
 # A protobuf message ends at 2 GB.
 _MAX_INLINE_BYTES = 1_900_000_000
 
 
-class NoDtype(Exception):
-    """torch has no tensors of that type."""
-
-
 def from_proto(proto: TensorProto, file: Path) -> Tensor:
     if proto.data_type not in DTYPES:
         known = proto.data_type in TensorProto.DataType.values()
-        raise NoDtype(TensorProto.DataType.Name(proto.data_type) if known else proto.data_type)
+        name = TensorProto.DataType.Name(proto.data_type) if known else proto.data_type
+        raise Unsupported(f"its type {name} is not supported")
     try:
         array = numpy_helper.to_array(inline(proto, file))
     except TableError:
@@ -72,10 +70,10 @@ def as_option(tensor: Tensor) -> float | tuple[float, ...]:
     """A float32 in its shortest digits: 0.1, and not 0.10000000149."""
     if tensor.ndim:
         return tuple(map(as_option, tensor))  # type: ignore[arg-type]
-    return shortest_float32(tensor.item()) if tensor.dtype is torch.float32 else tensor.item()
+    return shortest(tensor.item()) if tensor.dtype is torch.float32 else tensor.item()
 
 
-def shortest_float32(value: float) -> float:
+def shortest(value: float) -> float:
     """The shortest decimal that gives the same float32."""
     return float(str(np.float32(value))) if math.isfinite(value) else value
 

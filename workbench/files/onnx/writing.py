@@ -10,13 +10,13 @@ import torch
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 from torch import Tensor, nn
 
-from workbench.catalog.graph import Graph, plan_of
+from workbench.catalog.graph import Graph, steps_of
 from workbench.catalog.onnx.control import Unknown, WithGraphs
 from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
 from workbench.errors import ErrorCode, TableError, blame
 from workbench.execution.isolation import isolate
-from workbench.execution.observers import ModuleCall, Observer
+from workbench.execution.observers import CallValues, Collector
 from workbench.execution.run import run
 from workbench.files.onnx import functions, metadata, nodes, pieces, signature
 from workbench.files.onnx.metadata import metadata_of, unpacked
@@ -39,7 +39,7 @@ def write_model(model: nn.Module, path: Path, example: Any) -> None:
         raise _needs_example()
     else:
         # If it does not run, this says where, as the exporter would not.
-        output = _calls(model, example)[model][1]
+        output = _first_calls(model, example)[model].output
         is_named = isinstance(output, Mapping) and all(map(torch.is_tensor, output.values()))
         names = list(map(str, output)) if is_named else None
         proto = pieces.export(model, *call_arguments(example, model), outputs=names)
@@ -51,26 +51,12 @@ def _needs_example() -> TableError:
     return TableError(cause, code=ErrorCode.NEEDS_EXAMPLE)
 
 
-def _calls(model: nn.Module, example: Any) -> dict[nn.Module, tuple[Any, Any]]:
+def _first_calls(model: nn.Module, example: Any) -> dict[nn.Module, CallValues]:
     """Run the model in eval mode, and return each module's first arguments and output."""
     with isolate(model, "buffers", example) as sandbox:
         model.eval()
-        run(sandbox, example, tensors="shared", observers=[calls := _FirstCalls()])
-    return calls.found
-
-
-class _FirstCalls(Observer):
-    """Records the arguments and the output of each module's first call."""
-
-    def __init__(self) -> None:
-        self.found: dict[nn.Module, tuple[Any, Any]] = {}
-        self._given: dict[nn.Module, Any] = {}
-
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._given.setdefault(call.module, args)
-
-    def leave(self, call: ModuleCall, output: Any) -> None:
-        self.found.setdefault(call.module, (self._given[call.module], output))
+        run(sandbox, example, tensors="shared", observers=[seen := Collector()])
+    return {each.call.module: each for each in reversed(seen.calls)}
 
 
 class _Writer:
@@ -82,21 +68,19 @@ class _Writer:
         self._opsets = {"": _OPSET} | functions.opsets_of(self._header)
         graphs = [module for module in root.modules() if isinstance(module, Graph)]
         self._taken = {value for graph in graphs for value in graph.inputs}
-        self._taken.update(
-            v for graph in graphs for _, _, writes, _ in graph.wiring for v in writes
-        )
+        self._taken |= {v for graph in graphs for _, _, writes, _ in graph.wiring for v in writes}
         # Each under its name, by the tensor's id or, for an option, by its name and value.
         self._weights: dict[Any, tuple[str, Tensor | onnx.TensorProto]] = {}
         self._pieces: dict[str, ModelProto] = {}
 
     @cached_property
-    def _first_calls(self) -> dict[nn.Module, tuple[Any, Any]]:
+    def _calls(self) -> dict[nn.Module, CallValues]:
         example = self._example
         if example is None:
             if not (declared := metadata.declared(self._root)):
                 raise _needs_example()
             example = tuple(torch.ones(shape, dtype=dtype) for shape, dtype in declared)
-        return _calls(self._root, example)
+        return _first_calls(self._root, example)
 
     def model(self) -> ModelProto:
         model, root = self._header, self._root
@@ -115,9 +99,8 @@ class _Writer:
             signature.declare(model.graph.input, self._inputs())
         has_new_inputs = self._example is not None and signature.fit_inputs(model, self._inputs())
         for name, weight in self._weights.values():
-            model.graph.initializer.append(
-                to_proto(weight, name) if isinstance(weight, Tensor) else weight
-            )
+            proto = to_proto(weight, name) if isinstance(weight, Tensor) else weight
+            model.graph.initializer.append(proto)
         if self._pieces:
             model = pieces.insert_pieces(model, self._pieces)
         self._update_types(model, has_new_inputs)
@@ -143,7 +126,7 @@ class _Writer:
             signature.declare(model.graph.output, self._outputs())
 
     def _outputs(self) -> Sequence[Any]:
-        output = self._first_calls[self._root][1]
+        output = self._calls[self._root].output
         return list(output) if len(self._root.outputs) > 1 else [output]
 
     def _inputs(self) -> Sequence[Any]:
@@ -161,20 +144,15 @@ class _Writer:
                 outputs[at] = self._free(value)
                 made.append(helper.make_node("Identity", [value], [outputs[at]]))
         types = {value.name: value for value in (*known.input, *known.output)}
-        ends = [
-            [types.get(n, ValueInfoProto(name=n)) for n in names]
-            for names in (graph.inputs, outputs)
-        ]
-        return GraphProto(
-            node=made,
-            name=known.name or path or "model",
-            doc_string=known.doc_string or None,
-            input=ends[0],
-            output=ends[1],
+        written_graph = GraphProto(
+            node=made, name=known.name or path or "model", doc_string=known.doc_string or None
         )
+        for values, names in ((written_graph.input, graph.inputs), (written_graph.output, outputs)):
+            values.extend(types.get(name, ValueInfoProto(name=name)) for name in names)
+        return written_graph
 
     def _nodes(self, graph: Graph, path: str) -> Iterator[NodeProto]:
-        for name, reads, writes, _, _ in plan_of(graph.inputs, graph.outputs, graph.wiring).steps:
+        for name, reads, writes, _, _ in steps_of(graph):
             module, where = graph[name], join(path, name)
             original = metadata_of(module).get("name", "")
             label = original if metadata.row_name(original) == name else where
@@ -211,24 +189,19 @@ class _Writer:
             if node := self._node(module, path, reads, writes, opset):
                 break
         else:
-            raise TableError(
-                f"No version of ONNX's {module.op_type} takes these options and inputs."
-            )
+            raise TableError(f"No version of {module.op_type} takes these options and inputs.")
         if opset == own:
             node.name = label
             return node
         inputs, outputs = ([*dict.fromkeys(filter(None, v))] for v in (node.input, node.output))
-        values = dict(zip(reads, self._inputs_of(module), strict=False)) | dict(
-            self._weights.values()
-        )
+        values = dict([*zip(reads, self._inputs_of(module), strict=False), *self._weights.values()])
         piece = GraphProto(node=[node], name=path, input=[{"name": name} for name in inputs])
         piece.output.extend(ValueInfoProto(name=name) for name in outputs)
         signature.declare(piece.input, [values[name] for name in inputs])
-        self._pieces[path] = helper.make_model(
-            piece, opset_imports=[helper.make_opsetid("", opset)]
-        )
+        imports = [helper.make_opsetid("", opset)]
+        self._pieces[path] = helper.make_model(piece, opset_imports=imports)
         signature.infer_outputs(self._pieces[path])
-        return helper.make_node("Piece", inputs, outputs, name=path, domain=pieces.PLACEHOLDER)
+        return pieces.placeholder(path, inputs, outputs)
 
     def _node(
         self, module: Operator, path: str, reads: Sequence[str], writes: Sequence[str], opset: int
@@ -239,9 +212,8 @@ class _Writer:
             return None
         held, info = module.given | own_tensors(module), metadata_of(module)
         layout = module.layout(held, len(reads))
-        wired = {
-            s.name: reads[at] for s, at in layout if at is not None and any(reads[at : at + 1])
-        }
+        given = {at: value for at, value in enumerate(reads) if value}
+        wired = {slot.name: given[at] for slot, at in layout if at in given}
         slots = nodes.slots_of(type(module), schema, len(layout))
         names = {slot.name for slot in slots}
         settings = {name: value for name, value in held.items() if name not in names}
@@ -258,18 +230,14 @@ class _Writer:
                 tensor = torch.tensor(value, dtype=slot.spec.dtype, device="cpu")
                 wired[slot.name] = self._weight((name, value), name, tensor)
         inputs = nodes.trimmed(wired.get(slot.name, "") for slot in slots)
-        node = NodeProto(
-            op_type=module.op_type,
-            input=inputs,
-            output=writes,
-            attribute=attributes,
-            domain=module.domain or None,
-        )
-        for role, (name, graph) in _subgraphs(module).items():
+        node = helper.make_node(module.op_type, inputs, writes, domain=module.domain or None)
+        node.attribute.extend(attributes)
+        for role, (name, graph) in (
+            module.graphs().items() if isinstance(module, WithGraphs) else ()
+        ):
             known = unpacked(GraphProto, metadata_of(graph).get("graph", ""))
-            node.attribute.append(
-                helper.make_attribute(role, self._graph(graph, join(path, name), known))
-            )
+            subgraph = self._graph(graph, join(path, name), known)
+            node.attribute.append(helper.make_attribute(role, subgraph))
         return node
 
     def _unknown(
@@ -279,15 +247,13 @@ class _Writer:
             raise TableError("It did not come from a node of a file, so there is nothing to write.")
         kept, held = unpacked(GraphProto, info["node"]), own_tensors(module)
         node: NodeProto = kept.node[0]
-        names = []
         self._weights.update((weight.name, (weight.name, weight)) for weight in kept.initializer)
-        for slot, at in module.layout(held, len(reads)):
-            stored = info["tensors"].get(slot.name, join(path, slot.name))
-            names.append(
-                self._weight(id(held[slot.name]), stored, held[slot.name])
-                if at is None
-                else reads[at]
-            )
+        for key, tensor in held.items():
+            self._weight(id(tensor), info["tensors"].get(key, join(path, key)), tensor)
+        layout = module.layout(held, len(reads))
+        names = [
+            self._weights[id(held[s.name])][0] if at is None else reads[at] for s, at in layout
+        ]
         node.input[:] = [new or old for new, old in zip(names, node.input, strict=False)]
         node.output[:] = writes
         return node
@@ -295,20 +261,15 @@ class _Writer:
     def _exported(
         self, module: nn.Module, path: str, reads: Sequence[str], writes: Sequence[str]
     ) -> NodeProto:
-        opset = max(self._opsets[""], pieces.OLDEST_OPSET)
-        self._pieces[path] = pieces.export(
-            module, self._inputs_of(module), {}, opset=opset, is_row=True
-        )
-        return helper.make_node(
-            "Piece", list(filter(None, reads)), writes, name=path, domain=pieces.PLACEHOLDER
-        )
+        opset, inputs = max(self._opsets[""], pieces.OLDEST_OPSET), self._inputs_of(module)
+        self._pieces[path] = pieces.export(module, inputs, {}, opset=opset, is_row=True)
+        return pieces.placeholder(path, list(filter(None, reads)), writes)
 
     def _inputs_of(self, module: nn.Module) -> Any:
-        if module not in self._first_calls:
-            raise TableError(
-                "Writing this row needs an example that reaches it.", code=ErrorCode.NEEDS_EXAMPLE
-            )
-        return self._first_calls[module][0]
+        if module not in self._calls:
+            cause = "Writing this row needs an example that reaches it."
+            raise TableError(cause, code=ErrorCode.NEEDS_EXAMPLE)
+        return self._calls[module].input[0]
 
     def _weight(self, key: Any, name: str, tensor: Tensor) -> str:
         if key not in self._weights:
@@ -323,13 +284,5 @@ class _Writer:
 
 def _non_default_attributes(module: Operator) -> dict[str, Any]:
     """The attributes that differ from their defaults. The others need no opset that has them."""
-    defaults = type(module).function.__kwdefaults__ or {}
-    return {
-        k: v
-        for k, v in module.attributes.items()
-        if k not in defaults or repr(v) != repr(defaults[k])
-    }
-
-
-def _subgraphs(module: Operator) -> dict[str, tuple[str, Graph]]:
-    return module.graphs() if isinstance(module, WithGraphs) else {}
+    defaults = {k: repr(v) for k, v in (type(module).function.__kwdefaults__ or {}).items()}
+    return {k: v for k, v in module.attributes.items() if repr(v) != defaults.get(k)}

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,8 +17,7 @@ from workbench.conventions import OUTPUT_HOOKS_INSTALLED
 from workbench.errors import blame
 from workbench.files.python import helpers
 from workbench.files.python.body import Body
-from workbench.files.python.constructors import Construction, construction_of
-from workbench.files.python.equivalence import equivalent
+from workbench.files.python.constructors import Construction, construction_of, equivalent
 from workbench.files.python.hooks import add_hooks
 from workbench.files.python.settings import CASTS
 from workbench.files.python.syntax import Expr, call, quote
@@ -35,8 +33,7 @@ from workbench.rows.options import is_literal, same
 _COMPILED = ("_graph", "_code", "_lineno_map", "_prologue_start")
 
 
-@dataclass(frozen=True)
-class Adjustment:
+class Adjustment(NamedTuple):
     """A live `module`, and what the source has `made` for it so far.
 
     `bare` is the module without its `wrappers`, such as pruning. `construction` is None if the
@@ -82,22 +79,14 @@ class Adjuster:
 
     def references(self) -> None:
         """Add the hooks and remaining attributes, which may refer to any part of the model."""
-        for (
-            adjustment
-        ) in self._adjustments:  # It grows when an attribute holds a module of its own.
-            with blame(self._body.paths[id(adjustment.module)]):
-                add_hooks(
-                    adjustment.module, adjustment.made, self._live_by_id, self._body, self._values
-                )
-                self._set_attributes(adjustment)
-        self._finish_restored(
-            [adjustment for adjustment in self._adjustments if adjustment.construction is None]
-        )
-
-    def _finish_restored(self, restored: list[Adjustment]) -> None:
-        """Do for restored modules what their constructors, which are not called, would do."""
         body, name = self._body, self._values.name
-        for adjustment in restored:
+        # The list grows when an attribute holds a module of its own.
+        for adjustment in self._adjustments:
+            with blame(body.paths[id(adjustment.module)]):
+                add_hooks(adjustment.module, adjustment.made, self._live_by_id, body, self._values)
+                self._set_attributes(adjustment)
+        # A restored module's constructor, which would do these, is not called.
+        for adjustment in (each for each in self._adjustments if each.construction is None):
             if records_outputs(adjustment.bare):
                 body.emit(call(name(register_outputs), [body.reference(adjustment.module)]))
             if transient(adjustment.bare).needs_setstate:
@@ -115,9 +104,7 @@ class Adjuster:
         made_tensors = own_tensors(adjustment.made)
         for name, tensor in own_tensors(adjustment.bare).items():
             made = made_tensors.get(name)
-            if made is not None and (
-                made is tensor or self._can_keep_tensor(adjustment, name, made, tensor)
-            ):
+            if made is tensor or (made is not None and self._can_keep(adjustment, name, made)):
                 self._live_by_id[id(made)] = tensor
             else:
                 self._body.set(adjustment.module, name, self._values.stored(adjustment.bare, name))
@@ -126,15 +113,11 @@ class Adjuster:
             if part is None or not (part is child or self._keep_child(child, part)):
                 self._body.set(adjustment.module, name, self._new(child))
 
-    def _can_keep_tensor(
-        self, adjustment: Adjustment, name: str, made: Tensor, tensor: Tensor
-    ) -> bool:
+    def _can_keep(self, adjustment: Adjustment, name: str, made: Tensor) -> bool:
         """Whether the constructor's tensor can stay, and take the live one's values."""
-        unsaved = (
-            adjustment.bare._non_persistent_buffers_set
-            | adjustment.made._non_persistent_buffers_set
-        )
-        if name in unsaved or _store_of(adjustment.made, name) != _store_of(adjustment.bare, name):
+        tensor, both = own_tensors(adjustment.bare)[name], (adjustment.bare, adjustment.made)
+        is_unsaved = any(name in module._non_persistent_buffers_set for module in both)
+        if is_unsaved or len({_store_of(module, name) for module in both}) > 1:
             return False
         if is_lazy(made) or is_lazy(tensor):
             return is_lazy(made)
@@ -181,20 +164,17 @@ class Adjuster:
                 self._wrap(chain, unwrapped(chain)[1])
 
     def _set_attributes(self, adjustment: Adjustment) -> None:
-        made = attributes(adjustment.made)
-        for name, value in attributes(adjustment.bare).items():
-            if name not in made or not self._is_made(
-                adjustment.construction, name, made[name], value
-            ):
+        module, bare, _, construction, blank = adjustment
+        made = attributes(blank)
+        for name, value in attributes(bare).items():
+            if name not in made or not self._is_made(construction, name, made[name], value):
                 with blame_value(f"Its {name} holds"):
                     expr = self._values.write(value, name)
                 registers = isinstance(value, nn.Module | nn.Parameter | nn.Buffer)
-                self._body.set_attribute(adjustment.module, name, expr, bare=registers)
-        if isinstance(adjustment.module, fx.GraphModule):
+                self._body.set_attribute(module, name, expr, bare=registers)
+        if isinstance(module, fx.GraphModule):
             with blame_value("Its graph holds"):
-                self._body.assign(
-                    adjustment.module, "graph", self._values.write(adjustment.module.graph)
-                )
+                self._body.assign(module, "graph", self._values.write(module.graph))
 
     def _is_made(self, construction: Construction | None, name: str, made: Any, value: Any) -> bool:
         """Whether the constructor already gives an attribute its live value."""

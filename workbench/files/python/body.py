@@ -1,24 +1,11 @@
 """The body of the function that is being written."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import nn
 
 from workbench.catalog.chain import AnyNames
+from workbench.files.python import syntax
 from workbench.files.python.names import Names
-from workbench.files.python.syntax import (
-    WIDTH,
-    Expr,
-    assignment,
-    call,
-    flat,
-    is_name,
-    mapping,
-    quote,
-    render,
-    width,
-)
+from workbench.files.python.syntax import Expr, assignment, call, flat, is_name, quote, width
 from workbench.model.read import children_of
 from workbench.rows.row import join
 
@@ -54,7 +41,7 @@ class Body:
 
     def emit(self, expr: Expr) -> None:
         """Add an expression as a statement."""
-        self.statements.append(render(expr, depth=1))
+        self.statements.append(syntax.render(expr, depth=1))
 
     def bind(self, hint: str, expr: Expr) -> str:
         """Assign an expression to a new variable that is named after `hint`, and return that."""
@@ -77,7 +64,8 @@ class Body:
         key = flat(expr)
         if key not in self._functions:
             name = self._functions[key] = self.names.fresh(hint)
-            self.statements.append(f"\n    def {name}():\n{render(expr, 'return ', depth=2)}\n")
+            code = syntax.render(expr, "return ", depth=2)
+            self.statements.append(f"\n    def {name}():\n{code}\n")
         return call(self._functions[key])
 
     def reference(self, module: nn.Module) -> str:
@@ -85,13 +73,11 @@ class Body:
         if variable := self.variable(module):
             return variable
         parent, name = self._parents[id(module)]
-        path = self.paths[id(module)]
         if step := _step(parent, name):
             return self._extend(parent, step)
         lookup = "_modules.get" if _is_hidden(parent, name) else "get_submodule"
-        return self.bind_module(
-            module, path, call(f"{self.reference(parent)}.{lookup}", [quote(name)])
-        )
+        found = call(f"{self.reference(parent)}.{lookup}", [quote(name)])
+        return self.bind_module(module, self.paths[id(module)], found)
 
     def _extend(self, module: nn.Module, step: str, longest: int = _MAX_REFERENCE) -> str:
         reference = self.reference(module)
@@ -117,7 +103,7 @@ class Body:
         is_child = name in module._modules
         if step := _step(module, name) if is_child else f".{name}" * _is_plain(module, name):
             # A statement that fits on one line has room for a longer target.
-            longest = max(_MAX_REFERENCE, WIDTH - width(f"     = {flat(value)}"))
+            longest = max(_MAX_REFERENCE, syntax.WIDTH - width(f"     = {flat(value)}"))
             self.statements.append(assignment(self._extend(module, step, longest), value, depth=1))
         elif is_child:
             self.emit(self.method(module, "add_module", [quote(name), value]))
@@ -128,19 +114,13 @@ class Body:
 
     def set_attribute(self, module: nn.Module, name: str, value: Expr, *, bare: bool) -> None:
         """Set an attribute. `bare` bypasses `__setattr__`, which registers modules."""
-        usual: tuple[Callable[..., Any], ...] = (nn.Module.__setattr__, AnyNames.__setattr__)
+        is_usual = type(module).__setattr__ in {nn.Module.__setattr__, AnyNames.__setattr__}
         is_stored = name in module._modules or name in module._parameters
-        if (
-            bare
-            or is_stored
-            or not _is_plain(module, name)
-            or type(module).__setattr__ not in usual
-        ):
-            self.emit(
-                call(f"vars({self.reference(module)}).update", [mapping([(quote(name), value)])])
-            )
-        else:
+        if is_usual and _is_plain(module, name) and not (bare or is_stored):
             self.set(module, name, value)
+        else:
+            update = f"vars({self.reference(module)}).update"
+            self.emit(call(update, [syntax.string_keyed({name: value})]))
 
     def delete(self, module: nn.Module, name: str) -> None:
         if _is_plain(module, name):

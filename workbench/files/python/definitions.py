@@ -1,4 +1,7 @@
-"""Copies classes and functions out of our own source, with all that they need and no more."""
+"""Copies classes and functions out of our own source, with all that they need and no more.
+
+The code of such a definition must end by column 88, the width that formatters assume by default.
+"""
 
 import ast
 import inspect
@@ -12,7 +15,6 @@ from torch import nn
 
 from workbench.files.python import helpers
 from workbench.files.python.names import Import
-from workbench.files.python.reflow import reflow
 
 # Generated source has neither TableError nor the registry of functions.
 _REWRITES = {
@@ -72,7 +74,7 @@ def definitions(wanted: tuple[Key, ...]) -> Definitions:
         nodes = (node for text in found.values() for node in ast.walk(ast.parse(text)))
         called = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         if called <= methods:
-            return Definitions({name for _, name in found}, imports, [*map(reflow, found.values())])
+            return Definitions({name for _, name in found}, imports, [*found.values()])
         methods |= called
 
 
@@ -117,15 +119,15 @@ def _file(module: str) -> _File:
         text = re.sub(pattern, replacement, text)
     body = ast.parse(text).body
     statements = {name: statement for statement in body for name in _defined(statement)}
-    imports = {
-        alias.asname or alias.name: Import(statement.module or "", alias.name, alias.asname or "")
-        if isinstance(statement, ast.ImportFrom)
-        else Import(alias.name, "", alias.asname or "")
-        for statement in body
-        if isinstance(statement, ast.Import | ast.ImportFrom)
-        for alias in statement.names
-    }
+    imports = {needed.name: needed for statement in body for needed in _imported(statement)}
     return _File(text.split("\n"), statements, imports)
+
+
+def _imported(statement: ast.stmt) -> list[Import]:
+    if isinstance(statement, ast.ImportFrom):
+        return [Import(statement.module or "", a.name, a.asname or "") for a in statement.names]
+    names = statement.names if isinstance(statement, ast.Import) else []
+    return [Import(alias.name, "", alias.asname or "") for alias in names]
 
 
 def _defined(statement: ast.stmt) -> Iterator[str]:

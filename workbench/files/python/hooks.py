@@ -1,14 +1,13 @@
 """The calls that register a module's hooks again."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from workbench.files.python.body import Body
+from workbench.files.python.constructors import equivalent
 from workbench.files.python.definitions import is_ours
-from workbench.files.python.equivalence import equivalent
 from workbench.files.python.syntax import Expr, mapping
 from workbench.files.python.values import Values, blame_value
 from workbench.files.python.wrappers import is_wrapper_hook
@@ -29,8 +28,7 @@ _METHODS = {
 _FLAGS = {"with_kwargs": "with_kwargs", "always_called": "always_call"}
 
 
-@dataclass(frozen=True)
-class _Hook:
+class _Hook(NamedTuple):
     """A live hook, with the method and the flags that register it."""
 
     id: int
@@ -67,9 +65,13 @@ def add_hooks(
 def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
     """The hooks to write. Workbench's own are skipped, as are those that other calls add again."""
     for key, hook in vars(module).get(store, {}).items():
-        if is_wrapper_hook(hook) or _is_our_hook(hook) or _is_from_weight_norm(hook):
-            continue
-        if is_installed_on_demand(hook):
+        is_own = is_ours(getattr(getattr(hook, "func", hook), "__module__", None))
+        if (
+            is_own
+            or is_wrapper_hook(hook)
+            or _is_from_weight_norm(hook)
+            or is_installed_on_demand(hook)
+        ):
             continue
         method = _METHODS[store]
         if store == "_backward_hooks" and not module._is_full_backward_hook:
@@ -80,10 +82,6 @@ def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
             method, hook = method if hook.with_module else f"_{method}", hook.hook
         flags = (flag for flag in _FLAGS if key in vars(module).get(f"{store}_{flag}", ()))
         yield _Hook(key, method, hook, tuple(flags))
-
-
-def _is_our_hook(hook: Any) -> bool:
-    return is_ours(getattr(getattr(hook, "func", hook), "__module__", None))
 
 
 def _is_from_weight_norm(hook: Any) -> bool:

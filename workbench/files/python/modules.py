@@ -10,23 +10,11 @@ from torch import nn
 from workbench.catalog.holders import Callback, registered_name
 from workbench.catalog.onnx.operator import Operator
 from workbench.errors import TableError, blame
-from workbench.files.python import helpers, settings
+from workbench.files.python import helpers, settings, syntax
 from workbench.files.python.adjust import Adjuster, Adjustment, attributes, stored_parts
 from workbench.files.python.body import Body, is_numbered
 from workbench.files.python.constructors import Construction, blank_of, construction_of, constructor
-from workbench.files.python.syntax import (
-    Expr,
-    Group,
-    call,
-    flat,
-    height,
-    is_name,
-    literal,
-    mapping,
-    quote,
-    repeated,
-    sequence,
-)
+from workbench.files.python.syntax import Expr, Group, call, flat, is_name, literal, string_keyed
 from workbench.files.python.values import RefersToModel, Values, blame_value
 from workbench.files.python.wrappers import unwrapped
 from workbench.model.dynamic_classes import static_class
@@ -95,7 +83,7 @@ class Writer:
             hint = path if is_name(path.rpartition(".")[2]) else "shared"
             return body.variable(module) or body.bind_module(module, hint, self._new(module))
         expr = self._new(module)
-        if height(expr) <= _MAX_DEPTH:
+        if isinstance(expr, str) or expr.height <= _MAX_DEPTH:
             return expr
         is_torchs = type(module).__module__.startswith("torch.")
         return body.function(path if is_torchs else static_class(module).__name__, expr)
@@ -113,7 +101,7 @@ class Writer:
             made = blank_of(construction) if construction else None
             if construction and made is not None and _can_adjust(bare, made, construction):
                 with suppress(RefersToModel), blame_value("Its options hold"):
-                    expr = self._construct(cls, bare, construction, made)
+                    expr = self._construct(bare, construction, made)
                     self._adjuster.plan(Adjustment(module, bare, wrappers, construction, made))
                     if isinstance(module, Callback):
                         self.callbacks[registered_name(module.fn)] = self._body.paths[id(module)]
@@ -123,26 +111,21 @@ class Writer:
             self._adjuster.plan(Adjustment(module, bare, wrappers, None, made))
             return expr
 
-    def _construct(
-        self, cls: str, module: nn.Module, construction: Construction, made: nn.Module
-    ) -> Expr:
+    def _construct(self, module: nn.Module, construction: Construction, made: nn.Module) -> Expr:
+        cls, is_container = self._values.name(type(module)), construction.kind.container
         if isinstance(module, nn.ParameterDict):
             parts = self._tensors(module, made, module._parameters)
             vars(made)["_keys"] = dict.fromkeys(parts)
             return call(cls, [self._ordered(parts)] if parts else [])
-        children = self._children(module, made) if construction.kind.container else {}
+        children = self._children(module, made) if is_container else {}
         if children and is_numbered(module) and isinstance(module, nn.Sequential | nn.ModuleList):
-            return _listed(
-                cls, [*children.values()], as_arguments=isinstance(module, nn.Sequential)
-            )
+            return _listed(cls, [*children.values()], as_args=isinstance(module, nn.Sequential))
         if children and isinstance(module, nn.Sequential):
             return call(cls, [self._ordered(children)])
         if children and isinstance(module, nn.ModuleDict):
-            return call(cls, [mapping((quote(name), part) for name, part in children.items())])
+            return call(cls, [string_keyed(children)])
         expr = constructor(construction, type(module), self._values)
-        parts = (
-            self._tensors(module, made, own_tensors(module)) if construction.kind.container else {}
-        )
+        parts = self._tensors(module, made, own_tensors(module)) if is_container else {}
         # Libraries put marks on every layer. Among foreign rows, those read best in place.
         if self._values.is_copied(helpers.restore):
             added = {k: v for k, v in attributes(module).items() if k not in vars(made)}
@@ -178,9 +161,8 @@ class Writer:
 
     def _ordered(self, parts: dict[str, Expr]) -> Expr:
         ordered = self._values.name(OrderedDict)
-        if all(map(is_name, parts)):
-            return call(ordered, [], parts)
-        return call(ordered, [mapping((quote(name), part) for name, part in parts.items())])
+        are_names = all(map(is_name, parts))
+        return call(ordered, [], parts) if are_names else call(ordered, [string_keyed(parts)])
 
 
 def _can_adjust(module: nn.Module, made: nn.Module, construction: Construction) -> bool:
@@ -190,11 +172,12 @@ def _can_adjust(module: nn.Module, made: nn.Module, construction: Construction) 
     return not construction.kind.unchecked or (in_order and not unwrapped(made)[1])
 
 
-def _listed(function: str, children: list[Expr], *, as_arguments: bool) -> Expr:
+def _listed(function: str, children: list[Expr], *, as_args: bool) -> Expr:
     if len(children) > 2 and len(set(map(flat, children))) == 1:
-        items = (("*" * as_arguments, repeated(children[0], len(children))),)
-        return Group(f"{function}(", items, ")", shares_line=True)
-    return call(function, children if as_arguments else [sequence(children)])
+        loop = (("", children[0]), ("", f"for _ in range({len(children)})"))
+        repeated = Group("[", loop, "]", shares_line=True, comma="")
+        return Group(f"{function}(", (("*" * as_args, repeated),), ")", shares_line=True)
+    return call(function, children if as_args else [syntax.sequence(children)])
 
 
 def _with_parts(

@@ -40,7 +40,7 @@ _CONVENTIONAL = {
     parametrize: Import("torch.nn.utils", "parametrize"),
     prune: Import("torch.nn.utils", "prune"),
 }
-_CONVENTIONAL_NAMES = {usual.name for usual in _CONVENTIONAL.values()}
+_RESERVED = {"_", *vars(builtins), *(usual.name for usual in _CONVENTIONAL.values())}
 
 
 class Names:
@@ -49,12 +49,7 @@ class Names:
     def __init__(self, reserved: Iterable[str], imports: Iterable[Import]) -> None:
         """`imports` are needed anyway, under their own names."""
         self._imported = {needed: needed.name for needed in imports}
-        self._taken = {
-            *reserved,
-            *self._imported.values(),
-            *vars(builtins),
-            "_",
-        } | _CONVENTIONAL_NAMES
+        self._taken = {*reserved, *self._imported.values(), *_RESERVED}
 
     def fresh(self, hint: str) -> str:
         """A variable that is named after `hint`, which may be any text."""
@@ -62,10 +57,8 @@ class Names:
         if len(words) > _MAX_VARIABLE:
             words = words[-_MAX_VARIABLE:].split("_", 1)[-1]
         words = words.strip("_")
-        # Linters take a lone l for a 1.
-        return self._claim(
-            words if is_name(words) and words != "l" else f"block_{words}".strip("_")
-        )
+        is_usable = is_name(words) and words != "l"  # Linters take a lone l for a 1.
+        return self._claim(words if is_usable else f"block_{words}".strip("_"))
 
     def _claim(self, name: str) -> str:
         numbered = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))

@@ -15,10 +15,9 @@ from workbench.files.python.body import Body
 from workbench.files.python.definitions import CALLBACKS, definitions
 from workbench.files.python.modules import Writer
 from workbench.files.python.names import Import, Names, import_lines
-from workbench.files.python.syntax import Expr, assignment, call, mapping, quote, render
+from workbench.files.python.syntax import Expr, assignment, call, render, string_keyed
 from workbench.files.python.values import FirstPass, Values, blame_value
 from workbench.model.read import unwrap
-from workbench.seeds import keep_random_state
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,7 @@ def _require_working(text: str) -> None:
 
 def _build(text: str, device: str) -> None:
     names: dict[str, Any] = {"__name__": "generated"}
-    quietly = warnings.catch_warnings(action="ignore")
-    with keep_random_state(), torch.device(device), quietly:
+    with torch.device(device), warnings.catch_warnings(action="ignore"):
         exec(text, names)
         names["build"]()
 
@@ -93,7 +91,7 @@ def fragment(
         body = Body(names)
         body.index(unwrap(module), "")
         values = Values(body, first_pass, import_kinds=import_kinds)
-        with closing(Writer(body, values)) as writer, keep_random_state():
+        with closing(Writer(body, values)) as writer:
             result = writer.write(module)
         table = [] if import_kinds else _callback_table(writer.callbacks, values)
         first_pass.is_complete = True
@@ -106,8 +104,8 @@ def fragment(
 
 
 def _callback_table(paths: dict[str, str], values: Values) -> list[str]:
-    functions = []
+    functions: dict[str, Expr] = {}
     for name, path in paths.items():
         with blame(path), blame_value("Its function is"):
-            functions.append((quote(name), values.name(REGISTERED[name])))
-    return [assignment(CALLBACKS, mapping(functions))] if functions else []
+            functions[name] = values.name(REGISTERED[name])
+    return [assignment(CALLBACKS, string_keyed(functions))] if functions else []

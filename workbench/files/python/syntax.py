@@ -38,7 +38,10 @@ class Group:
 
     @cached_property
     def height(self) -> int:
-        return 1 + max((height(item) for _, item in self.items), default=0)
+        """How deeply its brackets nest."""
+        return 1 + max(
+            (item.height for _, item in self.items if isinstance(item, Group)), default=0
+        )
 
 
 # A str is code that cannot be broken, such as a name.
@@ -50,11 +53,6 @@ Item = tuple[str, Expr]
 def flat(expr: Expr) -> str:
     """An expression on one line."""
     return expr if isinstance(expr, str) else expr.opening + expr.inside + expr.closing
-
-
-def height(expr: Expr) -> int:
-    """How deeply its brackets nest."""
-    return 0 if isinstance(expr, str) else expr.height
 
 
 def width(text: str) -> int:
@@ -103,16 +101,14 @@ def quote(text: str) -> str:
     return mark + "".join("\\" + c if c == mark else repr(c)[1:-1] for c in text) + mark
 
 
-def call(
-    function: str, args: Iterable[Expr] = (), named: Mapping[str, Expr] | None = None
-) -> Group:
-    """`function(*args, **named)`. The keys keep their order, and may be any text."""
+def call(callee: str, args: Iterable[Expr] = (), named: Mapping[str, Expr] | None = None) -> Group:
+    """`callee(*args, **named)`. The keys keep their order, and may be any text."""
     items: list[Item] = [("", arg) for arg in args]
     if named and all(map(is_name, named)):
         items += [(f"{key}=", value) for key, value in named.items()]
     elif named:
-        items.append(("**", mapping((quote(key), value) for key, value in named.items())))
-    return Group(f"{function}(", tuple(items), ")", shares_line=True)
+        items.append(("**", string_keyed(named)))
+    return Group(f"{callee}(", tuple(items), ")", shares_line=True)
 
 
 def sequence(items: Iterable[Expr], brackets: str = "[]") -> Group:
@@ -123,10 +119,8 @@ def mapping(pairs: Iterable[tuple[Expr, Expr]]) -> Group:
     return Group("{", tuple((f"{flat(key)}: ", value) for key, value in pairs), "}")
 
 
-def repeated(expr: Expr, count: int) -> Group:
-    """`[expr for _ in range(count)]`."""
-    items = (("", expr), ("", f"for _ in range({count})"))
-    return Group("[", items, "]", shares_line=True, comma="")
+def string_keyed(items: Mapping[str, Expr]) -> Group:
+    return mapping((quote(key), value) for key, value in items.items())
 
 
 def literal(value: Any, other: Callable[[Any], Expr] | None = None) -> Expr:

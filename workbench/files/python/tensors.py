@@ -11,15 +11,17 @@ from torch.nn.parameter import is_lazy
 
 from workbench.catalog.registry import kind_of
 from workbench.files.python import helpers
-from workbench.files.python.syntax import Expr, call, literal, quote
+from workbench.files.python.syntax import Expr
 from workbench.model.nested import is_real_or_complex
 from workbench.model.weights import own_tensors
 
 _MAX_LISTED = 32
 _MAX_PACKED = 2**22
 _LINE = 52
+FROZEN = {"requires_grad": False}
 
-Write = Callable[[Any], Expr]
+# Writes the call of a function with some values.
+Call = Callable[..., Expr]
 
 
 class Unwritable(Exception):
@@ -30,53 +32,53 @@ class Unwritable(Exception):
         self.what, self.fix = what, fix
 
 
-def stored(module: nn.Module, key: str, name: Callable[[Any], str], write: Write) -> Expr:
+def stored(module: nn.Module, key: str, call: Call) -> Expr:
     """The expression for a module's parameter or buffer."""
     tensor, is_saved = own_tensors(module)[key], key not in module._non_persistent_buffers_set
     if is_lazy(tensor):
-        return call(name(type(tensor)))
+        return call(type(tensor))
     # A definition lists the tensors of a parmdict or a callback, so its source does too.
     kind = kind_of(type(module))
     is_listed = kind and kind.to_options and tensor.numel() <= _MAX_LISTED and not tensor.is_meta
-    data = (_placeholder if is_saved and not is_listed else with_values)(tensor, name, write)
+    data = (_placeholder if is_saved and not is_listed else with_values)(tensor, call)
     if key in module._parameters:
-        can_train = is_real_or_complex(tensor)
-        return call(name(nn.Parameter), [data], {} if can_train else {"requires_grad": "False"})
-    return call(name(nn.Buffer), [data], {} if is_saved else {"persistent": "False"})
+        return call(nn.Parameter, data, **{} if is_real_or_complex(tensor) else FROZEN)
+    return call(nn.Buffer, data, **{} if is_saved else {"persistent": False})
 
 
-def _placeholder(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Expr:
+def _placeholder(tensor: Tensor, call: Call) -> Expr:
     """Zeros, unless all values are one number: a scale that starts at 1 should stay so."""
     _require_plain(tensor)
     constant = None if tensor.is_meta else _constant(tensor.detach())
-    return _filled(tensor, constant or 0, name, write)
+    return _filled(tensor, constant or 0, call)
 
 
-def with_values(tensor: Tensor, name: Callable[[Any], str], write: Write) -> Expr:
+def with_values(tensor: Tensor, call: Call) -> Expr:
     """The shortest expression that gives a tensor's exact values."""
     _require_plain(tensor)
     if tensor.is_meta:
         raise Unwritable("a tensor without values", "Move the model off the meta device.")
     tensor = tensor.detach()
     if tensor.numel() != 1 and (constant := _constant(tensor)) is not None:
-        return _filled(tensor, constant, name, write)
+        return _filled(tensor, constant, call)
     shape, count = tuple(tensor.shape), tensor.numel()
     is_whole = tensor.dtype == torch.int64 and count > 2
     if is_whole and torch.equal(tensor.flatten().cpu(), torch.arange(count)):
-        numbers = call(name(torch.arange), [str(count)])
-        return numbers if tensor.ndim == 1 else call(name(torch.reshape), [numbers, literal(shape)])
+        numbers = call(torch.arange, count)
+        return numbers if tensor.ndim == 1 else call(torch.reshape, numbers, shape)
     if count <= _MAX_LISTED:
         is_implied = tensor.dtype in (torch.float32, torch.int64, torch.bool)
-        dtype = {} if is_implied else {"dtype": write(tensor.dtype)}
-        return call(name(torch.tensor), [write(_shortest(tensor))], dtype)
+        return call(
+            torch.tensor, _shortest(tensor), **{} if is_implied else {"dtype": tensor.dtype}
+        )
     data = tensor.cpu().resolve_conj().contiguous().flatten().view(torch.uint8)
     packed = zlib.compress(data.numpy().tobytes())
     if len(packed) > _MAX_PACKED:
         fix = "Make it a persistent buffer, so that the state_dict holds it."
         raise Unwritable(f"a tensor of {count:,} values", fix)
     text = base64.b64encode(packed).decode()
-    lines = [quote(text[start : start + _LINE]) for start in range(0, len(text), _LINE)]
-    return call(name(helpers.unpack), [literal(shape), write(tensor.dtype), *lines])
+    lines = (text[start : start + _LINE] for start in range(0, len(text), _LINE))
+    return call(helpers.unpack, shape, tensor.dtype, *lines)
 
 
 def _require_plain(tensor: Tensor) -> None:
@@ -103,9 +105,8 @@ def _shortest(tensor: Tensor) -> Any:
     return tensor.tolist()
 
 
-def _filled(tensor: Tensor, value: Any, name: Callable[[Any], str], write: Write) -> Expr:
-    dtype = {} if tensor.dtype == torch.float32 else {"dtype": write(tensor.dtype)}
+def _filled(tensor: Tensor, value: Any, call: Call) -> Expr:
+    dtype = {} if tensor.dtype == torch.float32 else {"dtype": tensor.dtype}
     if value not in (0, 1):
-        return call(name(torch.full), [literal(tuple(tensor.shape)), write(value)], dtype)
-    sizes = [str(size) for size in tensor.shape] or ["()"]
-    return call(name(torch.ones if value else torch.zeros), sizes, dtype)
+        return call(torch.full, tuple(tensor.shape), value, **dtype)
+    return call(torch.ones if value else torch.zeros, *tensor.shape or [()], **dtype)

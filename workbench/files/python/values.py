@@ -23,16 +23,7 @@ from workbench.files.python import helpers, tensors
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import Key, can_copy, is_ours
 from workbench.files.python.names import TORCH
-from workbench.files.python.syntax import (
-    Expr,
-    call,
-    height,
-    is_name,
-    literal,
-    mapping,
-    quote,
-    sequence,
-)
+from workbench.files.python.syntax import Expr, Group, call, is_name, literal, mapping, sequence
 from workbench.files.python.tensors import Unwritable
 from workbench.model import objects
 from workbench.model.weights import own_tensors
@@ -115,12 +106,16 @@ class Values:
 
     def stored(self, module: nn.Module, name: str) -> Expr:
         with blame_value(f"Its {name} is"):
-            return tensors.stored(module, name, self.name, self.write)
+            return tensors.stored(module, name, self.call)
+
+    def call(self, function: Any, /, *args: Any, **named: Any) -> Group:
+        """The call of a class or function. An argument is a value, or a `Group` that is code."""
+        return call(self.name(function), self._all(args), self._named(named))
 
     def write(self, value: Any, hint: str = "value") -> Expr:
         """The expression for a value. Any variable that it needs is named after `hint`."""
-        if type(value) in _SCALARS:
-            return literal(value)
+        if type(value) in (*_SCALARS, Group):
+            return literal(value, lambda code: code)
         value = objects.uncompiled(value)
         if id(value) in self._variables:
             return self._variables[id(value)]
@@ -140,7 +135,8 @@ class Values:
             self._open.remove(id(value))
         self._seen[id(value)] = value
         is_bound = id(value) in self._variables
-        if not is_bound and (id(value) in self.first_pass.repeated or height(expr) > _MAX_DEPTH):
+        is_deep = isinstance(expr, Group) and expr.height > _MAX_DEPTH
+        if not is_bound and (id(value) in self.first_pass.repeated or is_deep):
             return self._bind(value, hint, expr)
         return expr
 
@@ -165,19 +161,18 @@ class Values:
         if cls is torch.dtype:
             return f"{self._names.use(TORCH)}.{str(value).partition('.')[2]}"
         if cls is bytes:
-            return call("bytes.fromhex", [quote(value.hex())])
+            return call("bytes.fromhex", [literal(value.hex())])
         if cls is re.Pattern:
-            return call(self.name(re.compile), self._all((value.pattern, value.flags)))
+            return self.call(re.compile, value.pattern, value.flags)
         if value is ...:
             return "..."
         if cls in _ARGUMENTS:
-            return call(self.name(cls), self._all(_ARGUMENTS[cls](value)))
+            return self.call(cls, *_ARGUMENTS[cls](value))
         if isinstance(value, enum.Enum):
-            if is_name(value.name):
-                return f"{self.name(cls)}.{value.name}"
-            return call(self.name(cls), [self.write(value.value)])
+            is_named = is_name(value.name)
+            return f"{self.name(cls)}.{value.name}" if is_named else self.call(cls, value.value)
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
-            return call(self.name(cls), [self.write(value.item())])
+            return self.call(cls, value.item())
         if cls is weakref.ref:
             return call(f"{self.name(weakref)}.ref", [self.write(value())])
         if name := self._name(value):
@@ -213,18 +208,19 @@ class Values:
     def _mutable(self, value: Any, hint: str) -> Expr:
         cls = type(value)
         if isinstance(value, Tensor) and value.layout == torch.strided:
-            data = tensors.with_values(value, self.name, self.write)
-            trains = {} if value.requires_grad else {"requires_grad": "False"}
-            return call(self.name(cls), [data], trains) if cls is nn.Parameter else data
+            data = tensors.with_values(value, self.call)
+            trains = {} if value.requires_grad else tensors.FROZEN
+            return self.call(cls, data, **trains) if cls is nn.Parameter else data
         if cls is np.ndarray and value.dtype.kind in "biufc":
-            data = tensors.with_values(torch.from_numpy(value.copy()), self.name, self.write)
+            data = tensors.with_values(torch.from_numpy(value.copy()), self.call)
             return call(f"{self.name(Tensor)}.numpy", [data])
         if cls is partial:
-            args = self._all((value.func, *value.args))
-            made = call(self.name(partial), args, self._named(value.keywords))
-            return self._wrapping(made, value)
+            return self._wrapping(self.call(cls, value.func, *value.args, **value.keywords), value)
         if closure := objects.closure_of(value):
-            return self._wrapping(self._closure(closure), value)
+            made = self.call(local_function, closure.outer, closure.name, **closure.variables)
+            if closure.attributes:
+                made = self.call(helpers.with_attributes, made, **closure.attributes)
+            return self._wrapping(made, value)
         if cls is set:
             return sequence(self._all(sorted(value, key=repr)), "{}") if value else "set()"
         if cls is RemovableHandle:
@@ -240,17 +236,9 @@ class Values:
                 return call(self.name(cls), [self._pairs(value.items())] if value else [])
         return self._object(value, hint)
 
-    def _closure(self, closure: objects.Closure) -> Expr:
-        args = [self.write(closure.outer), quote(closure.name)]
-        made = call(self.name(local_function), args, self._named(closure.variables))
-        if not closure.attributes:
-            return made
-        return call(self.name(helpers.with_attributes), [made], self._named(closure.attributes))
-
-    def _wrapping(self, made: Expr, wrapper: Any) -> Expr:
-        if (wrapped := vars(wrapper).get("__wrapped__")) is None:
-            return made
-        return call(self.name(update_wrapper), [made, self.write(wrapped, "wrapped")])
+    def _wrapping(self, made: Group, wrapper: Any) -> Expr:
+        wrapped = vars(wrapper).get("__wrapped__")
+        return made if wrapped is None else self.call(update_wrapper, made, wrapped)
 
     def _handle(self, handle: RemovableHandle) -> Expr:
         """A hook's handle. A forward hook's works in the new model, and any other does nothing."""
@@ -260,7 +248,7 @@ class Values:
                     hooks = f"{self._part(module)}.{store}"
                     self.first_pass.handles[handle.id] = handle
                     return self._bind(handle, "handle", call(self.name(type(handle)), [hooks]))
-        return call(self.name(type(handle)), [call(self.name(OrderedDict))])
+        return self.call(type(handle), self.call(OrderedDict))
 
     def _pairs(self, pairs: Any) -> Expr:
         return mapping((self.write(key), self.write(item, str(key))) for key, item in pairs)
@@ -271,19 +259,19 @@ class Values:
         if (reduced := objects.reduce(value)) is None:
             if not objects.is_plain_object(value):
                 raise Unwritable(f"a {cls.__name__}", "Remove it, and set it again after building.")
-            return call(self.name(helpers.instance), [self.name(cls)], self._named(vars(value)))
+            return self.call(helpers.instance, cls, **vars(value))
         args, state, items, pairs = reduced.args, reduced.state, reduced.items, reduced.pairs
         is_new = reduced.make is objects.NEW
         is_record = type(state) is dict and not hasattr(value, "__setstate__")
         is_whole = not (items or pairs or id(value) in self.first_pass.circular)
         if is_new and len(args) == 1 and is_whole and (state is None or is_record):
-            return call(self.name(helpers.instance), [self.name(cls)], self._named(state or {}))
+            return self.call(helpers.instance, cls, **state or {})
         if cls in (list, dict):
             made = literal(cls())
         elif is_new and hasattr(cls, "_fields"):
-            made = call(self.name(cls), self._all(args[1:]))
+            made = self.call(cls, *args[1:])
         elif isinstance(make := reduced.make, partial):
-            made = call(self.name(make.func), self._all(args), self._named(make.keywords))
+            made = self.call(make.func, *args, **make.keywords)
         else:
             made = call(f"{self.name(cls)}.__new__" if is_new else self.name(make), self._all(args))
         if state is None and is_whole:
@@ -306,12 +294,12 @@ class Values:
         if attributes:
             self._body.emit(call(f"vars({variable}).update", [], self._named(attributes)))
         for name, item in slots.items():
-            self._body.emit(call("object.__setattr__", [variable, quote(name), self.write(item)]))
+            self._body.emit(call("object.__setattr__", [variable, *self._all((name, item))]))
 
     def _graph(self, graph: fx.Graph) -> Expr:
         if type(graph._codegen) is not fx.graph.CodeGen:
             raise Unwritable("an exported graph", "Use the model before exporting.")
-        variable = self._bind(graph, "graph", call(self.name(fx.Graph)))
+        variable = self._bind(graph, "graph", self.call(fx.Graph))
         for node in graph.nodes:
             parts = node.op, node.target, node.args, dict(node.kwargs)
             made = call(f"{variable}.create_node", self._all(parts if node.kwargs else parts[:3]))

@@ -61,10 +61,8 @@ def unwrapped(module: nn.Module) -> tuple[nn.Module, list[Wrapper]]:
 def is_wrapper_hook(hook: Any) -> bool:
     """Whether one of the calls adds this hook again."""
     hook = getattr(hook, "hook", hook)
-    return (
-        isinstance(hook, prune.BasePruningMethod | WeightNorm)
-        or type(hook).__module__ == SpectralNorm.__module__
-    )
+    is_spectral = type(hook).__module__ == SpectralNorm.__module__
+    return is_spectral or isinstance(hook, prune.BasePruningMethod | WeightNorm)
 
 
 def _undo(hook: Any, bare: nn.Module) -> Wrapper:
@@ -101,10 +99,8 @@ def _registrations(name: str, chain: Any) -> Iterator[Wrapper]:
             options = {"n_power_iterations": steps, "eps": part.eps, "dim": part.dim}
             yield Wrapper(parametrizations.spectral_norm, name, options)
         elif type(part) is _torch.Orthogonal:
-            options = {
-                "orthogonal_map": part.orthogonal_map.name,
-                "use_trivialization": hasattr(part, "base"),
-            }
+            way, is_trivialized = part.orthogonal_map.name, hasattr(part, "base")
+            options = {"orthogonal_map": way, "use_trivialization": is_trivialized}
             yield Wrapper(parametrizations.orthogonal, name, options)
         else:
             # Torch's checks would run it before its own tensors have their values.
