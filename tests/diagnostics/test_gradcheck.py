@@ -16,6 +16,7 @@ from tests.diagnostics.test_diagnose import state_of
 from tests.support.models import cnn, images
 from tests.support.setups.parts import Net
 from tests.support.zoo import ZOO, from_timm
+from workbench.diagnostics.rowwise.replay import Replay
 
 
 class Scale(torch.autograd.Function):
@@ -191,19 +192,21 @@ def test_third_party_models_pass(name):
 
 
 @pytest.mark.parametrize("factor", [1, 1.03])
-def test_outputs_gathered_by_hooks_do_not_take_a_pass_for_each_weight(factor):
+def test_outputs_gathered_by_hooks_do_not_take_a_check_for_each_weight(factor, monkeypatch):
     def gather(m, x):
-        found, passes[0] = [], passes[0] + 1
+        found = []
         with m.net[-1].register_forward_hook(lambda *call: found.append(call[-1])):
             m.net(x)
         return [Scale.apply(output, m.w, (1, factor)) for output in found]
 
-    layers, passes = (nn.Linear(8, 8) for _ in range(30)), [0]
+    layers, replays, run = (nn.Linear(8, 8) for _ in range(12)), [], Replay.run
     model = Net(gather, w=nn.Parameter(torch.rand(8) + 0.5), net=nn.Sequential(*layers))
+    monkeypatch.setattr(Replay, "run", lambda r, *a: replays.append(r.recorded.path) or run(r, *a))
 
-    assert list(failures(model, torch.randn(5, 8)).index) == [""] * (factor != 1)
-    print(passes)
-    assert passes[0] < 3 * len(list(model.parameters())) * (2 if factor != 1 else 1 / 3)
+    found = failures(model, torch.randn(5, 8))
+
+    assert found["reason"].to_dict() == ({} if factor == 1 else {"": "The gradient of w is 3% off."})
+    assert factor != 1 or 0 < replays.count("") < len(list(model.parameters()))
 
 
 @pytest.mark.parametrize("check", [wb.gradcheck, wb.parity])
