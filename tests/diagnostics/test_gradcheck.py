@@ -205,7 +205,9 @@ def test_outputs_gathered_by_hooks_do_not_take_a_check_for_each_weight(factor, m
 
     found = failures(model, torch.randn(5, 8))
 
-    assert found["reason"].to_dict() == ({} if factor == 1 else {"": "The gradient of w is 3% off."})
+    assert found["reason"].to_dict() == (
+        {} if factor == 1 else {"": "The gradient of w is 3% off."}
+    )
     assert factor != 1 or 0 < replays.count("") < len(list(model.parameters()))
 
 

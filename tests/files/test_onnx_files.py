@@ -362,7 +362,7 @@ def test_minilm(name, tmp_path):
 def test_a_document_knows_its_input_and_saves_its_edits(tmp_path):
     onnx.save(mlp(), file := tmp_path / "m.onnx")
     document = Document(file)
-    bench = bench_of(document)
+    bench = bench_of(document._view)
     assert bench.shapes.at["", "output"] == (2, 2)
     bench.replace("act", "onnx.Tanh")
     document.save(file)
