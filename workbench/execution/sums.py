@@ -6,6 +6,7 @@ A small float32 tensor on the CPU goes through NumPy, whose calls cost a fractio
 import ctypes
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -40,6 +41,12 @@ def numpy_view(tensor: Tensor) -> Array | None:
     size, address = tensor.numel(), tensor.data_ptr()
     if not address or not tensor.is_contiguous() or tensor.is_neg():
         return None
+    return _array_at(address, size)
+
+
+@lru_cache(maxsize=4096)
+def _array_at(address: int, size: int) -> Array:
+    """It owns no memory, so it serves for whichever tensor is there. Addresses recur each step."""
     return np.frombuffer(_memory_at(address), _FLOAT32, size)
 
 
@@ -63,12 +70,13 @@ def host_sums(tensor: Tensor) -> Sequence[float]:
 
 
 def array_sums(values: Array) -> Sequence[float]:
-    size = len(values)
+    # The slowest pass goes first, since it hides the wait for memory.
+    size, low, high = len(values), values.argmin(), values.argmax()
     # Unlike `dot`, this does not warn of an overflow.
     squares, total = float(np.vdot(values, values)), float(np.vdot(values, _ONES[:size]))
     if not _are_accurate(total, squares, size):
         return _float64_sums(values)
-    return 0, total, squares, values.item(values.argmin()), values.item(values.argmax())
+    return 0, total, squares, values.item(low), values.item(high)
 
 
 def tensor_sums(values: Tensor, *, on_device: bool) -> Sums:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -93,22 +93,24 @@ def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.fl
     """The readings' FIGURES and quantiles. Samples of one length go through NumPy as one block."""
     estimated: dict[int, list[int]] = defaultdict(list)
     sampled: dict[int, list[int]] = defaultdict(list)
-    for at, (_, known, sample) in enumerate(readings):
-        sampled[min(len(sample), SAMPLE_SIZE)].append(at)
-        if known is None:
-            estimated[len(sample)].append(at)
-    sizes = np.array([reading.size for reading in readings], float)
-    sums = np.array([_NO_SUMS if r.sums is None else r.sums for r in readings], float)
+    counts, known, samples = zip(*readings, strict=True)
+    for at, length in enumerate(map(len, samples)):
+        sampled[length if length < SAMPLE_SIZE else SAMPLE_SIZE].append(at)
+        if known[at] is None:
+            estimated[length].append(at)
+    sizes = np.array(counts, float)
+    sums = np.fromiter(chain.from_iterable(_NO_SUMS if s is None else s for s in known), float)
+    sums = sums.reshape(len(known), -1)
     for length, places in estimated.items():
-        block, rows = np.array([readings[at].sample for at in places], float), np.array(places)
-        sums[rows, :3] = _estimated_sums(block, sizes[rows] / length)
+        block = np.concatenate([samples[at] for at in places], dtype=float).reshape(-1, length)
+        sums[places, :3] = _estimated_sums(block, sizes[places] / length)
     zeros = np.empty(len(readings))
     at_levels = np.empty((len(readings), len(_LEVELS_AND_ENDS)), np.float32)
     for length, places in sampled.items():
-        block = np.array([readings[at].sample[:length] for at in places], np.float32)
-        rows = np.array(places)
-        zeros[rows] = np.add.reduce((block == 0).view(np.int8), 1, np.int16) / length
-        at_levels[rows] = _quantiles(block)
+        parts = [samples[at][:length] for at in places]
+        block = np.concatenate(parts, dtype=np.float32).reshape(-1, length)
+        zeros[places] = np.add.reduce((block == 0).view(np.int8), 1, np.int16) / length
+        at_levels[places] = _quantiles(block)
     # Where the sums come from the sample, so do the extremes.
     np.fmin(sums[:, 3], at_levels[:, -2], out=sums[:, 3])
     np.fmax(sums[:, 4], at_levels[:, -1], out=sums[:, 4])
