@@ -3,6 +3,7 @@
  * It needs no view, so it outlasts a cleared output and comes back after a reload.
  */
 import type { InitializeProps } from "@anywidget/types";
+import type { Kernel } from "@jupyterlab/services";
 
 import { element } from "./dom";
 import type { IndicatorTraits } from "./protocol";
@@ -11,10 +12,12 @@ const POLL_MS = 500;
 
 /** What JupyterLab's widget manager has beyond the types of anywidget. */
 interface Manager {
-  kernel?: { isDisposed: boolean; status: string } | null;
+  kernel?: Kernel.IKernelConnection | null;
 }
 
 function initialize({ model, signal }: InitializeProps<IndicatorTraits>): void {
+  const { kernel } = model.widget_manager as Manager;
+  if (!kernel) return;
   const loop = model.get("loop");
   const text = element("span");
   const stop = element("button", "", "Stop");
@@ -23,9 +26,6 @@ function initialize({ model, signal }: InitializeProps<IndicatorTraits>): void {
   stop.addEventListener("click", () => model.send({}));
 
   function draw(): void {
-    // A kernel that has gone cannot say that its loop has ended.
-    const { kernel } = model.widget_manager as Manager;
-    if (!kernel || kernel.isDisposed || /restarting|dead/.test(kernel.status)) return close();
     const bars = [...document.querySelectorAll(`[data-wb-loop="${loop}"]`)];
     text.textContent = model.get("text");
     if (bars.some((bar) => bar.checkVisibility({ visibilityProperty: true }))) node.remove();
@@ -39,6 +39,9 @@ function initialize({ model, signal }: InitializeProps<IndicatorTraits>): void {
   }
 
   const timer = setInterval(draw, POLL_MS);
+  // A kernel that has gone cannot say that its loop has ended.
+  kernel.disposed.connect(close);
+  kernel.statusChanged.connect((_, status) => /restarting|dead/.test(status) && close());
   signal.addEventListener("abort", close);
 }
 

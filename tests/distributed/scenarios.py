@@ -1,14 +1,16 @@
 """What each of several processes does. Starting them takes seconds, so one start does it all.
 
-Run as `python -m tests.distributed.scenarios FOLDER PORT`. It imports everything once and then
+Run as `python -m tests.distributed.scenarios FOLDER`. It imports everything once and then
 forks the processes, each of which writes what failed.
 """
 
 import copy
 import gc
 import json
+import multiprocessing
 import os
 import signal
+import socket
 import sys
 import traceback
 import warnings
@@ -19,6 +21,7 @@ import pytest
 import torch
 from torch import distributed as dist
 from torch import nn
+from torch.distributed import run as torchrun
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
@@ -282,8 +285,35 @@ def run_all(rank, folder, port):
     dist.destroy_process_group()
 
 
+def run_node(node, folder, port):
+    """torchrun itself, which forks its worker so that nothing is imported again."""
+    with (folder / str(node) / "said.txt").open("w") as said:
+        os.dup2(said.fileno(), sys.stdout.fileno())
+    meeting = f"--nnodes=2 --node-rank={node} --master-port={port} --local-addr=127.0.0.1"
+    script = ["--start-method=fork", "--run-path", str(Path(wb.__file__).with_name("__main__.py"))]
+    flags = json.loads((folder / "nodes.json").read_text())[node]
+    torchrun.main([*meeting.split(), "--master-addr=127.0.0.1", *script, *flags])
+
+
+def run_nodes(folder):
+    port, fork = free_port(), multiprocessing.get_context("fork")
+    nodes = [fork.Process(target=run_node, args=(node, folder, port)) for node in range(2)]
+    for node in nodes:
+        node.start()
+    for node in nodes:
+        node.join(200)
+        node.terminate()
+    (folder / "statuses.json").write_text(json.dumps([node.exitcode for node in nodes]))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
 if __name__ == "__main__":
     torch.optim.SGD([nn.Parameter()])  # The first optimiser imports the compiler.
     gc.freeze()  # Otherwise each collection in each process goes through all that was imported.
-    arguments = Path(sys.argv[1]), sys.argv[2]
+    run_nodes(Path(sys.argv[1]))
+    arguments = Path(sys.argv[1]), free_port()
     torch.multiprocessing.start_processes(run_all, arguments, PROCESSES, start_method="fork")

@@ -1,7 +1,6 @@
 """Several processes on loopback, against one."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -16,7 +15,6 @@ from tests.support.jobs import (
     MLP,
     NOISY,
     assert_same_figures,
-    torchrun,
     train_flags,
     weights,
 )
@@ -40,11 +38,6 @@ JOBS = {
 }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
@@ -52,7 +45,10 @@ def folder(tmp_path_factory):
     stopped = train_flags(folder / "stopped", **JOBS["every setting"])
     (folder / "stopped.json").write_text(json.dumps(stopped))
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    command = [sys.executable, "-m", "tests.distributed.scenarios", folder, str(free_port())]
+    main(train_flags(folder / "0", NOISY, epochs=1, **PLAIN))
+    nodes = [train_flags(folder / node, NOISY, epochs=3, **PLAIN) for node in "01"]
+    (folder / "nodes.json").write_text(json.dumps(nodes))
+    command = [sys.executable, "-m", "tests.distributed.scenarios", folder]
     subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, timeout=400)
     return folder
 
@@ -84,28 +80,12 @@ def test_a_job_records_the_whole_batch(folder, tmp_path):
     assert_same_figures(wb.Run.open(folder / name / "run"), wb.Run.open(tmp_path / "run"))
 
 
-def test_two_nodes_without_a_shared_folder_go_on_from_one_process(tmp_path):
+def test_two_nodes_without_a_shared_folder_go_on_from_one_process(folder, tmp_path):
     main(train_flags(tmp_path / "alone", NOISY, epochs=3, **PLAIN))
-    main(train_flags(tmp_path / "0", NOISY, epochs=1, **PLAIN))
-    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    nodes = [
-        subprocess.Popen(
-            torchrun(1, *meeting, f"--node-rank={node}", "-m", "workbench")
-            + train_flags(tmp_path / node, NOISY, epochs=3, **PLAIN),
-            env=ENVIRONMENT,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for node in "01"
-    ]
-    try:
-        said = [node.communicate(timeout=300)[0] for node in nodes]
-    finally:
-        for node in nodes:
-            node.terminate()
-    assert [node.returncode for node in nodes] == [0, 0]
+    said = [(folder / node / "said.txt").read_text() for node in "01"]
+    assert json.loads((folder / "statuses.json").read_text()) == [0, 0]
     assert "Resuming at step 5" in said[0]
     assert "Epoch" not in said[1]
-    assert not (tmp_path / "1" / "run").exists()
-    found, wanted = (weights(tmp_path / name / "run") for name in ("0", "alone"))
+    assert not (folder / "1" / "run").exists()
+    found, wanted = weights(folder / "0" / "run"), weights(tmp_path / "alone" / "run")
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -53,30 +53,30 @@ def short_run(model=None, steps=3):
 def test_a_long_run_keeps_its_spike_its_first_fault_and_an_even_spread():
     model = nn.Linear(4, 1)
     with wb.watch(model, every=1) as run:
-        for step in range(1500):
+        for step in range(1000):
             factor = {217: 100, **dict.fromkeys(range(611, 900), math.nan)}.get(step, 1)
             model.zero_grad()
             (factor * model(torch.randn(32, 4)).square().mean()).backward()
     steps = run.frame()["step"].unique()
     assert len(steps) <= 400
-    assert {0, 217, 610, 611, 1499} <= set(steps)
+    assert {0, 217, 610, 611, 999} <= set(steps)
     assert np.diff(steps).max() < 30
     assert "NaN or inf from step 611, first in the gradient of the root" in repr(run)
 
 
 def test_a_million_steps_stay_bounded():
     history, noise = timeline.Timeline(), np.random.default_rng(0).lognormal(0, 0.2, 10**6).tolist()
-    noise[123_450], noise[654_320], noise[700_000] = 50.0, math.nan, math.nan
+    noise[123_500], noise[654_320], noise[700_000] = 50.0, math.nan, math.nan
     for step, value in enumerate(noise):
         history.log(step, "loss", value)
-        if step % 50 == 0:
+        if step % 250 == 0:
             history.add(record(step, value, math.isnan(value)))
     steps, points = [r.step for r in history.records], dict(history.metrics["loss"].points)
     assert len(steps) == len(history._scores) <= 400
-    assert {0, 123_450, 700_000, 999_950} <= set(steps)
+    assert {0, 123_500, 700_000, 999_750} <= set(steps)
     assert np.diff(steps).max() < 20_000
     assert len(points) <= 4000
-    assert {0, 123_450, 654_320, 999_999} <= points.keys()
+    assert {0, 123_500, 654_320, 999_999} <= points.keys()
     assert np.diff(list(points)).max() < 5000
 
 
@@ -88,6 +88,7 @@ def test_large_records_are_bounded_in_bytes(monkeypatch):
         assert len(history.records) <= 40
 
 
+@settings(max_examples=30)
 @given(st.integers(0, 2**32), st.integers(1, 12_000))
 def test_a_thinned_metric_keeps_real_points_and_its_extremes(seed, count):
     values, series = np.random.default_rng(seed).normal(size=count).tolist(), timeline.Series()

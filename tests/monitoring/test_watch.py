@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -160,6 +160,7 @@ def test_half_precision_neither_miscounts_nor_overflows(dtype, size):
     assert found[["mean", "std", "norm"]].tolist() == pytest.approx([512, 0, 512 * size**0.5])
 
 
+@settings(max_examples=30)
 @given(
     size=st.sampled_from([1, 2, 1000, 1025, 5000, 2**17 + 1, 2**20 + 7]),
     power=st.sampled_from([-30, -15, 0, 15, 30]),

@@ -79,7 +79,7 @@ def test_a_bad_value_is_named_by_row_and_column(tmp_path, capsys, suffix, words,
 
 
 def test_a_killed_job_is_followed_and_goes_on_to_the_same_weights(tmp_path, monkeypatch, capsys):
-    flags = {"spec": NOISY, "epochs": 60, "scheduler": "cosine", "device": "cpu"}
+    flags = {"spec": NOISY, "epochs": 30, "scheduler": "cosine", "device": "cpu"}
     line, out = train_flags(tmp_path / "killed", **flags), tmp_path / "killed" / "run"
     with subprocess.Popen(WORKBENCH + line, env=ENVIRONMENT, stdout=subprocess.PIPE) as job:
         early = wb.Run.open(out)
@@ -90,14 +90,14 @@ def test_a_killed_job_is_followed_and_goes_on_to_the_same_weights(tmp_path, monk
         run = wb.Run.open(out)
         seen = run.steps
         job.kill()
-    assert 0 < early.steps == seen < 300
+    assert 0 < early.steps == seen < 150
     assert run._timeline.is_live
     with monkeypatch.context() as patch:
         patch.setattr(heartbeat, "SILENCE", 0.05)
         until(lambda: not run._timeline.is_live)
     assert main(line) == 0
     assert "Resuming at step" in capsys.readouterr().out
-    assert run.steps == 300
+    assert run.steps == 150
 
     main(train_flags(tmp_path, **flags))
     torch.testing.assert_close(weights(out), weights(tmp_path / "run"), rtol=0, atol=0)

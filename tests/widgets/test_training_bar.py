@@ -100,7 +100,7 @@ def test_fit_and_the_users_loop_update_the_bar(show):
     view.bench.fit(epochs=3, loss=loss, progress=False)
     assert "in fit" in seen[0][0]
     assert seen[0][1:] == (3, None)
-    assert "Done</b> · epoch 3, 3 of 3" in progress(view)
+    assert "Done</b> · epoch 3 · 3 of 3" in progress(view)
 
     model(X).sum().backward()
     optimizer.step()

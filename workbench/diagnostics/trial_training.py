@@ -15,12 +15,13 @@ from workbench.diagnostics.evidence import NonfiniteFailure, TrainingSummary
 from workbench.diagnostics.nonfinite_origin import find_origin
 from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
+from workbench.editing.live_optimizers import parameters_of
 from workbench.execution.isolation import Sandbox
 from workbench.execution.run import backpropagate
 from workbench.execution.statistics import norm
 from workbench.training.loss_modules import LossModule
 from workbench.training.objective import Score
-from workbench.training.recovery import parameters_of, save_running_statistics
+from workbench.training.recovery import save_running_statistics
 from workbench.training.step import TrainingStep
 
 # Later on, a rate that is too large has inflated the weights that updates are measured against.

@@ -9,18 +9,21 @@ from workbench.monitoring.timeline import Timeline
 
 
 def figures_frame(records: list[StepRecord]) -> pd.DataFrame:
-    keys = [(record.step, *key) for record in records for key in record.keys]
-    frame = pd.DataFrame(keys, columns=["step", "path", "call", "what"])
+    keys = np.array([(r.step, *key) for r in records for key in r.keys], object).reshape(-1, 4)
     figures = np.concatenate([np.empty((0, len(FIGURES))), *(r.figures for r in records)])
-    frame[list(FIGURES)] = figures
-    whole = dict.fromkeys(("step", "call", "nonfinite"), "int64")
-    return frame.drop(columns="count").astype({**whole, "path": str, "what": str})
+    names = ("step", "path", "call", "what", *FIGURES)
+    columns = dict(zip(names, (*keys.T, *figures.T), strict=True))
+    del columns["count"]
+    whole = {name: columns[name].astype(np.int64) for name in ("step", "call", "nonfinite")}
+    text = {name: pd.Series(columns[name], dtype=str) for name in ("path", "what")}
+    return pd.DataFrame({**columns, **whole, **text})
 
 
 def metrics_frame(timeline: Timeline) -> pd.DataFrame:
-    columns = {name: pd.Series(dict(series.points)) for name, series in timeline.metrics.items()}
-    frame = pd.DataFrame(columns).sort_index().rename_axis("step").reset_index()
-    return frame.astype({"step": "int64"})
+    metrics = {name: dict(series.points) for name, series in timeline.metrics.items()}
+    steps = sorted({step for values in metrics.values() for step in values})
+    columns = {name: [values.get(s, np.nan) for s in steps] for name, values in metrics.items()}
+    return pd.DataFrame({"step": np.array(steps, np.int64), **columns})
 
 
 def units_frame(record: StepRecord) -> pd.DataFrame:

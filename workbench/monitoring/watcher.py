@@ -85,11 +85,11 @@ class Watcher:
     def follow(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         """Watch this model and optimiser from the next step on."""
         self._detach()
-        self.model = weakref.ref(unwrap(model), lambda _: self.close())
+        self.model = weakref.ref(unwrap(model), self._lost)
         if optimizer is not None:
             optimizer = innermost(optimizer)
             self._steps = OptimizerSteps(optimizer, self._before_update, self._end_step)
-            self._optimizer = weakref.ref(optimizer, lambda _: self.close())
+            self._optimizer = weakref.ref(optimizer, self._lost)
         self._scaling.start()
         self.schedule.hurry()
         self._begin_step()
@@ -128,6 +128,10 @@ class Watcher:
         """Bring the timeline up to date for a reader. This may wait for a device."""
         self.transfers.collect(wait=True)
         self.metrics.show_waiting()
+
+    def _lost(self, _: object) -> None:
+        if self.timeline.is_live:
+            self.close()
 
     def _detach(self) -> None:
         self._take_readings()

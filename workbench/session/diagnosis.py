@@ -76,6 +76,6 @@ def _with_fix(trial: Trial, fix: Fix) -> Iterator[Trial]:
         copied = trial.optimizer(sandbox, None) if isinstance(given, Optimizer) else None
         state = State(ModelHolder(trial.model, trial.batches[0][0]), optimizer=copied)
         fix.plan(state).perform()
-        lr = None if copied else state.settings["lr"].lr or trial.settings.lr
+        lr = None if copied else state.settings["lr"] or trial.settings.lr
         settings = replace(trial.settings, optimizer=copied or given, lr=lr)
         yield replace(trial, model=state.holder.model, settings=settings)

@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-from workbench.editing.edits.plan import ChosenLR
 from workbench.editing.learning_rate import require_lr, set_lr
 from workbench.errors import TableError, suggest
 from workbench.execution.feeding import has_targets
@@ -31,7 +30,7 @@ class Trainer:
         self._setup, self._events = setup, events
         self.runs = RunTracker(setup, lambda recording: events.emit(RunStarted(recording)))
         # What edits write to. See `State.settings`.
-        self.settings: dict[str, Any] = {"lr": ChosenLR()}
+        self.settings: dict[str, Any] = {"lr": None}
         # The Train button's settings that `fit` does not share.
         self._choices: dict[str, Any] = {"epochs": 10, "batch_size": 64, "validation": 0.0}
         self._root, self._started_id = setup.model, ""
@@ -65,7 +64,7 @@ class Trainer:
             training, used = loop.training, loop.training.settings
             chosen = used.optimizer, _lr_of(training.optimizer), used.epochs, used.batch_size
             return TrainingStatus(loop.progress, training.data, *chosen, used.validation)
-        optimizer, lr = self._setup.inputs.optimizer, self.settings["lr"].lr
+        optimizer, lr = self._setup.inputs.optimizer, self.settings["lr"]
         if isinstance(optimizer, Optimizer):
             lr = _lr_of(optimizer)
         elif lr is None:
@@ -86,7 +85,7 @@ class Trainer:
             target_column=inputs.target_column,
             optimizer=inputs.optimizer or self.usable_optimizers()[0],
             # An optimiser that the user gave keeps its learning rate itself.
-            lr=None if self._given_optimizer else self.settings["lr"].lr,
+            lr=None if self._given_optimizer else self.settings["lr"],
         )
         given = {n: v for n, v in settings.items() if n != "data" and (n != "lr" or v is not None)}
         return settings.get("data", inputs.training_data), replace(defaults, **given)
@@ -136,7 +135,7 @@ class Trainer:
                 loop.announce()
             elif given := self._given_optimizer:
                 set_lr(given, lr)
-        self.settings["lr"] = ChosenLR(lr)
+        self.settings["lr"] = lr
         self._events.emit(TrainingChanged())
 
     def check_for_changes(self) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from workbench.editing.live_optimizers import parameters_of
 from workbench.execution.losses import Loss
-from workbench.training.recovery import parameters_of
 
 
 def _trained_modules(loss: Loss | None, model: nn.Module) -> list[nn.Module]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from workbench.editing.live_optimizers import parameters_of
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.losses import Loss
 from workbench.training.loss_modules import loss_parameters
@@ -85,7 +86,7 @@ def make_optimizer(
     if not trainable:
         raise TableError("The model has no parameters to train. Are they all frozen?")
     if isinstance(given, Optimizer):
-        if not set(trainable) & {p for group in given.param_groups for p in group["params"]}:
+        if set(trainable).isdisjoint(parameters_of(given)):
             raise TableError("The optimiser has none of this model's trainable parameters.")
         return given
     make: Callable[..., Any] = OPTIMIZERS[given.lower()] if isinstance(given, str) else given

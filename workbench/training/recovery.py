@@ -4,17 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
+from workbench.editing.live_optimizers import parameters_of
+
 # What a scaler sets on a fused optimiser for one step, and removes only if the step succeeds.
 _FUSED_ATTRIBUTES = {"grad_scale", "found_inf"}
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def has_finite_gradients(optimizer: Optimizer) -> bool:
@@ -42,7 +40,7 @@ def save_running_statistics(modules: Iterable[nn.Module]) -> Callable[[], None]:
 @contextmanager
 def recovering(optimizer: Optimizer, scaler: GradScaler) -> Iterator[None]:
     """Wraps one training step. After an error or an interrupt, it clears what the step left."""
-    parameters = parameters_of(optimizer)
+    parameters = list(parameters_of(optimizer))
     started = {id(parameter) for parameter, state in optimizer.state.items() if state}
     attributes = _FUSED_ATTRIBUTES - vars(optimizer).keys()
     # L-BFGS moves the weights to trial points between its evaluations of the loss.
@@ -52,7 +50,9 @@ def recovering(optimizer: Optimizer, scaler: GradScaler) -> Iterator[None]:
     except BaseException:
         for name in attributes:
             vars(optimizer).pop(name, None)
-        _drop_partial_state(optimizer, started)
+        # A first step that fails may leave one of Adam's moments unmade.
+        for parameter in [p for p in optimizer.state if id(p) not in started]:
+            del optimizer.state[parameter]
         if weights:
             optimizer.state.clear()
             for parameter, values in zip(parameters, weights, strict=True):
@@ -63,9 +63,3 @@ def recovering(optimizer: Optimizer, scaler: GradScaler) -> Iterator[None]:
             scaler.scale(torch.ones((), device=parameters[0].device))
             scaler.update(scaler.get_scale())
         raise
-
-
-def _drop_partial_state(optimizer: Optimizer, started: set[int]) -> None:
-    """Drop new state, since a first step that fails may leave one of Adam's moments unmade."""
-    for parameter in [p for p in optimizer.state if id(p) not in started]:
-        del optimizer.state[parameter]

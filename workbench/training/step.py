@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
 
+from workbench.editing.live_optimizers import parameters_of
 from workbench.model import interrupts
 from workbench.model.devices import model_placement
 from workbench.training.data import Batch
 from workbench.training.objective import Score
-from workbench.training.recovery import has_finite_gradients, parameters_of
+from workbench.training.recovery import has_finite_gradients
 
 
 @dataclass
@@ -66,7 +67,7 @@ class TrainingStep:
         if self.clip and score.loss.isfinite():
             self.scaler.unscale_(self.optimizer)
             # Only the optimiser's own, since the gradients of any others are still scaled.
-            nn.utils.clip_grad_norm_(parameters_of(self.optimizer), self.clip)
+            nn.utils.clip_grad_norm_(list(parameters_of(self.optimizer)), self.clip)
         return score._replace(loss=score.loss.detach())
 
 

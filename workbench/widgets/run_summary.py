@@ -35,7 +35,7 @@ def figures_text(timeline: Timeline) -> str:
 def place_text(progress: Progress) -> str:
     timeline, total = progress.timeline, progress.total_steps
     steps = f"{timeline.steps:,} of {total:,} steps" if total else _steps_text(timeline)
-    return f"epoch {progress.epoch}, {steps}" if progress.epoch else steps
+    return f"epoch {progress.epoch} · {steps}" if progress.epoch else steps
 
 
 def _steps_text(timeline: Timeline) -> str:

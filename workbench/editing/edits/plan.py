@@ -36,13 +36,6 @@ class ModelHolder:
     example: Any = None
 
 
-@dataclass(frozen=True, eq=False)
-class ChosenLR:
-    """One call of `set_lr`. A second call with the same value is a different choice."""
-
-    lr: float | None = None
-
-
 @dataclass(frozen=True)
 class State:
     """Everything that an edit may depend on. Outside a session, only the model is needed."""
@@ -54,7 +47,7 @@ class State:
     # The optimiser that the user named. Any other that trains the model follows the edit too.
     optimizer: Optimizer | None = None
     # A dict, so that choosing a learning rate is a write that can be undone.
-    settings: dict[str, Any] = field(default_factory=lambda: {"lr": ChosenLR()})
+    settings: dict[str, Any] = field(default_factory=lambda: {"lr": None})
     keys: RowKeys = field(default_factory=RowKeys)
     traces: TraceCache | None = None
     # With an index, an edit of a large model is first tried on a submodel.

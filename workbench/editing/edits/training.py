@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from workbench.editing.edits.draft import Draft, Edit, path_argument
-from workbench.editing.edits.plan import Call, ChosenLR
+from workbench.editing.edits.plan import Call
 from workbench.editing.initialise import DEFAULT, initial_values
 from workbench.editing.learning_rate import LRWrite, require_lr
 from workbench.editing.live_optimizers import parameters_of
@@ -83,7 +83,7 @@ class SetLR(Edit):
     def stage(self, draft: Draft) -> None:
         require_lr(self.lr)
         settings, optimizer = draft.state.settings, draft.state.optimizer
-        writes: list[Write] = [Swap(settings, settings | {"lr": ChosenLR(self.lr)})]
+        writes: list[Write] = [Swap(settings, settings | {"lr": self.lr})]
         if optimizer:
             writes.append(LRWrite(optimizer, self.lr))
         draft.record(perform(writes), Report(f"Set the learning rate to {self.lr:g}."))

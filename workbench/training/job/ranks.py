@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from workbench.analysis.capture import run_batch
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
-from workbench.model.devices import best_device, usable_device
+from workbench.model.devices import best_device, call_arguments, usable_device
+from workbench.model.nested import tensors_in
 from workbench.training.data import Batch
 from workbench.training.job.batch_shard import BatchShard
 from workbench.training.objective import Objective, Score
@@ -58,7 +59,10 @@ class Ranks:
             weight.gradient is None
             for weight in run_batch(model, batch[0], None, None).weights.values()
         )
-        return DistributedDataParallel(model, find_unused_parameters=may_skip)
+        replica = DistributedDataParallel(model, find_unused_parameters=may_skip)
+        if not may_skip:
+            _settle_buckets(replica, batch[0])
+        return replica
 
     def score(self, objective: Objective, model: nn.Module, batch: Batch) -> Score:
         """The score of the whole batch, computed from each process's shard of it."""
@@ -74,6 +78,16 @@ class Ranks:
         # DDP takes the plain mean of the gradients, whatever the shares' sizes.
         own = (loss - loss.detach()) * (weight * self.count / whole)
         return Score(own + means[0].to(loss), None if accuracy is None else means[1], whole)
+
+
+def _settle_buckets(replica: DistributedDataParallel, example: torch.Tensor) -> None:
+    """DDP regroups the gradients after its first pass, so a resumed job would round differently."""
+    buffers = [(buffer, buffer.clone()) for buffer in replica.buffers()]
+    outputs = tensors_in(replica(*call_arguments(example, replica.module)[0]))
+    torch.stack([output.sum() for output in outputs if output.requires_grad]).sum().backward()
+    replica.zero_grad()
+    for buffer, values in buffers:
+        buffer.copy_(values)
 
 
 @contextmanager
