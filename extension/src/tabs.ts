@@ -18,7 +18,6 @@ function render({ model, el, signal }: RenderProps<TabBarTraits>): void {
   });
   const bar = el.appendChild(element("div", "wb-tab-bar", ...tabs));
   bar.role = "tablist";
-  bar.dataset.lmSuppressShortcuts = "true";
   bar.addEventListener("keydown", (event) => {
     const move = MOVES[event.key];
     if (!move) return;

@@ -38,7 +38,6 @@ export class Frame {
   private request = 0;
 
   constructor(private readonly rowClicked: (path: string) => void) {
-    this.enlarge.dataset.lmSuppressShortcuts = "true";
     this.observer.observe(this.node);
     this.observer.observe(this.stage);
     // In the page, the wheel scrolls.
