@@ -23,6 +23,10 @@ export interface Cell {
   bars?: number[];
   /** The length of a horizontal bar, from 0 to 1. */
   level?: number;
+  /** The number that rows are ranked by. */
+  value?: number;
+  /** Whether to mark it as the largest in its column. */
+  largest?: boolean;
 }
 
 /** A badge beside a row's options, which shows a finding or the result of a check. */
@@ -42,8 +46,9 @@ export interface RowDetails {
   memory?: Cell;
   activation?: Cell;
   gradient?: Cell;
-  /** The number of dimensions of the row's input. */
+  /** The number of dimensions of the row's input, or 0 if that is unknown. */
   rank?: number;
+  outputRank?: number;
   /** Why the forward pass fails at this row. */
   problem?: string | null;
   /** The label of the edit that would solve the problem. */
@@ -91,23 +96,41 @@ export interface KindInfo {
   example: string;
   /** The option that a new row takes from the shape of its input. */
   inferred: string | null;
-  /** The number of dimensions of its usual input. */
-  rank: number;
+  /** The numbers of dimensions that its input can have, if it is one of a set such as conv2d. */
+  ranks: number[];
 }
 
-/** Which read-only columns to show when the grid is too narrow for all of them. */
-export type ColumnSet = "shapes" | "gradients";
+/** A column of the grid. A view leaves it out for as long as no row has a cell for it. */
+export interface ColumnInfo {
+  /** The field of a row's record that it shows. */
+  id: string;
+  title: string;
+  hint: string;
+  /** Up to 100. The lowest give way first, and those under 50 before any text is cut. */
+  priority: number;
+  /** The label of its button. Its priority is 50 less while another group is chosen. */
+  group?: string;
+  /** A count is aligned to the right, and a chart has a width that does not depend on its text. */
+  look?: "count" | "chart";
+  /** Whether the rows can be ranked by the `value` of their cells. */
+  ranks?: boolean;
+  /** Whether a row's value includes its children's. */
+  cumulative?: boolean;
+  /** Whether it fades while the grid is `stale`. */
+  measured?: boolean;
+}
 
 /** The grid widget's synchronised state. */
 export interface GridTraits {
   kinds: KindInfo[];
-  filter: string;
-  figures: ColumnSet;
+  columns: ColumnInfo[];
   /** Whether the model has changed since the activations and gradients were measured. */
   stale: boolean;
-  /** The titles of the only columns to show. If it is empty, the usual columns show. */
-  headers: Record<string, string>;
   editable: boolean;
+  can_undo: boolean;
+  can_redo: boolean;
+  /** With this, a view can ask a kernel whether it has the widget. */
+  comm_id: string;
 }
 
 /** A position in the tree, relative to the row whose key is `anchor`. */
@@ -162,6 +185,8 @@ export interface Gesture<Name, Arguments> {
   id: string;
   /** The view that sent it. One widget can have several views, and each gets every message. */
   view: string;
+  /** The revision of the rows that the user had before them. */
+  seen: number;
   name: Name;
   arguments: Arguments;
 }
@@ -186,7 +211,7 @@ export interface SelectionChanged {
   keys: string[];
 }
 
-/** A new view asks for all rows and for the selection. */
+/** A view that is new, or has its connection back, asks for all rows and the selection. */
 export interface Hello {
   type: "hello";
 }
@@ -204,6 +229,7 @@ export interface RowsUpdate {
   changed: RowRecord[];
   /** The keys of all rows in table order, unless that is unchanged. */
   order: string[] | null;
+  revision: number;
 }
 
 /** The selection that all views should show. */
@@ -235,12 +261,19 @@ export interface Reply {
   text?: string;
 }
 
-/** A toolbar button asks the grid to begin a new row, or to open the palette of kinds. */
-export interface OpenEditor {
-  type: "add" | "kinds";
+/** The figures in this group of columns have just been measured. */
+export interface ShowGroup {
+  type: "group";
+  group: string;
 }
 
-export type KernelMessage = RowsUpdate | Select | Reply | OpenEditor;
+/** Follows the rows that answer a `Hello`. It has the group that a new view starts with. */
+export interface Welcome {
+  type: "welcome";
+  group: string;
+}
+
+export type KernelMessage = RowsUpdate | Select | Reply | ShowGroup | Welcome;
 
 /** What a model file's kernel reports, so that a new kernel can restore unsaved edits. The browser merges each report into the earlier ones, and does not look inside the rows. */
 export interface DocumentState {

@@ -4,11 +4,16 @@ import { test } from "node:test";
 import { asText, isSingleCell } from "../src/grid/clipboard";
 import { row, ROWS } from "./support";
 
-const nameCell = (name: string) => asText([row("a", "relu", { name })]).slice(7, -2);
+const nameCell = (name: string) => asText([[row("a", "relu", { name })]]).slice(7, -2);
 
 test("rows become tab-separated lines, with headings only for a whole table", () => {
-  assert.equal(asText(ROWS.slice(1, 3)), "1\tsequential\tbody\t\n2\tconv2d\tconv\t1, 4, 3\n");
-  assert.equal(asText(ROWS.slice(0, 1)), "depth\tmodule\tname\toptions\n0\tsequential\t\t\n");
+  assert.equal(asText([ROWS.slice(1, 3)]), "1\tsequential\tbody\t\n2\tconv2d\tconv\t1, 4, 3\n");
+  assert.equal(asText([ROWS.slice(0, 1)]), "depth\tmodule\tname\toptions\n0\tsequential\t\t\n");
+});
+
+test("rows from several depths are copied as siblings", () => {
+  const subtrees = [[row("a.b", "relu")], [row("c", "sequential"), row("c.d", "relu")]];
+  assert.equal(asText(subtrees), "2\trelu\tb\t\n2\tsequential\tc\t\n3\trelu\td\t\n");
 });
 
 test("a spreadsheet takes no cell for a formula", () => {

@@ -5,8 +5,8 @@ import { completeKinds, completeOptions, searchKinds } from "../src/grid/complet
 import { kind } from "./support";
 
 const KINDS = [
-  kind("conv1d", "Conv1d", { family: "Convolution", rank: 3 }),
-  kind("conv2d", "Conv2d", { family: "Convolution", rank: 4, options: ["groups"] }),
+  kind("conv1d", "Conv1d", { family: "Convolution", ranks: [3] }),
+  kind("conv2d", "Conv2d", { family: "Convolution", ranks: [4], options: ["groups"] }),
   kind("drop", "Dropout", { help: "Randomly zeroes some elements." }),
   kind("groupnorm", "GroupNorm", { family: "Normalisation" }),
   kind("leakyrelu", "LeakyReLU"),
@@ -16,7 +16,7 @@ const KINDS = [
 ];
 const OPTIONS = ["in_channels", "out_channels", "kernel_size", "stride", "bias"];
 
-const kinds = (text: string, rank = 0) => completeKinds(KINDS, text, rank).map((c) => c.label);
+const kinds = (text: string, ranks = [4]) => completeKinds(KINDS, text, ranks).map((c) => c.label);
 const options = (before: string, after = "", inferred?: string) =>
   completeOptions(OPTIONS, before, before + after, inferred).map((c) => c.label);
 const search = (text: string) => searchKinds(KINDS, text).map((group) => group.map((k) => k.name));
@@ -27,13 +27,13 @@ test("an exact kind comes first, then prefixes, then other matches", () => {
 });
 
 test("Enter accepts a prefix, but not a match in the middle or an empty cell's first kind", () => {
-  const preselected = (text: string) => completeKinds(KINDS, text, 0)[0]?.preselected;
+  const preselected = (text: string) => completeKinds(KINDS, text, [4])[0]?.preselected;
   assert.deepEqual(["leak", "kyre", ""].map(preselected), [true, false, false]);
 });
 
 test("the kind that suits the input's rank comes first", () => {
-  assert.deepEqual(kinds("conv", 4), ["conv2d", "conv1d"]);
-  assert.deepEqual(kinds("conv", 3), ["conv1d", "conv2d"]);
+  assert.deepEqual(kinds("conv", [2, 4, 3]), ["conv2d", "conv1d"]);
+  assert.deepEqual(kinds("conv", [3, 4]), ["conv1d", "conv2d"]);
 });
 
 test("a prefixed kind is offered only once its prefix is typed", () => {

@@ -7,15 +7,18 @@ import type { GridMessage, Reply } from "../src/protocol";
 function connect(context: TestContext) {
   context.mock.timers.enable({ apis: ["setTimeout"] });
   const [sent, busy, selected] = [[] as GridMessage[], [] as boolean[], [] as string[][]];
+  const state = { isBehind: false, lost: [] as string[] };
   const kernel = new KernelConnection((message) => sent.push(message), {
     busy: (isBusy) => busy.push(isBusy),
     selected: (keys) => selected.push(keys),
+    behind: (isBehind) => (state.isBehind = isBehind),
+    lost: (reason) => state.lost.push(reason),
   });
   const reply = (message: GridMessage | undefined, more: Partial<Reply> = {}) => {
     assert.ok(message && "id" in message);
     kernel.receive({ type: "reply", id: message.id, keys: [], refusal: null, ...more });
   };
-  return { kernel, sent, busy, selected, reply };
+  return { kernel, sent, busy, selected, state, reply };
 }
 
 test("each gesture gets its own reply, and the grid is busy until the last", async (context) => {
@@ -72,4 +75,39 @@ test("a refused request for source rejects with the kernel's message", async (co
   const source = kernel.source("python");
   reply(sent[0], { refusal: { message: "Save it first.", column: null } });
   await assert.rejects(source, { message: "Save it first." });
+});
+
+test("the kernel is behind until it has sent the last selection back", (context) => {
+  const { kernel, state } = connect(context);
+  kernel.select(["a"], true);
+  kernel.select(["b"], true);
+  kernel.acknowledged(["a"]);
+  assert.equal(state.isBehind, true);
+  kernel.acknowledged(["b"]);
+  assert.equal(state.isBehind, false);
+});
+
+test("after a reconnection, only what the kernel has passed over is lost", async (context) => {
+  const { kernel, sent, state, reply } = connect(context);
+  const [dropped, queued] = [kernel.perform("undo", {}), kernel.perform("redo", {})];
+  kernel.hello();
+  const later = kernel.perform("run", {});
+  reply(sent[1]);
+  await queued;
+  kernel.welcomed();
+  reply(sent[3]);
+  assert.match((await dropped)?.message ?? "", /connection was lost/);
+  assert.deepEqual([await queued, await later, state.lost.length], [null, null, 1]);
+});
+
+test("once the kernel has ended, every gesture is refused and none is sent", async (context) => {
+  const { kernel, sent, busy } = connect(context);
+  const waiting = kernel.perform("undo", {});
+  kernel.end("Gone.");
+  const refusals = await Promise.all([waiting, kernel.perform("redo", {})]);
+  assert.deepEqual(
+    refusals.map((refusal) => refusal?.message),
+    ["Gone.", "Gone."],
+  );
+  assert.deepEqual([sent.length, busy.at(-1)], [1, false]);
 });

@@ -1,6 +1,6 @@
 /** Small rows, trees and kinds for the tests. */
 import { Tree } from "../src/grid/tree";
-import type { KindInfo, RowRecord } from "../src/protocol";
+import type { ColumnInfo, KindInfo, RowRecord } from "../src/protocol";
 
 /** A row whose key is its path. The root's is "root". */
 export function row(path: string, module: string, more: Partial<RowRecord> = {}): RowRecord {
@@ -45,9 +45,15 @@ export function visible(tree: Tree): string[] {
 }
 
 export function kind(name: string, className: string, more: Partial<KindInfo> = {}): KindInfo {
-  const blank = { help: "", options: [], defaults: {}, example: "", inferred: null, rank: 0 };
+  const blank = { help: "", options: [], defaults: {}, example: "", inferred: null, ranks: [] };
   return { name, className, family: "Other", ...blank, ...more };
 }
+
+export function column(id: string, priority: number, more: Partial<ColumnInfo> = {}): ColumnInfo {
+  return { id, title: id, hint: "", priority, ...more };
+}
+
+export const figure = (value: number) => ({ text: String(value), hint: "", value });
 
 /** A seeded generator of whole numbers below a limit (Park and Miller's). */
 export function seeded(seed: number): (limit: number) => number {

@@ -28,7 +28,7 @@ test("subtrees lists each chosen row and its descendants once, in table order", 
     const within = rows.filter(({ path }) =>
       chosen.some((c) => `${path}.`.startsWith(`${c.path}.`)),
     );
-    assert.deepEqual(treeOf(rows).subtrees(keysOf(chosen).reverse()), within);
+    assert.deepEqual(treeOf(rows).rows.subtrees(keysOf(chosen).reverse()).flat(), within);
   }
 });
 

@@ -3,6 +3,7 @@
 import ast
 import time
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
@@ -138,6 +139,18 @@ class Lab:
         assert value["status"] == "ok", value
         return ast.literal_eval(value["data"]["text/plain"])
 
+    @contextmanager
+    def busy(self, then=""):
+        """Keeps a cell running, which ends with the code `then`."""
+        flag = self.root / uuid.uuid4().hex
+        code = f"import os, time\nwhile not os.path.exists({str(flag)!r}): time.sleep(0.02)\n{then}"
+        kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        self.page.evaluate(f"code => {{ {kernel}.requestExecute({{ code }}); }}", code)
+        try:
+            yield
+        finally:
+            flag.touch()
+
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
         expect(self.page.locator("body")).to_have_attribute(
@@ -227,6 +240,9 @@ class Bench:
         for index, text in enumerate(texts):
             cell = self.screen.locator(f'[row-index="{index}"] [col-id="{column}"] .wb-text')
             expect(cell).to_have_text(text)
+
+    def filter(self, text):
+        self.screen.locator(".wb-filter input").fill(text)
 
     def click(self, button):
         buttons, tabs = (self.screen.get_by_role(role, name=button) for role in ("button", "tab"))

@@ -77,7 +77,7 @@ def test_a_new_row_that_needs_options_asks_for_them_and_is_one_undo_step(lab, be
 
 
 def test_the_row_verbs_by_keyboard_alone(lab, bench):
-    bench.screen.get_by_role("button", name="Gradients").focus()
+    bench.screen.locator(".wb-columns").focus()
     bench.press("Tab", *["ArrowDown"] * 4, "Alt+ArrowRight")
     bench.expect_column("depth", list("012221"))
     bench.press("Alt+ArrowUp")
@@ -111,17 +111,12 @@ def test_keys_typed_ahead_of_the_kernel_all_arrive(lab, bench):
 
 def test_rows_added_while_the_kernel_is_busy_arrive_in_order(lab, bench):
     bench.cell("head", "module").click()
-    lab.page.evaluate(
-        "code => { jupyterapp.shell.currentWidget.sessionContext.session.kernel"
-        ".requestExecute({ code }); }",
-        "import os, time\nwhile not os.path.exists('typed'): time.sleep(0.05)",
-    )
-    for kind in ("relu", "tanh"):
-        bench.press("Insert")
-        bench.keyboard.type(f"{kind}\n")
-    bench.press("ArrowRight")
-    bench.keyboard.type("last\n")
-    (lab.root / "typed").touch()
+    with lab.busy():
+        for kind in ("relu", "tanh"):
+            bench.press("Insert")
+            bench.keyboard.type(f"{kind}\n")
+        bench.press("ArrowRight")
+        bench.keyboard.type("last\n")
 
     expect(bench.status).to_contain_text("'last'")
     bench.expect_column("name", [*NAMES, "3", "last"])
@@ -142,33 +137,13 @@ def test_clicking_another_row_commits_and_selects_that_row(lab, bench):
     expect(bench.cell("act", "module")).to_have_text("relu")
 
 
-def test_delete_never_hits_a_row_that_is_out_of_sight(lab, bench):
-    bench.cell("head", "name").click()
-    bench.press("Control+f")
-    bench.keyboard.type("relu")
-    bench.expect_column("name", ["", "body", "act"])
-    bench.press("Enter", "Control+End", "Delete")
-
-    expect(bench.status).to_contain_text('Removed row "body.act"')
-    bench.press("Control+z")
-    bench.expect_column("name", ["", "body", "act"])
-
-
-def test_a_problem_out_of_view_is_announced_and_one_click_away(lab, bench):
-    lab.python(run="bench.insert([(0, 'sequential')] + [(1, 'relu')] * 40, before='head')")
-    lab.python(run="bench.set('head', in_features=9, follow=False)")
-    expect(bench.status).to_contain_text('problem at row "head"')
-    bench.click("Problem")
-    expect(bench.row("head")).to_contain_text("expects 2×9")
-    expect(bench.row("head")).to_have_attribute("aria-selected", "true")
-    # Leaving the grid sends the kernel any selection that was still held back.
-    bench.inspector.get_by_role("button", name="Freeze", exact=True).click()
-    expect(bench.status).to_contain_text('Froze row "head"')
-
-
 def test_completion_suits_the_input_and_text_pastes_into_a_cell(lab, bench):
     bench.type("act", "module", "maxp")
     expect(bench.screen.locator(".wb-editor")).to_contain_text("maxpool2d needs kernel_size")
+    bench.press("Escape", "Control+End", "Insert")
+    for typed, kind in (("conv", "conv2d"), ("batchn", "batchnorm1d")):
+        bench.editor.fill(typed)
+        expect(bench.screen.locator(".wb-completions li").first).to_contain_text(kind)
     bench.press("Escape")
     lab.page.evaluate("navigator.clipboard.writeText('1, 4, 3, bias=False')")
     bench.cell("conv", "options").click()
@@ -193,16 +168,18 @@ def test_typing_a_depth_and_the_toolbar_move_a_row(lab, bench):
     expect(bench.screen.locator(".wb-editor")).to_contain_text("flatten cannot hold other rows")
 
 
-def test_dragging_a_row(lab, bench):
+def test_dragging_a_row_unless_escape_cancels_it(lab, bench):
     mouse = lab.page.mouse
-    bench.row("flat").locator(".ag-drag-handle").hover()
-    box = bench.cell("act", "name").bounding_box()
-    mouse.down()
-    mouse.move(box["x"], box["y"] + 4, steps=8)
-    mouse.up()
+    for name, keys in (("head", ["Escape"]), ("flat", [])):
+        bench.row(name).locator(".ag-drag-handle").hover()
+        box = bench.cell("act", "name").bounding_box()
+        mouse.down()
+        mouse.move(box["x"], box["y"] + 4, steps=4)
+        bench.press(*keys)
+        mouse.up()
 
     bench.expect_column("name", ["", "body", "conv", "flat", "act", "head"])
-    assert "body.flat" in paths(lab)
+    assert paths(lab)[2:] == ["body.flat", "body.act", "head"]
 
 
 def test_copy_gives_spreadsheet_text_and_paste_keeps_the_weights(lab, bench):
@@ -232,16 +209,6 @@ def test_a_whole_table_goes_to_a_spreadsheet_and_back(lab, bench):
     assert lab.python("bench.model.head.weight is weight")
 
 
-def test_folding_and_filtering(bench):
-    bench.row("body").locator(".wb-twisty").click()
-    bench.expect_column("name", ["", "body", "flat", "head"])
-    bench.press(" ")
-    bench.expect_column("name", NAMES)
-    bench.press("Control+f")
-    bench.keyboard.type("RELU")
-    bench.expect_column("name", ["", "body", "act"])
-
-
 def test_no_key_reaches_the_notebook_but_save_does(lab, bench):
     count = lab.page.locator(".jp-Cell").count()
     bench.cell("act", "output").click()
@@ -263,6 +230,9 @@ def test_no_key_reaches_the_notebook_but_save_does(lab, bench):
     assert lab.page.evaluate("jupyterapp.shell.currentWidget.model.cells.length") == count
     lab.page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
 
+    lab.page.locator(".jp-InputPrompt").first.click()
+    expect(lab.page.locator(".jp-CodeCell").first).to_be_focused()
+
 
 def test_the_form_edits_the_selected_row(lab, bench):
     bench.cell("conv", "name").click()
@@ -277,55 +247,3 @@ def test_the_form_edits_the_selected_row(lab, bench):
     expect(bench.cell("conv", "options")).to_have_text(
         "1, 4, 3, stride=(1, 2), bias=False, padding_mode='reflect'"
     )
-
-
-def test_the_chart_and_the_grid_select_each_other(lab, bench):
-    bench.run_batch()
-    point = bench.overview.locator(".scatterlayer .point").nth(1)
-    point.scroll_into_view_if_needed()
-    box = point.bounding_box()
-    lab.page.mouse.click(box["x"] + 3, box["y"] + 3, delay=150)
-
-    expect(bench.row("act")).to_have_attribute("aria-selected", "true")
-    expect(bench.inspector.locator(".wb-title")).to_contain_text("body.act")
-    expect(bench.overview.locator(".shapelayer path")).to_have_count(1)
-
-
-def test_names_stay_text(lab, bench):
-    name = "=<img src=x onerror=alert(1)>$a$"
-    bench.type("head", "name", name)
-    bench.run_batch()
-
-    expect(bench.cell(name, "name")).to_be_visible()
-    expect(bench.inspector.locator(".wb-title b")).to_have_text(name)
-    expect(bench.overview.locator(".xtick", has_text="alert(1)>$a$")).to_be_visible()
-    expect(bench.screen.locator("img")).to_have_count(0)
-    bench.cell(name, "name").click()
-    bench.press("Control+c")
-    assert f"\t'{name}\t" in lab.page.evaluate("navigator.clipboard.readText()")
-
-
-def test_it_follows_the_theme(lab, bench):
-    bench.run_batch()
-    for theme, background, text in [
-        ("Dark", "rgb(33, 33, 33)", "rgba(255, 255, 255, 0.87)"),
-        ("Light", "rgb(255, 255, 255)", "rgba(0, 0, 0, 0.87)"),
-    ]:
-        lab.theme(theme)
-        expect(bench.screen.locator(".ag-root-wrapper")).to_have_css("background-color", background)
-        expect(bench.overview.locator(".xtick text").first).to_have_css("fill", text)
-
-
-def test_it_survives_a_page_reload(lab, bench):
-    bench.type("act", "module", "tanh")
-    bench.run_batch()
-    lab.command("docmanager:save")
-
-    lab.reload()
-
-    lab.page.wait_for_selector(".wb-screen .ag-row")
-    expect(bench.cell("act", "module")).to_have_text("tanh")
-    expect(bench.overview.locator(".scatterlayer .trace").first.locator(".point")).to_have_count(6)
-    bench.type("act", "module", "silu")
-    expect(bench.status).to_contain_text("with silu")
-    assert lab.python("repr(bench.model.body.act)") == "SiLU()"

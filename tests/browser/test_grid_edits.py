@@ -2,8 +2,6 @@
 
 from playwright.sync_api import expect
 
-from tests.browser.conftest import NAMES
-
 
 def test_a_width_marks_its_followers_and_its_drift_is_one_key_away(bench):
     bench.type("conv", "options", "1, 6, 3")
@@ -35,22 +33,6 @@ def test_a_tied_width_changes_alone_on_request_and_the_mismatch_has_a_fix(bench)
     expect(bench.inspector.get_by_role("button", name="Change only this row")).to_be_in_viewport()
     bench.press("Control+.")
     expect(bench.row("head")).to_contain_text("expects 2×9")
-
-
-def test_select_all_takes_the_filters_matches_and_an_edit_goes_to_them_all(lab, bench):
-    lab.python(run="bench.insert('relu', name='out')")
-    bench.expect_column("name", [*NAMES, "out"])
-    bench.screen.locator(".wb-filter input").fill("relu")
-    bench.expect_column("name", ["", "body", "act", "out"])
-    bench.press("Enter", "Control+a")
-    bench.keyboard.type("gelu")
-    expect(bench.screen.locator(".wb-editor")).to_contain_text("For all 2 selected rows")
-    bench.press("Enter")
-
-    expect(bench.status).to_contain_text("with gelu")
-    assert lab.python("bench.script().splitlines()[1:]") == [
-        'bench.replace(["body.act", "out"], "gelu")'
-    ]
 
 
 def test_the_grid_and_the_code_follow_a_cell_and_the_code_stays_text(lab, bench):

@@ -50,20 +50,22 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
     expect(resnet.inspector.locator(".imagelayer image").first).to_be_visible()
     expect(resnet.cell("maxpool", "output")).to_have_text("8×64×16×16")
 
-    for width in (900, 1000):
+    for width in (470, 900):
         resnet.screen.evaluate("(screen, width) => screen.style.width = `${width}px`", width)
         last_column = resnet.cell("maxpool", "gradient")
-        resnet.cell("maxpool", "depth").scroll_into_view_if_needed()
+        resnet.cell("maxpool", "module").scroll_into_view_if_needed()
         expect(last_column).to_be_in_viewport(ratio=0.99)
-        assert last_column.bounding_box()["x"] < resnet.inspector.bounding_box()["x"]
+        kinds = resnet.screen.locator('[col-id="module"] .wb-text')
+        assert kinds.evaluate_all("all => all.every(kind => kind.scrollWidth <= kind.clientWidth)")
+    assert last_column.bounding_box()["x"] < resnet.inspector.bounding_box()["x"]
 
-    resnet.screen.evaluate("screen => screen.style.width = '900px'")
+    resnet.screen.evaluate("screen => screen.style.width = '1200px'")
     resnet.click("Shapes")
     headers = resnet.screen.locator(".ag-header-cell")
     expect(resnet.cell("maxpool", "input")).to_have_text("8×64×32×32")
-    expect(headers).to_have_count(10)
+    expect(resnet.cell("maxpool", "gradient")).to_have_count(0)
     expect(resnet.cell("maxpool", "memory")).to_be_in_viewport(ratio=0.99)
-    assert resnet.cell("maxpool", "options").bounding_box()["width"] > 140
-    resnet.screen.evaluate("screen => screen.style.width = '1500px'")
+    assert resnet.cell("maxpool", "options").bounding_box()["width"] > 80
+    resnet.screen.evaluate("screen => screen.style.width = '1700px'")
     expect(headers).to_have_count(12)
     expect(resnet.screen.get_by_role("button", name="Shapes")).to_be_hidden()

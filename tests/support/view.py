@@ -46,9 +46,10 @@ class View:
     def select(self, *paths):
         self.screen.messages.receive({"type": "select", "keys": self.keys(paths), "view": "v"})
 
-    def perform(self, name, **arguments):
+    def perform(self, name, seen=None, **arguments):
         message = {"type": "gesture", "id": "1", "view": "v", "name": name, "arguments": arguments}
-        self.screen.messages.receive(message)
+        seen = self.screen.panels.grid.revision if seen is None else seen
+        self.screen.messages.receive({**message, "seen": seen})
         return self.sent[-1]["refusal"]
 
     def type(self, *paths, follow=True, **cells):

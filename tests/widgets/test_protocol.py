@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from workbench.widgets import views
+from workbench.widgets.grid.widget import Grid
 from workbench.widgets.protocol.grid import GestureMessage, GridTraits
 from workbench.widgets.protocol.panels import ChartTraits, CodeTraits, StillTraits, TabBarTraits
 
@@ -30,7 +31,7 @@ def test_the_typescript_is_current():
 @pytest.mark.parametrize(
     ("widget", "traits"),
     [
-        (views.Grid, GridTraits),
+        (Grid, GridTraits),
         (views.Chart, ChartTraits),
         (views.CodeListings, CodeTraits),
         (views.TabBar, TabBarTraits),

@@ -31,7 +31,7 @@ def test_a_row_shows_its_shapes_and_costs(show):
     assert texts["features"][:3] == ["5×1×8×8", "5×4×6×6", "48"]
     assert "real pass" not in view.screen.panels.status._totals.value
     view.control("Run batch").click()
-    assert view.screen.panels.grid.figures == "gradients"
+    assert view.screen.panels.grid.group == "Gradients"
 
 
 @pytest.mark.parametrize(

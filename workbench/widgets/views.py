@@ -1,6 +1,6 @@
 """The custom widgets, whose views are built from extension/src into `static/`, and helpers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,31 +9,19 @@ import ipywidgets as widgets
 import traitlets
 
 from workbench.widgets.charts.figures import Plot, as_json
-from workbench.widgets.grid.catalogue import catalogue
-from workbench.widgets.protocol.grid import (
-    ColumnSet,
-    GridMessage,
-    KernelMessage,
-    KindInfo,
-    RowDetails,
-    RowRecord,
-)
 from workbench.widgets.protocol.lab import TabTarget
 from workbench.widgets.protocol.panels import ChartClick, CodeListing
+from workbench.widgets.reloads import answer_reloads_between_steps
 
 
-def _static(name: str) -> str:
+def static(name: str) -> str:
     """Reads a built file. Given its path, anywidget would keep each widget and its model alive."""
     return (Path(__file__).parent / "static" / name).read_text(encoding="utf-8")
 
 
-def _synced(trait: traitlets.TraitType[Any, Any]) -> Any:
+def synced(trait: traitlets.TraitType[Any, Any]) -> Any:
     """Shares a trait with the browser, and leaves its type to the attribute's annotation."""
     return trait.tag(sync=True)
-
-
-def _merged(record: RowRecord, details: RowDetails) -> RowRecord:
-    return {**record, **details}
 
 
 class _Bundle(anywidget.AnyWidget):
@@ -42,13 +30,13 @@ class _Bundle(anywidget.AnyWidget):
     _esm = traitlets.Unicode().tag(sync=True)
 
 
-class _SharedBundleWidget(anywidget.AnyWidget):
+class SharedBundleWidget(anywidget.AnyWidget):
     """A widget with megabytes of JavaScript, which is sent once for all widgets of its class.
 
     A page that loads asks for every widget's state at once, and gives up after four seconds.
     """
 
-    _esm = _static("sharedBundle.js")
+    _esm = static("sharedBundle.js")
     _bundle_file: ClassVar[str]
     _bundles: ClassVar[dict[str, _Bundle]] = {}
     _bundle = anywidget.WidgetTrait().tag(sync=True)
@@ -56,77 +44,22 @@ class _SharedBundleWidget(anywidget.AnyWidget):
     def __init__(self, **traits: Any) -> None:
         bundle = self._bundles.get(self._bundle_file)
         if bundle is None or bundle.comm is None:
-            bundle = self._bundles[self._bundle_file] = _Bundle(_esm=_static(self._bundle_file))
+            bundle = self._bundles[self._bundle_file] = _Bundle(_esm=static(self._bundle_file))
+            answer_reloads_between_steps()
         super().__init__(_bundle=bundle, **traits)
 
 
-class Grid(_SharedBundleWidget):
-    """The editable tree of rows. `GridTraits` describes its traits.
-
-    Rows travel as messages and not as a trait, so that an edit sends only the rows that it changed.
-    """
-
-    _bundle_file = "grid.js"
-    _css = _static("screen.css")
-    kinds: list[KindInfo] = _synced(traitlets.List())
-    filter: str = _synced(traitlets.Unicode())
-    figures: ColumnSet = _synced(traitlets.Unicode("shapes"))
-    stale: bool = _synced(traitlets.Bool())
-    headers: dict[str, str] = _synced(traitlets.Dict())
-    editable: bool = _synced(traitlets.Bool(True))
-
-    def __init__(self, **traits: Any) -> None:
-        super().__init__(**traits)
-        self._records: dict[str, RowRecord] = {}
-
-    @property
-    def records(self) -> list[RowRecord]:
-        return list(self._records.values())
-
-    def record(self, key: str) -> RowRecord | None:
-        return self._records.get(key)
-
-    def post(self, message: KernelMessage) -> None:
-        """Sends a message to every view. Unlike `send`, it is type-checked."""
-        self.send(message)
-
-    def on_message(self, handler: Callable[[GridMessage], object]) -> None:
-        self.on_msg(lambda _, message, __: handler(message))
-
-    def show(self, records: Sequence[RowRecord]) -> None:
-        """Replaces all rows, and sends only the difference."""
-        self.kinds = catalogue()
-        old, self._records = self._records, {record["key"]: record for record in records}
-        changed = [record for record in records if old.get(record["key"]) != record]
-        order = None if list(old) == list(self._records) else list(self._records)
-        if changed or order:
-            self.post({"type": "rows", "changed": changed, "order": order})
-
-    def patch(self, details: Mapping[str, RowDetails]) -> None:
-        """Changes parts of the rows that have these keys."""
-        old = self._records
-        merged = (_merged(old[key], new) for key, new in details.items() if key in old)
-        if changed := [record for record in merged if record != old[record["key"]]]:
-            old.update((record["key"], record) for record in changed)
-            self.post({"type": "rows", "changed": changed, "order": None})
-
-    def resend(self) -> None:
-        """Sends all rows again, for a view that has just been created."""
-        records, self._records = self.records, {}
-        self.show(records)
-
-
-class Chart(_SharedBundleWidget):
+class Chart(SharedBundleWidget):
     """Draws plotly figures. `ChartTraits` describes its traits.
 
     Plotly's own FigureWidget is slow to update, and shows old data after a page reload.
     """
 
     _bundle_file = "charts.js"
-    figures: list[str] = _synced(traitlets.List(traitlets.Unicode()))
-    note: str = _synced(traitlets.Unicode())
-    marked: str | None = _synced(traitlets.Unicode(None, allow_none=True))
-    cursor: int | None = _synced(traitlets.Int(None, allow_none=True))
+    figures: list[str] = synced(traitlets.List(traitlets.Unicode()))
+    note: str = synced(traitlets.Unicode())
+    marked: str | None = synced(traitlets.Unicode(None, allow_none=True))
+    cursor: int | None = synced(traitlets.Int(None, allow_none=True))
 
     def show(self, figures: Sequence[Plot], note: str = "", subject: str = "") -> None:
         """The user's zoom and hidden traces stay for as long as the `subject` is the same."""
@@ -149,47 +82,47 @@ class Chart(_SharedBundleWidget):
 class TabBar(anywidget.AnyWidget):
     """A row of tabs. `TabBarTraits` describes its traits."""
 
-    _esm = _static("tabs.js")
-    labels: list[str] = _synced(traitlets.List(traitlets.Unicode()))
-    index: int = _synced(traitlets.Int())
+    _esm = static("tabs.js")
+    labels: list[str] = synced(traitlets.List(traitlets.Unicode()))
+    index: int = synced(traitlets.Int())
 
 
 class StillCarrier(anywidget.AnyWidget):
     """Takes a still picture to the browser. It has no view. `StillTraits` describes its traits."""
 
-    _esm = _static("still.js")
-    screen: str = _synced(traitlets.Unicode())
-    text: str = _synced(traitlets.Unicode())
-    charts: str = _synced(traitlets.Unicode())
+    _esm = static("still.js")
+    screen: str = synced(traitlets.Unicode())
+    text: str = synced(traitlets.Unicode())
+    charts: str = synced(traitlets.Unicode())
 
 
 class Styles(anywidget.AnyWidget):
     """Loads the style sheet on a screen that has no grid, which would otherwise load it."""
 
     _esm = "export default { render({ el }) { el.hidden = true; } };"
-    _css = _static("screen.css")
+    _css = static("screen.css")
 
 
 class LoopIndicator(anywidget.AnyWidget):
     """Has no view, and sends a message on Stop. `IndicatorTraits` describes its traits."""
 
-    _esm = _static("indicator.js")
-    _css = _static("screen.css")
-    loop: str = _synced(traitlets.Unicode())
-    text: str = _synced(traitlets.Unicode())
+    _esm = static("indicator.js")
+    _css = static("screen.css")
+    loop: str = synced(traitlets.Unicode())
+    text: str = synced(traitlets.Unicode())
 
 
 class CodeListings(anywidget.AnyWidget):
     """Shows pieces of Python source, each with a button that copies it."""
 
-    _esm = _static("code.js")
-    listings: list[CodeListing] = _synced(traitlets.List())
+    _esm = static("code.js")
+    listings: list[CodeListing] = synced(traitlets.List())
 
 
 class TabButton(anywidget.AnyWidget):
     """Opens its screen in a JupyterLab tab. It answers a click with what the tab is to show."""
 
-    _esm = _static("tabButton.js")
+    _esm = static("tabButton.js")
 
     def __init__(self, target: Callable[[], TabTarget]) -> None:
         super().__init__()

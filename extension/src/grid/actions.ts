@@ -12,21 +12,25 @@ export function bindActions(
   kernel: KernelConnection,
   signal: AbortSignal,
 ): Actions {
-  const onRows = (name: "remove" | "duplicate" | "wrap" | "indent" | "outdent") => () =>
-    kernel.perform(name, { keys: view.selected });
+  const canMove = () => view.requireOrder() && view.requireSelection();
+  const arrange = (name: "duplicate" | "wrap" | "indent" | "outdent") => () =>
+    canMove() && kernel.perform(name, { keys: view.selected });
+  const shift = (by: -1 | 1) => () =>
+    canMove() && kernel.perform("shift", { keys: view.selected, by });
   const actions: Actions = {
     add: () => editing.addRow(),
     kinds: () => editing.chooseKind(),
-    duplicate: onRows("duplicate"),
-    wrap: onRows("wrap"),
+    duplicate: arrange("duplicate"),
+    wrap: arrange("wrap"),
     remove: () => {
       const unadded = editing.refused.filter((key) => view.tree.line(key)?.place);
-      return unadded.length ? unadded.forEach((key) => editing.discard(key)) : onRows("remove")();
+      if (unadded.length) return unadded.forEach((key) => editing.discard(key));
+      return view.requireSelection() && kernel.perform("remove", { keys: view.selected });
     },
-    indent: onRows("indent"),
-    outdent: onRows("outdent"),
-    up: () => kernel.perform("shift", { keys: view.selected, by: -1 }),
-    down: () => kernel.perform("shift", { keys: view.selected, by: 1 }),
+    indent: arrange("indent"),
+    outdent: arrange("outdent"),
+    up: shift(-1),
+    down: shift(1),
     fix: () => editing.acceptOffer(view.active),
     undo: () => kernel.perform("undo", {}),
     redo: () => kernel.perform("redo", {}),
@@ -38,8 +42,8 @@ export function bindActions(
   function onCommand(event: Event): void {
     const command = (event as CustomEvent<Command>).detail;
     if ("source" in command) return command.answer(kernel.source(command.source));
-    if (!view.hasFocus) view.focus();
     actions[command.action]();
+    if (!view.hasFocus && !view.isTyping) view.focusInPlace();
   }
 
   view.root.addEventListener(COMMAND_EVENT, onCommand, { signal });

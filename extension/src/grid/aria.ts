@@ -7,7 +7,7 @@ export function describeTree(body: HTMLElement, tree: Tree, signal: AbortSignal)
     if (grid) Object.assign(grid, { role: "treegrid", ariaLabel: "The model's rows" });
     for (const row of body.querySelectorAll("[role=row][row-index]")) {
       const line = tree.lines[Number(row.getAttribute("row-index"))];
-      row.ariaLevel = line ? String(line.row.depth + 1) : null;
+      row.ariaLevel = line ? String(tree.ranking ? 1 : line.row.depth + 1) : null;
       row.ariaExpanded = line?.fold ? String(line.fold === "open") : null;
     }
   }

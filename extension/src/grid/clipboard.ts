@@ -11,8 +11,15 @@ function quoted(value: string | number): string {
   return /["\t\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
 }
 
-/** The rows as tab-separated lines. A whole table also gets a line of headings. */
-export function asText(rows: RowRecord[]): string {
+/**
+ * Subtrees as tab-separated lines. All begin at the depth of the first, as they are pasted side by
+ * side. A whole table also gets a line of headings.
+ */
+export function asText(subtrees: RowRecord[][]): string {
+  const topOf = (subtree?: RowRecord[]) => subtree?.[0]?.depth ?? 0;
+  const rows = subtrees.flatMap((subtree) =>
+    subtree.map((row) => ({ ...row, depth: row.depth - topOf(subtree) + topOf(subtrees[0]) })),
+  );
   const lines = rows.map((row) => EDITABLE.map((column) => quoted(row[column])));
   if (rows[0]?.depth === 0) lines.unshift([...EDITABLE]);
   return lines.map((line) => `${line.join("\t")}\n`).join("");
@@ -31,7 +38,7 @@ export function bindClipboard(
 ): void {
   function handle(event: ClipboardEvent): void {
     const { tree, selected: keys } = view;
-    if (!view.hasFocus || !event.clipboardData || !keys.length) return;
+    if (!view.hasFocus || !event.clipboardData) return;
     event.preventDefault();
     event.stopPropagation();
     if (event.type === "paste") {
@@ -40,12 +47,18 @@ export function bindClipboard(
       if (active && (column === "options" || column === "name") && isSingleCell(text)) {
         return editing.begin(active, column, text.trim());
       }
-      const onto_root = keys.includes(tree.root?.key ?? "");
+      if (!view.requireOrder()) return;
+      const onto_root = keys.includes(tree.rows.root?.key ?? "");
       const last = tree.lines.findLast((line) => keys.includes(line.row.key));
-      void kernel.perform("paste", { ...tree.placeBelow(last?.row.key), text, onto_root });
+      void kernel.perform("paste", {
+        ...tree.placeBelow(last?.row.key ?? active),
+        text,
+        onto_root,
+      });
       return;
     }
-    const text = asText(tree.subtrees(keys));
+    if (!view.requireSelection()) return;
+    const text = asText(tree.rows.subtrees(keys));
     event.clipboardData.setData("text/plain", text);
     void kernel.perform("copy", { keys, text });
     if (event.type === "cut") void kernel.perform("remove", { keys });

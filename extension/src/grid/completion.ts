@@ -13,8 +13,11 @@ export interface Completion {
 
 export type Completer = (beforeCaret: string, whole: string) => Completion[];
 
-/** The kinds whose name or class name contains the text: exact matches, prefixes, then others. */
-export function completeKinds(kinds: KindInfo[], text: string, inputRank: number): Completion[] {
+/**
+ * The kinds whose name or class name contains the text: exact matches, prefixes, then others.
+ * `inputRanks` has the numbers of dimensions that the row may get, the likeliest first.
+ */
+export function completeKinds(kinds: KindInfo[], text: string, inputRanks: number[]): Completion[] {
   const typed = text.trimStart().toLowerCase();
   const rank = ({ name, className }: KindInfo): number => {
     const [own, prefix] = [name.toLowerCase(), /^\w+\./.exec(name)?.[0]];
@@ -27,7 +30,10 @@ export function completeKinds(kinds: KindInfo[], text: string, inputRank: number
     return spellings.some((spelling) => spelling.includes(typed)) ? 3 : Infinity;
   };
   // Of conv1d, conv2d and conv3d, the one that suits the row's input comes first.
-  const wrongRank = (kind: KindInfo) => Number(/\dd$/.test(kind.name) && kind.rank !== inputRank);
+  const wrongRank = ({ ranks }: KindInfo): number => {
+    const at = ranks.length ? inputRanks.findIndex((each) => ranks.includes(each)) : 0;
+    return at < 0 ? inputRanks.length : at;
+  };
   return kinds
     .filter((kind) => rank(kind) < Infinity)
     .sort((a, b) => rank(a) - rank(b) || wrongRank(a) - wrongRank(b))

@@ -25,10 +25,20 @@ function pointer({ overNode, y }: RowDragEvent<Line>): [over: Line | undefined, 
   return [overNode?.data, (y - (overNode?.rowTop ?? 0)) / (overNode?.rowHeight ?? 1)];
 }
 
+/** AG Grid listens for Escape on the document, and a screen keeps its keys from getting there. */
+function cancelOnEscape(event: KeyboardEvent): void {
+  if (event.key !== "Escape" || event.target === document) return;
+  if (!document.querySelector(".ag-dnd-ghost")) return;
+  event.stopImmediatePropagation();
+  document.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape" }));
+}
+
 export function dragOptions(
   tree: Tree,
   drop: (key: string, place: Place) => void,
+  signal: AbortSignal,
 ): GridOptions<Line> {
+  window.addEventListener("keydown", cancelOnEscape, { capture: true, signal });
   const hide = ({ api }: RowDragEvent<Line>) => api.setRowDropPositionIndicator(null);
   return {
     rowDragText: ({ rowNode }) => (rowNode?.data as Line | undefined)?.row.path ?? "",

@@ -1,10 +1,12 @@
 /** Editing a cell, from the first key to the kernel's reply and the correction of refused text. */
-import type { Column, KindInfo } from "../protocol";
+import type { Column, KindInfo, Place } from "../protocol";
 import { type Completer, completeKinds, completeOptions } from "./completion";
 import { Editor, type Outcome } from "./editor";
+import { inputRanks } from "./inputRanks";
 import type { KernelConnection } from "./kernel";
 import { isEditable } from "./layout";
 import { Palette } from "./palette";
+import { isSelectable } from "./selection";
 import { cellText, type Draft, type Line } from "./tree";
 import type { GridView } from "./view";
 
@@ -20,7 +22,7 @@ export class Editing {
     private readonly view: GridView,
     private readonly kernel: KernelConnection,
     private readonly kinds: () => KindInfo[],
-    private readonly isEnabled: boolean,
+    private isEnabled: boolean,
   ) {}
 
   get isOpen(): boolean {
@@ -36,6 +38,8 @@ export class Editing {
   begin(key: string, column: Column, typed?: string): void {
     const line = this.view.tree.line(key);
     if (!line || this.editor || !this.isEnabled) return;
+    if (!isSelectable(line)) return void this.view.requireSelection([]);
+    if (column === "depth" && !this.view.requireOrder()) return;
     const refusal = line.draft?.refusal;
     // Read the selection now, because a click that ends the edit will have changed it.
     const others = this.othersFor(line, column);
@@ -69,7 +73,7 @@ export class Editing {
   /** Adds a row below the active one. Without a `kind`, it opens the editor to ask for one. */
   addRow(kind?: string): void {
     const { view } = this;
-    if (!this.isEnabled) return;
+    if (!this.isEnabled || !view.requireOrder()) return;
     const key = view.tree.beginNewRow(view.tree.placeBelow(view.active));
     view.draw();
     view.moveTo(key);
@@ -80,7 +84,7 @@ export class Editing {
   }
 
   chooseKind(): void {
-    if (this.isOpen || !this.isEnabled) return;
+    if (this.isOpen || !this.isEnabled || !this.view.requireOrder()) return;
     this.palette = new Palette(this.view.root, this.kinds(), (outcome) => {
       this.palette = null;
       if (outcome !== "blur") this.view.focus();
@@ -96,6 +100,15 @@ export class Editing {
     void this.commit(line, refusal.column, { cells, others }, false);
   }
 
+  /** Ends all editing, and takes back the text that the kernel has not accepted. */
+  disable(): void {
+    this.isEnabled = false;
+    this.editor?.close({ how: "cancel" });
+    this.palette?.close("blur");
+    this.view.tree.discardAllDrafts();
+    this.view.draw();
+  }
+
   discard(key: string): void {
     this.view.tree.discardDraft(key);
     this.view.draw();
@@ -108,10 +121,11 @@ export class Editing {
     return isShared && selected.includes(row.key) ? selected.filter((key) => key !== row.key) : [];
   }
 
-  private completer({ row, draft }: Line, column: Column): Completer {
-    if (column === "module")
-      return (before, whole) =>
-        before === whole ? completeKinds(this.kinds(), whole, row.rank ?? 0) : [];
+  private completer({ row, draft, place }: Line, column: Column): Completer {
+    if (column === "module") {
+      const ranks = inputRanks(this.view.tree.rows, this.knownPlace(row.key, place));
+      return (before, whole) => (before === whole ? completeKinds(this.kinds(), whole, ranks) : []);
+    }
     if (column !== "options") return () => [];
     const module = (draft?.cells.module ?? row.module).toLowerCase().split(/[\s(]/)[0];
     const kind = this.kinds().find(
@@ -119,6 +133,13 @@ export class Editing {
     );
     return (before, whole) =>
       completeOptions(kind?.options ?? row.optionNames, before, whole, kind?.inferred);
+  }
+
+  /** A row's place. A new row may be anchored to another that the kernel has yet to add. */
+  private knownPlace(key: string, place: Place | undefined): Place {
+    const anchor = this.view.tree.line(place?.anchor);
+    if (anchor?.place) return this.knownPlace(anchor.row.key, anchor.place);
+    return place ?? { where: "before", anchor: key };
   }
 
   private finish(

@@ -5,79 +5,112 @@ import "../doubleClicks";
 import { listen } from "../listen";
 import type { GridMessage, GridTraits, KernelMessage } from "../protocol";
 import { bindActions } from "./actions";
+import { Banner } from "./banner";
+import { Bar } from "./bar";
 import { bindClipboard } from "./clipboard";
 import { Editing } from "./editing";
 import { KernelConnection } from "./kernel";
 import { bindKeys } from "./keys";
 import { isEditable } from "./layout";
+import { type LivenessEvents, watchKernel } from "./liveness";
+import { bindMouse, type MouseEvents } from "./mouse";
 import { GridView, type ViewEvents } from "./view";
 
 function render({ model, el, signal }: RenderProps<GridTraits>): void {
-  const send = (message: GridMessage) => model.send(message);
   const kernel = new KernelConnection(send, {
     busy: (busy) => (view.root.ariaBusy = String(busy)),
     selected: (keys) => {
       view.showSelection(keys);
       kernel.select(view.selected, false);
     },
+    behind: (isBehind) => view.root.classList.toggle("wb-ahead", isBehind),
+    lost: (reason) => bar.say(reason),
   });
-  const events: ViewEvents = {
+  const viewEvents: ViewEvents = {
     selected: (keys, byUser) => kernel.select(keys, byUser),
-    opened: (key, column) => isEditable(column) && editing.begin(key, column),
     dropped: (keys, place) => void kernel.perform("move", { keys, ...place }),
+    scrolled: () => editing.reposition(),
+    drawn: () => {
+      bar.update();
+      banner.draw();
+    },
+    refused: (reason) => bar.say(reason),
+  };
+  const mouseEvents: MouseEvents = {
+    opened: (key, column) => isEditable(column) && editing.begin(key, column),
     offerAccepted: (key) => editing.acceptOffer(key),
     badgeClicked: () => void kernel.perform("findings", {}),
-    scrolled: () => editing.reposition(),
   };
-  const view = new GridView(el, model.get("headers"), events, signal);
+  const livenessEvents: LivenessEvents = {
+    ended,
+    disconnected: () => banner.set("disconnected"),
+    reconnected: () => {
+      banner.set("live");
+      kernel.select(view.selected, false);
+      kernel.flushSelection();
+      kernel.hello();
+    },
+  };
+  const view = new GridView(el, model.get("columns"), viewEvents, signal);
   const editing = new Editing(view, kernel, () => model.get("kinds"), model.get("editable"));
   const actions = bindActions(view, editing, kernel, signal);
+  const bar = new Bar(view, actions, (name) => model.get(name));
+  const banner = new Banner(view.root, signal);
+
+  function send(message: GridMessage): void {
+    try {
+      model.send(message);
+    } catch {
+      queueMicrotask(ended); // The widget's channel went with its kernel.
+    }
+  }
+
+  function ended(): void {
+    editing.disable();
+    banner.set("ended");
+    kernel.end(banner.text);
+  }
 
   function receive(message: KernelMessage): void {
     switch (message.type) {
       case "rows":
+        kernel.seen = message.revision;
         view.tree.patch(message.changed, message.order);
         view.draw();
         return editing.reposition();
       case "select":
-        if (message.source === kernel.view) return;
+        if (message.source === kernel.view) return kernel.acknowledged(message.keys);
         view.showSelection(message.keys);
-        // An older selection from this view may still be on its way, and must not override this.
-        if (message.source === null && view.hasFocus) kernel.select(view.selected, false);
-        return;
+        return kernel.confirmSelection(view.selected);
       case "reply":
         return kernel.receive(message);
-      case "add":
-      case "kinds":
-        // Every view gets this message, but only the one whose button was pressed should act.
-        if (el.closest(".wb-screen")?.matches(":focus-within, :hover")) actions[message.type]();
+      case "group":
+        return view.showGroup(message.group);
+      case "welcome":
+        if (!view.columns.group) view.showGroup(message.group);
+        return kernel.welcomed();
     }
-  }
-
-  function filter(): void {
-    view.tree.filter = model.get("filter");
-    if (view.tree.root) view.draw();
   }
 
   function stale(): void {
     view.root.classList.toggle("wb-stale", model.get("stale"));
   }
 
-  listen(model, "change:stale", stale, signal);
   listen(model, "msg:custom", receive, signal);
-  listen(model, "change:filter", filter, signal);
-  listen(model, "change:figures", () => view.showColumnSet(model.get("figures")), signal);
-  bindKeys(view, editing, actions, signal);
+  listen(model, "change:stale", stale, signal);
+  listen(model, "change:can_undo", () => bar.update(), signal);
+  listen(model, "change:can_redo", () => bar.update(), signal);
+  bindKeys(view, editing, actions, bar, signal);
+  bindMouse(view, mouseEvents, signal);
   bindClipboard(view, editing, kernel, signal);
-  // A toolbar button acts on the selection that the kernel knows.
+  // The form and its buttons act on the selection that the kernel knows.
   view.root.addEventListener("focusout", (event) => {
     if (!view.root.contains(event.relatedTarget as Node | null)) kernel.flushSelection();
   });
-  view.showColumnSet(model.get("figures"));
   signal.addEventListener("abort", () => kernel.dispose());
   stale();
-  filter();
   kernel.hello();
+  watchKernel(model.widget_manager, model.get("comm_id"), livenessEvents, signal);
 }
 
 // sharedBundle.ts calls this `render` for each view.

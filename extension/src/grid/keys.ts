@@ -1,6 +1,7 @@
 /** Handles the keys that are pressed on a screen, and keeps them from the notebook around it. */
 import type { Action } from "../commands";
 import type { Actions } from "./actions";
+import type { Bar } from "./bar";
 import type { Editing } from "./editing";
 import { HISTORY_KEYS, type KeyAction, meaningOf, shortcut } from "./keymap";
 import { isEditable } from "./layout";
@@ -43,11 +44,11 @@ export function bindKeys(
   view: GridView,
   editing: Editing,
   actions: Actions,
+  bar: Bar,
   signal: AbortSignal,
 ): void {
   const find = (selector: string) =>
     view.root.closest(SCREEN)?.querySelector<HTMLElement>(selector);
-  const filterBox = () => find(".wb-filter input");
   const edit = (typed?: string) => {
     if (view.active && isEditable(view.column)) editing.begin(view.active, view.column, typed);
   };
@@ -58,7 +59,7 @@ export function bindKeys(
     discard: () => editing.refused.forEach((key) => editing.discard(key)),
     fold: () => view.active && view.toggle(view.active),
     selectAll: () => view.selectAll(),
-    filter: () => filterBox()?.focus(),
+    filter: () => bar.focusFilter(),
   };
 
   function onGridKey(event: KeyboardEvent): void {
@@ -77,11 +78,14 @@ export function bindKeys(
   function onScreenKey(event: KeyboardEvent): void {
     const target = event.target as Element;
     const undoOrRedo = HISTORY_KEYS[shortcut(event)];
-    if (target === filterBox()) {
-      if (["Enter", "Escape", "ArrowDown"].includes(event.key)) handle(event, () => view.focus());
-    } else if (shortcut(event) === "Mod+." && target.closest(".wb-form")) {
+    if (shortcut(event) === "Mod+." && target.closest(".wb-form")) {
       handle(event, () => find(".wb-form .wb-offer:not(.wb-hidden)")?.click());
-    } else if (undoOrRedo && !target.matches("input[type=text], .wb-grid *")) {
+    } else if (
+      undoOrRedo &&
+      !target.matches(
+        "input[type=text], .wb-grid-body, .wb-grid-body *, .wb-editor *, .wb-palette *",
+      )
+    ) {
       handle(event, actions[undoOrRedo]);
     }
   }
@@ -90,7 +94,19 @@ export function bindKeys(
     const [target, byMouse] = [event.target as Element, event.detail > 0];
     // An offer's button disappears when it is clicked, and the notebook would get the focus.
     const isOffer = target.closest(".jupyter-button.wb-offer");
-    if (isOffer || (byMouse && target.closest(".wb-toolbar button"))) view.focus();
+    if (isOffer || (byMouse && target.closest(".wb-toolbar button"))) view.focusInPlace();
+  }
+
+  /** JupyterLab keeps a click on a cell's prompt, among other places, from moving the focus. */
+  function releaseFocus(event: MouseEvent): void {
+    const [screen, target] = [view.root.closest(SCREEN), event.target as Element];
+    if (!screen || screen.contains(target)) return;
+    setTimeout(() => {
+      const focused = document.activeElement;
+      if (!(focused instanceof HTMLElement && screen.contains(focused))) return;
+      focused.blur();
+      target.closest<HTMLElement>("[tabindex]")?.focus({ preventScroll: true });
+    });
   }
 
   /** The grid is not yet inside its screen when it is drawn. Adding a listener twice is harmless. */
@@ -104,7 +120,8 @@ export function bindKeys(
   }
 
   window.addEventListener("keydown", keepFromNotebook7, { capture: true, signal });
-  view.root.addEventListener("keydown", onGridKey, { capture: true, signal });
+  document.addEventListener("mousedown", releaseFocus, { capture: true, signal });
+  view.body.addEventListener("keydown", onGridKey, { capture: true, signal });
   for (const type of ["focusin", "pointerdown"]) {
     document.addEventListener(type, listenToScreen, { capture: true, signal });
   }

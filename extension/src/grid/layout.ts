@@ -1,5 +1,5 @@
 /** The grid's columns and measurements, which both the cells and the fitting of widths need. */
-import type { Column, ColumnSet } from "../protocol";
+import type { Cell, Column, RowRecord } from "../protocol";
 
 export const ROW_HEIGHT = 24;
 /** How far each level of the tree is indented, in pixels. */
@@ -11,11 +11,7 @@ export function isEditable(column: string | null | undefined): column is Column 
   return EDITABLE.some((editable) => editable === column);
 }
 
-export type ReadOnlyColumn =
-  "parms" | "buffers" | "input" | "output" | "flops" | "memory" | "activation" | "gradient";
-
-/** The columns that each set hides when the grid is too narrow for all of them. */
-export const HIDDEN: Record<ColumnSet, ReadOnlyColumn[]> = {
-  shapes: ["activation", "gradient"],
-  gradients: ["input", "flops", "memory"],
-};
+/** A row's cell in a read-only column. The kernel names the columns, so tsc cannot check the id. */
+export function cellOf(row: RowRecord, id: string): Cell | undefined {
+  return isEditable(id) ? undefined : (row as unknown as Record<string, Cell | undefined>)[id];
+}

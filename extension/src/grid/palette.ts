@@ -101,7 +101,7 @@ export class Palette {
     event.preventDefault();
   }
 
-  private close(outcome: Outcome): void {
+  close(outcome: Outcome): void {
     if (this.closed) return;
     this.closed = true;
     this.done(outcome);

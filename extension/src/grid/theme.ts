@@ -13,7 +13,7 @@ export const THEME = themeQuartz.withParams({
   fontSize: 12,
   foregroundColor: "var(--wb-text)",
   headerBackgroundColor: "var(--wb-background)",
-  headerColumnResizeHandleColor: "transparent",
+  headerColumnResizeHandleColor: "var(--wb-resize-handle, transparent)",
   headerFontSize: 11,
   headerFontWeight: 400,
   headerHeight: ROW_HEIGHT,

@@ -1,6 +1,10 @@
-/** The rows as one view shows them: folded, filtered, and with edits that are not yet applied. */
+/** The rows as one view shows them: folded, filtered or ranked, with edits not yet applied. */
 import { randomId } from "../dom";
 import type { TypedCells, Column, Place, RowRecord } from "../protocol";
+import { filterRoles, type Role, searchedText } from "./filter";
+import { hasWarning, type HiddenMark, hiddenMarks } from "./marks";
+import { ranked, type Ranking } from "./ranking";
+import { Rows } from "./rows";
 
 /** Typed text that is on its way to the kernel, or that the kernel refused. */
 export interface Draft {
@@ -14,62 +18,81 @@ export interface Draft {
 export interface Line {
   row: RowRecord;
   fold: "open" | "closed" | null;
+  role: Role;
+  hidden?: HiddenMark;
   draft?: Draft;
   /** Where a row that the model does not have yet is to go. */
   place?: Place;
 }
 
-/** Holds the kernel's rows, and computes the visible `lines` from the folds and the filter. */
+/** Computes the visible `lines` from the kernel's rows, the folds, the filter and the ranking. */
 export class Tree {
+  readonly rows = new Rows();
   readonly drafts = new Map<string, Draft>();
-  filter = "";
   lines: Line[] = [];
-  rows: RowRecord[] = [];
-  private byKey = new Map<string, RowRecord>();
-  private readonly parents = new Map<string, RowRecord>();
-  private readonly folded = new Set<string>();
+  ranking: Ranking | null = null;
+  private words = "";
+  private roles: (Role | undefined)[] | null = null;
+  private readonly kept = new Set<string>();
+  /** A filter has folds of its own, so that it finds rows in folded ones and leaves them folded. */
+  private readonly folds = { tree: new Set<string>(), filter: new Set<string>() };
   private readonly newRows = new Map<string, Place>();
 
-  get root(): RowRecord | undefined {
-    return this.rows[0];
+  get filter(): string {
+    return this.words;
   }
 
-  /** Applies a `RowsUpdate`, and unfolds the way to any row with a new problem. */
+  set filter(text: string) {
+    this.words = text.trim();
+    this.kept.clear();
+    this.folds.filter.clear();
+  }
+
+  get matchCount(): number {
+    return this.roles?.filter((role) => role === "match").length ?? this.rows.all.length;
+  }
+
+  private get folded(): Set<string> {
+    return this.words ? this.folds.filter : this.folds.tree;
+  }
+
+  /** Applies a `RowsUpdate`. It keeps edited rows in view, and reveals those with a problem. */
   patch(changed: RowRecord[], order: string[] | null): void {
-    const known = this.byKey;
-    // A warning unfolds its row only when it is new, since a live run keeps sending the rows.
+    const { rows } = this;
+    // A warning is revealed only when it is new, since a live run keeps sending the rows.
     const toReveal = changed.filter(
-      (row) => row.problem || (hasWarning(row) && !hasWarning(known.get(row.key))),
+      (row) => row.problem || (hasWarning(row) && !hasWarning(rows.get(row.key))),
     );
-    for (const row of changed) known.set(row.key, row);
-    this.rows = (order ?? this.rows.map((row) => row.key)).flatMap((key) => known.get(key) ?? []);
-    if (order) this.byKey = new Map(this.rows.map((row) => [row.key, row]));
-    for (const row of changed) this.newRows.delete(row.key);
-    this.parents.clear();
-    const branch: RowRecord[] = [];
-    for (const row of this.rows) {
-      const parent = branch[row.depth - 1];
-      if (parent) this.parents.set(row.key, parent);
-      branch[row.depth] = row;
+    for (const row of changed) {
+      const old = this.roles?.[rows.indexOf(row.key)] === "match" && rows.get(row.key);
+      const isEdited = old && searchedText(old) !== searchedText(row);
+      if (this.newRows.delete(row.key) || isEdited) this.kept.add(row.key);
     }
+    rows.patch(changed, order);
     for (const row of toReveal) this.reveal(row.key);
   }
 
   /** Recomputes `lines`. An unchanged line stays the same object, so it is not redrawn. */
   refresh(): void {
-    const shown = this.filter.trim() ? this.matchesAndAncestors() : null;
-    const [withChildren, before] = [new Set(this.parents.values()), this.lines];
-    this.lines = [];
-    let hiddenBelow = Infinity;
-    for (const row of this.rows) {
-      if (shown ? !shown.has(row) : row.depth > hiddenBelow) continue;
-      const closed = !shown && this.folded.has(row.key);
-      hiddenBelow = closed ? row.depth : Infinity;
-      const fold = withChildren.has(row) ? (closed ? "closed" : "open") : null;
-      const [old, draft] = [before[this.lines.length], this.drafts.get(row.key)];
-      const isSame = old?.row === row && old.fold === fold && old.draft === draft;
-      this.lines.push(isSame ? old : { row, fold, draft });
-    }
+    const { rows, ranking } = this;
+    const roles = (this.roles = this.words ? filterRoles(rows, this.words, this.kept) : null);
+    const shown = ranking
+      ? ranked(rows, ranking, this.kept).filter((at) => !roles || isListed(roles[at]))
+      : this.unfolded();
+    const [hidden, before] = [hiddenMarks(rows, shown), this.lines];
+    this.lines = shown.map((at, index) => {
+      const row = rows.all[at] as RowRecord;
+      const isOpen = rows.parentOf(shown[index + 1] ?? -1) === at;
+      const line: Line = {
+        row,
+        fold: ranking || !rows.hasChildren(at) ? null : isOpen ? "open" : "closed",
+        role: roles?.[at] ?? "match",
+        hidden: hidden.get(at),
+        draft: this.drafts.get(row.key),
+      };
+      const old = before[index];
+      return old && looksAlike(old, line) ? old : line;
+    });
     for (const [key, place] of this.newRows) this.showNewRow(key, place);
   }
 
@@ -81,36 +104,29 @@ export class Tree {
     return this.lines[this.indexOf(key)];
   }
 
+  /** Unfolding a row in which the filter shows nothing shows its children. */
   toggle(key: string): void {
-    if (!this.folded.delete(key)) this.folded.add(key);
+    if (this.ranking || this.folded.delete(key)) return;
+    if (this.words && this.line(key)?.fold === "closed") {
+      for (const child of this.rows.children(key)) this.kept.add(child.key);
+    } else {
+      this.folded.add(key);
+    }
   }
 
+  /** Shows a row, whatever the folds, the filter and the ranking. */
   reveal(key: string): void {
-    for (const ancestor of this.ancestors(key)) this.folded.delete(ancestor.key);
-  }
-
-  /** The given rows and all below them, in table order. */
-  subtrees(keys: string[]): RowRecord[] {
-    const chosen = new Set(keys);
-    return this.rows.filter((row) =>
-      [row, ...this.ancestors(row.key)].some(({ key }) => chosen.has(key)),
-    );
-  }
-
-  /** Whether a row contains every word of the filter. Its ancestors are shown with it regardless. */
-  matches({ path, label, options }: RowRecord): boolean {
-    const text = `${path} ${label} ${options}`.toLowerCase();
-    const words = this.filter.toLowerCase().split(/\s+/);
-    return words.every((word) => text.includes(word));
+    if (this.words || this.ranking) this.kept.add(key);
+    for (const ancestor of this.rows.ancestors(key)) this.folded.delete(ancestor.key);
   }
 
   /** The place that appears directly below a row: inside it if it is open, or else after it. */
   placeBelow(key: string | undefined): Place {
     const line = this.line(key);
-    if (!line) return { where: "into", anchor: this.root?.key ?? "" };
+    if (!line) return { where: "into", anchor: this.rows.root?.key ?? "" };
     if (line.place && line.draft?.refusal) return line.place;
     const { row, fold } = line;
-    const first = this.rows[this.rows.indexOf(row) + 1];
+    const first = this.rows.all[this.rows.indexOf(row.key) + 1];
     if (fold === "open" && first) return { where: "before", anchor: first.key };
     const inside = row.depth === 0 || (row.container && !fold);
     return { where: inside ? "into" : "after", anchor: row.key };
@@ -128,40 +144,52 @@ export class Tree {
     this.newRows.delete(key);
   }
 
-  private *ancestors(key: string): Generator<RowRecord> {
-    for (let row = this.parents.get(key); row; row = this.parents.get(row.key)) yield row;
+  discardAllDrafts(): void {
+    this.drafts.clear();
+    this.newRows.clear();
   }
 
-  private matchesAndAncestors(): Set<RowRecord> {
-    const found = this.rows.filter((row) => this.matches(row));
-    return new Set(found.flatMap((row) => [row, ...this.ancestors(row.key)]));
+  private unfolded(): number[] {
+    const [shown, { roles, folded }] = [[] as number[], this];
+    let hiddenBelow = Infinity;
+    this.rows.all.forEach((row, at) => {
+      if (row.depth > hiddenBelow || (roles && !roles[at])) return;
+      hiddenBelow = folded.has(row.key) ? row.depth : Infinity;
+      shown.push(at);
+    });
+    return shown;
   }
 
   private showNewRow(key: string, place: Place): void {
     const { where, anchor } = place;
-    let index = Math.max(this.indexOf(anchor), 0);
-    const level = this.lines[index]?.row.depth ?? 0;
-    if (where !== "before") {
+    const anchorLine = this.indexOf(anchor);
+    const level = (this.rows.get(anchor) ?? this.lines[anchorLine]?.row)?.depth ?? 0;
+    let index = anchorLine;
+    if (index < 0) {
+      const at = this.rows.indexOf(anchor);
+      index = this.lines.findLastIndex(({ row }) => !!row.path && this.rows.indexOf(row.key) < at);
+      index = Math.max(index, 0) + 1;
+    } else if (where !== "before") {
       do index++;
       while ((this.lines[index]?.row.depth ?? -1) > level);
     }
     const blank = { path: "", module: "", label: "", name: "", options: "", optionNames: [] };
     const depth = where === "into" ? level + 1 : level;
-    const row = {
-      ...blank,
-      key,
-      depth,
-      rank: this.lines[index]?.row.rank,
-      foreign: false,
-      container: false,
-    };
-    this.lines.splice(index, 0, { row, fold: null, draft: this.drafts.get(key), place });
+    const row = { ...blank, key, depth, foreign: false, container: false };
+    const draft = this.drafts.get(key);
+    this.lines.splice(index, 0, { row, fold: null, role: "kept", draft, place });
   }
 }
 
-function hasWarning(row: RowRecord | undefined): boolean {
-  const marks = [row?.verdict, ...(row?.badges ?? [])];
-  return marks.some((mark) => ["fail", "error", "warning"].includes(mark?.tone ?? ""));
+function isListed(role: Role | undefined): boolean {
+  return role === "match" || role === "kept";
+}
+
+function looksAlike(a: Line, b: Line): boolean {
+  const isSameMark = a.hidden?.row === b.hidden?.row && a.hidden?.count === b.hidden?.count;
+  return (
+    a.row === b.row && a.fold === b.fold && a.role === b.role && a.draft === b.draft && isSameMark
+  );
 }
 
 /** A cell's text, which is the user's draft if there is one. */

@@ -1,180 +1,100 @@
-/** The part of the grid that talks to AG Grid. */
-import {
-  CellStyleModule,
-  ClientSideRowModelApiModule,
-  ClientSideRowModelModule,
-  ColumnApiModule,
-  createGrid,
-  type GridApi,
-  RenderApiModule,
-  RowApiModule,
-  RowDragModule,
-  RowSelectionModule,
-  RowStyleModule,
-  ScrollApiModule,
-} from "ag-grid-community";
+/** Draws the tree with AG Grid, and keeps the selection and the focus in step with it. */
+import type { GridApi } from "ag-grid-community";
 
 import { element } from "../dom";
-import type { ColumnSet, Place } from "../protocol";
+import type { ColumnInfo, Place } from "../protocol";
+import { createAgGrid, showLines } from "./agGrid";
 import { describeTree } from "./aria";
-import { COLUMN_IDS, COLUMNS, rowHeight } from "./columns";
+import type { ColumnChoice } from "./columnChoice";
+import { Columns } from "./columns";
 import { dragOptions } from "./drag";
 import { ROW_HEIGHT } from "./layout";
-import { THEME } from "./theme";
+import { nextRanking } from "./ranking";
+import { isSelectable, Selection } from "./selection";
 import { type Line, Tree } from "./tree";
-import { canvasMeasure, fitWidths } from "./widths";
 
-const MODULES = [
-  CellStyleModule,
-  ClientSideRowModelApiModule,
-  ClientSideRowModelModule,
-  ColumnApiModule,
-  RenderApiModule,
-  RowApiModule,
-  RowDragModule,
-  RowSelectionModule,
-  RowStyleModule,
-  ScrollApiModule,
-];
-const TWISTY = ".wb-open, .wb-closed";
 const SCROLLBAR = 16;
 const MIN_ROWS = 9;
 
 export interface ViewEvents {
   selected(keys: string[], byUser: boolean): void;
-  opened(key: string, column: string): void;
   dropped(keys: string[], place: Place): void;
-  /** The button beside a row's message was clicked. */
-  offerAccepted(key: string): void;
-  badgeClicked(): void;
   scrolled(): void;
+  /** The rows, the columns or the size may have changed. */
+  drawn(): void;
+  /** The view has refused a gesture, for this reason. */
+  refused(reason: string): void;
 }
 
-/** Draws a `Tree` with AG Grid, and keeps the selection, the focus and the column widths. */
+/** One view of the rows. Its filter, folds, ranking and selection need no kernel. */
 export class GridView {
   readonly tree = new Tree();
   readonly root: HTMLElement;
-  /** The first is the active row, which the inspector shows. */
-  selected: string[] = [];
-  private readonly body = element("div", "wb-grid-body");
-  private readonly api: GridApi<Line>;
-  private readonly draggedWidths = new Map<string, number>();
-  /** The rows, width and column set that the widths were last fitted to. */
-  private lastFit: unknown[] = [];
+  readonly body = element("div", "wb-grid-body");
+  readonly columns: Columns;
+  /** The id of the column that has the focus. */
   column = "module";
-  private columnSet: ColumnSet = "shapes";
-  private columns = COLUMN_IDS;
-  /** Where a selection that is extended with Shift began. */
-  private anchor: string | undefined;
+  private readonly selection = new Selection(this.tree);
+  private readonly api: GridApi<Line>;
+  private reported = "";
 
   constructor(
     host: HTMLElement,
-    private readonly headers: Record<string, string>,
+    columns: ColumnInfo[],
     private readonly events: ViewEvents,
     signal: AbortSignal,
   ) {
     this.root = host.appendChild(element("div", "wb-grid", this.body));
     const drop = (key: string, place: Place) =>
       events.dropped(this.selected.includes(key) ? this.selected : [key], place);
-    this.api = createGrid<Line>(
-      this.body,
-      {
-        theme: THEME,
-        columnDefs: COLUMNS.map((column) => ({
-          ...column,
-          headerName: headers[column.colId ?? ""] ?? column.headerName,
-        })),
-        getRowId: ({ data }) => data.row.key,
-        getRowHeight: ({ data }) => rowHeight(data, this.body.clientWidth),
-        rowClassRules: {
-          "wb-problem": ({ data }) => !!data?.row.problem || data?.row.verdict?.tone === "fail",
-          "wb-feeds": ({ data }) => data?.row.link === "feeds",
-          "wb-fed": ({ data }) => data?.row.link === "fed",
-          "wb-passed": ({ data }) => data?.row.verdict?.tone === "pass",
-        },
-        rowSelection: { mode: "multiRow", checkboxes: false, headerCheckbox: false },
-        animateRows: false,
-        suppressHeaderFocus: true,
-        suppressScrollOnNewData: true,
-        suppressColumnVirtualisation: true,
-        overlayLoadingTemplate: "<span>Waiting for the kernel…</span>",
-        overlayNoRowsTemplate: "<span>No row matches the filter.</span>",
-        // Tab leaves the grid, and comes back to where it left.
-        tabToNextCell: () => false,
-        focusGridInnerElement: () => this.focus(),
-        onCellDoubleClicked: ({ node, column, event }) => {
-          if (node.id && !isOn(event, `${TWISTY}, .wb-offer, .wb-badge`))
-            events.opened(node.id, column.getColId());
-        },
-        onCellClicked: ({ node, event }) => {
-          if (node.id && isOn(event, TWISTY)) this.toggle(node.id);
-          if (isOn(event, ".wb-badge")) events.badgeClicked();
-          // The second click of a double one would land on the next offer.
-          const isFirst = (event as MouseEvent).detail < 2;
-          if (node.id && isFirst && isOn(event, ".wb-offer")) events.offerAccepted(node.id);
-        },
-        onGridSizeChanged: ({ api }) => {
-          api.resetRowHeights();
-          this.resize();
-        },
-        onColumnResized: ({ source, column, finished }) => {
-          if (source !== "uiColumnResized" || !column || !finished) return;
-          this.draggedWidths.set(column.getColId(), column.getActualWidth());
-          this.lastFit = [];
-          this.resize();
-        },
-        onBodyScroll: () => events.scrolled(),
-        ...dragOptions(this.tree, drop),
+    this.api = createAgGrid(this.body, {
+      focusGridInnerElement: () => this.focus(),
+      onGridSizeChanged: ({ api }) => {
+        api.resetRowHeights();
+        this.keepingFocus(() => this.resize());
       },
-      { modules: MODULES },
-    );
-    describeTree(this.body, this.tree, signal);
-    this.resize();
-    this.body.tabIndex = -1; // It keeps the focus while no row is shown.
-    this.body.addEventListener("mousedown", (event) => this.onMouseDown(event), {
-      capture: true,
-      signal,
+      onColumnResized: ({ source, column, finished }) => {
+        if (source !== "uiColumnResized" || !column || !finished) return;
+        const { shown, widths } = this.columns.choice;
+        const id = column.getColId();
+        const width = column.getActualWidth();
+        this.chooseColumns({ shown: { ...shown, [id]: true }, widths: { ...widths, [id]: width } });
+      },
+      onBodyScroll: () => events.scrolled(),
+      ...dragOptions(this.tree, drop, signal),
     });
+    this.columns = new Columns(this.api, this.tree, columns);
+    describeTree(this.body, this.tree, signal);
+    this.body.style.setProperty("--wb-rows", String(MIN_ROWS));
+    this.body.tabIndex = -1; // It keeps the focus while no row is shown.
     signal.addEventListener("abort", () => this.api.destroy());
   }
 
+  get selected(): string[] {
+    return this.selection.keys;
+  }
+
   get active(): string | undefined {
-    return this.selected[0];
+    return this.selection.cursor;
   }
 
   get hasFocus(): boolean {
     return this.body.contains(document.activeElement);
   }
 
-  draw(): void {
-    const [hadFocus, position] = [this.hasFocus, this.tree.indexOf(this.active)];
-    const before = this.tree.lines;
-    this.tree.refresh();
-    this.show(before, this.tree.lines);
-    this.api.flushAllAnimationFrames();
-    this.resize();
-    // A key must never act on a row that cannot be seen.
-    const chosen = new Set(this.selected);
-    const shown = new Set(this.tree.lines.map(({ row }) => row.key).filter((k) => chosen.has(k)));
-    this.select(
-      this.selected.filter((key) => shown.has(key)),
-      false,
-    );
-    if (hadFocus) this.focus(position);
+  get isTyping(): boolean {
+    return this.root.querySelector(".wb-editor, .wb-palette") !== null;
   }
 
-  /** Updates rows in place where it can. Replacing 10,000 rows takes longer than the edit. */
-  private show(before: Line[], lines: Line[]): void {
-    const height = (line?: Line) => rowHeight(line, this.body.clientWidth);
-    const changed = lines.flatMap((line, at) => (line === before[at] ? [] : [{ line, at }]));
-    const keepsItsPlace = ({ line, at }: { line: Line; at: number }) =>
-      line.row.key === before[at]?.row.key && height(line) === height(before[at]);
-    if (lines.length && lines.length === before.length && changed.every(keepsItsPlace)) {
-      for (const { line } of changed) this.api.getRowNode(line.row.key)?.updateData(line);
-    } else {
-      this.api.setGridOption("rowData", lines);
-      this.api.resetRowHeights();
-    }
+  draw(): void {
+    this.keepingFocus(() => {
+      const before = this.tree.lines;
+      this.tree.refresh();
+      showLines(this.api, before, this.tree.lines, this.body.clientWidth);
+      this.selection.prune();
+      this.showSelected(false);
+      this.resize();
+    });
   }
 
   toggle(key: string): void {
@@ -182,137 +102,171 @@ export class GridView {
     this.draw();
   }
 
-  /** Shows a selection that was made elsewhere, such as in a chart. */
+  setFilter(text: string): void {
+    this.tree.filter = text;
+    if (!this.tree.filter) this.selection.set(this.selected);
+    this.redrawAround(this.tree.filter ? undefined : this.active);
+  }
+
+  /** Goes on to the column's next ranking or, without a column, back to the model's order. */
+  rankBy(id?: string): void {
+    const column = this.columns.available.find((each) => each.id === id);
+    this.tree.ranking = column ? nextRanking(this.tree.ranking, column) : null;
+    if (!this.tree.ranking) this.selection.set(this.selected);
+    if (this.hasFocus) this.body.focus({ preventScroll: true });
+    this.redrawAround(this.tree.ranking ? undefined : this.active);
+  }
+
+  showGroup(group: string): void {
+    this.columns.group = group;
+    this.keepingFocus(() => this.resize());
+  }
+
+  chooseColumns(choice: ColumnChoice): void {
+    this.columns.choose(choice);
+    this.keepingFocus(() => this.resize());
+  }
+
+  /** Whether the rows are in the model's order. If not, it tells the user that they must be. */
+  requireOrder(): boolean {
+    if (this.tree.ranking)
+      this.events.refused("Show the tree first. That needs the model's order.");
+    return !this.tree.ranking;
+  }
+
+  /** Whether there are rows to act on. If not, it tells the user why. */
+  requireSelection(keys = this.selected): boolean {
+    const onContext = "That row only holds the matches. Clear the filter to change it.";
+    if (!keys.length) this.events.refused(this.active ? onContext : "Select a row first.");
+    return keys.length > 0;
+  }
+
+  /** Shows a selection that the kernel made, such as for a click in a chart. */
   showSelection(keys: string[]): void {
-    if (keys.join() === this.selected.join()) return;
-    this.selected = keys;
-    this.anchor = keys[0];
-    for (const key of keys) this.tree.reveal(key);
+    this.selection.set(keys);
+    this.reported = keys.join();
     this.draw();
     if (this.active) this.showCell(this.active, this.column);
   }
 
-  showColumnSet(columnSet: ColumnSet): void {
-    const hadFocus = this.hasFocus;
-    this.columnSet = columnSet;
-    this.resize();
-    if (hadFocus) this.focus();
+  /** Selects and reveals a row at the user's request. */
+  jumpTo(key: string): void {
+    this.showSelection([key]);
+    this.events.selected(this.selected, true);
   }
 
   selectAll(): void {
-    const { tree } = this;
-    const keys = tree.lines.flatMap(({ row }) => (tree.matches(row) ? [row.key] : []));
-    this.select([...keys.filter((key) => key === this.active), ...keys], true);
-    this.anchor = this.active;
+    // Only a module and options can be typed for several rows.
+    if (this.column !== "options") this.column = "module";
+    this.selection.selectMatches();
+    this.showSelected(true);
     this.focus();
   }
 
-  /** Makes a row the active one. With `extend`, it selects all rows from the anchor to that one. */
   moveTo(key: string, extend = false): void {
-    const [from, to] = [this.tree.indexOf(this.anchor), this.tree.indexOf(key)];
-    if (!extend || from < 0) this.anchor = key;
-    const range =
-      extend && from >= 0 ? this.tree.lines.slice(Math.min(from, to), Math.max(from, to) + 1) : [];
-    this.select([key, ...range.map(({ row }) => row.key)], true);
+    this.selection.moveTo(key, extend);
+    this.showSelected(true);
+  }
+
+  toggleSelected(key: string): void {
+    this.selection.toggle(key);
+    this.showSelected(true);
   }
 
   /** Moves the focus by some rows and columns, stopping at the edges. */
   step(rows: number, columns: number, extend: boolean): void {
     const within = <T>(items: T[], at: number) =>
       items[Math.min(Math.max(at, 0), items.length - 1)];
-    const ids = this.columns;
+    const ids = this.columns.shown;
     this.column = within(ids, ids.indexOf(this.column) + columns) ?? this.column;
     const line = within(this.tree.lines, this.tree.indexOf(this.active) + rows);
     if (line && rows) this.moveTo(line.row.key, extend);
     this.focus();
   }
 
-  /** Focuses the active row or, if there is none, the row at `fallback`. */
+  /** Focuses the active row or, if there is none, the first from `fallback` on. */
   focus(fallback = 0): boolean {
     const { lines } = this.tree;
-    const line = this.tree.line(this.active) ?? lines[Math.max(fallback, 0)] ?? lines.at(-1);
+    const line =
+      this.tree.line(this.active) ??
+      lines.slice(Math.max(fallback, 0)).find(isSelectable) ??
+      lines.at(-1);
     if (!line) {
       this.body.focus({ preventScroll: true });
       return true;
     }
-    if (!this.active) this.select([(this.anchor = line.row.key)], false);
+    if (!this.active) {
+      this.selection.moveTo(line.row.key);
+      this.showSelected(false);
+    }
     this.showCell(line.row.key, this.column);
     this.api.setFocusedCell(lines.indexOf(line), this.column);
     return true;
   }
 
+  /** Takes the keys without scrolling or selecting a row, as after a click on a button. */
+  focusInPlace(): void {
+    const index = this.tree.indexOf(this.active);
+    const isDrawn = index >= 0 && this.cellBox(this.active ?? "", this.column);
+    if (isDrawn) this.api.setFocusedCell(index, this.column);
+    else this.body.focus({ preventScroll: true });
+  }
+
   showCell(key: string, column: string): void {
-    this.column = column;
+    this.column = this.shownColumn(column);
     const index = this.tree.indexOf(key);
-    if (index < 0) return;
+    if (index < 0 || !this.columns.shown.length) return;
     this.api.ensureIndexVisible(index);
-    this.api.ensureColumnVisible(column);
+    this.api.ensureColumnVisible(this.column);
     this.api.flushAllAnimationFrames();
   }
 
   cellBox(key: string, column: string): DOMRect | undefined {
-    const selector = `[row-id="${CSS.escape(key)}"] [col-id="${column}"]`;
+    const selector = `[row-id="${CSS.escape(key)}"] [col-id="${this.shownColumn(column)}"]`;
     return this.body.querySelector(selector)?.getBoundingClientRect();
   }
 
-  private onMouseDown(event: MouseEvent): void {
-    const target = event.target as Element;
-    const key = target.closest("[row-id]")?.getAttribute("row-id");
-    if (key) {
-      this.column = target.closest("[col-id]")?.getAttribute("col-id") ?? this.column;
-      const others = this.selected.filter((other) => other !== key);
-      const wasSelected = others.length < this.selected.length;
-      if (event.ctrlKey || event.metaKey) {
-        this.select(wasSelected && others.length ? others : [key, ...others], true);
-      } else if (!(wasSelected && target.closest(".ag-drag-handle"))) {
-        this.moveTo(key, event.shiftKey);
-      }
-    }
-    // A click beside the cells, or on a cell that is then redrawn, would focus the notebook.
-    setTimeout(() => {
-      if (this.root.contains(document.activeElement)) return;
-      if (key) this.focus();
-      else this.body.focus({ preventScroll: true });
-    });
+  private shownColumn(id: string): string {
+    return this.columns.shown.includes(id) ? id : "module";
   }
 
-  private select(keys: string[], byUser: boolean): void {
-    const unique = [...new Set(keys)];
-    const changed = unique.join() !== this.selected.join();
-    this.selected = unique;
+  /** Draws other rows than before, scrolled to the given one or else to the top. */
+  private redrawAround(key: string | undefined): void {
+    if (!this.tree.rows.root) return;
+    this.draw();
+    const { lines } = this.tree;
+    if (lines.length) this.api.ensureIndexVisible(Math.max(this.tree.indexOf(key), 0));
+  }
+
+  /** Focusing scrolls, so it is done only if the change has moved or replaced the focused cell. */
+  private keepingFocus(change: () => void): void {
+    const [focused, hadFocus] = [document.activeElement, this.hasFocus];
+    const [active, position] = [this.active, this.tree.indexOf(this.active)];
+    const chosen = new Set(this.selected);
+    const first = this.tree.lines.findIndex(({ row }) => chosen.has(row.key));
+    change();
+    const hasMoved = this.active !== active || this.tree.indexOf(active) !== position;
+    if (hadFocus && focused !== this.body && (hasMoved || document.activeElement !== focused)) {
+      this.focus(first < 0 ? position : first);
+    }
+  }
+
+  private showSelected(byUser: boolean): void {
+    const { selected, reported } = this;
     this.api.deselectAll();
-    const nodes = unique.flatMap((key) => this.api.getRowNode(key) ?? []);
+    const nodes = selected.flatMap((key) => this.api.getRowNode(key) ?? []);
     this.api.setNodesSelected({ nodes, newValue: true });
-    if (changed) this.events.selected(unique, byUser);
+    this.reported = selected.join();
+    if (this.reported !== reported) this.events.selected(selected, byUser);
   }
 
   private resize(): void {
     const { body, tree } = this;
-    body.style.setProperty("--wb-rows", String(Math.max(tree.rows.length + 2, MIN_ROWS)));
-    const scrolls = (tree.lines.length + 1) * ROW_HEIGHT > body.clientHeight;
-    const width = body.clientWidth - (scrolls ? SCROLLBAR : 0);
-    const [last, inputs] = [this.lastFit, [tree.rows, width, this.columnSet]];
-    this.lastFit = inputs;
-    if (inputs.every((input, at) => input === last[at])) return;
-    const measure = canvasMeasure(`12px ${getComputedStyle(body).fontFamily}`);
-    const only = Object.keys(this.headers);
-    const widths = fitWidths(
-      tree.rows,
-      only.length ? only : this.columnSet,
-      width,
-      measure,
-      this.draggedWidths,
-    );
-    if (!widths.length) return;
-    this.columns = COLUMN_IDS.filter((id) => widths.some(({ key }) => key === id));
-    if (!this.columns.includes(this.column)) this.column = this.columns.at(-1) ?? "options";
-    const state = COLUMN_IDS.map((colId) => ({ colId, hide: !this.columns.includes(colId) }));
-    this.api.applyColumnState({ state });
-    this.api.setColumnWidths(widths);
-    this.root.classList.toggle("wb-all-columns", this.columns.length === COLUMN_IDS.length);
+    body.style.setProperty("--wb-rows", String(Math.max(tree.rows.all.length + 2, MIN_ROWS)));
+    // The columns stay as they are while a filter or a fold makes the scroll bar come and go.
+    const scrolls = (tree.rows.all.length + 1) * ROW_HEIGHT > body.clientHeight;
+    this.columns.fit(body, body.clientWidth - (scrolls ? SCROLLBAR : 0));
+    this.column = this.shownColumn(this.column);
+    this.events.drawn();
   }
-}
-
-function isOn(event: Event | null | undefined, selector: string): boolean {
-  return event?.target instanceof Element && !!event.target.closest(selector);
 }

@@ -1,102 +1,86 @@
-/** Fits the columns to their text, and gives the options column all the width that is left. */
-import type { ColumnSet, RowRecord } from "../protocol";
-import { HIDDEN, INDENT } from "./layout";
+/** Chooses the columns that fit, by priority, and shares the width out among them. */
+import type { ColumnInfo } from "../protocol";
+import type { ColumnChoice } from "./columnChoice";
+import type { Measure, TextWidths } from "./textWidths";
 
 const PADDING = 11;
-const MIN_OPTIONS_WIDTH = 80;
-/** All columns show if the grid is this wide and the options column still gets this much. */
-const MIN_WIDTHS_FOR_ALL = { grid: 1100, options: 200 };
-const MIN_GRID_WIDTH_FOR_BUFFERS = 660;
-const SHRINKABLE = ["name", "module"];
+/** The first column has the handle for dragging its row. */
+const HANDLE = 16;
+/** The arrow in the header of a ranked column. */
+const ARROW = 12;
+/** What a column loses outside the chosen group. A column below it takes only spare room. */
+const HALF_PRIORITY = 50;
 
-/** Returns the width of a text in pixels. */
-export type Measure = (text: string) => number;
-
-interface Sizing {
-  text?: (row: RowRecord) => string | undefined;
-  /** The pixels that the cell needs besides its text. */
-  extra?: (row: RowRecord) => number;
-  /** The largest share of the grid's width that the column takes, unless its header needs more. */
-  share: number;
+export interface FitInput {
+  columns: ColumnInfo[];
+  text: TextWidths;
+  measure: Measure;
+  width: number;
+  group: string;
+  choice: ColumnChoice;
+  rankedBy?: string;
 }
 
-const SIZINGS: Record<string, Sizing> = {
-  depth: { text: (row) => String(row.depth), extra: () => 16, share: 0.1 },
-  module: {
-    text: (row) => row.label,
-    // The indent, the fold arrow, and a little more for the bold type of a foreign row.
-    extra: (row) => row.depth * INDENT + 13 + (row.foreign ? row.label.length : 0),
-    share: 0.24,
-  },
-  name: { text: (row) => row.name, share: 0.11 },
-  parms: { text: (row) => row.parms?.text, share: 0.1 },
-  buffers: { text: (row) => row.buffers?.text, share: 0.1 },
-  input: { text: (row) => row.input?.text, share: 0.13 },
-  output: { text: (row) => row.output?.text, share: 0.15 },
-  flops: { text: (row) => row.flops?.text, extra: () => 4, share: 0.1 },
-  memory: { text: (row) => row.memory?.text, share: 0.1 },
-  activation: { extra: () => 72, share: 0.08 },
-  gradient: { extra: () => 72, share: 0.08 },
-};
-
-/** Caches the width that a row needs in each column. A row that changes is a new object. */
-const neededWidths = new WeakMap<RowRecord, number[]>();
-
-/** Measures text on a canvas, and each distinct text only once. */
-export function canvasMeasure(font: string): Measure {
-  const context = document.createElement("canvas").getContext("2d");
-  if (context) context.font = font;
-  const known = new Map<string, number>();
-  return (text) => {
-    if (!known.has(text)) known.set(text, context?.measureText(text).width ?? 0);
-    return known.get(text) ?? 0;
-  };
+interface Sized {
+  id: string;
+  priority: number;
+  least: number;
+  wanted: number;
 }
 
-/**
- * Chooses the columns to show and their widths. `columns` is a named set or an exact list, and
- * `dragged` holds the widths that the user has set by hand.
- */
-export function fitWidths(
-  rows: RowRecord[],
-  columns: ColumnSet | string[],
-  gridWidth: number,
-  measure: Measure,
-  dragged: Map<string, number>,
-): { key: string; newWidth: number }[] {
-  if (gridWidth <= 0) return [];
-  const isList = Array.isArray(columns);
-  const sizings = Object.values(SIZINGS);
-  const needs = rows.map((row) => {
-    const needed =
-      neededWidths.get(row) ??
-      sizings.map(({ text, extra }) => measure(text?.(row) ?? "") + (extra?.(row) ?? 0));
-    neededWidths.set(row, needed);
-    return needed;
+/** The least text width that is of any use, and the most that the column should take. */
+function textRange({ id, look }: ColumnInfo, { text, width, rankedBy }: FitInput): number[] {
+  const widest = text.widest.get(id) ?? 0;
+  const upTo = (...limits: number[]) => limits.map((limit) => Math.min(widest, limit));
+  if (id === "module") return upTo(Math.max(text.widestKind, 0.26 * width), 0.4 * width);
+  if (id === "name") return rankedBy ? upTo(0.38 * width, 0.45 * width) : upTo(64, 0.2 * width);
+  if (id === "options") return [72, 150];
+  if (look === "chart") return [64, Math.min(Math.max(0.07 * width, 64), 120)];
+  return upTo(100, Math.max(0.15 * width, 100));
+}
+
+function sized(column: ColumnInfo, input: FitInput): Sized {
+  const { id, title, group } = column;
+  const { choice, rankedBy } = input;
+  const header = input.measure(title) - 2 + (id === rankedBy ? ARROW : 0);
+  const [least = 0, wanted = 0] = textRange(column, input).map((text) => {
+    const cell = text + (id === "depth" ? HANDLE : 0);
+    return choice.widths[id] ?? Math.ceil(Math.max(cell, header)) + PADDING;
   });
-  const all = Object.entries(SIZINGS).map(([key, { share }], at) => {
-    const widest = needs.reduce((most, row) => Math.max(most, row[at] ?? 0), 0);
-    const limit = gridWidth * share * (isList ? 2 : 1);
-    const header = measure(key === "flops" ? "FLOPs" : key) - 2;
-    const fitted = Math.max(Math.min(widest, limit), header, isList ? 60 : 0);
-    return { key, newWidth: dragged.get(key) ?? Math.ceil(fitted) + PADDING };
-  });
-  const remainder = (some: typeof all) =>
-    some.reduce((free, { newWidth }) => free - newWidth, gridWidth);
-  const allFit =
-    gridWidth >= MIN_WIDTHS_FOR_ALL.grid && remainder(all) >= MIN_WIDTHS_FOR_ALL.options;
-  const widths = all
-    .filter(({ key }) => key !== "buffers" || gridWidth >= MIN_GRID_WIDTH_FOR_BUFFERS)
-    .filter(({ key }) =>
-      isList ? columns.includes(key) : allFit || !HIDDEN[columns].some((id) => id === key),
-    );
-  let left = remainder(widths);
-  // In a narrow grid, the module and the name shrink before any column is pushed out of view.
-  for (const width of widths.filter(({ key }) => SHRINKABLE.includes(key) && !dragged.has(key))) {
-    const cut = Math.min(Math.max(MIN_OPTIONS_WIDTH - left, 0), Math.floor(width.newWidth / 4));
-    width.newWidth -= cut;
-    left += cut;
+  // A ranking means nothing without the figure and the path.
+  const isNeeded = id === "module" || (!!rankedBy && (id === rankedBy || id === "name"));
+  const isOut = !isNeeded && (choice.shown[id] === false || (!!rankedBy && id === "depth"));
+  let priority = column.priority - (group && group !== input.group ? HALF_PRIORITY : 0);
+  if (isOut) priority = -Infinity;
+  else if (isNeeded || choice.shown[id]) priority = Infinity;
+  return { id, priority, least, wanted: Math.max(least, wanted) };
+}
+
+/** The widths of the columns to show, by id, from left to right. */
+export function fitWidths(input: FitInput): Map<string, number> {
+  const all = input.columns
+    .filter(({ id }) => input.text.widest.has(id))
+    .map((c) => sized(c, input));
+  const byPriority = [...all].sort((a, b) => b.priority - a.priority || 0);
+  const chosen: Sized[] = [];
+  for (const column of byPriority.filter(({ priority }) => priority > -Infinity)) {
+    const size = column.priority < HALF_PRIORITY ? "wanted" : "least";
+    const total = [...chosen, column].reduce((sum, each) => sum + each[size], HANDLE);
+    if (column.priority < Infinity && total > input.width) break;
+    chosen.push(column);
   }
-  const options = dragged.get("options") ?? Math.max(left, MIN_OPTIONS_WIDTH);
-  return [...widths, { key: "options", newWidth: options }];
+  const widths = new Map(all.filter((c) => chosen.includes(c)).map(({ id, least }) => [id, least]));
+  let spare = [...widths.values()].reduce((left, width) => left - width, input.width);
+  const grow = (id: string | undefined, by: number) => {
+    if (id === undefined || id in input.choice.widths) return;
+    widths.set(id, (widths.get(id) ?? 0) + by);
+    spare -= by;
+  };
+  const [first] = widths.keys();
+  if (first !== "depth" && !input.rankedBy) grow(first, HANDLE);
+  for (const { id, least, wanted } of chosen)
+    grow(id, Math.min(wanted - least, Math.max(spare, 0)));
+  const filler = ["options", "name", "module"].find((id) => widths.has(id));
+  grow(filler, Math.max(spare, 0));
+  return widths;
 }

@@ -16,6 +16,7 @@ import { ISettingRegistry } from "@jupyterlab/settingregistry";
 import { addCommands, CATEGORY, NO_ARGUMENTS } from "./commands";
 import { addModelFiles } from "./factory";
 import { addKernelCommands } from "./kernelMenu";
+import { findLateModels } from "./lateModels";
 import { addLauncherCards } from "./launcher";
 import { ModelsPanel } from "./modelsPanel";
 import { ModelViews } from "./modelViews";
@@ -52,6 +53,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     status: IKernelStatusModel | null,
   ) => {
     watchSettings(registry, ID).catch(console.error);
+    findLateModels().catch(console.error);
     addModelFiles(app, rendermime, dialogs, restorer);
     addCommands(app, notebooks, palette);
     addStills(rendermime, notebooks);

@@ -29,8 +29,14 @@ def _entry(kind: Kind) -> KindInfo:
         "defaults": {name: format_value(value) for name, value in kind.defaults.items()},
         "example": format_options(kind.example),
         "inferred": kind.reads[0] if kind.reads else None,
-        "rank": len(kind.inputs[0]) if kind.inputs else 0,
+        "ranks": _ranks(kind),
     }
+
+
+def _ranks(kind: Kind) -> list[int]:
+    if not re.search(r"\dd$", kind.name):
+        return []
+    return [2, 3] if kind.name.endswith("batchnorm1d") else [len(kind.inputs[0])]
 
 
 def _summary(kind: Kind) -> str:

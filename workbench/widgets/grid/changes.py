@@ -13,6 +13,8 @@ from workbench.widgets.protocol.grid import RowDetails, RowRecord
 _Versions = dict[tuple[str, str], list[tuple[int, int]]]
 
 _TEXT_COLUMNS: Final = ("depth", "module", "name", "options")
+# A name is left out, since that of an unnamed row changes with its position.
+_DEFINING: Final = frozenset({"depth", "module", "options"})
 _TENSOR_COLUMNS: Final = ("parms", "buffers")
 _SHAPE_COLUMNS: Final = ("input", "output")
 
@@ -25,6 +27,8 @@ class Changes:
         self._versions: _Versions = {}
         self._columns: dict[str, list[str]] = {}
         self._ancestors: set[str] = set()
+        # The keys of the rows that the last update redefined or removed, and of those above them.
+        self.edited: set[str] = set()
 
     def update(
         self,
@@ -44,6 +48,7 @@ class Changes:
             self._records, self._versions = new, versions
         else:
             self._records, self._versions = old | new, old_versions | versions
+        self.edited = set()
         if not old:
             return False
         columns = {key: set(_changed_columns(old.get(key), record)) for key, record in new.items()}
@@ -58,6 +63,9 @@ class Changes:
         if is_edit or changed or removed:
             self._columns = changed
             self._ancestors = _ancestors(self._records, set(changed)) | _ancestors(old, removed)
+        redefined = {key for key, names in changed.items() if _DEFINING.intersection(names)}
+        if redefined or removed:
+            self.edited = redefined | removed | self._ancestors
         return bool(changed or removed)
 
     @property

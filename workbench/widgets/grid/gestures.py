@@ -166,19 +166,17 @@ class OnWeights(Edit):
 
 @dataclass(frozen=True)
 class RemoveRows(Edit):
-    """Removes the selected rows, and selects the row that takes the place of the first."""
+    """Removes the selected rows. The view selects another, as only it knows which it shows."""
 
     keys: Sequence[str]
 
     def stage(self, draft: Draft) -> None:
         now = KeyedRows.of(draft)
         tops = now.tops(self.keys)
-        position = list(now.keys.values()).index(tops[0])
         # This goes backwards, because the key of a shared row counts its earlier appearances.
         for key in reversed(tops):
             draft.add(Remove([now.path(key)]))
             now = KeyedRows.of(draft)
-        draft.selection = list(now.keys.values())[: position + 1][-1:]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import pandas as pd
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
 from workbench.editing.widths.size_constraints import InsertFix, MismatchFix
 from workbench.execution.statistics import Summary
@@ -71,7 +72,8 @@ def records(
                 "parms": _parms_cell(row, label.parms, shape_row["parameters"]),
                 "buffers": {"text": _count(row.buffers), "hint": label.buffers},
                 **_shape_cells(shape_row, _NO_FORWARD if no_forward else no_shape),
-                "rank": len(shape) if (shape := shape_row["input"]) else 0,
+                "rank": _rank(shape_row["input"]) or _usual_rank(kind),
+                "outputRank": _rank(shape_row["output"]),
                 "problem": shape_row["problem"],
                 "fix": _fix_label(fix, path) if fix and shape_row["problem"] else None,
                 **statistics.cells(keys[path], no_forward=no_forward),
@@ -121,15 +123,28 @@ def has_parameters(row: Row) -> bool:
     return row.live is not None and next(row.live.parameters(), None) is not None
 
 
+def _rank(shape: Any) -> int:
+    """The number of dimensions of the first tensor in a shape, which may be nested."""
+    parts = list(shape.values() if isinstance(shape, Mapping) else shape or ())
+    return len(parts) if not parts or isinstance(parts[0], int) else _rank(parts[0])
+
+
+def _usual_rank(kind: Kind | None) -> int:
+    """For a row that no example reaches. Most kinds take any input, and so tell nothing."""
+    return len(kind.inputs[0]) if kind and (kind.axes or kind.reads) else 0
+
+
 def _parms_cell(row: Row, own: str, total: int) -> Cell:
     """A row with children includes their parameters, so that a folded row shows its total."""
     frozen = row.options.get("@frozen", ())
     hint = own + f"\nFrozen: {', '.join(frozen)}" * bool(frozen)
     if not (row.children and total and row.live is not None):
-        return {"text": "❄ " * bool(frozen) + _count(row.parms), "hint": hint}
+        cell: Cell = {"text": "❄ " * bool(frozen) + _count(row.parms), "hint": hint}
+        return {**cell, "value": total} if total else cell
     is_frozen = bool(frozen) or not any(p.requires_grad for p in row.live.parameters())
     hint = f"With all the rows below it.\n{hint}".strip()
-    return {"text": "❄ " * is_frozen + format_count(total), "hint": hint, "total": True}
+    text = "❄ " * is_frozen + format_count(total)
+    return {"text": text, "hint": hint, "total": True, "value": total}
 
 
 def _count(tensors: Mapping[str, Tensor] | None) -> str:
@@ -157,10 +172,11 @@ def _shape_cells(shape_row: Mapping[Any, Any], fallback: Cell) -> RowDetails:
     elif shape_row["output"] is not None:
         flops, memory = shape_row["flops"], shape_row["memory"]
         hint = f"{flops:,} floating-point operations, with those of the rows below it."
-        cells["flops"] = {"text": format_quantity(flops, "").strip(), "hint": hint}
+        cells["flops"] = {"text": format_quantity(flops, "").strip(), "hint": hint, "value": flops}
         cells["memory"] = {
             "text": format_quantity(memory, "B"),
             "hint": f"{memory:,} bytes of output.",
+            "value": memory,
         }
     return cells
 
@@ -178,7 +194,12 @@ class _StatisticsCells:
     def __init__(self, snapshot: Snapshot | None) -> None:
         self._snapshot = snapshot
         self._summaries = snapshot.result.summaries if snapshot else {}
-        sizes = [s.rms for (_, _, what), s in self._summaries.items() if what == "gradient"]
+        # The root's output may be the loss itself, whose gradient is 1 in any model.
+        sizes = [
+            summary.rms
+            for (path, call, what), summary in self._summaries.items()
+            if what == "gradient" and path and not call and not summary.nonfinite
+        ]
         self._largest = max((size for size in sizes if size > 0), default=1.0)
 
     def cells(self, key: str, *, no_forward: bool) -> RowDetails:
@@ -192,7 +213,7 @@ class _StatisticsCells:
         if not isinstance(summary, Summary):
             return summary
         bars = bar_heights(summary.histogram(_BINS)[1])
-        return {"text": "", "hint": _hint(summary), "bars": bars}
+        return {"text": "", "hint": _hint(summary), "bars": bars, "value": summary.rms}
 
     def _gradient(self, key: str) -> Cell:
         summary = self._find(key, "gradient")
@@ -200,11 +221,15 @@ class _StatisticsCells:
             return summary
         size = summary.rms
         level = max(0.0, 1 + math.log10(size / self._largest) / _DECADES) if size > 0 else 0.0
-        return {
+        cell: Cell = {
             "text": f"{size:.1e}".replace("e-0", "e-").replace("e+0", "e") if size else "0",
-            "hint": f"Root mean square {size:.3g}\n{_hint(summary)}",
-            "level": round(level, 2),
+            "hint": _hint(summary),
+            "level": round(min(level, 1.0), 2),
+            "value": size,
         }
+        if size != self._largest or not (self._snapshot and self._snapshot.paths[key]):
+            return cell
+        return {**cell, "hint": f"The largest gradient.\n{cell['hint']}", "largest": True}
 
     def _find(self, key: str, what: str) -> Summary | Cell:
         """The row's summary, or else the cell that says why there is none to show."""
@@ -224,6 +249,7 @@ class _StatisticsCells:
 
 def _hint(summary: Summary) -> str:
     return (
+        f"Root mean square {summary.rms:.3g}\n"
         f"mean {summary.mean:.3g}, std {summary.std:.3g}\n"
         f"{summary.min:.3g} to {summary.max:.3g}, {summary.zeros:.0%} zeros"
     )

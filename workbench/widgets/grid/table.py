@@ -11,8 +11,8 @@ from workbench.session.session import Session
 from workbench.session.view import Snapshot
 from workbench.widgets.grid.changes import Changes
 from workbench.widgets.grid.records import records, statistics_cells, total_cells
+from workbench.widgets.grid.widget import Grid
 from workbench.widgets.protocol.grid import RowDetails
-from workbench.widgets.views import Grid
 
 
 class Table:
@@ -48,8 +48,13 @@ class Table:
         differs = self._changes.update(index.rows, shown, is_edit=self._is_new_step())
         self.grid.stale = bool(snapshot and snapshot.stale)
         self.grid.show(
-            [{**r, **self._changes.marks(r["key"]), **self._marks.get(r["key"], {})} for r in shown]
+            [
+                {**r, **self._changes.marks(r["key"]), **self._marks.get(r["key"], {})}
+                for r in shown
+            ],
+            self._changes.edited,
         )
+        self._show_history()
         return differs
 
     def show_update(self, update: IndexUpdate) -> bool:
@@ -69,7 +74,8 @@ class Table:
         for key in {*cells, *was_marked}:
             cells[key] = cells.get(key, {}) | self._changes.marks(key)
         self.grid.stale = bool(snapshot and snapshot.stale)
-        self.grid.patch(cells)
+        self.grid.patch(cells, self._changes.edited)
+        self._show_history()
         return True
 
     def show_statistics(self, snapshot: Snapshot | None) -> None:
@@ -91,6 +97,10 @@ class Table:
                 self._links |= {self.keys[join(parent, row)]: {"link": "feeds"} for row in inputs}
                 self._links |= {self.keys[join(parent, row)]: {"link": "fed"} for row in outputs}
         self.grid.patch({key: self._links.get(key, {"link": None}) for key in (*old, *self._links)})
+
+    def _show_history(self) -> None:
+        view = self._session.view
+        self.grid.can_undo, self.grid.can_redo = view.can_undo, view.can_redo
 
     def _is_new_step(self) -> bool:
         step, self._step = self._step, self._session.view.step

@@ -11,24 +11,23 @@ import ipywidgets as widgets
 from workbench.errors import TableError
 from workbench.rows.options import format_shape
 from workbench.rows.row import ancestors
+from workbench.widgets.grid.columns import COLUMNS
 from workbench.widgets.grid.records import format_count
 from workbench.widgets.grid.refusals import Refusal
-from workbench.widgets.panels.toolbar import filter_box
+from workbench.widgets.grid.widget import Grid
 from workbench.widgets.protocol.grid import Cell, GridMessage, RefusalInfo, RowRecord
-from workbench.widgets.views import Grid, close_all
+from workbench.widgets.views import close_all
 
 
 class Listing:
-    """A grid with a filter box. It refuses all gestures unless a subclass performs them."""
+    """A grid with some of the columns, by their titles. Only a subclass performs gestures."""
 
     def __init__(self, headers: Mapping[str, str], *, editable: bool) -> None:
-        self.grid = Grid(headers=dict(headers), editable=editable).add_class("wb-grid-area")
+        columns = [{**c, "title": headers[c["id"]]} for c in COLUMNS if c["id"] in headers]
+        self.grid = Grid(columns=columns, editable=editable).add_class("wb-grid-area")
         self._selected: list[str] = []
         self._message = widgets.Label().add_class("wb-alarm")
-        box = filter_box()
-        widgets.dlink((box, "value"), (self.grid, "filter"))
-        bar = widgets.HBox([box, self._message]).add_class("wb-toolbar")
-        self.widget = widgets.VBox([bar, self.grid]).add_class("wb-listing")
+        self.widget = widgets.VBox([self.grid, self._message]).add_class("wb-listing")
         self.grid.on_message(self._from_grid)
 
     def close(self) -> None:
@@ -60,6 +59,9 @@ class Listing:
         if message["type"] == "hello":
             self.grid.resend()
             self.grid.post({"type": "select", "keys": self._selected, "source": None})
+        elif message["type"] == "select":
+            self._selected = message["keys"]
+            self.grid.post({"type": "select", "keys": self._selected, "source": message["view"]})
         elif message["type"] == "gesture" or message["type"] == "ask":
             refusal: RefusalInfo | None = None
             try:
@@ -89,6 +91,7 @@ def tensor_tree(title: str, tensors: Mapping[str, tuple[list[int], str]]) -> Lis
             "text": format_count(totals[path]),
             "hint": f"{totals[path]:,}",
             "total": not found,
+            "value": totals[path],
         }
         record = listing.record(f"t{len(records)}", path[1:], path.count("."), label, "", about)
         records.append({**record, "parms": size})

@@ -32,6 +32,10 @@ class Cell(TypedDict):
     """The heights of a histogram's bars, from 0 to 1."""
     level: NotRequired[float]
     """The length of a horizontal bar, from 0 to 1."""
+    value: NotRequired[float]
+    """The number that rows are ranked by."""
+    largest: NotRequired[bool]
+    """Whether to mark it as the largest in its column."""
 
 
 class Mark(TypedDict):
@@ -54,7 +58,8 @@ class RowDetails(TypedDict, total=False):
     activation: Cell
     gradient: Cell
     rank: int
-    """The number of dimensions of the row's input."""
+    """The number of dimensions of the row's input, or 0 if that is unknown."""
+    outputRank: int
     problem: str | None
     """Why the forward pass fails at this row."""
     fix: str | None
@@ -104,25 +109,43 @@ class KindInfo(TypedDict):
     example: str
     inferred: str | None
     """The option that a new row takes from the shape of its input."""
-    rank: int
-    """The number of dimensions of its usual input."""
+    ranks: list[int]
+    """The numbers of dimensions that its input can have, if it is one of a set such as conv2d."""
 
 
-ColumnSet = Literal["shapes", "gradients"]
-"""Which read-only columns to show when the grid is too narrow for all of them."""
+class ColumnInfo(TypedDict):
+    """A column of the grid. A view leaves it out for as long as no row has a cell for it."""
+
+    id: str
+    """The field of a row's record that it shows."""
+    title: str
+    hint: str
+    priority: int
+    """Up to 100. The lowest give way first, and those under 50 before any text is cut."""
+    group: NotRequired[str]
+    """The label of its button. Its priority is 50 less while another group is chosen."""
+    look: NotRequired[Literal["count", "chart"]]
+    """A count is aligned to the right, and a chart has a width that does not depend on its text."""
+    ranks: NotRequired[bool]
+    """Whether the rows can be ranked by the `value` of their cells."""
+    cumulative: NotRequired[bool]
+    """Whether a row's value includes its children's."""
+    measured: NotRequired[bool]
+    """Whether it fades while the grid is `stale`."""
 
 
 class GridTraits(TypedDict):
     """The grid widget's synchronised state."""
 
     kinds: list[KindInfo]
-    filter: str
-    figures: ColumnSet
+    columns: list[ColumnInfo]
     stale: bool
     """Whether the model has changed since the activations and gradients were measured."""
-    headers: dict[str, str]
-    """The titles of the only columns to show. If it is empty, the usual columns show."""
     editable: bool
+    can_undo: bool
+    can_redo: bool
+    comm_id: str
+    """With this, a view can ask a kernel whether it has the widget."""
 
 
 # From the grid to the kernel
@@ -189,6 +212,8 @@ class Gesture(TypedDict, Generic[Name, Arguments]):
     id: str
     view: str
     """The view that sent it. One widget can have several views, and each gets every message."""
+    seen: int
+    """The revision of the rows that the user had before them."""
     name: Name
     arguments: Arguments
 
@@ -225,7 +250,7 @@ class SelectionChanged(TypedDict):
 
 
 class Hello(TypedDict):
-    """A new view asks for all rows and for the selection."""
+    """A view that is new, or has its connection back, asks for all rows and the selection."""
 
     type: Literal["hello"]
 
@@ -248,6 +273,7 @@ class RowsUpdate(TypedDict):
     changed: list[RowRecord]
     order: list[str] | None
     """The keys of all rows in table order, unless that is unchanged."""
+    revision: int
 
 
 class Select(TypedDict):
@@ -282,10 +308,18 @@ class Reply(TypedDict):
     """The source that was asked for."""
 
 
-class OpenEditor(TypedDict):
-    """A toolbar button asks the grid to begin a new row, or to open the palette of kinds."""
+class ShowGroup(TypedDict):
+    """The figures in this group of columns have just been measured."""
 
-    type: Literal["add", "kinds"]
+    type: Literal["group"]
+    group: str
 
 
-KernelMessage = RowsUpdate | Select | Reply | OpenEditor
+class Welcome(TypedDict):
+    """Follows the rows that answer a `Hello`. It has the group that a new view starts with."""
+
+    type: Literal["welcome"]
+    group: str
+
+
+KernelMessage = RowsUpdate | Select | Reply | ShowGroup | Welcome

@@ -105,8 +105,6 @@ class Commands:
             "copy": self._copy,
             "drift": self._measure_drift,
             "code": self._toggle_code,
-            "add": lambda: self._panels.grid.post({"type": "add"}),
-            "kinds": lambda: self._panels.grid.post({"type": "kinds"}),
             "train": self._train,
             "step": partial(self._train, is_one_step=True),
             "pause": partial(session.trainer.send, "pause"),
@@ -120,9 +118,6 @@ class Commands:
             "apply": self._panels.checks.apply,
             "locate": lambda key: self._selection.select([key]),
             "findings": lambda: self._panels.overview.open_tab(FINDINGS),
-            "problem": lambda: self._selection.select(
-                [self._panels.table.keys[self._panels.table.problem or ""]]
-            ),
         }
 
     def _copy(self, keys: list[str], text: str) -> None:

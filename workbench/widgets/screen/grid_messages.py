@@ -20,6 +20,8 @@ from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 from workbench.widgets.screen.updates import Updates
 
+_OUTDATED = "That was not done, because its rows changed while it waited for the kernel."
+
 
 class GridMessages:
     """Turns a view's message into a selection or a command, and replies to it."""
@@ -63,7 +65,13 @@ class GridMessages:
         return reply
 
     def _reply_to_gesture(self, message: GestureMessage) -> Reply:
-        outcome = self._commands.run(message["name"], message["arguments"], message["view"])
+        grid, view = self._panels.grid, message["view"]
+        if grid.is_outdated(message):
+            self._panels.status.say(_OUTDATED, alarm=True)
+            outdated: RefusalInfo = {"message": _OUTDATED, "column": None}
+            return {"type": "reply", "id": message["id"], "keys": [], "refusal": outdated}
+        with grid.edited_by(view):
+            outcome = self._commands.run(message["name"], message["arguments"], view)
         if not isinstance(outcome, Refusal):
             return {"type": "reply", "id": message["id"], "keys": outcome, "refusal": None}
         refusal = self._describe(

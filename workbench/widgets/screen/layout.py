@@ -17,12 +17,11 @@ from workbench.widgets.panels.tabs import Tab
 from workbench.widgets.panels.toolbar import Toolbar
 from workbench.widgets.panels.training import TrainingBar
 from workbench.widgets.panels.versions import VersionList
-from workbench.widgets.protocol.grid import ColumnSet
 from workbench.widgets.protocol.lab import TabTarget
 from workbench.widgets.source import Source
 from workbench.widgets.still import markup
 from workbench.widgets.still.picture import StillPicture
-from workbench.widgets.views import TabButton, close_all, set_class
+from workbench.widgets.views import TabButton, close_all
 
 _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
 
@@ -63,8 +62,6 @@ class Panels:
         self._layout = widgets.Box([*parts, self.overview.widget, self.inspector.widget])
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
 
-        widgets.dlink((self.toolbar.filter, "value"), (self.grid, "filter"))
-        self.toolbar.figures.observe(lambda change: self._show_columns(change["new"]), "value")
         self.status.say(_WELCOME)
 
     def snapshot(self) -> Snapshot | None:
@@ -92,7 +89,3 @@ class Panels:
         self.overview.close()
         self.inspector.close()
         close_all(self.widget)
-
-    def _show_columns(self, which: ColumnSet) -> None:
-        self.grid.figures = which
-        set_class(self._layout, "wb-gradient-columns", which == "gradients")

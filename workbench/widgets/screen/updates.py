@@ -5,6 +5,7 @@ import pandas as pd
 from workbench.model.lock import model_lock
 from workbench.session import events
 from workbench.session.session import Session
+from workbench.widgets.grid.columns import GRADIENTS
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
@@ -33,10 +34,10 @@ class Updates:
                 self.refresh()
                 gradients = f"Gradients are of {result.objective}: {result.loss:.4g}."
                 self._panels.status.say(f"Ran one batch. {gradients}")
-                self._panels.toolbar.figures.value = "gradients"
+                self._panels.grid.show_group(GRADIENTS)
             case events.RunStarted():
                 self._panels.overview.follow_latest_run()
-                self._panels.toolbar.figures.value = "gradients"
+                self._panels.grid.show_group(GRADIENTS)
                 self._show_training()
             case events.TrainingChanged(has_halted):
                 if has_halted:
@@ -115,7 +116,6 @@ class Updates:
     def _show_panels(self) -> None:
         view = self._session.view
         assert view.index
-        self._panels.toolbar.show(view, view.index.shapes)
         self._panels.toolbar.show_device(self._session.placement())
         self._show_training()
         self._panels.versions.refresh()

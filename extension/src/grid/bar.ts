@@ -1,0 +1,124 @@
+/** The controls above the rows. They are drawn in the browser, so they work while a cell runs. */
+import type { Action } from "../commands";
+import { element } from "../dom";
+import type { GridTraits } from "../protocol";
+import type { Actions } from "./actions";
+import { columnMenu } from "./columnMenu";
+import type { GridView } from "./view";
+
+const NOTICE_MS = 4000;
+
+const TOOLS: [action: Action, icon: string, tooltip: string, label?: string][] = [
+  ["undo", "undo", "Undo (Ctrl+Z)"],
+  ["redo", "redo", "Redo (Ctrl+Shift+Z)"],
+  ["add", "plus", "Add a row (Insert or Alt+Enter)", "Row"],
+  ["kinds", "th-list", "Find a kind to add (Ctrl+K)"],
+  ["duplicate", "clone", "Duplicate (Ctrl+D)"],
+  ["outdent", "outdent", "Outdent (Alt+Left)"],
+  ["indent", "indent", "Indent (Alt+Right)"],
+  ["remove", "trash", "Delete (Delete)"],
+];
+
+/** The buttons for editing, the filter, the choice of columns, and a line while rows are ranked. */
+export class Bar {
+  private readonly tools = new Map<Action, HTMLElement>();
+  private readonly filter = element("input");
+  private readonly count = element("span", "wb-match-count");
+  private readonly groups = element("span", "wb-groups");
+  private readonly ranked = element("span", "wb-text");
+  private readonly notice = element("div", "wb-grid-notice");
+  private readonly problem: HTMLElement;
+  private readonly rankedLine: HTMLElement;
+  private noticeTimer?: ReturnType<typeof setTimeout>;
+
+  constructor(
+    private readonly view: GridView,
+    actions: Actions,
+    private readonly trait: <Name extends keyof GridTraits>(name: Name) => GridTraits[Name],
+  ) {
+    for (const [action, icon, tooltip, label] of trait("editable") ? TOOLS : []) {
+      this.tools.set(action, this.button(`wb-${action}`, label, actions[action], icon, tooltip));
+    }
+    const jump = () => view.jumpTo(this.problemRow?.key ?? "");
+    this.problem = this.button("wb-to-problem", "Problem", jump, "exclamation-triangle");
+    for (const group of new Set(trait("columns").flatMap((column) => column.group ?? []))) {
+      this.groups.append(this.button("", group, () => view.showGroup(group)));
+    }
+    const unrank = this.button("wb-offer", "Show the tree", () => view.rankBy());
+    this.rankedLine = element("div", "wb-ranked-line", this.ranked, unrank);
+    const tools = element("span", "wb-tools", ...this.tools.values(), this.problem);
+    const bar = element("div", "wb-grid-bar", tools, this.filterBox(), this.groups);
+    bar.append(...columnMenu(view));
+    this.notice.role = "alert";
+    view.root.prepend(bar, this.rankedLine);
+    view.root.append(this.notice);
+    this.update();
+  }
+
+  private get problemRow() {
+    return this.view.tree.rows.all.find((row) => row.problem);
+  }
+
+  focusFilter(): void {
+    this.filter.focus();
+    this.filter.select();
+  }
+
+  /** Says for a few seconds why something was not done. */
+  say(text: string): void {
+    this.notice.textContent = text;
+    clearTimeout(this.noticeTimer);
+    this.noticeTimer = setTimeout(() => this.notice.replaceChildren(), NOTICE_MS);
+  }
+
+  update(): void {
+    const { tree, columns } = this.view;
+    const { ranking, matchCount } = tree;
+    const idle = { undo: !this.trait("can_undo"), redo: !this.trait("can_redo"), remove: false };
+    // Dimmed by a class, since a button that is disabled drops the keyboard's focus.
+    for (const [action, tool] of this.tools) {
+      tool.classList.toggle("wb-idle", idle[action as keyof typeof idle] ?? !!ranking);
+    }
+    const row = this.problemRow;
+    this.problem.hidden = !row;
+    this.problem.title = row ? `${row.path || "root"}: ${row.problem}` : "";
+    this.count.textContent = tree.filter ? matchCount.toLocaleString() : "";
+    this.count.title = `${matchCount} of ${tree.rows.all.length} rows match.`;
+    for (const button of this.groups.children) {
+      button.ariaPressed = String(button.textContent === columns.group);
+    }
+    const grouped = columns.available.filter(({ group }) => group);
+    this.groups.hidden = grouped.every(({ id }) => columns.shown.includes(id));
+    this.rankedLine.hidden = !ranking;
+    const order = `${ranking?.column.title}, ${ranking?.largestFirst ? "largest" : "smallest"}`;
+    this.ranked.textContent = `Ranked by ${order} first. This is not the model's order.`;
+  }
+
+  private filterBox(): HTMLElement {
+    const { filter, view } = this;
+    Object.assign(filter, { type: "text", placeholder: "Filter…", spellcheck: false });
+    filter.title = filter.ariaLabel = "Filter rows (Ctrl+F)";
+    filter.addEventListener("input", () => view.setFilter(filter.value));
+    filter.addEventListener("keydown", (event) => {
+      if (event.isComposing || !["Enter", "Escape", "ArrowDown"].includes(event.key)) return;
+      event.preventDefault();
+      if (event.key === "Escape") view.setFilter((filter.value = ""));
+      view.focus();
+    });
+    return element("span", "wb-filter", filter, this.count);
+  }
+
+  private button(className: string, label = "", act: () => unknown, icon = "", tooltip = "") {
+    const button = element("button", className, element("span", "", label));
+    if (icon) button.prepend(Object.assign(element("i", `fa fa-${icon}`), { ariaHidden: "true" }));
+    if (tooltip) button.title = tooltip;
+    if (label) button.ariaLabel = label;
+    button.addEventListener("click", (event) => {
+      act();
+      // A keyboard's user stays on the button, unless that has gone.
+      const leaves = event.detail > 0 || !button.offsetParent;
+      if (leaves && !this.view.isTyping) this.view.focusInPlace();
+    });
+    return button;
+  }
+}
