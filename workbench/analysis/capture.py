@@ -124,20 +124,17 @@ def run_batch(
 ) -> CapturedPass:
     """Capture one forward and backward pass. The model does not change."""
     modules = {path: row.module for path, _, row in walk(read(model))}
-    example, target = with_labels(
-        model, *with_target(model, example, _as_array(target), loss), loss
-    )
+    example, target = with_target(model, example, _as_array(target), loss)
+    example, target = with_labels(model, example, target, loss)
     model, budget = unwrap(model), budget or Budget()
     require_loss(loss)
     require_values(model)
     budget.require_rows(modules)
     _require_memory(model)
+    loss_module = loss if isinstance(loss, nn.Module) else None
 
     def capture(prepare: Prepare) -> CapturedPass:
-        seen, loss_module = (
-            _Capturer(target, loss, budget),
-            loss if isinstance(loss, nn.Module) else None,
-        )
+        seen = _Capturer(target, loss, budget)
         with isolate(model, "all", example, loss_module) as sandbox:
             state, arguments = ModelState(sandbox), call_arguments(example, model)
             done = run(

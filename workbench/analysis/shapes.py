@@ -35,9 +35,8 @@ def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
     index = pd.Index(paths, name="path")
 
     def column(values: Mapping[str, Any]) -> "pd.Series[Any]":
-        return pd.Series(
-            np.fromiter(map(values.get, paths), object), index, dtype=object, copy=False
-        )
+        cells = np.fromiter(map(values.get, paths), object)
+        return pd.Series(cells, index, dtype=object, copy=False)
 
     columns = {
         "input": column({path: span.call.input for path, span in firsts.items()}),

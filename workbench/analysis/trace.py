@@ -77,13 +77,11 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
         found = trace_pass(rows, example, "fake", training=training)
         failure = found.failure
         # A forward that catches errors may have gone on another way than with real tensors.
-        stopped = next((op for op in found.ops if op.outputs is None), None)
+        stops = ((at, op) for at, op in enumerate(found.ops) if op.outputs is None)
+        reliable_ops, stopped = next(stops, (len(found.ops) - 1, None))
         is_caught = stopped is not None and (failure is None or stopped is not failure.op)
         if not is_caught and (failure is None or _is_certain(failure)):
             return found
-        reliable_ops = (
-            [op is stopped for op in found.ops].index(True) if stopped else len(found.ops) - 1
-        )
         path, reason = stopped.path if stopped else "", "depends on its data"
         if failure and not is_caught:
             path = failure.call.path

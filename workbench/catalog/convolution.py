@@ -17,8 +17,7 @@ def _convolution(name: str, axes: int, **fields: Any) -> None:
 
 for axes in (1, 2, 3):
     for name in (f"Conv{axes}d", f"ConvTranspose{axes}d"):
-        _convolution(
-            name, axes, example={"in_channels": 3} | _EXAMPLE, reads=("in_channels", -1 - axes)
-        )
+        example = {"in_channels": 3} | _EXAMPLE
+        _convolution(name, axes, example=example, reads=("in_channels", -1 - axes))
         # Some of the lazy classes' annotations leave the tuple out.
         _convolution(f"Lazy{name}", axes, example=_EXAMPLE, convert={"dilation": to_python_value})

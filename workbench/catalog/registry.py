@@ -53,6 +53,5 @@ def has_bias(module: nn.Module) -> bool:
 def signature_of(cls: type[nn.Module], **defaults: Any) -> inspect.Signature:
     """The constructor's signature, with defaults as a table spells them."""
     parameters = inspect.signature(cls).parameters.values()
-    return inspect.Signature(
-        [p.replace(default=defaults.get(p.name, p.default)) for p in parameters]
-    )
+    spelled = [p.replace(default=defaults.get(p.name, p.default)) for p in parameters]
+    return inspect.Signature(spelled)

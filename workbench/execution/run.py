@@ -37,9 +37,8 @@ class ForwardError(TableError):
 
     @classmethod
     def of(cls, error: Exception, call: ModuleCall) -> Self:
-        cause = (
-            error.cause if isinstance(error, OutOfMemory) else PassFailure(call, error).describe()
-        )
+        is_full = isinstance(error, OutOfMemory)
+        cause = first_line(error) if is_full else PassFailure(call, error).describe()
         made = cls(cause, row=call.path, hint=error.hint if isinstance(error, TableError) else "")
         made.error, made.call = error, call
         return made

@@ -200,6 +200,5 @@ def _with_origins(row: Row, trust: Trust, parent: Origin | None = None) -> Row:
     origin = row.origin or Origin(
         row.module, None, row.options, names, {}, trust=trust.packages, parent=parent
     )
-    return replace(
-        row, origin=origin, children=tuple(_with_origins(c, trust, origin) for c in row.children)
-    )
+    children = tuple(_with_origins(child, trust, origin) for child in row.children)
+    return replace(row, origin=origin, children=children)

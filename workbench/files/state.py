@@ -285,10 +285,9 @@ def _rows(table: dict[str, Any], tensors: dict[str, Tensor]) -> Row:
             tensors[key] = _checked(key, tensors.get(key), layout)
 
     def filled(row: Row, record: dict[str, Any]) -> Row:
-        cells: Any = {
-            c: {n: tensors[k] for n, k in record[c].items()} for c in ("parms", "buffers")
-        }
-        return replace(row, **cells)
+        parms = {name: tensors[key] for name, key in record["parms"].items()}
+        buffers = {name: tensors[key] for name, key in record["buffers"].items()}
+        return replace(row, parms=parms, buffers=buffers)
 
     root = tree([p._replace(row=filled(p.row, records[p.place])) for p in flat])
     return replace(root, options={**root.options, **empty_mark(root)})

@@ -93,11 +93,10 @@ def require_tensors(row: Row, can_make: Collection[str] = ()) -> None:
 
 
 def _misfit_error(cause: str, column: str) -> TableError:
-    fix, hint = (
-        f"Empty the {column} cell for fresh values.",
-        "Or pass strict=False to keep what fits.",
+    fix = f"Empty the {column} cell for fresh values."
+    return TableError(
+        f"{cause} {fix}", column=column, hint="Or pass strict=False to keep what fits."
     )
-    return TableError(f"{cause} {fix}", column=column, hint=hint)
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:

@@ -27,7 +27,9 @@ def trial_of(setup: Setup, data: Any, settings: Settings, steps: int) -> Trial:
     if data is not None:
         return Trial.of(setup.model, data, settings, steps)
     if setup.batch.example is None:
-        raise TableError("There is nothing to go by. Give the Workbench data= or an example.")
+        raise TableError(
+            "There is no data or example to go by.", hint="Give the Workbench data= or an example."
+        )
     batches = [(setup.batch.example, None)]
     return Trial(unwrap(setup.model), batches, settings, steps, is_example_only=True)
 
@@ -46,7 +48,7 @@ def diagnose(trial: Trial) -> list[Finding]:
 def try_fix(trial: Trial, fix: Fix) -> pd.DataFrame:
     """The loss by step of two copies, one without the fix and one with it."""
     if trial.is_example_only:
-        raise TableError("There is nothing to train on. Give the Workbench data=.")
+        raise TableError("There is no data to train on.", hint="Give the Workbench data=.")
     with _with_fix(trial, fix) as after:
         curves = {"after": pd.Series(train(after).losses)}
     curves["before"] = pd.Series(train(trial).losses)

@@ -230,7 +230,10 @@ class Session:
     def run_batch(self, budget: Budget | None = None) -> CapturedPass:
         batch = self._setup.batch
         if batch.example is None:
-            raise TableError("There is no batch to run. Give the Workbench an example or data=.")
+            raise TableError(
+                "There is no example or data to run.",
+                hint="Give the Workbench an example or data=.",
+            )
         self._snapshot = None  # The last pass may hold as much memory as the next one needs.
         if largest := max(self.trace().spans, key=attrgetter("memory"), default=None):
             with blame(largest.call.path):

@@ -95,7 +95,7 @@ class Trainer:
         """Set a loop up, as `loops.begin` does."""
         data, chosen = self.resolve(settings)
         if (data := self._data if data is None else data) is None:
-            raise TableError("There is nothing to train on. Give the Workbench data=.")
+            raise TableError("There is no data to train on.", hint="Give the Workbench data=.")
         loop = loops.begin(self._setup.model, data, chosen, state)
         self._started_id = loop.id
         self._events.emit(TrainingChanged())  # `has_own_loop` was not yet true at its start.

@@ -24,17 +24,14 @@ def batch_normalization(
 ) -> tuple[Tensor, ...]:
     shape, others = (-1, *[1] * (X.ndim - 2)), (0, *range(2, X.ndim))
     var, mean, stats = input_var, input_mean, []
+    are_fixed = not (mean.requires_grad or var.requires_grad)
     if training_mode:
         var, mean = torch.var_mean(X, others, correction=0)
         pairs = (input_mean, mean), (input_var, var)
         stats = [old.lerp(new.to(old), 1 - momentum) for old, new in pairs]
     elif results > 1:
         raise unsupported("results", "more than one needs training_mode=1")
-    elif (
-        X.ndim > 1
-        and X.dtype == scale.dtype == var.dtype
-        and not (mean.requires_grad or var.requires_grad)
-    ):
+    elif are_fixed and X.ndim > 1 and X.dtype == scale.dtype == var.dtype:
         return (F.batch_norm(X, mean, var, scale, B, eps=epsilon),)
     gain = scale * (var + epsilon).rsqrt()
     return ((X - mean.view(shape)) * gain.view(shape) + B.view(shape)).to(X.dtype), *stats

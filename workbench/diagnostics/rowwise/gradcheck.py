@@ -119,11 +119,9 @@ class _FiniteDifferences:
         if len(variables) == 1:
             yield from [verdict] if verdict.status == "fail" else []
             return
-        suspects, half = self.weak if verdict.error <= _CLOSE else variables, len(variables) // 2
-        groups = (
-            [suspects] if len(suspects) < len(variables) else [suspects[:half], suspects[half:]]
-        )
-        for group in filter(None, groups):
+        suspects = self.weak if verdict.error <= _CLOSE else variables
+        cut = len(variables) // 2 if len(suspects) == len(variables) else 0
+        for group in filter(None, (suspects[:cut], suspects[cut:])):
             yield from self.failures(group, self.verdict(group))
 
     def _slopes(
@@ -146,9 +144,8 @@ class _FiniteDifferences:
         if sum(part.kinks for part in parts) > _MAX_KINKS * sum(part.moved for part in parts):
             return None
         # Where a value is left alone, as a mask's are, its gradient may be anything.
-        terms = {
-            v: (real(gradients[v]) * real(d)).where(real(d) != 0, 0) for v, d in direction.items()
-        }
+        moves = {variable: real(each) for variable, each in direction.items()}
+        terms = {v: (real(gradients[v]) * move).where(move != 0, 0) for v, move in moves.items()}
         norms = {variable: term.norm().item() for variable, term in terms.items()}
         scale = max(math.hypot(*norms.values()), math.hypot(*(part.size for part in parts)))
         self.weak = [variable for variable, norm in norms.items() if 0 < norm < 0.02 * scale]

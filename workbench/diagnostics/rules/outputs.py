@@ -1,7 +1,7 @@
 """The rules `softmax_twice` and `output_range`: the output does not suit the loss."""
 
+import math
 from contextlib import suppress
-from math import copysign, inf, isclose
 
 import torch
 from torch import Tensor, nn
@@ -43,9 +43,8 @@ def softmax_twice(evidence: Evidence) -> Finding | None:
     if not any(((values.sum(axis) - 1).abs() < 1e-2).all() for axis in axes):
         return None
     here, shifted = (analysis.loss_at(values + shift, analysis.target) for shift in (0, 1))
-    ignores_shift = (
-        here and shifted and here[1].any() and isclose(here[0], shifted[0], rel_tol=1e-4)
-    )
+    is_same = here and shifted and math.isclose(here[0], shifted[0], rel_tol=1e-4)
+    ignores_shift = here and is_same and here[1].any()
     if ignores_shift or analysis.trial.objective.name in ("nll", "kl"):
         consumer = "log_softmax" if ignores_shift else "nll_loss"
         return _twice_finding(analysis, analysis.producer(values.grad_fn), "softmax", consumer)
@@ -136,7 +135,7 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
 
 
 def _format_limit(value: float) -> str:
-    return f"{value + 0:.3g}" if abs(value) < 1e3 else f"{copysign(inf, value)}"
+    return f"{value + 0:.3g}" if abs(value) < 1e3 else f"{math.copysign(math.inf, value)}"
 
 
 def _output_limits(

@@ -56,11 +56,8 @@ def _is_dead(activation: Activation, is_trained: bool | None) -> bool:
         return False
     if activation.units is None or (activation.never_active == 1 and is_trained is False):
         return True
-    off, on = (
-        activation.never_active * activation.units,
-        activation.always_active * activation.units,
-    )
-    return _is_lopsided(round(off), round(on))
+    off = round(activation.never_active * activation.units)
+    return _is_lopsided(off, round(activation.always_active * activation.units))
 
 
 def _are_many_far_off(inputs: ActivationInputs) -> bool:
@@ -88,9 +85,7 @@ def _is_lopsided(off: int, on: int) -> bool:
 def saturated(evidence: Evidence) -> Finding | None:
     limit = _SATURATED_IF_UNKNOWN if evidence.is_trained is None else _SATURATED
     limits = dict.fromkeys(ELUS, _ELU_SATURATED)
-    found = [
-        each for each in evidence.activations if each.saturated >= limits.get(each.name, limit)
-    ]
+    found = [a for a in evidence.activations if a.saturated >= limits.get(a.name, limit)]
     if not found or has_learned(evidence):
         return None
     first = found[0]

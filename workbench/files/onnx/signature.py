@@ -134,7 +134,6 @@ def _without_weights(model: ModelProto) -> ModelProto:
         else:
             declared = helper.make_tensor_type_proto(weight.data_type, weight.dims)
             graph.input.add(name=weight.name, type=declared)
-    header: Any = {
-        name: getattr(model, name) for name in ("ir_version", "opset_import", "functions")
-    }
-    return ModelProto(graph=graph, **header)
+    light = ModelProto(graph=graph, ir_version=model.ir_version, opset_import=model.opset_import)
+    light.functions.extend(model.functions)
+    return light

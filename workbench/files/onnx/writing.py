@@ -144,12 +144,11 @@ class _Writer:
                 outputs[at] = self._free(value)
                 made.append(helper.make_node("Identity", [value], [outputs[at]]))
         types = {value.name: value for value in (*known.input, *known.output)}
-        written_graph = GraphProto(
-            node=made, name=known.name or path or "model", doc_string=known.doc_string or None
-        )
-        for values, names in ((written_graph.input, graph.inputs), (written_graph.output, outputs)):
-            values.extend(types.get(name, ValueInfoProto(name=name)) for name in names)
-        return written_graph
+        name, about = known.name or path or "model", known.doc_string or None
+        proto = GraphProto(node=made, name=name, doc_string=about)
+        for values, names in ((proto.input, graph.inputs), (proto.output, outputs)):
+            values.extend(types.get(each, ValueInfoProto(name=each)) for each in names)
+        return proto
 
     def _nodes(self, graph: Graph, path: str) -> Iterator[NodeProto]:
         for name, reads, writes, _, _ in steps_of(graph):
@@ -232,9 +231,8 @@ class _Writer:
         inputs = nodes.trimmed(wired.get(slot.name, "") for slot in slots)
         node = helper.make_node(module.op_type, inputs, writes, domain=module.domain or None)
         node.attribute.extend(attributes)
-        for role, (name, graph) in (
-            module.graphs().items() if isinstance(module, WithGraphs) else ()
-        ):
+        graphs = module.graphs() if isinstance(module, WithGraphs) else {}
+        for role, (name, graph) in graphs.items():
             known = unpacked(GraphProto, metadata_of(graph).get("graph", ""))
             subgraph = self._graph(graph, join(path, name), known)
             node.attribute.append(helper.make_attribute(role, subgraph))
@@ -248,12 +246,10 @@ class _Writer:
         kept, held = unpacked(GraphProto, info["node"]), own_tensors(module)
         node: NodeProto = kept.node[0]
         self._weights.update((weight.name, (weight.name, weight)) for weight in kept.initializer)
-        for key, tensor in held.items():
-            self._weight(id(tensor), info["tensors"].get(key, join(path, key)), tensor)
+        origins = {key: info["tensors"].get(key, join(path, key)) for key in held}
+        stored = {key: self._weight(id(t), origins[key], t) for key, t in held.items()}
         layout = module.layout(held, len(reads))
-        names = [
-            self._weights[id(held[s.name])][0] if at is None else reads[at] for s, at in layout
-        ]
+        names = [stored[slot.name] if at is None else reads[at] for slot, at in layout]
         node.input[:] = [new or old for new, old in zip(names, node.input, strict=False)]
         node.output[:] = writes
         return node

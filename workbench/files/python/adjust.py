@@ -122,9 +122,7 @@ class Adjuster:
         if is_lazy(made) or is_lazy(tensor):
             return is_lazy(made)
         # The constructor may freeze or tie what the live module no longer does.
-        is_unfrozen = (
-            name in adjustment.bare._parameters and tensor.requires_grad > made.requires_grad
-        )
+        is_unfrozen = isinstance(tensor, nn.Parameter) and tensor.requires_grad > made.requires_grad
         is_untied = self._live_by_id.get(id(made), tensor) is not tensor
         will_be_cast = made.dtype == torch.float32 and tensor.dtype in CASTS
         fits = made.shape == tensor.shape and (will_be_cast or made.dtype == tensor.dtype)

@@ -66,12 +66,8 @@ def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
     """The hooks to write. Workbench's own are skipped, as are those that other calls add again."""
     for key, hook in vars(module).get(store, {}).items():
         is_own = is_ours(getattr(getattr(hook, "func", hook), "__module__", None))
-        if (
-            is_own
-            or is_wrapper_hook(hook)
-            or _is_from_weight_norm(hook)
-            or is_installed_on_demand(hook)
-        ):
+        is_added_again = is_wrapper_hook(hook) or _is_from_weight_norm(hook)
+        if is_own or is_added_again or is_installed_on_demand(hook):
             continue
         method = _METHODS[store]
         if store == "_backward_hooks" and not module._is_full_backward_hook:

@@ -39,9 +39,8 @@ class Group:
     @cached_property
     def height(self) -> int:
         """How deeply its brackets nest."""
-        return 1 + max(
-            (item.height for _, item in self.items if isinstance(item, Group)), default=0
-        )
+        heights = [item.height for _, item in self.items if isinstance(item, Group)]
+        return 1 + max(heights, default=0)
 
 
 # A str is code that cannot be broken, such as a name.

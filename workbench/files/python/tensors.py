@@ -68,9 +68,8 @@ def with_values(tensor: Tensor, call: Call) -> Expr:
         return numbers if tensor.ndim == 1 else call(torch.reshape, numbers, shape)
     if count <= _MAX_LISTED:
         is_implied = tensor.dtype in (torch.float32, torch.int64, torch.bool)
-        return call(
-            torch.tensor, _shortest(tensor), **{} if is_implied else {"dtype": tensor.dtype}
-        )
+        dtype = {} if is_implied else {"dtype": tensor.dtype}
+        return call(torch.tensor, _shortest(tensor), **dtype)
     data = tensor.cpu().resolve_conj().contiguous().flatten().view(torch.uint8)
     packed = zlib.compress(data.numpy().tobytes())
     if len(packed) > _MAX_PACKED:
