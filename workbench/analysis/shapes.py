@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
     for span in trace.spans:
         memory[span.call.path] += span.memory
     firsts = {span.call.path: span for span in reversed(trace.spans)}
-    index = pd.Index(paths, name="path")
+    index = _index(tuple(paths)).view()
 
     def column(values: Mapping[str, Any]) -> "pd.Series[Any]":
         cells = np.fromiter(map(values.get, paths), object)
@@ -50,6 +51,14 @@ def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
     if trace.note:
         frame.attrs["note"] = trace.note
     return frame
+
+
+@lru_cache(maxsize=1)
+def _index(paths: tuple[str, ...]) -> "pd.Index[str]":
+    """Most edits leave the paths as they are. Views of one index share its table for look-ups."""
+    index = pd.Index(list(paths), name="path")
+    index.get_loc("")
+    return index
 
 
 def _problems(trace: Trace, advise: Callable[[Trace], str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from workbench.model.weights import own_tensors
+from workbench.model.weights import own_tensors, tensor_owners
 from workbench.model.writes import CopyValues, Swap, Write
 
 # A tensor of up to so many bytes is its own checksum. A larger one is summed on its device.
@@ -114,14 +114,14 @@ class Checksums:
 
     def updated(self, model: nn.Module) -> Self:
         """The checksums of the model as it is now. Tensors that seem unchanged are not summed."""
-        return type(self)({id(module): self._read(module) for module in _owners(model)})
+        return type(self)({id(module): self._read(module) for module in tensor_owners(model)})
 
     def after(self, writes: Sequence[Write], model: nn.Module) -> Self:
         """As `updated`, if nothing but these writes has happened since. It reads far less."""
         if any(isinstance(write, CopyValues) for write in writes):
             return self.updated(model)
         swapped, entries = {id(write.target) for write in writes if isinstance(write, Swap)}, {}
-        for module in _owners(model):
+        for module in tensor_owners(model):
             is_swapped = id(module._parameters) in swapped or id(module._buffers) in swapped
             known = None if is_swapped else self._entries.get(id(module))
             entries[id(module)] = known or self._read(module)
@@ -140,7 +140,11 @@ class Checksums:
     def lookup(self, model: nn.Module) -> dict[Tensor, Checksum | None]:
         """For each tensor of the model, the checksum of the one that had its place then."""
         known = self._flat()
-        return {t: known.get((id(m), k)) for m in _owners(model) for k, t in own_tensors(m).items()}
+        return {
+            t: known.get((id(m), k))
+            for m in tensor_owners(model)
+            for k, t in own_tensors(m).items()
+        }
 
     @property
     def parameter_count(self) -> int:
@@ -165,14 +169,3 @@ class Checksums:
     def _flat(self) -> dict[tuple[int, str], Checksum]:
         modules = self._entries.items()
         return {(key, name): e.checksum for key, each in modules for name, e in each.items()}
-
-
-def _owners(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, which takes longer because it spells out every path."""
-    modules, seen = [model], {id(model)}
-    for module in modules:
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return [module for module in modules if module._parameters or module._buffers]

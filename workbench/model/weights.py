@@ -31,6 +31,17 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: t for store in stores for name, t in store.items() if t is not None}
 
 
+def tensor_owners(model: nn.Module) -> list[nn.Module]:
+    """The modules with parameters or buffers. `model.modules()` would spell out every path."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [module for module in modules if module._parameters or module._buffers]
+
+
 def fit(kind: Kind, row: Row, module: nn.Module, *, strict: bool) -> Fit:
     """Match the row's tensors with those of `module`, which is its kind on the meta device."""
     wanted, given = own_tensors(module), row.tensors

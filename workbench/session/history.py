@@ -21,6 +21,7 @@ from workbench.editing.reversible import Change
 from workbench.editing.saved_weights import SavedWeights, TensorStore
 from workbench.errors import TableError
 from workbench.model.devices import Placement, model_placement
+from workbench.model.weights import tensor_owners
 from workbench.model.writes import Swap, Write, merged
 from workbench.session.script import ScriptLine
 
@@ -130,7 +131,7 @@ class Step:
 
     def resized_in(self, model: nn.Module) -> set[int]:
         stores = {store for change in self.changes for store in change.resized_stores}
-        return stores and stores & {id(module._parameters) for module in model.modules()}
+        return stores and stores & {id(module._parameters) for module in tensor_owners(model)}
 
     def sync_mode(self, model: nn.Module) -> None:
         """Give the tensors and modules that it holds the model's present device, dtype and mode."""

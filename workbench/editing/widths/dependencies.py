@@ -124,7 +124,7 @@ def _holders(trace: Trace) -> dict[int, list[TensorLocation]]:
         stores: list[dict[str, Any]] = [module._parameters, module._buffers]
         for store in [*stores, vars(module)] if has_plain_tensors else stores:
             for name, value in store.items():
-                if issubclass(type(value), Tensor):
+                if value is not None and issubclass(type(value), Tensor):
                     holders[id(value)].append(TensorLocation(path, module, store, name))
     return holders
 

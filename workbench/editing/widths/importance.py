@@ -7,15 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.editing.widths.axes import Axis, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.units import UnitGroups
-
-# A score for each group of units. NaN marks the groups that a row does not touch.
-Scores = NDArray[np.float64]
+from workbench.editing.widths.units import Scores, UnitGroups
 
 _TINY = 1e-30
 _NORM_EPS = 1e-5

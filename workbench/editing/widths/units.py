@@ -1,7 +1,6 @@
 """Chooses which units are dropped, or where new ones go, so that all tied axes agree."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,8 @@ from numpy.typing import NDArray
 from workbench.editing.widths.axes import Axis, AxisGraph, Relation
 
 Indices = NDArray[np.intp]
+# A score for each group of units. NaN marks the groups that a row does not touch.
+Scores = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -70,24 +71,13 @@ class UnitGroups:
                 groups = higher
         return groups
 
-    def choose(self, importance: NDArray[np.float64] | None = None) -> UnitSelection:
+    def choose(self, importance: Scores | None = None) -> UnitSelection:
         """Drop the groups of least `importance`. Among equals, the last are dropped first."""
-        scores = np.zeros(len(self.groups)) if importance is None else importance
-        if not self._relations:  # Each unit is a group of its own.
-            ranked = {a: np.argsort(-scores[self.of(a)], kind="stable") for a in self._sizes}
-            return UnitSelection({a: np.sort(r[: -self._excess[a]]) for a, r in ranked.items()}, [])
-        values = scores.tolist()
-        shares: dict[int, dict[Axis, int]] = defaultdict(dict)
-        for axis in self._sizes:
-            for group, count in Counter(self.groups[self.of(axis)].tolist()).items():
-                shares[group][axis] = count
-        shares.pop(int(self.groups[-1]), None)
         left, is_out = dict(self._excess), np.zeros(len(self.groups), bool)
-        # Groups that span many axes are dropped first, while each axis can still spare them.
-        for group in sorted(shares, key=lambda group: (-len(shares[group]), values[group], -group)):
-            if all(left[axis] >= count for axis, count in shares[group].items()):
+        for group, shares in self._ranked(importance):
+            if all(left[axis] >= count for axis, count in shares):
                 is_out[group] = True
-                for axis, count in shares[group].items():
+                for axis, count in shares:
                     left[axis] -= count
                 if not any(left.values()):
                     break
@@ -102,3 +92,16 @@ class UnitGroups:
         ]
         kept = {axis: np.flatnonzero(is_kept[self.of(axis)]) for axis in self._sizes}
         return UnitSelection(kept, scrambled)
+
+    def _ranked(self, importance: Scores | None) -> Iterator[tuple[int, list[tuple[Axis, int]]]]:
+        """The groups in the order to drop them, each with its number of units on each axis."""
+        radix = len(self._graph.sizes)
+        axis_of_unit = np.repeat([*self._sizes], [*self._sizes.values()]).astype(np.intp)
+        pairs, counts = np.unique(self.groups[:-1] * radix + axis_of_unit, return_counts=True)
+        groups, starts, spans = np.unique(pairs // radix, return_index=True, return_counts=True)
+        scores = np.zeros(len(groups)) if importance is None else importance[groups]
+        shares = list(zip((pairs % radix).tolist(), counts.tolist(), strict=True))
+        # Groups that span many axes are dropped first, while each axis can still spare them.
+        order = np.lexsort((-groups, scores, -spans))
+        for at in order[groups[order] != self.groups[-1]].tolist():
+            yield groups[at], shares[starts[at] : starts[at] + spans[at]]
