@@ -99,6 +99,7 @@ class Draft:
         self._lines: list[Any] = []
         self._added: list[nn.Module] = []
         self._postponed: list[Write] = []
+        self._random_state = partial(random_state, [*filter(None, [self.placement.device])])
 
     @property
     def model(self) -> nn.Module:
@@ -295,9 +296,6 @@ class Draft:
             perform(self._diff(before, rows, refill).writes)
             rewind()
             return trace(unwrap(self.model), self.example)
-
-    def _random_state(self) -> Callable[[], None]:
-        return random_state(filter(None, [self.placement.device]))
 
 
 def path_argument(paths: Iterable[str]) -> str | list[str]:
