@@ -117,6 +117,15 @@ def test_what_other_code_has_changed_is_seen_first(show):
     assert view.rows["4"]["problem"]
 
 
+def test_drift_is_measured_with_weights_that_other_code_wrote_far_from_the_edit(show):
+    view = show(model := chain().eval(), X)
+    view.bench.set("3", p=0.1)
+    model[36].weight.data.mul_(9)
+    before = model(X)
+    drift = view.bench.replace("2", "tanh").drift()
+    assert drift.largest == pytest.approx((model(X) - before).abs().max().item(), rel=1e-3)
+
+
 def test_a_forward_that_reads_a_rows_attribute_is_checked_once_the_user_rests(show):
     class Reading(Own):
         def forward(self, x):

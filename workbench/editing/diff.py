@@ -41,7 +41,7 @@ def diff_rows(
     trust: Trust,
     placement: Placement,
     *,
-    refill: bool = False,
+    refill: bool,
     strict: bool = False,
     adopted: Sequence[Row] = (),
     stored: Mapping[str, Tensor] | None = None,

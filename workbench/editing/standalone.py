@@ -64,12 +64,12 @@ def build_sharing_tensors(spec: Spec, trust: Trust | None = None) -> nn.Module:
     return Builder(decoder, Placement(), strict=True, copy=False).build(rows)
 
 
-def build_for_shapes(spec: Spec, trust: Trust | None = None) -> nn.Module:
+def build_for_shapes(spec: Spec) -> nn.Module:
     """A large definition stays on the meta device. The random generator does not move."""
-    rows, decoder = prepare(from_spec(spec), trust or Trust())
+    rows, decoder = prepare(from_spec(spec), Trust())
     with keep_random_state():
         if not any(row.tensors for row in rows.subtree()):
             blank = Builder(decoder, Placement(torch.device("meta")), strict=True).build(rows)
             if size_of(blank.parameters()) > _MAX_NEW_BYTES:
                 return blank
-        return build_sharing_tensors(spec, trust)
+        return build_sharing_tensors(spec)

@@ -166,7 +166,7 @@ def is_position(name: str) -> bool:
     return name.isascii() and name.isdecimal() and (name == "0" or name[0] != "0")
 
 
-def child_names(children: Sequence[Row], defaults: Sequence[str] = ()) -> list[str]:
+def child_names(children: Sequence[Row], defaults: Sequence[str]) -> list[str]:
     """Siblings' final names. Positions are renumbered only where an edit made them collide."""
     defaults = defaults or [str(position) for position in range(len(children))]
     names = [child.name or default for child, default in zip(children, defaults, strict=True)]

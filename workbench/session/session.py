@@ -156,6 +156,7 @@ class Session:
     def plan(self, edit: Edit, *, is_index_current: bool = False) -> Plan:
         """Plan an edit of the model as it is. See `State` for `is_index_current`."""
         require_editable(self._setup.model)
+        self._versions.may_be_stale |= not is_index_current
         state = State(
             holder=self._setup,
             trust=self._trust,
@@ -282,6 +283,7 @@ class Session:
     @model_lock()
     def check_for_changes(self) -> None:
         """Emit `ChangedOutside` if other code has changed the model since it was indexed."""
+        self._versions.may_be_stale = True
         self.trainer.check_for_changes()
         self.checks.check_model()
         if index := self._index:

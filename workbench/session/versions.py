@@ -29,6 +29,8 @@ class Versions:
         self._history, self._holder = history, holder
         # The latest known checksums. Starting from these spares an edit reading every weight.
         self._checksums, self._has_stepped = Checksums({}), False
+        # Whether the user's own code has run since they were read, and may have written anywhere.
+        self.may_be_stale = False
         add_step_listener(self)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -44,7 +46,7 @@ class Versions:
         model, patched = self._model(), None
         step.measure(model, part)
         step.resized = step.resized_in(model if part is None else part)
-        if part is not None and not self._has_stepped:
+        if part is not None and not (self._has_stepped or self.may_be_stale):
             patched = self._checksums.patched(part, _held_modules(step))
         self._checksums = patched or self._read(thorough=False)
         step.checksums = step.latest = self._checksums
@@ -159,7 +161,8 @@ class Versions:
     def _read(self, *, thorough: bool = True) -> Checksums:
         """Unless it is `thorough`, this skips the tensors that show no sign of a change."""
         known = Checksums({}) if thorough or self._has_stepped else self._checksums
-        self._checksums, self._has_stepped = known.updated(self._model()), False
+        self._checksums = known.updated(self._model())
+        self._has_stepped = self.may_be_stale = False
         return self._checksums
 
     def _save(self, optimizer: Optimizer | None) -> Version:

@@ -20,6 +20,7 @@ Changes = Mapping[Key, Any]
 def guess_changes(values: Values, differences: Iterable[Difference]) -> list[Changes]:
     """Changes to try, the likeliest first: those that use the live model's value as it is."""
     entries = [pair for pair in _entries(values, ()) if not _is_a(pair[0], conventions.TOKEN_KEY)]
+    entries.sort(key=lambda entry: not conventions.is_width(_name(entry[0])))
     pairs = Counter(move for difference in differences for move in _value_pairs(difference))
     found: dict[str, Changes] = {}
     for rule in (_exact, _indirect):

@@ -1,18 +1,21 @@
 """Searches for the config that describes an edited model, by constructing models from configs."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import combinations, takewhile
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from workbench import conventions
 from workbench.catalog.registry import kind_of
 from workbench.editing.configs.guesses import Changes, guess_changes, with_changes
 from workbench.editing.configs.libraries import Config, Values
-from workbench.editing.configs.meta_init import without_weights
 from workbench.editing.configs.outline import (
     Aspect,
     Difference,
@@ -21,7 +24,9 @@ from workbench.editing.configs.outline import (
     outline,
     without_positions,
 )
+from workbench.memory import CPU, SkipMetaInit
 from workbench.model import interrupts
+from workbench.seeds import keep_random_state
 
 # How many models one search may construct, and how many of its guesses it tries in pairs.
 _MAX_BUILDS = 60
@@ -29,6 +34,8 @@ _MAX_PAIRED = 6
 # The last few outlines of each model are cached, since the next edit starts from one of them.
 _CACHE_SIZE = 8
 _BUILT: WeakKeyDictionary[nn.Module, dict[str, Outline]] = WeakKeyDictionary()
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_MAX_REAL_ELEMENTS = 2**16
 
 
 @dataclass
@@ -66,7 +73,7 @@ def built_outline(config: Config, values: Values) -> Outline | None:
     known, key = _BUILT.setdefault(config.module, {}), repr(values)
     if key not in known:
         try:
-            with without_weights():
+            with _without_weights():
                 known[key] = outline(config.construct(values))
         except Exception:  # Constructors reject a config with any kind of error.
             return None
@@ -195,3 +202,23 @@ class ConfigSearch:
 
 def _identity(difference: Difference) -> str:
     return repr((difference.place, difference.live))
+
+
+class _WeightsOnMeta(SkipMetaInit):
+    """Makes weights on the meta device. Small tables, such as rotary ones, keep their values."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FACTORIES:
+            blank = func(*args, **{**(kwargs or {}), "device": "meta"})
+            if func is torch.empty or blank.numel() > _MAX_REAL_ELEMENTS:
+                return blank
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@contextmanager
+def _without_weights() -> Iterator[None]:
+    """Run constructors without the time and the memory that their weights would take."""
+    # Each mode adds to the time of every call that the constructor makes.
+    on_cpu = nullcontext() if torch.get_default_device() == CPU else CPU
+    with keep_random_state(), on_cpu, _WeightsOnMeta(), warnings.catch_warnings(action="ignore"):
+        yield

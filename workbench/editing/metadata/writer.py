@@ -32,9 +32,9 @@ class MetadataWriter:
         # Whether a trace from before the writes is still valid.
         self.keeps_pass = True
 
-    def write(self, settings: Iterable[Setting], *, affects_forward: bool = True) -> None:
-        """Make the assignments. `affects_forward` says whether a forward may read any of them."""
-        if assign(settings) and affects_forward:
+    def write(self, settings: Iterable[Setting]) -> None:
+        """Make assignments that a forward may read."""
+        if assign(settings):
             self.keeps_pass = False
 
     def report(self, path: str, values: Mapping[str, Any]) -> None:
@@ -66,6 +66,7 @@ class MetadataWriter:
         """Assign attributes of modules, and report those that are integers."""
         # A function that is given the module may read any attribute but a plain record of a width.
         is_read = any(self.is_read(p, n) or not conventions.is_width(n) for p, _, n, _ in settings)
-        self.write(settings, affects_forward=is_read)
+        assign(settings)
+        self.keeps_pass &= not is_read
         for path, _, name, value in settings:
             self.report(path, {name: value} if type(value) is int else {})
