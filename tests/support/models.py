@@ -60,8 +60,17 @@ def fingerprint(model):
 
 
 def assert_same_state(one, other):
-    assert list(one.state_dict()) == list(other.state_dict())
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+    ones, others = one.state_dict(), other.state_dict()
+    assert list(ones) == list(others)
+    # `assert_close` takes any value and says what differs, but takes twenty times as long.
+    rest = [key for key in ones if not _are_plainly_equal(ones[key], others[key])]
+    pair = ({key: state[key] for key in rest} for state in (ones, others))
+    torch.testing.assert_close(*pair, rtol=0, atol=0)
+
+
+def _are_plainly_equal(*pair):
+    is_plain = all(type(t) is torch.Tensor and t.is_cpu and t.layout == torch.strided for t in pair)
+    return is_plain and pair[0].dtype == pair[1].dtype and torch.equal(*pair)
 
 
 def seed(number):

@@ -97,15 +97,25 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
     return found
 
 
-def retrace(before: Trace, example: Any, touched: Collection[str] | None = None) -> Trace:
+def retrace(
+    before: Trace,
+    example: Any,
+    touched: Collection[str] | None = None,
+    snapshot: ModuleSnapshot | None = None,
+) -> Trace:
     """Trace the same kind of pass again, after an edit that left the rows in their places.
 
     If `touched` lists the rows that the edit changed, any other row runs only when its input has a
-    new shape. Otherwise its operations are copied from `before`.
+    new shape. Otherwise its operations are copied from `before`. `snapshot` is for `isolate`.
     """
     previous = None if touched is None else PreviousPass(before.spans, before.ops, touched)
     found = trace_pass(
-        before.rows, example, before.kind, training=before.training, previous=previous
+        before.rows,
+        example,
+        before.kind,
+        training=before.training,
+        previous=previous,
+        snapshot=snapshot,
     )
     found.note, found.reliable_ops = before.note, before.reliable_ops
     return found
@@ -131,11 +141,12 @@ def trace_pass(
     *,
     training: bool | None = None,
     previous: PreviousPass | None = None,
+    snapshot: ModuleSnapshot | None = None,
 ) -> Trace:
     """Trace one pass of the given kind. `training` puts all rows into that mode for the pass."""
     found = Trace(rows, kind, training, example := as_tensors(example))
     spans, is_fake = SpanRecorder(example, previous), kind == "fake"
-    with isolate(rows, "none" if is_fake else "buffers", example) as sandbox:
+    with isolate(rows, "none" if is_fake else "buffers", example, snapshot=snapshot) as sandbox:
         found.snapshot = sandbox.snapshot
         modules = [module for _, module in rows]
         for module in modules if training is not None else filter(attrgetter("training"), modules):

@@ -24,17 +24,20 @@ Patches = Mapping[Site | str, Callable[[Any], Any]]
 
 def module_paths(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """The table's paths with their modules. A shared module's children are listed once."""
-    found: list[tuple[str, nn.Module]] = []
-    seen, waiting = set[int](), [("", model)]
-    while waiting:
-        found.append(row := waiting.pop())
-        path, module = row
-        if module._modules and id(module) not in seen:
-            seen.add(id(module))
-            require_depth(path.count(".") + 2, path)
-            children, prefix = reversed(children_of(module).items()), f"{path}." if path else ""
-            waiting += [(prefix + name, child) for name, child in children]
+    found = [("", model)]
+    _add_children(model, "", found, set())
     return found
+
+
+def _add_children(
+    module: nn.Module, prefix: str, found: list[tuple[str, nn.Module]], seen: set[int]
+) -> None:
+    seen.add(id(module))
+    require_depth(prefix.count(".") + 1, prefix[:-1])
+    for name, child in children_of(module).items():
+        found.append((prefix + name, child))
+        if child._modules and id(child) not in seen:
+            _add_children(child, f"{prefix}{name}.", found, seen)
 
 
 class Paths(dict[int, list[str]]):

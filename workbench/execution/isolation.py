@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, Literal
 
 import torch
@@ -115,11 +116,15 @@ class Sandbox:
 
 @contextmanager
 def isolate(
-    model: nn.Module | Sequence[tuple[str, nn.Module]], copies: Copies = "all", *others: Any
+    model: nn.Module | Sequence[tuple[str, nn.Module]],
+    copies: Copies = "all",
+    *others: Any,
+    snapshot: ModuleSnapshot | None = None,
 ) -> Iterator[Sandbox]:
     """Undo all that happens to a model, to the `others` and to the global random generators.
 
     The model may be given as its `module_paths`. `others` are such as a loss module or a batch.
+    A caller that has a current `snapshot` of all these saves the search for their state.
     """
     rows = module_paths(model) if isinstance(model, nn.Module) else model
     modules = [module for _, module in rows]
@@ -131,7 +136,7 @@ def isolate(
         stack.callback(_isolated.reset, _isolated.set(True))
         stack.enter_context(torch.inference_mode(False))
         # A batch's bare tensors are copied on their way into the model.
-        snapshot = ModuleSnapshot(modules, *(each for each in given if not torch.is_tensor(each)))
+        snapshot = snapshot or ModuleSnapshot(modules, *filterfalse(torch.is_tensor, given))
         reachable = snapshot.reachable
         if copies == "none" and (hooks := _forward_hooks(modules)):
             # What a hook would collect from fake tensors is of no use.

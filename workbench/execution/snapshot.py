@@ -1,19 +1,20 @@
 """What a model holds at one moment, to tell if it has changed or to put it back."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, filterfalse, islice
-from operator import attrgetter, methodcaller
+from operator import attrgetter, is_
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from workbench.execution import holders
-from workbench.execution.holders import Holder, are_identical
+from workbench.execution.holders import Holder
 from workbench.execution.reachable import Reachable
 from workbench.rows.options import is_literal
 
 _requires_grad = attrgetter("requires_grad")
+_flat = chain.from_iterable
 
 
 class ModuleSnapshot:
@@ -26,9 +27,17 @@ class ModuleSnapshot:
         self.reachable = Reachable(modules, others)
         self._take()
 
-    def retaken(self) -> Self:
-        """A snapshot of what the same objects hold now, whether or not they are still reachable."""
+    def retaken(self, swapped: Mapping[Tensor, Tensor] | None = None) -> Self:
+        """A snapshot of what the same objects hold now, whether or not they are still reachable.
+
+        `swapped` has, by old tensor, those that have taken their places since.
+        """
         again = copy.copy(self)
+        if swapped:
+            reachable = again.reachable = copy.copy(self.reachable)
+            new = {id(old): tensor for old, tensor in swapped.items()}
+            reachable.tensors, reachable.seen = [new.get(id(t), t) for t in reachable.tensors], {}
+            reachable.containers = [*reachable.containers, *map(vars, swapped.values())]
         again._take()
         return again
 
@@ -36,27 +45,23 @@ class ModuleSnapshot:
         containers = self.reachable.containers
         # Most are hook dicts with nothing in them.
         self._empty, self._filled = [*filterfalse(None, containers)], [*filter(None, containers)]
-        self._dicts = [container for container in self._filled if isinstance(container, dict)]
-        self._classes, self._flags, self._lengths, self._keys, self._values = self._read()
+        self._views = [each.values() for each in self._filled if isinstance(each, dict)]
+        self._outline = self._read_outline()
+        # As flat lists, which takes no Python call for each container.
+        self._keys, self._values = [*_flat(self._filled)], [*_flat(self._views)]
         self._held = [(holder, holder.read()) for holder in self.reachable.holders]
 
-    def _read(self) -> tuple[list[type], list[bool], list[int], list[Any], list[Any]]:
-        """As flat lists, which takes no Python call for each container."""
-        return (
-            [*map(type, self.reachable.modules)],
-            [*map(_requires_grad, self.reachable.tensors)],
-            [*map(len, self._filled)],
-            [*chain.from_iterable(self._filled)],
-            [*chain.from_iterable(map(methodcaller("values"), self._dicts))],
-        )
+    def _read_outline(self) -> tuple[list[type], list[bool], list[int]]:
+        """The modules' classes, the tensors' `requires_grad`, and the containers' lengths."""
+        modules, tensors = self.reachable.modules, self.reachable.tensors
+        return [*map(type, modules)], [*map(_requires_grad, tensors)], [*map(len, self._filled)]
 
     def is_current(self) -> bool:
-        classes, flags, lengths, keys, values = self._read()
         return (
             not any(self._empty)
-            and (classes, flags, lengths) == (self._classes, self._flags, self._lengths)
-            and are_identical(keys, self._keys)
-            and are_identical(values, self._values)
+            and self._read_outline() == self._outline
+            and all(map(is_, _flat(self._filled), self._keys))
+            and all(map(is_, _flat(self._views), self._values))
             and all(holder.are_same(holder.read(), items) for holder, items in self._held)
         )
 
@@ -71,16 +76,17 @@ class ModuleSnapshot:
                 holder.write(wanted)
         for container in filter(None, self._empty):
             container.clear()
-        for module, cls in zip(self.reachable.modules, self._classes, strict=True):
+        classes, flags, _ = self._outline
+        for module, cls in zip(self.reachable.modules, classes, strict=True):
             if type(module) is not cls:  # A lazy module changes its class on its first call.
                 module.__class__ = cls
-        for tensor, flag in zip(self.reachable.tensors, self._flags, strict=True):
+        for tensor, flag in zip(self.reachable.tensors, flags, strict=True):
             if tensor.requires_grad != flag and tensor.is_leaf:
                 tensor.requires_grad = flag
 
     def _all_held(self) -> Iterator[tuple[Holder, Iterable[Any]]]:
         keys, values = iter(self._keys), iter(self._values)
-        for container, length in zip(self._filled, self._lengths, strict=True):
+        for container, length in zip(self._filled, self._outline[-1], strict=True):
             items: Iterable[Any] = islice(keys, length)
             if isinstance(container, dict):
                 items = chain.from_iterable(zip(items, islice(values, length), strict=True))

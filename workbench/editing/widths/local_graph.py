@@ -46,24 +46,24 @@ def _add_reached(graph: DependencyGraph, trace: Trace, path: str, requested: Req
     """Add the operations that the requested axes reach. Returns whether plain ties sufficed."""
     # A weight may have another Value in each operation that was copied from an earlier pass.
     weights = [value for op in trace.ops for value in op.operands if value.source is not None]
-    waiting, values = dict(enumerate(trace.ops)), list[Value]()
-    pending = [number for number, op in waiting.items() if op.path == path]
+    waiting = {number: op.operands + (op.outputs or []) for number, op in enumerate(trace.ops)}
+    pending, values = [n for n, op in enumerate(trace.ops) if op.path == path], list[Value]()
     for _ in range(_MAX_ROUNDS if pending else 0):
-        for op in map(waiting.pop, pending):
-            if graph.activations.isdisjoint(op.operands):
+        for number in pending:
+            if graph.activations.isdisjoint(trace.ops[number].operands):
                 return False  # The role of a computed weight shows only in the order of the pass.
-            add_operation(graph, op)
-            values += op.operands + op.outputs if op.outputs else ()
+            add_operation(graph, trace.ops[number])
+            values += waiting.pop(number)
         roots = set(requested(graph))
         related = (graph.root(axis) for r in graph.relations for axis in (r.whole, *r.parts))
         # An axis of size 1 may have been taken for one that only broadcasts.
         if not roots or not roots.isdisjoint(related) or any(graph.sizes[a] == 1 for a in roots):
             return False
         reached = {value for value in values if not roots.isdisjoint(map(graph.root, graph[value]))}
-        sources = {id(value.source) for value in reached}
-        reached.update([value for value in weights if id(value.source) in sources])
-        is_apart = reached.isdisjoint
-        pending = [n for n, op in waiting.items() if not is_apart(op.operands + (op.outputs or []))]
+        values = [value for value in values if value not in reached]
+        if sources := {id(value.source) for value in reached if value.source is not None}:
+            reached.update([value for value in weights if id(value.source) in sources])
+        pending = [n for n, uses in waiting.items() if not reached.isdisjoint(uses)]
         if not pending:
             return True
     return False

@@ -46,7 +46,7 @@ class WeightTransfer:
 
     def __init__(self, graph: DependencyGraph, sizes: Sizes) -> None:
         """The new tensors start blank. Unwritten memory is cheap, so trials can be many."""
-        self._graph, self._sizes = graph, sizes
+        self._graph, self.sizes = graph, sizes
         self._axes = dict(graph.changed_tensors(sizes))
         self._roles: dict[Axis, set[Role]] = defaultdict(set)
         self.grows = any(size > graph.sizes[axis] for axis, size in sizes.items())
@@ -63,8 +63,8 @@ class WeightTransfer:
     def fill(self) -> None:
         """Write the kept and the new units into the new tensors."""
         self._find_roles()
-        units = UnitGroups(self._graph, self._sizes)
-        scores = None if self.grows else importance(self._graph, self._sizes, units, self._roles)
+        units = UnitGroups(self._graph, self.sizes)
+        scores = None if self.grows else importance(self._graph, self.sizes, units, self._roles)
         self.choice = units.choose(scores)
         for old, new in self.tensors.items():
             if not new.is_meta:
@@ -81,7 +81,7 @@ class WeightTransfer:
         return found
 
     def _shape(self, old: Tensor) -> tuple[int, ...]:
-        return self._graph.shape(self._axes[old], self._sizes)
+        return self._graph.shape(self._axes[old], self.sizes)
 
     def _require_free_memory(self) -> None:
         for device in {old.device for old in self._axes}:
@@ -109,7 +109,7 @@ class WeightTransfer:
         """Give each resized tensor's axes the roles of the activations that they flow into."""
         graph, owners = self._graph, {a: old for old, axes in self._axes.items() for a in axes}
         for axis, role in graph.roles:
-            if graph.root(axis) in self._sizes:
+            if graph.root(axis) in self.sizes:
                 for own in graph.upstream(axis) & owners.keys():
                     tensor = owners[own]
                     is_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
@@ -119,7 +119,7 @@ class WeightTransfer:
                     elif own == axis or is_matrix == (role in _MATRIX_ROLES):
                         self._roles[own].add(role)
         for one, other, path in graph.dot_products:
-            if graph.root(one) in self._sizes:
+            if graph.root(one) in self.sizes:
                 first, second = (
                     {own for own in graph.upstream(axis) if Role.WRITES in self._roles.get(own, ())}
                     for axis in (one, other)
@@ -133,7 +133,7 @@ class WeightTransfer:
 
     def _fill(self, values: Tensor, new: Tensor, axes: Axes) -> None:
         """Resize `values` along one dimension after another, and the last time into `new`."""
-        dims = [dim for dim, axis in enumerate(axes) if self._graph.root(axis) in self._sizes]
+        dims = [dim for dim, axis in enumerate(axes) if self._graph.root(axis) in self.sizes]
         # Zeros go in last, so that they reach across the other axes' new units too.
         dims.sort(key=lambda dim: bool(self._roles[axes[dim]] & _CONSTANTS.keys()))
         for dim in dims:

@@ -55,7 +55,7 @@ class TrialRunner:
         settings = [*known, *settings]
         with tentatively() as journal:
             assign([*transfer.settings(), *settings])
-            quick = None if known or has_stored_sizes else self._check_quickly(sizes, settings)
+            quick = None if known or has_stored_sizes else self._check_quickly(transfer, settings)
             if graph.is_partial and not quick:
                 raise WidthConflict(CONTRADICTION)
             traces, divergence = ([quick], None) if quick else self._check(sizes)
@@ -97,21 +97,24 @@ class TrialRunner:
                 edit.traces[:] = traces
         return journal.is_kept
 
-    def _check_quickly(self, sizes: Sizes, settings: Sequence[Setting]) -> Trace | None:
+    def _check_quickly(self, transfer: WeightTransfer, settings: Sequence[Setting]) -> Trace | None:
         """Trace only the rows that the edit can affect. None means that a full check is needed."""
         graph, before = self._graph, self._graph.traces[0]
         if len(graph.traces) > 1 or before.kind != "fake" or before.failure:
             return None
-        replaced = {id(tensor) for tensor, _ in graph.changed_tensors(sizes)}
+        replaced = set(map(id, transfer.tensors))
         rows = {op.path for op in before.ops for v in op.operands if id(v.source) in replaced}
         rows.update(setting.path for setting in settings)
         # A hook may affect other rows, and a shared module runs as several rows.
         counts = Counter(graph.modules.values())
         rows.update(p for p, m in before.rows if m._forward_hooks or m._forward_pre_hooks)
         rows.update(p for p, m in before.rows if counts[m] > 1)
-        after = retrace(before, self._example, rows.union(*map(ancestors, rows)))
+        # New sizes that are immutable add nothing to the state that the model can reach.
+        known = before.snapshot if all(isinstance(s.value, int | tuple) for s in settings) else None
+        snapshot = known and known.retaken(transfer.tensors)
+        after = retrace(before, self._example, rows.union(*map(ancestors, rows)), snapshot)
         old, new = ([(op.func, op.path) for op in trace.ops] for trace in (before, after))
-        return after if old == new and first_divergence(graph, sizes, 0, after) is None else None
+        return None if old != new or first_divergence(graph, transfer.sizes, 0, after) else after
 
     def _check(self, sizes: Sizes) -> tuple[list[Trace], Divergence | None]:
         """Trace every pass again, up to the first that diverges from the prediction."""
