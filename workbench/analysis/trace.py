@@ -53,6 +53,8 @@ class Trace:
     note: str = ""
     # The modules' state at the time of the pass, to tell whether the trace is still current.
     snapshot: ModuleSnapshot | None = None
+    # The same model's pass in the other of train and eval, if a width edit has needed that.
+    other_mode: "Trace | None" = None
     # How many operations ran before the first that may depend on the data.
     reliable_ops: int = sys.maxsize
     # The sizes that a real pass gave the parameters of lazy rows.

@@ -165,7 +165,8 @@ def _set_width(draft: Draft, path: str, changes: Options, option: str, summary: 
     if edit is None:
         return False
     draft.record(undo, _report(summary, path, changes, edit), edit.transfer.overlaps())
-    draft.traces.offer(edit.traces[0])
+    made, *others = edit.traces
+    draft.traces.offer(replace(made, other_mode=next(iter(others), None)))
     return True
 
 

@@ -33,7 +33,10 @@ def build_graph(trace: Trace, example: Any) -> DependencyGraph:
     """The whole graph. It includes a pass in the other of train and eval, if that may differ."""
     graph, model = DependencyGraph(trace), trace.rows[0][1]
     if graph.has_other_mode():
-        graph.add(take_trace(model, example, training=not model.training))
+        # A real pass may depend on weights that have changed since.
+        if trace.other_mode is None or trace.other_mode.kind != "fake":
+            trace.other_mode = take_trace(model, example, training=not model.training)
+        graph.add(trace.other_mode)
     tie_unused(graph)
     tie_counts(graph)
     return graph
