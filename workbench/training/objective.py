@@ -129,9 +129,9 @@ class Objective:
             return compute_loss(output, None, None, inputs=inputs)[0]
         if (loss := own_loss(output, inputs)) is None:
             raise NoLoss(
-                "The data has no targets, and the model returns no loss of its own. Give data "
-                "as (x, y), name a dict's target with target_column=, or pass a function of "
-                "the output as loss=."
+                "The data has no targets, and the model returns no loss of its own.",
+                hint="Give data as (x, y), name a dict's target with target_column=, or pass a "
+                "function of the output as loss=.",
             )
         return loss
 

@@ -108,8 +108,8 @@ def has_learned(evidence: Evidence) -> bool:
 
 def _reinitialise(evidence: Evidence, only: str | None) -> Fix | None:
     """The fix that gives one row, or all, weights that keep a signal's size."""
-    weights = {*evidence.training.trainable, *evidence.training.with_gradient}
-    trainable = {row for path in weights for row in ancestors(path)}
+    parameters = {*evidence.training.trainable, *evidence.training.with_gradient}
+    trainable = {row for path in parameters for row in ancestors(path)}
     rows = [call.path for call in evidence.calls if call.has_weights and call.path in trainable]
     chosen = [path for path in dict.fromkeys(rows) if only in (None, path)]
     recurrent = list(filter(evidence.is_recurrent, chosen))
