@@ -45,6 +45,7 @@ def test_no_other_file_imports_or_calls_a_private_name():
         (nn.MultiheadAttention(1, 1), "_reset_parameters"),
         (prune.Identity.apply(nn.Linear(1, 1), "weight"), "_tensor_name"),
         (torch.optim.LBFGS([nn.Parameter(torch.ones(1))]), "_numel_cache"),
+        (torch.utils.data.DataLoader([0]), "_iterator"),
         (fx.Graph(), "_codegen"),
         (causal_lower_right(1, 2), "_materialize"),
         (nn.LSTM(1, 1), "_flat_weights _flat_weights_names"),

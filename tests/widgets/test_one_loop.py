@@ -11,6 +11,7 @@ import torch
 from IPython.core.events import EventManager, available_events
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 import workbench as wb
 from tests.support.models import assert_same_state, mlp
@@ -63,7 +64,7 @@ def test_a_loop_without_a_bench_keeps_an_indicator_that_stops_it(show):
     assert progress(new) == ""
     train(new)
 
-    (indicator,) = show_indicators()._widgets.values()
+    indicator = show_indicators()._widgets[loops.loop_of(old.bench.model).id]
     assert indicator.text.startswith("Sequential is training")
     indicator._handle_custom_msg({}, [])
     until(lambda: indicator.comm is None)
@@ -149,6 +150,17 @@ def test_cells_see_whole_steps_and_leave_the_training_as_it_would_be(show, cell)
         wanted = torch.rand(3, generator=torch.Generator().manual_seed(7))
         assert torch.equal(cell(lambda: torch.rand(3)), wanted)
     assert not model.training
+
+
+def test_a_cell_can_use_the_loops_loader(show, cell):
+    loader = DataLoader(DATA.dataset, 8, num_workers=1, persistent_workers=True)
+    view = show(mlp(), data=loader)
+    view.control("epochs").value = 1
+    step(view)
+    assert cell(lambda: len(list(loader))) == 4
+    view.control("Resume").click()
+    until(lambda: "Done" in progress(view))
+    assert view.bench.run.steps == 4
 
 
 def test_a_cell_is_told_that_training_waits_and_can_stop_it(show, cell, monkeypatch, capsys):

@@ -21,6 +21,7 @@ from workbench.model.read import unwrap
 from workbench.session.cells import CellGate
 from workbench.session.runs import start_recording
 from workbench.session.view import Progress, State
+from workbench.training.data import with_own_iterator
 from workbench.training.loop import Training, describe
 from workbench.training.settings import Settings
 
@@ -204,7 +205,10 @@ def begin(model: nn.Module, data: Any, settings: Settings, state: State = "fitti
             "The model is training already, or one that shares its weights is. Press Stop first.",
             hint="In Python, wb.Workbench(model).close() stops it.",
         )
-    loop = (Loop if state == "fitting" else BackgroundLoop)(Training(model, data, settings), state)
+    if state == "fitting":
+        loop = Loop(Training(model, data, settings), state)
+    else:
+        loop = BackgroundLoop(Training(model, with_own_iterator(data), settings), state)
     with lock:
         _loops.append(loop)
     if isinstance(loop, BackgroundLoop):

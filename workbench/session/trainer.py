@@ -167,9 +167,9 @@ class Trainer:
         timeline = self.runs.latest and self.runs.latest.timeline
         if self._ended and self._ended[1] is timeline:
             return self._ended[0]
-        return (
-            Progress("watching" if timeline.is_live else "watched", timeline) if timeline else None
-        )
+        if timeline and timeline.steps:
+            return Progress("watching" if timeline.is_live else "watched", timeline)
+        return None
 
     @property
     def _given_optimizer(self) -> Optimizer | None:

@@ -1,5 +1,6 @@
 """Turns data in any of its forms into batches of an example and its target."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -75,6 +76,14 @@ def own_batch_size(data: Any) -> int | None:
     if not isinstance(data, DataLoader):
         return None
     return getattr(data.batch_sampler, "batch_size", None) or data.batch_size or 0
+
+
+def with_own_iterator(data: Any) -> Any:
+    """A loader with persistent workers has one iterator, which any other use would rewind."""
+    if isinstance(data, DataLoader) and data.persistent_workers:
+        data = copy.copy(data)
+        data._iterator = None
+    return data
 
 
 def first_batch(data: Any, target_column: TargetColumn = None) -> Batch:

@@ -245,7 +245,7 @@ class Training:
     def _log_batch(self, score: Score) -> None:
         lr = float(self.optimizer.param_groups[0]["lr"])
         self._log(self.steps, self._accumulate(score, "") | {"lr": lr})
-        so_far = {f"epoch {self.epoch + 1} so far": self._means}
+        so_far = {"this epoch so far": self._means}
         self.watcher.timeline.means = so_far | dict(list(self._last_epoch.items())[1:])
 
     @property
