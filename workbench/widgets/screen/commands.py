@@ -136,8 +136,13 @@ class Commands:
 
     def _train(self, *, is_one_step: bool = False) -> None:
         status = self._session.view.training
-        if self._has_input_bar and status.data is None:
-            raise TableError("There is nothing to train on. Choose data in the bar above.")
+        if status.data is None:
+            how = (
+                "Choose data in the bar above"
+                if self._has_input_bar
+                else "Give the Workbench data="
+            )
+            raise TableError(f"There is nothing to train on. {how}.")
         if not status.is_under_way:
             # The first step must wait, or showing the tab would wait for all of it.
             with model_lock():
