@@ -75,6 +75,8 @@ def test_the_extension(lab):  # noqa: F811
     view.screen.get_by_text("Done").wait_for()
     view.cell("stem", "name").click()
     take(lab, "editor")
+    view.click("Gradient map")
+    take(lab, "charts", view.screen.locator(".wb-layout"))
 
     source = """import torch, torchvision
 

@@ -11,6 +11,7 @@ await build({
     charts: "src/charts/index.ts",
     code: "src/code/index.ts",
     indicator: "src/indicator.ts",
+    kernelBanner: "src/kernelBanner.ts",
     tabs: "src/tabs.ts",
     still: "src/still.ts",
     tabButton: "src/tabButton.ts",

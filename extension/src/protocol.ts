@@ -402,3 +402,9 @@ export interface StillTraits {
   text: string;
   charts: string;
 }
+
+/** The synchronised state of a dashboard's notice that its kernel is gone. */
+export interface KernelBannerTraits {
+  /** That of any widget of the dashboard. */
+  comm_id: string;
+}

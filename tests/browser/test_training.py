@@ -102,3 +102,5 @@ def test_train_edit_pause_step_and_stop_then_watch_a_loop_and_follow_a_job(lab):
     expect(summary).to_contain_text("Recording · 14 steps")
     lab.python(run="job.close(); job.save('job')")
     expect(summary).to_contain_text("Ended")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    expect(lab.page.locator(".wb-banner + .wb-dashboard")).to_have_count(2)

@@ -12,7 +12,13 @@ from torch import nn
 from workbench.widgets import views
 from workbench.widgets.grid.widget import Grid
 from workbench.widgets.protocol.grid import GestureMessage, GridTraits
-from workbench.widgets.protocol.panels import ChartTraits, CodeTraits, StillTraits, TabBarTraits
+from workbench.widgets.protocol.panels import (
+    ChartTraits,
+    CodeTraits,
+    KernelBannerTraits,
+    StillTraits,
+    TabBarTraits,
+)
 
 GENERATOR = Path(__file__).parents[2] / "extension/generate_protocol.py"
 GESTURES = {
@@ -34,6 +40,7 @@ def test_the_typescript_is_current():
         (Grid, GridTraits),
         (views.Chart, ChartTraits),
         (views.CodeListings, CodeTraits),
+        (views.KernelBanner, KernelBannerTraits),
         (views.TabBar, TabBarTraits),
         (views.StillCarrier, StillTraits),
     ],

@@ -295,7 +295,7 @@ class Workbench(Verbs):
         return self._session.checks.try_fix(fix, **settings)
 
     def close(self) -> None:
-        """Stop the model's training, remove the widget and free the last batch.
+        """Stop the model's training, leave a still picture of the widget, and free the last batch.
 
         The model and its history stay, and displaying the bench again makes a new widget.
 

@@ -103,6 +103,13 @@ class Styles(anywidget.AnyWidget):
     _css = static("screen.css")
 
 
+class KernelBanner(Styles):
+    """Also says when the kernel is gone, as a grid would. `KernelBannerTraits` has its traits."""
+
+    _esm = static("kernelBanner.js")
+    comm_id: str = synced(traitlets.Unicode())
+
+
 class LoopIndicator(anywidget.AnyWidget):
     """Has no view, and sends a message on Stop. `IndicatorTraits` describes its traits."""
 

@@ -6,6 +6,7 @@ take much longer to validate a figure than the browser takes to draw it.
 
 import base64
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any, Unpack
@@ -118,13 +119,16 @@ def row_axis(modules: Mapping[str, str], paths: Sequence[str], most_ticks: int) 
     """An axis of rows. For clicks to work, the layout's `meta` must have their paths."""
     labels = [row_label(modules, path) for path in paths]
     named = _outermost(paths, max(-(-len(paths) // most_ticks), 1))
+    # A crowded axis leaves out a parent that nearly all rows have, such as `transformer`.
+    parents = Counter(path.partition(".")[0] for path in paths if len(named) < len(paths))
+    shared = next((f"{name}." for name, count in parents.items() if count > 0.8 * len(paths)), "")
     return {
         "type": "category",
         "categoryorder": "array",
         "categoryarray": labels,
         "range": [-0.5, len(labels) - 0.5],
         "tickvals": [labels[at] for at in named],
-        "ticktext": [tick(modules, paths[at]) for at in named],
+        "ticktext": [tick(modules, paths[at], shared) for at in named],
         "automargin": True,
         "showgrid": False,
     }
@@ -140,9 +144,11 @@ def _outermost(paths: Sequence[str], gap: int) -> list[int]:
     return sorted(chosen)
 
 
-def tick(modules: Mapping[str, str], path: str) -> str:
+def tick(modules: Mapping[str, str], path: str, prefix: str = "") -> str:
     """A row's short label. A path that is only a number also gets the module's name."""
     name = path if path.strip("0123456789") else f"{path} {short_name(modules.get(path, ''))}"
+    if prefix and name.startswith(prefix):
+        name = f"…{name.removeprefix(prefix)}"
     return text(name.strip() if len(name) <= 18 else f"…{name[-17:]}")
 
 

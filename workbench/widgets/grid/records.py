@@ -222,7 +222,7 @@ class _StatisticsCells:
         size = summary.rms
         level = max(0.0, 1 + math.log10(size / self._largest) / _DECADES) if size > 0 else 0.0
         cell: Cell = {
-            "text": f"{size:.1e}".replace("e-0", "e-").replace("e+0", "e") if size else "0",
+            "text": format_size(size),
             "hint": _hint(summary),
             "level": round(min(level, 1.0), 2),
             "value": size,

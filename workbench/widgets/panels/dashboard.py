@@ -12,13 +12,13 @@ from workbench.rows.row import parent_path
 from workbench.session.runs import Recording
 from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.charts import chart_sets, run_charts
-from workbench.widgets.charts.figures import Plot, placeholder, with_title
+from workbench.widgets.charts.figures import Plot, placeholder, text, with_title
 from workbench.widgets.charts.over_steps import NO_STEPS
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.run_summary import run_summary
 from workbench.widgets.still import markup
 from workbench.widgets.still.picture import StillPicture
-from workbench.widgets.views import Chart, Styles, hide_label
+from workbench.widgets.views import Chart, KernelBanner, hide_label
 
 
 class Dashboard:
@@ -35,11 +35,12 @@ class Dashboard:
         )
         self._path = widgets.Dropdown(tooltip="Whose histograms to show")
         self._chart = Chart()
-        label = widgets.Label("Histograms")
-        controls = widgets.HBox(
-            [self._slider.widget, label, *map(hide_label, (self._what, self._path))]
+        menus = widgets.HBox(
+            [widgets.Label("Histograms"), *map(hide_label, (self._what, self._path))]
         )
-        parts = [Styles(), self._summary, controls.add_class("wb-toolbar"), self._chart]
+        controls = widgets.HBox([self._slider.widget, menus.add_class("wb-menus")])
+        banner = KernelBanner(comm_id=self._chart.model_id)
+        parts = [banner, self._summary, controls.add_class("wb-toolbar"), self._chart]
         self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
         self._still = StillPicture(self.widget)
 
@@ -67,7 +68,7 @@ class Dashboard:
         path, what = self._path.value, self._what.value
         figures = chart_sets.of_run(run, self._slider.step, against)
         histograms = self._histograms(path, what)
-        histograms["layout"]["uirevision"] = f"{what} {path}"
+        histograms["layout"]["uirevision"] = text(f"{what} {path}")
         figures[f"Histograms of {path or 'the root'}"] = histograms
         with self._chart.hold_sync():
             self._chart.marked, self._chart.cursor = path, self._slider.position

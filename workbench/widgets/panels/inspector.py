@@ -140,7 +140,10 @@ def _rms(summaries: Iterable[Summary | None]) -> str:
     found = [summary for summary in summaries if summary and summary.count]
     if any(summary.nonfinite for summary in found):
         return "⚠ NaN/inf"
-    return format_size(pooled_rms(found)) if found else ""
+    if not found:
+        return ""
+    size = pooled_rms(found)
+    return f"{size:.3g}" if 0.1 <= size < 1000 else format_size(size)
 
 
 def _over_time(path: str, now: StepFigures, run: Timeline) -> Iterator[Plot]:

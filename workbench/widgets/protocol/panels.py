@@ -86,3 +86,10 @@ class StillTraits(TypedDict):
     """The model id of the screen's outermost widget."""
     text: str
     charts: str
+
+
+class KernelBannerTraits(TypedDict):
+    """The synchronised state of a dashboard's notice that its kernel is gone."""
+
+    comm_id: str
+    """That of any widget of the dashboard."""

@@ -57,7 +57,7 @@ class Panels:
             Tab("Versions", self.versions.widget, self.versions.set_open),
         )
 
-        bars = widgets.VBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
+        bars = widgets.HBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
         parts = [bars, self.grid, self.status.widget, self.code.widget]
         self._layout = widgets.Box([*parts, self.overview.widget, self.inspector.widget])
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
