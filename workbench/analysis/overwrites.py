@@ -35,8 +35,9 @@ _SPLITS = ("split", "chunk", "unbind")
 
 def overwritten(trace: Trace) -> dict[str, str]:
     """The row whose write in place would make training fail, with the cause."""
-    suspects = list(_suspects(trace.ops))
+    suspects = [] if trace.has_safe_writes else list(_suspects(trace.ops))
     if not suspects:
+        trace.has_safe_writes = True
         return {}
     model, saved = trace.rows[0][1], _SavedTensors()
     tensors: Tensors = "fake" if trace.kind == "fake" else "shared"

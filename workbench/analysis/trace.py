@@ -17,7 +17,7 @@ from workbench.execution.fake import NeedsValues
 from workbench.execution.isolation import isolate
 from workbench.execution.mismatch import PassFailure, size_fix
 from workbench.execution.missing_rows import feature_axis
-from workbench.execution.ops import Op, Value
+from workbench.execution.ops import Op, Signature, Value
 from workbench.execution.run import ForwardError, run
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.library_errors import Symptom, has_symptom
@@ -59,6 +59,8 @@ class Trace:
     reliable_ops: int = sys.maxsize
     # The sizes that a real pass gave the parameters of lazy rows.
     lazy_sizes: dict[int, int] = field(default_factory=dict)
+    # Whether `overwritten` has seen that no write in place can spoil the backward pass.
+    has_safe_writes: bool = False
 
 
 def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Trace:
@@ -120,7 +122,13 @@ def retrace(
         snapshot=snapshot,
     )
     found.note, found.reliable_ops = before.note, before.reliable_ops
+    if before.has_safe_writes:  # That depends on the operations, and not on their sizes.
+        found.has_safe_writes = _signatures(found) == _signatures(before)
     return found
+
+
+def _signatures(found: Trace) -> list[Signature]:
+    return [op.signature for op in found.ops]
 
 
 def is_lazy_row(module: nn.Module) -> bool:
