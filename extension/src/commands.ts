@@ -5,7 +5,7 @@
 import type { SourceKind } from "./protocol";
 
 export const COMMAND_EVENT = "workbench:command";
-/** A screen asks with this event, whose detail is a `TabTarget`, to be opened in a tab. */
+/** A screen asks with this event, whose detail is its widget's id, to be opened in a tab. */
 export const OPEN_TAB_EVENT = "workbench:open-tab";
 
 export type Action =

@@ -304,15 +304,19 @@ export interface OpenArguments extends FileArguments {
   kept: DocumentState;
 }
 
-/** A notebook's model or bench, for a tab beside the notebook. */
-export interface TabTarget {
-  /** The expression that gives it, or empty for a bench that no variable holds. */
-  name: string;
-  /** The id of the widget that shows it already. */
-  screen?: string;
+/** The synchronised state of the button that opens a screen in a tab. */
+export interface TabButtonTraits {
+  /** The id of the screen's widget. */
+  screen: string;
 }
 
-export type LabRequest = ["open", OpenArguments] | ["save" | "move", FileArguments] | ["check_save" | "save_weights" | "revert" | "stop_training", NoArguments] | ["show" | "hide", TabTarget];
+/** A notebook's model or bench, for a tab beside the notebook. Either field may be empty. */
+export interface TabTarget extends TabButtonTraits {
+  /** The expression that gives it. With one, the tab follows the name and not the screen. */
+  name: string;
+}
+
+export type LabRequest = ["open", OpenArguments] | ["save" | "move", FileArguments] | ["check_save" | "save_weights" | "revert" | "stop_training", NoArguments] | ["show" | "hide" | "find_name", TabTarget];
 
 /** What the user must confirm before a model is written over its file. */
 export interface SaveCheck {
@@ -323,7 +327,7 @@ export interface SaveCheck {
 
 /** The answer to a `LabRequest`, which has either a result or an error message. */
 export interface LabReply {
-  result?: SaveCheck | null;
+  result?: SaveCheck | string | null;
   error?: string;
 }
 

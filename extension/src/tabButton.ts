@@ -3,28 +3,18 @@ import type { RenderProps } from "@anywidget/types";
 
 import { OPEN_TAB_EVENT } from "./commands";
 import { element } from "./dom";
-import { listen } from "./listen";
-import type { TabTarget } from "./protocol";
+import type { TabButtonTraits } from "./protocol";
 
 const LABEL = "Open in a tab";
 
-function render({ model, el, signal }: RenderProps): void {
+function render({ model, el }: RenderProps<TabButtonTraits>): void {
   const button = element("button", "jupyter-button", element("i", "fa fa-external-link-alt"));
-  Object.assign(el.appendChild(button), {
-    title: `${LABEL} beside the notebook`,
-    ariaLabel: LABEL,
-  });
-  // Every view gets the kernel's answer, but only the one that was pressed should act.
-  let isWaiting = false;
+  Object.assign(button, { title: `${LABEL} beside the notebook`, ariaLabel: LABEL });
   button.addEventListener("click", () => {
-    isWaiting = true;
-    model.send({});
+    const detail = model.get("screen");
+    el.dispatchEvent(new CustomEvent(OPEN_TAB_EVENT, { detail, bubbles: true }));
   });
-  const open = (detail: TabTarget) => {
-    if (isWaiting) el.dispatchEvent(new CustomEvent(OPEN_TAB_EVENT, { detail, bubbles: true }));
-    isWaiting = false;
-  };
-  listen(model, "msg:custom", open, signal);
+  el.append(button);
 }
 
 export default { render };

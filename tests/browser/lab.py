@@ -213,7 +213,8 @@ class Bench:
         self.overview = screen.locator(".wb-overview")
         self.inspector = screen.locator(".wb-inspector")
         self.notice = screen.locator(".wb-notice:visible")
-        expect(screen.locator(".ag-row").first).to_be_visible(timeout=90_000)
+        # `expect` would describe the whole page at each try, which slows its loading.
+        screen.locator(".ag-row").first.wait_for(timeout=90_000)
 
     def row(self, name):
         page = self.screen.page

@@ -31,6 +31,7 @@ def modules(file):
 
 def test_a_definition_behaves_like_any_document(lab):
     (file := lab.root / "net.model.csv").write_text(TABLE)
+    wb.save(wb.load(file), file.with_name("net.safetensors"))
     lab.visit()
     lab.file(file.name).dblclick()
     view = lab.view()
@@ -39,6 +40,8 @@ def test_a_definition_behaves_like_any_document(lab):
     expect(view.cell("head", "output")).to_have_text("8×10")
     lab.expect_dirty(False)
     expect(lab.page.locator("#jp-main-statusbar")).to_contain_text("Python 3 (ipykernel) | Idle")
+    view.notice.get_by_text("Load weights").click()
+    expect(view.notice).to_contain_text("has the weights of net.safetensors")
 
     view.type("act", "module", "relu")
     lab.expect_dirty()

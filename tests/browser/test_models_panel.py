@@ -12,6 +12,7 @@ parts = {{{NAME!r}: torch.nn.Linear(4, 300), "act": torch.nn.Tanh()}}
 net = torch.nn.Sequential(collections.OrderedDict(parts))
 odd = type({NAME!r}, (torch.nn.Module,), {{}})()
 x = torch.randn(5, 4)
+pair = x, torch.arange(5)
 """
 TRACES = "sorted(globals()), len(In), get_ipython().execution_count"
 
@@ -61,9 +62,14 @@ def test_a_notebooks_model_is_one_click_away_and_leaves_no_trace(lab):
     expect(view.status).to_contain_text("Inserted drop")
     view.type(NAME, "options", "4, 600")
     expect(panel).to_contain_text("3K parameters")
+    view.screen.get_by_label("data", exact=True).select_option(label="pair")
+    view.screen.locator(".wb-step").click()
+    expect(view.screen.locator(".wb-is-training")).to_be_visible()
     lab.command("application:close")
+    lab.answer("Stop the training?", "Stop and close")
     panel.get_by_role("button", name="net").click()
     expect(view.cell("act", "output")).to_have_text("5×600")
+    expect(view.screen.locator(".wb-progress")).to_contain_text("Stopped")
     view.cell("act", "name").click()
     view.press("Control+z")
     expect(panel).to_contain_text("1.5K parameters")

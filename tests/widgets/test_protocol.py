@@ -12,6 +12,7 @@ from torch import nn
 from workbench.widgets import views
 from workbench.widgets.grid.widget import Grid
 from workbench.widgets.protocol.grid import GestureMessage, GridTraits
+from workbench.widgets.protocol.lab import TabButtonTraits
 from workbench.widgets.protocol.panels import (
     ChartTraits,
     CodeTraits,
@@ -41,6 +42,7 @@ def test_the_typescript_is_current():
         (views.Chart, ChartTraits),
         (views.CodeListings, CodeTraits),
         (views.KernelBanner, KernelBannerTraits),
+        (views.TabButton, TabButtonTraits),
         (views.TabBar, TabBarTraits),
         (views.StillCarrier, StillTraits),
     ],

@@ -297,10 +297,10 @@ class Session:
         self.trainer.stop_own_loop()
         self._snapshot = self._index = None
 
-    @model_lock()
     def suspend(self) -> nn.Module:
-        """Close, and give up the model and the inputs. The history stays, for `resume`."""
-        self.close()
+        """Stop, and give up the model and the inputs. The history stays, for `resume`."""
+        if self.trainer.has_own_loop:
+            self.trainer.stop_and_wait()
         model = self._setup.model
         self.resume(nn.Module())
         self.set_data(None, Batch(None, None, None), None)

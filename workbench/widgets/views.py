@@ -9,7 +9,6 @@ import ipywidgets as widgets
 import traitlets
 
 from workbench.widgets.charts.figures import Plot, as_json
-from workbench.widgets.protocol.lab import TabTarget
 from workbench.widgets.protocol.panels import ChartClick, CodeListing
 from workbench.widgets.reloads import answer_reloads_between_steps
 
@@ -127,14 +126,10 @@ class CodeListings(anywidget.AnyWidget):
 
 
 class TabButton(anywidget.AnyWidget):
-    """Opens its screen in a JupyterLab tab. It answers a click with what the tab is to show."""
+    """Opens its screen in a JupyterLab tab. `TabButtonTraits` describes its trait."""
 
     _esm = static("tabButton.js")
-
-    def __init__(self, target: Callable[[], TabTarget]) -> None:
-        super().__init__()
-        self.add_class("wb-open-tab")
-        self.on_msg(lambda *_: self.send(target()))
+    screen: str = synced(traitlets.Unicode())
 
 
 def button(

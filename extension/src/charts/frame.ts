@@ -1,9 +1,11 @@
 /** One figure on the page, with the button that enlarges it. */
 import type { Config, PlotlyHTMLElement } from "plotly.js";
-import Plotly from "plotly.js-cartesian-dist-min";
 
 import { element } from "../dom";
 import { type Figure, fittedLayout, type Marks, pathAt, withIds } from "./figure";
+
+/** Plotly takes half a second to set itself up, which a screen without a chart need not wait for. */
+const loadPlotly = async () => (await import("plotly.js-cartesian-dist-min")).default;
 
 /** It must not change, since plotly would then start afresh and forget the zoom. */
 const CONFIG: Partial<Config> = {
@@ -62,7 +64,7 @@ export class Frame {
     cancelAnimationFrame(this.request);
     this.removed.abort();
     this.observer.disconnect();
-    Plotly.purge(this.plot);
+    if (this.drawn) void loadPlotly().then((Plotly) => Plotly.purge(this.plot));
     this.node.remove();
   }
 
@@ -105,6 +107,7 @@ export class Frame {
     this.title.textContent = figure.layout.meta?.name ?? "Chart";
     this.enlarge.hidden = !figure.data.length;
     const layout = fittedLayout(figure, room, marks);
+    const Plotly = await loadPlotly();
     const plot: PlotlyHTMLElement = await Plotly.react(
       this.plot,
       withIds(figure.data),

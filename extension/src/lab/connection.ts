@@ -113,7 +113,8 @@ export class Connection {
   /** The kernel checks for conflicts: JupyterLab misses older files, and changes before a reload. */
   private async save(): Promise<void> {
     // Without a working kernel, the save itself fails and says why.
-    const check = await this.send(["check_save", {}]).catch(() => null);
+    const result = await this.send(["check_save", {}]).catch(() => null);
+    const check = typeof result === "object" ? result : null;
     const { name } = this;
     if (check?.conflict) {
       const since = this.state.dirty ? "these edits began" : "it was opened";

@@ -8,6 +8,8 @@ import { NO_ARGUMENTS } from "./commands";
 import { ModelDocument } from "./document";
 import { ModelView } from "./modelViews";
 
+const CLEAR = "workbench:clear-outputs";
+
 type Entry = Exclude<keyof IKernelMenu.IKernelUser, "clearWidget">;
 
 function sessionOf(widget: Widget | null): ISessionContext | null {
@@ -15,6 +17,8 @@ function sessionOf(widget: Widget | null): ISessionContext | null {
     ? widget.content.session
     : null;
 }
+
+const isEnabled = (widget: Widget | null) => !!sessionOf(widget);
 
 export function addKernelCommands(
   { commands, shell }: JupyterFrontEnd,
@@ -24,7 +28,6 @@ export function addKernelCommands(
 ): void {
   function add(entry: Entry, label: string, act: (session: ISessionContext) => unknown): void {
     const id = `workbench:${entry.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)}`;
-    const isEnabled = (widget: Widget | null) => !!sessionOf(widget);
     commands.addCommand(id, {
       label,
       describedBy: NO_ARGUMENTS,
@@ -47,5 +50,9 @@ export function addKernelCommands(
   add("restartKernel", "Restart Kernel…", (session) => dialogs.restart(session));
   add("shutdownKernel", "Shut Down Kernel", (session) => session.shutdown());
   add("changeKernel", "Change Kernel…", (session) => dialogs.selectKernel(session));
+  // Without this, the entry that restarts and clears would be a second "Restart Kernel…".
+  const clear = { label: "Clear Outputs", describedBy: NO_ARGUMENTS, isEnabled: () => false };
+  commands.addCommand(CLEAR, { ...clear, execute: () => undefined });
+  menu?.kernelMenu.kernelUsers.clearWidget.add({ id: CLEAR, isEnabled });
   status?.addSessionProvider(sessionOf);
 }

@@ -44,8 +44,7 @@ export class KernelView extends Panel {
     session.iopubMessage.connect((_, { header }) => {
       if (this.waitsForCell && header.msg_type === "execute_input") void this.open();
     }, this);
-    const kernel = session.session?.kernel;
-    if (kernel) void this.open(kernel.status === "busy" ? options.preview : undefined);
+    if (session.session?.kernel) void this.open(options.preview);
   }
 
   get session(): ISessionContext {

@@ -7,6 +7,7 @@ import {
   showDialog,
   WidgetTracker,
 } from "@jupyterlab/apputils";
+import { isCodeCellModel } from "@jupyterlab/cells";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 
 import { OPEN_TAB_EVENT } from "../commands";
@@ -21,6 +22,9 @@ const TEXT = { type: "string" };
 
 const keyOf = ({ name, screen }: TabTarget) => name || screen;
 
+const isRunning = ({ content }: NotebookPanel) =>
+  content.widgets.some(({ model }) => isCodeCellModel(model) && model.executionState === "running");
+
 /** A model's tab beside its notebook. */
 export class ModelView extends MainAreaWidget<KernelView> {
   constructor(
@@ -33,7 +37,7 @@ export class ModelView extends MainAreaWidget<KernelView> {
       dialogs,
       rendermime: Promise.resolve(notebook.content.rendermime),
       openRequest: () => ["show", target],
-      preview: target.screen,
+      preview: isRunning(notebook) ? target.screen : undefined,
       withoutTorch: target.name
         ? `The kernel has no model called ${target.name}. Run the cell that makes it.`
         : "This bench ended with its kernel. Run its cell again, and press Open in a tab.",
@@ -85,19 +89,14 @@ export class ModelViews {
     });
     void restorer.restore(this.tracker, {
       command: RESTORE,
-      // A variable is shown by its name alone, since it may hold another bench by then.
-      args: ({ notebook, target: { name, screen = "" } }) => ({
-        path: notebook.context.path,
-        name,
-        screen: name ? "" : screen,
-      }),
+      args: ({ notebook, target }) => ({ path: notebook.context.path, ...target }),
       name: ({ notebook, target }) => `${keyOf(target)}:${notebook.context.path}`,
       when: notebooks.restored,
     });
     document.body.classList.add("wb-has-tabs");
     document.addEventListener(OPEN_TAB_EVENT, (event) => {
       const notebook = notebooks.find(({ node }) => node.contains(event.target as Node));
-      if (notebook) this.open(notebook, (event as CustomEvent<TabTarget>).detail);
+      if (notebook) void this.openScreen(notebook, (event as CustomEvent<string>).detail);
     });
   }
 
@@ -105,6 +104,14 @@ export class ModelViews {
     const isSame = (view: ModelView) =>
       view.notebook === notebook && keyOf(view.target) === keyOf(target);
     this.app.shell.activateById((this.tracker.find(isSame) ?? this.add(notebook, target)).id);
+  }
+
+  /** A running cell would keep the bench's name waiting, so the tab then goes without. */
+  private async openScreen(notebook: NotebookPanel, screen: string): Promise<void> {
+    const [kernel, target] = [notebook.sessionContext.session?.kernel, { name: "", screen }];
+    const canAsk = kernel && !isRunning(notebook);
+    const name = canAsk && (await request(kernel, ["find_name", target]).catch(console.warn));
+    this.open(notebook, typeof name === "string" ? { name, screen: "" } : target);
   }
 
   private add(notebook: NotebookPanel, target: TabTarget): ModelView {

@@ -110,7 +110,7 @@ export class ModelsPanel extends Widget {
       const button = element("button", "", element("b", "", name), element("span", "", cls));
       button.append(element("small", "", details));
       button.title = `Open ${name}, with ${parameters.toLocaleString("en")} parameters`;
-      button.addEventListener("click", () => this.views.open(notebook, { name }));
+      button.addEventListener("click", () => this.views.open(notebook, { name, screen: "" }));
       return element("li", "", button);
     });
     const focused = [...this.body.querySelectorAll("button")].findIndex((b) => b.matches(":focus"));

@@ -27,9 +27,13 @@ def notebook(monkeypatch, tmp_path):
         requests._tabs.popitem()[1].close()
 
 
-def send(request, name, **more):
-    assert requests.serve(json.dumps([request, {"name": name, **more}])).data == {"result": None}
-    return requests._tabs.get(name or more["screen"])
+def ask(request, name="", screen=""):
+    return requests.serve(json.dumps([request, {"name": name, "screen": screen}])).data["result"]
+
+
+def send(request, name="", screen=""):
+    ask(request, name, screen)
+    return requests._tabs.get(name or screen)
 
 
 def notice(tab):
@@ -88,6 +92,7 @@ def test_a_deleted_model_is_freed(notebook, work, is_closed):
         bench.wrap("")
     if is_closed:
         send("hide", "net")
+        assert work != "train" or workspace.session.view.training.progress.state == "stopped"
     held = [weakref.ref(notebook.value(name)) for name in ("net", "net[2].bias", "pair[0]")]
     bench = workspace = None
 
@@ -112,7 +117,7 @@ def test_the_bar_follows_the_notebooks_variables(notebook):
 def test_a_benchs_tab_shows_its_own_screen_and_never_closes_or_reopens_it(notebook):
     notebook.run("all = {'a': wb.Workbench(net, x)}")
     view = View(notebook.value("all['a']"))
-    target = view.screen.panels.tab_target()
+    target = {"name": ask("find_name", screen=view.screen.widget.model_id)}
     assert target["name"] == 'all["a"]'
     assert send("show", **target)._body.children == (view.screen.widget,)
     send("hide", **target)
@@ -128,7 +133,8 @@ def test_a_benchs_tab_shows_its_own_screen_and_never_closes_or_reopens_it(notebo
 
 def test_a_bench_without_a_variable_is_found_by_its_screen(notebook):
     view = View(notebook.value("net"))
-    tab = send("show", **view.screen.panels.tab_target())
+    assert ask("find_name", screen=view.screen.widget.model_id) is None
+    tab = send("show", screen=view.screen.widget.model_id)
     assert tab._body.children == (view.screen.widget,)
     view.bench.close()
     notebook.run("")

@@ -21,7 +21,7 @@ _READERS = {
 
 def is_data_file(file: Path) -> bool:
     name = file.name.lower()
-    return name.endswith(tuple(_READERS)) and not name.endswith(".model.csv")
+    return name.endswith(tuple(_READERS)) and not name.endswith((".model.csv", ".model.tsv"))
 
 
 def read(file: Path | str) -> DataFile:

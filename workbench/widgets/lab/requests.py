@@ -8,7 +8,7 @@ from IPython.display import JSON, display
 from workbench.errors import TableError
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.lab.document import Document
-from workbench.widgets.lab.variable import UnnamedBench, Variable
+from workbench.widgets.lab.variable import UnnamedBench, Variable, bench_name
 from workbench.widgets.protocol.lab import (
     FileArguments,
     LabReply,
@@ -33,7 +33,7 @@ def serve(request: str) -> JSON:
     return JSON(reply)
 
 
-def _handle(request: LabRequest) -> SaveCheck | None:
+def _handle(request: LabRequest) -> SaveCheck | str | None:
     if request[0] == "open":
         _open(request[1])
     elif request[0] == "show":
@@ -41,6 +41,8 @@ def _handle(request: LabRequest) -> SaveCheck | None:
     elif request[0] == "hide":
         if tab := _tabs.pop(_key(request[1]), None):
             tab.close()
+    elif request[0] == "find_name":
+        return bench_name(request[1]["screen"])
     elif not _documents:
         raise TableError("This kernel has not opened the file yet.")
     elif request[0] == "save":

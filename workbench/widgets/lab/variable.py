@@ -1,6 +1,7 @@
 """Shows a notebook's model or bench in a tab beside the notebook."""
 
 from pathlib import Path
+from typing import Any
 
 import ipywidgets as widgets
 from torch import nn
@@ -12,17 +13,27 @@ from workbench.widgets.host import ScreenHost, open_screen_of, screen_of
 from workbench.widgets.lab.notice import Notice, full_tab
 from workbench.widgets.lab.suspended import SuspendedSessions
 from workbench.widgets.lab.workspace import Workspace
-from workbench.widgets.namespace import value_of, variables
+from workbench.widgets.namespace import find, value_of, variables
 from workbench.widgets.source import Source
 from workbench.widgets.views import close_all
 
-UNNAMED_IS_GONE = (
+_UNNAMED_IS_GONE = (
     "This bench was closed, or ended with its kernel. Run its cell again, and press Open in a tab."
 )
 
 # By a variable's name: its input and data, for as long as the kernel lives.
 _choices: dict[str, dict[str, str]] = {}
 _suspended = SuspendedSessions()
+
+
+def bench_name(screen: str) -> str | None:
+    """The expression for the bench whose screen is the widget with this id, if it has one."""
+
+    def shows(value: Any) -> bool:
+        shown = open_screen_of(value) if issubclass(type(value), ScreenHost) else None
+        return shown is not None and shown.widget.model_id == screen
+
+    return find(shows)
 
 
 class _Tab:
@@ -55,7 +66,7 @@ class UnnamedBench(_Tab):
         # This gives the text back if no open widget has that id.
         found = widgets.widget_serialization["from_json"](f"IPY_MODEL_{self._id}", None)
         self._body.children = [found] if isinstance(found, widgets.Widget) else []
-        self._notice.say("" if self._body.children else UNNAMED_IS_GONE)
+        self._notice.say("" if self._body.children else _UNNAMED_IS_GONE)
 
 
 class Variable(_Tab):

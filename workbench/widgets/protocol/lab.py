@@ -41,20 +41,25 @@ class OpenArguments(FileArguments):
     kept: DocumentState
 
 
-class TabTarget(TypedDict):
-    """A notebook's model or bench, for a tab beside the notebook."""
+class TabButtonTraits(TypedDict):
+    """The synchronised state of the button that opens a screen in a tab."""
+
+    screen: str
+    """The id of the screen's widget."""
+
+
+class TabTarget(TabButtonTraits):
+    """A notebook's model or bench, for a tab beside the notebook. Either field may be empty."""
 
     name: str
-    """The expression that gives it, or empty for a bench that no variable holds."""
-    screen: NotRequired[str]
-    """The id of the widget that shows it already."""
+    """The expression that gives it. With one, the tab follows the name and not the screen."""
 
 
 LabRequest = (
     tuple[Literal["open"], OpenArguments]
     | tuple[Literal["save", "move"], FileArguments]
     | tuple[Literal["check_save", "save_weights", "revert", "stop_training"], NoArguments]
-    | tuple[Literal["show", "hide"], TabTarget]
+    | tuple[Literal["show", "hide", "find_name"], TabTarget]
 )
 
 
@@ -69,5 +74,5 @@ class SaveCheck(TypedDict):
 class LabReply(TypedDict, total=False):
     """The answer to a `LabRequest`, which has either a result or an error message."""
 
-    result: SaveCheck | None
+    result: SaveCheck | str | None
     error: str

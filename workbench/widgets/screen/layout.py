@@ -17,7 +17,6 @@ from workbench.widgets.panels.tabs import Tab
 from workbench.widgets.panels.toolbar import Toolbar
 from workbench.widgets.panels.training import TrainingBar
 from workbench.widgets.panels.versions import VersionList
-from workbench.widgets.protocol.lab import TabTarget
 from workbench.widgets.source import Source
 from workbench.widgets.still import markup
 from workbench.widgets.still.picture import StillPicture
@@ -44,7 +43,6 @@ class Panels:
         self.grid = self.table.grid
         self.training = TrainingBar(session, command)
         self.toolbar = Toolbar(command, self.training.buttons.values())
-        self.toolbar.widget.children += (TabButton(self.tab_target),)
         self.inspector = Inspector(command_on_selection, source.named)
         self.status = Status(command, source.named)
         self.code = CodePanel(source)
@@ -61,15 +59,14 @@ class Panels:
         parts = [bars, self.grid, self.status.widget, self.code.widget]
         self._layout = widgets.Box([*parts, self.overview.widget, self.inspector.widget])
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
+        tab_button = TabButton(screen=self.widget.model_id).add_class("wb-open-tab")
+        self.toolbar.widget.children += (tab_button,)
 
         self.status.say(_WELCOME)
 
     def snapshot(self) -> Snapshot | None:
         """The statistics on show: those of the last batch, or of the chosen step of the run."""
         return self.overview.snapshot(self.table.keys)
-
-    def tab_target(self) -> TabTarget:
-        return {"name": self.source.bench() or "", "screen": self.widget.model_id}
 
     def show_checks(self) -> None:
         self.checks.show()
