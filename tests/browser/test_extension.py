@@ -2,6 +2,13 @@ from playwright.sync_api import expect
 
 from tests.browser.lab import Bench
 
+WAIT_IN_A_CELL = """() => {
+    const { content, model } = jupyterapp.shell.currentWidget;
+    const source = "import os, time\\nwhile not os.path.exists('go'): time.sleep(0.05)";
+    model.sharedModel.addCell({ cell_type: "code", source });
+    content.activeCellIndex = model.cells.length - 1;
+}"""
+
 
 def test_the_launcher_card_opens_a_starter_notebook_whose_bench_opens_in_a_tab(lab):
     lab.visit()
@@ -20,13 +27,20 @@ def test_the_launcher_card_opens_a_starter_notebook_whose_bench_opens_in_a_tab(l
     expect(in_cell.cell("act", "module")).to_have_text("gelu")
     expect(tab.screen.get_by_role("button", name="Open in a tab")).to_have_count(0)
     lab.command("application:close")
-    in_cell.type("act", "module", "tanh")
+    in_cell.type("act", "module", "elu")
     in_cell.click("Open in a tab")
-    expect(tab.cell("act", "module")).to_have_text("tanh")
+    expect(tab.cell("act", "module")).to_have_text("elu")
 
     lab.python(run="del bench", as_cell=True)  # From now on, only its screen leads to it.
     expect(tab.notice).to_contain_text("no model called bench")
+    in_cell.type("act", "module", "tanh")
+    expect(in_cell.status).to_contain_text("with tanh")
+    lab.page.evaluate(WAIT_IN_A_CELL)
+    lab.start_command("notebook:run-cell")
+    expect(notebook.locator(".jp-InputPrompt").last).to_contain_text("*")
     in_cell.click("Open in a tab")
+    expect(lab.page.locator(".wb-KernelView:visible .ag-row")).to_contain_text(["tanh"])
+    (lab.root / "go").touch()
     expect(tab.cell("act", "module")).to_have_text("tanh")
     lab.reload()
     tabs = lab.page.locator("#jp-main-dock-panel .lm-TabBar-tab", has_text="bench")

@@ -16,6 +16,9 @@ import { type LivenessEvents, watchKernel } from "./liveness";
 import { bindMouse, type MouseEvents } from "./mouse";
 import { GridView, type ViewEvents } from "./view";
 
+/** The views on the page. A new one starts with another's rows, since the kernel may be busy. */
+const views = new Set<{ widget: string; view: GridView; kernel: KernelConnection }>();
+
 function render({ model, el, signal }: RenderProps<GridTraits>): void {
   const kernel = new KernelConnection(send, {
     busy: (busy) => (view.root.ariaBusy = String(busy)),
@@ -109,6 +112,20 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
   });
   signal.addEventListener("abort", () => kernel.dispose());
   stale();
+  const own = { widget: model.get("comm_id"), view, kernel };
+  const other = [...views].find((each) => each.widget === own.widget && each.view.tree.rows.root);
+  views.add(own);
+  signal.addEventListener("abort", () => views.delete(own));
+  if (other) {
+    const changed = [...other.view.tree.rows.all];
+    receive({
+      type: "rows",
+      revision: other.kernel.seen,
+      changed,
+      order: changed.map((r) => r.key),
+    });
+    view.showGroup(other.view.columns.group);
+  }
   kernel.hello();
   watchKernel(model.widget_manager, model.get("comm_id"), livenessEvents, signal);
 }

@@ -100,7 +100,8 @@ export function bindKeys(
   /** JupyterLab keeps a click on a cell's prompt, among other places, from moving the focus. */
   function releaseFocus(event: MouseEvent): void {
     const [screen, target] = [view.root.closest(SCREEN), event.target as Element];
-    if (!screen || screen.contains(target)) return;
+    // A click that gives the grid the focus, as on a command in the palette, must leave it there.
+    if (!screen?.contains(document.activeElement) || screen.contains(target)) return;
     setTimeout(() => {
       const focused = document.activeElement;
       if (!(focused instanceof HTMLElement && screen.contains(focused))) return;

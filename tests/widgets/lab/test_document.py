@@ -25,8 +25,9 @@ def test_every_template_learns_the_digits(open_file, file, template):
     choice = {"input": template["input"], "dtype": template["dtype"], "data": "digits"}
     bench = open_file(file, choice=choice).bench
     assert bench.problems.empty
-    data = tuple(part[:800] for part in bench.data)
-    run = bench.fit(data=data, batch_size=8, lr=5e-3, validation=0.2, progress=False)
+    # Attention over 64 tokens is dear, and needs fewer samples.
+    data = tuple(part[: 800 if template["name"] == "Transformer" else None] for part in bench.data)
+    run = bench.fit(data=data, batch_size=16, lr=5e-3, validation=0.2, progress=False)
     assert run.metrics["val_accuracy"].iloc[-1] > 0.7
 
 
