@@ -24,7 +24,7 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
     expect(bench.screen.locator(".wb-bars")).to_have_count(9)
     expect(bench.screen.locator(".wb-level")).to_have_count(9)
     size = lab.python("bench.run_batch().gradients['head'].square().mean().sqrt().item()")
-    assert float(bench.cell("head", "gradient").inner_text()) == float(f"{size:.1e}")
+    assert float(bench.cell("head", "gradient").inner_text().split()[0]) == float(f"{size:.1e}")
     bench.click("Activations")
     expect(bench.overview.locator(".boxlayer path.box")).to_have_count(9)
 
@@ -53,7 +53,7 @@ def test_edit_a_cell_run_a_batch_and_see_the_charts(lab):
     for width in (470, 900):
         resnet.screen.evaluate("(screen, width) => screen.style.width = `${width}px`", width)
         last_column = resnet.cell("maxpool", "gradient")
-        resnet.cell("maxpool", "module").scroll_into_view_if_needed()
+        resnet.screen.locator(".wb-grid").scroll_into_view_if_needed()
         expect(last_column).to_be_in_viewport(ratio=0.99)
         kinds = resnet.screen.locator('[col-id="module"] .wb-text')
         assert kinds.evaluate_all("all => all.every(kind => kind.scrollWidth <= kind.clientWidth)")
