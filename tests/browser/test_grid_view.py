@@ -4,13 +4,16 @@ from playwright.sync_api import expect
 
 from tests.browser.conftest import NAMES
 
-# As on a page that is busy loading, the pause in ipywidgets' search for a model outlasts it.
-SLOW_SEARCH = """
-const wait = window.setTimeout;
-if (sessionStorage.slowSearch) window.setTimeout = (act, ms, ...rest) =>
-    wait(act, ms === 100 && new Error().stack.includes("get_model") ? 2100 : ms, ...rest);
-delete sessionStorage.slowSearch;
-"""
+# As on a page that is busy loading, a model arrives during the last pause of the search for it.
+FIND_LATE_MODEL = """async () => {
+    const { rendermime } = jupyterapp.shell.currentWidget.content;
+    const renderer = rendermime.createRenderer("application/vnd.jupyter.widget-view+json");
+    const [manager, now] = [await renderer._manager.promise, Date.now];
+    const search = manager.get_model("late");
+    manager.register_model("late", Promise.resolve({ name: "late", once() {} }));
+    Date.now = () => now() + 2000;
+    return (await search.finally(() => { Date.now = now; })).name;
+}"""
 KERNEL = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
 
 
@@ -23,7 +26,8 @@ def test_a_batch_is_ranked_and_charted_in_any_theme_and_names_stay_text(lab, ben
     expect(bench.overview.locator(".xtick", has_text="alert(1)>$a$")).to_be_visible()
     expect(bench.screen.locator("img")).to_have_count(0)
     expect(bench.row(name).locator(".wb-largest")).to_be_visible()
-    bench.cell(name, "name").click()
+    bench.cell("conv", "name").click()
+    bench.click("Largest gradient")
     bench.press("Control+c")
     assert f"\t'{name}\t" in lab.page.evaluate("navigator.clipboard.readText()")
 
@@ -57,8 +61,6 @@ def test_it_survives_a_reload_and_a_reconnection_and_takes_no_input_after_a_rest
     bench.screen.locator(".wb-columns").click()
     bench.screen.get_by_label("parms", exact=True).uncheck()
     lab.command("docmanager:save")
-    lab.page.add_init_script(SLOW_SEARCH)
-    lab.page.evaluate("sessionStorage.slowSearch = 1")
 
     lab.reload()
 
@@ -68,6 +70,7 @@ def test_it_survives_a_reload_and_a_reconnection_and_takes_no_input_after_a_rest
     expect(bench.cell("act", "parms")).to_have_count(0)
     bench.screen.locator(".wb-columns").click()
     bench.click("Fit the columns automatically")
+    assert lab.page.evaluate(FIND_LATE_MODEL) == "late"
 
     lab.page.evaluate(f"{KERNEL}.reconnect()")
     bench.type("act", "module", "silu")

@@ -1,7 +1,7 @@
 /** The controls above the rows. They are drawn in the browser, so they work while a cell runs. */
 import type { Action } from "../commands";
 import { element } from "../dom";
-import type { GridTraits } from "../protocol";
+import type { GridTraits, RowRecord } from "../protocol";
 import type { Actions } from "./actions";
 import { columnMenu } from "./columnMenu";
 import type { GridView } from "./view";
@@ -19,6 +19,22 @@ const TOOLS: [action: Action, icon: string, tooltip: string, label?: string][] =
   ["remove", "trash", "Delete (Delete)"],
 ];
 
+/** Buttons that go to the first row about which there is something to say, if there is one. */
+const JUMPS = [
+  {
+    name: "problem",
+    label: "Problem",
+    icon: "exclamation-triangle",
+    about: (row: RowRecord) => row.problem,
+  },
+  {
+    name: "largest",
+    label: "Largest gradient",
+    icon: "caret-up",
+    about: ({ gradient }: RowRecord) => gradient?.largest && gradient.hint,
+  },
+];
+
 /** The buttons for editing, the filter, the choice of columns, and a line while rows are ranked. */
 export class Bar {
   private readonly tools = new Map<Action, HTMLElement>();
@@ -27,7 +43,7 @@ export class Bar {
   private readonly groups = element("span", "wb-groups");
   private readonly ranked = element("span", "wb-text");
   private readonly notice = element("div", "wb-grid-notice");
-  private readonly problem: HTMLElement;
+  private readonly jumps;
   private readonly rankedLine: HTMLElement;
   private noticeTimer?: ReturnType<typeof setTimeout>;
 
@@ -39,24 +55,24 @@ export class Bar {
     for (const [action, icon, tooltip, label] of trait("editable") ? TOOLS : []) {
       this.tools.set(action, this.button(`wb-${action}`, label, actions[action], icon, tooltip));
     }
-    const jump = () => view.jumpTo(this.problemRow?.key ?? "");
-    this.problem = this.button("wb-to-problem", "Problem", jump, "exclamation-triangle");
+    this.jumps = JUMPS.map(({ name, label, icon, about }) => {
+      const find = () => view.tree.rows.all.find(about);
+      const jump = () => view.jumpTo(find()?.key ?? "");
+      return { button: this.button(`wb-jump wb-to-${name}`, label, jump, icon), find, about };
+    });
     for (const group of new Set(trait("columns").flatMap((column) => column.group ?? []))) {
       this.groups.append(this.button("", group, () => view.showGroup(group)));
     }
     const unrank = this.button("wb-offer", "Show the tree", () => view.rankBy());
     this.rankedLine = element("div", "wb-ranked-line", this.ranked, unrank);
-    const tools = element("span", "wb-tools", ...this.tools.values(), this.problem);
+    const tools = element("span", "wb-tools", ...this.tools.values());
+    tools.append(...this.jumps.map(({ button }) => button));
     const bar = element("div", "wb-grid-bar", tools, this.filterBox(), this.groups);
     bar.append(...columnMenu(view));
     this.notice.role = "alert";
     view.root.prepend(bar, this.rankedLine);
     view.root.append(this.notice);
     this.update();
-  }
-
-  private get problemRow() {
-    return this.view.tree.rows.all.find((row) => row.problem);
   }
 
   focusFilter(): void {
@@ -79,9 +95,11 @@ export class Bar {
     for (const [action, tool] of this.tools) {
       tool.classList.toggle("wb-idle", idle[action as keyof typeof idle] ?? !!ranking);
     }
-    const row = this.problemRow;
-    this.problem.hidden = !row;
-    this.problem.title = row ? `${row.path || "root"}: ${row.problem}` : "";
+    for (const { button, find, about } of this.jumps) {
+      const row = find();
+      button.hidden = !row;
+      button.title = row ? `${row.path || "root"}: ${about(row)}` : "";
+    }
     this.count.textContent = tree.filter ? matchCount.toLocaleString() : "";
     this.count.title = `${matchCount} of ${tree.rows.all.length} rows match.`;
     for (const button of this.groups.children) {
@@ -90,8 +108,7 @@ export class Bar {
     const grouped = columns.available.filter(({ group }) => group);
     this.groups.hidden = grouped.every(({ id }) => columns.shown.includes(id));
     this.rankedLine.hidden = !ranking;
-    const order = `${ranking?.column.title}, ${ranking?.largestFirst ? "largest" : "smallest"}`;
-    this.ranked.textContent = `Ranked by ${order} first. This is not the model's order.`;
+    this.ranked.textContent = `Ranked by ${ranking?.column.title}, not in the model's order.`;
   }
 
   private filterBox(): HTMLElement {

@@ -6,8 +6,8 @@ import type { Measure, TextWidths } from "./textWidths";
 const PADDING = 11;
 /** The first column has the handle for dragging its row. */
 const HANDLE = 16;
-/** The arrow in the header of a ranked column. */
-const ARROW = 12;
+/** The arrow and the bold type in the header of a ranked column. */
+const ARROW = 24;
 /** What a column loses outside the chosen group. A column below it takes only spare room. */
 const HALF_PRIORITY = 50;
 
@@ -35,7 +35,7 @@ function textRange({ id, look }: ColumnInfo, { text, width, rankedBy }: FitInput
   if (id === "module") return upTo(Math.max(text.widestKind, 0.26 * width), 0.4 * width);
   if (id === "name") return rankedBy ? upTo(0.38 * width, 0.45 * width) : upTo(64, 0.2 * width);
   if (id === "options") return [72, 150];
-  if (look === "chart") return [64, Math.min(Math.max(0.07 * width, 64), 120)];
+  if (look === "chart") return [68, Math.min(Math.max(0.07 * width, 68), 120)];
   return upTo(100, Math.max(0.15 * width, 100));
 }
 
