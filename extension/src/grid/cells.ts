@@ -124,7 +124,7 @@ function readOnlyCell(data: Cell | undefined, isRanked: boolean): HTMLElement {
   }
   const text = data.text || (isRanked && data.value?.toPrecision(2));
   if (text) cell.append(element("span", "wb-text", text));
-  if (data.largest) cell.append(icon("wb-largest", "▲", data.hint));
+  if (data.largest) cell.append(icon("wb-largest", "", data.hint));
   return cell;
 }
 
