@@ -144,7 +144,7 @@ export function thinTicks(axis: Axis, paths: string[], width: number): Axis {
   const { tickvals = [], ticktext = [], categoryarray = [] } = axis;
   const pitch = (width - AXIS_WIDTH) / paths.length;
   if (tickvals.length === paths.length && pitch >= SLANTED_WIDTH) return axis;
-  const ticks = [...tickvals].map((value: string, at) => {
+  const ticks = (tickvals as string[]).map((value, at) => {
     const [row, text] = [categoryarray.indexOf(value), ticktext[at] ?? ""];
     const half = ((text.length + 2) * CHARACTER_WIDTH) / 2;
     const depth = paths[row]?.split(".").length ?? 0;

@@ -51,7 +51,7 @@ class ScreenRenderer extends Panel implements IRenderMime.IRenderer {
   constructor(private readonly options: IRenderMime.IRendererOptions) {
     super();
     announced.connect(
-      () => this.output && this.renderModel(this.output).catch(console.error),
+      () => void (this.output && this.renderModel(this.output).catch(console.error)),
       this,
     );
   }
