@@ -44,15 +44,21 @@ TIMER = """screen => {
 
 
 class Table:
-    def __init__(self, browser, server, size):
+    def __init__(self, browser, server):
         self.page, self.received = browser.new_page(viewport={"width": 1400, "height": 1000}), []
         self.page.on(
             "websocket", lambda s: s.on("framereceived", lambda f: self.received.append(f))
         )
-        lab = Lab(self.page, server)
-        lab.open_new(SOURCE.format(size=size), name=f"rows{size}.ipynb")
-        lab.run_cells(0)
-        self.bench = lab.bench()
+        self.lab = Lab(self.page, server)
+        self.lab.visit()
+
+    def open(self, size):
+        """A visit shuts all kernels down, so this comes after those of all tables."""
+        self.lab.write(SOURCE.format(size=size), name=(name := f"rows{size}.ipynb"))
+        self.lab.command("docmanager:open", path=name)
+        self.lab.wait_for_kernel()
+        self.lab.run_cells(0)
+        self.bench = self.lab.bench()
 
     def edit(self, row, column, text):
         """Its milliseconds, and the bytes that the kernel sent for it."""
@@ -76,7 +82,9 @@ def main():
         sync_playwright() as playwright,
     ):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        tables = [Table(browser, server, size) for size in SIZES]
+        tables = [Table(browser, server) for _ in SIZES]
+        for table, size in zip(tables, SIZES, strict=True):
+            table.open(size)
         for name, (row, column, *texts) in EDITS.items():
             rounds = [[t.edit(row, column, texts[at % 2]) for t in tables] for at in range(ROUNDS)]
             (small, _), (large, sent) = (
