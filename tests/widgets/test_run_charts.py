@@ -148,6 +148,28 @@ def test_two_runs_overlay(run):
     assert "other run" in run.compare(other)._chart.figures[0]
 
 
+def test_a_bench_draws_no_more_of_the_previous_run_than_of_this_one(show):
+    view = show(mlp(), data=(X, Y))
+    for epochs in (12, 3):
+        view.bench.fit(epochs=epochs, every=1, progress=False)
+    figures = view.screen.panels.overview.figures
+    for name in ("Loss", "Updates"):
+        assert max(max(each["x"]) for each in figures[name]["data"]) == 2
+        assert figures[name]["layout"]["xaxis"]["dtick"] == 1
+    legend = [each["name"] for each in figures["Loss"]["data"] if each.get("showlegend", True)]
+    assert legend == ["loss", "accuracy", "other run"]
+
+
+def test_a_loss_gets_a_logarithmic_axis_and_an_accuracy_never():
+    model = nn.Linear(4, 1)
+    with wb.watch(model) as run:
+        for value in (0.001, 1.0):
+            model(X).sum().backward()
+            run.log(loss=value, accuracy=value)
+    layout = run.curves().layout
+    assert (layout.yaxis.type, layout.yaxis2.type) == ("log", None)
+
+
 def test_500_rows_leave_few_lines_and_labels():
     layers = [layer for _ in range(250) for layer in (nn.Linear(4, 4), nn.Tanh())]
     run = trained(nn.Sequential(*layers), 3)

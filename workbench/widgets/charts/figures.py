@@ -6,6 +6,8 @@ take much longer to validate a figure than the browser takes to draw it.
 
 import base64
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 Plot = dict[str, Any]
 
 _HEIGHT = 250
+_SCORE = re.compile("acc|precision|recall|f1|auc|iou|dice", re.IGNORECASE)
 _SIZE = ("height", "margin")
 
 
@@ -97,13 +100,22 @@ def log_axis(title: str, values: ArrayLike, tickformat: str = ".1~e") -> Plot:
 
 
 def metric_axis(title: str, values: NDArray[Any]) -> Plot:
-    """An axis for finite values, which is logarithmic if they are positive and far apart."""
-    is_wide = len(values) and values.min() > 0 and values.max() > 50 * values.min()
-    return log_axis(title, values, ".3~g") if is_wide else value_axis(title)
+    """An axis for finite values, logarithmic if they are far apart and are not scores."""
+    if not len(values) or values.min() < 0:
+        return value_axis(title)
+    if _SCORE.search(title) and values.max() <= 1:
+        return value_axis(title, autorangeoptions={"clipmin": -0.02, "clipmax": 1.02})
+    is_wide = values.min() > 0 and values.max() > 50 * values.min()
+    return (
+        log_axis(title, values, ".3~g") if is_wide else value_axis(title, rangemode="nonnegative")
+    )
 
 
-def step_axis() -> Plot:
-    return {"title": _axis_title("step"), "automargin": True, "zeroline": False}
+def step_axis(last: float = math.inf) -> Plot:
+    """`last` is the last step. Plotly would put ticks between the steps of a short run."""
+    axis = {"title": _axis_title("step"), "automargin": True, "zeroline": False}
+    axis["autorangeoptions"] = {"clipmin": -0.5}  # A heat map's first cell would reach further.
+    return axis | {"dtick": 1} if last < 10 else axis
 
 
 def _axis_title(title: str) -> Plot:

@@ -41,7 +41,8 @@ def over_steps(run: Timeline, data: Sequence[Plot], *, panels: int = 1, **layout
         x, axes = step - 0.5, {"xref": f"x{suffix}", "yref": f"y{suffix} domain"}
         shapes.append({"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "line": dots, **axes})
         annotations.append({**pencil, "x": x, "hovertext": "<br>".join(edits), **axes})
-    steps = {f"xaxis{suffix}": step_axis() for suffix in suffixes}
+    last = max(np.max(trace["x"], initial=0) for trace in data)
+    steps = {f"xaxis{suffix}": step_axis(last) for suffix in suffixes}
     figure = plot(data, shapes=shapes, annotations=annotations, **steps, **layout)
     return with_meta(figure, overSteps=True)
 

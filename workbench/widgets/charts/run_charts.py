@@ -67,7 +67,8 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
         suffix, lines = str(number) * (number > 1), []
         for at, name in enumerate(members):
             if against and name in against.metrics:
-                lines.append(_curve(against, name, GREY, "dash" if at else "solid", ", other run"))
+                behind = _curve(against, name, GREY, "dash" if at else "solid", ", other run")
+                lines.append(behind | {"legendgroup": "other run", "showlegend": False})
             lines.append(_curve(run, name, colours[name]))
         values = np.concatenate([each["y"] for each in lines])
         values = values[np.isfinite(values)]
@@ -76,6 +77,10 @@ def curves(run: Timeline, names: Sequence[str] = (), against: Timeline | None = 
         axes = {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}"}
         data += [each | axes for each in lines]
         layout[f"yaxis{suffix}"] = metric_axis(text(subject), values)
+    if any("legendgroup" in each for each in data):
+        # This draws nothing. It is the legend's one entry for all of the other run's curves.
+        entry = line(np.zeros(1), np.full(1, np.nan), "other run", {"color": GREY})
+        data.append(entry | {"mode": "lines", "legendgroup": "other run"})
     figure = over_steps(run, data, panels=len(shown), showlegend=True, **layout)
     if len(shown) == 1:
         return figure

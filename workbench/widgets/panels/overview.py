@@ -132,7 +132,11 @@ class Overview:
     def _draw_run(self) -> None:
         if run := self.feed.timeline:
             self._slider.show(run)
-            self._show(chart_sets.over_steps(run, self._against), run)
+            behind = None
+            if against := self._against:
+                # All of a longer run would squeeze this one into a corner.
+                (behind := Timeline()).replace_with(against, before=run.steps)
+            self._show(chart_sets.over_steps(run, behind), run)
             for name in OVER_STEPS:
                 self._charts[name].cursor = self.cursor
 

@@ -43,6 +43,8 @@ class Axis:
             labels = list(map(unescape, self._layout["ticktext"][::every]))
         else:
             values = (log_ticks if self._is_log else linear_ticks)(self._low, self._high, most)
+            if self._layout.get("dtick") == 1 and not self._is_log:
+                values = [value for value in values if float(value).is_integer()]
             is_share = self._layout.get("tickformat", "").endswith("%")
             labels = [f"{value:.0%}" for value in values] if is_share else tick_labels(values)
         first, last = sorted([self._start, self._end])

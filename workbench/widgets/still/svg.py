@@ -77,7 +77,11 @@ def _legend(traces: Sequence[Plot]) -> Iterator[str]:
     left = 2.0
     for trace in traces:
         name = unescape(trace.get("name", ""))
-        if name and (right := left + (len(name) + 2) * _CHARACTER) <= _WIDTH:
+        if (
+            name
+            and trace.get("showlegend", True)
+            and (right := left + (len(name) + 2) * _CHARACTER) <= _WIDTH
+        ):
             yield _text(left, 30, f"● {name}", f'fill="{_colour(trace)}"')
             left = right + 6
 
