@@ -387,7 +387,7 @@ export interface CodeTraits {
 
 /** The synchronised state of the indicator of a background training. */
 export interface IndicatorTraits {
-  /** The `data-wb-loop` of the training bars that show the same loop. */
+  /** The `data-wb-loop` of the bars that show the same loop, and the id of this widget's comm. */
   loop: string;
   text: string;
 }

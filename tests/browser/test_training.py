@@ -41,10 +41,21 @@ job = wb.watch(bench.model, every=1)
 go_on()
 wb.Run.open("job")
 """
+WAIT = """
+pathlib.Path("begun").touch()
+while not pathlib.Path("fit").exists():
+    time.sleep(0.02)
+"""
+FIT = "fitted = bench.fit(epochs=10**6, progress=False)"
+
+
+def start_cell(lab, position):
+    lab.page.evaluate("at => jupyterapp.shell.currentWidget.content.activeCellIndex = at", position)
+    lab.start_command("notebook:run-cell")
 
 
 def test_train_edit_pause_step_and_stop_then_watch_a_loop_and_follow_a_job(lab):
-    lab.open_new(SOURCE, LOOP, FOLLOW, AGAIN, name="training.ipynb")
+    lab.open_new(SOURCE, LOOP, FOLLOW, AGAIN, WAIT + FIT, WAIT, name="training.ipynb")
     lab.run_cells(0)
     bench = lab.bench()
     progress = bench.screen.locator(".wb-progress")
@@ -77,10 +88,41 @@ def test_train_edit_pause_step_and_stop_then_watch_a_loop_and_follow_a_job(lab):
     bench.screen.get_by_title("Stop training", exact=True).click()
     expect(progress).to_contain_text("Stopped")
 
-    lab.page.evaluate("""() => {
-        jupyterapp.shell.currentWidget.content.activeCellIndex = 1;
-        void jupyterapp.commands.execute("notebook:run-cell");
-    }""")
+    start_cell(lab, 4)
+    lab.wait_until((lab.root / "begun").exists)
+    bench.click("Train")
+    notice = lab.page.locator(".wb-banner")
+    notice.get_by_role("button", name="Cancel").click()
+    (lab.root / "fit").touch()
+    expect(progress).to_contain_text("Training in fit")
+    expect(bench.screen.get_by_label("lr")).to_be_disabled()
+    bench.screen.get_by_title("Stop training", exact=True).click()
+    expect(progress).to_contain_text("interrupted")
+    assert lab.python("bench.run.steps == fitted.steps", as_cell=True)
+    expect(progress).to_contain_text("Stopped")
+
+    bench.screen.get_by_label("epochs").fill("1000000")
+    (lab.root / "fit").unlink()
+    (lab.root / "begun").unlink()
+    start_cell(lab, 5)
+    lab.wait_until((lab.root / "begun").exists)
+    bench.click("Train")
+    expect(notice).to_contain_text("when the running cell has ended")
+    (lab.root / "fit").touch()
+    expect(progress).to_contain_text("Training")
+    lab.command("notebook:clear-all-cell-outputs")
+    expect(indicator).to_be_visible()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+    for _ in range(2):
+        expect(indicator).not_to_have_text(indicator.inner_text(timeout=5000))
+    indicator.get_by_role("button", name="Stop").click()
+    expect(indicator).to_have_count(0)
+    lab.command("docmanager:open", path="training.ipynb")
+    lab.wait_for_kernel()
+    lab.run_cells(3)
+    bench = lab.bench()
+
+    start_cell(lab, 1)
     dashboard = lab.page.locator(".wb-dashboard")
     summary = dashboard.locator(".wb-run-summary")
     expect(summary).to_have_text(re.compile(r"Recording · \d\d+ steps.*loss"))

@@ -152,3 +152,80 @@ def test_a_second_screen_shows_the_same(show):
     shown = [control.value for control in second.panels.training._fields.values()]
     assert shown == ["0.5", 7, 32, "sgd", 0.2]
     second.close()
+
+
+@pytest.mark.parametrize("way", ["typed", "warm-up", "frozen"])
+def test_a_rate_of_zero_loses_no_groups_rate(show, way):
+    model = mlp()
+    groups = [{"params": model[0].parameters()}, {"params": model[2:].parameters(), "lr": 0.1}]
+    optimizer = torch.optim.SGD(groups, lr=0 if way == "frozen" else 0.01)
+    view = show(model, data=DATA, optimizer=optimizer)
+    if way == "warm-up":
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    elif way == "typed":
+        view.control("lr").value = "0"
+    view.control("lr").value = "1e-2"
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.01, 0.1])
+
+
+@pytest.mark.parametrize("change", ["edit", "load"])
+def test_figures_from_before_a_change_say_so(show, change):
+    view = show(model := mlp(), data=DATA)
+    train(view)
+    model.eval()
+    view.bench.run_batch()
+    view.screen.updates.catch_up()
+    assert "before the last change" not in progress(view)
+
+    if change == "edit":
+        view.bench.replace("1", "gelu")
+    else:
+        model.load_state_dict(mlp().state_dict())
+        view.screen.updates.catch_up()
+    assert "before the last change" in progress(view)
+    train(view)
+    assert "before the last change" not in progress(view)
+
+
+def test_an_error_goes_with_the_edit_that_answers_it(show):
+    view = show(mlp(), data=DATA)
+    view.bench.insert("linear", "3, 3", before="0")
+    view.control("Train").click()
+    until(lambda: "Paused" in progress(view) and "goes on with it" not in view.status)
+    assert "RuntimeError" in progress(view)
+    view.bench.undo()
+    assert "RuntimeError" not in progress(view)
+
+
+def test_held_out_samples_that_were_trained_on_are_called_so(show):
+    view = show(mlp(), data=(X, Y))
+    view.control("epochs").value = 1
+    for share, label in [(0.2, "held out:"), (0.1, "held out:"), (0.2, "trained on before:")]:
+        view.control("held out").value = share
+        train(view)
+        assert label in progress(view)
+
+
+@pytest.mark.parametrize("limit", [10**6, 100])
+def test_train_keeps_the_weights_from_before_if_they_fit(show, limit):
+    view = show(model := mlp(), data=DATA, history_bytes=limit)
+    before = copy.deepcopy(model)
+    train(view)
+    trained = copy.deepcopy(model)
+    if limit == 100:
+        assert not view.bench.versions["saved"].any()
+        return
+    assert "Version 0 has the weights from before" in view.status
+    view.bench.restore(0)
+    assert_same_state(model, before)
+    view.bench.restore(1)
+    assert_same_state(model, trained)
+
+
+def test_the_charts_go_back_to_the_loop_after_a_watch_of_the_users(show):
+    view = show(model := mlp(), data=DATA)
+    train_on(view)
+    running = view.bench._session.view.run
+    with wb.watch(model, torch.optim.SGD(model.parameters(), 0.1)):
+        pass
+    until(lambda: view.bench._session.view.run is running)

@@ -55,7 +55,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def checksum(tensor: Tensor) -> Checksum:
     if not has_plain_values(tensor):
         shape = (0,) if is_lazy(tensor) or tensor.is_nested else tensor.shape
-        return Checksum(shape, tensor.dtype, b"", _version(tensor))
+        return Checksum(shape, tensor.dtype, b"", version_of(tensor))
     digest = None if tensor.nbytes <= _SMALL else _digest(tensor)
     return Checksum(tensor.shape, tensor.dtype, _tail(tensor), digest)
 
@@ -83,7 +83,8 @@ def _digest(tensor: Tensor) -> int:
     return int(words.sum()) << 32 | zlib.crc32(_bytes(words[:: len(data) // _SMALL | 1]))
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
+    """The counter that torch increases on each write in place."""
     try:
         return tensor._version
     except RuntimeError:  # A tensor that was made in inference mode has no counter.
@@ -99,7 +100,7 @@ class _Entry(NamedTuple):
     is_parameter: bool
 
     def seems_current(self, tensor: Tensor) -> bool:
-        if self.tensor_id != id(tensor) or self.version != _version(tensor):
+        if self.tensor_id != id(tensor) or self.version != version_of(tensor):
             return False
         # Whatever is done to a whole tensor through `data` changes its tail too.
         return bool(tail := self.checksum.tail) and tail == _tail(tensor)
@@ -162,7 +163,9 @@ class Checksums:
                 if tensor is not None:
                     if not ((entry := known.get(name)) and entry.seems_current(tensor)):
                         is_parameter = store is module._parameters
-                        entry = _Entry(checksum(tensor), id(tensor), _version(tensor), is_parameter)
+                        entry = _Entry(
+                            checksum(tensor), id(tensor), version_of(tensor), is_parameter
+                        )
                     own[name] = entry
         return own
 

@@ -3,11 +3,15 @@
 import math
 from numbers import Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 
 from workbench.errors import TableError
 from workbench.model.writes import Write
+
+# Each optimiser's rates from before its first group's became 0, which would lose their ratios.
+_before_zero = WeakKeyDictionary[Optimizer, list[float]]()
 
 
 def require_lr(lr: Any) -> None:
@@ -17,9 +21,15 @@ def require_lr(lr: Any) -> None:
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
     """The first group takes the rate, and the others keep their ratio to the first."""
-    old = float(optimizer.param_groups[0]["lr"])
-    for group in optimizer.param_groups:
-        group["lr"] = lr * (float(group["lr"]) / old) if old else lr
+    groups = optimizer.param_groups
+    rates = [float(group["lr"]) for group in groups]
+    if not any(rates):  # A warm-up starts from 0, and its scheduler keeps the full rates.
+        rates = _before_zero.get(optimizer) or [float(g.get("initial_lr", 1)) for g in groups]
+    _before_zero[optimizer] = rates
+    groups[0]["lr"] = lr
+    # Nothing has a ratio to a first group that was frozen by a rate of 0.
+    for group, rate in zip(groups[1:], rates[1:] if rates[0] else (), strict=False):
+        group["lr"] = lr * (rate / rates[0])
 
 
 class LRWrite(Write):

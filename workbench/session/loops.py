@@ -51,7 +51,9 @@ class Loop:
     def progress(self) -> Progress:
         training = self.training
         place = training.epoch + 1, training.total
-        return Progress(self._state, training.watcher.timeline, self.id, *place, self._error)
+        is_in_cell = self._state == "fitting" and self._thread is threading.main_thread()
+        timeline = training.watcher.timeline
+        return Progress(self._state, timeline, self.id, *place, self._error, is_in_cell)
 
     def run(self) -> None:
         """Train in this thread. The caller then calls `end`."""
@@ -62,6 +64,10 @@ class Loop:
         with lock:
             self._is_stopping = True
             lock.notify_all()
+
+    def forget_error(self) -> None:
+        """An edit may have cured it. If not, the next step brings it back."""
+        self._error = ""
 
     def stop_and_wait(self) -> None:
         self.stop()
@@ -229,6 +235,7 @@ def follow_edit(old: nn.Module, new: nn.Module, summary: str) -> None:
             is_replaced = new is not old and unwrap(training.model) is unwrap(old)
             training.follow(new if is_replaced else training.model)
             training.watcher.mark(summary)
+            loop.forget_error()
             loop.announce()
 
 

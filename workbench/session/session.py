@@ -211,6 +211,12 @@ class Session:
 
     # Other commands.
 
+    @model_lock()
+    def save_version(self) -> int | None:
+        """Keep the weights as a version if they fit in the history, and return its number."""
+        version = self._versions.save_if_it_fits(self.trainer.optimizer)
+        return version and version.number
+
     def move_to(self, device: Device) -> Report:
         with self._moving():
             model, old, new = self._setup.model, self.placement().device, usable_device(device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from numbers import Real
 from typing import Any, Literal
 
 from torch.optim import Optimizer
@@ -12,10 +13,12 @@ from workbench.execution.feeding import has_targets
 from workbench.model.lock import model_lock
 from workbench.session import loops
 from workbench.session.events import Events, RunStarted, TrainingChanged
+from workbench.session.figures_age import FiguresAge
 from workbench.session.inputs import Setup
 from workbench.session.loops import BackgroundLoop, Loop
 from workbench.session.runs import RunTracker
 from workbench.session.view import Progress, State, TrainingStatus
+from workbench.training.loop import Training
 from workbench.training.optimizers import default_lr, usable_optimizers
 from workbench.training.settings import Settings
 
@@ -36,6 +39,9 @@ class Trainer:
         self._root, self._started_id = setup.model, ""
         # How the last loop ended, and which run was then the latest.
         self._ended: tuple[Progress, object] | None = None
+        self._age = FiguresAge()
+        # The data that was last trained on, and the least share of it that was ever held out.
+        self._trained_on: tuple[Any, float] = None, 0.0
         loops.gate.follow_cells()
         with loops.lock:
             self._loop = loops.loop_of(setup.model)
@@ -63,13 +69,13 @@ class Trainer:
         if loop := self._loop:
             training, used = loop.training, loop.training.settings
             chosen = used.optimizer, _lr_of(training.optimizer), used.epochs, used.batch_size
-            return TrainingStatus(loop.progress, training.data, *chosen, used.validation)
+            return TrainingStatus(self._progress, training.data, *chosen, used.validation)
         optimizer, lr = self._setup.inputs.optimizer, self.settings["lr"]
         if isinstance(optimizer, Optimizer):
             lr = _lr_of(optimizer)
         elif lr is None:
             lr = default_lr(optimizer or Settings.optimizer)
-        return TrainingStatus(self._last_progress, self._data, optimizer, lr, **self._choices)
+        return TrainingStatus(self._progress, self._data, optimizer, lr, **self._choices)
 
     def usable_optimizers(self) -> list[str]:
         """The names of those that can train the model. The first is the default."""
@@ -98,6 +104,7 @@ class Trainer:
             raise TableError("There is no data to train on.", hint="Give the Workbench data=.")
         loop = loops.begin(self._setup.model, data, chosen, state)
         self._started_id = loop.id
+        self._note_held_out(loop.training)
         self._events.emit(TrainingChanged())  # `has_own_loop` was not yet true at its start.
         return loop
 
@@ -141,15 +148,21 @@ class Trainer:
     def check_for_changes(self) -> None:
         """The user's code may have set its optimiser's rate, or have run a watched loop."""
         self.runs.check_for_steps()
+        self._check_age()
         self._events.emit(TrainingChanged())
 
     def follow_edit(self, summary: str) -> None:
         old, self._root = self._root, self._setup.model
         loops.follow_edit(old, self._root, summary)
         self.runs.note_edit(summary)
+        if self._ended:
+            self._ended = self._ended[0]._replace(error=""), self._ended[1]
+        if progress := self._progress:
+            self._age.outdate(progress.timeline)
 
     def follow_model(self) -> None:
         """The session has given its model up, or has it back."""
+        self._trained_on = None, 0.0
         with loops.lock:
             self._root, self._loop = self._setup.model, loops.loop_of(self._setup.model)
 
@@ -160,7 +173,31 @@ class Trainer:
                 self._ended = before.progress, self.runs.latest and self.runs.latest.timeline
                 self.runs.note_end()
         if loop in (before, self._loop):
+            if has_halted:
+                self._check_age()
+            elif loop.progress.state == "running" and self.runs.latest is not loop.recording:
+                self.runs.offer(loop.recording)  # A cell has watched a loop of its own meanwhile.
             self._events.emit(TrainingChanged(has_halted))
+
+    def _check_age(self) -> None:
+        if progress := self._progress:
+            self._age.check(progress.timeline, self._setup.model)
+
+    def _note_held_out(self, training: Training) -> None:
+        """Samples that an earlier loop has trained on give too good a figure."""
+        validation, (data, least) = training.settings.validation, self._trained_on
+        share = float(validation) if isinstance(validation, Real) else 0.0
+        least = min(least, share) if data is training.data else share
+        self._trained_on = training.data, least
+        if least < share:
+            training.held_out_label = "held out, but trained on before"
+
+    @property
+    def _progress(self) -> Progress | None:
+        progress = loop.progress if (loop := self._loop) else self._last_progress
+        if progress and progress.state not in ("running", "held", "fitting"):
+            return progress._replace(is_outdated=self._age.is_outdated(progress.timeline))
+        return progress
 
     @property
     def _last_progress(self) -> Progress | None:

@@ -9,13 +9,14 @@ import pandas as pd
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench.editing.checksums import Checksums
+from workbench.editing.checksums import Checksums, has_plain_values
 from workbench.editing.edits.plan import ModelHolder
 from workbench.editing.live_optimizers import add_step_listener
 from workbench.editing.report import few
 from workbench.editing.reversible import TrainedParameters
 from workbench.editing.saved_weights import SavedWeights
 from workbench.errors import TableError
+from workbench.execution.snapshot import stored_tensors
 from workbench.session.history import History, Step, Version
 
 # The steps to reverse, each with the step that is current afterwards.
@@ -107,6 +108,15 @@ class Versions:
             step.measure(self._model())
         history.trim(target, self._model())
         return saved
+
+    def save_if_it_fits(self, optimizer: Optimizer | None) -> Version | None:
+        """Save the current version, unless that would pass the history's limit on memory."""
+        size = sum(t.nbytes for t in stored_tensors(self._model().modules()) if has_plain_values(t))
+        # Adam's state is twice as large as the weights.
+        if 3 * size > self._history.free_bytes - self._history.store.memory:
+            return None
+        self._refresh(thorough=False)
+        return self._save(optimizer)
 
     def _model(self) -> nn.Module:
         return self._holder.model

@@ -42,6 +42,10 @@ class Progress(NamedTuple):
     total_steps: int | None = None
     # The error that paused or ended it.
     error: str = ""
+    # Whether it runs in a cell, so that no message reaches it, and only an interrupt stops it.
+    is_in_cell: bool = False
+    # Whether the model has changed since its latest step.
+    is_outdated: bool = False
 
     @property
     def is_under_way(self) -> bool:

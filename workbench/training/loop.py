@@ -71,6 +71,7 @@ class Training:
         self._objective = Objective(settings.loss, self._batches.targets)
         self._work = self._tasks()
         self.can_continue, self.is_complete, self.cause_of_end = True, False, ""
+        self.held_out_label = "held out"
         self._skipped_in_a_row = 0
         # The parts that the user had in eval mode when the whole was last in train mode.
         self._in_eval: list[nn.Module] = []
@@ -258,7 +259,9 @@ class Training:
         self._log(max(self.steps - 1, 0), held_out)
         self.watcher.timeline.means = self._last_epoch = {
             f"mean of epoch {self.epoch + 1}": {n: means[n] for n in means if n not in held_out},
-            "held out": {name.removeprefix("val_"): value for name, value in held_out.items()},
+            self.held_out_label: {
+                name.removeprefix("val_"): value for name, value in held_out.items()
+            },
         }
         self._scheduler.after_epoch(means.get("val_loss", means.get("loss", math.nan)))
 

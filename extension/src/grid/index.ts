@@ -2,6 +2,7 @@
 import type { RenderProps } from "@anywidget/types";
 
 import "../doubleClicks";
+import { bindTrainingButtons } from "../duringCells";
 import { listen } from "../listen";
 import type { GridMessage, GridTraits, KernelMessage } from "../protocol";
 import { bindActions } from "./actions";
@@ -127,6 +128,7 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
     view.showGroup(other.view.columns.group);
   }
   kernel.hello();
+  bindTrainingButtons(view.root, model.widget_manager, signal);
   watchKernel(model.widget_manager, model.get("comm_id"), livenessEvents, signal);
 }
 

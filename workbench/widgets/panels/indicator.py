@@ -20,7 +20,7 @@ class _Indicators:
             progress, widget = loop.progress, self._widgets.get(loop.id)
             if progress.is_under_way:
                 if widget is None:
-                    widget = self._widgets[loop.id] = LoopIndicator(loop=loop.id)
+                    widget = self._widgets[loop.id] = LoopIndicator(model_id=loop.id, loop=loop.id)
                     widget.on_msg(lambda *_: loop.stop())
                 state = "is paused" if progress.state == "paused" else "is training"
                 name = type(loop.training.model).__name__

@@ -39,9 +39,8 @@ class Status:
         self.hide_drift()
         self._text.value = _span(message, f'role="{"alert" if alarm else "status"}"')
 
-    def clear_if(self, message: str) -> None:
-        if escape(message) in self._text.value:
-            self.say("")
+    def retract(self, sentence: str) -> None:
+        self._text.value = self._text.value.replace(escape(sentence), "")
 
     def report(self, report: Report, problem: str | None, *, has_example: bool) -> None:
         """What was asked for on one line, and all that came of it below."""

@@ -98,6 +98,7 @@ class TrainingBar:
 
     def _draw(self, status: TrainingStatus) -> None:
         state, has_data = status.progress and status.progress.state, status.data is not None
+        is_in_cell = status.progress is not None and status.progress.is_in_cell
         shown = {
             "train": not status.is_under_way,
             "pause": state in ("running", "held", "fitting"),
@@ -112,7 +113,7 @@ class TrainingBar:
         set_class(self.widget, "wb-hidden", not (has_data or status.progress))
         for control in self._fields.values():
             set_class(control, "wb-hidden", not has_data)
-            control.disabled = status.is_under_way and control is not self._rate
+            control.disabled = status.is_under_way and (is_in_cell or control is not self._rate)
         if has_data:
             self._draw_fields(status)
         self._progress.value = _progress_html(status.progress) if status.progress else ""
@@ -161,7 +162,11 @@ def _parse_rate(text: str) -> float | None:
 
 
 def _progress_html(progress: Progress) -> str:
-    parts = filter(None, [place_text(progress), figures_text(progress.timeline)])
-    state = f'<b data-wb-loop="{progress.loop_id}">{_STATES[progress.state]}</b>'
-    error = f'<span role="alert">{escape(progress.error)}</span>' if progress.error else ""
-    return " · ".join([state, *map(escape, parts)]) + error
+    marks = f'data-wb-loop="{progress.loop_id}"' + " data-wb-interrupt" * progress.is_in_cell
+    figures, error = escape(figures_text(progress.timeline)), ""
+    if progress.is_outdated and figures:
+        figures = f'<span class="wb-earlier">before the last change, {figures}</span>'
+    if progress.error:
+        error = f'<span role="alert">{escape(progress.error)}</span>'
+    parts = f"<b {marks}>{_STATES[progress.state]}</b>", place_text(progress), figures
+    return " · ".join(filter(None, parts)) + error

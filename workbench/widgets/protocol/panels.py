@@ -67,7 +67,7 @@ class IndicatorTraits(TypedDict):
     """The synchronised state of the indicator of a background training."""
 
     loop: str
-    """The `data-wb-loop` of the training bars that show the same loop."""
+    """The `data-wb-loop` of the bars that show the same loop, and the id of this widget's comm."""
     text: str
 
 

@@ -147,7 +147,9 @@ class Commands:
             # The first step must wait, or showing the tab would wait for all of it.
             with model_lock():
                 self._panels.training.start(paused=is_one_step)
-                self._panels.status.say(WHILE_TRAINING)
+                saved = self._session.save_version()
+                kept = "" if saved is None else f" Version {saved} has the weights from before."
+                self._panels.status.say(WHILE_TRAINING + kept)
                 self._panels.overview.open_tab("Loss")
         if is_one_step:
             self._session.trainer.send("step")

@@ -104,8 +104,8 @@ class Updates:
     @model_lock()
     def _training_halted(self) -> None:
         self._panels.overview.feed.catch_up()
-        if not self._session.view.training.is_under_way:
-            self._panels.status.clear_if(WHILE_TRAINING)
+        self._panels.status.retract(WHILE_TRAINING)
+        self._panels.versions.refresh()
 
     def _show_training(self) -> None:
         """This takes no lock, so that Pause and Stop answer during a step."""
