@@ -19,7 +19,8 @@ const OPTIONS = ["in_channels", "out_channels", "kernel_size", "stride", "bias"]
 const kinds = (text: string, ranks = [4]) => completeKinds(KINDS, text, ranks).map((c) => c.label);
 const options = (before: string, after = "", inferred?: string) =>
   completeOptions(OPTIONS, before, before + after, inferred).map((c) => c.label);
-const search = (text: string) => searchKinds(KINDS, text).map((group) => group.map((k) => k.name));
+const search = (text: string) =>
+  searchKinds(KINDS, text, [4]).map((group) => group.map((k) => k.name));
 
 test("an exact kind comes first, then prefixes, then other matches", () => {
   assert.deepEqual(kinds(" ReLU"), ["relu", "relu6", "leakyrelu"]);
@@ -68,4 +69,9 @@ test("the palette finds names before options and help, and groups them by family
   assert.deepEqual(search("zero RANDOMLY"), [["drop"]]);
   assert.deepEqual(search("no such thing"), []);
   assert.equal(search("").flat().length, KINDS.length);
+});
+
+test("the palette too leads with the kind that suits the input's rank", () => {
+  assert.equal(searchKinds(KINDS, "conv", [4])[0]?.[0]?.name, "conv2d");
+  assert.equal(searchKinds(KINDS, "conv", [3])[0]?.[0]?.name, "conv1d");
 });

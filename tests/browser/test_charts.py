@@ -8,6 +8,7 @@ from nbconvert import MarkdownExporter
 from playwright.sync_api import expect
 
 from tests.browser.conftest import SHARED, SOURCE
+from tests.support.paths import DATA
 
 WATCH = """
 run = wb.watch(bench.model, every=2)
@@ -131,7 +132,8 @@ def test_a_saved_notebook_shows_the_screen_as_it_was_when_saved(lab, watched):
     notebook.cells[0].source += "#"
     nbformat.write(notebook, lab.root / "untrusted.ipynb")
     lab.python(run="bench.replace('body.act', 'tanh')")
-    for name in ("trusted", "untrusted"):
+    shutil.copy(DATA / "notebook_format_1.ipynb", lab.root / "sample.ipynb")
+    for name in ("trusted", "untrusted", "sample"):
         no_kernel = {"shouldStart": False, "canStart": False}
         lab.command("docmanager:open", path=f"{name}.ipynb", kernelPreference=no_kernel)
         shown = lab.page.locator(".jp-NotebookPanel:visible .jp-OutputArea-output")
@@ -140,6 +142,8 @@ def test_a_saved_notebook_shows_the_screen_as_it_was_when_saved(lab, watched):
             "i => i.decode().then(() => i.width)"
         )
         is_trusted = "jupyterapp.shell.currentWidget.content.model.cells.get(1).trusted"
-        assert lab.page.evaluate(is_trusted) == (name == "trusted")
+        assert name == "sample" or lab.page.evaluate(is_trusted) == (name == "trusted")
+        lab.page.evaluate(f"{is_trusted} = true")
+        expect(shown.get_by_role("row", name="gelu act")).to_be_visible()
         lab.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
     lab.command("docmanager:open", path=SHARED)

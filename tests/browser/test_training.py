@@ -10,6 +10,8 @@ x = torch.randn(64, 4)
 y = (x[:, 0] > 0).long()
 rows = [(1, "linear", "fc", "4, 8"), (1, "tanh", "act"), (1, "linear", "head", "8, 2")]
 bench = wb.Workbench([(0, "sequential"), *rows], data=(x, y))
+# A loop at full speed would take a core from the browser.
+bench.model.fc.register_forward_pre_hook(lambda *_: time.sleep(0.01))
 bench
 """
 AGAIN = """

@@ -368,4 +368,4 @@ def test_a_document_knows_its_input_and_saves_its_edits(tmp_path):
     document.save(file)
     assert onnx.load(file).graph.node[1].op_type == "Tanh"
     assert not document._is_dirty
-    document._view.close()
+    document._show(None)

@@ -175,7 +175,9 @@ def test_a_signal_leaves_a_checkpoint_of_its_step(
     assert signal.getsignal(number) is handler
     followed = wb.Run.open(tmp_path / "run")
     assert not followed._timeline.is_live
+    assert "interrupted" in followed.notes[0]
     assert main(train_flags(tmp_path, **flags)) == 0
+    assert followed.notes == []
 
     assert f"Resuming at step {3 if is_training else 4}," in capsys.readouterr().out
     found, wanted = tmp_path / "run", tmp_path / "whole" / "run"

@@ -73,3 +73,17 @@ def test_a_page_that_loads_gets_the_widgets_between_two_training_steps(show):
         assert sent == []
     page.join()
     assert sent == ["update_states"]
+
+
+def test_one_kind_typed_over_all_rows_does_not_replace_the_model(show):
+    view = show(model := nn.Sequential(nn.Linear(4, 3), nn.ReLU()))
+    assert "whole model" in view.type("1", "", "0", module="gelu")["message"]
+    assert view.bench.model is model
+    assert isinstance(model[1], nn.ReLU)
+
+
+def test_a_missing_row_gets_a_name_among_named_rows(show):
+    rows = [(0, "sequential"), (1, "conv2d", "conv", "1, 2, 3"), (1, "linear", "head", "8, 2")]
+    view = show(rows, torch.ones(1, 1, 4, 4))
+    view.perform("fix")
+    assert list(view.rows) == ["", "conv", "flatten", "head"]

@@ -215,7 +215,7 @@ class Session:
     def save_version(self) -> int | None:
         """Keep the weights as a version if they fit in the history, and return its number."""
         version = self._versions.save_if_it_fits(self.trainer.optimizer)
-        return version and version.number
+        return version.number if version else None
 
     def move_to(self, device: Device) -> Report:
         with self._moving():

@@ -65,6 +65,13 @@ class Source:
         advice = f"# First name the bench in the cell that makes it: {bench} = wb.Workbench(…)"
         return f"{advice}\n{_renamed(script, bench)}"
 
+    def edits_for(self, model: str) -> str:
+        """The edits as a script for another model, or nothing if there are none."""
+        if not self.session.bookmark().line_count:
+            return ""
+        bench = free_name("bench")
+        return self.opening(bench, model) + _renamed(self.session.script(), bench)
+
     def cell(self) -> str:
         """`edits`, for a cell of the notebook in which they were made."""
         note = "# The model has these edits already. This makes them again once it is made anew.\n"

@@ -13,6 +13,14 @@ export interface Completion {
 
 export type Completer = (beforeCaret: string, whole: string) => Completion[];
 
+/** A sort key by which, of conv1d, conv2d and conv3d, the one that suits the input comes first. */
+function misfit(inputRanks: number[]): (kind: KindInfo) => number {
+  return ({ ranks }) => {
+    const at = ranks.length ? inputRanks.findIndex((each) => ranks.includes(each)) : 0;
+    return at < 0 ? inputRanks.length : at;
+  };
+}
+
 /**
  * The kinds whose name or class name contains the text: exact matches, prefixes, then others.
  * `inputRanks` has the numbers of dimensions that the row may get, the likeliest first.
@@ -29,11 +37,7 @@ export function completeKinds(kinds: KindInfo[], text: string, inputRanks: numbe
     if (spellings.some((spelling) => spelling.startsWith(typed))) return 2;
     return spellings.some((spelling) => spelling.includes(typed)) ? 3 : Infinity;
   };
-  // Of conv1d, conv2d and conv3d, the one that suits the row's input comes first.
-  const wrongRank = ({ ranks }: KindInfo): number => {
-    const at = ranks.length ? inputRanks.findIndex((each) => ranks.includes(each)) : 0;
-    return at < 0 ? inputRanks.length : at;
-  };
+  const wrongRank = misfit(inputRanks);
   return kinds
     .filter((kind) => rank(kind) < Infinity)
     .sort((a, b) => rank(a) - rank(b) || wrongRank(a) - wrongRank(b))
@@ -80,7 +84,7 @@ export function completeOptions(
 }
 
 /** The palette's search, grouped by family. Matches in a name come before those in other text. */
-export function searchKinds(kinds: KindInfo[], text: string): KindInfo[][] {
+export function searchKinds(kinds: KindInfo[], text: string, inputRanks: number[]): KindInfo[][] {
   const words = text.toLowerCase().split(/\s+/).filter(Boolean);
   const rank = ({ name, className, family, options, help }: KindInfo): number => {
     if (words.length === 1 && [name, className.toLowerCase()].includes(words[0] ?? "")) return 0;
@@ -90,7 +94,10 @@ export function searchKinds(kinds: KindInfo[], text: string): KindInfo[][] {
     return at < 0 ? Infinity : at + 1;
   };
   const found = kinds.filter((kind) => rank(kind) < Infinity);
-  found.sort((a, b) => rank(a) - rank(b) || a.family.localeCompare(b.family));
+  const wrongRank = misfit(inputRanks);
+  found.sort(
+    (a, b) => rank(a) - rank(b) || a.family.localeCompare(b.family) || wrongRank(a) - wrongRank(b),
+  );
   const families = new Set(found.map(({ family }) => family));
   return [...families].map((family) => found.filter((kind) => kind.family === family));
 }

@@ -85,7 +85,10 @@ export class Editing {
 
   chooseKind(): void {
     if (this.isOpen || !this.isEnabled || !this.view.requireOrder()) return;
-    this.palette = new Palette(this.view.root, this.kinds(), (outcome) => {
+    const { tree, active } = this.view;
+    const place = tree.placeBelow(active);
+    const ranks = inputRanks(tree.rows, this.knownPlace(place.anchor, place));
+    this.palette = new Palette(this.view.root, this.kinds(), ranks, (outcome) => {
       this.palette = null;
       if (outcome !== "blur") this.view.focus();
       if (typeof outcome === "object") this.addRow(outcome.name);

@@ -27,7 +27,11 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
       view.showSelection(keys);
       kernel.select(view.selected, false);
     },
-    behind: (isBehind) => view.root.classList.toggle("wb-ahead", isBehind),
+    behind: (isBehind) => {
+      // With `:has` on the screen, each element that plotly adds would restyle the inspector.
+      for (const node of [view.root, view.root.closest(".wb-screen")])
+        node?.classList.toggle("wb-ahead", isBehind);
+    },
     lost: (reason) => bar.say(reason),
   });
   const viewEvents: ViewEvents = {

@@ -33,6 +33,7 @@ export class Palette {
   constructor(
     host: HTMLElement,
     private readonly kinds: KindInfo[],
+    private readonly inputRanks: number[],
     private readonly done: (outcome: Outcome) => void,
   ) {
     const { input, list, about, node } = this;
@@ -55,7 +56,7 @@ export class Palette {
 
   private fill(): void {
     this.shown = [];
-    const groups = searchKinds(this.kinds, this.input.value).map((kinds) => {
+    const groups = searchKinds(this.kinds, this.input.value, this.inputRanks).map((kinds) => {
       const family = kinds[0]?.family ?? "";
       const title = Object.assign(element("div", "wb-family", family), { ariaHidden: "true" });
       const group = element("div", "", title, ...kinds.map((kind) => this.item(kind)));

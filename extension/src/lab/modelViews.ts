@@ -18,6 +18,8 @@ import { KernelView } from "./kernelView";
 import { request } from "./requests";
 
 const RESTORE = "workbench:restore-view";
+/** In pixels. A tab that would be narrower beside its notebook opens as the next tab instead. */
+const LEAST_WIDTH = 520;
 const TEXT = { type: "string" };
 
 const keyOf = ({ name, screen }: TabTarget) => name || screen;
@@ -117,7 +119,9 @@ export class ModelViews {
   private add(notebook: NotebookPanel, target: TabTarget): ModelView {
     const last = this.tracker.filter((other) => other.notebook === notebook).at(-1);
     const view = new ModelView(notebook, target, this.dialogs);
-    const mode = last ? "tab-after" : "split-right";
+    // A hidden notebook has no width, as while the page is restored.
+    const isNarrow = notebook.isVisible && notebook.node.offsetWidth < 2 * LEAST_WIDTH;
+    const mode = last || isNarrow ? "tab-after" : "split-right";
     this.app.shell.add(view, "main", { mode, ref: (last ?? notebook).id });
     void this.tracker.add(view);
     notebook.context.pathChanged.connect(() => void this.tracker.save(view), view);

@@ -1,6 +1,7 @@
 """A notebook's model in a tab of its own, driven as the extension drives it."""
 
 import gc
+import html
 import json
 import weakref
 
@@ -139,3 +140,34 @@ def test_a_bench_without_a_variable_is_found_by_its_screen(notebook):
     view.bench.close()
     notebook.run("")
     assert "Run its cell again" in notice(tab)
+
+
+def test_the_edits_of_a_model_that_a_cell_replaces_are_shown_as_code_that_runs(notebook):
+    tab = send("show", "net")
+    tab._workspace._input.value = "x"
+    bench_of(tab._workspace).set("0", out_features=7)
+    for _ in range(2):
+        notebook.run(MAKE)
+    notebook.run(html.unescape(notice(tab).partition("<pre>")[2].removesuffix("</pre>")))
+    assert bench_of(tab._workspace).model[2].in_features == 7
+    tab._notice._button.click()
+    assert "<pre>" not in notice(tab)
+
+
+def test_the_input_may_be_several_variables(notebook):
+    notebook.run("two = nn.Bilinear(4, 3, 2); y = torch.ones(5, 3)")
+    workspace = send("show", "two")._workspace
+    workspace._input.value = "x; y"
+    assert bench_of(workspace).shapes.at["", "output"] == (5, 2)
+    workspace._input.value = "x; z"
+    assert "no variable called z" in workspace._said.value
+
+
+def test_the_data_cannot_be_changed_under_a_loop(notebook):
+    notebook.run(DATA)
+    workspace = send("show", "net")._workspace
+    workspace._data.value = "pair"
+    workspace.session.trainer.start(paused=True)
+    assert workspace._data.disabled
+    workspace.session.trainer.stop_and_wait()
+    assert not workspace._data.disabled

@@ -93,6 +93,8 @@ def _too_small(evidence: Evidence) -> Finding | None:
     message = (
         f"no layer's weights change by more than {training.largest_update:.1e} of their size in a "
         f"step, {_USUAL}"
+        if training.largest_update
+        else "no weight changes at all."
     )
     message += f" The loss stays at {training.final_loss:.3g}." * bool(training.losses)
     return _finding(training, "warning", message, better, training.typical_update)

@@ -57,7 +57,11 @@ class Folder:
     def read_history(self, report: Callable[[str], None]) -> Timeline:
         """The recorded run or, if that is damaged or missing, what metrics.csv has of it."""
         with suppress(TableError, OSError):
-            return store.read(self.path)
+            timeline = store.read(self.path)
+            # What the earlier process noted, such as why it stopped, is now history.
+            while timeline.notes:
+                timeline.mark(timeline.notes.pop(0))
+            return timeline
         timeline = _read_metrics(self.path / "metrics.csv")
         # The tables would be overwritten next, and may be all that is left of the history.
         kept = [_set_aside(file).name for file in self._history if file.exists()]

@@ -50,6 +50,9 @@ def module_edits(rows: Mapping[str, Row], cells: TypedCells, follow: bool) -> It
     text, kind = cells.get("options", inline), kind_named(module)
     name = kind.name if kind else module
     others = [path for path, row in rows.items() if row.module != name]
+    if "" in others and len(rows) > 1 and not (kind and kind.container):
+        cause = f"The selection includes the root, so one {name} would replace the whole model."
+        raise TableError(f"{cause} Filter or select the rows to replace.", column="module")
     # Only a container takes over the children of the row that it replaces.
     lost = set() if kind and kind.container else {p for p in rows if _is_below(p, others)}
     for options, paths in groupby(

@@ -28,6 +28,6 @@ COLUMNS: list[ColumnInfo] = [
     _column("output", 70, "Shape of the output"),
     {**_count("flops", 56, "Operations"), "title": "FLOPs", "group": SHAPES, "cumulative": True},
     {**_count("memory", 54, "Bytes of output"), "group": SHAPES},
-    _statistic("activation", 64, "Histogram of the output"),
+    _statistic("activation", 75, "Histogram of the output"),
     _statistic("gradient", 85, "RMS of the output's gradient"),
 ]

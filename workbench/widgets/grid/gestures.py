@@ -14,7 +14,7 @@ from workbench.editing.widths.size_constraints import InsertFix, MismatchFix, fi
 from workbench.errors import TableError, blame
 from workbench.rows import edits
 from workbench.rows.frame import parse_depth
-from workbench.rows.row import Row, find, is_within, join, parent_path, walk
+from workbench.rows.row import Row, find, is_position, is_within, join, parent_path, walk
 from workbench.widgets.grid.cells import module_edits, options_edit, split_module
 from workbench.widgets.grid.records import has_parameters
 from workbench.widgets.protocol.grid import Place, TypedCells
@@ -136,7 +136,11 @@ class FixMismatch(Edit):
         if fix is None:
             raise TableError("There is no mismatch that one size would fix.")
         if isinstance(fix, InsertFix):
-            draft.add(Insert(fix.row.kind, fix.row.options or None, place={"before": fix.path}))
+            kind, siblings = fix.row.kind, find(draft.rows(), parent_path(fix.path)).children
+            # Among rows that have names, a number would say nothing.
+            is_numbered = any(is_position(row.name) for row in siblings)
+            name = None if is_numbered else edits.free_name(kind, siblings)
+            draft.add(Insert(kind, fix.row.options or None, name, {"before": fix.path}))
             return
         sizes, made = (fix.old, fix.new), set[MismatchFix]()
         while isinstance(fix, MismatchFix) and (fix.old, fix.new) == sizes and fix not in made:

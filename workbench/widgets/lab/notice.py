@@ -27,9 +27,11 @@ class Notice:
         action: Callable[[], object] | None = None,
         *,
         alarm: bool = False,
+        code: str = "",
     ) -> None:
-        """Without an `action`, the button hides the strip."""
-        self._text.value = f'<span role="{"alert" if alarm else "status"}">{escape(text)}</span>'
+        """Without an `action`, the button hides the strip. `code` stands below the text."""
+        message = f'<span role="{"alert" if alarm else "status"}">{escape(text)}</span>'
+        self._text.value = message + f"<pre>{escape(code)}</pre>" * bool(code)
         self._button.description, self._action = label, action or partial(self.say, "")
         set_class(self._button, "wb-hidden", not label)
         set_class(self.widget, "wb-hidden", not text)

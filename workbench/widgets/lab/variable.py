@@ -77,6 +77,8 @@ class Variable(_Tab):
         self._name = name
         self._value: nn.Module | ScreenHost | None = None
         self._workspace: Workspace | None = None
+        # The script of the edits of a model that the name held before.
+        self._left_behind = ""
         super().__init__()
 
     def follow(self) -> None:
@@ -84,6 +86,8 @@ class Variable(_Tab):
         value = found if issubclass(type(found), nn.Module | ScreenHost) else None
         try:
             if value is not self._value:
+                edits = self._workspace and self._workspace.screen.source.edits_for(self._name)
+                self._left_behind = edits or self._left_behind
                 self._release()
                 self._open(value)
             elif self._workspace:
@@ -138,8 +142,15 @@ class Variable(_Tab):
                 f"An edit has replaced the root, and {name} still holds the old one. Insert Edits "
                 "as a Cell writes the code that makes this model."
             )
+        elif self._left_behind:
+            text = f"{name} now holds another model. This code makes your edits of the one before."
+            self._notice.say(text, "Dismiss", self._dismiss, code=self._left_behind)
         else:
             self._notice.say("")
+
+    def _dismiss(self) -> None:
+        self._left_behind = ""
+        self._show()
 
     def _reopen(self) -> None:
         self._open(self._value)

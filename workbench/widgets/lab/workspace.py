@@ -96,9 +96,14 @@ class Workspace:
     def _mark_training(self, _: Event) -> None:
         """The browser must know this before it closes a tab, and a busy kernel would not answer."""
         set_class(self.widget, "wb-is-training", self.session.trainer.has_own_loop)
+        for control in (self._dtype, self._data, self._path, self._target):
+            control.disabled = self.session.trainer.is_training  # A loop keeps its own data.
 
     def _chosen_variables(self) -> list[Any]:
-        return [self._variables.get(name) for name in (self._input.value.strip(), self._data.value)]
+        return [self._variables.get(name) for name in (*self._typed_parts(), self._data.value)]
+
+    def _typed_parts(self) -> list[str]:
+        return [name for part in self._input.value.split(";") if (name := part.strip())]
 
     def _relist(self, data: str) -> None:
         self._is_filling = True
@@ -151,14 +156,14 @@ class Workspace:
         self.session.set_data(example, batch, data)
 
     def _typed_example(self) -> tuple[Any, list[inputs.Input]]:
-        text = self._input.value.strip()
-        if not text:
+        if not (parts := self._typed_parts()):
             return None, []
-        if text in self._variables:
-            return self._variables[text], []
-        if text.isidentifier() and self._variables:
-            raise TableError(f"The kernel has no variable called {text}.")
-        specs = inputs.parse(text, self._dtype.value)
+        if self._variables and all(map(str.isidentifier, parts)):
+            for name in (name for name in parts if name not in self._variables):
+                raise TableError(f"The kernel has no variable called {name}.")
+            values = tuple(self._variables[name] for name in parts)
+            return values if len(values) > 1 else values[0], []
+        specs = inputs.parse(self._input.value.strip(), self._dtype.value)
         return inputs.example(specs, self.session.view.model), specs
 
     def _read_data(

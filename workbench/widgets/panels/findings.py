@@ -46,7 +46,7 @@ class _Entry:
 
         finding = listed.finding
         self._rule = widgets.HTML().add_class("wb-rule")
-        row = make("locate", finding.path or "the whole model", "Select this row", key=listed.key)
+        self._row = row = make("locate", "", "Select this row", key=listed.key)
         self._message = widgets.HTML()
         self._fix = widgets.HTML(f"Fix: {escape(str(finding.fix))}.").add_class("wb-fix")
         offers = [
@@ -63,6 +63,9 @@ class _Entry:
         mark = f'<span aria-hidden="true">{MARKS[finding.severity]}</span>'
         self._rule.value = f"{mark} <b>{finding.rule}</b> · {finding.severity}{source} ·"
         self._message.value = escape(finding.message)
+        # An edit may have given that path to another row.
+        is_earlier = listed.is_stale and finding.path
+        self._row.description = "was at " * bool(is_earlier) + (finding.path or "the whole model")
         set_class(self._offer, "wb-hidden", listed.is_stale or finding.fix is None)
         set_class(self.widget, "wb-outdated", listed.is_stale)
         for severity in MARKS:
