@@ -132,7 +132,7 @@ def test_a_saved_notebook_shows_the_screen_as_it_was_when_saved(lab, watched):
     notebook.cells[0].source += "#"
     nbformat.write(notebook, lab.root / "untrusted.ipynb")
     lab.python(run="bench.replace('body.act', 'tanh')")
-    shutil.copy(DATA / "notebook_format_1.ipynb", lab.root / "sample.ipynb")
+    shutil.copy(DATA / "notebook_format_1.json", lab.root / "sample.ipynb")
     for name in ("trusted", "untrusted", "sample"):
         no_kernel = {"shouldStart": False, "canStart": False}
         lab.command("docmanager:open", path=f"{name}.ipynb", kernelPreference=no_kernel)

@@ -232,3 +232,13 @@ def test_a_dashboard_redraws_while_the_loop_runs(monkeypatch):
 def test_a_chart_of_what_is_not_there_is_refused(run, draw, message):
     with pytest.raises(wb.TableError, match=message):
         draw(run)
+
+
+@pytest.mark.parametrize("last", ["fit", "run_batch"])
+def test_a_new_screen_shows_what_was_measured_last(show, last):
+    bench = wb.Workbench(torch.nn.Linear(4, 2), data=(torch.randn(8, 4), torch.arange(8) % 2))
+    for call in (bench.fit, bench.run_batch, getattr(bench, last)):
+        call()
+    panels = show(bench).screen.panels
+    assert panels.grid.group == "Gradients"
+    assert (panels.snapshot().result is bench._session.view.snapshot.result) == (last != "fit")

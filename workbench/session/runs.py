@@ -71,6 +71,11 @@ def start_recording(watcher: Watcher) -> Recording:
     return recording
 
 
+def position_of(recording: Recording | None) -> object:
+    """A value that changes whenever a run starts or takes a step."""
+    return recording and (id(recording), recording.timeline.steps)
+
+
 def hold(recording: Recording, handle: object) -> None:
     """Keep a recording going without a variable, and release those that it replaces.
 

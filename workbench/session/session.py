@@ -49,6 +49,7 @@ from workbench.session.events import (
 )
 from workbench.session.history import Bookmark, History, Step, Version
 from workbench.session.inputs import Batch, Inputs, Setup
+from workbench.session.runs import position_of
 from workbench.session.script import ScriptWriter, source_of
 from workbench.session.trainer import Trainer
 from workbench.session.versions import Versions
@@ -248,7 +249,8 @@ class Session:
                 require_memory(2 * largest.memory, self.placement().device, what)
         budget = budget or Budget.of(BUDGET, ())
         result = run_batch(self._setup.model, batch.example, batch.target, batch.loss, budget)
-        self._snapshot = Snapshot(result, {key: path for path, key in self.row_keys().items()})
+        paths = {key: path for path, key in self.row_keys().items()}
+        self._snapshot = Snapshot(result, paths, run_position=position_of(self.trainer.runs.latest))
         self.events.emit(BatchRan(result))
         return result
 

@@ -12,7 +12,7 @@ from workbench.editing.model_index import ModelIndex
 from workbench.execution.statistics import Figures
 from workbench.monitoring.timeline import Timeline
 from workbench.session.inputs import Inputs
-from workbench.session.runs import Recording
+from workbench.session.runs import Recording, position_of
 from workbench.training.optimizers import OptimizerLike
 
 # The first three are a background loop's, which is "held" while a cell runs. "fitting" is that of
@@ -29,6 +29,8 @@ class Snapshot:
     paths: dict[str, str]
     # Whether the model has changed since.
     stale: bool = False
+    # For a pass: the `position_of` the latest run at the time.
+    run_position: object = None
 
 
 class Progress(NamedTuple):
@@ -159,6 +161,11 @@ class View:
     edited_at: int
     training: TrainingStatus
     checks: CheckResults
+
+    @property
+    def is_batch_latest(self) -> bool:
+        """Whether `run_batch` has run since the latest training step."""
+        return self.snapshot is not None and self.snapshot.run_position == position_of(self.run)
 
     @property
     def is_in_train_mode(self) -> bool:

@@ -93,6 +93,8 @@ class StepSlider:
         label = f"Step {self.position:,}" if record or timeline.steps else "No step yet"
         if record and record.step != self.position:
             label += f" <span>statistics of {record.step:,}</span>"
+        elif record and self.step is None:
+            label += " <span>the last, from 0</span>"
         self._label.value = label
 
     def _chosen(self, change: dict[str, int]) -> None:

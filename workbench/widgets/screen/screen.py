@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.widgets.after_cells import AfterCells
+from workbench.widgets.grid.columns import GRADIENTS
 from workbench.widgets.screen.commands import Commands
 from workbench.widgets.screen.grid_messages import GridMessages
 from workbench.widgets.screen.layout import Panels
@@ -52,6 +53,9 @@ class Screen:
         self.messages = GridMessages(
             session, panels, self.selection, self.updates, self.commands, self.source.cell
         )
+        if session.view.snapshot or session.view.run:
+            panels.grid.show_group(GRADIENTS)
+        self._is_new = True
         panels.grid.on_message(self.messages.receive)
         session.events.subscribe(self.updates.on_event)
         self._after_cells = AfterCells(self._cell_ran)
@@ -60,6 +64,9 @@ class Screen:
     def show(self, shapes: pd.DataFrame | None = None) -> None:
         """Bring the screen up to date. `shapes` are the model's present ones, if they are known."""
         self.updates.catch_up()
+        if self._is_new and self._session.view.is_batch_latest:
+            self.panels.overview.show_batch()
+        self._is_new = False
         self.updates.refresh(shapes)
         self.panels.show_checks()
 
