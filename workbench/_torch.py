@@ -131,3 +131,11 @@ global_forward_pre_hooks: dict[Any, Callable[..., Any]] = _module._global_forwar
 def default_store() -> Any:
     """The key-value store through which the processes of a distributed job met."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def version_of(tensor: Tensor) -> int:
+    """The counter that torch increases on each write in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor that was made in inference mode has no counter.
+        return 0

@@ -1,7 +1,8 @@
 /** The training buttons while a cell runs, when no click reaches the kernel until it has ended. */
-import type { Kernel, KernelMessage } from "@jupyterlab/services";
+import type { KernelMessage } from "@jupyterlab/services";
 
 import { element } from "./dom";
+import { kernelOf } from "./grid/liveness";
 
 const STARTS_TRAINING = ".wb-train:not(.wb-pause), .wb-step";
 
@@ -10,7 +11,7 @@ const STARTS_TRAINING = ".wb-train:not(.wb-pause), .wb-step";
  * user can see and cancel it. `inside` is any element of the screen.
  */
 export function bindTrainingButtons(inside: Element, manager: object, signal: AbortSignal): void {
-  const { kernel } = manager as { kernel?: Kernel.IKernelConnection | null };
+  const kernel = kernelOf(manager);
   if (!kernel) return;
   let cell: string | undefined;
   let waiting: HTMLElement | undefined;

@@ -7,14 +7,10 @@ import type { InitializeProps } from "@anywidget/types";
 import type { Kernel, KernelMessage } from "@jupyterlab/services";
 
 import { element } from "./dom";
+import { kernelOf } from "./grid/liveness";
 import type { IndicatorTraits } from "./protocol";
 
 const POLL_MS = 500;
-
-/** What JupyterLab's widget manager has beyond the types of anywidget. */
-interface Manager {
-  kernel?: Kernel.IKernelConnection | null;
-}
 
 /** The parts of a comm's message that carry a widget's new state. */
 interface CommContent {
@@ -23,7 +19,7 @@ interface CommContent {
 }
 
 function initialize({ model, signal }: InitializeProps<IndicatorTraits>): void {
-  const { kernel } = model.widget_manager as Manager;
+  const kernel = kernelOf(model.widget_manager);
   if (!kernel) return;
   const loop = model.get("loop");
   let isOpen = true;

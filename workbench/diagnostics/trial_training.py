@@ -15,6 +15,7 @@ from workbench.diagnostics.evidence import NonfiniteFailure, TrainingSummary
 from workbench.diagnostics.nonfinite_origin import find_origin
 from workbench.diagnostics.pass_analysis import PassAnalysis, analyse_pass
 from workbench.diagnostics.trial import Trial
+from workbench.editing.learning_rate import lr_of
 from workbench.editing.live_optimizers import parameters_of
 from workbench.execution.isolation import Sandbox
 from workbench.execution.run import backpropagate
@@ -82,7 +83,7 @@ class _Meter:
         self._before: list[tuple[Tensor, Tensor]] = []
         self.result = TrainingSummary(
             weights=weights,
-            lr=float(optimizer.param_groups[0]["lr"]),
+            lr=lr_of(optimizer),
             is_scheduled="initial_lr" in optimizer.param_groups[0],
             trainable={path: p.numel() for path, p in weights.items() if p.requires_grad},
             frozen={path for path, p in weights.items() if not p.requires_grad},

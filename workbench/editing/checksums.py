@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench._torch import version_of
 from workbench.model.weights import own_tensors, tensor_owners
 from workbench.model.writes import CopyValues, Swap, Write
 
@@ -81,14 +82,6 @@ def _digest(tensor: Tensor) -> int:
     is_aligned = len(data) % 8 == 0 and data.storage_offset() % 8 == 0
     words = (data if is_aligned else nn.functional.pad(data, (0, -len(data) % 8))).view(torch.int64)
     return int(words.sum()) << 32 | zlib.crc32(_bytes(words[:: len(data) // _SMALL | 1]))
-
-
-def version_of(tensor: Tensor) -> int:
-    """The counter that torch increases on each write in place."""
-    try:
-        return tensor._version
-    except RuntimeError:  # A tensor that was made in inference mode has no counter.
-        return 0
 
 
 class _Entry(NamedTuple):

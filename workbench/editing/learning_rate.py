@@ -19,6 +19,11 @@ def require_lr(lr: Any) -> None:
         raise TableError(f"The learning rate must be a number from 0 up, not {lr!r}.")
 
 
+def lr_of(optimizer: Optimizer) -> float:
+    """The first group's rate, which stands for the optimiser's."""
+    return float(optimizer.param_groups[0]["lr"])
+
+
 def set_lr(optimizer: Optimizer, lr: float) -> None:
     """The first group takes the rate, and the others keep their ratio to the first."""
     groups = optimizer.param_groups

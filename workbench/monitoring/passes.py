@@ -171,7 +171,7 @@ class PassRecorder:
             self._checkpointed[id(module)].append((node_number, current, outputs))
 
     def _output(self, current: PendingPass, tensor: Tensor) -> RecordedOutput:
-        version = 0 if tensor.is_inference() else tensor._version
+        version = _torch.version_of(tensor)
         known = current.seen.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version:
             output = known[2]

@@ -4,7 +4,7 @@ from weakref import ref
 
 from torch import nn
 
-from workbench.editing.checksums import version_of
+from workbench._torch import version_of
 from workbench.monitoring.timeline import Timeline
 
 

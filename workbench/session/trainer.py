@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-from workbench.editing.learning_rate import require_lr, set_lr
+from workbench.editing.learning_rate import lr_of, require_lr, set_lr
 from workbench.errors import TableError, suggest
 from workbench.execution.feeding import has_targets
 from workbench.model.lock import model_lock
@@ -68,11 +68,11 @@ class Trainer:
     def status(self) -> TrainingStatus:
         if loop := self._loop:
             training, used = loop.training, loop.training.settings
-            chosen = used.optimizer, _lr_of(training.optimizer), used.epochs, used.batch_size
+            chosen = used.optimizer, lr_of(training.optimizer), used.epochs, used.batch_size
             return TrainingStatus(self._progress, training.data, *chosen, used.validation)
         optimizer, lr = self._setup.inputs.optimizer, self.settings["lr"]
         if isinstance(optimizer, Optimizer):
-            lr = _lr_of(optimizer)
+            lr = lr_of(optimizer)
         elif lr is None:
             lr = default_lr(optimizer or Settings.optimizer)
         return TrainingStatus(self._progress, self._data, optimizer, lr, **self._choices)
@@ -218,7 +218,3 @@ class Trainer:
         """What there is to train on: the data, or else an example that includes its targets."""
         data, example = self._setup.inputs.training_data, self._setup.batch.example
         return example if data is None and has_targets(example) else data
-
-
-def _lr_of(optimizer: Optimizer) -> float:
-    return float(optimizer.param_groups[0]["lr"])

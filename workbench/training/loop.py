@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 
 from workbench.catalog.registry import kind_of
-from workbench.editing.learning_rate import set_lr
+from workbench.editing.learning_rate import lr_of, set_lr
 from workbench.errors import TableError, first_line
 from workbench.execution.isolation import devices_of
 from workbench.memory import is_out_of_memory
@@ -244,7 +244,7 @@ class Training:
         return values
 
     def _log_batch(self, score: Score) -> None:
-        lr = float(self.optimizer.param_groups[0]["lr"])
+        lr = lr_of(self.optimizer)
         self._log(self.steps, self._accumulate(score, "") | {"lr": lr})
         so_far = {"this epoch so far": self._means}
         self.watcher.timeline.means = so_far | dict(list(self._last_epoch.items())[1:])

@@ -11,13 +11,17 @@ export interface LivenessEvents {
 const ENDING: Kernel.Status[] = ["starting", "restarting", "autorestarting", "terminating", "dead"];
 
 /** JupyterLab and Notebook 7 give their widget manager a `kernel`. Other hosts do not. */
+export function kernelOf(manager: object): Kernel.IKernelConnection | null | undefined {
+  return (manager as { kernel?: Kernel.IKernelConnection | null }).kernel;
+}
+
 export function watchKernel(
   manager: object,
   commId: string,
   events: LivenessEvents,
   signal: AbortSignal,
 ): void {
-  const { kernel } = manager as { kernel?: Kernel.IKernelConnection | null };
+  const kernel = kernelOf(manager);
   if (kernel === undefined) return;
   if (kernel === null || kernel.isDisposed) return events.ended();
 

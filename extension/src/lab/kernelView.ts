@@ -8,7 +8,7 @@ import { element } from "../dom";
 import type { LabRequest } from "../protocol";
 import { hasTorch, interpreter, request, UnsupportedKernel } from "./requests";
 
-const WIDGET = "application/vnd.jupyter.widget-view+json";
+export const WIDGET = "application/vnd.jupyter.widget-view+json";
 
 export interface ViewOptions {
   session: ISessionContext;

@@ -17,9 +17,9 @@ import { Signal } from "@lumino/signaling";
 import { Panel } from "@lumino/widgets";
 
 import { type Still, STILL_EVENT } from "../stillEvent";
+import { WIDGET } from "./kernelView";
 
 const SCREEN = "application/vnd.torch-workbench.screen+json";
-const WIDGET = "application/vnd.jupyter.widget-view+json";
 const HTML = "text/html";
 /** The renderer of widgets has -10, and the lowest wins. */
 const RANK = -20;

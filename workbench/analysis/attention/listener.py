@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench._torch import tree_map_only
+from workbench._torch import tree_map_only, version_of
 from workbench.analysis.attention.recompute import Recipe, TensorCopies, is_plain
 from workbench.analysis.attention.weights import (
     Attention,
@@ -100,7 +100,7 @@ class AttentionListener(TorchFunctionMode):
                 self._add(softmax.weights, softmax.stack)
         elif starts:
             axes = _einsum_axes(call.args[0]) if name == "einsum" else ()
-            self._marks[result] = _Scores(recipe, _version(result), axes)
+            self._marks[result] = _Scores(recipe, version_of(result), axes)
         elif not marked or _is_layer(name, result):
             pass
         elif softmax:
@@ -110,7 +110,7 @@ class AttentionListener(TorchFunctionMode):
             self._marks[result] = _Softmax(weights, tuple(self._stack))
         else:
             axes = marks[0].axes if result.shape == marked[0].shape else ()
-            self._marks[result] = _Scores(recipe, _version(result), axes)
+            self._marks[result] = _Scores(recipe, version_of(result), axes)
         return result
 
     def _recipe(self, name: str, call: Recipe, starts: bool) -> Recipe | None:
@@ -125,7 +125,7 @@ class AttentionListener(TorchFunctionMode):
             if not isinstance(mark, _Scores):
                 return self._copy(tensor)
             # A write through a view leaves no mark, but it does raise the version.
-            lost |= mark.recipe is None or mark.version != _version(tensor)
+            lost |= mark.recipe is None or mark.version != version_of(tensor)
             return mark.recipe
 
         args, kwargs = tree_map_only(Tensor, ingredient, (call.args, call.kwargs))
@@ -192,10 +192,6 @@ def _is_layer(name: str, result: Tensor) -> bool:
 
 def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _under_autocast(tensor: Tensor) -> bool:

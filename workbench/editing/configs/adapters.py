@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from workbench import conventions
+from workbench._torch import version_of
 from workbench.editing.configs.outline import (
     Difference,
     eval_differences,
@@ -35,7 +36,7 @@ class AdapterSnapshot:
     def _base_weights(self) -> dict[str, tuple[nn.Parameter, int]]:
         """The weights that are not saved, each with the counter of the writes into it."""
         return {
-            name: (weight, 0 if weight.is_inference() else weight._version)
+            name: (weight, version_of(weight))
             for name, weight in self.module.named_parameters()
             if not self._belongs_to_adapter(name)
         }

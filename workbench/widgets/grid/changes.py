@@ -6,6 +6,7 @@ from typing import Final
 
 from torch.nn.parameter import is_lazy
 
+from workbench._torch import version_of
 from workbench.rows.row import Row, ancestors
 from workbench.widgets.protocol.grid import RowDetails, RowRecord
 
@@ -110,7 +111,7 @@ def _ancestors(records: Mapping[str, RowRecord], keys: set[str]) -> set[str]:
 def _versions(rows: Sequence[Row], records: Sequence[RowRecord]) -> _Versions:
     return {
         (record["key"], column): [
-            (id(tensor), 0 if tensor.is_inference() else tensor._version)
+            (id(tensor), version_of(tensor))
             for tensor in (tensors or {}).values()
             if not is_lazy(tensor)
         ]
