@@ -22,7 +22,7 @@ from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.feeding import with_target
 from workbench.execution.isolation import isolate
 from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
-from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import Summary
 from workbench.execution.tokens import with_labels
@@ -102,7 +102,7 @@ class _Capturer(Observer):
         with non_reentrant_checkpoints(), self.listener:
             yield
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         self.store.add(call.path, output, self.listener.found)
 
     def loss(self, execution: Execution) -> Tensor:

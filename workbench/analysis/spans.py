@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from workbench.execution.fake import FakeTensor
-from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.ops import Op, Value
 from workbench.execution.recorder import Recorder
 from workbench.model.nested import shape_of, tensors_in
@@ -22,7 +22,7 @@ from workbench.model.nested import shape_of, tensors_in
 class CallSpan:
     """One call of a row, with its range of operations. It has no `ends` if it did not return."""
 
-    call: ModuleCall
+    call: RowCall
     first_op: int
     # Its arguments, if they were all fake tensors.
     inputs: list[Value] | None
@@ -62,7 +62,7 @@ class SpanRecorder(Observer):
         self.inputs = list(map(self.recorder.value, tensors_in(self._example)))
         return nullcontext()
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Start a span. Returns the call's output if it can be copied from the previous pass."""
         is_plain = not kwargs and all(type(arg) is FakeTensor for arg in args)
         inputs = list(map(self.recorder.value, args)) if is_plain else None
@@ -72,7 +72,7 @@ class SpanRecorder(Observer):
             self._open[id(call)] = span
         return output
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         span = self.last_returned = self._open.pop(id(call))
         span.ends, span.output = (len(self.recorder.ops), len(self.found)), shape_of(output)
         for tensor in tensors_in(output):

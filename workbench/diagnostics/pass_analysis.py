@@ -17,7 +17,7 @@ from workbench.execution.feeding import with_rolled_targets
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import Sandbox
 from workbench.execution.losses import prediction
-from workbench.execution.observers import ModuleCall, Observer, Site
+from workbench.execution.observers import Observer, RowCall, Site
 from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import norm, rms
 from workbench.library_errors import broadcast_shapes_in
@@ -132,12 +132,12 @@ class _OutputObserver(Observer):
         self.input, self.outputs = OutputStats(""), list[OutputStats]()
         self._inputs: dict[Site, list[Tensor]] = {}
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if call.caller is None:
             _measure(self.input, (args, kwargs))
         self._inputs[call.site] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         self.outputs.append(stats := OutputStats(call.path, has_weights(call.module)))
         outputs, inputs = _measure(stats, output), self._inputs.pop(call.site)
         if inputs and outputs and not any(tensor.requires_grad for tensor in outputs):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench import _torch
-from workbench.execution.observers import ModuleCall, Observer
+from workbench.execution.observers import Observer, RowCall
 
 Node = Any
 NodeTest = Callable[[Node], bool]
@@ -29,10 +29,10 @@ class NodeOwners(Observer):
         self._numbers: list[int] = [0]
         self._paths: list[str | None] = [None]
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._note(call.path)
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         self._note(call.caller.path if call.caller else None)
 
     def _note(self, path: str | None) -> None:

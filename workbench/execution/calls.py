@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.execution.observers import ModuleCall, Observer, Site
+from workbench.execution.observers import Observer, RowCall, Site
 from workbench.model.nested import shape_of
 from workbench.model.read import children_of
 from workbench.rows.extent import require_depth
@@ -65,7 +65,7 @@ class CallTracker:
     def __init__(
         self,
         rows: Sequence[tuple[str, nn.Module]],
-        stack: list[ModuleCall],
+        stack: list[RowCall],
         observers: Sequence[Observer],
         patches: Patches | None,
     ) -> None:
@@ -105,7 +105,7 @@ class CallTracker:
         depth, caller = len(stack), stack[-1] if stack else None
         path = self._paths.next_of(id(module), caller.path if caller else "")
         number = self._counts[path] = self._counts.get(path, -1) + 1
-        call = ModuleCall(path, number, module, shape_of((*args, *kwargs.values())), caller)
+        call = RowCall(path, number, module, shape_of((*args, *kwargs.values())), caller)
         try:
             for observer in self._observers:
                 if (known := observer.enter(call, args, kwargs)) is not None:

@@ -11,7 +11,7 @@ from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError, describe_row, first_line
 from workbench.execution.missing_rows import ExpectedInput, missing_row
-from workbench.execution.observers import ModuleCall
+from workbench.execution.observers import RowCall
 from workbench.execution.ops import Op
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.arguments import inputs_of
@@ -27,7 +27,7 @@ class SizeFix(NamedTuple):
     needs: int
 
 
-def size_fix(call: ModuleCall) -> SizeFix | None:
+def size_fix(call: RowCall) -> SizeFix | None:
     """The option to change, if the call's input has another size than its row expects."""
     expected = ExpectedInput.of(call)
     if not expected or not expected.takes_rank(len(shape := expected.shape)):
@@ -36,7 +36,7 @@ def size_fix(call: ModuleCall) -> SizeFix | None:
     return None if fix.has == fix.needs else fix
 
 
-def input_advice(call: ModuleCall, features: int | None = None) -> str:
+def input_advice(call: RowCall, features: int | None = None) -> str:
     """What would make the call's row take its input, or "". See `missing_row` for `features`."""
     if row := missing_row(call, features):
         options = f"({format_options(row.options)})" if row.options else ""
@@ -49,7 +49,7 @@ def input_advice(call: ModuleCall, features: int | None = None) -> str:
 class PassFailure:
     """Where and why a pass failed. Only a trace knows the last three fields."""
 
-    call: ModuleCall
+    call: RowCall
     error: Exception
     # The operation that raised it, unless the forward's own code did.
     op: Op | None = None

@@ -9,7 +9,7 @@ from torch import nn
 
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import kind_of
-from workbench.execution.observers import ModuleCall
+from workbench.execution.observers import RowCall
 from workbench.execution.ops import Op
 
 Shape = tuple[int, ...]
@@ -33,7 +33,7 @@ class ExpectedInput(NamedTuple):
     shape: Shape
 
     @classmethod
-    def of(cls, call: ModuleCall) -> "ExpectedInput | None":
+    def of(cls, call: RowCall) -> "ExpectedInput | None":
         kind, shape = kind_of(type(call.module)), call.input
         if not (kind and kind.reads and shape and all(isinstance(size, int) for size in shape)):
             return None
@@ -61,7 +61,7 @@ class MissingRow(NamedTuple):
     output: Shape
 
 
-def missing_row(call: ModuleCall, features: int | None = None) -> MissingRow | None:
+def missing_row(call: RowCall, features: int | None = None) -> MissingRow | None:
     """The row to put before a failed call. `features` is the input's axis of them, if known."""
     expected = ExpectedInput.of(call)
     if expected is None or expected.takes(shape := expected.shape):

@@ -18,14 +18,14 @@ class Site(NamedTuple):
     call: int = 0
 
 
-class ModuleCall(NamedTuple):
+class RowCall(NamedTuple):
     """One call of a row. `input` is the shape of what it got, and `caller` the call around it."""
 
     path: str
     number: int
     module: nn.Module
     input: Any
-    caller: "ModuleCall | None"
+    caller: "RowCall | None"
 
     @property
     def site(self) -> Site:
@@ -40,7 +40,7 @@ class Execution:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     # The calls under way, the outermost first. After an error, the last is where it arose.
-    stack: list[ModuleCall] = field(default_factory=list)
+    stack: list[RowCall] = field(default_factory=list)
     output: Any = None
     loss: Tensor | None = None
     # The copies that stood in for the model's parameters, by path, with their gradients.
@@ -65,11 +65,11 @@ class Observer:
         """A context around the model's call alone. The arguments are ready by then."""
         return nullcontext()
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A row is about to run. Return a value to skip the row, and have that as its output."""
         return None
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         """A row has returned. Later rows may overwrite the output in place, so copy what counts."""
 
     def rerun(self, module: nn.Module) -> None:
@@ -79,7 +79,7 @@ class Observer:
 class CallValues(NamedTuple):
     """What a `Collector` has kept of one call."""
 
-    call: ModuleCall
+    call: RowCall
     input: Any
     output: Any
 
@@ -92,8 +92,8 @@ class Collector(Observer):
         self._read = read
         self._inputs: dict[Site, Any] = {}
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._inputs[call.site] = self._read((args, kwargs))
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         self.calls.append(CallValues(call, self._inputs.pop(call.site), self._read(output)))

@@ -14,7 +14,7 @@ from workbench.execution.bounds import bounds_checked
 from workbench.execution.calls import CallTracker, Patches
 from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import PassFailure
-from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.recorder import FakeRecorder, RealRecorder
 from workbench.execution.recurrent import portable_rnns
 from workbench.library_errors import Symptom, has_symptom
@@ -33,10 +33,10 @@ class ForwardError(TableError):
 
     code = ErrorCode.FORWARD_FAILED
     error: Exception
-    call: ModuleCall
+    call: RowCall
 
     @classmethod
-    def of(cls, error: Exception, call: ModuleCall) -> Self:
+    def of(cls, error: Exception, call: RowCall) -> Self:
         is_full = isinstance(error, OutOfMemory)
         cause = first_line(error) if is_full else PassFailure(call, error).describe()
         made = cls(cause, row=call.path, hint=error.hint if isinstance(error, TableError) else "")
@@ -157,7 +157,7 @@ def _blaming(execution: Execution, example: Any, tracker: CallTracker) -> Iterat
         if tracker.own_error is None or isinstance(error, OutOfMemory) or is_out_of_memory(error):
             if isinstance(error, TableError) and not execution.stack:
                 raise  # It is about the example, and not about a row.
-            root = ModuleCall("", 0, execution.model, shape_of(example), None)
+            root = RowCall("", 0, execution.model, shape_of(example), None)
             raise ForwardError.of(error, (root, *execution.stack)[-1]) from error
     if tracker.own_error is not None:
         raise tracker.own_error

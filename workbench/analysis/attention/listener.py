@@ -19,7 +19,7 @@ from workbench.analysis.attention.weights import (
     MultiHeadWeights,
     Weights,
 )
-from workbench.execution.observers import ModuleCall
+from workbench.execution.observers import RowCall
 from workbench.model.nested import tensors_in
 
 _PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
@@ -51,7 +51,7 @@ class _Softmax(NamedTuple):
     """A softmax of scores. It is attention once it weights some values."""
 
     weights: ExplicitWeights
-    stack: tuple[ModuleCall, ...]
+    stack: tuple[RowCall, ...]
 
 
 class AttentionListener(TorchFunctionMode):
@@ -60,7 +60,7 @@ class AttentionListener(TorchFunctionMode):
     Every operation runs just as it was called, so the pass keeps its exact results.
     """
 
-    def __init__(self, stack: Sequence[ModuleCall]) -> None:
+    def __init__(self, stack: Sequence[RowCall]) -> None:
         super().__init__()
         self.found: list[Attention] = []
         self._stack = stack
@@ -148,7 +148,7 @@ class AttentionListener(TorchFunctionMode):
         bound.apply_defaults()
         return MultiHeadWeights(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
 
-    def _add(self, weights: Weights, began: Sequence[ModuleCall]) -> None:
+    def _add(self, weights: Weights, began: Sequence[RowCall]) -> None:
         """The attention is of the innermost row that saw both its softmax and its values."""
         common = [first for first, now in zip(began, self._stack, strict=False) if first is now]
         if common and all(weights.shape):

@@ -14,7 +14,7 @@ from workbench.analysis.trace import is_lazy_row
 from workbench.catalog.dtypes import convert
 from workbench.diagnostics.rowwise.double import InFloat64, widened
 from workbench.execution.isolation import Sandbox, isolate
-from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.run import run
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.execution.statistics import MASKED
@@ -104,7 +104,7 @@ class _Recorder(TorchFunctionMode, Observer):
     def around_forward(self, execution: Execution) -> Self:
         return self
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments, snapshot = self._copy((args, kwargs)), ModuleSnapshot([call.module])
         recorded = RecordedCall(self._sandbox, call.path, call.module, arguments, snapshot)
         # A compiled operation uses them unseen.
@@ -116,7 +116,7 @@ class _Recorder(TorchFunctionMode, Observer):
             self.root = recorded
         self._stack.append(recorded)
 
-    def leave(self, call: ModuleCall, output: Any) -> None:
+    def leave(self, call: RowCall, output: Any) -> None:
         while self._stack[-1].module is not call.module:  # It caught an error of a callee's.
             self._stack.pop()
         self._stack[-1].output = self._copy(output)  # If it is a weight, this row has used it.

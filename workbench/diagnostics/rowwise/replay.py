@@ -16,7 +16,7 @@ from workbench.catalog.onnx.operator import Operator
 from workbench.diagnostics.rowwise.double import InFloat64, widened
 from workbench.diagnostics.rowwise.recording import OBJECT_DEPTH, RecordedCall
 from workbench.errors import describe_row
-from workbench.execution.observers import Execution, ModuleCall, Observer
+from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.run import ForwardError, Verbatim, run
 from workbench.model.nested import is_real_or_complex, map_tensors
 from workbench.seeds import seed_generators, watch_draws
@@ -131,7 +131,7 @@ class _RecordedCallees(Observer):
         self.inputs: list[Tensor] = []
         self._callees, self._waiting, self._given = callees, iter(callees), given
 
-    def enter(self, call: ModuleCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if call.caller is None:
             return None
         if (callee := next(self._waiting, None)) is None or callee.module is not call.module:
