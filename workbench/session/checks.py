@@ -18,6 +18,7 @@ from workbench.editing.row_keys import RowKeys
 from workbench.editing.trace_cache import Fingerprint
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
+from workbench.model import progress
 from workbench.model.lock import model_lock
 from workbench.model.read import read, unwrap
 from workbench.session import diagnosis
@@ -105,7 +106,7 @@ class Checks:
 
     @contextmanager
     def _running(self, text: str) -> Iterator[None]:
-        with model_lock():
+        with model_lock(), self._events.of_tasks(), progress.task(text.removesuffix("…")):
             self.check_model()
             try:
                 self._update(running=text)

@@ -1,11 +1,13 @@
 """What a session tells its listeners. An event is emitted once the change is complete."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from workbench.analysis.capture import CapturedPass
 from workbench.editing.model_index import IndexUpdate
 from workbench.editing.report import Report
+from workbench.model.progress import Task, reported_to
 from workbench.session.runs import Recording
 
 
@@ -57,6 +59,13 @@ class ChecksChanged:
     """`view.checks` has changed."""
 
 
+@dataclass(frozen=True)
+class TaskChanged:
+    """Long work has begun, advanced or ended. The model may be isolated, so do not read it."""
+
+    task: Task | None
+
+
 Event = (
     ModelChanged
     | ChangedOutside
@@ -65,6 +74,7 @@ Event = (
     | RunStarted
     | TrainingChanged
     | ChecksChanged
+    | TaskChanged
 )
 
 
@@ -83,3 +93,7 @@ class Events:
     def emit(self, event: Event) -> None:
         for listener in list(self._listeners):
             listener(event)
+
+    def of_tasks(self) -> AbstractContextManager[None]:
+        """A context in which each `progress.task` emits `TaskChanged`."""
+        return reported_to(lambda task: self.emit(TaskChanged(task)))

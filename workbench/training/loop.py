@@ -1,7 +1,6 @@
 """The training loop. It advances one batch at a time, so a caller can pause or edit in between."""
 
 import math
-import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +18,7 @@ from workbench.memory import is_out_of_memory
 from workbench.model import interrupts
 from workbench.model.devices import model_placement
 from workbench.model.lock import model_lock
+from workbench.model.progress import bar_stream
 from workbench.monitoring.timeline import means_text
 from workbench.monitoring.watcher import Watcher
 from workbench.seeds import seeded
@@ -273,9 +273,7 @@ class Training:
     def _progress_bar(self) -> Iterator[None]:
         from tqdm import tqdm
 
-        # A notebook shows stderr in red.
-        stream = sys.stdout if "ipykernel" in type(sys.stderr).__module__ else sys.stderr
-        with tqdm(total=self.total, initial=self.steps, unit="step", file=stream) as bar:
+        with tqdm(total=self.total, initial=self.steps, unit="step", file=bar_stream()) as bar:
 
             def show() -> None:
                 bar.set_description_str(f"Epoch {self.epoch + 1}/{self.epochs}", refresh=False)

@@ -7,6 +7,7 @@ from typing import Any
 from workbench.editing.edits.draft import Edit
 from workbench.editing.edits.training import Initialise, SetTrainable
 from workbench.errors import TableError
+from workbench.model import progress
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.widgets.grid import gestures
@@ -16,6 +17,8 @@ from workbench.widgets.panels.overview import FINDINGS
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 from workbench.widgets.screen.updates import WHILE_TRAINING, Updates
+
+_STOPPED = "Stopped."
 
 
 class Commands:
@@ -42,6 +45,8 @@ class Commands:
         outcome = self.run(name, {"keys": self._selection.keys, **arguments})
         return outcome if isinstance(outcome, Refusal) else None
 
+    # What a widget's handler prints goes to the log, so the status line stands in for the bar.
+    @progress.bar(False)
     def run(
         self, name: str, arguments: Mapping[str, Any] | None = None, view: str | None = None
     ) -> list[str] | Refusal:
@@ -61,6 +66,9 @@ class Commands:
             if plan.selection:
                 self._selection.select(plan.selection, view)
             return plan.selection
+        except KeyboardInterrupt:
+            self._panels.status.say(_STOPPED)
+            return Refusal.of(TableError(_STOPPED))
         except Exception as error:  # A handler's exception would otherwise go unseen.
             refusal = Refusal.of(error)
             refusal.error.cause = self._panels.source.named(refusal.error.cause)

@@ -43,6 +43,8 @@ class Updates:
                 if has_halted:
                     self._training_halted()
                 self._show_training()
+            case events.TaskChanged(task):
+                self._panels.status.show_task(task)
             case events.ChecksChanged():
                 self._panels.show_checks()
                 self._panels.show_still()

@@ -1,0 +1,161 @@
+"""The commands of a session that change the model and move it through its history."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import filterfalse
+from typing import Any
+from weakref import ref
+
+from workbench.editing.edits.draft import Edit
+from workbench.editing.edits.plan import Plan, State
+from workbench.editing.model_index import IndexUpdate, OutsideSubmodel
+from workbench.editing.report import Report
+from workbench.editing.reversible import outside_inference_mode
+from workbench.errors import TableError
+from workbench.execution.calls import module_paths
+from workbench.model import interrupts
+from workbench.model.distributed import require_editable
+from workbench.model.lock import model_lock
+from workbench.model.read import unwrap
+from workbench.model.weights import own_tensors
+from workbench.model.writes import all_or_nothing
+from workbench.rows.row import join
+from workbench.session.drift_meter import DriftMeter
+from workbench.session.events import (
+    ModelChanged,
+)
+from workbench.session.history import Step, Version
+from workbench.session.queries import Queries
+
+
+class Edits(Queries):
+    """Plans and commits edits, undoes them, and restores versions."""
+
+    @model_lock()
+    def plan(self, edit: Edit, *, is_index_current: bool = False) -> Plan:
+        """Plan an edit of the model as it is. See `State` for `is_index_current`."""
+        require_editable(self._setup.model)
+        self._versions.may_be_stale |= not is_index_current
+        state = State(
+            holder=self._setup,
+            trust=self._trust,
+            placement=self.placement(),
+            optimizer=self.trainer.optimizer,
+            settings=self.trainer.settings,
+            keys=self._keys,
+            traces=self._traces,
+            index=self._index,
+            is_index_current=is_index_current,
+            write_line=self._script.line,
+            revision=self._revision,
+        )
+        with self.events.of_tasks():
+            return edit.plan(state)
+
+    @model_lock()
+    @interrupts.deferred()
+    def commit(self, plan: Plan) -> Report:
+        """Make a planned edit, record it for undo, and emit `ModelChanged`."""
+        if plan.revision != self._revision:
+            raise TableError("The model has changed since this edit was planned. Plan it again.")
+        if not plan.changes:
+            return plan.report
+        self._versions.before_edit()
+        with all_or_nothing(), outside_inference_mode():
+            plan.perform()
+            report = self._record(plan)
+        self._added.update(plan.added)
+        self._traces.note_edit()
+        return self._model_changed(report, plan.index_update)
+
+    @model_lock()
+    @interrupts.deferred()
+    def apply(self, edit: Edit) -> Report:
+        """Plan an edit and commit it, with no training step in between."""
+        return self.commit(self.plan(edit))
+
+    def undo(self) -> Report:
+        return self._undo_or_redo(back=True)
+
+    def redo(self) -> Report:
+        return self._undo_or_redo(back=False)
+
+    def restore(self, version: Any) -> Report:
+        with self._moving():
+            found = self._versions.find(version)
+            if self._versions.is_at(found):
+                return Report(f"The model is at version {found.number} already.")
+            saved = self._versions.restore(found, self.trainer.optimizer)
+            summary = f"Restored version {found.number}: {found.edit}"
+            return self._model_changed(_move_report(summary, saved))
+
+    @model_lock()
+    def save_version(self) -> int | None:
+        """Keep the weights as a version if they fit in the history, and return its number."""
+        version = self._versions.save_if_it_fits(self.trainer.optimizer)
+        return version.number if version else None
+
+    def _record(self, plan: Plan) -> Report:
+        """Add an edit that has just been made to the history, and complete its report."""
+        report, update = plan.report, plan.index_update
+        step = Step(report.summary, plan.lines, plan.changes)
+        if update and self._index:
+            self._index.apply(update)
+            step.place, paths = (ref(self._index), update.span), self._index.tensor_paths()
+        else:
+            rows = module_paths(unwrap(self._setup.model))
+            owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
+            paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
+        kept = tuple(filterfalse({*report.resized, *report.fresh}.__contains__, paths))
+        measure = DriftMeter(self._lease, step, self._setup)
+        self._versions.record(step, update.model if update else None)
+        return replace(report, kept=kept, measure=measure)
+
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        """For a change that needs no planning, since its writes are known."""
+        with model_lock(), interrupts.deferred(), outside_inference_mode():
+            require_editable(self._setup.model)
+            yield
+
+    @model_lock()
+    def _undo_or_redo(self, *, back: bool) -> Report:
+        if (step := self._history.next_step(back=back)) is None:
+            return Report(f"There is nothing to {'undo' if back else 'redo'}.")
+        with self._moving():
+            index, update = self._index, None
+            span = step.place[1] if step.place and step.place[0]() is index else None
+            is_local = span and index and index.has_submodels and index.has_same_rows()
+            saved = self._versions.step(self.trainer.optimizer, back=back)
+            if is_local and index and span:
+                with suppress(OutsideSubmodel):
+                    index.apply(update := index.update_for(index.submodel(span)))
+            step.measure(self._setup.model, update.model if update else None)
+            self._history.trim(step, self._setup.model)
+            summary = f"{'Undone' if back else 'Redone'}: {step.summary}"
+            return self._model_changed(_move_report(summary, saved), update)
+
+    def _model_changed(
+        self, report: Report, update: IndexUpdate | None = None, *, is_stale: bool = True
+    ) -> Report:
+        """Every change of the model ends here."""
+        self._revision += 1
+        if is_stale:
+            self._mark_snapshot_stale()
+            self.checks.outdate()
+        self.trainer.follow_edit(report.summary)
+        self.events.emit(ModelChanged(report, update))
+        return report
+
+    def _mark_snapshot_stale(self) -> None:
+        self._snapshot = self._snapshot and replace(self._snapshot, stale=True)
+
+
+def _move_report(summary: str, saved: Sequence[Version]) -> Report:
+    notes = [
+        f"The model as it was, with its weights, is saved as version {version.number}. To get "
+        f"it back, call bench.restore({version.number}), or choose it under Versions."
+        for version in saved[:1]
+    ]
+    return Report(summary, notes=tuple(notes))

@@ -1,0 +1,121 @@
+"""What a session holds, and the queries that read it. None of them changes the model."""
+
+from typing import Any
+from weakref import WeakSet
+
+import pandas as pd
+from torch import nn
+
+from workbench.analysis.shapes import shapes
+from workbench.analysis.trace import Trace
+from workbench.editing.model_index import ModelIndex
+from workbench.editing.row_keys import RowKeys
+from workbench.editing.trace_cache import TraceCache
+from workbench.editing.uncalled_rows import mark_uncalled
+from workbench.editing.widths.size_constraints import mismatch_advice
+from workbench.model.devices import Placement, model_placement
+from workbench.model.lock import model_lock
+from workbench.model.read import read, unwrap
+from workbench.model.trust import Trust
+from workbench.rows.row import Row
+from workbench.session.checks import Checks
+from workbench.session.drift_meter import HistoryLease
+from workbench.session.events import (
+    Events,
+)
+from workbench.session.history import Bookmark, History
+from workbench.session.inputs import Inputs, Setup
+from workbench.session.script import ScriptWriter, source_of
+from workbench.session.trainer import Trainer
+from workbench.session.versions import Versions
+from workbench.session.view import Snapshot, View
+
+
+class Queries:
+    """A session's state and its parts, which `Edits` and `Session` add the commands to."""
+
+    @model_lock()
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        first_batch: tuple[Any, Any] = (None, None),
+        placement: Placement | None = None,
+    ) -> None:
+        """`first_batch` is that of `inputs`. `placement` is for a model that has no tensors yet."""
+        example, batch = inputs.example_and_batch(model, first_batch)
+        read(model)  # A model that cannot be a table is refused now, not when it is first shown.
+        setup = self._setup = Setup(model, example, inputs=inputs, batch=batch)
+        self.events = Events()
+        self.trainer = Trainer(setup, self.events)
+        self._trust, self._placement = Trust.of(inputs.trust), placement or Placement()
+        self._history = History(inputs.history_bytes)
+        self._lease = HistoryLease(self._history, model)
+        self._versions = Versions(self._history, setup)
+        self._script, self._keys = ScriptWriter(setup), RowKeys()
+        self.checks = Checks(setup, self.events, self.trainer, self._keys)
+        self._traces = TraceCache(example)
+        self._added: WeakSet[nn.Module] = WeakSet()
+        self._index: ModelIndex | None = None
+        self._snapshot: Snapshot | None = None
+        self._revision = 0
+
+    @property
+    def view(self) -> View:
+        setup, history, runs = self._setup, self._history, self.trainer.runs
+        return View(
+            model=setup.model,
+            inputs=setup.inputs,
+            example=setup.example,
+            has_batch=setup.batch.example is not None,
+            can_undo=not history.current.is_permanent,
+            can_redo=bool(history.redoable),
+            step=history.current.number,
+            index=self._index,
+            snapshot=self._snapshot,
+            run=runs.latest,
+            previous_run=runs.previous,
+            edited_at=runs.edited_at,
+            training=self.trainer.status,
+            checks=self.checks.results,
+        )
+
+    def placement(self) -> Placement:
+        """Where the model is or, while it has no tensors, where it last was."""
+        self._placement = model_placement(self._setup.model).over(self._placement)
+        return self._placement
+
+    @model_lock()
+    def rows(self) -> Row:
+        """The rows, read afresh, since the user's own code may have changed the model."""
+        return read(self._setup.model)
+
+    def row_keys(self, root: Row | None = None) -> dict[str, str]:
+        """By path, the keys of the model's rows, or of rows that have just been read from it."""
+        return self._keys.of(root or self.rows())
+
+    @model_lock()
+    def trace(self) -> Trace:
+        return self._traces.recent(unwrap(self._setup.model))
+
+    @model_lock()
+    def shapes(self) -> pd.DataFrame:
+        found = shapes(self._traces.fresh(unwrap(self._setup.model)), mismatch_advice)
+        mark_uncalled(found, self._setup.model, self._added)
+        return found
+
+    @model_lock()
+    def versions(self) -> pd.DataFrame:
+        return self._versions.frame()
+
+    def bookmark(self) -> Bookmark:
+        """A value that is equal to a later one if the model is then at the same edit."""
+        return self._history.bookmark()
+
+    def script(self) -> str:
+        return source_of(self._history.lines)
+
+    def script_since(self, bookmark: Bookmark) -> str | None:
+        """The edits after a bookmark, or None if the model was not reached from there."""
+        lines = self._history.lines_since(bookmark)
+        return None if lines is None else source_of(lines)
