@@ -25,14 +25,15 @@ def test_a_bar_is_drawn_if_it_is_asked_for(is_shown, capsys):
 
 def test_a_deferred_interrupt_stops_a_task_at_its_next_unit():
     heard, done = [], []
-    with (
-        pytest.raises(KeyboardInterrupt),
-        interrupts.deferred(),
-        progress.reported_to(heard.append),
-        progress.task("Counting") as advance,
-    ):
-        for unit in range(3):
-            signal.raise_signal(signal.SIGINT)
-            done.append(unit)
-            advance()
-    assert done == [0] and heard[-1] is None
+
+    def count():
+        with interrupts.deferred(), progress.task("Counting") as advance:
+            for unit in range(3):
+                signal.raise_signal(signal.SIGINT)
+                done.append(unit)
+                advance()
+
+    with pytest.raises(KeyboardInterrupt), progress.reported_to(heard.append):
+        count()
+    assert done == [0]
+    assert heard[-1] is None

@@ -28,10 +28,8 @@ class Status:
         self._task = widgets.HTML()
         # A busy kernel takes no clicks, so the browser interrupts it.
         stop = widgets.Button(description="Stop", tooltip="Interrupt the kernel")
-        self._busy = widgets.HBox(
-            [stop.add_class("wb-interrupt").add_class("wb-offer"), self._task]
-        )
-        self._busy.add_class("wb-task").add_class("wb-hidden")
+        stop.add_class("wb-interrupt").add_class("wb-offer")
+        self._busy = widgets.HBox([stop, self._task]).add_class("wb-task").add_class("wb-hidden")
         self.widget = widgets.VBox([self._totals, self._busy, line]).add_class("wb-footer")
 
     def show_totals(self, shapes: pd.DataFrame, *, training: bool) -> None:
