@@ -6,9 +6,11 @@ code that uses it checks the value as well. Patterns are matched against a whole
 """
 
 import re
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import is_dataclass
 from functools import lru_cache
+from typing import Any
 
 # Classes
 
@@ -278,3 +280,18 @@ def is_width(name: str) -> bool:
 def may_be_width(name: str) -> bool:
     """Whether an attribute of this name is a width when the user sets it."""
     return is_width(name) or bool(POSSIBLE_WIDTH.fullmatch(name))
+
+
+# Notebooks
+
+
+def current_shell() -> Any:
+    """IPython's shell, or None in a script."""
+    return (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+
+
+def cell_name(file: str) -> str | None:
+    """`In[3]`, for the made-up name of a file that holds a notebook's cell."""
+    shell = current_shell()
+    named = shell and shell.compile.format_code_name(file)
+    return str(named[1]) if named else None

@@ -35,6 +35,8 @@ class ErrorCode(StrEnum):
     OUT_OF_MEMORY = auto()
     # The graph breaks ONNX's rules for types or shapes.
     INVALID_GRAPH = auto()
+    # A pass runs more operations than can be listed.
+    TOO_MANY_OPERATIONS = auto()
 
 
 class TableError(ValueError):

@@ -1,6 +1,7 @@
 """Keeps a pass's outputs and their gradients, as far as a budget of memory allows."""
 
 import heapq
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from functools import partial
 from numbers import Real
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from workbench._torch import version_of
 from workbench.analysis.attention.weights import Attention
-from workbench.errors import TableError, suggest
+from workbench.errors import TableError
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.statistics import Summary, pool, summarise
 from workbench.memory import format_bytes, require_memory, size_of
@@ -33,12 +36,7 @@ class Budget:
     def of(cls, size: float, keep: str | Iterable[str]) -> Self:
         if not (isinstance(size, Real) and size >= 0):
             raise TableError(f"budget is a number of bytes, such as 2e9, not {size!r}.")
-        return cls(size, frozenset([keep] if isinstance(keep, str) else keep))
-
-    def require_rows(self, paths: Collection[str]) -> None:
-        for path in self.keep:
-            if path not in paths:
-                raise TableError(f"There is no row {path!r} to keep{suggest(str(path), paths)}")
+        return cls(size, frozenset(map(str, [keep] if isinstance(keep, str) else keep)))
 
     def refusal(self, path: str) -> TableError:
         cause = f"Its tensors were left out, to stay within {format_bytes(self.size)}."
@@ -70,15 +68,25 @@ class TensorRecorder:
     def __init__(self, value: Any, *, keeps: bool = True) -> None:
         self._gradients: list[Tensor | Summary | None] = []
         self._keeps = keeps
+        # The tensors that were made without autograd, with their positions and versions.
+        self._late: list[tuple[weakref.ref[Tensor], int, int]] = []
         self._value = map_tensors(self._watch, value)
         if not keeps:
             self.reduce()
 
     def _watch(self, tensor: Tensor) -> Tensor:
         on_gradient(tensor, partial(self._store_gradient, len(self._gradients)))
+        if not tensor.requires_grad:
+            self._late.append((weakref.ref(tensor), len(self._gradients), version_of(tensor)))
         self._gradients.append(None)
         # `detach` shares storage, so a later in-place ReLU would overwrite the record.
         return tensor.detach().clone() if self._keeps else tensor.detach()
+
+    def hook_late_gradients(self) -> None:
+        """A custom autograd function's result joins the graph only when the function returns."""
+        for ref, position, version in self._late:
+            if (tensor := ref()) is not None and version_of(tensor) == version:
+                on_gradient(tensor, partial(self._store_gradient, position))
 
     def _store_gradient(self, position: int, gradient: Tensor) -> None:
         if self._gradients[position] is None:
@@ -112,6 +120,7 @@ class ActivationStore:
         self._attentions: Counter[str] = Counter()
         self._largest: list[tuple[bool, int, str]] = []
         self._total = self._unchecked = 0
+        self._late: list[TensorRecorder] = []
 
     def add(self, path: str, output: Any, attentions: list[Attention]) -> None:
         """Store one call's output.
@@ -129,6 +138,13 @@ class ActivationStore:
         if self.left_out:
             attentions[:] = [found for found in attentions if found.row not in self.left_out]
         self.recorders[path].append(TensorRecorder(output, keeps=path not in self.left_out))
+        if not torch.is_grad_enabled():
+            self._late.append(self.recorders[path][-1])
+
+    def hook_late_gradients(self) -> None:
+        """Call this before each operation, which might change those tensors in place."""
+        while self._late and torch.is_grad_enabled():
+            self._late.pop().hook_late_gradients()
 
     def _fit_in_budget(self, path: str, size: int) -> None:
         self._sizes[path] += size

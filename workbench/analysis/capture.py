@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Number
 from typing import Any, Literal
@@ -17,12 +17,14 @@ from workbench.analysis.attention.listener import AttentionListener
 from workbench.analysis.attention.weights import Attention
 from workbench.analysis.checkpointing import non_reentrant_checkpoints
 from workbench.analysis.model_state import ModelState
+from workbench.analysis.trace import paths_in
 from workbench.errors import TableError
 from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.feeding import with_target
 from workbench.execution.isolation import isolate
 from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
 from workbench.execution.observers import Execution, Observer, RowCall
+from workbench.execution.operations import OperationNames
 from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import Summary
 from workbench.execution.tokens import with_labels
@@ -30,6 +32,7 @@ from workbench.memory import require_memory, size_of
 from workbench.model.arguments import example_of
 from workbench.model.devices import call_arguments, model_placement, to_model_device
 from workbench.model.read import read, unwrap
+from workbench.rows.patterns import names_operations
 from workbench.rows.row import walk
 
 # What the differentiated scalar is, which tells Grad-CAM what a map is evidence for: a loss against
@@ -48,7 +51,7 @@ class CapturedPass:
     input: Record
     loss: float
     objective: str
-    # What the table's module column said of each row.
+    # What the table's module column said of each row, and the name of each operation.
     modules: dict[str, str]
     attentions: list[Attention]
     target: Any
@@ -92,6 +95,7 @@ class _Capturer(Observer):
 
     def __init__(self, target: Any, loss: Loss | None, budget: Budget) -> None:
         self.target, self._loss, self.store = target, loss, ActivationStore(budget)
+        self.operations: dict[str, str] = {}
 
     @contextmanager
     def around_forward(self, execution: Execution) -> Iterator[None]:
@@ -102,7 +106,13 @@ class _Capturer(Observer):
         with non_reentrant_checkpoints(), self.listener:
             yield
 
+    def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.store.hook_late_gradients()
+
     def leave(self, call: RowCall, output: Any) -> None:
+        self.store.hook_late_gradients()
+        if call.operation:
+            self.operations[call.path] = call.operation.name
         self.store.add(call.path, output, self.listener.found)
 
     def loss(self, execution: Execution) -> Tensor:
@@ -120,16 +130,23 @@ class _Capturer(Observer):
 
 
 def run_batch(
-    model: nn.Module, example: Any, target: Any, loss: Loss | None, budget: Budget | None = None
+    model: nn.Module,
+    example: Any,
+    target: Any,
+    loss: Loss | None,
+    budget: Budget | None = None,
+    operations: OperationNames | None = None,
 ) -> CapturedPass:
-    """Capture one forward and backward pass. The model does not change."""
+    """Capture one forward and backward pass. The model does not change. See `run` for the rest."""
     modules = {path: row.module for path, _, row in walk(read(model))}
     example, target = with_target(model, example, _as_array(target), loss)
     example, target = with_labels(model, example, target, loss)
     model, budget = unwrap(model), budget or Budget()
     require_loss(loss)
     require_values(model)
-    budget.require_rows(modules)
+    if operations is None and names_operations(budget.keep, modules):
+        operations = OperationNames()
+    budget = replace(budget, keep=frozenset(paths_in(model, example, budget.keep, operations)))
     _require_memory(model)
     loss_module = loss if isinstance(loss, nn.Module) else None
 
@@ -138,9 +155,16 @@ def run_batch(
         with isolate(model, "all", example, loss_module) as sandbox:
             state, arguments = ModelState(sandbox), call_arguments(example, model)
             done = run(
-                sandbox, example, loss=seen.loss, backward=True, prepare=prepare, observers=[seen]
+                sandbox,
+                example,
+                loss=seen.loss,
+                backward=True,
+                prepare=prepare,
+                observers=[seen],
+                operations=operations,
             )
         assert done.loss is not None
+        rows = modules | seen.operations
         weights = {path: p for path, p in done.parameters.items() if not nn.parameter.is_lazy(p)}
         return CapturedPass(
             {path: [each.record() for each in row] for path, row in seen.store.recorders.items()},
@@ -148,13 +172,13 @@ def run_batch(
             seen.input.record(),
             done.loss.item(),
             seen.objective,
-            modules,
+            rows,
             seen.listener.found,
             seen.target,
             seen.meaning,
-            partial(_rerun, state, model, example_of(*arguments), budget),
+            partial(_rerun, state, model, example_of(*arguments), budget, operations),
             budget,
-            tuple(path for path in modules if path in seen.store.left_out),
+            tuple(path for path in rows if path in seen.store.left_out),
         )
 
     return with_input_gradients(capture)
@@ -175,11 +199,16 @@ def _require_memory(model: nn.Module) -> None:
 
 
 def _rerun(
-    state: ModelState, model: nn.Module, batch: Any, budget: Budget, loss: Loss
+    state: ModelState,
+    model: nn.Module,
+    batch: Any,
+    budget: Budget,
+    operations: OperationNames | None,
+    loss: Loss,
 ) -> CapturedPass:
     """Capture the same batch with another loss, on the model as it was at the first capture."""
     with state.restored():
-        return run_batch(model, batch, None, loss, budget)
+        return run_batch(model, batch, None, loss, budget, operations)
 
 
 def _without_model(loss: Loss) -> CapturedPass:

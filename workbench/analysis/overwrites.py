@@ -41,9 +41,17 @@ def overwritten(trace: Trace) -> dict[str, str]:
         return {}
     model, saved = trace.rows[0][1], _SavedTensors()
     tensors: Tensors = "fake" if trace.kind == "fake" else "shared"
+    operations = trace.dataflow.names if trace.dataflow else None
     try:
         # The output holds the graph, and the graph holds what is still needed.
-        execution = run(model, trace.example, tensors=tensors, autograd=True, observers=[saved])
+        execution = run(
+            model,
+            trace.example,
+            tensors=tensors,
+            autograd=True,
+            observers=[saved],
+            operations=operations,
+        )
     except ForwardError as failure:
         # Any other failure is one of fake tensors.
         if not has_symptom(failure.error, Symptom.IN_PLACE_WRITE):
@@ -60,7 +68,7 @@ def overwritten(trace: Trace) -> dict[str, str]:
 
 def _describe(trace: Trace, writer: Op, reader: Op) -> str:
     owner = "its own" if reader.path == writer.path else f"{describe_row(reader.path)}'s"
-    has_option = getattr(dict(trace.rows)[writer.path], "inplace", False)
+    has_option = getattr(dict(trace.rows).get(writer.path), "inplace", False)
     cure = "Set inplace=False." if has_option else f"Its {writer.name} must make a new tensor."
     return (
         f"It overwrites in place a tensor that {owner} {reader.name} needs for the backward pass, "

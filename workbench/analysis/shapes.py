@@ -21,14 +21,17 @@ from workbench.rows.row import parent_path
 def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
     """By path: input, output, parameters, flops, memory and problem.
 
+    A trace with operations gives those as rows too, and the columns inputs and source.
     `advise` gives the sentence, if there is one, that says which edit fixes a failed pass.
     """
-    paths = [path for path, _ in trace.rows]
+    paths, flow = [path for path, _ in trace.rows], trace.dataflow
+    parameters = dict(zip(paths, _parameter_counts(trace), strict=True))
+    paths, parent_of = (flow.in_order(paths), flow.parent_of) if flow else (paths, parent_path)
     flops: Counter[str] = Counter()
     for op in trace.ops:
         flops[op.path] += op.flops
     for path in reversed(paths[1:]):
-        flops[parent_path(path)] += flops[path]
+        flops[parent_of(path)] += flops[path]
     memory: Counter[str] = Counter()
     for span in trace.spans:
         memory[span.call.path] += span.memory
@@ -42,11 +45,15 @@ def shapes(trace: Trace, advise: Callable[[Trace], str]) -> pd.DataFrame:
     columns = {
         "input": column({path: span.call.input for path, span in firsts.items()}),
         "output": column({path: span.output for path, span in firsts.items()}),
-        "parameters": np.array(_parameter_counts(trace)),
+        "parameters": np.array([parameters.get(path, 0) for path in paths]),
         "flops": np.array([flops[path] for path in paths]),
         "memory": np.array([memory[path] for path in paths]),
         "problem": column(_problems(trace, advise)),
     }
+    if flow:
+        feeders = flow.feeders()
+        columns["inputs"] = column({path: feeders.get(path, ()) for path in paths})
+        columns["source"] = column({path: each.source for path, each in flow.operations.items()})
     frame = pd.DataFrame(columns, index, copy=False)
     if trace.note:
         frame.attrs["note"] = trace.note

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -10,13 +11,16 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from workbench._torch import BatchNormBase
+from workbench.analysis.dataflow import Dataflow, DataflowRecorder
 from workbench.analysis.spans import CallSpan, PreviousPass, SpanRecorder
-from workbench.errors import describe_row, first_line
-from workbench.execution.calls import module_paths
+from workbench.errors import TableError, describe_row, first_line
+from workbench.execution.calls import line_of, module_paths
 from workbench.execution.fake import NeedsValues
 from workbench.execution.isolation import isolate
 from workbench.execution.mismatch import PassFailure, size_fix
 from workbench.execution.missing_rows import feature_axis
+from workbench.execution.observers import Observer
+from workbench.execution.operations import OperationNames
 from workbench.execution.ops import Op, Signature, Value
 from workbench.execution.run import ForwardError, run
 from workbench.execution.snapshot import ModuleSnapshot
@@ -24,6 +28,7 @@ from workbench.library_errors import Symptom, has_symptom
 from workbench.model.devices import as_tensors
 from workbench.model.distributed import SHARDED, is_sharded
 from workbench.model.nested import differentiable, tensors_in
+from workbench.rows.patterns import expand, names_operations
 
 # On fake tensors, on real ones, or on real ones with autograd switched on.
 PassKind = Literal["fake", "real", "gradients"]
@@ -61,14 +66,24 @@ class Trace:
     lazy_sizes: dict[int, int] = field(default_factory=dict)
     # Whether `overwritten` has seen that no write in place can spoil the backward pass.
     has_safe_writes: bool = False
+    # Only a trace with operations has one. Those are then among its spans.
+    dataflow: Dataflow | None = None
 
 
-def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Trace:
+def trace(
+    model: nn.Module,
+    example: Any,
+    *,
+    training: bool | None = None,
+    operations: OperationNames | None = None,
+) -> Trace:
     """Trace a pass on fake tensors or, if the model needs values, on real ones.
 
-    The model does not change. Without an example, the trace has only the rows.
+    The model does not change. Without an example, the trace has only the rows. For
+    `operations`, see `run`.
     """
     rows = module_paths(model)
+    trace_on = partial(trace_pass, rows, example, training=training, operations=operations)
     if example is None:
         return Trace(rows, "fake")
     if is_sharded(module for _, module in rows):
@@ -78,7 +93,7 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
     if (path := next(lazy, None)) is not None:
         reason = "is lazy"
     else:
-        found = trace_pass(rows, example, "fake", training=training)
+        found = trace_on("fake")
         failure = found.failure
         # A forward that catches errors may have gone on another way than with real tensors.
         stops = ((at, op) for at, op in enumerate(found.ops) if op.outputs is None)
@@ -91,14 +106,27 @@ def trace(model: nn.Module, example: Any, *, training: bool | None = None) -> Tr
             path = failure.call.path
             if not isinstance(failure.error, NeedsValues):
                 reason = f"does not run on fake tensors ({first_line(failure.error).rstrip('.')})"
-    found = trace_pass(rows, example, "real", training=training)
+    found = trace_on("real")
     # Some models, such as force fields, take derivatives inside their own forward.
     if found.failure and has_symptom(found.failure.error, Symptom.NEEDS_GRAD):
-        found = trace_pass(rows, example, "gradients", training=training)
+        found = trace_on("gradients")
     found.reliable_ops = reliable_ops
     if found.failure is None or len(found.ops) > reliable_ops + 1:
         found.note = f"Shapes come from a real pass, as {describe_row(path)} {reason}."
     return found
+
+
+def paths_in(
+    model: nn.Module, example: Any, paths: Collection[str], operations: OperationNames | None
+) -> list[str]:
+    """The rows and operations that some paths and patterns name. Operations take a trace."""
+    rows = dict(module_paths(model)) if paths else {}
+    if operations is None or not names_operations(paths, rows):
+        return expand(paths, rows)
+    found = trace(model, example, operations=operations)
+    if found.failure:
+        raise TableError(found.failure.describe(), row=found.failure.call.path)
+    return expand(paths, rows, found.dataflow.operations if found.dataflow else ())
 
 
 def retrace(
@@ -152,10 +180,15 @@ def trace_pass(
     training: bool | None = None,
     previous: PreviousPass | None = None,
     snapshot: ModuleSnapshot | None = None,
+    operations: OperationNames | None = None,
 ) -> Trace:
     """Trace one pass of the given kind. `training` puts all rows into that mode for the pass."""
     found = Trace(rows, kind, training, example := as_tensors(example))
     spans, is_fake = SpanRecorder(example, previous), kind == "fake"
+    observers: list[Observer] = [spans]
+    if operations is not None:
+        observers.append(flow := DataflowRecorder(spans, operations))
+        found.dataflow = flow.found
     with isolate(rows, "none" if is_fake else "buffers", example, snapshot=snapshot) as sandbox:
         found.snapshot = sandbox.snapshot
         modules = [module for _, module in rows]
@@ -171,7 +204,8 @@ def trace_pass(
                 tensors="fake" if is_fake else "shared",
                 autograd=kind == "gradients",
                 prepare=differentiable if kind == "gradients" else None,
-                observers=[spans],
+                observers=observers,
+                operations=operations,
             )
             found.results = list(map(spans.recorder.value, tensors_in(execution.output)))
         except ForwardError as error:
@@ -189,5 +223,6 @@ def _failure(failed: ForwardError, spans: SpanRecorder) -> PassFailure:
     source = last.call.path if last and last.output == failed.call.input else None
     first = next((span.first_op for span in spans.found if span.call is failed.call), 0)
     features = feature_axis(ops[:first])
+    line = line_of(failed.error)
     # The traceback would keep a real pass's activations alive.
-    return PassFailure(failed.call, failed.error.with_traceback(None), op, source, features)
+    return PassFailure(failed.call, failed.error.with_traceback(None), line, op, source, features)

@@ -23,6 +23,7 @@ from workbench.editing.standalone import build_for_shapes, build_model
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
+from workbench.execution.operations import OperationNames
 from workbench.model.devices import Device, Placement, usable_device
 from workbench.model.distributed import require_editable
 from workbench.model.lock import model_lock
@@ -184,12 +185,17 @@ def kinds(name: str | None = None) -> pd.DataFrame:
 
 
 @model_lock()
-def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
+def shapes(
+    model_or_table: nn.Module | Spec, example: Any, *, operations: bool = False
+) -> pd.DataFrame:
     """Find each row's shapes and costs on an example. The model does not change.
 
     Args:
         model_or_table: A module, or anything that `build` takes.
         example: One batch of input. A tuple or a dict stands for several arguments.
+        operations: Whether to list what each `forward` computes itself, such as `layer1.0:add`.
+            Siblings are then in the order in which they ran. The column `inputs` has the paths
+            that feed a row, with `""` for the model's input, and `source` an operation's line.
 
     Returns:
         The columns input, output, parameters, flops, memory and problem, indexed by path. A pass
@@ -204,7 +210,8 @@ def shapes(model_or_table: nn.Module | Spec, example: Any) -> pd.DataFrame:
         if isinstance(model_or_table, nn.Module)
         else build_for_shapes(model_or_table)
     )
-    return shape_pass.shapes(trace(unwrap(model), example), mismatch_advice)
+    found = trace(unwrap(model), example, operations=OperationNames() if operations else None)
+    return shape_pass.shapes(found, mismatch_advice)
 
 
 @model_lock()
@@ -216,6 +223,7 @@ def capture(
     loss: Loss | None = None,
     budget: float = BUDGET,
     keep: str | Iterable[str] = (),
+    operations: bool = False,
 ) -> Capture:
     """Run one batch forwards and backwards, and keep every row's output and gradient.
 
@@ -229,6 +237,8 @@ def capture(
         budget: The most bytes of tensors to keep. Beyond it, the largest rows keep only their
             statistics.
         keep: The paths of rows whose tensors are kept whatever the budget.
+        operations: Whether to keep what each `forward` computes itself too, under paths such as
+            `layer1.0:add`.
 
     Returns:
         The outputs and gradients by path, with methods that chart them.
@@ -237,4 +247,5 @@ def capture(
         >>> wb.capture(nn.ReLU(), torch.tensor([-1.0, 2.0]), loss=torch.sum).activations[""]
         tensor([0., 2.])
     """
-    return Capture(run_batch(model, example, target, loss, Budget.of(budget, keep)))
+    names = OperationNames() if operations else None
+    return Capture(run_batch(model, example, target, loss, Budget.of(budget, keep), names))

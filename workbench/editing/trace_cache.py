@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from workbench.analysis.trace import Trace, trace
 from workbench.execution.fake import LAZY
+from workbench.execution.operations import OperationNames
 from workbench.execution.snapshot import ModuleSnapshot, stored_tensors
 
 # What can change in a tensor that stays the same object. The snapshot has `requires_grad`.
@@ -52,6 +53,7 @@ class _Entry:
     trace: Trace
     # The number of edits since it was last used.
     age: int = 0
+    with_operations: Trace | None = None
 
 
 class TraceCache:
@@ -71,6 +73,14 @@ class TraceCache:
     def recent(self, model: nn.Module) -> Trace:
         """Any trace of the model as it is. A change outside the modules goes unnoticed."""
         return self.cached(model) or self._add(trace(model, self._example))
+
+    def with_operations(self, model: nn.Module) -> Trace:
+        """The same as `recent`, with the operations and the dataflow. It is made when asked for."""
+        self.recent(model)
+        entry = self._entries[0]
+        if entry.with_operations is None:
+            entry.with_operations = trace(model, self._example, operations=OperationNames())
+        return entry.with_operations
 
     def cached(self, model: nn.Module) -> Trace | None:
         """A trace of the model as it is, if the cache has one."""

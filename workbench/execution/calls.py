@@ -1,5 +1,6 @@
-"""Follows a forward pass from row to row."""
+"""Follows a forward pass from row to row, and from operation to operation."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,8 +9,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from workbench.errors import ErrorCode, TableError
 from workbench.execution.observers import Observer, RowCall, Site
+from workbench.execution.operations import (
+    MAX_OPERATIONS,
+    OperationNames,
+    has_own_forward,
+    operation_name,
+)
+from workbench.execution.source_lines import SourceLine, failing_line, frames_above, own_frames
 from workbench.model.nested import shape_of
 from workbench.model.read import children_of
 from workbench.rows.extent import require_depth
@@ -73,9 +83,11 @@ class CallTracker:
         self.is_forward_over = False
         # What an observer or a patch has raised. The model is not to blame, and may even catch it.
         self.own_error: Exception | None = None
-        self._stack, self._observers, self._patches = stack, observers, patches
+        self.stack, self._observers, self._patches = stack, observers, patches
         self._paths = Paths(rows)
         self._counts: dict[str, int] = {}
+        # Whether an observer or a patch is running, whose calls of torch are not the model's.
+        self.is_observing = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -101,27 +113,110 @@ class CallTracker:
             for observer in self._observers:
                 observer.rerun(module)
             return module._call_impl(*args, **kwargs)
-        stack = self._stack
-        depth, caller = len(stack), stack[-1] if stack else None
+        caller = self.stack[-1] if self.stack else None
         path = self._paths.next_of(id(module), caller.path if caller else "")
+        call = RowCall(path, self.count(path), module, shape_of((*args, *kwargs.values())), caller)
+        return self.follow(call, module._call_impl, args, kwargs)
+
+    def count(self, path: str) -> int:
+        """The number of a row's next call."""
         number = self._counts[path] = self._counts.get(path, -1) + 1
-        call = RowCall(path, number, module, shape_of((*args, *kwargs.values())), caller)
+        return number
+
+    def follow(self, call: RowCall, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a call between the observers' `enter` and `leave`, and patch its output."""
+        if (known := self._observe(self._enter, call, args, kwargs)) is not None:
+            return known
+        depth = len(self.stack)
+        self.stack.append(call)
+        output = function(*args, **kwargs)
+        del self.stack[depth:]  # With any calls that ended in an error which the model caught.
+        return self._observe(self._leave, call, output)
+
+    def _observe(self, tell: Callable[..., Any], *values: Any) -> Any:
+        was_observing, self.is_observing = self.is_observing, True
         try:
-            for observer in self._observers:
-                if (known := observer.enter(call, args, kwargs)) is not None:
-                    return known
+            return tell(*values)
         except Exception as error:
             self.own_error = error
             raise
-        stack.append(call)
-        output = module._call_impl(*args, **kwargs)
-        del stack[depth:]  # With any calls that ended in an error which the model caught.
-        try:
-            if self._patches and (patch := self._patches.get(call.site, self._patches.get(path))):
-                output = patch(output)
-            for observer in self._observers:
-                observer.leave(call, output)
-        except Exception as error:
-            self.own_error = error
-            raise
+        finally:
+            self.is_observing = was_observing
+
+    def _enter(self, call: RowCall, args: Any, kwargs: Any) -> Any:
+        for observer in self._observers:
+            if (known := observer.enter(call, args, kwargs)) is not None:
+                return known
+        return None
+
+    def _leave(self, call: RowCall, output: Any) -> Any:
+        if self._patches and (patch := self._patches.get(call.site, self._patches.get(call.path))):
+            output = patch(output)
+        for observer in self._observers:
+            if (other := observer.leave(call, output)) is not None:
+                output = other
         return output
+
+
+# The frames inside one of this are those of a row's own code.
+_ROW_CALL = CallTracker._call.__code__
+
+
+def line_of(error: BaseException) -> SourceLine | None:
+    """The line of a row's own code at which a pass failed. A kind has no such code."""
+    return failing_line(error, _ROW_CALL)
+
+
+class OperationTracker(TorchFunctionMode):
+    """Has a `CallTracker` follow what rows compute themselves, as calls of further rows."""
+
+    def __init__(self, tracker: CallTracker, names: OperationNames) -> None:
+        super().__init__()
+        self._tracker, self._names = tracker, names
+        self._owners = {id(module) for module in tracker.modules if has_own_forward(module)}
+        self._total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, stack = kwargs or {}, self._tracker.stack
+        if self._tracker.is_observing or not stack:
+            return func(*args, **kwargs)
+        if stack[-1].operation:  # It ended in an error that the model caught.
+            stack.pop()
+        name = operation_name(func, args) if id(stack[-1].module) in self._owners else None
+        frames = own_frames(frames_above(sys._getframe(1)), _ROW_CALL) if name else []
+        if not (name and frames):
+            return func(*args, **kwargs)
+        given = shape_of((*args, *kwargs.values()))
+        if given is None:
+            # Only the result tells `torch.zeros` from `torch.device`.
+            if not isinstance(result := func(*args, **kwargs), torch.Tensor):
+                return result
+            func = partial(_constant, result)
+        elif name == "setitem":
+            func = _set_item
+        owner = stack[-1]
+        operation = self._names.find(owner.path, name, frames)
+        number = self._count(operation.path)
+        call = RowCall(operation.path, number, owner.module, given, owner, operation)
+        return self._tracker.follow(call, func, args, kwargs)
+
+    def _count(self, path: str) -> int:
+        self._total += 1
+        if self._total > MAX_OPERATIONS:
+            self._tracker.own_error = error = TableError(
+                f"The pass runs more than {MAX_OPERATIONS:,} operations, which is too many to "
+                "list. Look at a part of the model, or give it a shorter example.",
+                code=ErrorCode.TOO_MANY_OPERATIONS,
+            )
+            raise error
+        return self._tracker.count(path)
+
+
+def _constant(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return value
+
+
+def _set_item(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
+    """An assignment's output is the tensor that it has changed."""
+    tensor[index] = value
+    return tensor

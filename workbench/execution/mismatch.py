@@ -13,6 +13,7 @@ from workbench.errors import TableError, describe_row, first_line
 from workbench.execution.missing_rows import ExpectedInput, missing_row
 from workbench.execution.observers import RowCall
 from workbench.execution.ops import Op
+from workbench.execution.source_lines import SourceLine
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.arguments import inputs_of
 from workbench.rows.options import format_options, format_shape
@@ -51,6 +52,8 @@ class PassFailure:
 
     call: RowCall
     error: Exception
+    # The line of the row's own `forward`, or of a function that it calls, which raised it.
+    line: SourceLine | None = None
     # The operation that raised it, unless the forward's own code did.
     op: Op | None = None
     # The row whose output was the failed row's input, if that is clear.
@@ -60,7 +63,8 @@ class PassFailure:
 
     def describe(self) -> str:
         """Why the pass failed, and what to do about it if that is plain."""
-        return f"{self._cause('It')} {self._advice()}".rstrip()
+        line = f"See {shorten(str(self.line), 160, placeholder=' …')}" if self.line else ""
+        return " ".join(filter(None, (self._cause("It"), self._advice(), line)))
 
     def consequence(self) -> str:
         """The failure as a clause about what an edit leads to, without advice."""

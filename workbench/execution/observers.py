@@ -7,25 +7,31 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
+from workbench.execution.operations import Operation
+
 if TYPE_CHECKING:
     from workbench.execution.recorder import Recorder
 
 
 class Site(NamedTuple):
-    """A place in a pass: a row, and which of its calls, counting from 0."""
+    """A place in a pass: a row or an operation, and which of its calls, counting from 0."""
 
     path: str
     call: int = 0
 
 
 class RowCall(NamedTuple):
-    """One call of a row. `input` is the shape of what it got, and `caller` the call around it."""
+    """One call of a row. `input` is the shape of what it got, and `caller` the call around it.
+
+    In a pass with operations, those are rows too. Their `module` is their owner's.
+    """
 
     path: str
     number: int
     module: nn.Module
     input: Any
     caller: "RowCall | None"
+    operation: Operation | None = None
 
     @property
     def site(self) -> Site:
@@ -69,8 +75,11 @@ class Observer:
         """A row is about to run. Return a value to skip the row, and have that as its output."""
         return None
 
-    def leave(self, call: RowCall, output: Any) -> None:
-        """A row has returned. Later rows may overwrite the output in place, so copy what counts."""
+    def leave(self, call: RowCall, output: Any) -> Any:
+        """A row has returned. Later rows may overwrite the output in place, so copy what counts.
+
+        Return a value to have the pass go on with that instead.
+        """
 
     def rerun(self, module: nn.Module) -> None:
         """A row is about to run after the forward pass, as a checkpoint's rows do in backward."""

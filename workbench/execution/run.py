@@ -11,10 +11,11 @@ from workbench import _torch
 from workbench.errors import ErrorCode, TableError, first_line
 from workbench.execution import autograd_graph
 from workbench.execution.bounds import bounds_checked
-from workbench.execution.calls import CallTracker, Patches
+from workbench.execution.calls import CallTracker, OperationTracker, Patches, line_of
 from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import PassFailure
 from workbench.execution.observers import Execution, Observer, RowCall
+from workbench.execution.operations import OperationNames
 from workbench.execution.recorder import FakeRecorder, RealRecorder
 from workbench.execution.recurrent import portable_rnns
 from workbench.library_errors import Symptom, has_symptom
@@ -38,7 +39,9 @@ class ForwardError(TableError):
     @classmethod
     def of(cls, error: Exception, call: RowCall) -> Self:
         is_full = isinstance(error, OutOfMemory)
-        cause = first_line(error) if is_full else PassFailure(call, error).describe()
+        cause = (
+            first_line(error) if is_full else PassFailure(call, error, line_of(error)).describe()
+        )
         made = cls(cause, row=call.path, hint=error.hint if isinstance(error, TableError) else "")
         made.error, made.call = error, call
         return made
@@ -63,6 +66,7 @@ def run(
     prepare: Prepare | None = None,
     observers: Sequence[Observer] = (),
     patches: Patches | None = None,
+    operations: OperationNames | None = None,
 ) -> Execution:
     """Run a model on one batch, and leave it as it was.
 
@@ -78,6 +82,7 @@ def run(
         prepare: Applied to each input tensor, for example to make it differentiable.
         observers: They are told of the pass, and of each call of a row.
         patches: By path or `Site`, a function that replaces a row's output.
+        operations: If given, what a `forward` computes itself counts as rows too, named by this.
 
     Returns:
         The inputs, the output, the loss, and the parameters' copies with their gradients.
@@ -110,6 +115,8 @@ def run(
             forward.enter_context(portable_rnns(tracker.modules))
             for observer in observers:
                 forward.enter_context(observer.around_forward(execution))
+            if operations is not None:  # The innermost mode is the first to hear of a call.
+                forward.enter_context(OperationTracker(tracker, operations))
             with _blaming(execution, example, tracker), interrupts.allowed():
                 execution.output = sandbox.model(*execution.args, **execution.kwargs)
         tracker.is_forward_over = True

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from workbench.conventions import current_shell
 from workbench.seeds import random_state
 
 # After this many seconds, a cell is told that the training waits for it.
@@ -16,11 +17,6 @@ _LOOP_WAITS = (
     "To wait for a training in a cell, use bench.fit()."
 )
 _CELL_WAITS = "Workbench: this cell starts when the training step has ended."
-
-
-def current_shell() -> Any:
-    """IPython's shell, or None in a script."""
-    return (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
 
 
 class Worker(Protocol):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from weakref import WeakMethod
 
-from workbench.session.cells import current_shell
+from workbench.conventions import current_shell
 
 
 class AfterCells:

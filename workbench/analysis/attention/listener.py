@@ -150,6 +150,7 @@ class AttentionListener(TorchFunctionMode):
 
     def _add(self, weights: Weights, began: Sequence[RowCall]) -> None:
         """The attention is of the innermost row that saw both its softmax and its values."""
+        began = [call for call in began if not call.operation]
         common = [first for first, now in zip(began, self._stack, strict=False) if first is now]
         if common and all(weights.shape):
             given = common[-1].input or ()

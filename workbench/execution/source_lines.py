@@ -1,0 +1,85 @@
+"""Finds the places in a model's own code that led to a call of torch."""
+
+import linecache
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import CodeType, FrameType
+from typing import NamedTuple, Self
+
+import torch
+
+from workbench import conventions
+
+_LIBRARIES = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, conventions.__file__)
+)
+
+
+class Span(NamedTuple):
+    """An expression's place in its file, as `ast` counts. Python can be told to omit columns."""
+
+    lineno: int
+    end_lineno: int
+    col_offset: int | None
+    end_col_offset: int | None
+
+
+class SourceLine(NamedTuple):
+    """An expression that a function was evaluating. It prints as `net.py:12: x = x + y`."""
+
+    code: CodeType
+    span: Span
+
+    @classmethod
+    def at(cls, code: CodeType, offset: int) -> Self:
+        """For the instruction at a frame's `f_lasti`."""
+        first, last, start, end = next(islice(code.co_positions(), offset // 2, None))
+        first = first or code.co_firstlineno
+        return cls(code, Span(first, last or first, start, end))
+
+    @property
+    def place(self) -> str:
+        file = self.code.co_filename
+        return f"{conventions.cell_name(file) or os.path.basename(file)}:{self.span.lineno}"
+
+    @property
+    def lines(self) -> list[str]:
+        """The whole lines that the expression is on. There are none if the source is missing."""
+        return linecache.getlines(self.code.co_filename)[self.span[0] - 1 : self.span[1]]
+
+    def __str__(self) -> str:
+        text = " ".join(line.strip() for line in self.lines)
+        return f"{self.place}: {text}" if text else self.place
+
+
+def is_library_code(code: CodeType) -> bool:
+    """Whether it is torch's or Workbench's, and so no part of what a model's author wrote."""
+    return code.co_filename.startswith(_LIBRARIES)
+
+
+def own_frames(frames: Iterable[tuple[CodeType, int]], end: CodeType) -> list[tuple[CodeType, int]]:
+    """Of frames from the innermost outwards, those of the model's code before a frame of `end`."""
+    found = []
+    for frame in frames:
+        if frame[0] is end:
+            return found
+        if not is_library_code(frame[0]):
+            found.append(frame)
+    return []
+
+
+def frames_above(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
+    while frame is not None:
+        yield frame.f_code, frame.f_lasti
+        frame = frame.f_back
+
+
+def failing_line(error: BaseException, end: CodeType) -> SourceLine | None:
+    """The innermost line of the model's code in an error's traceback, if `end` called it."""
+    frames, entry = [], error.__traceback__
+    while entry is not None:
+        frames.append((entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    found = own_frames(reversed(frames), end)
+    return SourceLine.at(*found[0]) if found else None
