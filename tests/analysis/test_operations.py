@@ -197,16 +197,16 @@ def test_a_shape_error_names_the_operation_and_its_line():
     def forward(m, x):
         return m.a(x) + x[:, :3]
 
-    line = f"test_operations.py:{forward.__code__.co_firstlineno + 1}: return m.a(x) + x[:, :3]"
+    line = f"`return m.a(x) + x[:, :3]` at test_operations.py:{forward.__code__.co_firstlineno + 1}"
     problems = wb.shapes(Net(forward), X, operations=True)["problem"].dropna()
     assert list(problems.index) == [":add"]
     for problem in problems.item(), wb.shapes(Net(forward), X).at["", "problem"]:
         assert "add of" in problem
-        assert problem.endswith(line)
+        assert line in problem
     with pytest.raises(wb.TableError) as caught:
         wb.capture(Net(forward), X, operations=True)
     assert caught.value.row == ":add"
-    assert caught.value.cause.endswith(line)
+    assert line in caught.value.cause
 
 
 def test_keep_takes_patterns_of_operations():

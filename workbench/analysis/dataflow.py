@@ -88,7 +88,7 @@ class Dataflow:
         found, pending = [], [""]
         while pending:
             found.append(path := pending.pop())
-            pending += reversed(sorted(children[path], key=starts.__getitem__))
+            pending += sorted(children[path], key=starts.__getitem__)[::-1]
         return found
 
 

@@ -219,13 +219,16 @@ class Workbench(Verbs):
         """
         return self._session.move_to(device)
 
-    def run_batch(self, *, budget: float = BUDGET, keep: Paths = ()) -> Capture:
+    def run_batch(
+        self, *, budget: float = BUDGET, keep: Paths = (), operations: bool = False
+    ) -> Capture:
         """Run the example forwards and backwards, as Run batch does, and show it on the screen.
 
         Args:
             budget: The most bytes of tensors to keep. Beyond it, the largest rows keep only their
                 statistics.
             keep: The paths of rows whose tensors are kept whatever the budget.
+            operations: Whether to keep what each `forward` computes itself too.
 
         Returns:
             Every row's output and gradient, as from `wb.capture`.
@@ -234,7 +237,8 @@ class Workbench(Verbs):
             >>> wb.Workbench(nn.Linear(4, 3), torch.ones(2, 4)).run_batch().activations[""].shape
             torch.Size([2, 3])
         """
-        return Capture(self._session.run_batch(Budget.of(budget, path_list(keep))))
+        limits = Budget.of(budget, path_list(keep))
+        return Capture(self._session.run_batch(limits, operations=operations))
 
     def fit(self, *, epochs: int = 1, lr: float | None = None, **settings: Any) -> Run:
         """Train with the bench's data, loss and optimiser, and show the run on the screen.

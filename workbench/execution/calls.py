@@ -23,7 +23,7 @@ from workbench.execution.source_lines import SourceLine, failing_line, frames_ab
 from workbench.model.nested import shape_of
 from workbench.model.read import children_of
 from workbench.rows.extent import require_depth
-from workbench.rows.row import is_within
+from workbench.rows.row import is_within, join
 
 # Where `Module.compile` puts what is called in the module's stead.
 _SLOT = "_compiled_call_impl"
@@ -48,6 +48,15 @@ def _add_children(
         found.append((prefix + name, child))
         if child._modules and id(child) not in seen:
             _add_children(child, f"{prefix}{name}.", found, seen)
+
+
+def parameters_by_path(rows: Sequence[tuple[str, nn.Module]]) -> dict[str, nn.Parameter]:
+    """Like `named_parameters`, but without the names that `torch.compile` puts between rows."""
+    paths: dict[nn.Parameter, str] = {}
+    for path, module in rows:
+        for name, parameter in module.named_parameters(recurse=False):
+            paths.setdefault(parameter, join(path, name))
+    return {path: parameter for parameter, path in paths.items()}
 
 
 class Paths(dict[int, list[str]]):
@@ -178,14 +187,13 @@ class OperationTracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, stack = kwargs or {}, self._tracker.stack
-        if self._tracker.is_observing or not stack:
-            return func(*args, **kwargs)
-        if stack[-1].operation:  # It ended in an error that the model caught.
-            stack.pop()
-        name = operation_name(func, args) if id(stack[-1].module) in self._owners else None
+        is_own = stack and id(stack[-1].module) in self._owners and not self._tracker.is_observing
+        name = operation_name(func, args) if is_own else None
         frames = own_frames(frames_above(sys._getframe(1)), _ROW_CALL) if name else []
         if not (name and frames):
             return func(*args, **kwargs)
+        if stack[-1].operation:  # It ended in an error that the model caught.
+            stack.pop()
         given = shape_of((*args, *kwargs.values()))
         if given is None:
             # Only the result tells `torch.zeros` from `torch.device`.

@@ -63,7 +63,7 @@ class PassFailure:
 
     def describe(self) -> str:
         """Why the pass failed, and what to do about it if that is plain."""
-        line = f"See {shorten(str(self.line), 160, placeholder=' …')}" if self.line else ""
+        line = self.line.as_sentence() if self.line else ""
         return " ".join(filter(None, (self._cause("It"), self._advice(), line)))
 
     def consequence(self) -> str:

@@ -11,7 +11,13 @@ from workbench import _torch
 from workbench.errors import ErrorCode, TableError, first_line
 from workbench.execution import autograd_graph
 from workbench.execution.bounds import bounds_checked
-from workbench.execution.calls import CallTracker, OperationTracker, Patches, line_of
+from workbench.execution.calls import (
+    CallTracker,
+    OperationTracker,
+    Patches,
+    line_of,
+    parameters_by_path,
+)
 from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import PassFailure
 from workbench.execution.observers import Execution, Observer, RowCall
@@ -124,7 +130,7 @@ def run(
             execution.loss = loss(execution) if loss else None
             if backward:
                 assert execution.loss is not None
-                execution.parameters = dict(sandbox.model.named_parameters())
+                execution.parameters = parameters_by_path(sandbox.rows)
                 leaves = example.leaves if isinstance(example, Verbatim) else ()
                 backpropagate(execution.loss, sandbox, *leaves)
     return execution

@@ -4,6 +4,7 @@ import linecache
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from textwrap import shorten
 from types import CodeType, FrameType
 from typing import NamedTuple, Self
 
@@ -49,8 +50,15 @@ class SourceLine(NamedTuple):
         return linecache.getlines(self.code.co_filename)[self.span[0] - 1 : self.span[1]]
 
     def __str__(self) -> str:
-        text = " ".join(line.strip() for line in self.lines)
-        return f"{self.place}: {text}" if text else self.place
+        return f"{self.place}: {self._text()}" if self.lines else self.place
+
+    def as_sentence(self) -> str:
+        """For the end of a message about what happened here."""
+        text = f"`{shorten(self._text(), 120, placeholder=' …')}` at " if self.lines else ""
+        return f"See {text}{self.place}."
+
+    def _text(self) -> str:
+        return " ".join(line.strip() for line in self.lines)
 
 
 def is_library_code(code: CodeType) -> bool:
@@ -60,7 +68,7 @@ def is_library_code(code: CodeType) -> bool:
 
 def own_frames(frames: Iterable[tuple[CodeType, int]], end: CodeType) -> list[tuple[CodeType, int]]:
     """Of frames from the innermost outwards, those of the model's code before a frame of `end`."""
-    found = []
+    found: list[tuple[CodeType, int]] = []
     for frame in frames:
         if frame[0] is end:
             return found

@@ -99,6 +99,11 @@ class Queries:
         return self._traces.recent(unwrap(self._setup.model))
 
     @model_lock()
+    def trace_with_operations(self) -> Trace:
+        """It has the dataflow, unless there is no example. Too many operations are refused."""
+        return self._traces.with_operations(unwrap(self._setup.model))
+
+    @model_lock()
     def shapes(self) -> pd.DataFrame:
         found = shapes(self._traces.fresh(unwrap(self._setup.model)), mismatch_advice)
         mark_uncalled(found, self._setup.model, self._added)

@@ -55,7 +55,7 @@ class Session(Edits):
             return self._model_changed(Report(f"Moved the model to {new}."), is_stale=False)
 
     @model_lock()
-    def run_batch(self, budget: Budget | None = None) -> CapturedPass:
+    def run_batch(self, budget: Budget | None = None, *, operations: bool = False) -> CapturedPass:
         batch = self._setup.batch
         if batch.example is None:
             raise TableError(
@@ -68,7 +68,11 @@ class Session(Edits):
                 what = "Its output, with its gradient, needs"
                 require_memory(2 * largest.memory, self.placement().device, what)
         budget = budget or Budget.of(BUDGET, ())
-        result = run_batch(self._setup.model, batch.example, batch.target, batch.loss, budget)
+        flow = self.trace_with_operations().dataflow if operations else None
+        names = flow.names if flow else None
+        result = run_batch(
+            self._setup.model, batch.example, batch.target, batch.loss, budget, names
+        )
         paths = {key: path for path, key in self.row_keys().items()}
         self._snapshot = Snapshot(result, paths, run_position=position_of(self.trainer.runs.latest))
         self.events.emit(BatchRan(result))
