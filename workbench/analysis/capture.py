@@ -17,7 +17,7 @@ from workbench.analysis.attention.listener import AttentionListener
 from workbench.analysis.attention.weights import Attention
 from workbench.analysis.checkpointing import non_reentrant_checkpoints
 from workbench.analysis.model_state import ModelState
-from workbench.analysis.trace import paths_in
+from workbench.analysis.trace import paths_in, trace
 from workbench.errors import TableError
 from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.feeding import with_target
@@ -146,7 +146,8 @@ def run_batch(
     require_values(model)
     if operations is None and names_operations(budget.keep, modules):
         operations = OperationNames()
-    budget = replace(budget, keep=frozenset(paths_in(model, example, budget.keep, operations)))
+    with_operations = partial(trace, model, example, operations=operations)
+    budget = replace(budget, keep=frozenset(paths_in(model, budget.keep, with_operations)))
     _require_memory(model)
     loss_module = loss if isinstance(loss, nn.Module) else None
 

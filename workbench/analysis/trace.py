@@ -1,7 +1,7 @@
 """Traces a forward pass: the rows that it calls, and the operations that they run."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -13,7 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from workbench._torch import BatchNormBase
 from workbench.analysis.dataflow import Dataflow, DataflowRecorder
 from workbench.analysis.spans import CallSpan, PreviousPass, SpanRecorder
-from workbench.errors import TableError, describe_row, first_line
+from workbench.errors import ErrorCode, TableError, describe_row, first_line
 from workbench.execution.calls import line_of, module_paths
 from workbench.execution.fake import NeedsValues
 from workbench.execution.isolation import isolate
@@ -117,16 +117,22 @@ def trace(
 
 
 def paths_in(
-    model: nn.Module, example: Any, paths: Collection[str], operations: OperationNames | None
+    model: nn.Module, paths: Collection[str], with_operations: Callable[[], Trace]
 ) -> list[str]:
-    """The rows and operations that some paths and patterns name. Operations take a trace."""
+    """The rows and operations that some paths and patterns name. Only operations take a trace."""
     rows = dict(module_paths(model)) if paths else {}
-    if operations is None or not names_operations(paths, rows):
+    if not names_operations(paths, rows):
         return expand(paths, rows)
-    found = trace(model, example, operations=operations)
-    if found.failure:
-        raise TableError(found.failure.describe(), row=found.failure.call.path)
-    return expand(paths, rows, found.dataflow.operations if found.dataflow else ())
+    found = with_operations()
+    if found.dataflow is None:
+        cause = found.note or "Only the pass of an example shows a model's operations."
+        raise TableError(cause, code=ErrorCode.NEEDS_EXAMPLE)
+    try:
+        return expand(paths, rows, found.dataflow.operations)
+    except TableError:
+        if found.failure:  # The pass did not get that far.
+            raise TableError(found.failure.describe(), row=found.failure.call.path) from None
+        raise
 
 
 def retrace(

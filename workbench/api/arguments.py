@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.errors import TableError
 
-# One row's path, or those of several, such as a part of the table's index.
+# One row's path or a pattern, or several of them, such as a part of the table's index.
 Paths = str | Iterable[str]
 
 

@@ -17,7 +17,7 @@ from workbench.catalog.custom import register_class
 from workbench.catalog.holders import CALLBACKS
 from workbench.catalog.registry import KINDS, kind_named, unknown_kind
 from workbench.editing.edits.draft import edit_in_place
-from workbench.editing.edits.structure import Append
+from workbench.editing.edits.tables import Append
 from workbench.editing.report import Report
 from workbench.editing.standalone import build_for_shapes, build_model
 from workbench.editing.widths.size_constraints import mismatch_advice

@@ -25,7 +25,10 @@ from workbench.widgets.host import ScreenHost
 
 
 class Verbs(ScreenHost):
-    """Each verb is one undo step. One that is refused raises `TableError` and changes nothing."""
+    """Each verb is one undo step. One that is refused raises `TableError` and changes nothing.
+
+    Any path may be a pattern, such as `"layers.*.mlp"` or `"*:relu"`.
+    """
 
     __slots__ = ()
 

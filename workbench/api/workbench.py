@@ -16,7 +16,7 @@ from workbench.api.verbs import Verbs
 from workbench.api.watching import train_to_end
 from workbench.catalog.registry import kind_named
 from workbench.diagnostics.finding import Fix, as_frame, require_fix
-from workbench.editing.edits.structure import SetTable
+from workbench.editing.edits.tables import SetTable
 from workbench.editing.report import Report
 from workbench.editing.standalone import build_for_example
 from workbench.execution.losses import Loss

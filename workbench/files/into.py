@@ -12,7 +12,7 @@ from workbench.catalog.registry import kind_named
 from workbench.conventions import CHECKPOINTING_ATTRIBUTE, CHECKPOINTING_HOOK
 from workbench.editing.diff import diff_rows
 from workbench.editing.edits.draft import edit_in_place
-from workbench.editing.edits.structure import WriteDiff
+from workbench.editing.edits.tables import WriteDiff
 from workbench.errors import TableError
 from workbench.files.state import Reader
 from workbench.model import interrupts

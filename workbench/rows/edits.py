@@ -77,8 +77,12 @@ def rename(root: Row, path: str, name: str) -> Row:
 
 
 def insert(root: Row, row: Row, where: Place) -> Row:
-    _require_free(find(root, where.parent), row.name, join(where.parent, row.name))
-    return change(root, {where.parent: partial(rearranged, adding=(where.position, row))})
+    return change(root, {where.parent: partial(with_child, row=row, where=where)})
+
+
+def with_child(parent: Row, row: Row, where: Place) -> Row:
+    _require_free(parent, row.name, join(where.parent, row.name))
+    return rearranged(parent, adding=(where.position, row))
 
 
 def remove(root: Row, path: str) -> Row:
@@ -131,7 +135,7 @@ def unused(name: str, taken: Container[str], start: int = 1) -> str:
 
 
 def _require_free(parent: Row, name: str, path: str) -> None:
-    if any(child.name == name for child in parent.children):
+    if name and any(child.name == name for child in parent.children):
         raise TableError(f"A sibling is already named {name!r}.", row=path, column="name")
 
 

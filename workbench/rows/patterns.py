@@ -24,7 +24,8 @@ def is_pattern(path: str) -> bool:
 
 def names_operations(paths: Iterable[str], rows: Collection[str]) -> bool:
     """Whether any of these paths and patterns is of operations, which only a pass can list."""
-    return any(path not in rows and split_operation(path) for path in paths)
+    suspects = (path for path in paths if path not in rows and split_operation(path))
+    return not all(matching(path, rows) for path in suspects)
 
 
 def expand(
@@ -37,12 +38,12 @@ def expand(
     """
     found: list[str] = []
     for path in paths:
-        if path in rows or path in operations:
-            found.append(path)
-        elif matched := matching(path, operations if split_operation(path) else rows):
-            found += matched
-        else:
+        matched = [path] if path in rows or path in operations else matching(path, rows)
+        if not matched and split_operation(path):
+            matched = matching(path, operations)
+        if not matched:
             raise unknown_path(path, rows, operations)
+        found += matched
     return list(dict.fromkeys(found))
 
 

@@ -25,6 +25,7 @@ from workbench.rows.frame import nest
 from workbench.rows.limits import require_plain
 from workbench.rows.names import importable_name
 from workbench.rows.options import is_literal
+from workbench.rows.patterns import matching
 from workbench.rows.row import Row, ancestors, walk
 from workbench.session.table_script import NO_WEIGHTS, cells_of, table_statements
 
@@ -61,8 +62,10 @@ class ScriptWriter:
         if edit.method == "table":
             return self._assignment(values[0])
         if edit.method == "remove":
-            gone = {values[0]} if isinstance(values[0], str) else set(values[0])
-            self._removals.update((part, (line, p)) for p, part in self._modules() if p in gone)
+            modules, given = dict(self._modules()), values[0]
+            for path in [given] if isinstance(given, str) else given:
+                gone = [path] if path in modules else matching(path, modules)
+                self._removals.update((modules[each], (line, each)) for each in gone)
         while values[-1] is None and len(values) > 1:
             values.pop()
         require_plain([*(v for at, v in enumerate(values) if at != source), *edit.kwargs.values()])

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.analysis.trace import Trace, trace
+from workbench.analysis.trace import Trace, paths_in, trace
 from workbench.catalog.graph import Graph
 from workbench.catalog.wiring import wires_of
 from workbench.editing.diff import RowDiff, diff_rows
@@ -39,6 +39,7 @@ from workbench.model.overlap import Overlap
 from workbench.model.read import read, unwrap
 from workbench.model.weights import overlaps_between
 from workbench.model.writes import Swap, Write, all_or_nothing, perform, tentatively
+from workbench.rows.patterns import is_pattern
 from workbench.rows.row import Row, find, is_within, parent_path
 from workbench.seeds import random_state
 
@@ -132,6 +133,13 @@ class Draft:
 
     def trace(self) -> Trace:
         return self.traces.recent(unwrap(self.model))
+
+    def expand(self, paths: Sequence[str]) -> list[str]:
+        """The paths with each pattern replaced by the rows or the operations that it matches."""
+        if not any(map(is_pattern, paths)):
+            return list(paths)
+        model = unwrap(self.model)
+        return paths_in(model, paths, partial(self.traces.with_operations, model))
 
     def add(self, edit: Edit) -> None:
         """Stage an edit with its line of script. If it is refused, the draft stays as it was."""

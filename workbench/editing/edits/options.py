@@ -55,7 +55,8 @@ class SetOptions(Edit):
         # Rows that need nothing to follow are set together, since each diff walks the model.
         alone: dict[str, Options] = {}
         summaries, has_width = [], False
-        for path, row in zip(self.paths, draft.rows_at(self.paths), strict=True):
+        paths = draft.expand(self.paths)
+        for path, row in zip(paths, draft.rows_at(paths), strict=True):
             with blame(path, "options"):
                 changes = {_option_name(row, key): value for key, value in self.options.items()}
                 summary = f"Set {format_options(changes)} on {describe_row(path)}."

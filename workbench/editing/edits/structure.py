@@ -5,21 +5,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
-import pandas as pd
 from torch import nn
 
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS, kind_named, kind_of
-from workbench.editing.diff import RowDiff, diff_rows
 from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.plan import Call
 from workbench.editing.report import few, joined
 from workbench.errors import TableError, blame, describe_row
 from workbench.model.forward_source import require_order_matters
-from workbench.model.read import read
 from workbench.model.spec import Spec, placed_rows
 from workbench.model.trust import class_name
 from workbench.rows import edits, splices
@@ -63,7 +59,8 @@ class Replace(Edit):
             summaries.append(f"Replaced {describe_row(path)} with {name}.")
             return _in_mode_of(old, _wired_as(rows, path, new))
 
-        changed = edits.change(rows, {path: partial(successor, path) for path in self.paths})
+        paths = draft.expand(self.paths)
+        changed = edits.change(rows, {path: partial(successor, path) for path in paths})
         draft.set_rows(rows, changed, joined(summaries))
 
 
@@ -81,15 +78,12 @@ class Insert(Edit):
         return Call("insert", (self.module, self.options), {**named, **self.place}, source_at=0)
 
     def stage(self, draft: Draft) -> None:
-        rows = draft.rows()
-        where = edits.place(rows, **self.place)
-        with blame(join(where.parent, self.name or str(where.position))):
-            row = _new_row(draft, self.module, self.options)
-        free = edits.free_name(row.name, find(rows, where.parent).children)
-        row = replace(row, name=free if self.name is None else self.name)
-        path = join(where.parent, row.name or str(where.position))
-        changed = _spliced(edits.insert(rows, row, where), where, self.place)
-        draft.set_rows(rows, changed, f"Inserted {row.module} as {describe_row(path)}.")
+        rows, additions = draft.rows(), []
+        for place in places_in(draft, self.place):
+            where = edits.place(rows, **place)
+            with blame(join(where.parent, self.name or str(where.position))):
+                additions.append((where, _new_row(draft, self.module, self.options)))
+        _insert(draft, rows, additions, self.name, is_before="before" in self.place)
 
 
 @dataclass(frozen=True)
@@ -102,7 +96,9 @@ class Duplicate(Edit):
         return Call("duplicate", (self.path,))
 
     def stage(self, draft: Draft) -> None:
-        Insert(find(draft.rows(), self.path), place={"after": self.path}).stage(draft)
+        rows, paths = draft.rows(), draft.expand([self.path])
+        copies = [(edits.place(rows, after=p), edits.as_copy(find(rows, p))) for p in paths]
+        _insert(draft, rows, copies)
 
 
 @dataclass(frozen=True)
@@ -116,14 +112,18 @@ class Wrap(Edit):
         return Call("wrap", (self.path, self.container))
 
     def stage(self, draft: Draft) -> None:
-        rows, path = draft.rows(), self.path
-        row = find(rows, path)
-        inputs = 0 if row.live is None else len(inspect.signature(row.live.forward).parameters)
-        default = "seqnest" if inputs > 1 and row.module not in KINDS else "sequential"
-        container = self.container or default
-        wrapper = Row(container, row.name, parms={}, buffers={}, children=(replace(row, name=""),))
-        changed = edits.put(rows, path, _in_mode_of(row, _wired_as(rows, path, wrapper)))
-        draft.set_rows(rows, changed, f"Wrapped {describe_row(path)} in a {container}.")
+        rows, summaries = draft.rows(), []
+
+        def wrapped(path: str, row: Row) -> Row:
+            inputs = 0 if row.live is None else len(inspect.signature(row.live.forward).parameters)
+            default = "seqnest" if inputs > 1 and row.module not in KINDS else "sequential"
+            container, child = self.container or default, replace(row, name="")
+            summaries.append(f"Wrapped {describe_row(path)} in a {container}.")
+            wrapper = Row(container, row.name, parms={}, buffers={}, children=(child,))
+            return _in_mode_of(row, _wired_as(rows, path, wrapper))
+
+        changed = edits.change(rows, {p: partial(wrapped, p) for p in draft.expand([self.path])})
+        draft.set_rows(rows, changed, joined(summaries))
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Remove(Edit):
 
     def stage(self, draft: Draft) -> None:
         rows, rewired = draft.rows(), dict[str, str]()
-        names = {path: find(rows, path).name for path in self.paths}
+        names = {path: find(rows, path).name for path in draft.expand(self.paths)}
         if "" in names:
             raise TableError(edits.IRREMOVABLE, row="")
         tops = [p for p, _, _ in walk(rows) if p in names and names.keys().isdisjoint(ancestors(p))]
@@ -169,9 +169,23 @@ class Move(Edit):
         return Call("move", (self.path,), self.place)
 
     def stage(self, draft: Draft) -> None:
-        path, place = self.path, self.place
-        if not place:
-            raise TableError("Say where to move it, with before=, after= or into=.", row=path)
+        if not self.place:
+            raise TableError("Say where to move it, with before=, after= or into=.", row=self.path)
+        paths, (place, *others) = draft.expand([self.path]), places_in(draft, self.place)
+        if others:
+            raise TableError(f"Rows can move to only one place, and there are {len(others) + 1}.")
+        if len(paths) == 1:
+            return self._move(draft, paths[0], place)
+        # Each move may renumber the other rows, so they are followed by their keys.
+        keys = draft.state.keys.of(draft.rows())
+        for path in reversed(paths) if "after" in place else paths:
+            now = {key: at for at, key in draft.state.keys.of(draft.rows()).items()}
+            there = {side: now.get(keys.get(at, ""), at) for side, at in place.items()}
+            self._move(draft, now[keys[path]], there)
+        return None
+
+    @staticmethod
+    def _move(draft: Draft, path: str, place: Place) -> None:
         before = rows = draft.rows()
         where = edits.place(rows, **place)
         if path and where.parent != parent_path(path):
@@ -200,79 +214,53 @@ class Rename(Edit):
         return [self.path]
 
     def stage(self, draft: Draft) -> None:
-        rows, path, name = draft.rows(), self.path, self.name.strip()
-        renamed = edits.rename(rows, path, name)
-        if path and name and isinstance(find(rows, parent_path(path)).live, nn.ModuleList):
-            cause = "A modulelist names its children by position. Use a moduledict for names."
-            raise TableError(cause, row=path, column="name")
-        draft.set_rows(rows, renamed, f"Renamed {describe_row(path)} to {name!r}.")
+        rows, paths, name = draft.rows(), draft.expand([self.path]), self.name.strip()
+        renamed = rows
+        for path in reversed(paths):  # Children first, while their paths still hold.
+            renamed = edits.rename(renamed, path, name)
+            if path and name and isinstance(find(rows, parent_path(path)).live, nn.ModuleList):
+                cause = "A modulelist names its children by position. Use a moduledict for names."
+                raise TableError(cause, row=path, column="name")
+        summaries = [f"Renamed {describe_row(path)} to {name!r}." for path in paths]
+        draft.set_rows(rows, renamed, joined(summaries))
 
 
-@dataclass(frozen=True)
-class SetTable(Edit):
-    """Makes the model match a whole table."""
-
-    rows: Row
-    summary: str = "Applied an edited table."
-
-    def call(self) -> Call:
-        return Call("table", (self.rows,))
-
-    def stage(self, draft: Draft) -> None:
-        draft.set_rows(draft.rows(), self.rows, self.summary, refill=True)
+def places_in(draft: Draft, place: Place) -> list[Place]:
+    """One place for each path that its pattern matches."""
+    if len(place) != 1:
+        return [place]
+    return [{side: path} for side in place for path in draft.expand([place[side]])]
 
 
-@dataclass(frozen=True)
-class WriteDiff(Edit):
-    """Makes the writes that turn the rows `before` into others, such as those of a file."""
+def _insert(
+    draft: Draft,
+    rows: Row,
+    additions: Sequence[tuple[edits.Place, Row]],
+    name: str | None = None,
+    *,
+    is_before: bool = False,
+) -> None:
+    """Add rows at places of the present table. Among siblings, a name is numbered from `name_2`."""
+    by_parent, summaries = defaultdict(list), []
+    for where, row in sorted(additions, key=lambda addition: addition[0].position):
+        by_parent[where.parent].append((where.position, row))
 
-    before: Row
-    diff: RowDiff
+    def filled(path: str, parent: Row) -> Row:
+        for count, (position, row) in enumerate(by_parent[path]):
+            free = edits.free_name(row.name if name is None else name, parent.children)
+            row, position = (
+                replace(row, name=free if name is None or count else name),
+                position + count,
+            )
+            parent = edits.with_child(parent, row, edits.Place(path, position))
+            if parent.module == GRAPH:
+                parent = splices.splice(parent, position, is_before=is_before)
+            new = describe_row(join(path, row.name or str(position)))
+            summaries.append(f"Inserted {row.module} as {new}.")
+        return parent
 
-    def stage(self, draft: Draft) -> None:
-        draft.write_diff(self.before, self.diff, "")
-
-
-@dataclass(frozen=True)
-class Append(Edit):
-    """Adds rows or a module to the model's last branch, for `wb.extend`."""
-
-    spec: Spec | nn.Module
-    depth: int | None = None
-
-    def stage(self, draft: Draft) -> None:
-        before = rows = draft.rows()
-        modules: list[nn.Module] = []
-        flat = placed_rows(self.spec, modules)
-        if flat[0].depth == 0:
-            start = self.depth or _deepest_container(before) + 1
-            if start < 1:
-                raise TableError(f"depth counts from 1, not {self.depth}.")
-            trees = [(start, row) for row in nest(flat)]
-        else:
-            # Each row that is shallower than all before it starts a tree of its own.
-            least = accumulate((placed.depth for placed in flat), min)
-            tops = [at for at, depth in enumerate(least) if flat[at].depth == depth]
-            spans = zip(tops, [*tops[1:], None], strict=True)
-            trees = [(flat[first].depth, nest(flat[first:last])[0]) for first, last in spans]
-        is_copied = isinstance(self.spec, pd.DataFrame)
-        for depth, row in trees:
-            rows = edits.append(rows, edits.as_copy(row) if is_copied else row, depth)
-        adopted, trust = list(map(read, modules)), draft.state.trust
-        diff = diff_rows(before, rows, trust, draft.placement, refill=True, adopted=adopted)
-        draft.write_diff(before, diff, f"Appended {', '.join(row.module for _, row in trees)}.")
-
-
-def _deepest_container(root: Row) -> int:
-    """The depth of the last of the containers that lead down the model's last branch."""
-    depth, row, deepest = 0, root, 0
-    while not ((kind := KINDS.get(row.module)) and kind.implied):
-        if kind and kind.container:
-            deepest = depth
-        if not row.children or (depth and not kind):
-            break
-        depth, row = depth + 1, row.children[-1]
-    return deepest
+    changed = edits.change(rows, {path: partial(filled, path) for path in by_parent})
+    draft.set_rows(rows, changed, joined(summaries))
 
 
 def _new_row(draft: Draft, source: Source, options: Any) -> Row:

@@ -62,11 +62,11 @@ class Initialise(Edit):
         return Call("init", (path_argument(self.paths), self.scheme), self.settings)
 
     def stage(self, draft: Draft) -> None:
-        values = {}
-        for path, module in _modules(draft, self.paths).items():
+        values, modules = {}, _modules(draft, self.paths)
+        for path, module in modules.items():
             values.update(initial_values(module, path, self.scheme, self.settings))
         undo = draft.postpone([CopyValues(tensor, new) for tensor, (_, new) in values.items()])
-        summaries = [f"Initialised {describe_row(path)} by {self.scheme}." for path in self.paths]
+        summaries = [f"Initialised {describe_row(path)} by {self.scheme}." for path in modules]
         fresh = tuple(name for name, _ in values.values())
         draft.record(undo, Report(joined(summaries), fresh=fresh), restarted=values)
 
@@ -90,7 +90,7 @@ class SetLR(Edit):
 
 
 def _modules(draft: Draft, paths: Sequence[str]) -> dict[str, nn.Module]:
-    modules = dict(module_paths(unwrap(draft.model)))
+    modules, paths = dict(module_paths(unwrap(draft.model))), draft.expand(paths)
     for path in paths:
         if path not in modules:
             find(draft.rows(), path)  # It refuses the path, and names the nearest one.

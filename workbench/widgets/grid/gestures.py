@@ -9,7 +9,8 @@ from typing import Any
 
 from workbench.editing.edits.draft import Draft, Edit
 from workbench.editing.edits.options import SetOptions
-from workbench.editing.edits.structure import Insert, Move, Remove, Rename, SetTable, Wrap
+from workbench.editing.edits.structure import Insert, Move, Remove, Rename, Wrap
+from workbench.editing.edits.tables import SetTable
 from workbench.editing.widths.size_constraints import InsertFix, MismatchFix, find_fix
 from workbench.errors import TableError, blame
 from workbench.rows import edits
