@@ -179,6 +179,7 @@ CHECKS = {
     "KEY_HEAD_COUNTS": lambda g: in_each(g, [llama().config]),
     "QUERIES_PER_KEY": lambda g: in_each(g, [attentions()[1]]),
     "ALL_HEADS_SIZES": lambda g: in_each(g, attentions()[::2]),
+    "KEY_HEADS_SIZES": lambda g: in_each(g, [prior().transformer_blocks[0].attn1]),
     # Lists of layers
     "LAYER_NUMBERS": lambda g: in_each(g, attentions()),
     "LAYER_COUNT": lambda g: finds(g, llama().config, t5().config, hf.BartConfig()),

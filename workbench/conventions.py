@@ -64,10 +64,18 @@ NO_OBJECT_HEADS = ("class_labels_classifier", "class_predictor")
 QUERY_LAYERS = ("q_proj", "query", "q", "to_q", "q_lin", "wq", "linear_q", "query_proj")
 KEY_LAYERS = ("k_proj", "key", "k", "to_k", "k_lin", "wk", "linear_k", "key_proj")
 HEAD_SIZES = ("head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "dim_head")
-HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "num_attention_heads", "heads")
-KEY_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads")
+HEAD_COUNTS = (
+    *("num_heads", "n_heads", "n_head", "num_attention_heads", "heads"),
+    *("nhead", "nheads", "num_head", "n_local_heads", "sliceable_head_dim"),
+)
+KEY_HEAD_COUNTS = (
+    *("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_heads"),
+    *("n_kv_head", "n_local_kv_heads"),
+)
 QUERIES_PER_KEY = ("num_key_value_groups", "num_kv_groups", "num_queries_per_kv", "n_rep")
-ALL_HEADS_SIZES = ("all_head_size", "inner_dim")
+# The width of all the query heads together, and of all the key heads.
+ALL_HEADS_SIZES = ("all_head_size", "inner_dim", "split_size", "attn_dim")
+KEY_HEADS_SIZES = ("inner_kv_dim", "kv_dim", "kv_size")
 
 # Lists of layers
 

@@ -1,5 +1,6 @@
 """Searches for the config that describes an edited model, by constructing models from configs."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -161,6 +162,8 @@ class ConfigSearch:
 
         def similarity(path: str) -> tuple[object, ...]:
             part, (parent, _, name) = built.get(path), path.rpartition(".")
+            if parent in built and issubclass(built[parent].cls, nn.ModuleList):
+                name = without_positions(name)
             return without_positions(parent), name, part and (part.cls, *part.shapes.values())
 
         keys = [(similarity(each.path), each.name) for each in found]
@@ -220,5 +223,15 @@ def _without_weights() -> Iterator[None]:
     """Run constructors without the time and the memory that their weights would take."""
     # Each mode adds to the time of every call that the constructor makes.
     on_cpu = nullcontext() if torch.get_default_device() == CPU else CPU
-    with keep_random_state(), on_cpu, _WeightsOnMeta(), warnings.catch_warnings(action="ignore"):
-        yield
+    level = logging.root.manager.disable
+    logging.disable()  # A library may log a guess that it rejects, before it raises.
+    try:
+        with (
+            keep_random_state(),
+            on_cpu,
+            _WeightsOnMeta(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,24 +1,26 @@
 """The edit that sets rows' options, with the widths that follow from them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
+from workbench.catalog.layer_config import LayerConfig
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
-from workbench.conventions import COUNT
+from workbench.conventions import COUNT, LAYER_SIZES
 from workbench.editing.configs.libraries import config_of
 from workbench.editing.diff import RowDiff
 from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.plan import Call
 from workbench.editing.report import Report, few, joined
-from workbench.editing.widths.change import change_width
+from workbench.editing.widths.change import change_heads, change_width
+from workbench.editing.widths.head_counts import head_options, only_regroups, require_same_groups
 from workbench.editing.widths.options import as_sizes
-from workbench.editing.widths.size_constraints import may_be_width
+from workbench.editing.widths.size_constraints import build_graph, may_be_width
 from workbench.editing.widths.solve import WidthConflict
 from workbench.editing.widths.trial import WidthEdit
 from workbench.editing.widths.unused import unresized_parameters
@@ -29,7 +31,7 @@ from workbench.model.read import read
 from workbench.model.writes import tentatively
 from workbench.rows import edits
 from workbench.rows.options import format_options, same
-from workbench.rows.row import SHARED, Row, find, join, parent_path
+from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path
 from workbench.rows.splices import follow_names, names
 from workbench.rows.wires import GRAPH, SIDES, wires_in
 
@@ -57,8 +59,13 @@ class SetOptions(Edit):
         summaries, has_width = [], False
         paths = draft.expand(self.paths)
         for path, row in zip(paths, draft.rows_at(paths), strict=True):
+            options = self.options
+            if self.follow and draft.example is not None and row.module not in (*KINDS, SHARED):
+                options = _set_heads(draft, path, options)
+                if self.options and not options:
+                    continue
             with blame(path, "options"):
-                changes = {_option_name(row, key): value for key, value in self.options.items()}
+                changes = {_option_name(row, key): value for key, value in options.items()}
                 summary = f"Set {format_options(changes)} on {describe_row(path)}."
                 changes |= _converted(row, changes)
             widths = _widths(row, changes) if self.follow else []
@@ -86,6 +93,9 @@ def _option_name(row: Row, key: str) -> str:
                 raise
             return key
     if key not in row.options:
+        for own in filter(lambda pair: row.options.keys() >= set(pair), LAYER_SIZES):
+            if key in LAYER_SIZES[0] and "weight" in row.tensors:
+                return own[LAYER_SIZES[0].index(key)]  # A Conv1D's `nf` is its `out_features`.
         name = row.module.rpartition(".")[2]
         hint = suggest(key, row.plain_options, "Its options are the attributes that it has.")
         raise TableError(f"{name} has no option {key!r}{hint}")
@@ -131,7 +141,10 @@ def _set_and_follow(
 ) -> None:
     followed, row = [], read(module)
     for name in widths:
-        if not _has(row, name, changes[name]) and _set_width(draft, path, changes, name, summary):
+        if _has(row, name, changes[name]):
+            continue
+        change = partial(change_width, draft.trace(), draft.example, path, changes, name)
+        if _set_width(draft, path, changes, name, summary, change):
             followed.append(name)
             row, summary = read(module), ""
     if followed and row.module in KINDS:
@@ -152,17 +165,56 @@ def _has(row: Row, option: str, value: Any) -> bool:
     return same(now, value) or as_sizes(now) == as_sizes(value) != ()
 
 
-def _set_width(draft: Draft, path: str, changes: Options, option: str, summary: str) -> bool:
-    """Set a width and all that is tied to it. Returns False if the option is no width after all."""
+def _set_heads(draft: Draft, path: str, options: Options) -> Options:
+    """Drop or add the heads that the options ask for. Returns the options that are left to set.
+
+    The row need not store such an option. It applies to every attention in the row.
+    """
+    if not (counts := head_options(options)):
+        return options
+    graph = build_graph(draft.trace(), draft.example)
+    inside = [each for each in graph.attentions if is_within(each.path, path)]
+    if not inside or any(only_regroups(graph, each, counts) for each in inside):
+        return options
+    summary = f"Set {format_options(counts)} on {describe_row(path)}."
+
+    def step(name: str) -> WidthEdit | None:
+        attentions = [each for each in graph.attentions if is_within(each.path, path)]
+        for attention in attentions:
+            require_same_groups(graph, attention, counts)
+        return change_heads(graph, draft.example, attentions, name, counts[name])
+
+    for name in counts:
+        for _ in ("drop", "add"):
+            if _set_width(draft, path, counts, name, summary, partial(step, name)):
+                graph, summary = build_graph(draft.trace(), draft.example), ""
+    stored = vars(graph.modules[path])
+    return {k: v for k, v in options.items() if k not in counts or stored.get(k, v) != v}
+
+
+def _set_width(
+    draft: Draft,
+    path: str,
+    changes: Options,
+    option: str,
+    summary: str,
+    change: Callable[[], WidthEdit | None],
+) -> bool:
+    """Record a `change` of a width. Returns False if it finds no width to change."""
     try:
         with tentatively() as journal:
-            edit = change_width(draft.trace(), draft.example, path, changes, option)
+            edit = change()
             undo = journal.keep()
     except WidthConflict as conflict:
         pin, what = conflict.pin, format_options({option: changes[option]})
         where = "" if pin.path == path else f" on {describe_row(path)}"
         cause, code = f"{what}{where} cannot follow here: {pin.cause}.", ErrorCode.CANNOT_FOLLOW
-        raise TableError(cause, row=pin.path, column="options", code=code) from None
+        if nearest := conflict.nearest:
+            start = "sizes that work are" if len(nearest) > 1 else "size that works is"
+            cause += f" The nearest {start} {' and '.join(map(str, nearest))}."
+        raise TableError(
+            cause, row=pin.path, column="options", code=code, nearest=nearest
+        ) from None
     if edit is None:
         return False
     draft.record(undo, _report(summary, path, changes, edit), edit.transfer.overlaps())
@@ -175,7 +227,10 @@ def _report(summary: str, path: str, changes: Options, edit: WidthEdit) -> Repor
     order = {row: at for at, row in enumerate(edit.graph.modules)}
     followed: dict[str, dict[str, Any]] = defaultdict(dict)
     for row, _, name, value in sorted(edit.settings, key=lambda setting: order[setting.path]):
-        if not name.startswith("_") and not (row == path and name in changes):
+        if isinstance(value, LayerConfig):
+            own = (item for item in vars(value).items() if item[1] is not value.shared)
+            followed[row].update((f"{name}.{key}", size) for key, size in own)
+        elif not name.startswith("_") and not (row == path and name in changes):
             followed[row][name] = value
     tensors = sorted(edit.transfer.settings(), key=lambda setting: order[setting.path])
     resized = [join(tensor.path, tensor.name) for tensor in tensors]
@@ -192,6 +247,7 @@ def _notes(edit: WidthEdit) -> Iterator[str]:
         yield f"The new units count in {where} from the start, so the outputs move."
     elif (path := first_rescaled_row(before, edit.traces[0])) is not None:
         yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
+    yield from _head_notes(edit)
     if unused := unresized_parameters(graph, edit.sizes):
         yield f"Unused by the example, and so left as they were: {few(unused)}."
     # A loss may read a count such as `num_labels`, and an example without labels cannot show that.
@@ -208,3 +264,18 @@ def _notes(edit: WidthEdit) -> Iterator[str]:
     if before.failure:
         where = describe_row(before.failure.call.path)
         yield f"Sizes followed only as far as {where}, where the example failed."
+
+
+def _head_notes(edit: WidthEdit) -> Iterator[str]:
+    graph, kept = edit.graph, edit.transfer.choice.kept
+    narrowed = [
+        f"{each.path or 'root'} {kept[each.heads[0]].tolist()}"
+        for each in graph.attentions
+        if len(each.heads) == 1 and each.heads[0] in kept and not edit.transfer.grows
+    ]
+    if narrowed:
+        yield f"Heads kept: {few([*dict.fromkeys(narrowed)])}."
+    sizes = ((each.path, axis) for each in graph.attentions for axis in each.head_sizes)
+    for path, axis in [pair for pair in sizes if pair[1] in kept][:1]:
+        change = f"{edit.sizes[axis]} units instead of {graph.sizes[axis]}"
+        yield f"Each head of {describe_row(path)} now has {change}."

@@ -5,13 +5,14 @@ from one config share it with each other, and with whatever the user builds from
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from workbench import conventions
+from workbench.catalog.layer_config import LayerConfig
 from workbench.editing.configs.libraries import config_of, saves_adapters, sub_configs
 from workbench.editing.settings import Setting, Store, configs_of, swaps
 from workbench.model.writes import Swap, Write, perform
@@ -86,6 +87,16 @@ class ConfigCopies:
         else:
             found = [model for model in self._structures if edited not in model.modules()]
         return found if len(found) < len(self._structures) else []
+
+
+def unneeded_layer_configs(paths: Mapping[nn.Module, str]) -> Iterator[Setting]:
+    """The settings that give layers the shared config back, where it has caught up with theirs."""
+    for module, path in paths.items():
+        for name, config in list(vars(module).items()):
+            if type(config) is LayerConfig:
+                own = (item for item in vars(config).items() if item[1] is not config.shared)
+                if all(getattr(config.shared, key) == value for key, value in own):
+                    yield Setting(path, vars(module), name, config.shared)
 
 
 class _CarryChanges(Write):

@@ -8,7 +8,7 @@ from workbench.catalog.registry import kind_of
 from workbench.editing.configs.adapters import AdapterSnapshot
 from workbench.editing.configs.libraries import Config, config_of, saves_adapters
 from workbench.editing.configs.update import ConfigSnapshot
-from workbench.editing.metadata.config_copies import ConfigCopies
+from workbench.editing.metadata.config_copies import ConfigCopies, unneeded_layer_configs
 from workbench.editing.metadata.derived_sizes import derived_sizes
 from workbench.editing.metadata.outer_model import find_outer_model
 from workbench.editing.metadata.writer import MetadataWriter
@@ -74,6 +74,7 @@ class MetadataSnapshot:
                 inner = {paths[c.module]: c for c in inner_models if c.module in paths}
                 snapshot.update(path, {p: inner[p] for p in inner if is_within(p, path)}, writer)
                 self._copies.separate(snapshot.module)
+        writer.write(unneeded_layer_configs(paths))
 
     def _modules_to_check(self, model: nn.Module) -> dict[nn.Module, str]:
         """The modules that may store metadata, parents first, each with its first path."""

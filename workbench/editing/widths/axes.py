@@ -1,6 +1,6 @@
 """The axes of the tensors in a forward pass, and the constraints between their sizes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -61,6 +61,15 @@ class Pin(NamedTuple):
     cause: str
 
 
+class BatchedProduct(NamedTuple):
+    """A product of two computed tensors, such as queries and keys, in the row at `path`."""
+
+    path: str
+    # The batch axes of each of the two.
+    batches: tuple[Axes, Axes]
+    summed: Axis
+
+
 class SizeOption(NamedTuple):
     """The option of a torch layer, such as `in_features`, that holds the sizes of `axes`."""
 
@@ -86,6 +95,12 @@ class AxisGraph:
         self.roles: list[tuple[Axis, Role]] = []
         # The pairs of activation axes that a matrix product sums over, each with its row.
         self.dot_products: list[tuple[Axis, Axis, str]] = []
+        self.batched_products: list[BatchedProduct] = []
+        # The axes that count the copies of a tensor, as when a key head serves several queries.
+        self.repeats: list[Axis] = []
+        # The slices that were taken along a dimension of a value: their relations and parts, by
+        # their offsets.
+        self.cuts: dict[tuple[Value, int], dict[int, tuple[Relation, Axis]]] = defaultdict(dict)
         # The axes whose units all affect each output, as in a norm or a softmax, each with its row.
         self.mixed_axes: list[tuple[Axis, str]] = []
         # The axes along which two activations are added, as in a residual connection.
@@ -174,6 +189,18 @@ class AxisGraph:
         elif relation.parts:
             adjustable = [axis for axis in relation.adjustable if axis != ONE]
             self.relations.append(replace(relation, adjustable=adjustable))
+
+    def root_relations(self) -> list[Relation]:
+        """The relations, with the root of each whole and of each part."""
+        root = self.root
+        return [
+            replace(r, whole=root(r.whole), parts=tuple(map(root, r.parts))) for r in self.relations
+        ]
+
+    def free_repeats(self) -> set[Axis]:
+        """The counts of copies that are tied to nothing, so that any copy is as good as another."""
+        members = Counter(map(self.root, range(len(self.sizes)))) if self.repeats else {}
+        return {axis for axis in self.repeats if members.get(axis) == 1}
 
     def pin(self, axes: Iterable[Axis], cause: str) -> None:
         """Forbid resizing these axes. `cause` becomes a clause of the message for the user."""

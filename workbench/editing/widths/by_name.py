@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from workbench import conventions
 from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, attribute_stores
-from workbench.editing.widths.axes import Axis, Pin, Role
+from workbench.editing.widths.axes import Axis, Pin, Role, SizeOption
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import rows_with_option, stored_sizes
 from workbench.editing.widths.solve import WidthConflict
@@ -69,6 +69,19 @@ def tie_counts(graph: DependencyGraph) -> None:
                 classes = graph.new(graph.sizes[axis] - 1)
                 graph.sum(axis, (classes, graph.new(1)), (classes,))
                 graph.ordered.append(axis)
+
+
+def add_layer_options(graph: DependencyGraph) -> None:
+    """Record which sizes the options of foreign linear layers hold, such as a Conv1D's `nf`."""
+    reads, writes = ({a for a, r in graph.roles if r is role} for role in (Role.READS, Role.WRITES))
+    sides = reads - writes, writes - reads
+    for path, module in graph.modules.items():
+        axes = graph.axes_of(weight := module._parameters.get("weight"))
+        if len(axes) == 2 and not module._modules and not kind_of(type(module)):
+            for names in conventions.LAYER_SIZES:
+                for name, side in zip(names, sides, strict=True):
+                    if name in vars(module) and len(own := side.intersection(axes)) == 1:
+                        graph.size_options.append(SizeOption(name, (*own,), weight, path))
 
 
 def sizes_by_name(graph: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Setting, bool]]:

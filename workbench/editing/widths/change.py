@@ -1,6 +1,6 @@
 """The entry point of a width edit: solve for the sizes, try them, and repeat until they work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +11,14 @@ from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.axes import ONE, Axis, Pin
 from workbench.editing.widths.by_name import recorded_sizes, recorded_width
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
+from workbench.editing.widths.head_counts import (
+    head_settings,
+    head_value,
+    requested_heads,
+)
+from workbench.editing.widths.heads import Attention
 from workbench.editing.widths.local_graph import local_graph
+from workbench.editing.widths.nearest import nearest_sizes
 from workbench.editing.widths.options import KindFitter, named_settings
 from workbench.editing.widths.size_constraints import build_graph, requested_sizes
 from workbench.editing.widths.solve import CONTRADICTION, Solver, WidthConflict
@@ -38,23 +45,45 @@ def change_width(
     requested = partial(requested_sizes, path=path, options=options, option=option)
     if graph := local_graph(trace, path, requested):
         with suppress(WidthConflict):  # The whole graph may find a solution, or a better reason.
-            return _WidthSearch(graph, example, given).resize(requested(graph))
+            return WidthSearch(graph, example, given).resize(requested(graph))
     graph = build_graph(trace, example)
-    search, module = _WidthSearch(graph, example, given), graph.modules[path]
-    if required := requested(graph):
-        return search.resize(required)
+    search, module = WidthSearch(graph, example, given), graph.modules[path]
+    old, new = vars(module).get(option), options[option]
+    if requested(graph):
+        return search.resize_to(
+            lambda n: requested(graph, options={**options, option: n}), old, new
+        )
     if kind_of(type(module)):
         return None
     literals = {name: v for name, v in options.items() if is_literal(v) and name[0] != "@"}
     settings = [Setting(path, vars(module), *item) for item in literals.items()]
     if edit := search.resize_for_attributes(settings):
         return edit
-    setting = Setting(path, vars(module), option, options[option])
+    setting = Setting(path, vars(module), option, new)
     required = recorded_width(graph, setting)
     return search.resize(required, [setting]) if required else None
 
 
-class _WidthSearch:
+def change_heads(
+    graph: DependencyGraph, example: Any, attentions: Sequence[Attention], name: str, value: int
+) -> WidthEdit | None:
+    """Drop or add heads until one of the `HEAD_OPTIONS` has this value in the attentions.
+
+    One edit either drops or adds, so call it with a new graph until it returns None.
+    """
+    olds = {each: old for each in attentions if (old := head_value(graph, each, name, {}))}
+    larger = [each for each, old in olds.items() if old > value]
+    if not (changing := larger or [each for each, old in olds.items() if old < value]):
+        return None
+
+    def request(value: int) -> Sizes:
+        wanted = (requested_heads(graph, each, name, value) for each in changing)
+        return {axis: size for sizes in wanted for axis, size in sizes.items()}
+
+    return WidthSearch(graph, example, {}).resize_to(request, olds[changing[0]], value)
+
+
+class WidthSearch:
     """Searches for sizes with which the model runs. `given` has the user's options, by path."""
 
     def __init__(
@@ -64,6 +93,34 @@ class _WidthSearch:
         self._fitter = KindFitter(graph, given)
         self._runner = TrialRunner(graph, example)
         self._fallback: dict[Axis, int] = {}
+        # The sizes that failed trials have shown a forward to fix, whatever size was asked for.
+        self._pins: dict[Axis, Pin] = {}
+
+    def resize_to(self, request: Callable[[Any], Sizes], old: Any, new: Any) -> WidthEdit:
+        """Make the edit that `request(new)` asks for. A conflict has the nearest that work."""
+        try:
+            return self.resize(request(new))
+        except WidthConflict as conflict:
+            if type(old) is type(new) is int:
+                conflict.nearest = self._nearest(request, old, new)
+            raise
+
+    def _nearest(self, request: Callable[[int], Sizes], old: int, new: int) -> list[int]:
+        solver = Solver(self._graph)
+        solver.pins |= self._pins
+
+        def is_solvable(value: int, *, whole_heads: bool) -> bool:
+            with suppress(WidthConflict):
+                return bool(solver.solve(request(value), whole_heads=whole_heads))
+            return False
+
+        def runs(value: int) -> bool:
+            with suppress(WidthConflict), tentatively():
+                return bool(WidthSearch(self._graph, self._example, {}).resize(request(value)))
+            return False
+
+        tests = (partial(is_solvable, whole_heads=is_whole) for is_whole in (True, False))
+        return next(filter(None, (nearest_sizes(old, new, test, runs) for test in tests)), [])
 
     def resize_for_attributes(self, settings: Sequence[Setting]) -> WidthEdit | None:
         """Set attributes that the forward uses as sizes, and resize the tensors to suit them.
@@ -103,19 +160,28 @@ class _WidthSearch:
             if more:
                 required = required | more | dict(requested)
                 continue
-            settings = [*recorded_sizes(graph, sizes), *settings, *named, *fixed]
+            by_name = [*recorded_sizes(graph, sizes), *head_settings(graph, sizes)]
+            settings = [*by_name, *settings, *named, *fixed]
             result = self._runner.run(sizes, settings, has_stored_sizes=bool(fixed))
             if isinstance(result, WidthEdit):
                 return result
             if not result.found or ONE in result.found:
                 raise WidthConflict(Pin(result.path, result.cause))
-            for axis, size in result.found.items():
+            for axis, size in self._insisted_on(result.found, sizes).items():
                 if size == graph.sizes[axis] or axis in requested:
                     solver.pins[axis] = Pin(result.path, f"its forward fixes that size at {size}")
+                    self._pins[axis] = solver.pins[axis]
                     self._fallback = self._fallback or self._size_from_input(result.path, sizes)
                 else:
                     required[axis] = size
         raise WidthConflict(CONTRADICTION)
+
+    def _insisted_on(self, found: Sizes, sizes: Sizes) -> Sizes:
+        """A forward that divides a fixed width among its heads insists on their old number."""
+        graph = self._graph
+        dividing = (each for each in graph.attentions if found.keys() & each.head_sizes)
+        heads = (axis for each in dividing for axis in each.heads if axis in sizes)
+        return {axis: graph.sizes[axis] for axis in heads} or found
 
     def _solve(self, solver: Solver, required: Sizes) -> Sizes:
         """The likeliest sizes, unless only others keep each unit connected as it was."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from workbench.analysis.trace import Trace
+from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Pin
+from workbench.editing.widths.heads import Attention, find_attentions
 from workbench.editing.widths.rules.registry import add_operation
 from workbench.model.forward_source import forward_uses
 
@@ -65,6 +68,22 @@ class DependencyGraph(AxisGraph):
             elif key not in self.holders:
                 cause = "it uses a tensor of that size which no row holds"
                 self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        """The attentions whose heads can be dropped or added. Read it once the graph is complete.
+
+        A kind, such as torch's own attention, has as many units in its heads as in its input.
+        """
+        return [a for a in find_attentions(self) if not kind_of(type(self.modules[a.path]))]
+
+    @property
+    def head_axes(self) -> set[Axis]:
+        return {axis for each in self.attentions for axis in each.heads + each.key_heads}
+
+    @property
+    def head_size_axes(self) -> set[Axis]:
+        return {axis for each in self.attentions for axis in each.head_sizes}
 
     def unused(self) -> Iterator[Tensor]:
         """The tensors that no operation used, and that are not tied to any that one did."""

@@ -11,7 +11,7 @@ from workbench.catalog.graph import Graph
 from workbench.catalog.kind import SPATIAL, Kind, Unreadable
 from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axis
-from workbench.editing.widths.by_name import tie_counts
+from workbench.editing.widths.by_name import add_layer_options, tie_counts
 from workbench.editing.widths.dependencies import DependencyGraph
 from workbench.editing.widths.options import as_sizes, option_axes, rows_with_option, tensors_of
 from workbench.editing.widths.unused import tie_unused
@@ -39,6 +39,7 @@ def build_graph(trace: Trace, example: Any) -> DependencyGraph:
         graph.add(trace.other_mode)
     tie_unused(graph)
     tie_counts(graph)
+    add_layer_options(graph)
     return graph
 
 

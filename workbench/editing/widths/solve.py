@@ -1,11 +1,13 @@
 """Works out the new size of every axis, given those that must change and those that cannot."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 
-from workbench.editing.widths.axes import ONE, Axis, AxisGraph, Pin, Relation
+from workbench.editing.widths.axes import ONE, Axis, Pin, Relation
+from workbench.editing.widths.dependencies import DependencyGraph
 
 # The search gives up after this many steps for each relation. Real models need one or two.
 _ATTEMPTS_PER_RELATION = 50
@@ -17,6 +19,8 @@ class WidthConflict(Exception):
 
     def __init__(self, pin: Pin) -> None:
         self.pin = pin
+        # The nearest values of the edited option that can work, where those were looked for.
+        self.nearest: list[int] = []
 
 
 @dataclass
@@ -35,13 +39,10 @@ class Solver:
     All sizes move in the same direction, so that no edit both adds and drops units.
     """
 
-    def __init__(self, graph: AxisGraph) -> None:
+    def __init__(self, graph: DependencyGraph) -> None:
         self._graph = graph
         root = graph.root
-        self._relations = [
-            replace(r, whole=root(r.whole), parts=tuple(map(root, r.parts)))
-            for r in graph.relations
-        ]
+        self._relations = graph.root_relations()
         self._touching: dict[Axis, set[int]] = defaultdict(set)
         for number, relation in enumerate(self._relations):
             for axis in (relation.whole, *relation.parts):
@@ -50,16 +51,44 @@ class Solver:
         self._first_pin: Pin | None = None
         self._grows = True
         self._evenly: bool | None = None
+        # The number of attentions that have each head size. Rotary embeddings tie all of them.
+        users = {(axis, each.path) for each in graph.attentions for axis in each.head_sizes}
+        self._head_sizes = Counter(axis for axis, _ in users)
+        self._held: set[Axis] = set()
+        # The factors that change before any others: the heads in a group, and then the heads.
+        self._ranks = dict.fromkeys(graph.head_axes, 1)
+        for r in self._relations:
+            if r.is_product and self._ranks.get(r.whole) == 1:
+                self._ranks |= {part: 0 for part in r.parts if part in graph.repeats}
 
     def solve(
-        self, required: Mapping[Axis, int], *, prefer_even: bool | None = None
+        self,
+        required: Mapping[Axis, int],
+        *,
+        prefer_even: bool | None = None,
+        whole_heads: bool = False,
     ) -> dict[Axis, int]:
         """The new size of every axis that changes, by root, given the `required` sizes.
 
         `prefer_even` says whether to try first that equal parts stay equal. By default, each
-        relation decides that for itself.
+        relation decides that for itself. A head size changes only if it is required, or if nothing
+        else fits and no other attention shares it. `whole_heads` rules out the latter.
         """
-        old, self._evenly = self._graph.sizes, prefer_even
+        sizes = (each.head_sizes for each in self._graph.attentions)
+        free = {axis for axes in sizes if required.keys() & axes for axis in axes}
+        self._evenly, self._held = prefer_even, self._head_sizes.keys() - free
+        try:
+            return self._search(required)
+        except WidthConflict:
+            shared = {axis for axis in self._held if self._head_sizes[axis] > 1}
+            if not whole_heads and shared != self._held:
+                self._held = shared
+                with suppress(WidthConflict):
+                    return self._search(required)
+            raise
+
+    def _search(self, required: Mapping[Axis, int]) -> dict[Axis, int]:
+        old = self._graph.sizes
         changes = {axis: size for axis, size in required.items() if size != old[axis]}
         self._first_pin, self._grows = None, all(size > old[axis] for axis, size in changes.items())
         if not self._grows and any(size > old[axis] for axis, size in changes.items()):
@@ -113,8 +142,8 @@ class Solver:
 
     def _may_resize(self, axis: Axis, size: int, number: int, attempt: _Attempt) -> bool:
         old = self._graph.sizes[axis]
-        is_free = axis != ONE and attempt.setters.get(axis, number) == number
-        return is_free and size > 0 and size != old and (size > old) == self._grows
+        is_free = axis not in self._held and attempt.setters.get(axis, number) == number
+        return is_free and axis != ONE and size > 0 and size != old and (size > old) == self._grows
 
     def _repairs(self, relation: Relation, new: Mapping[Axis, int]) -> Iterator[dict[Axis, int]]:
         """The changes of size that might make the relation true again, the likeliest first."""
@@ -130,13 +159,29 @@ class Solver:
             even = []
         if relation.adjustable or relation.is_product:
             yield {relation.whole: total}
-        for part in dict.fromkeys(map(self._graph.root, relation.adjustable)):
+        for part in self._adjustable(relation, new):
             size = self._size(part, new)
             if not relation.is_product:
                 yield {part: size + (whole - total) // relation.parts.count(part)}
             elif total:
                 yield {part: size * whole // total}
         yield from even
+        if not relation.is_product and (old := self._graph.sizes[relation.whole]):
+            # As when whole groups go from the queries, keys and values of a fused projection.
+            yield {part: self._graph.sizes[part] * whole // old for part in relation.parts}
+
+    def _adjustable(self, relation: Relation, new: Mapping[Axis, int]) -> list[Axis]:
+        """The parts that may absorb a change of the whole, the likeliest first."""
+        parts = list(dict.fromkeys(map(self._graph.root, relation.adjustable)))
+        if not relation.is_product:
+            return parts
+        # A reshape that splits batch × heads again changes the factor that changed in the merge.
+        layout = self._graph.shape(relation.parts, {})
+        others = (self._relations[n] for n in self._touching[relation.whole] if self._ranks)
+        twins = [r for r in others if r.is_product and self._graph.shape(r.parts, {}) == layout]
+        pairs = (pair for twin in twins for pair in zip(relation.parts, twin.parts, strict=True))
+        ranks = {own: 1 for own, other in pairs if other in new and other in self._ranks}
+        return sorted(parts, key=lambda part: self._ranks.get(part, ranks.get(part, 2)))
 
     def _describe(self, relation: Relation, new: Mapping[Axis, int]) -> str:
         whole, sizes = self._size(relation.whole, new), self._graph.sizes

@@ -159,8 +159,8 @@ class TrialRunner:
         self, sizes: Sizes, divergence: Divergence, made: Sequence[Setting]
     ) -> Iterator[list[Setting]]:
         """Changes of the stored sizes near a divergence: each alone, and then a row's together."""
-        if any(size != self._graph.sizes[axis] for axis, size in divergence.found.items()):
-            return  # The forward computed a new size, which is for the solver.
+        if {size == self._graph.sizes[axis] for axis, size in divergence.found.items()} == {False}:
+            return  # The forward computed only new sizes, which are for the solver.
         taken = {setting.target for setting in made}
         rows = [path for path in (divergence.branch_path, divergence.path) if path is not None]
         found = [s for s in stored_sizes(self._graph, sizes, rows) if s.target not in taken]

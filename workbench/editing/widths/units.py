@@ -34,11 +34,28 @@ class UnitGroups:
     def __init__(self, graph: AxisGraph, new: Mapping[Axis, int]) -> None:
         self._graph = graph
         self._sizes = {axis: max(size, graph.sizes[axis]) for axis, size in new.items()}
-        self._excess = {axis: abs(size - graph.sizes[axis]) for axis, size in new.items()}
         *starts, self._count = np.cumsum([0, *self._sizes.values()])
         self._starts = dict(zip(self._sizes, starts, strict=True))
-        self._relations = [r for r in graph.relations if graph.root(r.whole) in new]
+        # Each unit counts towards a quota of units to drop, which is as a rule that of its axis.
+        self._quotas = [abs(size - graph.sizes[axis]) for axis, size in new.items()]
+        self._quota_of = np.repeat(np.arange(len(new)), [*self._sizes.values()])
+        self._relations = []
+        relations = [r for r in graph.relations if graph.root(r.whole) in new]
+        repeats = graph.free_repeats() & new.keys() if relations else set()
+        for relation in relations:
+            if copies := repeats.intersection(relation.parts):
+                self._divide_quota(relation, copies.pop(), new)
+            else:
+                self._relations.append(relation)
         self.groups = self._connect()
+
+    def _divide_quota(self, relation: Relation, copies: Axis, new: Mapping[Axis, int]) -> None:
+        """Let each key head lose equally many of its query heads, but not the same ones."""
+        units = self.of(relation.whole).reshape([len(self.of(part)) for part in relation.parts])
+        by_copy = np.moveaxis(units, relation.parts.index(copies), -1)
+        for own in by_copy.reshape(-1, self._sizes[copies]):
+            self._quota_of[own] = len(self._quotas)
+            self._quotas.append(abs(new[copies] - self._graph.sizes[copies]))
 
     def of(self, axis: Axis) -> Indices:
         """The numbers of an axis's units. All units of unchanged axes share the last number."""
@@ -73,18 +90,20 @@ class UnitGroups:
 
     def choose(self, importance: Scores | None = None) -> UnitSelection:
         """Drop the groups of least `importance`. Among equals, the last are dropped first."""
-        left, is_out = dict(self._excess), np.zeros(len(self.groups), bool)
+        in_use = np.unique(self._quota_of).tolist()
+        left = {quota: self._quotas[quota] for quota in in_use}
+        is_out = np.zeros(len(self.groups), bool)
         for group, shares in self._ranked(importance):
-            if all(left[axis] >= count for axis, count in shares):
+            if all(left[quota] >= count for quota, count in shares):
                 is_out[group] = True
-                for axis, count in shares:
-                    left[axis] -= count
+                for quota, count in shares:
+                    left[quota] -= count
                 if not any(left.values()):
                     break
         is_kept = ~is_out[self.groups]
-        for axis in filter(left.get, left):
-            units = self.of(axis)
-            is_kept[units[is_kept[units]][-left[axis] :]] = False
+        for quota in filter(left.get, left):
+            units = np.flatnonzero(self._quota_of == quota)
+            is_kept[units[is_kept[units]][-left[quota] :]] = False
         scrambled = [
             relation.path
             for relation in (self._relations if any(left.values()) else ())
@@ -93,11 +112,10 @@ class UnitGroups:
         kept = {axis: np.flatnonzero(is_kept[self.of(axis)]) for axis in self._sizes}
         return UnitSelection(kept, scrambled)
 
-    def _ranked(self, importance: Scores | None) -> Iterator[tuple[int, list[tuple[Axis, int]]]]:
-        """The groups in the order to drop them, each with its number of units on each axis."""
-        radix = len(self._graph.sizes)
-        axis_of_unit = np.repeat([*self._sizes], [*self._sizes.values()]).astype(np.intp)
-        pairs, counts = np.unique(self.groups[:-1] * radix + axis_of_unit, return_counts=True)
+    def _ranked(self, importance: Scores | None) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+        """The groups in the order to drop them, each with its number of units in each quota."""
+        radix = len(self._quotas)
+        pairs, counts = np.unique(self.groups[:-1] * radix + self._quota_of, return_counts=True)
         groups, starts, spans = np.unique(pairs // radix, return_index=True, return_counts=True)
         scores = np.zeros(len(groups)) if importance is None else importance[groups]
         shares = list(zip((pairs % radix).tolist(), counts.tolist(), strict=True))

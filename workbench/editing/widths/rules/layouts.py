@@ -1,7 +1,7 @@
 """Rules for the operations that rearrange units: transposes, reshapes and repeats."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 
@@ -51,7 +51,10 @@ def _unsqueeze(graph: AxisGraph, op: Op) -> Axes:
 
 @rule("expand broadcast_to expand_as broadcast_tensors")
 def _expand(graph: AxisGraph, op: Op) -> Axes:
-    return broadcast(graph, output_shape(op), [graph[value] for value in op.operands])
+    operands = [graph[value] for value in op.operands]
+    axes = broadcast(graph, output_shape(op), operands)
+    graph.repeats += set(axes).difference([ONE], *operands) if len(operands) == 1 else ()
+    return axes
 
 
 @rule("meshgrid")
@@ -107,14 +110,17 @@ def asked_sizes(op: Op) -> list[int] | None:
 def _reshaped(graph: AxisGraph, axes: Axes, sizes: Sequence[int], asked: Sequence[int]) -> Axes:
     """The axes after a reshape to `sizes`. `asked` has the sizes as they were written."""
     flexible = asked.index(-1) if -1 in asked else -1
+    # A 1 is taken to only broadcast, unless it may be the number of heads before the head size.
+    is_split = len(sizes) > max(len(axes), 3) and sizes[-1] > 1 < sizes[1]
+    growing = {flexible, len(sizes) - 2} if is_split else {flexible}
     result: list[Axis] = []
-    for sources, targets in _groups([graph.sizes[axis] for axis in axes], sizes, flexible):
+    for sources, targets in _groups([graph.sizes[axis] for axis in axes], sizes, growing):
         parts = [axes[at] for at in sources]
         if len(targets) == 1:
             result.append(_nested(graph, parts, parts) if parts else ONE)
         elif targets:
             made = [
-                ONE if sizes[at] == 1 and at != flexible else graph.new(sizes[at], *parts)
+                ONE if sizes[at] == 1 and at not in growing else graph.new(sizes[at], *parts)
                 for at in targets
             ]
             free = made[targets.index(flexible)] if flexible in targets else ONE
@@ -124,18 +130,18 @@ def _reshaped(graph: AxisGraph, axes: Axes, sizes: Sequence[int], asked: Sequenc
 
 
 def _groups(
-    before: Sequence[int], after: Sequence[int], flexible: int
+    before: Sequence[int], after: Sequence[int], growing: Collection[int]
 ) -> Iterator[tuple[range, range]]:
     """Split a reshape into the shortest runs of dimensions that have equally many elements.
 
-    `flexible` is the position of the -1 in `after`, or -1 if there is none.
+    `growing` has the positions in `after` where a size of 1 may grow, such as that of the -1.
     """
     i = j = 0
     while i < len(before) or j < len(after):
         start = i, j
         one = before[i] if i < len(before) else None
         other = after[j] if j < len(after) else None
-        if one is None or other is None or (other == 1 != one and j != flexible):
+        if one is None or other is None or (other == 1 != one and j not in growing):
             i, j = i + (other is None), j + (other is not None)
         else:
             i, j = i + 1, j + 1
@@ -144,7 +150,7 @@ def _groups(
                     one, i = one * before[i], i + 1
                 else:
                     other, j = other * after[j], j + 1
-            if j == flexible == len(after) - 1 and i == len(before):
+            if j in growing and j == len(after) - 1 and i == len(before):
                 j += 1  # A final -1 that came out as 1 may grow.
         yield range(start[0], i), range(start[1], j)
 
@@ -192,6 +198,7 @@ def _repeated(graph: AxisGraph, axis: Axis, size: int, *, inner: bool) -> Axis:
     if size == graph.sizes[axis] or not size:
         return axis
     copies = graph.new(size // graph.sizes[axis])
+    graph.repeats.append(copies)
     return _nested(graph, (axis, copies) if inner else (copies, axis), (axis, copies))
 
 

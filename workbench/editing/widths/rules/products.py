@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph, Role
+from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph, BatchedProduct, Role
 from workbench.editing.widths.rules.layers import add_per_unit
 from workbench.editing.widths.rules.registry import (
     broadcast,
@@ -20,12 +20,21 @@ def _matmul(graph: AxisGraph, op: Op) -> Axes:
     one, other = graph[left], graph[right]
     rows, columns = one[-2:-1], other[-1:] if len(other) > 1 else ()
     _contract(graph, [(left, one[-1], rows), (right, other[-2:][0], columns)])
+    _add_batched(graph, (left, right), (one[:-2], other[:-2]), one[-1])
     batch = output_shape(op)[: len(output_shape(op)) - len(rows) - len(columns)]
     axes = (*broadcast(graph, batch, [one[:-2], other[:-2]]), *rows, *columns)
     if added and added[0] in graph.activations:
         return broadcast(graph, output_shape(op), [axes, graph[added[0]]])
     add_per_unit(graph, axes, bias=added[0] if added else None)
     return axes
+
+
+def _add_batched(
+    graph: AxisGraph, operands: Sequence[Value], batches: tuple[Axes, Axes], summed: Axis
+) -> None:
+    """Record a product that may be a part of an attention."""
+    if any(batches) and all(value.source is None for value in operands):
+        graph.batched_products.append(BatchedProduct(graph.path, batches, summed))
 
 
 def _contract(graph: AxisGraph, factors: Sequence[tuple[Value, Axis, Axes]]) -> None:
@@ -89,6 +98,8 @@ def _einsum(graph: AxisGraph, op: Op) -> Axes:
             graph.mark_mixed([uses[label][0][1]])
         else:
             _contract(graph, [(v, a, tuple(b for w, b in own if w is v)) for v, a in uses[label]])
+            shared = tuple(uses[kept][0][1] for kept in labels if len(uses[kept]) > 1)
+            _add_batched(graph, op.operands, (shared, shared), uses[label][0][1])
     pairs = zip(labels, output_shape(op), strict=True)
     return tuple(graph.broadcast_axis(size, [a for _, a in uses[label]]) for label, size in pairs)
 
@@ -105,9 +116,11 @@ def _attention(graph: AxisGraph, op: Op) -> Axes:
     graph.tie_last(key[:-1], value[:-1])
     graph.tie(query[-1], key[-1])
     graph.dot_products.append((query[-1], key[-1], graph.path))
+    _add_batched(graph, op.args[:3], (query[:-2], key[:-2]), query[-1])
     graph.mark_mixed([key[-2], query[-1] if op.arg("scale") is None else ONE])
     if op.arg("enable_gqa") and graph.sizes[query[-3]] > graph.sizes[key[-3]]:
         each = graph.new(graph.sizes[query[-3]] // graph.sizes[key[-3]])
+        graph.repeats.append(each)
         graph.product(query[-3], (key[-3], each), (each, key[-3]))
     sides = [(*query[:-1], ONE), (*key[:-2], ONE, key[-2])]
     sides += [graph[mask] for mask in op.operands[3:]]

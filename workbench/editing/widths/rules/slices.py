@@ -2,7 +2,7 @@
 
 import torch
 
-from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph
+from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph, Relation
 from workbench.editing.widths.rules.elementwise import pointwise
 from workbench.editing.widths.rules.registry import (
     axes_and_dim,
@@ -65,7 +65,7 @@ def _unbind(graph: AxisGraph, op: Op) -> Axes:
 @rule("select")
 def _select(graph: AxisGraph, op: Op) -> Axes:
     axes, at = axes_and_dim(graph, op)
-    _cut(graph, axes[at], op.arg("index"), ONE, is_open=False)
+    _cut(graph, op, op.arg("index"), ONE, is_open=False)
     return replace_at(axes, at)
 
 
@@ -78,7 +78,7 @@ def _slice(graph: AxisGraph, op: Op) -> Axes:
         return axes
     part = graph.new(size, axes[at])
     if step == 1:
-        _cut(graph, axes[at], start, part, is_open=(op.arg("end") or 0) > whole)
+        _cut(graph, op, start, part, is_open=(op.arg("end") or 0) > whole)
     elif size * step == whole:
         graph.product(axes[at], (part, graph.new(step)), (part,))
     else:
@@ -86,8 +86,10 @@ def _slice(graph: AxisGraph, op: Op) -> Axes:
     return replace_at(axes, at, part)
 
 
-def _cut(graph: AxisGraph, whole: Axis, start: int, part: Axis, *, is_open: bool) -> None:
-    """Record that `part` is a slice of `whole`. `is_open` says that it runs to the end."""
+def _cut(graph: AxisGraph, op: Op, start: int, part: Axis, *, is_open: bool) -> None:
+    """Record that `part` is a slice of the operand. `is_open` says that it runs to the end."""
+    axes, at = axes_and_dim(graph, op)
+    whole = axes[at]
     size, total = graph.sizes[part], graph.sizes[whole]
     offset = max(total + start, 0) if start < 0 else min(start, total)
     before, after = graph.new(offset), graph.new(total - offset - size)
@@ -99,6 +101,28 @@ def _cut(graph: AxisGraph, whole: Axis, start: int, part: Axis, *, is_open: bool
         parts = [axis for axis in parts if graph.sizes[axis]]
     adjustable = [likeliest] if part == ONE else [likeliest, part, after, before]
     graph.sum(whole, parts, [axis for axis in adjustable if axis in parts], even=even)
+    if len(parts) > 1:
+        cuts = graph.cuts[op.operands[0], at]
+        cuts[offset] = graph.relations[-1], part
+        _join_cuts(graph, whole, cuts)
+
+
+def _join_cuts(graph: AxisGraph, whole: Axis, cuts: dict[int, tuple[Relation, Axis]]) -> None:
+    """Once slices have taken an axis apart, as a fused projection's are, make them one split."""
+    offsets = sorted(cuts)
+    parts = [cuts[offset][1] for offset in offsets]
+    ends = [offset + graph.sizes[part] for offset, part in zip(offsets, parts, strict=True)]
+    # A loop over the classes runs for any number of them. It may skip the background.
+    is_loop = set(parts) == {ONE}
+    if len(parts) < 2 or offsets[0] > is_loop or ends != [*offsets[1:], graph.sizes[whole]]:
+        return
+    joined = {relation for relation, _ in cuts.values()}
+    graph.relations = [relation for relation in graph.relations if relation not in joined]
+    cuts.clear()
+    if is_loop:
+        graph.ordered.append(whole)
+    else:
+        graph.sum(whole, parts, parts[::-1], even=len({graph.sizes[p] for p in parts}) == 1)
 
 
 @rule("pad constant_pad_nd")
