@@ -126,6 +126,7 @@ check: Callable[..., None] = torch._check
 # The hooks that apply to all modules, by key.
 global_forward_hooks: dict[Any, Callable[..., Any]] = _module._global_forward_hooks
 global_forward_pre_hooks: dict[Any, Callable[..., Any]] = _module._global_forward_pre_hooks
+global_forward_hooks_with_kwargs: dict[Any, bool] = _module._global_forward_hooks_with_kwargs
 
 
 def default_store() -> Any:

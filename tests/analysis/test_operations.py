@@ -11,21 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import workbench as wb
+from tests.support.models import Net
 from workbench.execution import calls
-
-
-class Net(nn.Module):
-    """A module whose forward is a given function of it and its input."""
-
-    def __init__(self, function, **children):
-        super().__init__()
-        self.function = function
-        for name, child in (children or {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}).items():
-            setattr(self, name, child)
-
-    def forward(self, x):
-        return self.function(self, x)
-
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 

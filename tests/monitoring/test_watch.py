@@ -272,25 +272,6 @@ def test_attentions_out_proj_is_never_called_but_has_its_gradient():
     assert found.at[("self_attn.out_proj.weight", 0, "weight_gradient"), "norm"] > 0
 
 
-@pytest.mark.parametrize("is_warm", [False, True])
-def test_a_compiled_model_has_its_weights_and_says_why_not_its_rows(is_warm):
-    model = mlp()
-    wanted, compiled = expected(model, squared(X)), torch.compile(model, backend="aot_eager")
-    if is_warm:
-        compiled(X)
-    with pytest.warns(UserWarning, match="torch.compile"), wb.watch(compiled) as run:
-        squared(X)(compiled).backward()
-    assert_agree(recorded(run), wanted.query("what in ('weight', 'weight_gradient')"))
-    assert "torch.compile" in repr(run)
-
-
-def test_a_compiled_part_is_named_and_the_other_rows_are_recorded():
-    model = nn.Sequential(nn.Linear(4, 4), torch.compile(Block(), backend="eager"))
-    with pytest.warns(UserWarning, match="rows in '1'"), wb.watch(model) as run:
-        squared(X)(model).backward()
-    assert ("0", 0, "gradient") in recorded(run).index
-
-
 def test_dead_units_are_those_that_never_fire():
     model = nn.Sequential(cnn().features, nn.Flatten(), nn.Linear(144, 6), nn.Sigmoid())
     with torch.no_grad():

@@ -77,3 +77,16 @@ def seed(number):
     """Seed torch. Without a GPU, `torch.manual_seed` spends milliseconds on recording the stack."""
     has_gpu = torch.cuda.is_available() or torch.backends.mps.is_available()
     (torch.manual_seed if has_gpu else torch.default_generator.manual_seed)(number)
+
+
+class Net(nn.Module):
+    """A module whose forward is a given function of it and its input."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in (children or {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)}).items():
+            setattr(self, name, child)
+
+    def forward(self, x):
+        return self.function(self, x)

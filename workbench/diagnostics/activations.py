@@ -14,6 +14,7 @@ from workbench.diagnostics.evidence import Activation
 from workbench.diagnostics.pass_analysis import has_weights
 from workbench.diagnostics.trial import Trial, forward
 from workbench.execution.observers import Execution, Observer
+from workbench.execution.operations import Operation
 from workbench.execution.ops import signature_of
 
 # These level off at a negative value, as a tanh does, and keep a slope on the way there.
@@ -49,6 +50,7 @@ class ActivationInputs:
     ) -> None:
         """`args` are the function's other arguments, which may move its active range."""
         self.path, self.name, self.feeders = path, name, feeders
+        self.operation: Operation | None = None
         self.low, self.high = _ACTIVE_RANGES[name](*args)
         self._sum = self._squares = zeros = torch.zeros(units, dtype=torch.float64, device="cpu")
         self.min, self.max = zeros + math.inf, zeros - math.inf
@@ -100,7 +102,7 @@ def measure_activations(trial: Trial) -> list[ActivationInputs]:
                 backend.enabled = False  # type: ignore[attr-defined]
         observer = _ActivationObserver()
         for example, _ in trial.batches[:_MAX_BATCHES]:
-            forward(sandbox, example, observer)
+            forward(sandbox, example, observer, operations=trial.operations)
             if all(inputs.count >= _ENOUGH_VALUES for inputs in observer.found.values()):
                 break
     return list(observer.found.values())
@@ -125,7 +127,7 @@ class _ActivationObserver(DispatchMode, Observer):
         name = signature_of(func).name
         if self._calls and has_weights(self._calls[-1].module):
             kept = () if self._is_after_activation else self._feeders
-            self._feeders = tuple(dict.fromkeys((*kept, self._calls[-1].path)))[-2:]
+            self._feeders = tuple(dict.fromkeys((*kept, self._calls[-1].row)))[-2:]
             self._is_after_activation = False
         if name in ("clamp", "clamp_min") and _clamps_at_zero(*args[1:]):
             self._measure("relu", args[0])
@@ -147,9 +149,10 @@ class _ActivationObserver(DispatchMode, Observer):
         is_single = x.ndim == 1 or (self._units == 1 and not axes)
         axis = axes[0] if axes else 1 if x.ndim > 3 else -1
         values = x.reshape(1, -1) if is_single else x.movedim(axis, 0).flatten(1)
-        key = call.path, name, self._feeders, len(values)
+        key = call.row, name, self._feeders, len(values)
         if key not in self.found:
             self.found[key] = ActivationInputs(*key, *others)
+            self.found[key].operation = call.operation
         self.found[key].add(values.float())
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from workbench.diagnostics import fixes
 from workbench.diagnostics.finding import Finding, Fix
 from workbench.execution.autograd_graph import Node
+from workbench.execution.operations import Operation
 
 if TYPE_CHECKING:
     from workbench.diagnostics.activations import ActivationInputs
@@ -75,11 +76,12 @@ class NonfiniteFailure(NamedTuple):
     step: int
     # What was seen, in full sentences.
     description: str
-    # The row where it arose, and the operation that made it, as far as they are known.
+    # The row where it arose, and the function of torch that made it, as far as they are known.
     path: str = ""
-    operation: str = ""
+    function: str = ""
     is_in_data: bool = False
     is_in_weight: bool = False
+    operation: Operation | None = None
 
 
 @dataclass(kw_only=True)

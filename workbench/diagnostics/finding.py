@@ -8,6 +8,7 @@ import pandas as pd
 
 from workbench.editing.edits.draft import Draft, Edit
 from workbench.errors import TableError
+from workbench.execution.operations import Operation
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -45,6 +46,14 @@ class Finding(NamedTuple):
     severity: Severity
     message: str
     fix: Fix | None = None
+    # Where in the row's own `forward` it starts, if that is known. `at` adds it to the message.
+    operation: Operation | None = None
+
+    def at(self, operation: Operation | None) -> "Finding":
+        if operation is None:
+            return self
+        where = f'It is the operation "{operation.path}". {operation.lines[-1].as_sentence()}'
+        return self._replace(message=f"{self.message} {where}", operation=operation)
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
@@ -52,8 +61,11 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def as_frame(findings: Iterable[Finding]) -> pd.DataFrame:
-    frame = pd.DataFrame(by_severity(findings), columns=Finding._fields, dtype=object)
-    return frame.astype(dict.fromkeys(Finding._fields[:-1], str))
+    columns = Finding._fields[:-1]
+    rows = [finding[:-1] for finding in by_severity(findings)]
+    return pd.DataFrame(rows, columns=columns, dtype=object).astype(
+        dict.fromkeys(columns[:-1], str)
+    )
 
 
 def named(paths: Sequence[str]) -> str:

@@ -40,7 +40,9 @@ def find_origin(trial: Trial, sandbox: Sandbox, step: int) -> NonfiniteFailure |
         tracker.add_source(tensor, NonfiniteFailure(0, path, parent_path(path), is_in_weight=True))
     model.zero_grad()
     trial.seed(step)
-    done = run(sandbox, example, autograd=True, observers=[owners, tracker])
+    done = run(
+        sandbox, example, autograd=True, observers=[owners, tracker], operations=trial.operations
+    )
     with tracker:
         loss = trial.objective.judge(done.output, target, done.args, done.kwargs).loss
         if _is_finite(loss):
@@ -101,14 +103,16 @@ class _NonFiniteTracker(DispatchMode, Observer):
         return result
 
     def _failure(self, name: str, output: Tensor, input_range: Any) -> NonfiniteFailure:
-        path, subject = self._owners.now, name
-        if (node := _torch.current_autograd_node()) is not None:
-            path, name = self._owners.row_of(node), name_of(node)
+        node, subject = _torch.current_autograd_node(), name
+        path, operation = self._owners.row_of(node), self._owners.operation_of(node)
+        if node is not None:
+            name = name_of(node)
             subject = f"The gradient of {name}"
         elif input_range:
             subject += f" of values from {input_range.min:.3g} to {input_range.max:.3g}"
         where = " in the loss" if path is None else ""
-        return NonfiniteFailure(0, f"{subject}{where} gives {_describe(output)}", path or "", name)
+        description = f"{subject}{where} gives {_describe(output)}"
+        return NonfiniteFailure(0, description, path or "", name, operation=operation)
 
 
 def _is_finite(tensor: Tensor) -> bool:

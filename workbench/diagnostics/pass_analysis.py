@@ -18,6 +18,7 @@ from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import Sandbox
 from workbench.execution.losses import prediction
 from workbench.execution.observers import Observer, RowCall, Site
+from workbench.execution.operations import Operation
 from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import norm, rms
 from workbench.library_errors import broadcast_shapes_in
@@ -36,13 +37,21 @@ class PassAnalysis:
         trial.seed(0)
         with warnings.catch_warnings(record=True, action="always") as caught:
             done = run(
-                sandbox, example, loss=loss, backward=True, prepare=prepare, observers=observers
+                sandbox,
+                example,
+                loss=loss,
+                backward=True,
+                prepare=prepare,
+                observers=observers,
+                operations=trial.operations,
             )
         assert done.loss is not None
         self.arguments, self.output, self.loss = (done.args, done.kwargs), done.output, done.loss
         self.target = to_model_device(target, trial.model)
         # The input, and an output for each call of a row, in the order in which they returned.
         self.input, self.outputs = measured.input, measured.outputs
+        # Each operation that cuts the graph, with the autograd nodes of what it was given.
+        self.cuts = measured.cuts
         self.call_counts = Counter(stats.path for stats in self.outputs)
         # The last row with weights that ran.
         self.last_layer = next((s.path for s in reversed(self.outputs) if s.has_weights), None)
@@ -78,6 +87,10 @@ class PassAnalysis:
     def producing_row(self, output: Tensor) -> str:
         """The path of the row that computed a tensor's values."""
         return (output.grad_fn and self.owners.row_of(self.producer(output.grad_fn))) or ""
+
+    def producing_operation(self, output: Tensor | None) -> Operation | None:
+        node = None if output is None else output.grad_fn
+        return self.owners.operation_of(self.producer(node)) if node else None
 
     def loss_at(
         self, values: Tensor, target: Any, of: Tensor | None = None
@@ -130,6 +143,7 @@ class _OutputObserver(Observer):
 
     def __init__(self) -> None:
         self.input, self.outputs = OutputStats(""), list[OutputStats]()
+        self.cuts: list[tuple[Operation, list[graph.Node]]] = []
         self._inputs: dict[Site, list[Tensor]] = {}
 
     def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -138,6 +152,12 @@ class _OutputObserver(Observer):
         self._inputs[call.site] = [t for t in tensors_in((args, kwargs)) if t.requires_grad]
 
     def leave(self, call: RowCall, output: Any) -> None:
+        if call.operation:
+            nodes = [tensor.grad_fn for tensor in self._inputs.pop(call.site) if tensor.grad_fn]
+            is_shaped_only = call.operation.name.endswith("_like") or "new_" in call.operation.name
+            if nodes and not (is_shaped_only or any(t.requires_grad for t in tensors_in(output))):
+                self.cuts.append((call.operation, nodes))
+            return
         self.outputs.append(stats := OutputStats(call.path, has_weights(call.module)))
         outputs, inputs = _measure(stats, output), self._inputs.pop(call.site)
         if inputs and outputs and not any(tensor.requires_grad for tensor in outputs):

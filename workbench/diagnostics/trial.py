@@ -21,6 +21,7 @@ from workbench.execution.calls import module_paths
 from workbench.execution.feeding import match_batch
 from workbench.execution.isolation import Sandbox, devices_of, isolate
 from workbench.execution.observers import Execution, Observer
+from workbench.execution.operations import OperationNames
 from workbench.execution.run import run
 from workbench.execution.tokens import with_labels
 from workbench.model.devices import model_placement, to_model_device
@@ -69,6 +70,11 @@ class Trial:
     def __post_init__(self) -> None:
         require_values(self.model)
         require_optimizer(self.settings.optimizer)
+
+    @cached_property
+    def operations(self) -> OperationNames:
+        """For the passes whose findings can name an operation."""
+        return OperationNames(lists_all=False)
 
     @cached_property
     def rows(self) -> list[tuple[str, nn.Module]]:
@@ -135,9 +141,11 @@ class Trial:
         return made
 
 
-def forward(sandbox: Sandbox, example: Any, *observers: Observer) -> Any:
+def forward(
+    sandbox: Sandbox, example: Any, *observers: Observer, operations: OperationNames | None = None
+) -> Any:
     """The detached output of a trial's copy. Some models take derivatives inside `forward`."""
-    output = run(sandbox, example, autograd=True, observers=observers).output
+    output = run(sandbox, example, autograd=True, observers=observers, operations=operations).output
     return map_tensors(Tensor.detach, output)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench import _torch
 from workbench.execution.observers import Observer, RowCall
+from workbench.execution.operations import Operation
 
 Node = Any
 NodeTest = Callable[[Node], bool]
@@ -23,29 +24,33 @@ _DATA_MOVEMENTS = re.compile(
 
 
 class NodeOwners(Observer):
-    """Tells which row made each autograd node, from the numbers that autograd gives its nodes."""
+    """Tells which row and operation made each autograd node, from the numbers of the nodes."""
 
     def __init__(self) -> None:
         self._numbers: list[int] = [0]
-        self._paths: list[str | None] = [None]
+        self._calls: list[RowCall | None] = [None]
 
     def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._note(call.path)
+        self._note(call)
 
     def leave(self, call: RowCall, output: Any) -> None:
-        self._note(call.caller.path if call.caller else None)
+        self._note(call.caller)
 
-    def _note(self, path: str | None) -> None:
+    def _note(self, call: RowCall | None) -> None:
         self._numbers.append(_torch.next_node_number())
-        self._paths.append(path)
-
-    @property
-    def now(self) -> str | None:
-        """The row whose own code is running, or None for code outside the model."""
-        return self._paths[-1]
+        self._calls.append(call)
 
     def row_of(self, node: Node) -> str | None:
-        return self._paths[bisect_right(self._numbers, _torch.node_number(node)) - 1]
+        """None for code outside the model. Without a node, it is the row that is running."""
+        return call.row if (call := self._call_of(node)) else None
+
+    def operation_of(self, node: Node) -> Operation | None:
+        return call.operation if (call := self._call_of(node)) else None
+
+    def _call_of(self, node: Node) -> RowCall | None:
+        if node is None:
+            return self._calls[-1]
+        return self._calls[bisect_right(self._numbers, _torch.node_number(node)) - 1]
 
 
 def name_of(node: Node) -> str:

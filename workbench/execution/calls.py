@@ -188,7 +188,8 @@ class OperationTracker(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, stack = kwargs or {}, self._tracker.stack
         is_own = stack and id(stack[-1].module) in self._owners and not self._tracker.is_observing
-        name = operation_name(func, args) if is_own else None
+        is_listed = self._total < MAX_OPERATIONS or self._names.lists_all
+        name = operation_name(func, args) if is_own and is_listed else None
         frames = own_frames(frames_above(sys._getframe(1)), _ROW_CALL) if name else []
         if not (name and frames):
             return func(*args, **kwargs)

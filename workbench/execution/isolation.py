@@ -138,7 +138,7 @@ def isolate(
         # A batch's bare tensors are copied on their way into the model.
         snapshot = snapshot or ModuleSnapshot(modules, *filterfalse(torch.is_tensor, given))
         reachable = snapshot.reachable
-        if copies == "none" and (hooks := _forward_hooks(modules)):
+        if copies == "none" and (hooks := forward_hooks(modules)):
             # What a hook would collect from fake tensors is of no use.
             stack.callback(ModuleSnapshot((), *hooks).restore)
         stack.callback(snapshot.restore)
@@ -154,7 +154,7 @@ def isolate(
         yield Sandbox(rows, snapshot, stand_ins)
 
 
-def _forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
+def forward_hooks(modules: Iterable[nn.Module]) -> list[Callable[..., object]]:
     stores = [_torch.global_forward_hooks, _torch.global_forward_pre_hooks]
     stores += [store for m in modules for store in (m._forward_hooks, m._forward_pre_hooks)]
     return [hook for store in filter(None, stores) for hook in store.values()]

@@ -34,6 +34,11 @@ class RowCall(NamedTuple):
     operation: Operation | None = None
 
     @property
+    def row(self) -> str:
+        """The path in the table: an operation's owner, or else its own."""
+        return self.operation.owner if self.operation else self.path
+
+    @property
     def site(self) -> Site:
         return Site(self.path, self.number)
 

@@ -61,6 +61,11 @@ class Operation(NamedTuple):
         return self.name in RESHAPES
 
     @property
+    def place(self) -> tuple[Any, ...]:
+        """What it has in common with itself in any other pass, where its number may differ."""
+        return self.owner, self.name, *((line.code.co_filename, line.span) for line in self.lines)
+
+    @property
     def source(self) -> str:
         return str(self.lines[-1])
 
@@ -71,9 +76,11 @@ class OperationNames:
     An operation is known by its place in the source, since passes may take different branches.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, lists_all: bool = True) -> None:
+        """Unless it `lists_all`, a pass goes on without operations once it has too many."""
+        self.lists_all = lists_all
         self.by_path: dict[str, Operation] = {}
-        self._by_place: dict[Any, Operation] = {}
+        self.by_place: dict[Any, Operation] = {}
         self._counts: Counter[str] = Counter()
         # By the id of the code, which the line keeps alive, and the instruction. One expression
         # runs as different instructions once Python has specialised it.
@@ -82,12 +89,11 @@ class OperationNames:
     def find(self, owner: str, name: str, frames: Sequence[tuple[CodeType, int]]) -> Operation:
         """The operation that these frames, the innermost first, are running."""
         lines = tuple(self._line(*frame) for frame in reversed(frames))
-        place = (owner, name, *((line.code.co_filename, line.span) for line in lines))
-        if place not in self._by_place:
+        if (place := Operation("", owner, name, lines).place) not in self.by_place:
             self._counts[path := f"{owner}:{name}"] += 1
             path += f"_{self._counts[path]}" if self._counts[path] > 1 else ""
-            self.by_path[path] = self._by_place[place] = Operation(path, owner, name, lines)
-        return self._by_place[place]
+            self.by_path[path] = self.by_place[place] = Operation(path, owner, name, lines)
+        return self.by_place[place]
 
     def _line(self, code: CodeType, offset: int) -> SourceLine:
         if (key := (id(code), offset)) not in self._lines:

@@ -20,7 +20,7 @@ class Listener(Protocol):
 
     def enter(self, module: nn.Module) -> None: ...
 
-    def leave(self, module: nn.Module, output: Any) -> None: ...
+    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None: ...
 
 
 _listeners: list[Listener] = []
@@ -29,6 +29,7 @@ _listeners: list[Listener] = []
 def listen(listener: Listener) -> None:
     if listener not in _listeners:
         _listeners.append(listener)
+        _torch.global_forward_hooks_with_kwargs[_KEY] = True
         _torch.global_forward_pre_hooks[_KEY] = _enter
         _torch.global_forward_hooks[_KEY] = _leave
 
@@ -39,6 +40,7 @@ def stop_listening(listener: Listener) -> None:
         if not _listeners:
             _torch.global_forward_pre_hooks.pop(_KEY, None)
             _torch.global_forward_hooks.pop(_KEY, None)
+            _torch.global_forward_hooks_with_kwargs.pop(_KEY, None)
 
 
 def _enter(module: nn.Module, args: Any) -> None:
@@ -47,7 +49,8 @@ def _enter(module: nn.Module, args: Any) -> None:
             listener.enter(module)
 
 
-def _leave(module: nn.Module, args: Any, output: Any) -> None:
+def _leave(module: nn.Module, *arguments_and_output: Any) -> None:
+    """A call that is under way when the last listener stops comes without its `kwargs`."""
     if not is_compiling():
         for listener in tuple(_listeners):
-            listener.leave(module, output)
+            listener.leave(module, *arguments_and_output)

@@ -88,7 +88,7 @@ class MetricLog:
         if torch.is_grad_enabled() and self._is_row(module) and not is_ignored_call():
             self._forward_began()
 
-    def leave(self, module: nn.Module, output: Any) -> None:
+    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         pass
 
     def backward_ended(self) -> None:

@@ -19,7 +19,10 @@ from workbench import _torch
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import is_isolated
 from workbench.execution.observers import Site
+from workbench.model.distributed import is_distributed
 from workbench.model.nested import tensors_in
+from workbench.model.read import is_compiled, unwrap
+from workbench.monitoring.compiled import CompiledCall
 from workbench.monitoring.guard import Guard
 from workbench.monitoring.module_index import ModuleIndex
 from workbench.monitoring.pending import (
@@ -43,10 +46,12 @@ class _CallStack(threading.local):
         self.calls: list[tuple[int, str]] = []
         self.is_evaluation = False
         self.hooked: dict[int, RemovableHandle] = {}
+        # The call of a `torch.compile` wrapper that is under way, if it may be repeated.
+        self.compiled: CompiledCall | None = None
 
 
 class PassRecorder:
-    """Records the passes of one step. It keeps none of the model's modules alive."""
+    """Records the passes of one step. After it, it keeps none of the model's modules alive."""
 
     def __init__(
         self,
@@ -68,8 +73,15 @@ class PassRecorder:
         )
         self._handles: list[RemovableHandle] = []
         self._is_closed = False
+        # The paths of the compiled rows that the step has shown the inside of.
+        self.repeated: set[str] = set()
 
     def enter(self, module: nn.Module) -> None:
+        # A repeated call might wait for the other processes, which do not repeat theirs.
+        is_wrapper = is_compiled(module) and not is_distributed()
+        module, outer = unwrap(module) if is_wrapper else module, self._stack.compiled
+        if outer and not (is_wrapper and outer.module is module):  # That one ended in an error.
+            return
         if self.index is None or (id(module) == self._root and torch.is_grad_enabled()):
             self._guard.run(self._index_model)
         if self.index is None or id(module) not in self.index.paths or is_ignored_call():
@@ -83,10 +95,22 @@ class PassRecorder:
                 self._begin(module)
         caller = calls[-1][1] if calls else ""
         calls.append((id(module), self.index.paths.next_of(id(module), caller)))
-        if module._forward_hooks and not self._stack.is_evaluation:
+        if is_wrapper and not self._stack.is_evaluation:
+            self._stack.compiled = CompiledCall(module, calls[-1][1])
+        elif module._forward_hooks and not self._stack.is_evaluation:
             self._wait_for_hooks(module)
 
-    def leave(self, module: nn.Module, output: Any) -> None:
+    def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if (call := self._stack.compiled) is None:
+            self._leave(module, output)
+        elif is_compiled(module) and unwrap(module) is call.module:
+            self._stack.compiled = None
+            self._guard.run(call.returned, args, kwargs, output)
+            if self._pending and torch.is_grad_enabled():
+                self._pending[-1].compiled.append((len(self._pending[-1].calls), call))
+            self._leave(call.module, output)
+
+    def _leave(self, module: nn.Module, output: Any) -> None:
         if self.index is None or id(module) not in self.index.paths:
             return
         if is_ignored_call():
@@ -98,7 +122,7 @@ class PassRecorder:
             called, path = calls.pop()
             if called == id(module):
                 if self._pending and not self._stack.is_evaluation:
-                    self._guard.run(self._record_call, module, path, output)
+                    self._guard.run(self._record_call, self._pending[-1], module, path, output)
                     if not calls and len(self._pending) == 1:
                         self._guard.run(self._after_pass, self.index)
                 return
@@ -109,7 +133,7 @@ class PassRecorder:
         def after_own_hooks(module: nn.Module, args: Any, output: Any) -> None:
             if self._stack.hooked.get(id(module)) is handle:  # And not another thread's.
                 self._stack.hooked.pop(id(module)).remove()
-                self.leave(module, output)
+                self._leave(module, output)
 
         if id(module) not in self._stack.hooked:
             handle = self._stack.hooked[id(module)] = module.register_forward_hook(after_own_hooks)
@@ -159,8 +183,7 @@ class PassRecorder:
             self._checkpointed.clear()
         self._pending.append(PendingPass(module.training))
 
-    def _record_call(self, module: nn.Module, path: str, value: Any) -> None:
-        current = self._pending[-1]
+    def _record_call(self, current: PendingPass, module: nn.Module, path: str, value: Any) -> None:
         self._counts[key := (current.is_training, path)] += 1
         if self._counts[key] > MAX_CALLS or not (tensors := _activations_in(value)):
             return
@@ -208,7 +231,20 @@ class PassRecorder:
             _torch.current_backward_id(), read(gradient), gradient if keeps else None
         )
 
+    def _add_hidden_rows(self, confirmed: PendingPass) -> None:
+        while confirmed.compiled:
+            (position, call), inside = confirmed.compiled.pop(), PendingPass(confirmed.is_training)
+            call.repeat(partial(self._record_call, inside))
+            for output in inside.outputs():
+                if output.arrival:
+                    output.count_arrival()
+            confirmed.calls[position:position] = inside.calls
+            self.repeated.add(call.path)
+
     def _collect_confirmed(self) -> None:
+        for each in self._pending:
+            if each.is_confirmed and each.compiled:
+                self._guard.run(self._add_hidden_rows, each)
         calls = [call for each in self._pending if each.is_confirmed for call in each.calls]
         if not calls:
             return

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from workbench.monitoring.compiled import CompiledCall
 from workbench.monitoring.readings import Reading, Values, read
 
 
@@ -63,6 +64,8 @@ class PendingPass:
     seen: dict[int, tuple[weakref.ref[Tensor], int, RecordedOutput]] = field(default_factory=dict)
     token: weakref.ref[GraphToken] | None = None
     is_confirmed: bool = False
+    # The calls whose rows were hidden, each with its position among `calls`.
+    compiled: list[tuple[int, CompiledCall]] = field(default_factory=list)
 
     def outputs(self) -> list[RecordedOutput]:
         return [output for call in self.calls for output in call.outputs]

@@ -29,7 +29,8 @@ from workbench.monitoring.weights import WeightRecorder
 
 _NO_ROWS = (
     "Only weights, their gradients and updates are recorded, since no hook saw a row run. "
-    "torch.compile, TorchScript and DataParallel hide the rows: watch a few steps without them."
+    "Compiled functions, TorchScript and DataParallel hide the rows: watch a few steps without "
+    "them. A module that torch.compile has wrapped does show its rows, in a single process."
 )
 _COMPILED = "torch.compile hides the activations and gradients of the rows in {}."
 _MOST_DROPPED = 10
@@ -243,8 +244,8 @@ class Watcher:
         if is_hidden:
             self._guard.note(_NO_ROWS)
             self._attach(index)
-        elif index.compiled:
-            self._guard.note(_COMPILED.format(", ".join(map(repr, index.compiled[:5]))))
+        elif hidden := [path for path in index.compiled if path not in passes.repeated]:
+            self._guard.note(_COMPILED.format(", ".join(map(repr, hidden[:5]))))
         self._weights = WeightRecorder(
             index.parameters, index.embeddings, optimizer, collected, self._guard
         )

@@ -81,7 +81,9 @@ def _finding(analysis: PassAnalysis, output: Tensor | None, given: Shape, wanted
     message += " and compares each output with every target." if is_square else "."
     path = "" if output is None else analysis.producing_row(output)
     fix = None if output is None else _reshape_fix(analysis, path, output, wanted)
-    return Finding(path, "loss_broadcast", "error", message, fix)
+    return Finding(path, "loss_broadcast", "error", message, fix).at(
+        analysis.producing_operation(output)
+    )
 
 
 def _reshape_fix(analysis: PassAnalysis, path: str, output: Tensor, wanted: Shape) -> Fix | None:

@@ -5,6 +5,7 @@ Two passes each change one half of the batch. A value that changes in both depen
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from workbench.diagnostics.pass_analysis import copy_of_first_floats
 from workbench.diagnostics.registry import rule
 from workbench.diagnostics.trial import Trial, forward
 from workbench.errors import TableError
-from workbench.execution.observers import CallValues, Collector, Observer
+from workbench.execution.observers import CallValues, Collector, Observer, RowCall
+from workbench.execution.operations import Operation
 from workbench.execution.statistics import ordinary_magnitudes
 from workbench.model.nested import map_tensors, tensors_in
 
@@ -92,12 +94,25 @@ class _Experiment:
             call = calls[0].call
             if given is not None and not self._keeps_samples_apart(given):
                 where = f'They are mixed up before "{call.path}": look for a view or a wrong axis.'
-                return error(call.caller.path if call.caller else "", message=f"{message} {where}")
+                found = error(call.caller.path if call.caller else "", message=f"{message} {where}")
+                return found.at(self._scrambler(runs, call))
             if QUANTIZER_CLASS.fullmatch(type(call.module).__name__):
                 message = "It takes one scale from the whole batch, so samples affect each other."
                 return Finding(call.path, "batch_mixing", "note", message)
-            return error(call.path, message=message, fix=_fix(calls[0], runs[0]))
-        return error("", message=f"{message} Look for a view that should transpose.")
+            fix = None if call.operation else _fix(calls[0], runs[0])
+            return error(call.row, message=message, fix=fix).at(call.operation)
+        found = error("", message=f"{message} Look for a view that should transpose.")
+        return found.at(self._scrambler(runs, None))
+
+    def _scrambler(self, runs: list[list[CallValues]], end: RowCall | None) -> Operation | None:
+        """The last operation before `end` to be given the samples apart, and to jumble them."""
+        found = None
+        for calls in takewhile(lambda calls: calls[0].call is not end, zip(*runs, strict=False)):
+            made, given = _changes([c.output for c in calls]), _changes([c.input for c in calls])
+            is_suspect = calls[0].call.operation and given and self._keeps_samples_apart(given)
+            if is_suspect and made and not self._keeps_samples_apart(made):
+                found = calls[0].call.operation
+        return found
 
     def _output(self, order: Tensor, *observers: Observer) -> Any:
         def pick(tensor: Tensor) -> Tensor:
@@ -106,7 +121,10 @@ class _Experiment:
 
         with self._trial.copy(training=False) as sandbox:
             example = map_tensors(pick, self._trial.batches[0][0])
-            return copy_of_first_floats(forward(sandbox, example, *observers))
+            operations = self._trial.operations if observers else None
+            return copy_of_first_floats(
+                forward(sandbox, example, *observers, operations=operations)
+            )
 
     def _calls(self, order: Tensor) -> list[CallValues]:
         self._output(order, collector := Collector(copy_of_first_floats))

@@ -21,6 +21,7 @@ def nonfinite(evidence: Evidence) -> Finding | None:
     elif findings_of(evidence, "exploding"):
         return None
     else:
-        advice = _ADVICE.get(failure.operation, "")
+        advice = _ADVICE.get(failure.function, "")
     fix = evidence.reset([failure.path]) if failure.is_in_weight and failure.step == 0 else None
-    return Finding(failure.path, "nonfinite", "error", failure.description + advice, fix)
+    found = Finding(failure.path, "nonfinite", "error", failure.description + advice, fix)
+    return found.at(failure.operation)

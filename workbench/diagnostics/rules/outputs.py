@@ -68,7 +68,8 @@ def _twice_finding(
             fix = fixes.remove_row(analysis.modules, path)
         elif type(module) is nn.Softmax:
             fix = fixes.replace([path], "logsoftmax", {"dim": module.dim})
-    return Finding(path or "", "softmax_twice", "error", message, fix)
+    found = Finding(path or "", "softmax_twice", "error", message, fix)
+    return found.at(analysis.owners.operation_of(producer))
 
 
 @rule(unless=["softmax_twice"])
@@ -131,7 +132,9 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
         return None
     path = analysis.producing_row(values)
     fix = fixes.remove_row(analysis.modules, path) if analysis.is_removable(path) else None
-    return Finding(path, "output_range", severity, message, fix)
+    return Finding(path, "output_range", severity, message, fix).at(
+        analysis.producing_operation(values)
+    )
 
 
 def _format_limit(value: float) -> str:

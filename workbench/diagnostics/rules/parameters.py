@@ -9,6 +9,7 @@ from workbench.diagnostics.finding import Finding, Fix, Severity, named
 from workbench.diagnostics.registry import FLOW, findings_of, rule
 from workbench.editing.edits.training import SetTrainable
 from workbench.execution import autograd_graph as graph
+from workbench.execution.operations import Operation
 from workbench.rows.row import ancestors, is_within, parent_path
 
 _FOREIGN_OPTIMIZER = (
@@ -82,7 +83,22 @@ def _cut_off(
         message += " It is exactly 0: look for a step with no slope, or a softmax over one value."
     else:
         message += " Look for a detach, a no_grad, a step through integers, or an unused result."
-    return Finding(rows[-1], "no_gradient", _severity(evidence), message)
+    return Finding(rows[-1], "no_gradient", _severity(evidence), message).at(
+        _cut(evidence, rows[-1])
+    )
+
+
+def _cut(evidence: Evidence, row: str) -> Operation | None:
+    """The operation, such as a `detach`, that takes what a row has computed out of the graph."""
+    if not evidence.has_model:
+        return None
+    analysis = evidence.first_pass
+    for operation, nodes in reversed(analysis.cuts):
+        since_weights = (n for node in nodes for n in graph.nodes_after_last_weights(node))
+        owners = (analysis.owners.row_of(node) for node in since_weights if graph.weights_of(node))
+        if any(owner is not None and is_within(owner, row) for owner in owners):
+            return operation
+    return None
 
 
 @rule()

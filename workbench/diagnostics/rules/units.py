@@ -107,4 +107,6 @@ def _finding(
 ) -> Finding:
     paths = list(dict.fromkeys(each.path for each in found))
     fix = evidence.reset([path for each in found for path in each.feeders])
-    return Finding(paths[0], name, severity, message + and_others(paths), fix)
+    operation = found[0].inputs.operation if found[0].inputs else None
+    finding = Finding(paths[0], name, severity, message, fix).at(operation)
+    return finding._replace(message=finding.message + and_others(paths))
