@@ -1,0 +1,80 @@
+"""The time of a capture with operations, against TorchLens keeping the same tensors.
+
+TorchLens wraps torch's functions for good, so each tool runs in a process of its own. They take
+turns, so that both meet the same load on the machine.
+"""
+
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
+from statistics import median
+from time import perf_counter
+
+import torch
+import torchvision
+import transformers
+
+ROUNDS = 5
+
+
+@cache
+def model_and_input(name):
+    torch.manual_seed(0)
+    if name == "GPT-2":
+        config = transformers.GPT2Config(use_cache=False)
+        return transformers.GPT2Model(config).eval(), torch.randint(50000, (1, 32))
+    if name == "ResNet-50":
+        return torchvision.models.resnet50().eval(), torch.randn(1, 3, 224, 224)
+    return torchvision.models.swin_t().eval(), torch.randn(1, 3, 224, 224)
+
+
+def loss(output):
+    return (output if torch.is_tensor(output) else output[0]).sum()
+
+
+def plain(model, x):
+    loss(model(x)).backward()
+
+
+def workbench(model, x):
+    import workbench as wb
+
+    wb.capture(model, x, loss=loss, operations=True)
+
+
+def torchlens(model, x):
+    import torchlens as tl
+
+    log = tl.trace(model, x, capture=tl.options.CaptureOptions(save_grads=True))
+    log.log_backward(log[log.output_layers[0]].out.sum())
+
+
+def seconds(tool, name):
+    model, x = model_and_input(name)
+    model.zero_grad()
+    with warnings.catch_warnings(action="ignore"):
+        start = perf_counter()
+        tool(model, x)
+    return perf_counter() - start
+
+
+def main():
+    ours, theirs = (ProcessPoolExecutor(1, get_context("spawn")) for _ in range(2))
+    with ours, theirs:
+        tools = [(ours, plain), (ours, workbench), (theirs, torchlens)]
+        for name in ("ResNet-50", "Swin-T", "GPT-2"):
+            rounds = [
+                [process.submit(seconds, tool, name).result() for process, tool in tools]
+                for _ in range(ROUNDS + 1)
+            ]
+            step, own, peer = map(median, zip(*rounds[1:], strict=True))
+            print(
+                f"{name}: plain {step:.2f} s, Workbench {own:.2f} s, TorchLens {peer:.2f} s: "
+                f"{peer / own:.1f} times faster",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
