@@ -55,6 +55,7 @@ nav:
       - Inspect:
           - how-to/shapes.md
           - how-to/capture.md
+          - how-to/operations.md
           - how-to/attention-and-grad-cam.md
       - Edit:
           - how-to/replace-head.md

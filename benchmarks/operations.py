@@ -1,6 +1,6 @@
 """The time of a capture with operations, against TorchLens keeping the same tensors.
 
-TorchLens wraps torch's functions for good, so each tool runs in a process of its own. They take
+TorchLens wraps torch's functions for good, so the others run in a second process. They take
 turns, so that both meet the same load on the machine.
 """
 
@@ -60,12 +60,10 @@ def seconds(tool, name):
 
 
 def main():
-    ours, theirs = (ProcessPoolExecutor(1, get_context("spawn")) for _ in range(2))
-    with ours, theirs:
-        tools = [(ours, plain), (ours, workbench), (theirs, torchlens)]
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
         for name in ("ResNet-50", "Swin-T", "GPT-2"):
             rounds = [
-                [process.submit(seconds, tool, name).result() for process, tool in tools]
+                [*process.map(seconds, [plain, workbench], [name] * 2), seconds(torchlens, name)]
                 for _ in range(ROUNDS + 1)
             ]
             step, own, peer = map(median, zip(*rounds[1:], strict=True))

@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import workbench as wb
+from tests.support.graphs import graph_faults
 from tests.support.models import Net
+from tests.support.zoo import ZOO
 from workbench.execution import calls
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
@@ -207,3 +209,24 @@ def test_too_many_operations_are_refused(look, monkeypatch):
     with pytest.raises(wb.TableError) as caught:
         look(Net(lambda m, x: sum(x * n for n in range(10**9))), X, operations=True)
     assert caught.value.code == "too_many_operations"
+
+
+def test_a_path_means_the_same_operation_with_and_without_autograd():
+    def forward(m, x):
+        x = m.a(x).add(1) if torch.is_grad_enabled() else m.a(x)
+        return x.sum().add(2)
+
+    assert wb.shapes(Net(forward), X, operations=True).at[":add", "output"] == ()
+    assert wb.capture(Net(forward), X, operations=True).activations[":add"].shape == ()
+
+
+@pytest.mark.parametrize("name", ["shufflenet", "levit", "llama", "t5"])
+def test_other_libraries_models_have_complete_graphs(name):
+    model, inputs, _ = ZOO[name]()
+    count, faults = graph_faults(model.eval(), inputs)
+    assert (count > 10, faults) == (True, [])
+
+
+def test_values_that_leave_torch_have_no_edge_and_the_check_notices():
+    model = Net(lambda m, x: m.b(torch.tensor(m.a(x).tolist())))
+    assert graph_faults(model, {"x": X})[1][0].startswith(":tensor changes with the input")

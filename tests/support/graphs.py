@@ -4,9 +4,10 @@ import torch
 
 import workbench as wb
 from workbench.analysis.trace import trace
-from workbench.execution.observers import Site
+from workbench.execution.observers import Collector, Site
 from workbench.execution.operations import OperationNames
-from workbench.model.nested import map_tensors, tensors_in
+from workbench.execution.run import run
+from workbench.model.nested import map_tensors, shape_of, tensors_in
 
 
 def graph_faults(model, inputs):
@@ -18,8 +19,10 @@ def graph_faults(model, inputs):
     plain = tensors_in(model(**inputs))
     if not all(map(torch.equal, tensors_in(first.activations[""]), plain)):
         faults.append("The output differs from a plain pass's.")
-    if differing := {path for path in first.calls if ":" in path} ^ set(flow.operations):
-        faults.append(f"Only one of shapes and capture has {sorted(differing)}.")
+    # A forward may branch on autograd, as Mixtral's does. So this pass, like a trace, has none.
+    run(model, inputs, observers=[real := Collector(shape_of)], operations=flow.names)
+    if {each.call.site for each in real.calls} != set(flow.nodes):
+        faults.append("A real pass makes other calls.")
 
     reaching, pending = set(), [*flow.nodes[Site("")].results]
     while pending:
@@ -28,6 +31,8 @@ def graph_faults(model, inputs):
             pending += flow.nodes[site].results or flow.nodes[site].inputs
     for site, node in flow.nodes.items():
         calls = [each.calls.get(site.path, ())[site.call :] for each in (first, second)]
+        if all(calls) and shape_of(calls[0][0].value) != node.span.output:
+            faults.append(f"{site.path} has another shape in a capture.")
         if node.computes and all(calls):
             one, two = (tensors_in(each[0].value) for each in calls)
             has_gradient = any(each.any() for each in tensors_in(calls[0][0].gradient))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Number
 from typing import Any, Literal
 
@@ -146,7 +146,9 @@ def run_batch(
     require_values(model)
     if operations is None and names_operations(budget.keep, modules):
         operations = OperationNames()
-    with_operations = partial(trace, model, example, operations=operations)
+    with_operations = cache(partial(trace, model, example, operations=operations))
+    if operations is not None and not operations.by_path:
+        with_operations()  # A forward may branch on autograd, and the paths must be `shapes`' own.
     budget = replace(budget, keep=frozenset(paths_in(model, budget.keep, with_operations)))
     _require_memory(model)
     loss_module = loss if isinstance(loss, nn.Module) else None
