@@ -62,6 +62,7 @@ nav:
           - how-to/resize-layer.md
           - how-to/add-remove-layers.md
           - how-to/undo.md
+          - how-to/evaluate.md
           - how-to/hugging-face.md
           - how-to/edit-with-pandas.md
           - how-to/define-model.md

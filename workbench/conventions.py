@@ -124,6 +124,8 @@ TARGET_INPUTS = ("targets", "target", "labels", "label", "y")
 MASK_INPUT = re.compile(r".*(mask|len).*")
 # A model of transformers takes its tokens under the first name, and computes a loss for the second.
 TOKEN_INPUT, LABELS_INPUT = "input_ids", "labels"
+# It is 0 where those tokens are padding.
+PADDING_INPUT = "attention_mask"
 # An encoder-decoder model of transformers needs one of these to run.
 DECODER_INPUTS = (LABELS_INPUT, "decoder_input_ids", "decoder_inputs_embeds")
 PREDICTION_OUTPUTS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")

@@ -71,7 +71,7 @@ def test_names_stay_text_and_refusals_are_shown(show):
 
     view = opened(show, mlp())
     view.control("Check gradients").click()
-    assert "Give the Workbench an example" in view.status
+    assert "There is no batch to check with.<" in view.status
 
 
 def test_training_and_a_click_on_a_row_leave_the_results_on_every_screen(show):

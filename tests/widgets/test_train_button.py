@@ -125,7 +125,7 @@ def test_running_out_of_memory_shows_the_cause(show):
 def test_refusals(show):
     view = show(mlp(), X)
     view.control("Train").click()
-    assert "data=" in view.status
+    assert "There is nothing to train on.<" in view.status
 
     view = show(mlp(), data=DATA)
     view.control("lr").value = "fast"

@@ -45,7 +45,7 @@ def bench_html(session: Session, shapes: pd.DataFrame) -> str:
     view, root = session.view, session.rows()
     keys, snapshot = session.row_keys(root), view.snapshot
     run = view.run.collect() if view.run else None
-    if run and (figures := run.figures(None)):
+    if run and not view.is_batch_latest and (figures := run.figures(None)):
         paths = {key: path for path, key in keys.items()}
         snapshot = Snapshot(figures, paths, figures.step < view.edited_at)
     rows = records(root, keys, shapes, snapshot, None, has_example=view.example is not None)

@@ -11,6 +11,7 @@ from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.api.arguments import Paths, path_list
 from workbench.api.capture import Capture
 from workbench.api.display import bench_html, text_table, widgets_can_run
+from workbench.api.measures import Measures
 from workbench.api.run import Run, run_of
 from workbench.api.verbs import Verbs
 from workbench.api.watching import train_to_end
@@ -45,7 +46,7 @@ class _Input:
         bench._session.set_input(self._name, value)
 
 
-class Workbench(Verbs):
+class Workbench(Verbs, Measures):
     """Edit a model as a table, and see what flows through it.
 
     Each edit is one undo step and returns a report. One that is refused raises `TableError` and
@@ -129,8 +130,10 @@ class Workbench(Verbs):
     def versions(self) -> pd.DataFrame:
         """A row for each state in the history, indexed by the number that `restore` takes.
 
-        `edit` is what led to it, `parameters` is the model's size, `saved` says whether it has a
-        copy of its weights, and `current` marks the one that the model is at.
+        `edit` is what led to it, `parameters` and `flops` are its size, `saved` says whether it has
+        a copy of its weights, and `current` marks the one that the model is at. The figures of
+        `evaluate` are there too, for the data that it last ran on, which `attrs["data"]` names. A
+        figure is NaN if the weights, the data or the loss have changed since it was measured.
         """
         return self._session.versions()
 

@@ -47,6 +47,29 @@ def with_decoder_labels(model: nn.Module, example: Any, target: Any) -> Any:
     return inputs | {conventions.LABELS_INPUT: target.long()}
 
 
+def with_inputs_as_labels(model: nn.Module, example: Any) -> Any:
+    """Give a causal model that has no `labels` its own tokens as those, without the padding."""
+    inputs = _named_inputs(model, example) if _is_causal(model) else None
+    if inputs is None or inputs.get(conventions.LABELS_INPUT) is not None:
+        return example
+    if (ids := _input_ids(model, example)) is None:
+        return example
+    mask = inputs.get(conventions.PADDING_INPUT)
+    if isinstance(mask, Tensor) and mask.shape == ids.shape:
+        ids = ids.long().masked_fill(mask == 0, IGNORE_INDEX)
+    return inputs | {conventions.LABELS_INPUT: ids.long()}
+
+
+def is_vocabulary(model: nn.Module, classes: int) -> bool:
+    """Whether a model with so many classes predicts the tokens that it embeds."""
+    return any(
+        isinstance(module, nn.Embedding)
+        and module.num_embeddings == classes
+        and not conventions.POSITION_EMBEDDING.fullmatch(path)
+        for path, module in model.named_modules()
+    )
+
+
 def next_tokens(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Any:
     """A target that repeats a causal model's input, shifted so that each position has the next."""
     ignored = getattr(loss, "ignore_index", IGNORE_INDEX)

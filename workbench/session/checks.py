@@ -15,13 +15,13 @@ from workbench.diagnostics.diagnosis import diagnose_run
 from workbench.diagnostics.finding import SEVERITIES, Finding, Fix
 from workbench.diagnostics.trial import STEPS, Trial
 from workbench.editing.row_keys import RowKeys
-from workbench.editing.trace_cache import Fingerprint
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
 from workbench.model import progress
 from workbench.model.lock import model_lock
 from workbench.model.read import read, unwrap
 from workbench.session import diagnosis
+from workbench.session.digest import Digest, digest_of
 from workbench.session.events import ChecksChanged, Events
 from workbench.session.inputs import Setup
 from workbench.session.trainer import Trainer
@@ -38,7 +38,7 @@ class Checks:
         # The modules that the results' paths refer to, or None while no result is current.
         self._rows: list[tuple[str, ref[nn.Module]]] | None = None
         # The model as each of "diagnosis" and "verdicts" saw it, until it has changed.
-        self._fingerprints: dict[str, Fingerprint] = {}
+        self._digests: dict[str, Digest] = {}
         self._diagnosed_record: object = None
 
     def diagnose(self, *, steps: int = STEPS, **settings: Any) -> list[Finding]:
@@ -60,7 +60,9 @@ class Checks:
     def check_rows(self, title: str, check: Callable[[nn.Module, Any], pd.DataFrame]) -> None:
         """Run a check that gives each row a status, such as `gradcheck`."""
         if self._setup.example is None:
-            raise TableError("There is no batch to check with. Give the Workbench an example.")
+            raise TableError(
+                "There is no batch to check with.", hint="Give the Workbench an example."
+            )
         with self._running("Checking each row…"):
             frame = check(unwrap(self._setup.model), self._setup.example)
             self._keep("verdicts", Verdicts(title, frame, self._row_keys()))
@@ -90,16 +92,16 @@ class Checks:
         """Age the results by what training or the user's own code has done to the model."""
         if self._rows is not None and self._rows != self._present_rows():
             self.outdate()
-        for name, fingerprint in list(self._fingerprints.items()):
-            if not (fingerprint.has_same_rows() and fingerprint.has_same_values()):
-                del self._fingerprints[name]
-                self._update(**{name: replace(getattr(self.results, name), has_aged=True)})
+        now = digest_of(self._setup.model) if self._digests else None
+        for name in [name for name, digest in self._digests.items() if digest != now]:
+            del self._digests[name]
+            self._update(**{name: replace(getattr(self.results, name), has_aged=True)})
 
     def outdate(self) -> None:
         """The model or the inputs have been edited."""
         self._edits += 1
         if self._rows is not None:
-            self._rows, self._fingerprints, about = None, {}, self.results.diagnosis
+            self._rows, self._digests, about = None, {}, self.results.diagnosis
             found = tuple(replace(listed, is_stale=True) for listed in self.results.found)
             self.results = CheckResults(found, about and replace(about, is_stale=True))
             self._update()
@@ -116,7 +118,7 @@ class Checks:
 
     def _keep(self, name: str, result: Any, **others: Any) -> None:
         self._rows = self._present_rows()
-        self._fingerprints[name] = Fingerprint(list(self._setup.model.modules()))
+        self._digests[name] = digest_of(self._setup.model)
         self.results = replace(self.results, **{name: result}, **others)
 
     def _update(self, **changes: Any) -> None:

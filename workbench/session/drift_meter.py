@@ -73,7 +73,9 @@ class DriftMeter:
         holder = self._current_holder()
         example = holder.example if self._example is None else self._example
         if example is None:
-            raise TableError("There are no outputs to compare. Give the Workbench an example.")
+            raise TableError(
+                "There are no outputs to compare.", hint="Give the Workbench an example."
+            )
         if (history := self._lease.history()) is None:
             raise TableError("There is nothing to measure, as the model no longer exists.")
         if (step := self._step()) is None or step not in (steps := history.undoable):

@@ -60,6 +60,11 @@ class ChecksChanged:
 
 
 @dataclass(frozen=True)
+class VersionMeasured:
+    """The table of versions has new figures."""
+
+
+@dataclass(frozen=True)
 class TaskChanged:
     """Long work has begun, advanced or ended. The model may be isolated, so do not read it."""
 
@@ -74,6 +79,7 @@ Event = (
     | RunStarted
     | TrainingChanged
     | ChecksChanged
+    | VersionMeasured
     | TaskChanged
 )
 

@@ -23,6 +23,7 @@ from workbench.errors import TableError
 from workbench.model.devices import Placement, model_placement
 from workbench.model.weights import tensor_owners
 from workbench.model.writes import Swap, Write, merged
+from workbench.session.digest import Digest
 from workbench.session.script import ScriptLine
 
 MAX_STEPS = 100
@@ -54,6 +55,8 @@ class Version:
     weights: SavedWeights | None = None
     # Whether its weights came from a saved version, so that leaving them loses nothing.
     is_derived: bool = False
+    # The model as it last was at this version. It is known only where figures may be filed by it.
+    digest: Digest | None = None
 
 
 @dataclass(eq=False)

@@ -25,8 +25,10 @@ from workbench.session.events import (
 )
 from workbench.session.history import Bookmark, History
 from workbench.session.inputs import Inputs, Setup
+from workbench.session.quality import Quality
 from workbench.session.script import ScriptWriter, source_of
 from workbench.session.trainer import Trainer
+from workbench.session.version_table import VersionTable
 from workbench.session.versions import Versions
 from workbench.session.view import Snapshot, View
 
@@ -54,6 +56,8 @@ class Queries:
         self._versions = Versions(self._history, setup)
         self._script, self._keys = ScriptWriter(setup), RowKeys()
         self.checks = Checks(setup, self.events, self.trainer, self._keys)
+        self.quality = Quality(setup, self.events, self.trainer, self._versions)
+        self._version_table = VersionTable(setup, self._history, self._versions, self.quality)
         self._traces = TraceCache(example)
         self._added: WeakSet[nn.Module] = WeakSet()
         self._index: ModelIndex | None = None
@@ -111,7 +115,8 @@ class Queries:
 
     @model_lock()
     def versions(self) -> pd.DataFrame:
-        return self._versions.frame()
+        with self.events.of_tasks():
+            return self._version_table.frame(self.trace)
 
     def bookmark(self) -> Bookmark:
         """A value that is equal to a later one if the model is then at the same edit."""

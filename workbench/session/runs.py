@@ -12,6 +12,7 @@ from workbench.monitoring.follow import RunTail
 from workbench.monitoring.stepping import parameter_ids
 from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.watcher import Watcher
+from workbench.session.digest import digest_of
 
 # A sweep may keep all its models, and each run that records has a timeline and hooks.
 MAX_RUNS = 16
@@ -114,8 +115,10 @@ class RunTracker:
     def __init__(self, holder: ModelHolder, on_start: Callable[[Recording], None]) -> None:
         self.latest: Recording | None = None
         self.previous: Recording | None = None
-        # The first step of the latest run that came after the last edit.
+        # The latest run's first step after the last change, by an edit or by other code.
         self.edited_at = 0
+        # The run's position when the weights were last read, and their digest.
+        self._weights: tuple[object, int] | None = None
         self._holder, self._on_start = holder, on_start
         # The user's watches that were open when a loop of ours ended, with their steps then.
         self._overtaken: dict[Recording, int] = {}
@@ -135,7 +138,7 @@ class RunTracker:
             if self.latest and self.latest.timeline.steps:
                 self.previous = self.latest
             self.latest, self.edited_at, recording.is_shown = recording, 0, True
-            self._overtaken = {}
+            self._overtaken, self._weights = {}, None
             self._on_start(recording)
 
     def note_end(self) -> None:
@@ -146,6 +149,19 @@ class RunTracker:
         for recording, steps in self._overtaken.items():
             if recording.timeline.steps > steps and recording is not self.latest:
                 self.offer(recording)
+
+    def is_outdated(self, timeline: Timeline) -> bool:
+        """Whether the model has changed since a run's latest step."""
+        is_latest = self.latest is not None and self.latest.timeline is timeline
+        return not is_latest or self.edited_at >= timeline.steps
+
+    def check_weights(self) -> None:
+        """A change of the weights without a step of the run is the work of other code."""
+        if self.latest and not self.is_outdated(timeline := self.latest.timeline):
+            now = position_of(self.latest), digest_of(self._holder.model).weights
+            if self._weights and self._weights[0] == now[0] and self._weights != now:
+                self.edited_at = timeline.steps
+            self._weights = now
 
     def note_edit(self, summary: str) -> None:
         """Mark an edit in the latest run's charts."""

@@ -1,5 +1,6 @@
 """The state behind a Workbench. Python calls and widgets change a model only through this."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -10,15 +11,19 @@ from torch import nn
 
 from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import CapturedPass, run_batch
+from workbench.analysis.trace import paths_in
 from workbench.editing.live_optimizers import optimizers_of
 from workbench.editing.model_index import ModelIndex
 from workbench.editing.report import Report
 from workbench.editing.trace_cache import TraceCache
 from workbench.errors import TableError, blame, first_line
+from workbench.execution.calls import module_paths
 from workbench.memory import require_memory
 from workbench.model.devices import Device, usable_device
 from workbench.model.lock import model_lock
+from workbench.model.read import unwrap
 from workbench.model.trust import Trust
+from workbench.rows.patterns import names_operations
 from workbench.session.edits import Edits
 from workbench.session.events import (
     BatchRan,
@@ -34,8 +39,8 @@ class Session(Edits):
     """An open model with its inputs and its history.
 
     Callers read `view` and the queries, send edits and commands, and subscribe to `events`.
-    `trainer` takes the commands for training, and `checks` those for finding faults.
-    The queries are in `queries.py`, and the edits in `edits.py`.
+    `trainer` takes the commands for training, `checks` those for finding faults, and `quality`
+    those for evaluating. The queries are in `queries.py`, and the edits in `edits.py`.
     """
 
     def move_to(self, device: Device) -> Report:
@@ -77,6 +82,21 @@ class Session(Edits):
         self._snapshot = Snapshot(result, paths, run_position=position_of(self.trainer.runs.latest))
         self.events.emit(BatchRan(result))
         return result
+
+    @model_lock()
+    def sensitivity(
+        self, paths: Sequence[str] | None = None, data: Any = None, batch_size: int | None = None
+    ) -> "pd.Series[float]":
+        """`paths` may be patterns, and may name operations."""
+        model, names = unwrap(self._setup.model), None
+        if paths is not None:
+            paths = paths_in(model, paths, self.trace_with_operations)
+            if names_operations(paths, dict(module_paths(model))):
+                flow = self.trace_with_operations().dataflow
+                names = flow.names if flow else None
+        return self.quality.sensitivity(
+            paths, data, batch_size, traced=self.trace(), operations=names
+        )
 
     @model_lock()
     def set_input(self, name: str, value: Any) -> None:
@@ -135,6 +155,7 @@ class Session(Edits):
             self.trainer.stop_and_wait()
         model = self._setup.model
         self.resume(nn.Module())
+        self.quality.forget_data()
         self.set_data(None, Batch(None, None, None), None)
         return model
 
@@ -145,9 +166,12 @@ class Session(Edits):
 
     def _set_example(self, example: Any, batch: Batch) -> None:
         self._setup.example, self._setup.batch, self._traces = example, batch, TraceCache(example)
+        self._version_table.forget_flops()
         self._index = self._snapshot = None
 
     def _set_inputs(self, inputs: Inputs, *, is_stale: bool = True) -> None:
+        if inputs.data is not self._setup.inputs.data:
+            self.quality.forget_data()
         self._setup.inputs = inputs
         if is_stale:
             self.checks.outdate()

@@ -13,17 +13,19 @@ from workbench.execution.feeding import has_targets
 from workbench.model.lock import model_lock
 from workbench.session import loops
 from workbench.session.events import Events, RunStarted, TrainingChanged
-from workbench.session.figures_age import FiguresAge
 from workbench.session.inputs import Setup
 from workbench.session.loops import BackgroundLoop, Loop
 from workbench.session.runs import RunTracker
 from workbench.session.view import Progress, State, TrainingStatus
+from workbench.training.data import TargetColumn
 from workbench.training.loop import Training
 from workbench.training.optimizers import default_lr, usable_optimizers
 from workbench.training.settings import Settings
+from workbench.training.validation import ValidationData
 
 # Whoever presses Train is watching, so even a short run records enough steps to fill its charts.
 _RECORDED_STEPS = 50
+_STEPPING = ("running", "held", "fitting")
 
 
 class Trainer:
@@ -39,9 +41,10 @@ class Trainer:
         self._root, self._started_id = setup.model, ""
         # How the last loop ended, and which run was then the latest.
         self._ended: tuple[Progress, object] | None = None
-        self._age = FiguresAge()
         # The data that was last trained on, and the least share of it that was ever held out.
         self._trained_on: tuple[Any, float] = None, 0.0
+        # What was last chosen to validate on, with the session's data at the time.
+        self._held_out: tuple[Any, ValidationData] | None = None
         loops.gate.follow_cells()
         with loops.lock:
             self._loop = loops.loop_of(setup.model)
@@ -77,6 +80,20 @@ class Trainer:
             lr = default_lr(optimizer or Settings.optimizer)
         return TrainingStatus(self._progress, self._data, optimizer, lr, **self._choices)
 
+    @property
+    def validation_data(self) -> ValidationData | None:
+        """That of the latest training or of the Train button, or else all there is to train on."""
+        inputs, (trained, least) = self._setup.inputs, self._trained_on
+        if self._held_out and self._held_out[0] is inputs.data:
+            held = self._held_out[1]
+            is_seen = held.is_share and trained is held.data and least < held.validation
+            return held._replace(label=held.label + ", trained on before" * is_seen)
+        if (data := self._data) is None:
+            return None
+        label = "the training data" if trained is data else "the bench's data"
+        label = "the example" if inputs.data is None else label
+        return ValidationData(data, data, inputs.target_column, label)
+
     def usable_optimizers(self) -> list[str]:
         """The names of those that can train the model. The first is the default."""
         return usable_optimizers(self._setup.model)
@@ -105,6 +122,7 @@ class Trainer:
         loop = loops.begin(self._setup.model, data, chosen, state)
         self._started_id = loop.id
         self._note_held_out(loop.training)
+        self._hold_out(data, chosen.validation, chosen.target_column)
         self._events.emit(TrainingChanged())  # `has_own_loop` was not yet true at its start.
         return loop
 
@@ -130,6 +148,8 @@ class Trainer:
 
     def choose(self, name: Literal["epochs", "batch_size", "validation"], value: float) -> None:
         self._choices[name] = value
+        if name == "validation":
+            self._hold_out(self._data, value, self._setup.inputs.target_column)
         self._events.emit(TrainingChanged())
 
     @model_lock()
@@ -157,12 +177,10 @@ class Trainer:
         self.runs.note_edit(summary)
         if self._ended:
             self._ended = self._ended[0]._replace(error=""), self._ended[1]
-        if progress := self._progress:
-            self._age.outdate(progress.timeline)
 
     def follow_model(self) -> None:
         """The session has given its model up, or has it back."""
-        self._trained_on = None, 0.0
+        self._trained_on, self._held_out = (None, 0.0), None
         with loops.lock:
             self._root, self._loop = self._setup.model, loops.loop_of(self._setup.model)
 
@@ -180,8 +198,18 @@ class Trainer:
             self._events.emit(TrainingChanged(has_halted))
 
     def _check_age(self) -> None:
-        if progress := self._progress:
-            self._age.check(progress.timeline, self._setup.model)
+        if (progress := self._progress) and progress.state not in _STEPPING:
+            self.runs.check_weights()
+
+    def _hold_out(self, data: Any, validation: Any, target_column: TargetColumn) -> None:
+        """Without validation, a share that was held out is so no longer. Other data still is."""
+        is_share = isinstance(validation, Real)
+        if validation is not None and (validation if is_share else True):
+            label = f"the held-out {100 * validation:g}%" if is_share else "the validation data"
+            held = ValidationData(data, validation, target_column, label)
+            self._held_out = self._setup.inputs.data, held
+        elif self._held_out and self._held_out[1].is_share:
+            self._held_out = None
 
     def _note_held_out(self, training: Training) -> None:
         """Samples that an earlier loop has trained on give too good a figure."""
@@ -195,8 +223,8 @@ class Trainer:
     @property
     def _progress(self) -> Progress | None:
         progress = loop.progress if (loop := self._loop) else self._last_progress
-        if progress and progress.state not in ("running", "held", "fitting"):
-            return progress._replace(is_outdated=self._age.is_outdated(progress.timeline))
+        if progress and progress.state not in _STEPPING:
+            return progress._replace(is_outdated=self.runs.is_outdated(progress.timeline))
         return progress
 
     @property

@@ -17,6 +17,8 @@ from workbench.editing.reversible import TrainedParameters
 from workbench.editing.saved_weights import SavedWeights
 from workbench.errors import TableError
 from workbench.execution.snapshot import stored_tensors
+from workbench.model.nested import tensors_in
+from workbench.session.digest import Digest, digest_of
 from workbench.session.history import History, Step, Version
 
 # The steps to reverse, each with the step that is current afterwards.
@@ -39,8 +41,15 @@ class Versions:
 
     def before_edit(self) -> None:
         """The first edit takes the checksums of the model as it was opened."""
+        self._before_leaving()
         if self._history.current.version.checksums is None:
             self._history.current.version.checksums = self._read()
+
+    def digest(self) -> Digest:
+        """That of the model as it is now, which the current version then stands for."""
+        digest = digest_of(self._model(), self._refresh())
+        self._history.current.version.digest = digest
+        return digest
 
     def record(self, step: Step, part: nn.Module | None) -> None:
         """Add an edit that has been made. If `part` is given, nothing outside it has changed."""
@@ -53,8 +62,9 @@ class Versions:
         step.checksums = step.latest = self._checksums
         self._history.record(step, model)
 
-    def frame(self) -> pd.DataFrame:
-        now = self._refresh()
+    def frame(self, *, with_digest: bool) -> pd.DataFrame:
+        self.digest() if with_digest else self._refresh()
+        now = self._checksums
         versions, current = self._history.versions, self._history.current.version
         counts = [(now if v is current else v.checksums or now).parameter_count for v in versions]
         columns = {
@@ -78,6 +88,7 @@ class Versions:
 
     def step(self, optimizer: Optimizer | None, *, back: bool) -> list[Version]:
         """Undo or redo one step. Returns the saved version that it has left, if any."""
+        self._before_leaving()
         history = self._history
         step = history.current if back else history.redoable[-1]
         saved = self._walk([(step, step.parent if back and step.parent else step)], optimizer)
@@ -86,6 +97,7 @@ class Versions:
 
     def restore(self, version: Version, optimizer: Optimizer | None) -> list[Version]:
         """Go to another version. Returns the saved versions that it has left on the way."""
+        self._before_leaving()
         self._refresh(thorough=False)
         history = self._history
         target, tip = history.versions[version], next(iter(history.redoable), history.current)
@@ -111,15 +123,22 @@ class Versions:
 
     def save_if_it_fits(self, optimizer: Optimizer | None) -> Version | None:
         """Save the current version, unless that would pass the history's limit on memory."""
-        size = sum(t.nbytes for t in stored_tensors(self._model().modules()) if has_plain_values(t))
-        # Adam's state is twice as large as the weights.
-        if 3 * size > self._history.free_bytes - self._history.store.memory:
+        model = self._model()
+        states = [each.state for each in TrainedParameters.of(model, optimizer).optimizers]
+        tensors = *stored_tensors(model.modules()), *tensors_in(states)
+        size = sum(tensor.nbytes for tensor in tensors if has_plain_values(tensor))
+        if size > self._history.free_bytes - self._history.store.memory:
             return None
-        self._refresh(thorough=False)
+        self._refresh()
         return self._save(optimizer)
 
     def _model(self) -> nn.Module:
         return self._holder.model
+
+    def _before_leaving(self) -> None:
+        """A version's figures stay with it only if the model is still the one that was measured."""
+        if self._history.current.version.digest:
+            self.digest()
 
     def _walk(self, route: Route, optimizer: Optimizer | None) -> list[Version]:
         """Follow the route on the present weights, saving each trained state before it is left."""
@@ -183,6 +202,7 @@ class Versions:
             optimizers = TrainedParameters.of(model, optimizer).optimizers
             version.weights = SavedWeights(model, optimizers, history.store)
             version.checksums, history.kept[version] = self._read(), history.current
+            version.digest = version.digest and digest_of(model, version.checksums)
         return version
 
 

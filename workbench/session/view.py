@@ -157,7 +157,7 @@ class View:
     snapshot: Snapshot | None
     run: Recording | None
     previous_run: Recording | None
-    # The first step of `run` that came after the last edit.
+    # The first step of `run` that came after the last change of the model.
     edited_at: int
     training: TrainingStatus
     checks: CheckResults

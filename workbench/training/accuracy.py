@@ -28,6 +28,19 @@ class Accuracy(NamedTuple):
 
     value: Tensor
     labels: int
+    # The sum of those labels' class weights, if the loss has any. It divides by that.
+    weight: float | None = None
+    # The class scores, which are on the second axis, the labels, and which of them count.
+    judged: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def cross_entropy(self) -> Tensor | None:
+        """The mean over the counted labels, without any smoothing, weights or other terms."""
+        if self.judged is None:
+            return None
+        scores, labels, counted = self.judged
+        scores = scores.movedim(1, -1).flatten(0, -2)
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        return F.cross_entropy(scores, labels.long().where(counted, IGNORE_INDEX).flatten())
 
 
 class _LossCall(NamedTuple):
@@ -37,6 +50,7 @@ class _LossCall(NamedTuple):
     labels: Tensor
     counted: Tensor
     losses: Tensor | None
+    class_weights: Tensor | None
 
 
 class ClassLossRecorder(TorchFunctionMode):
@@ -48,6 +62,8 @@ class ClassLossRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[_LossCall] = []
+        # Only the first call's are kept, since a loss may go in chunks to save their memory.
+        self._scores = torch.empty(0, device="cpu")
         # In training, a loss without a graph must stay so: nothing would learn from it.
         self._may_start_graph = not torch.is_grad_enabled()
 
@@ -68,15 +84,25 @@ class ClassLossRecorder(TorchFunctionMode):
             counted &= given["weight"][labels.long() * counted] != 0
         has_graph = result.requires_grad or self._may_start_graph
         losses = result.requires_grad_() if result.ndim and has_graph else None
-        self._calls.append(_LossCall(scores.argmax(1), labels, counted, losses))
-        return result if losses is None else result.clone()  # The caller may mask it in place.
+        self._scores = self._scores if self._calls else scores
+        self._calls.append(_LossCall(scores.argmax(1), labels, counted, losses, given["weight"]))
+        if losses is None:
+            return result
+        if self._may_start_graph:
+            # The mask that follows must show in the graph. The caller's `no_grad` ends this.
+            torch.set_grad_enabled(True)
+        return result.clone()  # The caller may mask it in place.
 
     def accuracy(self, loss: Tensor) -> Accuracy | None:
         """The accuracy of the only call. With several, the model's prediction is not known."""
         if len(self._calls) != 1:
             return None
         call = self._calls[0]
-        return _accuracy(call.predicted == call.labels, _counted(call, loss))
+        judged = self._scores, call.labels, _counted(call, loss)
+        # Losses that were not reduced are averaged by the caller, as a rule over their number.
+        return _accuracy(
+            call.predicted, judged, call.class_weights if call.losses is None else None
+        )
 
     def counted_labels(self, loss: Tensor) -> Tensor | None:
         """The labels that any call counted, or None if there was no call."""
@@ -160,8 +186,8 @@ def accuracy_of(
         return Accuracy((predicted == (target > 0.5)).float().mean(), target.numel())
     if target.is_floating_point() and name not in ("ce", "nll"):
         return None
-    if target.is_floating_point() and target.shape == scores.shape and scores.ndim > 1:
-        target = target.argmax(1)
+    is_soft = target.is_floating_point() and target.shape == scores.shape and scores.ndim > 1
+    target = target.argmax(1) if is_soft else target
     if scores.ndim == target.ndim == 2 and target.shape[1] == 1 < scores.shape[1]:
         target = target[:, 0]
     if scores.ndim != target.ndim + 1 or scores.ndim < 2 or scores.shape[axis] == 1:
@@ -173,13 +199,21 @@ def accuracy_of(
     counted = (target >= 0) & (target < scores.shape[axis])
     if isinstance(ignored := getattr(loss, "ignore_index", IGNORE_INDEX), int):
         counted &= target != ignored
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None:
-        counted &= loss.weight[target * counted] != 0
+    weights = loss.weight if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
+    if weights is not None:
+        counted &= weights[target * counted] != 0
     if counted_labels is not None:
         counted &= torch.isin(target, counted_labels)
-    return _accuracy(predicted == target, counted)
+    judged = scores.movedim(axis, 1), target, counted
+    found = _accuracy(predicted, judged, None if is_soft else weights)
+    # Under another loss, the scores need not be logits.
+    return found if name in ("ce", "nll") else found._replace(judged=None)
 
 
-def _accuracy(is_right: Tensor, counted: Tensor) -> Accuracy:
+def _accuracy(
+    predicted: Tensor, judged: tuple[Tensor, Tensor, Tensor], class_weights: Tensor | None
+) -> Accuracy:
+    _, labels, counted = judged
     count = counted.sum()
-    return Accuracy((is_right & counted).sum() / count, int(count))
+    weight = None if class_weights is None else class_weights[labels[counted].long()].sum().item()
+    return Accuracy(((predicted == labels) & counted).sum() / count, int(count), weight, judged)

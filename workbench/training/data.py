@@ -98,9 +98,14 @@ def first_batch(data: Any, target_column: TargetColumn = None) -> Batch:
 
 
 def split(
-    data: Any, validation: Any, target_column: TargetColumn, batch_size: int
+    data: Any,
+    validation: Any,
+    target_column: TargetColumn,
+    batch_size: int,
+    *,
+    shuffle: bool = False,
 ) -> tuple[Batches, Batches | None]:
-    """The batches to train on, and those to validate on."""
+    """The batches to train on, and those to validate on, which are in order unless `shuffle`."""
     source = _source(data, target_column)
     if isinstance(validation, Real):
         source, held_out = _hold_out(source, float(validation)) if validation else (source, None)
@@ -108,7 +113,7 @@ def split(
         held_out = None if validation is None else _source(validation, target_column, like=data)
     batches = partial(_batches, size=batch_size, target_column=target_column)
     training = batches(source, shuffle=True)
-    return training, None if held_out is None else batches(held_out, shuffle=False)
+    return training, None if held_out is None else batches(held_out, shuffle=shuffle)
 
 
 def some_batches(

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS
 
-from workbench.catalog.registry import kind_of
 from workbench.editing.learning_rate import lr_of, set_lr
 from workbench.errors import TableError, first_line
 from workbench.execution.isolation import devices_of
@@ -23,8 +22,9 @@ from workbench.monitoring.timeline import means_text
 from workbench.monitoring.watcher import Watcher
 from workbench.seeds import seeded
 from workbench.training.data import Batch, split
+from workbench.training.evaluation import held_out_score
 from workbench.training.loss_modules import LossModule, loss_mode
-from workbench.training.objective import NoLoss, Objective, Score
+from workbench.training.objective import Objective, Score
 from workbench.training.optimizers import Scheduler, make_optimizer, require_free_rate
 from workbench.training.recovery import recovering, save_running_statistics
 from workbench.training.settings import Settings
@@ -76,7 +76,7 @@ class Training:
         # The parts that the user had in eval mode when the whole was last in train mode.
         self._in_eval: list[nn.Module] = []
         # Since the epoch began, by metric: a weighted sum, and its weight.
-        self._sums: dict[str, tuple[float, int]] = {}
+        self._sums: dict[str, tuple[float, float]] = {}
         # The last whole epoch's means, in the form of `Timeline.means`.
         self._last_epoch: dict[str, dict[str, float]] = {}
 
@@ -226,22 +226,14 @@ class Training:
             _mode(self.model, (), training=False),
             torch.set_grad_enabled(not self._objective.is_settled),
         ):
-            try:
-                score = self._score(batch)
-            except NoLoss:
-                # A detector gives its losses only in train mode. Norms and dropout stay in eval.
-                for module in self.model.modules():
-                    module.training = bool(module._modules) and not kind_of(type(module))
-                score = self._score(batch)
-            self._accumulate(score, "val_")
+            self._accumulate(held_out_score(self.model, partial(self._score, batch)), "val_")
 
     def _accumulate(self, score: Score, prefix: str) -> dict[str, float]:
-        tensors: dict[str, Tensor | None] = {"loss": score.loss, "accuracy": score.accuracy}
-        values = {prefix + name: t.item() for name, t in tensors.items() if t is not None}
-        for name, value in values.items() if score.weight else ():
-            total, weight = self._sums.get(name, (0.0, 0))
-            self._sums[name] = total + value * score.weight, weight + score.weight
-        return values
+        means = {prefix + name: mean for name, mean in score.means().items()}
+        for name, (value, weight) in means.items() if score.weight else ():
+            total, count = self._sums.get(name, (0.0, 0))
+            self._sums[name] = total + value * weight, count + weight
+        return {name: value for name, (value, _) in means.items()}
 
     def _log_batch(self, score: Score) -> None:
         lr = lr_of(self.optimizer)

@@ -1,5 +1,6 @@
 """The loss and the accuracy of a batch."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from workbench.execution.losses import (
     Loss,
     compute_loss,
     is_binary,
+    is_tokens,
     loss_axis,
     loss_name,
     own_loss,
@@ -24,7 +26,7 @@ from workbench.execution.losses import (
     usual_loss,
 )
 from workbench.execution.recurrent import portable_rnns
-from workbench.execution.tokens import next_tokens, with_labels
+from workbench.execution.tokens import is_vocabulary, next_tokens, with_labels
 from workbench.model.devices import call_arguments, to_model_device
 from workbench.model.nested import tensors_in
 from workbench.training.accuracy import (
@@ -51,6 +53,19 @@ class Score(NamedTuple):
     accuracy: Tensor | None
     # How many targets both are means over.
     weight: int
+    # What the loss is divided by instead, if it weights the classes.
+    loss_weight: float | None = None
+    # Per token, if the model is a language model and the objective measures it.
+    cross_entropy: Tensor | None = None
+
+    def means(self) -> dict[str, tuple[float, float]]:
+        """By name, each figure that it has, with its weight among those of other batches."""
+        figures = {
+            "loss": (self.loss, self.weight if self.loss_weight is None else self.loss_weight),
+            "accuracy": (self.accuracy, self.weight),
+            "cross_entropy": (self.cross_entropy, self.weight),
+        }
+        return {name: (t.item(), weight) for name, (t, weight) in figures.items() if t is not None}
 
 
 class Objective:
@@ -62,6 +77,7 @@ class Objective:
         Without `needs_loss`, a random weighting of the outputs stands in where there is no loss.
         """
         self._given, self._targets, self._needs_loss = loss, targets, needs_loss
+        self.measures_cross_entropy = False
         self.forget()
 
     def forget(self) -> None:
@@ -80,22 +96,27 @@ class Objective:
         """Whether it has seen a batch. The first needs a graph, to show what made the output."""
         return self._is_settled
 
-    def score(self, model: nn.Module, batch: Batch) -> Score:
+    def score(
+        self, model: nn.Module, batch: Batch, forward: Callable[[Any, Any], Any] | None = None
+    ) -> Score:
+        """`forward` is given the positional and keyword arguments, and runs the model on them."""
         example, target = with_labels(model, *match_batch(model, *batch, self._given), self._given)
         args, kwargs = call_arguments(example, model)
         labels, recorder = kwargs.get(conventions.LABELS_INPUT), ClassLossRecorder()
         # Only the model knows how its labels line up with its output: it may shift or resize.
-        is_recorded = target is None and isinstance(labels, Tensor) and labels.ndim > 1
+        taken = [kwargs.get(name) for name in conventions.TARGET_INPUTS if target is None]
+        is_recorded = any(isinstance(each, Tensor) and each.ndim > 1 for each in taken)
         with (
             # A table that an edit made too short shows in the first batch.
             bounds_checked(model, indexing=not self._is_settled),
             portable_rnns(model.modules()),
             recorder if is_recorded else nullcontext(),
         ):
-            output = model(*args, **kwargs)
+            output = forward(args, kwargs) if forward else model(*args, **kwargs)
         target = to_model_device(target, model)
         is_custom = self._given is not None and not loss_name(self._given)
         if is_custom:
+            self._choose(output, target)  # The alias may have no graph to show the class axis.
             output = with_aliased_scores(output, target)
             # A mask shows in the loss's graph, so validation needs that too.
             with torch.enable_grad(), recorder:
@@ -113,13 +134,17 @@ class Objective:
                 counted = labels_with_gradient(loss, output, labels, axis)
             accuracy = accuracy_of(output, labels, self._loss, axis, counted)
         if accuracy:
-            return Score(loss, accuracy.value, accuracy.labels)
-        count = target.numel() if isinstance(target, Tensor) else _count_samples(args, kwargs)
+            score = Score(loss, accuracy.value, accuracy.labels, accuracy.weight)
+            is_wanted = self.measures_cross_entropy and any(map(is_tokens, [target, *taken]))
+            if is_wanted and accuracy.judged and is_vocabulary(model, accuracy.judged[0].shape[1]):
+                return score._replace(cross_entropy=accuracy.cross_entropy())
+            return score
+        count = target.numel() if isinstance(target, Tensor) else count_samples(args, kwargs)
         return Score(loss, None, count)
 
     def judge(self, output: Any, target: Any, args: Any, kwargs: dict[str, Any]) -> Score:
         """The loss alone, of an output that the model has made from `args` and `kwargs`."""
-        return Score(self._compute(output, target, kwargs), None, _count_samples(args, kwargs))
+        return Score(self._compute(output, target, kwargs), None, count_samples(args, kwargs))
 
     def _compute(self, output: Any, target: Any, inputs: dict[str, Any]) -> Tensor:
         self._is_settled = True
@@ -155,7 +180,7 @@ class Objective:
         return self._loss
 
 
-def _count_samples(args: Any, kwargs: dict[str, Any]) -> int:
+def count_samples(args: Any, kwargs: dict[str, Any]) -> int:
     given = [*args, *kwargs.values()]
     batched = chain(filter(is_annotations, given), (t for t in tensors_in(given) if t.ndim))
     return next(map(len, batched), 1)

@@ -29,9 +29,10 @@ const ENLARGED = { font: { size: 13 }, margin: { l: 64, r: 24, t: 40, b: 52 } };
 /** The least gap between enlarged subplots, which all have axes. */
 const ENLARGED_GAP = 72;
 
+/** The row of a clicked point or, in a chart that is not over rows, the point's own id. */
 export function pathAt({ layout }: Figure, point: PlotDatum | undefined): string | undefined {
   const { axis, paths } = layout.meta ?? {};
-  if (!axis || !point) return undefined;
+  if (!axis || !point) return (point as { id?: string } | undefined)?.id;
   return paths?.[layout[`${axis}axis`]?.categoryarray?.indexOf(point[axis]) ?? -1];
 }
 

@@ -70,7 +70,7 @@ class Ranks:
             return objective.score(model, batch)
         shard = BatchShard.of(len(batch[1]), self.rank, self.count)
         with shard.as_in_full_batch():
-            loss, accuracy, weight = objective.score(model, shard.take(batch))
+            loss, accuracy, weight, *_ = objective.score(model, shard.take(batch))
         weight *= shard.is_counted
         figures = [torch.ones_like(loss), loss, *([] if accuracy is None else [accuracy])]
         dist.all_reduce(totals := weight * torch.stack([f.detach().double() for f in figures]))

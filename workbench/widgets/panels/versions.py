@@ -1,15 +1,29 @@
-"""The Versions tab: the rows of `bench.versions`, and a button that restores one."""
+"""The Versions tab: the rows of `bench.versions`, their chart, and the buttons that measure."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Sequence
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+import pandas as pd
 
+from workbench.model import progress
 from workbench.session.session import Session
-from workbench.widgets.grid.records import format_count
-from workbench.widgets.views import button, hide_label
+from workbench.widgets.charts.versions import size_against_quality
+from workbench.widgets.grid.records import format_count, format_quantity
+from workbench.widgets.views import Chart, button, hide_label
 
 _ABOUT = "★ marks saved weights. Other versions keep the current weights, as undo does."
+# By column: its heading, and how a figure is written.
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "parameters": ("parameters", format_count),
+    "flops": ("FLOPs", lambda flops: format_quantity(flops, "").strip()),
+    "loss": ("loss", "{:.4g}".format),
+    "accuracy": ("accuracy", "{:.2%}".format),
+    "perplexity": ("perplexity", "{:.4g}".format),
+}
+_SIZES, _QUALITIES = ("parameters", "flops", "time"), ("perplexity", "accuracy", "loss")
+_LONGEST_EDIT = 60
 
 
 class VersionList:
@@ -17,16 +31,42 @@ class VersionList:
 
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, self._is_open = session, False
+        self._versions = pd.DataFrame()
         self.choice = hide_label(widgets.Select(rows=7, tooltip="Versions of the model"))
         self.restore = button(
             "restore",
             lambda name: command(name, {"version": self.choice.value}),
             "Restore",
             "Go to the chosen version",
-        ).add_class("wb-offer")
-        self.restore.add_class("wb-once")
-        footer = widgets.HBox([self.restore, widgets.HTML(_ABOUT)])
-        self.widget = widgets.VBox([self.choice, footer]).add_class("wb-versions")
+        )
+        buttons = [
+            button("evaluate", command, "Evaluate", "Score the model on the validation data"),
+            button("sensitivity", command, "Sensitivity", "How the loss rises without each row"),
+            self.restore,
+        ]
+        self._axes = [
+            hide_label(widgets.Dropdown(tooltip=f"The chart's {axis}"))
+            for axis in ("quality", "size")
+        ]
+        for dropdown in self._axes:
+            dropdown.observe(lambda _: self._draw_chart(), "value")
+        self._heading = widgets.HTML().add_class("wb-version-heading")
+        self._about = widgets.HTML().add_class("wb-version-note")
+        self.chart = Chart()
+        self.chart.on_row_click(lambda number: command("restore", {"version": int(number)}))
+        bar = widgets.HBox([*(each.add_class("wb-once") for each in buttons), *self._axes])
+        listing = widgets.VBox([self._heading, self.choice, self._about]).add_class(
+            "wb-version-list"
+        )
+        body = widgets.HBox([listing, self.chart]).add_class("wb-version-body")
+        self.widget = widgets.VBox([bar.add_class("wb-toolbar"), body]).add_class("wb-versions")
+
+    def check_figures(self) -> None:
+        """Training, or a write through `.data`, outdates the current figures without any event."""
+        if self._is_open and len(self._versions):
+            measured = self._versions.query("current").filter(_QUALITIES)
+            if measured.notna().any(axis=None):
+                self.refresh()
 
     def set_open(self, is_open: bool) -> None:
         self._is_open = is_open
@@ -35,13 +75,45 @@ class VersionList:
     def refresh(self) -> None:
         if not self._is_open:
             return
-        versions = self._session.versions()
-        rows = reversed(versions.to_dict("index").items())
-        self.choice.options = [(_label(number, row), number) for number, row in rows]
+        with progress.bar(False):
+            versions = self._session.versions()
+        if versions.equals(self._versions) and versions.attrs == self._versions.attrs:
+            return  # The user's choice in the list stays.
+        self._versions = versions
+        heading, *lines = _lines(versions)
+        self._heading.value = escape(heading)
+        self.choice.options = list(zip(lines, versions.index.tolist(), strict=True))[::-1]
         self.choice.value = versions["current"].idxmax()
+        data = versions.attrs.get("data")
+        self._about.value = f"Measured on {escape(data)}. {_ABOUT}" if data else _ABOUT
+        for dropdown, names in zip(self._axes, (_QUALITIES, _SIZES), strict=True):
+            _offer(dropdown, [n for n in names if n in versions and versions[n].notna().any()])
+        self._draw_chart()
+
+    def _draw_chart(self) -> None:
+        quality, size = (dropdown.value for dropdown in self._axes)
+        figure = size_against_quality(self._versions, size or _SIZES[0], quality or _QUALITIES[0])
+        self.chart.show([figure])
 
 
-def _label(number: Hashable, row: Mapping[Hashable, Any]) -> str:
-    parts = [f"{number} ★" if row["saved"] else str(number), row["edit"].removesuffix(".")]
-    parts.append(f"{format_count(row['parameters'])} parameters")
-    return " · ".join([*parts, "current"] if row["current"] else parts)
+def _offer(dropdown: widgets.Dropdown, names: Sequence[str]) -> None:
+    options = tuple((_COLUMNS[name][0], name) for name in names)
+    if options != tuple(dropdown.options):
+        chosen, dropdown.options = dropdown.value, options
+        dropdown.value = chosen if chosen in names else next(iter(names), None)
+    dropdown.layout.display = None if len(names) > 1 else "none"
+
+
+def _lines(versions: pd.DataFrame) -> list[str]:
+    """The heading and a line for each version, with their columns aligned."""
+    marks = zip(versions.index, versions["saved"], strict=True)
+    columns = [["", *(f"{number} {'★' if is_saved else ' '}" for number, is_saved in marks)]]
+    for name, (heading, write) in _COLUMNS.items():
+        if name in versions and versions[name].notna().any():
+            columns.append([heading, *("·" if pd.isna(v) else write(v) for v in versions[name])])
+    columns = [[cell.rjust(max(map(len, cells))) for cell in cells] for cells in columns]
+    edits = ["edit"]
+    for edit, is_current in zip(versions["edit"], versions["current"], strict=True):
+        short = edit if len(edit) <= _LONGEST_EDIT else f"{edit[: _LONGEST_EDIT - 1]}…"
+        edits.append(short.removesuffix(".") + " · current" * is_current)
+    return ["  ".join(cells) for cells in zip(*columns, edits, strict=True)]

@@ -120,6 +120,8 @@ class Commands:
             "stop": partial(session.trainer.send, "stop"),
             "choose": self._panels.training.choose,
             "diagnose": self._diagnose,
+            "evaluate": self._evaluate,
+            "sensitivity": self._sensitivity,
             "gradcheck": self._panels.checks.gradcheck,
             "parity": self._panels.checks.parity,
             "try": self._panels.checks.try_fix,
@@ -136,6 +138,20 @@ class Commands:
         self._panels.overview.open_tab(FINDINGS)
         self._panels.checks.diagnose()
 
+    def _evaluate(self) -> None:
+        figures = self._session.quality.evaluate_again()
+        listed = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        self._panels.status.say(f"On {figures.name}: {listed}.")
+
+    def _sensitivity(self) -> None:
+        """Of the selected rows if there are several, and else of all."""
+        paths = self._panels.table.paths(self._selection.keys)
+        rises = self._session.sensitivity(paths if len(paths) > 1 else None)
+        self._panels.status.say(
+            f"The grid shows how far the loss rises from {rises.attrs['loss']:.4g} without each "
+            f"row, on {rises.name}. Click the column's heading to rank the rows."
+        )
+
     def _run_batch(self) -> None:
         if self._has_input_bar and not self._session.view.has_batch:
             raise TableError("There is no batch to run. Type the input's shape in the bar above.")
@@ -145,12 +161,10 @@ class Commands:
     def _train(self, *, is_one_step: bool = False) -> None:
         status = self._session.view.training
         if status.data is None:
-            how = (
-                "Choose data in the bar above"
-                if self._has_input_bar
-                else "Give the Workbench data="
+            how = " Choose data in the bar above." * self._has_input_bar
+            raise TableError(
+                f"There is nothing to train on.{how}", hint="Give the Workbench data=."
             )
-            raise TableError(f"There is nothing to train on. {how}.")
         if not status.is_under_way:
             # The first step must wait, or showing the tab would wait for all of it.
             with model_lock():

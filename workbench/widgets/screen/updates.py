@@ -43,6 +43,8 @@ class Updates:
                 if has_halted:
                     self._training_halted()
                 self._show_training()
+            case events.VersionMeasured():
+                self._panels.versions.refresh()
             case events.TaskChanged(task):
                 self._panels.status.show_task(task)
             case events.ChecksChanged():
@@ -56,6 +58,7 @@ class Updates:
         self._session.check_for_changes()
         if (index := self._session.view.index) and index.needs_full_pass:
             self.refresh()
+        self._panels.versions.check_figures()
 
     def refresh(self, shapes: pd.DataFrame | None = None) -> bool:
         """Redraw everything. Returns whether any of the table's cells or shapes has changed."""
@@ -70,6 +73,7 @@ class Updates:
         self._panels.table.show_statistics(snapshot := self._panels.snapshot())
         self._panels.overview.draw(snapshot)
         self._session.checks.follow_run()
+        self._panels.versions.check_figures()
         self._show_training()
         self._selection.show(charts_only=True)
         self._panels.show_still()

@@ -1,0 +1,60 @@
+"""The Versions tab and the column of sensitivities."""
+
+import json
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.support.models import mlp
+from tests.support.view import until
+
+X, Y = torch.randn(16, 4), torch.arange(16) % 2
+
+
+@pytest.fixture
+def view(show):
+    view = show(mlp(), data=(X, Y))
+    view.screen.panels.overview.open_tab("Versions")
+    return view
+
+
+def test_evaluate_fills_the_list_and_the_chart_and_a_point_restores(view):
+    tab, model, losses = view.screen.panels.versions, view.bench.model, []
+    for width in (9, 3):
+        view.bench.set("0", out_features=width)
+        view.control("Evaluate").click()
+        losses.append(F.cross_entropy(model(X), Y).item())
+        assert f"{losses[-1]:.4g}" in tab.choice.label
+    view.control("The chart's quality").value = "loss"
+    (points,) = json.loads(tab.chart.figures[0])["data"]
+    assert (points["ids"], points["y"]) == (["1", "2"], pytest.approx(losses))
+    tab.chart._handle_custom_msg({"path": "1"}, [])
+    assert model[0].out_features == 9
+
+
+@pytest.mark.parametrize("way", ["train", "data"])
+def test_figures_leave_the_screen_when_the_weights_change(view, way):
+    view.control("Evaluate").click()
+    assert "%" in view.screen.panels.versions.choice.label
+    if way == "train":
+        view.control("Train").click()
+        until(lambda: view.bench._session.view.training.progress.state == "done")
+        view.bench._session.trainer.stop_and_wait()
+        view.screen.panels.overview.open_tab("Versions")
+    else:
+        view.bench.model[0].weight.data[0] = 0
+        view.screen.updates.catch_up()
+    assert "%" not in view.screen.panels.versions.choice.label
+
+
+def test_stop_ends_a_buttons_work(view):
+    def interrupted(scores, y):
+        shown.append(view.control("Interrupt the kernel"))
+        raise KeyboardInterrupt
+
+    shown, view.bench.loss = [], interrupted
+    view.control("Sensitivity").click()
+    assert shown[0].description == "Stop"
+    assert view.control("Interrupt the kernel") is None
+    assert "Stopped." in view.status

@@ -1,0 +1,176 @@
+"""Evaluates a session's model, and keeps each figure with the state that it was measured on."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+from torch import nn
+
+from workbench.analysis.trace import Trace
+from workbench.errors import TableError
+from workbench.execution.operations import OperationNames
+from workbench.memory import CPU
+from workbench.model import progress
+from workbench.model.devices import model_placement
+from workbench.model.lock import model_lock
+from workbench.session.digest import Digest, described, digest_of
+from workbench.session.events import Events, VersionMeasured
+from workbench.session.inputs import Setup
+from workbench.session.trainer import Trainer
+from workbench.session.versions import Versions
+from workbench.training.evaluation import Totals, scoring
+from workbench.training.objective import count_samples
+from workbench.training.sensitivity import sensitivity
+from workbench.training.validation import Tally, ValidationData
+
+# Each row takes a pass, so sensitivity goes by a sample: about a minute's work, within limits.
+_CPU_FLOPS, _ACCELERATOR_FLOPS = 10**13, 10**15
+_FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2048
+
+
+class _Evaluation(NamedTuple):
+    """What the latest evaluation was on. Versions are compared on the same."""
+
+    # None stands for the session's validation data.
+    given: ValidationData | None
+    batch_size: int | None
+    # These tell without a pass whether the data or the loss has changed since.
+    circumstances: Hashable
+    # What figures are filed under: the samples themselves, and the loss.
+    key: Hashable
+    label: str
+
+
+class Quality:
+    """Figures are filed by the model's digest, so no change of the model has to be noticed."""
+
+    def __init__(self, setup: Setup, events: Events, trainer: Trainer, versions: Versions) -> None:
+        self._setup, self._events, self._trainer, self._versions = setup, events, trainer, versions
+        # By the model's state and by what they were measured on.
+        self._figures: dict[tuple[Hashable, Hashable], Mapping[str, float]] = {}
+        self._latest: _Evaluation | None = None
+        # Functions are known by their ids, which no others may get.
+        self._losses: dict[int, object] = {}
+
+    @model_lock()
+    def evaluate(self, given: Any = None, batch_size: int | None = None) -> "pd.Series[float]":
+        return self._evaluate(self._given(given), batch_size)
+
+    @model_lock()
+    def evaluate_again(self) -> "pd.Series[float]":
+        """Evaluate on the data of the latest evaluation, so that the figures can be compared."""
+        latest = self._latest
+        return self._evaluate(latest.given, latest.batch_size) if latest else self.evaluate()
+
+    @model_lock()
+    def sensitivity(
+        self,
+        paths: Sequence[str] | None,
+        data: Any,
+        batch_size: int | None,
+        *,
+        traced: Trace,
+        operations: OperationNames | None,
+    ) -> "pd.Series[float]":
+        """`traced` is the example's pass, which tells how much a sample costs."""
+        used = self._or_usual(given := self._given(data))
+        most = (
+            None if given else _most_samples(traced, len(traced.rows if paths is None else paths))
+        )
+        size = (
+            min(used.usual_batch_size(), most or _MOST_SAMPLES)
+            if batch_size is None
+            else batch_size
+        )
+        with used.batches(size, shuffle=most is not None) as batches, self._events.of_tasks():
+            model, loss = self._setup.model, self._setup.inputs.loss
+            result = sensitivity(model, batches, loss, paths, operations, most)
+        label = f"{result.samples:,} samples of {used.label}"
+        rises = pd.Series(result.rises, name=label, dtype=float).rename_axis("path")
+        rises.attrs = {"loss": result.loss, "how": dict(result.how)}
+        return rises.sort_values(ascending=False, kind="stable")
+
+    @property
+    def has_figures(self) -> bool:
+        return bool(self._figures)
+
+    def table(self, digests: Mapping[int, Digest | None]) -> pd.DataFrame:
+        """By version, the figures for the latest evaluation's data and the present loss."""
+        found, latest = {}, self._latest
+        if latest and self._circumstances(latest.given) == latest.circumstances:
+            keys = {number: (d.in_eval, latest.key) for number, d in digests.items() if d}
+            found = {n: self._figures[key] for n, key in keys.items() if key in self._figures}
+        # A column stays while its figures are out of date, so that code which reads it runs.
+        names = dict.fromkeys(name for figures in self._figures.values() for name in figures)
+        frame = pd.DataFrame.from_dict(found, "index").reindex(list(digests), columns=list(names))
+        frame = frame.astype(float)
+        if latest and found:
+            frame.attrs["data"] = latest.label
+        return frame
+
+    def forget_data(self) -> None:
+        """The session has other data. The figures stay, in case the same samples come back."""
+        self._latest = None
+
+    def _evaluate(self, given: ValidationData | None, batch_size: int | None) -> "pd.Series[float]":
+        data, loss = self._or_usual(given), self._setup.inputs.loss
+        totals, tally = Totals(loss), Tally()
+        with (
+            data.batches(data.usual_batch_size() if batch_size is None else batch_size) as batches,
+            self._events.of_tasks(),
+            progress.task("Evaluating", batches.length) as advance,
+            scoring(self._setup.model, loss, batches.targets) as scorer,
+        ):
+            scorer.objective.measures_cross_entropy = True
+            for batch in batches:
+                tally.add(batch)
+                totals.add(scorer.score(scorer.prepared(batch)))
+                advance()
+        if not (figures := totals.figures):
+            raise TableError("The data has no samples, or the loss ignores all of their labels.")
+        key, label = (tally.hash, self._loss_key()), f"{data.label}, {tally.samples:,} samples"
+        self._latest = _Evaluation(given, batch_size, self._circumstances(given), key, label)
+        # Without its weights, a version could not be restored to the model that has these figures.
+        self._versions.save_if_it_fits(self._trainer.optimizer)
+        self._figures[self._versions.digest().in_eval, key] = figures
+        self._events.emit(VersionMeasured())
+        return pd.Series(figures, name=label)
+
+    def _given(self, data: Any) -> ValidationData | None:
+        inputs = self._setup.inputs
+        # The training frame decides which number each text class gets.
+        are_frames = all(isinstance(each, pd.DataFrame) for each in (data, inputs.data))
+        like = inputs.data if are_frames else data
+        return (
+            None
+            if data is None
+            else ValidationData(like, data, inputs.target_column, "the given data")
+        )
+
+    def _or_usual(self, given: ValidationData | None) -> ValidationData:
+        if (data := given or self._trainer.validation_data) is None:
+            raise TableError(
+                "There is no data to measure the loss on.",
+                hint="Pass data=, or give the Workbench data=.",
+            )
+        return data
+
+    def _circumstances(self, given: ValidationData | None) -> Hashable:
+        if (data := given or self._trainer.validation_data) is None:
+            return None
+        share = data.validation if data.is_share else None
+        return described((data.source, share, data.target_column)), self._loss_key()
+
+    def _loss_key(self) -> Hashable:
+        loss = self._setup.inputs.loss
+        if isinstance(loss, nn.Module):
+            return digest_of(loss).in_eval
+        self._losses[id(loss)] = loss
+        return described(loss)
+
+
+def _most_samples(traced: Trace, rows: int) -> int:
+    is_on_cpu = (model_placement(traced.rows[0][1]).device or CPU) == CPU
+    each = sum(op.flops for op in traced.ops) // count_samples([traced.example], {})
+    fitting = (_CPU_FLOPS if is_on_cpu else _ACCELERATOR_FLOPS) // max(each * rows, 1)
+    return min(max(fitting, _FEWEST_SAMPLES), _MOST_SAMPLES)
