@@ -5,6 +5,8 @@
 import type { SourceKind } from "./protocol";
 
 export const COMMAND_EVENT = "workbench:command";
+/** A grid's element dispatches this, with a `GridState`, when that changes or is asked for. */
+export const GRID_STATE_EVENT = "workbench:grid-state";
 /** A screen asks with this event, whose detail is its widget's id, to be opened in a tab. */
 export const OPEN_TAB_EVENT = "workbench:open-tab";
 
@@ -19,6 +21,9 @@ export type Action =
   | "up"
   | "down"
   | "fix"
+  | "unfold"
+  | "operations"
+  | "reshapes"
   | "undo"
   | "redo"
   | "run"
@@ -26,4 +31,17 @@ export type Action =
   | "diagnose";
 
 export type Command =
-  { action: Action } | { source: SourceKind; answer: (text: Promise<string>) => void };
+  | { action: Action }
+  | { source: SourceKind; answer: (text: Promise<string>) => void }
+  | { fold: string[]; folded: boolean }
+  | { select: string[] }
+  | { report: true };
+
+/** What other parts of a screen follow, as the keys of rows. */
+export interface GridState {
+  /** Those that the user has folded. */
+  folded: string[];
+  /** Those whose operations are on show. */
+  opened: string[];
+  selected: string[];
+}

@@ -63,6 +63,14 @@ export interface RowDetails {
   changed?: string[];
   /** Whether the last edit changed a row below this one. */
   changedInside?: boolean;
+  /** Its cells in the columns of measurements, such as a profile, by the column's id. */
+  measured?: Record<string, Cell> | null;
+  /** Whether its operations are among the rows, if it has a `forward` of its own that runs. */
+  operations?: "folded" | "unfolded" | null;
+  /** Only an operation has one: its text in the source. */
+  expression?: Cell;
+  /** Its position among its siblings in the table, if they are shown in order of execution. */
+  slot?: number;
 }
 
 /** One row of the grid. */
@@ -126,6 +134,10 @@ export interface GridTraits {
   columns: ColumnInfo[];
   /** Whether the model has changed since the activations and gradients were measured. */
   stale: boolean;
+  /** The groups of columns whose measurements are from before the last change. */
+  stale_groups: string[];
+  /** Whether the operations that only reshape are on show with the others. */
+  reshapes: boolean;
   editable: boolean;
   can_undo: boolean;
   can_redo: boolean;
@@ -148,7 +160,7 @@ export interface EditArguments {
   cells: TypedCells;
   /** Where to add the row, if the model does not have it yet. */
   place?: Place;
-  /** The keys of other selected rows, which get the same module and options. */
+  /** Other selected rows, which get the same text, or operations that get such a row too. */
   others: string[];
   /** Whether the sizes that are tied to a changed one change with it. */
   follow: boolean;
@@ -179,6 +191,21 @@ export interface PasteArguments extends Place {
   onto_root: boolean;
 }
 
+/** Whether to show something or to hide it. */
+export interface ShowArguments {
+  show: boolean;
+}
+
+/** Shows or hides the operations of the rows with these keys, or of all rows. */
+export interface UnfoldArguments extends ShowArguments {
+  owners: string[] | null;
+}
+
+/** The key of the row to select. It may be that of an operation which is not on show. */
+export interface LocateArguments {
+  key: string;
+}
+
 /** Something that the user did in the grid. The kernel answers with a `Reply`. */
 export interface Gesture<Name, Arguments> {
   type: "gesture";
@@ -191,7 +218,7 @@ export interface Gesture<Name, Arguments> {
   arguments: Arguments;
 }
 
-export type GestureMessage = Gesture<"edit", EditArguments> | Gesture<"remove" | "duplicate" | "wrap" | "indent" | "outdent", RowsArguments> | Gesture<"shift", ShiftArguments> | Gesture<"move", MoveArguments> | Gesture<"copy", CopyArguments> | Gesture<"paste", PasteArguments> | Gesture<"fix" | "undo" | "redo" | "run" | "train" | "diagnose" | "findings", NoArguments>;
+export type GestureMessage = Gesture<"edit", EditArguments> | Gesture<"remove" | "duplicate" | "wrap" | "indent" | "outdent", RowsArguments> | Gesture<"shift", ShiftArguments> | Gesture<"move", MoveArguments> | Gesture<"copy", CopyArguments> | Gesture<"paste", PasteArguments> | Gesture<"operations", UnfoldArguments> | Gesture<"reshapes", ShowArguments> | Gesture<"locate", LocateArguments> | Gesture<"fix" | "undo" | "redo" | "run" | "train" | "diagnose" | "findings", NoArguments>;
 
 /** Python source for either the edits so far or the whole model. */
 export type SourceKind = "script" | "python";
@@ -267,13 +294,19 @@ export interface ShowGroup {
   group: string;
 }
 
+/** Something to say above the rows for a few seconds. */
+export interface Notice {
+  type: "notice";
+  text: string;
+}
+
 /** Follows the rows that answer a `Hello`. It has the group that a new view starts with. */
 export interface Welcome {
   type: "welcome";
   group: string;
 }
 
-export type KernelMessage = RowsUpdate | Select | Reply | ShowGroup | Welcome;
+export type KernelMessage = RowsUpdate | Select | Reply | ShowGroup | Notice | Welcome;
 
 /** What a model file's kernel reports, so that a new kernel can restore unsaved edits. The browser merges each report into the earlier ones, and does not look inside the rows. */
 export interface DocumentState {

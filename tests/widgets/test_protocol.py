@@ -61,6 +61,7 @@ def test_the_screen_takes_every_gesture_with_all_its_arguments(show, caplog, nam
     place = {"where": "before", "anchor": anchor}
     values = {"key": key, "cells": {"module": "tanh"}, "others": [], "follow": True, "place": place}
     values |= {"keys": [key], "by": -1, "text": "1\trelu", "onto_root": False, **place}
+    values |= {"owners": None, "show": True}
 
     view.perform(name, **{field: values[field] for field in get_type_hints(GESTURES[name])})
 

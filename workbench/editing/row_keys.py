@@ -1,11 +1,14 @@
 """Stable keys for rows. A path changes when its row moves, but a key stays with the module."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import count
 from weakref import WeakKeyDictionary
+from zlib import crc32
 
 from torch import nn
 
+from workbench.execution.operations import Operation
 from workbench.rows.row import Row, walk
 
 
@@ -44,3 +47,22 @@ class RowKeys:
                 continue
             if gone in self._keys and row.live not in self._keys:
                 self.assign(row, self._keys[gone])
+
+
+def operation_keys(keys: Mapping[str, str], operations: Mapping[str, Operation]) -> dict[str, str]:
+    """By path, given the rows' `keys`. An edit can renumber paths, so a key is of the source."""
+    found = {}
+    for path, operation in operations.items():
+        if operation.owner in keys:
+            place = ascii([(line.code.co_filename, *line.span) for line in operation.lines])
+            found[path] = f"{keys[operation.owner]}:{operation.name}@{crc32(place.encode()):x}"
+    return found
+
+
+def is_operation_key(key: str) -> bool:
+    return ":" in key
+
+
+def owner_key(key: str) -> str:
+    """The key of an operation's owner. A row's key is returned as it is."""
+    return key.partition(":")[0]

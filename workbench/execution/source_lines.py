@@ -49,6 +49,28 @@ class SourceLine(NamedTuple):
         """The whole lines that the expression is on. There are none if the source is missing."""
         return linecache.getlines(self.code.co_filename)[self.span[0] - 1 : self.span[1]]
 
+    @property
+    def expression(self) -> str:
+        """Its own text on one line, without the rest of its statement."""
+        numbered = enumerate(self.lines, self.span.lineno)
+        return " ".join(self.split(number, text)[1].strip() for number, text in numbered)
+
+    def split(self, number: int, text: str) -> tuple[str, str, str]:
+        """A line of its file, as what comes before the expression, in it, and after it."""
+        first, last, start, end = self.span
+        if not first <= number <= last:
+            return text, "", ""
+        data = text.encode(errors="replace")  # Columns are counted in bytes.
+        indent = len(data) - len(data.lstrip())
+        start = start if number == first and start else indent
+        end = end if number == last and end else len(data)
+        before, own, after = data[:start], data[start:end], data[end:]
+        return (
+            before.decode(errors="replace"),
+            own.decode(errors="replace"),
+            after.decode(errors="replace"),
+        )
+
     def __str__(self) -> str:
         return f"{self.place}: {self._text()}" if self.lines else self.place
 

@@ -1,7 +1,7 @@
 """Runs a session's checks, and keeps their results for as long as they describe the model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
@@ -14,12 +14,12 @@ from torch import nn
 from workbench.diagnostics.diagnosis import diagnose_run
 from workbench.diagnostics.finding import SEVERITIES, Finding, Fix
 from workbench.diagnostics.trial import STEPS, Trial
-from workbench.editing.row_keys import RowKeys
+from workbench.editing.row_keys import operation_keys
 from workbench.errors import TableError
 from workbench.execution.calls import module_paths
 from workbench.model import progress
 from workbench.model.lock import model_lock
-from workbench.model.read import read, unwrap
+from workbench.model.read import unwrap
 from workbench.session import diagnosis
 from workbench.session.digest import Digest, digest_of
 from workbench.session.events import ChecksChanged, Events
@@ -31,8 +31,14 @@ from workbench.session.view import CheckResults, Diagnosis, ListedFinding, Verdi
 class Checks:
     """Only an edit outdates a result. Training leaves it in place, with a note of its age."""
 
-    def __init__(self, setup: Setup, events: Events, trainer: Trainer, keys: RowKeys) -> None:
-        self._setup, self._events, self._trainer, self._keys = setup, events, trainer, keys
+    def __init__(
+        self,
+        setup: Setup,
+        events: Events,
+        trainer: Trainer,
+        keys_of: Callable[[Iterable[str]], dict[str, str]],
+    ) -> None:
+        self._setup, self._events, self._trainer, self._keys_of = setup, events, trainer, keys_of
         self.results = CheckResults()
         self._edits = 0
         # The modules that the results' paths refer to, or None while no result is current.
@@ -65,7 +71,7 @@ class Checks:
             )
         with self._running("Checking each row…"):
             frame = check(unwrap(self._setup.model), self._setup.example)
-            self._keep("verdicts", Verdicts(title, frame, self._row_keys()))
+            self._keep("verdicts", Verdicts(title, frame, self._keys_of(frame.index)))
 
     @model_lock()
     def follow_run(self) -> None:
@@ -128,18 +134,17 @@ class Checks:
     def _listed(
         self, found: Sequence[Finding], kept: Sequence[ListedFinding], *, is_of_run: bool
     ) -> tuple[ListedFinding, ...]:
-        keys, listed = self._row_keys() if found else {}, list(kept)
+        keys, listed = self._keys_of(()) if found else {}, list(kept)
         seen: Counter[object] = Counter()
         for finding in found:
             seen[
                 name := (self._edits, is_of_run, finding.rule, finding.path, str(finding.fix))
             ] += 1
             key = keys.get(finding.path, "")
+            if operation := finding.operation:
+                key = operation_keys(keys, {operation.path: operation}).get(operation.path, key)
             listed.append(ListedFinding(finding, (name, seen[name]), key, is_of_run))
         return tuple(sorted(listed, key=_importance))
-
-    def _row_keys(self) -> dict[str, str]:
-        return self._keys.of(read(self._setup.model))
 
     def _present_rows(self) -> list[tuple[str, ref[nn.Module]]]:
         return [(path, ref(module)) for path, module in module_paths(unwrap(self._setup.model))]

@@ -144,6 +144,7 @@ class Edits(Queries):
         if is_stale:
             self._mark_snapshot_stale()
             self.checks.outdate()
+        self.measurements.outdate()
         self.trainer.follow_edit(report.summary)
         self.events.emit(ModelChanged(report, update))
         return report

@@ -65,6 +65,14 @@ class VersionMeasured:
 
 
 @dataclass(frozen=True)
+class Measured:
+    """`view.measurements` has changed."""
+
+    # That of a new result, or None if one has become stale or was discarded.
+    name: str | None
+
+
+@dataclass(frozen=True)
 class TaskChanged:
     """Long work has begun, advanced or ended. The model may be isolated, so do not read it."""
 
@@ -80,6 +88,7 @@ Event = (
     | TrainingChanged
     | ChecksChanged
     | VersionMeasured
+    | Measured
     | TaskChanged
 )
 

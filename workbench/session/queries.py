@@ -1,7 +1,9 @@
 """What a session holds, and the queries that read it. None of them changes the model."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, proxy
 
 import pandas as pd
 from torch import nn
@@ -9,7 +11,7 @@ from torch import nn
 from workbench.analysis.shapes import shapes
 from workbench.analysis.trace import Trace
 from workbench.editing.model_index import ModelIndex
-from workbench.editing.row_keys import RowKeys
+from workbench.editing.row_keys import RowKeys, operation_keys
 from workbench.editing.trace_cache import TraceCache
 from workbench.editing.uncalled_rows import mark_uncalled
 from workbench.editing.widths.size_constraints import mismatch_advice
@@ -17,6 +19,7 @@ from workbench.model.devices import Placement, model_placement
 from workbench.model.lock import model_lock
 from workbench.model.read import read, unwrap
 from workbench.model.trust import Trust
+from workbench.rows.patterns import names_operations
 from workbench.rows.row import Row
 from workbench.session.checks import Checks
 from workbench.session.drift_meter import HistoryLease
@@ -25,6 +28,7 @@ from workbench.session.events import (
 )
 from workbench.session.history import Bookmark, History
 from workbench.session.inputs import Inputs, Setup
+from workbench.session.measurements import Measurements
 from workbench.session.quality import Quality
 from workbench.session.script import ScriptWriter, source_of
 from workbench.session.trainer import Trainer
@@ -55,9 +59,12 @@ class Queries:
         self._lease = HistoryLease(self._history, model)
         self._versions = Versions(self._history, setup)
         self._script, self._keys = ScriptWriter(setup), RowKeys()
-        self.checks = Checks(setup, self.events, self.trainer, self._keys)
         self.quality = Quality(setup, self.events, self.trainer, self._versions)
         self._version_table = VersionTable(setup, self._history, self._versions, self.quality)
+        # A cycle would keep the model alive until the next garbage collection.
+        keys_of = partial(Queries.keys_of, proxy(self))
+        self.checks = Checks(setup, self.events, self.trainer, keys_of)
+        self.measurements = Measurements(setup, self.events, keys_of)
         self._traces = TraceCache(example)
         self._added: WeakSet[nn.Module] = WeakSet()
         self._index: ModelIndex | None = None
@@ -82,6 +89,7 @@ class Queries:
             edited_at=runs.edited_at,
             training=self.trainer.status,
             checks=self.checks.results,
+            measurements=self.measurements.results,
         )
 
     def placement(self) -> Placement:
@@ -97,6 +105,13 @@ class Queries:
     def row_keys(self, root: Row | None = None) -> dict[str, str]:
         """By path, the keys of the model's rows, or of rows that have just been read from it."""
         return self._keys.of(root or self.rows())
+
+    def keys_of(self, paths: Iterable[str]) -> dict[str, str]:
+        """The keys of all rows and, if any of the paths is an operation's, of the operations."""
+        keys = self.row_keys()
+        if names_operations(paths, keys) and (flow := self.trace_with_operations().dataflow):
+            keys |= operation_keys(keys, flow.names.by_path)
+        return keys
 
     @model_lock()
     def trace(self) -> Trace:

@@ -78,7 +78,7 @@ class Session(Edits):
         result = run_batch(
             self._setup.model, batch.example, batch.target, batch.loss, budget, names
         )
-        paths = {key: path for path, key in self.row_keys().items()}
+        paths = {key: path for path, key in self.keys_of(names.by_path if names else ()).items()}
         self._snapshot = Snapshot(result, paths, run_position=position_of(self.trainer.runs.latest))
         self.events.emit(BatchRan(result))
         return result
@@ -138,6 +138,7 @@ class Session(Edits):
         self._versions.may_be_stale = True
         self.trainer.check_for_changes()
         self.checks.check_model()
+        self.measurements.check_model()
         if index := self._index:
             has_same_rows = index.has_same_rows()
             if not (has_same_rows and index.has_same_values()):
@@ -175,5 +176,6 @@ class Session(Edits):
         self._setup.inputs = inputs
         if is_stale:
             self.checks.outdate()
+            self.measurements.outdate()
         self._revision += 1
         self.events.emit(InputsChanged())

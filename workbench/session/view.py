@@ -138,6 +138,19 @@ class CheckResults:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """Figures by path, such as a profile, which the grid shows as columns."""
+
+    frame: pd.DataFrame
+    # The keys of its rows and operations, by the paths that they had then.
+    keys: Mapping[str, str]
+    # What it is of, if its name does not tell.
+    about: str = ""
+    # Whether the model, its weights or the inputs have changed since.
+    is_stale: bool = False
+
+
+@dataclass(frozen=True)
 class View:
     """A session at one moment. It is cheap to make, so read `session.view` again after an event."""
 
@@ -161,6 +174,7 @@ class View:
     edited_at: int
     training: TrainingStatus
     checks: CheckResults
+    measurements: Mapping[str, Measurement]
 
     @property
     def is_batch_latest(self) -> bool:

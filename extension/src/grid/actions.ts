@@ -2,6 +2,7 @@
 import { type Command, COMMAND_EVENT, type Action } from "../commands";
 import type { Editing } from "./editing";
 import type { KernelConnection } from "./kernel";
+import type { Unfolding } from "./operations";
 import type { GridView } from "./view";
 
 export type Actions = Record<Action, () => unknown>;
@@ -10,6 +11,8 @@ export function bindActions(
   view: GridView,
   editing: Editing,
   kernel: KernelConnection,
+  unfolding: Unfolding,
+  showsReshapes: () => boolean,
   signal: AbortSignal,
 ): Actions {
   const canMove = () => view.requireOrder() && view.requireSelection();
@@ -32,6 +35,9 @@ export function bindActions(
     up: shift(-1),
     down: shift(1),
     fix: () => editing.acceptOffer(view.active),
+    unfold: () => unfolding.toggleOperations(view.selected),
+    operations: () => unfolding.toggleAll(),
+    reshapes: () => kernel.perform("reshapes", { show: !showsReshapes() }),
     undo: () => kernel.perform("undo", {}),
     redo: () => kernel.perform("redo", {}),
     run: () => kernel.perform("run", {}),
@@ -42,6 +48,9 @@ export function bindActions(
   function onCommand(event: Event): void {
     const command = (event as CustomEvent<Command>).detail;
     if ("source" in command) return command.answer(kernel.source(command.source));
+    if ("fold" in command) return unfolding.setFolded(command.fold, command.folded);
+    if ("select" in command) return unfolding.select(command.select);
+    if ("report" in command) return view.announce(true);
     actions[command.action]();
     if (!view.hasFocus && !view.isTyping) view.focusInPlace();
   }

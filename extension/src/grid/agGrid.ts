@@ -17,6 +17,7 @@ import {
 
 import { rowHeight } from "./cells";
 import { shownVerdict } from "./marks";
+import { isOperation } from "./rows";
 import { THEME } from "./theme";
 import type { Line } from "./tree";
 
@@ -44,6 +45,7 @@ export function createAgGrid(body: HTMLElement, handlers: GridOptions<Line>): Gr
       "wb-feeds": ({ data }) => data?.row.link === "feeds",
       "wb-fed": ({ data }) => data?.row.link === "fed",
       "wb-passed": ({ data }) => !!data && shownVerdict(data.row, data.hidden)?.tone === "pass",
+      "wb-operation": ({ data }) => isOperation(data?.row),
       "wb-context": ({ data }) => data?.role === "context",
     },
     rowSelection: { mode: "multiRow", checkboxes: false, headerCheckbox: false },

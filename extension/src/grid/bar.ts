@@ -4,6 +4,7 @@ import { element } from "../dom";
 import type { GridTraits, RowRecord } from "../protocol";
 import type { Actions } from "./actions";
 import { columnMenu } from "./columnMenu";
+import { unfoldedShare } from "./operations";
 import type { GridView } from "./view";
 
 const NOTICE_MS = 4000;
@@ -33,6 +34,12 @@ const JUMPS = [
     icon: "caret-up",
     about: ({ gradient }: RowRecord) => gradient?.largest && gradient.hint,
   },
+  {
+    name: "difference",
+    label: "First difference",
+    icon: "code-fork",
+    about: ({ measured }: RowRecord) => measured?.status?.alarm && measured.status.hint,
+  },
 ];
 
 /** The buttons for editing, the filter, the choice of columns, and a line while rows are ranked. */
@@ -44,6 +51,8 @@ export class Bar {
   private readonly ranked = element("span", "wb-text");
   private readonly notice = element("div", "wb-grid-notice");
   private readonly jumps;
+  private readonly operations: HTMLElement;
+  private readonly reshapes: HTMLElement;
   private readonly rankedLine: HTMLElement;
   private noticeTimer?: ReturnType<typeof setTimeout>;
 
@@ -67,7 +76,13 @@ export class Bar {
     this.rankedLine = element("div", "wb-ranked-line", this.ranked, unrank);
     const tools = element("span", "wb-tools", ...this.tools.values());
     tools.append(...this.jumps.map(({ button }) => button));
-    const bar = element("div", "wb-grid-bar", tools, this.filterBox(), this.groups);
+    const all = "Show what each forward computes itself (Ctrl+Shift+Space)";
+    this.operations = this.button("wb-operations", "Operations", actions.operations, "", all);
+    this.operations.prepend(Object.assign(element("i", "wb-function"), { ariaHidden: "true" }));
+    const only = "Also show the operations that only reshape, select or convert";
+    this.reshapes = this.button("wb-reshapes", "Reshapes", actions.reshapes, "", only);
+    const toggles = element("span", "wb-toggles", this.operations, this.reshapes);
+    const bar = element("div", "wb-grid-bar", tools, this.filterBox(), toggles, this.groups);
     bar.append(...columnMenu(view));
     this.notice.role = "alert";
     view.root.prepend(bar, this.rankedLine);
@@ -102,7 +117,13 @@ export class Bar {
     }
     this.count.textContent = tree.filter ? matchCount.toLocaleString() : "";
     this.count.title = `${matchCount} of ${tree.rows.all.length} rows match.`;
-    for (const button of this.groups.children) {
+    const share = unfoldedShare(tree.rows);
+    this.operations.hidden = !share;
+    this.operations.ariaPressed = share === "some" ? "mixed" : String(share === "all");
+    this.reshapes.hidden = !share || share === "none";
+    this.reshapes.ariaPressed = String(this.trait("reshapes"));
+    for (const button of this.groups.querySelectorAll("button")) {
+      button.hidden = !columns.available.some(({ group }) => group === button.textContent);
       button.ariaPressed = String(button.textContent === columns.group);
     }
     const grouped = columns.available.filter(({ group }) => group);

@@ -3,6 +3,7 @@ import { element, offerButton } from "../dom";
 import type { Cell, Column, Mark } from "../protocol";
 import { cellOf, INDENT, ROW_HEIGHT } from "./layout";
 import { type HiddenMark, isFinding, shownVerdict } from "./marks";
+import { isOperation } from "./rows";
 import { cellText, type Line } from "./tree";
 
 // Estimates of a message's size in pixels. Its row needs a height before the text is laid out.
@@ -71,6 +72,20 @@ function icon(className: string, text: string, meaning: string): HTMLElement {
   return Object.assign(node, { role: "img", title: meaning, ariaLabel: meaning });
 }
 
+function functionMark(isUnfolded: boolean): HTMLElement {
+  const meaning = `${isUnfolded ? "Hide" : "Show"} what its forward computes (Shift+Space)`;
+  const mark = icon("wb-function", "", meaning);
+  return Object.assign(mark, { role: "button", ariaPressed: String(isUnfolded) });
+}
+
+/** An operation has its source where a row has its options. */
+function optionsCell(line: Line): HTMLElement {
+  const { expression } = line.row;
+  if (!expression || line.draft?.cells.options !== undefined) return textCell(line, "options");
+  const cell = element("span", "wb-text wb-expression", expression.text);
+  return Object.assign(cell, { title: expression.hint });
+}
+
 function moduleCell(line: Line, isFlat: boolean): HTMLElement {
   const { row, fold } = line;
   const twisty = element("span", fold ? `wb-twisty wb-${fold}` : "wb-twisty");
@@ -78,6 +93,7 @@ function moduleCell(line: Line, isFlat: boolean): HTMLElement {
   const label = textCell(line, "module", row.label);
   label.classList.toggle("wb-foreign", row.foreign);
   const cell = element("span", "wb-module", twisty, label);
+  if (row.operations && !isFlat) cell.append(functionMark(row.operations === "unfolded"));
   if (row.link) cell.append(icon("wb-link", LINKS[row.link].mark, LINKS[row.link].hint));
   if (fold === "closed" && row.changedInside) {
     cell.append(icon("wb-inside", "", "Rows inside changed"));
@@ -104,10 +120,10 @@ function withMarks(content: HTMLElement, { row, hidden }: Line): HTMLElement {
   return element("span", "wb-options", content, ...marks);
 }
 
-function readOnlyCell(data: Cell | undefined, isRanked: boolean): HTMLElement {
+function readOnlyCell(data: Cell | undefined, isRanked: boolean, isStale: boolean): HTMLElement {
   const cell = element("span", "wb-figure");
   if (!data) return cell;
-  cell.title = data.hint;
+  cell.title = isStale ? `From before the last change.\n${data.hint}` : data.hint;
   cell.classList.toggle("wb-absent", !!data.absent);
   cell.classList.toggle("wb-alarm", !!data.alarm);
   cell.classList.toggle("wb-total", !!data.total);
@@ -133,14 +149,18 @@ export interface CellContext {
   /** The ids of the columns that are shown. */
   columns: string[];
   rankedBy: string | undefined;
+  /** The ids of those whose figures are from before the last change. */
+  stale: string[];
 }
 
-export function drawCell(line: Line, id: string, { columns, rankedBy }: CellContext): HTMLElement {
+export function drawCell(line: Line, id: string, context: CellContext): HTMLElement {
+  const { columns, rankedBy, stale } = context;
   let cell: HTMLElement;
   if (id === "module") cell = moduleCell(line, !!rankedBy);
   else if (id === "name") cell = nameCell(line, !!rankedBy);
-  else if (id === "depth" || id === "options") cell = textCell(line, id);
-  else cell = readOnlyCell(cellOf(line.row, id), id === rankedBy);
+  else if (id === "options") cell = optionsCell(line);
+  else if (id === "depth") cell = textCell(line, id, isOperation(line.row) ? "" : undefined);
+  else cell = readOnlyCell(cellOf(line.row, id), id === rankedBy, stale.includes(id));
   if (id === (columns.includes("options") ? "options" : "module")) cell = withMarks(cell, line);
   return id === columns[0] ? withMessage(cell, line) : cell;
 }

@@ -3,6 +3,7 @@ import type { RowRecord } from "../protocol";
 import type { Editing } from "./editing";
 import type { KernelConnection } from "./kernel";
 import { EDITABLE } from "./layout";
+import { isOperation } from "./rows";
 import type { GridView } from "./view";
 
 function quoted(value: string | number): string {
@@ -37,7 +38,8 @@ export function bindClipboard(
   signal: AbortSignal,
 ): void {
   function handle(event: ClipboardEvent): void {
-    const { tree, selected: keys } = view;
+    const { tree } = view;
+    const keys = view.selected.filter((key) => !isOperation(tree.rows.get(key)));
     if (!view.hasFocus || !event.clipboardData) return;
     event.preventDefault();
     event.stopPropagation();
@@ -49,7 +51,7 @@ export function bindClipboard(
       }
       if (!view.requireOrder()) return;
       const onto_root = keys.includes(tree.rows.root?.key ?? "");
-      const last = tree.lines.findLast((line) => keys.includes(line.row.key));
+      const last = tree.lines.findLast((line) => view.selected.includes(line.row.key));
       void kernel.perform("paste", {
         ...tree.placeBelow(last?.row.key ?? active),
         text,
@@ -58,6 +60,7 @@ export function bindClipboard(
       return;
     }
     if (!view.requireSelection()) return;
+    if (!keys.length) return view.refuse("An operation is no row of the table, so it has no copy.");
     const text = asText(tree.rows.subtrees(keys));
     event.clipboardData.setData("text/plain", text);
     void kernel.perform("copy", { keys, text });

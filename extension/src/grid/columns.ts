@@ -6,6 +6,7 @@ import { type CellContext, drawCell } from "./cells";
 import { type ColumnChoice, loadChoice, noChoice, saveChoice } from "./columnChoice";
 import { isEditable } from "./layout";
 import type { Ranking } from "./ranking";
+import { isOperation } from "./rows";
 import { isSelectable } from "./selection";
 import { canvasMeasure, type Measure, textMeasurer, type TextWidths } from "./textWidths";
 import type { Line, Tree } from "./tree";
@@ -13,6 +14,7 @@ import { fitWidths } from "./widths";
 
 export class Columns {
   group = "";
+  staleGroups: string[] = [];
   /** The ids of the columns on show, from left to right. */
   shown: string[] = [];
   /** The columns in which any row has a cell. */
@@ -41,8 +43,8 @@ export class Columns {
   }
 
   fit(body: HTMLElement, width: number): void {
-    const { tree, group, choice } = this;
-    const [last, inputs] = [this.fitted, [tree.rows.all, tree.ranking, width, group, choice]];
+    const { tree, group, choice, staleGroups, fitted: last } = this;
+    const inputs = [tree.rows.all, tree.ranking, width, group, choice, staleGroups];
     if (width <= 0 || !tree.rows.root || inputs.every((input, at) => input === last[at])) return;
     this.fitted = inputs;
     const [rankedBy, isFlat] = [tree.ranking?.column.id, !!tree.ranking];
@@ -54,7 +56,8 @@ export class Columns {
     const widths = fitWidths({ columns: this.all, text, measure, width, group, choice, rankedBy });
     this.available = this.all.filter(({ id }) => text.widest.has(id));
     this.shown = [...widths.keys()];
-    this.define({ columns: this.shown, rankedBy }, tree.ranking);
+    const stale = this.all.filter((c) => staleGroups.includes(c.group ?? "")).map(({ id }) => id);
+    this.define({ columns: this.shown, rankedBy, stale }, tree.ranking);
     this.api.setColumnWidths([...widths].map(([key, newWidth]) => ({ key, newWidth })));
   }
 
@@ -76,6 +79,10 @@ function title({ id, title }: ColumnInfo, ranking: Ranking | null): string {
   return ranking && id === "name" ? "path" : title;
 }
 
+function isDraggable(line: Line): boolean {
+  return line.row.depth > 0 && !line.place && !isOperation(line.row) && isSelectable(line);
+}
+
 function definition(
   column: ColumnInfo,
   context: CellContext,
@@ -88,6 +95,7 @@ function definition(
     "wb-last": id === context.columns.findLast(isEditable),
     "wb-count": column.look === "count",
     "wb-measured": column.measured,
+    "wb-faded": context.stale.includes(id),
     "wb-ranks": column.ranks,
     "wb-ranked": id === context.rankedBy,
   }).flatMap(([name, applies]) => (applies ? [name] : []));
@@ -100,10 +108,7 @@ function definition(
     valueGetter: ({ data }) => data,
     cellRenderer: ({ data }: ICellRendererParams<Line>) => data && drawCell(data, id, context),
     cellClassRules: { "wb-changed": ({ data }) => !!data?.row.changed?.includes(id) },
-    rowDrag:
-      isFirst &&
-      !ranking &&
-      (({ data }) => !!data && data.row.depth > 0 && !data.place && isSelectable(data)),
+    rowDrag: isFirst && !ranking && (({ data }) => !!data && isDraggable(data)),
     cellDataType: false,
     minWidth: 30,
     sortable: false,

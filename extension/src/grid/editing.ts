@@ -6,16 +6,24 @@ import { inputRanks } from "./inputRanks";
 import type { KernelConnection } from "./kernel";
 import { isEditable } from "./layout";
 import { Palette } from "./palette";
+import { isOperation } from "./rows";
 import { isSelectable } from "./selection";
 import { cellText, type Draft, type Line } from "./tree";
 import type { GridView } from "./view";
 
 const MIN_WIDTH = { depth: 220, module: 260, name: 220, options: 380 };
+const FIXED_IN_FORWARD = {
+  depth: "An operation cannot move, since it is part of its row's forward.",
+  name: "An operation is named after torch's function. Type a kind in its module cell to replace it.",
+  options: "That is its source. To set options, type a kind with them in its module cell.",
+};
 
 /** Opens the cell editor or the palette, sends the result to the kernel, and shows refusals. */
 export class Editing {
   private editor: Editor | null = null;
   private palette: Palette | null = null;
+  /** By the key of a new row: other selected operations, after which such a row goes too. */
+  private readonly alsoAfter = new Map<string, string[]>();
   private moveEditor: (() => void) | null = null;
 
   constructor(
@@ -39,6 +47,8 @@ export class Editing {
     const line = this.view.tree.line(key);
     if (!line || this.editor || !this.isEnabled) return;
     if (!isSelectable(line)) return void this.view.requireSelection([]);
+    if (isOperation(line.row) && column !== "module" && line.draft?.cells[column] === undefined)
+      return this.view.refuse(FIXED_IN_FORWARD[column]);
     if (column === "depth" && !this.view.requireOrder()) return;
     const refusal = line.draft?.refusal;
     // Read the selection now, because a click that ends the edit will have changed it.
@@ -74,13 +84,19 @@ export class Editing {
   addRow(kind?: string): void {
     const { view } = this;
     if (!this.isEnabled || !view.requireOrder()) return;
-    const key = view.tree.beginNewRow(view.tree.placeBelow(view.active));
+    const place = view.tree.placeBelow(view.active);
+    const key = view.tree.beginNewRow(place);
+    const operations = view.selected.filter((each) => isOperation(view.tree.rows.get(each)));
+    const others = operations.includes(place.anchor)
+      ? operations.filter((each) => each !== place.anchor)
+      : [];
+    this.alsoAfter.set(key, others);
     view.draw();
     view.moveTo(key);
     const line = view.tree.line(key);
     if (!kind || !line) return this.begin(key, "module");
     view.focus();
-    void this.commit(line, "module", { cells: { module: kind }, others: [] }, true);
+    void this.commit(line, "module", { cells: { module: kind }, others }, true);
   }
 
   chooseKind(): void {
@@ -113,15 +129,19 @@ export class Editing {
   }
 
   discard(key: string): void {
+    this.alsoAfter.delete(key);
     this.view.tree.discardDraft(key);
     this.view.draw();
   }
 
   /** A module or options apply to all selected rows. A name or a depth applies to one. */
-  private othersFor({ row, place }: Line, column: Column): string[] {
-    const { selected } = this.view;
-    const isShared = (column === "module" || column === "options") && !place;
-    return isShared && selected.includes(row.key) ? selected.filter((key) => key !== row.key) : [];
+  private othersFor({ row, place, draft }: Line, column: Column): string[] {
+    const { selected, tree } = this.view;
+    if (place) return this.alsoAfter.get(row.key) ?? [];
+    const hasModule = column === "module" || draft?.cells.module !== undefined;
+    const isShared = (column === "module" || column === "options") && selected.includes(row.key);
+    const others = isShared ? selected.filter((key) => key !== row.key) : [];
+    return others.filter((key) => hasModule || !isOperation(tree.rows.get(key)));
   }
 
   private completer({ row, draft, place }: Line, column: Column): Completer {
@@ -156,8 +176,10 @@ export class Editing {
     const line = this.view.tree.line(key);
     const position = this.view.tree.indexOf(key);
     const refused = !!line?.draft?.refusal;
-    // Unchanged text is still sent if it was refused before, or is meant for other rows too.
-    const resend = outcome.how !== "blur" && (refused || (retyped && others.length > 0));
+    // Unchanged text is still sent if it was refused before, is meant for other rows too, or turns
+    // an operation into a module.
+    const changes = others.length > 0 || isOperation(line?.row);
+    const resend = outcome.how !== "blur" && (refused || (retyped && changes));
     if (line && outcome.how !== "cancel" && (outcome.text !== cellText(line, column) || resend)) {
       const cells = { ...line.draft?.cells, [column]: outcome.text };
       void this.commit(line, column, { cells, others }, outcome.how !== "offer");

@@ -15,6 +15,7 @@ import { bindKeys } from "./keys";
 import { isEditable } from "./layout";
 import { type LivenessEvents, watchKernel } from "./liveness";
 import { bindMouse, type MouseEvents } from "./mouse";
+import { Unfolding } from "./operations";
 import { GridView, type ViewEvents } from "./view";
 
 /** The views on the page. A new one starts with another's rows, since the kernel may be busy. */
@@ -43,11 +44,14 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
       banner.draw();
     },
     refused: (reason) => bar.say(reason),
+    filtered: (before, now) => unfolding.followFilter(before, now),
   };
   const mouseEvents: MouseEvents = {
     opened: (key, column) => isEditable(column) && editing.begin(key, column),
     offerAccepted: (key) => editing.acceptOffer(key),
     badgeClicked: () => void kernel.perform("findings", {}),
+    twistyClicked: (key) => unfolding.toggleRow(key),
+    functionClicked: (key) => void unfolding.toggleOperations([key]),
   };
   const livenessEvents: LivenessEvents = {
     ended,
@@ -61,7 +65,9 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
   };
   const view = new GridView(el, model.get("columns"), viewEvents, signal);
   const editing = new Editing(view, kernel, () => model.get("kinds"), model.get("editable"));
-  const actions = bindActions(view, editing, kernel, signal);
+  const unfolding = new Unfolding(view, kernel);
+  const showsReshapes = () => model.get("reshapes");
+  const actions = bindActions(view, editing, kernel, unfolding, showsReshapes, signal);
   const bar = new Bar(view, actions, (name) => model.get(name));
   const banner = new Banner(view.root, signal);
 
@@ -94,6 +100,8 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
         return kernel.receive(message);
       case "group":
         return view.showGroup(message.group);
+      case "notice":
+        return bar.say(message.text);
       case "welcome":
         if (!view.columns.group) view.showGroup(message.group);
         return kernel.welcomed();
@@ -102,13 +110,16 @@ function render({ model, el, signal }: RenderProps<GridTraits>): void {
 
   function stale(): void {
     view.root.classList.toggle("wb-stale", model.get("stale"));
+    view.fadeGroups(model.get("stale_groups"));
   }
 
   listen(model, "msg:custom", receive, signal);
   listen(model, "change:stale", stale, signal);
+  listen(model, "change:stale_groups", stale, signal);
+  listen(model, "change:reshapes", () => bar.update(), signal);
   listen(model, "change:can_undo", () => bar.update(), signal);
   listen(model, "change:can_redo", () => bar.update(), signal);
-  bindKeys(view, editing, actions, bar, signal);
+  bindKeys(view, editing, actions, bar, unfolding, signal);
   bindMouse(view, mouseEvents, signal);
   bindClipboard(view, editing, kernel, signal);
   // The form and its buttons act on the selection that the kernel knows.

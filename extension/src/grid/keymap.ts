@@ -42,6 +42,8 @@ const ACTIONS: Record<string, Action | KeyAction> = {
   Backspace: "clear",
   Escape: "discard",
   " ": "fold",
+  "Shift+ ": "unfold",
+  "Mod+Shift+ ": "operations",
   Insert: "add",
   "Alt+Enter": "add",
   "Mod+k": "kinds",

@@ -5,6 +5,7 @@ import type { Bar } from "./bar";
 import type { Editing } from "./editing";
 import { HISTORY_KEYS, type KeyAction, meaningOf, shortcut } from "./keymap";
 import { isEditable } from "./layout";
+import type { Unfolding } from "./operations";
 import type { GridView } from "./view";
 
 const SCREEN = ".wb-screen";
@@ -45,6 +46,7 @@ export function bindKeys(
   editing: Editing,
   actions: Actions,
   bar: Bar,
+  unfolding: Unfolding,
   signal: AbortSignal,
 ): void {
   const find = (selector: string) =>
@@ -57,7 +59,7 @@ export function bindKeys(
     edit: () => edit(),
     clear: () => edit(""),
     discard: () => editing.refused.forEach((key) => editing.discard(key)),
-    fold: () => view.active && view.toggle(view.active),
+    fold: () => view.active && unfolding.toggleRow(view.active),
     selectAll: () => view.selectAll(),
     filter: () => bar.focusFilter(),
   };

@@ -13,5 +13,6 @@ export function isEditable(column: string | null | undefined): column is Column 
 
 /** A row's cell in a read-only column. The kernel names the columns, so tsc cannot check the id. */
 export function cellOf(row: RowRecord, id: string): Cell | undefined {
-  return isEditable(id) ? undefined : (row as unknown as Record<string, Cell | undefined>)[id];
+  if (isEditable(id)) return undefined;
+  return row.measured?.[id] ?? (row as unknown as Record<string, Cell | undefined>)[id];
 }

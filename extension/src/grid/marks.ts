@@ -36,7 +36,8 @@ export function hasWarning(row: RowRecord | undefined): boolean {
 
 function worstMark(row: RowRecord): Mark | null | undefined {
   if (row.problem) return { text: "⚠ problem", hint: row.problem, tone: "error" };
-  const alarm = row.activation?.alarm ? row.activation : row.gradient?.alarm && row.gradient;
+  const cells = [row.activation, row.gradient, ...Object.values(row.measured ?? {})];
+  const alarm = cells.find((cell) => cell?.alarm);
   if (alarm) return { text: alarm.text, hint: alarm.hint, tone: "error" };
   let worst = row.verdict;
   for (const badge of row.badges ?? []) if (severity(badge) > severity(worst)) worst = badge;

@@ -8,6 +8,9 @@ export interface MouseEvents {
   /** The button beside a row's message was clicked. */
   offerAccepted(key: string): void;
   badgeClicked(): void;
+  twistyClicked(key: string): void;
+  /** The mark that shows and hides a row's operations was clicked. */
+  functionClicked(key: string): void;
 }
 
 function hit({ target }: MouseEvent) {
@@ -38,7 +41,8 @@ export function bindMouse(view: GridView, events: MouseEvents, signal: AbortSign
     const inside = on(".wb-badge")?.dataset.reveals;
     if (column && on(".wb-ranks .ag-header-cell-comp-wrapper")) view.rankBy(column);
     else if (!key) return;
-    else if (on(TWISTY)) view.toggle(key);
+    else if (on(TWISTY)) events.twistyClicked(key);
+    else if (on(".wb-function")) events.functionClicked(key);
     else if (inside) view.jumpTo(inside);
     else if (on(".wb-badge")) events.badgeClicked();
     // The second click of a double one would land on the next offer.
@@ -47,7 +51,8 @@ export function bindMouse(view: GridView, events: MouseEvents, signal: AbortSign
 
   function onDoubleClick(event: MouseEvent): void {
     const { on, key, column } = hit(event);
-    if (key && column && !on(`${TWISTY}, .wb-offer, .wb-badge`)) events.opened(key, column);
+    if (key && column && !on(`${TWISTY}, .wb-function, .wb-offer, .wb-badge`))
+      events.opened(key, column);
   }
 
   view.body.addEventListener("mousedown", onMouseDown, { capture: true, signal });

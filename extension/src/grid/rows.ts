@@ -1,5 +1,9 @@
-/** The kernel's rows in table order, and how they nest. */
+/** The kernel's rows, with the operations that are on show, and how they nest. */
 import type { RowRecord } from "../protocol";
+
+export function isOperation(row: RowRecord | undefined): boolean {
+  return row?.expression !== undefined;
+}
 
 export class Rows {
   /** A patch makes a new array, so comparing it with an earlier one tells whether there was any. */
@@ -45,6 +49,12 @@ export class Rows {
     return this.parentOf(at + 1) === at;
   }
 
+  /** Whether the row can be unfolded into operations, and holds no modules. */
+  hasOnlyOperations(key: string): boolean {
+    const row = this.get(key);
+    return !!row?.operations && !row.container;
+  }
+
   /** The position that follows a row and all that is below it. */
   end(at: number): number {
     let end = at + 1;
@@ -64,15 +74,20 @@ export class Rows {
     }
   }
 
-  /** Each of the given rows with all below it, in table order. No row is in two of them. */
+  /** Each of the given rows with all below it, as the table has them. No row is in two of them. */
   subtrees(keys: string[]): RowRecord[][] {
     const chosen = new Set(keys);
     const found: RowRecord[][] = [];
-    for (let at = 0; at < this.all.length; at++) {
-      if (!chosen.has(this.all[at]?.key ?? "")) continue;
-      found.push(this.all.slice(at, this.end(at)));
-      at = this.end(at) - 1;
-    }
+    const below = this.all.map((): number[] => []);
+    this.all.forEach((row, at) => isOperation(row) || below[this.parentOf(at)]?.push(at));
+    const slot = (at: number) => this.all[at]?.slot ?? at;
+    const visit = (at: number, subtree?: RowRecord[]) => {
+      const row = this.all[at] as RowRecord;
+      if (!subtree && chosen.has(row.key)) found.push((subtree = []));
+      subtree?.push(row);
+      for (const child of below[at]?.sort((a, b) => slot(a) - slot(b)) ?? []) visit(child, subtree);
+    };
+    if (this.root) visit(0);
     return found;
   }
 }

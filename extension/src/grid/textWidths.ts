@@ -13,6 +13,7 @@ export interface TextWidths {
 }
 
 const FOLD_ARROW = 13;
+const FUNCTION_MARK = 17;
 const NO_CELL = -1;
 
 /** Measures text on a canvas, and each distinct text only once. */
@@ -40,7 +41,8 @@ export function textMeasurer(
     if (id === "name") return measure(isFlat ? row.path : row.name);
     if (id === "module") {
       const bold = row.foreign ? row.label.length : 0;
-      return measure(row.label) + bold + FOLD_ARROW + (isFlat ? 0 : row.depth * INDENT);
+      const marks = FOLD_ARROW + (row.operations ? FUNCTION_MARK : 0);
+      return measure(row.label) + bold + marks + (isFlat ? 0 : row.depth * INDENT);
     }
     const cell = cellOf(row, id);
     return cell ? measure(cell.text) : NO_CELL;

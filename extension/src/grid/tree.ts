@@ -4,7 +4,7 @@ import type { TypedCells, Column, Place, RowRecord } from "../protocol";
 import { filterRoles, type Role, searchedText } from "./filter";
 import { hasWarning, type HiddenMark, hiddenMarks } from "./marks";
 import { ranked, type Ranking } from "./ranking";
-import { Rows } from "./rows";
+import { isOperation, Rows } from "./rows";
 
 /** Typed text that is on its way to the kernel, or that the kernel refused. */
 export interface Draft {
@@ -52,6 +52,11 @@ export class Tree {
     return this.roles?.filter((role) => role === "match").length ?? this.rows.all.length;
   }
 
+  /** The rows that the user has folded in the tree, whatever the filter. */
+  get foldedKeys(): string[] {
+    return [...this.folds.tree];
+  }
+
   private get folded(): Set<string> {
     return this.words ? this.folds.filter : this.folds.tree;
   }
@@ -83,9 +88,10 @@ export class Tree {
     this.lines = shown.map((at, index) => {
       const row = rows.all[at] as RowRecord;
       const isOpen = rows.parentOf(shown[index + 1] ?? -1) === at;
+      const unfolds = rows.hasChildren(at) || (row.operations && !row.container);
       const line: Line = {
         row,
-        fold: ranking || !rows.hasChildren(at) ? null : isOpen ? "open" : "closed",
+        fold: ranking || !unfolds ? null : isOpen ? "open" : "closed",
         role: roles?.[at] ?? "match",
         hidden: hidden.get(at),
         draft: this.drafts.get(row.key),
@@ -114,6 +120,16 @@ export class Tree {
     }
   }
 
+  setFolded(key: string, isFolded: boolean): void {
+    if (isFolded) this.folds.tree.add(key);
+    else this.folds.tree.delete(key);
+  }
+
+  /** Opens a row whose operations the user has asked for, and shows them whatever the filter. */
+  showOperations(key: string): void {
+    for (const child of this.rows.children(key).filter(isOperation)) this.reveal(child.key);
+  }
+
   /** Shows a row, whatever the folds, the filter and the ranking. */
   reveal(key: string): void {
     if (this.words || this.ranking) this.kept.add(key);
@@ -126,8 +142,8 @@ export class Tree {
     if (!line) return { where: "into", anchor: this.rows.root?.key ?? "" };
     if (line.place && line.draft?.refusal) return line.place;
     const { row, fold } = line;
-    const first = this.rows.all[this.rows.indexOf(row.key) + 1];
-    if (fold === "open" && first) return { where: "before", anchor: first.key };
+    const first = fold === "open" && this.rows.children(row.key).find((r) => !isOperation(r));
+    if (first) return { where: "before", anchor: first.key };
     const inside = row.depth === 0 || (row.container && !fold);
     return { where: inside ? "into" : "after", anchor: row.key };
   }

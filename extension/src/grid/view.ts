@@ -1,6 +1,7 @@
 /** Draws the tree with AG Grid, and keeps the selection and the focus in step with it. */
 import type { GridApi } from "ag-grid-community";
 
+import { GRID_STATE_EVENT, type GridState } from "../commands";
 import { element } from "../dom";
 import type { ColumnInfo, Place } from "../protocol";
 import { createAgGrid, showLines } from "./agGrid";
@@ -24,6 +25,7 @@ export interface ViewEvents {
   drawn(): void;
   /** The view has refused a gesture, for this reason. */
   refused(reason: string): void;
+  filtered(before: string, now: string): void;
 }
 
 /** One view of the rows. Its filter, folds, ranking and selection need no kernel. */
@@ -37,6 +39,7 @@ export class GridView {
   private readonly selection = new Selection(this.tree);
   private readonly api: GridApi<Line>;
   private reported = "";
+  private announced = "";
 
   constructor(
     host: HTMLElement,
@@ -103,6 +106,7 @@ export class GridView {
   }
 
   setFilter(text: string): void {
+    this.events.filtered(this.tree.filter, text);
     this.tree.filter = text;
     if (!this.tree.filter) this.selection.set(this.selected);
     this.redrawAround(this.tree.filter ? undefined : this.active);
@@ -120,6 +124,32 @@ export class GridView {
   showGroup(group: string): void {
     this.columns.group = group;
     this.keepingFocus(() => this.resize());
+  }
+
+  /** These groups' figures are from before the last change. */
+  fadeGroups(groups: string[]): void {
+    if (groups.join() === this.columns.staleGroups.join()) return;
+    this.columns.staleGroups = groups;
+    this.keepingFocus(() => this.resize());
+  }
+
+  refuse(reason: string): void {
+    this.events.refused(reason);
+  }
+
+  /** Tells the rest of the screen of the folds and the selection, if they have changed. */
+  announce(isAsked = false): void {
+    const { tree, selected } = this;
+    const opened = tree.rows.all.filter((row) => row.operations === "unfolded");
+    const detail: GridState = {
+      folded: tree.foldedKeys,
+      opened: opened.map((r) => r.key),
+      selected,
+    };
+    const [before, now] = [this.announced, JSON.stringify(detail)];
+    this.announced = now;
+    if (isAsked || now !== before)
+      this.root.dispatchEvent(new CustomEvent(GRID_STATE_EVENT, { detail, bubbles: true }));
   }
 
   chooseColumns(choice: ColumnChoice): void {
@@ -149,9 +179,9 @@ export class GridView {
     if (this.active) this.showCell(this.active, this.column);
   }
 
-  /** Selects and reveals a row at the user's request. */
-  jumpTo(key: string): void {
-    this.showSelection([key]);
+  /** Selects and reveals rows at the user's request. */
+  jumpTo(...keys: string[]): void {
+    this.showSelection(keys);
     this.events.selected(this.selected, true);
   }
 
@@ -258,6 +288,7 @@ export class GridView {
     this.api.setNodesSelected({ nodes, newValue: true });
     this.reported = selected.join();
     if (this.reported !== reported) this.events.selected(selected, byUser);
+    this.announce();
   }
 
   private resize(): void {

@@ -1,5 +1,6 @@
 """The grid's columns, from left to right. A new one is an entry here and a cell in `RowDetails`."""
 
+from workbench.widgets.grid.measured import measured_columns
 from workbench.widgets.protocol.grid import ColumnInfo
 
 SHAPES, GRADIENTS = "Shapes", "Gradients"
@@ -30,4 +31,5 @@ COLUMNS: list[ColumnInfo] = [
     {**_count("memory", 54, "Bytes of output"), "group": SHAPES},
     _statistic("activation", 75, "Histogram of the output"),
     _statistic("gradient", 85, "RMS of the output's gradient"),
+    *measured_columns(),
 ]

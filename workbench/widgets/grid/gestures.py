@@ -5,22 +5,29 @@ The grid names rows by key, which stays valid while earlier gestures are still o
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 from workbench.editing.edits.draft import Draft, Edit
 from workbench.editing.edits.options import SetOptions
 from workbench.editing.edits.structure import Insert, Move, Remove, Rename, Wrap
 from workbench.editing.edits.tables import SetTable
+from workbench.editing.row_keys import is_operation_key
 from workbench.editing.widths.size_constraints import InsertFix, MismatchFix, find_fix
 from workbench.errors import TableError, blame
 from workbench.rows import edits
 from workbench.rows.frame import parse_depth
 from workbench.rows.row import Row, find, is_position, is_within, join, parent_path, walk
 from workbench.widgets.grid.cells import module_edits, options_edit, split_module
+from workbench.widgets.grid.operation_edits import (
+    FIXED_IN_FORWARD,
+    GONE,
+    insert_after,
+    operation_paths,
+    replace_operations,
+)
 from workbench.widgets.grid.records import has_parameters
 from workbench.widgets.protocol.grid import Place, TypedCells
-
-_GONE = "That row is not in the model."
 
 
 class KeyedRows:
@@ -41,7 +48,7 @@ class KeyedRows:
         for path, known in self.keys.items():
             if known == key:
                 return path
-        raise TableError(_GONE)
+        raise TableError(FIXED_IN_FORWARD if is_operation_key(key) else GONE)
 
     def row(self, key: str) -> Row:
         return find(self.root, self.path(key))
@@ -57,7 +64,8 @@ class KeyedRows:
             if not (paths and is_within(path, paths[-1])):
                 paths.append(path)
         if not paths:
-            raise TableError(_GONE if keys else "Select a row first.")
+            cause = FIXED_IN_FORWARD if any(map(is_operation_key, keys)) else GONE
+            raise TableError(cause if keys else "Select a row first.")
         return [self.keys[path] for path in paths]
 
     def sibling(self, key: str, offset: int) -> str | None:
@@ -83,8 +91,16 @@ class TypeCells(Edit):
         return () if self.place or "depth" in self.cells else self.paths
 
     def stage(self, draft: Draft) -> None:
-        key, cells, now = self.key, self.cells, KeyedRows.of(draft)
+        key, cells, keys = self.key, self.cells, [self.key, *self.others]
+        if not self.place and (is_operation_key(key) or "module" in cells):
+            replace_operations(draft, keys, cells)
+            if not (key := next(filterfalse(is_operation_key, keys), "")):
+                return
+        now = KeyedRows.of(draft)
         if self.place and key not in now:
+            if is_operation_key(self.place["anchor"]):
+                insert_after(draft, [self.place["anchor"], *self.others], cells, key)
+                return
             module, inline = split_module(cells.get("module", ""))
             added = _insert(draft, self.place, module, cells.get("options", inline))
             draft.state.keys.assign(KeyedRows.of(draft).row(added), key)
@@ -176,6 +192,10 @@ class RemoveRows(Edit):
     keys: Sequence[str]
 
     def stage(self, draft: Draft) -> None:
+        if paths := operation_paths(draft, self.keys):
+            draft.add(Remove(paths))
+            if all(map(is_operation_key, self.keys)):
+                return
         now = KeyedRows.of(draft)
         tops = now.tops(self.keys)
         # This goes backwards, because the key of a shared row counts its earlier appearances.

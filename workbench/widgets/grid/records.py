@@ -1,7 +1,7 @@
 """Turns rows into the records that the grid shows. A cell that has no value says why."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
 import pandas as pd
@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
 from workbench.editing.widths.size_constraints import InsertFix, MismatchFix
+from workbench.execution.operations import Operation, has_own_forward
 from workbench.execution.statistics import Summary
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
@@ -34,6 +35,12 @@ _NOT_CALLED: Cell = {
     "hint": "The forward pass never calls this row itself.",
     "absent": True,
 }
+STOPPED: Cell = {
+    "text": "stopped",
+    "hint": "The pass stops at the marked row, before this one returns.",
+    "absent": True,
+}
+_EMPTY: Cell = {"text": "", "hint": ""}
 
 
 def records(
@@ -49,7 +56,7 @@ def records(
     if not has_example:
         no_shape = _absent("no example", "Shapes need an example of the input.")
     elif shapes["problem"].notna().any() and shapes.at["", "output"] is None:
-        no_shape = _absent("stopped", "The pass stops at the marked row, before this one returns.")
+        no_shape = STOPPED
     else:
         no_shape = _NOT_CALLED
     statistics = _StatisticsCells(snapshot)
@@ -57,6 +64,8 @@ def records(
     for (path, depth, row), shape_row in zip(walk(root), shapes.to_dict("records"), strict=True):
         label, kind = describe(row), KINDS.get(row.module)
         no_forward = getattr(row.cls, "forward", None) is nn.Module.forward
+        is_called = shape_row["input"] is not None or shape_row["output"] is not None
+        unfolds = not kind and is_called and row.live is not None and has_own_forward(row.live)
         result.append(
             {
                 "key": keys[path],
@@ -69,9 +78,10 @@ def records(
                 "optionNames": [] if kind else list(typeable_options(row)),
                 "foreign": not kind and row.module != SHARED,
                 "container": bool(row.children or (kind and kind.container)),
+                "operations": "folded" if unfolds else None,
                 "parms": _parms_cell(row, label.parms, shape_row["parameters"]),
                 "buffers": {"text": _count(row.buffers), "hint": label.buffers},
-                **_shape_cells(shape_row, _NO_FORWARD if no_forward else no_shape),
+                **shape_cells(shape_row, _NO_FORWARD if no_forward else no_shape),
                 "rank": _rank(shape_row["input"]) or _usual_rank(kind),
                 "outputRank": _rank(shape_row["output"]),
                 "problem": shape_row["problem"],
@@ -82,11 +92,44 @@ def records(
     return result
 
 
+def operation_records(
+    operations: Mapping[str, Operation],
+    keys: Mapping[str, str],
+    shape_rows: Mapping[str, Mapping[Any, Any]],
+    owners: Mapping[str, RowRecord],
+    snapshot: Snapshot | None,
+) -> Iterator[RowRecord]:
+    """A record for each operation. The first four arguments are by path."""
+    statistics = _StatisticsCells(snapshot)
+    for path, operation in operations.items():
+        shape_row, line = shape_rows[path], operation.lines[-1]
+        yield {
+            "key": keys[path],
+            "path": path,
+            "depth": owners[operation.owner]["depth"] + 1,
+            "module": operation.name,
+            "label": operation.name,
+            "name": path.removeprefix(operation.owner),
+            # The filter searches the options, and `relu` must not find `x + relu(y)`.
+            "options": "",
+            "expression": {"text": line.expression or line.place, "hint": operation.source},
+            "optionNames": [],
+            "foreign": False,
+            "container": False,
+            "parms": _EMPTY,
+            **shape_cells(shape_row, _absent("none", "It returns no tensor.")),
+            "rank": _rank(shape_row["input"]),
+            "outputRank": _rank(shape_row["output"]),
+            "problem": shape_row["problem"],
+            **statistics.cells(keys[path], no_forward=False),
+        }
+
+
 def total_cells(row: Row, shape_row: Mapping[Any, Any]) -> RowDetails:
     """The totals of a row, which change when a row below it is edited."""
     cells: RowDetails = {"parms": _parms_cell(row, describe(row).parms, shape_row["parameters"])}
     if shape_row["output"] is not None:
-        cells["flops"] = _shape_cells(shape_row, _NO_FORWARD)["flops"]
+        cells["flops"] = shape_cells(shape_row, _NO_FORWARD)["flops"]
     return cells
 
 
@@ -159,7 +202,7 @@ def _absent(text: str, hint: str) -> Cell:
     return {"text": text, "hint": hint, "absent": True}
 
 
-def _shape_cells(shape_row: Mapping[Any, Any], fallback: Cell) -> RowDetails:
+def shape_cells(shape_row: Mapping[Any, Any], fallback: Cell) -> RowDetails:
     """The input, output, FLOPs and memory cells. If they are empty, the output cell says why."""
     blank = _absent("·", fallback["hint"])
     cells: RowDetails = {"input": blank, "output": fallback, "flops": blank, "memory": blank}

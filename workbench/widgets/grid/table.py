@@ -5,14 +5,18 @@ from collections.abc import Callable, Sequence
 from workbench.catalog.graph import Graph
 from workbench.catalog.wiring import neighbours
 from workbench.editing.model_index import IndexUpdate, ModelIndex
+from workbench.editing.row_keys import is_operation_key, owner_key
 from workbench.editing.widths.size_constraints import find_fix
+from workbench.errors import TableError
 from workbench.rows.row import ancestors, join
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
 from workbench.widgets.grid.changes import Changes
+from workbench.widgets.grid.measured import MEASURED, measured_cells
+from workbench.widgets.grid.operations import Operations
 from workbench.widgets.grid.records import records, statistics_cells, total_cells
 from workbench.widgets.grid.widget import Grid
-from workbench.widgets.protocol.grid import RowDetails
+from workbench.widgets.protocol.grid import RowDetails, RowRecord
 
 
 class Table:
@@ -28,10 +32,15 @@ class Table:
         # The path of the first row at which the forward pass fails.
         self.problem: str | None = None
         self._session, self._snapshot = session, snapshot
+        self.operations = Operations(session)
         self._changes = Changes()
+        self._measured = measured_cells(session.view.measurements)
+        self._show_stale_groups()
         self._step = session.view.step
         # The badges and verdicts of the checks, by key.
         self._marks: dict[str, RowDetails] = {}
+        # The same, with those of hidden operations on their owners.
+        self._placed_marks: dict[str, RowDetails] = {}
         self._links: dict[str, RowDetails] = {}
 
     def paths(self, keys: Sequence[str]) -> list[str]:
@@ -39,31 +48,31 @@ class Table:
 
     def show(self, index: ModelIndex) -> bool:
         """Send all rows. Returns whether any of the table's cells or shapes has changed."""
-        session, root, shapes = self._session, index.rows[0], index.shapes
-        self.keys = session.row_keys(root)
-        self.problem = next(iter(shapes["problem"].dropna().index), None)
-        fix = None if self.problem is None else find_fix(session.trace())
-        snapshot, has_example = self._snapshot(self.keys), session.view.example is not None
-        shown = records(root, self.keys, shapes, snapshot, fix, has_example=has_example)
-        differs = self._changes.update(index.rows, shown, is_edit=self._is_new_step())
-        self.grid.stale = bool(snapshot and snapshot.stale)
-        self.grid.show(
-            [
-                {**r, **self._changes.marks(r["key"]), **self._marks.get(r["key"], {})}
-                for r in shown
-            ],
-            self._changes.edited,
-        )
-        self._show_history()
-        return differs
+        self.keys = self._session.row_keys(index.rows[0])
+        self.operations.follow(self.keys)
+        return self._draw(index)
+
+    def redraw(self) -> None:
+        """Send the same rows with other operations."""
+        if index := self._session.view.index:
+            self._draw(index)
+
+    def reveal(self, keys: Sequence[str]) -> None:
+        """Show those of these operations that are hidden."""
+        if hidden := [key for key in keys if is_operation_key(key) and not self.grid.record(key)]:
+            self.operations.reveal(hidden)
+            self.redraw()
 
     def show_update(self, update: IndexUpdate) -> bool:
-        """Send only the rows of an edited submodel. Returns False if their keys have changed."""
+        """Send only the rows of an edited submodel. Returns False if that is not enough."""
+        if self.operations.is_on_show:
+            return False
         view, keys = self._session.view, self._session.row_keys(update.root)
         index, paths, order = view.index, update.paths, list(self.keys.values())
         if index is None or [keys[path] for path in paths] != order[update.span]:
             return False
         self.keys = dict(zip(index.paths, order, strict=True))
+        self.operations.follow(self.keys)
         snapshot, has_example = self._snapshot(self.keys), view.example is not None
         shown = records(update.root, keys, update.shapes, snapshot, None, has_example=has_example)
         shown, was_marked = shown[-len(paths) :], self._changes.marked
@@ -82,21 +91,87 @@ class Table:
         self.grid.stale = bool(snapshot and snapshot.stale)
         self.grid.patch(statistics_cells(self.grid.records, snapshot))
 
-    def show_marks(self, marks: dict[str, RowDetails]) -> None:
-        old, self._marks = self._marks, marks
+    def show_marks(self, marks: dict[str, RowDetails]) -> bool:
+        """Returns whether a new finding has unfolded a row, so that all must be drawn again."""
+        known, self._marks = _with_findings(self._marks), marks
+        new = [key for key in _with_findings(marks) - known if is_operation_key(key)]
+        self.operations.reveal(new)
+        old, placed = self._placed_marks, self._place_marks(self.grid.record)
         blank: RowDetails = {"badges": None, "verdict": None}
-        self.grid.patch({key: blank | marks.get(key, {}) for key in (*old, *marks)})
+        self.grid.patch({key: blank | placed.get(key, {}) for key in (*old, *placed)})
+        return not all(map(self.grid.record, new))
+
+    def show_measurements(self, new: str | None) -> None:
+        """`new` is the name of the one that has just been made, if any."""
+        old, self._measured = self._measured, measured_cells(self._session.view.measurements)
+        keys = (*old, *self._measured)
+        self.grid.patch({key: {"measured": self._measured.get(key)} for key in keys})
+        self._show_stale_groups()
+        if new:
+            self.grid.show_group(MEASURED[new].label)
 
     def show_neighbours(self, paths: Sequence[str]) -> None:
-        """In a graph, mark the rows that feed the selected one, and those that it feeds."""
+        """Mark the rows that feed a selected operation or node of a graph, and those it feeds."""
         old, self._links, index = self._links, {}, self._session.view.index
-        if index and len(paths) == 1 and paths[0]:
+        listing = self.operations.listing
+        if listing and len(paths) == 1 and paths[0] in listing.operations:
+            feeders, keys = dict(listing.shapes["inputs"].dropna()), listing.keys
+            readers = (path for path, sources in feeders.items() if paths[0] in sources)
+            self._links |= {keys[path]: {"link": "fed"} for path in readers}
+            self._links |= {keys[path]: {"link": "feeds"} for path in feeders[paths[0]] if path}
+        elif index and len(paths) == 1 and paths[0]:
             parent, _, name = paths[0].rpartition(".")
             if isinstance(graph := index.rows[index.positions[parent]].live, Graph):
                 inputs, outputs = neighbours(graph, name)
                 self._links |= {self.keys[join(parent, row)]: {"link": "feeds"} for row in inputs}
                 self._links |= {self.keys[join(parent, row)]: {"link": "fed"} for row in outputs}
         self.grid.patch({key: self._links.get(key, {"link": None}) for key in (*old, *self._links)})
+
+    def _draw(self, index: ModelIndex) -> bool:
+        session, root, shapes = self._session, index.rows[0], index.shapes
+        fix = find_fix(session.trace()) if shapes["problem"].notna().any() else None
+        snapshot, has_example = self._snapshot(self.keys), session.view.example is not None
+        rows = records(root, self.keys, shapes, snapshot, fix, has_example=has_example)
+        differs = self._changes.update(index.rows, rows, is_edit=self._is_new_step())
+        shown = {record["key"]: record for record in self._with_operations(rows, snapshot)}
+        self.problem = next((r["path"] for r in shown.values() if r["problem"]), None)
+        marks = self._place_marks(shown.get)
+        self.grid.stale = bool(snapshot and snapshot.stale)
+        self.grid.reshapes = self.operations.shows_reshapes
+        self.grid.show(
+            [
+                {
+                    **record,
+                    **self._changes.marks(key),
+                    **marks.get(key, {}),
+                    "measured": self._measured.get(key),
+                }
+                for key, record in shown.items()
+            ],
+            self._changes.edited,
+        )
+        self._show_history()
+        return differs
+
+    def _with_operations(self, rows: list[RowRecord], snapshot: Snapshot | None) -> list[RowRecord]:
+        try:
+            return self.operations.lay_over(rows, snapshot)
+        except TableError as error:
+            self.operations.unfold(None, show=False)
+            self.grid.post({"type": "notice", "text": error.cause})
+            return rows
+
+    def _place_marks(self, is_shown: Callable[[str], object]) -> dict[str, RowDetails]:
+        placed = self._placed_marks = {k: marks for k, marks in self._marks.items() if is_shown(k)}
+        for key, marks in self._marks.items():
+            if not is_shown(key) and (badges := marks.get("badges")):
+                own = placed.get(owner_key(key), {})
+                placed[owner_key(key)] = {**own, "badges": [*(own.get("badges") or []), *badges]}
+        return placed
+
+    def _show_stale_groups(self) -> None:
+        found = self._session.view.measurements.items()
+        self.grid.stale_groups = [MEASURED[name].label for name, each in found if each.is_stale]
 
     def _show_history(self) -> None:
         view = self._session.view
@@ -105,3 +180,9 @@ class Table:
     def _is_new_step(self) -> bool:
         step, self._step = self._step, self._session.view.step
         return step != self._step
+
+
+def _with_findings(marks: dict[str, RowDetails]) -> set[str]:
+    """The keys of the rows with a finding that is still current."""
+    badges = ((key, badge) for key, row in marks.items() for badge in row.get("badges") or ())
+    return {key for key, badge in badges if badge["tone"] != "stale"}

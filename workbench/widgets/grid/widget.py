@@ -33,6 +33,8 @@ class Grid(SharedBundleWidget):
     kinds: list[KindInfo] = synced(traitlets.List())
     columns: list[ColumnInfo] = synced(traitlets.List(COLUMNS))
     stale: bool = synced(traitlets.Bool())
+    stale_groups: list[str] = synced(traitlets.List(traitlets.Unicode()))
+    reshapes: bool = synced(traitlets.Bool())
     editable: bool = synced(traitlets.Bool(True))
     can_undo: bool = synced(traitlets.Bool(True))
     can_redo: bool = synced(traitlets.Bool(True))

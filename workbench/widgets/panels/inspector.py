@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from workbench.analysis.capture import CapturedPass
 from workbench.editing.initialise import SCHEMES
 from workbench.errors import TableError
+from workbench.execution.operations import Operation
 from workbench.execution.statistics import Figures, Summary, summarise
 from workbench.model.nested import tensors_in
 from workbench.monitoring.record import WHATS, StepFigures
@@ -30,18 +31,21 @@ from workbench.widgets.grid.records import (
     has_parameters,
 )
 from workbench.widgets.panels.form import Command, Form
+from workbench.widgets.panels.origin import Origin
 from workbench.widgets.views import Chart, button, hide_label, set_class
 
 # These two need a setting, which only `bench.init` takes.
 _SCHEMES = [scheme for scheme in SCHEMES if scheme not in ("constant", "sparse")]
+# An operation has no tensors of its own.
+_NO_ROW = Row("")
 
 
 class Inspector:
     """Shows what was measured at the selected row and, in a pane of their own, its options."""
 
-    def __init__(self, command: Command, named: Callable[[str], str]) -> None:
+    def __init__(self, command: Command, named: Callable[[str], str], origin: Origin) -> None:
         """`named` gives a call in a note the bench's real name."""
-        self._named = named
+        self._named, self.origin = named, origin
         self._title = widgets.HTML().add_class("wb-title")
         self._key_figures = widgets.HTML().add_class("wb-key-figures")
         self._chart = Chart()
@@ -56,27 +60,32 @@ class Inspector:
             button("init", lambda n: command(n, scheme=scheme.value), "Init", f"Renew {below}"),
         ]
         self._weights = widgets.Box(actions).add_class("wb-weights")
-        measured = widgets.VBox([self._key_figures, self._chart]).add_class("wb-measured")
+        measured = widgets.VBox([origin.widget, self._key_figures, self._chart])
+        measured.add_class("wb-measured")
         self._options = widgets.VBox([self._form.widget, self._weights]).add_class("wb-settings")
         self.widget = widgets.Box([self._title, measured, self._options]).add_class("wb-inspector")
         self._first: tuple[str, Row] | None = None
         self.show({}, pd.DataFrame())
         self.show_measured(None, None, 0)
 
-    def show(self, rows: Mapping[str, Row], shapes: pd.DataFrame) -> None:
+    def show(self, selected: Mapping[str, Row | Operation], shapes: pd.DataFrame) -> None:
         """The selected rows by path. The first is shown, and edits are for them all."""
-        self._first = next(iter(rows.items()), None)
+        rows = {path: row for path, row in selected.items() if isinstance(row, Row)}
+        path, first = next(iter(selected.items()), ("", None))
+        operation = first if isinstance(first, Operation) else None
+        self._first = None if first is None else (path, rows.get(path, _NO_ROW))
+        self.origin.show_source(operation)
         has_weights = any(map(has_parameters, rows.values()))
         set_class(self._weights, "wb-hidden", not has_weights)
         if self._first is None:
             self._title.value = ""
             self._form.show(None)
         else:
-            path, row = self._first
-            about = short_name(row.module) if len(rows) == 1 else f"and {len(rows) - 1} more"
+            about = "operation" if operation else short_name(rows[path].module)
+            about = about if len(selected) == 1 else f"and {len(selected) - 1} more"
             title = f"<b>{escape(path or 'root')}</b> <span>{escape(about)}</span>"
             self._title.value = f"{title}<div>{escape(_sizes(shapes, path))}</div>"
-            self._form.show(row, list(rows))
+            self._form.show(rows.get(path), list(rows))
         set_class(self._options, "wb-hidden", self._form.is_empty and not has_weights)
 
     def show_measured(self, result: Figures | None, run: Timeline | None, step: int) -> None:

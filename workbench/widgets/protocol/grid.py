@@ -74,6 +74,14 @@ class RowDetails(TypedDict, total=False):
     """The columns that the last edit changed."""
     changedInside: bool
     """Whether the last edit changed a row below this one."""
+    measured: dict[str, Cell] | None
+    """Its cells in the columns of measurements, such as a profile, by the column's id."""
+    operations: Literal["folded", "unfolded"] | None
+    """Whether its operations are among the rows, if it has a `forward` of its own that runs."""
+    expression: Cell
+    """Only an operation has one: its text in the source."""
+    slot: int
+    """Its position among its siblings in the table, if they are shown in order of execution."""
 
 
 class RowRecord(RowDetails):
@@ -141,6 +149,10 @@ class GridTraits(TypedDict):
     columns: list[ColumnInfo]
     stale: bool
     """Whether the model has changed since the activations and gradients were measured."""
+    stale_groups: list[str]
+    """The groups of columns whose measurements are from before the last change."""
+    reshapes: bool
+    """Whether the operations that only reshape are on show with the others."""
     editable: bool
     can_undo: bool
     can_redo: bool
@@ -170,7 +182,7 @@ class EditArguments(TypedDict):
     place: NotRequired[Place]
     """Where to add the row, if the model does not have it yet."""
     others: list[str]
-    """The keys of other selected rows, which get the same module and options."""
+    """Other selected rows, which get the same text, or operations that get such a row too."""
     follow: bool
     """Whether the sizes that are tied to a changed one change with it."""
 
@@ -205,6 +217,24 @@ class PasteArguments(Place):
     """Whether the root is selected, in which case a whole table replaces the model."""
 
 
+class ShowArguments(TypedDict):
+    """Whether to show something or to hide it."""
+
+    show: bool
+
+
+class UnfoldArguments(ShowArguments):
+    """Shows or hides the operations of the rows with these keys, or of all rows."""
+
+    owners: list[str] | None
+
+
+class LocateArguments(TypedDict):
+    """The key of the row to select. It may be that of an operation which is not on show."""
+
+    key: str
+
+
 class Gesture(TypedDict, Generic[Name, Arguments]):
     """Something that the user did in the grid. The kernel answers with a `Reply`."""
 
@@ -225,6 +255,9 @@ GestureMessage = (
     | Gesture[Literal["move"], MoveArguments]
     | Gesture[Literal["copy"], CopyArguments]
     | Gesture[Literal["paste"], PasteArguments]
+    | Gesture[Literal["operations"], UnfoldArguments]
+    | Gesture[Literal["reshapes"], ShowArguments]
+    | Gesture[Literal["locate"], LocateArguments]
     | Gesture[Literal["fix", "undo", "redo", "run", "train", "diagnose", "findings"], NoArguments]
 )
 
@@ -315,6 +348,13 @@ class ShowGroup(TypedDict):
     group: str
 
 
+class Notice(TypedDict):
+    """Something to say above the rows for a few seconds."""
+
+    type: Literal["notice"]
+    text: str
+
+
 class Welcome(TypedDict):
     """Follows the rows that answer a `Hello`. It has the group that a new view starts with."""
 
@@ -322,4 +362,4 @@ class Welcome(TypedDict):
     group: str
 
 
-KernelMessage = RowsUpdate | Select | Reply | ShowGroup | Welcome
+KernelMessage = RowsUpdate | Select | Reply | ShowGroup | Notice | Welcome

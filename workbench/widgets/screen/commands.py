@@ -16,6 +16,7 @@ from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.panels.overview import FINDINGS
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
+from workbench.widgets.screen.unfolding import Unfolding
 from workbench.widgets.screen.updates import WHILE_TRAINING, Updates
 
 _STOPPED = "Stopped."
@@ -35,6 +36,7 @@ class Commands:
         self._session, self._panels = session, panels
         self._selection, self._updates = selection, updates
         self._has_input_bar = has_input_bar
+        self._unfolding = Unfolding(session, panels, selection)
         self._clipboard = Clipboard()
 
     def close(self) -> None:
@@ -64,7 +66,7 @@ class Commands:
                 plan = self._session.plan(self._edits()[name](**given), is_index_current=True)
                 self._session.commit(plan)
             if plan.selection:
-                self._selection.select(plan.selection, view)
+                self._selection.select(plan.selection, view, by_edit=True)
             return plan.selection
         except KeyboardInterrupt:
             self._panels.status.say(_STOPPED)
@@ -126,7 +128,10 @@ class Commands:
             "parity": self._panels.checks.parity,
             "try": self._panels.checks.try_fix,
             "apply": self._panels.checks.apply,
-            "locate": lambda key: self._selection.select([key]),
+            "locate": self._unfolding.locate,
+            "operations": self._unfolding.unfold,
+            "reshapes": self._unfolding.show_reshapes,
+            "feeders": self._unfolding.show_feeders,
             "findings": lambda: self._panels.overview.open_tab(FINDINGS),
         }
 
@@ -156,7 +161,7 @@ class Commands:
         if self._has_input_bar and not self._session.view.has_batch:
             raise TableError("There is no batch to run. Type the input's shape in the bar above.")
         self._panels.status.say("Running one batch…")
-        self._session.run_batch()
+        self._session.run_batch(operations=self._panels.table.operations.is_on_show)
 
     def _train(self, *, is_one_step: bool = False) -> None:
         status = self._session.view.training

@@ -6,11 +6,13 @@ import ipywidgets as widgets
 
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
+from workbench.widgets.grid.measured import MEASURED
 from workbench.widgets.grid.table import Table
 from workbench.widgets.panels.checks import Checks
 from workbench.widgets.panels.code import CodePanel
 from workbench.widgets.panels.form import Command
 from workbench.widgets.panels.inspector import Inspector
+from workbench.widgets.panels.origin import Origin
 from workbench.widgets.panels.overview import FINDINGS, Overview
 from workbench.widgets.panels.status import Status
 from workbench.widgets.panels.tabs import Tab
@@ -43,7 +45,7 @@ class Panels:
         self.grid = self.table.grid
         self.training = TrainingBar(session, command)
         self.toolbar = Toolbar(command, self.training.buttons.values())
-        self.inspector = Inspector(command_on_selection, source.named)
+        self.inspector = Inspector(command_on_selection, source.named, Origin(command))
         self.status = Status(command, source.named)
         self.code = CodePanel(source)
         self.checks = Checks(session, command)
@@ -68,15 +70,19 @@ class Panels:
         """The statistics on show: those of the last batch, or of the chosen step of the run."""
         return self.overview.snapshot(self.table.keys)
 
-    def show_checks(self) -> None:
+    def show_checks(self) -> bool:
+        """Returns whether the rows must be drawn again, with an operation that has a finding."""
         self.checks.show()
-        self.table.show_marks(self.checks.marks)
         self.overview.count_findings(len(self._session.view.checks.findings))
+        return self.table.show_marks(self.checks.marks)
 
     def show_still(self) -> None:
         if self.still:
+            found = self._session.view.measurements.items()
+            groups = (MEASURED[name] for name, each in found if not each.is_stale)
+            columns = [column.info for group in groups for column in group.columns]
             text = markup.bench_text(
-                self.grid.records, self.snapshot(), self.overview.feed.timeline
+                self.grid.records, self.snapshot(), self.overview.feed.timeline, columns
             )
             self.still.show(text, self.overview.figures)
 

@@ -68,7 +68,7 @@ class Screen:
             self.panels.overview.show_batch()
         self._is_new = False
         self.updates.refresh(shapes)
-        self.panels.show_checks()
+        self.updates.show_checks()
 
     @model_lock()
     def mimebundle(self) -> dict[str, Any]:

@@ -48,7 +48,9 @@ class Updates:
             case events.TaskChanged(task):
                 self._panels.status.show_task(task)
             case events.ChecksChanged():
-                self._panels.show_checks()
+                self.show_checks()
+            case events.Measured(name):
+                self._panels.table.show_measurements(name)
                 self._panels.show_still()
 
     @model_lock()
@@ -67,6 +69,11 @@ class Updates:
         self._show_panels()
         return differs
 
+    def show_checks(self) -> None:
+        if self._panels.show_checks():
+            self.refresh()
+        self._panels.show_still()
+
     @model_lock()
     def show_run(self) -> None:
         """Redraw only the statistics, which is quick enough to do while the model trains."""
@@ -74,6 +81,7 @@ class Updates:
         self._panels.overview.draw(snapshot)
         self._session.checks.follow_run()
         self._panels.versions.check_figures()
+        self._session.measurements.check_model()
         self._show_training()
         self._selection.show(charts_only=True)
         self._panels.show_still()

@@ -10,7 +10,7 @@ from workbench.monitoring.record import StepFigures
 from workbench.monitoring.timeline import Timeline
 from workbench.session.view import Snapshot
 from workbench.widgets.charts.figures import Plot
-from workbench.widgets.protocol.grid import Cell, RowRecord
+from workbench.widgets.protocol.grid import Cell, ColumnInfo, RowRecord
 from workbench.widgets.run_summary import run_summary
 from workbench.widgets.still.svg import panels_as_svg
 
@@ -22,8 +22,13 @@ _BARS = "▁▂▃▄▅▆▇█"
 _CAPTION = "A still picture. To get the live view, run the cell again."
 
 
-def bench_text(rows: Sequence[RowRecord], snapshot: Snapshot | None, run: Timeline | None) -> str:
-    """The table, with lines that say what its statistics are of."""
+def bench_text(
+    rows: Sequence[RowRecord],
+    snapshot: Snapshot | None,
+    run: Timeline | None,
+    columns: Sequence[ColumnInfo] = (),
+) -> str:
+    """The table, with lines that say what its statistics are of. `columns` are of measurements."""
     lines = [f"Latest run: {run_summary(run)}"] if run else []
     if snapshot:
         result = snapshot.result
@@ -36,8 +41,9 @@ def bench_text(rows: Sequence[RowRecord], snapshot: Snapshot | None, run: Timeli
         kept = sorted(range(len(rows)), key=depths.__getitem__)[:_MOST_ROWS]
         rows = [rows[at] for at in sorted(kept)]
     measured = 4 if snapshot else 2
-    head = _line("th", (*_TYPED, *_MEASURED[:measured]))
-    body = "".join(_line("td", _cells(row)[: len(_TYPED) + measured]) for row in rows)
+    head = _line("th", (*_TYPED, *_MEASURED[:measured], *(c["title"] for c in columns)))
+    cells = (_cells(row)[: len(_TYPED) + measured] + _figures(row, columns) for row in rows)
+    body = "".join(_line("td", each) for each in cells)
     table = f'<table style="margin-left:0"><thead>{head}</thead><tbody>{body}</tbody></table>'
     return _block(f'<div style="max-height:440px;overflow:auto">{table}</div>', lines)
 
@@ -70,13 +76,19 @@ def _block(html: str, lines: list[str]) -> str:
 
 
 def _cells(row: RowRecord) -> tuple[str, ...]:
+    options = row["expression"]["text"] if "expression" in row else row["options"]
     # GitHub strips styles, so the tree is indented with spaces that do not collapse.
-    cells = ["\u00a0" * 3 * row["depth"] + row["label"], row["name"], _shortened(row["options"])]
+    cells = ["\u00a0" * 3 * row["depth"] + row["label"], row["name"], _shortened(options)]
     cells[2] += "".join(f" {badge['text']}" for badge in row.get("badges") or ())
     cells += [_text(row[column]) for column in _MEASURED]
     if problem := row.get("problem"):
         cells[len(_TYPED) + _MEASURED.index("output")] = f"⚠ {problem}"
     return tuple(cells)
+
+
+def _figures(row: RowRecord, columns: Sequence[ColumnInfo]) -> tuple[str, ...]:
+    cells = row.get("measured") or {}
+    return tuple(cells[c["id"]]["text"] if c["id"] in cells else "" for c in columns)
 
 
 def _text(cell: Cell | None) -> str:

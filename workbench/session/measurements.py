@@ -1,0 +1,50 @@
+"""Keeps results that were measured by path, such as a profile, and knows when they are stale."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import pandas as pd
+
+from workbench.session.digest import Digest, digest_of
+from workbench.session.events import Events, Measured
+from workbench.session.inputs import Setup
+from workbench.session.view import Measurement
+
+
+class Measurements:
+    """The latest result of each name. An edit, a new input or new weights make it stale."""
+
+    def __init__(
+        self, setup: Setup, events: Events, keys_of: Callable[[Iterable[str]], dict[str, str]]
+    ) -> None:
+        self._setup, self._events, self._keys_of = setup, events, keys_of
+        self.results: dict[str, Measurement] = {}
+        # The model as each result that is still current saw it.
+        self._digests: dict[str, Digest] = {}
+
+    def keep(self, name: str, frame: pd.DataFrame, about: str = "") -> None:
+        """Store a frame whose index has the paths of the model's rows and operations."""
+        found = Measurement(frame.copy(), self._keys_of(frame.index), about)
+        self.results = self.results | {name: found}
+        self._digests[name] = digest_of(self._setup.model)
+        self._events.emit(Measured(name))
+
+    def discard(self, name: str) -> None:
+        self.results = {other: kept for other, kept in self.results.items() if other != name}
+        self._digests.pop(name, None)
+        self._events.emit(Measured(None))
+
+    def check_model(self) -> None:
+        """Notice what training or the user's own code has done to the model."""
+        now = digest_of(self._setup.model) if self._digests else None
+        self._outdate(name for name, seen in self._digests.items() if seen != now)
+
+    def outdate(self) -> None:
+        self._outdate(self._digests)
+
+    def _outdate(self, names: Iterable[str]) -> None:
+        if stale := {name: replace(self.results[name], is_stale=True) for name in names}:
+            self.results = self.results | stale
+            for name in stale:
+                del self._digests[name]
+            self._events.emit(Measured(None))

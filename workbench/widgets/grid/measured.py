@@ -1,0 +1,103 @@
+"""The columns that show a session's measurements. A new kind of result is an entry in MEASURED."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from workbench.session.view import Measurement
+from workbench.widgets.protocol.grid import Cell, ColumnInfo
+
+COMPARE = "compare"
+
+_STATUSES = {
+    "same": "Its output agrees with that of {other}.",
+    "differs": "Its inputs agree with those of {other}, and its output does not: this is a cause.",
+    "follows": "Its inputs already differ from those of {other}.",
+    "unmatched": "The other model has no such row.",
+}
+
+
+class MeasuredColumn(NamedTuple):
+    """A column, and the function that makes its cells, by path, from a measurement's frame."""
+
+    info: ColumnInfo
+    cells: Callable[[pd.DataFrame], Mapping[str, Cell]]
+
+
+class Group(NamedTuple):
+    """The columns of one measurement, and the label of the button that chooses them."""
+
+    label: str
+    columns: Sequence[MeasuredColumn]
+
+
+def bar(
+    column: str, priority: int, hint: str, format: Callable[[float], str], cumulative: bool = False
+) -> MeasuredColumn:
+    """One of the frame's columns, as text over a bar. `ColumnInfo` describes the arguments."""
+
+    def cells(frame: pd.DataFrame) -> dict[str, Cell]:
+        values = frame[column].dropna().astype(float)
+        is_finite = values.abs() < float("inf")
+        largest = float(values[is_finite].max()) if (values[is_finite] > 0).any() else 1.0
+        found: dict[str, Cell] = {}
+        for path, value, finite in zip(values.index, values.tolist(), is_finite, strict=True):
+            if finite:
+                text, level = format(value), round(max(value, 0) / largest, 3)
+                found[path] = {"text": text, "hint": f"{hint}: {text}", "level": level}
+                found[path]["value"] = value
+            else:  # JSON has no infinity.
+                found[path] = {"text": f"⚠ {value}", "hint": f"{hint}: {value}", "alarm": True}
+        return found
+
+    info: ColumnInfo = {"id": column, "title": column, "priority": priority, "hint": hint}
+    return MeasuredColumn({**info, "look": "chart", "ranks": True, "cumulative": cumulative}, cells)
+
+
+def _status_cells(frame: pd.DataFrame) -> dict[str, Cell]:
+    found: dict[str, Cell] = {}
+    for path, other, status in zip(frame.index, frame["other"], frame["status"], strict=True):
+        hint = _STATUSES[status].format(other=f"the other model's {other or 'root'}")
+        found[path] = {
+            "text": {"differs": "≠ differs", "follows": "↳ follows"}.get(status, status),
+            "hint": hint,
+            "alarm": status == "differs",
+            "absent": status in ("same", "unmatched"),
+        }
+    return found
+
+
+_STATUS: ColumnInfo = {
+    "id": "status",
+    "title": "status",
+    "priority": 88,
+    "hint": "Against the other model",
+}
+
+# By the name under which the session keeps the measurement.
+MEASURED: dict[str, Group] = {
+    COMPARE: Group(
+        "Compare",
+        [
+            MeasuredColumn(_STATUS, _status_cells),
+            bar("error", 84, "Relative error of the output", "{:.2g}".format),
+        ],
+    ),
+}
+
+
+def measured_columns() -> list[ColumnInfo]:
+    return [{**c.info, "group": group.label} for group in MEASURED.values() for c in group.columns]
+
+
+def measured_cells(measurements: Mapping[str, Measurement]) -> dict[str, dict[str, Cell]]:
+    """By a row's key and a column's id."""
+    found: dict[str, dict[str, Cell]] = defaultdict(dict)
+    for name, measurement in measurements.items():
+        for column in MEASURED[name].columns:
+            for path, cell in column.cells(measurement.frame).items():
+                if key := measurement.keys.get(path):
+                    found[key][column.info["id"]] = cell
+    return dict(found)
