@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import workbench as wb
+from tests.support import pretrained
 
 X = torch.randn(12, 4, generator=torch.Generator().manual_seed(1))
 Y = torch.arange(12) % 3
@@ -66,6 +67,15 @@ def test_a_version_that_was_trained_before_it_was_left_has_no_figure():
     bench = opened(history_bytes=0)
     evaluate(bench), own_step(bench), bench.remove("1")
     assert bench.versions["loss"].isna().all()
+
+
+def test_what_a_forward_notes_in_its_config_is_no_change():
+    data = {"input_ids": pretrained.IDS, "labels": Y[:2]}
+    bench = wb.Workbench(pretrained.bert(), data=data)
+    loss = evaluate(bench)
+    bench.fit(progress=False), bench.restore(0)
+    assert bench.model.config.problem_type
+    assert current(bench)["loss"] == loss
 
 
 def test_versions_are_compared_on_the_same_samples():

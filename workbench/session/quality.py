@@ -126,26 +126,28 @@ class Quality:
                 tally.add(batch)
                 totals.add(scorer.score(scorer.prepared(batch)))
                 advance()
+            rows_after = digest_of(scorer.model).rows
         if not (figures := totals.figures):
             raise TableError("The data has no samples, or the loss ignores all of their labels.")
         key, label = (tally.hash, self._loss_key()), f"{data.label}, {tally.samples:,} samples"
         self._latest = _Evaluation(given, batch_size, self._circumstances(given), key, label)
         # Without its weights, a version could not be restored to the model that has these figures.
         self._versions.save_if_it_fits(self._trainer.optimizer)
-        self._figures[self._versions.digest().in_eval, key] = figures
+        digest = self._versions.digest()
+        # A first pass may leave notes in the model, as transformers' `config.problem_type` is.
+        for state in (digest, digest._replace(rows=rows_after)):
+            self._figures[state.in_eval, key] = figures
         self._events.emit(VersionMeasured())
         return pd.Series(figures, name=label)
 
     def _given(self, data: Any) -> ValidationData | None:
+        if data is None:
+            return None
         inputs = self._setup.inputs
         # The training frame decides which number each text class gets.
         are_frames = all(isinstance(each, pd.DataFrame) for each in (data, inputs.data))
         like = inputs.data if are_frames else data
-        return (
-            None
-            if data is None
-            else ValidationData(like, data, inputs.target_column, "the given data")
-        )
+        return ValidationData(like, data, inputs.target_column, "the given data")
 
     def _or_usual(self, given: ValidationData | None) -> ValidationData:
         if (data := given or self._trainer.validation_data) is None:
