@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from tests.support.models import mlp
 from tests.support.view import until
+from workbench.widgets.graph.colourings import COLOURINGS, Sources
 
 X, Y = torch.randn(16, 4), torch.arange(16) % 2
 
@@ -46,6 +47,18 @@ def test_figures_leave_the_screen_when_the_weights_change(view, way):
         view.bench.model[0].weight.data[0] = 0
         view.screen.updates.catch_up()
     assert "%" not in view.screen.panels.versions.choice.label
+
+
+def test_sensitivity_is_a_column_and_a_colouring(view):
+    rises = view.bench.sensitivity(["", "1", "2"], progress=False)
+    cells = {path: view.rows[path]["measured"]["sensitivity"] for path in rises.index}
+    assert (cells["2"]["value"], cells[""]["hint"]) == (rises["2"], "It is the whole model.")
+    assert "bypassed" in cells["1"]["hint"]
+    view.bench.rename("2", "middle")
+    session, (colouring,) = view.bench._session, (c for c in COLOURINGS if c.name == "Sensitivity")
+    sources = Sources(session.view, None, {k: p for p, k in session.row_keys().items()}, {})
+    assert colouring.values(sources) == {"1": rises["1"], "middle": rises["2"]}
+    assert colouring.is_stale(sources)
 
 
 def test_stop_ends_a_buttons_work(view):

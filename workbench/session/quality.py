@@ -23,6 +23,8 @@ from workbench.training.objective import count_samples
 from workbench.training.sensitivity import sensitivity
 from workbench.training.validation import Tally, ValidationData
 
+# The name of its measurement, and of that frame's column.
+SENSITIVITY = "sensitivity"
 # Each row takes a pass, so sensitivity goes by a sample: about a minute's work, within limits.
 _CPU_FLOPS, _ACCELERATOR_FLOPS = 10**13, 10**15
 _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2048

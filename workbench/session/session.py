@@ -31,6 +31,7 @@ from workbench.session.events import (
     InputsChanged,
 )
 from workbench.session.inputs import Batch, Inputs
+from workbench.session.quality import SENSITIVITY
 from workbench.session.runs import position_of
 from workbench.session.view import Snapshot
 
@@ -94,9 +95,14 @@ class Session(Edits):
             if names_operations(paths, dict(module_paths(model))):
                 flow = self.trace_with_operations().dataflow
                 names = flow.names if flow else None
-        return self.quality.sensitivity(
+        rises = self.quality.sensitivity(
             paths, data, batch_size, traced=self.trace(), operations=names
         )
+        frame = pd.DataFrame(
+            {SENSITIVITY: rises, "how": pd.Series(rises.attrs["how"], dtype=object)}
+        )
+        self.measurements.keep(SENSITIVITY, frame, str(rises.name))
+        return rises
 
     @model_lock()
     def set_input(self, name: str, value: Any) -> None:

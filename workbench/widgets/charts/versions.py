@@ -5,17 +5,17 @@ import math
 import pandas as pd
 
 from workbench.widgets.charts.colours import BLUE, ORANGE
-from workbench.widgets.charts.figures import Plot, placeholder, plot, text, value_axis, with_meta
+from workbench.widgets.charts.figures import Plot, plot, text, value_axis, with_meta
 
 _UNITS = {"parameters": "parameters", "flops": "FLOPs", "time": "seconds"}
 
 
-def size_against_quality(versions: pd.DataFrame, size: str, quality: str) -> Plot:
+def size_against_quality(versions: pd.DataFrame, size: str, quality: str) -> Plot | None:
     """A point for each version that has both figures. A click on one sends its number."""
     shown = versions.reindex(columns=[size, quality, "edit", "current"])
     shown = shown.replace([math.inf, -math.inf], math.nan).dropna()
     if shown.empty:
-        return placeholder("Press Evaluate before and after an edit.")
+        return None
     numbers = [str(number) for number in shown.index]
     points = {
         "type": "scatter",

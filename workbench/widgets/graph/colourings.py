@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from workbench.execution.observers import Site
 from workbench.execution.statistics import Summary
+from workbench.session.quality import SENSITIVITY
 from workbench.session.view import Snapshot, View
 
 # By a path, for all of its calls, or by one call. NaN stands for values that are not finite.
@@ -71,9 +72,27 @@ def _parameters(sources: Sources) -> Values:
     return dict(zip(index.paths, index.shapes["parameters"].tolist(), strict=True)) if index else {}
 
 
+def _measured(name: str, key: str, column: str, missing: str, unit: str | None = None) -> Colouring:
+    """A column of the measurement that the session keeps under `key`."""
+
+    def values(sources: Sources) -> Values:
+        if not (found := sources.view.measurements.get(key)):
+            return {}
+        figures = found.frame[column].dropna()
+        paths = (sources.paths.get(found.keys.get(old, "")) for old in figures.index)
+        pairs = zip(paths, figures.tolist(), strict=True)
+        return {p: v if math.isfinite(v) else math.nan for p, v in pairs if p is not None}
+
+    def is_stale(sources: Sources) -> bool:
+        return key in sources.view.measurements and sources.view.measurements[key].is_stale
+
+    return Colouring(name, values, missing, unit, is_total=True, is_stale=is_stale)
+
+
 COLOURINGS = [
     _statistic("Gradient norm", "gradient", lambda summary: summary.norm),
     _statistic("Activation RMS", "activation", lambda summary: summary.rms),
     Colouring("Parameters", _parameters, "", unit="", is_total=True),
     Colouring("FLOPs", lambda sources: sources.flops, "FLOPs need an example.", "", is_total=True),
+    _measured("Sensitivity", SENSITIVITY, SENSITIVITY, "Press Sensitivity under Versions."),
 ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from workbench.session.quality import SENSITIVITY
 from workbench.session.view import Measurement
 from workbench.widgets.protocol.grid import Cell, ColumnInfo
 
@@ -69,6 +70,19 @@ def _status_cells(frame: pd.DataFrame) -> dict[str, Cell]:
     return found
 
 
+_RISES = bar(SENSITIVITY, 88, "Rise of the loss without the row", "{:+.3g}".format)
+
+
+def _sensitivity_cells(frame: pd.DataFrame) -> dict[str, Cell]:
+    cells = dict(_RISES.cells(frame))
+    for path, how in zip(frame.index, frame["how"], strict=True):
+        if path in cells:
+            cells[path]["hint"] += f"\nIt was {how}."
+        else:
+            cells[path] = {"text": "none", "hint": how, "absent": True}
+    return cells
+
+
 _STATUS: ColumnInfo = {
     "id": "status",
     "title": "status",
@@ -78,6 +92,7 @@ _STATUS: ColumnInfo = {
 
 # By the name under which the session keeps the measurement.
 MEASURED: dict[str, Group] = {
+    SENSITIVITY: Group("Sensitivity", [_RISES._replace(cells=_sensitivity_cells)]),
     COMPARE: Group(
         "Compare",
         [

@@ -11,8 +11,9 @@ from workbench.model import progress
 from workbench.session.session import Session
 from workbench.widgets.charts.versions import size_against_quality
 from workbench.widgets.grid.records import format_count, format_quantity
-from workbench.widgets.views import Chart, button, hide_label
+from workbench.widgets.views import Chart, button, hide_label, set_class
 
+_ADVICE = "Evaluate before and after an edit, to compare the two."
 _ABOUT = "★ marks saved weights. Other versions keep the current weights, as undo does."
 # By column: its heading, and how a figure is written.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -55,11 +56,11 @@ class VersionList:
         self.chart = Chart()
         self.chart.on_row_click(lambda number: command("restore", {"version": int(number)}))
         bar = widgets.HBox([*(each.add_class("wb-once") for each in buttons), *self._axes])
-        listing = widgets.VBox([self._heading, self.choice, self._about]).add_class(
-            "wb-version-list"
-        )
+        listing = widgets.VBox([self._heading, self.choice]).add_class("wb-version-list")
         body = widgets.HBox([listing, self.chart]).add_class("wb-version-body")
-        self.widget = widgets.VBox([bar.add_class("wb-toolbar"), body]).add_class("wb-versions")
+        self.widget = widgets.VBox([bar.add_class("wb-toolbar"), body, self._about]).add_class(
+            "wb-versions"
+        )
 
     def check_figures(self) -> None:
         """Training, or a write through `.data`, outdates the current figures without any event."""
@@ -85,15 +86,18 @@ class VersionList:
         self.choice.options = list(zip(lines, versions.index.tolist(), strict=True))[::-1]
         self.choice.value = versions["current"].idxmax()
         data = versions.attrs.get("data")
-        self._about.value = f"Measured on {escape(data)}. {_ABOUT}" if data else _ABOUT
+        about = f"Measured on {escape(data)}." if data else _ADVICE
+        self._about.value = f"{about} {_ABOUT}"
+        known = versions.dropna(axis="columns", how="all").columns if data else []
         for dropdown, names in zip(self._axes, (_QUALITIES, _SIZES), strict=True):
-            _offer(dropdown, [n for n in names if n in versions and versions[n].notna().any()])
+            _offer(dropdown, [name for name in names if name in known])
         self._draw_chart()
 
     def _draw_chart(self) -> None:
         quality, size = (dropdown.value for dropdown in self._axes)
         figure = size_against_quality(self._versions, size or _SIZES[0], quality or _QUALITIES[0])
-        self.chart.show([figure])
+        self.chart.show([figure] if figure else [])
+        set_class(self.chart, "wb-hidden", figure is None)
 
 
 def _offer(dropdown: widgets.Dropdown, names: Sequence[str]) -> None:
