@@ -50,7 +50,7 @@ def unfold(view, *paths, show=True):
 
 
 def feeders(view):
-    buttons = view.screen.panels.inspector.origin._buttons
+    buttons = view.screen.panels.inspector.origin._feeders._buttons
     return [each.description for each in buttons if "wb-hidden" not in each._dom_classes]
 
 

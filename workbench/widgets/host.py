@@ -47,3 +47,11 @@ def is_host_of(value: Any, owned: Session | nn.Module) -> bool:
     """Whether a value is the bench of a session, which may be a weak proxy, or of a model."""
     session = getattr(value, "_session", None) if issubclass(type(value), ScreenHost) else None
     return session is not None and (session == owned or session.view.model is owned)
+
+
+def model_of(value: Any) -> nn.Module | None:
+    """The value if it is a model, or its model if it is a bench."""
+    if issubclass(type(value), ScreenHost):
+        session: Session | None = getattr(value, "_session", None)
+        return session.view.model if session else None
+    return value if issubclass(type(value), nn.Module) else None

@@ -33,6 +33,17 @@ def find(matches: Callable[[Any], bool], within: Mapping[str, Any] | None = None
     return next((name for name, value in _reachable(within) if matches(value)), None)
 
 
+def outermost(matches: Callable[[Any], bool]) -> list[tuple[str, Any]]:
+    """Each object that matches, with its expression, except those that are inside another."""
+    found: dict[int, tuple[str, Any]] = {}
+    insides: tuple[str, ...] = ()
+    for name, value in _reachable():
+        if not name.startswith(insides) and matches(value):
+            found.setdefault(id(value), (name, value))
+            insides += (f"{name}.",)
+    return list(found.values())
+
+
 def name_of(value: Any) -> str | None:
     """The shortest expression for this very object."""
     return find(lambda other: other is value)
