@@ -66,7 +66,7 @@ def test_a_row_unfolds_into_its_operations_in_order_of_execution(view):
 
     unfold(view)
     assert list(view.rows)[-4:] == ["block.act:sigmoid", "block.act:mul", "head", ":tanh"]
-    assert "1 of them that only reshape" in view.status
+    assert "the 1 that only reshapes" in view.status
     view.perform("reshapes", show=True)
     assert list(view.rows)[-3:] == [":view", "head", ":tanh"]
     assert list(view.bench.table.index) == TABLE

@@ -149,7 +149,8 @@ def row_axis(modules: Mapping[str, str], paths: Sequence[str], most_ticks: int) 
 def _outermost(paths: Sequence[str], gap: int) -> list[int]:
     """Positions that are at least `gap` apart. A block says more than a layer deep inside it."""
     chosen, is_free = [], np.ones(len(paths), bool)
-    for at in sorted(range(len(paths)), key=lambda at: paths[at].count(".")):
+    depths = [(":" in path, path.count(".")) for path in paths]  # Operations come last.
+    for at in sorted(range(len(paths)), key=depths.__getitem__):
         if is_free[at]:
             chosen.append(at)
             is_free[max(at - gap + 1, 0) : at + gap] = False

@@ -68,8 +68,7 @@ class Unfolding:
             subject = f"The forward of {describe_row(paths[0])}"
         if not own:
             return f"{subject} has no operations: it only calls other rows."
-        reshapes = 0 if self._operations.shows_reshapes else sum(o.is_reshape for o in own)
-        hidden = f" Press Reshapes to see the {reshapes:,} of them that only reshape."
-        return f"{subject} has {len(own):,} operation{'s' * (len(own) > 1)}." + hidden * bool(
-            reshapes
-        )
+        hidden = 0 if self._operations.shows_reshapes else sum(o.is_reshape for o in own)
+        advice = f" Press Reshapes to see the {hidden:,} that only reshape{'s' * (hidden == 1)}."
+        count = f"{len(own):,} operation{'s' * (len(own) > 1)}"
+        return f"{subject} has {count}.{advice * bool(hidden)}"
