@@ -139,8 +139,8 @@ def test_a_classifier_of_texts_has_no_perplexity():
     samples = [{name: column[at] for name, column in inputs.items()} for at in range(7)]
     output = model(**inputs)
     accuracy = (output.logits.argmax(1) == Y[:7]).double().mean()
-    found = evaluate(model, DataLoader(samples, 3))
-    assert found.to_dict() == approx(loss=output.loss.item(), accuracy=accuracy)
+    for data in (loader := DataLoader(samples, 4), list(loader), samples):
+        assert evaluate(model, data).to_dict() == approx(loss=output.loss.item(), accuracy=accuracy)
 
 
 class Tagger(nn.Embedding):

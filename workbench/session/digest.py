@@ -4,6 +4,7 @@ They go by value. A write through `.data` changes them, and undoing an edit brin
 """
 
 from collections.abc import Hashable, Mapping
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,19 +57,19 @@ def digest_of(model: nn.Module, checksums: Checksums | None = None) -> Digest:
 
 def described(value: Any, depth: int = _DEPTH) -> Hashable:
     """Numbers, text, tensors, tables and configs by their contents, and all else by identity."""
-    if isinstance(value, int | float | complex | str | bytes | None):
+    cls: type = type(value)  # `isinstance` would fail on a weak proxy whose object is gone.
+    if issubclass(cls, int | float | complex | str | bytes | NoneType):
         return repr(value)  # The hashes of -1 and -2 are equal.
-    if isinstance(value, Tensor):
+    if issubclass(cls, Tensor):
         return checksum(plain(value))
-    if isinstance(value, np.ndarray | np.generic):
+    if issubclass(cls, np.ndarray | np.generic):
         return value.shape, hash(value.tobytes())
-    if isinstance(value, pd.DataFrame | pd.Series):
+    if issubclass(cls, pd.DataFrame | pd.Series):
         return described(pd.util.hash_pandas_object(value, categorize=False).to_numpy())
-    if depth and isinstance(value, list | tuple):
+    if depth and issubclass(cls, list | tuple):
         return tuple(described(item, depth - 1) for item in value)
-    if depth and isinstance(value, Mapping):
+    if depth and issubclass(cls, Mapping):
         return frozenset((key, described(item, depth - 1)) for key, item in value.items())
-    cls: type = type(value)
     if depth and is_config_class(cls) and hasattr(value, "__dict__"):
         return described(vars(value), depth)
     return cls, id(value)

@@ -20,6 +20,7 @@ from workbench.execution.classes import ClassCodes
 from workbench.execution.feeding import is_annotations
 from workbench.model.nested import map_tensors, tensors_in
 from workbench.seeds import random_state
+from workbench.training.datasets import ColumnDataset, DetectionDataset, from_dicts
 
 BATCH_SIZE = 64
 
@@ -161,44 +162,14 @@ class _Arrays:
         return []
 
 
-class _DetectionDataset(Dataset[Any]):
-    """Images, each with a dict of annotations."""
-
-    def __init__(self, images: Any, targets: Any) -> None:
-        self._images, self._targets = images, targets
-
-    def __len__(self) -> int:
-        return len(self._targets)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._images[index], self._targets[index]
-
-
-class _ColumnDataset(Dataset[Any]):
-    """A dict whose entries in `lengths` have an item for each sample. The others are settings."""
-
-    def __init__(self, columns: Mapping[str, Any], lengths: Mapping[str, int]) -> None:
-        self._columns, self._lengths = columns, lengths
-
-    def __len__(self) -> int:
-        return max(self._lengths.values())
-
-    def __getitems__(self, indices: list[int]) -> dict[str, Any]:
-        batch = dict(self._columns)
-        for name in self._lengths:
-            whole = batch[name]
-            batch[name] = (
-                whole[indices] if isinstance(whole, Tensor) else [whole[i] for i in indices]
-            )
-        return batch
-
-
 Source = _Arrays | Dataset[Any] | DataLoader[Any]
 
 
 def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
     if isinstance(data, Dataset | DataLoader):
         return data
+    if (listed := from_dicts(data)) is not None:
+        return listed
     if isinstance(data, pd.DataFrame):
         data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
     if isinstance(data, Mapping):
@@ -207,7 +178,7 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
         if isinstance(data[0], Tensor | list) and is_annotations(data[1]):
             if len(data[0]) != len(data[1]):
                 raise TableError(f"The data has {len(data[0])} inputs but {len(data[1])} targets.")
-            return _DetectionDataset(*data)
+            return DetectionDataset(*data)
         x, y = map(_as_tensors, data)
         if isinstance(data[0], pd.DataFrame):  # Its columns are features, even whole numbers.
             x = x if x.is_floating_point() else x.float()
@@ -239,7 +210,7 @@ def _from_columns(data: Mapping[str, Any]) -> Source:
     }
     if len(set(lengths.values())) != 1:
         raise TableError(f"The data's entries must have the same number of samples: {lengths}.")
-    return _ColumnDataset(columns, lengths)
+    return ColumnDataset(columns, lengths)
 
 
 def _is_list_of_objects(value: Any) -> bool:

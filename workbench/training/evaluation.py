@@ -38,6 +38,8 @@ class Totals:
     def add(self, score: Score) -> None:
         for name, (value, weight) in score.means().items():
             if weight:  # A mean over no labels is NaN.
+                # An accuracy is a whole number of labels, which float32 has rounded.
+                value = round(value * weight) / weight if name == "accuracy" else value
                 total, count = self._sums.get(name, (0.0, 0.0))
                 is_sum = self._is_summed and name == "loss"
                 added = (total + value, 1) if is_sum else (total + value * weight, count + weight)
