@@ -18,7 +18,7 @@ from huggingface_hub import PyTorchModelHubMixin
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn
 from torch_geometric.nn import GCNConv
-from torchvision.models.detection import faster_rcnn, mask_rcnn
+from torchvision.models.detection import faster_rcnn, mask_rcnn, ssd
 from transformers import activations, modeling_utils
 from transformers.models.wavlm.modeling_wavlm import WavLMEncoderLayer
 
@@ -167,6 +167,8 @@ CHECKS = {
     "CLASS_HEADS": lambda g: (
         set(g) <= names(faster_rcnn.FastRCNNPredictor(1, 1), mask_rcnn.MaskRCNNPredictor(1, 1, 1))
     ),
+    "DETECTOR_CLASSES": lambda g: in_each(g, [vit(), ssd.SSDClassificationHead([1], [1], 1)]),
+    "BOX_HEAD": lambda g: matches(g, ssd.SSDRegressionHead) and not matches(g, ssd.SSDScoringHead),
     "NO_OBJECT_HEADS": lambda g: all(
         any(f"self.{name} =" in inspect.getsource(cls.__init__) for name in g)
         for cls in (hf.DetrForObjectDetection, hf.MaskFormerForInstanceSegmentation)

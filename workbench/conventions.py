@@ -56,6 +56,9 @@ LAYER_SIZES = (("in_features", "out_features"), ("in_channels", "out_channels"),
 POSITION_EMBEDDING = re.compile(r".*(pos|type|segment|wpe)\w*")
 # The heads of one detector that each have an output for every class.
 CLASS_HEADS = ("cls_score", "mask_fcn_logits")
+# Where a detector's head stores its number of classes. SSD's head for boxes has `num_columns` too.
+DETECTOR_CLASSES = ("num_classes", "n_classes", "num_labels", "nc", "num_columns")
+BOX_HEAD = re.compile(r"\w*Regression\w*")
 # A head whose last output means "no object", as DETR's does.
 NO_OBJECT_HEADS = ("class_labels_classifier", "class_predictor")
 

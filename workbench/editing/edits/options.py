@@ -11,13 +11,14 @@ from torch import nn
 from workbench.catalog.layer_config import LayerConfig
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
-from workbench.conventions import COUNT, LAYER_SIZES
+from workbench.conventions import COUNT, DETECTOR_CLASSES, LAYER_SIZES
 from workbench.editing.configs.libraries import config_of
 from workbench.editing.diff import RowDiff
 from workbench.editing.edits.draft import Draft, Edit, path_argument
+from workbench.editing.edits.mismatches import follow_mismatches
 from workbench.editing.edits.plan import Call
 from workbench.editing.report import Report, few, joined
-from workbench.editing.widths.change import change_heads, change_width
+from workbench.editing.widths.change import change_classes, change_heads, change_width
 from workbench.editing.widths.head_counts import head_options, only_regroups, require_same_groups
 from workbench.editing.widths.options import as_sizes
 from workbench.editing.widths.size_constraints import build_graph, may_be_width
@@ -26,6 +27,7 @@ from workbench.editing.widths.trial import WidthEdit
 from workbench.editing.widths.unused import unresized_parameters
 from workbench.editing.widths.verify import first_rescaled_row
 from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
+from workbench.model.forward_source import forward_uses
 from workbench.model.layer_sizes import size_from_layers
 from workbench.model.read import read
 from workbench.model.writes import tentatively
@@ -61,7 +63,7 @@ class SetOptions(Edit):
         for path, row in zip(paths, draft.rows_at(paths), strict=True):
             options = self.options
             if self.follow and draft.example is not None and row.module not in (*KINDS, SHARED):
-                options = _set_heads(draft, path, options)
+                options = _set_classes(draft, path, row, _set_heads(draft, path, options))
                 if self.options and not options:
                     continue
             with blame(path, "options"):
@@ -155,8 +157,15 @@ def _set_and_follow(
     if clash := [name for name in followed if name in left]:
         cause = f"{clash[0]} is tied to {followed[-1]}, so they cannot have those two sizes."
         raise TableError(cause, row=path, column="options")
+    olds = {name: row.options.get(name) for name in left if name in widths}
+    moves = {
+        (old, left[name]) for name, old in olds.items() if type(old) is type(left[name]) is int
+    }
+    weights = dict(draft.model.named_parameters()) if moves and draft.trace().failure else None
     if left:
         _set_alone(draft, {path: left}, summary)
+    if weights and len(moves) == 1:
+        follow_mismatches(draft, *moves.pop(), weights)
 
 
 def _has(row: Row, option: str, value: Any) -> bool:
@@ -190,6 +199,23 @@ def _set_heads(draft: Draft, path: str, options: Options) -> Options:
                 graph, summary = build_graph(draft.trace(), draft.example), ""
     stored = vars(graph.modules[path])
     return {k: v for k, v in options.items() if k not in counts or stored.get(k, v) != v}
+
+
+def _set_classes(draft: Draft, path: str, row: Row, options: Options) -> Options:
+    """Give the detection heads in a row the classes that the options ask for. Returns the rest."""
+    for name in options.keys() & DETECTOR_CLASSES:
+        value = options[name]
+        is_record = name in row.options and not forward_uses(type(row.live), name)
+        if is_record or type(value) is not int or value < 1:
+            continue
+        graph = build_graph(draft.trace(), draft.example)
+        if counts := [count for count in graph.class_counts if is_within(count.path, path)]:
+            summary = f"Set {name}={value} on {describe_row(path)}."
+            change = partial(change_classes, graph, draft.example, counts, value)
+            _set_width(draft, path, {name: value}, name, summary, change)
+            if vars(row.live).get(name, value) == value:
+                options = {key: other for key, other in options.items() if key != name}
+    return options
 
 
 def _set_width(

@@ -124,6 +124,13 @@ def recorded_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
                     yield Setting(path, vars(module), name, news.pop())
 
 
+def class_settings(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
+    """The new class counts of heads that have more outputs than classes, as YOLO's have."""
+    for path, name, axis, extra in graph.class_counts:
+        if name and extra and sizes.get(axis, extra) > extra:
+            yield Setting(path, vars(graph.modules[path]), name, sizes[axis] - extra)
+
+
 def recorded_width(graph: DependencyGraph, setting: Setting) -> dict[Axis, int]:
     """The axis sizes that the user means by setting an attribute that only records a width.
 

@@ -9,7 +9,8 @@ from workbench.analysis.trace import Trace, retrace
 from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.axes import ONE, Axis, Pin
-from workbench.editing.widths.by_name import recorded_sizes, recorded_width
+from workbench.editing.widths.by_name import class_settings, recorded_sizes, recorded_width
+from workbench.editing.widths.classes import ClassCount
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.head_counts import (
     head_settings,
@@ -28,6 +29,9 @@ from workbench.editing.widths.verify import first_divergence
 from workbench.model.writes import tentatively
 from workbench.rows.options import is_literal
 from workbench.rows.row import is_within
+
+# How often another solution is tried after a trial that failed without asking for other sizes.
+_MAX_RETRIES = 2
 
 
 def change_width(
@@ -81,6 +85,17 @@ def change_heads(
         return {axis: size for sizes in wanted for axis, size in sizes.items()}
 
     return WidthSearch(graph, example, {}).resize_to(request, olds[changing[0]], value)
+
+
+def change_classes(
+    graph: DependencyGraph, example: Any, counts: Sequence[ClassCount], value: int
+) -> WidthEdit | None:
+    """Give the heads that have these `counts` another number of classes, unless they have it."""
+    required = {count.axis: value + count.extra for count in counts}
+    if all(graph.sizes[axis] == size for axis, size in required.items()):
+        return None
+    stored = (Setting(p, vars(graph.modules[p]), name, value) for p, name, _, _ in counts if name)
+    return WidthSearch(graph, example, {}).resize(required, list(stored))
 
 
 class WidthSearch:
@@ -151,22 +166,31 @@ class WidthSearch:
     def _search(self, requested: Sizes, fixed: Sequence[Setting]) -> WidthEdit:
         """Each failed trial requires another size or pins an axis, until a state repeats."""
         graph, solver, required = self._graph, Solver(self._graph), dict(requested)
-        seen = set()
+        seen, failures = set(), list[Pin]()
         while (state := (*required.items(), len(solver.pins))) not in seen:
             seen.add(state)
-            sizes = self._solve(solver, required)
+            try:
+                sizes = self._solve(solver, required)
+            except WidthConflict as conflict:
+                raise WidthConflict(failures[0]) if failures else conflict from None
             named = list(named_settings(graph, sizes))
             settings, more = self._fitter.refit(sizes, named)
             if more:
                 required = required | more | dict(requested)
                 continue
-            by_name = [*recorded_sizes(graph, sizes), *head_settings(graph, sizes)]
+            finders = recorded_sizes, head_settings, class_settings
+            by_name = [setting for find in finders for setting in find(graph, sizes)]
             settings = [*by_name, *settings, *named, *fixed]
             result = self._runner.run(sizes, settings, has_stored_sizes=bool(fixed))
             if isinstance(result, WidthEdit):
                 return result
             if not result.found or ONE in result.found:
-                raise WidthConflict(Pin(result.path, result.cause))
+                # Another factor may work, such as the classes in place of the anchors.
+                failures.append(Pin(result.path, result.cause))
+                if len(failures) > _MAX_RETRIES or not (factor := solver.choice(required, sizes)):
+                    raise WidthConflict(failures[0])
+                solver.pins[factor] = failures[0]
+                continue
             for axis, size in self._insisted_on(result.found, sizes).items():
                 if size == graph.sizes[axis] or axis in requested:
                     solver.pins[axis] = Pin(result.path, f"its forward fixes that size at {size}")

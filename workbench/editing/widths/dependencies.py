@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from workbench.analysis.trace import Trace
 from workbench.catalog.registry import kind_of
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Pin
+from workbench.editing.widths.classes import ClassCount, find_class_counts
 from workbench.editing.widths.heads import Attention, find_attentions
 from workbench.editing.widths.rules.registry import add_operation
 from workbench.model.forward_source import forward_uses
@@ -76,6 +77,11 @@ class DependencyGraph(AxisGraph):
         A kind, such as torch's own attention, has as many units in its heads as in its input.
         """
         return [a for a in find_attentions(self) if not kind_of(type(self.modules[a.path]))]
+
+    @cached_property
+    def class_counts(self) -> list[ClassCount]:
+        """The axes that count classes. Read it once the graph is complete."""
+        return [] if self.is_partial else list(find_class_counts(self, self.modules))
 
     @property
     def head_axes(self) -> set[Axis]:

@@ -40,6 +40,7 @@ def build_graph(trace: Trace, example: Any) -> DependencyGraph:
     tie_unused(graph)
     tie_counts(graph)
     add_layer_options(graph)
+    graph.ordered += [count.axis for count in graph.class_counts]
     return graph
 
 
@@ -112,9 +113,14 @@ def find_fix(trace: Trace) -> MismatchFix | InsertFix | None:
         # Any other parent would never call the new row.
         parent = dict(trace.rows)[parent_path(call.path)] if call.path else None
         return InsertFix(call.path, row) if isinstance(parent, nn.Sequential | Graph) else None
-    if fix := size_fix(trace.failure.call):
-        return MismatchFix(trace.failure.call.path, fix.option, fix.has, fix.needs)
-    return min(_operand_fixes(trace), default=(0, None))[1]
+    return next(iter(size_fixes(trace)), None)
+
+
+def size_fixes(trace: Trace) -> list[MismatchFix]:
+    """The changes of one size that would get a failed pass further, the smallest edit first."""
+    if trace.failure and (fix := size_fix(trace.failure.call)):
+        return [MismatchFix(trace.failure.call.path, fix.option, fix.has, fix.needs)]
+    return [fix for _, fix in sorted(_operand_fixes(trace))]
 
 
 def _operand_fixes(trace: Trace) -> Iterator[tuple[int, MismatchFix]]:
@@ -128,6 +134,7 @@ def _operand_fixes(trace: Trace) -> Iterator[tuple[int, MismatchFix]]:
     if len(clashes) != 1:
         return
     pinned = {graph.root(axis) for axis, _ in graph.pins}
+    pinned |= {r.whole for r in graph.root_relations() if pinned.issuperset(r.parts)}
     for axis, other in (clashes[0], clashes[0][::-1]):
         root, sizes = graph.root(axis), (graph.sizes[axis], graph.sizes[other])
         names = [name for name in graph.size_options if [*map(graph.root, name.axes)] == [root]]

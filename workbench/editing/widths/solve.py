@@ -55,11 +55,13 @@ class Solver:
         users = {(axis, each.path) for each in graph.attentions for axis in each.head_sizes}
         self._head_sizes = Counter(axis for axis, _ in users)
         self._held: set[Axis] = set()
-        # The factors that change before any others: the heads in a group, and then the heads.
+        # The factors that change before any others: the heads in a group, and then the heads or
+        # the classes.
         self._ranks = dict.fromkeys(graph.head_axes, 1)
         for r in self._relations:
             if r.is_product and self._ranks.get(r.whole) == 1:
                 self._ranks |= {part: 0 for part in r.parts if part in graph.repeats}
+        self._ranks |= {count.axis: 1 for count in graph.class_counts}
 
     def solve(
         self,
@@ -86,6 +88,12 @@ class Solver:
                 with suppress(WidthConflict):
                     return self._search(required)
             raise
+
+    def choice(self, required: Mapping[Axis, int], sizes: Mapping[Axis, int]) -> Axis | None:
+        """The first factor that a solution has changed where another might have changed."""
+        products = (r for r in self._relations if r.is_product and r.whole in required)
+        factors = (part for r in products for part in r.parts if len(r.adjustable) > 1)
+        return next((part for part in factors if part in sizes and part not in required), None)
 
     def _search(self, required: Mapping[Axis, int]) -> dict[Axis, int]:
         old = self._graph.sizes
@@ -138,7 +146,7 @@ class Solver:
                 touched = attempt.unchecked.union(*(self._touching[axis] for axis in repair))
                 yield _Attempt(sizes, attempt.setters | dict.fromkeys(repair, number), touched)
         if not is_repaired and self._first_pin is None:
-            self._first_pin = Pin(relation.path, self._describe(relation, attempt.sizes))
+            self._first_pin = self._obstacle(relation, attempt.sizes)
 
     def _may_resize(self, axis: Axis, size: int, number: int, attempt: _Attempt) -> bool:
         old = self._graph.sizes[axis]
@@ -183,8 +191,14 @@ class Solver:
         ranks = {own: 1 for own, other in pairs if other in new and other in self._ranks}
         return sorted(parts, key=lambda part: self._ranks.get(part, ranks.get(part, 2)))
 
-    def _describe(self, relation: Relation, new: Mapping[Axis, int]) -> str:
+    def _obstacle(self, relation: Relation, new: Mapping[Axis, int]) -> Pin:
+        """Why a relation cannot be repaired."""
+        if self.pins.keys() >= set(relation.parts):
+            return self.pins[relation.parts[-1]]
         whole, sizes = self._size(relation.whole, new), self._graph.sizes
         sign = "×" if relation.is_product else " + "
         layout = sign.join(str(sizes[part]) for part in relation.parts if sizes[part])
-        return f"it splits {sizes[relation.whole]} as {layout}, and {whole} does not split that way"
+        cause = (
+            f"it splits {sizes[relation.whole]} as {layout}, and {whole} does not split that way"
+        )
+        return Pin(relation.path, cause)

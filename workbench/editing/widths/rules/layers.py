@@ -90,7 +90,8 @@ def _spatial_axes(graph: AxisGraph, axes: Axes, sizes: Sequence[int]) -> Axes:
         for axis, size in zip(axes, sizes, strict=True)
     )
     if result != axes:
-        graph.pin({*axes} ^ {*result}, "it slides a window along that axis")
+        advice = "First give the bench an example of another size, or change the window"
+        graph.pin({*axes} ^ {*result}, f"it slides a window along that axis. {advice}")
     return result
 
 
