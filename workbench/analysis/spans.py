@@ -26,6 +26,8 @@ class CallSpan:
     first_op: int
     # Its arguments, if they were all fake tensors.
     inputs: list[Value] | None
+    # Its tensor arguments by position or name, if they were not.
+    arguments: dict[int | str, Value]
     # The indices of the first operation and of the first span that come after this call.
     ends: tuple[int, int] | None = None
     output: Any = None
@@ -66,7 +68,9 @@ class SpanRecorder(Observer):
         """Start a span. Returns the call's output if it can be copied from the previous pass."""
         is_plain = not kwargs and all(type(arg) is FakeTensor for arg in args)
         inputs = list(map(self.recorder.value, args)) if is_plain else None
-        span = CallSpan(call, len(self.recorder.ops), inputs)
+        given = () if is_plain else (*enumerate(args), *kwargs.items())
+        tensors = {key: self.recorder.value(a) for key, a in given if isinstance(a, torch.Tensor)}
+        span = CallSpan(call, len(self.recorder.ops), inputs, tensors)
         if (output := self._copy(span)) is None:
             self.found.append(span)
             self._open[id(call)] = span

@@ -19,6 +19,8 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from workbench import _torch
+from workbench.catalog.head_selection import HeadSelection
+from workbench.catalog.layer_config import LayerConfig
 from workbench.catalog.registry import KINDS
 from workbench.conventions import HELPER_NAMES
 from workbench.rows.names import importable_name
@@ -36,6 +38,7 @@ NO_TRUST: dict[str, Any] = {
     for value in (
         *TORCH_LAYERS,
         NonDynamicallyQuantizableLinear,
+        *(HeadSelection, LayerConfig),
         *(kind.cls for kind in KINDS.values()),
         *(getattr(F, name) for name in _ACTIVATIONS.split()),
         *(torch.relu, torch.sigmoid, torch.tanh),

@@ -249,3 +249,25 @@ class AxisGraph:
             found |= fresh
             pending += fresh
         return found
+
+
+class Splits:
+    """What each axis of a complete graph is split into. All axes here are roots."""
+
+    def __init__(self, graph: AxisGraph) -> None:
+        self.relations: dict[Axis, list[Relation]] = defaultdict(list)
+        for relation in graph.root_relations():
+            self.relations[relation.whole].append(relation)
+
+    def products(self, axis: Axis) -> list[Sequence[Axis]]:
+        """The factors of each reshape that splits or makes the axis."""
+        return [r.parts for r in self.relations[axis] if r.is_product]
+
+    def within(self, axes: Iterable[Axis]) -> set[Axis]:
+        """The axes, their parts, the parts of those, and so on."""
+        pending = list(found := set(axes))
+        while pending:
+            fresh = {part for r in self.relations[pending.pop()] for part in r.parts} - found
+            found |= fresh
+            pending += fresh
+        return found - {ONE}

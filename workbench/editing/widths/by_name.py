@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from workbench import conventions
 from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, attribute_stores
-from workbench.editing.widths.axes import Axis, Pin, Role, SizeOption
+from workbench.editing.widths.axes import Axis, Pin, Role, SizeOption, Splits
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import rows_with_option, stored_sizes
 from workbench.editing.widths.solve import WidthConflict
@@ -57,10 +57,12 @@ def _weights(modules: Sequence[nn.Module]) -> list[Tensor]:
 
 def tie_counts(graph: DependencyGraph) -> None:
     """Tie a vocabulary's embedding to its head, and a detector's heads to one another."""
-    reads = _roots(graph, Role.READS)
+    reads, splits = _roots(graph, Role.READS), Splits(graph)
+    reads |= {graph.root(product.summed) for product in graph.batched_products}
     for weights in counting_weights(graph.traces[0].rows):
         # An axis that a later layer reads is a hidden width, which has that size by chance.
-        axes = [a for w in weights for a in graph.axes_of(w)[:1] if graph.root(a) not in reads]
+        axes = [graph.root(axis) for weight in weights for axis in graph.axes_of(weight)[:1]]
+        axes = [axis for axis in axes if reads.isdisjoint(splits.within([axis]))]
         for axis in axes:
             graph.tie(axes[0], axis)
     for path, module in graph.modules.items():
@@ -89,9 +91,13 @@ def sizes_by_name(graph: DependencyGraph, sizes: Sizes) -> Iterator[tuple[Settin
 
     Each comes with whether it is safe to change, because no tensor keeps the old size.
     """
-    new_sizes = graph.size_changes(sizes)
+    # An axis that only activations have, such as batch × heads, has its size by chance.
+    held = {graph.root(axis) for _, axes in graph.changed_tensors(sizes) for axis in axes}
+    held.update(count.axis for count in graph.class_counts)
+    widths = {axis: size for axis, size in sizes.items() if axis in held}
+    new_sizes = graph.size_changes(widths)
     above = sorted({path for row in graph.changed_rows(sizes) for path in ancestors(row)})
-    for setting in stored_sizes(graph, sizes, above):
+    for setting in stored_sizes(graph, widths, above):
         old = setting.store[setting.name]
         if conventions.is_width(setting.name) and type(old) is int and len(new_sizes[old]) == 1:
             # A config may be shared with any row.

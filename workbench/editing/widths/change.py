@@ -17,6 +17,7 @@ from workbench.editing.widths.head_counts import (
     head_value,
     requested_heads,
 )
+from workbench.editing.widths.head_inputs import select_heads
 from workbench.editing.widths.heads import Attention
 from workbench.editing.widths.local_graph import local_graph
 from workbench.editing.widths.nearest import nearest_sizes
@@ -84,7 +85,8 @@ def change_heads(
         wanted = (requested_heads(graph, each, name, value) for each in changing)
         return {axis: size for sizes in wanted for axis, size in sizes.items()}
 
-    return WidthSearch(graph, example, {}).resize_to(request, olds[changing[0]], value)
+    given: dict[str, Mapping[str, Any]] = {each.path: {} for each in changing}
+    return WidthSearch(graph, example, given).resize_to(request, olds[changing[0]], value)
 
 
 def change_classes(
@@ -104,7 +106,7 @@ class WidthSearch:
     def __init__(
         self, graph: DependencyGraph, example: Any, given: Mapping[str, Mapping[str, Any]]
     ) -> None:
-        self._graph, self._example = graph, example
+        self._graph, self._example, self._given = graph, example, given
         self._fitter = KindFitter(graph, given)
         self._runner = TrialRunner(graph, example)
         self._fallback: dict[Axis, int] = {}
@@ -131,7 +133,8 @@ class WidthSearch:
 
         def runs(value: int) -> bool:
             with suppress(WidthConflict), tentatively():
-                return bool(WidthSearch(self._graph, self._example, {}).resize(request(value)))
+                search = WidthSearch(self._graph, self._example, {row: {} for row in self._given})
+                return bool(search.resize(request(value)))
             return False
 
         tests = (partial(is_solvable, whole_heads=is_whole) for is_whole in (True, False))
@@ -153,6 +156,8 @@ class WidthSearch:
 
     def resize(self, required: Sizes, fixed: Sequence[Setting] = ()) -> WidthEdit:
         """Give axes the `required` sizes. The `fixed` settings are made in every trial."""
+        if self._graph.attentions and (edit := self._resize_own_heads(required, fixed)):
+            return edit
         try:
             return self._search(required, fixed)
         except WidthConflict as conflict:
@@ -162,6 +167,27 @@ class WidthSearch:
                 return self._search({**self._fallback, **required}, fixed)
             except WidthConflict:
                 raise conflict from None
+
+    def _resize_own_heads(self, required: Sizes, fixed: Sequence[Setting]) -> WidthEdit | None:
+        """The edit, if its heads first have to be untied from those of the other layers."""
+        old, solver = self._graph, Solver(self._graph)
+        solver.pins.clear()  # A layer that selects its heads pins what it selects them from.
+        sizes = solver.solve(required)
+        with tentatively() as journal:
+            if not (rows := select_heads(old, sizes, self._given)):
+                return None
+            graph = build_graph(retrace(old.traces[0], self._example), self._example)
+            rows += self._given or [""]
+            required = {
+                graph.root(axis): sizes[old.root(before)]
+                for tensor, axes in old.changed_tensors(sizes)
+                if any(is_within(old.holders[id(tensor)][0].path, row) for row in rows)
+                for before, axis in zip(axes, graph.axes_of(tensor), strict=True)
+                if old.root(before) in sizes
+            }
+            edit = WidthSearch(graph, self._example, self._given).resize(required, fixed)
+            journal.keep()
+        return edit
 
     def _search(self, requested: Sizes, fixed: Sequence[Setting]) -> WidthEdit:
         """Each failed trial requires another size or pins an axis, until a state repeats."""

@@ -1,13 +1,12 @@
 """Finds the axes that count a detector's classes, which its heads pack with anchors and boxes."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from torch import nn
 
 from workbench import conventions
-from workbench.editing.widths.axes import Axis, AxisGraph, Relation, Role
+from workbench.editing.widths.axes import Axis, AxisGraph, Role, Splits
 
 # What an anchor may have beside its classes: nothing, a background, a box, or a box and a score.
 _EXTRAS = (0, 1, 4, 5)
@@ -47,10 +46,7 @@ class _Outputs:
     """The widths that layers write and that no layer reads, even in part."""
 
     def __init__(self, graph: AxisGraph) -> None:
-        self._graph = graph
-        self._splits: dict[Axis, list[Relation]] = defaultdict(list)
-        for relation in filter(lambda r: r.is_product, graph.root_relations()):
-            self._splits[relation.whole].append(relation)
+        self._graph, self._splits = graph, Splits(graph)
         self._read, self._written = (
             {graph.root(axis) for axis, other in graph.roles if other is role}
             for role in (Role.READS, Role.WRITES)
@@ -75,4 +71,4 @@ class _Outputs:
         return []
 
     def _factors(self, axis: Axis) -> list[Axis]:
-        return [part for relation in self._splits.get(axis, [])[:1] for part in relation.parts]
+        return [part for parts in self._splits.products(axis)[:1] for part in parts]

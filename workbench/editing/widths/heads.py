@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph, BatchedProduct, Relation, Role
+from workbench.editing.widths.axes import ONE, Axes, Axis, AxisGraph, BatchedProduct, Role, Splits
 
 
 class Attention(NamedTuple):
@@ -48,30 +48,31 @@ class _Layouts:
 
     def __init__(self, graph: AxisGraph) -> None:
         self._graph, self._repeats = graph, graph.free_repeats()
-        self._splits: dict[Axis, list[Relation]] = defaultdict(list)
-        self._containing: dict[Axis, list[Relation]] = defaultdict(list)
-        for relation in graph.root_relations():
-            self._splits[relation.whole].append(relation)
-            for part in relation.parts if relation.is_product else ():
-                self._containing[part].append(relation)
+        splits = self._splits = Splits(graph)
         ends = (axis for axis, role in graph.roles if role in (Role.READS, Role.WRITES))
-        self._widths = self._within(map(graph.root, ends))
-        self._factors = self._within(p for w in self._widths for p in self._factors_of(w))
+        self._widths = splits.within(map(graph.root, ends))
+        layouts = [parts for width in self._widths for parts in splits.products(width)]
+        self._factors = splits.within(part for parts in layouts for part in parts)
+        # For each factor, the last factor of the widths that have it.
+        self._innermost: dict[Axis, list[Axis]] = defaultdict(list)
+        for parts in layouts:
+            for part in parts:
+                self._innermost[part].append(parts[-1])
 
     def attention(self, product: BatchedProduct) -> Attention | None:
         """The attention that a product belongs to, or None if it has no heads."""
-        graph = self._graph
+        graph, within = self._graph, self._splits.within
         sides = [tuple(self._heads_in(map(graph.root, axes))) for axes in product.batches]
         heads, key_heads = sorted(sides, key=lambda s: -math.prod(graph.sizes[a] for a in s))
         if not heads:
             return None
-        for relation in self._splits[key_heads[0]] if len(key_heads) == 1 else ():
-            if not self._repeats.isdisjoint(relation.parts):  # Each key head serves a group.
-                key_heads = tuple(p for p in relation.parts if p not in {ONE, *self._repeats})
-        counting = self._within(heads + key_heads)
-        layouts = (r for a in heads + key_heads for r in self._containing[a])
-        inner = [graph.root(product.summed), *(r.parts[-1] for r in layouts)]
-        sizes = (a for a in inner if a in self._factors and counting.isdisjoint(self._within([a])))
+        for parts in self._splits.products(key_heads[0]) if len(key_heads) == 1 else ():
+            if not self._repeats.isdisjoint(parts):  # Each key head serves a group.
+                key_heads = tuple(p for p in parts if p != ONE and p not in self._repeats)
+        counting = within(heads + key_heads)
+        inner = [product.summed, *(a for axis in heads + key_heads for a in self._innermost[axis])]
+        factors = (axis for axis in map(graph.root, inner) if axis in self._factors)
+        sizes = (axis for axis in factors if counting.isdisjoint(within([axis])))
         return Attention(product.path, heads, key_heads, tuple(dict.fromkeys(sizes)))
 
     def _heads_in(self, batch: Iterable[Axis]) -> Iterator[Axis]:
@@ -80,22 +81,5 @@ class _Layouts:
             if axis in self._factors:
                 yield axis
             elif axis not in self._widths:
-                larger = self._graph.sizes[axis]
-                merges = (r.parts for r in self._splits[axis] if r.is_product)
-                found = (
-                    [p for p in parts if p in self._factors or self._graph.sizes[p] < larger]
-                    for parts in merges
-                )
-                yield from next(filter(None, (list(self._heads_in(p)) for p in found)), ())
-
-    def _factors_of(self, axis: Axis) -> Iterator[Axis]:
-        return (part for r in self._splits[axis] if r.is_product for part in r.parts)
-
-    def _within(self, axes: Iterable[Axis]) -> set[Axis]:
-        """The axes, and all that they are split into."""
-        pending = list(found := set(axes))
-        while pending:
-            fresh = {part for r in self._splits[pending.pop()] for part in r.parts} - found
-            found |= fresh
-            pending += fresh
-        return found - {ONE}
+                merges = (self._factors.intersection(p) for p in self._splits.products(axis))
+                yield from sorted(next(filter(None, merges), ()))

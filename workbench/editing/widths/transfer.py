@@ -151,6 +151,9 @@ class WeightTransfer:
     def _new_units(self, old: Tensor, axes: Axes, dim: int, shape: tuple[int, ...]) -> Tensor:
         """The values of the new units along a dimension, as the roles of its axis ask."""
         roles = self._roles[axes[dim]]
+        packed = (count.axis for count in self._graph.class_counts)
+        if Role.BIAS in roles and not self.sizes.keys().isdisjoint(packed):
+            return _like_other_units(old, dim, shape)  # A detector's biases make each class rare.
         for role, value in _CONSTANTS.items():
             if role in roles:
                 return old.new_full(shape, value)

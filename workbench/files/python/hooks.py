@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from workbench.catalog.head_selection import HeadSelection
 from workbench.files.python.body import Body
 from workbench.files.python.constructors import equivalent
 from workbench.files.python.definitions import is_ours
@@ -66,6 +67,7 @@ def _hooks(module: nn.Module, store: str) -> Iterator[_Hook]:
     """The hooks to write. Workbench's own are skipped, as are those that other calls add again."""
     for key, hook in vars(module).get(store, {}).items():
         is_own = is_ours(getattr(getattr(hook, "func", hook), "__module__", None))
+        is_own = is_own and not isinstance(hook, HeadSelection)
         is_added_again = is_wrapper_hook(hook) or _is_from_weight_norm(hook)
         if is_own or is_added_again or is_installed_on_demand(hook):
             continue
