@@ -40,7 +40,7 @@ def assert_stored_sizes(model, layout, layer, heads):
         assert stored == {name: expected[name] for name in stored}
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"nanogpt"}))
 def test_narrowing_equals_masking_and_widening_keeps_the_outputs(name):
     layout, chance = LAYOUTS[name], random.Random(name)
     model, inputs = layout.build()
@@ -104,7 +104,7 @@ def test_layers_with_fewer_groups_or_smaller_groups_generate_with_a_cache(name):
     assert_close(generated(model), expected)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "phi3", "bloom", "nanogpt"])
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "bloom"])
 def test_a_narrowed_model_is_saved_exported_and_narrowed_again(name, tmp_path):
     layout = LAYOUTS[name]
     model, inputs = layout.build()

@@ -68,7 +68,7 @@ class SpanRecorder(Observer):
         """Start a span. Returns the call's output if it can be copied from the previous pass."""
         is_plain = not kwargs and all(type(arg) is FakeTensor for arg in args)
         inputs = list(map(self.recorder.value, args)) if is_plain else None
-        given = () if is_plain else (*enumerate(args), *kwargs.items())
+        given: Sequence[tuple[Any, Any]] = () if is_plain else (*enumerate(args), *kwargs.items())
         tensors = {key: self.recorder.value(a) for key, a in given if isinstance(a, torch.Tensor)}
         span = CallSpan(call, len(self.recorder.ops), inputs, tensors)
         if (output := self._copy(span)) is None:

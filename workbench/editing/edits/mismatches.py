@@ -28,7 +28,13 @@ Grid = tuple[int, ...]
 
 
 def follow_mismatches(draft: Draft, old: int, new: int, weights: Mapping[str, Tensor]) -> None:
-    """Change `old` to `new` wherever the pass now fails for that. `weights` are from before."""
+    """Change `old` to `new` wherever the pass fails for that, if the input dictates the new size.
+
+    `weights` are the model's parameters from before the edit, by name.
+    """
+    graph = DependencyGraph(draft.trace())
+    if new not in graph.shape(graph.pinned(), {}):
+        return
     while fix := next((f for f in size_fixes(draft.trace()) if f[2:] == (old, new)), None):
         before, option = draft.rows(), {fix.option: new}
         rows = edits.change(before, {fix.path: partial(_with_options, option)})
@@ -69,7 +75,7 @@ def _token_grids(
     graph: DependencyGraph, old: int, new: int
 ) -> Iterator[tuple[Axis, tuple[Grid, Grid]]]:
     """The axes that are an image's positions flattened, each with its old and its new grid."""
-    positions = {graph.root(axis) for axis, _ in graph.pins}
+    positions = graph.pinned()
     for relation in graph.root_relations():
         is_grid = relation.is_product and len(relation.parts) == 2
         if is_grid and graph.sizes[relation.whole] == new and positions.issuperset(relation.parts):

@@ -197,6 +197,11 @@ class AxisGraph:
             replace(r, whole=root(r.whole), parts=tuple(map(root, r.parts))) for r in self.relations
         ]
 
+    def pinned(self) -> set[Axis]:
+        """The roots that are pinned, or are made of pinned ones, as an image's tokens are."""
+        roots = {self.root(axis) for axis, _ in self.pins}
+        return roots | {r.whole for r in self.root_relations() if roots.issuperset(r.parts)}
+
     def free_repeats(self) -> set[Axis]:
         """The counts of copies that are tied to nothing, so that any copy is as good as another."""
         members = Counter(map(self.root, range(len(self.sizes)))) if self.repeats else {}

@@ -57,8 +57,8 @@ def _weights(modules: Sequence[nn.Module]) -> list[Tensor]:
 
 def tie_counts(graph: DependencyGraph) -> None:
     """Tie a vocabulary's embedding to its head, and a detector's heads to one another."""
-    reads, splits = _roots(graph, Role.READS), Splits(graph)
-    reads |= {graph.root(product.summed) for product in graph.batched_products}
+    splits = Splits(graph)
+    reads = splits.within(_roots(graph, Role.READS))
     for weights in counting_weights(graph.traces[0].rows):
         # An axis that a later layer reads is a hidden width, which has that size by chance.
         axes = [graph.root(axis) for weight in weights for axis in graph.axes_of(weight)[:1]]

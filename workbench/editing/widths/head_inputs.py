@@ -6,6 +6,7 @@ change the heads that stay. The layer selects its own from them instead.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -74,7 +75,7 @@ def _selections(
 def _register(layer: nn.Module, hooks: list[HeadSelection]) -> None:
     kept = torch.arange(hooks[0].count, device=next(layer.parameters()).device)
     new = {RemovableHandle(layer._forward_pre_hooks).id: hook for hook in hooks}
-    stores = [
+    stores: list[tuple[dict[Any, Any], dict[Any, Any]]] = [
         (layer._buffers, {"kept_heads": kept}),
         (layer._forward_pre_hooks, new),
         (layer._forward_pre_hooks_with_kwargs, dict.fromkeys(new, True)),

@@ -133,8 +133,7 @@ def _operand_fixes(trace: Trace) -> Iterator[tuple[int, MismatchFix]]:
     clashes = [pair for pair in pairs if len({graph.sizes[axis] for axis in pair} - {1}) == 2]
     if len(clashes) != 1:
         return
-    pinned = {graph.root(axis) for axis, _ in graph.pins}
-    pinned |= {r.whole for r in graph.root_relations() if pinned.issuperset(r.parts)}
+    pinned = graph.pinned()
     for axis, other in (clashes[0], clashes[0][::-1]):
         root, sizes = graph.root(axis), (graph.sizes[axis], graph.sizes[other])
         names = [name for name in graph.size_options if [*map(graph.root, name.axes)] == [root]]
