@@ -6,8 +6,9 @@ attributes of modules and tensors, such as `_parameters` and `_version`, which a
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm as SpectralNorm
 from torch.nn.utils.parametrizations import _WeightNorm as WeightNorm
 from torch.nn.utils.parametrize import _inject_new_class as inject_parametrized_class
 from torch.nn.utils.parametrize import _inject_property as inject_parametrized_property
+from torch.utils import checkpoint as _checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode as current_dispatch_mode
@@ -71,6 +73,20 @@ def node_number(node: Any) -> int:
     """The value that `next_node_number` had when autograd made this node."""
     number: int = node._sequence_nr()
     return number
+
+
+@contextmanager
+def no_recomputation() -> Iterator[None]:
+    """Have this thread's non-reentrant checkpoints save their tensors, as plain code does."""
+    module: Any = _checkpoint
+    thread, hook = threading.get_ident(), module._checkpoint_hook
+    module._checkpoint_hook = lambda frame: (
+        nullcontext() if threading.get_ident() == thread else hook(frame)
+    )
+    try:
+        yield
+    finally:
+        module._checkpoint_hook = hook
 
 
 # Modes and transforms

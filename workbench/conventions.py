@@ -130,7 +130,14 @@ TOKEN_INPUT, LABELS_INPUT = "input_ids", "labels"
 # It is 0 where those tokens are padding.
 PADDING_INPUT = "attention_mask"
 # An encoder-decoder model of transformers needs one of these to run.
-DECODER_INPUTS = (LABELS_INPUT, "decoder_input_ids", "decoder_inputs_embeds")
+DECODER_TOKENS = "decoder_input_ids"
+DECODER_INPUTS = (LABELS_INPUT, DECODER_TOKENS, "decoder_inputs_embeds")
+DECODER_MASK = "decoder_attention_mask"
+# The config key of the decoder's first token, and the names of the rows that see the input's.
+DECODER_START, ENCODER = "decoder_start_token_id", "encoder"
+CROSS_ATTENTION = re.compile(r"(?i)cross_?att\w*|encoder_attn|EncDecAttention")
+# A tokenizer's attributes. The tokenizers library returns an object that has the ids.
+PADDING_TOKENS, PADDING_SIDE, ENCODED_IDS = ("pad_token_id", "eos_token_id"), "padding_side", "ids"
 PREDICTION_OUTPUTS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
 TOTAL_LOSS_OUTPUTS = ("loss", "total_loss", "loss_total")
 # The method of transformers' language models, and the config key of those with an encoder too.

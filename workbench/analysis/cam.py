@@ -95,12 +95,24 @@ def _class_maps(
     """The maps by row and call. The gradient of a class takes a pass of its own."""
     if (sample, column) not in result.class_maps:
         again = result.rerun(partial(_class_score, sample, column))
+        if result.patched and not _has_same_output(result, again):
+            raise TableError(
+                "Grad-CAM repeats the pass, and a patch function now gives other values.",
+                hint="Capture again. A lambda in a loop sees its variable's last value.",
+            )
         result.class_maps[sample, column] = {
             (path, call): _weighted(axes, path, record, sample)
             for path, calls in again.calls.items()
             for call, record in enumerate(calls)
         }
     return result.class_maps[sample, column]
+
+
+def _has_same_output(*passes: CapturedPass) -> bool:
+    first, second = (main_tensor(each.calls[""][-1].value) for each in passes)
+    assert first is not None
+    assert second is not None
+    return torch.allclose(first, second, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
 def _class_score(sample: int, column: int, output: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """One forward and backward pass, with every row's output and its gradient."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -15,11 +16,13 @@ from torch import Tensor, nn
 from workbench.analysis.activation_store import ActivationStore, Budget, Record, TensorRecorder
 from workbench.analysis.attention.listener import AttentionListener
 from workbench.analysis.attention.weights import Attention
-from workbench.analysis.checkpointing import non_reentrant_checkpoints
 from workbench.analysis.model_state import ModelState
+from workbench.analysis.patches import Patch, PatchArgument, Patcher
+from workbench.analysis.token_labels import TokenLabels
 from workbench.analysis.trace import paths_in, trace
 from workbench.errors import TableError
 from workbench.execution.autograd_graph import named, producer_of
+from workbench.execution.checkpointing import non_reentrant_checkpoints
 from workbench.execution.feeding import with_target
 from workbench.execution.isolation import isolate
 from workbench.execution.losses import Loss, compute_loss, own_loss, require_loss
@@ -27,12 +30,13 @@ from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.operations import OperationNames
 from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import Summary
+from workbench.execution.text import Tokenizer, encode_text, padding_mask
 from workbench.execution.tokens import with_labels
 from workbench.memory import require_memory, size_of
 from workbench.model.arguments import example_of
 from workbench.model.devices import call_arguments, model_placement, to_model_device
 from workbench.model.read import read, unwrap
-from workbench.rows.patterns import names_operations
+from workbench.rows.patterns import is_pattern, names_operations, unknown_path
 from workbench.rows.row import walk
 
 # What the differentiated scalar is, which tells Grad-CAM what a map is evidence for: a loss against
@@ -61,6 +65,9 @@ class CapturedPass:
     budget: Budget
     # The rows whose records have only figures.
     left_out: tuple[str, ...]
+    # The rows and operations whose outputs were replaced.
+    patched: tuple[str, ...] = ()
+    tokens: TokenLabels | None = None
     # Grad-CAM's maps before their ReLU, by sample and class, and then by row and call.
     class_maps: dict[tuple[int, int], dict[Any, Tensor | None]] = field(default_factory=dict)
 
@@ -84,6 +91,18 @@ class CapturedPass:
             raise self.budget.refusal(path)
 
 
+@dataclass(frozen=True)
+class _Settings:
+    """How a batch is captured. A rerun has the same settings."""
+
+    budget: Budget
+    # Operations are followed if there are names for them, and all of them kept if they are listed.
+    names: OperationNames | None
+    lists_operations: bool
+    patcher: Patcher
+    backward: bool
+
+
 class _Capturer(Observer):
     """Keeps the input and every row's output, with their gradients, and the attention maps."""
 
@@ -93,8 +112,18 @@ class _Capturer(Observer):
     objective: str
     meaning: Meaning
 
-    def __init__(self, target: Any, loss: Loss | None, budget: Budget) -> None:
-        self.target, self._loss, self.store = target, loss, ActivationStore(budget)
+    def __init__(
+        self,
+        rows: Collection[str],
+        target: Any,
+        loss: Loss | None,
+        settings: _Settings,
+        leaves: Sequence[Tensor],
+    ) -> None:
+        self.target, self._loss, self.store = target, loss, ActivationStore(settings.budget)
+        self._rows, self._settings, self._leaves = rows, settings, leaves
+        self._named = dict.fromkeys([*settings.budget.keep, *settings.patcher.paths])
+        self.counts: Counter[str] = Counter()
         self.operations: dict[str, str] = {}
 
     @contextmanager
@@ -106,16 +135,28 @@ class _Capturer(Observer):
         with non_reentrant_checkpoints(), self.listener:
             yield
 
+    def patched(self, patch: Patch, output: Any) -> Any:
+        return self.listener.patched(patch, output)
+
     def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.store.hook_late_gradients()
 
     def leave(self, call: RowCall, output: Any) -> None:
         self.store.hook_late_gradients()
+        self.counts[call.path] += 1
         if call.operation:
+            if not (self._settings.lists_operations or call.path in self._named):
+                return
             self.operations[call.path] = call.operation.name
         self.store.add(call.path, output, self.listener.found)
 
     def loss(self, execution: Execution) -> Tensor:
+        operations = self._settings.names.by_path if self._settings.names else {}
+        for path in self._named:
+            if path not in self._rows and path not in operations:
+                raise unknown_path(path, self._rows, operations)
+        self._settings.patcher.require_applied(self.counts)
+        execution.leaves += self._leaves
         if isinstance(self._loss, nn.Module):
             self._loss.to(model_placement(execution.model).device)
         self.target = to_model_device(self.target, execution.model)
@@ -136,35 +177,82 @@ def run_batch(
     loss: Loss | None,
     budget: Budget | None = None,
     operations: OperationNames | None = None,
+    *,
+    lists_operations: bool = True,
+    patch: PatchArgument | None = None,
+    backward: bool = True,
+    tokenizer: Tokenizer | None = None,
 ) -> CapturedPass:
-    """Capture one forward and backward pass. The model does not change. See `run` for the rest."""
+    """Capture one forward and backward pass. The model does not change. See `run` for the rest.
+
+    Without `lists_operations`, only the operations that are kept or patched have records.
+    """
     modules = {path: row.module for path, _, row in walk(read(model))}
-    example, target = with_target(model, example, _as_array(target), loss)
-    example, target = with_labels(model, example, target, loss)
-    model, budget = unwrap(model), budget or Budget()
-    require_loss(loss)
+    given = example
+    example, target = loss_inputs(model, *encode_text(model, given, target, tokenizer), loss)
+    model, budget, patcher = unwrap(model), budget or Budget(), Patcher(patch)
     require_values(model)
-    if operations is None and names_operations(budget.keep, modules):
-        operations = OperationNames()
-    with_operations = cache(partial(trace, model, example, operations=operations))
-    if operations is not None and not operations.by_path:
+    names = operations
+    if names is None and names_operations([*budget.keep, *patcher.names], modules):
+        names = OperationNames()
+    with_operations = cache(partial(trace, model, example, operations=names))
+    if names is not None and not names.by_path:
         with_operations()  # A forward may branch on autograd, and the paths must be `shapes`' own.
-    budget = replace(budget, keep=frozenset(paths_in(model, budget.keep, with_operations)))
-    _require_memory(model)
+
+    def find(name: str) -> list[str]:
+        # Only the real pass can tell that it has no such operation.
+        is_operation = names_operations([name], modules) and not is_pattern(name)
+        return [name] if is_operation else paths_in(model, [name], with_operations)
+
+    budget = replace(budget, keep=frozenset(p for name in budget.keep for p in find(name)))
+    patcher.resolve(find)
+    settings = _Settings(budget, names, bool(operations) and lists_operations, patcher, backward)
+    result = _capture(model, modules, example, target, loss, settings, patcher.leaves)
+    patcher.deliver_gradients(model)
+    if tokenizer is None:
+        return result
+    padding = padding_mask(model, given, tokenizer)
+    return replace(result, tokens=TokenLabels.of(model, example, tokenizer, padding))
+
+
+def loss_inputs(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> tuple[Any, Any]:
+    """The example with any target that the model takes itself, and the target for the loss."""
+    require_loss(loss)
+    return with_labels(model, *with_target(model, example, _as_array(target), loss), loss)
+
+
+def _capture(
+    model: nn.Module,
+    modules: dict[str, str],
+    example: Any,
+    target: Any,
+    loss: Loss | None,
+    settings: _Settings,
+    leaves: Sequence[Tensor] = (),
+) -> CapturedPass:
+    """`leaves` are the tensors outside the model that get gradients. The pass may add to them."""
+    if backward := settings.backward:
+        _require_memory(model)
     loss_module = loss if isinstance(loss, nn.Module) else None
 
     def capture(prepare: Prepare) -> CapturedPass:
-        seen = _Capturer(target, loss, budget)
-        with isolate(model, "all", example, loss_module) as sandbox:
-            state, arguments = ModelState(sandbox), call_arguments(example, model)
+        seen = _Capturer(modules, target, loss, settings, leaves)
+        with isolate(model, "all" if backward else "buffers", example, loss_module) as sandbox:
+            state = ModelState(sandbox) if backward else None
+            arguments = call_arguments(example, model)
             done = run(
                 sandbox,
                 example,
+                tensors="real" if backward else "shared",
                 loss=seen.loss,
-                backward=True,
+                backward=backward,
+                autograd=True,  # The graph shows which loss suits the output.
                 prepare=prepare,
                 observers=[seen],
-                operations=operations,
+                patches={
+                    at: partial(seen.patched, f) for at, f in settings.patcher.patches().items()
+                },
+                operations=settings.names,
             )
         assert done.loss is not None
         rows = modules | seen.operations
@@ -179,9 +267,10 @@ def run_batch(
             seen.listener.found,
             seen.target,
             seen.meaning,
-            partial(_rerun, state, model, example_of(*arguments), budget, operations),
-            budget,
+            partial(_rerun, state, model, modules, example_of(*arguments), settings),
+            settings.budget,
             tuple(path for path in rows if path in seen.store.left_out),
+            tuple(path for path in settings.patcher.paths if path in seen.counts),
         )
 
     return with_input_gradients(capture)
@@ -202,16 +291,18 @@ def _require_memory(model: nn.Module) -> None:
 
 
 def _rerun(
-    state: ModelState,
+    state: ModelState | None,
     model: nn.Module,
+    modules: dict[str, str],
     batch: Any,
-    budget: Budget,
-    operations: OperationNames | None,
+    settings: _Settings,
     loss: Loss,
 ) -> CapturedPass:
     """Capture the same batch with another loss, on the model as it was at the first capture."""
+    if state is None:
+        raise TableError("The capture has no gradients.", hint="Leave out backward=False.")
     with state.restored():
-        return run_batch(model, batch, None, loss, budget, operations)
+        return _capture(model, modules, batch, None, loss, settings)
 
 
 def _without_model(loss: Loss) -> CapturedPass:

@@ -31,7 +31,7 @@ class Capture:
     A row that is never called is in none of the dicts.
 
     Attributes:
-        activations: By path, a row's output. Of several calls, it is that of the first.
+        activations: By path, a row's output after any patch. Of several calls, it is the first's.
         gradients: By path, the loss's gradient with respect to that output, in the same structure.
             It is None where no gradient arrives.
         calls: By path, a list with the `value` and the `gradient` of each call.
@@ -40,6 +40,7 @@ class Capture:
         loss: The value of the loss.
         left_out: The paths of the rows whose tensors did not fit the budget. `frame` and the
             charts of statistics include them all the same.
+        tokens: With a tokenizer, the text of each sample's tokens, with None for padding.
 
     Examples:
         >>> capture = wb.capture(nn.Sequential(nn.Linear(4, 3), nn.ReLU()), torch.randn(2, 4))
@@ -56,11 +57,14 @@ class Capture:
         self.weight_gradients = {path: record.gradient for path, record in result.weights.items()}
         self.input_gradient = result.input.gradient
         self.loss = result.loss
+        self.tokens = result.tokens and result.tokens.inputs
         self._pass = result
 
     def __repr__(self) -> str:
         result = self._pass
         text = f"Capture of {len(result.calls)} rows: {result.objective} is {self.loss:.4g}"
+        if result.patched:
+            text += f". Patched: {few([path or 'the root' for path in result.patched])}"
         if self.left_out:
             names = few([path or "the root" for path in self.left_out])
             text += f". Left out, to stay within {format_bytes(result.budget.size)}: {names}"

@@ -10,6 +10,7 @@ from torch import nn
 from workbench.analysis import shapes as shape_pass
 from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import run_batch
+from workbench.analysis.patches import PatchArgument
 from workbench.analysis.trace import trace
 from workbench.api.arguments import require_module
 from workbench.api.capture import Capture
@@ -24,6 +25,7 @@ from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError
 from workbench.execution.losses import Loss
 from workbench.execution.operations import OperationNames
+from workbench.execution.text import Tokenizer, encode_text
 from workbench.model.devices import Device, Placement, usable_device
 from workbench.model.distributed import require_editable
 from workbench.model.lock import model_lock
@@ -186,7 +188,11 @@ def kinds(name: str | None = None) -> pd.DataFrame:
 
 @model_lock()
 def shapes(
-    model_or_table: nn.Module | Spec, example: Any, *, operations: bool = False
+    model_or_table: nn.Module | Spec,
+    example: Any,
+    *,
+    operations: bool = False,
+    tokenizer: Tokenizer | None = None,
 ) -> pd.DataFrame:
     """Find each row's shapes and costs on an example. The model does not change.
 
@@ -196,6 +202,7 @@ def shapes(
         operations: Whether to list what each `forward` computes itself, such as `layer1.0:add`.
             Siblings are then in the order in which they ran. The column `inputs` has the paths
             that feed a row, with `""` for the model's input, and `source` an operation's line.
+        tokenizer: With one, the example may be a string or a list of strings.
 
     Returns:
         The columns input, output, parameters, flops, memory and problem, indexed by path. A pass
@@ -210,6 +217,7 @@ def shapes(
         if isinstance(model_or_table, nn.Module)
         else build_for_shapes(model_or_table)
     )
+    example, _ = encode_text(model, example, None, tokenizer)
     found = trace(unwrap(model), example, operations=OperationNames() if operations else None)
     return shape_pass.shapes(found, mismatch_advice)
 
@@ -224,6 +232,9 @@ def capture(
     budget: float = BUDGET,
     keep: str | Iterable[str] = (),
     operations: bool = False,
+    patch: PatchArgument | None = None,
+    backward: bool = True,
+    tokenizer: Tokenizer | None = None,
 ) -> Capture:
     """Run one batch forwards and backwards, and keep every row's output and gradient.
 
@@ -239,6 +250,12 @@ def capture(
         keep: The paths of rows whose tensors are kept whatever the budget.
         operations: Whether to keep what each `forward` computes itself too, under paths such as
             `layer1.0:add`.
+        patch: By path or pattern, what replaces the output of a row or an operation: a tensor,
+            `"zero"`, `"mean"`, or a function of the output. The key `(path, 1)` patches only the
+            second call.
+        backward: Whether to compute gradients. Without them, the weights are not copied.
+        tokenizer: With one, the example and a language model's target may be a string or a list
+            of strings, and tokens label the charts.
 
     Returns:
         The outputs and gradients by path, with methods that chart them.
@@ -246,6 +263,10 @@ def capture(
     Examples:
         >>> wb.capture(nn.ReLU(), torch.tensor([-1.0, 2.0]), loss=torch.sum).activations[""]
         tensor([0., 2.])
+        >>> model = nn.Sequential(nn.Linear(4, 2), nn.Sigmoid())
+        >>> wb.capture(model, torch.randn(1, 4), patch={"0": "zero"}).activations[""]
+        tensor([[0.5000, 0.5000]])
     """
-    names = OperationNames() if operations else None
-    return Capture(run_batch(model, example, target, loss, Budget.of(budget, keep), names))
+    limits, names = Budget.of(budget, keep), OperationNames() if operations else None
+    options: dict[str, Any] = {"patch": patch, "backward": backward, "tokenizer": tokenizer}
+    return Capture(run_batch(model, example, target, loss, limits, names, **options))

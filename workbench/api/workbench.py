@@ -8,6 +8,7 @@ import pandas as pd
 from torch import nn
 
 from workbench.analysis.activation_store import BUDGET, Budget
+from workbench.analysis.patches import PatchArgument
 from workbench.api.arguments import Paths, path_list
 from workbench.api.capture import Capture
 from workbench.api.display import bench_html, text_table, widgets_can_run
@@ -21,6 +22,7 @@ from workbench.editing.edits.tables import SetTable
 from workbench.editing.report import Report
 from workbench.editing.standalone import build_for_example
 from workbench.execution.losses import Loss
+from workbench.execution.text import Tokenizer, encode_text
 from workbench.files.model_files import PathLike, load_model_or_table
 from workbench.model.devices import Device, Placement, best_device
 from workbench.model.spec import Spec, from_spec
@@ -65,6 +67,8 @@ class Workbench(Verbs, Measures):
         optimizer: The name of an optimiser, or your own, which edits keep in step with the model.
         trust: The packages that may be imported for classes that are named in text.
         history_bytes: The most tensor memory that the history may hold for undo.
+        tokenizer: With one, the example and a language model's target may be a string or a list
+            of strings, and tokens label the charts.
 
     Examples:
         >>> bench = wb.Workbench([(0, "sequential"), (1, "linear", "fc", "4, 3"), (1, "relu", "f")])
@@ -79,6 +83,7 @@ class Workbench(Verbs, Measures):
 
     example, target, data, target_column = _Input(), _Input(), _Input(), _Input()
     loss, optimizer, trust, history_bytes = _Input(), _Input(), _Input(), _Input()
+    tokenizer = _Input()
 
     def __init__(
         self,
@@ -92,13 +97,17 @@ class Workbench(Verbs, Measures):
         optimizer: OptimizerLike | None = None,
         trust: Collection[str] = (),
         history_bytes: int = MAX_BYTES,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        inputs = Inputs(example, target, data, target_column, loss, optimizer, trust, history_bytes)
+        inputs = Inputs(
+            example, target, data, target_column, loss, optimizer, trust, history_bytes, tokenizer
+        )
         first, placement = inputs.first_batch(), Placement()
         if isinstance(model, os.PathLike) or (isinstance(model, str) and not kind_named(model)):
             model = load_model_or_table(model, trust, device=best_device())
         if not isinstance(model, nn.Module):
             placement, sample = Placement(best_device()), first[0] if example is None else example
+            sample, _ = encode_text(nn.Identity(), sample, None, tokenizer)
             model = build_for_example(from_spec(model), sample, Trust.of(trust), placement)
         super().__init__(Session(model, inputs, first, placement))
 
@@ -223,7 +232,13 @@ class Workbench(Verbs, Measures):
         return self._session.move_to(device)
 
     def run_batch(
-        self, *, budget: float = BUDGET, keep: Paths = (), operations: bool = False
+        self,
+        *,
+        budget: float = BUDGET,
+        keep: Paths = (),
+        operations: bool = False,
+        patch: PatchArgument | None = None,
+        backward: bool = True,
     ) -> Capture:
         """Run the example forwards and backwards, as Run batch does, and show it on the screen.
 
@@ -232,6 +247,8 @@ class Workbench(Verbs, Measures):
                 statistics.
             keep: The paths of rows whose tensors are kept whatever the budget.
             operations: Whether to keep what each `forward` computes itself too.
+            patch: What replaces the outputs of some rows or operations, as in `wb.capture`.
+            backward: Whether to compute gradients.
 
         Returns:
             Every row's output and gradient, as from `wb.capture`.
@@ -241,7 +258,9 @@ class Workbench(Verbs, Measures):
             torch.Size([2, 3])
         """
         limits = Budget.of(budget, path_list(keep))
-        return Capture(self._session.run_batch(limits, operations=operations))
+        return Capture(
+            self._session.run_batch(limits, operations=operations, patch=patch, backward=backward)
+        )
 
     def fit(self, *, epochs: int = 1, lr: float | None = None, **settings: Any) -> Run:
         """Train with the bench's data, loss and optimiser, and show the run on the screen.

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from workbench.errors import ErrorCode, TableError
+from workbench import _torch
+from workbench.errors import ErrorCode, TableError, blame
+from workbench.execution.in_place import InPlaceCall
 from workbench.execution.observers import Observer, RowCall, Site
 from workbench.execution.operations import (
     MAX_OPERATIONS,
@@ -23,6 +25,7 @@ from workbench.execution.source_lines import SourceLine, failing_line, frames_ab
 from workbench.model.nested import shape_of
 from workbench.model.read import children_of
 from workbench.rows.extent import require_depth
+from workbench.rows.patterns import split_operation
 from workbench.rows.row import is_within, join
 
 # Where `Module.compile` puts what is called in the module's stead.
@@ -92,7 +95,7 @@ class CallTracker:
         self.is_forward_over = False
         # What an observer or a patch has raised. The model is not to blame, and may even catch it.
         self.own_error: Exception | None = None
-        self.stack, self._observers, self._patches = stack, observers, patches
+        self.stack, self._observers, self._patches = stack, observers, patches or {}
         self._paths = Paths(rows)
         self._counts: dict[str, int] = {}
         # Whether an observer or a patch is running, whose calls of torch are not the model's.
@@ -121,11 +124,25 @@ class CallTracker:
         if self.is_forward_over:
             for observer in self._observers:
                 observer.rerun(module)
-            return module._call_impl(*args, **kwargs)
+            output = module._call_impl(*args, **kwargs)
+            is_recomputed = self._patches and _torch.current_backward_id() != -1
+            return self._patched_again(module, output) if is_recomputed else output
         caller = self.stack[-1] if self.stack else None
         path = self._paths.next_of(id(module), caller.path if caller else "")
         call = RowCall(path, self.count(path), module, shape_of((*args, *kwargs.values())), caller)
         return self.follow(call, module._call_impl, args, kwargs)
+
+    def _patched_again(self, module: nn.Module, output: Any) -> Any:
+        """For a hand-written checkpoint, which does not tell which call it repeats."""
+        paths = self._paths[id(module)]
+        for key, patch in self._patches.items():
+            path = key.path if isinstance(key, Site) else key
+            if paths == [path] and (key == path or self._counts.get(path) == 1):
+                return patch(output)
+            if path in paths or (split_operation(path) or [None])[0] in paths:
+                cause = "The model's own checkpointing runs it again, where it cannot be patched."
+                raise TableError(f"{cause} Turn that checkpointing off.", row=path)
+        return output
 
     def count(self, path: str) -> int:
         """The number of a row's next call."""
@@ -136,10 +153,17 @@ class CallTracker:
         """Make a call between the observers' `enter` and `leave`, and patch its output."""
         if (known := self._observe(self._enter, call, args, kwargs)) is not None:
             return known
+        patch = self._patches and self._patches.get(call.site, self._patches.get(call.path))
+        if is_patched := callable(patch):
+            in_place = self._observe(InPlaceCall, call, function, args, kwargs)
+            args, kwargs = in_place.args, in_place.kwargs
         depth = len(self.stack)
         self.stack.append(call)
         output = function(*args, **kwargs)
         del self.stack[depth:]  # With any calls that ended in an error which the model caught.
+        if is_patched:
+            with blame(call.path):
+                output = self._observe(in_place.patched, patch, output)
         return self._observe(self._leave, call, output)
 
     def _observe(self, tell: Callable[..., Any], *values: Any) -> Any:
@@ -159,8 +183,6 @@ class CallTracker:
         return None
 
     def _leave(self, call: RowCall, output: Any) -> Any:
-        if self._patches and (patch := self._patches.get(call.site, self._patches.get(call.path))):
-            output = patch(output)
         for observer in self._observers:
             if (other := observer.leave(call, output)) is not None:
                 output = other

@@ -56,6 +56,8 @@ class Execution:
     loss: Tensor | None = None
     # The copies that stood in for the model's parameters, by path, with their gradients.
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+    # Tensors from outside the model whose `.grad` backward may fill. Others' stay as they are.
+    leaves: list[Tensor] = field(default_factory=list)
     # The operations of a pass on fake or shared tensors.
     recorder: "Recorder | None" = None
 

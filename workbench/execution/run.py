@@ -18,6 +18,7 @@ from workbench.execution.calls import (
     line_of,
     parameters_by_path,
 )
+from workbench.execution.checkpointing import plain_checkpoints
 from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import PassFailure
 from workbench.execution.observers import Execution, Observer, RowCall
@@ -87,7 +88,8 @@ def run(
         autograd: Whether to record autograd's graph even without `backward`.
         prepare: Applied to each input tensor, for example to make it differentiable.
         observers: They are told of the pass, and of each call of a row.
-        patches: By path or `Site`, a function that replaces a row's output.
+        patches: By path or `Site`, a function that replaces a row's output. Gradient checkpoints
+            then save their tensors instead of running again.
         operations: If given, what a `forward` computes itself counts as rows too, named by this.
 
     Returns:
@@ -119,6 +121,8 @@ def run(
                 execution.args, execution.kwargs = _arguments(example, sandbox.model, prepare)
             forward.enter_context(bounds_checked(sandbox.model, indexing=True))
             forward.enter_context(portable_rnns(tracker.modules))
+            if patches:
+                forward.enter_context(plain_checkpoints())
             for observer in observers:
                 forward.enter_context(observer.around_forward(execution))
             if operations is not None:  # The innermost mode is the first to hear of a call.
@@ -132,7 +136,8 @@ def run(
                 assert execution.loss is not None
                 execution.parameters = parameters_by_path(sandbox.rows)
                 leaves = example.leaves if isinstance(example, Verbatim) else ()
-                backpropagate(execution.loss, sandbox, *leaves)
+                outside = (leaf for leaf in execution.leaves if sandbox.stand_ins(leaf) is leaf)
+                backpropagate(execution.loss, sandbox, *leaves, *outside)
     return execution
 
 

@@ -26,7 +26,7 @@ def with_labels(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
         ids = _input_ids(model, example)
         is_shifted = ids is not None and _is_shifted(ids, tokens)
         if (
-            _is_seq2seq(model)
+            is_seq2seq(model)
             or (_is_causal(model) and not is_shifted)
             or (ids is not None and _repeats(ids, tokens, IGNORE_INDEX))
         ):
@@ -39,7 +39,7 @@ def with_labels(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
 
 def with_decoder_labels(model: nn.Module, example: Any, target: Any) -> Any:
     """Add `labels` to an encoder-decoder model's example, since its decoder needs them as input."""
-    if not (is_tokens(target) and _is_seq2seq(model)):
+    if not (is_tokens(target) and is_seq2seq(model)):
         return example
     inputs = _named_inputs(model, example)
     if inputs is None or any(inputs.get(name) is not None for name in DECODER_INPUTS):
@@ -79,33 +79,38 @@ def next_tokens(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
     if ids is None or not _repeats(ids, target, ignored):
         return target
     # The language model may be inside the user's own module, which returns its logits.
-    if not any(map(_is_causal, model.modules())) or any(map(_is_seq2seq, model.modules())):
+    if not any(map(_is_causal, model.modules())) or any(map(is_seq2seq, model.modules())):
         return target
     return F.pad(target[:, 1:].long(), (0, 1), value=ignored)
 
 
-def _generates(module: nn.Module) -> bool:
+def generates(module: nn.Module) -> bool:
     """Whether it is one of transformers' language models, or peft's wrapper of one."""
     can_generate = getattr(unwrap(module), CAN_GENERATE, None)
     return callable(can_generate) and bool(can_generate())
 
 
-def _is_seq2seq(module: nn.Module) -> bool:
+def is_seq2seq(module: nn.Module) -> bool:
     config = getattr(unwrap(module), conventions.CONFIG, None)
-    return bool(getattr(config, IS_ENCODER_DECODER, False)) and _generates(module)
+    return bool(getattr(config, IS_ENCODER_DECODER, False)) and generates(module)
 
 
 def _is_causal(module: nn.Module) -> bool:
-    return _generates(module) and not _is_seq2seq(module)
+    return generates(module) and not is_seq2seq(module)
+
+
+def input_names(model: nn.Module) -> tuple[str, ...]:
+    """The names of the arguments of `forward`, or of the language model that it passes them to."""
+    names = inputs_of(model).names
+    if not names and generates(model):  # peft's plain wrapper passes on *args and **kwargs.
+        inner = (module for module in model.modules() if hasattr(type(module), CAN_GENERATE))
+        names = inputs_of(next(inner, model)).names
+    return names
 
 
 def _named_inputs(model: nn.Module, example: Any) -> dict[str, Any] | None:
     """The example by name, or None if `forward` takes no `labels`."""
-    names = inputs_of(model).names
-    if not names and _generates(model):  # peft's plain wrapper passes on *args and **kwargs.
-        inner = (module for module in model.modules() if hasattr(type(module), CAN_GENERATE))
-        names = inputs_of(next(inner, model)).names
-    args, kwargs = arguments_of(example, model)
+    names, (args, kwargs) = input_names(model), arguments_of(example, model)
     if conventions.LABELS_INPUT not in names[len(args) :]:
         return None
     return dict(zip(names, args, strict=False)) | kwargs

@@ -1,5 +1,6 @@
 """What a session is given beside its model: example, data, loss, optimiser and limits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ from workbench.editing.edits.plan import ModelHolder
 from workbench.errors import TableError
 from workbench.execution.feeding import match_batch, with_target
 from workbench.execution.losses import Loss, require_loss
+from workbench.execution.text import Tokenizer, encode_text, require_tokenizer, texts_in
 from workbench.model.trust import Trust
 from workbench.session.history import MAX_BYTES
 from workbench.training.data import TargetColumn, first_batch
@@ -23,6 +25,8 @@ class Batch:
     example: Any
     target: Any
     loss: Loss | None
+    # The text that the example was made from, if any. It tells tokens from padding.
+    texts: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -37,21 +41,17 @@ class Inputs:
     optimizer: OptimizerLike | None = None
     trust: Any = ()
     history_bytes: int = MAX_BYTES
+    tokenizer: Tokenizer | None = None
 
     def __post_init__(self) -> None:
         require_loss(self.loss)
+        require_tokenizer(self.tokenizer)
         Trust.of(self.trust)
         if self.optimizer is not None:
             require_optimizer(self.optimizer)
         limit: Any = self.history_bytes
         if not (isinstance(limit, Real) and float(limit) >= 0):
             raise TableError(f"history_bytes is a number of bytes from 0 up, not {limit!r}.")
-
-    @property
-    def training_data(self) -> Any:
-        """The data or, failing that, the example with its target as a single batch."""
-        is_one_batch = self.data is None and self.target is not None
-        return (self.example, self.target) if is_one_batch else self.data
 
     def first_batch(self) -> tuple[Any, Any]:
         """An input and its target, from the data unless the user gave a target."""
@@ -62,9 +62,13 @@ class Inputs:
     def example_and_batch(self, model: nn.Module, first: tuple[Any, Any]) -> tuple[Any, Batch]:
         """The example that gives the shapes, and the `first` batch as the model takes it."""
         convert = match_batch if self._is_from_data else with_target
-        batch = Batch(*convert(model, *first, self.loss), self.loss)
-        has_own_example = self._is_from_data and self.example is not None
-        return (self.example if has_own_example else batch.example), batch
+        encoded = encode_text(model, *first, self.tokenizer)
+        texts = () if self.tokenizer is None else texts_in(first[0])
+        example, target = convert(model, *encoded, self.loss)
+        batch = Batch(example, target, self.loss, texts)
+        if self._is_from_data and self.example is not None:
+            return encode_text(model, self.example, None, self.tokenizer)[0], batch
+        return batch.example, batch
 
     @property
     def _is_from_data(self) -> bool:
@@ -77,3 +81,11 @@ class Setup(ModelHolder):
 
     inputs: Inputs
     batch: Batch
+
+    @property
+    def training_data(self) -> Any:
+        """The data or, failing that, the example with its target as a single batch."""
+        given = self.inputs
+        if given.data is not None or given.target is None:
+            return given.data
+        return encode_text(self.model, given.example, given.target, given.tokenizer)

@@ -11,6 +11,7 @@ from torch import nn
 
 from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import CapturedPass, run_batch
+from workbench.analysis.patches import PatchArgument, Patcher
 from workbench.analysis.trace import paths_in
 from workbench.editing.live_optimizers import optimizers_of
 from workbench.editing.model_index import ModelIndex
@@ -61,7 +62,14 @@ class Session(Edits):
             return self._model_changed(Report(f"Moved the model to {new}."), is_stale=False)
 
     @model_lock()
-    def run_batch(self, budget: Budget | None = None, *, operations: bool = False) -> CapturedPass:
+    def run_batch(
+        self,
+        budget: Budget | None = None,
+        *,
+        operations: bool = False,
+        patch: PatchArgument | None = None,
+        backward: bool = True,
+    ) -> CapturedPass:
         batch = self._setup.batch
         if batch.example is None:
             raise TableError(
@@ -74,10 +82,21 @@ class Session(Edits):
                 what = "Its output, with its gradient, needs"
                 require_memory(2 * largest.memory, self.placement().device, what)
         budget = budget or Budget.of(BUDGET, ())
-        flow = self.trace_with_operations().dataflow if operations else None
+        named = [*budget.keep, *Patcher(patch).names]
+        needs_names = operations or names_operations(named, dict(self.trace().rows))
+        flow = self.trace_with_operations().dataflow if needs_names else None
         names = flow.names if flow else None
         result = run_batch(
-            self._setup.model, batch.example, batch.target, batch.loss, budget, names
+            self._setup.model,
+            batch.texts or batch.example,
+            batch.target,
+            batch.loss,
+            budget,
+            names,
+            lists_operations=operations,
+            patch=patch,
+            backward=backward,
+            tokenizer=self._setup.inputs.tokenizer,
         )
         paths = {key: path for path, key in self.keys_of(names.by_path if names else ()).items()}
         self._snapshot = Snapshot(result, paths, run_position=position_of(self.trainer.runs.latest))

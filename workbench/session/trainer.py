@@ -111,7 +111,7 @@ class Trainer:
             lr=None if self._given_optimizer else self.settings["lr"],
         )
         given = {n: v for n, v in settings.items() if n != "data" and (n != "lr" or v is not None)}
-        return settings.get("data", inputs.training_data), replace(defaults, **given)
+        return settings.get("data", self._setup.training_data), replace(defaults, **given)
 
     @model_lock()
     def begin(self, settings: Mapping[str, Any], state: State = "fitting") -> Loop:
@@ -244,5 +244,5 @@ class Trainer:
     @property
     def _data(self) -> Any:
         """What there is to train on: the data, or else an example that includes its targets."""
-        data, example = self._setup.inputs.training_data, self._setup.batch.example
+        data, example = self._setup.training_data, self._setup.batch.example
         return example if data is None and has_targets(example) else data

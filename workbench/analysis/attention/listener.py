@@ -1,7 +1,9 @@
 """Finds attention by the operations that a pass runs, whatever its classes are called."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -66,9 +68,24 @@ class AttentionListener(TorchFunctionMode):
         self._stack = stack
         self._copy = TensorCopies()
         self._marks = WeakIdKeyDictionary()
+        self._is_patching = False
+
+    def patched(self, patch: Callable[[Any], Any], output: Any) -> Any:
+        """Apply a patch. If it replaces scores or weights, the attention has the new ones."""
+        self._is_patching = True
+        try:
+            result = patch(output)
+            for old, new in zip(tensors_in(output), tensors_in(result), strict=True):
+                if new is not old and (mark := self._marks.get(old)):
+                    self._marks[new] = _carried(mark, new)
+            return result
+        finally:
+            self._is_patching = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._is_patching:
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
         if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
             result = func(*args, **kwargs)
@@ -157,6 +174,16 @@ class AttentionListener(TorchFunctionMode):
             given = given[0] if given and isinstance(given[0], tuple) else given
             callers = tuple(call.path for call in began)
             self.found.append(Attention(common[-1].path, callers, given, weights))
+
+
+def _carried(mark: _Scores | _Softmax, new: Tensor) -> _Scores | _Softmax:
+    if isinstance(mark, _Scores):
+        return _Scores(None, version_of(new), mark.axes)
+    if new.numel() != math.prod((weights := mark.weights).sizes):
+        return mark
+    return mark._replace(
+        weights=replace(weights, source=new.detach().clone().reshape(weights.made))
+    )
 
 
 def _explicit(

@@ -176,6 +176,11 @@ class ExplicitWeights:
     def shape(self) -> tuple[int, ...]:
         return (1,) * (3 - len(self.sizes)) + self.sizes
 
+    @property
+    def made(self) -> tuple[int, ...]:
+        """The shape that the softmax gave it."""
+        return tuple(size for _, size in sorted(zip(self.order, self.sizes, strict=True)))
+
     def part(self, start: int, stop: int) -> Tensor:
         weights = self.source.make() if isinstance(self.source, Recipe) else self.source
         return weights.permute(self.order).reshape(self.shape)[start:stop]

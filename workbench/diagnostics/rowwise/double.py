@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from workbench.execution.in_place import is_in_place
 from workbench.execution.observers import Execution, Observer
 
 _WIDER = {
@@ -40,8 +41,8 @@ class InFloat64(TorchFunctionMode, Observer):
         name = getattr(func, "__name__", "")
         if name in ("view", "__get__", "__set__"):  # These are about the very tensor.
             return func(*args, **kwargs or {})
-        is_in_place = name.startswith(("__i", "__set")) or name.removesuffix("__").endswith("_")
-        args = (*args[:is_in_place], *map(_widen, args[is_in_place:]))
+        written = is_in_place(name)
+        args = (*args[:written], *map(_widen, args[written:]))
         named = {key: v if key == "out" else _widen(v) for key, v in (kwargs or {}).items()}
         return (Tensor.double if func in _CASTS else func)(*args, **named)
 

@@ -1,6 +1,7 @@
 """Figures of attention weights and of Grad-CAM."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from workbench.model.nested import tensors_in
 from workbench.rows.row import is_within
 from workbench.widgets.charts.figures import Plot, compact_plot, with_meta
 from workbench.widgets.charts.pictures import downsample, picture_height, to_float
+from workbench.widgets.charts.token_axes import token_axis, without_padding
 from workbench.widgets.protocol.panels import Tiles
 
 # A figure is downsampled to about this many values. The second is the inspector's limit.
@@ -49,10 +51,14 @@ def attention(
     if head is not None:
         require_index("head", head, len(weights), path)
         heads = [heads[head]]
-    whole = to_float(weights[heads])
+    whole, (samples, windows) = to_float(weights[heads]), found.counts(batch)
+    queries = keys = None
+    if result.tokens and windows == 1 and samples == batch[0]:
+        along = partial(result.tokens.along, found.row, sample % samples)
+        whole, queries = without_padding(whole, 1, along(whole.shape[1], "queries"))
+        whole, keys = without_padding(whole, 2, along(whole.shape[2], "keys"))
     shown = _limit_size(whole, (_SMALL_VALUES if small else _VALUES) // len(heads))
 
-    windows = found.counts(batch)[1]
     facts = ["Attention"] if small else [f"Attention in {found.row or 'root'}", f"sample {sample}"]
     facts += [f"call {call}"] * (calls > 1) + [f"window {window} of {windows}"] * (windows > 1)
     facts += [f"{len(heads)} of {len(weights)} heads"] * (small and len(heads) < len(weights))
@@ -63,12 +69,12 @@ def attention(
             **_placed(panel, *whole.shape[1:]),
             "name": f"head {number}",
             "coloraxis": "coloraxis",
-            "hovertemplate": f"head {number}<br>query %{{y:.0f}}, key %{{x:.0f}}<br>%{{z:.3g}}"
+            "hovertemplate": f"head {number}<br>query %{{y}}, key %{{x}}<br>%{{z:.3g}}"
             "<extra></extra>",
         }
         for number, panel in zip(heads, shown, strict=True)
     ]
-    figure = _head_grid(traces, ", ".join(facts), small)
+    figure = _head_grid(traces, ", ".join(facts), small, queries, keys)
     scale = {
         "colorscale": "Viridis",
         "cmin": 0,
@@ -148,29 +154,43 @@ def _colour_limit(weights: Tensor) -> float:
     return positive.kthvalue(math.ceil(0.99 * len(positive)))[0].item() if len(positive) else 1.0
 
 
-def _head_grid(traces: list[Plot], title: str, small: bool) -> Plot:
+def _head_grid(
+    traces: list[Plot], title: str, small: bool, queries: list[str] | None, keys: list[str] | None
+) -> Plot:
     """A grid of heat maps with queries down and keys across, each under its name."""
     columns = min(len(traces), 4)
     rows = math.ceil(len(traces) / columns)
     grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.06, "ygap": 0.12}
     layout: dict[str, Any] = {"grid": grid, "annotations": []}
     axis = {"showgrid": False, "zeroline": False, "nticks": 5, "tickformat": "d"}
+    axis["hoverformat"] = "d"
+    side = min(_FULL_WIDTH // columns, 400)
+    across, down = (token_axis(tokens, side) if tokens else {} for tokens in (keys, queries))
+    across |= {"tickangle": -90} if keys else {}
     for index, trace in enumerate(traces):
         suffix = str(index + 1) if index else ""
         trace.update(xaxis=f"x{suffix}", yaxis=f"y{suffix}")
-        layout[f"xaxis{suffix}"] = axis | {
-            "visible": not small and index // columns == rows - 1,
-            "title": {"text": "key", "standoff": 4},
-        }
-        layout[f"yaxis{suffix}"] = axis | {
-            "autorange": "reversed",
-            "visible": not small and index % columns == 0,
-            "title": {"text": "query", "standoff": 4},
-        }
+        layout[f"xaxis{suffix}"] = (
+            axis
+            | across
+            | {
+                "visible": not small and index // columns == rows - 1,
+                "title": {"text": "key", "standoff": 4},
+            }
+        )
+        layout[f"yaxis{suffix}"] = (
+            axis
+            | down
+            | {
+                "autorange": "reversed",
+                "visible": not small and index % columns == 0,
+                "title": {"text": "query", "standoff": 4},
+            }
+        )
         place = {"x": 0, "y": 1, "xref": f"x{suffix} domain", "yref": f"y{suffix} domain"}
         anchors = {"xanchor": "left", "yanchor": "bottom", "borderpad": 0, "showarrow": False}
         layout["annotations"].append({"text": trace["name"], **place, **anchors})
-    height = rows * (min(_FULL_WIDTH // columns, 400) + 20) + 66
+    height = rows * (side + 20) + 66 + 40 * bool(keys)
     margin = {"t": 40} if small else {"l": 44, "b": 38, "t": 46}
     figure = compact_plot(traces, title, height, margin=margin, **layout)
     return with_meta(

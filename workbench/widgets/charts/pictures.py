@@ -1,6 +1,7 @@
 """Pictures of tensors: feature maps, filters, weight heat maps and saliency."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from plotly.colors import get_colorscale
 from torch import Tensor
 from torch.nn import functional as F
 
+from workbench.analysis.token_labels import Labels
 from workbench.rows.options import format_shape
 from workbench.widgets.charts.figures import Plot, compact_plot
+from workbench.widgets.charts.token_axes import LABEL_SIZE, token_axis, without_padding
 
 _MAPS = 16
 _FILTERS = 64
@@ -18,14 +21,24 @@ _MATRIX_SIDE = 96
 _SIGNED_COLOURS = {"colorscale": get_colorscale("RdBu_r"), "zmid": 0}
 # The least width of a picture in the inspector, in pixels.
 _WIDTH = 260
+_TALLEST = 360
 
 
-def feature_maps(tensor: Tensor, title: str) -> Plot | None:
-    """The first sample's channels as tiles or, for a sequence, as one heat map."""
+def feature_maps(
+    tensor: Tensor, title: str, tokens: Callable[[int], Labels | None] | None = None
+) -> Plot | None:
+    """The first sample's channels as tiles or, for a sequence, as one heat map.
+
+    `tokens` gives the labels for an axis of some length, if that is the text's.
+    """
     if tensor.ndim < 3 or not tensor.numel():
         return None
     sample = to_float(tensor[0])
     if sample.ndim == 2:
+        for planes in (sample, sample.T):
+            shown, labels = without_padding(planes, 0, tokens(len(planes)) if tokens else None)
+            if labels:
+                return _by_token(shown, labels, f"{title}, first sample")
         return _heat_map(downsample(sample, _MATRIX_SIDE), f"{title}, first sample")
     while sample.ndim > 3:  # The middle slice of a volume.
         sample = sample[:, sample.shape[1] // 2]
@@ -33,6 +46,16 @@ def feature_maps(tensor: Tensor, title: str) -> Plot | None:
         return None
     tiles = downsample(sample[:_MAPS], _MAP_SIDE)
     return _heat_map(_mosaic(tiles), f"{title}, {len(tiles)} of {len(sample)}")
+
+
+def _by_token(values: Tensor, tokens: list[str], title: str) -> Plot:
+    """A heat map with a line for each token."""
+    figure = _heat_map(downsample(values[:, None], _MATRIX_SIDE)[:, 0], title)
+    height = min(max((LABEL_SIZE + 3) * len(tokens), 24), _TALLEST)
+    figure["data"][0]["hovertemplate"] = "%{y}: %{z:.3g}<extra></extra>"
+    yaxis = {"autorange": "reversed", "showgrid": False, "zeroline": False}
+    figure["layout"] |= {"height": height + 28, "yaxis": yaxis | token_axis(tokens, height)}
+    return figure
 
 
 def weights(tensor: Tensor, name: str) -> Plot | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -191,8 +192,9 @@ def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Plot 
         with suppress(TableError):
             yield maps.grad_cam(result, path, 0, small=True)
         record = result.calls[path][0]
+        tokens = result.tokens and partial(result.tokens.along, path, 0)
         for value, title in ((record.value, "Feature maps"), (record.gradient, "Their gradients")):
-            yield from (pictures.feature_maps(t, title) for t in tensors_in(value)[:1])
+            yield from (pictures.feature_maps(t, title, tokens) for t in tensors_in(value)[:1])
     if name is not None:
         yield pictures.weights(stored[name], name)
     if result:

@@ -1,4 +1,4 @@
-"""Gives the rows inside a reentrant gradient checkpoint their gradients."""
+"""Runs gradient checkpoints so that their rows can be observed and patched."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,6 +7,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+from workbench import _torch
+
+
+@contextmanager
+def plain_checkpoints() -> Iterator[None]:
+    """Run this thread's checkpointed functions only once, since a second run is not patched."""
+    with non_reentrant_checkpoints(), _torch.no_recomputation():
+        yield
 
 
 @contextmanager
