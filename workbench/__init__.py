@@ -2,7 +2,7 @@
 
 from workbench import functional
 from workbench.api.capture import Capture
-from workbench.api.checks import diagnose, gradcheck, parity
+from workbench.api.checks import compare, diagnose, gradcheck, parity
 from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
 from workbench.api.run import Run
 from workbench.api.watching import fit, watch
@@ -17,6 +17,7 @@ __all__ = [
     "Workbench",
     "build",
     "capture",
+    "compare",
     "diagnose",
     "extend",
     "fit",

@@ -1,5 +1,6 @@
-"""`diagnose`, `gradcheck` and `parity`."""
+"""`diagnose`, `gradcheck`, `compare` and `parity`."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import pandas as pd
@@ -7,11 +8,14 @@ import torch
 from torch import nn
 
 from workbench.api.arguments import require_module
+from workbench.diagnostics.compare import report
 from workbench.diagnostics.finding import as_frame
 from workbench.diagnostics.rowwise import gradcheck as gradients
 from workbench.diagnostics.rowwise import parity as comparison
 from workbench.diagnostics.trial import STEPS, Trial
 from workbench.execution.losses import Loss
+from workbench.execution.operations import OperationNames
+from workbench.execution.text import Tokenizer, encode_text
 from workbench.model.devices import Device
 from workbench.model.lock import model_lock
 from workbench.model.read import unwrap
@@ -94,6 +98,51 @@ def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
     """
     require_module(model)
     return gradients.gradcheck(unwrap(model), example)
+
+
+@model_lock()
+def compare(
+    a: nn.Module,
+    b: nn.Module,
+    example: Any,
+    *,
+    operations: bool = False,
+    tolerance: float | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> pd.DataFrame:
+    """Find where two models part. Each runs in its own mode and dtype, and on its own device.
+
+    Rows are matched by path, and by order, shape and values where the names differ.
+
+    Args:
+        a: The model whose rows are listed. Neither model changes.
+        b: The model to compare it with.
+        example: One batch of input for both.
+        operations: Whether to compare what each `forward` computes itself too.
+        tolerance: The relative error up to which two outputs are the same. By default it suits
+            the coarsest dtype of the two models.
+        tokenizer: With one, the example may be a string or a list of strings.
+
+    Returns:
+        A row for each of `a`'s that runs, in the order in which they return. `other` is its path in
+            `b`, and `error` the norm of the outputs' difference over the norm of `a`'s. `status` is
+            "same", "differs" (a cause: it is off even on `a`'s inputs), "follows" (it is off only
+            because of other rows) or "unmatched".
+
+    Examples:
+        >>> a = nn.Sequential(nn.ReLU(), nn.Tanh(), nn.Sigmoid())
+        >>> b = nn.Sequential(nn.ReLU(), nn.Softsign(), nn.Sigmoid())
+        >>> wb.compare(a, b, torch.ones(2, 4))["status"].to_dict()
+        {'0': 'same', '1': 'differs', '2': 'follows', '': 'follows'}
+    """
+
+    def side(name: str, model: nn.Module) -> report.Side:
+        require_module(model)
+        encoded, _ = encode_text(model, example, None, tokenizer)
+        names = OperationNames() if operations else None
+        return report.Side(name, lambda: nullcontext(unwrap(model)), encoded, names)
+
+    return report.compare(side("model a", a), side("model b", b), tolerance)
 
 
 @model_lock()

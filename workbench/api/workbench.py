@@ -13,6 +13,7 @@ from workbench.api.arguments import Paths, path_list
 from workbench.api.capture import Capture
 from workbench.api.display import bench_html, text_table, widgets_can_run
 from workbench.api.measures import Measures
+from workbench.api.questions import Questions
 from workbench.api.run import Run, run_of
 from workbench.api.verbs import Verbs
 from workbench.api.watching import train_to_end
@@ -48,7 +49,7 @@ class _Input:
         bench._session.set_input(self._name, value)
 
 
-class Workbench(Verbs, Measures):
+class Workbench(Verbs, Measures, Questions):
     """Edit a model as a table, and see what flows through it.
 
     Each edit is one undo step and returns a report. One that is refused raises `TableError` and

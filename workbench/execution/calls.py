@@ -153,7 +153,7 @@ class CallTracker:
         """Make a call between the observers' `enter` and `leave`, and patch its output."""
         if (known := self._observe(self._enter, call, args, kwargs)) is not None:
             return known
-        patch = self._patches and self._patches.get(call.site, self._patches.get(call.path))
+        patch = self._patches and (self._patches.get(call.site) or self._patches.get(call.path))
         if is_patched := callable(patch):
             in_place = self._observe(InPlaceCall, call, function, args, kwargs)
             args, kwargs = in_place.args, in_place.kwargs

@@ -10,6 +10,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+# How deep to go into plain objects, such as a cache or a distribution, where their tensors count.
+OBJECT_DEPTH = 3
+
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0) -> Any:
     """A copy of `value` with `function` applied to each tensor. Other leaves stay as they are.

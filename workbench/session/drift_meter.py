@@ -26,7 +26,7 @@ from workbench.session.history import History, Step
 _NOTABLE = 1e-4
 _WEIGHTS_ARE_GONE = (
     "There is no figure, as the weights have changed since that edit and the history has no copy "
-    "of them. Call drift() right after an edit."
+    "of them. Measure an edit right after it is made."
 )
 
 
@@ -86,8 +86,8 @@ class DriftMeter:
 
         if self._measured is None:
             with (
-                _undone(steps[: steps.index(step) : -1], model),
-                _untrained(history, step, holder.model),
+                undone(steps[: steps.index(step) : -1], model),
+                untrained(history, step, holder.model),
             ):
                 self._measured = _measure(step, model, example, self._was_training)
         return self._measured
@@ -97,7 +97,7 @@ class DriftMeter:
 
 
 @contextmanager
-def _undone(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterator[None]:
+def undone(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterator[None]:
     """Undo steps for a while. This copies no trained values and leaves optimisers alone."""
     redo: list[Write] = []
     try:
@@ -110,7 +110,7 @@ def _undone(steps: Sequence[Step], model: Callable[[], nn.Module]) -> Iterator[N
 
 
 @contextmanager
-def _untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]:
+def untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]:
     """Give the model, for a while, the weights that the edit left it with."""
     if not step.is_pristine:
         raise TableError(_WEIGHTS_ARE_GONE)
@@ -133,7 +133,7 @@ def _untrained(history: History, step: Step, model: nn.Module) -> Iterator[None]
 
 def _measure(step: Step, model: Callable[[], nn.Module], example: Any, was_training: bool) -> Drift:
     after = _train_mode_modules(model())
-    with _undone([step], model):
+    with undone([step], model):
         before = _train_mode_modules(model())
     # Dropout that the edit has not touched would only add noise.
     modules = {module for module, rate in before ^ after if rate}
@@ -143,7 +143,7 @@ def _measure(step: Step, model: Callable[[], nn.Module], example: Any, was_train
 
     def compare(training: Collection[nn.Module]) -> Drift:
         new: list[Tensor] = run(model(), training=training)
-        with _undone([step], model):
+        with undone([step], model):
             old = run(model(), training=training)
         return drift(old, new, overlaps)
 

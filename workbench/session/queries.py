@@ -35,6 +35,7 @@ from workbench.session.trainer import Trainer
 from workbench.session.version_table import VersionTable
 from workbench.session.versions import Versions
 from workbench.session.view import Snapshot, View
+from workbench.session.whatif import WhatIf
 
 
 class Queries:
@@ -65,6 +66,7 @@ class Queries:
         keys_of = partial(Queries.keys_of, proxy(self))
         self.checks = Checks(setup, self.events, self.trainer, keys_of)
         self.measurements = Measurements(setup, self.events, keys_of)
+        self.whatif = WhatIf(proxy(self), setup, self._history)
         self._traces = TraceCache(example)
         self._added: WeakSet[nn.Module] = WeakSet()
         self._index: ModelIndex | None = None

@@ -25,19 +25,19 @@ from workbench.execution.observers import RowCall
 from workbench.model.nested import tensors_in
 
 _PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum"}
-_SOFTMAXES = {"softmax", "special_softmax"}
+SOFTMAXES = {"softmax", "special_softmax"}
 # Scores that only these have touched can be made again. Any other operation may be random.
 _REPEATABLE = {
     *("add", "sub", "mul", "div", "truediv", "neg", "tanh", "clamp", "masked_fill", "where"),
     *("view", "reshape", "flatten", "unflatten", "unsqueeze", "transpose", "permute"),
     *("to", "float", "type", "contiguous", "tril", "getitem", "cat"),
     *_PRODUCTS,
-    *_SOFTMAXES,
+    *SOFTMAXES,
 }
 # A longer recipe is of something other than scores, and would only hold on to memory.
 _STEPS = 24
 _FUSED = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 
 class _Scores(NamedTuple):
@@ -122,7 +122,7 @@ class AttentionListener(TorchFunctionMode):
             pass
         elif softmax:
             self._marks[result] = softmax
-        elif name in _SOFTMAXES:
+        elif name in SOFTMAXES:
             weights = _explicit(result, call, recipe, marks[0].axes)
             self._marks[result] = _Softmax(weights, tuple(self._stack))
         else:
@@ -161,7 +161,7 @@ class AttentionListener(TorchFunctionMode):
         return FusedWeights(query, key, mask, causal, given.get("scale"), grouped)
 
     def _multi_head(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MultiHeadWeights:
-        bound = _MULTI_HEAD.bind(*args, **kwargs)
+        bound = MULTI_HEAD.bind(*args, **kwargs)
         bound.apply_defaults()
         return MultiHeadWeights(tree_map_only(Tensor, self._copy, dict(bound.arguments)))
 

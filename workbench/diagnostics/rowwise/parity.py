@@ -1,4 +1,8 @@
-"""Compares each row on another device or in another dtype with the CPU in float64."""
+"""Compares each row on another device or in another dtype with the CPU in float64.
+
+This is `compare` of a model with itself, whose measure and tolerances it uses. Each row is replayed
+on its own, since its gradients are compared too.
+"""
 
 import math
 from typing import Any
@@ -7,22 +11,15 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from workbench.catalog.dtypes import convert
 from workbench.catalog.registry import kind_of
-from workbench.diagnostics.rowwise.replay import NotSeparable, Replay, Result, Values, real
+from workbench.diagnostics.compare.difference import TOLERANCES, Precision, real
+from workbench.diagnostics.rowwise.replay import NotSeparable, Replay, Result, Values
 from workbench.diagnostics.rowwise.verdicts import Verdict, by_row, skip
 from workbench.errors import TableError, first_line
 from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import is_out_of_memory
 from workbench.model.devices import Device, best_device, model_placement, usable_device
 from workbench.seeds import keep_random_state
-
-# Limits on the norm of the difference over the norm of the reference.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-# On CUDA, float32 products may keep only as many digits as float16 has.
-_TF32 = 5e-3
-# Beyond this, a value is a mask's stand-in for infinity.
-_HUGE = 1e38
 
 
 def parity(
@@ -46,13 +43,13 @@ class _Comparison:
     """Runs rows on one device and in one dtype, and judges how far they are from the reference."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype, self._range = device, dtype, torch.finfo(dtype)
+        self._precision, self._range = Precision(device, dtype), torch.finfo(dtype)
         name = str(dtype).removeprefix("torch.")
         self.name, self._end = f"{name} on {device}", f"{name} ends at {self._range.max:.5g}"
 
     def check(self, replay: Replay) -> Verdict:
         """Run both sides on the same rounded values, so that any difference is the row's own."""
-        values = {tensor: self._moved(value) for tensor, value in replay.values.items()}
+        values = {tensor: self._precision.moved(value) for tensor, value in replay.values.items()}
         rounded = {tensor: value.cpu().to(tensor.dtype) for tensor, value in values.items()}
         for tensor, value in rounded.items():
             if (replay.values[tensor].isfinite() & ~value.isfinite()).any():
@@ -80,15 +77,6 @@ class _Comparison:
         is_excused = is_seeded and verdict.status == "fail"
         return skip("It draws random numbers.") if is_excused else verdict
 
-    def _moved(self, value: Tensor) -> Tensor:
-        if value.is_complex():
-            is_double = self._dtype is torch.float64
-            return convert(value, self._device, torch.complex128 if is_double else torch.complex64)
-        if value.is_floating_point():
-            is_mask = value.isfinite() & (value < -_HUGE)
-            value = value.masked_fill(is_mask, self._range.min).to(self._dtype)
-        return value.to(self._device)
-
     def _out_of_range(self, replay: Replay, tensor: Tensor) -> Verdict:
         name, size = replay.names[tensor], _largest(replay.values[tensor])
         cause = f"{self._end}, and {name} reaches {size:.3g}."
@@ -112,9 +100,9 @@ class _Comparison:
             return Verdict("fail", math.inf, f"Its output has another shape in {self.name}.")
         # A row that is asked for a narrower dtype is as precise as that.
         narrowest = max(TOLERANCES.get(output.dtype, 0) for output in found.outputs)
-        tolerance = max(self._tolerance(replay), narrowest)
-        pairs = list(zip(reference.outputs, found.outputs, strict=True))
-        worst = max(self._error(*pair) for pair in pairs)
+        weights = [tensor for tensor in replay.names if isinstance(tensor, nn.Parameter)]
+        tolerance = max(self._precision.tolerance(replay.recorded.module, weights), narrowest)
+        worst = self._precision.difference(reference.outputs, found.outputs, is_exact=True).error
         if worst > tolerance:
             return self._failure("Its output", worst, tolerance, reference.outputs)
         errors = self._gradient_errors(reference.gradients, found.gradients)
@@ -129,31 +117,11 @@ class _Comparison:
                     return self._failure(what, error, allowed, [reference.gradients[tensor]])
         return Verdict("pass", max([worst, *errors.values()]))
 
-    def _tolerance(self, replay: Replay) -> float:
-        if self._device.type == "cuda" and self._dtype is torch.float32:
-            has_kernel = any(isinstance(t, nn.Parameter) and t.ndim > 2 for t in replay.names)
-            is_cudnn = has_kernel or isinstance(replay.recorded.module, nn.RNNBase)
-            if is_cudnn or torch.backends.cuda.matmul.fp32_precision == "tf32":
-                return _TF32
-        return TOLERANCES[self._dtype]
-
     def _gradient_errors(self, reference: Values, found: Values) -> dict[Tensor, float]:
         # One that cancels out, as that of a bias before a norm does, is all rounding.
         norms = (real(gradient).nan_to_num(0, 0, 0).norm() for gradient in reference.values())
         floor = 0.05 * float(max(norms, default=0))
-        return {t: self._error(real(reference[t]), real(found[t]), floor) for t in reference}
-
-    def _error(self, reference: Tensor, found: Tensor, floor: float = 0) -> float:
-        found = found.cpu().double()
-        # What is NaN in float64 too is no disagreement, and a mask may be any deep minus.
-        is_masked = (reference <= self._range.min / 2) & (found <= self._range.min / 2)
-        counts = reference.isfinite() & ~(is_masked & (found.isfinite() | (reference < -_HUGE)))
-        if not counts.all():
-            reference, found = reference[counts], found[counts]
-        if not found.isfinite().all():
-            return math.inf
-        floor += self._range.tiny * math.sqrt(reference.numel() or 1)
-        return float((found - reference).norm()) / (float(reference.norm()) + floor)
+        return {t: self._precision.error(reference[t], found[t], floor) for t in reference}
 
     def _failure(self, what: str, error: float, allowed: float, reference: list[Tensor]) -> Verdict:
         if math.isfinite(error):

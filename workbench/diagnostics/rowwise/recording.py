@@ -18,12 +18,9 @@ from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.run import run
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.execution.statistics import MASKED
-from workbench.model.nested import map_tensors, tensors_in
+from workbench.model.nested import OBJECT_DEPTH, map_tensors, tensors_in
 from workbench.rows.row import join
 from workbench.seeds import seed_generators
-
-# How deep to go into objects such as a cache, which each run of a row must find as it was.
-OBJECT_DEPTH = 3
 
 
 @dataclass(eq=False)

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from workbench.catalog.onnx.operator import Operator
+from workbench.diagnostics.compare.difference import real
 from workbench.diagnostics.rowwise.double import InFloat64, widened
-from workbench.diagnostics.rowwise.recording import OBJECT_DEPTH, RecordedCall
+from workbench.diagnostics.rowwise.recording import RecordedCall
 from workbench.errors import describe_row
 from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.run import ForwardError, Verbatim, run
-from workbench.model.nested import is_real_or_complex, map_tensors
+from workbench.model.nested import OBJECT_DEPTH, is_real_or_complex, map_tensors
 from workbench.seeds import seed_generators, watch_draws
 
 # By the recorded tensor that each stands for.
@@ -165,7 +166,3 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _copies(value: Any) -> list[Tensor]:
     return [real(t.to_dense()).clone() for t in _tensors(value) if is_real_or_complex(t)]
-
-
-def real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

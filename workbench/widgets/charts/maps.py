@@ -53,7 +53,7 @@ def attention(
         heads = [heads[head]]
     whole, (samples, windows) = to_float(weights[heads]), found.counts(batch)
     queries = keys = None
-    if result.tokens and windows == 1 and samples == batch[0]:
+    if result.tokens and windows == 1 and (samples,) == batch[:1]:
         along = partial(result.tokens.along, found.row, sample % samples)
         whole, queries = without_padding(whole, 1, along(whole.shape[1], "queries"))
         whole, keys = without_padding(whole, 2, along(whole.shape[2], "keys"))

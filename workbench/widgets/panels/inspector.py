@@ -192,7 +192,7 @@ def _figures(path: str, row: Row, result: CapturedPass | None) -> Iterator[Plot 
         with suppress(TableError):
             yield maps.grad_cam(result, path, 0, small=True)
         record = result.calls[path][0]
-        tokens = result.tokens and partial(result.tokens.along, path, 0)
+        tokens = partial(result.tokens.along, path, 0) if result.tokens else None
         for value, title in ((record.value, "Feature maps"), (record.gradient, "Their gradients")):
             yield from (pictures.feature_maps(t, title, tokens) for t in tensors_in(value)[:1])
     if name is not None:

@@ -1,0 +1,11 @@
+"""Finds where two models part on one example.
+
+1. `calls.py` lists each model's calls, with a sample of each output.
+2. `matching.py` pairs the calls of the two.
+3. `reference.py` records the first model's inputs and outputs.
+4. `judge.py` runs the second against those: by itself, and then with the first's outputs in the
+   place of its own, which leaves only each row's own error.
+5. `report.py` drives these passes and gives each row its status.
+
+`difference.py` measures how far two versions of a value are apart. Parity uses that too.
+"""
