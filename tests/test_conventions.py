@@ -182,6 +182,7 @@ CHECKS = {
     "QUERIES_PER_KEY": lambda g: in_each(g, [attentions()[1]]),
     "ALL_HEADS_SIZES": lambda g: in_each(g, attentions()[::2]),
     "KEY_HEADS_SIZES": lambda g: in_each(g, [prior().transformer_blocks[0].attn1]),
+    "TENSOR_CACHE": lambda g: finds(g, timm.models.levit.Attention(8, 2, resolution=2)),
     # Lists of layers
     "LAYER_NUMBERS": lambda g: in_each(g, attentions()),
     "LAYER_COUNT": lambda g: finds(g, llama().config, t5().config, hf.BartConfig()),

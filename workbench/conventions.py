@@ -79,6 +79,8 @@ QUERIES_PER_KEY = ("num_key_value_groups", "num_kv_groups", "num_queries_per_kv"
 # The width of all the query heads together, and of all the key heads.
 ALL_HEADS_SIZES = ("all_head_size", "inner_dim", "split_size", "attn_dim")
 KEY_HEADS_SIZES = ("inner_kv_dim", "kv_dim", "kv_size")
+# A dict in which a module keeps tensors that it has computed from its weights, as LeViT's does.
+TENSOR_CACHE = re.compile(r"\w*_cache")
 
 # Lists of layers
 

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from timm.models import levit
 from torch import nn
 from torch.testing import assert_close
 
@@ -189,3 +190,16 @@ def test_a_count_with_a_head_size_that_keeps_the_width_only_regroups_the_units()
     model = Net(forward, a=nn.Linear(6, 8), num_heads=4, head_dim=2)
     assert wb.Workbench(model, steps()).set("", num_heads=2, head_dim=4).resized == ()
     assert model(steps()).shape == (2, 2, 5, 5)
+
+
+def test_biases_that_a_layer_has_cached_are_computed_again():
+    model, x = levit.Attention(8, 2, num_heads=4, resolution=2), torch.randn(2, 4, 8)
+    model.eval()
+    nn.init.normal_(model.attention_biases)
+    bench, expected = wb.Workbench(model, x), model(x)
+
+    bench.set("", num_heads=5)
+
+    assert_close(model(x), expected)
+    bench.undo()
+    assert torch.equal(model(x), expected)

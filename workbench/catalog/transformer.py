@@ -1,5 +1,6 @@
 """Torch's transformer classes. They keep few of their options, so most are read from children."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -57,7 +58,8 @@ def _fast_path(children: Mapping[str, Any], parms: Mapping[str, Any]) -> dict[st
 
 _LAYER_OPTIONS: dict[str, Callable[[Any], Any]] = {
     "d_model": lambda layer: layer.self_attn.embed_dim,
-    "nhead": lambda layer: layer.self_attn.num_heads,
+    # A ResizedAttention may have a number of heads that the constructor would refuse.
+    "nhead": lambda layer: math.gcd(layer.self_attn.num_heads, layer.self_attn.embed_dim),
     "dim_feedforward": lambda layer: layer.linear1.out_features,
     "dropout": lambda layer: getattr(layer.dropout, "p", 0.0),
     "activation": _read_activation,

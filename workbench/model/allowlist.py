@@ -22,6 +22,7 @@ from workbench import _torch
 from workbench.catalog.head_selection import HeadSelection
 from workbench.catalog.layer_config import LayerConfig
 from workbench.catalog.registry import KINDS
+from workbench.catalog.resized_attention import ResizedAttention
 from workbench.conventions import HELPER_NAMES
 from workbench.rows.names import importable_name
 from workbench.rows.row import Row
@@ -38,7 +39,7 @@ NO_TRUST: dict[str, Any] = {
     for value in (
         *TORCH_LAYERS,
         NonDynamicallyQuantizableLinear,
-        *(HeadSelection, LayerConfig),
+        *(HeadSelection, LayerConfig, ResizedAttention),
         *(kind.cls for kind in KINDS.values()),
         *(getattr(F, name) for name in _ACTIVATIONS.split()),
         *(torch.relu, torch.sigmoid, torch.tanh),

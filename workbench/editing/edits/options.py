@@ -17,6 +17,7 @@ from workbench.editing.diff import RowDiff
 from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.mismatches import follow_mismatches
 from workbench.editing.edits.plan import Call
+from workbench.editing.edits.torch_attention import free_heads
 from workbench.editing.report import Report, few, joined
 from workbench.editing.widths.change import change_classes, change_heads, change_width
 from workbench.editing.widths.head_counts import head_options, only_regroups, require_same_groups
@@ -60,6 +61,8 @@ class SetOptions(Edit):
         alone: dict[str, Options] = {}
         summaries, has_width = [], False
         paths = draft.expand(self.paths)
+        for path in paths if self.follow and draft.example is not None else ():
+            free_heads(draft, path, self.options)
         for path, row in zip(paths, draft.rows_at(paths), strict=True):
             options = self.options
             if self.follow and draft.example is not None and row.module not in (*KINDS, SHARED):

@@ -10,7 +10,7 @@ from workbench import conventions
 from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, attribute_stores
 from workbench.editing.widths.axes import Axis, Pin, Role, SizeOption, Splits
-from workbench.editing.widths.dependencies import DependencyGraph, Sizes
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes, caches_of
 from workbench.editing.widths.options import rows_with_option, stored_sizes
 from workbench.editing.widths.solve import WidthConflict
 from workbench.model.forward_source import constructor_uses, forward_uses
@@ -128,6 +128,13 @@ def recorded_sizes(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
                 news = {sizes.get(root, value) for root in roots}
                 if len(news) == 1 and value not in news:
                     yield Setting(path, vars(module), name, news.pop())
+
+
+def empty_caches(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:
+    """New caches for the resized rows. Undo brings back those that suit the old sizes."""
+    for path in graph.changed_rows(sizes):
+        module = graph.modules[path]
+        yield from (Setting(path, vars(module), name, {}) for name in caches_of(module))
 
 
 def class_settings(graph: DependencyGraph, sizes: Sizes) -> Iterator[Setting]:

@@ -9,7 +9,12 @@ from workbench.analysis.trace import Trace, retrace
 from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.axes import ONE, Axis, Pin
-from workbench.editing.widths.by_name import class_settings, recorded_sizes, recorded_width
+from workbench.editing.widths.by_name import (
+    class_settings,
+    empty_caches,
+    recorded_sizes,
+    recorded_width,
+)
 from workbench.editing.widths.classes import ClassCount
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.head_counts import (
@@ -161,7 +166,8 @@ class WidthSearch:
         try:
             return self._search(required, fixed)
         except WidthConflict as conflict:
-            if not self._fallback:
+            # Nobody who asks for fewer heads means the whole model to become narrower.
+            if not self._fallback or required.keys() & self._graph.head_axes:
                 raise
             try:
                 return self._search({**self._fallback, **required}, fixed)
@@ -204,7 +210,7 @@ class WidthSearch:
             if more:
                 required = required | more | dict(requested)
                 continue
-            finders = recorded_sizes, head_settings, class_settings
+            finders = recorded_sizes, head_settings, class_settings, empty_caches
             by_name = [setting for find in finders for setting in find(graph, sizes)]
             settings = [*by_name, *settings, *named, *fixed]
             result = self._runner.run(sizes, settings, has_stored_sizes=bool(fixed))

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from workbench.analysis.trace import Trace
 from workbench.catalog.registry import kind_of
+from workbench.conventions import TENSOR_CACHE
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Pin
 from workbench.editing.widths.classes import ClassCount, find_class_counts
 from workbench.editing.widths.heads import Attention, find_attentions
@@ -66,9 +67,15 @@ class DependencyGraph(AxisGraph):
         for key, (_, axes) in self.tensors.items():
             if key in self.holders and _is_unsaved(self.holders[key][0]):
                 self.ordered += axes  # A checkpoint could not say which units were kept.
-            elif key not in self.holders:
+            elif key not in self.holders and key not in self._cached:
                 cause = "it uses a tensor of that size which no row holds"
                 self.pins += [(axis, Pin(self.first_users[key], cause)) for axis in axes]
+
+    @cached_property
+    def _cached(self) -> set[int]:
+        """The ids of tensors in the modules' caches, which an edit empties."""
+        caches = (cache for module in self.modules.values() for cache in caches_of(module).values())
+        return {id(tensor) for cache in caches for tensor in cache.values()}
 
     @cached_property
     def attentions(self) -> list[Attention]:
@@ -136,6 +143,13 @@ class DependencyGraph(AxisGraph):
             if size not in found[self.sizes[axis]]:
                 found[self.sizes[axis]].append(size)
         return dict(found)
+
+
+def caches_of(module: nn.Module) -> dict[str, dict[Any, Tensor]]:
+    """The dicts, by name, in which a module keeps tensors that it can compute again."""
+    dicts = ((name, value) for name, value in vars(module).items() if type(value) is dict)
+    named = ((name, cache) for name, cache in dicts if TENSOR_CACHE.fullmatch(name))
+    return {n: cache for n, cache in named if all(isinstance(t, Tensor) for t in cache.values())}
 
 
 def _holders(trace: Trace) -> dict[int, list[TensorLocation]]:
