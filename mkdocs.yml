@@ -60,6 +60,7 @@ nav:
       - Edit:
           - how-to/replace-head.md
           - how-to/resize-layer.md
+          - how-to/attention-heads.md
           - how-to/add-remove-layers.md
           - how-to/undo.md
           - how-to/evaluate.md
