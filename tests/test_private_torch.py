@@ -244,3 +244,9 @@ def test_the_default_store_is_the_process_groups():
         assert _torch.default_store().get("key") == b"value"
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_function_modes_can_be_set_aside_and_come_back_in_order():
+    with torch.device("cpu"), torch.device("meta"):
+        assert _torch.without_function_modes(torch.zeros, 1).is_cpu
+        assert torch.zeros(1).is_meta

@@ -111,6 +111,17 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
+def without_function_modes(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function with no torch function mode on. Tensor subclasses work as usual."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)]
+    try:
+        return function(*args)
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     """The code that defines an operator in terms of others, if there is any."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd

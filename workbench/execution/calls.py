@@ -151,7 +151,9 @@ class CallTracker:
 
     def follow(self, call: RowCall, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make a call between the observers' `enter` and `leave`, and patch its output."""
-        if (known := self._observe(self._enter, call, args, kwargs)) is not None:
+        # Each mode would cost the observers a Python call for every attribute that they read.
+        tell = partial(self._observe, _torch.without_function_modes)
+        if (known := tell(self._enter, call, args, kwargs)) is not None:
             return known
         patch = self._patches and (self._patches.get(call.site) or self._patches.get(call.path))
         if is_patched := callable(patch):
@@ -164,7 +166,7 @@ class CallTracker:
         if is_patched:
             with blame(call.path):
                 output = self._observe(in_place.patched, patch, output)
-        return self._observe(self._leave, call, output)
+        return tell(self._leave, call, output)
 
     def _observe(self, tell: Callable[..., Any], *values: Any) -> Any:
         was_observing, self.is_observing = self.is_observing, True
