@@ -61,6 +61,22 @@ def test_sensitivity_is_a_column_and_a_colouring(view):
     assert colouring.is_stale(sources)
 
 
+def test_every_result_notices_a_write_to_one_element_of_a_large_weight(show):
+    view = show(model := torch.nn.Sequential(torch.nn.Linear(4, 2000)), data=(X, Y))
+    view.bench.fit(progress=False), view.bench.diagnose(steps=1)
+    view.bench.sensitivity(progress=False)
+
+    def are_outdated():
+        view.screen.updates.catch_up()
+        now = view.bench._session.view
+        ages = now.training.progress.is_outdated, now.checks.diagnosis.has_aged
+        return {*ages, now.measurements["sensitivity"].is_stale}
+
+    assert are_outdated() == {False}
+    model[0].weight.data[0, 0] = 9
+    assert are_outdated() == {True}
+
+
 def test_stop_ends_a_buttons_work(view):
     def interrupted(scores, y):
         shown.append(view.control("Interrupt the kernel"))

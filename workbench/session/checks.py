@@ -21,7 +21,7 @@ from workbench.model import progress
 from workbench.model.lock import model_lock
 from workbench.model.read import unwrap
 from workbench.session import diagnosis
-from workbench.session.digest import Digest, digest_of
+from workbench.session.digest import Digest
 from workbench.session.events import ChecksChanged, Events
 from workbench.session.inputs import Setup
 from workbench.session.trainer import Trainer
@@ -98,7 +98,7 @@ class Checks:
         """Age the results by what training or the user's own code has done to the model."""
         if self._rows is not None and self._rows != self._present_rows():
             self.outdate()
-        now = digest_of(self._setup.model) if self._digests else None
+        now = self._setup.digest() if self._digests else None
         for name in [name for name, digest in self._digests.items() if digest != now]:
             del self._digests[name]
             self._update(**{name: replace(getattr(self.results, name), has_aged=True)})
@@ -124,7 +124,7 @@ class Checks:
 
     def _keep(self, name: str, result: Any, **others: Any) -> None:
         self._rows = self._present_rows()
-        self._digests[name] = digest_of(self._setup.model)
+        self._digests[name] = self._setup.digest(thorough=True)
         self.results = replace(self.results, **{name: result}, **others)
 
     def _update(self, **changes: Any) -> None:

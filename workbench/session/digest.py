@@ -55,6 +55,27 @@ def digest_of(model: nn.Module, checksums: Checksums | None = None) -> Digest:
     return Digest(hash(tuple(rows)), hash(tuple(filter(None, weights))), hash(tuple(modes)))
 
 
+class DigestReader:
+    """Reads a model's digest again and again, and skips the tensors that show no sign of a change.
+
+    Only a write to a part of a large tensor that bypasses its version counter shows none.
+    """
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Read every weight next time, since the user's code may have written anywhere."""
+        self._checksums = Checksums({})
+
+    @model_lock()
+    def read(self, model: nn.Module, *, thorough: bool = False) -> Digest:
+        if thorough:
+            self.forget()
+        self._checksums = self._checksums.updated(model)
+        return digest_of(model, self._checksums)
+
+
 def described(value: Any, depth: int = _DEPTH) -> Hashable:
     """Numbers, text, tensors, tables and configs by their contents, and all else by identity."""
     cls: type = type(value)  # `isinstance` would fail on a weak proxy whose object is gone.

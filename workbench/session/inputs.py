@@ -1,7 +1,7 @@
 """What a session is given beside its model: example, data, loss, optimiser and limits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,7 @@ from workbench.execution.feeding import match_batch, with_target
 from workbench.execution.losses import Loss, require_loss
 from workbench.execution.text import Tokenizer, encode_text, require_tokenizer, texts_in
 from workbench.model.trust import Trust
+from workbench.session.digest import Digest, DigestReader
 from workbench.session.history import MAX_BYTES
 from workbench.training.data import TargetColumn, first_batch
 from workbench.training.optimizers import OptimizerLike, require_optimizer
@@ -81,6 +82,11 @@ class Setup(ModelHolder):
 
     inputs: Inputs
     batch: Batch
+    digests: DigestReader = field(default_factory=DigestReader)
+
+    def digest(self, *, thorough: bool = False) -> Digest:
+        """That of the model as it is. One that is kept with a result must be `thorough`."""
+        return self.digests.read(self.model, thorough=thorough)
 
     @property
     def training_data(self) -> Any:

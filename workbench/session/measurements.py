@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from workbench.editing.checksums import Checksums
-from workbench.session.digest import Digest, digest_of
+from workbench.session.digest import Digest
 from workbench.session.events import Events, Measured
 from workbench.session.inputs import Setup
 from workbench.session.view import Measurement
@@ -22,14 +21,12 @@ class Measurements:
         self.results: dict[str, Measurement] = {}
         # The model as each result that is still current saw it.
         self._digests: dict[str, Digest] = {}
-        # With these, a check on each click reads only the weights that seem to have changed.
-        self._checksums = Checksums({})
 
     def keep(self, name: str, frame: pd.DataFrame, about: str = "") -> None:
         """Store a frame whose index has the paths of the model's rows and operations."""
         found = Measurement(frame.copy(), self._keys_of(frame.index), about)
         self.results = self.results | {name: found}
-        self._digests[name] = self._digest()
+        self._digests[name] = self._setup.digest(thorough=True)
         self._events.emit(Measured(name))
 
     def discard(self, name: str) -> None:
@@ -39,15 +36,11 @@ class Measurements:
 
     def check_model(self) -> None:
         """Notice what training or the user's own code has done to the model."""
-        now = self._digest() if self._digests else None
+        now = self._setup.digest() if self._digests else None
         self._outdate(name for name, seen in self._digests.items() if seen != now)
 
     def outdate(self) -> None:
         self._outdate(self._digests)
-
-    def _digest(self) -> Digest:
-        self._checksums = self._checksums.updated(self._setup.model)
-        return digest_of(self._setup.model, self._checksums)
 
     def _outdate(self, names: Iterable[str]) -> None:
         if stale := {name: replace(self.results[name], is_stale=True) for name in names}:

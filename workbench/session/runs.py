@@ -6,13 +6,12 @@ from weakref import WeakSet, finalize
 from torch import nn
 from torch.optim import Optimizer
 
-from workbench.editing.edits.plan import ModelHolder
 from workbench.model.read import unwrap
 from workbench.monitoring.follow import RunTail
 from workbench.monitoring.stepping import parameter_ids
 from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.watcher import Watcher
-from workbench.session.digest import digest_of
+from workbench.session.inputs import Setup
 
 # A sweep may keep all its models, and each run that records has a timeline and hooks.
 MAX_RUNS = 16
@@ -112,7 +111,7 @@ def _replaces(new: Watcher, old: Watcher) -> bool:
 class RunTracker:
     """The latest run of a session's model and the one before it, whoever started them."""
 
-    def __init__(self, holder: ModelHolder, on_start: Callable[[Recording], None]) -> None:
+    def __init__(self, holder: Setup, on_start: Callable[[Recording], None]) -> None:
         self.latest: Recording | None = None
         self.previous: Recording | None = None
         # The latest run's first step after the last change, by an edit or by other code.
@@ -158,10 +157,11 @@ class RunTracker:
     def check_weights(self) -> None:
         """A change of the weights without a step of the run is the work of other code."""
         if self.latest and not self.is_outdated(timeline := self.latest.timeline):
-            now = position_of(self.latest), digest_of(self._holder.model).weights
-            if self._weights and self._weights[0] == now[0] and self._weights != now:
+            position = position_of(self.latest)
+            if not self._weights or self._weights[0] != position:
+                self._weights = position, self._holder.digest(thorough=True).weights
+            elif self._weights[1] != self._holder.digest().weights:
                 self.edited_at = timeline.steps
-            self._weights = now
 
     def note_edit(self, summary: str) -> None:
         """Mark an edit in the latest run's charts."""

@@ -158,8 +158,13 @@ class Session(Edits):
         return self._index
 
     @model_lock()
-    def check_for_changes(self) -> None:
-        """Emit `ChangedOutside` if other code has changed the model since it was indexed."""
+    def check_for_changes(self, *, thorough: bool = True) -> None:
+        """Emit `ChangedOutside` if other code has changed the model since it was indexed.
+
+        If it is `thorough`, the age of any results is told from all of the weights.
+        """
+        if thorough:
+            self._setup.digests.forget()
         self._versions.may_be_stale = True
         self.trainer.check_for_changes()
         self.checks.check_model()

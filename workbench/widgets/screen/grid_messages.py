@@ -44,7 +44,7 @@ class GridMessages:
         # model, the check for that waits until the user is idle.
         index = self._session.view.index
         if not (index and index.has_submodels and message["type"] in ("select", "gesture")):
-            self._updates.catch_up()
+            self._updates.catch_up(thorough=False)
         if message["type"] == "hello":
             self._panels.grid.resend()
             self._selection.select(self._selection.keys)

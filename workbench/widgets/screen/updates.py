@@ -54,13 +54,14 @@ class Updates:
                 self._panels.show_still()
 
     @model_lock()
-    def catch_up(self) -> None:
+    def catch_up(self, *, thorough: bool = True) -> None:
         """Follow what the user's own code has done since the screen was drawn."""
         self._panels.overview.feed.catch_up()
-        self._session.check_for_changes()
+        self._session.check_for_changes(thorough=thorough)
         if (index := self._session.view.index) and index.needs_full_pass:
             self.refresh()
-        self._panels.versions.check_figures()
+        if thorough:
+            self._panels.versions.check_figures()
 
     def refresh(self, shapes: pd.DataFrame | None = None) -> bool:
         """Redraw everything. Returns whether any of the table's cells or shapes has changed."""
