@@ -57,6 +57,8 @@ nav:
           - how-to/capture.md
           - how-to/operations.md
           - how-to/attention-and-grad-cam.md
+          - how-to/text.md
+          - how-to/patch.md
       - Edit:
           - how-to/replace-head.md
           - how-to/resize-layer.md
@@ -72,6 +74,7 @@ nav:
           - how-to/watch.md
           - how-to/diagnose.md
           - how-to/check-gradients.md
+          - how-to/compare.md
       - Scale up:
           - how-to/training-job.md
           - how-to/distributed.md

@@ -71,6 +71,16 @@ def test_minilm_loses_a_layer_and_still_runs(execute):
     assert figures(printed, "Largest difference")[0] < 1e-4
 
 
+def test_patching_gpt2_agrees_with_hooks(execute):
+    printed = printed_by(execute("patching"))
+    clean, corrupt = figures(printed, "Mary over John")
+    assert corrupt < 0 < clean
+    assert figures(printed, "from hooks")[0] < 1e-4
+    assert figures(printed, "first layer") + figures(printed, "last layer") == pytest.approx(
+        [1, 1], abs=0.05
+    )
+
+
 def test_the_tour_runs_learns_and_exports_as_readable_tables(execute):
     tour = execute("tour")
     html, _ = HTMLExporter().from_notebook_node(tour)

@@ -90,6 +90,7 @@ def test_operations_are_patched_by_path_or_pattern_without_being_asked_for():
 
 def test_one_call_of_a_row_can_be_patched():
     model = Net(lambda m, x: m.a(m.a(x)))
+    close(output(model, {"a": wb.capture(model, -X).calls["a"]}), model(-X))
     close(output(model, {("a", 1): torch.tanh}), model.a(model.a(X)).tanh())
     close(output(model, {"a": torch.tanh, ("a", 0): "zero"}), model.a.bias.tanh().expand(3, 4))
 

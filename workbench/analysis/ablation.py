@@ -9,7 +9,6 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from workbench.analysis.attention.heads import HeadMask
@@ -195,10 +194,7 @@ def _channel_patch(trace: Trace, path: str, ablation: Ablation) -> Callable[[Any
         values = main_output(output).movedim(channels.axis, -1)
         for index in ablation.indices:
             require_index("channel", index, values.shape[-1], path)
-        columns = [NAMED[ablation.how](values[..., index]) for index in ablation.indices]
-        with torch.no_grad():
-            for index, column in zip(ablation.indices, columns, strict=True):
-                values[..., index] = column
+            values[..., index] = NAMED[ablation.how](values[..., index])
         return values.movedim(-1, channels.axis)
 
     return patch

@@ -1,6 +1,6 @@
 """The `patch=` of a capture: what takes the place of some rows' and operations' outputs."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from numbers import Integral, Number
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench import _torch
+from workbench.analysis.activation_store import Record
 from workbench.errors import TableError, suggest
 from workbench.execution import autograd_graph
 from workbench.execution.calls import Patches
@@ -46,7 +47,7 @@ class Patcher:
         self._copies: list[tuple[Tensor, Tensor]] = []
         # The tensors from outside the model that the patches have computed with.
         self.leaves: list[Tensor] = []
-        self._given = {_key(key): self._patch(value) for key, value in (patch or {}).items()}
+        self._given = {key: self._patch(value) for key, value in _entries(patch or {})}
         self._matches: dict[tuple[str, int | None], list[str]] = {}
 
     @property
@@ -120,6 +121,15 @@ class Patcher:
             self.leaves += _leaves(made)
         remaining = iter(news)
         return map_tensors(lambda _: next(remaining), output)
+
+
+def _entries(patch: PatchArgument) -> Iterator[tuple[tuple[str, int | None], Any]]:
+    """A row's list from another capture's `calls` has a value for each call."""
+    for key, value in patch.items():
+        if isinstance(value, list) and value and all(isinstance(v, Record) for v in value):
+            yield from ((_key((key, at)), record.value) for at, record in enumerate(value))
+        else:
+            yield _key(key), value
 
 
 def _key(key: Any) -> tuple[str, int | None]:
@@ -199,7 +209,7 @@ def _fitted(new: Tensor, old: Tensor) -> Tensor:
     if not _broadcasts(new, old):
         raise TableError(
             f"A patch of {_shapes([new])} does not fit its output of {_shapes([old])}.",
-            hint="For one of a row's several calls, use a key such as (path, 0).",
+            hint="If it has several calls, patch one with the key (path, 0).",
         )
     if not torch.can_cast(new.dtype, old.dtype):
         raise TableError(f"A patch of {new.dtype} does not fit its output of {old.dtype}.")

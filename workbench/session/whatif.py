@@ -62,7 +62,7 @@ class WhatIf:
         about = "the model before the last edit"
         with self._session.events.of_tasks(), ExitStack() as stack:
             if other is not None:
-                opened, about = lambda: nullcontext(unwrap(other)), "the other model"
+                opened, about = lambda: nullcontext(unwrap(other)), "another model"
             elif step.is_permanent:
                 raise TableError(
                     "There is no edit to look back on. Choose a model to compare with."

@@ -1,7 +1,7 @@
 """Compares each row on another device or in another dtype with the CPU in float64.
 
-This is `compare` of a model with itself, whose measure and tolerances it uses. Each row is replayed
-on its own, since its gradients are compared too.
+`compare` measures the differences and sets the tolerances. Each row is replayed on its own, since
+its gradients are compared too.
 """
 
 import math
