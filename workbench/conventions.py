@@ -131,6 +131,8 @@ MASK_INPUT = re.compile(r".*(mask|len).*")
 TOKEN_INPUT, LABELS_INPUT = "input_ids", "labels"
 # It is 0 where those tokens are padding.
 PADDING_INPUT = "attention_mask"
+# torch's transformers mark padding the other way round, with True.
+INVERTED_PADDING_INPUT = re.compile(r"(.*_)?padding_mask")
 # An encoder-decoder model of transformers needs one of these to run.
 DECODER_TOKENS = "decoder_input_ids"
 DECODER_INPUTS = (LABELS_INPUT, DECODER_TOKENS, "decoder_inputs_embeds")
@@ -140,7 +142,8 @@ DECODER_START, ENCODER = "decoder_start_token_id", "encoder"
 CROSS_ATTENTION = re.compile(r"(?i)cross_?att\w*|encoder_attn|EncDecAttention")
 # A tokenizer's attributes. The tokenizers library returns an object that has the ids.
 PADDING_TOKENS, PADDING_SIDE, ENCODED_IDS = ("pad_token_id", "eos_token_id"), "padding_side", "ids"
-PREDICTION_OUTPUTS = ("logits", "prediction", "predictions", "pred", "preds", "output", "out")
+LOGITS_OUTPUT = "logits"
+PREDICTION_OUTPUTS = (LOGITS_OUTPUT, "prediction", "predictions", "pred", "preds", "output", "out")
 TOTAL_LOSS_OUTPUTS = ("loss", "total_loss", "loss_total")
 # The method of transformers' language models, and the config key of those with an encoder too.
 CAN_GENERATE = "can_generate"

@@ -26,6 +26,8 @@ class ErrorCode(StrEnum):
     # The widths that depend on an edited one cannot change with it. `nearest` lists the nearest
     # values of the option that can work, if any were found.
     CANNOT_FOLLOW = auto()
+    # No narrowing reaches the budget. `least` is the smallest share that can be left.
+    OUT_OF_REACH = auto()
     # The model's own forward pass raised an error.
     FORWARD_FAILED = auto()
     # A label, an index or a probability is outside what a function takes.

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.api.arguments import Paths, one_path, path_list, place_of, require_type, row_name
 from workbench.diagnostics.finding import Fix, require_fix
 from workbench.editing.edits.options import SetOptions
+from workbench.editing.edits.prune import Prune
 from workbench.editing.edits.structure import (
     Duplicate,
     Insert,
@@ -35,6 +36,9 @@ class Verbs(ScreenHost):
     def set(self, path: Paths, /, *, follow: bool = True, **options: Any) -> Report:
         """Change some of a row's options. Its weights are kept as far as they fit.
 
+        If the bench has data, a narrower width keeps the units that matter most on that data, and
+        the layers that read them are refitted to give their old outputs.
+
         Args:
             path: The row's path, or the paths of several rows.
             follow: Whether a new width also changes every size that the example's pass ties to
@@ -52,6 +56,31 @@ class Verbs(ScreenHost):
         """
         require_type("follow", follow, bool | np.bool_, "True or False")
         return self._session.apply(SetOptions(path_list(path), options, bool(follow)))
+
+    def prune(self, paths: Paths | None = None, *, keep: float, of: str = "parameters") -> Report:
+        """Narrow the model's MLPs, attention heads and channels until it fits a budget.
+
+        With data, each width is cut according to how much the outputs depend on it, and the layers
+        that lose inputs are refitted by least squares. Nothing is trained, and labels are not
+        needed. The model's inputs and outputs keep their sizes.
+
+        Args:
+            paths: The rows whose widths may be cut, or patterns of them. By default, all.
+            keep: The share of the whole model that is to be left, such as 0.5.
+            of: What `keep` is a share of: `"parameters"`, or the `"flops"` of the example's pass.
+
+        Returns:
+            A report of the new widths and of the drift. If the budget is missed by more than 3%,
+            it says why.
+
+        Examples:
+            >>> model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 2))
+            >>> wb.Workbench(model, data=torch.randn(500, 8)).prune(keep=0.5).summary
+            'Pruned to 50.1% of the parameters and 50.0% of the FLOPs.'
+            >>> model[0]
+            Linear(in_features=8, out_features=32, bias=True)
+        """
+        return self._session.apply(Prune(None if paths is None else path_list(paths), keep, of))
 
     def replace(self, path: Paths, module: Source, options: Any = None) -> Report:
         """Put another module in a row's place. A container takes over the old row's children.

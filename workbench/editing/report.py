@@ -12,6 +12,7 @@ from workbench.rows.row import Row, join, walk
 # By field of a report: the heading under which its tensors are listed.
 _HEADINGS = {
     "resized": "Resized",
+    "refitted": "Refitted",
     "fresh": "Made afresh",
     "dropped": "Dropped",
     "untied": "No longer tied",
@@ -31,6 +32,7 @@ class Report:
         kept: The paths of all the other tensors.
         followed: By row, the options that changed because they are tied to the edited one.
         notes: Anything else that is worth knowing, such as why the outputs move.
+        refitted: The paths of the tensors that were fitted to the data, to make up for lost units.
 
     Examples:
         >>> bench = wb.Workbench(nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)), torch.ones(1, 4))
@@ -46,6 +48,7 @@ class Report:
     kept: tuple[str, ...] = ()
     followed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     notes: tuple[str, ...] = ()
+    refitted: tuple[str, ...] = ()
     measure: Callable[[], Drift] | None = field(default=None, compare=False)
 
     def drift(self) -> Drift:

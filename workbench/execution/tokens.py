@@ -1,5 +1,7 @@
 """Token targets for language models, which shift their labels or feed them to a decoder."""
 
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from torch import Tensor, nn
@@ -58,6 +60,24 @@ def with_inputs_as_labels(model: nn.Module, example: Any) -> Any:
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
         ids = ids.long().masked_fill(mask == 0, IGNORE_INDEX)
     return inputs | {conventions.LABELS_INPUT: ids.long()}
+
+
+def real_positions(model: nn.Module, example: Any, target: Any, loss: Loss | None) -> Tensor | None:
+    """For a batch of sequences, a mask of the output positions that are not padding."""
+    args, kwargs = arguments_of(as_tensors(example), model)
+    inputs = dict(zip(inputs_of(model).names, args, strict=False)) | kwargs
+    name = conventions.DECODER_MASK if is_seq2seq(model) else conventions.PADDING_INPUT
+    masks = [mask != 0 for mask in [inputs.get(name)] if isinstance(mask, Tensor)]
+    inverted = filter(conventions.INVERTED_PADDING_INPUT.fullmatch, inputs)
+    masks += [mask == 0 for mask in map(inputs.get, inverted) if isinstance(mask, Tensor)][-1:]
+    if not (masks or is_seq2seq(model)) and (ids := _input_ids(model, example)) is not None:
+        tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
+        padding = getattr(next(tables, None), "padding_idx", None)
+        masks = [] if padding is None else [ids != padding]
+    labels = filter(is_tokens, (inputs.get(conventions.LABELS_INPUT), target))
+    masks += [each != getattr(loss, "ignore_index", IGNORE_INDEX) for each in labels]
+    masks = [mask.cpu() for mask in masks if mask.ndim == 2]
+    return reduce(and_, (m for m in masks if m.shape == masks[0].shape)) if masks else None
 
 
 def is_vocabulary(model: nn.Module, classes: int) -> bool:

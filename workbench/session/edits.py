@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
 from typing import Any
 from weakref import ref
 
-from workbench.editing.edits.draft import Edit
+from workbench.editing.edits.draft import Draft, Edit
 from workbench.editing.edits.plan import Plan, State
+from workbench.editing.edits.prune import Prune
 from workbench.editing.model_index import IndexUpdate, OutsideSubmodel
+from workbench.editing.pruning.budget import Preview
+from workbench.editing.pruning.outputs import DrawBatches
 from workbench.editing.report import Report
 from workbench.editing.reversible import outside_inference_mode
 from workbench.errors import TableError
@@ -27,6 +31,7 @@ from workbench.session.events import (
 )
 from workbench.session.history import Step, Version
 from workbench.session.queries import Queries
+from workbench.training.calibration_data import draw_batches
 
 
 class Edits(Queries):
@@ -35,9 +40,20 @@ class Edits(Queries):
     @model_lock()
     def plan(self, edit: Edit, *, is_index_current: bool = False) -> Plan:
         """Plan an edit of the model as it is. See `State` for `is_index_current`."""
+        with self.events.of_tasks():
+            return edit.plan(self._state(is_index_current))
+
+    @model_lock()
+    @interrupts.deferred()
+    def preview_pruning(self, edit: Prune) -> Preview:
+        """The widths that the edit would choose. The model does not change."""
+        with self.events.of_tasks(), outside_inference_mode():
+            return edit.preview(Draft(self._state(is_index_current=False)))
+
+    def _state(self, is_index_current: bool) -> State:
         require_editable(self._setup.model)
         self._versions.may_be_stale |= not is_index_current
-        state = State(
+        return State(
             holder=self._setup,
             trust=self._trust,
             placement=self.placement(),
@@ -47,11 +63,19 @@ class Edits(Queries):
             traces=self._traces,
             index=self._index,
             is_index_current=is_index_current,
+            draw_batches=self._calibration_data(),
             write_line=self._script.line,
             revision=self._revision,
         )
-        with self.events.of_tasks():
-            return edit.plan(state)
+
+    def _calibration_data(self) -> DrawBatches | None:
+        """Samples that are held out for validation stay unseen."""
+        inputs, validation = self._setup.inputs, self.trainer.validation_data
+        if inputs.data is None or validation is None:
+            return None
+        is_held_out = validation.is_share and validation.data is inputs.data
+        share = validation.validation if is_held_out else 0
+        return partial(draw_batches, inputs.data, inputs.target_column, inputs.loss, share)
 
     @model_lock()
     @interrupts.deferred()
@@ -107,7 +131,9 @@ class Edits(Queries):
             rows = module_paths(unwrap(self._setup.model))
             owners = ((path, row) for path, row in rows if row._parameters or row._buffers)
             paths = [join(path, name) for path, row in owners for name in own_tensors(row)]
-        kept = tuple(filterfalse({*report.resized, *report.fresh}.__contains__, paths))
+        kept = tuple(
+            filterfalse({*report.resized, *report.fresh, *report.refitted}.__contains__, paths)
+        )
         measure = DriftMeter(self._lease, step, self._setup)
         self._versions.record(step, update.model if update else None)
         return replace(report, kept=kept, measure=measure)

@@ -66,7 +66,7 @@ class ScriptWriter:
             for path in [given] if isinstance(given, str) else given:
                 gone = [path] if path in modules else matching(path, modules)
                 self._removals.update((modules[each], (line, each)) for each in gone)
-        while values[-1] is None and len(values) > 1:
+        while len(values) > 1 and values[-1] is None:
             values.pop()
         require_plain([*(v for at, v in enumerate(values) if at != source), *edit.kwargs.values()])
         written = [

@@ -172,6 +172,8 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
         return listed
     if isinstance(data, pd.DataFrame):
         data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
+    if isinstance(data, Tensor | np.ndarray) and data.ndim:  # Inputs without targets.
+        return _Arrays(_as_tensors(data), None)
     if isinstance(data, Mapping):
         return _from_columns(data)
     if isinstance(data, tuple | list) and len(data) == 2:

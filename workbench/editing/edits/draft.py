@@ -168,11 +168,20 @@ class Draft:
 
         With `refill`, the children that a kind always has are made anew if `rows` lacks them.
         """
-        if self.example is not None:
-            rows = with_input_sizes(rows, partial(self._trace_rows, before, refill))
-        diff = self._diff(before, rows, refill)
+        diff = self.diff_to(before, rows, refill=refill)
         self.write_diff(before, diff, summary)
         return diff
+
+    def diff_to(self, before: Row, rows: Row, *, refill: bool) -> RowDiff:
+        """The writes that `set_rows` would make."""
+        if self.example is not None:
+            rows = with_input_sizes(rows, partial(self._trace_rows, before, refill))
+        return self._diff(before, rows, refill)
+
+    def require_whole_model(self) -> None:
+        """If the edit is being tried on a submodel, have it planned again on the whole model."""
+        if self._holder is not self.state.holder:
+            raise OutsideSubmodel
 
     def write_diff(self, before: Row, diff: RowDiff, summary: str) -> None:
         """Make a diff's writes, and update the sizes that count the model's layers."""

@@ -1,44 +1,54 @@
 """The edit that sets rows' options, with the widths that follow from them."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from workbench.catalog.layer_config import LayerConfig
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
-from workbench.conventions import COUNT, DETECTOR_CLASSES, LAYER_SIZES
-from workbench.editing.configs.libraries import config_of
+from workbench.conventions import DETECTOR_CLASSES, LAYER_SIZES
 from workbench.editing.diff import RowDiff
 from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.mismatches import follow_mismatches
 from workbench.editing.edits.plan import Call
+from workbench.editing.edits.resizing import record_resize
 from workbench.editing.edits.torch_attention import free_heads
-from workbench.editing.report import Report, few, joined
-from workbench.editing.widths.change import change_classes, change_heads, change_width
+from workbench.editing.report import joined
+from workbench.editing.widths.change import (
+    change_classes,
+    change_heads,
+    change_width,
+    change_widths,
+)
 from workbench.editing.widths.head_counts import head_options, only_regroups, require_same_groups
 from workbench.editing.widths.options import as_sizes
 from workbench.editing.widths.size_constraints import build_graph, may_be_width
 from workbench.editing.widths.solve import WidthConflict
 from workbench.editing.widths.trial import WidthEdit
-from workbench.editing.widths.unused import unresized_parameters
-from workbench.editing.widths.verify import first_rescaled_row
 from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
 from workbench.model.forward_source import forward_uses
-from workbench.model.layer_sizes import size_from_layers
 from workbench.model.read import read
 from workbench.model.writes import tentatively
 from workbench.rows import edits
 from workbench.rows.options import format_options, same
-from workbench.rows.row import SHARED, Row, find, is_within, join, parent_path
+from workbench.rows.row import SHARED, Row, find, is_within, parent_path
 from workbench.rows.splices import follow_names, names
 from workbench.rows.wires import GRAPH, SIDES, wires_in
 
 Options = Mapping[str, Any]
+
+
+class _Request(NamedTuple):
+    """The new options of a row, and the names of those that may be widths."""
+
+    module: nn.Module
+    changes: Options
+    widths: list[str]
+    summary: str
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,7 @@ class SetOptions(Edit):
         # Rows that need nothing to follow are set together, since each diff walks the model.
         alone: dict[str, Options] = {}
         summaries, has_width = [], False
+        following: dict[str, _Request] = {}
         paths = draft.expand(self.paths)
         for path in paths if self.follow and draft.example is not None else ():
             free_heads(draft, path, self.options)
@@ -77,10 +88,13 @@ class SetOptions(Edit):
             has_width = has_width or bool(widths)
             if widths and row.module != SHARED and draft.example is not None:
                 assert row.live is not None
-                _set_and_follow(draft, path, row.live, changes, widths, summary)
+                following[path] = _Request(row.live, changes, widths, summary)
             else:
                 alone[path] = changes
                 summaries.append(summary)
+        done = _set_together(draft, following) if len(following) > 1 else {}
+        for path, request in following.items():
+            _set_and_follow(draft, path, request, done.get(path))
         is_resized = alone and _set_alone(draft, alone, joined(summaries)).resized
         if is_resized and has_width and draft.example is None:
             draft.note("Without an example, no other sizes follow.")
@@ -141,10 +155,33 @@ def _set_alone(draft: Draft, changes: Mapping[str, Options], summary: str) -> Ro
     return draft.set_rows(before, rows, summary)
 
 
-def _set_and_follow(
-    draft: Draft, path: str, module: nn.Module, changes: Options, widths: list[str], summary: str
-) -> None:
-    followed, row = [], read(module)
+def _set_together(draft: Draft, requests: Mapping[str, _Request]) -> dict[str, str]:
+    """Set a width of each row with one solve and one pass. Returns the options that were set.
+
+    If that fails, nothing is set. Setting them one by one then finds a way, or the row to blame.
+    """
+    names = {}
+    for path, (module, changes, widths, _) in requests.items():
+        row = read(module)
+        if wanted := [name for name in widths if not _has(row, name, changes[name])]:
+            names[path] = wanted[0]
+    if len(names) < 2:
+        return {}
+    changes = {path: requests[path].changes for path in names}
+    with suppress(WidthConflict), tentatively() as journal:
+        edit = change_widths(draft.trace(), draft.example, changes, names)
+        undo = journal.keep()
+    if not (journal.is_kept and edit):
+        return {}
+    record_resize(draft, edit, undo, joined([requests[path].summary for path in names]), changes)
+    return names
+
+
+def _set_and_follow(draft: Draft, path: str, request: _Request, done: str | None) -> None:
+    """`done` is a width that has been set already."""
+    module, changes, widths, summary = request
+    followed, summary = ([done], "") if done else ([], summary)
+    row = read(module)
     for name in widths:
         if _has(row, name, changes[name]):
             continue
@@ -246,65 +283,5 @@ def _set_width(
         ) from None
     if edit is None:
         return False
-    draft.record(undo, _report(summary, path, changes, edit), edit.transfer.overlaps())
-    made, *others = edit.traces
-    draft.traces.offer(replace(made, other_mode=next(iter(others), None)))
+    record_resize(draft, edit, undo, summary, {path: changes})
     return True
-
-
-def _report(summary: str, path: str, changes: Options, edit: WidthEdit) -> Report:
-    order = {row: at for at, row in enumerate(edit.graph.modules)}
-    followed: dict[str, dict[str, Any]] = defaultdict(dict)
-    for row, _, name, value in sorted(edit.settings, key=lambda setting: order[setting.path]):
-        if isinstance(value, LayerConfig):
-            own = (item for item in vars(value).items() if item[1] is not value.shared)
-            followed[row].update((f"{name}.{key}", size) for key, size in own)
-        elif not name.startswith("_") and not (row == path and name in changes):
-            followed[row][name] = value
-    tensors = sorted(edit.transfer.settings(), key=lambda setting: order[setting.path])
-    resized = [join(tensor.path, tensor.name) for tensor in tensors]
-    return Report(summary, tuple(resized), followed=dict(followed), notes=(*_notes(edit),))
-
-
-def _notes(edit: WidthEdit) -> Iterator[str]:
-    graph, transfer, before = edit.graph, edit.transfer, edit.graph.traces[0]
-    if transfer.choice.scrambled:
-        where = describe_row(transfer.choice.scrambled[0])
-        yield f"Not all units keep their route through {where}, so the outputs move."
-    elif transfer.grows and transfer.mixing_rows:
-        where = describe_row(transfer.mixing_rows[0])
-        yield f"The new units count in {where} from the start, so the outputs move."
-    elif (path := first_rescaled_row(before, edit.traces[0])) is not None:
-        yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
-    yield from _head_notes(edit)
-    if unused := unresized_parameters(graph, edit.sizes):
-        yield f"Unused by the example, and so left as they were: {few(unused)}."
-    # A loss may read a count such as `num_labels`, and an example without labels cannot show that.
-    # Counts that the layers or a config account for are updated at the end of the edit.
-    counts = {
-        name: store[name]
-        for row, store, name, new in edit.stale
-        if COUNT.fullmatch(name)
-        and size_from_layers(graph.modules[row], name) != new
-        and config_of(graph.modules[row]) is None
-    }
-    for name, size in counts.items():
-        yield f"{name} is still {size}, as other tensors have that size."
-    if before.failure:
-        where = describe_row(before.failure.call.path)
-        yield f"Sizes followed only as far as {where}, where the example failed."
-
-
-def _head_notes(edit: WidthEdit) -> Iterator[str]:
-    graph, kept = edit.graph, edit.transfer.choice.kept
-    narrowed = [
-        f"{each.path or 'root'} {kept[each.heads[0]].tolist()}"
-        for each in graph.attentions
-        if len(each.heads) == 1 and each.heads[0] in kept and not edit.transfer.grows
-    ]
-    if narrowed:
-        yield f"Heads kept: {few([*dict.fromkeys(narrowed)])}."
-    sizes = ((each.path, axis) for each in graph.attentions for axis in each.head_sizes)
-    for path, axis in [pair for pair in sizes if pair[1] in kept][:1]:
-        change = f"{edit.sizes[axis]} units instead of {graph.sizes[axis]}"
-        yield f"Each head of {describe_row(path)} now has {change}."

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from workbench.editing.model_index import IndexUpdate, ModelIndex
+from workbench.editing.pruning.outputs import DrawBatches
 from workbench.editing.report import Report
 from workbench.editing.reversible import Change
 from workbench.editing.row_keys import RowKeys
@@ -54,6 +55,8 @@ class State:
     index: ModelIndex | None = None
     # Whether the caller knows that no other code has changed the model since it was indexed.
     is_index_current: bool = False
+    # If there is data, this draws a sample of it, by which a narrowing is chosen and repaired.
+    draw_batches: DrawBatches | None = None
     # Turns a call into a line of script. It runs before the edit, while paths still apply.
     write_line: Callable[[Call], Any] | None = None
     # Identifies this state, so that a plan for an older one can be refused.

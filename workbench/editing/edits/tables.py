@@ -1,21 +1,27 @@
 """The edits that apply a whole table, or append one."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from operator import le
 
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.catalog.registry import KINDS
 from workbench.editing.diff import RowDiff, diff_rows
 from workbench.editing.edits.draft import Draft, Edit
 from workbench.editing.edits.plan import Call
+from workbench.editing.edits.resizing import narrow_to_shapes
 from workbench.errors import TableError
 from workbench.model.read import read
 from workbench.model.spec import Spec, placed_rows
+from workbench.model.weights import overlaps_between
+from workbench.model.writes import perform, tentatively
 from workbench.rows import edits
 from workbench.rows.frame import nest
 from workbench.rows.row import Row
+from workbench.seeds import keep_random_state
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,34 @@ class SetTable(Edit):
         return Call("table", (self.rows,))
 
     def stage(self, draft: Draft) -> None:
-        draft.set_rows(draft.rows(), self.rows, self.summary, refill=True)
+        before, rows, summary = draft.rows(), self.rows, self.summary
+        if draft.state.draw_batches and draft.example is not None:
+            shapes = _narrower_shapes(draft, before, rows)
+            if shapes and (narrowed := narrow_to_shapes(draft, shapes, summary)):
+                before, rows, summary = draft.rows(), _with_tensors(rows, narrowed), ""
+        draft.set_rows(before, rows, summary, refill=True)
+
+
+def _narrower_shapes(draft: Draft, before: Row, rows: Row) -> dict[Tensor, tuple[int, ...]]:
+    """The model's tensors that the rows would crop, with their new shapes."""
+    with keep_random_state(filter(None, [draft.placement.device])), tentatively():
+        diff = draft.diff_to(before, rows, refill=True)
+        perform(diff.writes)
+        overlaps = overlaps_between(before, draft.rows()) if diff.resized else {}
+    return {
+        tensor: overlap.new_shape
+        for tensor, overlap in overlaps.items()
+        if overlap and all(map(le, overlap.new_shape, overlap.old_shape))
+    }
+
+
+def _with_tensors(row: Row, new: Mapping[Tensor, Tensor]) -> Row:
+    parms, buffers = (
+        own and {name: new.get(tensor, tensor) for name, tensor in own.items()}
+        for own in (row.parms, row.buffers)
+    )
+    children = tuple(_with_tensors(child, new) for child in row.children)
+    return replace(row, parms=parms, buffers=buffers, children=children)
 
 
 @dataclass(frozen=True)

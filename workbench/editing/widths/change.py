@@ -27,7 +27,7 @@ from workbench.editing.widths.heads import Attention
 from workbench.editing.widths.local_graph import local_graph
 from workbench.editing.widths.nearest import nearest_sizes
 from workbench.editing.widths.options import KindFitter, named_settings
-from workbench.editing.widths.size_constraints import build_graph, requested_sizes
+from workbench.editing.widths.size_constraints import build_graph, matrix_sizes, requested_sizes
 from workbench.editing.widths.solve import CONTRADICTION, Solver, WidthConflict
 from workbench.editing.widths.trial import TrialRunner, WidthEdit
 from workbench.editing.widths.units import UnitGroups
@@ -72,6 +72,26 @@ def change_width(
     setting = Setting(path, vars(module), option, new)
     required = recorded_width(graph, setting)
     return search.resize(required, [setting]) if required else None
+
+
+def change_widths(
+    trace: Trace, example: Any, options: Mapping[str, Mapping[str, Any]], names: Mapping[str, str]
+) -> WidthEdit | None:
+    """As `change_width`, for one option of each of several rows. Both are given by path.
+
+    The result is None unless all of them plainly are the widths of layers.
+    """
+    graph, required = build_graph(trace, example), dict[Axis, int]()
+    given = {path: {name: options[path][name]} for path, name in names.items()}
+    stored = []
+    for path, name in names.items():
+        if not (sizes := requested_sizes(graph, path, options[path], name)):
+            if not (sizes := matrix_sizes(graph, path, name, options[path][name])):
+                return None
+            stored.append(Setting(path, vars(graph.modules[path]), name, options[path][name]))
+        if any(required.setdefault(axis, size) != size for axis, size in sizes.items()):
+            return None
+    return WidthSearch(graph, example, given).resize(required, stored)
 
 
 def change_heads(

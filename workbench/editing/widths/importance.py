@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.editing.widths.axes import Axis, Role
@@ -35,7 +36,7 @@ def importance(
     A unit whose incoming or outgoing weights are all zero gets the lowest score.
     """
     count, tensors = len(units.groups), graph.changed_tensors(sizes)
-    if _is_indexed(graph, sizes, roles) or any(tensor.is_meta for tensor, _ in tensors):
+    if any(tensor.is_meta for tensor, _ in tensors):
         return np.zeros(count)
     rows: dict[str, dict[Role, list[_Use]]] = defaultdict(lambda: defaultdict(list))
     for tensor, axes in tensors:
@@ -52,14 +53,15 @@ def importance(
         return _added([grouped(u.axis, _squares(u, graph.offsets.get(u.axis, 0))) for u in uses])
 
     readers, writers, gains, variances = [], [], [], []
-    is_rectified = any(graph.root(axis) in sizes for axis in graph.rectified)
+    is_rectified = _along(graph, sizes, units, graph.rectified)
     for row in rows.values():
         if row[Role.READS]:
             readers.append(squares(row[Role.READS]))
         if row[Role.WRITES]:
             writers.append(squares(row[Role.WRITES] + row[Role.BIAS]))
         if (variance := row[Role.VARIANCE]) and (variance[0].tensor != 1).any():
-            gains.append(grouped(variance[0].axis, _normalised_power(row, is_rectified)))
+            plain, rectified = (grouped(variance[0].axis, p) for p in _normalised_powers(row))
+            gains.append(np.where(is_rectified, rectified, plain))
             variances.append(grouped(variance[0].axis, variance[0].tensor + _NORM_EPS))
         elif row[Role.GAIN]:
             gains.append(squares(row[Role.GAIN]))
@@ -67,21 +69,38 @@ def importance(
             gains.append(squares(row[Role.SCALE]))
 
     # The scores of rows that add to one residual stream are summed. Otherwise they multiply.
-    is_stream = any(graph.root(axis) in sizes for axis in graph.residual_axes)
+    is_stream = _along(graph, sizes, units, graph.residual_axes)
 
-    def combined(scores: list[Scores], side_by_side: bool = is_stream) -> Scores:
-        factors = [_added(scores)] if side_by_side and scores else scores
-        return sum((np.nan_to_num(np.log(f + _TINY)) for f in factors), np.zeros(count))
+    def multiplied(scores: list[Scores]) -> Scores:
+        return sum((np.nan_to_num(np.log(s + _TINY)) for s in scores), np.zeros(count))
+
+    def added(scores: list[Scores]) -> Scores:
+        return multiplied([_added(scores)] if scores else [])
+
+    def combined(scores: list[Scores]) -> Scores:
+        return np.where(is_stream, added(scores), multiplied(scores))
 
     written = combined(writers)
     if variances and writers:
-        written = written - combined(variances)
-        written -= np.median(written[~np.isnan(_added(writers))])
-        written -= written.clip(-_USUAL_RANGE, _USUAL_RANGE)
-    return combined(readers, side_by_side=True) + written + combined(gains)
+        is_normalised = ~np.isnan(_added(variances) + _added(writers))
+        relative = written - combined(variances)
+        for own in (family for family in units.families() if is_normalised[family].all()):
+            centred = relative[own] - np.median(relative[own])
+            written[own] = centred - centred.clip(-_USUAL_RANGE, _USUAL_RANGE)
+    return added(readers) + written + combined(gains)
 
 
-def _is_indexed(graph: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
+def _along(
+    graph: DependencyGraph, sizes: Sizes, units: UnitGroups, axes: Iterable[Axis]
+) -> NDArray[np.bool_]:
+    """For each group, whether it has units on one of these axes."""
+    found = np.zeros(len(units.groups), bool)
+    for axis in sizes.keys() & map(graph.root, axes):
+        found[units.groups[units.of(axis)]] = True
+    return found
+
+
+def is_numbered(graph: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[Role]]) -> bool:
     """Whether the units are classes, tokens or positions, of which the first must be kept."""
     used = set().union(*roles.values())
     outputs = [axis for trace in graph.traces for value in trace.results for axis in graph[value]]
@@ -89,8 +108,8 @@ def _is_indexed(graph: DependencyGraph, sizes: Sizes, roles: Mapping[Axis, set[R
     return Role.INDEXED in used or any(graph.root(axis) in sizes for axis in numbered)
 
 
-def _normalised_power(row: Mapping[Role, list[_Use]], is_rectified: bool) -> Tensor:
-    """The mean square of a trained batch norm's output, taken as Gaussian, after any ReLU."""
+def _normalised_powers(row: Mapping[Role, list[_Use]]) -> tuple[Tensor, Tensor]:
+    """The mean square of a trained batch norm's output, taken as Gaussian, and after a ReLU."""
     variance = row[Role.VARIANCE][0].tensor.float()
     gain, mean = (
         row[role][0].tensor.detach().float() if row[role] else torch.full_like(variance, usual)
@@ -98,11 +117,9 @@ def _normalised_power(row: Mapping[Role, list[_Use]], is_rectified: bool) -> Ten
     )
     std = gain.abs() * (variance / (variance + _NORM_EPS)).sqrt() + 1e-12
     power = mean.square() + std.square()
-    if not is_rectified:
-        return power
     z = mean / std
     density = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi)
-    return torch.clamp_min(power * torch.special.ndtr(z) + mean * std * density, 0)
+    return power, torch.clamp_min(power * torch.special.ndtr(z) + mean * std * density, 0)
 
 
 def _added(scores: list[Scores]) -> Scores:

@@ -1,6 +1,7 @@
 """Turns a new option, or a shape mismatch, into the sizes that axes must have."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,7 +11,8 @@ from workbench.analysis.trace import trace as take_trace
 from workbench.catalog.graph import Graph
 from workbench.catalog.kind import SPATIAL, Kind, Unreadable
 from workbench.catalog.registry import kind_of
-from workbench.editing.widths.axes import Axis
+from workbench.conventions import LAYER_SIZES
+from workbench.editing.widths.axes import Axis, Role
 from workbench.editing.widths.by_name import add_layer_options, tie_counts
 from workbench.editing.widths.dependencies import DependencyGraph
 from workbench.editing.widths.options import as_sizes, option_axes, rows_with_option, tensors_of
@@ -60,6 +62,18 @@ def requested_sizes(
         if len(wanted) == len(axes) and holds != (name == option):
             required.update(zip(map(graph.root, axes), wanted, strict=True))
     return required if any(graph.sizes[axis] != size for axis, size in required.items()) else {}
+
+
+def matrix_sizes(graph: DependencyGraph, path: str, option: str, value: Any) -> dict[Axis, int]:
+    """As `requested_sizes`, for a foreign linear layer with such options as a Conv1D's `nf`."""
+    module = graph.modules[path]
+    ends = (zip(pair, (Role.READS, Role.WRITES), strict=True) for pair in LAYER_SIZES)
+    role = dict(chain.from_iterable(ends)).get(option)
+    own = graph.axes_of(module._parameters.get("weight"))
+    axes = (
+        a for a in own if (a, role) in graph.roles and graph.sizes[a] == vars(module).get(option)
+    )
+    return {graph.root(axis): value for axis in axes if type(value) is int}
 
 
 def _from_kind_tensors(

@@ -1,7 +1,7 @@
 """Fills resized tensors: it copies the weights of kept units, and initialises new units."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 
 import numpy as np
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from workbench.editing.settings import Setting
 from workbench.editing.widths.axes import Axes, Axis, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.importance import importance
+from workbench.editing.widths.importance import importance, is_numbered
 from workbench.editing.widths.rules.registry import replace_at
-from workbench.editing.widths.units import Indices, UnitGroups, UnitSelection
+from workbench.editing.widths.units import Indices, Scores, UnitGroups, UnitSelection
 from workbench.errors import TableError, blame
 from workbench.memory import require_memory
 from workbench.model.overlap import Overlap
@@ -41,7 +41,10 @@ class WeightTransfer:
     is not possible in `mixing_rows`, such as a layer norm, which combine all the units.
     """
 
-    # `fill` sets this, since choosing the units may read all their weights.
+    # `fill` sets these, since choosing the units may read all their weights.
+    units: UnitGroups
+    # The importance of each group, by the weights alone. A widening has none.
+    scores: Scores
     choice: UnitSelection
 
     def __init__(self, graph: DependencyGraph, sizes: Sizes) -> None:
@@ -63,8 +66,19 @@ class WeightTransfer:
     def fill(self) -> None:
         """Write the kept and the new units into the new tensors."""
         self._find_roles()
-        units = UnitGroups(self._graph, self.sizes)
-        scores = None if self.grows else importance(self._graph, self.sizes, units, self._roles)
+        self.units = units = UnitGroups(self._graph, self.sizes)
+        self._is_numbered = self.grows or is_numbered(self._graph, self.sizes, self._roles)
+        self.scores = np.zeros(len(units.groups))
+        if not self._is_numbered:
+            self.scores = importance(self._graph, self.sizes, units, self._roles)
+        self.choose_again({})
+
+    def choose_again(self, measured: Mapping[Axis, Scores]) -> None:
+        """Fill the tensors anew. Each unit's score in `measured` counts instead, unless NaN."""
+        units, scores = self.units, self.scores.copy()
+        for axis in () if self._is_numbered else measured.keys() & self.sizes.keys():
+            is_known = ~np.isnan(measured[axis])
+            scores[units.groups[units.of(axis)][is_known]] = measured[axis][is_known]
         self.choice = units.choose(scores)
         for old, new in self.tensors.items():
             if not new.is_meta:

@@ -57,6 +57,21 @@ class UnitGroups:
             self._quota_of[own] = len(self._quotas)
             self._quotas.append(abs(new[copies] - self._graph.sizes[copies]))
 
+    @property
+    def axes(self) -> list[Axis]:
+        return list(self._sizes)
+
+    def families(self) -> list[Indices]:
+        """The groups, in sets that have the same numbers of units on the same axes.
+
+        Only the groups of one family compete with each other, as the heads of one attention do.
+        """
+        marks = np.random.default_rng(0).integers(2**40, size=len(self._sizes))
+        sums = np.zeros(len(self.groups), np.int64)
+        np.add.at(sums, self.groups[:-1], marks.repeat([*self._sizes.values()]))
+        groups = np.setdiff1d(self.groups[:-1], self.groups[-1:])
+        return [groups[sums[groups] == value] for value in np.unique(sums[groups])]
+
     def of(self, axis: Axis) -> Indices:
         """The numbers of an axis's units. All units of unchanged axes share the last number."""
         axis = self._graph.root(axis)

@@ -1,0 +1,186 @@
+"""Plans a narrowing of many widths that brings a model down to a budget."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from workbench.editing.pruning.allocation import TOLERANCE, allocate, most_steps
+from workbench.editing.pruning.costs import CostModel, Floats, Measure, Steps
+from workbench.editing.pruning.groups import Group, Trial, find_groups, sizes_after, working_groups
+from workbench.editing.pruning.outputs import DrawBatches
+from workbench.editing.pruning.repair import BY_WEIGHTS, Ranking, has_readers, rank
+from workbench.editing.report import few
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
+from workbench.editing.widths.trial import WidthEdit
+from workbench.errors import ErrorCode, TableError, describe_row
+
+MEASURES: dict[Measure, str] = {"parameters": "parameters", "flops": "FLOPs"}
+# A hidden size is narrowed only if the other widths would have to lose more than this share.
+_DEEPEST_CUT = 0.9
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What pruning to a budget would do.
+
+    Attributes:
+        groups: By the row that writes them, the kind of units and their number before and after.
+        totals: The parameters and the FLOPs, before and after.
+        notes: What else there is to know, such as why the budget is missed.
+    """
+
+    groups: pd.DataFrame
+    totals: pd.DataFrame
+    notes: tuple[str, ...]
+    sizes: Sizes
+    ranking: Ranking
+
+
+class Pruner:
+    """Plans for one state of a model. It calibrates once, however many budgets are tried."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: DependencyGraph,
+        example: Any,
+        paths: Sequence[str],
+        draw: DrawBatches | None,
+    ) -> None:
+        self.graph, groups = graph, find_groups(graph, paths)
+        inner = [group for group in groups if not group.is_hidden_size]
+        self._inner = _Widths(model, graph, example, inner, draw)
+        self._all = self._inner if inner == groups else _Widths(model, graph, example, groups, draw)
+
+    def preview(self, keep: float, measure: Measure) -> Preview:
+        inner = self._inner
+        cost, deepest = inner.costs[measure], (inner.most_steps * _DEEPEST_CUT).astype(np.intp)
+        if not cost.total:
+            raise TableError(f"The model has no {MEASURES[measure]} to count.")
+        return (inner if cost(deepest) <= keep * cost.total else self._all).preview(keep, measure)
+
+
+class _Widths:
+    """Some groups, with their costs and their errors. It works each out when first needed."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: DependencyGraph,
+        example: Any,
+        candidates: Sequence[Group],
+        draw: DrawBatches | None,
+    ) -> None:
+        self._model, self._graph, self._example = model, graph, example
+        self._candidates, self._draw = candidates, draw
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return working_groups(self._graph, self._example, self._candidates)
+
+    @property
+    def _groups(self) -> list[Group]:
+        return self._trial.working
+
+    @property
+    def _edit(self) -> WidthEdit:
+        assert self._trial.edit
+        return self._trial.edit
+
+    @cached_property
+    def costs(self) -> dict[Measure, CostModel]:
+        return {measure: CostModel(self._graph, self._groups, measure) for measure in MEASURES}
+
+    @cached_property
+    def most_steps(self) -> Steps:
+        return np.array([most_steps(self._graph, group) for group in self._groups], np.intp)
+
+    @cached_property
+    def _ranking(self) -> Ranking:
+        if self._draw is None:
+            return Ranking(note=f"{BY_WEIGHTS}, as the bench has no data.")
+        return rank(self._model, self._edit, self._draw) if has_readers(self._edit) else Ranking()
+
+    def preview(self, keep: float, measure: Measure) -> Preview:
+        cost, steps, ranking = self.costs[measure], self.most_steps * 0, Ranking()
+        if cost(self.most_steps) > (budget := keep * cost.total) * (1 + TOLERANCE):
+            raise self._out_of_reach(keep, measure)
+        if keep < 1 and self._groups:
+            ranking = self._ranking
+            steps = allocate(self._graph, self._groups, self._errors(cost), cost, budget)
+        sizes = sizes_after(self._graph, dict(zip(self._groups, steps.tolist(), strict=True)))
+        rows = [(group.path, group.unit, *self._widths(group, sizes)) for group in self._groups]
+        groups = pd.DataFrame(rows, columns=["path", "unit", "before", "after"]).set_index("path")
+        totals = {m: (round(c.total), round(float(c(steps)))) for m, c in self.costs.items()}
+        frame = pd.DataFrame.from_dict(totals, "index", columns=["before", "after"])
+        notes = [ranking.note] if ranking.note else []
+        if abs(cost(steps) - budget) > TOLERANCE * budget:
+            notes.append(
+                f"No widths come closer to {keep:.1%}, as only whole units can be dropped."
+            )
+        return Preview(groups, frame, tuple(notes), sizes, ranking)
+
+    def _widths(self, group: Group, sizes: Sizes) -> tuple[int, int]:
+        graph = self._graph
+        for attention in graph.attentions:
+            if group.axis in attention.heads:
+                return attention.counts(graph, {})[0], attention.counts(graph, sizes)[0]
+        return graph.sizes[group.axis], sizes.get(group.axis, graph.sizes[group.axis])
+
+    def _errors(self, cost: CostModel) -> list[Floats]:
+        """For each group, the error after none, one, two and more steps."""
+        prices = (cost.total - cost(np.diag(self.most_steps))).clip(1)
+        guessed = [self._guessed(g) * price for g, price in zip(self._groups, prices, strict=True)]
+        measured = [self._measured(group) for group in self._groups]
+        # A group that the data says nothing about is taken to be as sensitive as a typical one.
+        pairs = list(zip(measured, guessed, strict=True))
+        ratios = [np.median(m[1:] / g[1:].clip(1e-30)) for m, g in pairs if m is not None]
+        scale = np.median(ratios) if ratios else 1
+        return [g * scale if m is None else m for m, g in pairs]
+
+    def _measured(self, group: Group) -> Floats | None:
+        if (errors := self._ranking.errors.get(group.axis)) is None or np.isnan(errors).any():
+            return None
+        return self._by_step(group, np.sort(errors[self._first_units(group)]))
+
+    def _guessed(self, group: Group) -> Floats:
+        """From the weights alone: dead units are free, and the others go about evenly."""
+        transfer = self._edit.transfer
+        scores = transfer.scores[transfer.units.groups[transfer.units.of(group.axis)]]
+        sizes = np.exp((np.sort(scores[self._first_units(group)]) - scores.max()) / 2)
+        left = sizes[::-1].cumsum()[::-1]
+        return self._by_step(group, sizes * left[0] / left**2)
+
+    def _first_units(self, group: Group) -> Steps:
+        """Along the group's axis, one of each set of units that can only be dropped together."""
+        units = self._edit.transfer.units
+        first: Steps = np.unique(units.groups[units.of(group.axis)], return_index=True)[1]
+        return first
+
+    def _by_step(self, group: Group, added: Floats) -> Floats:
+        share = group.step[group.axis] / self._graph.sizes[group.axis]
+        dropped = np.arange(most_steps(self._graph, group) + 1) * share * len(added)
+        errors: Floats = np.interp(dropped, np.arange(len(added) + 1), np.append(0, added.cumsum()))
+        return errors
+
+    def _out_of_reach(self, keep: float, measure: Measure) -> TableError:
+        cost, what = self.costs[measure], MEASURES[measure]
+        least = float(cost(self.most_steps)) / cost.total
+        sentences = [f"The {what} cannot be pruned to {keep:.1%}.", *self._obstacles(cost, least)]
+        return TableError(" ".join(sentences), code=ErrorCode.OUT_OF_REACH, least=least)
+
+    def _obstacles(self, cost: CostModel, least: float) -> Iterator[str]:
+        if self._groups:
+            rows = cost.largest_rows(self.most_steps)[:3]
+            shares = [f"{path or 'the root'} ({own / cost.total:.1%})" for path, own in rows]
+            yield f"With every width that may change at its smallest, {least:.1%} would be left."
+            yield f"The largest parts of that are in {few(shares)}."
+        else:
+            yield "No width that those rows write can be narrowed, as inputs and outputs must stay."
+        for group, cause in list(self._trial.refused.items())[:1]:
+            yield f"The width of {describe_row(group.path)} is fixed: {cause}."
