@@ -64,6 +64,7 @@ nav:
           - how-to/resize-layer.md
           - how-to/attention-heads.md
           - how-to/add-remove-layers.md
+          - how-to/edit-operations.md
           - how-to/undo.md
           - how-to/evaluate.md
           - how-to/hugging-face.md

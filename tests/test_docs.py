@@ -1,6 +1,7 @@
 """The examples in the README and the manual run, and print the output that is shown."""
 
 import doctest
+import linecache
 import re
 import shlex
 import subprocess
@@ -43,7 +44,10 @@ def run_example(language, code, names):
         Path("script.py").write_text(code, encoding="utf-8")
         run_command(code.splitlines()[0].removeprefix("# "))
     else:
-        exec(code, names)
+        # As in a notebook, the source of an example's classes can be looked up.
+        file = f"<example {hash(code)}>"
+        linecache.cache[file] = len(code), None, code.splitlines(keepends=True), file
+        exec(compile(code, file, "exec"), names)
 
 
 def matches(shown, printed):

@@ -40,6 +40,8 @@ class ErrorCode(StrEnum):
     INVALID_GRAPH = auto()
     # A pass runs more operations than can be listed.
     TOO_MANY_OPERATIONS = auto()
+    # An edit of a forward needs source that is missing, or has changed.
+    NO_SOURCE = auto()
 
 
 class TableError(ValueError):

@@ -86,7 +86,8 @@ class Verbs(ScreenHost):
         """Put another module in a row's place. A container takes over the old row's children.
 
         Args:
-            path: The row's path, or the paths of several rows.
+            path: The path of a row or of an operation, or several. An operation becomes a child
+                row, which its module's `forward` calls instead.
             module: A kind's name, a class, or a module or table, which is copied with its weights.
             options: For a kind or a class: its options, as a dict or as text such as `"4, 3"`.
                 An input size that is left out is taken from what reaches the row.
@@ -117,8 +118,8 @@ class Verbs(ScreenHost):
             options: For a kind or a class: its options, as a dict or as text such as `"4, 3"`.
                 An input size that is left out is taken from what reaches the row.
             name: The row's name in its parent. By default, its position.
-            before: The path of the row that is to follow it.
-            after: The path of the row that it is to follow.
+            before: The path of the row or the operation that is to follow it.
+            after: The path of the row or the operation that it is to follow.
             into: The path of a container, at whose end it goes.
 
         Returns:
@@ -151,7 +152,7 @@ class Verbs(ScreenHost):
     def wrap(self, path: str, module: str | None = None) -> Report:
         """Put a row inside a new container, which takes its place and its name.
 
-        This is how to add rows where a model's own `forward` calls only the children that it knows.
+        Rows can then be added there, while the `forward` that calls the row stays as it is.
 
         Args:
             path: The row's path.
@@ -172,7 +173,8 @@ class Verbs(ScreenHost):
         """Take a row out, with everything below it.
 
         Args:
-            path: The row's path, or the paths of several rows.
+            path: The path of a row or of an operation, or several. An identity row takes an
+                operation's place.
 
         Returns:
             A report of the tensors that were dropped.

@@ -16,6 +16,8 @@ from workbench.model.attributes import redirect
 from workbench.model.build import Builder, is_trainable, prepare, require_free_names
 from workbench.model.decode import Decoder
 from workbench.model.devices import Placement, placement_of
+from workbench.model.forward.classes import class_with
+from workbench.model.forward.edits import OPTION, edits_in, following_children
 from workbench.model.memory_estimate import Need
 from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
 from workbench.model.trust import Trust
@@ -140,7 +142,7 @@ class _DiffBuilder(Builder):
         assert live is not None
         self._placement = placement_of(before.tensors.values()).over(self._placement)
         self._modules[path] = live
-        row = self._with_defaults_from(row, before)
+        row = self._with_defaults_from(row, before, path)
         self._reused[row] = before
         attributes, parameters = dict(vars(live)), live._parameters
         if not _same_module(row, before):
@@ -152,7 +154,7 @@ class _DiffBuilder(Builder):
         self._planned[id(live)] = attributes, parameters
         return live
 
-    def _with_defaults_from(self, row: Row, before: Row) -> Row:
+    def _with_defaults_from(self, row: Row, before: Row, path: str) -> Row:
         """The row, with what it does not specify taken from the module that it stands for."""
         # Hooks stay with the module, and pruning's hook is no use without its attribute.
         kept = {key: before.options[key] for key in ("@attributes",) if key in before.options}
@@ -166,13 +168,16 @@ class _DiffBuilder(Builder):
                 if (foreign and k[0] != "@") or (k[0] == "@" and row.parms is None)
             } | kept
             options = self._values(options, row)
-        return replace(
+        if "@tensors" in row.options:  # A file lists all the edits of its forward.
+            kept.pop(OPTION, None)
+        row = replace(
             row,
             options=kept | options,
             parms=before.parms if row.parms is None else row.parms,
             buffers=before.buffers if row.buffers is None else row.buffers,
             origin=before.origin,
         )
+        return following_children(row, path)
 
     def _rebuilt(
         self, row: Row, path: str, live: nn.Module
@@ -229,6 +234,8 @@ class _DiffBuilder(Builder):
             row = replace(row, origin=origin)
         if kind and kind.choose_class and (cls := kind.choose_class(row)) is not type(module):
             self.writes.append(SetClass(module, cls))
+        if not kind and (cls := class_with(module, edits_in(row))) is not type(module):
+            self.writes.append(SetClass(module, cls))
         if list(children.items()) != list(children_of(module).items()):
             require_free_names(cls, attributes, row, children)
             attributes = {k: v for k, v in attributes.items() if k not in children or v is not None}
@@ -255,7 +262,7 @@ def _options_without(row: Row, *names: str) -> dict[str, Any]:
 
 
 def _same_module(row: Row, before: Row) -> bool:
-    options = (_options_without(each, "@training", "@hooks") for each in (row, before))
+    options = (_options_without(each, "@training", "@hooks", OPTION) for each in (row, before))
     return not row.args and same_options(*options) and same_options(row.tensors, before.tensors)
 
 

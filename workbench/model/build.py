@@ -21,6 +21,8 @@ from workbench.model import dynamic_classes, interrupts, memory_estimate, weight
 from workbench.model.attributes import Memo, copy_attributes
 from workbench.model.decode import Decoder, require_trust
 from workbench.model.devices import Placement, placement_of
+from workbench.model.forward.classes import class_with
+from workbench.model.forward.edits import edits_in
 from workbench.model.forward_source import require_usable
 from workbench.model.implied import Owners, require_agreement
 from workbench.model.memory_estimate import Need
@@ -243,6 +245,8 @@ class Builder:
                 row = replace(row, parms=parms, buffers=tensors)
         weights.require_tensors(row)
         module = dynamic_classes.instantiate(cls)
+        if edits := edits_in(row):
+            module.__class__ = class_with(module, edits, like=row.live)
         self._store_given(module, row, path, row.tensors)
         for name, column in row.options.get("@none", {}).items():
             vars(module)[STORES.get(str(column), "_modules")].setdefault(name, None)

@@ -1,4 +1,4 @@
-"""Modules whose class torch creates at run time: parametrized modules and fx graph modules."""
+"""Modules whose class is created at run time: parametrized, fx graph and edited modules."""
 
 from typing import Any
 
@@ -7,18 +7,20 @@ from torch import fx, nn
 from torch.nn.utils import parametrizations, parametrize
 
 from workbench import _torch
+from workbench.catalog.edited_classes import BASE
 from workbench.catalog.restoring import register_outputs
 from workbench.conventions import RECORDABLE_OUTPUTS
 
 
 def static_class(module: nn.Module) -> type[nn.Module]:
-    """The module's class without the subclass that torch has created at run time, if any."""
+    """The module's class without the subclass that was created at run time, if any."""
     cls = type(module)
     if "parametrizations" in module._modules:
         cls = parametrize.type_before_parametrizations(module)
     while cls.__qualname__.endswith("GraphModuleImpl"):
         cls = cls.__bases__[0]
-    return cls
+    base: type[nn.Module] = cls.__dict__.get(BASE, cls)
+    return base
 
 
 def instantiate(cls: type[nn.Module]) -> nn.Module:

@@ -16,6 +16,8 @@ from workbench.catalog.registry import KINDS, kind_of
 from workbench.catalog.wiring import wires_of
 from workbench.errors import TableError
 from workbench.model.dynamic_classes import is_added_by_torch, static_class
+from workbench.model.forward.classes import edits_of
+from workbench.model.forward.edits import OPTION, to_option
 from workbench.model.trust import class_name
 from workbench.rows.extent import require_extent
 from workbench.rows.row import SHARED, Origin, Row, join
@@ -188,4 +190,6 @@ def _foreign(module: nn.Module) -> tuple[str, dict[str, Any]]:
     }
     if empty_slots:
         options["@none"] = empty_slots
+    if edits := edits_of(module):
+        options[OPTION] = to_option(edits)
     return class_name(static_class(module)), options

@@ -16,6 +16,7 @@ from workbench.errors import TableError, blame, suggest
 from workbench.model import implied
 from workbench.model.constructor_options import require_effect
 from workbench.model.decode import Decoder
+from workbench.model.forward.edits import OPTION, called_children, following_children, from_option
 from workbench.model.forward_source import optional_children, require_unreferenced, require_usable
 from workbench.model.read import BASE_ATTRIBUTES
 from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
@@ -35,6 +36,7 @@ _RESERVED: dict[str, tuple[type, ...]] = {
     "@attributes": (dict,),
     "@hooks": (dict,),
     "@none": (dict,),
+    OPTION: (dict,),
     "@setstate": (bool,),
     "@children": (bool,),
     "@tensors": (list, tuple),
@@ -76,6 +78,11 @@ class Resolver:
             if row.module == GRAPH:
                 row = with_defaults(row, path)
             is_foreign = not kind and row.module != SHARED
+            if OPTION in row.options and not is_foreign:
+                raise TableError(
+                    f"{row.module} has no forward of its own to edit.", column="options"
+                )
+            row = following_children(row, path)
             if row.cls and (has_implied or is_foreign):
                 row = self._with_usable_children(row, path, has_implied=has_implied)
             if is_foreign and row.has_new_options:
@@ -100,9 +107,12 @@ class Resolver:
             return row
         # A child that `forward` can do without leaves None in its place.
         emptied = set() if has_implied else (set(before) - now) & optional_children(row.cls)
-        needed = [name for name in before if name not in emptied]
+        # An edited forward calls further children, and does without those that have left it.
+        was, now = (called_children(from_option(r.options.get(OPTION))) for r in (row.origin, row))
+        needed = [name for name in before if name not in emptied | was]
+        children = [child for child in row.children if child.name not in now]
         is_refilled = has_implied and self._refill
-        require_usable(row.cls, path, needed, row.children, removals=not is_refilled)
+        require_usable(row.cls, path, needed, children, removals=not is_refilled)
         return replace(row, options={**row.options, **dict.fromkeys(emptied)})
 
     def _with_implied_rows(self, kind: Kind, row: Row, path: str) -> Row:

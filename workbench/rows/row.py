@@ -109,7 +109,7 @@ class Row:
     @property
     def is_restored(self) -> bool:
         """For a foreign row: whether its options are attributes, not constructor arguments."""
-        marked = self.options.keys() & {"@tensors", "@named"}
+        marked = self.options.keys() & {"@tensors", "@named", "@forward"}
         return bool(self.cls or self.children or self.tensors or marked)
 
 

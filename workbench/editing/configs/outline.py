@@ -14,6 +14,8 @@ from torch.nn.parameter import is_lazy
 from workbench import conventions
 from workbench.errors import describe_row
 from workbench.model.dynamic_classes import static_class
+from workbench.model.forward.classes import edits_of
+from workbench.model.forward.edits import Edits
 from workbench.model.read import BASE_ATTRIBUTES, children_of
 from workbench.model.weights import own_tensors
 from workbench.rows.names import importable_name
@@ -39,6 +41,7 @@ class ModuleOutline(NamedTuple):
     # The tensors that no checkpoint holds, since the constructor computes them.
     constants: dict[str, Tensor]
     children: tuple[str, ...]
+    edits: Edits
 
 
 Outline = Mapping[str, ModuleOutline]
@@ -48,6 +51,7 @@ class Aspect(Enum):
     """What two modules differ in."""
 
     CLASS = auto()
+    FORWARD = auto()
     LENGTH = auto()
     ORDER = auto()
     TENSOR = auto()
@@ -80,6 +84,8 @@ class Difference(NamedTuple):
             return f"{row} is {'missing' if self.live is None else 'new'}"
         if self.aspect is Aspect.CLASS:
             return f"{row} is a {self.live.__name__} instead of a {self.built.__name__}"
+        if self.aspect is Aspect.FORWARD:
+            return f"{row} has an edited forward"
         if self.aspect is Aspect.TENSOR:
             return f"{row} has {'a' if self.live else 'no'} {self.name}"
         if self.aspect is Aspect.VALUES:
@@ -124,7 +130,9 @@ def _module_outline(
         first = first_paths.setdefault(id(stored[name]), join(path, name))
         ties[name] = None if first == join(path, name) else first
     cls = static_class(module)
-    return ModuleOutline(module, row, cls, attributes, shapes, ties, constants, children)
+    return ModuleOutline(
+        module, row, cls, attributes, shapes, ties, constants, children, edits_of(module)
+    )
 
 
 def _is_function(value: Any) -> bool:
@@ -140,6 +148,8 @@ def differences(live: Outline, built: Outline, path: str = "") -> Iterator[Diffe
             aspect = Aspect.TRAINING if all(map(_is_training_only, classes)) else Aspect.CLASS
             yield Difference(path, aspect, "class", *classes)
         return
+    if one.edits != other.edits:
+        yield Difference(path, Aspect.FORWARD, "forward", None, None)
     if one.attributes != other.attributes:
         yield from _attribute_differences(path, one, other)
     if one.constants or (one.shapes, one.ties) != (other.shapes, other.ties):

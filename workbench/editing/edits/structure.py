@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,8 +13,15 @@ from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS, kind_named, kind_of
 from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.plan import Call
+from workbench.editing.operations.stage import (
+    called_children_among,
+    edit_targets,
+    is_operation,
+    operations_among,
+)
 from workbench.editing.report import few, joined
 from workbench.errors import TableError, blame, describe_row
+from workbench.model.forward.edits import AFTER, BEFORE, REPLACE
 from workbench.model.forward_source import require_order_matters
 from workbench.model.spec import Spec, placed_rows
 from workbench.model.trust import class_name
@@ -46,12 +53,15 @@ class Replace(Edit):
         return self.paths if isinstance(self.module, str) else ()
 
     def stage(self, draft: Draft) -> None:
+        paths = draft.expand(self.paths)
+        new_row = partial(_new_row, draft, self.module, self.options)
+        if not (paths := _edit_operations(draft, paths, REPLACE, new_row)):
+            return
         rows, summaries = draft.rows(), []
 
         def successor(path: str, old: Row) -> Row:
             with blame(path):
-                new = _new_row(draft, self.module, self.options)
-                new = replace(new, name=old.name, notes=notes_of(old))
+                new = replace(new_row(), name=old.name, notes=notes_of(old))
             kind = kind_named(new.module)
             if kind and kind.container and not new.children and not new.origin:
                 new = replace(new, children=old.children)
@@ -59,7 +69,6 @@ class Replace(Edit):
             summaries.append(f"Replaced {describe_row(path)} with {name}.")
             return _in_mode_of(old, _wired_as(rows, path, new))
 
-        paths = draft.expand(self.paths)
         changed = edits.change(rows, {path: partial(successor, path) for path in paths})
         draft.set_rows(rows, changed, joined(summaries))
 
@@ -78,11 +87,19 @@ class Insert(Edit):
         return Call("insert", (self.module, self.options), {**named, **self.place}, source_at=0)
 
     def stage(self, draft: Draft) -> None:
+        places = places_in(draft, self.place)
+        new_row = partial(_new_row, draft, self.module, self.options)
+        if self.place.keys() in ({BEFORE}, {AFTER}):
+            (side,) = self.place
+            paths = [place[side] for place in places]
+            if not (paths := _edit_operations(draft, paths, side, new_row, self.name)):
+                return
+            places = [{side: path} for path in paths]
         rows, additions = draft.rows(), []
-        for place in places_in(draft, self.place):
+        for place in places:
             where = edits.place(rows, **place)
             with blame(join(where.parent, self.name or str(where.position))):
-                additions.append((where, _new_row(draft, self.module, self.options)))
+                additions.append((where, new_row()))
         _insert(draft, rows, additions, self.name, is_before="before" in self.place)
 
 
@@ -136,8 +153,9 @@ class Remove(Edit):
         return Call("remove", (path_argument(self.paths),))
 
     def stage(self, draft: Draft) -> None:
+        paths = _edit_operations(draft, draft.expand(self.paths), REPLACE)
         rows, rewired = draft.rows(), dict[str, str]()
-        names = {path: find(rows, path).name for path in draft.expand(self.paths)}
+        names = {path: find(rows, path).name for path in paths}
         if "" in names:
             raise TableError(edits.IRREMOVABLE, row="")
         tops = [p for p, _, _ in walk(rows) if p in names and names.keys().isdisjoint(ancestors(p))]
@@ -230,6 +248,20 @@ def places_in(draft: Draft, place: Place) -> list[Place]:
     if len(place) != 1:
         return [place]
     return [{side: path} for side in place for path in draft.expand([place[side]])]
+
+
+def _edit_operations(
+    draft: Draft,
+    paths: Sequence[str],
+    action: str,
+    new_row: Callable[[], Row] | None = None,
+    name: str | None = None,
+) -> list[str]:
+    """Make the part of an edit that changes a `forward`, and return the paths that are left."""
+    rest = [path for path in paths if not is_operation(draft.model, path)]
+    siblings = [] if action == REPLACE else called_children_among(draft, rest, name)
+    edit_targets(draft, operations_among(draft, paths) + siblings, action, new_row, name)
+    return [path for path in rest if all(path != target.path for target in siblings)]
 
 
 def _insert(

@@ -16,6 +16,7 @@ from workbench.editing.widths.by_name import (
     recorded_width,
 )
 from workbench.editing.widths.classes import ClassCount
+from workbench.editing.widths.cuts import moved_cuts
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.head_counts import (
     head_settings,
@@ -187,12 +188,25 @@ class WidthSearch:
             return self._search(required, fixed)
         except WidthConflict as conflict:
             # Nobody who asks for fewer heads means the whole model to become narrower.
-            if not self._fallback or required.keys() & self._graph.head_axes:
-                raise
-            try:
-                return self._search({**self._fallback, **required}, fixed)
-            except WidthConflict:
-                raise conflict from None
+            if self._fallback and not required.keys() & self._graph.head_axes:
+                with suppress(WidthConflict):
+                    return self._search({**self._fallback, **required}, fixed)
+            if edit := self._edit_forwards(required, fixed):
+                return edit
+            raise conflict from None
+
+    def _edit_forwards(self, required: Sizes, fixed: Sequence[Setting]) -> WidthEdit | None:
+        """The last resort: search again, and change the sizes that a forward writes out."""
+        runner = self._runner
+        if runner.edits_forwards or not runner.has_blamed_operation:
+            return None
+        runner.edits_forwards = True
+        try:
+            return self._search(required, fixed)
+        except WidthConflict:
+            return None
+        finally:
+            runner.edits_forwards = runner.has_blamed_operation = False
 
     def _resize_own_heads(self, required: Sizes, fixed: Sequence[Setting]) -> WidthEdit | None:
         """The edit, if its heads first have to be untied from those of the other layers."""
@@ -225,6 +239,9 @@ class WidthSearch:
                 sizes = self._solve(solver, required)
             except WidthConflict as conflict:
                 raise WidthConflict(failures[0]) if failures else conflict from None
+            is_forced = bool(self._pins) and self._scrambles(sizes)
+            if is_forced and (edit := self._edit_forwards(requested, fixed)):
+                return edit
             named = list(named_settings(graph, sizes))
             settings, more = self._fitter.refit(sizes, named)
             if more:
@@ -269,6 +286,10 @@ class WidthSearch:
                     other = solver.solve(required, prefer_even=prefer_even)
                     if not self._scrambles(other):
                         return other
+            with suppress(WidthConflict):
+                other = solver.solve({**moved_cuts(self._graph, sizes), **required})
+                if not self._scrambles(other):
+                    return other
         return sizes
 
     def _scrambles(self, sizes: Sizes) -> bool:

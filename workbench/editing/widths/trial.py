@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.analysis.trace import Trace, retrace
+from workbench.editing.operations.sizes import WrittenSize, write_sizes
 from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.by_name import sizes_by_name
+from workbench.editing.widths.constants import constant_changes
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stored_sizes
 from workbench.editing.widths.solve import CONTRADICTION, WidthConflict
 from workbench.editing.widths.transfer import WeightTransfer
 from workbench.editing.widths.verify import Divergence, first_divergence, first_rescaled_row
+from workbench.errors import TableError
 from workbench.model.writes import tentatively
 from workbench.rows.row import ancestors
 
@@ -29,6 +33,8 @@ class WidthEdit:
     traces: list[Trace]
     # Attributes that are named like the changed width, but could not safely be updated.
     stale: list[Setting] = field(default_factory=list)
+    # The sizes in the source that have changed, with their new values.
+    constants: dict[WrittenSize, int] = field(default_factory=dict)
 
 
 class TrialRunner:
@@ -38,6 +44,8 @@ class TrialRunner:
         self._graph, self._example = graph, example
         # The stored sizes that earlier trials have shown the forward to read.
         self._stored: list[Setting] = []
+        # Whether a trial may edit a forward that writes a size out, and whether that might help.
+        self.edits_forwards = self.has_blamed_operation = False
 
     def run(
         self, sizes: Sizes, settings: list[Setting], *, has_stored_sizes: bool
@@ -59,16 +67,24 @@ class TrialRunner:
             if graph.is_partial and not quick:
                 raise WidthConflict(CONTRADICTION)
             traces, divergence = ([quick], None) if quick else self._check(sizes)
-            while divergence and (fix := self._fix_stored_size(sizes, divergence, settings, known)):
-                found, traces, divergence = fix
-                settings, known = settings + found, known + found
+            constants: dict[WrittenSize, int] = {}
+            while divergence:
+                if fix := self._fix_stored_size(sizes, divergence, settings, known):
+                    found, traces, divergence = fix
+                    settings, known = settings + found, known + found
+                elif carried := self._fix_constants(sizes, divergence):
+                    written, traces, divergence = carried
+                    constants |= written
+                else:
+                    break
             self._stored = known
             if divergence:
                 return divergence
             if not needs_values:
                 transfer.fill()
             journal.keep()
-            return self._update_sizes_by_name(WidthEdit(graph, sizes, transfer, settings, traces))
+            edit = WidthEdit(graph, sizes, transfer, settings, traces, constants=constants)
+            return self._update_sizes_by_name(edit)
 
     def _update_sizes_by_name(self, edit: WidthEdit) -> WidthEdit:
         """Also update attributes that are named like widths, unless that changes the pass."""
@@ -146,6 +162,21 @@ class TrialRunner:
                 if not later or (later.progress > divergence.progress and settings is not alike):
                     journal.keep()
                     return settings, traces, later
+        return None
+
+    def _fix_constants(
+        self, sizes: Sizes, divergence: Divergence
+    ) -> tuple[dict[WrittenSize, int], list[Trace], Divergence | None] | None:
+        """The same as `_fix_stored_size`, for the numbers in the forward's source."""
+        self.has_blamed_operation |= divergence.ops is not None
+        changes = constant_changes(self._graph, sizes, divergence) if self.edits_forwards else ()
+        for written in changes:
+            with suppress(TableError), tentatively() as journal:
+                write_sizes(written)
+                traces, later = self._check(sizes)
+                if not later or later.progress > divergence.progress:
+                    journal.keep()
+                    return written, traces, later
         return None
 
     def _repeated_fixes(self, sizes: Sizes, fixes: Sequence[Setting]) -> list[Setting]:

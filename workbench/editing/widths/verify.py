@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from workbench.analysis.trace import Trace
 from workbench.editing.widths.axes import Axis
+from workbench.editing.widths.cuts import cut_of, start_of
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.rules.layouts import asked_sizes
 from workbench.execution.ops import Op
@@ -24,6 +25,9 @@ class Divergence(NamedTuple):
     cause: str
     # Where the pass first took another branch, if that was before it failed.
     branch_path: str | None = None
+    # If one operation is at fault: the new trace, and that operation as it was and as it is.
+    # An index that is out of range fails before it is recorded.
+    ops: tuple[Trace, Op, Op | None] | None = None
 
 
 def first_divergence(
@@ -46,11 +50,14 @@ def first_divergence(
             found, is_uneven = {a: size for a, size in found.items() if a in sizes}, False
         if found or is_uneven:
             cause = f"its {now.name} would give other sizes"
-            return Divergence((number, position, position), now.path, found, cause)
+            progress, ops = (number, position, position), (after, was, now)
+            return Divergence(progress, now.path, found, cause, ops=ops)
     progress = number, agreed, ran
     if after.failure and not (before.failure and len(new) >= len(old)):
         cause = after.failure.consequence()
-        return Divergence(progress, after.failure.call.path, {}, cause, branch_path)
+        is_at_op = branch_path is None and ran < len(old)
+        failed = (after, old[ran], after.failure.op) if is_at_op else None
+        return Divergence(progress, after.failure.call.path, {}, cause, branch_path, failed)
     for was_result, result in zip(before.results, after.results, strict=False):
         if before.kind == "fake" and result.shape != graph.shape(graph[was_result], sizes):
             cause = f"it would then return {format_shape(result.shape)}"
@@ -73,6 +80,9 @@ def _unexpected_sizes(graph: DependencyGraph, sizes: Sizes, was: Op, now: Op) ->
                     found.setdefault(root, size)
         if found:
             break  # A split's later parts only get what is left.
+    # A slice of the right size may still start where it used to.
+    if not found and start_of(now) == start_of(was) and (cut := cut_of(graph, sizes, was)):
+        found = {root: graph.sizes[root] for root in map(graph.root, cut.before) if root in sizes}
     return found
 
 

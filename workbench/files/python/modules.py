@@ -14,6 +14,7 @@ from workbench.files.python import helpers, settings, syntax
 from workbench.files.python.adjust import Adjuster, Adjustment, attributes, stored_parts
 from workbench.files.python.body import Body, is_numbered
 from workbench.files.python.constructors import Construction, blank_of, construction_of, constructor
+from workbench.files.python.forwards import ClassWriter
 from workbench.files.python.syntax import Expr, Group, call, flat, is_name, literal, string_keyed
 from workbench.files.python.values import RefersToModel, Values, blame_value
 from workbench.files.python.wrappers import unwrapped
@@ -32,8 +33,8 @@ class Writer:
     the `Adjuster` writes only the rest.
     """
 
-    def __init__(self, body: Body, values: Values) -> None:
-        self._body, self._values = body, values
+    def __init__(self, body: Body, values: Values, classes: ClassWriter) -> None:
+        self._body, self._values, self._classes = body, values, classes
         values.write_unregistered = self._unregistered
         self._adjuster = Adjuster(body, values, self._child)
         self._roots: list[nn.Module] = []
@@ -95,8 +96,7 @@ class Writer:
             if isinstance(module, Operator):
                 raise TableError("ONNX's operators have no source of their own. Save it as .onnx.")
             bare, wrappers = unwrapped(module)
-            with blame_value("Its class is"):
-                cls = self._values.name(static_class(module))
+            cls = self._classes.name_of(module)
             construction = construction_of(bare)
             made = blank_of(construction) if construction else None
             if construction and made is not None and _can_adjust(bare, made, construction):

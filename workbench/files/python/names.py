@@ -58,9 +58,10 @@ class Names:
             words = words[-_MAX_VARIABLE:].split("_", 1)[-1]
         words = words.strip("_")
         is_usable = is_name(words) and words != "l"  # Linters take a lone l for a 1.
-        return self._claim(words if is_usable else f"block_{words}".strip("_"))
+        return self.claim(words if is_usable else f"block_{words}".strip("_"))
 
-    def _claim(self, name: str) -> str:
+    def claim(self, name: str) -> str:
+        """This name if it is free, and else the same with a number."""
         numbered = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
         free = next(n for n in numbered if n not in self._taken)
         self._taken.add(free)
@@ -70,7 +71,7 @@ class Names:
         """Add an import, and return the name under which it is available."""
         if needed not in self._imported:
             is_usual = needed in _CONVENTIONAL.values()
-            self._imported[needed] = needed.name if is_usual else self._claim(needed.name)
+            self._imported[needed] = needed.name if is_usual else self.claim(needed.name)
         return self._imported[needed]
 
     def of(self, value: Any) -> str | None:

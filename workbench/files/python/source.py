@@ -13,6 +13,7 @@ from workbench.catalog.holders import CALLBACKS as REGISTERED
 from workbench.errors import TableError, blame, first_line
 from workbench.files.python.body import Body
 from workbench.files.python.definitions import CALLBACKS, definitions
+from workbench.files.python.forwards import ClassWriter
 from workbench.files.python.modules import Writer
 from workbench.files.python.names import Import, Names, import_lines
 from workbench.files.python.syntax import Expr, assignment, call, render, string_keyed
@@ -91,11 +92,12 @@ def fragment(
         body = Body(names)
         body.index(unwrap(module), "")
         values = Values(body, first_pass, import_kinds=import_kinds)
-        with closing(Writer(body, values)) as writer:
+        classes = ClassWriter(names, values, "".join(filter(str.isdigit, function)))
+        with closing(Writer(body, values, classes)) as writer:
             result = writer.write(module)
         table = [] if import_kinds else _callback_table(writer.callbacks, values)
         first_pass.is_complete = True
-    blocks = [*table, *copied.blocks]
+    blocks = [*table, *copied.blocks, *classes.blocks]
     if body.statements or not inline:
         body.statements.append(render(result, "return ", depth=1))
         blocks.append(f"def {function}():\n{body.text()}")

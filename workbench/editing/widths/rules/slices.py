@@ -99,7 +99,7 @@ def _cut(graph: AxisGraph, op: Op, start: int, part: Axis, *, is_open: bool) -> 
     even = part != ONE and 2 * size == total and offset in (0, size)
     if even:
         parts = [axis for axis in parts if graph.sizes[axis]]
-    adjustable = [likeliest] if part == ONE else [likeliest, part, after, before]
+    adjustable = [likeliest, before] if part == ONE else [likeliest, part, after, before]
     graph.sum(whole, parts, [axis for axis in adjustable if axis in parts], even=even)
     if len(parts) > 1:
         cuts = graph.cuts[op.operands[0], at]

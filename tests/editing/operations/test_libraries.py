@@ -1,0 +1,109 @@
+"""Edits of other libraries' forwards, against subclasses and patches that are written by hand."""
+
+import copy
+import pickle
+
+import pytest
+import timm
+import torch
+from diffusers.models.attention_processor import Attention
+from torch.nn import functional as F
+from torchvision.models import DenseNet, resnet18
+from transformers.models.llama import modeling_llama
+
+import workbench as wb
+from tests.support.forwards import assert_computes, edited
+from tests.support.pretrained import assert_refuses, llama
+
+IDS = torch.arange(3, 15).view(2, 6)
+IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+
+
+def test_densenets_relu_becomes_a_gelu():
+    def by_hand(model, x):
+        return model.classifier(F.gelu(model.features(x)).mean((2, 3)))
+
+    model = DenseNet(4, (1, 1), 4, num_classes=3)
+    keys = list(model.state_dict())
+    edited(model, ("replace", ":relu", "gelu"), example=IMAGES)
+    assert_computes(model, by_hand, IMAGES)
+    assert list(model.state_dict()) == keys
+
+
+def test_resnets_residual_adds_and_its_inner_method():
+    model = resnet18(num_classes=3).eval()
+    reference = copy.deepcopy(model)
+    block = reference.layer1[0]
+    block.forward = lambda x: (block.bn2(block.conv2(block.bn1(block.conv1(x)).relu())) + x).tanh()
+    block.register_forward_hook(lambda module, args, output: output.relu())
+    reference.fc.register_forward_pre_hook(lambda module, args: args[0].sigmoid())
+    bench = wb.Workbench(model, IMAGES)
+    bench.insert("tanh", after="layer1.0:add")
+    bench.insert("sigmoid", after=":flatten")
+    found, expected = (each(IMAGES) for each in (model, reference))
+    assert torch.equal(found, expected)
+    torch.autograd.backward([found.sum(), expected.sum()])
+    assert torch.equal(model.conv1.weight.grad, reference.conv1.weight.grad)
+
+
+class LayerWithDropout(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, *args, **kwargs):
+        x = x + self.self_attn(self.input_layernorm(x), **kwargs)[0]
+        x = F.dropout(x, 0.5, self.training)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+def test_a_dropout_after_a_llama_blocks_residual_add(tmp_path):
+    model = llama()
+    reference = copy.deepcopy(model)
+    reference.model.layers[0].__class__ = LayerWithDropout
+    bench = wb.Workbench(model, IDS)
+    bench.insert("dropout", {"p": 0.5}, after="model.layers.0:add")
+    assert_refuses(model, tmp_path, "has an edited forward")
+    wb.save(model, tmp_path / "model.safetensors")
+    loaded = wb.build(wb.load(tmp_path / "model.safetensors", trust=["transformers"]))
+
+    def results(each):
+        generated = each.eval().generate(IDS, max_new_tokens=3, do_sample=False)
+        each.train().gradient_checkpointing_enable()
+        torch.manual_seed(0)
+        output = each(IDS, labels=IDS, output_hidden_states=True)
+        output.loss.backward()
+        return generated, output.hidden_states, each.model.embed_tokens.weight.grad
+
+    twins = [pickle.loads(pickle.dumps(model)), loaded, copy.deepcopy(model)]
+    torch.testing.assert_close([*map(results, twins)], [results(reference)] * 3)
+    bench.undo()
+    model.save_pretrained(tmp_path)
+
+
+def test_the_softmax_of_one_eager_attention_and_a_decorated_forward():
+    model = llama(attn_implementation="eager").eval()
+    bench = wb.Workbench(model, IDS)
+    bench.replace("model.layers.1.self_attn:softmax", "sigmoid")
+    bench.insert("tanh", after="model.norm")
+    exec(wb.to_python(model), names := {})
+    (built := names["build"]()).load_state_dict(model.state_dict())
+    for each in (model, built):
+        output = each.model(IDS, output_attentions=True)
+        is_normalised = [torch.allclose(a.sum(-1), torch.ones(())) for a in output.attentions]
+        assert is_normalised == [True, False]
+        assert output.last_hidden_state.abs().max() <= 1
+
+
+def test_timms_forward_features_has_the_edit_too():
+    model = timm.create_model("test_vit", img_size=32).eval()
+    reference = copy.deepcopy(model)
+    reference.pos_embed.data.zero_()
+    edited(model, ("remove", ":add"), example=IMAGES)
+    assert torch.equal(model.forward_features(IMAGES), reference.forward_features(IMAGES))
+
+
+def test_an_operation_in_a_diffusers_attention_processor():
+    model = torch.nn.Sequential(Attention(8, heads=2, dim_head=4, residual_connection=True))
+    x, reference = torch.randn(2, 5, 8), copy.deepcopy(model)
+    reference[0].residual_connection = False
+    edited(model, ("replace", "0:add", "mul"), example=x)
+    assert torch.equal(model(x), reference(x) * x)
+    with pytest.raises(wb.TableError, match="3 inputs"):
+        edited(model, ("remove", "0:scaled_dot_product_attention"), example=x)

@@ -1,0 +1,52 @@
+"""Proposes new values for the sizes that a forward writes out, such as the 400 in a `view`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice, product
+
+from workbench.editing.operations.sizes import WrittenSize, written_sizes
+from workbench.editing.widths.cuts import cut_of
+from workbench.editing.widths.dependencies import DependencyGraph, Sizes
+from workbench.editing.widths.verify import Divergence
+from workbench.execution.ops import Op
+
+# Each try takes a pass. There are several only if one number stands for different axes.
+_MAX_TRIES = 16
+
+
+def constant_changes(
+    graph: DependencyGraph, sizes: Sizes, divergence: Divergence
+) -> Iterator[dict[WrittenSize, int]]:
+    """Changes that might make the diverging operation give the predicted sizes."""
+    if divergence.ops is None:
+        return
+    trace, was, now = divergence.ops
+    numbers: dict[int, dict[int, None]] = defaultdict(dict)
+    for old, new in _numbers(graph, sizes, was):
+        numbers[old][new] = None
+    if all(list(news) == [old] for old, news in numbers.items()):
+        return
+    changes, choices = graph.size_changes(sizes), {}
+    for size in written_sizes(trace, now):
+        if size.value in numbers:
+            choices[size] = [*numbers[size.value]]
+        for factor in size.factors():
+            choices[factor] = changes.get(factor.value or 0, [])
+    # None leaves a size as it is.
+    options = ([*(n for n in news if n != size.value), None] for size, news in choices.items())
+    for chosen in islice(product(*options), _MAX_TRIES):
+        if found := {s: new for s, new in zip(choices, chosen, strict=True) if new is not None}:
+            yield found
+
+
+def _numbers(graph: DependencyGraph, sizes: Sizes, op: Op) -> Iterator[tuple[int, int]]:
+    """The numbers that the operation may have been given, each with what it is to become."""
+    if (cut := cut_of(graph, sizes, op)) is None:
+        for value in op.outputs or ():
+            yield from zip(value.shape, graph.shape(graph[value], sizes), strict=True)
+        return
+    before, part, after = cut
+    starts = (1, before), (-1, [part, *after])
+    ends = [(1, [part])] if op.name == "narrow" else [(1, [*before, part]), (-1, after)]
+    for sign, axes in (*starts, *ends):
+        yield sign * sum(graph.shape(axes, {})), sign * sum(graph.shape(axes, sizes))
