@@ -32,7 +32,11 @@ def test_a_trained_model_comes_back_and_versions_are_evaluated(lab):
     lab.python(run=DATA, as_cell=True)
     bench.click("Evaluate")
     expect(bench.status).to_contain_text("64 samples: loss")
-    bench.type("fc", "options", "4, 2")
+    bench.click("Prune")
+    expect(bench.screen.locator(".wb-prune-dialog table")).to_contain_text("fc")
+    assert lab.serious_faults(".wb-screen") == []
+    bench.click("Apply")
+    expect(bench.status).to_contain_text("Pruned to")
     bench.click("Evaluate")
     points = bench.overview.locator(".wb-versions .scatterlayer .point")
     expect(points).to_have_count(2)

@@ -97,7 +97,9 @@ class Edits(Queries):
     @interrupts.deferred()
     def apply(self, edit: Edit) -> Report:
         """Plan an edit and commit it, with no training step in between."""
-        return self.commit(self.plan(edit))
+        plan = self.plan(edit)
+        interrupts.raise_pending()  # Stop during a long plan leaves the model as it was.
+        return self.commit(plan)
 
     def undo(self) -> Report:
         return self._undo_or_redo(back=True)

@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from workbench.widgets.charts.colours import BLUE, ORANGE
-from workbench.widgets.charts.figures import Plot, plot, text, value_axis, with_meta
+from workbench.widgets.charts.figures import Plot, metric_axis, plot, text, value_axis, with_meta
 
 _UNITS = {"parameters": "parameters", "flops": "FLOPs", "time": "seconds"}
 
@@ -36,5 +36,6 @@ def size_against_quality(versions: pd.DataFrame, size: str, quality: str) -> Plo
         "hovertemplate": "%{hovertext}<br>%{y:.4g}<br>Click to restore<extra></extra>",
     }
     xaxis = value_axis(_UNITS[size], exponentformat="SI", rangemode="tozero", nticks=5)
-    figure = plot([points], xaxis=xaxis, yaxis=value_axis(quality), height=210, showlegend=False)
+    yaxis = metric_axis(quality, shown[quality].to_numpy(float))
+    figure = plot([points], xaxis=xaxis, yaxis=yaxis, height=210, showlegend=False)
     return with_meta(figure, name=f"{quality} against {_UNITS[size]}")

@@ -33,7 +33,7 @@ class VersionList:
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, self._is_open = session, False
         self._versions = pd.DataFrame()
-        self.choice = hide_label(widgets.Select(rows=7, tooltip="Versions of the model"))
+        self.choice = hide_label(widgets.Select(rows=6, tooltip="Versions of the model"))
         self.restore = button(
             "restore",
             lambda name: command(name, {"version": self.choice.value}),
@@ -110,8 +110,8 @@ def _offer(dropdown: widgets.Dropdown, names: Sequence[str]) -> None:
 
 def _lines(versions: pd.DataFrame) -> list[str]:
     """The heading and a line for each version, with their columns aligned."""
-    marks = zip(versions.index, versions["saved"], strict=True)
-    columns = [["", *(f"{number} {'★' if is_saved else ' '}" for number, is_saved in marks)]]
+    marks = zip(versions["current"], versions.index, versions["saved"], strict=True)
+    columns = [["", *(f"{'▸' * now}{n} {'★' if is_saved else ' '}" for now, n, is_saved in marks)]]
     for name, (heading, write) in _COLUMNS.items():
         if name in versions and versions[name].notna().any():
             columns.append([heading, *("·" if pd.isna(v) else write(v) for v in versions[name])])

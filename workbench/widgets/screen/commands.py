@@ -56,6 +56,7 @@ class Commands:
 
         Returns the keys of the rows that it selects, or its refusal.
         """
+        step = self._session.view.step
         try:
             if command := self._commands().get(name):
                 command(**(arguments or {}))
@@ -69,6 +70,8 @@ class Commands:
                 self._selection.select(plan.selection, view, by_edit=True)
             return plan.selection
         except KeyboardInterrupt:
+            if self._session.view.step != step:  # It came too late, and the edit was made.
+                return []
             self._panels.status.say(_STOPPED)
             return Refusal.of(TableError(_STOPPED))
         except Exception as error:  # A handler's exception would otherwise go unseen.
@@ -124,6 +127,10 @@ class Commands:
             "diagnose": self._diagnose,
             "evaluate": self._evaluate,
             "sensitivity": self._sensitivity,
+            "prune": self._panels.prune.open,
+            "preview-pruning": self._panels.prune.preview,
+            "apply-pruning": self._panels.prune.apply,
+            "close-pruning": self._panels.prune.close,
             "gradcheck": self._panels.checks.gradcheck,
             "parity": self._panels.checks.parity,
             "try": self._panels.checks.try_fix,

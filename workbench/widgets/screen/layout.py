@@ -14,6 +14,7 @@ from workbench.widgets.panels.form import Command
 from workbench.widgets.panels.inspector import Inspector
 from workbench.widgets.panels.origin import Origin
 from workbench.widgets.panels.overview import FINDINGS, Overview
+from workbench.widgets.panels.prune import PruneDialog
 from workbench.widgets.panels.status import Status
 from workbench.widgets.panels.tabs import Tab
 from workbench.widgets.panels.toolbar import Toolbar
@@ -50,6 +51,7 @@ class Panels:
         self.code = CodePanel(source)
         self.checks = Checks(session, command)
         self.versions = VersionList(session, command)
+        self.prune = PruneDialog(session, command)
         self.overview = Overview(
             session,
             show_run,
@@ -58,7 +60,7 @@ class Panels:
         )
 
         bars = widgets.HBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
-        parts = [bars, self.grid, self.status.widget, self.code.widget]
+        parts = [bars, self.grid, self.prune.widget, self.status.widget, self.code.widget]
         self._layout = widgets.Box([*parts, self.overview.widget, self.inspector.widget])
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
         tab_button = TabButton(screen=self.widget.model_id).add_class("wb-open-tab")
@@ -91,4 +93,5 @@ class Panels:
             self.still.close()
         self.overview.close()
         self.inspector.close()
+        self.prune.close()
         close_all(self.widget)

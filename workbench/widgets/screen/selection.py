@@ -36,6 +36,7 @@ class Selection:
         paths, snapshot = panels.table.paths(self.keys), panels.snapshot()
         if not charts_only and (index := self._session.view.index):
             self._show_rows(paths, index)
+            panels.prune.select([path for path in paths if path in index.positions])
         chosen = self.keys[0] if paths else ""
         panels.overview.mark_row(snapshot.paths.get(chosen) if snapshot else None)
         # A run, or a batch that ran without operations, has no figures of them.

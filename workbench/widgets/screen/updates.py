@@ -20,6 +20,8 @@ class Updates:
         self._session, self._panels, self._selection = session, panels, selection
 
     def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.ModelChanged | events.ChangedOutside | events.InputsChanged):
+            self._panels.prune.outdate()
         match event:
             case events.ModelChanged():
                 self._model_changed(event)
