@@ -55,6 +55,20 @@ def test_the_tutorial(lab):  # noqa: F811
     take(lab, "findings", bench.screen)
 
 
+def test_a_profile(lab):  # noqa: F811
+    lab.page.set_viewport_size({"width": 1560, "height": 1500})
+    source = """import torch, torchvision, workbench as wb
+x, y = torch.randn(4, 3, 128, 128), torch.arange(4)
+bench = wb.Workbench(torchvision.models.resnet18(), x, target=y, optimizer="adamw")
+bench"""
+    lab.open_new(source, name="profile.ipynb")
+    lab.run_cells(0)
+    bench = lab.bench()
+    bench.screen.get_by_title("Measure each row's time and memory").click()
+    bench.overview.locator(".bartext").first.wait_for()
+    take(lab, "profile", bench.screen)
+
+
 def test_a_run(lab):  # noqa: F811
     lab.page.set_viewport_size({"width": 1560, "height": 1800})
     loop = examples("how-to/watch.md")[0].replace("optimizer) as", "optimizer, every=2) as")

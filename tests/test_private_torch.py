@@ -250,3 +250,37 @@ def test_function_modes_can_be_set_aside_and_come_back_in_order():
     with torch.device("cpu"), torch.device("meta"):
         assert _torch.without_function_modes(torch.zeros, 1).is_cpu
         assert torch.zeros(1).is_meta
+
+
+def test_the_allocators_events_come_in_order_with_the_ranges():
+    with _torch.allocator_events() as events:
+        assert _torch.is_profiling()
+        kept = torch.empty(25)
+        with torch.profiler.record_function("between"):
+            del kept
+    ours = [(name, size) for name, size, _ in events if size or name == "between"]
+    assert (ours, _torch.is_profiling()) == ([("", 100), ("between", 0), ("", -100)], False)
+
+
+def test_sharing_a_storage_leaves_the_shape():
+    view, base = torch.empty(2), torch.arange(6.0)
+    _torch.share_storage(view, base)
+    assert view.untyped_storage() is base.untyped_storage()
+    assert view.tolist() == [0, 1]
+
+
+def test_without_dispatch_hides_an_operation_from_a_mode():
+    class Refusing(_torch.DispatchMode):
+        def __torch_dispatch__(self, *_):
+            raise AssertionError
+
+    tensor = torch.ones(2, 3)
+    with Refusing(), _torch.without_dispatch():
+        tensor.t_()
+    assert tensor.shape == (3, 2)
+
+
+def test_the_parts_of_a_sparse_tensor_are_its_own_memory():
+    for sparse in (torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()):
+        _torch.parts_of_sparse(sparse)[-1].mul_(3)
+        assert sparse.to_dense().sum() == 6

@@ -4,6 +4,7 @@ from workbench import functional
 from workbench.api.capture import Capture
 from workbench.api.checks import compare, diagnose, gradcheck, parity
 from workbench.api.functions import build, capture, extend, kinds, register, shapes, table
+from workbench.api.profiling import profile, will_fit
 from workbench.api.run import Run
 from workbench.api.watching import fit, watch
 from workbench.api.workbench import Workbench
@@ -26,11 +27,13 @@ __all__ = [
     "kinds",
     "load",
     "parity",
+    "profile",
     "register",
     "save",
     "shapes",
     "table",
     "to_python",
     "watch",
+    "will_fit",
 ]
 __version__ = "0.2.0"

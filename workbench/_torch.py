@@ -89,6 +89,32 @@ def no_recomputation() -> Iterator[None]:
         module._checkpoint_hook = hook
 
 
+# Profiling
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+@contextmanager
+def allocator_events() -> Iterator[list[tuple[str, int, int]]]:
+    """After the block, the list has each range's name and each allocation's CPU and CUDA bytes.
+
+    This is the profiler without Kineto, which would print to stderr and load CUDA's tracer.
+    """
+    profiler, found = torch._C._profiler, list[tuple[str, int, int]]()
+    options = False, True, False, False, False  # The second is `profile_memory`.
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, *options, profiler._ExperimentalConfig()
+    )
+    torch._C._autograd._enable_profiler_legacy(config)
+    try:
+        yield found
+    finally:
+        threads: list[list[Any]] = torch._C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() != "pop"]
+    events.sort(key=events[0].cpu_elapsed_us)
+    found += [(e.name(), e.cpu_memory_usage(), e.cuda_memory_usage()) for e in events]
+
+
 # Modes and transforms
 
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
@@ -145,6 +171,23 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass
 # Makes code that asks for a tensor's memory raise an error instead of crashing.
 forbid_data_pointer: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+
+# In this context, operations reach their kernels, whatever the modes and the subclasses.
+without_dispatch: Callable[[], AbstractContextManager[Any]] = torch._C._DisableTorchDispatch
+# Makes the first tensor a view of the second's memory, and leaves its shape and dtype.
+share_storage: Callable[[Tensor, Tensor], None] = torch._functionalize_unsafe_set
+
+
+def parts_of_sparse(tensor: Tensor) -> list[Tensor]:
+    """The indices and values that a sparse tensor holds, even if it is not coalesced."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
 
 # Raises a RuntimeError with a message unless a condition holds. Pickles can refer to it.
 check: Callable[..., None] = torch._check

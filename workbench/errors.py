@@ -23,6 +23,8 @@ class ErrorCode(StrEnum):
     NOT_FOUND = auto()
     # The work needs an example of the model's input, or a better one.
     NEEDS_EXAMPLE = auto()
+    # The work needs the values of tensors that have only shapes.
+    NEEDS_VALUES = auto()
     # The widths that depend on an edited one cannot change with it. `nearest` lists the nearest
     # values of the option that can work, if any were found.
     CANNOT_FOLLOW = auto()

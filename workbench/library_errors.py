@@ -25,6 +25,7 @@ class Symptom(Enum):
     # Autograd.
     NEEDS_GRAD = "require grad"
     REFUSES_GRAD = "requires[_ ]grad"
+    REFUSES_SAVED_HOOKS = "saved tensor hooks"
     IN_PLACE_WRITE = "in-?place"
     # Python, and torch's lists of modules.
     WRONG_FORWARD_ARGUMENTS = r"forward\(\) "

@@ -1,7 +1,10 @@
 """Refuses tensors that would not fit, since Linux grants any request and then kills the process."""
 
+import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from workbench.library_errors import Symptom, has_symptom
 CPU = torch.device("cpu")
 # Less than this is not worth asking the system about.
 _SMALL = 2**26
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt])(i?)b?\s*", re.IGNORECASE)
 # A control group's limit, its use, and the part of that which is only cached files.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -57,6 +61,18 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.0f} PB"
+
+
+def parse_bytes(size: Any, name: str) -> int:
+    """A number of bytes, or text such as `24 GB` or `80GiB`. `name` is that of the argument."""
+    amount = size
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        power = "kmgt".index(match[2].lower()) + 1
+        amount = float(match[1]) * (1024 if match[3] else 1000) ** power
+    # Whoever gives 24 means gigabytes.
+    if not (isinstance(amount, Real) and 1000 <= float(amount) < math.inf):
+        raise TableError(f'{name} is a size such as "24 GB", or 24e9 in bytes, not {size!r}.')
+    return int(float(amount))
 
 
 def require_memory(

@@ -10,11 +10,14 @@ import torch
 from torch import nn
 
 import workbench as wb
+from workbench.analysis.profiling.largest_batch import MemoryForecast
+from workbench.api.profiling import Profile
 from workbench.catalog.holders import CALLBACKS
 from workbench.editing.report import Report
 
 # Users get these from a call, and do not construct them.
-RESULTS = (wb.Capture, wb.Run, wb.TableError, Report)
+UNEXPORTED = (Report, Profile, MemoryForecast)
+RESULTS = (wb.Capture, wb.Run, wb.TableError, *UNEXPORTED)
 
 
 def members(owner):
@@ -27,7 +30,7 @@ def is_ours(function):
     )
 
 
-TOP = {name: getattr(wb, name) for name in wb.__all__} | {"Report": Report}
+TOP = {name: getattr(wb, name) for name in wb.__all__} | {c.__name__: c for c in UNEXPORTED}
 CLASSES = {name: value for name, value in TOP.items() if inspect.isclass(value)}
 PUBLIC = TOP | {
     f"{owner}.{name}": member
@@ -62,6 +65,6 @@ def test_a_docstring_has_its_sections_and_a_true_example(name, tmp_path, monkeyp
 
 def test_every_public_property_has_a_docstring():
     found = (member for value in CLASSES.values() for member in members(value).values())
-    properties = [member for member in found if isinstance(member, property)]
+    properties = [each for each in found if isinstance(each, property) and is_ours(each.fget)]
     assert wb.Workbench.table in properties
     assert [each.fget.__qualname__ for each in properties if not each.__doc__] == []

@@ -17,6 +17,7 @@ ANALYSES = {
     "table": lambda model, x: wb.table(model),
     "shapes": wb.shapes,
     "capture": lambda model, x: wb.capture(model, x).frame(),
+    "profile": lambda model, x: wb.profile(model, x, optimizer="sgd"),
     "display": lambda model, x: wb.Workbench(model, x)._repr_mimebundle_(),
 }
 

@@ -1,7 +1,7 @@
 """Which call feeds which, worked out from the operations that a trace records."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -74,22 +74,33 @@ class Dataflow:
 
     def in_order(self, rows: Sequence[str]) -> list[str]:
         """A table's paths and the operations as one tree, with siblings in the order they ran."""
-        starts: dict[str, int] = {}
-        for at, (path, _) in enumerate(self.nodes):
-            if path not in starts:  # A list of layers starts with the first of them to run.
-                for above in (path, parent := self.parent_of(path), *ancestors(parent)):
-                    starts.setdefault(above, at)
-        children: dict[str, list[str]] = defaultdict(list)
-        for path in (*rows[1:], *self.operations):
-            siblings = children[self.parent_of(path)]
-            # A row that never ran stays after the one before it in the table.
-            starts.setdefault(path, starts[siblings[-1]] if siblings else 0)
-            siblings.append(path)
-        found, pending = [], [""]
-        while pending:
-            found.append(path := pending.pop())
-            pending += sorted(children[path], key=starts.__getitem__)[::-1]
-        return found
+        return in_order(rows, (site.path for site in self.nodes), self.operations)
+
+
+def in_order(
+    rows: Sequence[str], calls: Iterable[str], operations: Mapping[str, Operation]
+) -> list[str]:
+    """`Dataflow.in_order`, for any pass whose `calls` are known by their paths."""
+
+    def parent_of(path: str) -> str:
+        return operations[path].owner if path in operations else parent_path(path)
+
+    starts: dict[str, int] = {}
+    for at, path in enumerate(calls):
+        if path not in starts:  # A list of layers starts with the first of them to run.
+            for above in (path, parent := parent_of(path), *ancestors(parent)):
+                starts.setdefault(above, at)
+    children: dict[str, list[str]] = defaultdict(list)
+    for path in (*rows[1:], *operations):
+        siblings = children[parent_of(path)]
+        # A row that never ran stays after the one before it in the table.
+        starts.setdefault(path, starts[siblings[-1]] if siblings else 0)
+        siblings.append(path)
+    found, pending = [], [""]
+    while pending:
+        found.append(path := pending.pop())
+        pending += sorted(children[path], key=starts.__getitem__)[::-1]
+    return found
 
 
 @dataclass(eq=False)

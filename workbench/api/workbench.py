@@ -13,6 +13,7 @@ from workbench.api.arguments import Paths, path_list
 from workbench.api.capture import Capture
 from workbench.api.display import bench_html, text_table, widgets_can_run
 from workbench.api.measures import Measures
+from workbench.api.profiling import Profile
 from workbench.api.questions import Questions
 from workbench.api.run import Run, run_of
 from workbench.api.verbs import Verbs
@@ -262,6 +263,21 @@ class Workbench(Verbs, Measures, Questions):
         return Capture(
             self._session.run_batch(limits, operations=operations, patch=patch, backward=backward)
         )
+
+    def profile(self, *, backward: bool = True) -> Profile:
+        """Run `wb.profile` with the bench's batch, loss and optimiser, and show it on the screen.
+
+        Args:
+            backward: If False, only a forward pass without gradients is measured.
+
+        Returns:
+            By path: forward, backward, saved and peak.
+
+        Examples:
+            >>> wb.Workbench(nn.Linear(4, 3), torch.ones(2, 4)).profile()["saved"].tolist()
+            [32]
+        """
+        return Profile._of(self._session.profile(backward=backward))
 
     def fit(self, *, epochs: int = 1, lr: float | None = None, **settings: Any) -> Run:
         """Train with the bench's data, loss and optimiser, and show the run on the screen.

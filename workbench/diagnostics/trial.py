@@ -1,6 +1,5 @@
 """A model, some batches and training settings, for experiments on copies of the model."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ from workbench.seeds import seed_generators, seeded
 from workbench.training.data import Batch, some_batches
 from workbench.training.loss_modules import LossModule, loss_mode
 from workbench.training.objective import Objective
-from workbench.training.optimizers import make_optimizer, require_optimizer
+from workbench.training.optimizers import copy_optimizer, make_optimizer, require_optimizer
 from workbench.training.settings import Settings
 
 STEPS = 20
@@ -129,7 +128,7 @@ class Trial:
         if isinstance(given, Optimizer):
             # An optimiser that the model itself holds has the stand-ins already.
             pairs = ((t, sandbox.stand_ins(t)) for t in sandbox.stand_ins.originals.values())
-            made = _copy_optimizer(given, {id(t): pair[1] for pair in pairs for t in pair})
+            made = copy_optimizer(given, {id(t): pair[1] for pair in pairs for t in pair})
             # A warm-up starts at or near 0, where nothing could be seen.
             for group in made.param_groups:
                 group["lr"] = max(float(group["lr"]), float(group.get("initial_lr", 0)) / 10)
@@ -147,16 +146,3 @@ def forward(
     """The detached output of a trial's copy. Some models take derivatives inside `forward`."""
     output = run(sandbox, example, autograd=True, observers=observers, operations=operations).output
     return map_tensors(Tensor.detach, output)
-
-
-def _copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
-    """A deep copy without hooks, and without the `step` that a scheduler bound to the original."""
-    made = memo[id(optimizer)] = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if isinstance(value, Optimizer):  # A wrapper, such as Lookahead.
-            vars(made)[name] = _copy_optimizer(value, memo)
-        elif name.endswith("_hooks"):
-            vars(made)[name] = type(value)()
-        elif name != "step":
-            vars(made)[name] = copy.deepcopy(value, memo)
-    return made

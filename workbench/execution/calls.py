@@ -124,7 +124,11 @@ class CallTracker:
         if self.is_forward_over:
             for observer in self._observers:
                 observer.rerun(module)
-            output = module._call_impl(*args, **kwargs)
+            try:
+                output = module._call_impl(*args, **kwargs)
+            finally:
+                for observer in self._observers:
+                    observer.end_rerun(module)
             is_recomputed = self._patches and _torch.current_backward_id() != -1
             return self._patched_again(module, output) if is_recomputed else output
         caller = self.stack[-1] if self.stack else None

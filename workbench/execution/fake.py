@@ -140,7 +140,8 @@ class _FlopCounter(DispatchMode):
             with self:
                 return kernel(*args, **kwargs)
         if func is aten.native_batch_norm.default:  # Its meta kernel takes milliseconds.
-            return torch.empty_like(args[0]), args[0].new_empty(0), args[0].new_empty(0)
+            statistics = args[0].shape[1] if args[5] else 0  # It has them only in training.
+            return torch.empty_like(args[0]), *(args[0].new_empty(statistics) for _ in range(2))
         result = func(*args, **kwargs)
         if not formula:
             self.flops += own_flops(func, args, result) or 0

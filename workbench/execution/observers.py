@@ -91,6 +91,9 @@ class Observer:
     def rerun(self, module: nn.Module) -> None:
         """A row is about to run after the forward pass, as a checkpoint's rows do in backward."""
 
+    def end_rerun(self, module: nn.Module) -> None:
+        """That row has returned, or the checkpoint has stopped it because it has all it needs."""
+
 
 class CallValues(NamedTuple):
     """What a `Collector` has kept of one call."""

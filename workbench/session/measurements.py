@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
+from workbench.model.devices import Placement, model_placement
 from workbench.session.digest import Digest
 from workbench.session.events import Events, Measured
 from workbench.session.inputs import Setup
@@ -20,13 +22,13 @@ class Measurements:
         self._setup, self._events, self._keys_of = setup, events, keys_of
         self.results: dict[str, Measurement] = {}
         # The model as each result that is still current saw it.
-        self._digests: dict[str, Digest] = {}
+        self._digests: dict[str, tuple[Digest, Placement]] = {}
 
-    def keep(self, name: str, frame: pd.DataFrame, about: str = "") -> None:
+    def keep(self, name: str, frame: pd.DataFrame, about: str = "", details: Any = None) -> None:
         """Store a frame whose index has the paths of the model's rows and operations."""
-        found = Measurement(frame.copy(), self._keys_of(frame.index), about)
+        found = Measurement(frame.copy(), self._keys_of(frame.index), about, details=details)
         self.results = self.results | {name: found}
-        self._digests[name] = self._setup.digest(thorough=True)
+        self._digests[name] = self._state(thorough=True)
         self._events.emit(Measured(name))
 
     def discard(self, name: str) -> None:
@@ -36,11 +38,15 @@ class Measurements:
 
     def check_model(self) -> None:
         """Notice what training or the user's own code has done to the model."""
-        now = self._setup.digest() if self._digests else None
+        now = self._state() if self._digests else None
         self._outdate(name for name, seen in self._digests.items() if seen != now)
 
     def outdate(self) -> None:
         self._outdate(self._digests)
+
+    def _state(self, *, thorough: bool = False) -> tuple[Digest, Placement]:
+        """With the device, since the same weights take another time on another."""
+        return self._setup.digest(thorough=thorough), model_placement(self._setup.model)
 
     def _outdate(self, names: Iterable[str]) -> None:
         if stale := {name: replace(self.results[name], is_stale=True) for name in names}:

@@ -12,14 +12,16 @@ from torch import nn
 from workbench.analysis.activation_store import BUDGET, Budget
 from workbench.analysis.capture import CapturedPass, run_batch
 from workbench.analysis.patches import PatchArgument, Patcher
+from workbench.analysis.profiling.largest_batch import MemoryForecast, forecast
+from workbench.analysis.profiling.profile import ProfiledStep, profile
 from workbench.analysis.trace import paths_in
 from workbench.editing.live_optimizers import optimizers_of
 from workbench.editing.model_index import ModelIndex
 from workbench.editing.report import Report
 from workbench.editing.trace_cache import TraceCache
-from workbench.errors import TableError, blame, first_line
+from workbench.errors import ErrorCode, TableError, blame, first_line
 from workbench.execution.calls import module_paths
-from workbench.memory import require_memory
+from workbench.memory import parse_bytes, require_memory
 from workbench.model.devices import Device, usable_device
 from workbench.model.lock import model_lock
 from workbench.model.read import unwrap
@@ -32,6 +34,7 @@ from workbench.session.events import (
     InputsChanged,
 )
 from workbench.session.inputs import Batch, Inputs
+from workbench.session.profiles import PROFILE, workload_for
 from workbench.session.quality import SENSITIVITY
 from workbench.session.runs import position_of
 from workbench.session.view import Snapshot
@@ -59,6 +62,7 @@ class Session(Edits):
             for optimizer in optimizers_of([*model.parameters()], None) if old != new else ():
                 # Loading a state moves it to the device of its parameter.
                 optimizer.load_state_dict(optimizer.state_dict())
+            self.measurements.check_model()
             return self._model_changed(Report(f"Moved the model to {new}."), is_stale=False)
 
     @model_lock()
@@ -102,6 +106,28 @@ class Session(Edits):
         self._snapshot = Snapshot(result, paths, run_position=position_of(self.trainer.runs.latest))
         self.events.emit(BatchRan(result))
         return result
+
+    @model_lock()
+    def profile(self, *, backward: bool = True) -> ProfiledStep:
+        workload = workload_for(self._setup.batch, self.trainer.status.optimizer, backward)
+        try:
+            flow = self.trace_with_operations().dataflow
+        except TableError as error:
+            if error.code is not ErrorCode.TOO_MANY_OPERATIONS:
+                raise
+            flow = None
+        with self.events.of_tasks():
+            step = profile(self._setup.model, workload, flow.names if flow else None)
+        self.measurements.keep(PROFILE, step.frame, details=step)
+        return step
+
+    @model_lock()
+    def will_fit(self, memory: str) -> MemoryForecast:
+        """Whether a step with the optimiser that Train would use fits on a GPU of that size."""
+        optimizer = self.trainer.status.optimizer or self.trainer.usable_optimizers()[0]
+        workload, size = workload_for(self._setup.batch, optimizer), parse_bytes(memory, "Memory")
+        with self.events.of_tasks():
+            return forecast(self._setup.model, workload, size, for_cuda=True)
 
     @model_lock()
     def sensitivity(

@@ -148,6 +148,8 @@ class Measurement:
     about: str = ""
     # Whether the model, its weights or the inputs have changed since.
     is_stale: bool = False
+    # All that was found, for a panel that shows more than the frame.
+    details: Any = None
 
 
 @dataclass(frozen=True)

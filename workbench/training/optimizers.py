@@ -1,5 +1,6 @@
 """Optimisers and schedules, by short name or as the user made them."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -96,6 +97,19 @@ def make_optimizer(
     made = make(trainable)
     if not isinstance(made, Optimizer):
         raise TableError(f"optimizer gave a {type(made).__name__}, not a torch.optim.Optimizer.")
+    return made
+
+
+def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """A deep copy without hooks, and without the `step` that a scheduler bound to the original."""
+    made = memo[id(optimizer)] = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):  # A wrapper, such as Lookahead.
+            vars(made)[name] = copy_optimizer(value, memo)
+        elif name.endswith("_hooks"):
+            vars(made)[name] = type(value)()
+        elif name != "step":
+            vars(made)[name] = copy.deepcopy(value, memo)
     return made
 
 

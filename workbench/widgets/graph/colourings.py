@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from workbench.execution.observers import Site
 from workbench.execution.statistics import Summary
+from workbench.session.profiles import PROFILE
 from workbench.session.quality import SENSITIVITY
 from workbench.session.view import Snapshot, View
 
@@ -94,5 +95,8 @@ COLOURINGS = [
     _statistic("Activation RMS", "activation", lambda summary: summary.rms),
     Colouring("Parameters", _parameters, "", unit="", is_total=True),
     Colouring("FLOPs", lambda sources: sources.flops, "FLOPs need an example.", "", is_total=True),
+    _measured("Forward time", PROFILE, "forward", "Press Profile.", "s"),
+    _measured("Backward time", PROFILE, "backward", "Press Profile.", "s"),
+    _measured("Saved memory", PROFILE, "saved", "Press Profile.", "B"),
     _measured("Sensitivity", SENSITIVITY, SENSITIVITY, "Press Sensitivity under Versions."),
 ]

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from workbench.memory import format_bytes
+from workbench.session.profiles import PROFILE
 from workbench.session.quality import SENSITIVITY
 from workbench.session.view import Measurement
+from workbench.widgets.charts.costs import format_seconds
 from workbench.widgets.protocol.grid import Cell, ColumnInfo
 
 COMPARE = "compare"
@@ -57,6 +60,10 @@ def bar(
     return MeasuredColumn({**info, "look": "chart", "ranks": True, "cumulative": cumulative}, cells)
 
 
+def _format_size(size: float) -> str:
+    return format_bytes(size) if size else "0"
+
+
 def _status_cells(frame: pd.DataFrame) -> dict[str, Cell]:
     found: dict[str, Cell] = {}
     for path, other, status in zip(frame.index, frame["other"], frame["status"], strict=True):
@@ -92,6 +99,15 @@ _STATUS: ColumnInfo = {
 
 # By the name under which the session keeps the measurement.
 MEASURED: dict[str, Group] = {
+    PROFILE: Group(
+        "Profile",
+        [
+            bar("forward", 86, "Time of the forward pass", format_seconds, cumulative=True),
+            bar("backward", 84, "Time of the backward pass", format_seconds, cumulative=True),
+            bar("saved", 82, "Memory that autograd keeps", _format_size, cumulative=True),
+            bar("peak", 76, "Most memory in use while it runs", _format_size, cumulative=True),
+        ],
+    ),
     SENSITIVITY: Group("Sensitivity", [_RISES._replace(cells=_sensitivity_cells)]),
     COMPARE: Group(
         "Compare",

@@ -10,6 +10,7 @@ from workbench.widgets.views import button, hide_label, set_class
 # Command, icon, label and tooltip.
 _BUTTONS = (
     ("run", "play", "Run batch", "One forward and backward pass (Ctrl+Enter)"),
+    ("profile", "tachometer", "Profile", "Measure each row's time and memory"),
     ("prune", "scissors", "Prune", "Make the model smaller, to a budget"),
     ("code", "code", "Code", "Show or hide the edits and the model as Python"),
 )

@@ -115,6 +115,8 @@ class Commands:
             "restore": session.restore,
             "device": session.move_to,
             "run": self._run_batch,
+            "profile": self._profile,
+            "will-fit": self._panels.profile.forecast,
             "copy": self._copy,
             "drift": self._measure_drift,
             "code": self._toggle_code,
@@ -165,10 +167,17 @@ class Commands:
         )
 
     def _run_batch(self) -> None:
-        if self._has_input_bar and not self._session.view.has_batch:
-            raise TableError("There is no batch to run. Type the input's shape in the bar above.")
+        self._require_batch()
         self._panels.status.say("Running one batch…")
         self._session.run_batch(operations=self._panels.table.operations.is_on_show)
+
+    def _profile(self) -> None:
+        self._require_batch()
+        self._session.profile()
+
+    def _require_batch(self) -> None:
+        if self._has_input_bar and not self._session.view.has_batch:
+            raise TableError("There is no batch to run. Type the input's shape in the bar above.")
 
     def _train(self, *, is_one_step: bool = False) -> None:
         status = self._session.view.training

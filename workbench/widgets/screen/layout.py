@@ -14,6 +14,7 @@ from workbench.widgets.panels.form import Command
 from workbench.widgets.panels.inspector import Inspector
 from workbench.widgets.panels.origin import Origin
 from workbench.widgets.panels.overview import FINDINGS, Overview
+from workbench.widgets.panels.profile import PROFILE_TAB, ProfilePanel
 from workbench.widgets.panels.prune import PruneDialog
 from workbench.widgets.panels.status import Status
 from workbench.widgets.panels.tabs import Tab
@@ -51,10 +52,12 @@ class Panels:
         self.code = CodePanel(source)
         self.checks = Checks(session, command)
         self.versions = VersionList(session, command)
+        self.profile = ProfilePanel(session, command)
         self.prune = PruneDialog(session, command)
         self.overview = Overview(
             session,
             show_run,
+            Tab(PROFILE_TAB, self.profile.widget),
             Tab(FINDINGS, self.checks.widget),
             Tab("Versions", self.versions.widget, self.versions.set_open),
         )

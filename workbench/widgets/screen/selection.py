@@ -5,6 +5,7 @@ from contextlib import suppress
 from workbench.editing.model_index import LARGE, ModelIndex
 from workbench.errors import TableError
 from workbench.model.lock import model_lock
+from workbench.session.profiles import PROFILE
 from workbench.session.session import Session
 from workbench.widgets.screen.layout import Panels
 
@@ -21,6 +22,7 @@ class Selection:
         # The step of the history at which the user last chose a row.
         self._chosen_at: int | None = None
         panels.overview.on_row_click(self._chart_clicked)
+        panels.profile.chart.on_row_click(self._profile_clicked)
 
     @model_lock()
     def select(self, keys: list[str], source: str | None = None, *, by_edit: bool = False) -> None:
@@ -73,3 +75,8 @@ class Selection:
     def _chart_clicked(self, path: str) -> None:
         paths = snapshot.paths if (snapshot := self._panels.snapshot()) else {}
         self.select([key for key in paths if paths[key] == path])
+
+    def _profile_clicked(self, path: str) -> None:
+        found = self._session.view.measurements.get(PROFILE)
+        if found and path in found.keys:
+            self.select([found.keys[path]])

@@ -4,9 +4,11 @@ import pandas as pd
 
 from workbench.model.lock import model_lock
 from workbench.session import events
+from workbench.session.profiles import PROFILE
 from workbench.session.session import Session
 from workbench.widgets.grid.columns import GRADIENTS
 from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.panels.profile import PROFILE_TAB, outcome
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 
@@ -53,6 +55,10 @@ class Updates:
                 self.show_checks()
             case events.Measured(name):
                 self._panels.table.show_measurements(name)
+                self._panels.profile.show()
+                if name == PROFILE:
+                    self._panels.overview.open_tab(PROFILE_TAB)
+                    self._panels.status.say(outcome(self._session.view.measurements[name].details))
                 self._panels.show_still()
 
     @model_lock()
@@ -136,5 +142,6 @@ class Updates:
         self._panels.toolbar.show_device(self._session.placement())
         self._show_training()
         self._panels.versions.refresh()
+        self._panels.profile.clear_forecast()
         self._selection.show()
         self._panels.show_still()
