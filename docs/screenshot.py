@@ -38,6 +38,18 @@ def test_the_screen(lab):  # noqa: F811
     take(lab, "screen", bench.screen)
 
 
+def test_operations(lab):  # noqa: F811
+    lab.page.set_viewport_size({"width": 1560, "height": 1100})
+    lab.open_new(*examples("how-to/grid.md")[:1], name="operations.ipynb")
+    lab.run_cells(0)
+    bench = lab.bench()
+    bench.click("Operations")
+    bench.run_batch()
+    bench.cell(":add", "name").first.click()
+    bench.inspector.get_by_text("Feature maps").wait_for()
+    take(lab, "operations", bench.screen)
+
+
 def test_the_tutorial(lab):  # noqa: F811
     lab.page.set_viewport_size({"width": 1560, "height": 1400})
     lab.open_new("".join(examples("tutorial.md")[:2]), "bench", name="tutorial.ipynb")

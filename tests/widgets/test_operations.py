@@ -170,3 +170,20 @@ def test_a_measurement_becomes_columns_that_go_stale(view):
     view.select("head")
     assert grid.stale_groups == ["Compare"]
     assert "≠ differs" not in view.bench._repr_mimebundle_()["text/html"]
+
+
+def test_a_finding_reveals_its_operation_and_moves_to_the_owner_when_that_is_folded(show):
+    class Logs(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight).log()
+
+    view = show(nn.Sequential(Logs(4, 4)), torch.randn(8, 4))
+
+    def marked():
+        badges = {path: row.get("badges") or () for path, row in view.rows.items()}
+        return [path for path in badges if any("nonfinite" in b["text"] for b in badges[path])]
+
+    view.perform("diagnose")
+    assert marked() == ["0:log"]
+    unfold(view, show=False)
+    assert marked() == ["0"]

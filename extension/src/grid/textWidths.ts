@@ -1,6 +1,7 @@
 /** Measures how wide each column would have to be to cut none of its text. */
 import type { ColumnInfo, RowRecord } from "../protocol";
 import { cellOf, INDENT } from "./layout";
+import { isOperation } from "./rows";
 
 /** Returns the width of a text in pixels. */
 export type Measure = (text: string) => number;
@@ -55,7 +56,7 @@ export function textMeasurer(
       let widths = known.get(row);
       if (!widths) known.set(row, (widths = columns.map(({ id }) => needed(row, id))));
       for (let at = 0; at < most.length; at++) most[at] = Math.max(most[at] ?? 0, widths[at] ?? 0);
-      if (!row.foreign) widestKind = Math.max(widestKind, widths[moduleAt] ?? 0);
+      if (!row.foreign && !isOperation(row)) widestKind = Math.max(widestKind, widths[moduleAt] ?? 0);
     }
     const entries = columns.map(({ id }, at): [string, number] => [id, most[at] ?? NO_CELL]);
     return { widest: new Map(entries.filter(([, width]) => width !== NO_CELL)), widestKind };
