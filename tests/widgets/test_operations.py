@@ -169,6 +169,7 @@ def test_a_measurement_becomes_columns_that_go_stale(view):
     nn.init.zeros_(view.bench.model.head.weight)
     view.select("head")
     assert grid.stale_groups == ["Compare"]
+    assert not view.rows["block:add"]["measured"]["status"]["alarm"]
     assert "≠ differs" not in view.bench._repr_mimebundle_()["text/html"]
 
 

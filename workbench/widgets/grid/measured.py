@@ -130,5 +130,7 @@ def measured_cells(measurements: Mapping[str, Measurement]) -> dict[str, dict[st
         for column in MEASURED[name].columns:
             for path, cell in column.cells(measurement.frame).items():
                 if key := measurement.keys.get(path):
-                    found[key][column.info["id"]] = cell
+                    # An alarm also marks the folded rows above it, where it could not fade.
+                    is_muted = measurement.is_stale and cell.get("alarm")
+                    found[key][column.info["id"]] = {**cell, "alarm": False} if is_muted else cell
     return dict(found)
