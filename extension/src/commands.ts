@@ -27,6 +27,7 @@ export type Action =
   | "undo"
   | "redo"
   | "run"
+  | "ablate"
   | "train"
   | "diagnose";
 

@@ -218,7 +218,7 @@ export interface Gesture<Name, Arguments> {
   arguments: Arguments;
 }
 
-export type GestureMessage = Gesture<"edit", EditArguments> | Gesture<"remove" | "duplicate" | "wrap" | "indent" | "outdent", RowsArguments> | Gesture<"shift", ShiftArguments> | Gesture<"move", MoveArguments> | Gesture<"copy", CopyArguments> | Gesture<"paste", PasteArguments> | Gesture<"operations", UnfoldArguments> | Gesture<"reshapes", ShowArguments> | Gesture<"locate", LocateArguments> | Gesture<"fix" | "undo" | "redo" | "run" | "train" | "diagnose" | "findings", NoArguments>;
+export type GestureMessage = Gesture<"edit", EditArguments> | Gesture<"remove" | "duplicate" | "wrap" | "indent" | "outdent", RowsArguments> | Gesture<"shift", ShiftArguments> | Gesture<"move", MoveArguments> | Gesture<"copy", CopyArguments> | Gesture<"paste", PasteArguments> | Gesture<"operations", UnfoldArguments> | Gesture<"reshapes", ShowArguments> | Gesture<"locate", LocateArguments> | Gesture<"fix" | "undo" | "redo" | "run" | "train", NoArguments> | Gesture<"diagnose" | "findings" | "ablate", NoArguments>;
 
 /** Python source for either the edits so far or the whole model. */
 export type SourceKind = "script" | "python";

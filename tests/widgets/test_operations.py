@@ -162,7 +162,7 @@ def test_a_measurement_becomes_columns_that_go_stale(view):
     view.bench._session.measurements.keep("compare", frame)
     unfold(view, "block")
 
-    assert view.rows["head"]["measured"]["error"]["level"] == 0.25
+    assert view.rows["head"]["measured"]["error"]["text"] == "5.0e-1"
     assert view.rows["block:add"]["measured"]["status"]["alarm"]
     assert (grid.group, grid.stale_groups) == ("Compare", [])
     assert "≠ differs" in view.bench._repr_mimebundle_()["text/html"]

@@ -41,6 +41,7 @@ export function bindActions(
     undo: () => kernel.perform("undo", {}),
     redo: () => kernel.perform("redo", {}),
     run: () => kernel.perform("run", {}),
+    ablate: () => view.requireSelection() && kernel.perform("ablate", {}),
     diagnose: () => kernel.perform("diagnose", {}),
     train: () => kernel.perform("train", {}),
   };

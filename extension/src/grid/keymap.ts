@@ -49,6 +49,7 @@ const ACTIONS: Record<string, Action | KeyAction> = {
   "Mod+k": "kinds",
   Delete: "remove",
   "Mod+Backspace": "remove",
+  "Mod+Delete": "ablate",
   "Mod+d": "duplicate",
   "Mod+g": "wrap",
   "Alt+ArrowRight": "indent",

@@ -31,6 +31,7 @@ const LABELS: Record<Action, string> = {
   undo: "Undo Model Edit",
   redo: "Redo Model Edit",
   run: "Run Batch",
+  ablate: "Ablate Rows",
   train: "Train or Pause",
   diagnose: "Diagnose Model",
 };

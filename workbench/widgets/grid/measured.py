@@ -1,5 +1,7 @@
 """The columns that show a session's measurements. A new kind of result is an entry in MEASURED."""
 
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,14 +13,17 @@ from workbench.session.profiles import PROFILE
 from workbench.session.quality import SENSITIVITY
 from workbench.session.view import Measurement
 from workbench.widgets.charts.costs import format_seconds
+from workbench.widgets.grid.records import format_size
 from workbench.widgets.protocol.grid import Cell, ColumnInfo
 
 COMPARE = "compare"
 
+# An error's bar is full at 1, and empty this many powers of ten below.
+_DECADES = 6
 _STATUSES = {
     "same": "Its output agrees with that of {other}.",
     "differs": "Its inputs agree with those of {other}, and its output does not: this is a cause.",
-    "follows": "Its inputs already differ from those of {other}.",
+    "follows": "It differs from {other} because its inputs, or rows inside it, do.",
     "unmatched": "The other model has no such row.",
 }
 
@@ -90,6 +95,34 @@ def _sensitivity_cells(frame: pd.DataFrame) -> dict[str, Cell]:
     return cells
 
 
+def _error_cells(frame: pd.DataFrame) -> dict[str, Cell]:
+    found: dict[str, Cell] = {}
+    for path, error, status in zip(
+        frame.index, frame["error"].tolist(), frame["status"], strict=True
+    ):
+        if math.isinf(error):
+            hint = "The outputs have different shapes, or only one of them is finite."
+            found[path] = {"text": "∞", "hint": hint, "level": 1, "value": sys.float_info.max}
+        elif not math.isnan(error):
+            # A cause's error is often far smaller than those that follow from it.
+            level = 0 if status == "same" else 1 + math.log10(error) / _DECADES
+            found[path] = {
+                "text": format_size(error),
+                "hint": f"The relative error of its output is {error:.3g}.",
+                "level": round(min(max(level, 0), 1), 2),
+                "value": error,
+            }
+    return found
+
+
+_ERROR: ColumnInfo = {
+    "id": "error",
+    "title": "error",
+    "priority": 84,
+    "hint": "Relative error of the output",
+    "look": "chart",
+    "ranks": True,
+}
 _STATUS: ColumnInfo = {
     "id": "status",
     "title": "status",
@@ -113,7 +146,7 @@ MEASURED: dict[str, Group] = {
         "Compare",
         [
             MeasuredColumn(_STATUS, _status_cells),
-            bar("error", 84, "Relative error of the output", "{:.2g}".format),
+            MeasuredColumn(_ERROR, _error_cells),
         ],
     ),
 }

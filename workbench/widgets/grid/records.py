@@ -8,11 +8,13 @@ import pandas as pd
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.analysis.capture import CapturedPass
 from workbench.catalog.kind import Kind
 from workbench.catalog.registry import KINDS
+from workbench.editing.report import few
 from workbench.editing.widths.size_constraints import InsertFix, MismatchFix
 from workbench.execution.operations import Operation, has_own_forward
-from workbench.execution.statistics import Summary
+from workbench.execution.statistics import Figures, Summary
 from workbench.rows.options import format_shape
 from workbench.rows.row import SHARED, Row, walk
 from workbench.session.labels import describe, typeable_options
@@ -160,6 +162,14 @@ def format_quantity(number: float, unit: str) -> str:
             return f"{number:.3g} {prefix}{unit}"
         number /= 1000
     return f"{number:,.1f} T{unit}"
+
+
+def patch_note(result: Figures) -> str:
+    """A warning that these are not the figures of the model itself, if they are not."""
+    patched = result.patched if isinstance(result, CapturedPass) else ()
+    return f"The batch ran with a patch on {few([p or 'the root' for p in patched])}." * bool(
+        patched
+    )
 
 
 def has_parameters(row: Row) -> bool:

@@ -108,6 +108,11 @@ class Table:
         self.grid.patch({key: {"measured": self._measured.get(key)} for key in keys})
         self._show_stale_groups()
         if new:
+            ids = {column.info["id"] for column in MEASURED[new].columns}
+            cells = (
+                (key, row[id]) for key, row in self._measured.items() for id in ids & row.keys()
+            )
+            self.reveal([key for key, cell in cells if cell.get("alarm")])
             self.grid.show_group(MEASURED[new].label)
 
     def show_neighbours(self, paths: Sequence[str]) -> None:

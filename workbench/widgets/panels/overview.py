@@ -13,6 +13,7 @@ from workbench.session.view import Snapshot
 from workbench.widgets.charts import chart_sets
 from workbench.widgets.charts.chart_sets import OVER_ROWS, OVER_STEPS
 from workbench.widgets.charts.figures import Plot
+from workbench.widgets.grid.records import patch_note
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.panels.tabs import Tab, Tabs
 from workbench.widgets.views import Chart, set_class
@@ -115,9 +116,9 @@ class Overview:
                 chart_sets.over_rows(result, behind), self.feed.timeline if is_step else None
             )
             self._drawn = ref(result)
-        advice = "" if is_step else " Press Run batch again."
+        note = "From before the last change." + " Press Run batch again." * (not is_step)
         for name in OVER_ROWS:
-            self._charts[name].note = f"From before the last change.{advice}" * snapshot.stale
+            self._charts[name].note = note if snapshot.stale else patch_note(result)
 
     @property
     def _against(self) -> Timeline | None:

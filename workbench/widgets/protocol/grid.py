@@ -258,7 +258,8 @@ GestureMessage = (
     | Gesture[Literal["operations"], UnfoldArguments]
     | Gesture[Literal["reshapes"], ShowArguments]
     | Gesture[Literal["locate"], LocateArguments]
-    | Gesture[Literal["fix", "undo", "redo", "run", "train", "diagnose", "findings"], NoArguments]
+    | Gesture[Literal["fix", "undo", "redo", "run", "train"], NoArguments]
+    | Gesture[Literal["diagnose", "findings", "ablate"], NoArguments]
 )
 
 SourceKind = Literal["script", "python"]

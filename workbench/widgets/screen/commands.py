@@ -12,7 +12,9 @@ from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.widgets.grid import gestures
 from workbench.widgets.grid.clipboard import Clipboard
+from workbench.widgets.grid.measured import COMPARE
 from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.panels.ablation import ABLATE
 from workbench.widgets.panels.overview import FINDINGS
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
@@ -138,6 +140,9 @@ class Commands:
             "try": self._panels.checks.try_fix,
             "apply": self._panels.checks.apply,
             "locate": self._unfolding.locate,
+            "ablate": self._ablate,
+            "compare_with": self._compare,
+            "uncompare": partial(session.measurements.discard, COMPARE),
             "operations": self._unfolding.unfold,
             "reshapes": self._unfolding.show_reshapes,
             "feeders": self._unfolding.show_feeders,
@@ -147,6 +152,15 @@ class Commands:
     def _copy(self, keys: list[str], text: str) -> None:
         rows = self.keyed_rows()
         self._clipboard.copy(text, [rows.row(key) for key in rows.tops(keys)])
+
+    def _ablate(self) -> None:
+        self._panels.overview.open_tab(ABLATE)
+        self._panels.ablation.ablate(self._panels.table.paths(self._selection.keys))
+        self._panels.status.say("Ran the batch with and without the ablation.")
+
+    def _compare(self) -> None:
+        self._panels.comparison.compare(operations=self._panels.table.operations.is_on_show)
+        self._panels.status.say("Compared the two models on the example.")
 
     def _diagnose(self) -> None:
         self._panels.overview.open_tab(FINDINGS)

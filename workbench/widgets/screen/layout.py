@@ -8,8 +8,10 @@ from workbench.session.session import Session
 from workbench.session.view import Snapshot
 from workbench.widgets.grid.measured import MEASURED
 from workbench.widgets.grid.table import Table
+from workbench.widgets.panels.ablation import ABLATE, AblationPanel
 from workbench.widgets.panels.checks import Checks
 from workbench.widgets.panels.code import CodePanel
+from workbench.widgets.panels.comparison import Comparison
 from workbench.widgets.panels.form import Command
 from workbench.widgets.panels.inspector import Inspector
 from workbench.widgets.panels.origin import Origin
@@ -51,6 +53,8 @@ class Panels:
         self.status = Status(command, source.named)
         self.code = CodePanel(source)
         self.checks = Checks(session, command)
+        self.ablation = AblationPanel(session, source.named, command)
+        self.comparison = Comparison(session, source, command)
         self.versions = VersionList(session, command)
         self.profile = ProfilePanel(session, command)
         self.prune = PruneDialog(session, command)
@@ -59,6 +63,8 @@ class Panels:
             show_run,
             Tab(PROFILE_TAB, self.profile.widget),
             Tab(FINDINGS, self.checks.widget),
+            Tab(ABLATE, self.ablation.widget, self.ablation.set_open),
+            Tab("Compare", self.comparison.widget, self.comparison.set_open),
             Tab("Versions", self.versions.widget, self.versions.set_open),
         )
 

@@ -87,3 +87,4 @@ class Screen:
     def _cell_ran(self) -> None:
         self.updates.catch_up()
         self.panels.code.refresh_names()
+        self.panels.comparison.list_models()

@@ -59,6 +59,7 @@ class Selection:
         shapes = listing.shapes if listing and first in operations else index.shapes
         table.show_neighbours(paths)
         inspector.show(rows, shapes)
+        self._panels.ablation.follow(first)
         is_called = bool(first) and (first in operations or shapes.at[first, "input"] is not None)
         feeders = None
         if listing:

@@ -22,8 +22,9 @@ class Unfolding:
             self._operations.require_listing()
         self._operations.unfold(owners, show=show)
         self._redraw()
-        self._measure()
         if show:
+            self._measure()
+            self._panels.comparison.add_operations()
             self._panels.status.say(self._summary(owners))
 
     def show_reshapes(self, show: bool) -> None:
@@ -51,7 +52,9 @@ class Unfolding:
         if not (self._operations.is_on_show and listing and snapshot and not snapshot.stale):
             return
         has_figures = listing.operations.keys() <= set(snapshot.paths.values())
-        if isinstance(snapshot.result, CapturedPass) and not has_figures:
+        if isinstance(snapshot.result, CapturedPass) and not (
+            has_figures or snapshot.result.patched
+        ):
             budget, tab = snapshot.result.budget, self._panels.overview.tabs.current
             group = self._panels.grid.group
             del snapshot  # Its tensors must go before the next pass makes its own.

@@ -7,12 +7,14 @@ from workbench.session import events
 from workbench.session.profiles import PROFILE
 from workbench.session.session import Session
 from workbench.widgets.grid.columns import GRADIENTS
+from workbench.widgets.grid.records import patch_note
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.panels.profile import PROFILE_TAB, outcome
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 
 WHILE_TRAINING = "Edit a row or the learning rate, and training goes on with it."
+_CHANGES = events.ModelChanged, events.ChangedOutside, events.InputsChanged, events.TrainingChanged
 
 
 class Updates:
@@ -24,6 +26,7 @@ class Updates:
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.ModelChanged | events.ChangedOutside | events.InputsChanged):
             self._panels.prune.outdate()
+            self._panels.ablation.outdate()
         match event:
             case events.ModelChanged():
                 self._model_changed(event)
@@ -37,7 +40,7 @@ class Updates:
                 self._panels.overview.show_batch()
                 self.refresh()
                 gradients = f"Gradients are of {result.objective}: {result.loss:.4g}."
-                self._panels.status.say(f"Ran one batch. {gradients}")
+                self._panels.status.say(f"Ran one batch. {gradients} {patch_note(result)}".strip())
                 self._panels.grid.show_group(GRADIENTS)
             case events.RunStarted():
                 self._panels.overview.follow_latest_run()
@@ -59,6 +62,7 @@ class Updates:
                 if name == PROFILE:
                     self._panels.overview.open_tab(PROFILE_TAB)
                     self._panels.status.say(outcome(self._session.view.measurements[name].details))
+                self._panels.comparison.show()
                 self._panels.show_still()
 
     @model_lock()

@@ -10,6 +10,7 @@ from workbench.monitoring.record import StepFigures
 from workbench.monitoring.timeline import Timeline
 from workbench.session.view import Snapshot
 from workbench.widgets.charts.figures import Plot
+from workbench.widgets.grid.records import patch_note
 from workbench.widgets.protocol.grid import Cell, ColumnInfo, RowRecord
 from workbench.widgets.run_summary import run_summary
 from workbench.widgets.still.svg import panels_as_svg
@@ -34,7 +35,9 @@ def bench_text(
         result = snapshot.result
         source = f"step {result.step:,}" if isinstance(result, StepFigures) else "one batch"
         when = ", from before the last change" * snapshot.stale
-        lines.append(f"Activations and gradients are of {source}{when}.")
+        lines.append(
+            f"Activations and gradients are of {source}{when}. {patch_note(result)}".strip()
+        )
     if len(rows) > _MOST_ROWS:
         lines.append(f"The table leaves out the deepest {len(rows) - _MOST_ROWS:,} rows.")
         depths = [row["depth"] for row in rows]
