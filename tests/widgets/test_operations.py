@@ -101,6 +101,8 @@ def test_the_inspector_leads_from_feeder_to_feeder_and_marks_the_expression(view
     assert "größe = &quot;&lt;b&gt;&quot; and <mark>self.block(x).view(-1, 8)</mark>  #" in source
     assert "def forward" in source
     assert "Block()" not in source
+    assert feeders(view) == ["block.act"]
+    unfold(view, "block.act")
     view.control("block.act:mul").click()
     assert feeders(view) == ["block:add", "block.act:sigmoid"]
     assert view.rows["block.act:sigmoid"]["link"] == "feeds"

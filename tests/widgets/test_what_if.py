@@ -56,6 +56,8 @@ def test_an_ablation_gives_the_loss_of_plain_pytorch_and_edits_nothing(view):
     assert "channels=[0, 3, 4])" in shown
     assert f"{F.cross_entropy(model.head(0 * hidden), batch.target) - old:+.3g}" in earlier
     assert fingerprint(model) == before
+    view.select("head")
+    assert "before the last change" not in text(view, "ablation")
     view.bench.set("head", bias=False)
     assert "before the last change" in text(view, "ablation")
 
@@ -112,6 +114,6 @@ def test_a_model_of_the_notebook_is_compared_down_to_its_operation(view, monkeyp
     x = view.bench._session.view.example
     expected = (other(x) - view.bench.model(x)).norm() / view.bench.model(x).norm()
     assert view.rows[""]["measured"]["error"]["value"] == pytest.approx(expected.item(), rel=1e-4)
-    view.perform("operations", owners=None, show=True)
+    assert view.perform("operations", owners=None, show=True) is None
     assert [path for path, status in statuses(view).items() if "≠" in status] == [":mul"]
     assert "mine.compare(ports[&quot;b&quot;], operations=True)" in text(view, "comparison")

@@ -42,6 +42,7 @@ export function createAgGrid(body: HTMLElement, handlers: GridOptions<Line>): Gr
     getRowHeight: ({ data }) => rowHeight(data, body.clientWidth),
     rowClassRules: {
       "wb-problem": ({ data }) => !!data?.row.problem || data?.row.verdict?.tone === "fail",
+      "wb-cause": ({ data }) => !!data?.row.measured?.status?.alarm,
       "wb-feeds": ({ data }) => data?.row.link === "feeds",
       "wb-fed": ({ data }) => data?.row.link === "fed",
       "wb-passed": ({ data }) => !!data && shownVerdict(data.row, data.hidden)?.tone === "pass",

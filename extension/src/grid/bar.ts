@@ -82,8 +82,8 @@ export class Bar {
     const only = "Also show the operations that only reshape, select or convert";
     this.reshapes = this.button("wb-reshapes", "Reshapes", actions.reshapes, "", only);
     const toggles = element("span", "wb-toggles", this.operations, this.reshapes);
-    const bar = element("div", "wb-grid-bar", tools, this.filterBox(), toggles, this.groups);
-    bar.append(...columnMenu(view));
+    const choices = element("span", "wb-choices", toggles, this.groups, ...columnMenu(view));
+    const bar = element("div", "wb-grid-bar", tools, this.filterBox(), choices);
     this.notice.role = "alert";
     view.root.prepend(bar, this.rankedLine);
     view.root.append(this.notice);

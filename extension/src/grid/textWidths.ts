@@ -56,7 +56,8 @@ export function textMeasurer(
       let widths = known.get(row);
       if (!widths) known.set(row, (widths = columns.map(({ id }) => needed(row, id))));
       for (let at = 0; at < most.length; at++) most[at] = Math.max(most[at] ?? 0, widths[at] ?? 0);
-      if (!row.foreign && !isOperation(row)) widestKind = Math.max(widestKind, widths[moduleAt] ?? 0);
+      if (!row.foreign && !isOperation(row))
+        widestKind = Math.max(widestKind, widths[moduleAt] ?? 0);
     }
     const entries = columns.map(({ id }, at): [string, number] => [id, most[at] ?? NO_CELL]);
     return { widest: new Map(entries.filter(([, width]) => width !== NO_CELL)), widestKind };

@@ -15,7 +15,7 @@ from workbench.editing.row_keys import is_operation_key, operation_keys, owner_k
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.errors import TableError
 from workbench.execution.operations import Operation
-from workbench.rows.row import parent_path
+from workbench.rows.row import is_within, parent_path
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
 from workbench.widgets.grid.records import STOPPED, operation_records, shape_cells
@@ -111,6 +111,25 @@ class Operations:
                 records[path] = {**owner, **cells, "problem": None, "fix": None}
         self.is_on_show = True
         return _in_order(records, shown, {path: at for at, path in enumerate(figures)})
+
+    def feeders(self, path: str) -> dict[str, str] | None:
+        """The keys of what feeds a row, by path, or None while there is no listing.
+
+        An operation that is hidden in another row is known to the user as that row.
+        """
+        if (listing := self.listing) is None:
+            return None
+        own = listing.operations[path].owner if path in listing.operations else path
+
+        def known_as(source: str) -> str:
+            operation, key = listing.operations.get(source), listing.keys[source]
+            if operation is None or is_within(own, operation.owner):
+                return source
+            is_shown = self._is_unfolded(owner_key(key)) and self._is_shown(key, operation)
+            return source if is_shown else operation.owner
+
+        sources = map(known_as, listing.shapes["inputs"].get(path) or ())
+        return {source: listing.keys[source] for source in sources}
 
     def _is_unfolded(self, key: str) -> bool:
         return self._are_all_unfolded != (key in self._exceptions)

@@ -120,10 +120,10 @@ class Table:
         old, self._links, index = self._links, {}, self._session.view.index
         listing = self.operations.listing
         if listing and len(paths) == 1 and paths[0] in listing.operations:
-            feeders, keys = dict(listing.shapes["inputs"].dropna()), listing.keys
-            readers = (path for path, sources in feeders.items() if paths[0] in sources)
-            self._links |= {keys[path]: {"link": "fed"} for path in readers}
-            self._links |= {keys[path]: {"link": "feeds"} for path in feeders[paths[0]] if path}
+            readers = (p for p, sources in listing.shapes["inputs"].items() if paths[0] in sources)
+            feeders = self.operations.feeders(paths[0]) or {}
+            self._links |= {listing.keys[str(path)]: {"link": "fed"} for path in readers}
+            self._links |= {key: {"link": "feeds"} for path, key in feeders.items() if path}
         elif index and len(paths) == 1 and paths[0]:
             parent, _, name = paths[0].rpartition(".")
             if isinstance(graph := index.rows[index.positions[parent]].live, Graph):

@@ -85,7 +85,7 @@ class AblationPanel:
         self._done[ablation] = call, _effect(result)
         lines = "".join(f"<tr><td>{each}</td><td>{effect}</td></tr>" for each, effect in earlier)
         self._earlier.value = f"<table><caption>Earlier</caption>{lines}</table>" if lines else ""
-        sentences = f'<p role="status">{_loss(result)} {escape(str(result.drift))}</p>'
+        sentences = f'<p role="status">{_loss(result)}<br>{escape(str(result.drift))}</p>'
         self._text.value = call + sentences + _predictions(result)
         self._chart.show([] if result.predictions else _output_charts(*result.outputs))
         self._note.value = ""
@@ -115,8 +115,8 @@ def _loss(result: AblationResult) -> str:
     if result.loss is None:
         return "There is no loss, as the batch has no targets."
     before, after = result.loss
-    change = f"<b>{before:.4g} → {after:.4g}</b> ({after - before:+.3g})"
-    return f"The loss, {escape(result.objective)}, goes {change}."
+    change = f"{after - before:+.3g} in {escape(result.objective)}"
+    return f"Loss: <b>{before:.4g} → {after:.4g}</b>, or {change}."
 
 
 def _effect(result: AblationResult) -> str:

@@ -18,6 +18,12 @@ from workbench.widgets.views import button, hide_label, set_class
 
 _BEFORE = "the model before the last edit"
 _WELCOME = "Compare runs both models on the example, and finds the rows at which they part."
+_COUNTED = {
+    "differs": "differing",
+    "follows": "following",
+    "same": "same",
+    "unmatched": "unmatched",
+}
 _STALE = "From before the last change. Press Compare again."
 
 
@@ -74,11 +80,13 @@ class Comparison:
             return
         name = self._name if self._frame is found.frame else ""
         statuses = found.frame["status"]
-        counts = ", ".join(f"{n:,} {status}" for status, n in statuses.value_counts().items())
+        counts = ", ".join(f"{(statuses == s).sum():,} {word}" for s, word in _COUNTED.items())
         error = found.frame["error"].dropna().get("")
         output = "" if error is None else f" The relative error of the output is {error:.2g}."
         against = escape(name or found.about)
-        self._summary.value = f'<p role="status">Against <b>{against}</b>: {counts}.{output}</p>'
+        self._summary.value = (
+            f'<p role="status">Rows against <b>{against}</b>: {counts}.{output}</p>'
+        )
         causes = {
             p: found.keys[p] for p in statuses.index[statuses == "differs"] if p in found.keys
         }

@@ -61,11 +61,7 @@ class Selection:
         inspector.show(rows, shapes)
         self._panels.ablation.follow(first)
         is_called = bool(first) and (first in operations or shapes.at[first, "input"] is not None)
-        feeders = None
-        if listing:
-            sources = listing.shapes["inputs"].get(first) or ()
-            feeders = {path: listing.keys[path] for path in sources}
-        inspector.origin.show_feeders(feeders, is_called=is_called)
+        inspector.origin.show_feeders(table.operations.feeders(first), is_called=is_called)
 
     def _may_trace(self, index: ModelIndex) -> bool:
         """Whether to find what feeds a row unasked. An edit never waits for that."""

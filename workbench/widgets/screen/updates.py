@@ -14,7 +14,6 @@ from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 
 WHILE_TRAINING = "Edit a row or the learning rate, and training goes on with it."
-_CHANGES = events.ModelChanged, events.ChangedOutside, events.InputsChanged, events.TrainingChanged
 
 
 class Updates:
@@ -95,6 +94,8 @@ class Updates:
         self._session.checks.follow_run()
         self._panels.versions.check_figures()
         self._session.measurements.check_model()
+        if self._session.view.training.is_under_way:
+            self._panels.ablation.outdate()
         self._show_training()
         self._selection.show(charts_only=True)
         self._panels.show_still()
@@ -132,6 +133,7 @@ class Updates:
     def _training_halted(self) -> None:
         self._panels.overview.feed.catch_up()
         self._panels.status.retract(WHILE_TRAINING)
+        self._panels.ablation.outdate()
         self._panels.versions.refresh()
 
     def _show_training(self) -> None:
