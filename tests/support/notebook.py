@@ -3,6 +3,7 @@
 import sys
 from types import ModuleType, SimpleNamespace
 
+from IPython.core.compilerop import CachingCompiler
 from IPython.core.events import EventManager, available_events
 
 
@@ -13,7 +14,8 @@ class Notebook:
         self.variables = vars(main := ModuleType("__main__"))
         self._events = EventManager(None, available_events, print_on_error=False)
         monkeypatch.setitem(sys.modules, "__main__", main)
-        monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(events=self._events))
+        shell = SimpleNamespace(events=self._events, compile=CachingCompiler())
+        monkeypatch.setattr("IPython.get_ipython", lambda: shell)
         self.run("import torch, workbench as wb\nfrom torch import nn")
 
     def run(self, cell):
