@@ -146,7 +146,7 @@ def test_it_is_one_edit_that_undoes_and_replays_exactly():
     assert fingerprint(model) == before
 
 
-@pytest.mark.parametrize("at", [3, 8, 14, 22, 29])
+@pytest.mark.parametrize("at", [3, 8, 12, 17, 24])
 def test_an_interrupt_at_any_pass_leaves_the_model_as_it_was(at):
     model, _ = counted(mlp(32, 32), interrupt_at=at)
     bench, before = wb.Workbench(model, data=features(64)), fingerprint(model)
