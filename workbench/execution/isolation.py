@@ -80,7 +80,7 @@ class StandIns:
         if not isinstance(tensor, nn.Parameter):
             made = made.clone().requires_grad_(tensor.is_leaf and tensor.requires_grad)
         else:
-            data = made.clone() if self._copy_parameters else made
+            data = made.clone() if self._copy_parameters or made.is_inference() else made
             made = nn.Parameter(data, tensor.requires_grad)
             if type(data) is Tensor and type(tensor) is not nn.Parameter:
                 made.__class__ = type(tensor)
