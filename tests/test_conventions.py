@@ -23,6 +23,7 @@ from transformers import activations, modeling_utils
 from transformers.models.wavlm.modeling_wavlm import WavLMEncoderLayer
 
 from tests.support.paths import ROOT
+from tests.support.text import tokenizer, words
 from workbench import conventions
 from workbench.catalog.restoring import register_outputs
 
@@ -214,7 +215,16 @@ CHECKS = {
     "MASK_INPUT": lambda g: any(map(g.fullmatch, arguments(bert().forward))),
     "TOKEN_INPUT": lambda g: g in arguments(llama().forward),
     "LABELS_INPUT": lambda g: llama()(IDS, **{g: IDS}).loss is not None,
+    "PADDING_INPUT": lambda g: g in arguments(llama().forward),
     "DECODER_INPUTS": lambda g: set(g) <= arguments(t5().forward).keys(),
+    "DECODER_TOKENS": lambda g: g in arguments(t5().forward),
+    "DECODER_MASK": lambda g: g in arguments(t5().forward),
+    "DECODER_START": lambda g: hasattr(hf.BartConfig(), g),
+    "ENCODER": lambda g: g in t5()._modules,
+    "CROSS_ATTENTION": lambda g: any(map(g.fullmatch, t5().decoder.block[0].layer[1]._modules)),
+    "PADDING_TOKENS": lambda g: [getattr(tokenizer(), name) for name in g] == [None, 0],
+    "PADDING_SIDE": lambda g: getattr(tokenizer(), g) == "right",
+    "ENCODED_IDS": lambda g: getattr(words().encode("the"), g) == [1],
     "PREDICTION_OUTPUTS": lambda g: llama()(IDS).keys() & g,
     "TOTAL_LOSS_OUTPUTS": lambda g: llama()(IDS, labels=IDS).keys() & g,
     "CAN_GENERATE": lambda g: getattr(llama(), g)() and not getattr(bert(), g)(),

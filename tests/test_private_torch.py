@@ -236,6 +236,16 @@ def test_check_raises_its_message():
         _torch.check(False, lambda: "the reason")
 
 
+def test_a_checkpoint_can_be_kept_from_recomputing():
+    calls, x = [], torch.ones(1, requires_grad=True)
+    with _torch.no_recomputation():
+        y = torch.utils.checkpoint.checkpoint(
+            lambda: calls.append(1) or x.sin(), use_reentrant=False
+        )
+    y.backward()
+    assert (calls, x.grad) == ([1], x.cos())
+
+
 def test_the_default_store_is_the_process_groups():
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

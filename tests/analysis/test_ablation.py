@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 import workbench as wb
 from tests.analysis.test_operations import Net
-from tests.analysis.test_text import TEXTS, WORDS, encoded, tokenizer
 from tests.support.models import cnn, fingerprint, images, mlp
 from tests.support.pretrained import llama
+from tests.support.text import TEXTS, WORDS, encoded, tokenizer
 from workbench.analysis.ablation import Ablation
 
 close = torch.testing.assert_close

@@ -188,6 +188,13 @@ def test_checkpointing_changes_no_gradient(how):
             close(found.weight_gradients, plain.weight_gradients)
 
 
+def test_an_operation_keeps_its_path_under_transformers_checkpointing():
+    model, patch = llama().train(), {"model.layers.1:add": torch.sin}
+    plain = wb.capture(model, IDS, patch=patch)
+    model.gradient_checkpointing_enable()
+    close(wb.capture(model, IDS, patch=patch).weight_gradients, plain.weight_gradients)
+
+
 @pytest.mark.parametrize(
     ("patch", "said"),
     [

@@ -192,6 +192,21 @@ def test_nan_is_blamed_on_the_row_that_makes_it():
     assert set(wb.compare(b, b, X)["status"]) == {"same"}
 
 
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        a = mlp()
+        assert causes(a, nudged(a, "2")) == ["2"]
+
+
+def test_a_forward_that_takes_a_derivative():
+    def forward(m, x):
+        energy = m.b(m.a(x.requires_grad_()).tanh()).sum()
+        return torch.autograd.grad(energy, x)[0]
+
+    a = Net(forward)
+    assert causes(a, nudged(a, "a")) == ["a", ""]  # The derivative is the root's own work.
+
+
 def test_tensors_inside_objects_count():
     a = Net(lambda m, x: torch.distributions.Normal(m.a(x), 1))
     assert rows(wb.compare(a, nudged(a, "a"), X), "follows") == [""]

@@ -63,7 +63,10 @@ class Operation(NamedTuple):
     @property
     def place(self) -> tuple[Any, ...]:
         """What it has in common with itself in any other pass, where its number may differ."""
-        return self.owner, self.name, *((line.code.co_filename, line.span) for line in self.lines)
+        # A decorator may reach `forward` by another line in each pass, as for a checkpoint.
+        names = [line.code.co_name for line in self.lines]
+        lines = self.lines[names.index("forward") if "forward" in names else 0 :]
+        return self.owner, self.name, *((line.code.co_filename, line.span) for line in lines)
 
     @property
     def source(self) -> str:
