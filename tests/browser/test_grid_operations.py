@@ -35,3 +35,17 @@ def test_an_operation_is_unfolded_inspected_ablated_edited_and_compared(lab):
     expect(bench.screen.locator(".wb-grid-notice")).to_contain_text("named after torch's")
     bench.press("Control+Delete")
     expect(bench.overview).to_contain_text('bench.ablate(":relu")')
+
+    bench.cell(":relu", "module").click()
+    bench.press("Shift+ArrowDown", "Insert")
+    bench.keyboard.type("tanh\n")
+    bench.expect_column(
+        "module", ["Net", "linear", "relu", "tanh", "add", "tanh", "flatten", "linear"]
+    )
+    bench.press("Control+z")
+    bench.type(":relu", "module", "gelu")
+    expect(bench.row("relu")).to_contain_class("ag-row-selected")
+    bench.screen.get_by_role("tab", name="Compare").click()
+    bench.click("Compare with")
+    expect(bench.cell("relu", "status")).to_have_text("≠ differs")
+    expect(bench.cell("head", "status")).to_have_text("↳ follows")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from workbench.editing.edits.draft import path_argument
 from workbench.errors import TableError
 
 # One row's path or a pattern, or several of them, such as a part of the table's index.
@@ -31,6 +32,14 @@ def path_list(paths: Any) -> list[str]:
 def place_of(before: Any, after: Any, into: Any) -> dict[str, str]:
     given = {"before": before, "after": after, "into": into}
     return {name: one_path(path) for name, path in given.items() if path is not None}
+
+
+def places_of(before: Any, after: Any, into: Any) -> dict[str, str | list[str]]:
+    given = {"before": before, "after": after, "into": into}
+    lists = {name: path_list(paths) for name, paths in given.items() if paths is not None}
+    if not all(lists.values()):
+        raise TableError("The list of places is empty.")
+    return {name: path_argument(paths) for name, paths in lists.items()}
 
 
 def row_name(name: Any) -> str:

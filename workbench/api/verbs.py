@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from workbench.api.arguments import Paths, one_path, path_list, place_of, require_type, row_name
+from workbench.api.arguments import (
+    Paths,
+    one_path,
+    path_list,
+    place_of,
+    places_of,
+    require_type,
+    row_name,
+)
 from workbench.diagnostics.finding import Fix, require_fix
 from workbench.editing.edits.options import SetOptions
 from workbench.editing.edits.prune import Prune
@@ -107,9 +115,9 @@ class Verbs(ScreenHost):
         options: Any = None,
         *,
         name: str | None = None,
-        before: str | None = None,
-        after: str | None = None,
-        into: str | None = None,
+        before: Paths | None = None,
+        after: Paths | None = None,
+        into: Paths | None = None,
     ) -> Report:
         """Add a row, by default at the end of the root.
 
@@ -119,7 +127,8 @@ class Verbs(ScreenHost):
                 An input size that is left out is taken from what reaches the row.
             name: The row's name in its parent. By default, its position.
             before: The path of the row or the operation that is to follow it.
-            after: The path of the row or the operation that it is to follow.
+            after: The path of the row or the operation that it is to follow. With a pattern or a
+                list, here or in the other two, a row is added at each place.
             into: The path of a container, at whose end it goes.
 
         Returns:
@@ -131,7 +140,7 @@ class Verbs(ScreenHost):
             >>> bench.model.head
             Linear(in_features=3, out_features=2, bias=True)
         """
-        place, name = place_of(before, after, into), None if name is None else row_name(name)
+        place, name = places_of(before, after, into), None if name is None else row_name(name)
         return self._session.apply(Insert(module, options, name, place))
 
     def duplicate(self, path: str) -> Report:

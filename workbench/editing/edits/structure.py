@@ -35,6 +35,8 @@ from workbench.rows.wires import GRAPH, unwired
 Source = str | type[nn.Module] | nn.Module | Spec | Row
 # One of "before", "after" and "into", with a path.
 Place = Mapping[str, str]
+# The same, with a pattern or several paths.
+Places = Mapping[str, str | Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Insert(Edit):
     module: Source
     options: Any = None
     name: str | None = None
-    place: Place = field(default_factory=dict)
+    place: Places = field(default_factory=dict)
 
     def call(self) -> Call:
         named = {} if self.name is None else {"name": self.name}
@@ -243,11 +245,12 @@ class Rename(Edit):
         draft.set_rows(rows, renamed, joined(summaries))
 
 
-def places_in(draft: Draft, place: Place) -> list[Place]:
-    """One place for each path that its pattern matches."""
-    if len(place) != 1:
-        return [place]
-    return [{side: path} for side in place for path in draft.expand([place[side]])]
+def places_in(draft: Draft, place: Places) -> list[Place]:
+    """One place for each of its paths, and for each that a pattern matches."""
+    given = {side: [paths] if isinstance(paths, str) else paths for side, paths in place.items()}
+    if len(given) != 1:
+        return [{side: paths[0] for side, paths in given.items()}]
+    return [{side: path} for side in given for path in draft.expand(given[side])]
 
 
 def _edit_operations(

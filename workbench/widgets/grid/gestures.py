@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any
 
-from workbench.editing.edits.draft import Draft, Edit
+from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.options import SetOptions
 from workbench.editing.edits.structure import Insert, Move, Remove, Rename, Wrap
 from workbench.editing.edits.tables import SetTable
-from workbench.editing.row_keys import is_operation_key
+from workbench.editing.row_keys import is_operation_key, owner_key
 from workbench.editing.widths.size_constraints import InsertFix, MismatchFix, find_fix
 from workbench.errors import TableError, blame
 from workbench.rows import edits
@@ -22,7 +22,6 @@ from workbench.widgets.grid.cells import module_edits, options_edit, split_modul
 from workbench.widgets.grid.operation_edits import (
     FIXED_IN_FORWARD,
     GONE,
-    insert_after,
     operation_paths,
     replace_operations,
 )
@@ -98,11 +97,8 @@ class TypeCells(Edit):
                 return
         now = KeyedRows.of(draft)
         if self.place and key not in now:
-            if is_operation_key(self.place["anchor"]):
-                insert_after(draft, [self.place["anchor"], *self.others], cells, key)
-                return
             module, inline = split_module(cells.get("module", ""))
-            added = _insert(draft, self.place, module, cells.get("options", inline))
+            added = _insert(draft, self.place, module, cells.get("options", inline), self.others)
             draft.state.keys.assign(KeyedRows.of(draft).row(added), key)
             cells = {column: text for column, text in cells.items() if column in ("name", "depth")}
             now = KeyedRows.of(draft)
@@ -319,13 +315,29 @@ class Outdent(Edit):
         draft.selection = list(self.keys)
 
 
-def _insert(draft: Draft, place: Place, module: str | Row, options: str | None = None) -> str:
-    """Insert one row, and return its key."""
-    now = KeyedRows.of(draft)
-    target: dict[str, str] = {place["where"]: now.path(place["anchor"])}
-    where, name = edits.place(now.root, **target), None
+def _insert(
+    draft: Draft,
+    place: Place,
+    module: str | Row,
+    options: str | None = None,
+    others: Sequence[str] = (),
+) -> str:
+    """Insert a row, and return its key. After an operation, the `others` get such a row too."""
+    old, side, anchor, name = KeyedRows.of(draft), place["where"], place["anchor"], None
+    if is_operation_key(anchor):
+        paths = operation_paths(draft, [anchor, *others])
+        where = edits.Place(old.path(owner_key(anchor)), 0)
+    else:
+        paths = [old.path(anchor)]
+        where = edits.place(old.root, **{side: paths[0]})
     if isinstance(module, Row):  # The script has to name a copy, as its source has no name there.
-        name = edits.free_name(module.name, find(now.root, where.parent).children) or None
-    draft.add(Insert(module, options, name, target))
+        name = edits.free_name(module.name, find(old.root, where.parent).children) or None
+    known = {row.live for row in old.root.subtree()}
+    draft.add(Insert(module, options, name, {side: path_argument(paths)}))
     now = KeyedRows.of(draft)
-    return now.keys[join(where.parent, find(now.root, where.parent).children[where.position].name)]
+    siblings = find(now.root, where.parent).children
+    # In a forward, it goes where it runs. A shared row is the only one that is no new module.
+    added = (
+        next((row for row in siblings if row.live not in known), None) or siblings[where.position]
+    )
+    return now.keys[join(where.parent, added.name)]

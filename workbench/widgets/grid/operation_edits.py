@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from workbench.editing.edits.draft import Draft
-from workbench.editing.edits.structure import Insert, Replace
+from workbench.editing.edits.structure import Replace
 from workbench.editing.row_keys import is_operation_key, operation_keys, owner_key
 from workbench.errors import TableError
 from workbench.model.read import unwrap
-from workbench.rows.row import is_within, walk
+from workbench.rows.row import is_within
 from workbench.widgets.grid.cells import split_module
 from workbench.widgets.protocol.grid import TypedCells
 
@@ -42,15 +42,3 @@ def replace_operations(draft: Draft, keys: Sequence[str], cells: TypedCells) -> 
     if paths := operation_paths(draft, keys):
         module, inline = split_module(cells["module"])
         draft.add(Replace(paths, module, cells.get("options", inline)))
-
-
-def insert_after(draft: Draft, keys: Sequence[str], cells: TypedCells, key: str) -> None:
-    """Add a row after each operation. The one after the first gets the `key` of the typed row."""
-    module, inline = split_module(cells.get("module", ""))
-    old = {row.live for row in draft.rows().subtree()}
-    first, others = operation_paths(draft, keys[:1]), operation_paths(draft, keys[1:])
-    for path in (*first, *others):
-        draft.add(Insert(module, cells.get("options", inline), cells.get("name"), {"after": path}))
-        if path in first:
-            new = (row for _, _, row in walk(draft.rows()) if row.live not in old)
-            draft.state.keys.assign(next(new), key)
