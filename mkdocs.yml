@@ -56,6 +56,7 @@ nav:
           - how-to/shapes.md
           - how-to/capture.md
           - how-to/operations.md
+          - how-to/graph.md
           - how-to/profile.md
           - how-to/attention-and-grad-cam.md
           - how-to/text.md

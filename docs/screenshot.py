@@ -119,3 +119,28 @@ x = torch.randn(4, 3, 64, 64)"""
     view.press("Enter")
     view.run_batch()
     take(lab, "models")
+
+
+def test_the_graph(lab):  # noqa: F811
+    lab.page.set_viewport_size({"width": 1660, "height": 1400})
+    source = """from torch import nn
+
+layers = lambda: (nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 16))
+blocks = nn.Sequential(*(nn.Sequential(*layers()) for _ in range(8)))
+nn.init.constant_(blocks[3][0].bias, -10)
+wb.Workbench(blocks, torch.randn(32, 16))"""
+    lab.open_new(examples("how-to/graph.md")[0], source, name="graph.ipynb")
+    lab.run_cells(0)
+    bench = lab.bench()
+    bench.screen.get_by_role("tab", name="Graph").click()
+    bench.screen.locator('[data-path="layer1.0:add"]').click()
+    take(lab, "graph", bench.screen)
+
+    lab.page.set_viewport_size({"width": 1300, "height": 700})
+    lab.command("notebook:clear-all-cell-outputs")
+    lab.run_cells(1)
+    bench = lab.bench()
+    bench.screen.get_by_role("tab", name="Graph").click()
+    bench.screen.get_by_label("Colour by").select_option("Gradient norm")
+    bench.run_batch()
+    take(lab, "graph-gradient", bench.screen.locator(".wb-graph"))

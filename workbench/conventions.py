@@ -307,6 +307,34 @@ def may_be_width(name: str) -> bool:
     return is_width(name) or bool(POSSIBLE_WIDTH.fullmatch(name))
 
 
+# Families of layers
+
+# Where a layer keeps its kernel's size, its stride and its width, in torch and in ONNX.
+KERNEL_OPTIONS = ("kernel_size", "kernel_shape")
+STRIDE_OPTIONS = ("stride", "strides")
+WIDTH_OPTIONS = ("out_channels", "out_features", "embedding_dim", "nf")
+
+# Each is searched for in the name of a class or a function, in lower case and without underscores.
+_FAMILIES = {
+    "dropout": r"dropout|droppath|stochasticdepth",
+    "attention": r"attention|attn",
+    "convolution": r"conv(\dd|transpose|olution|integer|$)",
+    "norm": r"(batch|layer|group|instance|rms|response)norm",
+    "activation": r"((re|ge|si|se|ce|^e|g)lu\d?|swish|mish|sigmoid|tanh|softmax)(activation)?$",
+    "pooling": r"pool|upsampl|interpolate|resize",
+    "embedding": r"embed",
+    "linear": r"linear|dense$|gemm|matmul|^(add|b)?mm$|mlp|feedforward",
+}
+
+
+@lru_cache(maxsize=1024)
+def layer_family(name: str) -> str | None:
+    """The sort of layer that a class or a function of this name is, which colours its box."""
+    # GPT-2's Conv1D is a linear layer, unlike torch's Conv1d.
+    plain = "linear" if name == "Conv1D" else name.lower().replace("_", "")
+    return next((family for family, words in _FAMILIES.items() if re.search(words, plain)), None)
+
+
 # Notebooks
 
 

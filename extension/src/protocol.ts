@@ -1,5 +1,57 @@
 // Generated from workbench/widgets/protocol by `make protocol`. Do not edit.
 
+/** The sort of layer that a node is, which gives it its colour. */
+export type Family = "convolution" | "linear" | "norm" | "activation" | "attention" | "pooling" | "embedding" | "dropout";
+
+/** A call of a row or of an operation, or one of the ends of the graph. */
+export interface GraphNode {
+  /** A list only holds rows. A result is what a container computes from its children's outputs. */
+  type: "row" | "operation" | "list" | "result" | "parameter" | "input" | "output";
+  /** The position of the node around it, or -1. Nodes come in the order in which they began. */
+  parent: number;
+  /** That of the row or the operation which a click selects. */
+  key: string;
+  path: string;
+  call: number;
+  /** What it computes, such as `Conv2d 3×3, 64`. */
+  title: string;
+  /** The end of its path. */
+  name: string;
+  /** For a node without children: the position of each source, and the shape that arrives. */
+  inputs: ([number, string])[];
+  shape: string;
+  /** It is the same for nodes that compute the same with other weights. */
+  signature: string;
+  family?: Family;
+  /** The sign of an arithmetic operation between tensors. */
+  symbol?: string;
+  /** Why it is left out by default: it passes values on, or is part of a side computation. */
+  minor?: "reshape" | "side";
+  problem?: string;
+  /** Whether no pass has come to it, so that its inputs are those that the table suggests. */
+  unreached?: boolean;
+}
+
+/** A colouring's values. `Colouring` describes the fields. */
+export interface GraphColouring {
+  name: string;
+  /** One for each node. */
+  values: (number | "nan" | null)[];
+  unit: string | null;
+  isTotal: boolean;
+  /** Why there are no values, or that they are old. */
+  note: string;
+}
+
+/** The graph widget's synchronised state. It is current only while its tab is open. */
+export interface GraphTraits {
+  /** A list of `GraphNode` as JSON, which ipywidgets need not search for binary buffers. */
+  nodes: string;
+  /** Why the graph is not that of a whole pass, or why there is none. */
+  note: string;
+  colourings: GraphColouring[];
+}
+
 /** A column that the user can type in. */
 export type Column = "depth" | "module" | "name" | "options";
 

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from workbench.widgets import views
+from workbench.widgets.graph.panel import GraphWidget
 from workbench.widgets.grid.widget import Grid
+from workbench.widgets.protocol.graph import GraphTraits
 from workbench.widgets.protocol.grid import GestureMessage, GridTraits
 from workbench.widgets.protocol.lab import TabButtonTraits
 from workbench.widgets.protocol.panels import (
@@ -39,6 +41,7 @@ def test_the_typescript_is_current():
     ("widget", "traits"),
     [
         (Grid, GridTraits),
+        (GraphWidget, GraphTraits),
         (views.Chart, ChartTraits),
         (views.CodeListings, CodeTraits),
         (views.KernelBanner, KernelBannerTraits),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.analysis.spans import CallSpan, SpanRecorder
-from workbench.execution.fake import FakeTensor, aten
+from workbench.execution.fake import FakeTensor, TensorMeta, aten
 from workbench.execution.observers import Execution, Observer, RowCall, Site
 from workbench.execution.operations import Operation, OperationNames
 from workbench.execution.ops import Op, Value
@@ -56,6 +56,8 @@ class Dataflow:
     """The calls of one pass, in the order in which they began. The root's is the first."""
 
     names: OperationNames
+    # By number, the model's inputs, each with the name of the argument that it is or is in.
+    inputs: list[tuple[str, TensorMeta]] = field(default_factory=list)
     nodes: dict[Site, Node] = field(default_factory=dict)
     # Those that ran in this pass, by path.
     operations: dict[str, Operation] = field(default_factory=dict)
@@ -133,8 +135,11 @@ class DataflowRecorder(Observer):
             self._weights[self._value(tensor)] = path
         # A batch may be an object, as PyG's is.
         inputs = {id(t): t for t in (*tensors_in(given), *Reachable((), given).tensors)}
+        names = {id(t): name for name, each in execution.kwargs.items() for t in tensors_in(each)}
         for number, tensor in enumerate(inputs.values()):
             value = self._value(tensor)
+            unnamed = f"input {number}" if len(inputs) > 1 else "input"
+            self.found.inputs.append((names.get(id(tensor), unnamed), value.meta))
             self._origins[value] = _Origin((Edge(number, value.shape),))
         return nullcontext()
 

@@ -13,6 +13,7 @@ from workbench.session.view import Snapshot
 from workbench.widgets.charts import chart_sets
 from workbench.widgets.charts.chart_sets import OVER_ROWS, OVER_STEPS
 from workbench.widgets.charts.figures import Plot
+from workbench.widgets.graph.panel import GRAPH
 from workbench.widgets.grid.records import patch_note
 from workbench.widgets.live import Feed, StepSlider
 from workbench.widgets.panels.tabs import Tab, Tabs
@@ -77,7 +78,7 @@ class Overview:
 
     def show_batch(self) -> None:
         self._shows_run = False
-        if self.tabs.current not in OVER_ROWS:
+        if self.tabs.current not in (*OVER_ROWS, GRAPH):
             self.tabs.open(next(iter(OVER_ROWS)))
 
     def follow_latest_run(self) -> None:

@@ -183,7 +183,9 @@ class Commands:
     def _run_batch(self) -> None:
         self._require_batch()
         self._panels.status.say("Running one batch…")
-        self._session.run_batch(operations=self._panels.table.operations.is_on_show)
+        panels = self._panels
+        has_operations = panels.table.operations.is_on_show or panels.graph.shows_operations
+        self._session.run_batch(operations=has_operations)
 
     def _profile(self) -> None:
         self._require_batch()

@@ -6,6 +6,7 @@ import ipywidgets as widgets
 
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
+from workbench.widgets.graph.panel import GRAPH, GraphPanel
 from workbench.widgets.grid.measured import MEASURED
 from workbench.widgets.grid.table import Table
 from workbench.widgets.panels.ablation import ABLATE, AblationPanel
@@ -26,7 +27,7 @@ from workbench.widgets.panels.versions import VersionList
 from workbench.widgets.source import Source
 from workbench.widgets.still import markup
 from workbench.widgets.still.picture import StillPicture
-from workbench.widgets.views import TabButton, close_all
+from workbench.widgets.views import TabButton, close_all, set_class
 
 _WELCOME = "Type in a cell to edit it; Enter commits. Space folds a row, and Insert adds one."
 
@@ -58,9 +59,12 @@ class Panels:
         self.versions = VersionList(session, command)
         self.profile = ProfilePanel(session, command)
         self.prune = PruneDialog(session, command)
+        self.graph = GraphPanel(session, self.snapshot)
+        self._layout = widgets.Box()
         self.overview = Overview(
             session,
             show_run,
+            Tab(GRAPH, self.graph.page, self._set_graph_open),
             Tab(PROFILE_TAB, self.profile.widget),
             Tab(FINDINGS, self.checks.widget),
             Tab(ABLATE, self.ablation.widget, self.ablation.set_open),
@@ -70,7 +74,7 @@ class Panels:
 
         bars = widgets.HBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
         parts = [bars, self.grid, self.prune.widget, self.status.widget, self.code.widget]
-        self._layout = widgets.Box([*parts, self.overview.widget, self.inspector.widget])
+        self._layout.children = (*parts, self.overview.widget, self.inspector.widget)
         self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
         tab_button = TabButton(screen=self.widget.model_id).add_class("wb-open-tab")
         self.toolbar.widget.children += (tab_button,)
@@ -104,3 +108,7 @@ class Panels:
         self.inspector.close()
         self.prune.close()
         close_all(self.widget)
+
+    def _set_graph_open(self, is_open: bool) -> None:
+        set_class(self._layout, "wb-graph-open", is_open)
+        self.graph.set_open(is_open)

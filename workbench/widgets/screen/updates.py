@@ -59,9 +59,11 @@ class Updates:
                 self._panels.table.show_measurements(name)
                 self._panels.profile.show()
                 if name == PROFILE:
-                    self._panels.overview.open_tab(PROFILE_TAB)
+                    if not self._panels.graph.is_open:
+                        self._panels.overview.open_tab(PROFILE_TAB)
                     self._panels.status.say(outcome(self._session.view.measurements[name].details))
                 self._panels.comparison.show()
+                self._panels.graph.recolour()
                 self._panels.show_still()
 
     @model_lock()
@@ -96,6 +98,7 @@ class Updates:
         self._session.measurements.check_model()
         if self._session.view.training.is_under_way:
             self._panels.ablation.outdate()
+        self._panels.graph.recolour()
         self._show_training()
         self._selection.show(charts_only=True)
         self._panels.show_still()
@@ -150,4 +153,5 @@ class Updates:
         self._panels.versions.refresh()
         self._panels.profile.clear_forecast()
         self._selection.show()
+        self._panels.graph.refresh()
         self._panels.show_still()
