@@ -127,6 +127,17 @@ def test_flops_are_those_of_the_present_example():
     assert bench.model.out_features == 5
 
 
+def test_a_profiles_time_is_that_of_its_version_and_its_example():
+    bench = opened()
+    times = [bench.profile().at["", "forward"]]
+    bench.remove("1")
+    assert current(bench).isna()["time"]
+    times.append(bench.profile().at["", "forward"])
+    assert bench.versions["time"].tolist() == times
+    bench.data = X[:5], Y[:5]
+    assert bench.versions["time"].isna().all()
+
+
 def test_figures_keep_no_model_alive():
     bench = opened()
     evaluate(bench), bench.sensitivity(progress=False), bench.versions

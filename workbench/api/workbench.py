@@ -143,8 +143,9 @@ class Workbench(Verbs, Measures, Questions):
 
         `edit` is what led to it, `parameters` and `flops` are its size, `saved` says whether it has
         a copy of its weights, and `current` marks the one that the model is at. The figures of
-        `evaluate` are there too, for the data that it last ran on, which `attrs["data"]` names. A
-        figure is NaN if the weights, the data or the loss have changed since it was measured.
+        `evaluate` are there too, for the data that it last ran on, which `attrs["data"]` names. So
+        is the `time` of the forward pass, from `profile`. A figure is NaN if the weights, the data
+        or the loss have changed since it was measured.
         """
         return self._session.versions()
 

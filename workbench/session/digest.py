@@ -78,7 +78,7 @@ class DigestReader:
 
 def described(value: Any, depth: int = _DEPTH) -> Hashable:
     """Numbers, text, tensors, tables and configs by their contents, and all else by identity."""
-    cls: type = type(value)  # `isinstance` would fail on a weak proxy whose object is gone.
+    cls: Any = type(value)  # `isinstance` would fail on a weak proxy whose object is gone.
     if issubclass(cls, int | float | complex | str | bytes | NoneType):
         return repr(value)  # The hashes of -1 and -2 are equal.
     if issubclass(cls, Tensor):

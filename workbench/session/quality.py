@@ -1,6 +1,7 @@
 """Evaluates a session's model, and keeps each figure with the state that it was measured on."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -23,6 +24,8 @@ from workbench.training.objective import count_samples
 from workbench.training.sensitivity import sensitivity
 from workbench.training.validation import Tally, ValidationData
 
+# The columns that the table of versions may have.
+FIGURES = ("time", "loss", "accuracy", "perplexity")
 # The name of its measurement, and of that frame's column.
 SENSITIVITY = "sensitivity"
 # Each row takes a pass, so sensitivity goes by a sample: about a minute's work, within limits.
@@ -51,6 +54,7 @@ class Quality:
         # By the model's state and by what they were measured on.
         self._figures: dict[tuple[Hashable, Hashable], Mapping[str, float]] = {}
         self._latest: _Evaluation | None = None
+        self._is_timed_with_backward = False
         # Functions are known by their ids, which no others may get.
         self._losses: dict[int, object] = {}
 
@@ -96,18 +100,27 @@ class Quality:
     def has_figures(self) -> bool:
         return bool(self._figures)
 
+    @model_lock()
+    def record_time(self, seconds: float, *, with_backward: bool) -> None:
+        """Enter the time of the forward pass, as a profile has just measured it."""
+        self._is_timed_with_backward = with_backward
+        self._figures[self._versions.digest().in_eval, self._timing_key()] = {"time": seconds}
+        self._events.emit(VersionMeasured())
+
     def table(self, digests: Mapping[int, Digest | None]) -> pd.DataFrame:
-        """By version, the figures for the latest evaluation's data and the present loss."""
-        found, latest = {}, self._latest
-        if latest and self._circumstances(latest.given) == latest.circumstances:
-            keys = {number: (d.in_eval, latest.key) for number, d in digests.items() if d}
-            found = {n: self._figures[key] for n, key in keys.items() if key in self._figures}
+        """By version, the figures that were measured as the latest were, and would be now."""
         # A column stays while its figures are out of date, so that code which reads it runs.
-        names = dict.fromkeys(name for figures in self._figures.values() for name in figures)
-        frame = pd.DataFrame.from_dict(found, "index").reindex(list(digests), columns=list(names))
-        frame = frame.astype(float)
-        if latest and found:
+        names = {name for figures in self._figures.values() for name in figures}
+        frame = pd.DataFrame(
+            index=list(digests), columns=sorted(names, key=FIGURES.index), dtype=float
+        )
+        keys, latest = [self._timing_key()] if "time" in names else [], self._latest
+        if latest and self._circumstances(latest.given) == latest.circumstances:
+            keys.append(latest.key)
             frame.attrs["data"] = latest.label
+        for (number, digest), key in product(digests.items(), keys):
+            for name, value in self._figures.get((digest and digest.in_eval, key), {}).items():
+                frame.at[number, name] = value
         return frame
 
     def forget_data(self) -> None:
@@ -164,6 +177,10 @@ class Quality:
             return None
         share = data.validation if data.is_share else None
         return described((data.source, share, data.target_column)), self._loss_key()
+
+    def _timing_key(self) -> Hashable:
+        model, example = self._setup.model, described(self._setup.batch.example)
+        return example, model_placement(model), model.training, self._is_timed_with_backward
 
     def _loss_key(self) -> Hashable:
         loss = self._setup.inputs.loss

@@ -119,6 +119,8 @@ class Session(Edits):
         with self.events.of_tasks():
             step = profile(self._setup.model, workload, flow.names if flow else None)
         self.measurements.keep(PROFILE, step.frame, details=step)
+        if pd.notna(seconds := step.frame["forward"].iloc[0]):  # The meta device takes no time.
+            self.quality.record_time(seconds, with_backward=backward)
         return step
 
     @model_lock()

@@ -81,7 +81,8 @@ class PruneDialog:
 
     def _edit(self) -> Prune:
         paths = self._paths if self._only_selected.value and self._paths else None
-        return Prune(paths, round(self._keep.value / 100, 4), self._of.value, self._cache)
+        cache = self._cache or PruningCache()
+        return Prune(paths, round(self._keep.value / 100, 4), self._of.value, cache)
 
 
 def _table(totals: pd.DataFrame, groups: pd.DataFrame) -> str:

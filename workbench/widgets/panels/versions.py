@@ -8,7 +8,9 @@ import ipywidgets as widgets
 import pandas as pd
 
 from workbench.model import progress
+from workbench.session.quality import FIGURES
 from workbench.session.session import Session
+from workbench.widgets.charts.costs import format_seconds
 from workbench.widgets.charts.versions import size_against_quality
 from workbench.widgets.grid.records import format_count, format_quantity
 from workbench.widgets.views import Chart, button, hide_label, set_class
@@ -19,6 +21,7 @@ _ABOUT = "★ marks saved weights. Other versions keep the current weights, as u
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "parameters": ("parameters", format_count),
     "flops": ("FLOPs", lambda flops: format_quantity(flops, "").strip()),
+    "time": ("time", format_seconds),
     "loss": ("loss", "{:.4g}".format),
     "accuracy": ("accuracy", "{:.2%}".format),
     "perplexity": ("perplexity", "{:.4g}".format),
@@ -65,7 +68,7 @@ class VersionList:
     def check_figures(self) -> None:
         """Training, or a write through `.data`, outdates the current figures without any event."""
         if self._is_open and len(self._versions):
-            measured = self._versions.query("current").filter(_QUALITIES)
+            measured = self._versions.query("current").filter(FIGURES)
             if measured.notna().any(axis=None):
                 self.refresh()
 
@@ -88,7 +91,7 @@ class VersionList:
         data = versions.attrs.get("data")
         about = f"Measured on {escape(data)}." if data else _ADVICE
         self._about.value = f"{about} {_ABOUT}"
-        known = versions.dropna(axis="columns", how="all").columns if data else []
+        known = list(versions.dropna(axis="columns", how="all")) if data else []
         for dropdown, names in zip(self._axes, (_QUALITIES, _SIZES), strict=True):
             _offer(dropdown, [name for name in names if name in known])
         self._draw_chart()
