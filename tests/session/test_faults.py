@@ -212,7 +212,7 @@ def test_one_interrupt_ends_a_forward_that_never_would():
 def test_an_error_after_the_weights_have_moved_takes_them_back(monkeypatch):
     bench, optimizer = trained_bench()
     before = state_of(bench, optimizer)
-    monkeypatch.setattr("workbench.editing.edits.options._report", lambda *_: [][0])
+    monkeypatch.setattr("workbench.editing.edits.resizing._report", lambda *_: [][0])
     with pytest.raises(IndexError):
         bench.set("0", out_features=9)
     assert state_of(bench, optimizer) == before
