@@ -14,8 +14,8 @@ from functools import wraps
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-# The attributes of an edited class that hold the class which it was made from, and the edits.
-BASE, EDITS = "_workbench_base", "_workbench_edits"
+# An edited class's attributes: the class that it was made from, its edits, and its methods' names.
+BASE, EDITS, METHODS = "_workbench_base", "_workbench_edits", "_workbench_methods"
 
 # A method's name and source, the holder and name of its original, and its further free variables.
 Method = tuple[str, str, Any, str, dict[str, Any]]
@@ -118,9 +118,9 @@ def subclass(base: Any, edits: Any, methods: Sequence[Method], this_file: str) -
     names = {key: getattr(base, key) for key in ("__module__", "__qualname__", "__doc__")}
     cls = type(base)(base.__name__, (base,), names)
     maker = _Maker(cls, (base, edits, methods, this_file))
-    members = {BASE: base, EDITS: edits, "_workbench_maker": maker}
+    members = {method[0]: _method(base.__name__, method) for method in methods}
+    members |= {BASE: base, EDITS: edits, METHODS: tuple(members), "_workbench_maker": maker}
     members |= {"__init__": construct, "__reduce_ex__": reduce}
-    members |= {method[0]: _method(base.__name__, method) for method in methods}
     for name, member in members.items():
         setattr(cls, name, member)
     return cls

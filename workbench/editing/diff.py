@@ -16,7 +16,7 @@ from workbench.model.attributes import redirect
 from workbench.model.build import Builder, is_trainable, prepare, require_free_names
 from workbench.model.decode import Decoder
 from workbench.model.devices import Placement, placement_of
-from workbench.model.forward.classes import class_with
+from workbench.model.forward.classes import SetEditedClass, class_with
 from workbench.model.forward.edits import OPTION, edits_in, following_children
 from workbench.model.memory_estimate import Need
 from workbench.model.read import BASE_ATTRIBUTES, ROOT_NAME, children_of, unwrap
@@ -235,7 +235,7 @@ class _DiffBuilder(Builder):
         if kind and kind.choose_class and (cls := kind.choose_class(row)) is not type(module):
             self.writes.append(SetClass(module, cls))
         if not kind and (cls := class_with(module, edits_in(row))) is not type(module):
-            self.writes.append(SetClass(module, cls))
+            self.writes.append(SetEditedClass(module, cls))
         if list(children.items()) != list(children_of(module).items()):
             require_free_names(cls, attributes, row, children)
             attributes = {k: v for k, v in attributes.items() if k not in children or v is not None}

@@ -17,6 +17,7 @@ from workbench.catalog.registry import KINDS, unknown_kind
 from workbench.catalog.restoring import local_function
 from workbench.errors import TableError, blame, first_line
 from workbench.model.allowlist import is_plain_node
+from workbench.model.forward.classes import edited_members
 from workbench.model.read import BASE_ATTRIBUTES, HOOK_ATTRIBUTES
 from workbench.model.save_guard import SaveGuard, guard_parts, plain_guard
 from workbench.model.trust import ANY_PACKAGE, Trust
@@ -186,6 +187,8 @@ class Decoder:
                 return next(each for each in members if each.value == self._value(value["value"]))
             case "@row" if self.part and value.get("hooks") in HOOK_ATTRIBUTES:
                 return vars(self.part(content, None))[value["hooks"]]
+            case "@row" if self.part and "edited" in value:
+                return edited_members(self.part(content, None))[value["edited"]]
             case "@row" if self.part:
                 return self.part(content, value.get("tensor"))
             case "@list":

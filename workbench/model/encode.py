@@ -21,6 +21,7 @@ from workbench.conventions import OUTPUT_HOOKS_INSTALLED
 from workbench.errors import TableError, blame
 from workbench.model import objects
 from workbench.model.decode import SIMPLE, definitions
+from workbench.model.forward.classes import edited_members
 from workbench.model.read import empty_hook_stores
 from workbench.model.save_guard import SaveGuard, is_guard
 from workbench.model.transient import is_empty, is_installed_on_demand, transient
@@ -83,6 +84,8 @@ class _Encoder:
                 self._parts.setdefault(id(row.live), {"@row": path})
                 for name, hooks in empty_hook_stores(row.live).items():
                     self._parts.setdefault(id(hooks), {"@row": path, "hooks": name})
+                for name, method in edited_members(row.live).items():
+                    self._parts.setdefault(id(method), {"@row": path, "edited": name})
             for name, tensor in row.tensors.items():
                 self._parts.setdefault(id(tensor), {"@row": path, "tensor": name})
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from workbench.errors import TableError, suggest
 from workbench.rows.layout import Notes
 from workbench.rows.options import same_options
+from workbench.rows.patterns import split_operation
 from workbench.rows.wires import Wires
 
 SHARED = "shared"
@@ -156,6 +157,8 @@ def find(root: Row, path: str) -> Row:
         if (child := row.named.get(name)) is None:
             paths = (known for known, _, _ in walk(root))
             hint = suggest(path, paths, "The paths are the table's index.")
+            if split_operation(path):
+                hint = ". Only replace, remove and insert beside it take an operation's path."
             raise TableError(f"There is no row {path!r}{hint}")
         row = child
     return row

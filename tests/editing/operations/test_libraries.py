@@ -6,13 +6,15 @@ import pickle
 import pytest
 import timm
 import torch
+from accelerate import Accelerator, hooks
+from accelerate.state import AcceleratorState
 from diffusers.models.attention_processor import Attention
 from torch.nn import functional as F
 from torchvision.models import DenseNet, resnet18
 from transformers.models.llama import modeling_llama
 
 import workbench as wb
-from tests.support.forwards import assert_computes, edited
+from tests.support.forwards import Net, X, assert_computes, edited
 from tests.support.pretrained import assert_refuses, llama
 
 IDS = torch.arange(3, 15).view(2, 6)
@@ -107,3 +109,30 @@ def test_an_operation_in_a_diffusers_attention_processor():
     assert torch.equal(model(x), reference(x) * x)
     with pytest.raises(wb.TableError, match="3 inputs"):
         edited(model, ("remove", "0:scaled_dot_product_attention"), example=x)
+
+
+def test_the_forward_that_accelerates_hook_has_stored_follows_edits_and_undo():
+    model = Net().eval()
+    before, bench = model(X), edited(model, ("replace", ":relu", "tanh"))
+    hooks.add_hook_to_module(model, hooks.ModelHook())
+    bench.replace(":add", "mul")
+    assert torch.equal(model(X), model.b(model.a(X).tanh()) * X)
+    bench.undo(), bench.undo()
+    assert torch.equal(model(X), before)
+
+
+def test_an_edited_forward_in_mixed_precision_is_saved_and_not_undone_behind_it(tmp_path, request):
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+    bench = edited(Net().eval(), ("replace", ":relu", "tanh"))
+    model = accelerator.prepare(bench.model)
+    wb.save(model, file := tmp_path / "model.safetensors")
+    exec(wb.to_python(model), names := {})
+    (built := names["build"]()).load_state_dict(model.state_dict())
+    for twin in (built, wb.build(wb.load(file, trust=["tests"]))):
+        assert torch.equal(twin(X), model(X))
+    with pytest.raises(wb.TableError, match="Unwrap the model first"):
+        bench.undo()
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    bench.undo()
+    assert torch.equal(model(X), model.b(model.a(X).relu()) + X)

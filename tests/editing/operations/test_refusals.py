@@ -33,7 +33,7 @@ class Looping(nn.Sequential):
 class Odd(Layers):
     def __init__(self):
         super().__init__()
-        self.stored, self.nameless = self.method, lambda x: x.exp()
+        self.stored, self.nameless = partial(self.method), lambda x: x.exp()
 
     def method(self, x):
         return x.abs()
@@ -51,6 +51,7 @@ REFUSED = [
     (Net, ("replace", ":relu", "linear", "5, 4"), "cannot run there.*in_features=5"),
     (Net, ("replace", [":relu", ":rel"], "gelu"), "no operation ':rel'; did you mean ':relu'"),
     (Net, ("replace", ":relu", "gleu"), "gleu"),
+    (Net, ("wrap", ":relu"), "Only replace, remove and insert"),
     (lambda: Looping(nn.Tanh()), ("replace", ":add", "mul"), "runs all of its children"),
     (Odd, ("remove", ":sin"), "also computes ':cos'"),
     (Odd, ("remove", ":zeros"), "takes no tensor"),

@@ -20,12 +20,12 @@ from workbench.errors import TableError, blame
 from workbench.execution.calls import module_paths
 from workbench.execution.fake import aten
 from workbench.execution.operations import OperationNames
-from workbench.model.forward.classes import class_with, edits_of
+from workbench.model.forward.classes import SetEditedClass, class_with, edits_of
 from workbench.model.forward.edits import AFTER, BEFORE, ForwardEdit
 from workbench.model.forward_source import names_its_children
 from workbench.model.nested import tensors_in
 from workbench.model.read import children_of
-from workbench.model.writes import ChildSwap, SetClass, perform, tentatively
+from workbench.model.writes import ChildSwap, perform, tentatively
 
 
 class Operand(NamedTuple):
@@ -81,8 +81,8 @@ def probe(
                 how = (AFTER, name, ()) if position is None else (BEFORE, name, (position,))
                 edits += (ForwardEdit(place, *how) for place in target.places)
             with blame(target.path):
-                cls = class_with(module, tuple(edits))
-            perform([SetClass(module, cls), ChildSwap(module, module._modules | added)])
+                set_class = SetEditedClass(module, class_with(module, tuple(edits)))
+                perform([set_class, ChildSwap(module, module._modules | added)])
         rows = module_paths(before.rows[0][1])
         after = trace_pass(rows, before.example, before.kind, operations=OperationNames())
     assert after.dataflow
@@ -133,7 +133,7 @@ def _require_one_call_each(before: Trace, target: Target, calls: list[list[Node]
     else:
         cause = (
             f"An edit of {target.code} would have no effect, since {name} reaches that code "
-            "through a stored function, a wrapper on the instance or an autograd.Function."
+            "through a stored function or an autograd.Function."
         )
     raise TableError(cause, row=target.path)
 

@@ -13,10 +13,10 @@ from workbench.editing.operations.targets import Targets
 from workbench.errors import TableError, describe_row
 from workbench.execution.operations import Operation, OperationNames
 from workbench.execution.ops import Op
-from workbench.model.forward.classes import class_with, edits_of
+from workbench.model.forward.classes import SetEditedClass, class_with, edits_of
 from workbench.model.forward.edits import SIZE, ForwardEdit
 from workbench.model.forward.source import FunctionSource
-from workbench.model.writes import SetClass, perform
+from workbench.model.writes import perform
 
 _ARITHMETIC: dict[type, Any] = {
     ast.Add: operator.add,
@@ -109,7 +109,7 @@ def write_sizes(sizes: Mapping[WrittenSize, int]) -> None:
         edits = [edit for edit in edits_of(size.module) if edit.place != place]
         if number != _constant(size.location.original, size.location.source):
             edits.append(ForwardEdit(place, SIZE, size=number))
-        perform([SetClass(size.module, class_with(size.module, tuple(edits)))])
+        perform([SetEditedClass(size.module, class_with(size.module, tuple(edits)))])
 
 
 def _items(node: ast.expr, source: FunctionSource) -> Iterator[ast.expr]:

@@ -19,12 +19,12 @@ from workbench.editing.report import Report, joined
 from workbench.errors import TableError, blame, describe_row
 from workbench.execution.operations import has_own_forward
 from workbench.model.dynamic_classes import static_class
-from workbench.model.forward.classes import class_with, edits_of
+from workbench.model.forward.classes import SetEditedClass, class_with, edits_of
 from workbench.model.forward.edits import AFTER, BEFORE, REPLACE, ForwardEdit, is_child_name
 from workbench.model.forward.methods import edited_methods
 from workbench.model.forward_source import names_its_children
 from workbench.model.read import children_of, module_at, unwrap
-from workbench.model.writes import SetClass, perform
+from workbench.model.writes import perform
 from workbench.rows import edits
 from workbench.rows.patterns import split_operation
 from workbench.rows.row import Row, is_position, is_within, join, parent_path
@@ -129,7 +129,7 @@ def _name(target: Target, row: Row, action: str, given: str | None, added: set[s
     return name
 
 
-def _set_class(additions: Sequence[_Addition]) -> SetClass:
+def _set_class(additions: Sequence[_Addition]) -> SetEditedClass:
     """The edits of one place are listed in the order in which their children run."""
     module = additions[0].target.module
     listed = list(edits_of(module))
@@ -142,7 +142,7 @@ def _set_class(additions: Sequence[_Addition]) -> SetClass:
             at = next(compress(count(), later), len(listed))
             listed.insert(at, edit._replace(place=place))
     with blame(additions[0].target.path):
-        return SetClass(module, class_with(module, tuple(listed)))
+        return SetEditedClass(module, class_with(module, tuple(listed)))
 
 
 def _beside(other: ForwardEdit, edit: ForwardEdit) -> ForwardEdit:

@@ -14,7 +14,7 @@ from workbench.files.python.names import Import, Names
 from workbench.files.python.syntax import INDENT, flat, quote
 from workbench.files.python.values import Values, blame_value
 from workbench.model.dynamic_classes import static_class
-from workbench.model.forward.classes import edits_of
+from workbench.model.forward.classes import edited_members, edits_of
 from workbench.model.forward.methods import EditedMethod, edited_methods
 from workbench.rows.names import importable_name
 
@@ -40,7 +40,11 @@ class ClassWriter:
                 methods = "\n\n".join(map(self._method, edited_methods(base, edits)))
             self.blocks.append(f"class {name}({parent}):\n{methods}")
             self._written[base, edits] = name
-        return self._written.get((base, edits), parent)
+        name = self._written.get((base, edits), parent)
+        # A wrapper on the instance may hold one, as mixed precision's does.
+        for key, method in edited_members(module).items():
+            self._values.define(method, f"{name}.{key}")
+        return name
 
     def _method(self, method: EditedMethod) -> str:
         *wrappers, original = method.original.layers

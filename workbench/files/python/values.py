@@ -101,6 +101,10 @@ class Values:
         self.first_pass.wanted[home, value.__name__] = None
         return str(value.__name__)
 
+    def define(self, value: Any, code: str) -> None:
+        """From now on, write `code` for this very object."""
+        self._seen[id(value)], self._variables[id(value)] = value, code
+
     def is_copied(self, value: Any) -> bool:
         return (value.__module__, value.__name__) in self.first_pass.wanted
 
