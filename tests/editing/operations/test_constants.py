@@ -118,7 +118,7 @@ def test_widening_keeps_the_outputs_and_narrowing_runs(make, shape, path, option
     bench.set(path, **{option: size})
     assert type(model) is cls
     report = bench.set(path, **{option: size - 1})
-    assert [note.partition(":")[0] for note in report.notes] == ["Changed in the source"]
+    assert [note.partition(":")[0] for note in report.notes] == ["Changed in its forward"]
     assert model(x).shape == before.shape
     for _ in range(3):
         bench.undo()
@@ -129,6 +129,6 @@ def test_the_report_names_the_number_and_other_instances_keep_theirs():
     x, other = torch.randn(5, 1, 6, 6), LeNet("product")
     report = wb.Workbench(LeNet("product"), x).set("conv", out_channels=8)
     assert report.notes == (
-        "Changed in the source: 6 * 2 * 2 to 32 in `x.reshape(-1, 6 * 2 * 2)` of the root row.",
+        "Changed in its forward: 6 * 2 * 2 to 32 in `x.reshape(-1, 6 * 2 * 2)` of the root row.",
     )
     assert other(x).shape == (5, 3)
