@@ -34,7 +34,7 @@ def checkpointed():
 
 
 MODELS = {
-    "ResNet-50": lambda: (torchvision.models.resnet50(), torch.randn(2, 3, 224, 224)),
+    "ResNet-50": lambda: (torchvision.models.resnet50(), torch.randn(2, 3, 160, 160)),
     "GPT-2": lambda: (hf.GPT2LMHeadModel(hf.GPT2Config()), tokens(1, 64)),
     "Small Llama": lambda: (small_llama(), tokens(4, 128)),
     "Checkpointed": lambda: (checkpointed(), tokens(4, 128)),

@@ -14,7 +14,7 @@ from workbench.analysis.profiling.step import Step, without_garbage_collection
 
 # A round is one plain pass and one observed pass. With this many rounds and this many seconds
 # behind it, the timing stops.
-_ENOUGH = ((15, 0.0), (3, 4.0), (1, 60.0))
+_ENOUGH = ((15, 0.0), (5, 3.0), (3, 12.0), (1, 60.0))
 
 Seconds = dict[Segment, float]
 
