@@ -57,3 +57,12 @@ test("a star stays within a name unless it leads, is doubled, or would match not
   assert.deepEqual(found("l(?).x"), ["l(2).x"]);
   assert.deepEqual(found("l.[9-0].out"), []);
 });
+
+test("the row that replaces a matched operation stays in view", () => {
+  const tree = treeOf(ROWS);
+  tree.filter = "*:add";
+  tree.refresh();
+  const rows = ROWS.map((each) => (each.key === "block:add" ? row("block.add", "gelu") : each));
+  tree.patch(rows, keysOf(rows));
+  assert.deepEqual(visible(tree), ["root", "block", "block.add"]);
+});

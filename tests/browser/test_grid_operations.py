@@ -39,9 +39,7 @@ def test_an_operation_is_unfolded_inspected_ablated_edited_and_compared(lab):
     bench.cell(":relu", "module").click()
     bench.press("Shift+ArrowDown", "Insert")
     bench.keyboard.type("tanh\n")
-    bench.expect_column(
-        "module", ["Net", "linear", "relu", "tanh", "add", "tanh", "flatten", "linear"]
-    )
+    bench.expect_column("module", ["Net", "linear", "relu", "tanh", "add", "tanh", "linear"])
     bench.press("Control+z")
     bench.type(":relu", "module", "gelu")
     expect(bench.row("relu")).to_contain_class("ag-row-selected")

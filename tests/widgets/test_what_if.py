@@ -53,7 +53,7 @@ def test_an_ablation_gives_the_loss_of_plain_pytorch_and_edits_nothing(view):
     shown, earlier = text(view, "ablation").split("Earlier")
     assert f"{old:.4g} → {new:.4g}" in shown
     assert f"{model.head(hidden * kept)[0].softmax(0).max():.1%}" in shown
-    assert "channels=[0, 3, 4])" in shown
+    assert "bench.ablate(&quot;:tanh&quot;, channels=[0, 3, 4])" in shown
     assert f"{F.cross_entropy(model.head(0 * hidden), batch.target) - old:+.3g}" in earlier
     assert fingerprint(model) == before
     view.select("head")

@@ -40,6 +40,10 @@ class Source:
         """A message whose calls are on the real bench."""
         return with_bench(message, self.live_bench()) if _CALL.search(message) else message
 
+    def on_bench(self, call: str) -> str:
+        """A call that starts with `bench`, under that one's real name if it has any."""
+        return (self.live_bench() or "bench") + call.removeprefix("bench")
+
     def script_call(self) -> str:
         """The call that returns the edits, or nothing if there is no bench to call."""
         return f"{bench}.script()" if (bench := self.live_bench()) else ""

@@ -73,7 +73,11 @@ export class Tree {
       const isEdited = old && searchedText(old) !== searchedText(row);
       if (this.newRows.delete(row.key) || isEdited) this.kept.add(row.key);
     }
+    // What replaces a matched operation is a new row, with a key of its own.
+    const matched = rows.all.filter((row, at) => isOperation(row) && this.roles?.[at] === "match");
+    const added = changed.filter((row) => !isOperation(row) && !rows.get(row.key));
     rows.patch(changed, order);
+    if (matched.some(({ key }) => !rows.get(key))) for (const { key } of added) this.kept.add(key);
     for (const row of toReveal) this.reveal(row.key);
   }
 

@@ -14,13 +14,14 @@ from workbench.session.session import Session
 from workbench.widgets.charts.colours import BLUE, GREY
 from workbench.widgets.charts.figures import Plot, compact_plot
 from workbench.widgets.charts.pictures import feature_maps, to_float
+from workbench.widgets.source import Source
 from workbench.widgets.views import Chart, button, hide_label, set_class
 
 ABLATE = "Ablate"
 
 _WELCOME = "Ablate runs the batch with the selected rows' outputs replaced. It edits nothing."
 _STALE = "From before the last change."
-_UNITS = (("the whole output", None), ("channels", "channel"), ("attention heads", "head"))
+_UNITS = (("the whole output", ""), ("channels", "channel"), ("attention heads", "head"))
 _WAYS = (("with zeros", "zero"), ("with the mean", "mean"))
 _RANGE = re.compile(r"(\d{1,6})(?:-(\d{1,6}))?")
 _MOST_EARLIER = 12
@@ -30,11 +31,8 @@ _MOST_VALUES = 256
 class AblationPanel:
     """Shows the latest ablation in full, and those before it in a line each."""
 
-    def __init__(
-        self, session: Session, named: Callable[[str], str], command: Callable[..., object]
-    ) -> None:
-        """`named` gives a call the bench's real name."""
-        self._session, self._named = session, named
+    def __init__(self, session: Session, source: Source, command: Callable[..., object]) -> None:
+        self._session, self._source = session, source
         self._is_open, self._path = False, ""
         # By ablation of the model as it is, the latest last: its call, and its effect in a line.
         self._done: dict[Ablation, tuple[str, str]] = {}
@@ -66,7 +64,7 @@ class AblationPanel:
     def ablate(self, paths: Sequence[str]) -> None:
         if not paths:
             raise TableError("Select the rows to ablate first.")
-        unit = self._unit.value
+        unit = self._unit.value or None
         indices = _parse_indices(self._indices.value, unit) if unit else ()
         ablation = Ablation(tuple(paths), self._way.value, unit, indices)
         # Leaving the field for the button asks twice.
@@ -79,7 +77,7 @@ class AblationPanel:
             self._outcome.add_class("wb-outdated")
 
     def _show(self, ablation: Ablation, result: AblationResult) -> None:
-        call = f"<code>{escape(self._named(ablation.source))}</code>"
+        call = f"<code>{escape(self._source.on_bench(ablation.source))}</code>"
         self._done.pop(ablation, None)
         earlier = list(reversed(self._done.values()))[:_MOST_EARLIER]
         self._done[ablation] = call, _effect(result)
@@ -93,7 +91,7 @@ class AblationPanel:
 
     def _show_range(self) -> None:
         unit, text = self._unit.value, ""
-        set_class(self._indices, "wb-hidden", unit is None)
+        set_class(self._indices, "wb-hidden", not unit)
         if unit and self._is_open:
             with suppress(TableError):  # Ablating says what is wrong.
                 count = self._session.whatif.units(self._path).get(unit)

@@ -91,7 +91,7 @@ class Comparison:
             p: found.keys[p] for p in statuses.index[statuses == "differs"] if p in found.keys
         }
         self._causes.show("The differences begin at" if causes else "", causes)
-        call = ".".join(filter(None, (self._source.live_bench(), self._call)))
+        call = self._source.on_bench(self._call)
         self._code.value = f"<code>{escape(call)}</code>" if name else ""
 
     def _compare(self, name: str, operations: bool) -> None:
@@ -101,7 +101,7 @@ class Comparison:
         self._session.whatif.compare(other, operations=operations)
         self._name, self._frame = name, self._session.view.measurements[COMPARE].frame
         arguments = [name + ".model" * (other is not value)] * (other is not None)
-        self._call = f"compare({', '.join(arguments + ['operations=True'] * operations)})"
+        self._call = f"bench.compare({', '.join(arguments + ['operations=True'] * operations)})"
         self.show()
 
 

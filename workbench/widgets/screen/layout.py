@@ -54,7 +54,7 @@ class Panels:
         self.status = Status(command, source.named)
         self.code = CodePanel(source)
         self.checks = Checks(session, command)
-        self.ablation = AblationPanel(session, source.named, command)
+        self.ablation = AblationPanel(session, source, command)
         self.comparison = Comparison(session, source, command)
         self.versions = VersionList(session, command)
         self.profile = ProfilePanel(session, command)
