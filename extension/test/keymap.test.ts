@@ -46,6 +46,7 @@ test("the grid's own keys agree with the default shortcuts in JupyterLab's setti
   assert.ok(shortcuts.length > 10);
   for (const { command, keys } of shortcuts) {
     const [key = "", ...modifiers] = keys.join().replace("Accel", "Ctrl").split(" ").reverse();
-    assert.deepEqual(press(key, ...modifiers), { type: "action", action: command.split(":")[1] });
+    const meaning = press(key.replace("Space", " "), ...modifiers);
+    assert.deepEqual(meaning, { type: "action", action: command.split(":")[1] });
   }
 });

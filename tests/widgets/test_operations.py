@@ -190,3 +190,13 @@ def test_a_finding_reveals_its_operation_and_moves_to_the_owner_when_that_is_fol
     assert marked() == ["0:log"]
     unfold(view, show=False)
     assert marked() == ["0"]
+
+
+def test_a_patched_batch_says_so_and_is_not_run_again_without_its_patch(view):
+    view.bench.run_batch(patch={"block.first": "zero"})
+    assert "with a patch on block.first" in view.status
+
+    unfold(view)
+
+    assert view.rows["block.first"]["activation"]["value"] == 0
+    assert "with a patch on block.first" in view.bench._repr_mimebundle_()["text/html"]
