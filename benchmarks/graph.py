@@ -1,7 +1,7 @@
 """The time from a click on the Graph tab to the frame that shows the graph, in a real JupyterLab.
 
 Run `python -m benchmarks.graph`. Each click is the first on a new Workbench, so it includes the
-pass that finds the dataflow. The figure is the median of three.
+pass that finds the dataflow. Each figure is a median.
 """
 
 import shutil
@@ -14,7 +14,6 @@ from playwright.sync_api import sync_playwright
 from tests.browser.lab import Lab
 from tests.browser.server import serving
 
-ROUNDS = 3
 SETUP = """
 import torch, workbench as wb
 from torch import nn
@@ -42,10 +41,11 @@ def irregular():
 def too_large():
     return nn.Sequential(*(nn.ReLU() for _ in range(5000)))
 """
+# By the function that makes it, what a model is and how often it is timed.
 MODELS = {
-    "transformer": "1,001 rows in 100 blocks",
-    "irregular": "1,001 rows without a repeat",
-    "too_large": "5,001 rows, refused",
+    "transformer": ("1,001 rows in 100 blocks", 3),
+    "irregular": ("1,001 rows without a repeat", 3),
+    "too_large": ("5,001 rows, refused", 1),
 }
 TIMER = """screen => {
     window.took = new Promise(resolve => {
@@ -85,8 +85,8 @@ def main():
         lab = Lab(browser.new_page(viewport={"width": 1400, "height": 1200}), server)
         lab.open_new("", "bench", name="graph.ipynb")
         lab.python(run=SETUP)
-        for name, about in MODELS.items():
-            times, boxes = zip(*(first_click(lab, name) for _ in range(ROUNDS)), strict=True)
+        for name, (about, rounds) in MODELS.items():
+            times, boxes = zip(*(first_click(lab, name) for _ in range(rounds)), strict=True)
             print(f"{about:30}{median(times):5.0f} ms (target 1,000), {boxes[0]:,} boxes")
 
 

@@ -99,6 +99,23 @@ test("nested skips at falling resolutions make a U, with each skip level", () =>
   assert.deepEqual(by("y"), ["d", "a", "c", "b", "bottom"]);
 });
 
+test("a U with several layers on each level has them in rows", () => {
+  const nodes = new Nodes();
+  const level = (name: string, side: number, ...inputs: number[]) =>
+    [..."xyz"].reduce(
+      (given, letter) => [nodes.add(name + letter, given, { shape: `1×8×${side}×${side}` })],
+      inputs,
+    );
+  const a = level("a", 32);
+  const b = level("b", 16, ...a);
+  level("e", 32, ...level("d", 16, ...level("c", 8, ...b), ...b), ...a);
+
+  const heights = [...check(nodes).values()].map(({ y }) => y);
+
+  assert.equal(new Set(heights).size, 3);
+  assert.deepEqual(heights, heights.toReversed());
+});
+
 test("a model opens as far as it can be read in the space that there is", () => {
   const nodes = new Nodes();
   let last = nodes.add("stem");

@@ -172,6 +172,26 @@ def test_a_failing_pass_is_drawn_up_to_its_row_and_the_table_from_there(draw):
     assert (path, "in_features=9" in problem) == ("1.0", True)
 
 
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_forward_that_raises_has_a_box_between_what_ran_and_the_rest(draw, calls):
+    class Raises(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([nn.Tanh(), nn.ReLU()])
+
+        def forward(self, x):
+            for layer in self.layers[:calls]:
+                x = layer(x)
+            raise ValueError("No targets.")
+
+    nodes = draw(Raises(), torch.randn(2, 3)).nodes
+
+    leaves = [node for node in nodes if node["inputs"]]
+    assert [node["path"] for node in leaves if "problem" not in node] == ["layers.0", "layers.1"]
+    assert "No targets." in leaves[calls]["problem"]
+    assert leaves[1]["parent"] == leaves[2]["parent"] >= 0
+
+
 @pytest.mark.parametrize("case", ["runs", "has no example", "has an unknown operator"])
 def test_an_onnx_model_is_wired_as_its_file(draw, tmp_path, case):
     proto = mlp(act="Secret", domain="mine") if "unknown" in case else mlp()

@@ -26,8 +26,8 @@ def label(node: GraphNode, what: str, details: str = "") -> None:
 
 
 def is_join(name: str) -> bool:
-    """Whether a function or an operator combines tensors as equals, unlike a layer its weight."""
-    return name.lower() in (*_SYMBOLS, "cat", "concat")
+    """Whether a function combines tensors as equals, unlike a layer its weight."""
+    return name in (*_SYMBOLS, "cat")
 
 
 def class_name(module: nn.Module) -> str:

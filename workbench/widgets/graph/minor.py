@@ -46,13 +46,11 @@ class SideComputations:
         sources: Parameters and floating-point inputs. What none of them flows into is on the side.
         carriers: The nodes that they flow through, unlike one that reads only a shape.
         constants: ONNX operators that compute from weights alone.
-        joins: Sums and the like. Only there does a constant count as data, as positions do.
     """
 
     sources: set[int] = field(default_factory=set)
     carriers: set[int] = field(default_factory=set)
     constants: set[int] = field(default_factory=set)
-    joins: set[int] = field(default_factory=set)
 
     def mark(self, nodes: Sequence[GraphNode]) -> None:
         feeders = [[source for source, _ in node["inputs"]] for node in nodes]
@@ -69,7 +67,7 @@ class SideComputations:
             # A row stays even if it leads nowhere, since that is worth seeing.
             needs_use = at in self.constants or (node["type"] == "operation" and bool(results))
             if at in used or not needs_use:
-                takes_all = at in self.joins or at in self.constants or at in outputs
+                takes_all = at in self.constants or at in outputs
                 used.update(each for each in feeders[at] if takes_all or each not in self.constants)
                 used.add(at)
         parents = {node["parent"] for node in nodes}

@@ -14,7 +14,7 @@ from workbench.execution.observers import Site
 from workbench.execution.ops import Op
 from workbench.rows.options import format_shape
 from workbench.rows.row import ancestors, is_within
-from workbench.widgets.graph.labels import class_name, is_join, label, last_name
+from workbench.widgets.graph.labels import is_join, label, last_name
 from workbench.widgets.graph.minor import SideComputations, keeps_values, passes_on, reads_floats
 from workbench.widgets.graph.node_list import Inputs, NodeList
 from workbench.widgets.graph.unreached import add_unreached
@@ -77,6 +77,8 @@ class _PassReader:
         else:
             self._add_inputs(self._new_inputs(root))
             self._add_innermost(root, -1)
+            if self._failed:
+                add_unreached(self._found, "", -1, self._last, {})
         if not self._failed:
             self._add_outputs(root)
         self._side.mark(self._nodes)
@@ -128,7 +130,8 @@ class _PassReader:
             self._add_inputs(self._new_inputs(node))
         has_failed_itself = node.call.site in self._failed and not self._last
         if node.computes or has_failed_itself:
-            self._add_result(node, at)
+            # After a failure, the rest of an open list is still to come.
+            self._add_result(node, lists[-1][1] if has_failed_itself else at)
         for each, position in reversed(lists) if node.call.site in self._failed else ():
             self._last = add_unreached(self._found, each, position, self._last, self._reached)
             self._reached[each] = self._last
@@ -161,8 +164,6 @@ class _PassReader:
             is_reshape &= not has_weights
             if isinstance(call.module, Operator) and not node.follows_input:
                 self._side.constants.add(at)
-        if is_join(operation.name if operation else class_name(call.module)):
-            self._side.joins.add(at)
         if is_reshape:
             self._nodes[at]["minor"] = "reshape"
         if has_weights:

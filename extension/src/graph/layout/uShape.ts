@@ -1,14 +1,17 @@
 /** Draws an encoder and a decoder with nested skip connections as a U. */
-import type { Box, Diagram } from "../diagram";
+import { type Box, type Diagram, isBox } from "../diagram";
 import { type Block, flipped, joined, moved, path, type Picture, type Placed } from "./block";
 import { type Wire, Wiring } from "./block";
 import { column } from "./column";
 import { splitFrames } from "./cuts";
 import { HEIGHT, isRound } from "./sizes";
+import { uInRows } from "./uRows";
 
 const INDENT = 96;
 const BETWEEN_LEVELS = 14;
 const LEAST_SKIP = 110;
+/** With more boxes on a level, the U would be too tall unless they stand in a row. */
+const MOST_STACKED = 2;
 
 interface Skip {
   source: Box;
@@ -28,6 +31,13 @@ export function uShape(diagram: Diagram): Picture | null {
   const skips = nestedSkips(diagram.boxes);
   const ends = skips.length > 1 ? bandEnds(skips, splitFrames(diagram)) : null;
   if (!ends) return null;
+  const ranges = ends.map((end, at) => diagram.boxes.slice((ends[at - 1] ?? -1) + 1, end + 1));
+  const isFlat =
+    diagram.items.every(isBox) && ranges.slice(1, -1).some((range) => range.length > MOST_STACKED);
+  return (isFlat ? uInRows(ranges) : null) ?? uInColumns(diagram, skips, ends);
+}
+
+function uInColumns(diagram: Diagram, skips: Skip[], ends: number[]): Picture {
   const bandOf = (box: Box) => ends.findIndex((end) => box.index <= end);
   const isNear = (source: Box, target: Box) => bandOf(target) - bandOf(source) < 2;
   const wiring = new Wiring(diagram.boxes, (box) =>
