@@ -1,6 +1,6 @@
 """The edit that sets rows' options, with the widths that follow from them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,32 +10,24 @@ from torch import nn
 
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import KINDS
-from workbench.conventions import DETECTOR_CLASSES, LAYER_SIZES
+from workbench.conventions import LAYER_SIZES
 from workbench.editing.diff import RowDiff
+from workbench.editing.edits.counts import set_counts
 from workbench.editing.edits.draft import Draft, Edit, path_argument
 from workbench.editing.edits.mismatches import follow_mismatches
 from workbench.editing.edits.plan import Call
-from workbench.editing.edits.resizing import record_resize
-from workbench.editing.edits.torch_attention import free_heads
+from workbench.editing.edits.resizing import record_resize, set_width
 from workbench.editing.report import joined
-from workbench.editing.widths.change import (
-    change_classes,
-    change_heads,
-    change_width,
-    change_widths,
-)
-from workbench.editing.widths.head_counts import head_options, only_regroups, require_same_groups
+from workbench.editing.widths.change import change_width, change_widths
 from workbench.editing.widths.options import as_sizes
-from workbench.editing.widths.size_constraints import build_graph, may_be_width
+from workbench.editing.widths.size_constraints import may_be_width
 from workbench.editing.widths.solve import WidthConflict
-from workbench.editing.widths.trial import WidthEdit
-from workbench.errors import ErrorCode, TableError, blame, describe_row, suggest
-from workbench.model.forward_source import forward_uses
+from workbench.errors import TableError, blame, describe_row, suggest
 from workbench.model.read import read
 from workbench.model.writes import tentatively
 from workbench.rows import edits
 from workbench.rows.options import format_options, same
-from workbench.rows.row import SHARED, Row, find, is_within, parent_path
+from workbench.rows.row import SHARED, Row, find, parent_path
 from workbench.rows.splices import follow_names, names
 from workbench.rows.wires import GRAPH, SIDES, wires_in
 
@@ -72,14 +64,12 @@ class SetOptions(Edit):
         summaries, has_width = [], False
         following: dict[str, _Request] = {}
         paths = draft.expand(self.paths)
-        for path in paths if self.follow and draft.example is not None else ():
-            free_heads(draft, path, self.options)
+        follows = self.follow and draft.example is not None
+        left = set_counts(draft, paths, self.options) if follows else {}
         for path, row in zip(paths, draft.rows_at(paths), strict=True):
-            options = self.options
-            if self.follow and draft.example is not None and row.module not in (*KINDS, SHARED):
-                options = _set_classes(draft, path, row, _set_heads(draft, path, options))
-                if self.options and not options:
-                    continue
+            options = left.get(path, self.options)
+            if self.options and not options:
+                continue
             with blame(path, "options"):
                 changes = {_option_name(row, key): value for key, value in options.items()}
                 summary = f"Set {format_options(changes)} on {describe_row(path)}."
@@ -186,7 +176,7 @@ def _set_and_follow(draft: Draft, path: str, request: _Request, done: str | None
         if _has(row, name, changes[name]):
             continue
         change = partial(change_width, draft.trace(), draft.example, path, changes, name)
-        if _set_width(draft, path, changes, name, summary, change):
+        if set_width(draft, {path: changes}, name, summary, change):
             followed.append(name)
             row, summary = read(module), ""
     if followed and row.module in KINDS:
@@ -198,9 +188,7 @@ def _set_and_follow(draft: Draft, path: str, request: _Request, done: str | None
         cause = f"{clash[0]} is tied to {followed[-1]}, so they cannot have those two sizes."
         raise TableError(cause, row=path, column="options")
     olds = {name: row.options.get(name) for name in left if name in widths}
-    moves = {
-        (old, left[name]) for name, old in olds.items() if type(old) is type(left[name]) is int
-    }
+    moves = {(old, left[n]) for n, old in olds.items() if type(old) is type(left[n]) is int}
     weights = dict(draft.model.named_parameters()) if moves and draft.trace().failure else None
     if left:
         _set_alone(draft, {path: left}, summary)
@@ -212,76 +200,3 @@ def _has(row: Row, option: str, value: Any) -> bool:
     kind = KINDS.get(row.module)
     now = row.options.get(option, kind.defaults.get(option, ...) if kind else ...)
     return same(now, value) or as_sizes(now) == as_sizes(value) != ()
-
-
-def _set_heads(draft: Draft, path: str, options: Options) -> Options:
-    """Drop or add the heads that the options ask for. Returns the options that are left to set.
-
-    The row need not store such an option. It applies to every attention in the row.
-    """
-    if not (counts := head_options(options)):
-        return options
-    graph = build_graph(draft.trace(), draft.example)
-    inside = [each for each in graph.attentions if is_within(each.path, path)]
-    if not inside or any(only_regroups(graph, each, counts) for each in inside):
-        return options
-    summary = f"Set {format_options(counts)} on {describe_row(path)}."
-
-    def step(name: str) -> WidthEdit | None:
-        attentions = [each for each in graph.attentions if is_within(each.path, path)]
-        for attention in attentions:
-            require_same_groups(graph, attention, counts)
-        return change_heads(graph, draft.example, attentions, name, counts[name])
-
-    for name in counts:
-        for _ in ("drop", "add"):
-            if _set_width(draft, path, counts, name, summary, partial(step, name)):
-                graph, summary = build_graph(draft.trace(), draft.example), ""
-    stored = vars(graph.modules[path])
-    return {k: v for k, v in options.items() if k not in counts or stored.get(k, v) != v}
-
-
-def _set_classes(draft: Draft, path: str, row: Row, options: Options) -> Options:
-    """Give the detection heads in a row the classes that the options ask for. Returns the rest."""
-    for name in options.keys() & DETECTOR_CLASSES:
-        value = options[name]
-        is_record = name in row.options and not forward_uses(type(row.live), name)
-        if is_record or type(value) is not int or value < 1:
-            continue
-        graph = build_graph(draft.trace(), draft.example)
-        if counts := [count for count in graph.class_counts if is_within(count.path, path)]:
-            summary = f"Set {name}={value} on {describe_row(path)}."
-            change = partial(change_classes, graph, draft.example, counts, value)
-            _set_width(draft, path, {name: value}, name, summary, change)
-            if vars(row.live).get(name, value) == value:
-                options = {key: other for key, other in options.items() if key != name}
-    return options
-
-
-def _set_width(
-    draft: Draft,
-    path: str,
-    changes: Options,
-    option: str,
-    summary: str,
-    change: Callable[[], WidthEdit | None],
-) -> bool:
-    """Record a `change` of a width. Returns False if it finds no width to change."""
-    try:
-        with tentatively() as journal:
-            edit = change()
-            undo = journal.keep()
-    except WidthConflict as conflict:
-        pin, what = conflict.pin, format_options({option: changes[option]})
-        where = "" if pin.path == path else f" on {describe_row(path)}"
-        cause, code = f"{what}{where} cannot follow here: {pin.cause}.", ErrorCode.CANNOT_FOLLOW
-        if nearest := conflict.nearest:
-            start = "sizes that work are" if len(nearest) > 1 else "size that works is"
-            cause += f" The nearest {start} {' and '.join(map(str, nearest))}."
-        raise TableError(
-            cause, row=pin.path, column="options", code=code, nearest=nearest
-        ) from None
-    if edit is None:
-        return False
-    record_resize(draft, edit, undo, summary, {path: changes})
-    return True

@@ -1,7 +1,7 @@
 """Adds a change of widths to a draft. With data, a narrowing is repaired first."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,14 +20,47 @@ from workbench.editing.widths.solve import WidthConflict
 from workbench.editing.widths.trial import WidthEdit
 from workbench.editing.widths.unused import unresized_parameters
 from workbench.editing.widths.verify import first_rescaled_row
-from workbench.errors import describe_row
+from workbench.errors import ErrorCode, TableError, describe_row
 from workbench.model.layer_sizes import size_from_layers
 from workbench.model.read import unwrap
 from workbench.model.writes import Write, perform, tentatively
-from workbench.rows.row import join
+from workbench.rows.options import format_options
+from workbench.rows.row import is_within, join
 
 # By path, the names of the options that the user set, which are not reported as having followed.
 Given = Mapping[str, Collection[str]]
+
+
+def set_width(
+    draft: Draft,
+    changes: Mapping[str, Mapping[str, Any]],
+    option: str,
+    summary: str,
+    change: Callable[[], WidthEdit | None],
+) -> bool:
+    """Record a `change` that sets `option`, which is among the `changes` of some rows.
+
+    Returns False if it finds no width to change.
+    """
+    try:
+        with tentatively() as journal:
+            edit = change()
+            undo = journal.keep()
+    except WidthConflict as conflict:
+        pin = conflict.pin
+        path = next((row for row in changes if is_within(pin.path, row)), next(iter(changes)))
+        what = format_options({option: changes[path][option]})
+        where = "" if pin.path == path else f" on {describe_row(path)}"
+        cause, code = f"{what}{where} cannot follow here: {pin.cause}.", ErrorCode.CANNOT_FOLLOW
+        if nearest := conflict.nearest:
+            start = "sizes that work are" if len(nearest) > 1 else "size that works is"
+            cause += f" The nearest {start} {' and '.join(map(str, nearest))}."
+        error = TableError(cause, row=pin.path, column="options", code=code, nearest=nearest)
+        raise error from None
+    if edit is None:
+        return False
+    record_resize(draft, edit, undo, summary, changes)
+    return True
 
 
 def record_resize(

@@ -1,7 +1,6 @@
 """Numbers of heads under their usual names: as a user asks for them, and as modules store them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from workbench import conventions
 from workbench.catalog.layer_config import LayerConfig
@@ -21,12 +20,6 @@ HEAD_OPTIONS = (
     *conventions.HEAD_COUNTS,
     *conventions.HEAD_SIZES,
 )
-
-
-def head_options(options: Mapping[str, Any]) -> dict[str, int]:
-    """Those of the options that ask for a number of heads, or for their size."""
-    found = ((name, options.get(name)) for name in HEAD_OPTIONS)
-    return {name: value for name, value in found if type(value) is int and value > 0}
 
 
 def head_value(graph: DependencyGraph, attention: Attention, name: str, sizes: Sizes) -> int:
