@@ -9,7 +9,7 @@ from tests.support.zoo import FULL_SIZE, outputs
 
 
 def main():
-    refused = moved = 0
+    refused = moved = redirected = 0
     for name, model, inputs, edits in sampled_models(FULL_SIZE):
         bench = wb.Workbench(model, inputs)
         for path, option, width in edits:
@@ -18,11 +18,18 @@ def main():
             except wb.TableError as error:
                 refused += 1
                 print(f"{name}: {error}")
+                old = getattr(model.get_submodule(path), option)
+                for nearest in [size for size in error.facts.get("nearest", ()) if size != old][:1]:
+                    bench.set(path, **{option: nearest})
+                    outputs(model, inputs)
+                    redirected += 1
+                    bench.undo()
             else:
                 outputs(model, inputs)
                 moved += any("route" in note for note in report.notes)
                 bench.undo()
     print(f"{EDITS - refused} of {EDITS} succeed. In {moved}, not all units keep their route.")
+    print(f"{redirected} of the {refused} refusals name another size, which then succeeds.")
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ def test_a_width_and_a_kernel_are_one_step():
     assert fingerprint(model) == before
 
 
-@pytest.mark.parametrize(("path", "size"), [("0", 12), ("0", 6), ("1.out", 12), ("1.qkv", 36)])
+@pytest.mark.parametrize(("path", "size"), [("0", 12), ("0", 6), ("1.out", 12)])
 def test_sizes_that_a_forward_works_out_from_its_input(path, size):
     model = nn.Sequential(nn.Linear(6, 8), Attention(8, 2), Attention(8, 2), nn.Linear(8, 3))
     wb.Workbench(model, steps()).set(path, out_features=size)
@@ -136,6 +136,17 @@ def test_sizes_that_a_forward_works_out_from_its_input(path, size):
     assert {(m.width, m.qkv.out_features, m.out.in_features) for m in model[1:3]} == {
         (width, 3 * width, width)
     }
+
+
+def test_without_its_source_a_forward_that_ties_its_heads_to_its_input_takes_that_along():
+    parts = {"qkv": nn.Linear(8, 24), "out": nn.Linear(8, 8), "width": 8, "heads": 2}
+    model = nn.Sequential(nn.Linear(6, 8), Net(lambda m, x: Attention.forward(m, x), **parts))
+    bench = wb.Workbench(model, steps())
+    with pytest.raises(wb.TableError, match="cannot follow"):
+        bench.set("1", heads=3)
+    bench.set("1.qkv", out_features=36)
+    assert model(steps()).shape == (2, 5, 12)
+    assert (model[0].out_features, model[1].width, model[1].out.in_features) == (12, 12, 12)
 
 
 def encoder():

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 from timm.models import levit
@@ -41,7 +42,7 @@ def assert_stored_sizes(model, layout, layer, heads):
         assert stored == {name: expected[name] for name in stored}
 
 
-@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"nanogpt"}))
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_narrowing_equals_masking_and_widening_keeps_the_outputs(name):
     layout, chance = LAYOUTS[name], random.Random(name)
     model, inputs = layout.build()
@@ -105,7 +106,7 @@ def test_layers_with_fewer_groups_or_smaller_groups_generate_with_a_cache(name):
     assert_close(generated(model), expected)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "phi3", "bloom"])
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "bloom", "nanogpt"])
 def test_a_narrowed_model_is_saved_exported_and_narrowed_again(name, tmp_path):
     layout = LAYOUTS[name]
     model, inputs = layout.build()
@@ -203,3 +204,18 @@ def test_biases_that_a_layer_has_cached_are_computed_again():
     assert_close(model(x), expected)
     bench.undo()
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("name", ["bloom", "falcon, grouped", "nanogpt"])
+def test_a_pattern_and_an_example_of_one_sample_narrow_all_layers(name):
+    layout = LAYOUTS[name]
+    model, inputs = layout.build()
+    original = copy.deepcopy(model)
+    bench = wb.Workbench(model, {key: batch[:1] for key, batch in inputs.items()})
+
+    report = bench.set(layout.row("*"), **{layout.count: np.int64(2)})
+
+    assert_close(output(model, inputs), output(masked(original, model, layout.out), inputs))
+    assert "" not in report.followed  # No config describes these, so it stays as it was.
+    for layer in range(2):
+        assert_stored_sizes(model, layout, layer, 2)

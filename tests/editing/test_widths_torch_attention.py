@@ -59,3 +59,12 @@ def test_an_encoder_with_unequal_layers_runs_without_padding_and_is_saved(tmp_pa
     bench.undo()
     bench.undo()
     assert fingerprint(model) == before
+
+
+def test_a_number_of_heads_alone_regroups_the_weights_and_says_how_to_drop_some():
+    layer = nn.TransformerEncoderLayer(16, 4, 8)
+    bench = wb.Workbench(layer, torch.randn(3, 2, 16))
+    with pytest.raises(wb.TableError, match="set head_dim=4 in the same call"):
+        bench.set("self_attn", num_heads=3)
+    assert "set head_dim=4 in the same call" in repr(bench.set("self_attn", num_heads=2))
+    assert (type(layer.self_attn), layer.self_attn.head_dim) == (nn.MultiheadAttention, 8)

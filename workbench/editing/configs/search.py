@@ -27,6 +27,7 @@ from workbench.editing.configs.outline import (
 )
 from workbench.memory import CPU, SkipMetaInit
 from workbench.model import interrupts
+from workbench.model.layer_sizes import ATTENTION_SIZES
 from workbench.seeds import keep_random_state
 
 # How many models one search may construct, and how many of its guesses it tries in pairs.
@@ -154,6 +155,10 @@ class ConfigSearch:
                 continue
             if found.wrong_lengths - current.wrong_lengths:
                 continue  # It has fewer mismatches only because it has fewer layers.
+            remaining = {each[:3] for each in found.mismatches}
+            solved = {each.name for each in current.mismatches if each[:3] not in remaining}
+            if remaining and solved and solved <= ATTENTION_SIZES:
+                continue  # It has some counts of heads right by chance, and not their tensors.
             if len(found.mismatches) < len(current.mismatches) or found.is_no_worse_than(current):
                 yield found
 

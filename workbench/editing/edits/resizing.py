@@ -139,7 +139,7 @@ def _notes(edit: WidthEdit) -> Iterator[str]:
         yield f"A number in {describe_row(path)} depends on this width, so the outputs move."
     yield from _head_notes(edit)
     if numbers := [size.describe(new) for size, new in edit.constants.items()]:
-        yield f"Changed in its forward: {few(numbers)}."
+        yield f"Changed in its forward: {few([*dict.fromkeys(numbers)])}."
     if unused := unresized_parameters(graph, edit.sizes):
         yield f"Unused by the example, and so left as they were: {few(unused)}."
     # A loss may read a count such as `num_labels`, and an example without labels cannot show that.

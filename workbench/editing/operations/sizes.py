@@ -49,6 +49,14 @@ class WrittenSize(NamedTuple):
                 part = self.at(side)
                 yield from part.factors() if part.value is None else [part]
 
+    def occurrences(self) -> list["WrittenSize"]:
+        """Each place in the function that computes the same, as `width // heads` may be in many."""
+        node, source = self.location.node, self.location.source
+        if isinstance(node, ast.Name) and (node := _assigned(node, source)) is None:
+            return [self]
+        alike = (each for each in source.nodes if ast.unparse(each) == ast.unparse(node))
+        return [self.at(each) for each in alike if isinstance(each, ast.expr)]
+
     def describe(self, new: int) -> str:
         return f"{self.location.code} to {new} in `{self.expression}` of {describe_row(self.path)}"
 

@@ -1,7 +1,7 @@
 """Proposes new values for the sizes that a forward writes out, such as the 400 in a `view`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice, product
 
 from workbench.editing.operations.sizes import WrittenSize, written_sizes
@@ -9,6 +9,7 @@ from workbench.editing.widths.cuts import cut_of
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.verify import Divergence
 from workbench.execution.ops import Op
+from workbench.rows.row import is_within
 
 # Each try takes a pass. There are several only if one number stands for different axes.
 _MAX_TRIES = 16
@@ -37,6 +38,43 @@ def constant_changes(
     for chosen in islice(product(*options), _MAX_TRIES):
         if found := {s: new for s, new in zip(choices, chosen, strict=True) if new is not None}:
             yield found
+
+
+def head_changes(
+    graph: DependencyGraph, sizes: Sizes, divergence: Divergence
+) -> Iterator[dict[WrittenSize, int]]:
+    """The same for an attention that gains or loses heads, and takes their width from its input.
+
+    In `x.view(B, T, heads, C // heads)` the head size takes the place of the last expression, and
+    in `y.view(B, T, C)` a -1 does.
+    """
+    changing = [each for each in graph.attentions if sizes.keys() & each.heads]
+    if divergence.ops is None or not any(is_within(a.path, divergence.path) for a in changing):
+        return
+    trace, _, now = divergence.ops
+    computed = [size for size in written_sizes(trace, now) if size.value is None]
+    for axis in divergence.found:
+        (number,) = graph.shape([axis], sizes)
+        for size in reversed(computed):
+            if axis in graph.head_size_axes:
+                paths = (a.path for a in changing if number in graph.shape(a.head_sizes, sizes))
+                yield _in_all(graph, paths, dict.fromkeys(size.occurrences(), number))
+            else:
+                yield _in_all(graph, (each.path for each in changing), {size: -1})
+                yield {size: number}
+    yield from constant_changes(graph, sizes, divergence)
+
+
+def _in_all(
+    graph: DependencyGraph, paths: Iterable[str], changes: dict[WrittenSize, int]
+) -> dict[WrittenSize, int]:
+    """The changes, also in those of the rows that have the same class. That saves passes."""
+    return changes | {
+        size._replace(path=path, module=graph.modules[path]): number
+        for path in paths
+        for size, number in changes.items()
+        if type(graph.modules[path]) is type(size.module)
+    }
 
 
 def _numbers(graph: DependencyGraph, sizes: Sizes, op: Op) -> Iterator[tuple[int, int]]:

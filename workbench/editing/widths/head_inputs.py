@@ -27,8 +27,10 @@ def select_heads(graph: DependencyGraph, sizes: Sizes, near: Collection[str]) ->
 
     Returns the paths of the rows that got one. They still compute what they did.
     """
-    changing = (a for a in graph.attentions if len(a.heads) == 1 and a.heads[0] in sizes)
-    heads = {_own_row(graph, attention): attention.heads[0] for attention in changing}
+    heads: dict[str, set[Axis]] = defaultdict(set)
+    for attention in graph.attentions:
+        if len(attention.heads) == 1 and attention.heads[0] in sizes:
+            heads[_own_row(graph, attention)].update(attention.heads)
     hooks: dict[str, dict[int | str, HeadSelection]] = defaultdict(dict)
     found = (pair for trace in graph.traces if heads for pair in _selections(graph, trace, heads))
     for path, hook in found:
@@ -46,17 +48,18 @@ def _own_row(graph: DependencyGraph, attention: Attention) -> str:
 
 
 def _selections(
-    graph: DependencyGraph, trace: Trace, heads: dict[str, Axis]
+    graph: DependencyGraph, trace: Trace, heads: dict[str, set[Axis]]
 ) -> Iterator[tuple[str, HeadSelection]]:
     """`heads` has the axes that change, by the path of their row."""
     merges = {(r.whole, r.parts[-1]) for r in graph.root_relations() if r.is_product}
     spans = [span for span in trace.spans if span.call.path in heads]
     found = [
-        (path, value, HeadSelection(argument, dim, graph.sizes[heads[path]]))
+        (span.call.path, value, HeadSelection(argument, dim, graph.sizes[axis]))
         for span in spans
         for argument, value in (span.arguments | dict(enumerate(span.inputs or ()))).items()
         for dim, root in enumerate(map(graph.root, graph[value]))
-        if root == heads[path := span.call.path] or (root, heads[path]) in merges
+        for axis in heads[span.call.path]
+        if root == axis or (root, axis) in merges
     ]
     learnt, inner = set[Value](), set[Value]()
     for op in trace.ops if found else ():

@@ -10,7 +10,7 @@ from workbench.analysis.trace import Trace, retrace
 from workbench.editing.operations.sizes import WrittenSize, write_sizes
 from workbench.editing.settings import Setting, assign
 from workbench.editing.widths.by_name import sizes_by_name
-from workbench.editing.widths.constants import constant_changes
+from workbench.editing.widths.constants import constant_changes, head_changes
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import stored_sizes
 from workbench.editing.widths.solve import CONTRADICTION, WidthConflict
@@ -169,8 +169,8 @@ class TrialRunner:
     ) -> tuple[dict[WrittenSize, int], list[Trace], Divergence | None] | None:
         """The same as `_fix_stored_size`, for the numbers in the forward's source."""
         self.has_blamed_operation |= divergence.ops is not None
-        changes = constant_changes(self._graph, sizes, divergence) if self.edits_forwards else ()
-        for written in changes:
+        propose = constant_changes if self.edits_forwards else head_changes
+        for written in propose(self._graph, sizes, divergence):
             with suppress(TableError), tentatively() as journal:
                 write_sizes(written)
                 traces, later = self._check(sizes)
