@@ -20,7 +20,7 @@ from workbench.editing.widths.units import Scores, UnitGroups
 from workbench.model import interrupts, progress
 
 # Each round drops up to this share of the groups, and looks only at twice as many.
-_ROUND = 1 / 8
+_ROUND = 1 / 4
 
 
 class _Reading(NamedTuple):

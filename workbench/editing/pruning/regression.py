@@ -13,6 +13,8 @@ _FIRST_EXPONENT = -2
 _VALIDATED_OUTPUTS = 32
 # With more inputs it fits one fold and tests on the other, but not the other way round too.
 _MAX_TWO_WAY_COLUMNS = 1024
+# A Gram matrix is symmetric, so only its upper part is summed, in blocks of so many rows.
+_BLOCK = 384
 
 
 class Fit(NamedTuple):
@@ -31,7 +33,7 @@ class Moments:
 
     def __init__(self, columns: int, like: Tensor, *, has_intercept: bool) -> None:
         self._columns, self._has_intercept = columns, has_intercept
-        self._gram = like.new_zeros(2, columns + has_intercept, columns + has_intercept)
+        self._upper = like.new_zeros(2, columns + has_intercept, columns + has_intercept)
         self._cross: Tensor | None = None
         self._shift = like.new_zeros(columns)
         self._mass = self._squared_mass = 0.0
@@ -43,20 +45,26 @@ class Moments:
         """The number of equally weighted rows that would say as much."""
         return self._mass**2 / self._squared_mass if self._squared_mass else 0.0
 
+    @property
+    def _gram(self) -> Tensor:
+        return self._upper.triu().add_(self._upper.triu(1).mT)
+
     def add(self, inputs: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
         """Add rows. Each half goes to one fold, so that a sample's tokens mostly stay together."""
-        inputs, weights = inputs.to(self._gram), weights.to(self._gram)
+        inputs, weights = inputs.to(self._upper), weights.to(self._upper)
         if self._has_intercept:
             self._shift = self._shift if self.rows else inputs.mean(0)
             inputs = torch.cat([inputs - self._shift, inputs.new_ones(len(inputs), 1)], 1)
         if targets is not None and self._cross is None:
-            self._cross = self._gram.new_zeros(2, inputs.shape[1], targets.shape[1])
+            self._cross = self._upper.new_zeros(2, inputs.shape[1], targets.shape[1])
         half = (len(inputs) + self.rows % 2) // 2
         for fold, part in enumerate((slice(half), slice(half, None))):
             weighted = (inputs[part] * weights[part, None]).T
-            self._gram[fold].addmm_(weighted, inputs[part])
+            for start in range(0, len(weighted), _BLOCK):
+                block = slice(start, start + _BLOCK)
+                self._upper[fold, block, start:].addmm_(weighted[block], inputs[part, start:])
             if targets is not None and self._cross is not None:
-                self._cross[fold].addmm_(weighted, targets[part].to(self._gram))
+                self._cross[fold].addmm_(weighted, targets[part].to(self._upper))
         self.rows += len(inputs)
         self._mass += float(weights.sum())
         self._squared_mass += float(weights.square().sum())
