@@ -65,6 +65,7 @@ nav:
           - how-to/replace-head.md
           - how-to/resize-layer.md
           - how-to/attention-heads.md
+          - how-to/prune.md
           - how-to/add-remove-layers.md
           - how-to/edit-operations.md
           - how-to/undo.md

@@ -81,6 +81,13 @@ def test_patching_gpt2_agrees_with_hooks(execute):
     )
 
 
+def test_minilm_is_pruned_fine_tuned_and_saved(execute):
+    printed = printed_by(execute("pruning"))
+    pruned, tuned = (figures(printed, f"after {step}")[0] for step in ("pruning", "fine-tuning"))
+    assert tuned < pruned < 0.15
+    assert 80 <= figures(printed, "Megabytes")[0] <= 83  # It had 90.
+
+
 def test_the_tour_runs_learns_and_exports_as_readable_tables(execute):
     tour = execute("tour")
     html, _ = HTMLExporter().from_notebook_node(tour)
