@@ -136,7 +136,7 @@ wb.Workbench(blocks, torch.randn(32, 16))"""
     bench.screen.locator('[data-path="layer1.0:add"]').click()
     take(lab, "graph", bench.screen)
 
-    lab.page.set_viewport_size({"width": 1300, "height": 700})
+    lab.page.set_viewport_size({"width": 1400, "height": 700})
     lab.command("notebook:clear-all-cell-outputs")
     lab.run_cells(1)
     bench = lab.bench()

@@ -34,12 +34,16 @@ export class Bar {
       "wb-graph-bar",
       element("label", "", "Colour by", this.menu),
       legend,
-      details,
-      button("search-minus", "Zoom out (-)", () => viewport.zoomBy(1 / ZOOM_STEP)),
-      button("search-plus", "Zoom in (+)", () => viewport.zoomBy(ZOOM_STEP)),
-      button("compress-arrows-alt", "Fit (0)", () => view.fit()),
-      button("expand", "Full screen", toggleFullScreen),
-      button("download", "Export as SVG", () => view.save()),
+      element(
+        "div",
+        "wb-graph-tools",
+        details,
+        button("search-minus", "Zoom out (-)", () => viewport.zoomBy(1 / ZOOM_STEP)),
+        button("search-plus", "Zoom in (+)", () => viewport.zoomBy(ZOOM_STEP)),
+        button("compress-arrows-alt", "Fit (0)", () => view.fit()),
+        button("expand", "Full screen", toggleFullScreen),
+        button("download", "Export as SVG", () => view.save()),
+      ),
     );
   }
 

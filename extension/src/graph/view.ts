@@ -68,6 +68,7 @@ export class GraphView {
   recolour(): void {
     const colouring = this.colourings.find(({ name }) => name === this.state.colouring);
     this.parts.legend.replaceChildren(paint(this.shapes, this.nodes, colouring));
+    this.refit(); // A longer legend can take a line of its own.
   }
 
   /** Moves the cursor to the row that the user has turned to in the grid. */
