@@ -4,10 +4,9 @@ import logging
 from collections.abc import Callable
 from time import perf_counter
 
-import ipywidgets as widgets
-
 from workbench.monitoring.timeline import Timeline
 from workbench.session.runs import Recording
+from workbench.widgets import ui
 
 _LEAST_GAP = 0.5
 # The wait after a redraw, as a multiple of the time that it took.
@@ -70,11 +69,11 @@ class StepSlider:
         # It is None while the slider follows the run.
         self.step: int | None = None
         self._moved, self._filling = moved, False
-        self._slider = widgets.IntSlider(max=0, readout=False, continuous_update=False)
+        self._slider = ui.IntSlider(max=0, readout=False, continuous_update=False)
         self._slider.tooltip = "The step that is shown. At the right end it follows the run."
         self._slider.observe(self._chosen, "value")
-        self._label = widgets.HTML()
-        self.widget = widgets.HBox([self._label, self._slider]).add_class("wb-steps")
+        self._label = ui.HTML()
+        self.widget = ui.HBox([self._label, self._slider]).add_class("wb-steps")
 
     @property
     def position(self) -> int:

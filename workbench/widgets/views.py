@@ -8,6 +8,7 @@ import anywidget
 import ipywidgets as widgets
 import traitlets
 
+from workbench.widgets import ui
 from workbench.widgets.charts.figures import Plot, as_json
 from workbench.widgets.protocol.panels import ChartClick, CodeListing
 from workbench.widgets.reloads import answer_reloads_between_steps
@@ -134,9 +135,9 @@ class TabButton(anywidget.AnyWidget):
 
 def button(
     name: str, command: Callable[[str], object], label: str, tooltip: str, icon: str = ""
-) -> widgets.Button:
+) -> ui.Button:
     """A button that calls `command(name)` and has the CSS class `wb-<name>`."""
-    widget = widgets.Button(icon=icon, description=label, tooltip=tooltip)
+    widget = ui.Button(icon=icon, description=label, tooltip=tooltip)
     widget.on_click(lambda _: command(name))
     return widget.add_class(f"wb-{name}")
 
@@ -153,10 +154,8 @@ def set_class(widget: widgets.DOMWidget, name: str, on: bool) -> None:
 
 def close_all(widget: widgets.Widget) -> None:
     """Closes a widget with its children, layout and style, which ipywidgets would leave open."""
-    parts = [
-        *getattr(widget, "children", ()),
-        *(getattr(widget, name, None) for name in ("layout", "style")),
-    ]
+    own = ("style",) if isinstance(widget, ui.SharedLayout) else ("layout", "style")
+    parts = [*getattr(widget, "children", ()), *(getattr(widget, name, None) for name in own)]
     widget.close()
     for part in filter(None, parts):
         close_all(part)

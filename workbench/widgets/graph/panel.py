@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Literal
 from weakref import ref
 
-import ipywidgets as widgets
 import traitlets
 
 from workbench.analysis.trace import Trace
@@ -19,6 +18,7 @@ from workbench.execution.observers import Site
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
+from workbench.widgets import ui
 from workbench.widgets.graph.colourings import COLOURINGS, Colouring, Sources
 from workbench.widgets.graph.nodes import flops_by_call, nodes_of_pass, nodes_of_table
 from workbench.widgets.grid.refusals import Refusal
@@ -50,7 +50,7 @@ class GraphPanel:
         self._session, self._snapshot = session, snapshot
         self.widget = GraphWidget()
         # An anywidget's view does not follow changes of its classes, as a tab's page must.
-        self.page = widgets.Box([self.widget.add_class("wb-graph-view")])
+        self.page = ui.Box([self.widget.add_class("wb-graph-view")])
         self.is_open = False
         self.nodes: list[GraphNode] = []
         # What the nodes were made from. A trace must not be kept, as it holds the model.

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-import ipywidgets as widgets
-
 from workbench.errors import TableError
 from workbench.rows.options import format_shape
 from workbench.rows.row import ancestors
+from workbench.widgets import ui
 from workbench.widgets.grid.columns import COLUMNS
 from workbench.widgets.grid.records import format_count
 from workbench.widgets.grid.refusals import Refusal
@@ -26,8 +25,8 @@ class Listing:
         columns = [{**c, "title": headers[c["id"]]} for c in COLUMNS if c["id"] in headers]
         self.grid = Grid(columns=columns, editable=editable).add_class("wb-grid-area")
         self._selected: list[str] = []
-        self._message = widgets.Label().add_class("wb-alarm")
-        self.widget = widgets.VBox([self.grid, self._message]).add_class("wb-listing")
+        self._message = ui.Label().add_class("wb-alarm")
+        self.widget = ui.VBox([self.grid, self._message]).add_class("wb-listing")
         self.grid.on_message(self._from_grid)
 
     def close(self) -> None:

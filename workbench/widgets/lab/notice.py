@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from html import escape
 
-import ipywidgets as widgets
-
+from workbench.widgets import ui
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.views import Styles, button, set_class
 
@@ -14,10 +13,10 @@ class Notice:
     """The strip. It is hidden while it has no message."""
 
     def __init__(self) -> None:
-        self._text = widgets.HTML()
+        self._text = ui.HTML()
         self._button = button("offer", lambda _: self._act(), "", "")
         self._action: Callable[[], object] = lambda: None
-        self.widget = widgets.HBox([self._text, self._button]).add_class("wb-notice")
+        self.widget = ui.HBox([self._text, self._button]).add_class("wb-notice")
         self.say("")
 
     def say(
@@ -44,8 +43,8 @@ class Notice:
             self.say(str(Refusal.of(error).error), "Try again", self._action, alarm=True)
 
 
-def full_tab(*notices: Notice) -> tuple[widgets.VBox, widgets.Box]:
+def full_tab(*notices: Notice) -> tuple[ui.VBox, ui.Box]:
     """A widget that fills a tab, and the box below its notices."""
-    body = widgets.Box().add_class("wb-body")
+    body = ui.Box().add_class("wb-body")
     parts = [Styles(), *(notice.widget for notice in notices), body]
-    return widgets.VBox(parts).add_class("wb-screen").add_class("wb-full"), body
+    return ui.VBox(parts).add_class("wb-screen").add_class("wb-full"), body

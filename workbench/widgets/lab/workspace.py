@@ -7,8 +7,6 @@ from operator import is_not
 from pathlib import Path
 from typing import Any
 
-import ipywidgets as widgets
-
 from workbench.editing.report import few
 from workbench.errors import TableError
 from workbench.execution.feeding import match_batch
@@ -17,6 +15,7 @@ from workbench.session.inputs import Batch
 from workbench.session.session import Session
 from workbench.training import datafiles, inputs
 from workbench.training.data import first_batch
+from workbench.widgets import ui
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.screen.screen import Screen
 from workbench.widgets.source import Source
@@ -46,7 +45,7 @@ class Workspace:
         # The objects that the chosen names stood for when they were last applied.
         self._used: list[Any] = []
         hint = "The shape of a batch. Put ; between several inputs, and a dtype after any."
-        self._input = widgets.Text(
+        self._input = ui.Text(
             choice.get("input", ""),
             description="input",
             placeholder="8×1×28×28" + " or a variable" * (variables is not None),
@@ -54,24 +53,20 @@ class Workspace:
             continuous_update=False,
         ).add_class("wb-input")
         dtype = choice.get("dtype") if choice.get("dtype") in inputs.DTYPES else "float32"
-        self._dtype = widgets.Dropdown(
-            options=list(inputs.DTYPES), value=dtype, description="dtype"
-        )
-        self._data = widgets.Dropdown(description="data", tooltip="What Train trains on")
-        self._path = widgets.Text(description="path", continuous_update=False).add_class("wb-input")
-        self._target = widgets.Dropdown(
-            description="target", tooltip="What the model is to predict"
-        )
-        self._said = widgets.HTML().add_class("wb-about")
+        self._dtype = ui.Dropdown(options=list(inputs.DTYPES), value=dtype, description="dtype")
+        self._data = ui.Dropdown(description="data", tooltip="What Train trains on")
+        self._path = ui.Text(description="path", continuous_update=False).add_class("wb-input")
+        self._target = ui.Dropdown(description="target", tooltip="What the model is to predict")
+        self._said = ui.HTML().add_class("wb-about")
         self._list_data(choice.get("data", ""))
         self._apply(choice.get("target"))
         controls = [self._input, self._dtype, self._data, self._path, self._target]
         for control in controls:
             control.observe(self._changed, "value")
-        self._bar = widgets.HBox([*controls, self._said]).add_class("wb-training")
+        self._bar = ui.HBox([*controls, self._said]).add_class("wb-training")
         screen = self.screen = Screen(session, has_input_bar=True, source=source)
         screen.show()
-        self.widget = widgets.VBox([self._bar, screen.widget]).add_class("wb-workspace")
+        self.widget = ui.VBox([self._bar, screen.widget]).add_class("wb-workspace")
         session.events.subscribe(self._mark_training)
 
     def close(self) -> None:

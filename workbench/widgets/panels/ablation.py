@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from html import escape
 
-import ipywidgets as widgets
 from torch import Tensor
 
 from workbench.analysis.ablation import Ablation, AblationResult
 from workbench.errors import TableError
 from workbench.session.session import Session
+from workbench.widgets import ui
 from workbench.widgets.charts.colours import BLUE, GREY
 from workbench.widgets.charts.figures import Plot, compact_plot
 from workbench.widgets.charts.pictures import feature_maps, to_float
@@ -36,18 +36,18 @@ class AblationPanel:
         self._is_open, self._path = False, ""
         # By ablation of the model as it is, the latest last: its call, and its effect in a line.
         self._done: dict[Ablation, tuple[str, str]] = {}
-        self._unit = hide_label(widgets.Dropdown(options=_UNITS, tooltip="What to replace"))
-        self._indices = widgets.Text(continuous_update=False, tooltip="Which ones, as in 0, 4-7")
-        self._way = hide_label(widgets.Dropdown(options=_WAYS, tooltip="What to replace it with"))
+        self._unit = hide_label(ui.Dropdown(options=_UNITS, tooltip="What to replace"))
+        self._indices = ui.Text(continuous_update=False, tooltip="Which ones, as in 0, 4-7")
+        self._way = hide_label(ui.Dropdown(options=_WAYS, tooltip="What to replace it with"))
         self._unit.observe(lambda _: self._show_range(), "value")
         self._indices.observe(lambda change: change["new"] and command("ablate"), "value")
         start = button("ablate", command, ABLATE, f"{_WELCOME} (Ctrl+Delete)", "eye-slash")
         controls = [start.add_class("wb-once"), self._unit, hide_label(self._indices), self._way]
-        self._note, self._text, self._earlier = (widgets.HTML() for _ in range(3))
+        self._note, self._text, self._earlier = (ui.HTML() for _ in range(3))
         self._chart = Chart()
-        self._outcome = widgets.VBox([self._note, self._text, self._chart, self._earlier])
-        parts = [widgets.HBox(controls).add_class("wb-toolbar"), self._outcome]
-        self.widget = widgets.VBox(parts).add_class("wb-what-if")
+        self._outcome = ui.VBox([self._note, self._text, self._chart, self._earlier])
+        parts = [ui.HBox(controls).add_class("wb-toolbar"), self._outcome]
+        self.widget = ui.VBox(parts).add_class("wb-what-if")
         self._outcome.add_class("wb-outcome")
         self._note.value = _WELCOME
         self._show_range()

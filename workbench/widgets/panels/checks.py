@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from html import escape
 
-import ipywidgets as widgets
 import torch
 
 from workbench.diagnostics.rowwise.gradcheck import gradcheck
@@ -12,6 +11,7 @@ from workbench.model.devices import available_devices
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.session.view import CheckResults, ListedFinding, Verdicts
+from workbench.widgets import ui
 from workbench.widgets.panels.findings import MARKS, FindingList
 from workbench.widgets.protocol.grid import Mark, RowDetails
 from workbench.widgets.views import button, hide_label, set_class
@@ -32,19 +32,19 @@ class Checks:
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session = session
         targets = [f"{dtype} on {device}" for device in available_devices() for dtype in _DTYPES]
-        self._target = widgets.Dropdown(options=targets, tooltip="What to compare with float64")
+        self._target = ui.Dropdown(options=targets, tooltip="What to compare with float64")
         buttons = [
             button("diagnose", command, "Diagnose", _WELCOME, "stethoscope"),
             button("gradcheck", command, "Check gradients", "Against finite differences"),
             button("parity", command, "Check parity", "Against the CPU in float64"),
         ]
         controls = [*(each.add_class("wb-once") for each in buttons), hide_label(self._target)]
-        bar = widgets.HBox(controls).add_class("wb-toolbar")
-        self._checked = widgets.HTML().add_class("wb-checked")
-        self._about = widgets.HTML().add_class("wb-diagnosed")
+        bar = ui.HBox(controls).add_class("wb-toolbar")
+        self._checked = ui.HTML().add_class("wb-checked")
+        self._about = ui.HTML().add_class("wb-diagnosed")
         self._list = FindingList(command)
-        body = widgets.VBox([self._checked, self._about, self._list.widget])
-        self.widget = widgets.VBox([bar, body.add_class("wb-results")]).add_class("wb-checks")
+        body = ui.VBox([self._checked, self._about, self._list.widget])
+        self.widget = ui.VBox([bar, body.add_class("wb-results")]).add_class("wb-checks")
 
     @property
     def marks(self) -> dict[str, RowDetails]:

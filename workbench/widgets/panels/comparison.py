@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from html import escape
 
-import ipywidgets as widgets
 from torch import nn
 
 from workbench.editing.row_keys import is_operation_key
 from workbench.errors import TableError
 from workbench.session.session import Session
+from workbench.widgets import ui
 from workbench.widgets.grid.measured import COMPARE
 from workbench.widgets.host import model_of
 from workbench.widgets.namespace import outermost, value_of
@@ -32,17 +32,17 @@ class Comparison:
 
     def __init__(self, session: Session, source: Source, command: Callable[..., object]) -> None:
         self._session, self._source, self._is_open = session, source, False
-        self._other = hide_label(widgets.Dropdown(options=[_BEFORE], tooltip="The other model"))
+        self._other = hide_label(ui.Dropdown(options=[_BEFORE], tooltip="The other model"))
         self._clear = button("uncompare", command, "Clear", "Take the comparison out of the grid")
         start = button("compare_with", command, "Compare with", _WELCOME, "code-fork")
-        bar = widgets.HBox([start.add_class("wb-once"), self._other, self._clear])
-        self._summary, self._code = widgets.HTML(), widgets.HTML()
+        bar = ui.HBox([start.add_class("wb-once"), self._other, self._clear])
+        self._summary, self._code = ui.HTML(), ui.HTML()
         self._causes = RowLinks(command, "root")
         # Of the last comparison that this tab made: the other model, the call, and the result.
         self._name = self._call = ""
         self._frame: object = None
-        body = widgets.VBox([self._summary, self._causes.widget, self._code])
-        self.widget = widgets.VBox([bar.add_class("wb-toolbar"), body.add_class("wb-outcome")])
+        body = ui.VBox([self._summary, self._causes.widget, self._code])
+        self.widget = ui.VBox([bar.add_class("wb-toolbar"), body.add_class("wb-outcome")])
         self.widget.add_class("wb-what-if")
         self.show()
 

@@ -3,13 +3,12 @@
 from html import escape
 from typing import Any
 
-import ipywidgets as widgets
-
 from workbench.monitoring.columns import keys_in
 from workbench.monitoring.record import WHATS
 from workbench.monitoring.timeline import Timeline
 from workbench.rows.row import parent_path
 from workbench.session.runs import Recording
+from workbench.widgets import ui
 from workbench.widgets.after_cells import AfterCells
 from workbench.widgets.charts import chart_sets, run_charts
 from workbench.widgets.charts.figures import Plot, placeholder, text, with_title
@@ -27,21 +26,19 @@ class Dashboard:
     def __init__(self, run: Recording, against: Timeline | None = None) -> None:
         self._timeline, self._against = run.collect(), against
         self._filling = False
-        self._summary = widgets.HTML().add_class("wb-run-summary")
+        self._summary = ui.HTML().add_class("wb-run-summary")
         self._slider = StepSlider(self._draw)
-        self._what = widgets.Dropdown(
+        self._what = ui.Dropdown(
             options=[(what.replace("_", " "), what) for what in WHATS],
             tooltip="What the histograms are of",
         )
-        self._path = widgets.Dropdown(tooltip="Whose histograms to show")
+        self._path = ui.Dropdown(tooltip="Whose histograms to show")
         self._chart = Chart()
-        menus = widgets.HBox(
-            [widgets.Label("Histograms"), *map(hide_label, (self._what, self._path))]
-        )
-        controls = widgets.HBox([self._slider.widget, menus.add_class("wb-menus")])
+        menus = ui.HBox([ui.Label("Histograms"), *map(hide_label, (self._what, self._path))])
+        controls = ui.HBox([self._slider.widget, menus.add_class("wb-menus")])
         banner = KernelBanner(comm_id=self._chart.model_id)
         parts = [banner, self._summary, controls.add_class("wb-toolbar"), self._chart]
-        self.widget = widgets.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
+        self.widget = ui.VBox(parts).add_class("wb-screen").add_class("wb-dashboard")
         self._still = StillPicture(self.widget)
 
         for control in (self._what, self._path):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable
 from html import escape
 
-import ipywidgets as widgets
 import numpy as np
 import pandas as pd
 
 from workbench.session.view import CheckResults, ListedFinding
+from workbench.widgets import ui
 from workbench.widgets.charts.colours import BLUE, GREY
 from workbench.widgets.charts.figures import Plot, metric_axis, plot, step_axis
 from workbench.widgets.charts.over_steps import line, nonfinite_markers
@@ -23,7 +23,7 @@ class FindingList:
     def __init__(self, command: Callable[..., object]) -> None:
         self._command = command
         self._entries: dict[Hashable, _Entry] = {}
-        self.widget = widgets.VBox().add_class("wb-finding-list")
+        self.widget = ui.VBox().add_class("wb-finding-list")
 
     def show(self, results: CheckResults) -> None:
         old, self._entries = self._entries, {}
@@ -40,23 +40,23 @@ class _Entry:
     """One finding, with the buttons for its fix and the chart of a trial."""
 
     def __init__(self, listed: ListedFinding, command: Callable[..., object]) -> None:
-        def make(name: str, label: str, tooltip: str, **arguments: object) -> widgets.Button:
+        def make(name: str, label: str, tooltip: str, **arguments: object) -> ui.Button:
             made = button(name, lambda _: command(name, arguments), label, tooltip)
             return made.add_class("wb-once")
 
         finding = listed.finding
-        self._rule = widgets.HTML().add_class("wb-rule")
+        self._rule = ui.HTML().add_class("wb-rule")
         self._row = row = make("locate", "", "Select this row", key=listed.key)
-        self._message = widgets.HTML()
-        self._fix = widgets.HTML(f"Fix: {escape(str(finding.fix))}.").add_class("wb-fix")
+        self._message = ui.HTML()
+        self._fix = ui.HTML(f"Fix: {escape(str(finding.fix))}.").add_class("wb-fix")
         offers = [
             make("try", "Try fix", "Train a copy with and without it", finding=listed.id),
             make("apply", "Apply", "Make this edit. Undo takes it back.", finding=listed.id),
         ]
-        self._offer = widgets.HBox([self._fix, *(each.add_class("wb-offer") for each in offers)])
+        self._offer = ui.HBox([self._fix, *(each.add_class("wb-offer") for each in offers)])
         self._trial: pd.DataFrame | None = None
-        self._parts = [widgets.HBox([self._rule, row]), self._message, self._offer]
-        self.widget = widgets.VBox(self._parts).add_class("wb-finding")
+        self._parts = [ui.HBox([self._rule, row]), self._message, self._offer]
+        self.widget = ui.VBox(self._parts).add_class("wb-finding")
 
     def show(self, listed: ListedFinding, trial: pd.DataFrame | None) -> None:
         finding, source = listed.finding, " in the run" * listed.is_of_run

@@ -13,6 +13,7 @@ from workbench.rows.options import format_value, is_literal, parse_value
 from workbench.rows.row import Row
 from workbench.rows.wires import wires_in
 from workbench.session.labels import typeable_options
+from workbench.widgets import ui
 from workbench.widgets.grid.refusals import Refusal, alone_label
 from workbench.widgets.views import button, close_all, set_class
 
@@ -31,11 +32,11 @@ class Form:
         self._filling = False
         # Controls are reused from row to row, so one that has the focus keeps it over an edit.
         self._controls: dict[tuple[str, tuple[str, ...] | type], widgets.Widget] = {}
-        self._error = widgets.HTML().add_class("wb-form-error")
+        self._error = ui.HTML().add_class("wb-form-error")
         tooltip = "Set it, and leave the sizes that are tied to it as they are"
         self._alone = button("alone", lambda _: self._set(self._refused, False), "", tooltip)
         self._alone.add_class("wb-offer")
-        self.widget = widgets.VBox().add_class("wb-form")
+        self.widget = ui.VBox().add_class("wb-form")
 
     def show(self, row: Row | None, paths: Sequence[str] = ()) -> None:
         """`row` is at the first of `paths`, all of which an edit is for."""
@@ -71,11 +72,9 @@ class Form:
         form = choices or (bool if isinstance(value, bool) else str)
         if (name, form) not in self._controls:
             if choices:
-                control = widgets.Dropdown(options=choices)
+                control = ui.Dropdown(options=choices)
             else:
-                control = (
-                    widgets.Checkbox() if form is bool else widgets.Text(continuous_update=False)
-                )
+                control = ui.Checkbox() if form is bool else ui.Text(continuous_update=False)
             control.description = control.tooltip = name
             control.observe(self._changed, "value")
             self._controls[name, form] = control
@@ -89,7 +88,7 @@ class Form:
         control, value = change["owner"], change["new"]
         name = control.description
         try:
-            if isinstance(control, widgets.Text):
+            if isinstance(control, ui.Text):
                 value = parse_value(value) if value.strip() else self._defaults.get(name)
         except TableError as error:
             self._show_refusal(Refusal.of(error))

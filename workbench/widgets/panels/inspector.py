@@ -6,7 +6,6 @@ from functools import partial
 from html import escape
 from typing import Any
 
-import ipywidgets as widgets
 import pandas as pd
 from torch.nn.parameter import is_lazy
 
@@ -21,6 +20,7 @@ from workbench.monitoring.timeline import Timeline
 from workbench.rows.options import format_shape
 from workbench.rows.row import Row, join, parent_path
 from workbench.session.labels import short_name
+from workbench.widgets import ui
 from workbench.widgets.charts import maps, pictures, run_charts
 from workbench.widgets.charts.colours import BLUE, GREEN, ORANGE
 from workbench.widgets.charts.distributions import histogram, pooled_rms
@@ -47,12 +47,12 @@ class Inspector:
     def __init__(self, command: Command, named: Callable[[str], str], origin: Origin) -> None:
         """`named` gives a call in a note the bench's real name."""
         self._named, self.origin = named, origin
-        self._title = widgets.HTML().add_class("wb-title")
-        self._key_figures = widgets.HTML().add_class("wb-key-figures")
+        self._title = ui.HTML().add_class("wb-title")
+        self._key_figures = ui.HTML().add_class("wb-key-figures")
         self._chart = Chart()
         self._form = Form(command)
         # Choosing a scheme does not apply it, since arrow keys choose each one on their way.
-        scheme = widgets.Dropdown(options=_SCHEMES, tooltip="The scheme for new weights")
+        scheme = ui.Dropdown(options=_SCHEMES, tooltip="The scheme for new weights")
         below = "the selected rows and all below them"
         actions = [
             button("freeze", command, "Freeze", f"Stop training {below}"),
@@ -60,11 +60,11 @@ class Inspector:
             hide_label(scheme),
             button("init", lambda n: command(n, scheme=scheme.value), "Init", f"Renew {below}"),
         ]
-        self._weights = widgets.Box(actions).add_class("wb-weights")
-        measured = widgets.VBox([origin.widget, self._key_figures, self._chart])
+        self._weights = ui.Box(actions).add_class("wb-weights")
+        measured = ui.VBox([origin.widget, self._key_figures, self._chart])
         measured.add_class("wb-measured")
-        self._options = widgets.VBox([self._form.widget, self._weights]).add_class("wb-settings")
-        self.widget = widgets.Box([self._title, measured, self._options]).add_class("wb-inspector")
+        self._options = ui.VBox([self._form.widget, self._weights]).add_class("wb-settings")
+        self.widget = ui.Box([self._title, measured, self._options]).add_class("wb-inspector")
         self._first: tuple[str, Row] | None = None
         self.show({}, pd.DataFrame())
         self.show_measured(None, None, 0)

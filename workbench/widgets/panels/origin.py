@@ -4,10 +4,9 @@ import linecache
 from collections.abc import Callable, Mapping
 from html import escape
 
-import ipywidgets as widgets
-
 from workbench.execution.operations import Operation
 from workbench.execution.source_lines import SourceLine
+from workbench.widgets import ui
 from workbench.widgets.panels.row_links import RowLinks
 from workbench.widgets.views import button, set_class
 
@@ -22,8 +21,8 @@ class Origin:
         tooltip = "This takes one more pass of the example"
         self._ask = button("feeders", command, "Show what feeds it", tooltip).add_class("wb-path")
         self._feeders = RowLinks(command, "the input")
-        self._source = widgets.HTML().add_class("wb-source")
-        self.widget = widgets.VBox([self._ask, self._feeders.widget, self._source])
+        self._source = ui.HTML().add_class("wb-source")
+        self.widget = ui.VBox([self._ask, self._feeders.widget, self._source])
         self.widget.add_class("wb-origin")
 
     def show_source(self, operation: Operation | None) -> None:

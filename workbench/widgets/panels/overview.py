@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from weakref import ref
 
-import ipywidgets as widgets
-
 from workbench.execution.statistics import Figures
 from workbench.monitoring.record import StepFigures
 from workbench.monitoring.timeline import Timeline
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
+from workbench.widgets import ui
 from workbench.widgets.charts import chart_sets
 from workbench.widgets.charts.chart_sets import OVER_ROWS, OVER_STEPS
 from workbench.widgets.charts.figures import Plot
@@ -43,12 +42,12 @@ class Overview:
         self._charts = {name: Chart() for name in (*OVER_ROWS, *OVER_STEPS)}
         self.tabs = Tabs([*(Tab(name, chart) for name, chart in self._charts.items()), *panels])
         self._slider = StepSlider(self._show_run)
-        self._compare = widgets.Checkbox(value=True, description="Previous run", indent=False)
+        self._compare = ui.Checkbox(value=True, description="Previous run", indent=False)
         self._compare.tooltip = "Draw the run before this one behind it"
         self._compare.observe(lambda _: self._compare_changed(), "value")
-        self._controls = widgets.HBox([self._slider.widget, self._compare.add_class("wb-compare")])
+        self._controls = ui.HBox([self._slider.widget, self._compare.add_class("wb-compare")])
         self._controls.add_class("wb-run-controls")
-        self.widget = widgets.VBox([self.tabs.widget, self._controls]).add_class("wb-overview")
+        self.widget = ui.VBox([self.tabs.widget, self._controls]).add_class("wb-overview")
         self.feed = Feed(self._show_run)
         self.follow_latest_run()
 

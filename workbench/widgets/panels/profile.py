@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from html import escape
 
-import ipywidgets as widgets
-
 from workbench.analysis.profiling.profile import ProfiledStep
 from workbench.memory import format_bytes
 from workbench.session.profiles import PROFILE
 from workbench.session.session import Session
+from workbench.widgets import ui
 from workbench.widgets.charts import costs
 from workbench.widgets.views import Chart, button, hide_label, set_class
 
@@ -25,17 +24,17 @@ class ProfilePanel:
         self._session = session
         self._drawn: tuple[ProfiledStep, str] | None = None
         shares = [(title, name) for name, (title, _) in costs.SHARES.items()]
-        self._share = widgets.Dropdown(options=shares, tooltip="What the icicle chart divides")
+        self._share = ui.Dropdown(options=shares, tooltip="What the icicle chart divides")
         self._share.observe(lambda _: self.show(), "value")
-        self._memory = widgets.Text("24 GB", tooltip="The GPU's memory").add_class("wb-gpu-memory")
+        self._memory = ui.Text("24 GB", tooltip="The GPU's memory").add_class("wb-gpu-memory")
         tooltip = "Predict whether a training step fits on such a GPU, and which batch does"
         ask = button("will-fit", command, "Will it fit?", tooltip).add_class("wb-once")
-        bar = widgets.HBox([hide_label(self._share), hide_label(self._memory), ask])
-        self._forecast = widgets.HTML().add_class("wb-forecast")
-        self._summary = widgets.HTML().add_class("wb-profiled")
+        bar = ui.HBox([hide_label(self._share), hide_label(self._memory), ask])
+        self._forecast = ui.HTML().add_class("wb-forecast")
+        self._summary = ui.HTML().add_class("wb-profiled")
         self.chart = Chart()
         parts = [bar.add_class("wb-toolbar"), self._forecast, self._summary, self.chart]
-        self.widget = widgets.VBox(parts).add_class("wb-profile-tab")
+        self.widget = ui.VBox(parts).add_class("wb-profile-tab")
         self.show()
 
     def show(self) -> None:

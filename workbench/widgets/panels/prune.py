@@ -4,12 +4,12 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-import ipywidgets as widgets
 import pandas as pd
 
 from workbench.editing.edits.prune import Prune, PruningCache
 from workbench.errors import TableError
 from workbench.session.session import Session
+from workbench.widgets import ui
 from workbench.widgets.grid.records import format_count, format_quantity
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.views import button, set_class
@@ -25,25 +25,25 @@ class PruneDialog:
         self._session, self._command = session, command
         self._cache: PruningCache | None = None
         self._paths: list[str] = []
-        self._keep = widgets.BoundedFloatText(60, min=0.1, max=99.9, step=5, description="Keep")
-        self._of = widgets.Dropdown(options=_MEASURES, description="% of the")
-        self._only_selected = widgets.Checkbox(description="Cut only the selection", indent=False)
+        self._keep = ui.BoundedFloatText(60, min=0.1, max=99.9, step=5, description="Keep")
+        self._of = ui.Dropdown(options=_MEASURES, description="% of the")
+        self._only_selected = ui.Checkbox(description="Cut only the selection", indent=False)
         for control in (self._keep, self._of, self._only_selected):
             control.observe(lambda _: command("preview-pruning"), "value")
-        self._preview = widgets.HTML().add_class("wb-prune-preview")
+        self._preview = ui.HTML().add_class("wb-prune-preview")
         buttons = [
             button("preview-pruning", command, "Preview", "Choose the widths, and change nothing"),
             button("apply-pruning", command, "Apply", "Prune the model, as one edit"),
             button("close-pruning", command, "Close", "Leave the model as it is"),
         ]
         parts = [
-            widgets.HTML("<b>Prune to a budget</b>"),
-            widgets.HBox([self._keep, self._of]),
+            ui.HTML("<b>Prune to a budget</b>"),
+            ui.HBox([self._keep, self._of]),
             self._only_selected,
             self._preview,
-            widgets.HBox([each.add_class("wb-offer").add_class("wb-once") for each in buttons]),
+            ui.HBox([each.add_class("wb-offer").add_class("wb-once") for each in buttons]),
         ]
-        self.widget = widgets.VBox(parts).add_class("wb-prune-dialog").add_class("wb-hidden")
+        self.widget = ui.VBox(parts).add_class("wb-prune-dialog").add_class("wb-hidden")
 
     def open(self) -> None:
         self._cache = self._cache or PruningCache()

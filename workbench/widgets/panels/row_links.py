@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from html import escape
 
-import ipywidgets as widgets
-
+from workbench.widgets import ui
 from workbench.widgets.views import button, set_class
 
 _MOST_LINKS = 12
@@ -17,11 +16,11 @@ class RowLinks:
     def __init__(self, command: Callable[..., object], root: str) -> None:
         """`root` is what to call the row whose path is empty."""
         self._command, self._root = command, root
-        self._label, self._rest = widgets.HTML(), widgets.HTML()
+        self._label, self._rest = ui.HTML(), ui.HTML()
         # They are reused, since making a widget is slow.
-        self._buttons: list[widgets.Button] = []
+        self._buttons: list[ui.Button] = []
         self._keys: list[str] = []
-        self.widget = widgets.Box([self._label, self._rest]).add_class("wb-row-links")
+        self.widget = ui.Box([self._label, self._rest]).add_class("wb-row-links")
 
     def show(self, label: str, keys: Mapping[str, str]) -> None:
         """`keys` are the rows' keys by path."""

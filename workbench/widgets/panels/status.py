@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from html import escape
 
-import ipywidgets as widgets
 import pandas as pd
 
 from workbench.editing.report import Report
 from workbench.errors import describe_row
 from workbench.model.progress import Task
+from workbench.widgets import ui
 from workbench.widgets.grid.records import format_count, format_quantity
 from workbench.widgets.views import button, set_class
 
@@ -20,17 +20,17 @@ class Status:
         """`named` gives the calls in a report the bench's real name."""
         self._named = named
         self._report: Report | None = None
-        self._totals = widgets.HTML().add_class("wb-totals")
-        self._text = widgets.HTML().add_class("wb-status-text")
+        self._totals = ui.HTML().add_class("wb-totals")
+        self._text = ui.HTML().add_class("wb-status-text")
         tooltip = "How far this edit moved the outputs. It takes two passes of the example."
         self._drift = button("drift", command, "Measure drift", tooltip).add_class("wb-offer")
-        line = widgets.HBox([self._text, self._drift]).add_class("wb-status")
-        self._task = widgets.HTML()
+        line = ui.HBox([self._text, self._drift]).add_class("wb-status")
+        self._task = ui.HTML()
         # A busy kernel takes no clicks, so the browser interrupts it.
-        stop = widgets.Button(description="Stop", tooltip="Interrupt the kernel")
+        stop = ui.Button(description="Stop", tooltip="Interrupt the kernel")
         stop.add_class("wb-interrupt").add_class("wb-offer")
-        self._busy = widgets.HBox([stop, self._task]).add_class("wb-task").add_class("wb-hidden")
-        self.widget = widgets.VBox([self._totals, self._busy, line]).add_class("wb-footer")
+        self._busy = ui.HBox([stop, self._task]).add_class("wb-task").add_class("wb-hidden")
+        self.widget = ui.VBox([self._totals, self._busy, line]).add_class("wb-footer")
 
     def show_totals(self, shapes: pd.DataFrame, *, training: bool) -> None:
         root = shapes.iloc[0]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import ipywidgets as widgets
 
+from workbench.widgets import ui
 from workbench.widgets.views import TabBar, set_class
 
 
@@ -29,9 +30,9 @@ class Tabs:
         self._tabs, self._names = tabs, [tab.name for tab in tabs]
         self._bar = TabBar(labels=self._names)
         pages = [tab.page.add_class("wb-page") for tab in tabs]
-        self._stack = widgets.Stack(pages, selected_index=0).add_class("wb-pages")
+        self._stack = ui.Stack(pages, selected_index=0).add_class("wb-pages")
         self._link = widgets.jsdlink((self._bar, "index"), (self._stack, "selected_index"))
-        self.widget = widgets.VBox([self._bar, self._stack])
+        self.widget = ui.VBox([self._bar, self._stack])
         self._bar.observe(lambda _: self._tell_pages(), "index")
         self._tell_pages()
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-import ipywidgets as widgets
-
 from workbench.model.devices import Placement, available_devices
+from workbench.widgets import ui
 from workbench.widgets.views import button, hide_label, set_class
 
 # Command, icon, label and tooltip.
@@ -19,19 +18,17 @@ _BUTTONS = (
 class Toolbar:
     """The buttons that run the model, and the device menu. The grid has its own for editing."""
 
-    def __init__(self, command: Callable[..., object], training: Iterable[widgets.Button]) -> None:
+    def __init__(self, command: Callable[..., object], training: Iterable[ui.Button]) -> None:
         self._command = command
         self._buttons = {
             name: button(name, command, label, tooltip, icon)
             for name, icon, label, tooltip in _BUTTONS
         }
-        self._device = hide_label(widgets.Dropdown(tooltip="The model's device")).add_class(
-            "wb-device"
-        )
+        self._device = hide_label(ui.Dropdown(tooltip="The model's device")).add_class("wb-device")
         self._device.observe(self._device_chosen, "value")
         self._filling = False
         run, *others = self._buttons.values()
-        self.widget = widgets.HBox([run, *training, *others, self._device]).add_class("wb-toolbar")
+        self.widget = ui.HBox([run, *training, *others, self._device]).add_class("wb-toolbar")
 
     def show_code_is_open(self, is_open: bool) -> None:
         set_class(self._buttons["code"], "wb-pressed", is_open)

@@ -6,13 +6,12 @@ from html import escape
 from numbers import Real
 from typing import Any
 
-import ipywidgets as widgets
-
 from workbench.editing.learning_rate import require_lr
 from workbench.errors import TableError
 from workbench.session.session import Session
 from workbench.session.view import Progress, TrainingStatus
 from workbench.training.data import own_batch_size
+from workbench.widgets import ui
 from workbench.widgets.panels.indicator import show_indicators
 from workbench.widgets.run_summary import figures_text, place_text
 from workbench.widgets.views import button, set_class
@@ -50,19 +49,19 @@ class TrainingBar:
         self._lock, self._is_drawing = threading.RLock(), False
         self._drawn_rate: str | None = None
         # Text, since a number field will not take 3e-4 as it is typed.
-        self._rate = widgets.Text(description="lr", placeholder="its own", continuous_update=False)
+        self._rate = ui.Text(description="lr", placeholder="its own", continuous_update=False)
         self._rate.tooltip = "The first parameter group's rate. You can change it while it trains."
         self._fields = {
             "lr": self._rate,
-            "epochs": widgets.BoundedIntText(min=1, max=10**15, description="epochs"),
-            "batch_size": widgets.BoundedIntText(min=1, max=10**15, description="batch"),
-            "optimizer": widgets.Dropdown(description="optimiser"),
-            "validation": widgets.Dropdown(description="held out"),
+            "epochs": ui.BoundedIntText(min=1, max=10**15, description="epochs"),
+            "batch_size": ui.BoundedIntText(min=1, max=10**15, description="batch"),
+            "optimizer": ui.Dropdown(description="optimiser"),
+            "validation": ui.Dropdown(description="held out"),
         }
         for name, control in self._fields.items():
             control.observe(lambda change, name=name: self._changed(name, change["new"]), "value")
-        self._progress = widgets.HTML().add_class("wb-progress")
-        self.widget = widgets.HBox([*self._fields.values(), self._progress])
+        self._progress = ui.HTML().add_class("wb-progress")
+        self.widget = ui.HBox([*self._fields.values(), self._progress])
         self.widget.add_class("wb-training")
         show_indicators()
         self.show()
@@ -143,7 +142,7 @@ class TrainingBar:
         _offer(self._fields["validation"], labels or {_OWN: _OWN}, held_out if shares else _OWN)
 
 
-def _offer(dropdown: widgets.Dropdown, options: dict[str, Any], value: Any) -> None:
+def _offer(dropdown: ui.Dropdown, options: dict[str, Any], value: Any) -> None:
     with dropdown.hold_sync():
         if dropdown.options != tuple(options.items()):
             dropdown.options = tuple(options.items())

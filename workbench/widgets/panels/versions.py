@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-import ipywidgets as widgets
 import pandas as pd
 
 from workbench.model import progress
 from workbench.session.quality import FIGURES
 from workbench.session.session import Session
+from workbench.widgets import ui
 from workbench.widgets.charts.costs import format_seconds
 from workbench.widgets.charts.versions import size_against_quality
 from workbench.widgets.grid.records import format_count, format_quantity
@@ -36,7 +36,7 @@ class VersionList:
     def __init__(self, session: Session, command: Callable[..., object]) -> None:
         self._session, self._is_open = session, False
         self._versions = pd.DataFrame()
-        self.choice = hide_label(widgets.Select(rows=6, tooltip="Versions of the model"))
+        self.choice = hide_label(ui.Select(rows=6, tooltip="Versions of the model"))
         self.restore = button(
             "restore",
             lambda name: command(name, {"version": self.choice.value}),
@@ -49,19 +49,18 @@ class VersionList:
             self.restore,
         ]
         self._axes = [
-            hide_label(widgets.Dropdown(tooltip=f"The chart's {axis}"))
-            for axis in ("quality", "size")
+            hide_label(ui.Dropdown(tooltip=f"The chart's {axis}")) for axis in ("quality", "size")
         ]
         for dropdown in self._axes:
             dropdown.observe(lambda _: self._draw_chart(), "value")
-        self._heading = widgets.HTML().add_class("wb-version-heading")
-        self._about = widgets.HTML().add_class("wb-version-note")
+        self._heading = ui.HTML().add_class("wb-version-heading")
+        self._about = ui.HTML().add_class("wb-version-note")
         self.chart = Chart()
         self.chart.on_row_click(lambda number: command("restore", {"version": int(number)}))
-        bar = widgets.HBox([*(each.add_class("wb-once") for each in buttons), *self._axes])
-        listing = widgets.VBox([self._heading, self.choice]).add_class("wb-version-list")
-        body = widgets.HBox([listing, self.chart]).add_class("wb-version-body")
-        self.widget = widgets.VBox([bar.add_class("wb-toolbar"), body, self._about]).add_class(
+        bar = ui.HBox([*(each.add_class("wb-once") for each in buttons), *self._axes])
+        listing = ui.VBox([self._heading, self.choice]).add_class("wb-version-list")
+        body = ui.HBox([listing, self.chart]).add_class("wb-version-body")
+        self.widget = ui.VBox([bar.add_class("wb-toolbar"), body, self._about]).add_class(
             "wb-versions"
         )
 
@@ -103,12 +102,12 @@ class VersionList:
         set_class(self.chart, "wb-hidden", figure is None)
 
 
-def _offer(dropdown: widgets.Dropdown, names: Sequence[str]) -> None:
+def _offer(dropdown: ui.Dropdown, names: Sequence[str]) -> None:
     options = tuple((_COLUMNS[name][0], name) for name in names)
     if options != tuple(dropdown.options):
         chosen, dropdown.options = dropdown.value, options
         dropdown.value = chosen if chosen in names else next(iter(names), None)
-    dropdown.layout.display = None if len(names) > 1 else "none"
+    set_class(dropdown, "wb-hidden", len(names) < 2)
 
 
 def _lines(versions: pd.DataFrame) -> list[str]:

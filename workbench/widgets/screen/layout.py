@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import ipywidgets as widgets
-
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
+from workbench.widgets import ui
 from workbench.widgets.graph.panel import GRAPH, GraphPanel
 from workbench.widgets.grid.measured import MEASURED
 from workbench.widgets.grid.table import Table
@@ -60,7 +59,7 @@ class Panels:
         self.profile = ProfilePanel(session, command)
         self.prune = PruneDialog(session, command)
         self.graph = GraphPanel(session, self.snapshot)
-        self._layout = widgets.Box()
+        self._layout = ui.Box()
         self.overview = Overview(
             session,
             show_run,
@@ -72,10 +71,10 @@ class Panels:
             Tab("Versions", self.versions.widget, self.versions.set_open),
         )
 
-        bars = widgets.HBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
+        bars = ui.HBox([self.toolbar.widget, self.training.widget]).add_class("wb-top")
         parts = [bars, self.grid, self.prune.widget, self.status.widget, self.code.widget]
         self._layout.children = (*parts, self.overview.widget, self.inspector.widget)
-        self.widget = widgets.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
+        self.widget = ui.Box([self._layout.add_class("wb-layout")]).add_class("wb-screen")
         tab_button = TabButton(screen=self.widget.model_id).add_class("wb-open-tab")
         self.toolbar.widget.children += (tab_button,)
 
