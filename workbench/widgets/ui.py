@@ -4,7 +4,8 @@ The style sheet lays them all out. A screen has over a hundred, and their empty 
 third of what a page has to load. Since one layout is shared, never set anything on it.
 """
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import ipywidgets
 import traitlets
@@ -14,6 +15,9 @@ class SharedLayout(ipywidgets.DOMWidget):
     """Gives a widget the one layout of the process."""
 
     _shared: ClassVar[list[ipywidgets.Layout]] = []
+
+    # Declared for its type alone.
+    add_class: Callable[[str], Self]
 
     @traitlets.default("layout")
     def _shared_layout(self) -> ipywidgets.Layout:
