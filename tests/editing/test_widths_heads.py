@@ -143,6 +143,7 @@ def test_the_config_follows_when_all_layers_have_as_many_heads(name, tmp_path):
     ("name", "part", "options", "nearest"),
     [
         ("gpt2", "c_attn", {"out_features": 29}, [24, 36]),
+        ("gpt2", "c_attn", {"out_features": 52}, [48, 60]),
         ("llama", "q_proj", {"out_features": 18}, [16, 24]),
         ("llama", "", {"num_attention_heads": 5}, [4, 6]),
         ("llama", "", {"num_attention_heads": 6, "num_key_value_heads": 1}, []),

@@ -52,7 +52,7 @@ def set_counts(draft: Draft, paths: Sequence[str], options: Options) -> dict[str
 def _counts(options: Options, names: Iterable[str]) -> dict[str, int]:
     """The positive integers among the options of these names, in the order of the names."""
     values = ((name, options.get(name)) for name in names)
-    numbers = ((k, int(v)) for k, v in values if isinstance(v, Integral) and type(v) is not bool)
+    numbers = ((k, int(v)) for k, v in values if type(v) is not bool and isinstance(v, Integral))
     return {name: number for name, number in numbers if number > 0}
 
 

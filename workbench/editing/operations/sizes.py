@@ -52,9 +52,9 @@ class WrittenSize(NamedTuple):
     def occurrences(self) -> list["WrittenSize"]:
         """Each place in the function that computes the same, as `width // heads` may be in many."""
         node, source = self.location.node, self.location.source
-        if isinstance(node, ast.Name) and (node := _assigned(node, source)) is None:
+        if (value := _assigned(node, source) if isinstance(node, ast.Name) else node) is None:
             return [self]
-        alike = (each for each in source.nodes if ast.unparse(each) == ast.unparse(node))
+        alike = (each for each in source.nodes if ast.unparse(each) == ast.unparse(value))
         return [self.at(each) for each in alike if isinstance(each, ast.expr)]
 
     def describe(self, new: int) -> str:

@@ -149,12 +149,19 @@ class WidthSearch:
             raise
 
     def _nearest(self, request: Callable[[int], Sizes], old: int, new: int) -> list[int]:
-        solver = Solver(self._graph)
-        solver.pins |= self._pins
+        plain, informed = Solver(self._graph), Solver(self._graph)
+        informed.pins |= self._pins
 
-        def is_solvable(value: int, *, whole_heads: bool) -> bool:
+        def has_whole_heads(value: int) -> bool:
+            # What a forward seemed to fix at an uneven size may well change with whole heads.
             with suppress(WidthConflict):
-                return bool(solver.solve(request(value), whole_heads=whole_heads))
+                sizes = plain.solve(request(value), whole_heads=True)
+                return not self._graph.head_axes.isdisjoint(sizes)
+            return False
+
+        def is_solvable(value: int) -> bool:
+            with suppress(WidthConflict):
+                return bool(informed.solve(request(value)))
             return False
 
         def runs(value: int) -> bool:
@@ -163,7 +170,7 @@ class WidthSearch:
                 return bool(search.resize(request(value)))
             return False
 
-        tests = (partial(is_solvable, whole_heads=is_whole) for is_whole in (True, False))
+        tests = (has_whole_heads, is_solvable) if self._graph.attentions else (is_solvable,)
         return next(filter(None, (nearest_sizes(old, new, test, runs) for test in tests)), [])
 
     def resize_for_attributes(self, settings: Sequence[Setting]) -> WidthEdit | None:
