@@ -7,6 +7,7 @@ from functools import cache
 
 import diffusers
 import lightning
+import onnx
 import peft
 import pytest
 import segmentation_models_pytorch as smp
@@ -46,6 +47,10 @@ def bert():
 def t5():
     config = hf.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
     return hf.T5ForConditionalGeneration(config)
+
+
+def onnx_conv_options():
+    return onnx.defs.get_schema("Conv").attributes
 
 
 @cache
@@ -291,6 +296,23 @@ CHECKS = {
     "LORA_PATTERNS": lambda g: has(lora_config(), *g, *g.values()),
     "LORA_RANK_OR_SCALE": lambda g: (
         sum(bool(g.fullmatch(f"{n}.shape[{d}]")) for n in lora().state_dict() for d in (0, 1)) == 2
+    ),
+    "INVERTED_PADDING_INPUT": lambda g: any(
+        map(g.fullmatch, inspect.signature(nn.TransformerEncoder.forward).parameters)
+    ),
+    "LOGITS_OUTPUT": lambda g: bert()(IDS)[g].shape == (1, 2),
+    # The labels of a graph
+    "KERNEL_OPTIONS": lambda g: has(nn.Conv2d(1, 1, 1), g[0]) and g[1] in onnx_conv_options(),
+    "STRIDE_OPTIONS": lambda g: has(nn.Conv2d(1, 1, 1), g[0]) and g[1] in onnx_conv_options(),
+    "WIDTH_OPTIONS": lambda g: (
+        list(
+            map(
+                getattr,
+                (nn.Conv1d(1, 3, 1), nn.Linear(1, 3), nn.Embedding(1, 3), hf.Conv1D(3, 1)),
+                g,
+            )
+        )
+        == [3] * 4
     ),
     # State that belongs to one process
     "TRAINERS": lambda g: all(vars(Lit())[name] == empty() for name, empty in g.items()),
