@@ -27,7 +27,7 @@ from workbench.model.save_guard import SaveGuard, is_guard
 from workbench.model.transient import is_empty, is_installed_on_demand, transient
 from workbench.rows import limits
 from workbench.rows.limits import require_count, require_plain, too_deep
-from workbench.rows.names import importable_name
+from workbench.rows.names import importable_name, why_unnamed
 from workbench.rows.options import is_literal
 from workbench.rows.row import SHARED, Row, join, walk
 from workbench.rows.wires import Wires
@@ -98,7 +98,7 @@ class _Encoder:
             if row.cls and module not in KINDS and module != SHARED:
                 if not (module := importable_name(row.cls) or ""):
                     cause = f"Its class {row.cls.__qualname__} cannot be stored."
-                    raise TableError(f"{cause} Define it at the top of a module.")
+                    raise TableError(f"{cause} {why_unnamed(row.cls)}")
                 # Tells a row that is restored from one whose constructor is to be called.
                 if row.origin and (row.origin.tensor_ids or not row.children):
                     options["@tensors"] = list(row.origin.tensor_ids)
