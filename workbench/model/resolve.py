@@ -16,7 +16,8 @@ from workbench.errors import TableError, blame, suggest
 from workbench.model import implied
 from workbench.model.constructor_options import require_effect
 from workbench.model.decode import Decoder
-from workbench.model.forward.edits import OPTION, called_children, following_children, from_option
+from workbench.model.forward.containers import is_container
+from workbench.model.forward.edits import OPTION, called_children, edits_in, following_children
 from workbench.model.forward_source import optional_children, require_unreferenced, require_usable
 from workbench.model.read import BASE_ATTRIBUTES
 from workbench.rows.extent import require_depth, require_path, require_rows, require_shared_extent
@@ -108,7 +109,7 @@ class Resolver:
         # A child that `forward` can do without leaves None in its place.
         emptied = set() if has_implied else (set(before) - now) & optional_children(row.cls)
         # An edited forward calls further children, and does without those that have left it.
-        was, now = (called_children(from_option(r.options.get(OPTION))) for r in (row.origin, row))
+        was, now = (called_children(edits_in(each)) for each in (row.origin, row))
         needed = [name for name in before if name not in emptied | was]
         children = [child for child in row.children if child.name not in now]
         is_refilled = has_implied and self._refill
@@ -231,6 +232,10 @@ def _with_named_children(row: Row, kind: Kind | None) -> Row:
     if issubclass(cls, nn.ModuleList):
         names = [str(position) for position in range(len(row.children))]
     else:
+        if is_container(cls) and (added := called_children(edits_in(row))):
+            # Those that an edited forward calls are no part of the sequence, nor of its numbering.
+            last = sorted(row.children, key=lambda child: child.name in added)
+            row = replace(row, children=tuple(last))
         names = child_names(row.children, _default_names(row, kind))
     if dotted := [name for name in names if "." in name]:
         raise TableError(f"A child's name cannot hold a dot: {dotted[0]!r}.", column="name")

@@ -93,7 +93,7 @@ class ScriptWriter:
         """The expression for what a new row is made from."""
         if isinstance(source, type):
             return quote(kind.name) if (kind := kind_of(source)) else self._value(line, source)
-        if isinstance(source, str | nn.Module) or is_literal(source):
+        if isinstance(source, str) or callable(source) or is_literal(source):
             return self._value(line, source)
         try:
             row = source if isinstance(source, Row) else nest(placed_rows(source))[0]

@@ -27,7 +27,9 @@ class Cell(torch.nn.Module):
 
 class Looping(nn.Sequential):
     def forward(self, x):
-        return x + super().forward(x)
+        for child in self.children():
+            x = x + child(x)
+        return x
 
 
 class Odd(Layers):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from workbench.catalog.onnx.operator import Operator
@@ -16,6 +17,7 @@ from workbench.editing.edits.plan import Call
 from workbench.editing.operations.stage import (
     called_children_among,
     edit_targets,
+    is_added,
     is_operation,
     operations_among,
 )
@@ -32,7 +34,7 @@ from workbench.rows.row import SHARED, Row, ancestors, find, join, parent_path, 
 from workbench.rows.wires import GRAPH, unwired
 
 # What a new row can be made from.
-Source = str | type[nn.Module] | nn.Module | Spec | Row
+Source = str | Callable[..., Any] | nn.Module | Spec | Row
 # One of "before", "after" and "into", with a path.
 Place = Mapping[str, str]
 # The same, with a pattern or several paths.
@@ -115,9 +117,16 @@ class Duplicate(Edit):
         return Call("duplicate", (self.path,))
 
     def stage(self, draft: Draft) -> None:
-        rows, paths = draft.rows(), draft.expand([self.path])
-        copies = [(edits.place(rows, after=p), edits.as_copy(find(rows, p))) for p in paths]
-        _insert(draft, rows, copies)
+        paths = draft.expand([self.path])
+        # A row that an edited forward calls needs a call for its copy too.
+        for path in [path for path in paths if is_added(draft.model, path)]:
+            copy = partial(edits.as_copy, find(draft.rows(), path))
+            if not _edit_operations(draft, [path], AFTER, copy):
+                paths = [other for other in paths if other != path]
+        if paths:
+            rows = draft.rows()
+            copies = [(edits.place(rows, after=p), edits.as_copy(find(rows, p))) for p in paths]
+            _insert(draft, rows, copies)
 
 
 @dataclass(frozen=True)
@@ -212,6 +221,9 @@ class Move(Edit):
             rows = _bypassed(rows, path)
         moved = edits.move(rows, path, where)
         if where.parent == parent_path(path):
+            if is_added(draft.model, path):
+                cause = "An edited forward calls it in one place, so moving it changes nothing."
+                raise TableError(cause, row=path)
             require_order_matters(find(rows, where.parent), path)
         elif find(rows, where.parent).module == GRAPH:
             # The graph's path may shift, so it is wired before the row leaves its old place.
@@ -304,7 +316,12 @@ def _new_row(draft: Draft, source: Source, options: Any) -> Row:
         # A class that the user's own code hands over needs no trust.
         draft.state.trust.classes[class_name(source)] = source
         source = kind.name if kind else class_name(source)
+    if callable(source) and not isinstance(source, nn.Module):
+        source = _kind_for(source)
     if isinstance(source, str):
+        # The paths of operations spell it `log_softmax`, where the kind is `logsoftmax`.
+        if not kind_named(source) and (kind := kind_named(source.strip().replace("_", ""))):
+            source = kind.name
         with blame(column="options"):
             args, named = read_options(options)
         return Row(source.strip(), options=named, args=args, parms={}, buffers={})
@@ -315,6 +332,18 @@ def _new_row(draft: Draft, source: Source, options: Any) -> Row:
         if others:
             raise TableError("The table has several top rows. Put them under a sequential.")
     return edits.as_copy(source)
+
+
+def _kind_for(function: Any) -> str:
+    """The name of the kind that computes one of torch's functions, such as `F.gelu`."""
+    name = getattr(function, "__name__", type(function).__name__)
+    is_torchs = any(getattr(home, name, None) is function for home in (nn.functional, torch))
+    if not (is_torchs and (kind := kind_named(name.replace("_", "")))):
+        raise TableError(
+            f"{name} is not a module. Give a kind, a class or a module, or "
+            'call a function from a row of the kind "callback".'
+        )
+    return kind.name
 
 
 def _wired_as(rows: Row, path: str, new: Row) -> Row:

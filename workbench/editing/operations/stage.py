@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress, count, takewhile
 from operator import is_not
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from workbench.analysis.trace import Trace, paths_in
-from workbench.catalog.registry import kind_named
+from workbench.catalog.registry import kind_named, unknown_kind
 from workbench.editing.edits.draft import Draft
+from workbench.editing.operations.arguments import options_from
 from workbench.editing.operations.targets import Target, Targets
 from workbench.editing.operations.wiring import Wiring
 from workbench.editing.report import Report, joined
@@ -20,12 +21,20 @@ from workbench.errors import TableError, blame, describe_row
 from workbench.execution.operations import has_own_forward
 from workbench.model.dynamic_classes import static_class
 from workbench.model.forward.classes import SetEditedClass, class_with, edits_of
-from workbench.model.forward.edits import AFTER, BEFORE, REPLACE, ForwardEdit, is_child_name
+from workbench.model.forward.edits import (
+    AFTER,
+    BEFORE,
+    REPLACE,
+    ForwardEdit,
+    called_children,
+    is_child_name,
+)
 from workbench.model.forward.methods import edited_methods
 from workbench.model.forward_source import names_its_children
 from workbench.model.read import children_of, module_at, unwrap
 from workbench.model.writes import perform
 from workbench.rows import edits
+from workbench.rows.options import format_options
 from workbench.rows.patterns import split_operation
 from workbench.rows.row import Row, is_position, is_within, join, parent_path
 
@@ -60,6 +69,12 @@ def is_operation(model: nn.Module, path: str) -> bool:
     return isinstance(path, str) and bool(split_operation(path)) and module_at(model, path) is None
 
 
+def is_added(model: nn.Module, path: str) -> bool:
+    """Whether an edit of its parent's forward is what calls the row."""
+    parent = module_at(unwrap(model), parent_path(path)) if path else None
+    return parent is not None and path.rpartition(".")[2] in called_children(edits_of(parent))
+
+
 def called_children_among(draft: Draft, paths: Sequence[str], name: str | None) -> list[Target]:
     """The targets of the rows beside which a new row, of this `name`, would not be called."""
     model, named = unwrap(draft.model), []
@@ -68,7 +83,8 @@ def called_children_among(draft: Draft, paths: Sequence[str], name: str | None) 
         if parent is not None and module_at(model, path) is not None and has_own_forward(parent):
             # A forward may await an optional child, as a block does its `downsample`.
             is_slot = name is not None and getattr(parent, name, ...) is None
-            if names_its_children(type(parent), children_of(parent)) and not is_slot:
+            is_named = names_its_children(type(parent), children_of(parent))
+            if (is_named or is_added(model, path)) and not is_slot:
                 named.append(path)
     if not named or not (trace := draft.traces.with_operations(model)).dataflow:
         return []
@@ -91,10 +107,14 @@ def edit_targets(
     before = draft.traces.with_operations(unwrap(draft.model))
     wiring, additions = Wiring(before, [each for each in targets if each.locations]), []
     taken: dict[nn.Module, set[str]] = defaultdict(set)
+    notes: dict[str, None] = {}
     for target in targets:
         with blame(target.path):
             row = (new_row or _IDENTITY)()
             edit = wiring.edit(target, action, _class_of(draft, row) if new_row else None)
+            if new_row and (options := _inherited(target, row, edit)):
+                row = replace(row, options=options)
+                notes[f"Taken over from the operation: {format_options(options)}."] = None
             child = _name(target, row, action, name, taken[target.module])
             additions.append(
                 _Addition(target, replace(row, name=child), edit._replace(child=child))
@@ -106,13 +126,24 @@ def edit_targets(
     rows, summaries = draft.rows(), [_summary(each, is_removal=not new_row) for each in additions]
     changes = {path: partial(_with_children, before, own) for path, own in by_owner.items()}
     draft.set_rows(rows, edits.change(rows, changes), joined(summaries))
-    for note in _checked(draft.trace(), before, additions):
+    for note in (*notes, *_checked(draft.trace(), before, additions)):
         draft.note(note)
 
 
 def _class_of(draft: Draft, row: Row) -> type[nn.Module]:
     kind = kind_named(row.module)
+    if not (row.cls or kind or "." in row.module):
+        raise unknown_kind(row.module)
     return row.cls or (kind.cls if kind else draft.state.trust.find_class(row.module))
+
+
+def _inherited(target: Target, row: Row, edit: ForwardEdit) -> dict[str, Any]:
+    """A replacement that was given no options takes the operation's, such as a softmax's `dim`."""
+    kind = kind_named(row.module)
+    is_bare = not (row.options or row.args or row.cls)
+    if not (kind and is_bare and edit.action == REPLACE and edit.operands):
+        return {}
+    return options_from(target, edit.operands[0], kind)
 
 
 def _name(target: Target, row: Row, action: str, given: str | None, added: set[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from workbench.errors import TableError
 from workbench.rows.options import brief_repr
-from workbench.rows.row import Row, join
+from workbench.rows.row import Origin, Row, join
 
 OPTION = "@forward"
 VERSION = 1
@@ -101,7 +101,7 @@ def _edit(record: Mapping[str, Any]) -> ForwardEdit:
     return edit
 
 
-def edits_in(row: Row) -> Edits:
+def edits_in(row: Row | Origin) -> Edits:
     return from_option(row.options.get(OPTION))
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from workbench.errors import TableError
 from workbench.model.forward import syntax
-from workbench.model.forward.edits import ForwardEdit, Step
+from workbench.model.forward.containers import listing_methods
+from workbench.model.forward.edits import ForwardEdit, Step, called_children
 from workbench.model.forward.functions import Function, function_named
 from workbench.model.forward.source import FunctionSource, nodes_in, source_of
 from workbench.model.forward.syntax import ORIGIN, attribute, name
@@ -46,6 +47,8 @@ def edited_methods(base: type, edits: Sequence[ForwardEdit]) -> list[EditedMetho
         if ":" in function:
             raise TableError(f"An edit starts in a method, not in {function}.", column="options")
         _Rewriter(base, function_named(base, function, {}), made, group, 0).add(function)
+    for method, text, original in listing_methods(base, called_children(edits)):
+        made[method] = EditedMethod(method, text, "self", original, {}, (), method, [])
     return list(made.values())
 
 
