@@ -11,9 +11,10 @@ from torch import nn
 
 from workbench.analysis.lost_batch import lost_batch
 from workbench.analysis.overwrites import overwritten
-from workbench.analysis.trace import Trace
+from workbench.analysis.trace import Trace, trace_pass
 from workbench.catalog.onnx.control import Unknown
 from workbench.execution.fake import LAZY
+from workbench.execution.operations import OperationNames
 from workbench.model.read import children_of
 from workbench.rows.row import parent_path
 
@@ -72,8 +73,17 @@ def _problems(trace: Trace, advise: Callable[[Trace], str]) -> dict[str, str]:
     unknown = {path: module.problem for path, module in trace.rows if isinstance(module, Unknown)}
     if trace.failure is None:
         return unknown | overwritten(trace) | lost_batch(trace)
-    text = f"{trace.failure.describe()} {advise(trace)}"
+    text = f"{trace.failure.describe(_failed_operation(trace))} {advise(trace)}"
     return unknown | {trace.failure.call.path: text.rstrip()}
+
+
+def _failed_operation(trace: Trace) -> str:
+    """The path of the operation at which a row's own code failed, which takes a further pass."""
+    if trace.dataflow or not (trace.failure and trace.failure.line):
+        return ""
+    names = OperationNames(lists_all=False)
+    again = trace_pass(trace.rows, trace.example, trace.kind, operations=names).failure
+    return again.call.path if again and again.call.operation else ""
 
 
 def _parameter_counts(trace: Trace) -> list[int]:

@@ -19,8 +19,8 @@ Modules = Mapping[str, nn.Module]
 
 
 def remove_row(modules: Modules, path: str) -> Fix:
-    """Remove a row from a Sequential. Anywhere else it becomes an identity."""
-    if _is_in_sequence(modules, path):
+    """Remove a row from a Sequential, or an operation. Any other row becomes an identity."""
+    if path not in modules or _is_in_sequence(modules, path):
         return Fix(f"Remove {named([path])}", (Remove([path]),))
     return replace([path], "identity")
 

@@ -52,7 +52,7 @@ class PassAnalysis:
         self.input, self.outputs = measured.input, measured.outputs
         # Each operation that cuts the graph, with the autograd nodes of what it was given.
         self.cuts = measured.cuts
-        self.call_counts = Counter(stats.path for stats in self.outputs)
+        self.call_counts = Counter(stats.path for stats in self.outputs) + measured.operations
         # The last row with weights that ran.
         self.last_layer = next((s.path for s in reversed(self.outputs) if s.has_weights), None)
         # The copy's parameters by path, with their gradients.
@@ -144,6 +144,7 @@ class _OutputObserver(Observer):
     def __init__(self) -> None:
         self.input, self.outputs = OutputStats(""), list[OutputStats]()
         self.cuts: list[tuple[Operation, list[graph.Node]]] = []
+        self.operations: Counter[str] = Counter()
         self._inputs: dict[Site, list[Tensor]] = {}
 
     def enter(self, call: RowCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -153,6 +154,7 @@ class _OutputObserver(Observer):
 
     def leave(self, call: RowCall, output: Any) -> None:
         if call.operation:
+            self.operations[call.path] += 1
             nodes = [tensor.grad_fn for tensor in self._inputs.pop(call.site) if tensor.grad_fn]
             is_shaped_only = call.operation.name.endswith("_like") or "new_" in call.operation.name
             if nodes and not (is_shaped_only or any(t.requires_grad for t in tensors_in(output))):

@@ -61,10 +61,11 @@ class PassFailure:
     # The axis of that input which has the features, if that is clear.
     features: int | None = None
 
-    def describe(self) -> str:
+    def describe(self, operation: str = "") -> str:
         """Why the pass failed, and what to do about it if that is plain."""
         line = self.line.as_sentence() if self.line else ""
-        return " ".join(filter(None, (self._cause("It"), self._advice(), line)))
+        where = operation and f'It is the operation "{operation}".'
+        return " ".join(filter(None, (self._cause("It"), self._advice(), where, line)))
 
     def consequence(self) -> str:
         """The failure as a clause about what an edit leads to, without advice."""

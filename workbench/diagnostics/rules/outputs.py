@@ -8,17 +8,19 @@ from torch import Tensor, nn
 
 from workbench.diagnostics import fixes
 from workbench.diagnostics.evidence import Evidence
-from workbench.diagnostics.finding import Finding, Severity
+from workbench.diagnostics.finding import Finding, Fix, Severity
 from workbench.diagnostics.pass_analysis import PassAnalysis
 from workbench.diagnostics.registry import rule
 from workbench.diagnostics.trial import forward
 from workbench.errors import TableError
 from workbench.execution import autograd_graph as graph
 from workbench.execution.losses import prediction
+from workbench.execution.operations import Operation
 from workbench.rows.row import parent_path
 
 _TAKE_LOGITS = ("log_softmax", "softmax", "logsumexp", "binary_cross_entropy_with_logits")
 _TAKE_LOGARITHMS = ("nll_loss", "nll_loss2d")
+_ACTIVATIONS = ("softmax", "sigmoid", "tanh", "relu", "relu6", "softplus", "gelu", "silu", "elu")
 # The share of the targets' variance that may lie out of reach.
 _OUT_OF_REACH = 0.02
 # Logits that stay within this of each other, or of 0 for a single one, cannot be confident.
@@ -61,15 +63,26 @@ def _twice_finding(
     if analysis.prediction is not None:
         low, high = analysis.prediction.detach().aminmax()
         message += f" The output lies between {low:.2g} and {high:.2g}."
-    fix = None
-    if path and analysis.is_removable(path):
+    fix, operation = None, analysis.owners.operation_of(producer)
+    if operation:
+        fix = _without(analysis, operation, "logsoftmax" if wants_logs else None)
+    elif path and analysis.is_removable(path):
         module = analysis.modules[path]
         if not wants_logs:
             fix = fixes.remove_row(analysis.modules, path)
         elif type(module) is nn.Softmax:
             fix = fixes.replace([path], "logsoftmax", {"dim": module.dim})
     found = Finding(path or "", "softmax_twice", "error", message, fix)
-    return found.at(analysis.owners.operation_of(producer))
+    return found.at(operation)
+
+
+def _without(analysis: PassAnalysis, operation: Operation, kind: str | None = None) -> Fix | None:
+    """Remove an activation that a forward computes once, or put a `kind` in a softmax's place."""
+    if analysis.call_counts[operation.path] != 1 or operation.name not in _ACTIVATIONS:
+        return None
+    if kind:
+        return fixes.replace([operation.path], kind) if operation.name == "softmax" else None
+    return fixes.remove_row(analysis.modules, operation.path)
 
 
 @rule(unless=["softmax_twice"])
@@ -132,9 +145,9 @@ def _unreachable_targets(analysis: PassAnalysis) -> Finding | None:
         return None
     path = analysis.producing_row(values)
     fix = fixes.remove_row(analysis.modules, path) if analysis.is_removable(path) else None
-    return Finding(path, "output_range", severity, message, fix).at(
-        analysis.producing_operation(values)
-    )
+    if operation := analysis.producing_operation(values):
+        fix = _without(analysis, operation) or fix
+    return Finding(path, "output_range", severity, message, fix).at(operation)
 
 
 def _format_limit(value: float) -> str:

@@ -20,6 +20,9 @@ from workbench.editing.widths.unused import tie_unused
 from workbench.errors import TableError, describe_row
 from workbench.execution.mismatch import size_fix
 from workbench.execution.missing_rows import MissingRow, missing_row
+from workbench.execution.operations import has_own_forward
+from workbench.model.forward_source import forward_uses, names_its_children
+from workbench.model.read import children_of
 from workbench.rows.row import parent_path
 
 # These options may change along with a width, but setting one of them is no width edit.
@@ -124,10 +127,18 @@ def find_fix(trace: Trace) -> MismatchFix | InsertFix | None:
     if trace.failure is None:
         return None
     if row := missing_row(call := trace.failure.call, trace.failure.features):
-        # Any other parent would never call the new row.
         parent = dict(trace.rows)[parent_path(call.path)] if call.path else None
-        return InsertFix(call.path, row) if isinstance(parent, nn.Sequential | Graph) else None
+        return InsertFix(call.path, row) if _would_call_new_row(parent, call.path) else None
     return next(iter(size_fixes(trace)), None)
+
+
+def _would_call_new_row(parent: nn.Module | None, path: str) -> bool:
+    """A forward that calls the row at `path` by name can be edited to call another before it."""
+    if parent is None or isinstance(parent, nn.Sequential | Graph):
+        return parent is not None
+    cls, name = type(parent), path.rpartition(".")[2]
+    is_named = names_its_children(cls, children_of(parent)) and forward_uses(cls, name)
+    return has_own_forward(parent) and is_named
 
 
 def size_fixes(trace: Trace) -> list[MismatchFix]:
