@@ -45,3 +45,15 @@ def test_the_users_own_options_count():
 def test_what_is_no_module_is_refused(module, why):
     with pytest.raises(wb.TableError, match=why):
         wb.Workbench(Settings(), X).replace(":softmax", module)
+
+
+def test_a_computed_argument_is_not_dropped_in_silence():
+    class Computed(nn.Module):
+        def forward(self, x):
+            return x.softmax(dim=x.ndim - 1)
+
+    bench = wb.Workbench(model := Computed(), X)
+    with pytest.raises(wb.TableError, match=r"Its dim is computed, as `x.ndim - 1`"):
+        bench.replace(":softmax", "logsoftmax")
+    bench.replace(":softmax", "logsoftmax", {"dim": 2})
+    assert torch.equal(model(X), X.log_softmax(2))

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +10,10 @@ from torch.overrides import get_testing_overrides
 
 from workbench.catalog.kind import Kind
 from workbench.editing.operations.targets import Target
+from workbench.errors import TableError
 from workbench.rows.options import is_literal
+
+_NOT_SETTINGS = ("inplace", "bias")
 
 
 def options_from(target: Target, input_at: int, kind: Kind) -> dict[str, Any]:
@@ -23,16 +25,20 @@ def options_from(target: Target, input_at: int, kind: Kind) -> dict[str, Any]:
     given = dict(zip(_parameters(target)[1:], later, strict=False))
     given |= {each.arg: each.value for each in node.keywords if each.arg}
     owner = source.function.__code__.co_varnames[:1] if not target.locations[0].steps else ()
-    found = {}
-    # The edit itself keeps a write in place, where other code counts on that.
-    for name in (name for name in kind.options if name in given and name != "inplace"):
+    found, fixed = {}, {k: v for k, v in vars(target.module).items() if is_literal(v)}
+    # The edit itself keeps a write in place, where other code counts on that. A new layer has
+    # tensors of its own.
+    for name in (name for name in kind.options if name in given and name not in _NOT_SETTINGS):
         match given[name]:
-            case ast.Attribute(value=ast.Name(id=word), attr=key) if word in owner:
-                if is_literal(value := vars(target.module).get(key)) and value is not None:
-                    found[name] = value
+            case ast.Attribute(value=ast.Name(id=word), attr=key) if word in owner and key in fixed:
+                found[name] = fixed[key]
             case other:
-                with suppress(ValueError, TypeError):
+                try:
                     found[name] = ast.literal_eval(other)
+                except (ValueError, TypeError):
+                    cause = f"Its {name} is computed, as `{ast.unparse(other)}`."
+                    fix = f"Give {kind.name} its options, with a value for {name}."
+                    raise TableError(f"{cause} {fix}", row=target.path) from None
     return found
 
 
