@@ -28,7 +28,14 @@ def text(mask, name="Llama", **options):
     return llama(name, **options).train(), batch
 
 
+def lstm(*sizes, **options):
+    layer = nn.LSTM(*sizes, **options)
+    return Net(lambda m, x: m.a(x)[0], a=layer), torch.randn(12, 9, layer.input_size)
+
+
 MORE = {
+    "lstm": lambda: lstm(100, 24),
+    "deep lstm": lambda: lstm(4, 64, 2, bidirectional=True, batch_first=True),
     "llama": lambda: text(torch.ones_like(IDS)),
     "padded": lambda: text(PADDED),
     "experts": lambda: text(PADDED, "Mixtral", num_local_experts=2),

@@ -84,6 +84,23 @@ def test_what_a_checkpoint_computes_again_is_backward_time_of_those_rows(clock, 
     assert times(wb.profile(model, X), "", "block.0", "block.1") == [[3, 33], [1, 11], [2, 22]]
 
 
+def test_operations_get_their_share_of_what_a_checkpoint_computes_again(clock):
+    def spend(x, seconds):
+        if torch.overrides.has_torch_function_unary(x):
+            return torch.overrides.handle_torch_function(spend, (x,), x, seconds)
+        Clock.now += seconds
+        return x.sin()
+
+    block = Net(lambda m, x: spend(m.slow(spend(x, 3)), 4), slow=Slow(1, 10))
+    model = Net(
+        lambda m, x: checkpoint(m.block, m.first(x), use_reentrant=False),
+        first=nn.Linear(4, 4),
+        block=block,
+    )
+    found = times(wb.profile(model, X), "block", "block:spend", "block.slow", "block:spend_2")
+    assert sum(found, []) == pytest.approx([8, 18, 3, 3, 1, 11, 4, 4])
+
+
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.floats(1e-3, 1), min_size=1, max_size=5), st.floats(0, 1), st.floats(0, 1))
 def test_the_cost_of_observing_is_taken_from_the_caller(children, own, overhead):
@@ -116,9 +133,9 @@ def checkpointed(reentrant):
     return Net(forward, a=nn.Linear(4, 4), b=wide), X
 
 
-def in_place():
+def in_place(last):
     first = nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU(inplace=True)
-    return nn.Sequential(*first, nn.Linear(8, 32), nn.SiLU()), torch.randn(8, 16, 8, 8)
+    return nn.Sequential(*first, nn.Linear(8, 32), last), torch.randn(8, 16, 8, 8)
 
 
 def frozen():
@@ -128,7 +145,13 @@ def frozen():
 
 
 CASES = {
-    "in place": in_place,
+    "in place": lambda: in_place(nn.ReLU(inplace=True)),
+    "gelu": lambda: in_place(nn.GELU()),
+    "silu": lambda: in_place(nn.SiLU()),
+    "softmax": lambda: (nn.Sequential(nn.Linear(4, 64), nn.Softmax(-1)), X),
+    "upsample": lambda: in_place(nn.Upsample(scale_factor=2)),
+    "group norm": lambda: in_place(nn.GroupNorm(2, 16)),
+    "layer norm": lambda: (nn.Sequential(nn.Linear(4, 64), nn.LayerNorm(64)), X),
     "called twice": lambda: (Block(), X),
     "tied": lambda: (Tied(), torch.arange(700) % 7),
     "views": lambda: (Net(lambda m, x: torch.mul(*m.a(x).chunk(2)).sin()), X),
@@ -137,15 +160,14 @@ CASES = {
     "reentrant": lambda: checkpointed(True),
     "input gradient": lambda: (nn.Sequential(nn.Tanh(), nn.GELU()), X.clone().requires_grad_()),
     "attention": lambda: (nn.TransformerEncoderLayer(4, 2, 16), X.view(32, 8, 4)),
+    "view in place": lambda: (Net(lambda m, x: m.a(x).relu_()), X.view(32, 8, 4)),
 }
-# Autograd takes one more temporary for this on real tensors than on fake ones.
-REAL_ONLY = {"view in place": lambda: (Net(lambda m, x: m.a(x).relu_()), X.view(32, 8, 4))}
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("case", CASES | REAL_ONLY)
+@pytest.mark.parametrize("case", CASES)
 def test_memory_agrees_with_the_hooks_and_the_allocator(case, autocast):
-    model, x = (CASES | REAL_ONLY)[case]()
+    model, x = CASES[case]()
     make = torch.optim.Adam if list(model.parameters()) else None
     with torch.autocast("cpu", enabled=autocast):
         root = wb.profile(model, x, optimizer=make).loc[""]

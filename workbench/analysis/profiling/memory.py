@@ -84,7 +84,8 @@ def measure_memory(step: Step, meter: Meter, *, hooks: bool = True) -> MemoryUse
         del output  # A training loop usually holds it until here.
 
     moments, accumulated = [], 0
-    for at, ((phase, path), peak) in enumerate(zip(segmenter.segments, _peaks(meter), strict=True)):
+    for at, (segment, peak) in enumerate(zip(segmenter.segments, _peaks(meter), strict=True)):
+        phase, path = segment.reported_phase, segment.path
         accumulated += gradients[at]
         # The meter saw the optimiser's state being made, but only after the passes.
         made = max(peak + inputs - state * (phase == "optimizer"), 0)

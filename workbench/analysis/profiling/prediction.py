@@ -41,7 +41,7 @@ def predict_memory(
         sandbox = stack.enter_context(
             isolate(model, "none", workload.example, workload.loss_module)
         )
-        stack.enter_context(_on_the_cpu())
+        stack.enter_context(_on_the_cpu(for_cuda))
         simulation = stack.enter_context(Simulation(for_cuda))
         fakes = _Fakes(sandbox.snapshot.reachable.tensors, (), copy_parameters=False)
         sandbox.snapshot.replace_values(lambda value: fakes(sandbox.stand_ins(value)))
@@ -85,16 +85,16 @@ def _explaining_needs() -> Iterator[None]:
 
 
 @contextmanager
-def _on_the_cpu() -> Iterator[None]:
+def _on_the_cpu(for_cuda: bool) -> Iterator[None]:
     """Carries the caller's default device and CUDA's autocast over to the fake tensors' device."""
     with ExitStack() as stack:
         if torch.get_default_device() != CPU:
             stack.enter_context(CPU)
         if torch.is_autocast_enabled("cuda"):
             stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
-        # The size of oneDNN's workspace for an LSTM is known only to its real kernel.
-        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        if for_cuda:  # An LSTM then runs step by step, without oneDNN's large reserve.
+            stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         yield
 
 

@@ -12,8 +12,8 @@ from workbench.execution.autograd_graph import NodeOwners, walk
 from workbench.execution.observers import RowCall
 from workbench.execution.operations import Operation
 
-# "idle" is Workbench's own work between the others.
-Phase = Literal["forward", "backward", "optimizer", "idle"]
+# "recompute" is a checkpoint's part of the backward pass, and "idle" is Workbench's own work.
+Phase = Literal["forward", "backward", "recompute", "optimizer", "idle"]
 
 
 class Segment(NamedTuple):
@@ -21,6 +21,10 @@ class Segment(NamedTuple):
 
     phase: Phase
     path: str = ""
+
+    @property
+    def reported_phase(self) -> Phase:
+        return "backward" if self.phase == "recompute" else self.phase
 
 
 class Segmenter(NodeOwners):
@@ -60,7 +64,8 @@ class Segmenter(NodeOwners):
     def rerun(self, module: nn.Module) -> None:
         """What a checkpoint computes again is part of those rows' backward pass."""
         self._interrupted.append(current := self.segments[-1])
-        self.begin(current.phase, self._module_paths.get(id(module), current.path))
+        phase = "recompute" if current.phase == "backward" else current.phase
+        self.begin(phase, self._module_paths.get(id(module), current.path))
 
     def end_rerun(self, module: nn.Module) -> None:
         self.begin(*self._interrupted.pop())

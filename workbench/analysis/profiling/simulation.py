@@ -17,10 +17,11 @@ from torch import Tensor, UntypedStorage
 
 from workbench import _torch
 from workbench.analysis.profiling.allocations import StorageMeter, storages_of
+from workbench.analysis.profiling.kernel_memory import LSTM, is_copied_view, lstm_reserve, workspace
 from workbench.execution.fake import FakeTensor, NeedsValues, TensorMeta, aten, run_on_meta
 from workbench.execution.ops import signature_of
 from workbench.execution.recorder import MAX_CONSTANT
-from workbench.memory import CPU, size_of
+from workbench.memory import CPU
 from workbench.model.nested import tensors_in
 
 # Floating-point constants are seldom branched on, and autograd may keep one for each layer.
@@ -29,8 +30,6 @@ _MAX_FLOATS = 2**16
 _UNSAFE_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 # These change a tensor's shape in place, and touch no values.
 _RESTRIDES = (aten.transpose_, aten.t_, aten.squeeze_, aten.unsqueeze_, aten.as_strided_)
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
-_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 
 class Simulation(StorageMeter):
@@ -74,7 +73,11 @@ class Simulation(StorageMeter):
             args = args[0], [part for index in args[1] for part in self._positions(index)]
         if signature.name == "grouped_mm":
             return _grouped_product(*args, **kwargs)
+        if is_copied_view(func):
+            return _fakes(_on_meta(aten.new_empty.default, args, {}).result, None)
         found = _on_meta(func, args, kwargs)
+        if func is LSTM:
+            return _fakes((*found.result[:3], lstm_reserve(args[0], args[2])), None)
         written = tensors_in([_argument(args, kwargs, *place) for place in _written(func)])
         self._spoilt.update(storages_of(filter(_is_real, written)))
         if signature.is_mutable and signature.returns_operand:
@@ -87,18 +90,9 @@ class Simulation(StorageMeter):
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if size := self._workspace(func, args, result):
+        if size := workspace(func, args, kwargs or {}, result, for_cuda=self._for_cuda):
             self.changes += [size, -size]
         return result
-
-    def _workspace(self, func: Any, args: Any, result: Any) -> int:
-        """The bytes that a real kernel would take only while it runs."""
-        if func in _PRODUCTS:  # They copy a broadcast matrix, such as the gradient of a sum.
-            return size_of(matrix for matrix in args[-2:] if 0 in matrix.stride()[-2:])
-        if func in _CONVOLUTIONS and not self._for_cuda:
-            # oneDNN copies the input, the weight and the output into a layout of its own.
-            return size_of((*args[:2], result) if isinstance(result, Tensor) else args[:3])
-        return 0
 
     def _has_values(self, tensor: Tensor) -> bool:
         return _is_real(tensor) and not any(s in self._spoilt for s in storages_of([tensor]))

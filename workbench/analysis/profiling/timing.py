@@ -11,6 +11,7 @@ import torch
 
 from workbench.analysis.profiling.segments import Segment, Segmenter
 from workbench.analysis.profiling.step import Step, without_garbage_collection
+from workbench.execution.operations import Operation
 
 # A round is one plain pass and one observed pass. With this many rounds and this many seconds
 # behind it, the timing stops.
@@ -65,7 +66,27 @@ def own_seconds(step: Step, advance: Callable[[], None]) -> Seconds:
         seconds, segmenter = _time(step, step.run)
         observed.append(seconds)
         advance()
-    return without_overhead(_medians(observed), _medians(plain), segmenter.calls_made)
+    fitted = without_overhead(_medians(observed), _medians(plain), segmenter.calls_made)
+    return _with_recomputation_shared(fitted, segmenter.operations)
+
+
+def _with_recomputation_shared(seconds: Seconds, operations: Mapping[str, Operation]) -> Seconds:
+    """Makes what a checkpoint computes again backward time of the rows that compute it.
+
+    Operations are not followed then, so they divide their owner's time as in the forward pass.
+    """
+    forward: dict[str, dict[str, float]] = defaultdict(dict)
+    for (phase, path), time in seconds.items():
+        if phase == "forward" and time and path in operations:
+            forward[operations[path].owner][path] = time
+    found: Seconds = defaultdict(float)
+    for segment, time in seconds.items():
+        shares = forward[segment.path] if segment.phase == "recompute" else {}
+        shares = shares or {segment.path: 1.0}
+        total = sum(shares.values())
+        for path, share in shares.items():
+            found[Segment(segment.reported_phase, path)] += time * share / total
+    return found
 
 
 def without_overhead(observed: Seconds, plain: Seconds, calls_made: Mapping[str, int]) -> Seconds:
@@ -76,7 +97,7 @@ def without_overhead(observed: Seconds, plain: Seconds, calls_made: Mapping[str,
     """
     found: Seconds = {}
     for (phase, _), total in plain.items():
-        own = {segment: seconds for segment, seconds in observed.items() if segment.phase == phase}
+        own = {at: seconds for at, seconds in observed.items() if at.reported_phase == phase}
         if phase == "forward" and calls_made:
             each = max(sum(own.values()) - total, 0) / sum(calls_made.values())
             own = {at: max(t - each * calls_made.get(at.path, 0), 0) for at, t in own.items()}
