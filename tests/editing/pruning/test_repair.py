@@ -182,6 +182,21 @@ def test_a_tied_weight_is_not_refitted_and_a_shared_or_frozen_one_is():
     assert not any(parameter.requires_grad for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_undo_and_redo_give_back_exactly_the_model_that_was_fine_tuned(dtype):
+    model, x = mlp(16, 16).to(dtype), features(200).to(dtype)
+    bench = wb.Workbench(model, data=x)
+    assert bench.prune(keep=0.5).refitted
+    model(x).square().mean().backward()
+    torch.optim.Adam(model.parameters(), 0.01).step()
+    tuned = copy.deepcopy(model)
+
+    for _ in range(2):
+        bench.undo()
+        bench.redo()
+        assert all(map(torch.equal, model.parameters(), tuned.parameters()))
+
+
 def test_undo_redo_and_the_script_are_exact_and_nothing_else_changes():
     model, generator = mlp(16, 16), torch.Generator().manual_seed(3)
     data = DataLoader(TensorDataset(features(200)), 20, shuffle=True, generator=generator)

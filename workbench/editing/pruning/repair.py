@@ -43,16 +43,23 @@ class Refit(CopyValues):
         super().__init__(store[name], values)
         self._store, self._name = store, name
         self._left = self.tensor.detach().clone()
+        # If the tensor had been trained at the last call, what that left and what it found.
+        self._trained: tuple[Tensor, ...] = ()
 
     def __call__(self) -> None:
         self.tensor = self._store[self._name]  # Moving a model replaces its buffers.
         now = self.tensor.detach()
         left, values = self._left.to(now), self._values.to(now)
-        now.copy_(torch.where(now == left, values, now + (values - left)))
+        new = torch.where(is_untrained := now == left, values, now + (values - left))
+        if self._trained:  # Subtracting what was added would round, so that a redo was not exact.
+            last_left, last_found = (each.to(now) for each in self._trained)
+            new = torch.where(now == last_left, last_found, new)
+        self._trained = () if is_untrained.all() else (new, now.clone())
+        now.copy_(new)
         self._left, self._values = self._values, self._left
 
     def held(self) -> list[Tensor]:
-        return [self._left, self._values]
+        return [self._left, self._values, *self._trained]
 
 
 def has_readers(edit: WidthEdit) -> bool:
