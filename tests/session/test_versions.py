@@ -27,7 +27,7 @@ def test_undo_of_a_widening_keeps_what_the_old_units_have_learnt(follow):
     train(model, optimizer)
     wide, wide_optimizer = copy.deepcopy((model, optimizer))
 
-    bench.restore(0)
+    bench.restore(bench.versions.loc[0])
 
     assert torch.equal(model[0].weight, wide[0].weight[:6])
     assert torch.equal(model[2].weight, wide[2].weight[:, :6])

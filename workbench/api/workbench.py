@@ -199,14 +199,14 @@ class Workbench(Verbs, Measures, Questions):
         """
         return self._session.redo()
 
-    def restore(self, version: int) -> Report:
+    def restore(self, version: "int | pd.Series[Any]") -> Report:
         """Go to a row of `versions`. The state that this leaves stays among them.
 
         A saved version comes back with all its weights and optimiser state. Any other is reached
         as by undo and redo, on the present weights.
 
         Args:
-            version: A number from the index of `versions`.
+            version: A number from the index of `versions`, or one of its rows.
 
         Returns:
             A report that names the version.

@@ -76,6 +76,8 @@ class Versions:
         return pd.DataFrame(columns, pd.Index([v.number for v in versions], name="version"))
 
     def find(self, number: Any) -> Version:
+        """By its number, or by its row of the table of versions."""
+        number = number.name if isinstance(number, pd.Series) else number
         versions = {version.number: version for version in self._history.versions}
         if isinstance(number, bool) or not isinstance(number, Integral) or number not in versions:
             known = few(list(map(str, versions)))
