@@ -348,3 +348,15 @@ def cell_name(file: str) -> str | None:
     shell = current_shell()
     named = shell and shell.compile.format_code_name(file)
     return str(named[1]) if named else None
+
+
+def is_graph(value: object) -> bool:
+    """Whether it is a graph of PyG's, or a batch of them, which a model may take whole."""
+    return hasattr(type(value), "edge_stores") and hasattr(type(value), "to_dict")
+
+
+def graph_target(graph: Any) -> Any:
+    """A graph's `y`, unless only some of it counts, as with masks or sampled neighbours."""
+    parts = graph.to_dict()
+    is_partial = any(str(name).endswith("_mask") or name == "input_id" for name in parts)
+    return None if is_partial else parts.get("y")

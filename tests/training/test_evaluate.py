@@ -203,3 +203,12 @@ def test_an_interrupt_leaves_the_model_as_it_was_and_records_nothing(capsys):
     assert "4/5" in capsys.readouterr().err
     assert (model.training, "loss" in bench.versions) == (True, False)
     assert model[0].weight is weight
+
+
+def test_a_list_of_batches_or_of_samples_is_data_and_a_generator_is_refused():
+    model, x, y = nn.Linear(4, 3), torch.randn(30, 4), torch.arange(30) % 3
+    bench, batches = wb.Workbench(model), list(DataLoader(TensorDataset(x, y), 8))
+    for data in (batches, list(zip(x, y, strict=True)), list(zip(x, y.tolist(), strict=True))):
+        assert bench.evaluate(data)["loss"] == pytest.approx(F.cross_entropy(model(x), y).item())
+    with pytest.raises(wb.TableError, match=r"only once.*list of its batches"):
+        bench.evaluate(batch for batch in batches)

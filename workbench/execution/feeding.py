@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.conventions import MASK_INPUT, TARGET_INPUTS
+from workbench.conventions import MASK_INPUT, TARGET_INPUTS, is_graph
 from workbench.execution.losses import Loss, is_of_output_alone
 from workbench.execution.tokens import with_decoder_labels
 from workbench.model.arguments import ForwardSignature, arguments_of, example_of, inputs_of
@@ -17,6 +17,8 @@ def match_batch(model: nn.Module, example: Any, target: Any, loss: Loss | None) 
     inputs = inputs_of(model)
     if isinstance(example, Mapping) and not inputs.is_open:
         example, target = _by_name(inputs, example, target)
+    elif is_graph(example) and len(inputs.required) > 1:  # As in `forward(x, edge_index)`.
+        example = {name: part for name, part in example.to_dict().items() if name in inputs.names}
     elif is_annotations(target) and type(example) is tuple and _are_samples(inputs, example):
         example = list(example)
     elif type(example) is list and _has_masks(inputs, example):

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from workbench.conventions import is_graph
+
 # How deep to go into plain objects, such as a cache or a distribution, where their tensors count.
 OBJECT_DEPTH = 3
 
@@ -38,6 +40,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0)
             item = map_tensors(function, getattr(value, field.name, None), objects)
             object.__setattr__(record, field.name, item)
         return record
+    if is_graph(value):
+        return copy.copy(value).apply(lambda item: map_tensors(function, item, objects))
     is_plain = objects and not (callable(value) or isinstance(value, Enum | ModuleType))
     if is_plain and hasattr(value, "__dict__"):
         record = copy.copy(value)
@@ -47,7 +51,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """All tensors in the value's tuples, lists, mappings and dataclasses, in order."""
+    """All tensors in the value's tuples, lists, mappings, dataclasses and graphs, in order."""
     if isinstance(value, Tensor):
         return [value]
     items: Iterable[Any] = ()
@@ -57,6 +61,8 @@ def tensors_in(value: Any) -> list[Tensor]:
         items = value.values()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    elif is_graph(value):
+        items = value.to_dict().values()
     found: list[Tensor] = []
     for item in items:
         if item is not None and type(item) not in (int, float, bool):

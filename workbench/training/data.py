@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.utils import data as loading
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from workbench.conventions import graph_target, is_graph
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.classes import ClassCodes
 from workbench.execution.feeding import is_annotations
 from workbench.model.nested import map_tensors, tensors_in
 from workbench.seeds import random_state
-from workbench.training.datasets import ColumnDataset, DetectionDataset, from_dicts
+from workbench.training.datasets import ColumnDataset, DetectionDataset, from_list
 
 BATCH_SIZE = 64
 
@@ -168,7 +169,7 @@ Source = _Arrays | Dataset[Any] | DataLoader[Any]
 def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
     if isinstance(data, Dataset | DataLoader):
         return data
-    if (listed := from_dicts(data)) is not None:
+    if (listed := from_list(data)) is not None:
         return listed
     if isinstance(data, pd.DataFrame):
         data = _from_frame(data, target_column, like if isinstance(like, pd.DataFrame) else data)
@@ -195,6 +196,11 @@ def _source(data: Any, target_column: TargetColumn, like: Any = None) -> Source:
         raise TableError(
             f"data is a pair (x, y), but this has {len(data)} parts. Put several inputs or targets "
             "in a tuple of their own, as in ((a, b), y)."
+        )
+    if isinstance(data, Iterator):
+        raise TableError(
+            f"A {type(data).__name__} can be read only once, and data is read several times.",
+            hint="Pass a list of its batches, or an IterableDataset that makes them anew.",
         )
     raise TableError(
         "data is a pair (x, y) of tensors or arrays, a dict of them, a Dataset, a DataLoader, or a "
@@ -355,6 +361,10 @@ def _split_batch(batch: Any, target_column: TargetColumn) -> Batch:
         targets = tuple(batch[name] for name in names)
         inputs = {name: value for name, value in batch.items() if name not in names}
         return inputs, targets[0] if len(targets) == 1 else targets
+    if is_graph(batch):
+        if target_column is None:
+            return batch, graph_target(batch)
+        return batch, _split_batch(batch.to_dict(), target_column)[1]
     if isinstance(batch, Mapping | Tensor):
         return batch, None
     if len(batch) == 1:

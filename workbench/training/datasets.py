@@ -1,8 +1,10 @@
 """Datasets over the plain lists and dicts that users hold their data in."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -39,13 +41,23 @@ class ColumnDataset(Dataset[Any]):
         return batch
 
 
-def from_dicts(data: Any) -> Dataset[Any] | DataLoader[Any] | None:
-    """A list of dicts with the same keys, as batches or as samples. None for any other data."""
-    if not (isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data)):
+def from_list(data: Any) -> Dataset[Any] | DataLoader[Any] | None:
+    """A list of like dicts or tuples, as batches or as samples. None for any other data."""
+    if not (isinstance(data, list) and data):
         return None
-    if any(item.keys() != data[0].keys() for item in data):  # Such as inputs and targets.
+    first = data[0]
+    if isinstance(first, Mapping):  # Those with other keys may be inputs and targets.
+        are_alike = all(isinstance(item, Mapping) and item.keys() == first.keys() for item in data)
+        parts = list(first.values())
+    elif isinstance(first, tuple | list) and len(data) != 2:  # Two are inputs and targets.
+        are_alike = all(type(item) is type(first) and len(item) == len(first) for item in data)
+        parts = [torch.empty(()) if isinstance(part, Real) else part for part in first]
+        are_alike = are_alike and any(isinstance(part, Tensor) for part in first)
+    else:
         return None
-    tensors = [value for value in data[0].values() if isinstance(value, Tensor)]
+    if not are_alike:
+        return None
+    tensors = [part for part in parts if isinstance(part, Tensor)]
     # A sample's label has no axis, or its entries have only the one of their tokens.
     lengths = {tensor.shape[:1] for tensor in tensors}
     are_batches = len(lengths) == 1 and any(tensor.ndim > 1 for tensor in tensors)

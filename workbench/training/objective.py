@@ -182,5 +182,7 @@ class Objective:
 
 def count_samples(args: Any, kwargs: dict[str, Any]) -> int:
     given = [*args, *kwargs.values()]
+    if graphs := list(filter(conventions.is_graph, given)):
+        return int(getattr(graphs[0], "num_graphs", 1))
     batched = chain(filter(is_annotations, given), (t for t in tensors_in(given) if t.ndim))
     return next(map(len, batched), 1)
