@@ -98,7 +98,7 @@ def test_operations_get_their_share_of_what_a_checkpoint_computes_again(clock):
         block=block,
     )
     found = times(wb.profile(model, X), "block", "block:spend", "block.slow", "block:spend_2")
-    assert sum(found, []) == pytest.approx([8, 18, 3, 3, 1, 11, 4, 4])
+    assert found == [pytest.approx(row) for row in ([8, 18], [3, 3], [1, 11], [4, 4])]
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

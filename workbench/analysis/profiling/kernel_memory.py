@@ -42,7 +42,7 @@ def workspace(func: Any, args: Any, kwargs: Any, result: Any, *, for_cuda: bool)
     if func in _CONVOLUTIONS:
         return size_of((*args[:2], result) if isinstance(result, Tensor) else args[:3])
     if func is aten.gelu_backward.default and kwargs.get("approximate", "none") == "none":
-        return _contiguous_copy(args[0]) * args[1].is_contiguous()
+        return _contiguous_copy(args[0]) if args[1].is_contiguous() else 0
     if func in (LSTM, _LSTM_BACKWARD):
         x, input_weight, hidden_weight = args[:3]
         gates = _array(len(x) * x.shape[1], len(input_weight), x.itemsize)
