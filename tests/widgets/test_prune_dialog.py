@@ -39,7 +39,7 @@ def test_the_preview_is_what_apply_makes(view):
     view.control("Apply").click()
     assert f"<td>{size(before):,}</td><td>{size(model):,}</td>" in shown
     assert size(model) == pytest.approx(size(before) / 2, rel=0.06)
-    assert view.bench.script() == 'bench.prune(keep=0.5, of="parameters")\n'
+    assert view.bench.script().startswith('bench.prune(keep=0.5, of="parameters", widths={')
     assert view.control("Apply") is None
 
 

@@ -1,6 +1,6 @@
 """The methods of a Workbench that edit its model. Each sends one edit to the session."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,14 @@ class Verbs(ScreenHost):
         require_type("follow", follow, bool | np.bool_, "True or False")
         return self._session.apply(SetOptions(path_list(path), options, bool(follow)))
 
-    def prune(self, paths: Paths | None = None, *, keep: float, of: str = "parameters") -> Report:
+    def prune(
+        self,
+        paths: Paths | None = None,
+        *,
+        keep: float,
+        of: str = "parameters",
+        widths: Mapping[str, int] | None = None,
+    ) -> Report:
         """Narrow the model's MLPs, attention heads and channels until it fits a budget.
 
         With data, each width is cut according to how much the outputs depend on it, and the layers
@@ -76,6 +83,8 @@ class Verbs(ScreenHost):
             paths: The rows whose widths may be cut, or patterns of them. By default, all.
             keep: The share of the whole model that is to be left, such as 0.5.
             of: What `keep` is a share of: `"parameters"`, or the `"flops"` of the example's pass.
+            widths: The widths to cut to, by path, instead of those that `keep` would lead to.
+                `script` writes them down, so that a replay gives the same architecture.
 
         Returns:
             A report of the new widths and of the drift. If the budget is missed by more than 3%,
@@ -88,7 +97,8 @@ class Verbs(ScreenHost):
             >>> model[0]
             Linear(in_features=8, out_features=32, bias=True)
         """
-        return self._session.apply(Prune(None if paths is None else path_list(paths), keep, of))
+        chosen = None if paths is None else path_list(paths)
+        return self._session.apply(Prune(chosen, keep, of, widths=widths))
 
     def replace(self, path: Paths, module: Source, options: Any = None) -> Report:
         """Put another module in a row's place. A container takes over the old row's children.

@@ -157,6 +157,10 @@ def _copies(tensors: Tensors, autograd: bool) -> Copies:
 def _recording(execution: Execution, autograd: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if execution.recorder is not None:
+            # Autocast would cache its casts of the model's own weights, for the user's next pass
+            # to find: without a gradient, or even without values.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
             if not autograd:
                 # Below autograd, linear, reshape and attention arrive whole. Inference mode would
                 # do that too, but leave tensors in a forward's caches that no training could use.

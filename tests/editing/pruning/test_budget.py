@@ -131,6 +131,54 @@ def test_a_hidden_size_is_cut_only_when_nothing_else_is_enough():
     assert size(model) / before == pytest.approx(0.25, rel=0.03)
 
 
+def two_widths_in_one_row():
+    model = Net(lambda m, x: ((x @ m.u).relu() @ m.v).relu() @ m.w, unused=nn.Identity())
+    model.u, model.v, model.w = (nn.Parameter(torch.randn(s)) for s in [(6, 32), (32, 48), (48, 2)])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "draw", "keep"),
+    [
+        (*MODELS["cnn"], 0.5),
+        (*MODELS["llama"], 0.6),
+        (*MODELS["llama"], 0.25),
+        (two_widths_in_one_row, features, 0.4),
+    ],
+)
+def test_a_replay_on_other_weights_and_without_data_gives_the_same_widths(make, draw, keep):
+    bench, other = wb.Workbench(make(), data=draw(32)), make()
+    for parameter in other.parameters():
+        parameter.data *= 10 ** torch.randn(())
+    bench.prune(keep=keep)
+
+    exec(bench.script(), {"bench": wb.Workbench(other, draw(2))})
+
+    other.load_state_dict(bench.model.state_dict())
+    x = draw(2)
+    torch.testing.assert_close(predict(other, x), predict(bench.model, x))
+
+
+def test_it_works_inside_autocast_and_the_next_pass_there_has_gradients():
+    model, x = mlp(32, 32), features(200)
+    before = size(model)
+    with torch.autocast("cpu"):
+        assert wb.Workbench(model, data=x).prune(keep=0.5).refitted
+        wb.shapes(model, x)
+        model(x).sum().backward()
+    assert size(model) / before == pytest.approx(0.5, rel=0.03)
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_given_widths_are_checked():
+    bench = wb.Workbench(mlp(16, 16), features(2))
+    for widths, cause in [({"4": 1}, "'0', '2'"), ({"0": 17}, "16 down to 1"), ([8], "a dict")]:
+        with pytest.raises(wb.TableError, match=cause):
+            bench.prune(keep=0.5, widths=widths)
+    assert "do not come to 50.0%" in bench.prune(keep=0.5, widths={"0": 15}).notes[-1]
+    assert bench.model[0].out_features == 15
+
+
 def test_it_is_one_edit_that_undoes_and_replays_exactly():
     model, data = cnn(), (torch.randn(64, 3, 4, 4), torch.arange(64) % 5)
     replay, bench = wb.Workbench(copy.deepcopy(model), data=data), wb.Workbench(model, data=data)
@@ -138,7 +186,7 @@ def test_it_is_one_edit_that_undoes_and_replays_exactly():
 
     bench.prune(["block", "mi?"], keep=0.7, of="flops")
 
-    assert bench.script() == 'bench.prune(["block", "mi?"], keep=0.7, of="flops")\n'
+    assert '["block", "mi?"],' in bench.script()
     assert (model.stem[0].out_channels, model.side[0].out_channels) == (16, 16)
     exec(bench.script(), {"bench": replay})
     assert_same_state(replay.model, model)

@@ -1,6 +1,6 @@
 """The edit that prunes a model to a budget."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -58,6 +58,7 @@ class Prune(Edit):
     of: Any = "parameters"
     # Give the previews and the edit the same one, and they calibrate only once.
     cache: PruningCache = field(default_factory=PruningCache, compare=False)
+    widths: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
         keep = self.keep
@@ -65,18 +66,35 @@ class Prune(Edit):
             raise TableError(f"keep is a share above 0 and up to 1, such as 0.5, not {keep!r}.")
         if self.of not in list(MEASURES):
             raise TableError(f'of is "parameters" or "flops", not {self.of!r}.')
-
-    def call(self) -> Call:
-        paths = () if self.paths is None else (path_argument(self.paths),)
-        return Call("prune", paths, {"keep": float(self.keep), "of": self.of})
+        if not isinstance(self.widths, Mapping | None):
+            raise TableError(f"widths is a dict from paths to numbers, not {self.widths!r}.")
 
     def preview(self, draft: Draft) -> Preview:
-        return self.cache.pruner(draft, self.paths).preview(float(self.keep), self.of)
+        return self.cache.pruner(draft, self.paths).preview(float(self.keep), self.of, self.widths)
 
     def stage(self, draft: Draft) -> None:
         pruner = self.cache.pruner(draft, self.paths)
-        if not (preview := pruner.preview(float(self.keep), self.of)).sizes:
-            return
+        if (preview := pruner.preview(float(self.keep), self.of, self.widths)).sizes:
+            draft.add(_Cut(self, pruner, preview))
+
+
+@dataclass(frozen=True)
+class _Cut(Edit):
+    """Makes a cut that has been chosen."""
+
+    request: Prune
+    pruner: Pruner
+    preview: Preview
+
+    def call(self) -> Call:
+        request = self.request
+        paths = () if request.paths is None else (path_argument(request.paths),)
+        # The widths depend on the weights and the data, which may differ when this is replayed.
+        options = {"keep": float(request.keep), "of": request.of, "widths": self.preview.widths}
+        return Call("prune", paths, options)
+
+    def stage(self, draft: Draft) -> None:
+        pruner, preview = self.pruner, self.preview
         try:
             with tentatively() as journal:
                 edit = WidthSearch(pruner.graph, draft.example, {}).resize(preview.sizes)

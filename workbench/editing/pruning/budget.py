@@ -1,8 +1,10 @@
 """Plans a narrowing of many widths that brings a model down to a budget."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -32,11 +34,13 @@ class Preview:
         groups: By the row that writes them, the kind of units and their number before and after.
         totals: The parameters and the FLOPs, before and after.
         notes: What else there is to know, such as why the budget is missed.
+        widths: The new numbers of units of the groups that are cut, which give this cut again.
     """
 
     groups: pd.DataFrame
     totals: pd.DataFrame
     notes: tuple[str, ...]
+    widths: dict[str, int]
     sizes: Sizes
     ranking: Ranking
 
@@ -53,16 +57,33 @@ class Pruner:
         draw: DrawBatches | None,
     ) -> None:
         self.graph, groups = graph, find_groups(graph, paths)
-        inner = [group for group in groups if not group.is_hidden_size]
+        named = _names_of(groups)
+        inner = {group: name for group, name in named.items() if not group.is_hidden_size}
+        self._inner_names = set(inner.values())
         self._inner = _Widths(model, graph, example, inner, draw)
-        self._all = self._inner if inner == groups else _Widths(model, graph, example, groups, draw)
+        self._all = self._inner if inner == named else _Widths(model, graph, example, named, draw)
 
-    def preview(self, keep: float, measure: Measure) -> Preview:
+    def preview(
+        self, keep: float, measure: Measure, widths: Mapping[str, int] | None = None
+    ) -> Preview:
+        """With `widths`, as an earlier preview gave them, the budget decides nothing."""
         inner = self._inner
+        if widths is not None:
+            chosen = inner if widths.keys() <= self._inner_names else self._all
+            return chosen.preview(keep, measure, widths)
         cost, deepest = inner.costs[measure], (inner.most_steps * _DEEPEST_CUT).astype(np.intp)
         if not cost.total:
             raise TableError(f"The model has no {MEASURES[measure]} to count.")
         return (inner if cost(deepest) <= keep * cost.total else self._all).preview(keep, measure)
+
+
+def _names_of(groups: Sequence[Group]) -> dict[Group, str]:
+    """A group is named by its path. Where a row writes several, the later ones are numbered."""
+    counts, names = Counter[str](), {}
+    for group in groups:
+        counts[group.path] += 1
+        names[group] = group.path + f"#{counts[group.path]}" * (counts[group.path] > 1)
+    return names
 
 
 class _Widths:
@@ -73,15 +94,15 @@ class _Widths:
         model: nn.Module,
         graph: DependencyGraph,
         example: Any,
-        candidates: Sequence[Group],
+        names: Mapping[Group, str],
         draw: DrawBatches | None,
     ) -> None:
         self._model, self._graph, self._example = model, graph, example
-        self._candidates, self._draw = candidates, draw
+        self._names, self._draw = names, draw
 
     @cached_property
     def _trial(self) -> Trial:
-        return working_groups(self._graph, self._example, self._candidates)
+        return working_groups(self._graph, self._example, list(self._names))
 
     @property
     def _groups(self) -> list[Group]:
@@ -104,16 +125,25 @@ class _Widths:
     def _ranking(self) -> Ranking:
         if self._draw is None:
             return Ranking(note=f"{BY_WEIGHTS}, as the bench has no data.")
-        return rank(self._model, self._edit, self._draw) if has_readers(self._edit) else Ranking()
+        if not has_readers(self._edit):
+            return Ranking(note=f"{BY_WEIGHTS}, as no linear layer or convolution reads them.")
+        return rank(self._model, self._edit, self._draw)
 
-    def preview(self, keep: float, measure: Measure) -> Preview:
+    def preview(
+        self, keep: float, measure: Measure, given: Mapping[str, int] | None = None
+    ) -> Preview:
         cost, steps, ranking = self.costs[measure], self.most_steps * 0, Ranking()
-        if cost(self.most_steps) > (budget := keep * cost.total) * (1 + TOLERANCE):
+        budget = keep * cost.total
+        if given is not None:
+            steps = self._steps_to(given)
+            ranking = self._ranking if steps.any() else ranking
+        elif cost(self.most_steps) > budget * (1 + TOLERANCE):
             raise self._out_of_reach(keep, measure)
-        if keep < 1 and self._groups:
+        elif keep < 1 and self._groups:
             ranking = self._ranking
             steps = allocate(self._graph, self._groups, self._errors(cost), cost, budget)
-        sizes = sizes_after(self._graph, dict(zip(self._groups, steps.tolist(), strict=True)))
+        counts = dict(zip(self._groups, steps.tolist(), strict=True))
+        sizes = sizes_after(self._graph, counts)
         rows = [(group.path, group.unit, *self._widths(group, sizes)) for group in self._groups]
         groups = pd.DataFrame(rows, columns=["path", "unit", "before", "after"]).set_index("path")
         totals = {m: (round(c.total), round(float(c(steps)))) for m, c in self.costs.items()}
@@ -122,8 +152,32 @@ class _Widths:
         if abs(cost(steps) - budget) > TOLERANCE * budget:
             notes.append(
                 f"No widths come closer to {keep:.1%}, as only whole units can be dropped."
+                if given is None
+                else f"The given widths do not come to {keep:.1%}. Leave them out to choose anew."
             )
-        return Preview(groups, frame, tuple(notes), sizes, ranking)
+        widths = {self._names[g]: self._width_after(g, n) for g, n in counts.items() if n}
+        return Preview(groups, frame, tuple(notes), widths, sizes, ranking)
+
+    def _width_after(self, group: Group, steps: int) -> int:
+        return self._widths(group, sizes_after(self._graph, {group: steps}))[1]
+
+    def _steps_to(self, widths: Mapping[str, int]) -> Steps:
+        places = {self._names[group]: at for at, group in enumerate(self._groups)}
+        steps = self.most_steps * 0
+        for name, width in widths.items():
+            if name not in places:
+                known = few(list(map(repr, places))) or "none"
+                raise TableError(f"widths names {name!r}, but those that can be cut are {known}.")
+            group, most = self._groups[places[name]], int(self.most_steps[places[name]])
+            old, least = self._width_after(group, 0), self._width_after(group, most)
+            possible = range(old, least - 1, (least - old) // most)
+            if not isinstance(width, Integral) or width not in possible:
+                raise TableError(
+                    f"The width of {name!r} can go from {old} down to {least} in steps of "
+                    f"{-possible.step}, and not to {width!r}."
+                )
+            steps[places[name]] = possible.index(width)
+        return steps
 
     def _widths(self, group: Group, sizes: Sizes) -> tuple[int, int]:
         graph = self._graph

@@ -150,14 +150,18 @@ class _Uses:
         self._of_value: dict[Value, list[Op]] = defaultdict(list)
         self._of_tensor: dict[int, list[Op]] = defaultdict(list)
         self._transposes: dict[Value, Tensor] = {}
+        # Autocast's copies of the model's tensors.
+        self._casts: dict[Value, Tensor] = {}
         for op in (op for trace in graph.traces for op in trace.ops if op.outputs):
             assert op.outputs
-            if _is_transpose(op) and (source := op.operands[0].source) is not None:
+            if _is_transpose(op) and (source := self._held(op.operands[0])) is not None:
                 self._transposes[op.outputs[0]] = source
+            elif _is_cast(op) and (source := op.operands[0].source) is not None:
+                self._casts[op.outputs[0]] = source
             elif op.outputs[0].source is None:  # Otherwise it is a cast that changes nothing.
                 for value in op.operands:
                     self._of_value[value].append(op)
-                    self._of_tensor[id(self._transposes.get(value, value.source))].append(op)
+                    self._of_tensor[id(self._transposes.get(value, self._held(value)))].append(op)
 
     def layer(self, weight: Tensor) -> Layer | None:
         ops, graph = self._of_tensor[id(weight)], self._graph
@@ -177,12 +181,15 @@ class _Uses:
         reader = Reader(weight, dim, axes[dim], window, intercept, is_free)
         return reader if reader.columns <= _MAX_COLUMNS else None
 
+    def _held(self, value: Value | None) -> Tensor | None:
+        return None if value is None else self._casts.get(value, value.source)
+
     def _reading(self, op: Op, weight: Tensor) -> tuple[int, Window | None] | None:
         """The dimension of the weight that the operation sums over, if it is a reader's."""
         if op.name not in (*MATRIX_PRODUCTS, *CONVOLUTIONS):
             return None
         given, own = op.args[1:3] if op.name == "addmm" else op.args[:2]
-        is_own = self._transposes.get(own, own.source) is weight
+        is_own = self._transposes.get(own, self._held(own)) is weight
         is_plain = op.arg("groups", 1) == op.arg("alpha", 1) == op.arg("beta", 1) == 1
         if not (is_own and is_plain and given in self._graph.activations):
             return None
@@ -203,7 +210,7 @@ class _Uses:
 
     def _added_vector(self, op: Op) -> Intercept | None:
         assert op.outputs
-        if (bias := _held(op.args[0] if op.name == "addmm" else op.arg("bias"))) is not None:
+        if (bias := self._held(op.args[0] if op.name == "addmm" else op.arg("bias"))) is not None:
             return Intercept(bias, 1)
         if len(users := self._of_value[op.outputs[0]]) != 1:
             return None
@@ -218,6 +225,10 @@ class _Uses:
 
 def _held(value: Value | None) -> Tensor | None:
     return None if value is None else value.source
+
+
+def _is_cast(op: Op) -> bool:
+    return op.name in ("to", "to_copy") and all(v.source is None for v in op.outputs or ())
 
 
 def _is_transpose(op: Op) -> bool:
