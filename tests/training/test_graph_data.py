@@ -60,3 +60,9 @@ def test_labels_that_a_mask_may_hide_are_used_only_if_named():
     with pytest.raises(wb.TableError, match="no targets"):
         wb.Workbench(Whole(), data=loader).evaluate(progress=False)
     assert "accuracy" in wb.Workbench(Whole(), data=loader, target_column="y").evaluate()
+
+
+def test_the_nodes_of_a_graph_are_not_taken_for_a_batch_size():
+    batch = Batch.from_data_list(graphs())
+    answer = wb.will_fit(Whole(), batch, "1 GB", target=batch.y)
+    assert (answer.fits, answer.largest_batch) == (True, None)

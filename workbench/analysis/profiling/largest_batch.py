@@ -11,9 +11,11 @@ from workbench.analysis.profiling.memory import MemoryUse
 from workbench.analysis.profiling.prediction import predict_memory, with_stand_in_values
 from workbench.analysis.profiling.profile import describe_prediction, describe_step
 from workbench.analysis.profiling.step import Workload
+from workbench.conventions import is_graph
 from workbench.errors import TableError
 from workbench.memory import format_bytes
 from workbench.model import progress
+from workbench.model.arguments import arguments_of
 from workbench.model.devices import as_tensors
 from workbench.model.nested import is_real_or_complex, map_tensors, tensors_in
 from workbench.model.read import unwrap
@@ -57,7 +59,10 @@ def forecast(model: nn.Module, workload: Workload, memory: int, for_cuda: bool) 
     model = unwrap(model)
     workload = with_stand_in_values(model, replace(workload, example=as_tensors(workload.example)))
     tensors = [t for t in tensors_in((workload.example, workload.target)) if t.ndim]
-    size = len(tensors[0]) if tensors else 0
+    # A graph's first axis counts its nodes, and its edges would not grow with them.
+    args, kwargs = arguments_of(workload.example, model)
+    has_graph = any(map(is_graph, (*args, *kwargs.values())))
+    size = len(tensors[0]) if tensors and not has_graph else 0
     with progress.task("Predicting memory", unit="pass") as advance:
 
         def predict(batch: int) -> MemoryUse:
