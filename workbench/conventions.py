@@ -258,6 +258,7 @@ IMPORTING_HELPERS = ("kernels._internals.layer.layer._rebuild_kernel_func",)
 # What transformers and diffusers put into their models from their helper packages.
 HELPER_NAMES = (
     *IMPORTING_HELPERS,
+    "kernels._internals.layer.mode.Mode",
     "accelerate.hooks.AlignDevicesHook",
     "accelerate.hooks.CpuOffload",
     "accelerate.hooks.LayerwiseCastingHook",

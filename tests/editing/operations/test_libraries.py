@@ -14,6 +14,7 @@ from torchvision.models import DenseNet, resnet18
 from transformers.models.llama import modeling_llama
 
 import workbench as wb
+from tests.support import pretrained
 from tests.support.forwards import Net, X, assert_computes, edited
 from tests.support.pretrained import assert_refuses, llama
 
@@ -136,3 +137,11 @@ def test_an_edited_forward_in_mixed_precision_is_saved_and_not_undone_behind_it(
     accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     bench.undo()
     assert torch.equal(model(X), model.b(model.a(X).relu()) + X)
+
+
+def test_a_model_from_a_checkpoint_is_edited_and_needs_trust_in_its_own_library_alone(tmp_path):
+    model = pretrained.reloaded(pretrained.llama(), tmp_path)
+    wb.Workbench(model, pretrained.IDS).insert("tanh", after="model.layers.0:add")
+    wb.save(model, file := tmp_path / "edited.safetensors")
+    loaded = wb.build(wb.load(file, trust=["transformers"]))
+    assert torch.equal(pretrained.output(loaded), pretrained.output(model))
