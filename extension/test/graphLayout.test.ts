@@ -128,3 +128,28 @@ test("a model opens as far as it can be read in the space that there is", () => 
   const small = readableDepth(nodes.calls, { width: 400, height: 300 });
   assert.equal(nodes.diagram({ depth: small }).boxes.length, 13);
 });
+
+test("in a U, a second input's wires go round the box beside it", () => {
+  const nodes = new Nodes();
+  const add = (path: string, inputs: number[], size: number, more = {}) =>
+    nodes.add(path, inputs, { shape: `1×8×${size}×${size}`, signature: path, ...more });
+  const time = add("embed", [add("t", [], 1, { type: "input" })], 1, { shape: "1×8" });
+  const skips = [add("stem", [add("x", [], 32, { type: "input" })], 32)];
+  for (const size of [16, 8, 4]) skips.push(add(`down${size}`, [time, ...skips.slice(-1)], size));
+  let last = add("middle", [time, skips.pop() as number], 4);
+  for (const size of [8, 16, 32])
+    last = add(`up${size}`, [time, last, skips.pop() as number], size);
+
+  const { placed, wires } = layOut(nodes.diagram(), SPACE);
+  const far = wires.filter(({ look }) => look);
+  assert.equal(far.filter(({ look }) => look === "labelled").length, 3);
+  for (const { points } of far)
+    points.slice(1).forEach(([x1, y1], at) => {
+      const [x0, y0] = points[at] as Point;
+      for (let share = 0; share < 1; share += 0.02) {
+        const point: Point = [x0 + (x1 - x0) * share, y0 + (y1 - y0) * share];
+        const hit = placed.find((box) => contains(box, point, -1));
+        assert.equal(hit && pathOf(hit.item as Box), undefined);
+      }
+    });
+});

@@ -54,6 +54,11 @@ export function shownCalls(nodes: GraphNode[], isShown: (at: number) => boolean)
   return { top: top.reverse(), leaves };
 }
 
+/** What a box is coloured by. A container of no known family is a block. */
+export function familyOf({ node, children }: Call): string | undefined {
+  return node.family ?? (children.length ? "block" : undefined);
+}
+
 export function isSource(node: GraphNode): boolean {
   return node.type === "input" || node.type === "parameter";
 }

@@ -1,4 +1,5 @@
 /** Draws a layout as SVG. Colours and the selection are applied to the drawing afterwards. */
+import { familyOf } from "./calls";
 import { type Box, type Frame, isBox, type Part, type Repeat } from "./diagram";
 import type { Layout } from "./layout";
 import type { Placed, Point, Wire } from "./layout/block";
@@ -42,9 +43,10 @@ export function draw({ placed, wires }: Layout): Drawing {
   for (const shape of shapes.toReversed())
     orders.set(shape, (order = shape.part?.twins[0]?.at ?? order));
   shapes.sort((a, b) => (orders.get(a) ?? 0) - (orders.get(b) ?? 0));
-  const lines = svg("g");
-  for (const wire of wires) lines.append(...drawWire(wire));
-  return { root: svg("g", { class: "wb-drawing" }, frames, lines, boxes), shapes };
+  // Faint wires fade as a group, or those that run together would add up to black.
+  const [faint, lines] = [svg("g", { opacity: 0.4 }), svg("g")];
+  for (const wire of wires) (wire.look === "faint" ? faint : lines).append(...drawWire(wire));
+  return { root: svg("g", { class: "wb-drawing" }, frames, faint, lines, boxes), shapes };
 }
 
 function drawBox(
@@ -108,11 +110,11 @@ function drawBox(
 }
 
 function partShape(part: Part, area: Area, isCircle: boolean): Shape {
-  const { type, family, problem, unreached, path } = part.call.node;
+  const { type, problem, unreached, path } = part.call.node;
   const isEnd = type === "input" || type === "output";
   const outline = { ...area, rx: isCircle || isEnd ? area.height / 2 : 2 };
   const [fill, tip] = [svg("g", { class: "wb-fill" }), svg("title")];
-  const sort = family ?? (part.call.children.length ? "block" : type);
+  const sort = familyOf(part.call) ?? type;
   const node = svg(
     "g",
     { class: "wb-node", "data-sort": sort, "data-path": isEnd ? "" : path },
@@ -162,7 +164,6 @@ function drawWire({ source, target, points, look }: Wire): SVGElement[] {
     const corner = (side: number) => `${x - 6 * dx + side * dy} ${y - 6 * dy + side * dx}`;
     drawn.push(svg("path", { class: "wb-arrow", d: `M${x} ${y}L${corner(3)}L${corner(-3)}Z` }));
   }
-  if (look === "faint") for (const each of drawn) each.classList.add("wb-faint");
   if (look === "labelled")
     drawn.push(text("wb-shape wb-along", (x0 + x) / 2, y - 4, shapeText(source)));
   return drawn;

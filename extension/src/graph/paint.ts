@@ -1,5 +1,6 @@
 /** Colours a drawing, writes its tooltips, and draws the legend. */
 import type { GraphColouring, GraphNode } from "../protocol";
+import { familyOf } from "./calls";
 import {
   blend,
   formatValue,
@@ -124,7 +125,7 @@ function scaleLegend({ name, values, unit, note }: GraphColouring, scale: Scale)
 function familyLegend(shapes: Shape[]): SVGSVGElement {
   const legend = new Legend();
   for (const family of new Set(
-    shapes.flatMap(({ part, fill }) => (fill && part?.call.node.family) ?? []),
+    shapes.flatMap(({ part, fill }) => (fill && part && familyOf(part.call)) ?? []),
   )) {
     legend.swatch({ class: "wb-tint", "data-sort": family });
     legend.words(family);

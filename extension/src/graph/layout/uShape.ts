@@ -1,7 +1,7 @@
 /** Draws an encoder and a decoder with nested skip connections as a U. */
 import { type Box, type Diagram, isBox } from "../diagram";
 import { type Block, flipped, joined, moved, path, type Picture, type Placed } from "./block";
-import { type Wire, Wiring } from "./block";
+import { type Point, type Wire, Wiring } from "./block";
 import { column } from "./column";
 import { splitFrames } from "./cuts";
 import { HEIGHT, isRound } from "./sizes";
@@ -10,6 +10,8 @@ import { uInRows } from "./uRows";
 const INDENT = 96;
 const BETWEEN_LEVELS = 14;
 const LEAST_SKIP = 110;
+/** How far a wire keeps from a skip or a box that it runs along. */
+const ASIDE = 6;
 /** With more boxes on a level, the U would be too tall unless they stand in a row. */
 const MOST_STACKED = 2;
 
@@ -48,7 +50,7 @@ function uInColumns(diagram: Diagram, skips: Skip[], ends: number[]): Picture {
   );
   const bands = placeBands(blocks, skips);
   const picture = joined(bands.map(({ block, x, y }) => moved(block, x, y)));
-  const places = new Map(picture.placed.map((each) => [each.item, each]));
+  const boxes = picture.placed.filter(({ item }) => isBox(item));
   const far = diagram.boxes.flatMap((target) =>
     target.sources
       .filter((source) => !isNear(source, target))
@@ -58,9 +60,7 @@ function uInColumns(diagram: Diagram, skips: Skip[], ends: number[]): Picture {
     [picture],
     [
       ...bands.slice(1).flatMap((band, at) => betweenBands(bands[at] as Band, band)),
-      ...far.map((skip) =>
-        across(skip, places.get(skip.source) as Placed, places.get(skip.target) as Placed),
-      ),
+      ...far.map((skip) => across(skip, boxes)),
     ],
   );
 }
@@ -122,6 +122,8 @@ function placeBands(blocks: Block[], skips: Skip[]): Band[] {
   const half = Math.max(
     ...needed,
     (levels.length - 1) * INDENT + bottom.right + 2 * BETWEEN_LEVELS,
+    // Wires into the bottom come down on its left, and must clear the arm.
+    (levels.length - 1) * INDENT + (levels.at(-1)?.down.right ?? 0) + bottom.left + 20,
   );
   const [left, right]: [Band[], Band[]] = [[], []];
   let [leftEnd, rightEnd] = [0, 0];
@@ -151,19 +153,38 @@ function betweenBands(from: Band, to: Band): Wire[] {
 }
 
 /** A wire between the inner sides of two boxes. One that changes level keeps off the skips. */
-function across({ source, target }: Skip, from: Placed, to: Placed): Wire {
-  const isLevel = Math.abs(middleOf(from) - middleOf(to)) < 1;
-  const [y0, y1] = [from, to].map((box) => middleOf(box) + (isLevel ? 0 : 6)) as [number, number];
+function across({ source, target }: Skip, boxes: Placed[]): Wire {
+  const ends = [source, target].map((box) => boxes.find(({ item }) => item === box));
+  const [from, to] = ends as [Placed, Placed];
   const lane = Math.min(
     (source.index % 5) * 5 - 10,
     ...[from, to].map(({ x, width }) => (x < 10 && x + width > -10 ? x - 14 : Infinity)),
   );
-  const side = ({ item, x, width }: Placed) => {
-    const half = (isRound(item as Box) ? HEIGHT.line : width) / 2;
-    return x + width / 2 + (x + width / 2 < lane ? half : -half);
-  };
-  const points = path(side(from), y0, ...(isLevel ? [] : [lane, y0, lane, y1]), side(to), y1);
-  return { source, target, points, look: isLevel ? "labelled" : "faint" };
+  const route = (drop: number) => [
+    ...toLane(from, lane, drop, boxes),
+    ...toLane(to, lane, drop, boxes).reverse(),
+  ];
+  const level = route(0);
+  return level.every(([, y]) => Math.abs(y - middleOf(from)) < 1)
+    ? { source, target, points: level.filter(([x]) => x !== lane), look: "labelled" }
+    : { source, target, points: route(ASIDE), look: "faint" };
+}
+
+/** From a box's inner side, or over the boxes that stand beside it, as a second input's do. */
+function toLane(box: Placed, lane: number, drop: number, boxes: Placed[]): Point[] {
+  const [middle, y] = [box.x + box.width / 2, middleOf(box) + drop];
+  const half =
+    (Math.sign(lane - middle) * (isRound(box.item as Box) ? HEIGHT.line : box.width)) / 2;
+  const isInTheWay = (other: Placed) =>
+    other !== box &&
+    other.y < y &&
+    y < other.y + other.height &&
+    other.x < Math.max(middle, lane) &&
+    Math.min(middle, lane) < other.x + other.width;
+  const tops = boxes.filter(isInTheWay).map((other) => other.y);
+  if (!tops.length) return path(middle + half, y, lane, y);
+  const [x, top] = [middle + 0.8 * half, Math.min(box.y, ...tops) - ASIDE];
+  return path(x, box.y, x, top, lane, top);
 }
 
 function middleOf({ y, height, isFlipped }: Placed): number {
