@@ -101,6 +101,12 @@ test("one dead or broken layer among a thousand keeps a stripe", () => {
   );
 });
 
+test("a negative sensitivity has the lowest colour, and a total of nothing has none", () => {
+  const scale = new Scale([-0.2, 0, 0.01, 1], true);
+  assert.equal(scale.colourOf(-0.2), scale.colourOf(0.01));
+  assert.equal(scale.colourOf(0), null);
+});
+
 test("the graph takes over the grid's changes, and not its own again", () => {
   const state = new GraphState();
   assert.ok(state.follow({ folded: ["a"], opened: [], selected: ["b"] }));

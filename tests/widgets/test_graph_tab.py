@@ -149,6 +149,19 @@ def test_the_colours_are_autograd_s_for_each_call(draw):
     assert graph.view.screen.panels.overview.tabs.current == "Graph"
 
 
+def test_the_legend_says_how_to_colour_operations_that_the_batch_left_out(draw):
+    class Squash(nn.Module):
+        def forward(self, x):
+            return x.tanh()
+
+    graph = draw(nn.Sequential(nn.Linear(3, 3), Squash()), torch.randn(2, 3))
+    graph.view.bench._session.run_batch()
+    assert "operations" in graph.colours("Gradient norm")[1]
+
+    graph.view.perform("run")
+    assert graph.colours("Gradient norm")[1] == ""
+
+
 def test_old_colours_follow_their_rows_through_an_edit(draw):
     graph = draw(nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.full((2, 3), torch.nan))
     graph.view.perform("run")

@@ -90,6 +90,15 @@ def test_one_batch_gives_the_figures_of_operations(view, is_run_first):
     assert "F.relu(self.first(x))" in view.bench._repr_mimebundle_()["text/html"]
 
 
+def test_training_does_not_say_that_an_operation_was_not_run(view):
+    unfold(view, "block")
+    view.bench.data = torch.randn(5, 2, 4), torch.randn(5, 3)
+    view.bench.fit()
+
+    assert view.rows["block.first"]["gradient"]["value"] > 0
+    assert view.rows["block:relu"]["gradient"]["text"] == "no record"
+
+
 def test_the_inspector_leads_from_feeder_to_feeder_and_marks_the_expression(view):
     view.select("head")
     assert feeders(view) == [":view"]

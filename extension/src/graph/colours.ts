@@ -58,7 +58,9 @@ export class Scale {
   /** It is null for a total of nothing, which is no news. */
   colourOf(value: number): string | null {
     if (Number.isNaN(value)) return NOT_FINITE;
-    if (value <= 0) return this.hasZero ? ZERO : null;
+    // A row without which the loss falls matters least, and must not look unmeasured.
+    if (value < 0) return blend(0);
+    if (!value) return this.hasZero ? ZERO : null;
     return blend(Math.log(value / this.low) / Math.log(this.high / this.low));
   }
 }

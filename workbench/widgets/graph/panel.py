@@ -30,6 +30,7 @@ MAX_ROWS = 5_000
 MAX_CALLS = 20_000
 
 _IN_TABLE_ORDER = "Dashed arrows follow the table, which may not be the way that the data takes."
+_WITHOUT_OPERATIONS = "Run batch colours the operations too."
 _LOOK_AT_A_PART = "Open a part of the model in a Workbench of its own."
 
 
@@ -140,11 +141,19 @@ def _colours(colouring: Colouring, sources: Sources, nodes: list[GraphNode]) -> 
             return None
         return float(number) if math.isfinite(number) else "nan"
 
-    stale = "From before the last change." if colouring.is_stale(sources) else ""
+    values = list(map(value, nodes)) if found else []
+    pairs = zip(nodes, values, strict=False)
+    of_operations = {each for node, each in pairs if node["type"] == "operation"}
+    if not found:
+        note = colouring.missing
+    elif colouring.is_stale(sources):
+        note = "From before the last change."
+    else:
+        note = _WITHOUT_OPERATIONS if of_operations == {None} and not colouring.is_total else ""
     return {
         "name": colouring.name,
-        "values": list(map(value, nodes)) if found else [],
+        "values": values,
         "unit": colouring.unit,
         "isTotal": colouring.is_total,
-        "note": stale if found else colouring.missing,
+        "note": note,
     }

@@ -286,8 +286,10 @@ class _StatisticsCells:
 
     def _find(self, key: str, what: str) -> Summary | Cell:
         """The row's summary, or else the cell that says why there is none to show."""
-        if self._snapshot is None or key not in self._snapshot.paths:
+        if self._snapshot is None:
             return _absent("not run", "Press Run batch.")
+        if key not in self._snapshot.paths:  # It is new, or an operation, which training skips.
+            return _absent("no record", "The last pass did not record this row. Press Run batch.")
         path = self._snapshot.paths[key]
         if path not in self._snapshot.result.calls:
             return _NOT_CALLED
