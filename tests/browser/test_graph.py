@@ -26,10 +26,14 @@ def test_it_follows_the_grid_and_leads_it(lab):
     lab.open_new(SOURCE, name="graph.ipynb")
     lab.run_cells(0)
     bench = lab.bench()
+    last = bench.cell("<b>$x$&", "name")
+    last.click()
     bench.screen.get_by_role("tab", name="Graph").click()
     graph = bench.screen.locator(".wb-graph")
     selected, badge = graph.locator(".wb-selected"), graph.locator(".wb-count text")
     expect(badge).to_have_text("×3")
+    grid = bench.screen.locator(".wb-grid-body").bounding_box()
+    assert last.bounding_box()["y"] < grid["y"] + grid["height"] - 10  # The grid has shrunk.
     expect(graph.locator(".wb-shape", has_text="5×8")).to_have_count(1)
 
     graph.locator('[data-path="body.0:add"]').click()

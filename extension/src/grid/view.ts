@@ -40,6 +40,7 @@ export class GridView {
   private readonly api: GridApi<Line>;
   private reported = "";
   private announced = "";
+  private height = 0;
 
   constructor(
     host: HTMLElement,
@@ -55,6 +56,7 @@ export class GridView {
       onGridSizeChanged: ({ api }) => {
         api.resetRowHeights();
         this.keepingFocus(() => this.resize());
+        this.keepActiveInSight();
       },
       onColumnResized: ({ source, column, finished }) => {
         if (source !== "uiColumnResized" || !column || !finished) return;
@@ -279,6 +281,15 @@ export class GridView {
     if (hadFocus && focused !== this.body && (hasMoved || document.activeElement !== focused)) {
       this.focus(first < 0 ? position : first);
     }
+  }
+
+  /** The grid gives up rows, as when the graph opens, but not the one that the user is on. */
+  private keepActiveInSight(): void {
+    const lost = this.height - this.body.clientHeight;
+    this.height = this.body.clientHeight;
+    const node = this.api.getRowNode(this.active ?? "");
+    const [at, { top, bottom }] = [node?.rowTop ?? -1, this.api.getVerticalPixelRange()];
+    if (node && lost > 0 && at >= top && at < bottom + lost) this.api.ensureNodeVisible(node);
   }
 
   private showSelected(byUser: boolean): void {
