@@ -43,6 +43,12 @@ def test_the_preview_is_what_apply_makes(view):
     assert view.control("Apply") is None
 
 
+def test_the_preview_leaves_out_the_wrappers_that_all_paths_share(show, view):
+    wrapped = show(nn.Sequential(nn.Sequential(copy.deepcopy(view.bench.model))), data=(X, Y))
+    wrapped.control("Prune").click()
+    assert '<span title="0.0.2">0.2</span>' in preview(wrapped)
+
+
 def test_a_selection_limits_the_cut_and_an_edit_clears_the_preview(view):
     view.control("Prune").click()
     view.select("0")
@@ -62,14 +68,19 @@ def test_stop_leaves_the_model_as_it_was(view, button):
     if button == "Apply":
         view.control("Prune").click()
     before, events = copy.deepcopy(view.bench.model), view.bench._session.events
+    meanwhile = []
 
     def stop(event):
         if getattr(event, "task", None):
             events.unsubscribe(stop)
+            meanwhile.append(preview(view))
             signal.raise_signal(signal.SIGINT)
 
     events.subscribe(stop)
     view.control(button).click()
     assert "Stopped." in view.status
+    if button == "Prune":
+        assert "Press Preview" in preview(view)
+        assert "Press Preview" not in meanwhile[0]
     assert_same_state(view.bench.model, before)
     assert view.control("Interrupt the kernel") is None

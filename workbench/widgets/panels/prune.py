@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from html import escape
+from itertools import takewhile
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ from workbench.widgets.views import button, set_class
 
 _MEASURES = {"parameters": "parameters", "FLOPs": "flops"}
 _NO_PREVIEW = "Press Preview to see which widths would be cut."
+_PREVIEWING = "Choosing the widths…"
 
 
 class PruneDialog:
@@ -65,11 +67,14 @@ class PruneDialog:
         self._preview.value = _NO_PREVIEW
 
     def preview(self) -> None:
-        self.outdate()
+        self._preview.value = _PREVIEWING
         try:
             found = self._session.preview_pruning(self._edit())
         except TableError as error:
             self._preview.value = f'<p role="alert">{escape(str(Refusal.of(error).error))}</p>'
+        except BaseException:  # Stop, for one.
+            self.outdate()
+            raise
         else:
             notes = "".join(f"<p>{escape(note)}</p>" for note in found.notes)
             self._preview.value = _table(found.totals, found.groups) + notes
@@ -90,8 +95,13 @@ def _table(totals: pd.DataFrame, groups: pd.DataFrame) -> str:
         _line("<b>parameters</b>", totals.loc["parameters"], format_count),
         _line("<b>FLOPs</b>", totals.loc["flops"], lambda flops: format_quantity(flops, "")),
     ]
+    # Wrappers make paths long, so of the containers that all share, only the innermost is named.
+    levels = zip(*(path.split(".")[:-1] for path in groups.index), strict=False)
+    shared = list(takewhile(lambda names: len(set(names)) == 1, levels))
     for path, group in groups.iterrows():
-        lines.append(_line(f"{escape(str(path))} <i>{group['unit']}</i>", group, format_count))
+        short = str(path).split(".", max(len(shared) - 1, 0))[-1]
+        name = f'<span title="{escape(str(path))}">{escape(short)}</span>'
+        lines.append(_line(f"{name} <i>{group['unit']}</i>", group, format_count))
     heading = "<tr><td></td><th>now</th><th>after</th><th>kept</th></tr>"
     return f"<table>{heading}{''.join(lines)}</table>"
 
