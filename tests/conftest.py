@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -62,6 +63,14 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seed():
     seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _interruptible():
+    """A shell starts its background jobs with interrupts ignored."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
 
 
 @pytest.fixture

@@ -68,7 +68,7 @@ def test_a_pages_examples_print_what_it_shows(page, tmp_path, monkeypatch, capsy
 
 
 def test_the_api_reference_has_every_public_name():
-    documented = re.findall(r"^::: workbench\.(\w+)", PAGES["docs/reference/api.md"], re.MULTILINE)
+    documented = re.findall(r"^::: workbench\.(\w+)$", PAGES["docs/reference/api.md"], re.M)
     assert {*documented, "functional"} == set(wb.__all__)
 
 

@@ -85,7 +85,7 @@ def test_a_live_chart_keeps_its_zoom_is_enlarged_and_shows_the_step(lab, watched
         watched.overview.get_by_label("Enlarge the chart").click()
         expect(lab.page.get_by_role("dialog", name="Gradient map")).to_be_visible()
         watched.press("Escape")
-        watched.overview.get_by_role("tab", name="Findings").click()
+        watched.overview.get_by_role("tab", name="Compare").click()
         watched.press("ArrowRight")
         expect(watched.overview.locator(".wb-waiting")).to_be_visible()
     finally:

@@ -114,14 +114,6 @@ def test_a_mapped_model_outlives_a_save_over_its_file(tmp_path):
     torch.testing.assert_close(wb.build(table).state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
-@pytest.fixture(autouse=True)
-def _interruptible():
-    """A shell starts its background jobs with interrupts ignored."""
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, usual)
-
-
 def interrupted(work, line):
     """As if Ctrl-C came at that line of all that it runs. Returns how many lines it ran."""
     lines = count(1)

@@ -331,7 +331,7 @@ def test_a_run_that_has_diverged_stops(model):
         ({"validation": 1.5}, "each side"),
         ({"data": (X, Y[:5])}, "48 inputs but 5 targets"),
         ({"data": (X[:0], Y[:0])}, "empty"),
-        ({"data": X}, "pair"),
+        ({"data": X}, "no targets"),
         ({"data": FRAME}, "target_column"),
         ({"data": FRAME.assign(y=1, e="x"), "target_column": "y"}, r"not numbers: \['e'\]"),
         ({"data": FRAME.assign(y=1).shift(), "target_column": "y"}, "row 0, column 'a'"),

@@ -112,12 +112,8 @@ def test_an_interrupt_during_the_update_waits_for_the_whole_step():
     fit(plain := copy.deepcopy(model), loader(0), **start(plain))
     settings = start(model)
     settings["optimizer"].register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.warns(UserWarning, match="step 1. It was interrupted"):
-            fit(model, loader(0, 1), **settings)
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    with pytest.warns(UserWarning, match="step 1. It was interrupted"):
+        fit(model, loader(0, 1), **settings)
     assert_same_state(model, plain)
     assert settings["scheduler"].last_epoch == 1
 

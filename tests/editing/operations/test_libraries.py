@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import timm
@@ -123,7 +124,9 @@ def test_the_forward_that_accelerates_hook_has_stored_follows_edits_and_undo():
 
 
 def test_an_edited_forward_in_mixed_precision_is_saved_and_not_undone_behind_it(tmp_path, request):
-    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    reset = partial(AcceleratorState._reset_state, reset_partial_state=True)
+    reset()  # An earlier test's Trainer has fixed the precision for the whole process.
+    request.addfinalizer(reset)
     accelerator = Accelerator(mixed_precision="bf16", cpu=True)
     bench = edited(Net().eval(), ("replace", ":relu", "tanh"))
     model = accelerator.prepare(bench.model)

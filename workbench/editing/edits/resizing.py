@@ -55,8 +55,9 @@ def set_width(
         if nearest := conflict.nearest:
             start = "sizes that work are" if len(nearest) > 1 else "size that works is"
             cause += f" The nearest {start} {' and '.join(map(str, nearest))}."
-        error = TableError(cause, row=pin.path, column="options", code=code, nearest=nearest)
-        raise error from None
+        raise TableError(
+            cause, row=pin.path, column="options", code=code, nearest=nearest
+        ) from None
     if edit is None:
         return False
     record_resize(draft, edit, undo, summary, changes)
