@@ -67,7 +67,7 @@ def first_click(lab, name):
     lab.run_cells(1)
     bench = lab.bench()
     lab.wait_for_kernel()
-    lab.page.wait_for_timeout(500)
+    lab.page.wait_for_timeout(1500)  # The grid and the charts are still drawing.
     bench.screen.evaluate(TIMER)
     bench.screen.locator(".wb-tab-bar").get_by_text("Graph", exact=True).click()
     took, boxes = lab.page.evaluate("window.took"), bench.screen.locator(".wb-node").count()

@@ -6,7 +6,8 @@ turns, so that both meet the same load on the machine.
 
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from multiprocessing import get_context
 from statistics import median
 from time import perf_counter
@@ -15,7 +16,7 @@ import torch
 import torchvision
 import transformers
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 @cache
@@ -33,42 +34,47 @@ def loss(output):
     return (output if torch.is_tensor(output) else output[0]).sum()
 
 
-def plain(model, x):
-    loss(model(x)).backward()
+def plain(model, x, backward):
+    value = loss(model(x))
+    if backward:
+        value.backward()
 
 
-def workbench(model, x):
+def workbench(model, x, backward):
     import workbench as wb
 
-    wb.capture(model, x, loss=loss, operations=True)
+    wb.capture(model, x, loss=loss, operations=True, backward=backward)
 
 
-def torchlens(model, x):
+def torchlens(model, x, backward):
     import torchlens as tl
 
-    log = tl.trace(model, x, capture=tl.options.CaptureOptions(save_grads=True))
-    log.log_backward(log[log.output_layers[0]].out.sum())
+    log = tl.trace(model, x, capture=tl.options.CaptureOptions(save_grads=backward))
+    if backward:
+        log.log_backward(log[log.output_layers[0]].out.sum())
 
 
-def seconds(tool, name):
+def seconds(tool, name, backward):
     model, x = model_and_input(name)
     model.zero_grad()
     with warnings.catch_warnings(action="ignore"):
         start = perf_counter()
-        tool(model, x)
+        tool(model, x, backward)
     return perf_counter() - start
 
 
 def main():
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        for name in ("ResNet-50", "Swin-T", "GPT-2"):
+        for backward, name in product((False, True), ("ResNet-50", "Swin-T", "GPT-2")):
+            timed = partial(seconds, name=name, backward=backward)
             rounds = [
-                [*process.map(seconds, [plain, workbench], [name] * 2), seconds(torchlens, name)]
+                [*process.map(timed, [plain, workbench]), timed(torchlens)]
                 for _ in range(ROUNDS + 1)
             ]
             step, own, peer = map(median, zip(*rounds[1:], strict=True))
             print(
-                f"{name}: plain {step:.2f} s, Workbench {own:.2f} s, TorchLens {peer:.2f} s: "
+                f"{name}{' with gradients' * backward}: plain {step:.2f} s, "
+                f"Workbench {own:.2f} s, TorchLens {peer:.2f} s: "
                 f"{peer / own:.1f} times faster",
                 flush=True,
             )

@@ -18,7 +18,8 @@ class Block(nn.Module):
         return x + self.down(self.up(x).tanh())
 
 parts = {"body": nn.Sequential(*(Block() for _ in range(3))), "<b>$x$&": nn.Linear(4, 2)}
-wb.Workbench(nn.Sequential(OrderedDict(parts)), torch.randn(5, 4))
+bench = wb.Workbench(nn.Sequential(OrderedDict(parts)), torch.randn(5, 4))
+bench
 """
 
 
@@ -64,3 +65,17 @@ def test_it_follows_the_grid_and_leads_it(lab):
     texts = {each.text: each for each in file.iter("{http://www.w3.org/2000/svg}text")}
     assert {"<b>$x$&", "Gradient norm", "5×8"} <= texts.keys()
     assert texts["<b>$x$&"].get("text-anchor") == "middle"
+
+    # Of many boxes, only those in sight are drawn, and all are exported.
+    chain = "[nn.Linear(2 + at, 3 + at) for at in range(220)]"
+    lab.python(run=f"bench.insert(nn.Sequential(*{chain}), name='chain')")
+    end = graph.locator('[data-path="chain.219"]')
+    bench.screen.get_by_placeholder("Filter").fill("chain.0")
+    bench.cell("0", "name").last.click()
+    expect(end).to_be_attached()
+    expect(end).to_be_hidden()
+    with lab.page.expect_download() as download:
+        graph.get_by_role("button", name="Export as SVG").click()
+    assert not ElementTree.parse(download.value.path()).findall(".//*[@display]")
+    graph.get_by_role("button", name="Fit").click()
+    expect(end).to_be_visible()

@@ -55,7 +55,7 @@ def test_backward_fills_the_copies_and_not_the_model():
     torch.testing.assert_close(execution.parameters["fc.weight"].grad, model.fc.weight.grad)
 
 
-@pytest.mark.parametrize("tensors", ["real", "shared", "fake"])
+@pytest.mark.parametrize("tensors", ["real", "shared", "recorded", "fake"])
 def test_a_failure_names_the_call(tensors):
     model = Twice()
     model.fc = nn.Linear(3, 5)

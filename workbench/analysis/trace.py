@@ -207,7 +207,7 @@ def trace_pass(
             execution = run(
                 sandbox,
                 example,
-                tensors="fake" if is_fake else "shared",
+                tensors="fake" if is_fake else "recorded",
                 autograd=kind == "gradients",
                 prepare=differentiable if kind == "gradients" else None,
                 observers=observers,

@@ -58,7 +58,7 @@ class Execution:
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
     # Tensors from outside the model whose `.grad` backward may fill. Others' stay as they are.
     leaves: list[Tensor] = field(default_factory=list)
-    # The operations of a pass on fake or shared tensors.
+    # The operations of a pass on fake or recorded tensors.
     recorder: "Recorder | None" = None
 
     @property

@@ -203,19 +203,9 @@ class FakeRecorder(Recorder):
 
 
 class RealRecorder(Recorder):
-    """Runs each operation, and afterwards undoes any writes to the model's parameters."""
-
-    def __init__(self, execution: Execution, originals: Mapping[int, Tensor]) -> None:
-        super().__init__(execution, originals)
-        shared = (t for t in originals.values() if isinstance(t, nn.Parameter) and not is_lazy(t))
-        self._guarded = set(map(_storage, shared)) - {0}
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
+    """Runs each operation as it is."""
 
     def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
-        if op.signature.is_mutable:
-            for tensor in tensors_in((args, kwargs)):
-                if _storage(tensor) in self._guarded:
-                    self._overwritten.append((tensor, tensor.clone()))
         op.is_backward = _torch.current_backward_id() != -1
         result = op.func(*args, **kwargs)
         if (flops := own_flops(op.func, args, result)) is not None:
@@ -223,6 +213,23 @@ class RealRecorder(Recorder):
         elif len(op.operands) > 1 and (found := _outcome_if_any(op.func, key)):
             op.flops = found.flops
         return result
+
+
+class WriteGuard(DispatchMode):
+    """Undoes any writes to the parameters among some tensors, when it is left."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        shared = (t for t in tensors if isinstance(t, nn.Parameter) and not is_lazy(t))
+        self._guarded = set(map(_storage, shared)) - {0}
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if signature_of(func).is_mutable:
+            for tensor in tensors_in((args, kwargs)):
+                if _storage(tensor) in self._guarded:
+                    self._overwritten.append((tensor, tensor.clone()))
+        return func(*args, **kwargs or {})
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)  # type: ignore[no-untyped-call]

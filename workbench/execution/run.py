@@ -1,6 +1,6 @@
 """The one way to run a model: in isolation, with observers and patches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -23,7 +23,7 @@ from workbench.execution.isolation import Copies, Sandbox, isolate
 from workbench.execution.mismatch import PassFailure
 from workbench.execution.observers import Execution, Observer, RowCall
 from workbench.execution.operations import OperationNames
-from workbench.execution.recorder import FakeRecorder, RealRecorder
+from workbench.execution.recorder import FakeRecorder, RealRecorder, WriteGuard
 from workbench.execution.recurrent import portable_rnns
 from workbench.library_errors import Symptom, has_symptom
 from workbench.memory import OutOfMemory, is_out_of_memory
@@ -31,7 +31,7 @@ from workbench.model import interrupts
 from workbench.model.devices import as_tensors, call_arguments
 from workbench.model.nested import differentiable, map_tensors, shape_of, tensors_in
 
-Tensors = Literal["real", "shared", "fake"]
+Tensors = Literal["real", "shared", "recorded", "fake"]
 Prepare = Callable[[Tensor], Tensor]
 Result = TypeVar("Result")
 
@@ -82,7 +82,8 @@ def run(
             model, pass the `Sandbox` that `isolate` gives.
         example: The batch, in any form that `call_arguments` takes, or as a `Verbatim`.
         tensors: "real" computes with a copy of the weights. "shared" saves that copy, and undoes
-            any write to them. "fake" computes only shapes. The last two record the operations.
+            any write to them. "recorded" also records the operations. "fake" records them, and
+            computes only shapes.
         loss: Gives the scalar to differentiate, once the execution has its output.
         backward: Whether to differentiate the loss.
         autograd: Whether to record autograd's graph even without `backward`.
@@ -107,7 +108,7 @@ def run(
         execution = Execution(sandbox.model)
         stack.enter_context(interrupts.deferred())
         stack.enter_context(torch.set_grad_enabled(autograd))
-        if tensors != "real":
+        if tensors in ("recorded", "fake"):
             recorder = FakeRecorder if tensors == "fake" else RealRecorder
             execution.recorder = recorder(execution, sandbox.stand_ins.originals)
             for tensor in tensors_in(example):
@@ -116,7 +117,8 @@ def run(
             stack.enter_context(observer.around_pass(execution))
         tracker = CallTracker(sandbox.rows, execution.stack, observers, patches)
         stack.enter_context(tracker.installed())
-        with _recording(execution, autograd), ExitStack() as forward:
+        shared = sandbox.stand_ins.originals.values() if tensors in ("shared", "recorded") else ()
+        with _recording(execution, autograd, shared), ExitStack() as forward:
             with _blaming(execution, example, tracker):
                 execution.args, execution.kwargs = _arguments(example, sandbox.model, prepare)
             forward.enter_context(bounds_checked(sandbox.model, indexing=True))
@@ -154,8 +156,10 @@ def _copies(tensors: Tensors, autograd: bool) -> Copies:
 
 
 @contextmanager
-def _recording(execution: Execution, autograd: bool) -> Iterator[None]:
+def _recording(execution: Execution, autograd: bool, shared: Collection[Tensor]) -> Iterator[None]:
     with ExitStack() as stack:
+        if shared:
+            stack.enter_context(WriteGuard(shared))
         if execution.recorder is not None:
             # Autocast would cache its casts of the model's own weights, for the user's next pass
             # to find: without a gradient, or even without values.

@@ -47,7 +47,7 @@ def sensitivity(
         probe, prepared = RemovalProbe(), scorer.prepared(first)
         with progress.bar(False), progress.task("Following a pass"):
             scorer.score(prepared)  # This chooses the loss, from a graph that the next pass lacks.
-            scorer.score(prepared, tensors="shared", observers=[probe], operations=operations)
+            scorer.score(prepared, tensors="recorded", observers=[probe], operations=operations)
         obstacles = {
             path: _obstacle(probe, path, has_own_loss=prepared[1] is None)
             for path in (probe.calls if paths is None else paths)

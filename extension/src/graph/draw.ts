@@ -27,14 +27,19 @@ export interface Drawing {
   root: SVGGElement;
   /** In the order in which they run. */
   shapes: Shape[];
+  /** Each box with its labels. */
+  boxes: { node: SVGGElement; area: Area }[];
 }
 
 export function draw({ placed, wires }: Layout): Drawing {
-  const [frames, boxes] = [svg("g"), svg("g")];
+  const [frames, front] = [svg("g"), svg("g")];
+  const boxes: Drawing["boxes"] = [];
   const shapes = placed.flatMap((each) => {
     const { item } = each;
-    const drawn = isBox(item) ? drawBox(item, each, boxes) : [drawFrame(item, each)];
-    for (const { node } of drawn) (isBox(item) ? boxes : frames).append(node);
+    const layer = isBox(item) ? front.appendChild(svg("g")) : frames;
+    if (isBox(item)) boxes.push({ node: layer, area: each });
+    const drawn = isBox(item) ? drawBox(item, each, layer) : [drawFrame(item, each)];
+    for (const { node } of drawn) layer.append(node);
     return drawn;
   });
   // A repeat without a container goes with the first shape in it.
@@ -46,7 +51,7 @@ export function draw({ placed, wires }: Layout): Drawing {
   // Faint wires fade as a group, or those that run together would add up to black.
   const [faint, lines] = [svg("g", { opacity: 0.4 }), svg("g")];
   for (const wire of wires) (wire.look === "faint" ? faint : lines).append(...drawWire(wire));
-  return { root: svg("g", { class: "wb-drawing" }, frames, faint, lines, boxes), shapes };
+  return { root: svg("g", { class: "wb-drawing" }, frames, faint, lines, front), shapes, boxes };
 }
 
 function drawBox(

@@ -37,5 +37,6 @@ function withStyles(original: SVGElement): SVGElement {
       copies[at]?.setAttribute(name, style.getPropertyValue(name));
   });
   for (const control of copy.querySelectorAll(".wb-toggle, .wb-count title")) control.remove();
+  for (const hidden of copy.querySelectorAll("[display]")) hidden.removeAttribute("display");
   return copy;
 }

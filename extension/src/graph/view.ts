@@ -23,7 +23,7 @@ export interface ViewParts {
 export class GraphView {
   nodes: GraphNode[] = [];
   colourings: GraphColouring[] = [];
-  private drawing: Drawing = { root: svg("g"), shapes: [] };
+  private drawing: Drawing = { root: svg("g"), shapes: [], boxes: [] };
   private size: Size = { width: 1, height: 1 };
   private depth = 0;
   /** Identifies the shape that the keys act on, across drawings. */
@@ -56,12 +56,13 @@ export class GraphView {
     const calls = shownCalls(nodes, shownBy(nodes, state.showsMinor, revealed));
     const layout = layOut(fold(calls, { chosen: state.chosen, revealed, depth }), viewport.space);
     [this.drawing, this.size] = [draw(layout), layout];
-    viewport.show(this.drawing.root);
+    // Before it is on the page, so that the browser styles it only once.
+    this.recolour();
+    viewport.show(this.drawing);
     const after = this.cursor?.area;
     if (viewport.isMoved && before && after) viewport.panBy(before.x - after.x, before.y - after.y);
     this.refit();
     if (after) viewport.bringIntoView(after);
-    this.recolour();
     this.mark();
   }
 

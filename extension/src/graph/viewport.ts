@@ -2,7 +2,7 @@
 import { select } from "d3-selection";
 import { zoom, type D3ZoomEvent, zoomIdentity, zoomTransform } from "d3-zoom";
 
-import type { Area } from "./draw";
+import type { Area, Drawing } from "./draw";
 import { scaleToFit, type Size } from "./layout";
 import { svg } from "./svg";
 
@@ -10,11 +10,16 @@ const LARGEST_FIT = 1.3;
 /** A drawing that would be smaller than the first scale starts at the second, and is panned. */
 const [SMALLEST_FIT, PANNED] = [0.55, 0.9];
 const MARGIN = 24;
+/** Beyond this many boxes, those out of sight are hidden, as laying out their text takes long. */
+const MANY_BOXES = 200;
+/** How far a box's labels may reach beyond it. */
+const OVERHANG = 200;
 
 export class Viewport {
   readonly node = svg("svg", { class: "wb-canvas", tabindex: 0, role: "application" });
   /** Whether the user has panned or zoomed since the drawing was fitted. */
   isMoved = false;
+  private boxes: Drawing["boxes"] = [];
   private readonly content = this.node.appendChild(svg("g"));
   private readonly selection = select(this.node);
   private readonly zoom = zoom<SVGSVGElement, unknown>()
@@ -26,6 +31,7 @@ export class Viewport {
         !event.button && (event.type !== "wheel" || event.ctrlKey || this.hasFocus),
     )
     .on("zoom", ({ transform }: D3ZoomEvent<SVGSVGElement, unknown>) => {
+      this.hideUnseen();
       this.content.setAttribute("transform", transform.toString());
       this.isMoved = true;
     });
@@ -44,8 +50,27 @@ export class Viewport {
     return document.activeElement === this.node;
   }
 
-  show(drawing: SVGGElement): void {
-    this.content.replaceChildren(drawing);
+  show({ root, boxes }: Drawing): void {
+    this.boxes = boxes.length > MANY_BOXES ? boxes : [];
+    this.hideUnseen();
+    this.content.replaceChildren(root);
+  }
+
+  private hideUnseen(): void {
+    if (!this.boxes.length) return;
+    const [transform, { width, height }] = [zoomTransform(this.node), this.space];
+    const [[left, top], [right, bottom]] = [
+      transform.invert([0, 0]),
+      transform.invert([width, height]),
+    ];
+    const overlaps = (start: number, length: number, from: number, to: number) =>
+      start - OVERHANG < to && start + length + OVERHANG > from;
+    for (const { node, area } of this.boxes) {
+      const isSeen =
+        overlaps(area.x, area.width, left, right) && overlaps(area.y, area.height, top, bottom);
+      if (isSeen) node.removeAttribute("display");
+      else if (!node.hasAttribute("display")) node.setAttribute("display", "none");
+    }
   }
 
   /** Shows all of a drawing, or with `keepReadable` the start of one that would be too small. */
