@@ -1,9 +1,10 @@
 """Refuses tensors that would not fit, since Linux grants any request and then kills the process."""
 
+import gc
 import math
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -151,3 +152,25 @@ class SkipMetaInit(TorchFunctionMode):
             if isinstance(target, Tensor) and target.is_meta:
                 return target
         return func(*args, **kwargs)
+
+
+def require_copy_memory(
+    parameters: Sequence[Tensor], what: str, fix: str, *, with_gradients: bool = True
+) -> None:
+    """Refuse to copy a model's parameters for a pass, unless the copies fit on each device."""
+    trained = [p for p in parameters if p.requires_grad and with_gradients]
+    for device in {parameter.device for parameter in parameters}:
+        size = size_of(p for p in (*parameters, *trained) if p.device == device)
+        require_memory(size, device, what, fix)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A collection would take time, and free memory, that has nothing to do with the work."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -32,7 +32,7 @@ from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import Summary
 from workbench.execution.text import Tokenizer, encode_text, padding_mask
 from workbench.execution.tokens import with_labels
-from workbench.memory import require_memory, size_of
+from workbench.memory import require_copy_memory
 from workbench.model.arguments import example_of
 from workbench.model.devices import call_arguments, model_placement, to_model_device
 from workbench.model.read import read, unwrap
@@ -232,7 +232,9 @@ def _capture(
 ) -> CapturedPass:
     """`leaves` are the tensors outside the model that get gradients. The pass may add to them."""
     if backward := settings.backward:
-        _require_memory(model)
+        what = "The pass's own copy of the weights, with their gradients, needs"
+        fix = "Freeze some rows, or look at a part of the model."
+        require_copy_memory([*model.parameters()], what, fix)
     loss_module = loss if isinstance(loss, nn.Module) else None
 
     def capture(prepare: Prepare) -> CapturedPass:
@@ -279,15 +281,6 @@ def _capture(
 def require_values(model: nn.Module) -> None:
     if model_placement(model).device == torch.device("meta"):
         raise TableError("The model is on the meta device, so it has shapes but no values.")
-
-
-def _require_memory(model: nn.Module) -> None:
-    parameters = list(model.parameters())
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for device in {parameter.device for parameter in parameters}:
-        size = size_of(p for p in (*parameters, *trainable) if p.device == device)
-        what = "The pass's own copy of the weights, with their gradients, needs"
-        require_memory(size, device, what, "Freeze some rows, or look at a part of the model.")
 
 
 def _rerun(

@@ -71,5 +71,5 @@ class HeadMask(TorchFunctionMode, Observer):
         return arguments | {"out_proj_weight": weight.masked_fill(columns, 0)}
 
     def _mask(self, way: str, size: Any) -> Tensor | None:
-        row = next((call.path for call in reversed(self._stack) if not call.operation), "")
+        row = self._stack[-1].row if self._stack else ""
         return self._masks.get((row, way, size))

@@ -13,11 +13,12 @@ from torch import Tensor
 from workbench import _torch
 from workbench.analysis.profiling.allocations import Meter, storage_size, storages_of
 from workbench.analysis.profiling.segments import Phase, Segmenter
-from workbench.analysis.profiling.step import Step, outside_autocast, without_garbage_collection
+from workbench.analysis.profiling.step import Step, outside_autocast
 from workbench.errors import TableError, first_line
 from workbench.execution.operations import Operation
 from workbench.execution.reachable import Reachable
 from workbench.execution.snapshot import stored_tensors
+from workbench.memory import without_garbage_collection
 from workbench.model.nested import tensors_in
 
 PARTS = ("weights", "optimizer", "gradients", "activations")

@@ -21,7 +21,7 @@ from workbench.execution.calls import module_paths
 from workbench.execution.isolation import isolate
 from workbench.execution.operations import MAX_OPERATIONS, OperationNames
 from workbench.library_errors import Symptom, has_symptom
-from workbench.memory import format_bytes, require_memory, size_of
+from workbench.memory import format_bytes, require_copy_memory
 from workbench.model import progress
 from workbench.model.devices import best_device
 from workbench.model.nested import tensors_in
@@ -91,7 +91,9 @@ def _profile(given: nn.Module, workload: Workload, names: OperationNames | None)
 def _measure(
     model: nn.Module, workload: Workload, names: OperationNames | None
 ) -> tuple[Seconds, MemoryUse]:
-    _require_memory(model, workload)
+    what = "The profile's own copy of the weights, with any gradients, needs"
+    fix = "With an example on the meta device, its memory is predicted instead."
+    require_copy_memory([*model.parameters()], what, fix, with_gradients=workload.backward)
     with (
         progress.task("Profiling", unit="pass") as advance,
         isolate(model, "all", workload.example, workload.loss_module) as sandbox,
@@ -109,16 +111,6 @@ def _measure(
             if not has_symptom(error, Symptom.REFUSES_SAVED_HOOKS):
                 raise
         return seconds, measure_memory(step, meter_for(step.devices), hooks=False)
-
-
-def _require_memory(model: nn.Module, workload: Workload) -> None:
-    parameters = list(model.parameters())
-    trained = [p for p in parameters if p.requires_grad and workload.backward]
-    for device in {parameter.device for parameter in parameters}:
-        size = size_of(p for p in (*parameters, *trained) if p.device == device)
-        what = "The profile's own copy of the weights, with any gradients, needs"
-        fix = "With an example on the meta device, its memory is predicted instead."
-        require_memory(size, device, what, fix)
 
 
 def _is_compiled(model: nn.Module) -> bool:

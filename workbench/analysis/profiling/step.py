@@ -1,6 +1,5 @@
 """The training step that is profiled, which can be repeated in one sandbox."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -151,15 +150,3 @@ def outside_autocast(devices: set[torch.device]) -> Iterator[None]:
             stack.enter_context(torch.autocast(kind, enabled=False))
         torch.clear_autocast_cache()
         yield
-
-
-@contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """A collection would take time, and free memory, that has nothing to do with the step."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

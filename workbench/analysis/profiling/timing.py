@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from workbench.analysis.profiling.segments import Segment, Segmenter
-from workbench.analysis.profiling.step import Step, without_garbage_collection
+from workbench.analysis.profiling.step import Step
 from workbench.execution.operations import Operation
+from workbench.memory import without_garbage_collection
 
 # A round is one plain pass and one observed pass. With this many rounds and this many seconds
 # behind it, the timing stops.

@@ -1,10 +1,8 @@
 """The Graph tab. It does nothing while it is closed."""
 
-import gc
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Literal
 from weakref import ref
 
@@ -15,6 +13,7 @@ from workbench.editing.model_index import ModelIndex
 from workbench.editing.row_keys import operation_keys
 from workbench.errors import TableError
 from workbench.execution.observers import Site
+from workbench.memory import without_garbage_collection
 from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.session.view import Snapshot
@@ -69,7 +68,8 @@ class GraphPanel:
 
     def refresh(self) -> None:
         if self.is_open:
-            with model_lock(), _without_collections(), self.widget.hold_sync():
+            # A trace makes so many objects that Python would search its whole heap for garbage.
+            with model_lock(), without_garbage_collection(), self.widget.hold_sync():
                 try:
                     self._draw()
                 except Exception as error:  # The edit that asked for this has been made already.
@@ -102,18 +102,6 @@ class GraphPanel:
     def _show(self, nodes: list[GraphNode], note: str) -> None:
         self.nodes, self.widget.note = nodes, note
         self.widget.nodes = json.dumps(nodes, separators=(",", ":"))
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A trace makes so many objects that Python would search its whole heap for garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _nodes_and_note(
