@@ -49,7 +49,7 @@ def test_no_other_file_imports_or_calls_a_private_name():
         (fx.Graph(), "_codegen"),
         (causal_lower_right(1, 2), "_materialize"),
         (nn.LSTM(1, 1), "_flat_weights _flat_weights_names"),
-        (torch.ones(1), "_version _base _backward_hooks _post_accumulate_grad_hooks"),
+        (torch.ones(1), "_version _base _use_count _backward_hooks _post_accumulate_grad_hooks"),
         (torch.ops.aten.add.Tensor, "_schema"),
         (fx.symbolic_trace(nn.ReLU()), "_graph _code _lineno_map"),
     ],
@@ -356,3 +356,18 @@ def test_a_scheduler_marks_its_optimiser():
     assert not _torch.has_scheduler(optimizer)
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     assert _torch.has_scheduler(optimizer)
+
+
+def test_the_copy_on_write_flag_lasts_until_a_write_and_moves_nothing():
+    tensor = torch.ones(8)
+    address = tensor.data_ptr()
+    assert _torch.flag_copy_on_write(tensor)
+    assert tensor.sum() == 8
+    assert _torch.is_copy_on_write(tensor)
+    tensor.data.add_(1)
+    assert not _torch.is_copy_on_write(tensor)
+    assert tensor.data_ptr() == address
+    for export in (torch.Tensor.numpy, torch.utils.dlpack.to_dlpack):
+        view = export(tensor)
+        assert not _torch.flag_copy_on_write(tensor)
+        del view

@@ -8,7 +8,7 @@ attributes of modules and tensors, such as `_parameters` and `_version`, which a
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -337,6 +337,20 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor
+
+
+def flag_copy_on_write(tensor: Tensor) -> bool:
+    """Try to set the flag that torch clears before any write. With no clone left, none copies."""
+    # Whoever else holds the memory, such as a NumPy array, may have its address already.
+    pair, count = (tensor, torch.empty(1, device="cpu")), torch._C._storage_Use_Count
+    if len({(count(t.untyped_storage()._cdata), t._use_count()) for t in pair}) > 1:
+        return False
+    with suppress(RuntimeError):  # It refuses memory that is mapped, shared or NumPy's.
+        torch._lazy_clone(tensor)
+    return is_copy_on_write(tensor)
+
+
 # oneDNN's kernels, which have no gradient
 
 
@@ -347,14 +361,15 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gelu: bool 
     return result
 
 
-def onednn_pack(weight: Tensor, window: tuple[Any, ...], input_shape: torch.Size) -> Tensor:
-    """A weight in the kernel's layout. `window` has the padding, stride, dilation and groups."""
-    packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *window, input_shape)
+def onednn_pack(weight: Tensor, *form: Any) -> Tensor:
+    """A matrix for a batch size, or a convolution's weight for a window and an input shape."""
+    kind = "linear" if weight.ndim == 2 else "convolution"
+    packed: Tensor = getattr(torch.ops.mkldnn, f"_reorder_{kind}_weight")(weight, *form)
     return packed
 
 
 def onednn_conv(x: Tensor, packed: Tensor, bias: Tensor | None, window: tuple[Any, ...]) -> Tensor:
-    """As `F.conv2d`, which packs the weight in every call. The result has its channels last."""
+    """As `F.conv2d`, with the channels last. `window` is padding, stride, dilation and groups."""
     convolve = torch.ops.mkldnn._convolution_pointwise.default
     result: Tensor = convolve(x, packed, bias, *window, "none", [], "")
     return result

@@ -1,14 +1,17 @@
 """Fused kernels give what the rows give, and never hide a change of the weights."""
 
 import warnings
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 pytest.importorskip("onnx")
 
 import workbench as wb
+from workbench import _torch
 from workbench.catalog.graph import Graph
 from workbench.catalog.onnx.program import _PROGRAMS
 
@@ -18,13 +21,14 @@ class Net(nn.Module):
         super().__init__()
         self.conv, self.grouped = nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 64, 2, 2, groups=4)
         self.norm, self.fc = nn.LayerNorm(64), nn.Linear(64, 64)
+        self.heads = nn.ModuleList(nn.Linear(64, 64) for _ in range(3))
         nn.init.normal_(self.norm.weight)
 
     def forward(self, x, mask):
         maps = self.grouped(self.conv(x).relu())
         tokens = nn.functional.gelu(self.fc(self.norm(maps.flatten(2).transpose(1, 2))))
-        heads = tokens.view(-1, 4, 8, 8).transpose(1, 2)
-        return maps, (heads @ heads.transpose(2, 3) / 3 + mask).softmax(-1) @ heads
+        q, k, v = (head(tokens).view(-1, 4, 8, 8).transpose(1, 2) for head in self.heads)
+        return maps, (q @ k.transpose(2, 3) / 3 + mask).softmax(-1) @ v
 
 
 @pytest.fixture
@@ -54,22 +58,54 @@ def test_the_patterns_are_found(model):
     kernels = [
         step.function.func.__name__ for step in program.steps if hasattr(step.function, "func")
     ]
-    assert kernels == ["convolve", "convolve", "_layer_norm", "_linear", "_attention"]
+    assert kernels == ["convolve", "convolve", "_layer_norm", "multiply", "multiply", "_attention"]
 
 
-def test_every_way_of_changing_a_weight_shows(model):
-    weight, inputs = model["conv/Conv"].W, example()
-    values = weight.detach().numpy()
+def fused_step(weight):
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize("name", ["conv/Conv.W", "heads_1/MatMul.B"])
+def test_every_way_of_changing_a_weight_shows(model, name):
+    weight, inputs = model.get_parameter(name), example()
+    other = wb.build(wb.table(model))
+    setattr(other[name.split(".")[0]], name[-1], weight)
     for change in (
-        lambda: weight.data[3, 1, 2].add_(0.01),
+        lambda: weight.data[3, 1].add_(0.1),
         lambda: weight.data.copy_(weight.data.flip(0)),
         lambda: weight.data.copy_(weight.data.flip(1)),
-        lambda: values[5].fill(0),
+        lambda: weight.detach().numpy()[5].fill(0),
+        lambda: fused_step(weight),
+        lambda: setattr(weight, "data", weight.data.mT),
+        lambda: setattr(weight, "data", weight.data * 2),
+        lambda: weight.share_memory_().data.mul_(0.5),
         lambda: weight.data[0].fill_(torch.nan),
     ):
         assert_same(model, *inputs)
         change()
+        assert_same(other, *inputs)  # It must not use up the news of the change.
     assert_same(model, *inputs)
+
+
+@pytest.mark.parametrize("export", [Tensor.numpy, np.from_dlpack, torch.from_dlpack])
+def test_a_write_through_an_older_view_shows(model, export):
+    inputs = example()
+    views = [export(weight.data) for weight in model.parameters()]
+    assert_same(model, *inputs)
+    for view in views:
+        view *= 1.5
+    assert_same(model, *inputs)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_weights_are_packed_once_and_stay_where_they_are(model):
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    with torch.no_grad(), patch.object(_torch, "onednn_pack", wraps=_torch.onednn_pack) as pack:
+        for _ in range(3):
+            model(*example())
+        assert pack.call_count == 4
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses
 
 
 def test_nan_and_a_mask_that_leaves_nothing_show(model):

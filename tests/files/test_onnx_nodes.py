@@ -28,14 +28,13 @@ from workbench.model.nested import shape_of  # noqa: E402
 
 # docs/reference/onnx.md says why.
 FAILING = (
-    r"logsoftmax_small_log_probability_.*_expanded",
     r"attention_4d_causal_fp16_expanded",
     r"dft_inverse",
-    r"geglu(_approximate_none)?_expanded",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )
 FUNCTIONS = ("attention_3d_gqa", "attention_4d_causal", "mish", "group_normalization_example")
 FUNCTIONS += ("rms_normalization_2d_axis0", "swish", "sce_mean_weight", "rotary_embedding", "celu")
+FUNCTIONS += ("geglu",)
 
 
 def is_random(model):
@@ -104,7 +103,14 @@ def test_the_node_cases_pass(scratch):
             failed[case.name] = str(error)[:300]
     print(f"{len(covered) - len(failed)} of {len(covered)} pass")
     assert {n: why for n, why in failed.items() if not re.search("|".join(FAILING), n)} == {}
-    assert len(covered) - len(failed) >= 1517
+    assert len(covered) - len(failed) >= 1537
+
+
+def test_a_cast_that_does_not_saturate_gives_nan(scratch):
+    case = all_cases()["test_cast_no_saturate_FLOAT_to_FLOAT8E4M3FN"]
+    (x,), (expected,) = (to_torch(list(side)) for side in case.data_sets[0])
+    found = built(case.model, scratch)(x)
+    torch.testing.assert_close(found.float(), expected.float(), equal_nan=True)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

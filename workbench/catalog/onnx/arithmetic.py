@@ -154,7 +154,10 @@ def elu(X: Float, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Gelu")
 def gelu(X: Float, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return F.gelu(X, approximate=approximate)
+    if approximate == "tanh" or X.dtype is not torch.float32:
+        return F.gelu(X, approximate=approximate)
+    # Far below zero, torch's own keeps only three digits, since it adds erf to 1.
+    return (X * -(0.5**0.5)).erfc().mul(X).mul_(0.5)
 
 
 @operator("HardSigmoid")
@@ -176,6 +179,8 @@ def prelu(X: Number, slope: Number) -> Tensor:
 def cast(input: Tensor, *, to: torch.dtype, saturate: int = 1, round_mode: str = "up") -> Tensor:
     if saturate and to.is_floating_point and to.itemsize == 1:
         input = input.float().clamp(torch.finfo(to).min, torch.finfo(to).max)
+    elif to is torch.float8_e4m3fn:  # It has no infinity, and torch may saturate by itself.
+        input = input.float().where(input.float().abs() <= 464, torch.nan)
     return to_dtype(input, to)
 
 

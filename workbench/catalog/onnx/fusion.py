@@ -1,4 +1,4 @@
-"""Finds rows that one faster kernel can stand for, in a pass without gradients or hooks."""
+"""Finds rows that one faster or more accurate kernel can stand for, in a pass without hooks."""
 
 import math
 from collections import defaultdict
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from workbench import _torch
 from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.onnx.packing import PackedWeight, multiply
+from workbench.catalog.onnx.reductions import log_softmax
 
 # With fewer weights in a matrix, calling oneDNN takes longer than it saves.
 _MIN_WEIGHTS = 4096
+# A packed matrix takes as much memory again, so only a graph's first ones are packed.
+_MAX_PACKED_BYTES = 2**28
 
 # An input of a row: the name of a value, a tensor that the row holds, an option, or None.
 Source = Any
@@ -30,11 +33,26 @@ class Call(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """`function` takes the `sources`, and returns the output of the last call in new memory."""
+    """`function` takes the `sources`, and returns the output of the last call in new memory.
+
+    With `ends`, it returns the outputs of those calls instead.
+    """
 
     calls: Sequence[Call]
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     sources: Sequence[Source]
+    ends: Sequence[Call] = ()
+
+
+class _Product(NamedTuple):
+    """A product with a matrix, and the calls that add its bias and apply a GELU."""
+
+    calls: Sequence[Call]
+    weight: Source
+    bias: Source
+    nbytes: int
+    # Whether the weight is transposed, and whether there is a GELU and a bias.
+    form: tuple[bool, bool, bool]
 
 
 class Known(Protocol):
@@ -47,40 +65,11 @@ class Known(Protocol):
         """A source's numbers, if they are always these, and else None."""
 
 
-class PackedWeight:
-    """A convolution's weight as oneDNN lays it out. It is packed again once the values change.
-
-    A version counter misses writes through `.data` or NumPy. A product with a fixed random vector
-    misses none beyond rounding, and takes a quarter of the time of packing.
-    """
-
-    def __init__(self) -> None:
-        self._probe = self._product = self._packed = torch.empty(0, device="cpu")
-
-    def convolve(self, window: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-        if len(self._probe) != len(weight):
-            self._probe = 1 + torch.rand(len(weight), generator=torch.Generator(), dtype=x.dtype)
-        product = self._probe @ weight.flatten(1)
-        if self._packed.shape != weight.shape or not torch.equal(product, self._product):
-            self._packed = _torch.onednn_pack(weight.detach().contiguous(), window, x.shape)
-            self._product = product
-        x = x.contiguous(memory_format=torch.channels_last)
-        return _torch.onednn_conv(x, self._packed, _dense(bias), window)
-
-
-def _dense(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.contiguous()
-
-
-def _linear(is_transposed: bool, gelu: bool, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
-    return _torch.onednn_linear(x, weight if is_transposed else weight.T, _dense(bias), gelu=gelu)
-
-
 def _attention(
     scale: float, query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
     # Where a mask leaves nothing to attend to, a Softmax gives NaN, and torch's attention zeros.
-    if mask is not None and not mask.min() > -math.inf:
+    if mask is not None and not mask.min().item() > -math.inf:
         return (query @ keys * scale + mask).softmax(-1) @ value
     return F.scaled_dot_product_attention(query, keys.mT, value, mask, scale=scale)
 
@@ -100,19 +89,20 @@ class Fuser:
         packed: defaultdict[Operator, PackedWeight],
     ) -> None:
         self._outputs, self._known, self._packed = outputs, known, packed
+        self._packed_bytes = 0
+        # The rows that have had their turn, or that a fusion has run ahead of it.
+        self._taken: set[Operator] = set()
         self._readers: dict[str, list[Call]] = defaultdict(list)
         for call in calls:
             for value in call.reads:
                 self._readers[value].append(call)
-        self._patterns = {
-            "Conv": self._conv,
-            "Gemm": self._product,
-            "MatMul": self._product,
-            "ReduceMean": self._norm,
-            "Div": self._gelu,
-        }
+        self._patterns = {"ReduceMax": self._log_softmax}
+        if not torch.is_grad_enabled():
+            self._patterns |= dict.fromkeys(("Gemm", "MatMul"), self._products)
+            self._patterns |= {"Conv": self._conv, "ReduceMean": self._norm, "Div": self._gelu}
 
     def match(self, call: Call) -> Fusion | None:
+        self._taken.add(call.row)
         if (pattern := self._patterns.get(call.row.op_type)) is None:
             return None
         x = self._known.tensor(next(iter(call.inputs.values())))
@@ -120,7 +110,10 @@ class Fuser:
         fusion = pattern(call, x) if x is not None and is_usual else None
         given = (self._known.tensor(s) for s in fusion.sources if s is not None) if fusion else ()
         is_alike = (t is not None and x is not None and _placed(t) == _placed(x) for t in given)
-        return fusion if all(is_alike) else None
+        if fusion is None or not all(is_alike):
+            return None
+        self._taken.update(each.row for each in fusion.calls)
+        return fusion
 
     def _conv(self, call: Call, x: Tensor) -> Fusion | None:
         weight, options = self._known.tensor(call.inputs["W"]), call.row.attributes
@@ -136,10 +129,31 @@ class Fuser:
         convolve = partial(self._packed[call.row].convolve, (pads[:2], *steps, groups))
         return Fusion([call], convolve, [call.inputs["X"], call.inputs["W"], bias])
 
-    def _product(self, call: Call, x: Tensor) -> Fusion | None:
-        weight, options = self._known.tensor(call.inputs["B"]), call.row.attributes
+    def _products(self, call: Call, x: Tensor) -> Fusion | None:
+        """With the products of the same form that read this input, such as the keys and values."""
+        weight = self._known.tensor(call.inputs["B"])
         if weight is not None and weight.ndim == x.ndim == 4 and call.row.op_type == "MatMul":
             return self._attention(call, x, weight)
+        if not (first := self._product(call, x)):
+            return None
+        source, group = call.inputs["A"], [first]
+        readers = self._readers[source] if isinstance(source, str) else []
+        for other in readers:
+            is_new = other.row is not call.row and other.row not in self._taken
+            is_product = other.row.op_type in ("Gemm", "MatMul") and is_new
+            if is_product and _is_same(other.inputs["A"], source):
+                found = self._product(other, x)
+                group += [found] if found and found.form == first.form else []
+        calls = [each for product in group for each in product.calls]
+        self._packed_bytes += sum(product.nbytes for product in group)
+        is_packed = self._packed_bytes <= _MAX_PACKED_BYTES
+        function = self._packed[call.row].multiply if is_packed else multiply
+        sources = [source, *(each for product in group for each in (product.weight, product.bias))]
+        ends = [product.calls[-1] for product in group]
+        return Fusion(calls, partial(function, *first.form[:2]), sources, ends)
+
+    def _product(self, call: Call, x: Tensor) -> _Product | None:
+        weight, options = self._known.tensor(call.inputs["B"]), call.row.attributes
         is_plain = options.get("alpha", 1) == options.get("beta", 1) == 1 and x.ndim > 1
         if weight is None or weight.ndim != 2 or options.get("transA") or not is_plain:
             return None
@@ -151,9 +165,9 @@ class Fuser:
         is_large = weight.numel() >= _MIN_WEIGHTS and reads == x.shape[-1]
         if not (_suits_onednn(x) and is_large and self._is_vector(bias, writes)):
             return None
-        sources = call.inputs["A"], call.inputs["B"], bias
         gelu = self._gelu_after(calls[-1])
-        return Fusion([*calls, *gelu], partial(_linear, is_transposed, bool(gelu)), sources)
+        form = is_transposed, bool(gelu), bias is not None
+        return _Product([*calls, *gelu], call.inputs["B"], bias, weight.nbytes, form)
 
     def _gelu_after(self, call: Call) -> Sequence[Call]:
         if (gelu := self._next(call, "Gelu")) and gelu.row.attributes.get("approximate") != "tanh":
@@ -197,26 +211,38 @@ class Fuser:
             return None
         square, scaled = readers["Pow"], readers["Div"]
         calls = [call, centre, square]
-        for op_type in ("ReduceMean", "Add", "Sqrt", "Div"):
-            if not (following := self._next(calls[-1], op_type)):
-                return None
-            calls.append(following)
+        if not self._extend(calls, "ReduceMean", "Add", "Sqrt", "Div"):
+            return None
         variance, shifted = calls[3:5]
         epsilon = self._number(_other(shifted, variance))
         is_standard = self._number(square.inputs["Y"]) == 2 and calls[-1] is scaled
-        is_last = all(self._is_over_last(each, x.ndim) for each in (call, variance))
+        is_last = all(self._axis_of(each, x.ndim) == x.ndim - 1 for each in (call, variance))
         if epsilon is None or not (is_standard and is_last and scaled.reads[:1] == centre.writes):
             return None
         affine = [self._take_vector(calls, op_type, x.shape[-1]) for op_type in ("Mul", "Add")]
         return Fusion(calls, partial(_layer_norm, epsilon), [data, *affine])
 
+    def _log_softmax(self, call: Call, x: Tensor) -> Fusion | None:
+        """As ONNX spells it out before opset 29, where the likeliest class's rounds to 0."""
+        data, shift = call.inputs["data"], self._next(call, "Sub")
+        if not (shift and _is_same(shift.inputs["A"], data)):
+            return None
+        readers = {each.row.op_type: each for each in self._readers_of(shift)}
+        if len(self._readers_of(shift)) != 2 or readers.keys() != {"Exp", "Sub"}:
+            return None
+        calls = [call, shift, readers["Exp"]]
+        if not self._extend(calls, "ReduceSum", "Log", "Sub") or calls[-1] is not readers["Sub"]:
+            return None
+        axis = self._axis_of(call, x.ndim)
+        is_same = axis == self._axis_of(calls[3], x.ndim) and calls[-1].reads[:1] == shift.writes
+        is_found = axis is not None and is_same
+        return Fusion(calls, partial(log_softmax, axis=axis), [data]) if is_found else None
+
     def _gelu(self, call: Call, _: Tensor | None = None) -> Fusion | None:
         """`x * (erf(x / sqrt(2)) + 1) * 0.5`, as exporters spell it out before opset 20."""
         calls, data = [call], call.inputs["A"]
-        for op_type in ("Erf", "Add", "Mul", "Mul"):
-            if not (following := self._next(calls[-1], op_type)):
-                return None
-            calls.append(following)
+        if not self._extend(calls, "Erf", "Add", "Mul", "Mul"):
+            return None
         one, *factors = (_other(calls[at], calls[at - 1]) for at in (2, 3, 4))
         halves = [self._number(factor) for factor in factors if not _is_same(factor, data)]
         is_root = math.isclose(self._number(call.inputs["B"]) or 0, math.sqrt(2), rel_tol=1e-7)
@@ -231,6 +257,14 @@ class Fuser:
     def _next(self, call: Call, op_type: str) -> Call | None:
         readers = self._readers_of(call)
         return readers[0] if len(readers) == 1 and readers[0].row.op_type == op_type else None
+
+    def _extend(self, calls: list[Call], *op_types: str) -> bool:
+        """Add the calls that follow to `calls`, and return whether they are of these types."""
+        for op_type in op_types:
+            if not (following := self._next(calls[-1], op_type)):
+                return False
+            calls.append(following)
+        return True
 
     def _take_vector(self, calls: list[Call], op_type: str, size: int) -> Source:
         """If the next call applies a vector, add that call to `calls` and return the vector."""
@@ -248,10 +282,11 @@ class Fuser:
         value = self._known.constant(source)
         return value if isinstance(value, int | float) else None
 
-    def _is_over_last(self, call: Call, rank: int) -> bool:
+    def _axis_of(self, call: Call, rank: int) -> int | None:
+        """A reduction's axis, if it has only one and keeps it."""
         axes = self._known.constant(call.inputs.get("axes"))
-        is_last = isinstance(axes, Sequence) and list(axes) in ([-1], [rank - 1])
-        return is_last and bool(call.row.attributes.get("keepdims", 1))
+        is_single = isinstance(axes, Sequence) and len(axes) == 1 and -rank <= axes[0] < rank
+        return axes[0] % rank if is_single and call.row.attributes.get("keepdims", 1) else None
 
 
 def _other(call: Call, before: Call) -> Source:

@@ -1,14 +1,14 @@
 """A fast path through a graph of operators, for calls that no hook or tracer is watching.
 
 The first call with inputs of some shapes checks every row, and computes all that depends only on
-those shapes. Later calls run just the functions that are left. Without gradients, `fusion.py` puts
-faster kernels in the place of some rows.
+those shapes. Later calls run just the functions that are left. `fusion.py` puts single kernels in
+the place of some groups of rows.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -19,8 +19,9 @@ from torch.overrides import has_torch_function
 
 from workbench import _torch
 from workbench.catalog.graph import Graph, given_values, steps_of
-from workbench.catalog.onnx.fusion import Call, Fuser, Fusion, PackedWeight, Source
+from workbench.catalog.onnx.fusion import Call, Fuser, Fusion, Source
 from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.onnx.packing import PackedWeight
 from workbench.catalog.onnx.types import OperatorError
 from workbench.catalog.registry import kind_of
 from workbench.errors import TableError
@@ -40,10 +41,11 @@ _IN_PLACE = {
 }
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = attrgetter("_backward_hooks", "_backward_pre_hooks")
-_SETTINGS, _STORES = itemgetter("attributes", "given"), attrgetter("_parameters", "_buffers")
+_SETTINGS = itemgetter("attributes"), itemgetter("given")
+_STORES = attrgetter("_parameters", "_buffers")
 _TENSOR_META = attrgetter("shape", "dtype", "device")
 _MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.is_any_autocast_enabled
-_NOT_FUSED = torch.is_grad_enabled, _torch.is_any_autocast_enabled, _torch.has_dual_level
+_NOT_FUSED = _torch.is_any_autocast_enabled, _torch.has_dual_level
 
 
 class OperatorGraph(Graph):
@@ -110,14 +112,16 @@ class _Programs:
             isinstance(r, Operator) and not vars(r).keys() & {"forward", "_compiled_call_impl"}
             for r in self._rows
         )
-        self._parts = self._parts_of(graph)
+        self._parts = list(self._parts_of(graph))
         self._by_key: dict[Any, _Program] = {}
         self._packed = defaultdict[Operator, PackedWeight](PackedWeight)
 
-    def _parts_of(self, graph: Graph) -> list[Any]:
+    def _parts_of(self, graph: Graph) -> Iterable[Any]:
         """The objects that an edit of the graph would replace."""
-        settings = chain.from_iterable(map(_SETTINGS, self._dicts if self._is_plain else ()))
-        return [graph.inputs, graph.outputs, graph.wiring, *graph._modules.values(), *settings]
+        settings = (map(get, self._dicts) for get in _SETTINGS if self._is_plain)
+        return chain(
+            (graph.inputs, graph.outputs, graph.wiring), graph._modules.values(), *settings
+        )
 
     def is_current(self, graph: Graph) -> bool:
         # Replacing a row's forward, or compiling it, adds an attribute.
@@ -133,12 +137,10 @@ class _Programs:
         inputs = [given[name] for name in graph.inputs]
         if any(type(value) is not Tensor for value in inputs):
             return None
-        held = list(filter(None, self._stores))
-        tensors = [*inputs, *chain.from_iterable(store.values() for store in held)]
+        tensors = [*inputs, *chain.from_iterable(map(dict.values, filter(None, self._stores)))]
         modes = [is_enabled() for is_enabled in _MODES]
         # Rows that hold the same tensor read it from one place.
-        firsts: dict[int, int] = {}
-        places = (firsts.setdefault(id(tensor), at) for at, tensor in enumerate(tensors))
+        places = map(dict[int, int]().setdefault, map(id, tensors), count())
         is_observed = _torch.current_dispatch_mode() or has_torch_function(tensors)
         constants = {} if is_observed else _constants(tensors, len(inputs))
         may_fuse = not (is_observed or any(is_enabled() for is_enabled in _NOT_FUSED))
@@ -194,14 +196,15 @@ class _Compiler:
     def compile(
         self, packed: defaultdict[Operator, PackedWeight] | None
     ) -> tuple[_Program, tuple[Any, ...]]:
-        """With `packed`, which keeps convolutions' weights for all programs, rows are fused."""
+        """With `packed`, which keeps the packed weights for all programs, rows are fused."""
         graph, calls, steps = self._graph, _calls(self._graph), list[_Step]()
         fuser = None if packed is None else Fuser(calls, graph.outputs, self, packed)
         readers = Counter(chain(("", *graph.outputs), *(call.reads for call in calls)))
         absorbed: set[int] = set()
         for first in (call for call in calls if id(call) not in absorbed):
             fusion = fuser.match(first) if fuser else None
-            *_, last = group = fusion.calls if fusion else [first]
+            group = fusion.calls if fusion else [first]
+            writes = [v for call in (fusion and fusion.ends) or group[-1:] for v in call.writes]
             absorbed.update(map(id, group))
             if fusion:
                 places = list(map(self._find, fusion.sources))
@@ -209,14 +212,12 @@ class _Compiler:
             else:
                 places = [self._places[value] for value in first.reads]
                 result = first.row.forward(*(self._values[at] for at in places))
-            parts = result if len(last.writes) > 1 else (result,)
+            parts = result if type(result) is tuple else (result,)
             outputs = list(range(len(self._values), len(self._values) + len(parts)))
             self._values += parts
-            self._places |= {v: at for v, at in zip(last.writes, outputs, strict=False) if v}
+            self._places |= {v: at for v, at in zip(writes, outputs, strict=False) if v}
             readers.subtract(reads := [value for call in group for value in call.reads])
-            ended = (
-                v for v in {*reads, *last.writes} if v and v in self._places and not readers[v]
-            )
+            ended = (v for v in {*reads, *writes} if v and v in self._places and not readers[v])
             dead = [self._places[value] for value in ended]
             if fusion:
                 steps.append(self._fused(fusion, places, outputs, dead))
@@ -298,6 +299,8 @@ class _Compiler:
             return [
                 _Step(torch.reshape, [places[0], self._keep(results[0].shape)], {}, writes, dead)
             ]
+        if is_direct and row.op_type == "Transpose" and (order := row.attributes.get("perm")):
+            return [_Step(torch.permute, [places[0], self._keep(order)], {}, writes, dead)]
         if is_direct:
             return [_Step(type(row).kernel, places, row.attributes, writes, dead)]
         return [_Step(row.forward, reads, {}, writes, dead)]

@@ -125,7 +125,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
 
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
+def log_softmax(x: Tensor, axis: int) -> Tensor:
     """Log-softmax that stays accurate near 0, where torch's own rounds to exactly 0."""
     logs = x.log_softmax(axis, torch.promote_types(x.dtype, torch.float32))
     is_likely = logs > math.log(0.75)
@@ -134,7 +134,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 operator("Softmax")(partial(across, torch.softmax))
-operator("LogSoftmax")(partial(across, _log_softmax))
+operator("LogSoftmax")(partial(across, log_softmax))
 operator("Hardmax", differentiable=False)(partial(across, _hardmax))
 
 

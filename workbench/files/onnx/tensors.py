@@ -33,7 +33,7 @@ def from_proto(proto: TensorProto, file: Path) -> Tensor:
     if not array.size:
         return torch.empty(array.shape, dtype=DTYPES[proto.data_type], device="cpu")
     # As bytes, since torch does not know numpy's bfloat16 and float8.
-    raw = torch.from_numpy(np.array(array).reshape(-1).view(np.uint8))
+    raw = torch.tensor(array.reshape(-1).view(np.uint8), device="cpu")
     return raw.view(DTYPES[proto.data_type]).view(array.shape)
 
 
