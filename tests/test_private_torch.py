@@ -371,3 +371,14 @@ def test_the_copy_on_write_flag_lasts_until_a_write_and_moves_nothing():
         view = export(tensor)
         assert not _torch.flag_copy_on_write(tensor)
         del view
+
+
+@pytest.mark.parametrize(
+    "write",
+    [dict.clear, dict.popitem, lambda d: d.update(a=2), lambda d: d.setdefault("b")],
+)
+def test_any_write_gives_a_dict_another_version(write):
+    first = _torch.dict_version(values := {"a": 1})
+    assert _torch.dict_version(values) == first
+    write(values)
+    assert _torch.dict_version(values) != first

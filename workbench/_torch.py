@@ -271,6 +271,9 @@ def parts_of_sparse(tensor: Tensor) -> list[Tensor]:
 check: Callable[..., None] = torch._check
 
 
+# A number that changes with any write to a dict that is not empty. Compiled code is guarded by it.
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
+
 # The hooks that apply to all modules, by key.
 global_forward_hooks: dict[Any, Callable[..., Any]] = _module._global_forward_hooks
 global_forward_pre_hooks: dict[Any, Callable[..., Any]] = _module._global_forward_pre_hooks

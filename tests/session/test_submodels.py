@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.support.chains import MODELS, broken, chain
+from tests.support.chains import MODELS, broken, chain, numbered_graph
 from tests.support.models import Net, assert_same_state, fingerprint, seed
 from tests.support.sample import width_option
 from tests.support.zoo import ZOO
@@ -298,6 +298,22 @@ def test_no_edit_reads_or_runs_a_row_far_from_it(monkeypatch, make):
     assert max(sizes) < 25
     assert fingerprint(model) == start
     assert shapes.equals(wb.shapes(model, X))
+
+
+def test_a_graphs_rows_are_renumbered_as_a_sequentials_are():
+    bench = wb.Workbench(model := numbered_graph().eval(), X)
+    plain, local = nn.Sequential(*model.children()), updates_of(bench)
+
+    bench.remove("4")
+    bench.insert("relu", after="9")
+    bench.remove("0")
+    del plain[4]
+    plain.insert(10, nn.ReLU())
+    del plain[0]
+
+    assert list(model.state_dict()) == list(plain.state_dict())
+    assert torch.equal(model(X), plain(X))
+    assert len(local) == 3
 
 
 def test_the_grid_is_sent_only_the_rows_nearby(show):

@@ -66,6 +66,11 @@ def graph():
     return wb.build(rows)
 
 
+def numbered_graph():
+    layers = [(1, "linear", "", "4, 4"), (1, "tanh"), (1, "dropout")] * 9
+    return wb.build([(0, "graph"), *layers])
+
+
 MODELS = {
     "flat": chain,
     "named": named,
@@ -75,4 +80,5 @@ MODELS = {
     "broken": broken,
     "own": Own,
     "graph": graph,
+    "numbered graph": numbered_graph,
 }

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -16,7 +17,7 @@ from workbench.analysis.spans import CallSpan, PreviousPass, SpanRecorder
 from workbench.errors import ErrorCode, TableError, describe_row, first_line
 from workbench.execution.calls import line_of, module_paths
 from workbench.execution.fake import NeedsValues
-from workbench.execution.isolation import isolate
+from workbench.execution.isolation import Copies, isolate
 from workbench.execution.mismatch import PassFailure, size_fix
 from workbench.execution.missing_rows import feature_axis
 from workbench.execution.observers import Observer
@@ -25,6 +26,7 @@ from workbench.execution.ops import Op, Signature, Value
 from workbench.execution.run import ForwardError, run
 from workbench.execution.snapshot import ModuleSnapshot
 from workbench.library_errors import Symptom, has_symptom
+from workbench.memory import without_garbage_collection
 from workbench.model.devices import as_tensors
 from workbench.model.distributed import SHARDED, is_sharded
 from workbench.model.nested import differentiable, tensors_in
@@ -178,6 +180,11 @@ def _is_certain(failure: PassFailure) -> bool:
     return is_plain or size_fix(failure.call) is not None
 
 
+def collecting_later(kind: PassKind) -> AbstractContextManager[None]:
+    """For work with passes of this kind. Fake ones make many objects, but little garbage."""
+    return without_garbage_collection() if kind == "fake" else nullcontext()
+
+
 def trace_pass(
     rows: Sequence[tuple[str, nn.Module]],
     example: Any,
@@ -195,7 +202,8 @@ def trace_pass(
     if operations is not None:
         observers.append(flow := DataflowRecorder(spans, operations))
         found.dataflow = flow.found
-    with isolate(rows, "none" if is_fake else "buffers", example, snapshot=snapshot) as sandbox:
+    copies: Copies = "none" if is_fake else "buffers"
+    with collecting_later(kind), isolate(rows, copies, example, snapshot=snapshot) as sandbox:
         found.snapshot = sandbox.snapshot
         modules = [module for _, module in rows]
         for module in modules if training is not None else filter(attrgetter("training"), modules):

@@ -119,6 +119,8 @@ class Tails:
             (self._direct if is_direct else self._others).append(tensor)
         self._addresses = list(map(Tensor.data_ptr, self._direct))
         self._views = list(map(_tail_view, self._direct))
+        # A small tensor's tail is all of it, so its version tells nothing more.
+        self._large = [tensor for tensor in self._direct if tensor.nbytes > _SMALL]
         self._state = self._read()
 
     def are_current(self) -> bool:
@@ -131,7 +133,7 @@ class Tails:
             (version_of(tensor), _tail(tensor) if has_plain_values(tensor) else checksum(tensor))
             for tensor in self._others
         ]
-        return list(map(_version, self._direct)), b"".join(self._views), others
+        return list(map(_version, self._large)), b"".join(self._views), others
 
 
 def _tail_view(tensor: Tensor) -> memoryview:

@@ -28,9 +28,9 @@ def added_modules(before: Row, after: Row) -> Iterator[nn.Module]:
 
 def mark_uncalled(shapes: pd.DataFrame, model: nn.Module, added: Container[nn.Module]) -> None:
     """Give a problem in `shapes` to each of the `added` modules that the pass did not reach."""
-    if not added or shapes.at["", "output"] is None:
+    modules = dict(module_paths(unwrap(model))) if added else {}
+    if not any(map(added.__contains__, modules.values())) or shapes.at["", "output"] is None:
         return
-    modules = dict(module_paths(unwrap(model)))
     called = set(shapes.index[shapes["input"].notna() | shapes["output"].notna()])
     reached = called | {above for path in called for above in ancestors(path)}
     for path, module in modules.items():

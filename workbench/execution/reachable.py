@@ -26,7 +26,10 @@ _ATOMS = frozenset(
 )
 # These are read many at a time, without a Python call for each.
 _CONTAINERS = frozenset({dict, OrderedDict, list, set, deque})
-_STORES = [name for name, value in vars(nn.Module()).items() if type(value) in _CONTAINERS]
+_ALL_STORES = [name for name, value in vars(nn.Module()).items() if type(value) in _CONTAINERS]
+_FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_SIDE_HOOKS = [n for n in _ALL_STORES if "hook" in n and n not in _FORWARD_HOOKS]
+_STORES = [name for name in _ALL_STORES if name not in _SIDE_HOOKS]
 # A graph's wiring is long, and holds only names.
 _GRAPHS, _OF_GRAPHS = (Graph, OperatorGraph), BASE_ATTRIBUTES | {"wiring"}
 # Objects from here work with other threads, processes, files or the screen, or drive a training
@@ -53,6 +56,8 @@ class Reachable:
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.containers: list[Any] = []
+        # The modules' dicts of backward and state-dict hooks, and of the hooks' flags.
+        self.hook_stores: list[Any] = []
         self.holders: list[Holder] = []
         # Such as `itertools.count()`. Their position cannot be set.
         self.iterators: list[Iterator[Any]] = []
@@ -82,6 +87,7 @@ class Reachable:
                 self._hold(holders.attribute(module, name))
             return
         self.containers += [store for store in map(attributes.get, _STORES) if store is not None]
+        self.hook_stores += [s for s in map(attributes.get, _SIDE_HOOKS) if s is not None]
         self._pending += module._parameters.values()
         self._pending += module._buffers.values()
         for name in attributes.keys() - (

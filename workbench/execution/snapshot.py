@@ -7,7 +7,9 @@ from operator import attrgetter, is_
 from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from workbench._torch import dict_version
 from workbench.execution import holders
 from workbench.execution.holders import Holder
 from workbench.execution.reachable import Reachable
@@ -42,43 +44,61 @@ class ModuleSnapshot:
         return again
 
     def _take(self) -> None:
-        containers = self.reachable.containers
-        # Most are hook dicts with nothing in them.
-        self._empty, filled = [*filterfalse(None, containers)], [*filter(None, containers)]
+        containers, hook_stores = self.reachable.containers, self.reachable.hook_stores
+        self._empty = [*filterfalse(None, containers)]
+        self._no_hooks, self._handles = [*filterfalse(None, hook_stores)], RemovableHandle.next_id
+        filled = [*filter(None, containers), *filter(None, hook_stores)]
         self._dicts = [each for each in filled if isinstance(each, dict)]
         self._others = [each for each in filled if not isinstance(each, dict)]
         self._filled, self._views = self._dicts + self._others, [d.values() for d in self._dicts]
-        self._outline = self._read_outline()
+        self._outline, self._lengths = self._read_outline(), [*map(len, self._filled)]
+        self._versions = [*map(dict_version, self._dicts)]
         # As flat lists, which takes no Python call for each container.
         self._keys, self._items = [*_flat(self._dicts)], [*_flat(self._others)]
-        self._values, self._has_only_names = (
-            [*_flat(self._views)],
-            {*map(type, self._keys)} <= {str},
-        )
+        self._values = [*_flat(self._views)]
+        # An OrderedDict keeps its version when an item is moved.
+        self._ordered = [each for each in self._dicts if type(each) is not dict]
+        self._order = [*_flat(self._ordered)]
         self._held = [(holder, holder.read()) for holder in self.reachable.holders]
 
     def _read_outline(self) -> tuple[list[type], list[bool], list[int]]:
-        """The modules' classes, the tensors' `requires_grad`, and the containers' lengths."""
+        """The modules' classes, the tensors' `requires_grad`, and the lengths of all but dicts."""
         modules, tensors = self.reachable.modules, self.reachable.tensors
-        return [*map(type, modules)], [*map(_requires_grad, tensors)], [*map(len, self._filled)]
+        return [*map(type, modules)], [*map(_requires_grad, tensors)], [*map(len, self._others)]
 
     def is_current(self) -> bool:
         return (
             not any(self._empty)
+            and self._has_no_new_hooks()
             and self._read_outline() == self._outline
-            and self._has_same_keys()
+            and self._has_same_dicts()
+            and all(map(is_, _flat(self._ordered), self._order))
             and all(map(is_, _flat(self._others), self._items))
-            and all(map(is_, _flat(self._views), self._values))
             and all(holder.are_same(holder.read(), items) for holder, items in self._held)
         )
 
-    def _has_same_keys(self) -> bool:
-        if self._has_only_names:  # Comparing lists is faster, but safe only for strings.
-            return [*_flat(self._dicts)] == self._keys
-        return all(map(is_, _flat(self._dicts), self._keys))
+    def _has_no_new_hooks(self) -> bool:
+        """Most of a model's containers are such dicts. Torch numbers each hook that it adds."""
+        if (handles := RemovableHandle.next_id) != self._handles and any(self._no_hooks):
+            return False
+        self._handles = handles
+        return True
+
+    def _has_same_dicts(self) -> bool:
+        """Their items are compared only if any of them has been written to."""
+        if (versions := [*map(dict_version, self._dicts)]) == self._versions:
+            return True
+        is_same = (
+            [*map(len, self._filled)] == self._lengths
+            and all(map(is_, _flat(self._views), self._values))
+            and all(map(is_, _flat(self._dicts), self._keys))
+        )
+        if is_same:
+            self._versions = versions
+        return is_same
 
     def restore(self) -> None:
-        if not self.is_current():
+        if any(self._no_hooks) or not self.is_current():
             self.replace_values(lambda value: value)
 
     def replace_values(self, replacement: Callable[[Any], Any]) -> None:
@@ -86,7 +106,7 @@ class ModuleSnapshot:
         for holder, items in self._all_held():
             if not holder.are_same(holder.read(), wanted := [*map(replacement, items)]):
                 holder.write(wanted)
-        for container in filter(None, self._empty):
+        for container in filter(None, chain(self._empty, self._no_hooks)):
             container.clear()
         classes, flags, _ = self._outline
         for module, cls in zip(self.reachable.modules, classes, strict=True):
@@ -98,7 +118,7 @@ class ModuleSnapshot:
 
     def _all_held(self) -> Iterator[tuple[Holder, Iterable[Any]]]:
         keys, values = chain(self._keys, self._items), iter(self._values)
-        for container, length in zip(self._filled, self._outline[-1], strict=True):
+        for container, length in zip(self._filled, self._lengths, strict=True):
             items: Iterable[Any] = islice(keys, length)
             if isinstance(container, dict):
                 items = chain.from_iterable(zip(items, islice(values, length), strict=True))

@@ -59,7 +59,7 @@ def splice(graph: Row, at: int, *, is_before: bool) -> Row:
 
 
 def bridge(graph: Row, leaving: set[str]) -> tuple[Row, dict[str, str]]:
-    """The graph without those children, and what is now read in place of each value they wrote."""
+    """The graph with nothing reading those children, and what is read in place of their values."""
     rows = [row for row in graph.children if row.name not in leaving]
     sources = {
         names(row, "outputs")[0]: source
@@ -78,7 +78,9 @@ def bridge(graph: Row, leaving: set[str]) -> tuple[Row, dict[str, str]]:
     back = {bridges[value]: value for value in outputs if bridges.get(value) in written}
     rows = [_writing(_reading(row, back), back) for row in rows]
     outputs = tuple(back.get(source := bridges.get(value, value), source) for value in outputs)
-    return replace(wired(graph, outputs=outputs), children=tuple(rows)), bridges
+    rewired = iter(rows)
+    children = tuple(row if row.name in leaving else next(rewired) for row in graph.children)
+    return replace(wired(graph, outputs=outputs), children=children), bridges
 
 
 def follow_names(graph: Row, before: Sequence[str], after: Sequence[str]) -> Row:

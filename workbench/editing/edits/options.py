@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from workbench.analysis.trace import collecting_later
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.onnx.weights import width_names
 from workbench.catalog.registry import KINDS
@@ -163,8 +164,9 @@ def _set_together(draft: Draft, requests: Mapping[str, _Request]) -> dict[str, s
     if len(names) < 2:
         return {}
     changes = {path: requests[path].changes for path in names}
-    with suppress(WidthConflict), tentatively() as journal:
-        edit = change_widths(draft.trace(), draft.example, changes, names)
+    trace = draft.trace()
+    with suppress(WidthConflict), tentatively() as journal, collecting_later(trace.kind):
+        edit = change_widths(trace, draft.example, changes, names)
         undo = journal.keep()
     if not (journal.is_kept and edit):
         return {}

@@ -67,6 +67,4 @@ def bypassed(rows: Row, path: str) -> Row:
     row, where = find(rows, path), edits.place(rows, before=path)
     if (graph := find(rows, where.parent)).module != GRAPH:
         return rows
-    children = list((graph := splices.bridge(graph, {row.name})[0]).children)
-    children.insert(where.position, row)
-    return edits.put(rows, where.parent, replace(graph, children=tuple(children)))
+    return edits.put(rows, where.parent, splices.bridge(graph, {row.name})[0])

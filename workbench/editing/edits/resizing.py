@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench.analysis.trace import collecting_later
 from workbench.catalog.layer_config import LayerConfig
 from workbench.catalog.onnx.operator import Operator
 from workbench.conventions import COUNT
@@ -45,7 +46,7 @@ def set_width(
     Returns False if it finds no width to change.
     """
     try:
-        with tentatively() as journal:
+        with collecting_later(draft.trace().kind), tentatively() as journal:
             edit = change()
             undo = journal.keep()
     except WidthConflict as conflict:

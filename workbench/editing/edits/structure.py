@@ -191,11 +191,10 @@ class Remove(Edit):
             by_parent[parent_path(path)].add(names[path])
 
         def without(children: set[str], parent: Row) -> Row:
-            if parent.module != GRAPH:
-                return edits.rearranged(parent, children)
-            graph, bridges = splices.bridge(parent, children)
-            rewired.update(bridges)
-            return graph
+            if parent.module == GRAPH:
+                parent, bridges = splices.bridge(parent, children)
+                rewired.update(bridges)
+            return edits.rearranged(parent, children)
 
         changed = edits.change(rows, {p: partial(without, gone) for p, gone in by_parent.items()})
         draft.set_rows(rows, changed, joined([f"Removed {describe_row(path)}." for path in tops]))

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, repeat
-from operator import is_, itemgetter, ne
+from operator import is_, itemgetter
 
 import numpy as np
 from torch import nn
 
 from workbench.catalog.graph import Wiring
 from workbench.catalog.registry import kind_of
-from workbench.editing.local.row_facts import Column
 from workbench.editing.local.stand_ins import is_misnumbered, numbers
 from workbench.editing.local.windows import (
     BRANCH,
@@ -27,7 +26,7 @@ from workbench.editing.local.windows import (
     top_of,
     with_neighbours,
 )
-from workbench.editing.model_index import ModelIndex, OutsideSubmodel, ids_of
+from workbench.editing.model_index import ModelIndex, OutsideSubmodel
 from workbench.execution.calls import module_paths
 from workbench.model.read import unwrap
 from workbench.model.writes import Swap, Write
@@ -104,18 +103,21 @@ class LocalChanges:
     def _changed_children(self, parent: int) -> Iterator[Window]:
         index, module = self.index, self.index.modules[parent]
         children, names = index.children(parent), list(module._modules)
-        old_names = [index.names[at] for at in children.tolist()]
+        positions = children.tolist()
+        old_names = list(map(index.names.__getitem__, positions))
         if is_misnumbered(names) or not (
             is_list(module) or is_graph(index, parent) or names == old_names
         ):
             raise OutsideSubmodel
-        old = _tokens(index.ids[children], old_names)
-        new = _tokens(ids_of(module._modules.values()), names)
+        old: list[object] = list(map(index.modules.__getitem__, positions))
+        new: list[object] = list(module._modules.values())
         if is_graph(index, parent):
             was, now = index.wirings[id(module)], vars(module)["wiring"]
             if (len(was), len(now)) != (len(old), len(new)):
                 raise OutsideSubmodel
-            old, new = old ^ _wire_tokens(was), new ^ _wire_tokens(now)
+            old, new = _marked(old, old_names, was), _marked(new, names, now)
+        elif (old_names, names) != (numbers(len(old)), numbers(len(new))):
+            old, new = _marked(old, old_names), _marked(new, names)
         hunks = self._hunks[parent] = list(islice(_hunks(old, new, 0), MAX_WINDOWS + 1))
         bounds = np.append(children, index.end(parent))
         for gone, count in hunks:
@@ -177,34 +179,33 @@ def _is_wiring(graph: nn.Module, key: int, writes: Sequence[Write]) -> bool:
     return is_own and all(swap.values.keys() == {"wiring"} for swap in swaps)
 
 
-def _wire_tokens(wiring: Wiring) -> Column:
-    return np.fromiter(map(hash, map(itemgetter(1, 2, 3), wiring)), np.int64)
+def _marked(children: list[object], names: list[str], wiring: Wiring = ()) -> list[object]:
+    """Each child with its name and its wires, but without what only tells its position."""
+    pairs = zip(names, numbers(len(names)), strict=True)
+    own = [None if name == number else name for name, number in pairs]
+    wires = (map(itemgetter(at), wiring) for at in (1, 2, 3) if wiring)
+    return list(zip(children, own, *wires, strict=True))
 
 
-def _tokens(ids: Column, names: list[str]) -> Column:
-    """A number for each child, which changes with its module and its name, but not its position."""
-    if names == (own := numbers(len(names))):
-        return ids
-    is_named = np.fromiter(map(ne, names, own), bool)
-    tokens: Column = ids ^ (np.fromiter(map(hash, names), np.int64) * is_named)
-    return tokens
-
-
-def _hunks(old: Column, new: Column, start: int) -> Iterator[tuple[range, int]]:
+def _hunks(old: list[object], new: list[object], start: int) -> Iterator[tuple[range, int]]:
     """The ranges of `old`, which begins at `start`, that differ, with their lengths in `new`."""
     same = _common_length(old, new)
     old, new, start = old[same:], new[same:], start + same
     same = _common_length(old[::-1], new[::-1])
     old, new = old[: len(old) - same], new[: len(new) - same]
     middle = len(old) // 2
-    if len(old) > REACH and len(found := np.flatnonzero(new == old[middle])) == 1:
-        yield from _hunks(old[:middle], new[: found[0]], start)
-        yield from _hunks(old[middle:], new[found[0] :], start + middle)
-    elif len(old) or len(new):
+    if len(old) > REACH and new.count(old[middle]) == 1:
+        found = new.index(old[middle])
+        yield from _hunks(old[:middle], new[:found], start)
+        yield from _hunks(old[middle:], new[found:], start + middle)
+    elif old or new:
         yield range(start, start + len(old)), len(new)
 
 
-def _common_length(one: Column, other: Column) -> int:
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
-    return int(differs.argmax()) if differs.any() else length
+def _common_length(one: list[object], other: list[object]) -> int:
+    """Equal slices are quick to tell, so this bisects."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low

@@ -1,7 +1,8 @@
 """The stand-in for a graph, whose hidden rows give and take values by name."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from operator import itemgetter
+from itertools import compress, count
+from operator import itemgetter, not_
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,9 @@ from workbench.editing.model_index import ModelIndex, OutsideSubmodel
 from workbench.execution.fake import TensorMeta
 from workbench.model.writes import ChildSwap, SetClass, Swap, Write
 from workbench.rows.gaps import Gap, HiddenRows
+
+# The positions in an entry of a graph's wiring.
+_READS, _WRITES, _CAPTURES = 1, 2, 3
 
 
 class GraphGap(Gap):
@@ -55,11 +59,13 @@ class GraphStandIn(StandIn):
         self._ends = graph.inputs, graph.outputs
 
     def _hidden_readers(self, values: set[str], shown: Mapping[str, object]) -> list[int]:
-        return [
-            at
-            for at, (name, reads, _, outer) in enumerate(self._wiring)
-            if not values.isdisjoint(reads + outer) and name not in shown
-        ]
+        readers = {*self._naming(values, _READS), *self._naming(values, _CAPTURES)}
+        return [at for at in sorted(readers) if self._names[at] not in shown]
+
+    def _naming(self, values: set[str], side: int) -> Iterator[int]:
+        """The positions of the rows that have any of the values on that side of their wiring."""
+        are_apart = map(values.isdisjoint, map(itemgetter(side), self._wiring))
+        return compress(count(), map(not_, are_apart))
 
     def _container(self, real: nn.Module) -> nn.Module:
         return Graph()
@@ -84,9 +90,9 @@ class GraphStandIn(StandIn):
             self._last_wiring = graph.wiring
             swaps = (write for write in writes if isinstance(write, ChildSwap))
             names = next((swap.wanted for swap in swaps), real._modules)
-            wiring = tuple(
-                (name, *entry[1:]) for name, entry in zip(names, self._entries(), strict=True)
-            )
+            entries = self._entries()
+            sides = (map(itemgetter(side), entries) for side in (_READS, _WRITES, _CAPTURES))
+            wiring = tuple(zip(names, *sides, strict=True))
             writes.append(Swap(vars(real), vars(real) | {"wiring": wiring}))
         if writes and (cls := self._class()) is not type(real):
             writes.append(SetClass(real, cls))
@@ -121,7 +127,7 @@ class GraphStandIn(StandIn):
         graph = self.module
         new = {value for _, _, writes, _ in graph.wiring for value in writes if value} - self._made
         watched = new.union(graph.inputs)
-        makers = (entry for entry in self._wiring if not watched.isdisjoint(entry[2]))
+        makers = (self._wiring[at] for at in self._naming(watched, _WRITES))
         has_say = any(not reads or not new.isdisjoint(writes) for _, reads, writes, _ in makers)
         if has_say or not new.isdisjoint(self.real.inputs):
             raise OutsideSubmodel

@@ -126,9 +126,10 @@ def is_misnumbered(names: list[str]) -> bool:
 
 def _renumbered(hidden: HiddenRows, start: int) -> list[str]:
     """The names of hidden rows that now begin at `start`. Those named by position follow it."""
-    count = len(hidden.names)
-    old, new = (numbers(first + count)[first:] for first in (hidden.start, start))
-    if start == hidden.start or hidden.names == old:
-        return hidden.names if start == hidden.start else new
+    if start == hidden.start or not any(map(str.isdecimal, hidden.names)):
+        return hidden.names
+    old, new = (numbers(at + len(hidden.names))[at:] for at in (hidden.start, start))
+    if hidden.names == old:
+        return new
     triples = zip(hidden.names, old, new, strict=True)
     return [now if name == was else name for name, was, now in triples]

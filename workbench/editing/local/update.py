@@ -91,7 +91,7 @@ class IndexUpdate:
         index.modules, index.names = list(index.modules), list(index.names)
         index.tensor_names = list(index.tensor_names)
         index.paths, index.rows, index.is_spliced = list(index.paths), list(index.rows), True
-        index.facts = index.facts.spliced(slice(0, 0), index.facts.take(slice(0, 0)))
+        index.facts = replace(index.facts, problem=index.facts.problem.copy())
         for piece in changes.pieces:
             start, size = self._moved(piece.window.start), piece.window.stop - piece.window.start
             span, modules = slice(start, start + size), [module for _, module in piece.rows]
@@ -262,13 +262,14 @@ class IndexUpdate:
     def _take_fingerprints(self) -> None:
         """Only the chunks with a changed row are taken again."""
         chunks, index = self.before.chunks, self.after
-        changed = [*(new for _, new in self.spans), *(slice(at, at + 1) for at in self.rewritten)]
         index.chunks, start = [], 0
         for chunk, end in zip(chunks, accumulate(chunk.size for chunk in chunks), strict=True):
             if any(old.start < end < old.stop for old, _ in self.spans):
                 continue  # It joins the next one.
             stop = self._moved(end)
-            if any(span.start < stop and start < span.stop for span in changed):
+            has_window = any(span.start < stop and start < span.stop for _, span in self.spans)
+            is_above = any(start <= at < stop for at in self.rewritten)
+            if has_window or (is_above and not chunk.fingerprint.has_same_rows()):
                 index.chunks += chunks_of(index.modules[start:stop])
             else:
                 index.chunks.append(chunk)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from workbench.editing.widths.axes import Axis, Role
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
-from workbench.editing.widths.units import Scores, UnitGroups
+from workbench.editing.widths.units import Indices, Scores, UnitGroups
 
 _TINY = 1e-30
 _NORM_EPS = 1e-5
@@ -26,6 +26,13 @@ class _Use(NamedTuple):
     tensor: Tensor
     dim: int
     axis: Axis
+
+
+class _RowScores(NamedTuple):
+    """The scores that one row gives to the groups that it touches, which are few of them all."""
+
+    groups: Indices
+    values: Scores
 
 
 def importance(
@@ -44,13 +51,14 @@ def importance(
             for role in roles.get(axis, ()):
                 rows[graph.holders[id(tensor)][0].path][role].append(_Use(tensor, dim, axis))
 
-    def grouped(axis: Axis, values: Tensor) -> Scores:
-        groups = units.groups[units.of(axis)]
-        sums = np.bincount(groups, values.cpu().double().numpy(), count)
-        return np.where(np.bincount(groups, minlength=count), sums, np.nan)
+    def grouped(*parts: tuple[Axis, Tensor]) -> _RowScores:
+        every = np.concatenate([units.groups[units.of(axis)] for axis, _ in parts])
+        groups, numbers = np.unique(every, return_inverse=True)
+        values = np.concatenate([values.cpu().double().numpy() for _, values in parts])
+        return _RowScores(groups, np.bincount(numbers, values))
 
-    def squares(uses: list[_Use]) -> Scores:
-        return _added([grouped(use.axis, _squares(graph, use)) for use in uses])
+    def squares(uses: list[_Use]) -> _RowScores:
+        return grouped(*((use.axis, _squares(graph, use)) for use in uses))
 
     readers, writers, gains, variances = [], [], [], []
     is_rectified = _along(graph, sizes, units, graph.rectified)
@@ -60,9 +68,10 @@ def importance(
         if row[Role.WRITES]:
             writers.append(squares(row[Role.WRITES] + row[Role.BIAS]))
         if (variance := row[Role.VARIANCE]) and (variance[0].tensor != 1).any():
-            plain, rectified = (grouped(variance[0].axis, p) for p in _normalised_powers(row))
-            gains.append(np.where(is_rectified, rectified, plain))
-            variances.append(grouped(variance[0].axis, variance[0].tensor + _NORM_EPS))
+            plain, rectified = (grouped((variance[0].axis, p)) for p in _normalised_powers(row))
+            powers = np.where(is_rectified[plain.groups], rectified.values, plain.values)
+            gains.append(_RowScores(plain.groups, powers))
+            variances.append(grouped((variance[0].axis, variance[0].tensor + _NORM_EPS)))
         elif row[Role.GAIN]:
             gains.append(squares(row[Role.GAIN]))
         if row[Role.SCALE]:
@@ -71,23 +80,20 @@ def importance(
     # The scores of rows that add to one residual stream are summed. Otherwise they multiply.
     is_stream = _along(graph, sizes, units, graph.residual_axes)
 
-    def multiplied(scores: list[Scores]) -> Scores:
-        return sum((np.nan_to_num(np.log(s + _TINY)) for s in scores), np.zeros(count))
-
-    def added(scores: list[Scores]) -> Scores:
-        return multiplied([_added(scores)] if scores else [])
-
-    def combined(scores: list[Scores]) -> Scores:
-        return np.where(is_stream, added(scores), multiplied(scores))
+    def combined(scores: list[_RowScores]) -> Scores:
+        product = np.zeros(count)
+        for groups, values in scores:
+            product[groups] += _logarithm(values)
+        return np.where(is_stream, _logarithm(_added(scores, count)), product)
 
     written = combined(writers)
     if variances and writers:
-        is_normalised = ~np.isnan(_added(variances) + _added(writers))
+        is_normalised = ~np.isnan(_added(variances, count) + _added(writers, count))
         relative = written - combined(variances)
         for own in (family for family in units.families() if is_normalised[family].all()):
             centred = relative[own] - np.median(relative[own])
             written[own] = centred - centred.clip(-_USUAL_RANGE, _USUAL_RANGE)
-    return added(readers) + written + combined(gains)
+    return _logarithm(_added(readers, count)) + written + combined(gains)
 
 
 def _along(
@@ -122,9 +128,17 @@ def _normalised_powers(row: Mapping[Role, list[_Use]]) -> tuple[Tensor, Tensor]:
     return power, torch.clamp_min(power * torch.special.ndtr(z) + mean * std * density, 0)
 
 
-def _added(scores: list[Scores]) -> Scores:
-    """The sum of the scores. It is NaN only where all of them are."""
-    return np.where(np.isnan(scores).all(0), np.nan, np.nansum(scores, 0))
+def _added(scores: list[_RowScores], count: int) -> Scores:
+    """The sum of the scores. It is NaN for the groups that none of the rows touches."""
+    total = np.full(count, np.nan)
+    for groups, values in scores:
+        total[groups] = np.nansum([total[groups], values], 0)
+    return total
+
+
+def _logarithm(scores: Scores) -> Scores:
+    logarithms: Scores = np.nan_to_num(np.log(scores + _TINY))
+    return logarithms
 
 
 def _squares(graph: DependencyGraph, use: _Use) -> Tensor:

@@ -150,9 +150,10 @@ class TrialRunner:
 
     def _check(self, sizes: Sizes) -> tuple[list[Trace], Divergence | None]:
         """Trace every pass again, up to the first that diverges from the prediction."""
-        traces = []
+        traces: list[Trace] = []
         for number, before in enumerate(self._graph.traces):
-            traces.append(retrace(before, self._example))
+            snapshot = traces[0].snapshot if traces else None
+            traces.append(retrace(before, self._example, snapshot=snapshot))
             if divergence := first_divergence(self._graph, sizes, number, traces[-1]):
                 return traces, divergence
         return traces, None
