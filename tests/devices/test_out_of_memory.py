@@ -1,7 +1,8 @@
 """Running out of memory leaves the model whole, frees the memory, and names a batch that fits."""
 
 import gc
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from tests.support.devices import GPU
 from tests.support.models import Tied, fingerprint, seed
 from tests.support.view import until
 from workbench.memory import free_memory
+from workbench.training import update_backup
 
 X = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
 Y = X.argmax(1)
@@ -166,6 +168,66 @@ def test_a_failed_move_leaves_tied_recurrent_and_lazy_rows_and_each_on_its_devic
         assert fingerprint(model[1:])[2] == before
         assert [str(p.device) for p in model.parameters()] == ["cpu"] * 6 + ["sim:0"]
     assert model[1](X)[0].is_cpu
+
+
+def fit(bench, batches=1, **settings):
+    return bench.fit(data=DataLoader([(X, Y)] * batches, None), progress=False, **settings)
+
+
+def in_update(optimizer, step, start):
+    """Calls `start` as the update of that number begins. The first is 0."""
+    steps = count()
+    return optimizer.register_step_pre_hook(lambda *_: start() if next(steps) == step else None)
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("_quick")
+@pytest.mark.filterwarnings("ignore:wb.watch")
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("has_state", [False, True])
+def test_an_update_is_taken_back_whichever_allocation_fails(has_state, foreach):
+    bench = trained_bench()
+    groups = [{"params": row.parameters()} for row in (bench.model[:2], bench.model[2:])]
+    bench.optimizer = torch.optim.AdamW(groups, foreach=foreach)
+    if has_state:
+        step(bench)
+    before = values(bench)
+    for number in count(1, 3):
+        with ExitStack() as stack:
+            stack.enter_context(in_update(bench.optimizer, 0, partial(fail_from, number, stack)))
+            try:
+                fit(bench, every=1000)
+            except torch.OutOfMemoryError as error:
+                assert "as much with any batch" in " ".join(error.__notes__)  # noqa: PT017
+            else:
+                break
+        assert values(bench) == before, number
+    assert number > 6
+
+
+def fail_from(number, stack):
+    stack.enter_context(simulator.failing(number, FOR_GOOD))
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("_quick")
+def test_so_is_a_later_one_once_other_work_has_filled_the_device(monkeypatch):
+    fit(plain := trained_bench(), 3)
+    bench, copies, steps = trained_bench(), [], count()
+    back_up = update_backup.Backup
+    monkeypatch.setattr(update_backup, "Backup", lambda *a: copies.append(a[2]) or back_up(*a))
+
+    def break_off():
+        bench.model[0].weight.data.add_(1)
+        raise torch.OutOfMemoryError
+
+    def free(device):
+        return 10**9 if next(steps) < 3 else 100
+
+    monkeypatch.setattr(update_backup, "free_memory", free)
+    with in_update(bench.optimizer, 3, break_off), pytest.raises(torch.OutOfMemoryError):
+        fit(bench, 5)
+    assert (values(bench), copies) == (values(plain), [0, 3])
 
 
 WIDTH = 1024

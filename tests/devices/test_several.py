@@ -64,6 +64,13 @@ def test_training_it(models):
     assert found["loss"] == pytest.approx(wanted["loss"], rel=1e-4)
 
 
+def test_training_it_in_half_precision(models):
+    for model in models:
+        wb.fit(model, (X, Y), optimizer="sgd", lr=1, precision="bf16", seed=0, progress=False)
+    states = (model.state_dict() for model in models)
+    torch.testing.assert_close(*states, check_device=False, atol=5e-3, rtol=0)
+
+
 def test_watching_it(models):
     def loss(model):
         output = model(X.to(model.first[0].weight.device))

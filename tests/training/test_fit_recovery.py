@@ -95,6 +95,42 @@ def test_running_out_of_memory_in_adams_first_step_leaves_no_half_made_state(mon
     assert_same_state(model, plain)
 
 
+class BreakingOff(optim.Adam):
+    """Fails in the update of that number, after its first group."""
+
+    def __init__(self, model, at):
+        super().__init__([{"params": row.parameters()} for row in (model[:1], model[1:])])
+        self.fail = raising(MemoryError(), 2 * at + 1)
+
+    def _init_group(self, *args):
+        self.fail()
+        return super()._init_group(*args)
+
+
+def test_an_update_that_breaks_off_unforeseen_says_so_and_can_be_rolled_back():
+    before = copy.deepcopy(model := mlp())
+    optimizer = BreakingOff(model, 2)
+    with pytest.raises(MemoryError, match=r"one step ahead.*roll_back\(\).*step 0") as caught:
+        fit(model, loader(0, 1, 2), optimizer=optimizer)
+    caught.value.run.roll_back()
+    assert_same_state(model, before)
+    assert not optimizer.state
+    wb.Workbench(model, X).set("0", out_features=9)
+    with pytest.raises(wb.TableError, match="edited or moved"):
+        caught.value.run.roll_back()
+
+
+def test_the_first_update_that_the_scaler_lets_through_is_taken_back():
+    before, sizes = copy.deepcopy(model := mlp()), iter([1e9, 1e-3])
+
+    def loss(output, target):
+        return F.cross_entropy(output, target) * next(sizes)
+
+    with pytest.raises(MemoryError, match="as 1 steps left it"):
+        fit(model, loader(0, 1), optimizer=BreakingOff(model, 0), loss=loss, precision="fp16")
+    assert_same_state(model, before)
+
+
 def test_lbfgs_does_not_stay_at_a_trial_point():
     before = copy.deepcopy(model := mlp())
 

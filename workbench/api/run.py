@@ -16,6 +16,7 @@ from workbench.api.run_charts import RunCharts
 from workbench.diagnostics import diagnosis
 from workbench.diagnostics.finding import as_frame
 from workbench.errors import TableError, blame_file
+from workbench.model.lock import model_lock
 from workbench.monitoring import store
 from workbench.monitoring.follow import RunTail
 from workbench.monitoring.tables import figures_frame, metrics_frame, units_frame
@@ -132,6 +133,23 @@ class Run(RunCharts):
             >>> wb.watch(nn.Linear(4, 1)).close()
         """
         self._recording.close()
+
+    @model_lock()
+    def roll_back(self) -> None:
+        """Return to whole weights, after an update of `fit` or the Train button has broken off.
+
+        The weights and the optimiser go back to the step that the error named.
+
+        Examples:
+            >>> run = wb.fit(nn.Linear(4, 1), (torch.ones(2, 4), torch.ones(2, 1)), progress=False)
+            >>> run.roll_back()
+            Traceback (most recent call last):
+            workbench.errors.TableError: No update of this run has broken off and left a copy.
+        """
+        if (backup := self._recording.backups.fallback) is None:
+            raise TableError("No update of this run has broken off and left a copy.")
+        backup.restore()
+        self._recording.timeline.mark(f"Rolled back to the weights of step {backup.step:,}.")
 
     def __enter__(self) -> Self:
         self._recording.is_entered = True

@@ -41,7 +41,7 @@ class Loop:
     def __init__(self, training: Training, state: State) -> None:
         self.training, self.id = training, uuid4().hex
         self.recording = start_recording(training.watcher)
-        self.recording.stop_training = self.stop_and_wait
+        self.recording.stop_training, self.recording.backups = self.stop_and_wait, training.backups
         self._state, self._error = state, ""
         self._is_stopping, self._due = False, 0.0
         self._thread, self._has_ended = threading.current_thread(), threading.Event()

@@ -15,6 +15,7 @@ from workbench.monitoring.timeline import Timeline
 from workbench.monitoring.watcher import Watcher
 from workbench.session.inputs import Setup
 from workbench.session.run_findings import RunFindings
+from workbench.training.update_backup import UpdateBackups
 
 # A sweep may keep all its models, and each run that records has a timeline and hooks.
 MAX_RUNS = 16
@@ -33,6 +34,7 @@ class Recording:
         is_shown: Whether a cell's output or a session may refer to it.
         is_entered: Whether a `with` block is going to close it.
         stop_training: Ends the loop, while the run is that of `fit` or the Train button.
+        backups: Those of such a run's updates.
     """
 
     def __init__(self, source: Watcher | RunTail | Timeline) -> None:
@@ -43,6 +45,7 @@ class Recording:
         self.findings = RunFindings(self.timeline)
         self.is_shown = self.is_entered = False
         self.stop_training: Callable[[], None] | None = None
+        self.backups = UpdateBackups()
         if isinstance(source, Watcher):
             self.record_with(source)
 

@@ -36,9 +36,14 @@ from workbench.training.optimizers import Scheduler, make_optimizer, require_fre
 from workbench.training.recovery import recovering, save_running_statistics
 from workbench.training.settings import Settings
 from workbench.training.step import TrainingStep, default_device_of
+from workbench.training.update_backup import UpdateBackups
 
 # After this many non-finite losses in a row, the weights are at fault and not the batches.
 _MAX_SKIPPED = 10
+_IN_UPDATE = (
+    "The optimiser's update takes as much with any batch. Freeze some rows, or use an optimiser "
+    "with less state, such as adafactor or sgd."
+)
 
 
 class Diverged(Exception):
@@ -83,7 +88,7 @@ class Training:
             store_encoding(model, encoding.to_json())
         self.record_at_least(1)
         self._objective = Objective(settings.loss, self._batches.targets)
-        self._work = self._tasks()
+        self._work, self.backups = self._tasks(), UpdateBackups()
         self.can_continue, self.is_complete, self.cause_of_end = True, False, ""
         self.held_out_label = "held out"
         self._skipped_in_a_row = 0
@@ -106,7 +111,10 @@ class Training:
     def _step(self) -> TrainingStep:
         """It is not stored, because it refers back here, and a cycle would keep the model alive."""
         parts = self.model, self._loss.module, self.optimizer
-        return TrainingStep(*parts, self._score, _backward, self.settings.clip, self._scaler)
+        guard = partial(
+            self.backups.guarding, self.model, self.optimizer, self._scaler, lambda: self.steps
+        )
+        return TrainingStep(*parts, self._score, _backward, self.settings.clip, self._scaler, guard)
 
     def record_at_least(self, count: int) -> None:
         """Record so many evenly spaced steps, including the last, if the run's length is known."""
@@ -154,6 +162,7 @@ class Training:
         self._work.close()
         with model_lock():
             self._step.zero_grad()
+            self.backups.forget()
             self._loss.leave_optimizer()
             self._scheduler.close()
             self.watcher.timeline.means = self._last_epoch or self.watcher.timeline.means
@@ -165,6 +174,7 @@ class Training:
         """Continue with the model as an edit has left it."""
         self._objective.forget()
         self._stopping.forget()
+        self.backups.forget()
         self._loss.move_to(self._device)
         if model is not self.model:
             self.watcher.follow(model, self.optimizer)
@@ -205,9 +215,12 @@ class Training:
                 release(causes_of(error, outer))
                 # The weights are there already. An optimiser's moments may be yet to come.
                 step, copies = Workload(*batch, self.settings.loss), 2 * (not self.optimizer.state)
-                advice = batch_advice(self.model, lambda: step, weights=copies)
-                vars(error).update(advice=advice, largest_batch=advice.largest)
-                error.add_note(str(advice))
+                advice, largest = _IN_UPDATE, None
+                if not hasattr(error, "left_by_update"):
+                    found = batch_advice(self.model, lambda: step, weights=copies)
+                    advice, largest = str(found), found.largest
+                vars(error).update(advice=advice, largest_batch=largest)
+                error.add_note(advice)
             raise
 
     def _train(self, batch: Batch) -> None:
@@ -252,8 +265,11 @@ class Training:
         return True
 
     def _score(self, batch: Batch) -> Score:
-        dtype = self.settings.autocast
-        with torch.autocast(self._device.type, dtype) if dtype else ExitStack():
+        with ExitStack() as stack:
+            if dtype := self.settings.autocast:
+                # A model that lies partly on the CPU passes half precision from part to part.
+                for kind in {device.type for device in devices_of(self.model.modules())} - {"meta"}:
+                    stack.enter_context(torch.autocast(kind, dtype))
             return self._forward(batch)
 
     def _forward(self, batch: Batch) -> Score:
@@ -340,10 +356,10 @@ def describe(error: BaseException) -> str:
         return "It was interrupted."
     if isinstance(error, TableError | Diverged):
         return str(error)
-    text = f"{type(error).__name__}: {first_line(error)}"
+    parts = [getattr(error, "left_by_update", ""), f"{type(error).__name__}: {first_line(error)}"]
     if is_out_of_memory(error):
-        return f"It ran out of memory. {getattr(error, 'advice', BatchAdvice())} {text}"
-    return text
+        parts.insert(0, f"It ran out of memory. {getattr(error, 'advice', BatchAdvice())}")
+    return " ".join(filter(None, parts))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
@@ -25,10 +25,14 @@ def has_finite_gradients(optimizer: Optimizer) -> bool:
     return all(gradient.isfinite().all() for gradient in dense)
 
 
+def running_statistics(modules: Iterable[nn.Module]) -> list[Tensor]:
+    norms = (module for module in modules if vars(module).get("track_running_stats"))
+    return [buffer for norm in norms for buffer in norm.buffers(False) if not is_lazy(buffer)]
+
+
 def save_running_statistics(modules: Iterable[nn.Module]) -> Callable[[], None]:
     """Return a function that restores them. One NaN would otherwise stay in a batch norm."""
-    norms = (module for module in modules if vars(module).get("track_running_stats"))
-    saved = [(b, b.clone()) for norm in norms for b in norm.buffers(False) if not is_lazy(b)]
+    saved = [(buffer, buffer.clone()) for buffer in running_statistics(modules)]
 
     def restore() -> None:
         for buffer, values in saved:

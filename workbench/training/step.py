@@ -31,6 +31,8 @@ class TrainingStep:
     backward: Callable[[Tensor], None]
     clip: float | None = None
     scaler: GradScaler = field(default_factory=lambda: GradScaler("cpu", enabled=False))
+    # Gives a context for the optimiser's update.
+    around_update: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __call__(self, batch: Batch, before_update: Callable[[Score], None]) -> bool:
         """Returns False if the batch was skipped because its loss or a gradient is not finite.
@@ -49,9 +51,10 @@ class TrainingStep:
                 lambda: (known.pop() if known else self._compute_gradients(batch)).loss
             )
         else:
-            with default_device_of(self.model):
-                self.scaler.step(self.optimizer)
-            self.scaler.update()
+            with self.around_update():
+                with default_device_of(self.model):
+                    self.scaler.step(self.optimizer)
+                self.scaler.update()
         return True
 
     def zero_grad(self) -> None:
