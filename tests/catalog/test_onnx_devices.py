@@ -1,12 +1,15 @@
-"""ONNX operators on a simulated MPS device, and under another default device."""
+"""ONNX operators on a device without float64, and under another default device."""
 
 import pytest
 import torch
+
+pytest.importorskip("onnxruntime")
+
 from onnx import TensorProto, helper
 
 import workbench as wb
-from tests.support.onnx_cases import built, in_runtime, make_model
-from tests.support.simulated_mps import is_simulated, on_mps
+from tests.support.devices import outputs_on
+from tests.support.onnx_cases import built, in_runtime, listed, make_model
 
 node = helper.make_node
 
@@ -15,6 +18,7 @@ WHOLE = torch.tensor([[3, -7], [2**20 + 1, 5]], dtype=torch.int32)
 BYTES = torch.full((1, 1, 4, 4), 255, dtype=torch.uint8)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(
     ("nodes", "x", "weights"),
     [
@@ -35,19 +39,23 @@ BYTES = torch.full((1, 1, 4, 4), 255, dtype=torch.uint8)
         ),
     ],
 )
-def test_what_takes_float64_is_computed_on_the_host_and_comes_back(nodes, x, weights, tmp_path):
+def test_what_takes_float64_is_computed_on_the_host_and_comes_back(
+    nodes, x, weights, tmp_path, like_mps
+):
     model = built(make_model(nodes, {"x": x}, weights=weights), tmp_path)
-    found = on_mps(model, [x.clone()])
-    assert is_simulated(found[0])
-    torch.testing.assert_close(found, in_runtime(tmp_path / "model.onnx", x))
+    found = listed(outputs_on(like_mps, model, [x]))
+    assert found[0].device == like_mps
+    torch.testing.assert_close(found, in_runtime(tmp_path / "model.onnx", x), check_device=False)
 
 
-def test_a_scaled_product_of_integers_on_the_device():
+@pytest.mark.simulated
+def test_a_scaled_product_of_integers_on_the_device(like_mps):
     model = wb.build([(0, "onnx.Gemm", "", "alpha=0.5, beta=2")])
     x = torch.tensor([[2, 4], [6, 8]])
-    assert on_mps(model, [x, x, x])[0].tolist() == [[18, 28], [42, 60]]
+    assert outputs_on(like_mps, model, [x, x, x]).tolist() == [[18, 28], [42, 60]]
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(
     ("kind", "options", "inputs"),
     [
@@ -58,12 +66,12 @@ def test_a_scaled_product_of_integers_on_the_device():
         ("Dropout", "ratio=0.5", (torch.ones(9), torch.tensor(True))),
     ],
 )
-def test_a_seed_gives_the_same_values_whatever_the_device(kind, options, inputs):
+def test_a_seed_gives_the_same_values_whatever_the_device(kind, options, inputs, like_mps):
     model = wb.build([(0, f"onnx.{kind}", "", f"{options}, seed=3".lstrip(", "))])
     expected = model(*inputs)
     with torch.device("meta"):
         assert torch.equal(model(*inputs), expected)
-    assert torch.equal(on_mps(model, [x.clone() for x in inputs])[0], expected)
+    assert torch.equal(outputs_on(like_mps, model, inputs).cpu(), expected)
     assert len(expected.unique()) > 1
 
 

@@ -10,7 +10,7 @@ import torch
 onnx = pytest.importorskip("onnx")
 
 import workbench as wb  # noqa: E402
-from tests.support.devices import GPU  # noqa: E402
+from tests.support.devices import GPU, outputs_on  # noqa: E402
 from tests.support.onnx_cases import (  # noqa: E402
     CATALOGUE,
     all_cases,
@@ -21,7 +21,6 @@ from tests.support.onnx_cases import (  # noqa: E402
     nodes_in,
     to_torch,
 )
-from tests.support.simulated_mps import on_mps  # noqa: E402
 from workbench.catalog.registry import KINDS, kind_of  # noqa: E402
 from workbench.files.onnx import read  # noqa: E402
 from workbench.model.nested import shape_of  # noqa: E402
@@ -189,9 +188,13 @@ def test_generated_source_runs_each_operator_without_workbench(scratch):
             torch.testing.assert_close(copy(*inputs), model(*inputs), equal_nan=True, msg=case.name)
 
 
-def test_each_operator_runs_without_float64_on_the_device(scratch):
+@pytest.mark.simulated
+def test_each_operator_runs_without_float64_on_the_device(scratch, like_mps):
     for case in small_cases():
         model, inputs = built(case.model, scratch), to_torch(list(case.data_sets[0][0]))
         if not is_random(model):
             expected = listed(model(*inputs))
-            torch.testing.assert_close(on_mps(model, inputs), expected, equal_nan=True)
+            found = listed(outputs_on(like_mps, model, inputs))
+            torch.testing.assert_close(
+                found, expected, equal_nan=True, check_device=False, msg=case.name
+            )

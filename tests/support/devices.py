@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests.support import simulator
 
@@ -35,6 +36,17 @@ def mistake(words):
 
 def devices_of(model):
     return {tensor.device for tensor in model.state_dict().values()}
+
+
+def outputs_on(device, model, inputs):
+    """The outputs with all that is not float64 on a device. The second call takes the quick way."""
+
+    def move(tensor):
+        return tensor if tensor.dtype is torch.float64 else tensor.to(device)
+
+    model, inputs = model._apply(move), tree_map_only(torch.Tensor, move, inputs)
+    model(*inputs)
+    return model(*inputs)
 
 
 def rng_state(device):

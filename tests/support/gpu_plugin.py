@@ -86,13 +86,17 @@ def _bare_machine():
         pytest.param(False, id="like-mps", marks=pytest.mark.simulated),
     ]
 )
-def gpu(request, monkeypatch):
+def gpu(request):
     """The last GPU, since code that forgets the index gets the first. Then one without float64."""
+    if not request.param:
+        return request.getfixturevalue("like_mps")
     kind = torch.accelerator.current_accelerator().type
-    device = torch.device(kind, torch.accelerator.device_count() - 1)
-    if request.param:
-        yield device
-        return
-    monkeypatch.setattr("workbench.catalog.dtypes._WITHOUT_FLOAT64", {kind})
+    return torch.device(kind, torch.accelerator.device_count() - 1)
+
+
+@pytest.fixture
+def like_mps(monkeypatch):
+    """A simulated GPU that has no float64, as Apple's has none."""
+    monkeypatch.setattr("workbench.catalog.dtypes._WITHOUT_FLOAT64", {"sim"})
     with simulator.configured(has_float64=False):
-        yield device
+        yield torch.device("sim:1")
