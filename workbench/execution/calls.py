@@ -30,6 +30,9 @@ from workbench.rows.row import is_within, join
 
 # Where `Module.compile` puts what is called in the module's stead.
 _SLOT = "_compiled_call_impl"
+# The stack that a pass takes beyond a plain one: some frames at each level, and hundreds for an
+# import that torch makes in the deepest row.
+_OWN_FRAMES = 1000
 
 # By site or by path, a function from a row's output to the output that takes its place.
 Patches = Mapping[Site | str, Callable[[Any], Any]]
@@ -111,9 +114,13 @@ class CallTracker:
         slots = [(vars(module), vars(module).get(_SLOT)) for module in self.modules]
         for module in self.modules:
             vars(module)[_SLOT] = partial(self._call, module)
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _OWN_FRAMES)
         try:
             yield
         finally:
+            if sys.getrecursionlimit() == limit + _OWN_FRAMES:  # Or an import has set its own.
+                sys.setrecursionlimit(limit)
             for attributes, compiled in slots:
                 if compiled is None:
                     del attributes[_SLOT]
