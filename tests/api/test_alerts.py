@@ -56,6 +56,20 @@ def test_a_finding_is_logged_once_while_the_loop_runs(reports):
     assert during.startswith(f'Workbench error: dead in "{finding.path}"')
 
 
+def test_a_finding_is_shown_again_if_undo_brings_it_back_but_not_after_another_edit(reports):
+    (loop := Loop(every=2)).train(20)
+    loop.optimizer.param_groups[0]["lr"] = 1e-6  # So that the units stay as dead as they are.
+    bench, counts = wb.Workbench(loop.model, torch.ones(2, 4)), []
+    for edit in (lambda: bench.init("2"), lambda: bench.replace("1", "identity"), bench.undo):
+        edit()
+        for _ in range(2):
+            loop.train(2)
+            loop.run._recording.findings.settle()
+            loop.train(10)
+        counts.append(sum("error: dead" in report for report in reports()))
+    assert counts == [1, 1, 2]
+
+
 def test_a_short_loop_is_reported_when_it_closes(reports, monkeypatch):
     monkeypatch.setattr(run_findings, "diagnose_run", lambda run: [Finding("", "a", "error", "")])
     (loop := Loop(is_dead=False)).train(3)

@@ -23,11 +23,24 @@ _reported: WeakSet[Recording] = WeakSet()
 
 
 def report_findings(recording: Recording) -> None:
-    """Show each finding once, as soon as it is sure, and else when the cell or the process ends."""
+    """Show each finding once, as soon as it is sure, and else when the cell or the process ends.
+
+    One that has gone is shown again if a later edit, such as an undo, brings it back.
+    """
     shown: defaultdict[str, set[str]] = defaultdict(set)
+    # By rule that finds nothing any more, the step of the last edit before it fell silent.
+    gone_since: dict[str, int] = {}
+    timeline = recording.timeline
     was_first = _is_first_rank()  # The process group may be gone by the end.
 
     def show_new(findings: list[Finding]) -> None:
+        edited_at = timeline.marks[-1][0] if timeline.marks else -1
+        rules = {finding.rule for finding in findings}
+        for rule in list(shown):
+            if rule not in rules:
+                gone_since.setdefault(rule, edited_at)
+            elif gone_since.pop(rule, edited_at) != edited_at:
+                del shown[rule]
         for finding in findings if was_first and _is_first_rank() else ():
             paths = shown[finding.rule]
             # Later evidence may put the same fault on another row, which is nothing new.
