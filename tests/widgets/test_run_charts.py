@@ -14,6 +14,7 @@ from torch import nn
 
 import workbench as wb
 from tests.support.models import mlp
+from workbench.widgets.charts import chart_sets
 from workbench.widgets.charts.ticks import log_ticks, tick_labels
 
 X = torch.randn(32, 4, generator=torch.Generator().manual_seed(2))
@@ -242,3 +243,22 @@ def test_a_new_screen_shows_what_was_measured_last(show, last):
     panels = show(bench).screen.panels
     assert panels.grid.group == "Gradients"
     assert (panels.snapshot().result is bench._session.view.snapshot.result) == (last != "fit")
+
+
+def test_a_chart_over_thousands_of_rows_keeps_few_points_and_every_outlier():
+    scales = torch.ones(1500)
+    scales[[7, 800, 1499]] = torch.tensor([1e3, 1e-3, 50])
+    rows = [nn.Identity() for _ in scales]
+    for row, ratio in zip(rows, scales / torch.cat([scales[:1], scales[:-1]]), strict=True):
+        row.forward = ratio.mul
+    result = wb.capture(nn.Sequential(*rows), torch.ones(2, 1), loss=torch.sum)._pass
+    for name, figure in chart_sets.over_rows(result).items():
+        whole = chart_sets.OVER_ROWS[name](result, None)
+        for few, every in zip(figure["data"], whole["data"], strict=True):
+            heights = "y" if "y" in few else "median"
+            points, all_points = (set(zip(t["x"], t[heights], strict=True)) for t in (few, every))
+            assert len(points) <= 600
+            assert points <= all_points
+            odd = {(x, y) for x, y in all_points if x.split()[0] in ("7", "800")}
+            assert odd <= points
+            assert len(odd) == 2 or not all_points

@@ -7,6 +7,7 @@ from workbench.monitoring.timeline import Timeline
 from workbench.widgets.charts import distributions, run_charts
 from workbench.widgets.charts.figures import Plot, placeholder, with_meta
 from workbench.widgets.charts.over_steps import NO_STEPS
+from workbench.widgets.charts.thinning import thinned
 
 # Each takes what it shows, and what to draw behind that for comparison.
 OVER_ROWS: dict[str, Callable[[Figures, Figures | None], Plot]] = {
@@ -22,7 +23,8 @@ OVER_STEPS: dict[str, Callable[[Timeline, Timeline | None], Plot]] = {
 
 
 def over_rows(result: Figures, against: Figures | None = None) -> dict[str, Plot]:
-    return {name: with_meta(draw(result, against), name=name) for name, draw in OVER_ROWS.items()}
+    figures = {name: thinned(draw(result, against)) for name, draw in OVER_ROWS.items()}
+    return {name: with_meta(figure, name=name) for name, figure in figures.items()}
 
 
 def over_steps(run: Timeline, against: Timeline | None = None) -> dict[str, Plot]:
