@@ -20,10 +20,10 @@ from workbench.model.writes import CopyValues, perform
 
 def load_weights(model: nn.Module, path: Path, trust: Trust, part: str | None) -> None:
     with blame_file(path):
-        weights.load(model, _fitting(model, path, trust, part))
+        weights.load(model, fitting(model, path, trust, part))
 
 
-def _fitting(model: nn.Module, path: Path, trust: Trust, part: str | None) -> weights.Match:
+def fitting(model: nn.Module, path: Path, trust: Trust, part: str | None) -> weights.Match:
     if folders.model_folder(path):
         return folders.fitting(model, path, trust, part)
     path.open("rb").close()  # A missing or unreadable file gets Python's own error.
@@ -44,7 +44,7 @@ class LoadWeights(Edit):
     def stage(self, draft: Draft) -> None:
         model = unwrap(draft.model)
         with blame_file(self.file):
-            found = _fitting(model, self.file, draft.state.trust, self.part)
+            found = fitting(model, self.file, draft.state.trust, self.part)
         live = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
         targets = {id(found.model[key]): key for key in found.values}.values()
         for key in targets:
@@ -57,13 +57,17 @@ class LoadWeights(Edit):
         writes = [CopyValues(found.model[key], found.values[key]) for key in targets]
         report = Report(f"Loaded the weights of {self.file.name}.")
         draft.record(draft.postpone([*writes]), report, restarted={w.tensor for w in writes})
-        if not self.part and (encoding := self._encoding()):  # The weights were trained with it.
+        if not self.part and (
+            encoding := encoding_of(self.file)
+        ):  # The weights were trained with it.
             draft.record(perform([SetEncoding(model, encoding)]), Report(""))
 
-    def _encoding(self) -> str | None:
-        if self.file.is_dir():
-            return folders.encoding_of(self.file)
-        if not (state.is_safetensors(self.file) and state.has_table(self.file)):
-            return None
-        with state.reading(self.file) as reader:
-            return encoding_in(reader.root)
+
+def encoding_of(path: Path) -> str | None:
+    """The encoding of data that a file's or a folder's weights were trained with, if any."""
+    if path.is_dir():
+        return folders.encoding_of(path)
+    if not (state.is_safetensors(path) and state.has_table(path)):
+        return None
+    with state.reading(path) as reader:
+        return encoding_in(reader.root)

@@ -4,6 +4,7 @@ from typing import Any
 
 import ipywidgets as widgets
 from comm import get_comm_manager
+from ipywidgets.widgets.widget import _instances
 
 from workbench.model.lock import model_lock
 
@@ -19,4 +20,17 @@ def answer_reloads_between_steps() -> None:
 
 def _opened(comm: Any, message: dict[str, Any]) -> None:
     widgets.Widget.handle_control_comm_opened(comm, message)
-    comm.handle_msg = model_lock()(comm.handle_msg)
+    answer = comm.handle_msg
+
+    @model_lock()
+    def answer_whole(request: dict[str, Any]) -> None:
+        drop_closed_children()
+        answer(request)
+
+    comm.handle_msg = answer_whole
+
+
+def drop_closed_children() -> None:
+    """With one closed child in any box, as `bench.close()` leaves, a page could load no widget."""
+    for box in [each for each in _instances.values() if isinstance(each, widgets.Box)]:
+        box.children = tuple(child for child in box.children if child.comm)

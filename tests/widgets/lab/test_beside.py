@@ -12,6 +12,7 @@ from tests.support.models import assert_same_state, cnn
 from tests.support.paths import DATA
 from tests.support.view import View, until
 from tests.widgets.lab.page import TABLE
+from workbench.widgets import reloads
 from workbench.widgets.lab import choices
 
 MODELS = {
@@ -96,6 +97,7 @@ def test_the_bar_feeds_shapes_and_training_and_is_remembered(open_file, file):
     View(bench).control("Train").click()
     until(lambda: bench.run.steps >= 10)
     bench.close()
+    reloads.drop_closed_children()
     assert len(again.document._view.widget.get_state()["children"]) == 1
 
 

@@ -8,20 +8,23 @@ from itertools import count
 from pathlib import Path
 from typing import Self
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from workbench.editing.report import few
-from workbench.errors import TableError
+from workbench.errors import TableError, first_line
 from workbench.files import state
+from workbench.files.load_weights import encoding_of, fitting, load_weights
 from workbench.model import interrupts, progress
-from workbench.model.encoding import encoding_in, store_encoding
+from workbench.model.encoding import store_encoding
 from workbench.model.lock import model_lock
 from workbench.model.read import read
-from workbench.rows.options import format_shape
-from workbench.rows.row import Row, join, walk
+from workbench.model.trust import Trust
+from workbench.rows.row import walk
 from workbench.session.session import Session
 from workbench.widgets.lab.notice import Notice
+
+_NO_TRUST = Trust.of(())
 
 
 def unused_name(definition: Path) -> Path:
@@ -106,39 +109,33 @@ class _WeightsFile:
 
     def describe(self, model: nn.Module) -> tuple[str, bool]:
         """What to tell the user, and whether the weights fit the model."""
-        root, said = read(model), f"Saved weights lie beside this file, in {self.file.name}"
-        if misfits := _misfits(self._root, root):
-            return f"{said}, but they no longer fit the table: {few(misfits)}.", False
+        said = f"Saved weights lie beside this file, in {self.file.name}"
+        try:
+            fitting(model, self.file, _NO_TRUST, None)
+        except (TableError, OSError) as error:
+            return f"{said}, but they no longer fit the table: {_why(error)}.", False
         kinds = {path: row.module for path, _, row in walk(self._root)}
-        rows = ((p, r) for p, _, r in walk(root) if not any(map(is_lazy, r.tensors.values())))
-        others = [path or "the root" for path, row in rows if kinds.get(path) != row.module]
+        rows = walk(read(model))
+        built = ((p, row) for p, _, row in rows if not any(map(is_lazy, row.tensors.values())))
+        others = [path or "the root" for path, row in built if kinds.get(path) != row.module]
         changed = f" The table has changed since, at {few(others)}." * bool(others)
         return f"{said}. The model has fresh ones.{changed}", True
 
     def load(self, model: nn.Module) -> None:
         """Give the model the values, all of them or none. Its rows stay as they are."""
-        with interrupts.stoppable(), progress.interruptible(f"Loading {self.file.name}"):
-            root, _ = state.read(self.file)
-        if misfits := _misfits(root, read(model)):
-            raise TableError(f"{self.file.name} no longer fits the table: {few(misfits)}.")
-        # A tensor that several rows share may stand under only one of its keys.
-        model.load_state_dict(_tensors(root), strict=False)
-        store_encoding(model, encoding_in(root))
+        with interrupts.stoppable(), progress.task(f"Loading {self.file.name}"):
+            encoding = encoding_of(self.file)
+            load_weights(model, self.file, _NO_TRUST, None)
+        store_encoding(model, encoding)
 
 
-def _tensors(root: Row) -> dict[str, Tensor]:
-    return {join(path, n): t for path, _, row in walk(root) for n, t in row.tensors.items()}
-
-
-def _misfits(saved: Row, wanted: Row) -> list[str]:
-    theirs, ours = _tensors(saved), _tensors(wanted)
-    found = []
-    for key, tensor in ours.items():
-        if is_lazy(tensor):
-            continue
-        if key not in theirs:
-            found.append(f"{key} is missing")
-        elif theirs[key].shape != tensor.shape:
-            shapes = format_shape(theirs[key].shape), format_shape(tensor.shape)
-            found.append("{} is {} instead of {}".format(key, *shapes))
-    return found + [f"{key} has no row" for key in theirs if key not in ours]
+def _why(error: Exception) -> str:
+    if not isinstance(error, TableError) or (table := error.facts.get("table")) is None:
+        return first_line(error).removesuffix(".")
+    words = {"missing": "is missing", "unexpected": "has no row", "not tied": "is tied now"}
+    return few(
+        [
+            f"{key} {words.get(problem, f'is {saved} instead of {wanted}')}"
+            for key, problem, saved, wanted, _ in table.itertuples()
+        ]
+    )

@@ -40,7 +40,6 @@ class Workspace:
             screen.panels.status.report(self.bar.fitted, None, has_example=False)
         self._show_columns()
         self.widget = ui.VBox([self.bar.widget, screen.widget]).add_class("wb-workspace")
-        screen.widget.observe(self._drop_screen, "comm")
         session.events.subscribe(self._on_event)
 
     def close(self) -> None:
@@ -49,10 +48,6 @@ class Workspace:
         self.session.close()
         self.bar.close()
         close_all(self.widget)
-
-    def _drop_screen(self, change: object) -> None:
-        """`bench.close()` closes it, and with a closed child no page could load any widget."""
-        self.widget.children = [child for child in self.widget.children if child.comm]
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, InputsChanged | ModelChanged):
