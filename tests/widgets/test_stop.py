@@ -194,10 +194,14 @@ def test_an_interrupted_opening_or_saving_leaves_the_file_and_its_document_whole
 
 
 @pytest.fixture
-def stopping(monkeypatch):
-    """Presses Stop once the page shows a count. Yields the texts that it was pressed beside."""
+def _prompt(monkeypatch):
     monkeypatch.setattr(progress, "DELAY", 0.01)
     monkeypatch.setattr(progress, "_INTERVAL", 0.005)
+
+
+@pytest.fixture
+def stopping(_prompt):
+    """Presses Stop once the page shows a count. Yields the texts that it was pressed beside."""
     texts, is_over = [], threading.Event()
 
     def press():
@@ -246,6 +250,58 @@ def test_stop_ends_a_pass_and_a_redraw_and_spares_the_training(show, stopping):
     until(lambda: view.bench.run.steps > steps)
     view.bench.redo()
     assert "was stopped" not in view.screen.panels.status._totals.value
+
+
+def stop_at(words, work):
+    """Does the work, and presses Stop once the page shows the words."""
+
+    def press():
+        until(lambda: any(words in str(each._progress()) for each in list(busy._works.values())))
+        for name in list(busy._works):
+            busy.stop({"work": name})
+
+    (thread := threading.Thread(target=press)).start()
+    result = work()
+    thread.join()
+    return result
+
+
+@pytest.mark.usefixtures("_prompt")
+def test_stop_ends_the_wait_for_a_training_step_and_changes_nothing(show):
+    entered, may_end = threading.Event(), threading.Event()
+
+    def loss(output, target):
+        if threading.current_thread() is not threading.main_thread():
+            entered.set()
+            assert may_end.wait(60)
+        return (output - target).square().mean()
+
+    view = show(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), data=(torch.ones(8, 4),) * 2, loss=loss)
+    select(view, "0")
+    keys, run = view.keys(["1"]), view.control("Run batch")
+    click(view.control("Train"))
+    assert entered.wait(60)
+    try:
+        stop_at("Waiting", lambda: click(run))
+        stop_at("Waiting", lambda: select(view, "1"))
+        refusal = stop_at("Waiting", lambda: gesture(view, "remove", keys=keys))
+    finally:
+        may_end.set()
+    assert (refusal["message"], view.screen.selection.keys) == ("Stopped.", [])
+    assert len(view.bench.model) == 2
+    command("findings")(view)
+    assert "Stopped." not in view.status
+
+
+@pytest.mark.usefixtures("_prompt")
+def test_stop_ends_the_writing_of_code_also_after_an_edit(show, monkeypatch):
+    view = show(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    click(view.control("Code"))
+    monkeypatch.setattr("workbench.files.model_files.source", lambda model: time.sleep(30))
+    assert stop_at("Writing the code", lambda: type_in(view, "1", module="tanh")) is None
+    edits, model = view.screen.panels.code.widget.listings
+    assert ("tanh" in edits["code"], "was stopped" in model["note"]) == (True, True)
+    assert view.rows["1"]["module"] == "tanh"
 
 
 def test_every_widget_handles_its_messages_on_the_page(show):

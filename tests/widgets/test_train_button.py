@@ -47,6 +47,7 @@ def test_pause_and_stop_answer_within_a_step(show):
         view.control(start).click()
         assert entered.acquire(timeout=60)
         view.control(order).click()
+        assert "Finishing the step" in progress(view)
         gate.release()
         until(lambda: state in progress(view) and f" {steps} of" in progress(view))  # noqa: B023
         assert not entered.acquire(timeout=0.1)

@@ -139,7 +139,7 @@ def test_a_repeated_click_does_not_do_the_opposite(show):
         button = view.control(label)
         button.click()
         button.click()
-        assert state in progress(view)
+        until(lambda state=state: state in progress(view))
 
 
 def test_a_second_screen_shows_the_same(show):

@@ -27,7 +27,7 @@ from workbench.training.optimizers import OptimizerLike
 from workbench.training.settings import Settings
 
 
-@progress.task("wb.diagnose")
+@progress.call("wb.diagnose")
 @model_lock()
 def diagnose(
     model: nn.Module,
@@ -83,7 +83,7 @@ def diagnose(
         return as_frame(diagnosis.diagnose(trial))
 
 
-@progress.task("wb.gradcheck")
+@progress.call("wb.gradcheck")
 @model_lock()
 @recovering_memory()
 def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
@@ -106,7 +106,7 @@ def gradcheck(model: nn.Module, example: Any) -> pd.DataFrame:
     return gradients.gradcheck(unwrap(model), example)
 
 
-@progress.task("wb.compare")
+@progress.call("wb.compare")
 @model_lock()
 @recovering_memory()
 def compare(
@@ -160,7 +160,7 @@ def compare(
     return report.with_gradients(found, unwrap(a), unwrap(b), encoded, tolerance)
 
 
-@progress.task("wb.parity")
+@progress.call("wb.parity")
 @model_lock()
 @recovering_memory()
 def parity(

@@ -42,7 +42,7 @@ from workbench.rows.frame import to_frame
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
-@progress.task("wb.table")
+@progress.call("wb.table")
 @model_lock()
 @without_garbage_collection()
 def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd.DataFrame:
@@ -64,7 +64,7 @@ def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd
     return to_frame(rows if state else as_definition(rows), state=state)
 
 
-@progress.task("wb.build")
+@progress.call("wb.build")
 @model_lock()
 @without_garbage_collection()
 def build(
@@ -98,7 +98,7 @@ def build(
     return build_model(from_spec(spec), Trust.of(trust), placement, strict=strict)
 
 
-@progress.task("wb.extend")
+@progress.call("wb.extend")
 @model_lock()
 def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None) -> Report:
     """Append rows to a model's last branch, in place. Its optimisers get the new parameters.
@@ -195,7 +195,7 @@ def kinds(name: str | None = None) -> pd.DataFrame:
     return frame.astype({"required": bool}).rename_axis(columns=kind.torch_name or kind.name)
 
 
-@progress.task("wb.shapes")
+@progress.call("wb.shapes")
 @model_lock()
 def shapes(
     model_or_table: nn.Module | Spec,
@@ -232,7 +232,7 @@ def shapes(
     return shape_pass.shapes(found, mismatch_advice)
 
 
-@progress.task("wb.capture")
+@progress.call("wb.capture")
 @model_lock()
 def capture(
     model: nn.Module,

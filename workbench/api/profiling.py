@@ -82,7 +82,7 @@ class Profile(pd.DataFrame):
         return f"{plain._repr_html_() or ''}<p>{escape(self._step.summary)}</p>"
 
 
-@progress.task("wb.profile")
+@progress.call("wb.profile")
 @model_lock()
 def profile(
     model: nn.Module,
@@ -124,7 +124,7 @@ def profile(
         return Profile._of(profiling.profile(model, workload, OperationNames()))
 
 
-@progress.task("wb.will_fit")
+@progress.call("wb.will_fit")
 @model_lock()
 def will_fit(
     model: nn.Module,

@@ -31,7 +31,7 @@ def reporting(cls: Class) -> Class:
 def _reported(method: Callable[..., Any], title: str) -> Callable[..., Any]:
     @wraps(method)
     def reported(*args: Any, **kwargs: Any) -> Any:
-        with interrupts.deferred(), progress.task(title):
+        with interrupts.deferred(), progress.call(title):
             return method(*args, **kwargs)
 
     return reported

@@ -52,7 +52,7 @@ class Weights(pd.DataFrame):
         return figures.as_figure(chart).update_layout(height=260)
 
 
-@progress.task("wb.weights")
+@progress.call("wb.weights")
 @model_lock()
 def weights(model: nn.Module | Spec | PathLike, *, trust: Collection[str] = ()) -> Weights:
     """List each parameter and buffer with its statistics. No forward pass is run.

@@ -55,7 +55,7 @@ class _Input:
         return self if bench is None else getattr(bench._session.view.inputs, self._name)
 
     @interrupts.deferred()
-    @progress.task("Workbench")
+    @progress.call("Workbench")
     def __set__(self, bench: Any, value: Any) -> None:
         bench._session.set_input(self._name, value)
 
@@ -100,7 +100,7 @@ class Workbench(Verbs, Measures, Tables, Questions, Saving):
     loss, optimizer, trust, history_bytes = _Input(), _Input(), _Input(), _Input()
     tokenizer = _Input()
 
-    @progress.task("wb.Workbench")
+    @progress.call("wb.Workbench")
     def __init__(
         self,
         model: nn.Module | Spec | PathLike,

@@ -21,7 +21,7 @@ from workbench.files.into import apply
 from workbench.files.load_weights import load_weights
 from workbench.files.python.source import source
 from workbench.memory import without_garbage_collection
-from workbench.model import progress
+from workbench.model import interrupts, progress
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
 from workbench.model.lock import model_lock
@@ -37,7 +37,7 @@ PathLike = saving.PathLike
 WITH_WEIGHTS = (state.SUFFIX, onnx.SUFFIX)
 
 
-@progress.task("wb.save")
+@progress.call("wb.save")
 def save(
     model_or_table: nn.Module | Spec,
     path: PathLike,
@@ -72,7 +72,7 @@ def save(
         warn(f"{os.fspath(path)}: {verdict}")
 
 
-@progress.task("wb.load")
+@progress.call("wb.load")
 def load(
     path: PathLike,
     *,
@@ -212,7 +212,7 @@ def _reading(path: PathLike) -> Iterator[tuple[Path, str]]:
         yield file, suffix
 
 
-@progress.task("wb.to_python")
+@progress.call("wb.to_python")
 @model_lock()
 def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) -> str:
     """Write a model as PyTorch source, which does not import workbench.
@@ -233,7 +233,7 @@ def to_python(model_or_table: nn.Module | Spec, *, trust: Collection[str] = ()) 
         def build():
             return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
     """
-    with keep_random_state():
+    with keep_random_state(), interrupts.deferred(), interrupts.allowed():
         if isinstance(model_or_table, nn.Module):
             return source(model_or_table)
         return source(build_sharing_tensors(model_or_table, Trust.of(trust)))

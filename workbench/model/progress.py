@@ -8,7 +8,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from time import monotonic, sleep
@@ -182,6 +182,13 @@ def task(
                 work.report()
                 stack.callback(work.report)
         yield own.advance
+
+
+@contextmanager
+def call(name: str) -> Iterator[None]:
+    """A task for a public function. Inside other work it is none, since that title says more."""
+    with nullcontext() if (work := _current.get()) and work.tasks else task(name):
+        yield
 
 
 @contextmanager

@@ -110,12 +110,16 @@ class BackgroundLoop(Loop):
 
     def __init__(self, training: Training, state: State) -> None:
         super().__init__(training, state)
-        self.is_busy, self._steps_requested = False, 0
+        self.is_busy, self._is_in_step, self._steps_requested = False, False, 0
         self._thread = threading.Thread(target=self.run, name="workbench-training", daemon=True)
 
     @property
     def progress(self) -> Progress:
-        return super().progress._replace(state="held") if self.is_held else super().progress
+        progress = super().progress
+        is_halting = self._state == "paused" or (self._state == "running" and self._is_stopping)
+        if is_halting and self._is_in_step:
+            return progress._replace(state="finishing")
+        return progress._replace(state="held") if self.is_held else progress
 
     @property
     def is_held(self) -> bool:
@@ -137,6 +141,11 @@ class BackgroundLoop(Loop):
 
     def step(self) -> None:
         self._request("paused", self._steps_requested + 1)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._is_in_step:
+            self.announce()
 
     def run(self) -> None:
         try:
@@ -160,12 +169,13 @@ class BackgroundLoop(Loop):
             self.is_busy = False
             lock.notify_all()
             lock.wait_for(lambda: self._is_stopping or may_step())
-            self.is_busy = True
-            return not self._is_stopping
+            self.is_busy, self._is_in_step = True, not self._is_stopping
+            return self._is_in_step
 
     def _advance(self) -> bool:
         before = self.training.steps
         if self._steps_requested:
+            self.announce()
             self.training.record_next()
         try:
             if not self.training.advance():
@@ -181,6 +191,7 @@ class BackgroundLoop(Loop):
             has_stepped = self.training.steps > before
             self._steps_requested = max(self._steps_requested - has_stepped, 0)
             is_paused = self._state == "paused" and not self._steps_requested
+            self._is_in_step = False
         if is_paused:
             self.announce(has_halted=True)
         return True

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _EPOCHS = 10
 # Whoever presses Train is watching, so even a short run records enough steps to fill its charts.
 _RECORDED_STEPS = 50
-_STEPPING = ("running", "held", "fitting")
+_STEPPING = ("running", "held", "finishing", "fitting")
 
 
 class Trainer:

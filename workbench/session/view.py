@@ -15,9 +15,12 @@ from workbench.session.inputs import Inputs
 from workbench.session.runs import Recording, position_of
 from workbench.training.optimizers import OptimizerLike
 
-# The first three are a background loop's, which is "held" while a cell runs. "fitting" is that of
-# `fit`. The last two are of the user's own loop, with and without a watch that still records.
-State = Literal["running", "held", "paused", "fitting", "done", "stopped", "watching", "watched"]
+# The first four are a background loop's, which is "held" while a cell runs, and "finishing" in a
+# step after which it will halt. "fitting" is that of `fit`.
+# The last two are of the user's own loop, with and without a watch that still records.
+State = Literal[
+    "running", "held", "finishing", "paused", "fitting", "done", "stopped", "watching", "watched"
+]
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Progress(NamedTuple):
 
     @property
     def is_under_way(self) -> bool:
-        return self.state in ("running", "held", "paused", "fitting")
+        return self.state in ("running", "held", "finishing", "paused", "fitting")
 
 
 class TrainingStatus(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from workbench.files.model_files import to_python
+from workbench.model import interrupts, progress
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.protocol.panels import CodeListing
 from workbench.widgets.source import Source
@@ -40,8 +41,10 @@ class CodePanel:
 
 
 def _listing(title: str, call: str, write: Callable[[], str]) -> CodeListing:
+    code, note = "", "It was stopped. Close and open this panel to write it again."
     try:
-        code, note = write(), ""
+        with interrupts.shielded(), interrupts.skippable(), progress.task("Writing the code"):
+            code, note = write(), ""
     except Exception as error:  # The edit that asked for this has been made all the same.
-        code, note = "", str(Refusal.of(error).error)
+        note = str(Refusal.of(error).error)
     return {"title": title, "call": call, "code": code, "note": note}

@@ -11,6 +11,7 @@ from workbench.model import interrupts, progress
 from workbench.session.session import Session
 from workbench.widgets import ui
 from workbench.widgets.grid.refusals import Refusal
+from workbench.widgets.panels.status import STOPPED
 from workbench.widgets.source import Source
 from workbench.widgets.views import button, set_class
 
@@ -70,7 +71,7 @@ class FileDialog:
             with interrupts.stoppable(), progress.task(self.title):
                 action()
         except KeyboardInterrupt:
-            self.say("Stopped.")
+            self.say(STOPPED)
         except Exception as error:  # A handler's exception would otherwise go unseen.
             self.say(str(Refusal.of(error).error), alarm=True)
 

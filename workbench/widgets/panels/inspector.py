@@ -67,6 +67,9 @@ class Inspector:
         self._options = ui.VBox([self._form.widget, self._weights]).add_class("wb-settings")
         self.widget = ui.Box([self._title, measured, self._options]).add_class("wb-inspector")
         self._first: tuple[str, Row] | None = None
+        self.clear()
+
+    def clear(self) -> None:
         self.show({}, pd.DataFrame())
         self.show_measured(None, None, 0)
 

@@ -7,9 +7,12 @@ import pandas as pd
 
 from workbench.editing.report import Report
 from workbench.errors import describe_row
+from workbench.model import interrupts
 from workbench.widgets import ui
 from workbench.widgets.grid.records import format_count, format_quantity
 from workbench.widgets.views import button, set_class
+
+STOPPED = "Stopped."
 
 
 class Status:
@@ -39,6 +42,14 @@ class Status:
         self.hide_drift()
         self._text.value = _span(message, f'role="{"alert" if alarm else "status"}"')
 
+    def say_stopped(self) -> None:
+        self.say(STOPPED)
+
+    def forget_stop(self) -> None:
+        """Other work begins, which would else seem to have been stopped too."""
+        if self._text.value == _span(STOPPED, 'role="status"'):
+            self.say("")
+
     def retract(self, sentence: str) -> None:
         self._text.value = self._text.value.replace(escape(sentence), "")
 
@@ -58,9 +69,13 @@ class Status:
             self.hide_drift()
             shown = self._text.value
             self._text.value = shown + _span("Measuring…", 'class="wb-details"')
-            self._text.value = shown + _span(
-                str(report.drift()), 'role="status" class="wb-drift-text"'
-            )
+            drift = ""
+            with interrupts.shielded(), interrupts.skippable():
+                drift = str(report.drift())
+            self._text.value = shown + _span(drift, 'role="status" class="wb-drift-text"')
+            if not drift:  # It was stopped, and is offered again.
+                self._report = report
+                set_class(self._drift, "wb-hidden", False)
 
     def hide_drift(self) -> None:
         """Drift is offered only while the model is as the edit left it."""

@@ -22,6 +22,7 @@ _STOPS_EARLY = "It stops once the loss no longer falls. Type a number to train f
 _STATES = {
     "running": "Training",
     "held": "Waiting for the cell",
+    "finishing": "Finishing the step",
     "paused": "Paused",
     "fitting": "Training in fit",
     "done": "Done",
@@ -102,7 +103,7 @@ class TrainingBar:
         shown = {
             "train": not status.is_under_way,
             "pause": state in ("running", "held", "fitting"),
-            "resume": state == "paused",
+            "resume": state in ("finishing", "paused"),
             "step": has_data,
             "stop": has_data,
         }

@@ -17,12 +17,12 @@ from workbench.widgets.grid.measured import COMPARE
 from workbench.widgets.grid.refusals import Refusal
 from workbench.widgets.panels.ablation import ABLATE
 from workbench.widgets.panels.overview import FINDINGS
+from workbench.widgets.panels.status import STOPPED
 from workbench.widgets.screen.layout import Panels
 from workbench.widgets.screen.selection import Selection
 from workbench.widgets.screen.unfolding import Unfolding
 from workbench.widgets.screen.updates import WHILE_TRAINING, Updates
 
-_STOPPED = "Stopped."
 # By command, what the page says while it takes long.
 _TITLES = {
     **dict.fromkeys(("prune", "preview-pruning"), "Choosing the widths"),
@@ -38,6 +38,7 @@ _TITLES = {
     "will-fit": "Predicting memory",
     "drift": "Measuring drift",
     "code": "Writing the code",
+    "copy": "Copying",
     "sensitivity": "Measuring sensitivity",
     "roles": "Encoding the data",
     "apply-pruning": "Pruning",
@@ -80,6 +81,7 @@ class Commands:
         Returns the keys of the rows that it selects, or its refusal.
         """
         step = self._session.view.step
+        self._panels.status.forget_stop()
         try:
             with interrupts.stoppable(), progress.task(self._title(name)):
                 interrupts.raise_pending()  # It may have come while the training step ended.
@@ -92,9 +94,9 @@ class Commands:
         except KeyboardInterrupt:
             if self._session.view.step != step:  # It came too late, and the edit was made.
                 return []
-            self._panels.status.say(_STOPPED)
+            self._panels.status.say_stopped()
             self._panels.toolbar.show_device(self._session.placement())
-            return Refusal.of(TableError(_STOPPED))
+            return Refusal.of(TableError(STOPPED))
         except Exception as error:  # A handler's exception would otherwise go unseen.
             refusal = Refusal.of(error)
             refusal.error.cause = self._panels.source.named(refusal.error.cause)

@@ -7,6 +7,7 @@ from workbench.model.lock import model_lock
 from workbench.session.session import Session
 from workbench.widgets.grid.cells import suggested_options
 from workbench.widgets.grid.refusals import Refusal, alone_label
+from workbench.widgets.panels.status import STOPPED
 from workbench.widgets.protocol.grid import (
     EditArguments,
     GestureMessage,
@@ -38,8 +39,18 @@ class GridMessages:
         self._session, self._panels, self._selection = session, panels, selection
         self._updates, self._commands, self._script = updates, commands, script
 
-    @model_lock()
     def receive(self, message: GridMessage) -> None:
+        try:
+            with model_lock(may_stop=message["type"] in ("select", "gesture")):
+                self._answer(message)
+        except KeyboardInterrupt:  # Stop, during the wait for a training step.
+            self._panels.status.say_stopped()
+            if message["type"] == "gesture":
+                self._panels.grid.post(_refused(message, STOPPED))
+            else:
+                self._selection.forget()
+
+    def _answer(self, message: GridMessage) -> None:
         # A thread or another widget's callback can change a model outside any cell. In a large
         # model, an edit checks for that itself, and a selection waits until the user is idle.
         index = self._session.view.index
@@ -68,8 +79,7 @@ class GridMessages:
         grid, view = self._panels.grid, message["view"]
         if grid.is_outdated(message):
             self._panels.status.say(_OUTDATED, alarm=True)
-            outdated: RefusalInfo = {"message": _OUTDATED, "column": None}
-            return {"type": "reply", "id": message["id"], "keys": [], "refusal": outdated}
+            return _refused(message, _OUTDATED)
         with grid.edited_by(view):
             outcome = self._commands.run(message["name"], message["arguments"], view)
         if not isinstance(outcome, Refusal):
@@ -91,3 +101,8 @@ class GridMessages:
             row = rows.row(typed["key"]) if typed["key"] in rows else None
             info["options"] = suggested_options(cells["module"], row)
         return info
+
+
+def _refused(message: GestureMessage, why: str) -> Reply:
+    refusal: RefusalInfo = {"message": why, "column": None}
+    return {"type": "reply", "id": message["id"], "keys": [], "refusal": refusal}

@@ -35,6 +35,12 @@ class Selection:
             self.keys, self._chosen_at = keys, None if by_edit else self._session.view.step
             self.show()
 
+    def forget(self) -> None:
+        """The newly selected rows could not be read, and no panel may act on the old ones."""
+        self.keys = []
+        self._panels.inspector.clear()
+        self._panels.prune.select([])
+
     @interrupts.shielded()
     def show(self, *, charts_only: bool = False) -> None:
         panels = self._panels
