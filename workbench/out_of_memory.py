@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from workbench.errors import TableError, first_line
+from workbench.errors import first_line
 from workbench.memory import OutOfMemory, is_out_of_memory
 
 _FRAMES_SHOWN = 6
@@ -92,9 +92,10 @@ def recovering_memory(advise: Callable[[], BatchAdvice] | None = None) -> Iterat
             raise
         assert failure is not None
         said = shorten(first_line(failure), 150, placeholder="…")
+        call = vars(failure).pop("failed_call", None)
         raise OutOfMemory(
             f"It ran out of memory, and the model is as it was. {advice or ''}".rstrip()
             + f" ({said})",
-            row=error.row if isinstance(error, TableError) else None,
+            row=call.path if call else getattr(error, "row", None),
             largest_batch=advice and advice.largest,
         ) from failure

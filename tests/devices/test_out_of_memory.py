@@ -92,6 +92,7 @@ CHANGES = {
     "duplicate": (trained_bench, lambda bench: bench.duplicate("1")),
     "init": (trained_bench, reset),
     "undo": (lambda: trained_bench(narrow), undo),
+    "undo of a refit": (lambda: trained_bench(narrow, data=(X, Y)), undo),
     "undo of init": (lambda: trained_bench(reset), undo),
     "undo after a move": (lambda: trained_bench(narrow, move), undo),
     "redo": (lambda: trained_bench(narrow, undo), redo),
@@ -131,16 +132,51 @@ def test_a_change_is_whole_or_not_made_whichever_allocation_fails(name, failures
 
 @pytest.mark.simulated
 @pytest.mark.usefixtures("_quick")
-def test_so_is_a_narrowing_that_is_refitted_on_data():
-    """It makes hundreds of allocations, so each twentieth stands for its neighbours."""
+@pytest.mark.parametrize("failures", [1, FOR_GOOD], ids=["once", "for good"])
+def test_so_is_a_narrowing_that_is_refitted_on_data(failures):
+    """It makes hundreds of allocations, so some from the last one back stand for the others."""
     bench, start = trained_bench(data=(X, Y)), simulator.settings.allocations
     narrow(bench)
-    total, bench = simulator.settings.allocations - start, trained_bench(data=(X, Y))
-    before = whole(bench)
-    for number in range(1, total, 20):
-        with simulator.failing(number, FOR_GOOD), pytest.raises(wb.TableError) as caught:
-            narrow(bench)
-        assert (caught.value.code, whole(bench)) == ("out_of_memory", before), number
+    total, wanted = simulator.settings.allocations - start, values(bench)
+    before, refusals = whole(bench := trained_bench(data=(X, Y))), 0
+    for number in range(total, 0, -31):
+        try:
+            with simulator.failing(number, failures):
+                narrow(bench)
+        except wb.TableError as error:
+            refusals += 1
+            assert (error.code, whole(bench)) == ("out_of_memory", before), number  # noqa: PT017
+        else:
+            assert values(bench) == wanted, number
+            before = whole(bench := trained_bench(data=(X, Y)))
+    assert refusals > total / 40
+
+
+class Gated(nn.ReLU):
+    def forward(self, x):
+        return super().forward(x) if x.isfinite().all() else x
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("_quick")
+def test_a_pass_that_runs_out_is_not_taken_for_a_fault_of_the_model(show):
+    model = nn.Sequential(nn.Linear(4, 6), Gated(), nn.Linear(6, 4)).to(GPU)
+    bench, before = wb.Workbench(model, X, data=(X, Y)), fingerprint(model)
+    for work in (
+        lambda: wb.shapes(model, X),
+        lambda: wb.parity(model, X, device=GPU),
+        lambda: bench.sensitivity(progress=False),
+        lambda: bench.set("0", out_features=9),
+        lambda: wb.weights(model),
+    ):
+        for number in (2, 4, 6):
+            with simulator.failing(number), pytest.raises(wb.TableError) as caught:
+                work()
+            assert (caught.value.code, fingerprint(model)) == ("out_of_memory", before)
+    view = show(model, X)
+    with simulator.failing(1, FOR_GOOD):
+        view.screen.updates.refresh()
+    assert "ran out of memory" in view.screen.panels.status._totals.value
 
 
 @pytest.mark.simulated
@@ -154,6 +190,20 @@ def test_a_failed_change_frees_what_it_took_while_its_error_lives(name):
     with simulator.failing(4, FOR_GOOD), pytest.raises(wb.TableError) as caught:
         change(bench)
     assert (used(), caught.value.facts) == (before, {"largest_batch": None})
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("_quick")
+def test_a_failed_move_leaves_what_a_module_notes_of_its_device():
+    class Noting(nn.Linear):
+        def to(self, device):
+            self.device = device
+            return super().to(device)
+
+    bench = wb.Workbench(Noting(2, 2).to("sim:0"))
+    with simulator.failing(2, FOR_GOOD), pytest.raises(wb.TableError, match="memory"):
+        bench.to("sim:1")
+    assert bench.model.device == str(bench.model.weight.device) == "sim:0"
 
 
 @pytest.mark.simulated

@@ -15,6 +15,7 @@ from workbench.errors import TableError
 from workbench.execution.autograd_graph import named, producer_of
 from workbench.execution.losses import NAMELESS
 from workbench.model.nested import tensors_in
+from workbench.out_of_memory import recovering_memory
 from workbench.rows.options import format_shape
 
 
@@ -38,6 +39,7 @@ class _Score(NamedTuple):
     column: int | None = None
 
 
+@recovering_memory()
 def grad_cam(result: CapturedPass, path: str, sample: int, call: int, target: int | None) -> Cam:
     """The map of a row's output for one sample, and for the class `target` if it is given."""
     axes = SpatialAxes(result)

@@ -36,6 +36,7 @@ from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read, unwrap
 from workbench.model.spec import Spec, from_spec
 from workbench.model.trust import Trust
+from workbench.out_of_memory import recovering_memory
 from workbench.rows.cells import Options
 from workbench.rows.frame import to_frame
 
@@ -43,6 +44,7 @@ Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
 @progress.call("wb.table")
+@recovering_memory()
 @model_lock()
 @without_garbage_collection()
 def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd.DataFrame:
@@ -65,6 +67,7 @@ def table(model: nn.Module, *, state: bool = True, defaults: bool = False) -> pd
 
 
 @progress.call("wb.build")
+@recovering_memory()
 @model_lock()
 @without_garbage_collection()
 def build(
@@ -99,6 +102,7 @@ def build(
 
 
 @progress.call("wb.extend")
+@recovering_memory()
 @model_lock()
 def extend(model: nn.Module, spec: Spec | nn.Module, *, depth: int | None = None) -> Report:
     """Append rows to a model's last branch, in place. Its optimisers get the new parameters.
@@ -196,6 +200,7 @@ def kinds(name: str | None = None) -> pd.DataFrame:
 
 
 @progress.call("wb.shapes")
+@recovering_memory()
 @model_lock()
 def shapes(
     model_or_table: nn.Module | Spec,

@@ -6,6 +6,7 @@ from inspect import isfunction
 from typing import Any, TypeVar
 
 from workbench.model import interrupts, progress
+from workbench.out_of_memory import recovering_memory
 
 Class = TypeVar("Class", bound=type)
 
@@ -31,7 +32,7 @@ def reporting(cls: Class) -> Class:
 def _reported(method: Callable[..., Any], title: str) -> Callable[..., Any]:
     @wraps(method)
     def reported(*args: Any, **kwargs: Any) -> Any:
-        with interrupts.deferred(), progress.call(title):
+        with interrupts.deferred(), progress.call(title), recovering_memory():
             return method(*args, **kwargs)
 
     return reported

@@ -16,6 +16,7 @@ from workbench.model import progress
 from workbench.model.lock import model_lock
 from workbench.model.spec import Spec
 from workbench.model.trust import Trust
+from workbench.out_of_memory import recovering_memory
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -53,6 +54,7 @@ class Weights(pd.DataFrame):
 
 
 @progress.call("wb.weights")
+@recovering_memory()
 @model_lock()
 def weights(model: nn.Module | Spec | PathLike, *, trust: Collection[str] = ()) -> Weights:
     """List each parameter and buffer with its statistics. No forward pass is run.

@@ -26,6 +26,7 @@ from workbench.execution.run import Prepare, run, with_input_gradients
 from workbench.execution.statistics import norm, rms
 from workbench.execution.supervision import Supervision, target_in
 from workbench.library_errors import broadcast_shapes_in
+from workbench.memory import is_out_of_memory
 from workbench.model.devices import to_model_device
 from workbench.model.nested import map_tensors, tensors_in
 
@@ -148,7 +149,9 @@ class PassAnalysis:
             with self.trial.copy(), warnings.catch_warnings(action="ignore"):
                 loss = self.trial.objective.judge(output, target, *self.arguments).loss
                 return loss.item(), torch.autograd.grad(loss, leaf)[0]
-        except (TableError, RuntimeError, AssertionError):
+        except (TableError, RuntimeError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
             return None
 
     @cached_property
@@ -172,7 +175,9 @@ class PassAnalysis:
         try:
             with trial.copy() as sandbox:
                 return trial.loss_on(None)(run(sandbox, inputs)).item()
-        except Exception:  # A target may fit only its own sample, as a picture's mask does.
+        except Exception as error:  # A target may fit only its own sample, as a mask does.
+            if is_out_of_memory(error):
+                raise
             return math.nan
 
 

@@ -13,6 +13,7 @@ from workbench.editing.operator_weights import Weight, operator_weights
 from workbench.errors import TableError, first_line, suggest
 from workbench.execution.calls import module_paths
 from workbench.execution.isolation import devices_of, isolate
+from workbench.model import interrupts
 from workbench.model.weights import own_tensors
 from workbench.rows.row import join, parent_path
 from workbench.seeds import random_state
@@ -129,6 +130,7 @@ def _by_scheme(
     weights = matrices or weights
     owners = {tensors[tensor][2] for tensor in weights}
     for tensor in weights:
+        interrupts.raise_pending()
         row, name, owner = tensors[tensor]
         # Some schemes do not run in half precision.
         values = torch.empty_like(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))

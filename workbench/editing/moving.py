@@ -25,7 +25,8 @@ def move_model(model: nn.Module, device: torch.device) -> None:
 
     values = [(tensor, tensor.data) for tensor in (*away, *gradients)]
     links = [(p, p.grad) for p in away if not is_lazy(p)]
-    stores = [store for m in model.modules() for store in (m._parameters, m._buffers)]
+    # A module may note its own device, as Lightning's do.
+    stores = [store for m in model.modules() for store in (m._parameters, m._buffers, vars(m))]
     held = [(store, dict(store)) for store in (*stores, *map(vars, optimizers))]
     try:
         with interrupts.stoppable(), progress.interruptible(f"Moving the model to {device}"):

@@ -98,7 +98,8 @@ def run(
         The inputs, the output, the loss, and the parameters' copies with their gradients.
 
     Raises:
-        ForwardError: The model failed. An observer's or a patch's own error is raised as it is.
+        ForwardError: The model failed. An observer's or a patch's own error is raised as it is. So
+            is an allocator's, with the `failed_call`, since that says nothing about the model.
     """
     if backward and loss is None:
         raise TypeError("run(backward=True) needs a `loss` to differentiate.")
@@ -182,12 +183,15 @@ def _blaming(execution: Execution, example: Any, tracker: CallTracker) -> Iterat
     try:
         yield
     except Exception as error:
-        # Running out of memory is no bug of an observer's, and the user should learn the row.
-        if tracker.own_error is None or isinstance(error, OutOfMemory) or is_out_of_memory(error):
+        call = (RowCall("", 0, execution.model, shape_of(example), None), *execution.stack)[-1]
+        if is_out_of_memory(error):
+            vars(error).setdefault("failed_call", call)
+            raise
+        # A refusal for lack of memory is no observer's bug, and the user should learn the row.
+        if tracker.own_error is None or isinstance(error, OutOfMemory):
             if isinstance(error, TableError) and not execution.stack:
                 raise  # It is about the example, and not about a row.
-            root = RowCall("", 0, execution.model, shape_of(example), None)
-            raise ForwardError.of(error, (root, *execution.stack)[-1]) from error
+            raise ForwardError.of(error, call) from error
     if tracker.own_error is not None:
         raise tracker.own_error
 
@@ -236,6 +240,8 @@ def backpropagate(loss: Tensor, sandbox: Sandbox, *inputs: Tensor) -> None:
                 gradient = leaf.grad.to(copy)
                 copy.grad = gradient if copy.grad is None else copy.grad + gradient
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         raise TableError(f"The backward pass fails: {first_line(error)}") from error
     finally:
         for leaf, gradient in outside:

@@ -28,6 +28,7 @@ from workbench.model.lock import model_lock
 from workbench.model.read import as_definition, read
 from workbench.model.spec import Spec
 from workbench.model.trust import Trust, class_name
+from workbench.out_of_memory import recovering_memory
 from workbench.rows.frame import to_frame
 from workbench.rows.row import Origin, Row
 from workbench.seeds import keep_random_state
@@ -38,6 +39,7 @@ WITH_WEIGHTS = (state.SUFFIX, onnx.SUFFIX)
 
 
 @progress.call("wb.save")
+@recovering_memory()
 def save(
     model_or_table: nn.Module | Spec,
     path: PathLike,
@@ -73,6 +75,7 @@ def save(
 
 
 @progress.call("wb.load")
+@recovering_memory()
 def load(
     path: PathLike,
     *,

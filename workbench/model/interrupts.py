@@ -122,6 +122,10 @@ def last_chance() -> None:
         _state.is_deferred = _state.is_shielded = True
 
 
+def is_shielded() -> bool:
+    return _state.is_shielded
+
+
 def forget_pending() -> None:
     _state.pending = None
 

@@ -6,6 +6,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -98,18 +99,17 @@ def _parse(text: str) -> Parsed:
 
     code = f"f({_STRING_OR_KEY.sub(lift, source)}\n)"
     try:
-        call = ast.parse(code, mode="eval").body
+        call = _expression(code)
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
             raise SyntaxError("unmatched ')'")
         args = tuple(_literal(node) for node in call.args)
         values = [_literal(keyword.value) for keyword in call.keywords]
         if len(values) != len(keys):
             raise SyntaxError("invalid syntax")
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+    except (SyntaxError, ValueError, TypeError, RecursionError) as error:
         cause = str(getattr(error, "msg", error)).partition(". ")[0].rstrip(".?")
         # Python's parser has limits of its own, beyond ours.
-        is_exhausted = isinstance(error, RecursionError | MemoryError)
-        if is_exhausted or has_symptom(error, Symptom.NESTED_TOO_DEEP):
+        if isinstance(error, RecursionError) or has_symptom(error, Symptom.NESTED_TOO_DEEP):
             raise too_deep() from None
         if has_symptom(error, Symptom.TOO_MANY_DIGITS):
             raise too_many_digits() from None
@@ -152,6 +152,13 @@ def named_options(options: Mapping[Any, Any]) -> dict[str, Any]:
         if not isinstance(key, str):
             raise TableError(f"An option's name must be text, not {brief_repr(key)}.")
     return dict(options)
+
+
+def _expression(code: str) -> ast.expr:
+    # The parser says that of its own stack, which must not be taken for a lack of memory.
+    with suppress(MemoryError):
+        return ast.parse(code, mode="eval").body
+    raise RecursionError
 
 
 def _literal(node: ast.expr | None) -> Any:

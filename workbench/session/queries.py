@@ -16,12 +16,13 @@ from workbench.editing.trace_cache import TraceCache
 from workbench.editing.uncalled_rows import mark_uncalled
 from workbench.editing.widths.size_constraints import mismatch_advice
 from workbench.execution.calls import module_paths
-from workbench.memory import without_garbage_collection
+from workbench.memory import OutOfMemory, without_garbage_collection
 from workbench.model import interrupts
 from workbench.model.devices import Placement, model_placement
 from workbench.model.lock import model_lock
 from workbench.model.read import read, unwrap
 from workbench.model.trust import Trust
+from workbench.out_of_memory import recovering_memory
 from workbench.rows.patterns import names_operations
 from workbench.rows.row import Row
 from workbench.session.checks import Checks
@@ -42,6 +43,7 @@ from workbench.session.view import Snapshot, View
 from workbench.session.whatif import WhatIf
 
 _STOPPED = "Finding the shapes was stopped."
+_OUT_OF_MEMORY = "Finding the shapes ran out of memory. Try a smaller example."
 
 
 class Queries:
@@ -172,11 +174,16 @@ class Queries:
         return self._version_table.frame(self.trace)
 
     def _traced(self, make: Callable[[nn.Module], Trace]) -> Trace:
-        """If Stop ends a pass that a redraw needs, the redraw goes on without shapes."""
-        model = unwrap(self._setup.model)
-        with interrupts.skippable():
-            return make(model)
-        return Trace(module_paths(model), "fake", note=_STOPPED)
+        """If Stop or a lack of memory ends a redraw's pass, the redraw goes on without shapes."""
+        model, note = unwrap(self._setup.model), _STOPPED
+        try:
+            with interrupts.skippable(), recovering_memory():
+                return make(model)
+        except OutOfMemory:
+            if not interrupts.is_shielded():
+                raise
+            note = _OUT_OF_MEMORY
+        return Trace(module_paths(model), "fake", note=note)
 
     def bookmark(self) -> Bookmark:
         """A value that is equal to a later one if the model is then at the same edit."""

@@ -12,6 +12,7 @@ from workbench.errors import TableError
 from workbench.model import progress
 from workbench.model.read import unwrap
 from workbench.model.writes import CopyValues, perform, tentatively
+from workbench.out_of_memory import recovering_memory
 from workbench.session.history import History, Step
 from workbench.session.inputs import Setup
 from workbench.session.quality import Quality
@@ -55,7 +56,7 @@ class VersionTable:
         with tentatively():
             for target in reversed(targets) if setup.example is not None else ():
                 # Other code may have rearranged the rows, so that the way there is closed.
-                with suppress(TableError):
+                with suppress(TableError), recovering_memory():
                     for step, reached in self._history.route(target, here):
                         step.sync_mode(setup.model)
                         writes = [w for w in step.model_writes if not isinstance(w, CopyValues)]

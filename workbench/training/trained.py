@@ -9,6 +9,7 @@ from workbench.analysis.trace import is_lazy_row
 from workbench.editing.checksums import has_plain_values
 from workbench.errors import TableError
 from workbench.execution.classes import plain
+from workbench.memory import OutOfMemory
 from workbench.training import inputs
 from workbench.training.datafiles.base import DataFile
 from workbench.training.encoded import EncodedData
@@ -32,6 +33,8 @@ def predicts(model: nn.Module, source: DataFile, encoding: Encoding) -> bool:
         count = _TEST_IMAGES if encoding.pixels else _TEST_ROWS
         indices = np.unique(np.linspace(0, len(data.rows) - 1, count).astype(int))
         outputs = outputs_of(model, data.inputs_at(indices).split(64))
+    except OutOfMemory:
+        raise  # It says nothing of the model, whose trained layers would else be initialised.
     except TableError:
         return False
     targets = plain(data.targets)[torch.from_numpy(indices)]

@@ -76,6 +76,7 @@ def _readings(
         groups = units.groups[units.of(reader.axis)].repeat(reader.columns_per_unit)
         if len(own := np.flatnonzero(np.isin(groups, family))):
             columns = torch.from_numpy(own[np.argsort(groups[own], kind="stable")])
+            interrupts.raise_pending()
             inverse = _inverse_covariance(reader, found)[columns][:, columns]
             effects = (found.sketch @ reader.matrix(reader.weight)).T.cpu().double()[columns]
             shape = len(family), len(own) // len(family)
@@ -90,6 +91,7 @@ def _inverse_covariance(reader: Reader, found: ReaderStatistics) -> Tensor:
         damping = min(0.1 * (reader.columns / found.moments.effective_rows) ** 2, 1) + 1e-6
         for factor in (1, 100):
             root, failed = torch.linalg.cholesky_ex(covariance + (damping * factor * scale).diag())
+            interrupts.raise_pending()
             if not failed:
                 return torch.cholesky_inverse(root)
     return scale.reciprocal().diag()
@@ -112,7 +114,7 @@ def _eliminate(readings: list[_Reading], count: int, limit: float) -> list[tuple
             # Updating only the likely ones is exact for them, and far cheaper.
             likely = [each.only(order[: 2 * size]) for each in readings]
             chosen = _eliminate(likely, size, 2 * float(errors[2 * size]))
-            interrupts.raise_pending()
+        interrupts.raise_pending()
         dropped = order[[at for at, _ in chosen]]
         found += zip(left[dropped].tolist(), (error for _, error in chosen), strict=True)
         if len(found) == count:

@@ -37,25 +37,28 @@ class Ranking(NamedTuple):
 
 
 class Refit(CopyValues):
-    """Gives a tensor its refitted values. Whatever training has added since stays when undone."""
+    """Gives a tensor its refitted values. Whatever training has added since stays when undone.
+
+    It computes on the host, so that taking it back needs none of a GPU's memory.
+    """
 
     def __init__(self, store: dict[str, Any], name: str, values: Tensor) -> None:
-        super().__init__(store[name], values)
+        super().__init__(store[name], values.cpu())
         self._store, self._name = store, name
-        self._left = self.tensor.detach().clone()
+        self._left = self.tensor.detach().to("cpu", copy=True)
         # If the tensor had been trained at the last call, what that left and what it found.
         self._trained: tuple[Tensor, ...] = ()
 
     def __call__(self) -> None:
         self.tensor = self._store[self._name]  # Moving a model replaces its buffers.
-        now = self.tensor.detach()
+        now = self.tensor.detach().cpu()
         left, values = self._left.to(now), self._values.to(now)
         new = torch.where(is_untrained := now == left, values, now + (values - left))
         if self._trained:  # Subtracting what was added would round, so that a redo was not exact.
             last_left, last_found = (each.to(now) for each in self._trained)
             new = torch.where(now == last_left, last_found, new)
         self._trained = () if is_untrained.all() else (new, now.clone())
-        now.copy_(new)
+        self.tensor.detach().copy_(new)
         self._left, self._values = self._values, self._left
 
     def held(self) -> list[Tensor]:

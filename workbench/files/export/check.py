@@ -21,6 +21,7 @@ from workbench.memory import CPU, OutOfMemory, is_out_of_memory, require_memory,
 from workbench.model.arguments import Arguments
 from workbench.model.devices import call_arguments, model_placement
 from workbench.model.nested import map_tensors, tensors_in
+from workbench.out_of_memory import recovering_memory
 from workbench.rows.options import format_shape
 from workbench.seeds import keep_random_state, seeded
 
@@ -73,10 +74,12 @@ def check(model: nn.Module, example: Any, saved: Saved) -> Verdict:
         with (
             keep_random_state(devices_of(model.modules())),
             warnings.catch_warnings(action="ignore"),
+            recovering_memory(),
         ):
             return _compare(model, example, saved)
     except (OutOfMemory, CannotCheck) as error:
-        cause = first_line(error).rstrip(". ")
+        has_run_out = isinstance(error, OutOfMemory) and error.__cause__
+        cause = "there is not enough memory" if has_run_out else first_line(error).rstrip(". ")
         return Verdict(f"It was saved without a check, since {cause}.", is_doubtful=True)
     finally:
         # The copy may be part of a cycle. If it maps the draft, Windows cannot move that.
@@ -108,7 +111,9 @@ def _compare(model: nn.Module, example: Any, saved: Saved) -> Verdict:
         return verdict
     try:
         found = outputs_of(copy, larger)
-    except Exception:  # It refuses the size, as an exported program should if it has fixed it.
+    except Exception as error:  # It refuses the size, as an exported program may.
+        if is_out_of_memory(error):
+            raise
         return verdict.adding(_FIXED, is_doubtful=True)
     _judge(model, larger, outputs_of(model, larger), found, saved, "a batch of another size")
     return verdict.adding("So do those for another batch size.")

@@ -7,6 +7,7 @@ from workbench.model import interrupts
 from workbench.session.failed_batch import open_failed
 from workbench.session.runs import Recording
 from workbench.widgets import ui
+from workbench.widgets.panels.status import STOPPED
 from workbench.widgets.screen.screen import Screen
 from workbench.widgets.views import button, set_class
 
@@ -41,7 +42,7 @@ class FailedBatch:
                 self._screen = Screen(session)
                 self._screen.show()
             except KeyboardInterrupt:
-                self._problem.value = "Stopped."
+                self._problem.value = STOPPED
             except TableError as error:
                 self._problem.value = escape(error.cause)
         self.widget.children = [self._bar, *([self._screen.widget] if self._screen else [])]
