@@ -100,6 +100,19 @@ def test_a_large_model_is_run_only_on_demand_and_never_beside_its_loop(monkeypat
     assert list(run.findings()["rule"]) == ["dropout_mode"]
 
 
+@pytest.mark.parametrize(("last", "is_early"), [([], False), ([nn.Softmax(1)], True)])
+def test_only_an_unusual_loss_and_no_frozen_head_brings_the_look_forward(
+    last, is_early, monkeypatch
+):
+    monkeypatch.setattr(inspector, "_SMALL", 0)
+    model, calls = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 3), *last), []
+    model[2].requires_grad_(False)
+    monkeypatch.setattr(inspector.Inspector, "_look", lambda self: calls.append(1))
+    with wb.watch(model):
+        F.cross_entropy(model(torch.randn(6, 4)), torch.arange(6) % 3).backward()
+        assert bool(calls) == is_early
+
+
 def test_an_edit_clears_the_findings_and_the_next_step_is_looked_at_again():
     model, (x, y) = mlp(last=[nn.Softmax(1)]), table()
     optimizer = torch.optim.Adam(model.parameters())

@@ -210,16 +210,23 @@ def _delay(model: nn.Module, latest: LossPass, losses: Sequence[Tensor]) -> floa
     is_small = size + size_of(constant.tensor for constant in data_of(entries)) <= _SMALL
     is_time_first = any(getattr(row, "batch_first", None) is False for row in model.modules())
     if is_small or is_time_first or not all(map(_is_usual, losses)):
-        return _DEVICE_STEP * readings.stays_on_device(latest.loss)
+        is_on_device = isinstance(latest.loss, Tensor) and readings.stays_on_device(latest.loss)
+        return _DEVICE_STEP * is_on_device
     return _AFFORDABLE_STEP
 
 
 def _is_usual(loss: Tensor) -> bool:
-    nodes = list(graph.nodes_after_last_weights(loss.grad_fn))
+    nodes = list(graph.walk(loss.grad_fn, lambda node: not _is_layer(node)))
     names = {graph.name_of(node) for node in nodes if not graph.is_data_movement(node)}
     is_broadcast = any(map(graph.named("Expand"), nodes))
     has_logs = "log_softmax" in names or not names & {"nll_loss", "nll_loss2d"}
     return bool(names) and names <= _USUAL and has_logs and not is_broadcast
+
+
+def _is_layer(node: graph.Node) -> bool:
+    """Whether it takes weights. Frozen ones, as in a head above adapters, are not in the graph."""
+    is_product = graph.named("Addmm", "Mm", "Convolution")(node)
+    return bool(graph.weights_of(node)) or (is_product and len(graph.sources(node)) == 1)
 
 
 class _PassEvidence(TrialEvidence):
