@@ -9,6 +9,7 @@ import copy
 import gc
 import logging
 import multiprocessing
+import resource
 import tempfile
 import time
 from contextlib import ExitStack
@@ -74,8 +75,12 @@ def simple_look(name, tensor):
     tensor.mean().item(), tensor.std().item(), tensor.histc(40).cpu()
 
 
+def page_faults():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def train(work, way, settings, pipe):
-    """Takes steps as the pipe asks. It answers with the time of the run, and of its findings."""
+    """Takes steps as the pipe asks. It answers with its time, its findings' and its faults."""
     clock = time.process_time if settings.device == "cpu" else time.perf_counter
     # The budgets of a watch must not count the turns of the other processes.
     schedule.perf_counter = run_findings.perf_counter = clock
@@ -110,16 +115,18 @@ def train(work, way, settings, pipe):
         if every:
             total = seconds(partial(wb.watch, model, optimizer, every=every))
         pipe.send(None)
+        faults = page_faults()
         while pipe.recv():
             total += seconds(step)
             pipe.send(None)
+        faults = page_faults() - faults
         if every:
             closing = seconds(wb.Run.latest(model).findings)
-        pipe.send((total, closing))
+        pipe.send((total, closing, faults))
 
 
 def measure(work, steps, settings):
-    """By way, the seconds of all the steps and of the findings at the end."""
+    """By way, the seconds of all the steps and of the findings at the end, and the page faults."""
     context, pipes = multiprocessing.get_context("fork"), {}
     wb.watch  # noqa: B018 (Its modules are imported on first use.)
     gc.freeze()  # Otherwise a forked process's first collection would copy the whole heap.
@@ -150,12 +157,14 @@ def main():
         torch.manual_seed(0)
         work, steps = WORK[name][0](), settings.steps or WORK[name][1]
         found = measure(work, steps, settings)
+        faults = "  ".join(f"{way} {count / steps:,.0f}" for way, (*_, count) in found.items())
         step = found.pop("plain")[0] / steps
         figures = (
             f"{way} {total / steps / step:.3f}×" + f" + {end / step:.1f} steps" * bool(end)
-            for way, (total, end) in found.items()
+            for way, (total, end, _) in found.items()
         )
         print(f"{name:7}{1000 * step:7.1f} ms  {'  '.join(figures)}", flush=True)
+        print(f"{'':19}page faults in a step: {faults}", flush=True)
     print(f"torch {torch.__version__}, {settings.optimizer}, one thread, {settings.device}.")
 
 
