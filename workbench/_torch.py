@@ -160,6 +160,9 @@ def without_function_modes(function: Callable[..., Any], *args: Any) -> Any:
 
 def add_function_mode(mode: Any) -> None:
     """Put a mode below this thread's others, so that their `with` blocks still end in order."""
+    if not _function_mode_count():
+        torch._C._push_on_torch_function_stack(mode)
+        return
     remove_function_mode(mode)
     modes = [torch._C._pop_torch_function_stack() for _ in range(_function_mode_count())]
     # The mode of `torch.set_default_device` insists on being the lowest.
@@ -170,6 +173,8 @@ def add_function_mode(mode: Any) -> None:
 
 def remove_function_mode(mode: Any) -> bool:
     """Take a mode off this thread's stack, wherever it is. Returns whether it was there."""
+    if not _function_mode_count():
+        return False
     modes = [torch._C._pop_torch_function_stack() for _ in range(_function_mode_count())]
     for each in reversed(modes):
         if each is not mode:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import workbench as wb
 from tests.monitoring.test_watch_devices import NoWaiting
 from tests.support.setups.parts import Net, table
-from workbench.monitoring import readings, units
+from workbench.monitoring import readings
 from workbench.monitoring.host_copy import AsyncHostCopy
 from workbench.widgets.panels.failed_batch import FailedBatch
 
@@ -111,8 +111,7 @@ def test_a_device_is_not_waited_for_and_its_late_answer_still_finds_the_step(
 ):
     made = []
     monkeypatch.setattr(readings, "stays_on_device", lambda tensor: True)
-    for module in (readings, units):
-        monkeypatch.setattr(module, "numpy_view", lambda tensor: None)
+    monkeypatch.setattr(readings, "numpy_view", lambda tensor: None)
     send = AsyncHostCopy._send
     monkeypatch.setattr(AsyncHostCopy, "_send", lambda *a: made.append(a[0]) or send(*a))
     # A step makes three copies.
@@ -152,3 +151,12 @@ def test_a_scalers_overflows_and_a_mask_are_healthy_but_hide_no_fault(is_faulty)
         scaler.update()
     assert scaler.get_scale() <= 2**19
     assert (run.nonfinite and run.nonfinite.stage) == ("backward" if is_faulty else None)
+
+
+def test_the_check_passes_huge_values_and_leaves_freed_weights_unread():
+    flat = torch.full((8,), torch.nan)
+    freed = [nn.Parameter(flat[:4]), nn.Parameter(flat[4:])]
+    assert torch.tensor(readings.finite_marks(freed)).isnan().all()
+    flat.untyped_storage().resize_(0)  # As FSDP does.
+    marks = readings.finite_marks([*freed, torch.full((4,), 3e38)])
+    assert marks == [0]

@@ -107,3 +107,20 @@ def test_passes_that_the_loop_drops_are_freed_and_closing_leaves_nothing_behind(
         assert storage() is None
     assert torch.Tensor.backward is backward
     assert not torch.overrides.has_torch_function((X,))
+
+
+@pytest.mark.parametrize("then", ["evaluate", "call another", "read"])
+def test_the_function_mode_lasts_only_while_a_loss_can_still_come(then):
+    model = mlp()
+    with wb.watch(model, sgd(model)) as run:
+        act = {
+            "evaluate": torch.no_grad()(lambda: model(X)),
+            "call another": lambda: nn.ReLU()(X),
+            "read": run.frame,
+        }[then]
+        derived = model(X).square()
+        act()
+        assert torch.overrides.has_torch_function((X,))
+        del derived
+        act()
+        assert not torch.overrides.has_torch_function((X,))

@@ -29,6 +29,7 @@ from tests.support.watched import (
 )
 from tests.support.zoo import ZOO
 from workbench.model.nested import tensors_in
+from workbench.monitoring import schedule
 
 X = torch.randn(16, 4, generator=torch.Generator().manual_seed(2))
 
@@ -283,6 +284,50 @@ def test_dead_units_are_those_that_never_fire():
     assert units["0.2"] == pytest.approx(active.tolist(), abs=1e-3)
     assert units["3"] == [0, 0, 0, 1, 1, 1]
     assert [trace.y[0] for trace in run.dead_units().data] == [0.25, 0.5]
+
+
+@settings(max_examples=15)
+@given(
+    before=st.sampled_from([(), (1,), (255,), (256,), (257,), (3, 200)]),
+    after=st.sampled_from([(), (1, 1), (2, 3), (16, 17)]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+)
+def test_each_units_activity_is_exact(before, after, dtype):
+    torch.manual_seed(0)
+    before = before[:1] or (1,) if after else before
+    model = nn.Sequential(nn.Conv2d(1, 3, 1) if after else nn.Linear(1, 3), nn.ReLU()).to(dtype)
+    with torch.no_grad():
+        model[0].bias[0] = 100  # Its count is the highest that there can be.
+    with wb.watch(model) as run:
+        (output := model(torch.randn(*before, 1, *after, dtype=dtype))).sum().backward()
+    active = (output > 0).movedim(len(before), 0).reshape(3, -1).double().mean(1)
+    assert run.units()["activity"].tolist() == pytest.approx(active.tolist(), rel=1e-3)
+
+
+def test_quick_steps_are_reduced_together_and_a_reader_misses_none(monkeypatch):
+    clock, norms, counts = [0.0], [], []
+    monkeypatch.setattr(schedule, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(schedule, "_FIRST_RECORDS", 2)
+    optimizer = torch.optim.SGD((model := nn.Linear(4, 4)).parameters(), lr=0.1)
+
+    def train(steps, seconds):
+        for _ in range(steps):
+            clock[0] += seconds
+            norms.append(model.weight.norm().item())
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+            counts.append(len(run._recording.timeline.records))
+
+    with wb.watch(model, optimizer, every=1) as run:
+        train(20, 0.001)
+        assert counts == [1] + [2] * 16 + [18] * 3
+        assert run.frame()["step"].nunique() == 20
+        train(2, 1)
+        train(2, 0.001)
+        assert counts[20:] == [21, 22, 22, 22]
+    weights = run.frame().query("path == 'weight' and what == 'weight'")
+    assert weights["step"].tolist() == list(range(24))
+    assert weights["norm"].tolist() == pytest.approx(norms)
 
 
 def test_watched_training_is_bit_identical():

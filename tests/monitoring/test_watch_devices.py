@@ -17,7 +17,7 @@ from tests.support import devices, simulator
 from tests.support.devices import DEVICES, GPU
 from tests.support.models import assert_same_state, cnn, images
 from tests.support.watched import assert_agree, expected, recorded
-from workbench.monitoring import readings, units
+from workbench.monitoring import readings
 from workbench.monitoring.audit import gradients
 from workbench.monitoring.host_copy import AsyncHostCopy
 
@@ -28,8 +28,7 @@ SGD = partial(torch.optim.SGD, lr=0.1)
 def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(readings, "stays_on_device", lambda tensor: True)
-        for module in (readings, units):
-            monkeypatch.setattr(module, "numpy_view", lambda tensor: None)
+        monkeypatch.setattr(readings, "numpy_view", lambda tensor: None)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     return request.param
 

@@ -1,12 +1,12 @@
 """Reduces a tensor's values to the five sums that all statistics are computed from.
 
-A small float32 tensor on the CPU goes through NumPy, whose calls cost a fraction of torch's.
+A float32 tensor on the CPU goes through NumPy, unless torch's threads would be faster. In a hook
+the caches are cold, and there a call of torch, even for a view, takes as long as a small sum.
 """
 
 import ctypes
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -21,17 +21,20 @@ Array = NDArray[np.floating[Any]]
 # They are floats on the host, and one float64 tensor on a device.
 Sums = Sequence[float] | Tensor
 
-# Up to this size, starting torch's threads takes longer than numpy takes on one.
-SMALL = 2**17
+# So many values fit into the cache of one core, so only the first pass over them waits for memory.
+_CACHED = 2**17
+# Up to this size, starting torch's threads takes longer than NumPy takes on one.
+_SERIAL = 2**18
 # Float32 sums of this many values stay accurate, and the later passes find them in the cache.
 CHUNK = 2**20
-# So many values fit into the cache of one core.
-_CACHED = 2**16
 # On a device each chunk is copied to float64, and that copy must stay small.
 _DEVICE_CHUNK = 2**23
-_ONES = np.ones(SMALL, np.float32)
-_FLOAT32 = np.dtype(np.float32)
-_memory_at: Any = (ctypes.c_float * 2**40).from_address
+_ONES = np.ones(_CACHED, np.float32)
+# Slices the address space from its second float on, which is the quickest way to an array. Only the
+# method has a name, since printing the whole array would crash.
+_floats_in: Callable[[slice], Array] = np.frombuffer(
+    cast(Any, (ctypes.c_float * 2**60).from_address(4)), np.float32
+).__getitem__
 
 
 def numpy_view(tensor: Tensor) -> Array | None:
@@ -43,15 +46,10 @@ def numpy_view(tensor: Tensor) -> Array | None:
     if not (tensor.dtype is torch.float32 and tensor.is_cpu and tensor.layout is torch.strided):
         return None
     size, address = tensor.numel(), tensor.data_ptr()
-    if not address or not tensor.is_contiguous() or tensor.is_neg():
+    if not (address and size) or address % 4 or not tensor.is_contiguous() or tensor.is_neg():
         return None
-    return _array_at(address, size)
-
-
-@lru_cache(maxsize=4096)
-def _array_at(address: int, size: int) -> Array:
-    """It owns no memory, so it serves for whichever tensor is there. Addresses recur each step."""
-    return np.frombuffer(_memory_at(address), _FLOAT32, size)
+    start = address // 4 - 1
+    return _floats_in(slice(start, start + size))
 
 
 def flatten(tensor: Tensor) -> Tensor:
@@ -68,36 +66,44 @@ def flatten(tensor: Tensor) -> Tensor:
 
 def host_sums(tensor: Tensor) -> Sequence[float]:
     """The sums of a dense tensor that is not empty. This waits for its device."""
-    if tensor.numel() <= SMALL and (array := numpy_view(tensor)) is not None:
+    if (array := numpy_view(tensor)) is not None and suits_numpy(len(array)):
         return array_sums(array)
     return cast(Sequence[float], tensor_sums(flatten(tensor), on_device=False))
 
 
+def suits_numpy(size: int) -> bool:
+    """Whether NumPy sums so many values as fast as torch, which may have several threads."""
+    return size <= _SERIAL or torch.get_num_threads() == 1
+
+
 def array_sums(values: Array) -> Sequence[float]:
-    # The slowest pass goes first, since it hides the wait for memory.
-    size, low, high = len(values), values.argmin(), values.argmax()
+    if (size := len(values)) > _CACHED:
+        nonfinite, total, squares, low, high = array_sums(values[-_CACHED:])
+        # From the end, which is still in the cache if the tensor has just been written.
+        for end in range(size - _CACHED, 0, -_CACHED):
+            part = array_sums(values[max(end - _CACHED, 0) : end])
+            nonfinite, total, squares = nonfinite + part[0], total + part[1], squares + part[2]
+            low, high = min(low, part[3]), max(high, part[4])
+        return nonfinite, total, squares, low, high
     # Unlike `dot`, this does not warn of an overflow.
     squares, total = float(np.vdot(values, values)), float(np.vdot(values, _ONES[:size]))
     if not _are_accurate(total, squares, size):
         return _float64_sums(values)
-    return 0, total, squares, values.item(low), values.item(high)
-
-
-def _cached_sums(values: Array) -> Sequence[float]:
-    """For a stretch of a longer array. Only the first of the four passes waits for memory."""
-    squares = float(np.vdot(values, values))
-    total = float(np.vdot(values, _ONES[: len(values)]))
-    if not _are_accurate(total, squares, len(values)):
-        return _float64_sums(values)
+    if size < _CACHED:  # These start sooner, and the reductions below run faster.
+        return 0, total, squares, values.item(values.argmin()), values.item(values.argmax())
     return 0, total, squares, float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+
+
+def is_finite(values: Array) -> bool:
+    """It takes one pass and no memory, unless the values' squares overflow."""
+    return math.isfinite(np.vdot(values, values)) or bool(np.isfinite(values).all())
 
 
 def tensor_sums(values: Tensor, *, on_device: bool) -> Sums:
     """The sums of a flat tensor. With `on_device` they stay there, and nothing waits."""
     size, chunk = len(values), _DEVICE_CHUNK if on_device else CHUNK
-    is_serial = not on_device and (size <= 2 * SMALL or torch.get_num_threads() == 1)
-    if is_serial and (array := numpy_view(values)) is not None:
-        return combined([_cached_sums(array[at : at + _CACHED]) for at in range(0, size, _CACHED)])
+    if not on_device and suits_numpy(size) and (array := numpy_view(values)) is not None:
+        return array_sums(array)
     if size > chunk:
         parts = values.split(chunk)
         return combined([tensor_sums(part, on_device=on_device) for part in parts])

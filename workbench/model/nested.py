@@ -14,6 +14,8 @@ from workbench.conventions import is_graph
 
 # How deep to go into plain objects, such as a cache or a distribution, where their tensors count.
 OBJECT_DEPTH = 3
+# The commonest leaves, which are told apart first. Asking for a Mapping or a dataclass is slow.
+_SCALARS = frozenset({type(None), int, float, bool, str})
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0) -> Any:
@@ -23,6 +25,12 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, objects: int = 0)
     """
     if isinstance(value, Tensor):
         return function(value)
+    if (cls := type(value)) in _SCALARS:
+        return value
+    if cls is dict:
+        return {key: map_tensors(function, item, objects) for key, item in value.items()}
+    if cls is tuple:
+        return tuple([map_tensors(function, item, objects) for item in value])
     if isinstance(value, PackedSequence):
         # Its other tensors are bookkeeping, and `_make` skips checks that only a tensor passes.
         return PackedSequence._make((map_tensors(function, value.data), *value[1:]))
@@ -55,7 +63,9 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     items: Iterable[Any] = ()
-    if isinstance(value, tuple | list):
+    if type(value) is dict:
+        items = value.values()
+    elif isinstance(value, (tuple, list)):
         items = value[:1] if isinstance(value, PackedSequence) else value
     elif isinstance(value, Mapping):
         items = value.values()
@@ -65,7 +75,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         items = value.to_dict().values()
     found: list[Tensor] = []
     for item in items:
-        if item is not None and type(item) not in (int, float, bool):
+        if type(item) not in _SCALARS:
             found += tensors_in(item)
     return found
 

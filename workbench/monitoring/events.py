@@ -98,11 +98,14 @@ class LoopEvents:
     def emit(self, event: Callable[..., None], *arguments: Any) -> None:
         """Call this method of `LoopObserver` on every observer."""
         for method in self._methods[event.__name__]:
-            self._guard.protect(method, *arguments)
+            try:
+                method(*arguments)
+            except Exception as error:
+                self._guard.failed(error)
 
     def enter(self, module: nn.Module, args: Any) -> None:
         # An error leaves its call standing, until the same module is called or a backward pass.
-        if self._outermost.module not in (0, id(module)):
+        if (outermost := self._outermost.module) and outermost != id(module):
             return
         if self._is_row(module) and not is_ignored_call():
             self._outermost.module = id(module)

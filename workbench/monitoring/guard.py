@@ -20,24 +20,27 @@ class Guard:
 
     def run(self, work: Callable[..., object], *arguments: Any) -> None:
         """Do some of the work, and count its time."""
-        start = perf_counter()
-        if self._schedule.timer.devices:
-            self.protect(self._time_on_devices, work, arguments)
-        else:
-            self.protect(work, *arguments)
+        start, timer = perf_counter(), self._schedule.timer
+        try:
+            if timer.devices:
+                starts = timer.start()
+                work(*arguments)
+                timer.stop(starts)
+            else:
+                work(*arguments)
+        except Exception as error:
+            self.failed(error)
         self._schedule.spent += perf_counter() - start
-
-    def _time_on_devices(self, work: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        starts = self._schedule.timer.start()
-        work(*arguments)
-        self._schedule.timer.stop(starts)
 
     def protect(self, work: Callable[..., object], *arguments: Any) -> None:
         """Do work whose cost does not depend on how often steps are recorded."""
         try:
             work(*arguments)
         except Exception as error:
-            self.note(f"Some figures are missing. {type(error).__name__}: {first_line(error)}")
+            self.failed(error)
+
+    def failed(self, error: Exception) -> None:
+        self.note(f"Some figures are missing. {type(error).__name__}: {first_line(error)}")
 
     def note(self, text: str, *, warn: bool = True) -> None:
         """Add a note on what is not recorded and why, unless the run has it already."""

@@ -23,12 +23,16 @@ class Listener(Protocol):
     def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None: ...
 
 
+# They are told of a call in this order, and of its return in that of the second list.
 _listeners: list[Listener] = []
+_leaving: list[Listener] = []
 
 
-def listen(listener: Listener) -> None:
+def listen(listener: Listener, *, leaves_first: bool = False) -> None:
+    """With `leaves_first`, it gets an output before any listener switches a function mode on."""
     if listener not in _listeners:
         _listeners.append(listener)
+        _leaving.insert(0 if leaves_first else len(_leaving), listener)
         _torch.global_forward_hooks_with_kwargs[_KEY] = True
         _torch.global_forward_pre_hooks[_KEY] = _enter
         _torch.global_forward_hooks[_KEY] = _leave
@@ -37,6 +41,7 @@ def listen(listener: Listener) -> None:
 def stop_listening(listener: Listener) -> None:
     if listener in _listeners:
         _listeners.remove(listener)
+        _leaving.remove(listener)
         if not _listeners:
             _torch.global_forward_pre_hooks.pop(_KEY, None)
             _torch.global_forward_hooks.pop(_KEY, None)
@@ -52,5 +57,5 @@ def _enter(module: nn.Module, args: Any) -> None:
 def _leave(module: nn.Module, *arguments_and_output: Any) -> None:
     """A call that is under way when the last listener stops comes without its `kwargs`."""
     if not is_compiling():
-        for listener in tuple(_listeners):
+        for listener in tuple(_leaving):
             listener.leave(module, *arguments_and_output)

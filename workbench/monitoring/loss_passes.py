@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from workbench.model.nested import tensors_in
 from workbench.monitoring.events import LoopObserver
-from workbench.monitoring.readings import is_readable
+from workbench.monitoring.readings import copy_scalar, is_readable
 from workbench.monitoring.tape import Tape, Value
 from workbench.monitoring.timeline import FOUND, Timeline
 from workbench.monitoring.transfer_queue import TransferQueue
@@ -32,7 +32,7 @@ class LossPass(NamedTuple):
 
     step: int
     # Without a scaler's factor.
-    loss: Tensor
+    loss: float | Tensor
     # How it was computed. None if that was hidden, as in a compiled function.
     value: Value | None
     is_scaled: bool = False
@@ -98,13 +98,13 @@ class LossPasses(LoopObserver):
             loss = unscaled.get(id(given), given)
             if loss.numel() == 1 and loss.is_floating_point() and is_readable(loss):
                 value = self.tape.value_of(loss)
-                copy = loss.detach().reshape(()).clone()
+                copy = copy_scalar(loss)
                 found = LossPass(self._timeline.steps, copy, value, loss is not given)
                 self._pending.append(found)
                 self.latest = found if value else self.latest
         if len(self._pending) > _MAX_KEPT:
             first, second, *self._pending = self._pending
-            total = first.loss + second.loss.to(first.loss)
+            total = _total([first, second])
             self._pending.insert(0, second._replace(loss=total, value=None))
 
     def backward_ended(self, losses: Sequence[Tensor]) -> None:
@@ -118,14 +118,15 @@ class LossPasses(LoopObserver):
         self.applied, self._pending = self._pending, []
         if self.applied:
             self._updates += 1
-            first, *others = (each.loss for each in self.applied)
             name = f"{FOUND}loss" + f"_{self._updates}" * (self._updates > 1)
-            total = sum((other.to(first) for other in others), first)
-            self._transfers.log(self._timeline.steps, name, total)
+            self._transfers.log(self._timeline.steps, name, _total(self.applied))
 
     def step_ended(self) -> None:
         self._updates = 0
         self.tape.clear()
+
+    def collect(self) -> None:
+        self.tape.stop_if_idle()
 
     def close(self) -> None:
         self.tape.close()
@@ -138,8 +139,16 @@ class LossPasses(LoopObserver):
         return [*self._pending, LossPass(self._timeline.steps, latest[1], latest[0])]
 
     def _read_gradients(self) -> list[Any]:
-        gradients = (probe.grad for probe in self.probes())
-        return [None if each is None else (id(each), each._version) for each in gradients]
+        return [None if (g := p.grad) is None else (id(g), g._version) for p in self.probes()]
+
+
+def _total(passes: Sequence[LossPass]) -> float | Tensor:
+    total = passes[0].loss
+    for loss in [each.loss for each in passes[1:]]:
+        total = total + (
+            loss.to(total) if isinstance(loss, Tensor) and isinstance(total, Tensor) else loss
+        )
+    return total
 
 
 def _choose_probes(model: nn.Module) -> list[Tensor]:

@@ -6,7 +6,7 @@ its readings wait here.
 
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from workbench import _torch
 from workbench.execution.gradient_hooks import on_gradient
 from workbench.execution.isolation import is_isolated
 from workbench.execution.observers import Site
+from workbench.execution.sums import Array
 from workbench.model.distributed import is_distributed
 from workbench.model.nested import tensors_in
 from workbench.model.read import is_compiled, unwrap
@@ -32,7 +33,7 @@ from workbench.monitoring.pending import (
     RecordedCall,
     RecordedOutput,
 )
-from workbench.monitoring.readings import is_readable, read
+from workbench.monitoring.readings import is_readable, plain_values, pool, read, try_read
 from workbench.monitoring.step_readings import StepReadings
 from workbench.monitoring.units import UnitCounter
 
@@ -66,7 +67,7 @@ class PassRecorder:
         self._stack, self._units = _CallStack(), UnitCounter()
         self._pending: list[PendingPass] = []
         # Calls by mode and path, so that a validation that keeps its graphs has its own limit.
-        self._counts: Counter[tuple[bool, str]] = Counter()
+        self._counts: dict[tuple[bool, str], int] = {}
         # By module: the calls in a reentrant checkpoint, with autograd's node number then.
         self._checkpointed: dict[int, list[tuple[int, PendingPass, list[RecordedOutput]]]] = (
             defaultdict(list)
@@ -77,27 +78,31 @@ class PassRecorder:
         self.repeated: set[str] = set()
 
     def enter(self, module: nn.Module, args: Any) -> None:
+        stack, key = self._stack, id(module)
         # A repeated call might wait for the other processes, which do not repeat theirs.
-        is_wrapper = is_compiled(module) and not is_distributed()
-        module, outer = unwrap(module) if is_wrapper else module, self._stack.compiled
-        if outer and not (is_wrapper and outer.module is module):  # That one ended in an error.
-            return
-        if self.index is None or (id(module) == self._root and torch.is_grad_enabled()):
+        is_row = self.index is not None and key in self.index.paths
+        if is_wrapper := not is_row and is_compiled(module) and not is_distributed():
+            key = id(module := unwrap(module))
+        if (outer := stack.compiled) and not (is_wrapper and outer.module is module):
+            return  # Otherwise that one ended in an error.
+        if self.index is None or (key == self._root and torch.is_grad_enabled()):
             self._guard.run(self._index_model)
-        if self.index is None or id(module) not in self.index.paths or is_ignored_call():
+        if self.index is None or (paths := self.index.paths.get(key)) is None or is_ignored_call():
             return
-        calls = self._stack.calls
+        calls = stack.calls
         # An error leaves its calls on the stack.
-        if not calls or id(module) in (self._root, calls[0][0]):
+        if not calls or key == self._root or key == calls[0][0]:
             calls.clear()
-            self._stack.is_evaluation = not (torch.is_grad_enabled() or is_checkpointing())
-            if not self._stack.is_evaluation:
+            stack.is_evaluation = not (torch.is_grad_enabled() or is_checkpointing())
+            if not stack.is_evaluation:
                 self._begin(module)
-        caller = calls[-1][1] if calls else ""
-        calls.append((id(module), self.index.paths.next_of(id(module), caller)))
-        if is_wrapper and not self._stack.is_evaluation:
-            self._stack.compiled = CompiledCall(module, calls[-1][1])
-        elif module._forward_hooks and not self._stack.is_evaluation:
+        path = paths[0]
+        if len(paths) > 1:
+            path = self.index.paths.next_of(key, calls[-1][1] if calls else "")
+        calls.append((key, path))
+        if is_wrapper and not stack.is_evaluation:
+            stack.compiled = CompiledCall(module, path)
+        elif module._forward_hooks and not stack.is_evaluation:
             self._wait_for_hooks(module)
 
     def leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -111,17 +116,18 @@ class PassRecorder:
             self._leave(call.module, output)
 
     def _leave(self, module: nn.Module, output: Any) -> None:
-        if self.index is None or id(module) not in self.index.paths:
+        stack, key = self._stack, id(module)
+        if self.index is None or key not in self.index.paths:
             return
         if is_ignored_call():
-            if self._checkpointed.get(id(module)) and _torch.current_backward_id() >= 0:
+            if self._checkpointed.get(key) and _torch.current_backward_id() >= 0:
                 self._guard.run(self._hook_recomputed, module, output)
             return
-        calls = self._stack.calls
-        while calls and (id(module) not in self._stack.hooked or self._stack.is_evaluation):
+        calls = stack.calls
+        while calls and (key not in stack.hooked or stack.is_evaluation):
             called, path = calls.pop()
-            if called == id(module):
-                if self._pending and not self._stack.is_evaluation:
+            if called == key:
+                if self._pending and not stack.is_evaluation:
                     self._guard.run(self._record_call, self._pending[-1], module, path, output)
                     if not calls and len(self._pending) == 1:
                         self._guard.run(self._after_pass, self.index)
@@ -185,24 +191,31 @@ class PassRecorder:
 
     def _record_call(self, current: PendingPass, module: nn.Module, path: str, value: Any) -> None:
         self.has_seen_rows = True
-        self._counts[key := (current.is_training, path)] += 1
-        if self._counts[key] > MAX_CALLS or not (tensors := _activations_in(value)):
+        key = current.is_training, path
+        self._counts[key] = count = self._counts.get(key, 0) + 1
+        if count > MAX_CALLS:
             return
-        outputs = [self._output(current, tensor) for tensor in tensors]
-        current.calls.append(RecordedCall(path, outputs, self._units.count(module, tensors[0])))
+        if (array := plain_values(value)) is not None:
+            outputs = [self._output(current, value, array)]
+        elif tensors := _activations_in(value):
+            outputs = [self._output(current, tensor, None) for tensor in tensors]
+            array = plain_values(value := tensors[0])
+        else:
+            return
+        current.calls.append(RecordedCall(path, outputs, self._units.count(module, value, array)))
         if not torch.is_grad_enabled() and is_checkpointing():
             node_number = _torch.next_node_number()
             self._checkpointed[id(module)].append((node_number, current, outputs))
 
-    def _output(self, current: PendingPass, tensor: Tensor) -> RecordedOutput:
+    def _output(self, current: PendingPass, tensor: Tensor, array: Array | None) -> RecordedOutput:
         version = _torch.version_of(tensor)
         known = current.seen.get(id(tensor))
         if known and known[0]() is tensor and known[1] == version:
             output = known[2]
         else:
-            output = RecordedOutput(read(tensor))
+            output = RecordedOutput(read(tensor, array=array))
             current.seen[id(tensor)] = weakref.ref(tensor), version, output
-        if tensor.requires_grad and not output.is_hooked:
+        if not output.is_hooked and tensor.requires_grad:
             self._hook_gradient(current, output, tensor)
         return output
 
@@ -225,11 +238,11 @@ class PassRecorder:
             self._handles.append(handle)
 
     def _arrived(self, output: RecordedOutput, token: GraphToken, gradient: Tensor) -> None:
-        if self._is_closed or not is_readable(gradient):
+        if self._is_closed or (reading := try_read(gradient)) is None:
             return
         keeps = output.total is not None or _torch.backward_keeps_graph()
         output.arrival = ArrivedGradient(
-            _torch.current_backward_id(), read(gradient), gradient if keeps else None
+            _torch.current_backward_id(), reading, gradient if keeps else None
         )
 
     def _add_hidden_rows(self, confirmed: PendingPass) -> None:
@@ -250,15 +263,21 @@ class PassRecorder:
         if not calls:
             return
         self._pending = [each for each in self._pending if not each.is_confirmed]
-        numbers: Counter[str] = Counter()
+        numbers: dict[str, int] = {}
+        add = self.collected.add
         for path, outputs, units in calls:
-            number = numbers[path]
-            numbers[path] += 1
+            numbers[path] = number = numbers.get(path, -1) + 1
             if number == MAX_CALLS - 1 and max(self._counts.values()) > MAX_CALLS:
                 self._guard.note(f"Only a row's first {MAX_CALLS} calls in a step are recorded.")
-            self.collected.add((path, number, "activation"), [output.value for output in outputs])
-            if gradients := [output.gradient for output in outputs if output.gradient]:
-                self.collected.add((path, number, "gradient"), gradients)
+            if len(outputs) == 1:
+                value, gradient = outputs[0].value, outputs[0].gradient
+            else:
+                value = pool([output.value for output in outputs])
+                gradients = [output.gradient for output in outputs if output.gradient]
+                gradient = pool(gradients) if gradients else None
+            add((path, number, "activation"), value)
+            if gradient:
+                add((path, number, "gradient"), gradient)
             if units:
                 self.collected.add_units(Site(path, number), *units)
 

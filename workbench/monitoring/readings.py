@@ -4,7 +4,8 @@ On the host these are floats and an array. On a GPU they are tensors, and nothin
 their values.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -18,13 +19,14 @@ from workbench.catalog.dtypes import has_float64
 from workbench.execution.statistics import sample_positions
 from workbench.execution.sums import (
     CHUNK,
-    SMALL,
     Array,
     Sums,
     array_sums,
     combined,
     flatten,
+    is_finite,
     numpy_view,
+    suits_numpy,
     tensor_sums,
 )
 from workbench.memory import CPU, is_gpu
@@ -68,15 +70,33 @@ def is_readable(tensor: Tensor) -> bool:
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.numel() == 0:
         return False
     # FSDP frees the memory of a gathered weight and keeps its shape. Reading it would crash.
-    is_dense_weight = isinstance(tensor, nn.Parameter) and tensor.layout is torch.strided
-    return not is_dense_weight or tensor.untyped_storage().nbytes() > 0
+    if cls is Tensor or not issubclass(cls, nn.Parameter) or tensor.layout is not torch.strided:
+        return True
+    return tensor.untyped_storage().nbytes() > 0
 
 
-def read(tensor: Tensor, count: int = SAMPLE_SIZE) -> Reading:
-    if (array := numpy_view(tensor)) is not None:
+def plain_values(tensor: Tensor) -> Array | None:
+    """The `numpy_view` of a tensor that is readable. It spares most tensors the slower question."""
+    if (cls := type(tensor)) is Tensor:
+        return None if tensor.is_nested else numpy_view(tensor)
+    # A weight whose memory has been freed has no address, unless it lay further in.
+    if cls is nn.Parameter and (array := numpy_view(tensor)) is not None:
+        return array if not tensor.storage_offset() or is_readable(tensor) else None
+    return None
+
+
+def try_read(tensor: Tensor, count: int = SAMPLE_SIZE) -> Reading | None:
+    """It is None for a tensor that is not readable."""
+    array = plain_values(tensor)
+    return read(tensor, count, array) if array is not None or is_readable(tensor) else None
+
+
+def read(tensor: Tensor, count: int = SAMPLE_SIZE, array: Array | None = None) -> Reading:
+    """Read a readable tensor. `array` has its `plain_values`, if the caller has them."""
+    if array is not None or (array := numpy_view(tensor)) is not None:
         if (size := len(array)) <= SAMPLE_SIZE:
             return Reading(size, None, array.copy())
-        exact = array_sums(array) if size <= SMALL else _sums(flatten(tensor))
+        exact = array_sums(array) if suits_numpy(size) else _sums(flatten(tensor))
         return Reading(size, exact, array.take(_host_positions(size, count)))
     if tensor.layout is not torch.strided:
         return _read_sparse(tensor)
@@ -90,6 +110,30 @@ def sample(tensor: Tensor, count: int) -> Values:
     if (array := numpy_view(tensor)) is not None:
         return _draw(array, count) if len(array) > SAMPLE_SIZE else array.copy()
     return _sample(flatten(tensor), count)
+
+
+def copy_scalar(tensor: Tensor) -> float | Tensor:
+    """The value of a tensor that has one. No device is waited for."""
+    array = numpy_view(tensor)
+    return tensor.detach().reshape(()).clone() if array is None else array.item()
+
+
+def finite_marks(tensors: Iterable[Tensor]) -> list[float | Tensor]:
+    """A few numbers that are all finite if the readable tensors among these are."""
+    marks: list[float | Tensor] = []
+    others = []
+    for tensor in tensors:
+        if (array := plain_values(tensor)) is not None:
+            marks.append(0.0 if is_finite(array) else math.nan)
+        elif is_readable(tensor) and not (tensor.is_complex() or tensor.is_sparse):
+            others.append(tensor)
+    if others:
+        with torch.no_grad():
+            if stays_on_device(others[0]):  # A GPU needs few launches, and a CPU fast sums.
+                marks.append(nn.utils.get_total_norm(others, math.inf))
+            else:
+                marks.append(torch.stack([t.sum(dtype=torch.float32).cpu() for t in others]).sum())
+    return marks
 
 
 def copy_values(tensor: Tensor, *, to_host: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decides which steps are recorded."""
+"""Decides which steps are recorded, and when their readings are reduced to records."""
 
 from collections.abc import Callable, Container, Iterable
 from numbers import Integral
@@ -19,6 +19,9 @@ _BUDGET = 0.008
 # Until records have taken this many seconds, they come ten times as often. A short run would
 # otherwise have only its first.
 _HEAD_START = 0.015
+# Reducing a step's readings takes half as long if that code has just run. So at a fixed interval,
+# and after a run's first records, up to so many are reduced together, or so many seconds' worth.
+_FIRST_RECORDS, _BATCH_SIZE, _BATCH_SECONDS = 64, 16, 0.25
 
 
 class RecordingSchedule:
@@ -44,6 +47,7 @@ class RecordingSchedule:
         # recorded and a proposal for the next, this gives the one that they all take.
         self.agree: Callable[[int, int], int] | None = None
         self._last = -1, perf_counter()
+        self._reduced, self._reduced_at = 0, 0.0
 
     def time_devices_of(self, parameters: Iterable[Tensor]) -> None:
         if self._every == "auto":
@@ -74,6 +78,15 @@ class RecordingSchedule:
         else:
             self._next_step = (step // self._every + 1) * self._every
         self.spent = 0.0
+
+    def start_reduction(self, waiting: int, *, at_once: bool) -> bool:
+        """Whether to reduce the steps that wait now. If so, they count as reduced."""
+        now = perf_counter()
+        is_batched = self._every != "auto" and self._reduced >= _FIRST_RECORDS and not at_once
+        if is_batched and waiting < _BATCH_SIZE and now < self._reduced_at + _BATCH_SECONDS:
+            return False
+        self._reduced, self._reduced_at = self._reduced + waiting, now
+        return True
 
     def hurry(self) -> None:
         """With "auto", record the next step, since something has happened that it should show."""

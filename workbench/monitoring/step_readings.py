@@ -37,10 +37,10 @@ class StepReadings:
     # Not zero if the scaler skipped the step. With None, the weights' gradients decide that.
     skipped: Tensor | bool | None = False
 
-    def add(self, key: Key, readings: Sequence[Reading]) -> None:
-        """Pool them with earlier ones, so that accumulated batches count as one."""
+    def add(self, key: Key, reading: Reading) -> None:
+        """Pool it with an earlier one, so that accumulated batches count as one."""
         earlier = self.readings.get(key)
-        self.readings[key] = pool([earlier, *readings] if earlier else readings)
+        self.readings[key] = pool([earlier, reading]) if earlier else reading
 
     def add_parameters(self, others: Sequence["StepReadings"], paths: Iterable[str]) -> None:
         """Add what other optimisers updated before, and put all in the order of these paths."""
@@ -65,9 +65,9 @@ class StepReadings:
 
 def tensors_of(collected: StepReadings) -> list[Tensor]:
     """The tensors that must be copied to the host before `to_record` can run."""
-    on_device = (r for r in collected.readings.values() if r and type(r.sample) is not np.ndarray)
-    values = [part for reading in on_device for part in reading]
-    values += [*(active for active, _ in collected.units.values()), collected.scale]
+    readings = filter(None, collected.readings.values())
+    values = [part for each in readings if type(each.sample) is not np.ndarray for part in each]
+    values += [*[active for active, _ in collected.units.values()], collected.scale]
     return [value for value in (*values, collected.skipped) if isinstance(value, Tensor)]
 
 
@@ -107,12 +107,12 @@ def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.fl
     estimated: dict[int, list[int]] = defaultdict(list)
     sampled: dict[int, list[int]] = defaultdict(list)
     counts, known, samples = zip(*readings, strict=True)
-    for at, length in enumerate(map(len, samples)):
+    for at, length in enumerate(lengths := list(map(len, samples))):
         sampled[length if length < SAMPLE_SIZE else SAMPLE_SIZE].append(at)
         if known[at] is None:
             estimated[length].append(at)
     sizes = np.array(counts, float)
-    sums = np.fromiter(chain.from_iterable(_NO_SUMS if s is None else s for s in known), float)
+    sums = np.fromiter(chain.from_iterable([_NO_SUMS if s is None else s for s in known]), float)
     sums = sums.reshape(len(known), -1)
     for length, places in estimated.items():
         block = np.concatenate([samples[at] for at in places], dtype=float).reshape(-1, length)
@@ -120,7 +120,7 @@ def _reduce(readings: Sequence[Any]) -> tuple[NDArray[np.float64], NDArray[np.fl
     zeros = np.empty(len(readings))
     at_levels = np.empty((len(readings), len(_LEVELS_AND_ENDS)), np.float32)
     for length, places in sampled.items():
-        parts = [samples[at][:length] for at in places]
+        parts = [samples[at] if lengths[at] == length else samples[at][:length] for at in places]
         block = np.concatenate(parts, dtype=np.float32).reshape(-1, length)
         zeros[places] = np.add.reduce((block == 0).view(np.int8), 1, np.int16) / length
         at_levels[places] = _quantiles(block)

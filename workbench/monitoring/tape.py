@@ -2,7 +2,8 @@
 
 A torch function mode is on from the return of the model until `backward`. It notes only the calls
 that use what the model returned. Each tensor refers to the call that made it, so the record of
-anything that the loop drops is freed with it.
+anything that the loop drops is freed with it. Once nothing is left, the mode is switched off at the
+next call of a module or reading of the run. It cannot take itself off, nor can a finaliser safely.
 """
 
 import sys
@@ -11,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, cast
@@ -19,7 +21,6 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench import _torch
 from workbench.execution.calls import ROW_CALL
@@ -57,11 +58,12 @@ def caller_of(frame: FrameType | None, end: tuple[str, ...]) -> Caller | None:
     """It is None if a frame of a module whose name starts as one of `end` comes first."""
     is_direct = True
     while frame is not None:
-        if is_users(frame.f_code):
-            return Caller(frame.f_code, frame.f_lasti, is_direct)
+        is_library = is_library_code(code := frame.f_code)
+        if not is_library and is_users(code):
+            return Caller(code, frame.f_lasti, is_direct)
         if str(frame.f_globals.get("__name__")).startswith(end):
             return None
-        is_direct = is_direct and is_library_code(frame.f_code) and frame.f_code is not ROW_CALL
+        is_direct = is_direct and is_library and code is not ROW_CALL
         frame = frame.f_back
     return None
 
@@ -180,7 +182,8 @@ class Tape(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._values: Any = WeakIdKeyDictionary()
+        # By a tensor's id. The weak reference removes the item when the tensor is freed.
+        self._values: dict[int, tuple[Value, weakref.ref[Tensor]]] = {}
         # The thread that is between a call of the model and `backward`, or 0.
         self._thread = 0
         # The id of another module, which is running without the mode.
@@ -188,12 +191,14 @@ class Tape(TorchFunctionMode):
         self._has_escaped = False
         self._random_state: Tensor | None = None
         self._device = torch.device("cpu")
+        # The device's type, if autocast knows it.
+        self._casts_on: str | None = "cpu"
         # The latest number that could be differentiated, which a loop may never get to do.
         self.latest: tuple[Value, Tensor] | None = None
 
     def value_of(self, tensor: Tensor) -> Value | None:
-        value: Value | None = self._values.get(tensor)
-        return value
+        found = self._values.get(id(tensor))
+        return found[0] if found else None
 
     def pause(self) -> None:
         """Switch the mode off for a call of the model."""
@@ -201,8 +206,11 @@ class Tape(TorchFunctionMode):
         self._paused_for = -1
 
     def row_began(self, device: torch.device) -> None:
-        self._device, self._random_state = device, None
-        if device.type == "cpu":
+        if device != self._device:
+            self._device = device
+            self._casts_on = device.type if torch.amp.is_autocast_available(device.type) else None
+        self._random_state = None
+        if self._casts_on == "cpu":
             self._random_state = torch.get_rng_state()
         elif device.type != "meta":
             self._random_state = torch.get_device_module(device).get_rng_state(device)
@@ -212,11 +220,12 @@ class Tape(TorchFunctionMode):
         if torch.is_grad_enabled():
             entry = self._entry(weakref.ref(module), args, kwargs, sys._getframe())
             entry.random_state = self._random_state
-            entry.caller = entry.caller and entry.caller._replace(is_direct=False)
+            entry.caller = entry.caller and Caller(*entry.caller[:2], is_direct=False)
             self._note(entry, tensors_in(output))
             self._thread = threading.get_ident()
             hooks.listen(self)
             _backward.add(self)
+        self.stop_if_idle()
         if self._thread == threading.get_ident():
             _torch.add_function_mode(self)
 
@@ -226,9 +235,15 @@ class Tape(TorchFunctionMode):
         _torch.remove_function_mode(self)
         hooks.stop_listening(self)
 
+    def stop_if_idle(self) -> None:
+        """Stop if the loop has dropped all that the model returned, so that no loss can come."""
+        if not self._values and self._thread == threading.get_ident():
+            self.stop()
+
     def clear(self) -> None:
         """Forget how the tensors so far were made. Entries that have been handed out stay valid."""
-        self._values, self.latest = WeakIdKeyDictionary(), None
+        self._values.clear()
+        self.latest = None
 
     def close(self) -> None:
         self.stop()
@@ -237,6 +252,8 @@ class Tape(TorchFunctionMode):
 
     def enter(self, module: nn.Module, args: Any) -> None:
         """Another model, such as a teacher, takes its fast paths only without a mode."""
+        if not self._paused_for:
+            self.stop_if_idle()
         if self._paused_for or self._thread != threading.get_ident():
             return
         is_derived = self._is_derived(args)
@@ -257,39 +274,43 @@ class Tape(TorchFunctionMode):
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         made = tensors_in(args[0] if func is Tensor.__setitem__ else result)
-        if made and self._thread and self._is_derived((args, kwargs)):
+        if made and self._thread and (self._is_derived(args) or self._is_derived(kwargs)):
             self._note(self._entry(func, args, kwargs, sys._getframe(1)), made)
         elif func in _ESCAPES:
-            self._has_escaped |= args[0] in self._values or args[0].requires_grad
+            self._has_escaped |= id(args[0]) in self._values or args[0].requires_grad
         elif func in _DETACHES:
             self._has_escaped |= args[0].requires_grad
         return result
 
     def _is_derived(self, arguments: Any) -> bool:
-        return any(tensor in self._values for tensor in tensors_in(arguments))
+        return not self._values.keys().isdisjoint(map(id, tensors_in(arguments)))
 
     def _entry(self, function: Any, args: Any, kwargs: Any, frame: FrameType) -> Entry:
         operands: list[Operand] = []
+        depth = 0
 
         def blank(tensor: Tensor) -> Tensor:
-            operands.append(self._values.get(tensor) or Constant(tensor))
+            nonlocal depth
+            if value := self.value_of(tensor):
+                depth = max(depth, value.entry.depth)
+            operands.append(value or Constant(tensor))
             return _BLANK
 
         template = map_tensors(blank, (args, kwargs))
-        caller, kind = caller_of(frame, ("workbench.training",)), self._device.type
+        caller = caller_of(frame, ("workbench.training",))
         entry = Entry(function, template, operands, caller, self._device)
-        entry.follows_escape = self._has_escaped
-        entry.depth = 1 + max((o.entry.depth for o in operands if isinstance(o, Value)), default=0)
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            entry.autocast = torch.get_autocast_dtype(kind)
+        entry.depth, entry.follows_escape = depth + 1, self._has_escaped
+        if self._casts_on and torch.is_autocast_enabled(self._casts_on):
+            entry.autocast = torch.get_autocast_dtype(self._casts_on)
         return entry
 
     def _note(self, entry: Entry, made: list[Tensor]) -> None:
         for position, tensor in enumerate(made):
             if entry.depth > _MAX_DEPTH or isinstance(tensor, nn.Parameter):
-                self._values.pop(tensor, None)
+                self._values.pop(id(tensor), None)
                 continue
-            value = self._values[tensor] = Value(entry, position)
+            value, forget = Value(entry, position), partial(self._values.pop, id(tensor))
+            self._values[id(tensor)] = value, weakref.ref(tensor, forget)
             entry.is_differentiable |= tensor.requires_grad
             if tensor.ndim == 0 and tensor.requires_grad:
                 self.latest = value, tensor.detach()

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from workbench.execution.sums import Array
 from workbench.monitoring import readings
 from workbench.monitoring.host_copy import AsyncHostCopy
 from workbench.monitoring.rank_aggregator import RankAggregator
+from workbench.monitoring.schedule import RecordingSchedule
 from workbench.monitoring.step_readings import StepReadings, tensors_of, to_record
 from workbench.monitoring.timeline import Timeline
 
@@ -43,12 +44,14 @@ class TransferQueue:
     """Copies readings and metrics to the host, and then adds them to the timeline in order."""
 
     def __init__(
-        self, timeline: Timeline, ranks: RankAggregator, on_nonfinite: Callable[[], None]
+        self, timeline: Timeline, ranks: RankAggregator, schedule: RecordingSchedule
     ) -> None:
-        self._timeline, self._ranks, self._on_nonfinite = timeline, ranks, on_nonfinite
+        self._timeline, self._ranks, self._schedule = timeline, ranks, schedule
         self._waiting: list[_Metric] = []
         self._sent: deque[tuple[AsyncHostCopy, list[_Metric], StepReadings | None, int]] = deque()
         self._awaited: deque[tuple[AsyncHostCopy | None, Sequence[Tensor], Receiver]] = deque()
+        # The arguments of `to_record` for the steps that have arrived and are not yet records.
+        self._unreduced: list[tuple[int, StepReadings, Mapping[Tensor, Array]]] = []
         self._nonfinite_names: set[str] = set()
         # One thread may read the run while another trains.
         self._lock = threading.RLock()
@@ -68,10 +71,17 @@ class TransferQueue:
         with self._lock:
             metrics, self._waiting = self._waiting, []
             tensors = [metric.value for metric in metrics if isinstance(metric.value, Tensor)]
-            copy = AsyncHostCopy(tensors + (tensors_of(collected) if collected else []))
-            self._sent.append((copy, metrics, collected, self._timeline.steps))
+            tensors += tensors_of(collected) if collected else []
             # Other processes need this one's record, and it may never come back here.
-            self._unpack(wait=collected is not None and self._ranks.has_peers)
+            is_urgent = collected is not None and self._ranks.has_peers
+            if tensors or metrics or self._sent:
+                self._sent.append(
+                    (AsyncHostCopy(tensors), metrics, collected, self._timeline.steps)
+                )
+                self._unpack(wait=is_urgent)
+            elif collected:
+                self._unreduced.append((self._timeline.steps, collected, {}))
+            self.reduce(at_once=is_urgent)
 
     def when_arrived(self, tensors: Sequence[Tensor], receive: Receiver) -> None:
         """Pass on the tensors' values, in the order of these calls. Only a GPU's come late."""
@@ -101,6 +111,7 @@ class TransferQueue:
             self.send()
         if self._sent:
             self._unpack(wait=wait)
+        self.reduce(at_once=wait)
         self._ranks.collect(wait=wait)
 
     def _unpack(self, *, wait: bool) -> None:
@@ -113,10 +124,21 @@ class TransferQueue:
                         step, name, arrived[value].item() if isinstance(value, Tensor) else value
                     )
                 if collected:
-                    self._ranks.add(to_record(recorded_step, collected, arrived))
+                    self._unreduced.append((recorded_step, collected, arrived))
+
+    def reduce(self, *, at_once: bool = True) -> None:
+        """Make records of the steps that have arrived, at once or when the schedule says."""
+        if not self._unreduced:
+            return
+        with self._lock:
+            if not self._schedule.start_reduction(len(self._unreduced), at_once=at_once):
+                return
+            unreduced, self._unreduced = self._unreduced, []
+            for each in unreduced:
+                self._ranks.add(to_record(*each))
 
     def _deliver(self, step: int, name: str, value: float) -> None:
         self._timeline.log(step, name, value)
         if not math.isfinite(value) and name not in self._nonfinite_names:
             self._nonfinite_names.add(name)
-            self._on_nonfinite()
+            self._schedule.hurry()

@@ -68,7 +68,7 @@ class Watcher:
         self.schedule = RecordingSchedule(every)
         self._guard = Guard(self.schedule, self.timeline.notes)
         self._ranks = RankAggregator(self.timeline, self.schedule, self._guard)
-        self.transfers = TransferQueue(self.timeline, self._ranks, self.schedule.hurry)
+        self.transfers = TransferQueue(self.timeline, self._ranks, self.schedule)
         self.metrics = MetricLog(self.timeline, self.transfers, self._is_row, self._track_gradients)
         self.events = LoopEvents(self._guard, self._is_row)
         self.losses = LossPasses(lambda: self.model(), self.timeline, self.transfers)
@@ -135,6 +135,7 @@ class Watcher:
         self.events.stop()
         self._scaling.stop()
         self.metrics.close()
+        self._guard.protect(self.transfers.reduce)
         self.timeline.notify()
 
     def mark(self, text: str) -> None:
@@ -187,7 +188,7 @@ class Watcher:
         self._has_gradients, self._dropped = False, 0
         if self.schedule.is_due(self.timeline.steps):
             self._passes = PassRecorder(self.model, self._guard, self._after_forward)
-            hooks.listen(self._passes)
+            hooks.listen(self._passes, leaves_first=True)
         self._scaling.begin_step(is_recorded=self._passes is not None)
         if self._optimizers.count and not (self._passes or self._tracks_gradients):
             self._backward.follow(())  # The optimiser alone can count the steps.
@@ -378,7 +379,7 @@ class Watcher:
     def _count_step(self) -> None:
         self.events.emit(LoopObserver.step_ended)
         self.metrics.end_step()
-        self.transfers.collect(wait=False)
+        self._guard.protect(partial(self.transfers.collect, wait=False))
         self._rounds.end_step()
         self.timeline.steps += 1
 

@@ -20,9 +20,9 @@ from workbench.monitoring.readings import (
     Reading,
     copy_values,
     estimate_change,
-    is_readable,
     read,
     read_change,
+    try_read,
 )
 from workbench.monitoring.step_readings import StepReadings
 from workbench.monitoring.stepping import parameter_ids
@@ -54,26 +54,27 @@ class WeightRecorder:
         self._updates: dict[str, Callable[[], Reading]] = {}
         self._embeddings, self._spare_bytes = embeddings, MAX_COPIED_BYTES
         held = parameter_ids(optimizer) if optimizer else set()
+        readings = collected.readings
         for path, parameter in parameters.items():
-            if is_lazy(parameter) or parameter.is_meta:
-                collected.readings[path, 0, "weight"] = None
-                guard.note(f"{path} is uninitialised, so it has no figures.", warn=False)
-            elif is_readable(values := local_shard(parameter)):
-                collected.readings[path, 0, "weight"] = weight = read(values, WEIGHT_SAMPLE_SIZE)
-                if parameter.grad is not None and is_readable(
-                    gradient := local_shard(parameter.grad)
-                ):
-                    collected.readings[path, 0, "weight_gradient"] = read(gradient)
-                if not (optimizer and parameter.requires_grad and values.layout is torch.strided):
-                    continue
-                exact = None
-                if id(parameter) not in held:
-                    self.not_optimised.append(path)
-                elif len(weight.sample) < weight.size:
-                    exact = self._exact_update(path, parameter, optimizer)
-                self._updates[path] = exact or partial(estimate_change, values, weight)
-            elif values.numel():
-                guard.note(f"Weights that are a {type(values).__name__} are left out.")
+            values = local_shard(parameter)
+            if (weight := try_read(values, WEIGHT_SAMPLE_SIZE)) is None:
+                if is_lazy(parameter) or parameter.is_meta:
+                    readings[path, 0, "weight"] = None
+                    guard.note(f"{path} is uninitialised, so it has no figures.", warn=False)
+                elif values.numel():
+                    guard.note(f"Weights that are a {type(values).__name__} are left out.")
+                continue
+            readings[path, 0, "weight"], grad = weight, parameter.grad
+            if grad is not None and (gradient := try_read(local_shard(grad))):
+                readings[path, 0, "weight_gradient"] = gradient
+            if not (optimizer and parameter.requires_grad and values.layout is torch.strided):
+                continue
+            exact = None
+            if id(parameter) not in held:
+                self.not_optimised.append(path)
+            elif len(weight.sample) < weight.size:
+                exact = self._exact_update(path, parameter, values, optimizer)
+            self._updates[path] = exact or partial(estimate_change, values, weight)
 
     @np.errstate(all="ignore")
     def read_updates(self) -> None:
@@ -81,18 +82,15 @@ class WeightRecorder:
             self.collected.readings[path, 0, "update"] = read_update()
 
     def _exact_update(
-        self, path: str, parameter: Tensor, optimizer: Optimizer
+        self, path: str, parameter: Tensor, values: Tensor, optimizer: Optimizer
     ) -> Callable[[], Reading] | None:
         """Copies what may move, or returns None if a sample will do."""
-        gradient, values = (
-            self.collected.readings.get((path, 0, "weight_gradient")),
-            local_shard(parameter),
-        )
-        if gradient is None or parameter.grad is None:
+        gradient, grad = self.collected.readings.get((path, 0, "weight_gradient")), parameter.grad
+        if gradient is None or grad is None:
             return None
-        if parameter.grad.is_sparse:
+        if grad.is_sparse:
             # Momentum moves the rows of earlier batches too.
-            state = parameter.grad, *optimizer.state.get(parameter, {}).values()
+            state = grad, *optimizer.state.get(parameter, {}).values()
             sparse = [t for t in state if isinstance(t, Tensor) and t.is_sparse]
             rows = torch.cat([t.coalesce().indices()[0] for t in sparse]).unique()
             return partial(_read_row_change, values, rows, values.detach()[rows])
@@ -120,8 +118,8 @@ def _read_row_change(values: Tensor, rows: Tensor, before: Tensor) -> Reading:
 def _is_evenly_spread(gradient: Reading) -> bool:
     """Whether a gradient's sample gives its exact norm well, and so will the update's."""
     assert gradient.sums is not None
-    squares = np.square(gradient.sample, dtype=np.float64)
-    total, count = float(np.add.reduce(squares)), len(squares)
+    wide = np.asarray(gradient.sample, np.float64)
+    squares, total, count = wide * wide, float(np.vdot(wide, wide)), len(wide)
     exact = gradient.sums[2] * count / gradient.size
     is_typical = 0.7 * exact < total < 1.4 * exact
     return bool(is_typical and count * np.vdot(squares, squares) < _MAX_KURTOSIS * total * total)

@@ -20,6 +20,8 @@ class Wrapping(Generic[Listener]):
     def add(self, listener: Listener) -> None:
         if listener not in self.listeners:
             self.listeners += (listener,)
+        if len(self._installed) == len(self._wrappers):
+            return
         for place in self._wrappers.keys() - self._installed.keys():
             original = getattr(*place)
             wrapper = wraps(original)(self._wrappers[place](original))

@@ -9,9 +9,8 @@ means waiting for the device. That is left until someone reads the run.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +43,7 @@ _MAX_KEPT = 2**30
 _SUSPICIOUS_SKIPS = 5
 
 
-@dataclass(frozen=True)
-class _Step:
+class _Step(NamedTuple):
     """What it takes to repeat a step."""
 
     number: int
@@ -85,21 +83,21 @@ class NonfiniteCheck(LoopObserver):
             return
         # A scaler's gradients overflow now and then, and it skips those steps.
         probes = [] if any(each.is_scaled for each in passes) else self._losses.probes()
-        gradients = [p.grad for p in probes if p.grad is not None and not p.grad.is_sparse]
-        if checked := [each.loss for each in passes] + _summaries(gradients):
-            is_late = readings.stays_on_device(checked[0])
+        gradients = [gradient for probe in probes if (gradient := probe.grad) is not None]
+        if checked := [each.loss for each in passes] + readings.finite_marks(gradients):
+            is_late = any(map(readings.stays_on_device, _tensors_among(checked)))
             self._step = step = _Step(
                 self._watcher.timeline.steps, passes, not is_late, is_late=is_late
             )
             if is_late:
-                step = replace(step, weights=self._copy_of_weights())
+                step = step._replace(weights=self._copy_of_weights())
             self._check(checked, step)
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._skips = 0
         if self._step and not self._is_over:
-            step = replace(self._step, is_current=False, is_updated=True)
-            self._check(_summaries(self._losses.probes()), step)
+            step = self._step._replace(is_current=False, is_updated=True)
+            self._check(readings.finite_marks(self._losses.probes()), step)
 
     def update_skipped(self, optimizer: Optimizer) -> None:
         self._skips += 1  # The scaler has waited for the device, and the weights have not moved.
@@ -141,17 +139,23 @@ class NonfiniteCheck(LoopObserver):
         self._watcher.timeline.drop_fact(NONFINITE)
         self._watcher.timeline.add_fact(fact)
 
-    def _check(self, values: list[Tensor], step: _Step) -> None:
-        if values:
-            merged = torch.stack([value.to(values[0].device, torch.float32) for value in values])
-            self._watcher.transfers.when_arrived([merged], partial(self._arrived, step))
-            self.settle()
+    def _check(self, values: list[float | Tensor], step: _Step) -> None:
+        if tensors := _tensors_among(values):
+            merged = torch.stack([each.to(tensors[0].device, torch.float32) for each in tensors])
+            self._watcher.transfers.when_arrived([merged], partial(self._arrived, step, values))
+        else:
+            self._judge(step, values)
+        self.settle()
 
-    def _arrived(self, step: _Step, arrays: list[Array]) -> None:
+    def _arrived(self, step: _Step, values: list[float | Tensor], arrays: list[Array]) -> None:
         self._copies -= step.weights is not None
+        arrived = iter(arrays[0].tolist())
+        self._judge(step, [next(arrived) if isinstance(v, Tensor) else v for v in values])
+
+    def _judge(self, step: _Step, values: Sequence[float | Tensor]) -> None:
         if self._is_over:
             return
-        if not all(finite := list(map(math.isfinite, arrays[0].tolist()))):
+        if not all(finite := list(map(math.isfinite, values))):
             self._suspect = step
             if step.is_late:
                 what = "a gradient" if all(finite[: len(step.passes)]) else "the loss"
@@ -161,7 +165,7 @@ class NonfiniteCheck(LoopObserver):
                     NonfiniteFailure(step.number, f"At step {step.number:,}, {seen}. {advice}")
                 )
         elif not step.is_updated:
-            self._sound = replace(step, is_current=False, weights=None, is_updated=True)
+            self._sound = step._replace(is_current=False, weights=None, is_updated=True)
 
     @torch.no_grad()
     def _copy_of_weights(self) -> Tensor | None:
@@ -202,13 +206,8 @@ class NonfiniteCheck(LoopObserver):
         return FailedStep(failure, culprit.value if culprit else None, weights, in_eval)
 
 
-@torch.no_grad()
-def _summaries(tensors: list[Tensor]) -> list[Tensor]:
-    """Numbers that are finite if the tensors are. A GPU needs few launches, a CPU fast sums."""
-    real = [each for each in tensors if readings.is_readable(each) and not each.is_complex()]
-    if real and readings.stays_on_device(real[0]):
-        return [nn.utils.get_total_norm(real, math.inf)]
-    return [torch.stack([t.sum(dtype=torch.float32).cpu() for t in real]).sum()] if real else []
+def _tensors_among(values: Sequence[float | Tensor]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor)]
 
 
 def _trainable(model: nn.Module | None) -> list[nn.Parameter]:

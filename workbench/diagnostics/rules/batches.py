@@ -105,10 +105,11 @@ def constant_targets(evidence: Evidence) -> Finding | None:
     values = (
         b.targets if b.kind else [np.nan if b.others[0] else 0] * len(b.rows) for b in batches
     )
-    targets, rows = np.concatenate(list(values)), list(_keys(batches))
-    distinct = len(set(rows))
-    is_enough = distinct >= _MANY or (distinct >= _SOME and len(rows) >= 1.5 * distinct)
-    if not is_enough or (targets != targets[0]).any():
+    targets = np.concatenate(list(values))
+    if (targets != targets[:1]).any():
+        return None
+    distinct = len(set(rows := list(_keys(batches))))
+    if not (distinct >= _MANY or (distinct >= _SOME and len(rows) >= 1.5 * distinct)):
         return None
     message = (
         f"All {len(targets):,} targets so far are {targets[0]:g}, so the model learns to give that "
@@ -278,13 +279,13 @@ def validation_inputs(evidence: Evidence) -> Finding | None:
 @rule(of_data=True, unless=["one_class_batches", "constant_targets"])
 def unseen_classes(evidence: Evidence) -> Finding | None:
     batches = evidence.batches
-    if not batches or not all(batch.kind == "class" for batch in batches):
+    if not (batches and evidence.evaluated_batches) or any(b.kind != "class" for b in batches):
         return None
     seen, counts = np.unique(np.concatenate([b.targets for b in batches]), return_counts=True)
     labels = np.concatenate([[], *(batch.targets for batch in evidence.evaluated_batches)])
     rows = list(_keys(batches))
     # Only a second epoch shows that training has no more classes to come.
-    if not evidence.evaluated_batches or counts.min() < _WINDOW or len(rows) < 1.5 * len(set(rows)):
+    if counts.min() < _WINDOW or len(rows) < 1.5 * len(set(rows)):
         return None
     what = "the evaluated samples are of classes that training never sees"
     if len(labels) < _WINDOW:

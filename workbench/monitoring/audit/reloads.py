@@ -41,7 +41,7 @@ class Reloads(LoopObserver):
 
     def before_update(self, optimizer: Optimizer | None) -> None:
         weight = self._weight(optimizer)
-        if weight is not None and _torch.version_of(weight) != self._version:
+        if weight is not None and _torch.version_of(weight) != self._version and is_dense(weight):
             self._writes += 1
             self._context.when_sampled(weight, partial(self._compare, call_stack()))
 
@@ -85,8 +85,7 @@ class Reloads(LoopObserver):
     def _weight(self, optimizer: Optimizer | None) -> Tensor | None:
         if self._writes > _MAX_WRITES or [optimizer] != self._context.optimizers()[:1]:
             return None
-        weights: list[Tensor] = optimizer.param_groups[0]["params"][:1] if optimizer else []
-        return next(filter(is_dense, weights), None)
+        return next(iter(optimizer.param_groups[0]["params"]), None) if optimizer else None
 
     def _compare(self, stack: Stack, values: Array) -> None:
         self._samples.append(now := values.astype(float))

@@ -15,13 +15,31 @@ from workbench.monitoring.facts import Place, is_users
 Stack = tuple[tuple[CodeType, int], ...]
 
 _OWN_LOOP = os.path.join(os.path.dirname(conventions.__file__), "training", "")
+# The latest stacks, by each frame's code's id and instruction. A stack keeps those ids unique.
+_known: dict[tuple[int, ...], Stack] = {}
+_MAX_KNOWN = 256
 
 
 def call_stack(thread: int | None = None) -> Stack:
-    """The stack of this thread or of another. That of a thread which has ended is empty."""
+    """The stack of this thread or of another. That of a thread which has ended is empty.
+
+    A loop gets the same object in each step, since finding a frame's line is slow.
+    """
+    if thread is not None and thread != threading.get_ident():
+        return _stack_from(sys._current_frames().get(thread))
     frame: FrameType | None = sys._getframe(1)
-    if thread not in (None, threading.get_ident()):
-        frame = sys._current_frames().get(thread)
+    places: list[int] = []
+    while frame is not None:
+        places += id(frame.f_code), frame.f_lasti
+        frame = frame.f_back
+    if (stack := _known.get(key := tuple(places))) is None:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        stack = _known[key] = _stack_from(sys._getframe(1))
+    return stack
+
+
+def _stack_from(frame: FrameType | None) -> Stack:
     found = []
     while frame is not None:
         found.append((frame.f_code, frame.f_lineno or 0))

@@ -44,6 +44,8 @@ class Tracer(LoopObserver):
         # By an event's kind, stack and modes: the stack, which keeps its ids unique.
         self._signatures: dict[Any, Stack] = {}
         self._own_signatures: set[Any] = set()
+        # By an event's kind and modes, the stack that the user's loop last had there.
+        self._familiar: dict[Any, Stack] = {}
         self._window: Window | None = None
         self._is_open = False
         self._checked: tuple[Window, Any] | None = None
@@ -152,6 +154,8 @@ class Tracer(LoopObserver):
         """The window that an event belongs in, if any, and whether it is something new."""
         if self._is_inside_update():
             return None, False
+        if self._familiar.get(kind) is stack:
+            return (self._window if self._is_open else None), False
         signature = kind, *((id(code), line) for code, line in stack)
         is_new = signature not in self._signatures and len(self._signatures) < _MAX_SIGNATURES
         if is_new:
@@ -160,8 +164,10 @@ class Tracer(LoopObserver):
                 self._own_signatures.add(signature)
         if signature in self._own_signatures:
             self._is_open = False
-        elif is_new:
-            self._open()
+        else:
+            self._familiar[kind] = stack
+            if is_new:
+                self._open()
         return (self._window if self._is_open else None), is_new
 
     def _open(self) -> None:
