@@ -403,6 +403,10 @@ CHECKS = {
         all(map(g.fullmatch, list(nn.BatchNorm1d(1)._buffers)[:2]))
         and any(map(g.fullmatch, llama().model.rotary_emb._buffers))
     ),
+    "ONNX_BUFFER_NAME": lambda g: (
+        any(g.fullmatch(name) for name, _ in llama().named_buffers())
+        and not any(g.fullmatch(name) for name, _ in bert().named_parameters())
+    ),
     "ACCURACY_TERM": lambda g: g.fullmatch("top1_acc") and not g.fullmatch("acceleration"),
     "BATCH_ARGUMENTS": lambda g: next(iter(inspect.signature(Data.update).parameters.keys() & g)),
     "TRUTH_ARGUMENT": lambda g: (

@@ -382,3 +382,11 @@ def test_any_write_gives_a_dict_another_version(write):
     assert _torch.dict_version(values) == first
     write(values)
     assert _torch.dict_version(values) != first
+
+
+def test_a_flagged_storage_refuses_to_be_resized_and_stays_whole():
+    tensor = torch.ones(8)
+    assert _torch.flag_copy_on_write(tensor)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+    assert tensor.add_(1).sum() == 16

@@ -345,16 +345,18 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
-is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor
+is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_storage_users = torch._C._storage_Use_Count
 
 
 def flag_copy_on_write(tensor: Tensor) -> bool:
     """Try to set the flag that torch clears before any write. With no clone left, none copies."""
     # Whoever else holds the memory, such as a NumPy array, may have its address already.
-    pair, count = (tensor, torch.empty(1, device="cpu")), torch._C._storage_Use_Count
-    if len({(count(t.untyped_storage()._cdata), t._use_count()) for t in pair}) > 1:
+    pair: Any = tensor, torch.empty(1, device="cpu")
+    if len({(_storage_users(t.untyped_storage()._cdata), t._use_count()) for t in pair}) > 1:
         return False
     with suppress(RuntimeError):  # It refuses memory that is mapped, shared or NumPy's.
+        tensor.detach().numpy()  # It forbids `resize_`, which ruins a flagged storage.
         torch._lazy_clone(tensor)
     return is_copy_on_write(tensor)
 

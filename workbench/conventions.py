@@ -295,6 +295,8 @@ RENAMED_KEYS = {
 }
 # A state dict does not say which of its floating-point tensors are buffers.
 BUFFER_NAME = re.compile(r"running_(mean|var)|inv_freq")
+# Among an ONNX file's weights: a usual buffer, or a Constant node that an optimiser has stored.
+ONNX_BUFFER_NAME = re.compile(r"(.*\.)?(inv_freq|(\w+_)?mask|pe|mean|std)|.*/Constant\w*_output_0")
 
 # State that belongs to one process
 

@@ -28,6 +28,8 @@ def grid(scale, zero):
 X, IN, OUT = codes(2, 4, 6, 6), grid(0.03, 120), grid(0.021, 100)
 GATES = [codes(2, 3, 16), codes(2, 4, 16), real(2, 32), None, None, None, None]
 GATES += [torch.full((2,), 0.003), torch.full((2,), 128, dtype=torch.uint8)] * 2
+BY_UNIT = [real(2, 16).abs() / 200, torch.full((2, 16), 128, dtype=torch.uint8)]
+LENGTHS = torch.tensor([4, 1, 3], dtype=torch.int32)
 CASES = [
     ("QLinearAdd", [X, *IN, codes(4, 1, 1), *grid(0.011, 7), *OUT], {}),
     ("QLinearMul", [X, *IN, codes(6), *grid(0.011, 90), *OUT], {}),
@@ -52,6 +54,11 @@ CASES = [
         [real(5, 2, 3), *GATES],
         {"hidden_size": 4, "direction": "bidirectional"},
     ),
+    (
+        "DynamicQuantizeLSTM",
+        [real(5, 3, 3).cumsum(0), *GATES[:3], LENGTHS, 3 * real(2, 3, 4), None, None, *BY_UNIT * 2],
+        {"hidden_size": 4, "direction": "bidirectional"},
+    ),
     ("LpPool", [real(2, 3, 7, 6)], {"kernel_shape": [3, 2], "strides": [2, 2], "p": 3}),
     ("LpPool", [real(2, 3, 7)], {"kernel_shape": [3], "dilations": [2], "pads": [1, 2]}),
     ("GlobalLpPool", [real(2, 3, 7, 6)], {}),
@@ -67,8 +74,7 @@ def test_it_agrees_with_onnxruntime_and_is_written_back(op_type, tensors, option
     x, node = weights.pop(first), helper.make_node(op_type, names, ["y"], domain=domain, **options)
     proto = make_model([node], {first: x}, weights=weights, domains=["com.microsoft"])
     model, (expected,) = built(proto, tmp_path), in_runtime(tmp_path / "model.onnx", x)
-    # A value may round the other way. onnxruntime's LSTM also rounds its inputs to 8 bits.
-    atol = 0.02 if "LSTM" in op_type else 1e-4 if expected.is_floating_point() else 1
+    atol = 1e-5 if expected.is_floating_point() else 1  # A value may round the other way.
     torch.testing.assert_close(found := model(x).detach(), expected, rtol=0, atol=atol)
     assert expected.is_floating_point() or (found == expected).float().mean() > 0.95
     wb.save(model, tmp_path / "again.onnx")

@@ -14,6 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from workbench._torch import BatchNormBase
 from workbench.analysis.dataflow import Dataflow, DataflowRecorder
 from workbench.analysis.spans import CallSpan, PreviousPass, SpanRecorder
+from workbench.catalog.onnx.control import WithGraphs
 from workbench.errors import ErrorCode, TableError, describe_row, first_line
 from workbench.execution.calls import line_of, module_paths
 from workbench.execution.fake import NeedsValues
@@ -195,7 +196,10 @@ def trace_pass(
     snapshot: ModuleSnapshot | None = None,
     operations: OperationNames | None = None,
 ) -> Trace:
-    """Trace one pass of the given kind. `training` puts all rows into that mode for the pass."""
+    """Trace one pass of the given kind.
+
+    `training` puts all rows into that mode for the pass, and has an ONNX If take its other branch.
+    """
     found = Trace(rows, kind, training, example := as_tensors(example))
     spans, is_fake = SpanRecorder(example, previous), kind == "fake"
     observers: list[Observer] = [spans]
@@ -211,6 +215,8 @@ def trace_pass(
                 vars(module)["training"] = False  # The same shapes, and a batch of one is allowed.
             elif training is not None:
                 vars(module)["training"] = training
+                if isinstance(module, WithGraphs):
+                    module.is_flipped = module.branches_on_weights()
         try:
             execution = run(
                 sandbox,

@@ -30,7 +30,7 @@ class Weight(NamedTuple):
     def as_in_torch(self, tensor: Tensor) -> Tensor:
         """A view in the layout from which torch's schemes take the fans."""
         if self.role == "weight_recurrent":
-            return tensor.flatten(0, 1)
+            return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor
         return tensor.mT if self.is_transposed and tensor.ndim > 1 else tensor
 
     def default(self, tensor: Tensor) -> Tensor:
@@ -85,8 +85,4 @@ def _role(user: Operator, slot: str, tensor: Tensor) -> str | None:
     if slot == layer.bias:
         return "bias"
     roles = {"norm": "gain", "table": "embedding", "recurrent": "weight_recurrent"}
-    return (
-        "other"
-        if tensor.ndim < 3 and layer.form == "recurrent"
-        else roles.get(layer.form, "weight")
-    )
+    return "other" if slot == "P" else roles.get(layer.form, "weight")

@@ -65,7 +65,10 @@ class Recorder(DispatchMode):
 
     def _is_known(self, tensor: Tensor) -> bool:
         self._is_plain &= _is_plain(tensor)
-        return type(tensor) is Tensor and not tensor.is_meta and tensor.numel() <= MAX_CONSTANT
+        if type(tensor) is not Tensor or tensor.is_meta:
+            return False
+        is_quantised_weight = tensor.dtype in (torch.int8, torch.uint8) and tensor.ndim > 1
+        return not is_quantised_weight and tensor.numel() <= MAX_CONSTANT
 
     def _run(self, op: Op, args: Any, kwargs: Any, key: tuple[Any, Any]) -> Any:
         raise NotImplementedError

@@ -157,7 +157,7 @@ def gelu(X: Float, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     if approximate == "tanh" or X.dtype is not torch.float32:
         return F.gelu(X, approximate=approximate)
     # Far below zero, torch's own keeps only three digits, since it adds erf to 1.
-    return (X * -(0.5**0.5)).erfc().mul(X).mul_(0.5)
+    return torch.erfc(X * -(0.5**0.5)).mul(X).mul_(0.5)
 
 
 @operator("HardSigmoid")

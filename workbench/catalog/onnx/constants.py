@@ -9,7 +9,7 @@ from torch import Tensor
 from workbench.catalog.dtypes import device_for
 from workbench.catalog.holders import as_tensor
 from workbench.catalog.onnx.operator import Operator, operator
-from workbench.catalog.onnx.types import Fixed, Ints, dtype_of, invalid, wrong_shape
+from workbench.catalog.onnx.types import Fixed, Floats, Ints, dtype_of, invalid, scaled, wrong_shape
 from workbench.catalog.option import to_python_value
 
 
@@ -53,7 +53,14 @@ def constant(
     differentiable=False,
     convert={"value": _numbers, "dtype": dtype_of, "input": to_python_value},
 )
-def constant_of_shape(input: Ints, *, value: Any = 0.0, dtype: torch.dtype | None = None) -> Tensor:
+def constant_of_shape(
+    input: Ints,
+    *,
+    value: Any = 0.0,
+    dtype: torch.dtype | None = None,
+    factors: Floats | None = None,
+) -> Tensor:
+    input = scaled(input, factors)
     if min(input, default=0) < 0:
         raise invalid("input", f"a size cannot be negative, as in {input}")
     return torch.full(input, value, dtype=dtype, device="cpu")

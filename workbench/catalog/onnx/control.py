@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextvars import ContextVar
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -34,6 +34,13 @@ _TRIPS: ContextVar[Iterator[int] | None] = ContextVar("trips", default=None)
 class WithGraphs(Operator):
     """An operator with subgraphs. It gets the outer values that they read as keywords."""
 
+    # In the second pass of a width edit, an If takes the branch that the example does not.
+    is_flipped = False
+
+    def branches_on_weights(self) -> bool:
+        tensors = chain(self.parameters(), (t for t in self.buffers() if t.ndim > 1))
+        return self.op_type == "If" and next(tensors, None) is not None
+
     def graphs(self) -> dict[str, tuple[str, Graph]]:
         """By role, each with its row's name. Rows that are not named for one go by their order."""
         roles = _ROLES[self.op_type]
@@ -48,6 +55,7 @@ class WithGraphs(Operator):
 
     def forward(self, /, *inputs: Any, **outer: Any) -> Any:
         graphs = [_Bounded(name, graph, outer) for name, graph in self.graphs().values()]
+        graphs = graphs[::-1] if self.is_flipped else graphs
         values = self.arguments(inputs)
         token = _TRIPS.set(_TRIPS.get() or count(1))
         try:

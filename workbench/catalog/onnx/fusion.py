@@ -96,7 +96,8 @@ class Fuser:
         for call in calls:
             for value in call.reads:
                 self._readers[value].append(call)
-        self._patterns = {"ReduceMax": self._log_softmax}
+        self._patterns: dict[str, Callable[[Call, Tensor], Fusion | None]] = {}
+        self._patterns["ReduceMax"] = self._log_softmax
         if not torch.is_grad_enabled():
             self._patterns |= dict.fromkeys(("Gemm", "MatMul"), self._products)
             self._patterns |= {"Conv": self._conv, "ReduceMean": self._norm, "Div": self._gelu}
@@ -203,12 +204,9 @@ class Fuser:
 
     def _norm(self, call: Call, x: Tensor) -> Fusion | None:
         """A layer norm as exporters spell it out before opset 17."""
-        data, centre = call.inputs["data"], self._next(call, "Sub")
-        if not (centre and _is_same(centre.inputs["A"], data)):
+        if not (found := self._centred(call, "Pow", "Div")):
             return None
-        readers = {each.row.op_type: each for each in self._readers_of(centre)}
-        if len(self._readers_of(centre)) != 2 or readers.keys() != {"Pow", "Div"}:
-            return None
+        data, (centre, readers) = call.inputs["data"], found
         square, scaled = readers["Pow"], readers["Div"]
         calls = [call, centre, square]
         if not self._extend(calls, "ReduceMean", "Add", "Sqrt", "Div"):
@@ -224,19 +222,17 @@ class Fuser:
 
     def _log_softmax(self, call: Call, x: Tensor) -> Fusion | None:
         """As ONNX spells it out before opset 29, where the likeliest class's rounds to 0."""
-        data, shift = call.inputs["data"], self._next(call, "Sub")
-        if not (shift and _is_same(shift.inputs["A"], data)):
+        if not (found := self._centred(call, "Exp", "Sub")):
             return None
-        readers = {each.row.op_type: each for each in self._readers_of(shift)}
-        if len(self._readers_of(shift)) != 2 or readers.keys() != {"Exp", "Sub"}:
-            return None
+        data, (shift, readers) = call.inputs["data"], found
         calls = [call, shift, readers["Exp"]]
         if not self._extend(calls, "ReduceSum", "Log", "Sub") or calls[-1] is not readers["Sub"]:
             return None
         axis = self._axis_of(call, x.ndim)
         is_same = axis == self._axis_of(calls[3], x.ndim) and calls[-1].reads[:1] == shift.writes
-        is_found = axis is not None and is_same
-        return Fusion(calls, partial(log_softmax, axis=axis), [data]) if is_found else None
+        if axis is None or not is_same:
+            return None
+        return Fusion(calls, partial(log_softmax, axis=axis), [data])
 
     def _gelu(self, call: Call, _: Tensor | None = None) -> Fusion | None:
         """`x * (erf(x / sqrt(2)) + 1) * 0.5`, as exporters spell it out before opset 20."""
@@ -248,6 +244,15 @@ class Fuser:
         is_root = math.isclose(self._number(call.inputs["B"]) or 0, math.sqrt(2), rel_tol=1e-7)
         is_gelu = is_root and self._number(one) == 1 and halves == [0.5]
         return Fusion(calls, F.gelu, [data]) if is_gelu else None
+
+    def _centred(self, call: Call, *op_types: str) -> tuple[Call, dict[str, Call]] | None:
+        """The Sub of a reduction from its own input, and its two readers, if of these types."""
+        centre = self._next(call, "Sub")
+        if not (centre and _is_same(centre.inputs["A"], call.inputs["data"])):
+            return None
+        readers = {each.row.op_type: each for each in self._readers_of(centre)}
+        is_found = len(self._readers_of(centre)) == 2 and readers.keys() == {*op_types}
+        return (centre, readers) if is_found else None
 
     def _readers_of(self, call: Call) -> list[Call]:
         """The calls that read a call's output, or none if the graph returns it."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from workbench.catalog.chain import Container
 from workbench.catalog.onnx.portable import to_one_device
+from workbench.catalog.onnx.resizing import resized_tensors
 from workbench.catalog.onnx.types import (
     SEQUENCE,
     InputSpec,
@@ -24,7 +25,7 @@ from workbench.catalog.onnx.types import (
     dtype_of,
     wrong_shape,
 )
-from workbench.catalog.onnx.weights import LAYERS, resized_tensors, width_names
+from workbench.catalog.onnx.weights import LAYERS, width_names
 from workbench.catalog.option import Option, to_python_value
 from workbench.catalog.registry import register
 from workbench.errors import TableError, first_line
@@ -300,7 +301,7 @@ def operator(
             "signature": inspect.Signature(widths + options),
             "convert": convert,
             "read": read | {p.name: partial(_read_width, p.name) for p in widths},
-            "resize": partial(resized_tensors, LAYERS[op_type]) if widths else None,
+            "resize": partial(resized_tensors, LAYERS[op_type]) if op_type in LAYERS else None,
             "inputs": (),
             "example": {p.name: _EXAMPLES[p.name] for p in options if p.default is p.empty},
         }

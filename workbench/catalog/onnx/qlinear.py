@@ -319,14 +319,19 @@ def dynamic_quantize_lstm(
     clip: float | None = None,
     results: int = 1,
 ) -> tuple[Tensor, ...]:
-    """Unlike onnxruntime's, it does not round the inputs and the state to 8 bits."""
+    """The inputs of all steps are rounded to 8 bits on one scale, and each state on its own."""
 
     def weight(name: str, codes: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
-        shape = len(codes), -1, 1
-        steps = codes.mT.to(X.dtype) - _given(f"{name}_zero_point", zero).reshape(shape)
-        return steps * _given(f"{name}_scale", scale).reshape(shape)
+        given = _given(f"{name}_zero_point", zero), _given(f"{name}_scale", scale)
+        zero, scale = (each[:, None] if each.ndim > 1 else each[:, None, None] for each in given)
+        return ((codes.to(X.dtype) - zero) * scale).mT
+
+    def rounded(values: Tensor) -> Tensor:
+        # The gradient passes as if nothing were rounded.
+        return dequantize_linear(*dynamic_quantize_linear(values)) + (values - values.detach())
 
     return lstm(
+        rounded,
         X,
         weight("W", W, W_scale, W_zero_point),
         weight("R", R, R_scale, R_zero_point),

@@ -53,6 +53,15 @@ def _clipped(x: Tensor, clip: float | None) -> Tensor:
     return x if clip is None else x.clamp(-clip, clip)
 
 
+def _reversed(steps: Tensor, lengths: Tensor | None) -> Tensor:
+    """Each sequence of the batch from its last step to its first, and then its padding."""
+    if lengths is None:
+        return steps.flip(0)
+    times = torch.arange(len(steps), device=steps.device)[:, None]
+    order = torch.where(times < lengths, lengths.clamp(max=len(steps)) - 1 - times, times)
+    return steps[order, torch.arange(steps.shape[1], device=steps.device)]
+
+
 def _recur(
     cell: Cell,
     X: Tensor,
@@ -63,35 +72,43 @@ def _recur(
     initial: tuple[Tensor | None, ...],
     direction: str,
     layout: int,
+    rounded: Activation | None = None,
 ) -> tuple[Tensor, ...]:
     if X.ndim != 3:
         raise wrong_shape("X", f"it has {X.ndim} axes, not 3")
     if len(W) != 1 + (direction == "bidirectional"):
         raise wrong_shape("W", f"it has weights for {len(W)} directions")
     X, outputs, finals = X.transpose(0, layout), [], []
-    zeros = X.new_zeros(len(W), X.shape[1], R.shape[-1])
-    starts = [zeros if given is None else given.transpose(0, layout) for given in initial]
+    shape = len(W), X.shape[1], R.shape[-1]
+    starts = [X.new_zeros(shape) if each is None else each.transpose(0, layout) for each in initial]
+    total = len(X)
+    if rounded:  # Steps that no sequence reaches have no say in the scale.
+        X = rounded(X if lengths is None else X[: max(int(lengths.max()), 1)])
     for way in range(len(W)):
-        inputs = F.linear(X, W[way], None if B is None else B[way].chunk(2)[0]).unbind()
-        state, steps = tuple(start[way] for start in starts), [zeros[0]] * len(X)
-        for step in range(len(X))[:: -1 if way or direction == "reverse" else 1]:
-            new = cell(way, inputs[step], *state)
-            steps[step] = new[0]
+        inputs = F.linear(X, W[way], None if B is None else B[way].chunk(2)[0])
+        is_reversed = bool(way) or direction == "reverse"
+        state, steps = tuple(start[way] for start in starts), list[Tensor]()
+        for step, x in enumerate(_reversed(inputs, lengths) if is_reversed else inputs):
+            new = cell(way, x, steps[-1] if steps else state[0], *state[1:])
+            steps.append(new[0])
             if lengths is not None:  # Past its end, a sequence keeps its state and gives zeros.
                 is_on = (step < lengths)[:, None]
                 new = tuple(now.where(is_on, old) for now, old in zip(new, state, strict=True))
                 steps[step] = steps[step].where(is_on, 0)
             state = new
-        outputs.append(torch.stack(steps))
+        output = torch.stack(steps + [torch.zeros_like(steps[0]) for _ in range(total - len(X))])
+        outputs.append(_reversed(output, lengths) if is_reversed else output)
         finals.append(state)
     Y = torch.stack(outputs, 1)
     states = (torch.stack(each, layout) for each in zip(*finals, strict=True))
     return Y.movedim(2, 0) if layout else Y, *states
 
 
-def _biases(B: Tensor | None, R: Tensor) -> Tensor:
+def _biases(B: Tensor | None, R: Tensor, hidden_size: int | None) -> Tensor:
     """The half of the biases that goes with R."""
-    return R.new_zeros(R.shape[:2]) if B is None else B.chunk(2, 1)[1]
+    if hidden_size not in (None, R.shape[-1]):
+        raise wrong_shape("R", f"it is for {R.shape[-1]} units, and hidden_size is {hidden_size}")
+    return torch.zeros_like(R.sum(-1)) if B is None else B.chunk(2, 1)[1]
 
 
 @operator("RNN", outputs=2)
@@ -113,7 +130,7 @@ def rnn(
     results: int = 1,
 ) -> tuple[Tensor, ...]:
     functions = _activations(activations, ("tanh",), W, activation_alpha, activation_beta)
-    bias = _biases(B, R)
+    bias = _biases(B, R, hidden_size)
 
     def cell(way: int, x: Tensor, h: Tensor) -> tuple[Tensor]:
         return (functions[way][0](_clipped(x + F.linear(h, R[way], bias[way]), clip)),)
@@ -141,24 +158,23 @@ def gru(
     results: int = 1,
 ) -> tuple[Tensor, ...]:
     functions = _activations(activations, ("sigmoid", "tanh"), W, activation_alpha, activation_beta)
-    size = 2 * R.shape[-1]
-    parts = [(r.split(size), b.split(size)) for r, b in zip(R, _biases(B, R), strict=True)]
+    weights, biases = R.unbind(), _biases(B, R, hidden_size).unbind()
 
     def cell(way: int, x: Tensor, h: Tensor) -> tuple[Tensor]:
-        (f, g), (weights, biases) = functions[way], parts[way]
-        gates = x[:, :size] + F.linear(h, weights[0], biases[0])
-        keep, reset = f(_clipped(gates, clip)).chunk(2, 1)
+        (f, g), given = functions[way], x.chunk(3, 1)
+        *gates, past = F.linear(h, weights[way], biases[way]).chunk(3, 1)
+        keep, reset = (f(_clipped(a + b, clip)) for a, b in zip(given, gates, strict=False))
         if linear_before_reset:
-            past = reset * F.linear(h, weights[1], biases[1])
+            past = reset * past
         else:
-            past = F.linear(reset * h, weights[1], biases[1])
-        return (g(_clipped(x[:, size:] + past, clip)).lerp(h, keep),)
+            past = F.linear(reset * h, weights[way].chunk(3)[2], biases[way].chunk(3)[2])
+        return (g(_clipped(given[2] + past, clip)).lerp(h, keep),)
 
     return _recur(cell, X, W, R, B, sequence_lens, (initial_h,), direction, layout)
 
 
-@operator("LSTM", outputs=3)
 def lstm(
+    rounded: Activation | None,
     X: Float,
     W: Float,
     R: Float,
@@ -178,12 +194,14 @@ def lstm(
     layout: int = 0,
     results: int = 1,
 ) -> tuple[Tensor, ...]:
+    # `rounded` is applied to the input and to each state, before their products.
     usual = "sigmoid", "tanh", "tanh"
     functions = _activations(activations, usual, W, activation_alpha, activation_beta)
-    weights, biases = R.unbind(), _biases(B, R).unbind()
+    weights, biases = R.unbind(), _biases(B, R, hidden_size).unbind()
 
     def cell(way: int, x: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
         f, g, squash = functions[way]
+        h = rounded(h) if rounded else h
         *gates, new = (x + F.linear(h, weights[way], biases[way])).chunk(4, 1)
 
         def gate(at: int, seen: Tensor) -> Tensor:  # Input, output and forget.
@@ -194,4 +212,8 @@ def lstm(
         c = (1 - taken if input_forget else gate(2, c)) * c + taken * g(_clipped(new, clip))
         return gate(1, c) * squash(c), c
 
-    return _recur(cell, X, W, R, B, sequence_lens, (initial_h, initial_c), direction, layout)
+    initial = initial_h, initial_c
+    return _recur(cell, X, W, R, B, sequence_lens, initial, direction, layout, rounded)
+
+
+operator("LSTM", outputs=3)(partial(lstm, None))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workbench.catalog.onnx.operator import LATEST, operator
-from workbench.catalog.onnx.types import Floats, Ints, axis_of, invalid, wrong_shape
+from workbench.catalog.onnx.types import Floats, Ints, axis_of, invalid, scaled, wrong_shape
 
 Array = NDArray[Any]
 Mode = Literal["nearest", "linear", "cubic"]
@@ -49,12 +49,15 @@ def resize(
     antialias: int = 0,
     axes: Ints | None = None,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    factors: Floats | None = None,
     opset: int = LATEST,
 ) -> Tensor:
     axes = tuple(axis_of(axis, X.ndim, "axes") for axis in axes or range(X.ndim))
     olds = [X.shape[axis] for axis in axes]
     way = "asymmetric" if opset < 11 else coordinate_transformation_mode
-    scales, sizes = _targets(olds, scales, sizes, keep_aspect_ratio_policy)
+    scales, sizes = _targets(
+        olds, scales, sizes and scaled(sizes, factors), keep_aspect_ratio_policy
+    )
     is_crop = way == "tf_crop_and_resize"
     if is_crop and len(roi or ()) != 2 * len(axes):
         raise wrong_shape("roi", f"it needs a start and an end for each of {len(axes)} axes")

@@ -20,6 +20,7 @@ from workbench.catalog.onnx.types import (
     Real,
     axis_of,
     invalid,
+    scaled,
     wrong_shape,
 )
 
@@ -39,18 +40,11 @@ def size(data: Fixed) -> Tensor:
     return torch.tensor(data.numel(), device="cpu")
 
 
-def _scaled(shape: Ints, factors: Floats) -> Ints:
-    """A width edit gives a row `factors` if its sizes are computed, or shared with other rows."""
-    if len(factors) != len(shape):
-        raise wrong_shape("factors", f"it has {len(factors)} values for {len(shape)} sizes")
-    return tuple(round(size * factor) for size, factor in zip(shape, factors, strict=True))
-
-
 @operator("Reshape")
 def reshape(
     data: Tensor, shape: Ints, *, allowzero: int = 0, factors: Floats | None = None
 ) -> Tensor:
-    shape = _scaled(shape, factors) if factors else shape
+    shape = scaled(shape, factors)
     if min(shape, default=0) < -1 or shape.count(-1) > 1:
         raise invalid("shape", f"only one size may be negative, and only -1, not {shape}")
     if not allowzero and 0 in shape:
@@ -87,8 +81,7 @@ def transpose(data: Tensor, *, perm: Ints | None = None) -> Tensor:
 
 @operator("Expand")
 def expand(input: Tensor, shape: Ints, *, factors: Floats | None = None) -> Tensor:
-    shape = _scaled(shape, factors) if factors else shape
-    return input.expand(np.broadcast_shapes(input.shape, shape))
+    return input.expand(np.broadcast_shapes(input.shape, scaled(shape, factors)))
 
 
 @operator("Tile")
@@ -110,9 +103,13 @@ def split(
     *,
     axis: int = 0,
     num_outputs: int | None = None,
+    factors: Floats | None = None,
     results: int = 1,
 ) -> tuple[Tensor, ...]:
     length, count = input.shape[axis_of(axis, input.ndim)], num_outputs or results
+    if not split and length and not length % count:
+        return tuple(input.chunk(count, axis))  # A width edit then keeps the parts equal.
+    split = scaled(split or (), factors)
     if not split:
         each = -(-length // count)
         split = tuple(min(each, max(length - each * part, 0)) for part in range(count))
@@ -123,8 +120,16 @@ def split(
 
 @operator("Slice")
 def slice_(
-    data: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+    data: Tensor,
+    starts: Ints,
+    ends: Ints,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+    *,
+    factors: Floats | None = None,
 ) -> Tensor:
+    if factors:
+        starts, ends = scaled(starts, factors[::2]), scaled(ends, factors[1::2])
     axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
     for name, values in (("ends", ends), ("axes", axes), ("steps", steps)):
         if len(values) != len(starts):

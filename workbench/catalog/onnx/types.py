@@ -94,6 +94,23 @@ def unsupported(name: str, why: str) -> OperatorError:
     return OperatorError(name, f"is valid but not supported: {why}")
 
 
+# By operator, the positions of the inputs that its `factors` apply to, in turns.
+SCALED_INPUTS: dict[str, tuple[int, ...]] = dict.fromkeys(("Reshape", "Expand", "Split"), (1,)) | {
+    "ConstantOfShape": (0,),
+    "Resize": (3,),
+    "Slice": (1, 2),
+}
+
+
+def scaled(sizes: tuple[int, ...], factors: tuple[float, ...] | None) -> tuple[int, ...]:
+    """A width edit gives a row `factors` if its sizes are computed, or shared with other rows."""
+    if not factors:
+        return sizes
+    if len(factors) != len(sizes):
+        raise wrong_shape("factors", f"it has {len(factors)} values for {len(sizes)} sizes")
+    return tuple(round(size * factor) for size, factor in zip(sizes, factors, strict=True))
+
+
 def axis_of(axis: int, rank: int, name: str = "axis") -> int:
     """An axis counted from the front. One that does not exist is refused."""
     if not -rank <= axis < rank:

@@ -4,16 +4,10 @@ ONNX has no attribute for a layer's width. A row shows it under torch's name, su
 `out_channels`, and reads it from the shape of its weight.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-
-from workbench.errors import TableError
-from workbench.memory import require_memory
-from workbench.rows.row import Row
 
 Shapes = Mapping[str, Sequence[int]]
 Options = Mapping[str, Any]
@@ -57,6 +51,7 @@ class Layer(NamedTuple):
         return {name: shape[dim] * groups**dim for name, dim in self.dims(options).items()}
 
 
+RECURRENT = "RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"
 LAYERS = {
     "Conv": Layer("conv", "W", "B"),
     "ConvInteger": Layer("conv", "w", zero_point="w_zero_point"),
@@ -72,7 +67,7 @@ LAYERS = {
     "BatchNormalization": Layer("norm", "scale", "B", statistics=("input_mean", "input_var")),
     "InstanceNormalization": Layer("norm", "scale", "B"),
     "LayerNormalization": Layer("norm", "Scale", "B"),
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), Layer("recurrent", "W", "B")),
+    **dict.fromkeys(RECURRENT, Layer("recurrent", "W", "B")),
 }
 
 
@@ -82,11 +77,14 @@ class Quantised(NamedTuple):
     codes: Tensor
     zero_point: Tensor | None
     scale: Tensor | None
-    dim: int
+    # None if they have a row for each matrix in a stack, as for an LSTM's directions.
+    dim: int | None
 
     def along(self, vector: Tensor | None, missing: int) -> Tensor:
         """The zero points or the scales, in a shape that broadcasts against the codes."""
-        if vector is None or vector.ndim > 1:
+        if vector is not None and self.dim is None:
+            return vector.reshape(len(self.codes), 1, -1)
+        if vector is None or self.dim is None or vector.ndim > 1:
             return self.codes.new_tensor(missing)
         return vector.reshape(-1, *[1] * (self.codes.ndim - 1 - self.dim % self.codes.ndim))
 
@@ -94,74 +92,28 @@ class Quantised(NamedTuple):
         return (self.codes.float() - self.along(self.zero_point, 0)) * self.along(self.scale, 1)
 
 
-def quantised_weight(op_type: str, options: Options, held: Mapping[str, Any]) -> Quantised | None:
-    """The quantised weight among the tensors that an operator holds, if there is one."""
+def quantised_weights(
+    op_type: str, options: Options, held: Mapping[str, Any]
+) -> Iterator[Quantised]:
+    """The quantised weights among the tensors that an operator holds."""
+    places: list[tuple[str, str, str, int | None]] = []
     if op_type == "DequantizeLinear":
-        names, dim = ("x", "x_zero_point", "x_scale"), options.get("axis", 1)
+        places = [("x", "x_zero_point", "x_scale", options.get("axis", 1))]
+    elif op_type == "DynamicQuantizeLSTM":
+        places = [(name, f"{name}_zero_point", f"{name}_scale", None) for name in "WR"]
     elif layer := LAYERS.get(op_type):
-        names = layer.weight, layer.zero_point, layer.scale
-        dim = [0, *layer.dims(options).values()][-1]
-    else:
-        return None
-    codes, zero_point, scale = map(held.get, names)
-    if codes is None or not codes.ndim or codes.is_floating_point() or codes.itemsize > 4:
-        return None
-    return Quantised(codes, zero_point, scale, dim)
+        dims = 0, *layer.dims(options).values()
+        places = [(layer.weight, layer.zero_point, layer.scale, dims[-1])]
+    for *names, dim in places:
+        codes, zero_point, scale = map(held.get, names)
+        if (
+            codes is not None
+            and codes.ndim
+            and not codes.is_floating_point()
+            and codes.itemsize < 8
+        ):
+            yield Quantised(codes, zero_point, scale, dim)
 
 
 def width_names(op_type: str) -> tuple[str, ...]:
     return WIDTHS[LAYERS[op_type].form] if op_type in LAYERS else ()
-
-
-def resized_tensors(layer: Layer, row: Row) -> dict[str, Tensor]:
-    """The row's tensors that its options give other widths, with the old values where they fit."""
-    options, tensors = row.options, row.tensors
-    now = layer.widths(options, {name: tensor.shape for name, tensor in tensors.items()})
-    wanted = {name: options[name] for name in WIDTHS[layer.form] if options.get(name) is not None}
-    if not (changes := {name: size for name, size in wanted.items() if size != now.get(name)}):
-        return {}
-    if not now:
-        # Its other options have made it something else than a layer, or it is only a definition.
-        if layer.weight in tensors or "@tensors" in options:
-            return {}
-        raise TableError(
-            f"It does not hold the weight {layer.weight}, so its {next(iter(changes))} can change "
-            "only in a Workbench with an example, where sizes follow.",
-            column="options",
-        )
-    groups, dims = options.get("group", 1), layer.dims(options)
-    shape = list((weight := tensors[layer.weight]).shape)
-    for name, size in changes.items():
-        if size < 1 or size % groups:
-            cause = f"{name} must be a positive multiple of {groups}, not {size}."
-            raise TableError(cause, column="options")
-        shape[dims[name]] = size // groups ** dims[name]
-    require_memory(2 * math.prod(shape) * weight.itemsize, weight.device, "Its new weight needs")
-    *reads, writes = WIDTHS[layer.form]
-    found = {}
-    fills = {layer.bias: 0, **dict(zip(layer.statistics, (0, 1), strict=False))}
-    for name in (layer.bias, layer.scale, layer.zero_point, *layer.statistics):
-        if writes in changes and name in tensors and tensors[name].shape[-1:] == (now[writes],):
-            found[name] = _resized(tensors[name], -1, changes[writes], fills.get(name))
-    new = _resized(weight, dims[writes], shape[dims[writes]], None if reads else 1)
-    if reads:
-        points = found.get(layer.zero_point, tensors.get(layer.zero_point))
-        zero = Quantised(new, points, None, dims[writes]).along(points, 0)
-        new = _resized(new, dims[reads[0]], shape[dims[reads[0]]], zero)
-    return found | {layer.weight: new}
-
-
-def _resized(tensor: Tensor, dim: int, size: int, fill: Tensor | int | None) -> Tensor:
-    """Without `fill`, new units of a matrix are random, and any others are like the last unit."""
-    values, extra = tensor.detach(), size - tensor.shape[dim]
-    if extra <= 0:
-        return values.narrow(dim, 0, size).clone()
-    shape = list(values.shape)
-    shape[dim] = extra
-    if fill is not None:
-        new = torch.as_tensor(fill).to(values)
-    elif values.is_floating_point() and values.ndim > 1:
-        new = values.new_empty(shape).normal_() * values.square().mean().sqrt()
-    else:
-        new = values.narrow(dim, -1, 1)
-    return torch.cat([values, new.expand(shape)], dim)

@@ -113,6 +113,8 @@ class _Finder:
         self._fixed |= {*map(graph.root, graph.ordered), *self._roles[Role.INDEXED]}
         self._fixed |= graph.head_size_axes
         self._streams = set(map(graph.root, graph.residual_axes)) - self._heads
+        cutting = set(graph.operators("Slice", "Split"))
+        self._halves = [r.parts for r in graph.relations if r.even and r.path in cutting]
         self._mixed = {graph.root(axis) for axis, _ in graph.mixed_axes}
 
     def candidates(self) -> Iterator[tuple[str, Unit, Axis]]:
@@ -139,15 +141,21 @@ class _Finder:
         return Group(path, unit, axis, step, min(ends, key=old.__getitem__), is_hidden_size)
 
     def _smallest_step(self, axis: Axis, fixed: set[Axis]) -> Sizes | None:
-        size = self._graph.sizes[axis]
+        size, uneven = self._graph.sizes[axis], None
         for step in (n for n in range(1, size // 2 + 1) if size % n == 0):
             for prefer_even in (None, True):
                 with suppress(WidthConflict):
                     required = {axis: size - step}
                     sizes = self._solver.solve(required, prefer_even=prefer_even, whole_heads=True)
                     if fixed.isdisjoint(sizes) and not self._scrambles(sizes):
-                        return sizes
-        return None
+                        if self._keeps_halves(sizes):
+                            return sizes
+                        uneven = uneven or sizes
+        return uneven
+
+    def _keeps_halves(self, sizes: Sizes) -> bool:
+        """A graph may compute its halves so that they can differ by one unit, but by no more."""
+        return all(len({*self._graph.shape(parts, sizes)}) == 1 for parts in self._halves)
 
     def _scrambles(self, sizes: Sizes) -> bool:
         return len(sizes) > 1 and bool(UnitGroups(self._graph, sizes).choose().scrambled)

@@ -11,6 +11,7 @@ from workbench.catalog.registry import kind_of
 from workbench.editing.settings import Setting, attribute_stores
 from workbench.editing.widths.axes import Axis, Pin, Role, SizeOption, Splits
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes, caches_of
+from workbench.editing.widths.operators import vocabulary_weights
 from workbench.editing.widths.options import rows_with_option, stored_sizes
 from workbench.editing.widths.solve import WidthConflict
 from workbench.execution.snapshot import stored_tensors
@@ -29,6 +30,8 @@ def counting_weights(rows: Rows) -> Iterator[list[Tensor]]:
             named[name] += _weights([module])
     if len(named) == len(conventions.CLASS_HEADS):
         yield [weight for weights in named.values() for weight in weights]
+    if weights := vocabulary_weights(module for _, module in rows):
+        yield weights
     for owner, size in _vocabularies(rows).items():
         parts = [
             module
@@ -38,6 +41,16 @@ def counting_weights(rows: Rows) -> Iterator[list[Tensor]]:
             and not conventions.POSITION_EMBEDDING.fullmatch(path)
         ]
         yield [weight for weight in _weights(parts) if len(weight) == size]
+
+
+def counting_axes(graph: DependencyGraph, weights: Sequence[Tensor]) -> list[Axis]:
+    """The roots that count, for one of those groups. An ONNX operator may have its outputs last."""
+    found: list[Axis] = []
+    for weight in weights:
+        axes, holders = graph.axes_of(weight), graph.holders.get(id(weight), ())
+        is_either = weight is not weights[0] and any(h.path in graph.held for h in holders)
+        found += [a for a in axes if graph.sizes[a] == len(weights[0])] if is_either else axes[:1]
+    return list(map(graph.root, found))
 
 
 def _vocabularies(rows: Rows) -> dict[str, int]:
@@ -63,7 +76,7 @@ def tie_counts(graph: DependencyGraph) -> None:
     reads = splits.within(_roots(graph, Role.READS))
     for weights in counting_weights(graph.traces[0].rows):
         # An axis that a later layer reads is a hidden width, which has that size by chance.
-        axes = [graph.root(axis) for weight in weights for axis in graph.axes_of(weight)[:1]]
+        axes = counting_axes(graph, weights)
         axes = [axis for axis in axes if reads.isdisjoint(splits.within([axis]))]
         for axis in axes:
             graph.tie(axes[0], axis)

@@ -11,14 +11,16 @@ from torch.nn.parameter import is_lazy
 
 from workbench.analysis.spans import CallSpan
 from workbench.analysis.trace import Trace
+from workbench.catalog.onnx.control import WithGraphs
 from workbench.catalog.onnx.operator import Operator
-from workbench.catalog.onnx.weights import Quantised, quantised_weight
+from workbench.catalog.onnx.weights import Quantised, quantised_weights
 from workbench.catalog.registry import kind_of
 from workbench.conventions import TENSOR_CACHE
 from workbench.editing.widths.axes import Axes, Axis, AxisGraph, Pin
 from workbench.editing.widths.classes import ClassCount, find_class_counts
 from workbench.editing.widths.heads import Attention, find_attentions
 from workbench.editing.widths.rules.registry import add_operation
+from workbench.execution.ops import Op
 from workbench.model.forward_source import forward_uses
 
 # The new size of each axis that changes, by its root.
@@ -53,7 +55,7 @@ class DependencyGraph(AxisGraph):
         self.quantised: dict[int, Quantised] = {
             id(weight.codes): weight
             for row in self._operators.values()
-            if (weight := quantised_weight(row.op_type, row.attributes, row._buffers))
+            for weight in quantised_weights(row.op_type, row.attributes, row._buffers)
         }
         self._unused = dict(self.holders)
         self._changed: tuple[Sizes, list[tuple[Tensor, Axes]]] = {}, []
@@ -108,8 +110,20 @@ class DependencyGraph(AxisGraph):
 
     @cached_property
     def spans(self) -> dict[str, CallSpan]:
-        """The first call of each row in the first pass."""
-        return {span.call.path: span for span in reversed(self.traces[0].spans)}
+        """The first call of each row in the first pass that has one."""
+        spans = (span for trace in reversed(self.traces) for span in reversed(trace.spans))
+        return {span.call.path: span for span in spans}
+
+    def ops_of(self, path: str) -> list[Op]:
+        """The operations of that call."""
+        if not ((span := self.spans.get(path)) and span.ends):
+            return []
+        trace = self.traces[0] if id(span) in self._first_spans else self.traces[-1]
+        return trace.ops[span.first_op : span.ends[0]]
+
+    @cached_property
+    def _first_spans(self) -> set[int]:
+        return set(map(id, self.traces[0].spans))
 
     def operators(self, *op_types: str) -> list[str]:
         """The paths of the ONNX operators of these types."""
@@ -140,6 +154,9 @@ class DependencyGraph(AxisGraph):
 
     def has_other_mode(self) -> bool:
         """Whether switching between train and eval may run other code, such as a second head."""
+        ifs = (row for row in self._operators.values() if isinstance(row, WithGraphs))
+        if any(row.branches_on_weights() for row in ifs):
+            return True
         classes = set(map(type, self.modules.values()))
         own_code = (cls for cls in classes if not cls.__module__.startswith("torch.nn."))
         return any(forward_uses(cls, "training") for cls in own_code) or any(

@@ -6,7 +6,7 @@ from workbench.analysis.trace import Trace
 from workbench.catalog.registry import kind_of
 from workbench.conventions import NO_OBJECT_HEADS
 from workbench.editing.widths.axes import Axis
-from workbench.editing.widths.by_name import counting_weights
+from workbench.editing.widths.by_name import counting_axes, counting_weights
 from workbench.editing.widths.dependencies import DependencyGraph
 from workbench.editing.widths.rules.registry import add_operation
 from workbench.execution.ops import Value
@@ -34,8 +34,7 @@ def local_graph(trace: Trace, path: str, requested: Request) -> DependencyGraph 
             graph.activations.update(op.outputs or ())
     if not _add_reached(graph, trace, path, requested):
         return None
-    counting = [weight for group in counting_weights(trace.rows) for weight in group]
-    counts = {graph.root(axis) for weight in counting for axis in graph.axes_of(weight)[:1]}
+    counts = {a for group in counting_weights(trace.rows) for a in counting_axes(graph, group)}
     if path.rpartition(".")[2] in NO_OBJECT_HEADS or not counts.isdisjoint(requested(graph)):
         return None  # Only the whole graph has the ties from `by_name.py`.
     graph.pin_external_tensors(trace)

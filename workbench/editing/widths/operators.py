@@ -6,16 +6,17 @@ rows. Those rows are evaluated here for the new sizes, and corrected where they 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.catalog.graph import Graph
 from workbench.catalog.onnx.operator import Operator
-from workbench.catalog.onnx.weights import LAYERS
+from workbench.catalog.onnx.types import scaled
+from workbench.catalog.onnx.weights import LAYERS, RECURRENT
 from workbench.catalog.option import to_python_value
 from workbench.editing.settings import Setting
 from workbench.editing.widths.axes import Axes, Splits
@@ -53,7 +54,8 @@ def operator_axes(graph: DependencyGraph, path: str) -> dict[str, Axes]:
         return {name.option: name.axes for name in own if name.option != "groups"}
     inputs = _input_axes(graph, path)
     if layer.form == "recurrent":
-        return {"hidden_size": inputs["R"][-1:]} if inputs.get("R") else {}
+        at = 1 if row.op_type == "DynamicQuantizeLSTM" else 2
+        return {"hidden_size": inputs["R"][at : at + 1]} if inputs.get("R") else {}
     axes = inputs.get(layer.weight, ())
     dims, shape = layer.dims(row.attributes), graph.shape(axes, {})
     return {n: (axes[dims[n]],) for n in layer.widths(row.attributes, {layer.weight: shape})}
@@ -73,7 +75,7 @@ def _input_axes(graph: DependencyGraph, path: str) -> dict[str, Axes]:
 
 def attentions_through(graph: DependencyGraph, path: str) -> list[Attention]:
     """The attentions whose heads are in the output of the operator at `path`."""
-    outputs = (value for op in _ops_of(graph, path)[-1:] for value in op.outputs or ())
+    outputs = (value for op in graph.ops_of(path)[-1:] for value in op.outputs or ())
     axes = Splits(graph).within(graph.root(axis) for value in outputs for axis in graph[value])
     return [each for each in graph.attentions if not axes.isdisjoint(each.heads)]
 
@@ -98,9 +100,20 @@ def sizes_in(name: str, value: Any) -> dict[str, Any]:
     return {} if name == "made" else {name: to_python_value(value)}
 
 
-def _ops_of(graph: DependencyGraph, path: str) -> list[Op]:
-    span = graph.spans.get(path)
-    return graph.traces[0].ops[span.first_op : span.ends[0]] if span and span.ends else []
+def vocabulary_weights(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The operators' largest table, and the matrices that may score its rows."""
+    held = [
+        (row.op_type == "Gather", tensor)
+        for row in modules
+        if isinstance(row, Operator)
+        for tensor in (row._parameters | row._buffers).values()
+        if tensor is not None and tensor.ndim == 2 and tensor.dtype is not torch.int64
+    ]
+    table = max((tensor for is_table, tensor in held if is_table), key=len, default=())
+    # Two token types are no sign that two classes are the same things.
+    if not isinstance(table, Tensor) or len(table) < 3:
+        return []
+    return [table, *(t for is_table, t in held if not is_table and len(table) in t.shape)]
 
 
 def operator_settings(graph: DependencyGraph, sizes: Sizes) -> list[Setting]:
@@ -111,7 +124,7 @@ def operator_settings(graph: DependencyGraph, sizes: Sizes) -> list[Setting]:
             row = graph.modules[name.path]
             if isinstance(row, Operator) and row.attributes.get("group", 1) > 1:
                 edits.attributes[name.path]["group"] = groups
-    for path in graph.operators("RNN", "GRU", "LSTM"):
+    for path in graph.operators(*RECURRENT):
         for option, (axis,) in operator_axes(graph, path).items():
             if size := sizes.get(graph.root(axis)):
                 edits.attributes[path][option] = size
@@ -193,52 +206,81 @@ class _ShapeRows:
 
     def correct(self, path: str) -> None:
         """Change what gives this row its sizes, so that they are those which were solved for."""
-        graph, row, ops = self._graph, self._rows[path], _ops_of(self._graph, path)
+        graph, row, ops = self._graph, self._rows[path], self._graph.ops_of(path)
         if row.op_type == "Slice":
             return self._correct_slice(path, ops)
-        outputs = ops[-1].outputs or []
-        shapes = [graph.shape(graph[value], self._sizes) for value in outputs]
+        if row.op_type == "Resize":  # One to the sizes that its input has only reads those.
+            ops = [op for op in ops if graph.activations.intersection(op.outputs or ())]
+        if ops or row.op_type != "Resize":
+            outputs = [graph[value] for value in ops[-1].outputs or ()]
+        else:
+            outputs = [_input_axes(graph, path)["X"]]
+        shapes = [graph.shape(axes, self._sizes) for axes in outputs]
         if row.op_type == "Split":
             name, wanted = "split", [shape[row.attributes.get("axis", 0)] for shape in shapes]
         else:
             name, wanted = _OUTPUT_SIZES[row.op_type], list(shapes[0])
         # A Reshape may also divide a width that changes into sizes of which one must not.
-        is_reached = row.op_type == "Reshape" or shapes != [value.shape for value in outputs]
+        is_reached = row.op_type == "Reshape" or shapes != [
+            graph.shape(each, {}) for each in outputs
+        ]
         if not (is_reached and (asked := self._numbers(path, name))):
             return None
         axes = row.attributes.get("axes") or range(-len(asked), 0)
-        factors = list(before := row.attributes.get("factors") or [1.0] * len(asked))
+        factors = self._factors(path, len(asked))
         for at, (size, axis) in enumerate(zip(asked, axes, strict=True)):
-            is_open = size < 0 or (size == 1 and row.op_type == "Expand")
-            if is_open or size == 0 or round(size * factors[at]) == wanted[axis]:
-                continue
-            if factors[at] == 1 and (place := self._place(path, name, at)):
-                self._edits.put(place, wanted[axis])
-            else:
-                factors[at] = wanted[axis] / size
-        if factors != list(before) and row.op_type in ("Reshape", "Expand"):
+            if size > (row.op_type == "Expand"):  # The others leave the size to the input.
+                factors[at] = self._change(path, name, at, size, factors[at], wanted[axis])
+        return self._put_factors(path, factors)
+
+    def _factors(self, path: str, count: int) -> list[float]:
+        return list(self._rows[path].attributes.get("factors") or [1.0] * count)
+
+    def _put_factors(self, path: str, factors: Sequence[float]) -> None:
+        if factors != self._factors(path, len(factors)):
             self._edits.attributes[path]["factors"] = None if {*factors} == {1} else (*factors,)
-        return None
+
+    def _change(self, path: str, name: str, at: int, size: int, factor: float, new: int) -> float:
+        """Make one number of a row's input `new`, and return the factor that it then needs."""
+        if round(size * factor) == new:
+            return factor
+        if factor == 1 and (place := self._place(path, name, at)):
+            self._edits.put(place, new)
+            return factor
+        return new / size if size else factor
 
     def _correct_slice(self, path: str, ops: Sequence[Op]) -> None:
         graph, sizes, data = self._graph, self._sizes, _input_axes(self._graph, path)["data"]
         if sizes.keys().isdisjoint(map(graph.root, data)):
             return
         starts, ends = self._numbers(path, "starts"), self._numbers(path, "ends")
+        steps = self._numbers(path, "steps") or [1] * len(starts)
         slices = {op.arg("dim"): op for op in ops if op.name == "slice" and op.outputs}
+        factors = self._factors(path, 2 * len(starts))
         for at, axis in enumerate(self._numbers(path, "axes") or range(len(starts))):
             op, (total,) = slices.get(axis % len(data)), graph.shape([data[axis]], sizes)
-            if op and (cut := cut_of(graph, sizes, op)):
+            if steps[at] < 0:
+                continue
+            if steps[at] > 1:  # One that took units up to the end still does.
+                if ends[at] < graph.sizes[data[axis]] - steps[at] + 1:
+                    continue
+                wanted = slice(starts[at], None).indices(total)[:2]
+            elif op and (cut := cut_of(graph, sizes, op)):
                 start = sum(graph.shape(cut.before, sizes))
                 wanted = start, start + graph.shape([cut.part], sizes)[0]
             elif op is None or (op.outputs and op.outputs[0].shape == op.operands[0].shape):
                 wanted = 0, total
             else:
                 continue
-            found = slice(starts[at], ends[at]).indices(total)
-            for name, has, needs in zip(("starts", "ends"), found, wanted, strict=False):
-                if has != needs and (place := self._place(path, name, at)):
-                    self._edits.put(place, needs)
+            asked = starts[at], ends[at]
+            found = slice(*scaled(asked, tuple(factors[2 * at :][:2]))).indices(total)
+            for end, name in enumerate(("starts", "ends")):
+                if found[end] != wanted[end]:
+                    old = factors[2 * at + end]
+                    factors[2 * at + end] = self._change(
+                        path, name, at, asked[end], old, wanted[end]
+                    )
+        self._put_factors(path, factors)
 
     def _inputs(self, path: str) -> dict[str, Any]:
         """By slot, what a row holds or the wire that it reads."""

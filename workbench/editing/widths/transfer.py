@@ -138,13 +138,16 @@ class WeightTransfer:
     def _find_roles(self) -> None:
         """Give each resized tensor's axes the roles of the activations that they flow into."""
         graph, owners = self._graph, {a: old for old, axes in self._axes.items() for a in axes}
+        # Such as the scales of a dynamically quantised weight, which a row of their own applies.
+        factors = {id(t) for path in graph.operators("Mul") for t in graph.held[path].values()}
         for axis, role in graph.roles:
             if graph.root(axis) in self.sizes:
                 for own in graph.upstream(axis) & owners.keys():
                     tensor = owners[own]
                     is_matrix = graph.is_weight(tensor) and tensor.ndim > 1
                     if role is Role.SCALE:
-                        if isinstance(tensor, nn.Parameter) and tensor.numel() == graph.sizes[own]:
+                        is_scale = isinstance(tensor, nn.Parameter) or id(tensor) in factors
+                        if is_scale and tensor.numel() == graph.sizes[own]:
                             self._roles[own].add(role)
                     elif own == axis or is_matrix == (role in _MATRIX_ROLES):
                         self._roles[own].add(role)

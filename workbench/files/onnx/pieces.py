@@ -18,6 +18,7 @@ from torch import nn
 from workbench.errors import TableError, first_line
 from workbench.files.export.program import exporting, free_axes
 from workbench.files.onnx import require
+from workbench.files.onnx.buffers import buffer_names, mark_as_buffer
 from workbench.files.onnx.functions import opsets_of
 from workbench.files.onnx.metadata import CHANGED, graphs_in, subgraphs
 
@@ -63,6 +64,9 @@ def _proto(program: Any) -> ModelProto:
     """The exported model without the exporter's metadata, which has paths of the user's files."""
     model: ModelProto = program.model_proto
     for graph in graphs_in(model.graph):
+        buffers = buffer_names(graph, {value for node in graph.node for value in node.input})
+        for weight in (weight for weight in graph.initializer if weight.name in buffers):
+            mark_as_buffer(weight)
         for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
             del part.metadata_props[:]
     return model

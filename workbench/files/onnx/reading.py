@@ -19,8 +19,9 @@ from workbench.catalog.onnx.operator import METADATA, Operator
 from workbench.catalog.registry import KINDS
 from workbench.errors import TableError, blame, first_line
 from workbench.files.onnx import functions, metadata, nodes
+from workbench.files.onnx.buffers import buffer_names
 from workbench.files.onnx.metadata import Unsupported, metadata_of, packed
-from workbench.files.onnx.tensors import as_option, from_proto, inline, is_uniform
+from workbench.files.onnx.tensors import as_option, from_proto, inline, is_uniform, may_train
 from workbench.library_errors import Symptom, has_symptom
 from workbench.model.build import Builder, prepare
 from workbench.model.devices import Placement
@@ -91,6 +92,8 @@ class _Reader:
         # By the id of the proto, which is kept so that its id stays its own.
         self._tensors: dict[int, tuple[TensorProto, Tensor]] = {}
         self._trainable: set[int] = set()
+        # The names of the weights that train in no place.
+        self._buffers: set[str] = set()
         self._first_holders: dict[int, str] = {}
         self._rows = count(1)
 
@@ -118,6 +121,8 @@ class _Reader:
                 outputs[at] = f"{value}_{at}"
                 listed.append(onnx.helper.make_node("Identity", [value], [outputs[at]]))
         weight_inputs = {v for node in listed if node.op_type in _LAYERS for v in node.input[1:]}
+        self._buffers |= buffer_names(graph, weight_inputs)
+        scales = {v for n in listed if n.op_type == "DynamicQuantizeLinear" for v in n.output[1:]}
         rows: dict[str, Row] = {}
         name_counts: Counter[str] = Counter()
         for at, node in enumerate(listed):
@@ -128,6 +133,8 @@ class _Reader:
                 rows[free] = self._node(node, join(path, free), scope)
             if node.op_type == "Constant" and weight_inputs.intersection(node.output):
                 self._trainable.update(map(id, rows[free].tensors.values()))
+            if node.op_type == "Mul" and scales.intersection(node.input):  # A weight's scales.
+                self._trainable.difference_update(map(id, rows[free].tensors.values()))
         options = {"inputs": inputs, "outputs": tuple(outputs), "@attributes": {METADATA: info}}
         return Row(GRAPH, _name(path), options, children=tuple(rows.values()))
 
@@ -180,7 +187,9 @@ class _Reader:
                 options[slot.name] = as_option(tensor)
             else:
                 tensors[slot.name] = tensor
-                self._trainable.update([id(tensor)] * slot.spec.trains)
+                # An untrained gain or bias may have been stored under an equal buffer's name.
+                is_buffer = value in self._buffers and not is_uniform(tensor)
+                self._trainable.update([id(tensor)] * (slot.spec.trains and not is_buffer))
         try:
             options = kind.bind((), options, {})
         except TableError as error:
@@ -232,7 +241,7 @@ class _Reader:
     def _with_parameters(self, row: Row, path: str) -> Row:
         """Sort tensors into parameters and buffers, and tie them, once all uses are known."""
         tensors, tied = dict(row.tensors), dict[str, str]()
-        trained = [n for n, t in tensors.items() if id(t) in self._trainable and _is_weight(t)]
+        trained = [n for n, t in tensors.items() if id(t) in self._trainable and may_train(t)]
         tensors |= {n: t.clone() for n, t in tensors.items() if is_uniform(t)}
         parms = {name: tensors[name] for name in trained}
         buffers = {name: tensor for name, tensor in tensors.items() if name not in parms}
@@ -246,12 +255,6 @@ class _Reader:
 
 def _name(path: str) -> str:
     return path.rpartition(".")[2]
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    """Whether a tensor can train. A scalar is a constant, and one with infinities is a mask."""
-    is_wide = tensor.is_floating_point() and tensor.element_size() > 1
-    return is_wide and tensor.ndim > 0 and tensor.numel() > 0 and not tensor.amin() < -1e30
 
 
 def _interface(graph: GraphProto) -> GraphProto:

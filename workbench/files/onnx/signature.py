@@ -61,14 +61,14 @@ def fit_inputs(model: ModelProto, examples: Sequence[Any], *, exact: bool = Fals
                 axis.dim_value = size
             elif 0 < axis.dim_value != size:
                 axis.dim_param = f"{value.name}_batch"
-    if before == [value.SerializeToString() for value in model.graph.input]:
-        return False
-    # A runtime would fold the old sizes that subgraphs declare into constants.
-    for graph in list(graphs_in(model.graph))[1:]:
-        for value in (*graph.input, *graph.output):
-            for axis in value.type.tensor_type.shape.dim:
-                axis.Clear()
-    return True
+    return before != [value.SerializeToString() for value in model.graph.input]
+
+
+def clear_sizes(graph: GraphProto) -> None:
+    """Leave the sizes of a graph's inputs and outputs to inference."""
+    for value in (*graph.input, *graph.output):
+        for axis in value.type.tensor_type.shape.dim:
+            axis.Clear()
 
 
 def fit_outputs(model: ModelProto, examples: Sequence[Any]) -> None:

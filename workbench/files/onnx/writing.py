@@ -15,14 +15,16 @@ from workbench.catalog.graph import Graph, steps_of
 from workbench.catalog.onnx.control import Unknown, WithGraphs
 from workbench.catalog.onnx.fused import OURS
 from workbench.catalog.onnx.operator import Operator
+from workbench.catalog.onnx.types import SCALED_INPUTS
 from workbench.catalog.registry import kind_of
 from workbench.errors import ErrorCode, TableError, blame
 from workbench.execution.observers import CallValues, Collector
 from workbench.execution.run import run
 from workbench.files.export.check import Saved, Verdict, check, in_eval_mode
 from workbench.files.onnx import Names, exported, functions, metadata, nodes, pieces, signature
+from workbench.files.onnx.buffers import mark_as_buffer
 from workbench.files.onnx.metadata import metadata_of, unpacked
-from workbench.files.onnx.tensors import is_uniform, store, to_proto
+from workbench.files.onnx.tensors import is_uniform, may_train, store, to_proto
 from workbench.model.devices import call_arguments
 from workbench.model.encoding import stored_encoding
 from workbench.model.read import read, unwrap
@@ -74,6 +76,8 @@ class _Writer:
         self._taken |= {v for graph in graphs for _, _, writes, _ in graph.wiring for v in writes}
         # Each under its name, by the tensor's id or, for an option, by its name and value.
         self._weights: dict[Any, tuple[str, Tensor | onnx.TensorProto]] = {}
+        # The names of those that would be read back as parameters, but are none.
+        self._buffers: set[str] = set()
         self._pieces: dict[str, ModelProto] = {}
 
     @cached_property
@@ -103,6 +107,8 @@ class _Writer:
         has_new_inputs = self._example is not None and signature.fit_inputs(model, self._inputs())
         for name, weight in self._weights.values():
             proto = to_proto(weight, name) if isinstance(weight, Tensor) else weight
+            if name in self._buffers:
+                mark_as_buffer(proto)
             model.graph.initializer.append(proto)
         if self._pieces:
             model = pieces.insert_pieces(model, self._pieces)
@@ -153,6 +159,8 @@ class _Writer:
         proto = GraphProto(node=made, name=name, doc_string=about)
         for values, names in ((proto.input, graph.inputs), (proto.output, outputs)):
             values.extend(types.get(each, ValueInfoProto(name=each)) for each in names)
+        if path:  # An edit may have changed them, and a runtime would fold them into constants.
+            signature.clear_sizes(proto)
         return proto
 
     def _nodes(self, graph: Graph, path: str) -> Iterator[NodeProto]:
@@ -209,16 +217,18 @@ class _Writer:
         return pieces.placeholder(path, inputs, outputs)
 
     def _with_factors(self, node: NodeProto, factors: Sequence[float] | None) -> list[NodeProto]:
-        """A Reshape or an Expand, after the nodes that multiply its sizes by its `factors`."""
+        """A node, after those that multiply its sizes by its `factors`."""
         if not factors:
             return [node]
         ratios = [Fraction(factor).limit_denominator().as_integer_ratio() for factor in factors]
-        made = []
-        for op_type, numbers in zip(("Mul", "Div"), zip(*ratios, strict=True), strict=True):
-            name = self._free(f"{node.name}/{op_type}")
-            weight = self._weight(name, f"{name}.B", torch.tensor(numbers, device="cpu"))
-            made.append(helper.make_node(op_type, [node.input[1], weight], [name], name))
-            node.input[1] = name
+        places, made = SCALED_INPUTS[node.op_type], []
+        for number, at in enumerate(places):
+            own = zip(*ratios[number :: len(places)], strict=True)
+            for op_type, numbers in zip(("Mul", "Div"), own, strict=True):
+                name = self._free(f"{node.name}/{op_type}")
+                weight = self._weight(name, f"{name}.B", torch.tensor(numbers, device="cpu"))
+                made.append(helper.make_node(op_type, [node.input[at], weight], [name], name))
+                node.input[at] = name
         return [*made, node]
 
     def _node(
@@ -246,6 +256,8 @@ class _Writer:
                 is_shared = is_uniform(value) and (value.shape, value.flatten()[0].item())
                 key = (name, is_shared) if is_shared else id(value)
                 wired[slot.name] = self._weight(key, name, value)
+                if slot.spec.trains and slot.name in module._buffers and may_train(value):
+                    self._buffers.add(wired[slot.name])
             else:
                 tensor = torch.tensor(value, dtype=slot.spec.dtype, device="cpu")
                 wired[slot.name] = self._weight((name, value), name, tensor)

@@ -155,7 +155,7 @@ def _channel_norm(graph: AxisGraph, op: Op) -> Axes:
         groups = graph.untied(op.arg("num_groups"))
         each = graph.new(graph.sizes[axes[1]] // graph.sizes[groups])
         _split_into_groups(graph, axes[1], groups, each)
-        graph.mark_mixed([each])
+        graph.mark_mixed([each, *axes[2:]])  # An exported one has its groups' channels there.
         graph.add_options(weight, num_channels=axes[1], num_groups=groups)
     else:
         if op.arg("training", True):  # As where a weight is standardised.
