@@ -304,6 +304,26 @@ def test_stop_ends_the_writing_of_code_also_after_an_edit(show, monkeypatch):
     assert view.rows["1"]["module"] == "tanh"
 
 
+class Endless(nn.Identity):
+    has_ended = threading.Event()
+
+    def forward(self, x):
+        if len(x) > 2:
+            progress._current.get().stop()
+            time.sleep(5)
+            self.has_ended.set()
+        return x
+
+
+@pytest.mark.usefixtures("_prompt")
+def test_stop_ends_a_forward_that_a_tab_has_started(show):
+    """Its handler is an observer, which traitlets calls as it leaves a context."""
+    x = torch.ones(8, 4)
+    view = show(nn.Sequential(nn.Linear(4, 2), Endless()), x[:2], data=(x, torch.arange(8) % 2))
+    open_tab(view, "Results")
+    assert ("Stopped." in view.status, Endless.has_ended.is_set()) == (True, False)
+
+
 def test_every_widget_handles_its_messages_on_the_page(show):
     def below(widget):
         return [widget, *(w for child in getattr(widget, "children", ()) for w in below(child))]

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import takewhile
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -19,6 +20,7 @@ from workbench import _torch
 
 # An exception inside one of these would leave a context half entered, or a module half imported.
 _FRAGILE = {"__enter__", "__exit__", "enter_context", "_find_and_load"}
+_PLUMBING = (__name__, "contextlib")
 _raise = partial(signal.default_int_handler, signal.SIGINT, None)
 
 
@@ -31,6 +33,8 @@ class _State(threading.local):
     pending: Callable[[], Any] | None = None
     # Whether the next signal is from a `Remote`, and so only a reminder of `pending`.
     is_reminded = False
+    # The frame that copes with an interrupt, which so never reaches those that have called it.
+    catcher: FrameType | None = None
 
 
 _state = _State()
@@ -82,12 +86,16 @@ def stoppable() -> Iterator[None]:
 
     The interrupt stays pending, so that the rest of the shielded work starts nothing long.
     """
+    outer = _state.catcher
     with deferred(), _shield(False):
         try:
+            _state.catcher = _user_of(sys._getframe())
             yield
         except KeyboardInterrupt:
             _state.pending = _state.pending or _raise
             raise
+        finally:
+            _state.catcher = outer
 
 
 @contextmanager
@@ -163,6 +171,12 @@ def _shield(is_on: bool) -> Iterator[None]:
         _state.is_shielded = before
 
 
+def _user_of(frame: FrameType) -> FrameType | None:
+    """The nearest frame that is not one of a context manager's own."""
+    frames = (each for each, _ in walk_stack(frame))
+    return next((each for each in frames if each.f_globals.get("__name__") not in _PLUMBING), None)
+
+
 def _catch(handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
     is_reminder, _state.is_reminded = _state.is_reminded, False
     if not is_reminder:
@@ -178,4 +192,6 @@ def _catch(handler: Callable[..., Any], number: int, frame: FrameType | None) ->
 def _is_fragile(frame: FrameType | None) -> bool:
     # Some functions in `_torch` have torch's modes off their stack for a moment.
     is_in_torch = frame is not None and frame.f_globals is vars(_torch)
-    return is_in_torch or any(each.f_code.co_name in _FRAGILE for each, _ in walk_stack(frame))
+    # A widget's observers run inside an `__exit__` of traitlets, above the frame that copes.
+    frames = takewhile(lambda each: each is not _state.catcher, (f for f, _ in walk_stack(frame)))
+    return is_in_torch or any(each.f_code.co_name in _FRAGILE for each in frames)

@@ -47,8 +47,8 @@ class GridMessages:
             self._panels.status.say_stopped()
             if message["type"] == "gesture":
                 self._panels.grid.post(_refused(message, STOPPED))
-            else:
-                self._selection.forget()
+            elif message["type"] == "select":
+                self._selection.skip(message["keys"], message["view"])
 
     def _answer(self, message: GridMessage) -> None:
         # A thread or another widget's callback can change a model outside any cell. In a large

@@ -35,8 +35,9 @@ class Selection:
             self.keys, self._chosen_at = keys, None if by_edit else self._session.view.step
             self.show()
 
-    def forget(self) -> None:
+    def skip(self, keys: list[str], source: str) -> None:
         """The newly selected rows could not be read, and no panel may act on the old ones."""
+        self._panels.grid.post({"type": "select", "keys": keys, "source": source})
         self.keys = []
         self._panels.inspector.clear()
         self._panels.prune.select([])
