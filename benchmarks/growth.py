@@ -44,6 +44,21 @@ def blocks(rows):
     return nn.Sequential(*(Block() for _ in range(rows // 5)))
 
 
+class Loop(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def loop(rows):
+    return Loop(flat(rows - 1))
+
+
 def graph(rows):
     layers = [(1, "relu") if at % 2 else (1, "linear", "", "8, 8") for at in range(rows - 1)]
     return wb.build([(0, "graph"), *layers])
@@ -60,13 +75,19 @@ def with_problem(model):
     return wb.Workbench(model, X)
 
 
+def near_the_start(model):
+    """A row, a later one and a linear layer. Edits there renumber the most rows."""
+    prefix = "layers." * isinstance(model, Loop)
+    is_linear = type(model.get_submodule(f"{prefix}2")) is nn.Linear
+    return [prefix + path for path in ("3", "15", "2" if is_linear else "2.mlp.0")]
+
+
 def from_python(bench):
-    """By name, edits near the start of the model, where they renumber the most rows."""
-    linear = "2" if type(bench.model[2]) is nn.Linear else "2.mlp.0"
+    row, anchor, linear = near_the_start(bench.model)
     edits = {
-        "insert": lambda: bench.insert("linear", "8, 8", after="3"),
-        "remove": lambda: bench.remove("3"),
-        "move": lambda: bench.move("3", after="15"),
+        "insert": lambda: bench.insert("linear", "8, 8", after=row),
+        "remove": lambda: bench.remove(row),
+        "move": lambda: bench.move(row, after=anchor),
         "width": lambda: bench.set(linear, out_features=24),
         "undo": bench.undo,
     }
@@ -75,8 +96,8 @@ def from_python(bench):
 
 def from_grid(bench):
     """The same as gestures, up to the kernel's reply."""
-    view, linear = View(bench), "2" if type(bench.model[2]) is nn.Linear else "2.mlp.0"
-    row, anchor, layer = view.keys(["3", "15", linear])
+    view = View(bench)
+    row, anchor, layer = view.keys(near_the_start(bench.model))
     place, cells = {"where": "after", "anchor": row}, {"module": "linear 8, 8"}
     gestures = {
         "insert": ("edit", {"key": "new", "cells": cells, "others": [], "place": place}),
@@ -197,7 +218,7 @@ def compare(small, large):
 
 
 def main():
-    makers = {make.__name__: make for make in (flat, blocks, graph)}
+    makers = {make.__name__: make for make in (flat, blocks, loop, graph)}
     parts = {part.__name__: part for part in (edits, copies, bulk)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

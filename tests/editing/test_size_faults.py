@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.support.models import cnn, fingerprint, images
+from tests.support.models import Net, cnn, fingerprint, images
 from tests.support.view import View
 from workbench.editing.report import Report
 
@@ -114,3 +114,33 @@ def test_only_a_saved_empty_size_opens_in_todays_format_and_any_in_the_first(tmp
 def test_a_report_prints_dotted_names_plainly():
     report = Report("Done.", followed={"": {"config.n_layer": 5, "depth": 5}})
     assert repr(report) == "Done. Followed: root (config.n_layer=5, depth=5)."
+
+
+def looping(layers):
+    def forward(m, x):
+        x = m.stem(x)
+        for layer in m.layers:
+            x = layer(x)
+        return x
+
+    return Net(forward, stem=nn.Linear(4, 4), layers=nn.ModuleList(layers))
+
+
+def test_a_lists_layers_after_a_failure_keep_the_widths_that_are_their_own():
+    sizes = (4, 4, 5, 4)
+    model = looping([part for size in sizes for part in (nn.Linear(size, 4), nn.LayerNorm(4))])
+
+    report = wb.Workbench(model, torch.ones(2, 4)).set("layers.0", out_features=7)
+
+    assert list(report.followed) == ["layers.1", "layers.2"]
+
+
+def test_a_lists_layers_after_a_failure_follow_a_stream_that_runs_through_all():
+    def block(inner):
+        return Net(lambda m, x: x + m.down(m.up(x)), up=nn.Linear(4, 6), down=nn.Linear(inner, 4))
+
+    model = looping([block(6), block(5), block(6)])
+
+    wb.Workbench(model, torch.ones(2, 4)).set("stem", out_features=7)
+
+    assert model.layers[2](torch.ones(2, 7)).shape == (2, 7)

@@ -245,7 +245,7 @@ def seen(view):
 
 
 @pytest.mark.parametrize("number", SEEDS)
-@pytest.mark.parametrize("name", ["flat", "nested", "entangled", "own", "graph"])
+@pytest.mark.parametrize("name", ["flat", "nested", "entangled", "own", "looped", "graph"])
 def test_any_gestures_come_out_as_on_the_whole_model(show, name, number):
     model, chance = MODELS[name](), random.Random(f"{name} {number}")
     example = None if number % 5 == 4 else X

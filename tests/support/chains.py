@@ -53,6 +53,31 @@ class Own(nn.Module):
         return self.again[0](self.tail(x)) @ self.tail[8].weight.T
 
 
+class Looped(nn.Module):
+    """Its forward only runs its parts, each in another way."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = nn.ModuleList(Residual() for _ in range(3))
+        self.body = nn.ModuleDict({"layers": nn.ModuleList(chain(4)), "blocks": blocks})
+        self.stem, self.tail, self.head = nn.Linear(4, 4), chain(3), nn.Linear(4, 2)
+        self.scale = 0.5
+
+    def forward(self, x):
+        x = y = self.stem(x)
+        for layer in self.body.layers:
+            x = layer(x)
+        for block in self.body.blocks:
+            x = x + block(x)
+        return self.head(self.tail(x).tanh() + y * self.scale)
+
+
+def broken_loop():
+    model = Looped()
+    model.body.layers[12] = nn.Linear(5, 4)
+    return model
+
+
 def graph():
     rows = [(0, "graph")]
     for at in range(7):
@@ -79,6 +104,8 @@ MODELS = {
     "entangled": entangled,
     "broken": broken,
     "own": Own,
+    "looped": Looped,
+    "broken loop": broken_loop,
     "graph": graph,
     "numbered graph": numbered_graph,
 }

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Adagrad, Muon, Optimizer, SparseAdam
 
-from workbench.editing.live_optimizers import parameters_of
 from workbench.editing.param_groups import ParamGroups, find_among
 from workbench.model.overlap import Overlap
 from workbench.model.writes import Write
@@ -76,19 +75,20 @@ class ParamGroupUpdate(Write):
         if self._leaving or self._entering:
             reset_lbfgs(optimizer)
         states = {parameter: optimizer.state.pop(parameter, {}) for parameter in self._leaving}
-        left = []
+        left, present = [], set[Tensor]()
+        wanted = [*self._leaving, *self._names, *(member.parameter for member in self._members)]
         for number, group in enumerate(optimizer.param_groups):
             parameters = group["params"]
             names = group.get("param_names", [""] * len(parameters))
-            for at, parameter in find_among(parameters, {*self._leaving, *self._names})[::-1]:
+            for at, parameter in find_among(parameters, wanted)[::-1]:
                 if parameter in self._leaving:
                     left.append(_Member(parameters.pop(at), number, at, names.pop(at)))
-                elif parameter in self._names:
+                    continue
+                present.add(parameter)
+                if parameter in self._names:
                     names[at], self._names[parameter] = self._names[parameter], names[at]
-        # Two optimisers may share their groups, as SAM does with its base.
-        coming = [member.parameter for member in self._members]
-        present = {parameter for _, parameter in find_among(list(parameters_of(optimizer)), coming)}
         for member in sorted(self._members, key=lambda member: member.position):
+            # Two optimisers may share their groups, as SAM does with its base.
             if member.parameter not in present and member.group < len(optimizer.param_groups):
                 group = optimizer.param_groups[member.group]
                 group["params"].insert(member.position, member.parameter)

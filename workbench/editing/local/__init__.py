@@ -5,6 +5,7 @@ shapes, which it checks against the live model before each use, and works on a f
 
 1. `row_facts.py` notes from a full trace what each row gets and gives, and how far its ties reach.
 2. `windows.py` chooses the siblings around an edit that nothing else in the model depends on.
+   `callers.py` reads from a hand-written `forward` above them whether it does.
 3. `submodel.py` makes a small model of those, with `stand_ins.py` and `graphs.py` for their
    ancestors, and `calls.py` for their arguments. The edit is planned on that by the usual code, and
    `confinement.py` checks that it has stayed inside.

@@ -18,7 +18,7 @@ from workbench.editing.local.changes import LocalChanges, Piece
 from workbench.editing.local.graphs import value_metas
 from workbench.editing.local.row_facts import RowFacts, row_facts
 from workbench.editing.local.submodel import Submodel
-from workbench.editing.local.windows import Window, is_graph, is_plain
+from workbench.editing.local.windows import Window, is_graph, is_only_run, is_plain
 from workbench.editing.model_index import (
     ModelIndex,
     OutsideSubmodel,
@@ -224,10 +224,16 @@ class IndexUpdate:
         index, old, core = self.after, piece.window, piece.core
         index.writes_in_place |= writes_in_place(found)
         index.has_layer_numbers |= has_layer_numbers(index.modules[window.span])
-        is_exact = is_plain(self.before, old)
+        is_in_line = is_plain(self.before, old)
+        is_exact = is_in_line or is_only_run(self.before, old, is_rearranged=piece.is_rearranged)
         around = (index.modules[at] for at in window.above(index))
         index.wirings = index.wirings | wirings_of((*around, *index.modules[window.span]))
-        is_at_edge = 1 < old.start == core.start or core.stop == old.stop < len(self.before.rows)
+        # In a line of rows, nothing comes before the first or after the last.
+        has_earlier = old.start > 1 or not is_in_line
+        has_later = old.stop < len(self.before.rows) or not is_in_line
+        is_at_edge = (has_earlier and old.start == core.start) or (
+            has_later and core.stop == old.stop
+        )
         is_felt = is_at_edge and (index.writes_in_place or index.failure is not None)
         if is_graph(index, window.parent):  # Any row may read what this one writes.
             is_felt = index.writes_in_place

@@ -1,7 +1,7 @@
 """Chooses the rows that stand for a large model in an edit: a few siblings with their branches."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from workbench.catalog.graph import Graph
 from workbench.catalog.onnx.operator import Operator
 from workbench.catalog.registry import kind_of
 from workbench.catalog.slots import Slotted
+from workbench.editing.local.callers import Steps, chains, only_runs
 from workbench.editing.model_index import ModelIndex, OutsideSubmodel
 from workbench.rows.row import join, parent_path
 
@@ -140,9 +141,27 @@ def is_list(module: nn.Module) -> bool:
 def is_chain(index: ModelIndex, at: int) -> bool:
     """Whether each of a row's children is given the result of the one before, and nothing else."""
     module, called = index.modules[at], index.facts.is_called
-    if type(module) is not nn.Sequential or "forward" in vars(module):
-        return False
-    return bool(called[at] or not called[at : index.end(at)].any())
+    is_sequential = type(module) is nn.Sequential and "forward" not in vars(module)
+    if is_sequential and (called[at] or not called[at : index.end(at)].any()):
+        return True
+    return is_list(module) and not called[at] and _is_looped_over(index, at)
+
+
+def _is_looped_over(index: ModelIndex, at: int) -> bool:
+    routes = _routes_to(index, at)
+    is_looped = any(chains(modules[0], route) for modules, route in routes)
+    return is_looped and all(starmap(only_runs, routes))
+
+
+def _routes_to(index: ModelIndex, at: int) -> list[tuple[list[nn.Module], Steps]]:
+    """The modules that lead to a row from each hand-written one above it, and their names."""
+    rows = [*index.ancestors(at), at]
+    modules, names = [index.modules[row] for row in rows], tuple(index.names[row] for row in rows)
+    return [
+        (modules[start:], names[start + 1 :])
+        for start, above in enumerate(rows[:-1])
+        if index.facts.is_called[above] and not (is_chain(index, above) or is_graph(index, above))
+    ]
 
 
 def is_graph(index: ModelIndex, at: int) -> bool:
@@ -152,11 +171,26 @@ def is_graph(index: ModelIndex, at: int) -> bool:
 
 def is_plain(index: ModelIndex, window: Window) -> bool:
     """Whether the rows above a window do nothing but hand tensors from child to child."""
-    return all(
-        (is_chain(index, at) or is_graph(index, at))
-        and not (index.modules[at]._forward_hooks or index.modules[at]._forward_pre_hooks)
-        for at in window.above(index)
-    )
+    above = window.above(index)
+    are_plain = all(is_chain(index, at) or is_graph(index, at) for at in above)
+    return are_plain and not _have_hooks(index, above)
+
+
+def is_only_run(index: ModelIndex, window: Window, *, is_rearranged: bool) -> bool:
+    """Whether the hand-written rows above a window know no more of it than its result."""
+    tops, parent = window.tops(index), window.parent
+    if any(index.facts.call[tops]) or _have_hooks(index, window.above(index)):
+        return False
+    is_in_order = is_chain(index, parent) or is_graph(index, parent)
+    if is_rearranged and not is_in_order:
+        return False
+    ends = [parent] if is_in_order or is_list(index.modules[parent]) else tops
+    return all(only_runs(*route) for at in ends for route in _routes_to(index, at))
+
+
+def _have_hooks(index: ModelIndex, rows: Iterable[int]) -> bool:
+    modules = map(index.modules.__getitem__, rows)
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
 
 
 def is_plain_chain(index: ModelIndex, window: Window) -> bool:

@@ -55,7 +55,7 @@ def importance(
         every = np.concatenate([units.groups[units.of(axis)] for axis, _ in parts])
         groups, numbers = np.unique(every, return_inverse=True)
         values = np.concatenate([values.cpu().double().numpy() for _, values in parts])
-        return _RowScores(groups, np.bincount(numbers, values))
+        return _RowScores(groups, np.bincount(numbers, values).astype(float))
 
     def squares(uses: list[_Use]) -> _RowScores:
         return grouped(*((use.axis, _squares(graph, use)) for use in uses))

@@ -5,9 +5,10 @@ from collections import defaultdict
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from workbench.editing.widths.axes import Axis
 from workbench.editing.widths.dependencies import DependencyGraph, Sizes
 from workbench.editing.widths.options import tensors_of
-from workbench.rows.row import is_within, join
+from workbench.rows.row import is_within, join, parent_path
 
 
 def tie_unused(graph: DependencyGraph) -> None:
@@ -52,6 +53,8 @@ def _tie_to_siblings(graph: DependencyGraph, path: str, parent: nn.Module) -> No
             if not any(is_within(holder.path, used[0]) for holder in graph.holders.get(key, ()))
             for axis in axes
         }
+        if _stops_in(graph, path):
+            outside &= _through_all(graph, path)
         # For a single token the batch axis gets reshaped away, which puts the width in a product.
         for relation in reversed(graph.relations):
             if relation.is_product and graph.root(relation.whole) in outside:
@@ -62,6 +65,19 @@ def _tie_to_siblings(graph: DependencyGraph, path: str, parent: nn.Module) -> No
                 for pair in zip(axes, graph.of_tensor(tensor, tensor.shape), strict=False):
                     if graph.root(pair[0]) in outside:
                         graph.tie_with_roles(*pair)
+
+
+def _stops_in(graph: DependencyGraph, path: str) -> bool:
+    failure = graph.traces[0].failure
+    return failure is not None and is_within(failure.call.path, path)
+
+
+def _through_all(graph: DependencyGraph, path: str) -> set[Axis]:
+    """The axes that each of a list's layers was given, and which the later ones would get too."""
+    layers = (span for at, span in graph.spans.items() if at and parent_path(at) == path)
+    given = ((span.inputs or span.arguments.values()) for span in layers)
+    axes = [{graph.root(axis) for value in each for axis in graph[value]} for each in given]
+    return set.intersection(*axes) if axes else set()
 
 
 def unresized_parameters(graph: DependencyGraph, sizes: Sizes) -> list[str]:

@@ -1,0 +1,165 @@
+"""Below a hand-written forward, an edit takes a whole pass only if that forward could notice it."""
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.support.chains import chain
+from workbench.editing import model_index
+
+X = torch.ones(3, 4)
+
+
+@pytest.fixture(autouse=True)
+def _every_model_is_large(monkeypatch):
+    monkeypatch.setattr(model_index, "LARGE", 0)
+
+
+class Loop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head, self.act = nn.ModuleList(chain(20)), nn.Linear(4, 2), torch.relu
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(self.act(x)) @ self.head.weight
+
+
+class Calls(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = chain(20)
+
+    def forward(self, x):
+        return x + self.features(x) if self.training else x
+
+    def features(self, x):
+        return self.layers(x)
+
+
+class Counts(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.repeat(1, len(self.layers))
+
+
+class Indexes(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.repeat(1, self.layers[4].in_features)
+
+
+class KeepsTheLast(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.repeat(1, len(type(layer).__name__))
+
+
+class Collects(Loop):
+    def forward(self, x):
+        outputs = []
+        for layer in self.layers:
+            x = layer(x)
+            outputs.append(x)
+        return torch.cat(outputs, 1)
+
+
+class Grows(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = torch.cat([layer(x)] * 2)[: len(x) + 1]
+        return x
+
+
+class HasAMethod(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.repeat(1, self.depth())
+
+    def depth(self):
+        return len(self.layers)
+
+
+class HasAProperty(HasAMethod):
+    size = property(HasAMethod.depth)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.repeat(1, self.size)
+
+
+class StoresAMethod(HasAMethod):
+    def __init__(self):
+        super().__init__()
+        self.depth = self.depth
+
+
+class HandsItselfOn(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.repeat(1, HasAMethod.depth(self))
+
+
+class Inherits(Counts):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Decorated(Counts):
+    forward = torch.no_grad()(Counts.forward)
+
+
+class WritesInPlace(Loop):
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x.add_(1)
+
+
+EDITS = [
+    lambda bench: bench.insert("linear", "4, 4", after="layers.2"),
+    lambda bench: bench.remove("layers.7"),
+    lambda bench: bench.move("layers.5", after="layers.40"),
+    lambda bench: bench.set("layers.0", out_features=6),
+    lambda bench: bench.insert("tanh", into="layers"),
+    *[wb.Workbench.undo] * 5,
+]
+
+
+@pytest.mark.parametrize("cls", [Loop, Calls])
+def test_a_forward_that_only_runs_its_layers_takes_no_pass(cls, monkeypatch):
+    bench = wb.Workbench(model := cls(), X)
+    bench.set("layers.3", p=0.1)
+    monkeypatch.setattr(bench._session._traces, "fresh", lambda _: pytest.fail("A whole pass"))
+
+    for edit in EDITS:
+        edit(bench)
+        assert bench.shapes.equals(wb.shapes(model, X))
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        *(Counts, Indexes, KeepsTheLast, Collects, HasAMethod, HasAProperty, StoresAMethod),
+        *(Grows, HandsItselfOn, Inherits, Decorated, WritesInPlace),
+    ],
+)
+def test_the_shapes_follow_whatever_else_a_forward_does(cls):
+    bench = wb.Workbench(model := cls(), X)
+    seen = [bench.shapes.loc[""]]
+
+    for edit in EDITS[:5]:
+        edit(bench)
+        shapes = bench.shapes
+        assert shapes.equals(wb.shapes(model, X))
+        seen.append(shapes.loc[""])
+
+    assert len({row["output"] for row in seen}) > 1 or shapes["problem"].notna().any()
