@@ -160,6 +160,22 @@ def test_widening_an_exported_group_norm_says_that_the_outputs_move(tmp_path):
     assert "outputs move" in report.notes[0]
 
 
+def test_a_fused_attention_drops_whole_heads(tmp_path):
+    options = {"domain": "com.microsoft", "num_heads": 4, "qkv_hidden_sizes": [8, 8, 8]}
+    nodes = [
+        node("Attention", ["x", "w", "b"], ["a"], name="attention", **options),
+        node("MatMul", ["a", "v"], ["y"]),
+    ]
+    x, weights = torch.randn(2, 3, 5), {"w": torch.randn(5, 24), "b": torch.randn(24)}
+    weights["v"] = torch.randn(8, 2).index_fill(0, torch.tensor([2, 3]), 0)
+    proto = make_model(nodes, {"x": x}, weights=weights, domains=["com.microsoft"])
+    bench = wb.Workbench(built(proto, tmp_path), x)
+    before = bench.model(x)
+    bench.set("attention", num_heads=3)
+    torch.testing.assert_close(bench.model(x), before)
+    assert_saves(bench, tmp_path, x)
+
+
 class Rotary(nn.Module):
     def __init__(self):
         super().__init__()

@@ -15,6 +15,7 @@ _PASSING = ("Identity", "Constant", "Cast", "Expand", "Reshape", "Unsqueeze", "T
 # By the name of a tensor in torch's layers, or of an operator that applies it.
 _CONSTANTS = {"bias": 0, "running_mean": 0, "gain": 1, "running_var": 1, "slope": 0.25}
 _APPLIED = {"Add": "bias", "Sub": "bias", "Mul": "gain", "Div": "gain", "PRelu": "slope"}
+_APPLIED |= {"BiasGelu": "bias", "FastGelu": "bias"}
 
 
 class Weight(NamedTuple):
@@ -82,7 +83,9 @@ def _role(user: Operator, slot: str, tensor: Tensor) -> str | None:
     if layer is None:
         is_vector = tensor.squeeze().ndim < 2 or user.op_type not in ("Add", "Sub")
         return _APPLIED.get(user.op_type, "other") if is_vector else "other"
-    if slot == layer.bias:
+    if slot in (layer.bias, "bias"):
         return "bias"
+    if slot not in (layer.weight, "R") and layer.form != "matrix":
+        return "embedding" if slot.endswith("_embedding") else "other"
     roles = {"norm": "gain", "table": "embedding", "recurrent": "weight_recurrent"}
-    return "other" if slot == "P" else roles.get(layer.form, "weight")
+    return roles.get(layer.form, "weight")

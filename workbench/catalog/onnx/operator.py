@@ -49,6 +49,7 @@ _EXAMPLES = {
     "shape": (2, 4),
     "size": 3,
     "num_scan_inputs": 1,
+    "num_heads": 2,
     "direction": "LEFT",
     "K": 32,
     "N": 4,

@@ -28,8 +28,8 @@ from workbench.catalog.onnx.types import (
     Floats,
     Integer,
     Ints,
-    OperatorError,
     axis_of,
+    required,
     unsupported,
     wrong_shape,
 )
@@ -120,22 +120,15 @@ def _on_two_quantised(
     C_zero_point: Integer | None = None,
 ) -> Tensor:
     a, b = _value("A", A, A_scale, A_zero_point), _value("B", B, B_scale, B_zero_point)
-    return _codes(apply(a, b) / _given("C_scale", C_scale), C_zero_point, A)
+    return _codes(apply(a, b) / required("C_scale", C_scale), C_zero_point, A)
 
 
 operator("QLinearAdd", **_MICROSOFT)(partial(_on_two_quantised, torch.add))
 operator("QLinearMul", **_MICROSOFT)(partial(_on_two_quantised, torch.mul))
 
 
-def _given(name: str, value: Tensor | None) -> Tensor:
-    """A required input that comes after an optional one."""
-    if value is None:
-        raise OperatorError(name, "is missing")
-    return value
-
-
 def _value(name: str, codes: Tensor | None, scale: Tensor | None, zero: Tensor | None) -> Tensor:
-    return dequantize_linear(_given(name, codes), _given(f"{name}_scale", scale), zero)
+    return dequantize_linear(required(name, codes), required(f"{name}_scale", scale), zero)
 
 
 @operator("QLinearSigmoid", **_MICROSOFT)
@@ -147,7 +140,7 @@ def qlinear_sigmoid(
     Y_zero_point: Integer | None = None,
 ) -> Tensor:
     Y = dequantize_linear(X, X_scale, X_zero_point).sigmoid()
-    return _codes(Y / _given("Y_scale", Y_scale), Y_zero_point, X)
+    return _codes(Y / required("Y_scale", Y_scale), Y_zero_point, X)
 
 
 @operator("QLinearLeakyRelu", **_MICROSOFT)
@@ -161,7 +154,7 @@ def qlinear_leaky_relu(
     alpha: float = 0.01,
 ) -> Tensor:
     Y = F.leaky_relu(dequantize_linear(X, X_scale, X_zero_point), alpha)
-    return _codes(Y / _given("Y_scale", Y_scale), Y_zero_point, X)
+    return _codes(Y / required("Y_scale", Y_scale), Y_zero_point, X)
 
 
 @operator("QLinearSoftmax", **_MICROSOFT)
@@ -177,7 +170,7 @@ def qlinear_softmax(
 ) -> Tensor:
     Y = across(torch.softmax, dequantize_linear(X, X_scale, x_zero_point), axis=axis, opset=opset)
     # onnxruntime takes the whole number of steps that go into 1.
-    return _codes(Y * _given("y_scale", y_scale).reciprocal().floor(), y_zero_point, X)
+    return _codes(Y * required("y_scale", y_scale).reciprocal().floor(), y_zero_point, X)
 
 
 @operator("QLinearAveragePool", **_MICROSOFT)
@@ -200,7 +193,7 @@ def qlinear_average_pool(
     window: Any = {"strides": strides, "pads": pads, "ceil_mode": ceil_mode, "auto_pad": auto_pad}
     Y = average_pool(x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, **window)
     Y = Y.movedim(1, -1) if channels_last else Y
-    return _codes(Y / _given("y_scale", y_scale), y_zero_point, X)
+    return _codes(Y / required("y_scale", y_scale), y_zero_point, X)
 
 
 @operator("QLinearGlobalAveragePool", **_MICROSOFT)
@@ -322,7 +315,7 @@ def dynamic_quantize_lstm(
     """The inputs of all steps are rounded to 8 bits on one scale, and each state on its own."""
 
     def weight(name: str, codes: Tensor, scale: Tensor | None, zero: Tensor | None) -> Tensor:
-        given = _given(f"{name}_zero_point", zero), _given(f"{name}_scale", scale)
+        given = required(f"{name}_zero_point", zero), required(f"{name}_scale", scale)
         zero, scale = (each[:, None] if each.ndim > 1 else each[:, None, None] for each in given)
         return ((codes.to(X.dtype) - zero) * scale).mT
 

@@ -18,7 +18,7 @@ Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., tuple[Tensor, ...]]
 
 # Each with the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Any, ...]] = {
+ACTIVATIONS: dict[str, tuple[Any, ...]] = {
     "relu": (torch.relu,),
     "tanh": (torch.tanh,),
     "sigmoid": (torch.sigmoid,),
@@ -39,9 +39,9 @@ def _activations(
     """The activations of each direction. Alphas and betas go in order to those that take them."""
     given, made = (iter(alphas or ()), iter(betas or ())), list[Activation]()
     for name in names or usual * len(W):
-        if name.lower() not in _ACTIVATIONS:
+        if name.lower() not in ACTIVATIONS:
             raise invalid("activations", f"there is no {name!r}")
-        function, *defaults = _ACTIVATIONS[name.lower()]
+        function, *defaults = ACTIVATIONS[name.lower()]
         values = [next(each, default) for each, default in zip(given, defaults, strict=False)]
         made.append(partial(lambda f, more, x: f(x, *more), function, values))
     if len(made) < len(usual) * len(W):

@@ -111,6 +111,13 @@ def scaled(sizes: tuple[int, ...], factors: tuple[float, ...] | None) -> tuple[i
     return tuple(round(size * factor) for size, factor in zip(sizes, factors, strict=True))
 
 
+def required(name: str, value: Tensor | None) -> Tensor:
+    """A required input that comes after an optional one."""
+    if value is None:
+        raise OperatorError(name, "is missing")
+    return value
+
+
 def axis_of(axis: int, rank: int, name: str = "axis") -> int:
     """An axis counted from the front. One that does not exist is refused."""
     if not -rank <= axis < rank:

@@ -63,6 +63,13 @@ LAYERS = {
     "MatMulInteger": Layer("matrix", "B", zero_point="b_zero_point"),
     "QLinearMatMul": Layer("matrix", "b", "", "b_scale", "b_zero_point"),
     "DynamicQuantizeMatMul": Layer("matrix", "B", "bias", "b_scale", "b_zero_point"),
+    "FusedConv": Layer("conv", "W", "B"),
+    "FusedGemm": Layer("matrix", "B", "C"),
+    "Attention": Layer("matrix", "weights", "bias"),
+    "QAttention": Layer("matrix", "weight", "bias", "weight_scale", "weight_zero_point"),
+    "EmbedLayerNormalization": Layer("norm", "gamma", "beta"),
+    "SkipLayerNormalization": Layer("norm", "gamma", "beta"),
+    "SkipSimplifiedLayerNormalization": Layer("norm", "gamma"),
     "Gather": Layer("table", "data"),
     "BatchNormalization": Layer("norm", "scale", "B", statistics=("input_mean", "input_var")),
     "InstanceNormalization": Layer("norm", "scale", "B"),
@@ -101,11 +108,14 @@ def quantised_weights(
         places = [("x", "x_zero_point", "x_scale", options.get("axis", 1))]
     elif op_type == "DynamicQuantizeLSTM":
         places = [(name, f"{name}_zero_point", f"{name}_scale", None) for name in "WR"]
+    elif op_type == "QEmbedLayerNormalization":
+        names = ["word", "position", "segment", "gamma", "beta"]
+        places = [(name, f"{name}_zero_point", f"{name}_scale", 0) for name in names]
     elif layer := LAYERS.get(op_type):
         dims = 0, *layer.dims(options).values()
         places = [(layer.weight, layer.zero_point, layer.scale, dims[-1])]
-    for *names, dim in places:
-        codes, zero_point, scale = map(held.get, names)
+    for *keys, dim in places:
+        codes, zero_point, scale = map(held.get, keys)
         if (
             codes is not None
             and codes.ndim

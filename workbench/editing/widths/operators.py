@@ -8,6 +8,7 @@ rows. Those rows are evaluated here for the new sizes, and corrected where they 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ _OUTPUT_SIZES = {
 }
 _SIZED = {*_OUTPUT_SIZES, "Split", "Slice"}
 _SIZE_OPTIONS = (
-    *("group", "hidden_size", "value", "factors"),
+    *("group", "hidden_size", "value", "factors", "num_heads", "qkv_hidden_sizes"),
     *("shape", "input", "sizes", "split", "starts", "ends"),
 )
 # These give the numbers of their first input, in the same order.
@@ -128,6 +129,8 @@ def operator_settings(graph: DependencyGraph, sizes: Sizes) -> list[Setting]:
         for option, (axis,) in operator_axes(graph, path).items():
             if size := sizes.get(graph.root(axis)):
                 edits.attributes[path][option] = size
+    for path in graph.operators("Attention", "QAttention"):
+        edits.attributes[path].update(_head_options(graph, sizes, path))
     if paths := graph.operators(*_SIZED):
         shapes = _ShapeRows(graph, sizes, edits)
         for path in paths:
@@ -135,6 +138,16 @@ def operator_settings(graph: DependencyGraph, sizes: Sizes) -> list[Setting]:
             with suppress(LookupError, TableError):
                 shapes.correct(path)
     return list(edits.settings())
+
+
+def _head_options(graph: DependencyGraph, sizes: Sizes, path: str) -> Iterator[tuple[str, Any]]:
+    """The options that change on a row which is a whole attention."""
+    row: Any = graph.modules[path]
+    parts = [op for op in graph.ops_of(path) if op.name == "unflatten" and op.outputs]
+    shapes = [graph.shape(graph[value], sizes) for op in parts for value in op.outputs or ()]
+    new: dict[str, Any] = {"num_heads": shapes[0][2]} if shapes else {}
+    new |= {"qkv_hidden_sizes": tuple(heads * size for *_, heads, size in shapes)} if shapes else {}
+    return ((k, v) for k, v in new.items() if row.attributes.get(k) not in (None, v))
 
 
 class _Place(NamedTuple):
@@ -165,7 +178,7 @@ class _Edits:
             changes[name] = (*old[:at], number, *old[at + 1 :]) if type(old) is tuple else number
 
     def settings(self) -> Iterator[Setting]:
-        for path, changes in self.attributes.items():
+        for path, changes in filter(itemgetter(1), self.attributes.items()):
             row = self._rows[path]
             made = vars(type(row)(**row.attributes | changes))
             for name in made.keys() & {"attributes", "made"}:
