@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from workbench.editing.checksums import has_plain_values
 from workbench.editing.live_optimizers import parameters_of
 from workbench.errors import TableError
 from workbench.memory import CPU, free_memory, is_gpu, size_of
@@ -101,6 +102,8 @@ class UpdateBackups:
         states = tensors_in(list(optimizer.state.values()))
         tensors = [*weights, *states, *running_statistics(model.modules())]
         self._latest, size, is_on_gpu = None, size_of(tensors), bool(_gpus_of(weights))
+        if not all(has_plain_values(tensor) or tensor.is_sparse for tensor in tensors):
+            return None  # A sharded or quantised tensor may refuse to be copied to the host.
         # On the CPU, the update takes from the same memory, and so would a backup that was kept.
         if size > _SMALL and size * (2 if is_on_gpu else _MOST_NEEDED) > free_memory(CPU):
             return None
