@@ -366,8 +366,8 @@ def flag_copy_on_write(tensor: Tensor) -> bool:
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, gelu: bool = False) -> Tensor:
     """As `F.linear`, which uses MKL and takes twice as long on AMD's processors."""
-    after: Any = ("gelu", [], "none") if gelu else ("none", [], "")
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *after)
+    kernel = torch.ops.mkldnn._linear_pointwise.default._op  # Its wrapper costs 3% of a small pass.
+    result: Tensor = kernel(x, weight, bias, "gelu" if gelu else "none", [], "none")
     return result
 
 

@@ -73,6 +73,13 @@ def test_it_follows_weights_dtypes_edits_copies_and_hooks(tmp_path):
     assert len(seen) == 3
 
 
+def test_it_sees_a_bias_that_is_added_to_a_row_without_weights():
+    model = wb.build([(0, "graph"), (1, "onnx.Gemm", "square", "inputs=(x, x)")])
+    before = model(x := torch.randn(2, 2))
+    model.square.C = torch.nn.Parameter(torch.ones(2))
+    torch.testing.assert_close(model(x), before + 1)
+
+
 def test_a_constant_that_is_edited_to_an_equal_number_changes_its_type():
     bench = wb.Workbench(
         [(0, "graph", "", "inputs=()"), (1, "onnx.Constant", "one", "value=1"), (1, "onnx.Neg")]

@@ -8,6 +8,8 @@ the place of some groups of rows.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
+from inspect import signature
 from itertools import chain, count
 from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
@@ -41,7 +43,6 @@ _IN_PLACE = {
 }
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks")
 _BACKWARD_HOOKS = attrgetter("_backward_hooks", "_backward_pre_hooks")
-_SETTINGS = itemgetter("attributes"), itemgetter("given")
 _STORES = attrgetter("_parameters", "_buffers")
 _TENSOR_META = attrgetter("shape", "dtype", "device")
 _MODES = torch.is_grad_enabled, torch.is_inference_mode_enabled, _torch.is_any_autocast_enabled
@@ -107,20 +108,31 @@ class _Programs:
         self._size = sum(map(len, self._dicts))
         self._hooks = list(chain.from_iterable(map(_HOOKS, self._rows)))
         self._backward_hooks = list(chain.from_iterable(map(_BACKWARD_HOOKS, self._rows)))
-        self._stores = list(chain.from_iterable(map(_STORES, self._rows)))
         self._is_plain = all(
             isinstance(r, Operator) and not vars(r).keys() & {"forward", "_compiled_call_impl"}
             for r in self._rows
         )
+        # Each call checks these, so leave out the rows that can have no such thing.
+        rows: dict[str, Any] = graph._modules if self._is_plain else {}
+        wired = {name: len(reads) for name, reads, _, _ in graph.wiring}
+        holders = {row: None for name, row in rows.items() if _may_hold(row, wired.get(name, 0))}
+        self._stores = list(chain.from_iterable(map(_STORES, holders)))
+        editable = (row for row in rows.values() if row in holders or _has_options(type(row)))
+        self._with_options = list(map(vars, editable))
+        self._with_settings = [
+            vars(r) for r in rows.values() if any(s.spec.read for s in r.slots())
+        ]
         self._parts = list(self._parts_of(graph))
         self._by_key: dict[Any, _Program] = {}
         self._packed = defaultdict[Operator, PackedWeight](PackedWeight)
 
     def _parts_of(self, graph: Graph) -> Iterable[Any]:
         """The objects that an edit of the graph would replace."""
-        settings = (map(get, self._dicts) for get in _SETTINGS if self._is_plain)
         return chain(
-            (graph.inputs, graph.outputs, graph.wiring), graph._modules.values(), *settings
+            (graph.inputs, graph.outputs, graph.wiring),
+            graph._modules.values(),
+            map(itemgetter("attributes"), self._with_options),
+            map(itemgetter("given"), self._with_settings),
         )
 
     def is_current(self, graph: Graph) -> bool:
@@ -152,6 +164,18 @@ class _Programs:
         compiler = _Compiler(graph, tensors, constants)
         self._by_key[key], results = compiler.compile(self._packed if may_fuse else None)
         return results
+
+
+@cache
+def _has_options(cls: type[Operator]) -> bool:
+    return any(p.kind is p.KEYWORD_ONLY for p in signature(cls.function).parameters.values())
+
+
+def _may_hold(row: Operator, wired: int) -> bool:
+    """Whether it has tensors, or an input that is left for one."""
+    slots = row.slots()
+    is_full = wired == len(slots) and all(s.is_required and not s.is_variadic for s in slots)
+    return bool(row._parameters or row._buffers) or not is_full
 
 
 def _constants(tensors: list[Tensor], start: int) -> dict[int, Any]:
