@@ -1,7 +1,9 @@
 """`bench.prune` brings a model down to a share of its parameters or FLOPs."""
 
 import copy
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -24,6 +26,7 @@ from tests.editing.pruning.models import (
 from tests.support import pretrained
 from tests.support.models import Net, assert_same_state, fingerprint
 from workbench.editing.edits.prune import Prune, PruningCache
+from workbench.editing.pruning.costs import CostModel
 
 
 def flops(model, x):
@@ -272,3 +275,21 @@ def test_previews_calibrate_once_until_the_weights_change():
     assert count > 0
     assert preview.groups["after"].to_dict() == {f"a.{n}": model.a[n].out_features for n in (0, 2)}
     assert preview.totals["after"].tolist() == [size(model), flops(model, features(64))]
+
+
+@pytest.mark.parametrize("measure", ["parameters", "flops"])
+def test_each_groups_saving_is_the_difference_of_two_whole_costs(measure, monkeypatch):
+    compared = []
+
+    def checked(cost, steps, further, savings=CostModel.savings):
+        alone = np.where(np.eye(len(steps), dtype=bool), further, steps)
+        found = savings(cost, steps, further)
+        compared.append(np.allclose(found, cost(steps) - cost(alone), atol=1e-9 * cost.total))
+        return found
+
+    monkeypatch.setattr(CostModel, "savings", checked)
+    sizes = [5, 12, 9, 16, 3]
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(sizes)))
+    wb.Workbench(model, torch.ones(2, 5)).prune(keep=0.4, of=measure)
+    assert len(compared) > 3
+    assert all(compared)

@@ -8,6 +8,7 @@ import numpy as np
 from workbench.editing.pruning.costs import CostModel, Floats, Steps
 from workbench.editing.pruning.groups import Group
 from workbench.editing.widths.dependencies import DependencyGraph
+from workbench.model import interrupts
 
 # How far the result may be from the budget, as a share of the budget.
 TOLERANCE = 0.03
@@ -64,29 +65,27 @@ class _Search:
     def run(self) -> Steps:
         position, moved = np.zeros_like(self._groups), 0
         while (now := self._costs(position)) > self._budget:
-            options = self._one_further(position)
-            # A group at its last level saves nothing, though the two sums may round differently.
-            saved = (now - self._costs(options)) * (position < self._last)
-            if not (saved > 0).any():
+            interrupts.raise_pending()
+            further = np.minimum(position + 1, self._last)
+            if not ((saved := self._savings(position)) > 0).any():
                 break
-            added = self._errors[self._groups, options.diagonal()]
-            added = added - self._errors[self._groups, position]
+            added = self._errors[self._groups, further] - self._errors[self._groups, position]
             movable = np.flatnonzero(saved > 0)
             moved = int(movable[(added[movable] / saved[movable]).argmin()])
-            position = options[moved]
+            position[moved] += 1
         if abs(now - self._budget) > TOLERANCE * self._budget:
             position = self._adjusted(position, moved)
         steps: Steps = self._steps[self._groups, position]
         return steps
 
-    def _one_further(self, position: Steps) -> Steps:
-        """For each group, the position with that group at its next level."""
-        further: Steps = np.minimum(position + np.eye(len(position), dtype=np.intp), self._last)
-        return further
+    def _savings(self, position: Steps) -> Floats:
+        """For each group, what taking it to its next level saves."""
+        further = np.minimum(position + 1, self._last)
+        return self._cost.savings(*(self._steps[self._groups, at] for at in (position, further)))
 
     def _adjusted(self, position: Steps, moved: int) -> Steps:
         """The best position nearby that meets the budget, or else the one that comes closest."""
-        finest = np.argsort(-self._costs(self._one_further(position)))[:_MAX_ADJUSTED]
+        finest = np.argsort(self._savings(position))[:_MAX_ADJUSTED]
         unit = np.eye(len(position), dtype=np.intp)
         pairs = combinations_with_replacement(dict.fromkeys([moved, *finest]), 2)
         shifts = list(product(range(-3, 4), repeat=2))

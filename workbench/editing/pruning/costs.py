@@ -51,10 +51,20 @@ class CostModel:
             row[: len(factors)] = factors
         self._costs = np.array([term.cost for term in self._terms], float)
         self.total = float(self._costs.sum())
+        # Each pair of a group and a term that it changes.
+        self._pairs = (self._shares != 0)[:, self._places].any(-1).nonzero()
 
     def __call__(self, steps: Steps) -> Floats:
         totals: Floats = self._by_term(steps).sum(-1)
         return totals
+
+    def savings(self, steps: Steps, further: Steps) -> Floats:
+        """For each group, how much the cost falls if it alone goes on to its `further` steps."""
+        (groups, terms), left = self._pairs, 1 - steps @ self._shares
+        places = self._places[terms]
+        lost = (further - steps)[groups, None] * self._shares[groups[:, None], places]
+        saved = (left[places].prod(-1) - (left[places] - lost).prod(-1)) * self._costs[terms]
+        return np.bincount(groups, saved, len(steps)).astype(float)
 
     def largest_rows(self, steps: Steps) -> list[tuple[str, float]]:
         """The rows' own costs after these steps, the largest first."""
