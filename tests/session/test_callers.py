@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.support.chains import chain
+from tests.support.chains import Masked, chain
 from workbench.editing import model_index
 
 X = torch.ones(3, 4)
@@ -163,3 +163,36 @@ def test_the_shapes_follow_whatever_else_a_forward_does(cls):
         seen.append(shapes.loc[""])
 
     assert len({row["output"] for row in seen}) > 1 or shapes["problem"].notna().any()
+
+
+def test_layers_that_all_get_a_mask_take_no_pass(monkeypatch):
+    bench = wb.Workbench(model := Masked(), X)
+    bench.freeze("gate")
+    monkeypatch.setattr(bench._session._traces, "fresh", lambda _: pytest.fail("A whole pass"))
+
+    bench.duplicate("layers.2")
+    bench.remove("layers.0")
+    bench.set("layers.3.mlp.0", out_features=9)
+
+    assert bench.shapes.equals(wb.shapes(model, X))
+
+
+def test_neighbours_that_get_the_same_input_are_not_taken_for_a_chain():
+    model = Masked()
+    model.heads = nn.ModuleList([nn.Linear(4, 6), nn.AdaptiveAvgPool1d(6), nn.Identity()])
+    bench = wb.Workbench(model, X)
+
+    bench.replace(["heads.0", "heads.1"], "adaptivemaxpool1d", "6")
+
+    assert bench.shapes.equals(wb.shapes(model, X))
+
+
+def test_an_edit_that_took_a_pass_does_not_make_the_next_one_take_another(monkeypatch):
+    bench = wb.Workbench(model := WritesInPlace(), X)
+    bench.remove("layers.0")
+    assert len(bench.problems) == 0
+    monkeypatch.setattr(bench._session._traces, "fresh", lambda _: pytest.fail("A whole pass"))
+
+    bench.remove("layers.38")
+
+    assert bench.shapes.equals(wb.shapes(model, X))

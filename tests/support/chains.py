@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 
+import torch
 from torch import nn
 
 import workbench as wb
@@ -72,6 +73,27 @@ class Looped(nn.Module):
         return self.head(self.tail(x).tanh() + y * self.scale)
 
 
+class Gated(Residual):
+    def forward(self, x, gate, mask=None):
+        return super().forward(x) * gate * mask
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.gate = nn.ModuleList(Gated() for _ in range(7)), nn.Linear(4, 1)
+        self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        gate, mask = self.gate(x), torch.ones(len(x), 1).tril()
+        for layer in self.layers:
+            x = layer(x, gate, mask=mask)
+        outputs = []
+        for head in self.heads:
+            outputs.append(head(x))
+        return torch.cat(outputs, 1)
+
+
 def broken_loop():
     model = Looped()
     model.body.layers[12] = nn.Linear(5, 4)
@@ -105,6 +127,7 @@ MODELS = {
     "broken": broken,
     "own": Own,
     "looped": Looped,
+    "masked": Masked,
     "broken loop": broken_loop,
     "graph": graph,
     "numbered graph": numbered_graph,

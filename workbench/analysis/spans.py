@@ -19,6 +19,10 @@ from workbench.model.nested import shape_of, tensors_in
 from workbench.rows.options import are_immutable
 
 
+class Omitted:
+    """Stands for an argument that is an object, such as a cache, which a trace must not keep."""
+
+
 @dataclass(slots=True)
 class CallSpan:
     """One call of a row, with its range of operations. It has no `ends` if it did not return."""
@@ -35,7 +39,7 @@ class CallSpan:
     memory: int = 0
     # What it returned, if that was one fake tensor.
     result: tuple[Value, torch.device] | None = None
-    # If it has no `inputs`: its `(args, kwargs)`, with a Value for a tensor and None for an object.
+    # If it has no `inputs`: its `(args, kwargs)`, with a Value for a tensor, or an `Omitted`.
     outline: tuple[Any, ...] = ()
 
 
@@ -86,7 +90,7 @@ class SpanRecorder(Observer):
             return self.recorder.value(value)
         if type(value) in (tuple, list):
             return type(value)(map(self._outline, value))
-        return value if are_immutable([value]) else None
+        return value if are_immutable([value]) else Omitted()
 
     def leave(self, call: RowCall, output: Any) -> None:
         span = self.last_returned = self._open.pop(id(call))

@@ -144,10 +144,14 @@ class Queries:
     def shapes(self) -> pd.DataFrame:
         """They come from a new pass, unless the latest edit has just worked them out."""
         index, revision, self._shapes_revision = self._index, self._shapes_revision, None
-        is_offered = index and revision == self._revision and not index.needs_full_pass
-        if index and is_offered and index.has_same_rows():
+        if not (index and revision == self._revision and index.has_same_rows()):
+            return self._shapes_of(self._traced(self._traces.fresh))
+        if not index.needs_full_pass:
             return index.shapes.copy()
-        return self._shapes_of(self._traced(self._traces.fresh))
+        found = self._shapes_of(self._traced(self._traces.fresh))
+        # Once a pass has confirmed the index, the next edit need not make up for this one.
+        index.needs_full_pass = index.is_provisional or not found.equals(index.shapes)
+        return found
 
     def _shapes_of(self, trace: Trace) -> pd.DataFrame:
         found = shapes(trace, mismatch_advice)

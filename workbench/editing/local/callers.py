@@ -117,10 +117,21 @@ def _runs(nodes: Sequence[ast.AST], names: Sequence[ast.Name]) -> Iterator[tuple
 
 
 def _link_of(loop: ast.For) -> ast.Name | None:
-    """The `layer` that is called in a loop whose whole body is `x = layer(x)`."""
+    """The `layer` in a loop whose whole body is like `x = layer(x)` or `x = layer(x, mask)`."""
     match loop.target, loop.body:
         case ast.Name(layer), [
-            ast.Assign([ast.Name(result)], ast.Call(ast.Name() as callee, [ast.Name(x)], []))
+            ast.Assign(
+                [ast.Name(result)],
+                ast.Call(ast.Name() as callee, [ast.Name(x), *others], keywords),
+            )
         ] if callee.id == layer != result == x:
-            return callee
+            parts = (part for argument in (*others, *keywords) for part in ast.walk(argument))
+            return callee if all(_is_constant_in(part, x) for part in parts) else None
     return None
+
+
+def _is_constant_in(part: ast.AST, variable: str) -> bool:
+    """Whether a part of an argument stays the same in a loop that sets only `variable`."""
+    if isinstance(part, ast.Name):
+        return part.id != variable
+    return isinstance(part, ast.Constant | ast.Attribute | ast.keyword | ast.Load)

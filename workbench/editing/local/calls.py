@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench.analysis.spans import Omitted
 from workbench.execution.fake import TensorMeta
 from workbench.execution.ops import Value
 from workbench.rows.gaps import Gap
@@ -29,7 +30,11 @@ class RecordedCall:
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self.inputs: list[TensorMeta] = []
-        self._arguments = _mapped(arguments, Value, self._slot)
+        self.has_objects = False
+        self._arguments = _mapped(_mapped(arguments, Value, self._slot), Omitted, self._omit)
+
+    def _omit(self, _: Omitted) -> None:
+        self.has_objects = True
 
     def _slot(self, value: Value) -> _Slot:
         self.inputs += [] if value.is_known else [value.meta]
@@ -46,7 +51,7 @@ class RecordedCall:
 
 
 class Caller:
-    """A `forward` that makes the call of the one row that `parent` shows."""
+    """A `forward` that makes the call of each row that `parent` shows, and hands its result on."""
 
     __slots__ = ("_call", "_parent")
 
@@ -54,9 +59,11 @@ class Caller:
         self._call, self._parent = call, parent
 
     def __call__(self, *inputs: Tensor) -> Any:
-        (row,) = (child for child in self._parent.children() if not isinstance(child, Gap))
         args, kwargs = self._call.arguments(iter(inputs), inputs[0].device)
-        return row(*args, **kwargs)
+        for row in self._parent.children():
+            if not isinstance(row, Gap):
+                args = row(*args, **kwargs), *args[1:]
+        return args[0]
 
 
 def _mapped(value: Any, cls: type, convert: Callable[[Any], Any]) -> Any:

@@ -125,7 +125,9 @@ def is_separable(index: ModelIndex, top: int) -> bool:
     if facts.call[top] is not None:
         # Its tokens and positions would be zeros, which any embedding has.
         has_embedding = any(isinstance(each, nn.Embedding) for each in index.modules[span])
-        return not (has_embedding or is_chain(index, index.ancestors(top)[-1]))
+        parent = index.ancestors(top)[-1]
+        # What a sequential hands on is one argument, which is then no tensor.
+        return not (has_embedding or (facts.is_called[parent] and is_chain(index, parent)))
     has_input = (
         facts.given[top] is not None and len(facts.given[top]) == 1 and all(facts.given[top])
     )
@@ -139,7 +141,7 @@ def is_list(module: nn.Module) -> bool:
 
 
 def is_chain(index: ModelIndex, at: int) -> bool:
-    """Whether each of a row's children is given the result of the one before, and nothing else."""
+    """Whether each of a row's children gets the result of the one before, and else what all get."""
     module, called = index.modules[at], index.facts.is_called
     is_sequential = type(module) is nn.Sequential and "forward" not in vars(module)
     if is_sequential and (called[at] or not called[at : index.end(at)].any()):
@@ -179,10 +181,11 @@ def is_plain(index: ModelIndex, window: Window) -> bool:
 def is_only_run(index: ModelIndex, window: Window, *, is_rearranged: bool) -> bool:
     """Whether the hand-written rows above a window know no more of it than its result."""
     tops, parent = window.tops(index), window.parent
-    if any(index.facts.call[tops]) or _have_hooks(index, window.above(index)):
+    has_objects = any(call and call.has_objects for call in index.facts.call[tops])
+    if has_objects or _have_hooks(index, window.above(index)):
         return False
     is_in_order = is_chain(index, parent) or is_graph(index, parent)
-    if is_rearranged and not is_in_order:
+    if not is_in_order and (is_rearranged or len(tops) > 1):
         return False
     ends = [parent] if is_in_order or is_list(index.modules[parent]) else tops
     return all(only_runs(*route) for at in ends for route in _routes_to(index, at))
