@@ -117,7 +117,7 @@ class _Programs:
         wired = {name: len(reads) for name, reads, _, _ in graph.wiring}
         holders = {row: None for name, row in rows.items() if _may_hold(row, wired.get(name, 0))}
         self._stores = list(chain.from_iterable(map(_STORES, holders)))
-        editable = (row for row in rows.values() if row in holders or _has_options(type(row)))
+        editable = (row for row in rows.values() if row in holders or _has_options(row.function))
         self._with_options = list(map(vars, editable))
         self._with_settings = [
             vars(r) for r in rows.values() if any(s.spec.read for s in r.slots())
@@ -167,8 +167,8 @@ class _Programs:
 
 
 @cache
-def _has_options(cls: type[Operator]) -> bool:
-    return any(p.kind is p.KEYWORD_ONLY for p in signature(cls.function).parameters.values())
+def _has_options(function: Callable[..., Any]) -> bool:
+    return any(p.kind is p.KEYWORD_ONLY for p in signature(function).parameters.values())
 
 
 def _may_hold(row: Operator, wired: int) -> bool:

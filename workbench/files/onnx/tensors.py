@@ -69,7 +69,8 @@ def to_proto(tensor: Tensor, name: str) -> TensorProto:
 def may_train(tensor: Tensor) -> bool:
     """Whether a tensor can train. A scalar is a constant, and one with infinities is a mask."""
     is_wide = tensor.is_floating_point() and tensor.element_size() > 1
-    return is_wide and tensor.ndim > 0 and tensor.numel() > 0 and not tensor.amin() < -1e30
+    has_values = tensor.ndim > 0 and tensor.numel() > 0 and not tensor.is_meta
+    return is_wide and has_values and not tensor.amin() < -1e30
 
 
 def is_uniform(tensor: Tensor) -> bool:
