@@ -1,8 +1,9 @@
 """Hooks a tensor's gradient, whatever later operations do to the tensor in place."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -33,6 +34,11 @@ def _deliver(receive: Receiver, position: int, gradients: Sequence[Tensor | None
         receive(gradient.detach() if gradient.requires_grad else gradient)
 
 
+@cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 class _ViewHook:
     """Gets a view's gradient from its base's hook, if the view was changed in place.
 
@@ -44,7 +50,8 @@ class _ViewHook:
         self._receive = receive
         # It shares the view's version counter, without keeping its memory alive.
         self._alias, self._version = view.detach(), view._version
-        self._alias.data = view.new_empty(0)
+        is_plain = type(view) is Tensor
+        self._alias.data = _empty(view.dtype, view.device) if is_plain else view.new_empty(0)
         self._base = base.shape, base.stride()
         self._view = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
 

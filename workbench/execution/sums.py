@@ -22,13 +22,15 @@ Array = NDArray[np.floating[Any]]
 Sums = Sequence[float] | Tensor
 
 # So many values fit into the cache of one core, so only the first pass over them waits for memory.
-_CACHED = 2**17
+_CACHED, _ROW = 2**17, 2**12
 # Up to this size, starting torch's threads takes longer than NumPy takes on one.
 _SERIAL = 2**18
 # Float32 sums of this many values stay accurate, and the later passes find them in the cache.
 CHUNK = 2**20
 # On a device each chunk is copied to float64, and that copy must stay small.
 _DEVICE_CHUNK = 2**23
+# Float32 holds a sum of squares in this range with all its digits.
+_MIN_SQUARES, _MAX_SQUARES = 1e-24, 1e37
 _ONES = np.ones(_CACHED, np.float32)
 # Slices the address space from its second float on, which is the quickest way to an array. Only the
 # method has a name, since printing the whole array would crash.
@@ -85,13 +87,19 @@ def array_sums(values: Array) -> Sequence[float]:
             nonfinite, total, squares = nonfinite + part[0], total + part[1], squares + part[2]
             low, high = min(low, part[3]), max(high, part[4])
         return nonfinite, total, squares, low, high
-    # Unlike `dot`, this does not warn of an overflow.
-    squares, total = float(np.vdot(values, values)), float(np.vdot(values, _ONES[:size]))
+    squares = float(np.vdot(values, values))  # Unlike `dot`, it does not warn of an overflow.
+    if not _MIN_SQUARES < squares < _MAX_SQUARES:
+        return _float64_sums(values)
+    if size < _CACHED:  # These calls start sooner, and the others run faster.
+        low, high = values.item(values.argmin()), values.item(values.argmax())
+        total = float(np.vdot(values, _ONES[:size]))
+    else:
+        low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+        # Row by row, since as many ones as values would push the values out of the cache.
+        total = sum((values.reshape(-1, 1, _ROW) @ _ONES[:_ROW]).ravel().tolist())
     if not _are_accurate(total, squares, size):
         return _float64_sums(values)
-    if size < _CACHED:  # These start sooner, and the reductions below run faster.
-        return 0, total, squares, values.item(values.argmin()), values.item(values.argmax())
-    return 0, total, squares, float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
+    return 0, total, squares, low, high
 
 
 def is_finite(values: Array) -> bool:
@@ -132,7 +140,7 @@ def _are_accurate(total: float, squares: float, size: int) -> bool:
     They will not for exploding or vanishing values, or a deviation far below the mean. NaN and
     infinity fail this test too, so counting them costs nothing while there are none.
     """
-    return 1e-24 < squares < 1e37 and total * total < 0.999 * squares * size
+    return _MIN_SQUARES < squares < _MAX_SQUARES and total * total < 0.999 * squares * size
 
 
 @np.errstate(all="ignore")
