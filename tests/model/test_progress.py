@@ -2,6 +2,7 @@ import signal
 import sys
 import threading
 import time
+from queue import Queue
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import workbench as wb
 from tests.support.view import until
+from workbench.execution.isolation import is_isolated
 from workbench.model import interrupts, progress
 
 
@@ -111,3 +113,21 @@ def test_a_deferred_interrupt_stops_a_task_at_its_next_unit():
     with pytest.raises(KeyboardInterrupt):
         count()
     assert done == [0]
+
+
+def test_a_watchs_closer_look_is_reported_and_can_be_stopped():
+    model, heard = nn.Sequential(nn.Linear(2, 2)), Queue()  # A look would take back a list's items.
+
+    def wait_for_stop(*_):
+        if is_isolated():
+            until(heard.qsize)
+            work.stop()
+            time.sleep(60)
+
+    model[0].register_forward_hook(wait_for_stop)
+    weight = model[0].weight
+    with pytest.raises(KeyboardInterrupt), progress.reported_to(heard.put) as work, wb.watch(model):
+        model(torch.ones(3, 2)).square().mean().backward()
+
+    assert heard.get_nowait().title == "Looking at a step"
+    assert model[0].weight is weight

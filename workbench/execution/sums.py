@@ -6,7 +6,8 @@ the caches are cold, and there a call of torch, even for a view, takes as long a
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -32,11 +33,7 @@ _DEVICE_CHUNK = 2**23
 # Float32 holds a sum of squares in this range with all its digits.
 _MIN_SQUARES, _MAX_SQUARES = 1e-24, 1e37
 _ONES = np.ones(_CACHED, np.float32)
-# Slices the address space from its second float on, which is the quickest way to an array. Only the
-# method has a name, since printing the whole array would crash.
-_floats_in: Callable[[slice], Array] = np.frombuffer(
-    cast(Any, (ctypes.c_float * 2**60).from_address(4)), np.float32
-).__getitem__
+_memory_at: Any = (ctypes.c_float * 2**40).from_address
 
 
 def numpy_view(tensor: Tensor) -> Array | None:
@@ -50,8 +47,13 @@ def numpy_view(tensor: Tensor) -> Array | None:
     size, address = tensor.numel(), tensor.data_ptr()
     if not (address and size) or address % 4 or not tensor.is_contiguous() or tensor.is_neg():
         return None
-    start = address // 4 - 1
-    return _floats_in(slice(start, start + size))
+    return _array_at(address, size)
+
+
+@lru_cache(maxsize=4096)
+def _array_at(address: int, size: int) -> Array:
+    """It owns no memory, so it serves for whichever tensor is there. Addresses recur each step."""
+    return np.frombuffer(_memory_at(address), np.float32, size)
 
 
 def flatten(tensor: Tensor) -> Tensor:

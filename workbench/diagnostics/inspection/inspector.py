@@ -21,6 +21,7 @@ from workbench.diagnostics.trial_evidence import TrialEvidence
 from workbench.errors import first_line
 from workbench.execution import autograd_graph as graph
 from workbench.memory import require_copy_memory, size_of
+from workbench.model import progress
 from workbench.model.distributed import SHARDED, is_sharded
 from workbench.monitoring import readings
 from workbench.monitoring.batch_samples import BatchSample, BatchSampler
@@ -144,7 +145,9 @@ class Inspector(LoopObserver):
         try:
             weights = list(model.parameters()) * 2
             require_copy_memory(weights, "Its copies need", "Use wb.diagnose on a smaller model.")
-            with undisturbed(model):
+            # A bar from a loop in the background would land in whichever cell is running.
+            is_in_cell = threading.current_thread() is threading.main_thread()
+            with progress.task("Looking at a step", alone=is_in_cell), undisturbed(model):
                 trial, entries = Replay.of(model, latest.value, self._samples.loader_size)
                 is_initial = self._timeline.steps <= latest.step == 0
                 evidence = _PassEvidence(trial, self._watcher.guard, is_initial=is_initial)
