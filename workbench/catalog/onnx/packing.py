@@ -24,13 +24,13 @@ def stamp_of(weight: Tensor) -> tuple[Any, ...] | None:
     if type(weight) is not nn.Parameter:  # Such as a weight that is computed in each pass.
         return None
     storage = weight.untyped_storage()
-    with _FLAGGING:
-        if not (_torch.is_copy_on_write(weight) and storage in _EPOCHS):
+    if not (_torch.is_copy_on_write(weight) and (epoch := _EPOCHS.get(storage))):
+        with _FLAGGING:
+            # In this order, no other thread sees the new flag with the old epoch.
+            epoch = _EPOCHS[storage] = object()
             if not _torch.flag_copy_on_write(weight):
                 return None
-            _EPOCHS[storage] = object()
-        layout = weight.shape, weight.stride(), weight.storage_offset()
-        return _EPOCHS[storage], _torch.version_of(weight), layout
+    return epoch, _torch.version_of(weight), weight.shape, weight.stride(), weight.storage_offset()
 
 
 class PackedWeight:
