@@ -67,7 +67,7 @@ def test_waiting_inside_a_watch_hook_is_noticed_though_the_watcher_catches_error
     wait, monkeypatch
 ):
     model, x, read = mlp().to("sim"), torch.ones(2, 4, device="sim"), passes.read
-    monkeypatch.setattr(passes, "read", lambda tensor: (wait(tensor), read(tensor))[1])
+    monkeypatch.setattr(passes, "read", lambda tensor, **_: (wait(tensor), read(tensor))[1])
     with pytest.warns(UserWarning, match="makes the host wait"), wb.watch(model), without_waiting():
         model(x).sum().backward()
     assert "_record_call" in simulator.mistakes[0]

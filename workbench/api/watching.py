@@ -205,8 +205,8 @@ def train_to_end(begin: Callable[[], loops.Loop]) -> Run:
             loop.run()
         except Exception as error:
             error.run = run  # type: ignore[attr-defined]
-            whole = f"The model is as {run.steps} steps left it. "
             is_whole = not getattr(error, "left_by_update", "")
-            error.add_note(f"{whole * is_whole}`error.run` has the run so far.")
+            whole = f"The model is as {run.steps} steps left it. " if is_whole else ""
+            error.add_note(f"{whole}`error.run` has the run so far.")
             raise
     return run

@@ -57,9 +57,7 @@ class LoadWeights(Edit):
         writes = [CopyValues(found.model[key], found.values[key]) for key in targets]
         report = Report(f"Loaded the weights of {self.file.name}.")
         draft.record(draft.postpone([*writes]), report, restarted={w.tensor for w in writes})
-        if not self.part and (
-            encoding := encoding_of(self.file)
-        ):  # The weights were trained with it.
+        if not self.part and (encoding := encoding_of(self.file)):
             draft.record(perform([SetEncoding(model, encoding)]), Report(""))
 
 

@@ -131,7 +131,7 @@ class _WeightsFile:
 
 def _why(error: Exception) -> str:
     if not isinstance(error, TableError) or (table := error.facts.get("table")) is None:
-        return first_line(error).removesuffix(".")
+        return first_line(error).rstrip(".")
     words = {"missing": "is missing", "unexpected": "has no row", "not tied": "is tied now"}
     return few(
         [
