@@ -5,10 +5,10 @@ python -m benchmarks.onnx_edits
 
 import tempfile
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from statistics import median
 from time import process_time
-from timeit import timeit
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 import workbench as wb
 
-WIDTH, ROUNDS = 8, 3
+WIDTH, ROUNDS = 8, 7
 EDITS: dict[str, Callable[[wb.Workbench], object]] = {
     "replace": lambda bench: bench.replace("act12", "onnx.Tanh"),
     "insert": lambda bench: bench.insert("onnx.Tanh", after="act12"),
@@ -44,15 +44,20 @@ def residual_blocks(nodes: int, file: Path) -> wb.Workbench:
     return wb.Workbench(wb.build(wb.load(file)), torch.ones(2, WIDTH))
 
 
-def seconds(bench: wb.Workbench, edit: Callable[[wb.Workbench], object]) -> float:
-    """The time of an edit and of its undo."""
-    return timeit(lambda: (edit(bench), bench.undo()), timer=process_time, number=1)
+def seconds(bench: wb.Workbench, edit: Callable[[wb.Workbench], object], shapes: bool) -> float:
+    """The time of an edit and of its undo, each with the new shapes if they are asked for."""
+    start = process_time()
+    for step in (edit, wb.Workbench.undo):
+        step(bench)
+        assert not shapes or bench.shapes["problem"].isna().all()
+    return process_time() - start
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         benches = [residual_blocks(nodes, Path(folder) / "m.onnx") for nodes in (100, 6000)]
-    for name, edit in EDITS.items():
-        rounds = [[seconds(bench, edit) for bench in benches] for _ in range(ROUNDS)]
+    for shapes, (name, edit) in product((False, True), EDITS.items()):
+        rounds = [[seconds(bench, edit, shapes) for bench in benches] for _ in range(ROUNDS)]
         small, large = (median(each) for each in zip(*rounds, strict=True))
-        print(f"{name}: {1e3 * large:.0f} ms, {large / small:.1f}× that at 100 nodes", flush=True)
+        what = f"{name}, with shapes" if shapes else name
+        print(f"{what}: {1e3 * large:.0f} ms, {large / small:.1f}× that at 100 nodes", flush=True)

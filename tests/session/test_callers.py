@@ -1,12 +1,16 @@
 """Below a hand-written forward, an edit takes a whole pass only if that forward could notice it."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import nn
 
 import workbench as wb
 from tests.support.chains import Masked, chain
+from tests.support.zoo import ZOO
 from workbench.editing import model_index
+from workbench.editing.local import windows
 
 X = torch.ones(3, 4)
 
@@ -196,3 +200,38 @@ def test_an_edit_that_took_a_pass_does_not_make_the_next_one_take_another(monkey
     bench.remove("layers.38")
 
     assert bench.shapes.equals(wb.shapes(model, X))
+
+
+def test_a_width_edit_in_one_of_llamas_layers_runs_no_other(monkeypatch):
+    model, inputs, _ = ZOO["llama"]()
+    bench, calls = wb.Workbench(model.eval(), inputs), Mock(return_value=None)
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, count=calls.__call__: count())
+    monkeypatch.setattr(windows, "BRANCH", 20)
+    bench.set("model.layers.1.mlp.up_proj", out_features=40)
+    calls.reset_mock()
+
+    shapes = bench.shapes
+
+    assert not calls.called
+    assert shapes.equals(wb.shapes(model, inputs))
+
+
+class Hands(Masked):
+    """It gives one layer a number that it reads from another."""
+
+    def forward(self, x):
+        gate, scale = self.gate(x), torch.ones(self.size(), 1, 1)
+        return self.layers[0](self.layers[1](x, gate, mask=1), gate, mask=scale)
+
+    def size(self):
+        return len(list(self.layers[1].modules()))
+
+
+def test_a_layer_that_is_given_something_else_runs_again():
+    model = Hands()
+    model.layers, model.heads = model.layers[:2], None
+    bench = wb.Workbench(model, X)
+
+    bench.insert("relu", after="layers.1.mlp.1")
+
+    assert bench.shapes.at["", "output"] == model(X).shape

@@ -113,6 +113,22 @@ def graph():
     return wb.build(rows)
 
 
+def broken_graph():
+    model = numbered_graph()
+    model.set_submodule("21", nn.Linear(5, 4))
+    return model
+
+
+class Opaque(Masked):
+    """Only running its forward shows what that does with its layers."""
+
+    def forward(self, x):
+        gate = self.gate(x)
+        for layer in self.layers[: len(self.layers)]:
+            x = layer(x, gate, mask=1)
+        return nn.Sequential(*self.heads)(x).repeat(1, len([*self.layers[1].modules()]))
+
+
 def numbered_graph():
     layers = [(1, "linear", "", "4, 4"), (1, "tanh"), (1, "dropout")] * 9
     return wb.build([(0, "graph"), *layers])
@@ -129,6 +145,8 @@ MODELS = {
     "looped": Looped,
     "masked": Masked,
     "broken loop": broken_loop,
+    "opaque": Opaque,
     "graph": graph,
+    "broken graph": broken_graph,
     "numbered graph": numbered_graph,
 }

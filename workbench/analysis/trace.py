@@ -195,14 +195,16 @@ def trace_pass(
     previous: PreviousPass | None = None,
     snapshot: ModuleSnapshot | None = None,
     operations: OperationNames | None = None,
+    others: Sequence[Observer] = (),
 ) -> Trace:
     """Trace one pass of the given kind.
 
     `training` puts all rows into that mode for the pass, and has an ONNX If take its other branch.
+    `others` observe it too.
     """
     found = Trace(rows, kind, training, example := as_tensors(example))
     spans, is_fake = SpanRecorder(example, previous), kind == "fake"
-    observers: list[Observer] = [spans]
+    observers: list[Observer] = [spans, *others]
     if operations is not None:
         observers.append(flow := DataflowRecorder(spans, operations))
         found.dataflow = flow.found

@@ -201,7 +201,8 @@ def wirings_of(modules: Iterable[nn.Module]) -> dict[int, Wiring]:
 
 
 def writes_in_place(trace: Trace) -> bool:
-    return any(op.signature.is_mutable for op in trace.ops)
+    """`torch.tensor` calls `detach_`, which writes no value."""
+    return any(op.signature.is_mutable and op.name != "detach" for op in trace.ops)
 
 
 def has_layer_numbers(modules: Iterable[nn.Module]) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from workbench.analysis.shapes import shapes
 from workbench.analysis.trace import Trace
+from workbench.editing.local.confirmation import is_confirmed
 from workbench.editing.model_index import ModelIndex
 from workbench.editing.row_keys import RowKeys, operation_keys
 from workbench.editing.trace_cache import TraceCache
@@ -146,6 +147,9 @@ class Queries:
         index, revision, self._shapes_revision = self._index, self._shapes_revision, None
         if not (index and revision == self._revision and index.has_same_rows()):
             return self._shapes_of(self._traced(self._traces.fresh))
+        with interrupts.skippable():
+            if index.needs_full_pass and is_confirmed(index, self._setup.example):
+                index.needs_full_pass = False
         if not index.needs_full_pass:
             return index.shapes.copy()
         found = self._shapes_of(self._traced(self._traces.fresh))

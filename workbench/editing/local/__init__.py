@@ -12,6 +12,7 @@ shapes, which it checks against the live model before each use, and works on a f
 4. `changes.py` finds the windows that a step's writes have changed, for an edit, an undo or a redo.
 5. `update.py` reads and traces only those, and splices them into the index. `failures.py` does the
    same for a pass that now stops there, or goes on from there.
+6. Below a `forward` that may read the edited rows, `confirmation.py` runs that, without its layers.
 
 Whatever cannot be sure of its result raises `OutsideSubmodel`, and the whole model is used instead.
 """

@@ -26,12 +26,21 @@ class _Slot:
 
 
 class RecordedCall:
-    """The arguments of a call, which refer to no tensor. `inputs` are those without values."""
+    """The arguments of a call, which refer to no tensor.
+
+    Attributes:
+        inputs: The tensors without values.
+        has_objects: Whether the real call gets an object that a repeated one goes without.
+        is_repeated: Whether the row has not had its real call since it was edited.
+    """
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self.inputs: list[TensorMeta] = []
-        self.has_objects = False
+        self.has_objects = self.is_repeated = False
         self._arguments = _mapped(_mapped(arguments, Value, self._slot), Omitted, self._omit)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RecordedCall) and self._arguments == other._arguments
 
     def _omit(self, _: Omitted) -> None:
         self.has_objects = True

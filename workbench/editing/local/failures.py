@@ -61,9 +61,12 @@ def follow(
 
 
 def require_untouched(
-    before: ModelIndex, index: ModelIndex, old: Window, window: Window, alone: bool
+    before: ModelIndex, index: ModelIndex, old: Window, window: Window, is_on_one_side: bool
 ) -> None:
-    """For a window of a graph: it has no problem, and has no bearing on a failure elsewhere."""
+    """For a window of a graph: it has no problem, and has no bearing on a failure elsewhere.
+
+    `is_on_one_side` says that the pass reaches all the windows that have changed, or none.
+    """
     if _problems(before, old.span) or _problems(index, window.span):
         raise OutsideSubmodel
     index.before_failure = None
@@ -72,7 +75,7 @@ def require_untouched(
         is_earlier = old.stop <= before.paths.index(failure.path)
         # The words for a failure name the row that ran just before it.
         is_next = is_reached and before.paths[old.stop : old.stop + 1] == [failure.path]
-        if is_next or is_reached != is_earlier or not (alone and failure.is_plain):
+        if is_next or is_reached != is_earlier or not (is_on_one_side and failure.is_plain):
             raise OutsideSubmodel
 
 

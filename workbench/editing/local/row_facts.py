@@ -67,7 +67,7 @@ def row_facts(trace: Trace, shapes: pd.DataFrame, rows: Sequence[Row]) -> RowFac
     return RowFacts(
         **{name: shapes[name].to_numpy() for name in SHAPE_COLUMNS},
         is_called=np.array([path in calls for path in paths]),
-        given=np.fromiter((span and _given(span) for span in spans), object),
+        given=np.fromiter((span and given_to(span) for span in spans), object),
         gives=np.fromiter((span and span.result and span.result[0].meta for span in spans), object),
         call=np.fromiter((span and _recorded(span) for span in spans), object),
         scope=np.array(list(scopes.values())),
@@ -107,7 +107,7 @@ def is_self_contained(root: Row) -> bool:
     return not has_paths and all(id(part) in own for row in rows for part in referred_parts(row))
 
 
-def _given(span: CallSpan) -> tuple[TensorMeta | None, ...]:
+def given_to(span: CallSpan) -> tuple[TensorMeta | None, ...]:
     if span.inputs is not None:
         return tuple(value.meta for value in span.inputs)
     fakes = {

@@ -59,6 +59,8 @@ class IndexUpdate:
     def __init__(self, changes: LocalChanges, added: Container[nn.Module]) -> None:
         self.before, self.after = changes.index, copy.copy(changes.index)
         self._added, self._is_single = added, len(changes.pieces) == 1
+        reached = {self.before.facts.is_called[piece.window.start] for piece in changes.pieces}
+        self._is_on_one_side = len(reached) == 1
         self.spans: list[tuple[slice, slice]] = []
         self.roots: list[Row] = []
         self.is_whole = self.has_new_options = False
@@ -171,6 +173,10 @@ class IndexUpdate:
         given = [value.meta for span in found.spans[:1] for value in span.inputs or ()]
         if found.kind != "fake" or given != list(map(TensorMeta.of, tensors_in(example))):
             raise OutsideSubmodel
+        old_calls = filter(None, before.facts.call[piece.window.span])
+        has_objects = any(call.has_objects for call in old_calls)
+        for call in filter(None, facts.call):
+            call.has_objects, call.is_repeated = has_objects, True
         index.rows[window.span] = rows[span]
         self._splice_facts(piece, window, facts)
         if submodel.graph:
@@ -195,7 +201,7 @@ class IndexUpdate:
         """Each value that a graph's window hands on must be as it was, or be new to all rows."""
         assert submodel.graph
         failures.require_untouched(
-            self.before, self.after, old, submodel.windows[0], self._is_single
+            self.before, self.after, old, submodel.windows[0], self._is_on_one_side
         )
         known, now = self._values[old.parent], value_metas(self.after, submodel.windows)
         handed_on = (*submodel.graph.handed_on, *submodel.graph.module.outputs)
