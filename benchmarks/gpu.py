@@ -54,16 +54,18 @@ def ratio(work, peer, rounds):
     return median([seconds(work) / seconds(peer) for _ in range(rounds + 1)][1:])
 
 
-def measure(settings):
+def time_watching(scale, steps, settings):
     # The first two keep a GPU busy. On the third, it waits for the host's launches.
-    scale, steps = (1, 1) if settings.device == "sim" else (8, 20)
-    works = {"convolutions": partial(convolutions, scale), "encoder": partial(encoder, scale)}
-    for name, work in (works | {"mlp": watching.mlp}).items():
-        step, found = watching.ratios(work, ["every step", "hooks"], steps, settings)
-        found |= watching.ratios(work, ["auto"], 15 * steps, settings)[1]
-        figures = "  ".join(f"{way} {value:.3f}×" for way, value in found.items())
-        print(f"Watching {name}, against a step of {1000 * step:.1f} ms: {figures}", flush=True)
+    works = {"convolutions": convolutions(scale), "encoder": encoder(scale), "mlp": watching.mlp()}
+    for name, work in works.items():
+        totals = {way: each[0] for way, each in watching.measure(work, steps, settings).items()}
+        plain = totals.pop("plain")
+        figures = "  ".join(f"{way} {total / plain:.3f}×" for way, total in totals.items())
+        step = 1000 * plain / steps
+        print(f"Watching {name}, against a step of {step:.1f} ms: {figures}", flush=True)
 
+
+def time_others(scale, settings):
     model, x, y = (part.to(settings.device) for part in convolutions(scale))
     peer, bench, widths = copy.deepcopy(model), wb.Workbench(model, x), count(16 * scale + 1)
     others = {
@@ -80,19 +82,23 @@ def main():
     text = "sim only tries this script out, and its figures mean nothing"
     parser.add_argument("--device", choices=["cuda", "sim"], default="cuda", help=text)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.set_defaults(optimizer="sgd")
+    parser.set_defaults(optimizer="sgd", ways=["every step", "auto", "hooks"])
     settings, for_pytest = parser.parse_known_args()
-    if settings.device == "cuda" and not torch.cuda.is_available():
+    # Watching is timed in forks, which can use CUDA only if this process has not. Counting is safe.
+    if settings.device == "cuda" and not torch.cuda.device_count():
         parser.error("This machine has no CUDA device.")
     run = partial(subprocess.call, cwd=ROOT)
     status = run([sys.executable, "-m", "pytest", f"--device={settings.device}", "-q", *for_pytest])
     if settings.device == "sim":
         simulator.install()
+    scale, steps = (1, 1) if settings.device == "sim" else (8, 300)
+    logging.getLogger("workbench.findings").disabled = True
+    torch.set_num_threads(1)
+    with on_a_bare_machine():
+        time_watching(scale, steps, settings)
+        time_others(scale, settings)
     name = torch.cuda.get_device_name() if settings.device == "cuda" else "The simulated GPU"
     print(f"{name}, torch {torch.__version__}.", flush=True)
-    logging.getLogger("workbench.findings").disabled = True
-    with on_a_bare_machine():
-        measure(settings)
     if settings.device == "cuda" and find_spec("torchvision") and find_spec("torchinfo"):
         status |= run([sys.executable, "-m", "benchmarks.surgery", "--device=cuda"])
     return status

@@ -173,6 +173,7 @@ def test_a_pass_that_runs_out_is_not_taken_for_a_fault_of_the_model(show):
             with simulator.failing(number), pytest.raises(wb.TableError) as caught:
                 work()
             assert (caught.value.code, fingerprint(model)) == ("out_of_memory", before)
+    pytest.importorskip("anywidget")
     view = show(model, X)
     with simulator.failing(1, FOR_GOOD):
         view.screen.updates.refresh()
