@@ -63,6 +63,8 @@ def test_a_definition_behaves_like_any_document(lab):
     lab.page.unroute_all()
     lab.expect_dirty(False)
 
+    # The server fails a listing of the folder if a file vanishes during it, and a save starts one.
+    lab.command("filebrowser:refresh")
     lab.page.evaluate("jupyterapp.shell.currentWidget.context.rename('new.model.csv')")
     file = file.with_name("new.model.csv")
     view.type("act", "module", "gelu")

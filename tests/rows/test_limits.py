@@ -312,13 +312,13 @@ CASES = {work.__name__: (work, "It worked") for work in WORKING} | {
 }
 
 
-def run_cases(report):
+def run_cases():
     import resource
 
     def give_up(*_):
         raise KeyboardInterrupt("It took too much CPU time.")
 
-    torch.set_num_threads(1)  # The parent's threads do not exist here.
+    torch.set_num_threads(1)
     wb.table(nn.ReLU())  # Arrow reserves a gigabyte of addresses for its first array.
     # Importing torch takes more with some builds than with others.
     used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -334,16 +334,16 @@ def run_cases(report):
             outcome = error.cause[:500]
         except BaseException:
             outcome = traceback.format_exc(limit=-3)
-        print(json.dumps([name, outcome]), file=report, flush=True)
+        with Path("outcomes").open("a") as report:
+            print(json.dumps([name, outcome]), file=report)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the caps.")
 def test_the_limits_hold_under_caps_on_memory_and_time(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with Path("outcomes").open("w") as report:
-        child = multiprocessing.get_context("fork").Process(target=run_cases, args=[report])
-        child.start()
-        child.join()
+    # In a fork, autograd refuses to run if an earlier test has started its threads.
+    (child := multiprocessing.get_context("spawn").Process(target=run_cases)).start()
+    child.join()
     outcomes = dict(map(json.loads, Path("outcomes").read_text().splitlines()))
     wrong = {
         n: outcomes.get(n) for n, (_, words) in CASES.items() if words not in outcomes.get(n, "")
